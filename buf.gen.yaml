@@ -1,0 +1,13 @@
+version: v2
+plugins:
+  - local: [go, tool, protoc-gen-go]
+    out: .
+    opt: module=github.com/muster/muster
+  - local: [go, tool, protoc-gen-go-grpc]
+    out: .
+    opt: module=github.com/muster/muster
+  - local: [go, tool, protoc-gen-go-vtproto]
+    out: .
+    opt:
+      - module=github.com/muster/muster
+      - features=marshal+unmarshal+size

@@ -1,0 +1,28 @@
+// Package rendezvous is the replicated state of runs, their rounds, and barriers.
+package rendezvous
+
+import (
+	"fmt"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Host is the rest of the state machine, as this package sees it. Queries may
+// call only Now and LeaseRenewedAt.
+type Host interface {
+	// Now is cluster time in milliseconds.
+	Now() int64
+	// LeaseRenewedAt is when a live lease was last granted or renewed.
+	LeaseRenewedAt(id int64) (millis int64, alive bool)
+	// NewToken issues a token that never recurs.
+	NewToken() *pb.Token
+	// DeletePrefix removes the keys and queues below a prefix, in one revision.
+	DeletePrefix(prefix string)
+	// Wake has the queries parked on a topic asked again, once the entry is applied.
+	Wake(topic string)
+}
+
+// FenceTopic is the topic to wake when a fence stops being valid.
+func FenceTopic(fence *pb.Token) string {
+	return fmt.Sprint("fence/", fence.GetSerial())
+}

@@ -1,0 +1,37 @@
+package backend
+
+import (
+	"context"
+	"errors"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Interrupted is the error of a call whose context ended. trouble is what kept
+// the cluster from answering, or nil if nothing is known to be wrong.
+func Interrupted(ctx context.Context, trouble *pb.Error, outcomeUnknown bool) error {
+	failure := &pb.Error{Code: pb.Code_CODE_TIMEOUT, Message: "timed out", OutcomeUnknown: outcomeUnknown}
+	switch {
+	case errors.Is(ctx.Err(), context.Canceled):
+		failure.Message = "cancelled"
+	case trouble != nil:
+		failure.Code, failure.Message = trouble.GetCode(), trouble.GetMessage()
+	}
+	return &interrupted{failure, ctx.Err()}
+}
+
+type interrupted struct {
+	failure *pb.Error
+	cause   error
+}
+
+func (e *interrupted) Error() string   { return e.failure.Error() }
+func (e *interrupted) Unwrap() []error { return []error{e.failure, e.cause} }
+
+// Result turns a final reply into a call's return values.
+func Result(reply *pb.Reply) (*pb.Response, error) {
+	if reply.GetError() != nil {
+		return nil, reply.GetError()
+	}
+	return reply.GetResponse(), nil
+}

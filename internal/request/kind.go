@@ -1,0 +1,52 @@
+// Package request classifies native requests and holds them to their limits.
+// The client, the members and the state machine all use it, so they agree.
+package request
+
+import (
+	"slices"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Kind says which path a request takes.
+type Kind int
+
+const (
+	// Read is answered from a member's state, at once or after parking.
+	Read Kind = iota
+	// Write goes through the log under a session, to be applied once.
+	Write
+	// Renewal goes through the log without a session: a repeat does no harm.
+	Renewal
+)
+
+// KindOf classifies req.
+func KindOf(req *pb.Request) Kind {
+	switch body := req.GetBody().(type) {
+	case *pb.Request_Txn:
+		if AnyOp(body.Txn, mutates) {
+			return Write
+		}
+	case *pb.Request_Compact, *pb.Request_LeaseGrant, *pb.Request_LeaseRevoke, *pb.Request_RendezvousCommand:
+		return Write
+	case *pb.Request_LeaseRenew:
+		return Renewal
+	}
+	return Read
+}
+
+func mutates(op *pb.Op) bool {
+	return op.GetRange() == nil && op.GetQueueLength() == nil
+}
+
+// AnyOp reports whether match holds for an op in either branch, at any depth.
+// Nested transactions are searched, not matched.
+func AnyOp(txn *pb.Txn, match func(*pb.Op) bool) bool {
+	search := func(op *pb.Op) bool {
+		if nested := op.GetTxn(); nested != nil {
+			return AnyOp(nested, match)
+		}
+		return match(op)
+	}
+	return slices.ContainsFunc(txn.GetSuccess(), search) || slices.ContainsFunc(txn.GetFailure(), search)
+}
