@@ -1,0 +1,13 @@
+// Command muster runs a member of a muster cluster, and is its command-line client.
+package main
+
+import (
+	"context"
+	"os"
+
+	"github.com/muster/muster/internal/cli"
+)
+
+func main() {
+	os.Exit(cli.Main(context.Background(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+}
