@@ -1,0 +1,73 @@
+// Package needs lets a test say what it requires beyond Go. A test whose need
+// is not met is skipped by name, but fails under CI=true, so that CI cannot
+// pass by skipping.
+package needs
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"sync"
+	"testing"
+
+	"github.com/muster/muster/internal/testbed"
+)
+
+// Long keeps a test out of plain "go test". It runs when MUSTER_TEST_LONG is
+// set, as "make test" does, and under CI=true.
+func Long(tb testing.TB) {
+	tb.Helper()
+	if os.Getenv("MUSTER_TEST_LONG") == "" && !inCI() {
+		tb.Skip("a long test: run make test, or set MUSTER_TEST_LONG=1")
+	}
+}
+
+// Program returns the path of a program on PATH.
+func Program(tb testing.TB, name string) string {
+	tb.Helper()
+	path, err := exec.LookPath(name)
+	check(tb, name, err)
+	return path
+}
+
+// Torch returns the path of a Python that has torch: MUSTER_TEST_PYTHON.
+func Torch(tb testing.TB) string {
+	tb.Helper()
+	python := os.Getenv("MUSTER_TEST_PYTHON")
+	if python == "" {
+		check(tb, "torch", fmt.Errorf("MUSTER_TEST_PYTHON is not set; make test installs torch and sets it"))
+	}
+	check(tb, "torch", findTorch())
+	return python
+}
+
+var findTorch = sync.OnceValue(func() error {
+	python := os.Getenv("MUSTER_TEST_PYTHON")
+	// Finding it takes milliseconds, where importing it takes seconds.
+	const script = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+	if err := exec.Command(python, "-c", script).Run(); err != nil {
+		return fmt.Errorf("%s does not have it: %w", python, err)
+	}
+	return nil
+})
+
+// Namespaces requires what a testbed.Network does.
+func Namespaces(tb testing.TB) {
+	tb.Helper()
+	network, err := testbed.NewNetwork(tb.TempDir(), "trial")
+	check(tb, "network namespaces (Linux, root, ip and nsenter)", err)
+	network.Close()
+}
+
+func check(tb testing.TB, need string, err error) {
+	tb.Helper()
+	switch {
+	case err == nil:
+	case inCI():
+		tb.Fatalf("needs %s: %v", need, err)
+	default:
+		tb.Skipf("needs %s: %v", need, err)
+	}
+}
+
+func inCI() bool { return os.Getenv("CI") == "true" }

@@ -1,0 +1,141 @@
+// Package testbed runs clusters of real member processes and breaks them.
+//
+// On loopback every link passes through a relay, which needs no privilege:
+//
+//	client --> relay --> member <-- relay <-- each other member
+//
+// Members can also run on the hosts of a Network, where they reach each other
+// directly and the fault is Host.Unplug.
+package testbed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// Config describes a cluster.
+type Config struct {
+	// Binary is run as "Binary serve", with etcd's flags.
+	Binary string
+	// Dir holds the members' data and logs.
+	Dir string
+	// Size is the number of members on loopback.
+	Size int
+	// Hosts, in place of Size, puts one member on each, at ports 2379 and 2380.
+	Hosts []*Host
+	// Flags and Env are added to every member's own.
+	Flags, Env []string
+}
+
+// Cluster is a set of members that were started together.
+type Cluster struct {
+	// Members are named m1, m2 and so on.
+	Members []*Member
+
+	config         Config
+	initialCluster string
+}
+
+// Start starts a cluster and waits until it is healthy.
+func Start(ctx context.Context, config Config) (_ *Cluster, err error) {
+	c := &Cluster{config: config}
+	defer func() {
+		if err != nil {
+			c.Close()
+		}
+	}()
+	hosts := config.Hosts
+	if len(hosts) == 0 {
+		hosts = make([]*Host, config.Size)
+	}
+	if len(hosts) == 0 {
+		return nil, errors.New("a cluster needs at least one member")
+	}
+	var peers []string
+	for i, host := range hosts {
+		name := fmt.Sprintf("m%d", i+1)
+		m := &Member{
+			Name:    name,
+			DataDir: filepath.Join(config.Dir, name),
+			LogPath: filepath.Join(config.Dir, name+".log"),
+			Host:    host,
+			cluster: c,
+		}
+		c.Members = append(c.Members, m)
+		if err := m.wire(); err != nil {
+			return nil, err
+		}
+		peers = append(peers, name+"=http://"+m.PeerAddr)
+	}
+	c.initialCluster = strings.Join(peers, ",")
+	if err := c.Restart(); err != nil {
+		return nil, err
+	}
+	if err := c.WaitHealthy(ctx); err != nil {
+		return nil, fmt.Errorf("the cluster did not start: %w", err)
+	}
+	return c, nil
+}
+
+// Close kills the members and frees their ports. It leaves their files.
+func (c *Cluster) Close() {
+	c.KillAll()
+	for _, m := range c.Members {
+		m.unwire()
+	}
+}
+
+// Endpoints returns every member's Endpoint.
+func (c *Cluster) Endpoints() []string {
+	return collect(c.Members, func(m *Member) string { return m.Endpoint })
+}
+
+// HostEndpoints returns every member's ListenAddr, for commands on a Network's hosts.
+func (c *Cluster) HostEndpoints() []string {
+	return collect(c.Members, func(m *Member) string { return m.ListenAddr })
+}
+
+// Others returns the members that are not among those given.
+func (c *Cluster) Others(members ...*Member) []*Member {
+	return slices.DeleteFunc(slices.Clone(c.Members), func(m *Member) bool { return slices.Contains(members, m) })
+}
+
+// KillAll is a power cut: every member is signalled before any is waited for.
+func (c *Cluster) KillAll() {
+	for _, m := range c.Members {
+		m.dismiss(syscall.SIGKILL)
+	}
+	for _, m := range c.Members {
+		m.Kill()
+	}
+}
+
+// Restart starts the members that are down, without waiting for them to serve.
+func (c *Cluster) Restart() error {
+	for _, m := range c.Members {
+		if !m.Running() {
+			if err := m.Restart(); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Crashes reports every member process that ended without being told to.
+func (c *Cluster) Crashes() error {
+	return errors.Join(collect(c.Members, (*Member).crashes)...)
+}
+
+func collect[T any](members []*Member, f func(*Member) T) []T {
+	all := make([]T, len(members))
+	for i, m := range members {
+		all[i] = f(m)
+	}
+	return all
+}

@@ -1,0 +1,21 @@
+//go:build !linux
+
+package testbed
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+)
+
+var errNoNamespaces = errors.New("network namespaces need Linux")
+
+// tieToParent leaves the child in the terminal's process group, where Ctrl-C
+// reaches it: only Linux can signal a child when its parent dies.
+func tieToParent(*exec.Cmd) {}
+
+func killGroup(leader *os.Process) { _ = leader.Kill() }
+
+func unshare(*exec.Cmd) error { return errNoNamespaces }
+
+func inNetworkOf(int, func()) error { return errNoNamespaces }

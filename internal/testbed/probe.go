@@ -1,0 +1,80 @@
+package testbed
+
+import (
+	"context"
+	"io"
+	"net"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+
+	"github.com/muster/muster/internal/backend"
+	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/proto/muster/v1/musterrpc"
+)
+
+// readDialler returns the id of the member that opened a peer connection.
+func readDialler(conn io.Reader) (uint64, error) {
+	return anonymous(conn)
+}
+
+// Probe puts reads to one member, past its relay. Unlike a client it never
+// retries or moves on, so an answer is that member's own.
+type Probe struct {
+	conn   *grpc.ClientConn
+	stream grpc.BidiStreamingClient[pb.CallBatch, pb.ReplyBatch]
+	lastID uint64
+}
+
+// Probe connects to the member. ctx covers all that the probe does.
+func (m *Member) Probe(ctx context.Context) (*Probe, error) {
+	conn, err := grpc.NewClient("passthrough:///"+m.ListenAddr,
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return m.dial(ctx) }))
+	if err != nil {
+		return nil, err
+	}
+	stream, err := musterrpc.NewStreamServiceClient(conn).Calls(ctx)
+	if err != nil {
+		_ = conn.Close()
+		return nil, err
+	}
+	return &Probe{conn: conn, stream: stream}, nil
+}
+
+// Send sends a read, even to a paused member, without waiting for the answer.
+func (p *Probe) Send(read *pb.Request) error {
+	p.lastID++
+	return p.stream.Send(&pb.CallBatch{Calls: []*pb.Call{{Id: p.lastID, Request: read}}})
+}
+
+// Recv waits for the answer to the latest Send.
+func (p *Probe) Recv() (*pb.Response, error) {
+	for {
+		batch, err := p.stream.Recv()
+		if err != nil {
+			return nil, err
+		}
+		for _, reply := range batch.GetReplies() {
+			if reply.GetId() == p.lastID && reply.GetParkedRevision() == 0 {
+				return backend.Result(reply)
+			}
+		}
+	}
+}
+
+// Close hangs up.
+func (p *Probe) Close() { _ = p.conn.Close() }
+
+// Ask puts one read to the member through a new Probe.
+func (m *Member) Ask(ctx context.Context, read *pb.Request) (*pb.Response, error) {
+	probe, err := m.Probe(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer probe.Close()
+	if err := probe.Send(read); err != nil {
+		return nil, err
+	}
+	return probe.Recv()
+}
