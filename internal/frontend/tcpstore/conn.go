@@ -1,0 +1,193 @@
+package tcpstore
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+)
+
+const (
+	// readBufferBytes is small because every rank has one. Values bypass it.
+	readBufferBytes = 1 << 10
+	// greetingTimeout is how long a new connection has to send VALIDATE.
+	greetingTimeout = 30 * time.Second
+	// silence is how long a socket must stay empty before Shutdown closes it.
+	silence = 100 * time.Millisecond
+	// holdTimeout bounds how long a command is held behind a parked wait.
+	// Meanwhile neither a cancel nor the client's departure can be seen.
+	holdTimeout = time.Minute
+)
+
+// conn is one client. A single goroutine reads its commands and runs them in
+// order, handing off only what must not stop it from seeing a CANCEL_WAIT:
+// writes that have no reply, and the wait itself.
+//
+// The socket needs no lock. A parked wait may write to it, and the reader does
+// so only after that wait has ended.
+type conn struct {
+	server *Server
+	socket net.Conn
+	waiter string
+
+	// These two are the reader's alone.
+	lastWrite writeTurn
+	parked    *parkedWait
+
+	writeBudget *semaphore.Weighted
+	writeFailed atomic.Bool
+}
+
+type parkedWait struct {
+	cancel context.CancelFunc
+	ended  chan struct{}
+}
+
+func newConn(s *Server, socket net.Conn) *conn {
+	c := &conn{server: s, socket: socket, waiter: s.Waiter, lastWrite: noWrite, writeBudget: semaphore.NewWeighted(writeBudgetBytes)}
+	local, _ := socket.LocalAddr().(*net.TCPAddr)
+	if peer, ok := socket.RemoteAddr().(*net.TCPAddr); ok && !peer.IP.IsLoopback() && !peer.IP.Equal(local.IP) {
+		c.waiter = peer.IP.String()
+	}
+	return c
+}
+
+func (c *conn) serve() {
+	c.end(c.runCommands())
+	c.cancelWait()
+}
+
+func (c *conn) runCommands() error {
+	in := bufio.NewReaderSize(c, readBufferBytes)
+	_ = c.socket.SetReadDeadline(time.Now().Add(greetingTimeout))
+	if err := readGreeting(in); errors.Is(err, os.ErrDeadlineExceeded) {
+		return fmt.Errorf("it sent no VALIDATE within %v: %w", greetingTimeout, err)
+	} else if err != nil {
+		return err
+	}
+	_ = c.socket.SetReadDeadline(time.Time{})
+
+	for {
+		cmd, err := readCommand(in)
+		if err != nil {
+			return err
+		}
+		if err := c.run(cmd); err != nil {
+			return fmt.Errorf("%v: %w", cmd, err)
+		}
+	}
+}
+
+// Read reads the socket. During Shutdown it goes on until the socket falls
+// silent, since a rank's last writes may still lie there after it has exited.
+func (c *conn) Read(p []byte) (int, error) {
+	if !c.server.stopping() {
+		n, err := c.socket.Read(p)
+		if !errors.Is(err, os.ErrDeadlineExceeded) || !c.server.stopping() {
+			return n, err
+		}
+	}
+	c.expectSilence()
+	return c.socket.Read(p)
+}
+
+func (c *conn) expectSilence() { _ = c.socket.SetDeadline(time.Now().Add(silence)) }
+
+func (c *conn) close() { _ = c.socket.Close() }
+
+// end closes the connection, and logs why unless it was someone's wish.
+func (c *conn) end(why error) {
+	departed := errors.Is(why, io.EOF) || errors.Is(why, syscall.ECONNRESET) || errors.Is(why, syscall.EPIPE)
+	if !departed && !errors.Is(why, net.ErrClosed) && !c.server.stopping() {
+		c.server.Logger.Warn("closing a TCPStore connection", "client", c.socket.RemoteAddr(), "reason", why)
+	}
+	c.close()
+}
+
+func (c *conn) run(cmd *command) error {
+	if cmd.op == opCancelWait {
+		// Every other reply tells the client that its earlier writes have
+		// committed. This one it reports as a timeout, which promises nothing,
+		// so it is sent even while they are stalled. The next reply waits for them.
+		c.cancelWait()
+		return replyCancelled.writeTo(c.socket)
+	}
+	if err := c.outlastWait(); err != nil {
+		return err
+	}
+	switch cmd.op {
+	case opValidate:
+		return nil
+	case opSet, opMultiSet, opAppend, opQueuePush:
+		return c.writeUnanswered(cmd)
+	}
+	if c.server.stopping() {
+		return net.ErrClosed
+	}
+	switch cmd.op {
+	case opWait:
+		c.wait(cmd)
+		return nil
+	case opBarrier:
+		return c.barrier(cmd)
+	}
+	answer, err := c.answer(cmd)
+	if err != nil {
+		return err
+	}
+	return answer.writeTo(c.socket)
+}
+
+// park answers cmd in the background, once the earlier writes have committed
+// and until has returned.
+func (c *conn) park(cmd *command, until func(context.Context) error) {
+	ctx, cancel := context.WithCancel(c.server.serving)
+	parked, earlier := &parkedWait{cancel: cancel, ended: make(chan struct{})}, c.lastWrite
+	c.parked = parked
+	go func() {
+		defer close(parked.ended)
+		defer cancel()
+		err := c.flush(ctx, earlier)
+		if err == nil {
+			err = until(ctx)
+		}
+		if err == nil {
+			err = replyReady.writeTo(c.socket)
+		}
+		if err != nil && ctx.Err() == nil {
+			c.end(fmt.Errorf("%v: %w", cmd, err))
+		}
+	}()
+}
+
+// cancelWait returns once the parked wait, if any, can no longer reply.
+func (c *conn) cancelWait() {
+	if c.parked != nil {
+		c.parked.cancel()
+		<-c.parked.ended
+		c.parked = nil
+	}
+}
+
+// outlastWait keeps replies in order for a client that sends a command before
+// its wait is answered. PyTorch's never does.
+func (c *conn) outlastWait() error {
+	if c.parked == nil {
+		return nil
+	}
+	select {
+	case <-c.parked.ended:
+		c.parked = nil
+		return nil
+	case <-time.After(holdTimeout):
+		return fmt.Errorf("it was sent behind a wait that has not ended in %v", holdTimeout)
+	}
+}

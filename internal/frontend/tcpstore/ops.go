@@ -1,0 +1,162 @@
+package tcpstore
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// atomicSetBytes is how much of a MULTI_SET's keys and values go into one
+// transaction. The rest of a request's limit is room for their encoding.
+const atomicSetBytes = request.MaxBytes - 4<<20
+
+// unansweredWrites translates a write that has no reply.
+func unansweredWrites(cmd *command) []*pb.Request {
+	switch cmd.op {
+	case opAppend:
+		return []*pb.Request{ops.Batch(ops.Append(cmd.keys[0], cmd.values[0]))}
+	case opQueuePush:
+		return []*pb.Request{ops.Batch(ops.Push(cmd.keys[0], cmd.values[0]))}
+	}
+	var parts []*pb.Request
+	room := 0
+	for i, key := range cmd.keys {
+		size := len(key) + len(cmd.values[i])
+		if i == 0 || size > room {
+			parts, room = append(parts, ops.Batch()), atomicSetBytes
+		}
+		room -= size
+		last := parts[len(parts)-1].GetTxn()
+		last.Success = append(last.Success, ops.Put(key, cmd.values[i], 0))
+	}
+	return parts
+}
+
+// answer runs a command that has a reply and does not park.
+func (c *conn) answer(cmd *command) (reply, error) {
+	switch cmd.op {
+	case opPing:
+		return reply{head: cmd.word}, c.flush(c.server.serving, c.lastWrite)
+	case opGet, opMultiGet:
+		return c.get(cmd.keys)
+	case opCheck:
+		return c.check(cmd.keys)
+	case opCompareSet:
+		return c.compareSet(cmd)
+	case opAdd:
+		resp, err := c.write(cmd, add(cmd.keys[0], cmd.number))
+		return numberReply(ops.First(resp).GetSum()), err
+	case opDeleteKey:
+		resp, err := c.write(cmd, ops.Batch(ops.Delete(cmd.keys[0])))
+		return numberReply(ops.First(resp).GetCount()), err
+	case opQueuePop:
+		resp, err := c.write(cmd, ops.Batch(ops.Pop(cmd.keys[0])))
+		result := ops.First(resp)
+		if result.GetCount() == 0 {
+			return numberReply(0), err
+		}
+		return numberReply(result.GetCount(), result.GetItem()), err
+	case opQueueLen:
+		resp, err := c.read(ops.Batch(ops.QueueLength(cmd.keys[0])))
+		return numberReply(ops.First(resp).GetCount()), err
+	case opGetNumKeys:
+		resp, err := c.read(ops.Batch(ops.Count()))
+		return numberReply(ops.First(resp).GetCount()), err
+	case opListKeys:
+		resp, err := c.read(ops.Batch(ops.Range(&pb.RangeOp{End: []byte(keyrange.ToEnd), KeysOnly: true})))
+		var keys [][]byte
+		for _, kv := range ops.First(resp).GetKvs() {
+			keys = append(keys, kv.GetKey())
+		}
+		return numberReply(int64(len(keys)), keys...), err
+	default:
+		panic(fmt.Sprintf("tcpstore: %v has no answer", cmd))
+	}
+}
+
+// read runs req once the connection's earlier writes have committed. It must be
+// linearizable: a GET that saw older state than the WAIT before it would be
+// answered with nothing, which the client takes for the value.
+func (c *conn) read(req *pb.Request) (*pb.Response, error) {
+	if err := c.flush(c.server.serving, c.lastWrite); err != nil {
+		return nil, err
+	}
+	return c.server.Store.Do(c.server.serving, req)
+}
+
+// get fetches each key once, so that repeating one cannot multiply its value.
+func (c *conn) get(keys [][]byte) (reply, error) {
+	txn, position := &pb.Txn{}, map[string]int{}
+	for _, key := range keys {
+		if _, seen := position[string(key)]; !seen {
+			position[string(key)] = len(txn.Success)
+			txn.Success = append(txn.Success, ops.Get(key))
+		}
+	}
+	resp, err := c.read(ops.Txn(txn))
+	if err != nil {
+		return reply{}, err
+	}
+	values := make([][]byte, len(keys))
+	for i, key := range keys {
+		values[i] = ops.Found(resp.GetTxn().GetResults()[position[string(key)]]).GetValue()
+	}
+	return stringsReply(values...), nil
+}
+
+func (c *conn) check(keys [][]byte) (reply, error) {
+	txn, present := &pb.Txn{}, &pb.Compare_Present{Present: true}
+	for _, key := range keys {
+		txn.Compares = append(txn.Compares, &pb.Compare{Key: key, Target: present})
+	}
+	resp, err := c.read(ops.Txn(txn))
+	if !resp.GetTxn().GetSucceeded() {
+		return replyNotReady, err
+	}
+	return replyReady, err
+}
+
+// compareSet compares here and swaps by revision. torchrun's agents all race to
+// replace one large value; this way the losers write nothing to the log, and
+// the winner only what is new.
+func (c *conn) compareSet(cmd *command) (reply, error) {
+	key, expected, desired := cmd.keys[0], cmd.values[0], cmd.values[1]
+	for {
+		resp, err := c.read(ops.Batch(ops.Get(key)))
+		current := ops.Found(ops.First(resp))
+		switch {
+		case err != nil:
+			return reply{}, err
+		case current == nil && len(expected) > 0:
+			return stringsReply(expected), nil // as PyTorch's server does
+		case !bytes.Equal(current.GetValue(), expected):
+			return stringsReply(current.GetValue()), nil
+		}
+		resp, err = c.write(cmd, ops.Txn(&pb.Txn{
+			Compares: []*pb.Compare{{Key: key, Target: &pb.Compare_ModRevision{ModRevision: current.GetModRevision()}}},
+			Success:  []*pb.Op{ops.Put(key, desired, 0)},
+		}))
+		if err != nil || resp.GetTxn().GetSucceeded() {
+			return stringsReply(desired), err
+		}
+	}
+}
+
+func (c *conn) wait(cmd *command) {
+	c.park(cmd, func(ctx context.Context) error {
+		if len(cmd.keys) == 0 {
+			return nil
+		}
+		_, err := c.server.Store.Do(ctx, ops.Wait(&pb.Wait{Keys: cmd.keys, Queues: true, Waiter: c.waiter}))
+		return err
+	})
+}
+
+func add(key []byte, delta int64) *pb.Request {
+	return ops.Batch(ops.Add(key, delta, pb.AddOp_ENCODING_LEADING_DECIMAL))
+}

@@ -1,0 +1,161 @@
+// Package tcpstore serves PyTorch's TCPStore protocol, as torch 2.3 and later
+// speak it, from one namespace of a backend.
+//
+// PyTorch's client never reconnects and cannot be told of an error. So while the
+// cluster is away a call stalls, and a call that can never succeed closes its
+// connection, with the reason in the log.
+package tcpstore
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/muster/muster/internal/backend"
+)
+
+const (
+	acceptPause     = 20 * time.Millisecond
+	acceptLogPeriod = 10 * time.Second
+	// spareFiles are left for the rest of the process. With none it could not
+	// connect to another member, and the clients it has would stall for good.
+	spareFiles = 64
+)
+
+// Config says what a Server serves.
+type Config struct {
+	// Store is already confined to the namespace, and should hold calls for as
+	// long as the cluster is away.
+	Store backend.Backend
+	// Logger may be nil.
+	Logger hclog.Logger
+	// Waiter names this host in the waits of its own clients. Those of a remote
+	// client carry that client's address.
+	Waiter string
+}
+
+// Server serves one listener.
+type Server struct {
+	Config
+	listener net.Listener
+	barriers barriers
+
+	// Shutdown ends serving at once, and writing when its own context ends.
+	serving, writing         context.Context
+	stopServing, stopWriting context.CancelFunc
+	goroutines               sync.WaitGroup
+	unfinishedWrites         atomic.Int64
+
+	mu    sync.Mutex
+	conns map[*conn]struct{}
+}
+
+// Serve takes over l and serves it in the background until Shutdown.
+func Serve(l net.Listener, cfg Config) *Server {
+	if cfg.Logger == nil {
+		cfg.Logger = hclog.NewNullLogger()
+	}
+	s := &Server{Config: cfg, listener: l, conns: map[*conn]struct{}{}}
+	s.barriers = barriers{server: s, watches: map[string][]*countWatch{}}
+	s.serving, s.stopServing = context.WithCancel(context.Background())
+	s.writing, s.stopWriting = context.WithCancel(context.Background())
+	s.goroutines.Go(s.accept)
+	return s
+}
+
+// Shutdown stops accepting, closes the connections, and finishes the writes that
+// clients had sent, those not yet read from their sockets included. If ctx ends
+// first, the error says how many may be lost. Close the store only afterwards.
+func (s *Server) Shutdown(ctx context.Context) error {
+	s.stopServing()
+	_ = s.listener.Close()
+	s.eachConn((*conn).expectSilence)
+
+	abandoned := make(chan int64, 1)
+	keep := context.AfterFunc(ctx, func() {
+		abandoned <- s.unfinishedWrites.Load()
+		s.stopWriting()
+		s.eachConn((*conn).close)
+	})
+	s.goroutines.Wait()
+	s.stopWriting()
+	if !keep() {
+		if n := <-abandoned; n > 0 {
+			return fmt.Errorf("the cluster had yet to confirm %d of the TCPStore clients' writes, which may be lost: %w", n, ctx.Err())
+		}
+	}
+	return nil
+}
+
+func (s *Server) stopping() bool { return s.serving.Err() != nil }
+
+func (s *Server) eachConn(do func(*conn)) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for c := range s.conns {
+		do(c)
+	}
+}
+
+func (s *Server) connCount() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return uint64(len(s.conns))
+}
+
+// accept outlasts every error but the listener's end. Meanwhile new clients
+// queue in the kernel.
+func (s *Server) accept() {
+	var files syscall.Rlimit
+	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) // fails only for an unknown resource
+	maxConns := files.Cur - min(spareFiles, files.Cur/2)
+
+	var lastLogged time.Time
+	for {
+		var err error = syscall.EMFILE
+		if s.connCount() < maxConns {
+			err = s.acceptOne()
+		}
+		if s.stopping() || errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err == nil {
+			continue
+		}
+		if time.Since(lastLogged) >= acceptLogPeriod {
+			lastLogged = time.Now()
+			if errors.Is(err, syscall.EMFILE) {
+				s.Logger.Error("out of file descriptors, so new TCPStore clients must wait: raise the open-file limit (ulimit -n, or LimitNOFILE under systemd)",
+					"limit", files.Cur, "clients", s.connCount())
+			} else {
+				s.Logger.Error("cannot accept TCPStore clients; still trying", "error", err)
+			}
+		}
+		time.Sleep(acceptPause)
+	}
+}
+
+func (s *Server) acceptOne() error {
+	socket, err := s.listener.Accept()
+	if err != nil {
+		return err
+	}
+	c := newConn(s, socket)
+	s.mu.Lock()
+	s.conns[c] = struct{}{}
+	s.mu.Unlock()
+	s.goroutines.Go(func() {
+		c.serve()
+		s.mu.Lock()
+		delete(s.conns, c)
+		s.mu.Unlock()
+	})
+	return nil
+}
