@@ -7,6 +7,7 @@
 package logpb
 
 import (
+	v1 "github.com/muster/muster/proto/muster/v1"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -21,9 +22,18 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// RendezvousRecord is one piece of the runs and barriers in a snapshot.
+// RendezvousRecord is one piece of the runs and barriers in a snapshot. Nodes
+// follow their run, and arrivals their barrier. Runs and barriers that are over
+// appear in the order in which they will be forgotten.
 type RendezvousRecord struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Record:
+	//
+	//	*RendezvousRecord_Run
+	//	*RendezvousRecord_Node
+	//	*RendezvousRecord_Barrier
+	//	*RendezvousRecord_Arrival
+	Record        isRendezvousRecord_Record `protobuf_oneof:"record"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -58,12 +68,525 @@ func (*RendezvousRecord) Descriptor() ([]byte, []int) {
 	return file_muster_log_v1_rendezvous_record_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *RendezvousRecord) GetRecord() isRendezvousRecord_Record {
+	if x != nil {
+		return x.Record
+	}
+	return nil
+}
+
+func (x *RendezvousRecord) GetRun() *RunRecord {
+	if x != nil {
+		if x, ok := x.Record.(*RendezvousRecord_Run); ok {
+			return x.Run
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousRecord) GetNode() *NodeRecord {
+	if x != nil {
+		if x, ok := x.Record.(*RendezvousRecord_Node); ok {
+			return x.Node
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousRecord) GetBarrier() *BarrierRecord {
+	if x != nil {
+		if x, ok := x.Record.(*RendezvousRecord_Barrier); ok {
+			return x.Barrier
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousRecord) GetArrival() *v1.ArriveAtBarrier {
+	if x != nil {
+		if x, ok := x.Record.(*RendezvousRecord_Arrival); ok {
+			return x.Arrival
+		}
+	}
+	return nil
+}
+
+type isRendezvousRecord_Record interface {
+	isRendezvousRecord_Record()
+}
+
+type RendezvousRecord_Run struct {
+	Run *RunRecord `protobuf:"bytes,1,opt,name=run,proto3,oneof"`
+}
+
+type RendezvousRecord_Node struct {
+	Node *NodeRecord `protobuf:"bytes,2,opt,name=node,proto3,oneof"`
+}
+
+type RendezvousRecord_Barrier struct {
+	Barrier *BarrierRecord `protobuf:"bytes,3,opt,name=barrier,proto3,oneof"`
+}
+
+type RendezvousRecord_Arrival struct {
+	Arrival *v1.ArriveAtBarrier `protobuf:"bytes,4,opt,name=arrival,proto3,oneof"`
+}
+
+func (*RendezvousRecord_Run) isRendezvousRecord_Record() {}
+
+func (*RendezvousRecord_Node) isRendezvousRecord_Record() {}
+
+func (*RendezvousRecord_Barrier) isRendezvousRecord_Record() {}
+
+func (*RendezvousRecord_Arrival) isRendezvousRecord_Record() {}
+
+type RunRecord struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Token    *v1.Token              `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	Prefix   []byte                 `protobuf:"bytes,2,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	Id       string                 `protobuf:"bytes,3,opt,name=id,proto3" json:"id,omitempty"`
+	Settings *v1.RunSettings        `protobuf:"bytes,4,opt,name=settings,proto3" json:"settings,omitempty"`
+	// The host whose settings these are.
+	Founder      string      `protobuf:"bytes,5,opt,name=founder,proto3" json:"founder,omitempty"`
+	State        v1.RunState `protobuf:"varint,6,opt,name=state,proto3,enum=muster.v1.RunState" json:"state,omitempty"`
+	StateSinceMs int64       `protobuf:"varint,7,opt,name=state_since_ms,json=stateSinceMs,proto3" json:"state_since_ms,omitempty"`
+	Epoch        uint64      `protobuf:"varint,8,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	LastNode     uint64      `protobuf:"varint,9,opt,name=last_node,json=lastNode,proto3" json:"last_node,omitempty"`
+	// What the latest round's members have in common.
+	Round    *v1.Assignment    `protobuf:"bytes,10,opt,name=round,proto3" json:"round,omitempty"`
+	Restarts uint32            `protobuf:"varint,11,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	History  []*v1.RoundEnding `protobuf:"bytes,12,rep,name=history,proto3" json:"history,omitempty"`
+	Outcome  string            `protobuf:"bytes,13,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	// When the countdown in progress runs out: the last call, or the wait for
+	// lost members when all others have finished.
+	CountdownMs *int64 `protobuf:"varint,14,opt,name=countdown_ms,json=countdownMs,proto3,oneof" json:"countdown_ms,omitempty"`
+	// The next round need not wait for more nodes than this.
+	TargetNodes uint32 `protobuf:"varint,15,opt,name=target_nodes,json=targetNodes,proto3" json:"target_nodes,omitempty"`
+	// The part of the last call that was spent waiting for reports.
+	WaitedMs int64 `protobuf:"varint,16,opt,name=waited_ms,json=waitedMs,proto3" json:"waited_ms,omitempty"`
+	// The node that was first to fail in the last round.
+	Suspect uint64   `protobuf:"varint,17,opt,name=suspect,proto3" json:"suspect,omitempty"`
+	Lost    []string `protobuf:"bytes,18,rep,name=lost,proto3" json:"lost,omitempty"`
+	// A later run has the id.
+	Superseded bool `protobuf:"varint,19,opt,name=superseded,proto3" json:"superseded,omitempty"`
+	// It was abandoned between rounds, so a node that comes back may carry on.
+	Revivable     bool `protobuf:"varint,20,opt,name=revivable,proto3" json:"revivable,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RunRecord) Reset() {
+	*x = RunRecord{}
+	mi := &file_muster_log_v1_rendezvous_record_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RunRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RunRecord) ProtoMessage() {}
+
+func (x *RunRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_log_v1_rendezvous_record_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RunRecord.ProtoReflect.Descriptor instead.
+func (*RunRecord) Descriptor() ([]byte, []int) {
+	return file_muster_log_v1_rendezvous_record_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *RunRecord) GetToken() *v1.Token {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
+func (x *RunRecord) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *RunRecord) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *RunRecord) GetSettings() *v1.RunSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *RunRecord) GetFounder() string {
+	if x != nil {
+		return x.Founder
+	}
+	return ""
+}
+
+func (x *RunRecord) GetState() v1.RunState {
+	if x != nil {
+		return x.State
+	}
+	return v1.RunState(0)
+}
+
+func (x *RunRecord) GetStateSinceMs() int64 {
+	if x != nil {
+		return x.StateSinceMs
+	}
+	return 0
+}
+
+func (x *RunRecord) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *RunRecord) GetLastNode() uint64 {
+	if x != nil {
+		return x.LastNode
+	}
+	return 0
+}
+
+func (x *RunRecord) GetRound() *v1.Assignment {
+	if x != nil {
+		return x.Round
+	}
+	return nil
+}
+
+func (x *RunRecord) GetRestarts() uint32 {
+	if x != nil {
+		return x.Restarts
+	}
+	return 0
+}
+
+func (x *RunRecord) GetHistory() []*v1.RoundEnding {
+	if x != nil {
+		return x.History
+	}
+	return nil
+}
+
+func (x *RunRecord) GetOutcome() string {
+	if x != nil {
+		return x.Outcome
+	}
+	return ""
+}
+
+func (x *RunRecord) GetCountdownMs() int64 {
+	if x != nil && x.CountdownMs != nil {
+		return *x.CountdownMs
+	}
+	return 0
+}
+
+func (x *RunRecord) GetTargetNodes() uint32 {
+	if x != nil {
+		return x.TargetNodes
+	}
+	return 0
+}
+
+func (x *RunRecord) GetWaitedMs() int64 {
+	if x != nil {
+		return x.WaitedMs
+	}
+	return 0
+}
+
+func (x *RunRecord) GetSuspect() uint64 {
+	if x != nil {
+		return x.Suspect
+	}
+	return 0
+}
+
+func (x *RunRecord) GetLost() []string {
+	if x != nil {
+		return x.Lost
+	}
+	return nil
+}
+
+func (x *RunRecord) GetSuperseded() bool {
+	if x != nil {
+		return x.Superseded
+	}
+	return false
+}
+
+func (x *RunRecord) GetRevivable() bool {
+	if x != nil {
+		return x.Revivable
+	}
+	return false
+}
+
+type NodeRecord struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Zero once it has ended.
+	Lease int64         `protobuf:"varint,2,opt,name=lease,proto3" json:"lease,omitempty"`
+	Offer *v1.NodeOffer `protobuf:"bytes,3,opt,name=offer,proto3" json:"offer,omitempty"`
+	Role  v1.NodeRole   `protobuf:"varint,4,opt,name=role,proto3,enum=muster.v1.NodeRole" json:"role,omitempty"`
+	// Its place in the latest round that it was in.
+	Round     uint64 `protobuf:"varint,5,opt,name=round,proto3" json:"round,omitempty"`
+	NodeRank  uint32 `protobuf:"varint,6,opt,name=node_rank,json=nodeRank,proto3" json:"node_rank,omitempty"`
+	FirstRank uint32 `protobuf:"varint,7,opt,name=first_rank,json=firstRank,proto3" json:"first_rank,omitempty"`
+	// It has reported since that round ended.
+	Answered bool `protobuf:"varint,8,opt,name=answered,proto3" json:"answered,omitempty"`
+	// Why it sits out by its own word, and by the run's.
+	Unfit         string `protobuf:"bytes,9,opt,name=unfit,proto3" json:"unfit,omitempty"`
+	Benched       string `protobuf:"bytes,10,opt,name=benched,proto3" json:"benched,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NodeRecord) Reset() {
+	*x = NodeRecord{}
+	mi := &file_muster_log_v1_rendezvous_record_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NodeRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NodeRecord) ProtoMessage() {}
+
+func (x *NodeRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_log_v1_rendezvous_record_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NodeRecord.ProtoReflect.Descriptor instead.
+func (*NodeRecord) Descriptor() ([]byte, []int) {
+	return file_muster_log_v1_rendezvous_record_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *NodeRecord) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetLease() int64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetOffer() *v1.NodeOffer {
+	if x != nil {
+		return x.Offer
+	}
+	return nil
+}
+
+func (x *NodeRecord) GetRole() v1.NodeRole {
+	if x != nil {
+		return x.Role
+	}
+	return v1.NodeRole(0)
+}
+
+func (x *NodeRecord) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetNodeRank() uint32 {
+	if x != nil {
+		return x.NodeRank
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetFirstRank() uint32 {
+	if x != nil {
+		return x.FirstRank
+	}
+	return 0
+}
+
+func (x *NodeRecord) GetAnswered() bool {
+	if x != nil {
+		return x.Answered
+	}
+	return false
+}
+
+func (x *NodeRecord) GetUnfit() string {
+	if x != nil {
+		return x.Unfit
+	}
+	return ""
+}
+
+func (x *NodeRecord) GetBenched() string {
+	if x != nil {
+		return x.Benched
+	}
+	return ""
+}
+
+type BarrierRecord struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Path          []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Size          uint32                 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
+	Round         *v1.Token              `protobuf:"bytes,3,opt,name=round,proto3" json:"round,omitempty"`
+	Failure       string                 `protobuf:"bytes,4,opt,name=failure,proto3" json:"failure,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BarrierRecord) Reset() {
+	*x = BarrierRecord{}
+	mi := &file_muster_log_v1_rendezvous_record_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BarrierRecord) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BarrierRecord) ProtoMessage() {}
+
+func (x *BarrierRecord) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_log_v1_rendezvous_record_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BarrierRecord.ProtoReflect.Descriptor instead.
+func (*BarrierRecord) Descriptor() ([]byte, []int) {
+	return file_muster_log_v1_rendezvous_record_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *BarrierRecord) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *BarrierRecord) GetSize() uint32 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *BarrierRecord) GetRound() *v1.Token {
+	if x != nil {
+		return x.Round
+	}
+	return nil
+}
+
+func (x *BarrierRecord) GetFailure() string {
+	if x != nil {
+		return x.Failure
+	}
+	return ""
+}
+
 var File_muster_log_v1_rendezvous_record_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\n" +
-	"%muster/log/v1/rendezvous_record.proto\x12\rmuster.log.v1\"\x12\n" +
-	"\x10RendezvousRecordB3Z1github.com/muster/muster/internal/pb/logpbb\x06proto3"
+	"%muster/log/v1/rendezvous_record.proto\x12\rmuster.log.v1\x1a\x17muster/v1/barrier.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xed\x01\n" +
+	"\x10RendezvousRecord\x12,\n" +
+	"\x03run\x18\x01 \x01(\v2\x18.muster.log.v1.RunRecordH\x00R\x03run\x12/\n" +
+	"\x04node\x18\x02 \x01(\v2\x19.muster.log.v1.NodeRecordH\x00R\x04node\x128\n" +
+	"\abarrier\x18\x03 \x01(\v2\x1c.muster.log.v1.BarrierRecordH\x00R\abarrier\x126\n" +
+	"\aarrival\x18\x04 \x01(\v2\x1a.muster.v1.ArriveAtBarrierH\x00R\aarrivalB\b\n" +
+	"\x06record\"\xa7\x05\n" +
+	"\tRunRecord\x12&\n" +
+	"\x05token\x18\x01 \x01(\v2\x10.muster.v1.TokenR\x05token\x12\x16\n" +
+	"\x06prefix\x18\x02 \x01(\fR\x06prefix\x12\x0e\n" +
+	"\x02id\x18\x03 \x01(\tR\x02id\x122\n" +
+	"\bsettings\x18\x04 \x01(\v2\x16.muster.v1.RunSettingsR\bsettings\x12\x18\n" +
+	"\afounder\x18\x05 \x01(\tR\afounder\x12)\n" +
+	"\x05state\x18\x06 \x01(\x0e2\x13.muster.v1.RunStateR\x05state\x12$\n" +
+	"\x0estate_since_ms\x18\a \x01(\x03R\fstateSinceMs\x12\x14\n" +
+	"\x05epoch\x18\b \x01(\x04R\x05epoch\x12\x1b\n" +
+	"\tlast_node\x18\t \x01(\x04R\blastNode\x12+\n" +
+	"\x05round\x18\n" +
+	" \x01(\v2\x15.muster.v1.AssignmentR\x05round\x12\x1a\n" +
+	"\brestarts\x18\v \x01(\rR\brestarts\x120\n" +
+	"\ahistory\x18\f \x03(\v2\x16.muster.v1.RoundEndingR\ahistory\x12\x18\n" +
+	"\aoutcome\x18\r \x01(\tR\aoutcome\x12&\n" +
+	"\fcountdown_ms\x18\x0e \x01(\x03H\x00R\vcountdownMs\x88\x01\x01\x12!\n" +
+	"\ftarget_nodes\x18\x0f \x01(\rR\vtargetNodes\x12\x1b\n" +
+	"\twaited_ms\x18\x10 \x01(\x03R\bwaitedMs\x12\x18\n" +
+	"\asuspect\x18\x11 \x01(\x04R\asuspect\x12\x12\n" +
+	"\x04lost\x18\x12 \x03(\tR\x04lost\x12\x1e\n" +
+	"\n" +
+	"superseded\x18\x13 \x01(\bR\n" +
+	"superseded\x12\x1c\n" +
+	"\trevivable\x18\x14 \x01(\bR\trevivableB\x0f\n" +
+	"\r_countdown_ms\"\xa5\x02\n" +
+	"\n" +
+	"NodeRecord\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
+	"\x05lease\x18\x02 \x01(\x03R\x05lease\x12*\n" +
+	"\x05offer\x18\x03 \x01(\v2\x14.muster.v1.NodeOfferR\x05offer\x12'\n" +
+	"\x04role\x18\x04 \x01(\x0e2\x13.muster.v1.NodeRoleR\x04role\x12\x14\n" +
+	"\x05round\x18\x05 \x01(\x04R\x05round\x12\x1b\n" +
+	"\tnode_rank\x18\x06 \x01(\rR\bnodeRank\x12\x1d\n" +
+	"\n" +
+	"first_rank\x18\a \x01(\rR\tfirstRank\x12\x1a\n" +
+	"\banswered\x18\b \x01(\bR\banswered\x12\x14\n" +
+	"\x05unfit\x18\t \x01(\tR\x05unfit\x12\x18\n" +
+	"\abenched\x18\n" +
+	" \x01(\tR\abenched\"y\n" +
+	"\rBarrierRecord\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
+	"\x04size\x18\x02 \x01(\rR\x04size\x12&\n" +
+	"\x05round\x18\x03 \x01(\v2\x10.muster.v1.TokenR\x05round\x12\x18\n" +
+	"\afailure\x18\x04 \x01(\tR\afailureB3Z1github.com/muster/muster/internal/pb/logpbb\x06proto3"
 
 var (
 	file_muster_log_v1_rendezvous_record_proto_rawDescOnce sync.Once
@@ -77,16 +600,39 @@ func file_muster_log_v1_rendezvous_record_proto_rawDescGZIP() []byte {
 	return file_muster_log_v1_rendezvous_record_proto_rawDescData
 }
 
-var file_muster_log_v1_rendezvous_record_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
+var file_muster_log_v1_rendezvous_record_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_muster_log_v1_rendezvous_record_proto_goTypes = []any{
-	(*RendezvousRecord)(nil), // 0: muster.log.v1.RendezvousRecord
+	(*RendezvousRecord)(nil),   // 0: muster.log.v1.RendezvousRecord
+	(*RunRecord)(nil),          // 1: muster.log.v1.RunRecord
+	(*NodeRecord)(nil),         // 2: muster.log.v1.NodeRecord
+	(*BarrierRecord)(nil),      // 3: muster.log.v1.BarrierRecord
+	(*v1.ArriveAtBarrier)(nil), // 4: muster.v1.ArriveAtBarrier
+	(*v1.Token)(nil),           // 5: muster.v1.Token
+	(*v1.RunSettings)(nil),     // 6: muster.v1.RunSettings
+	(v1.RunState)(0),           // 7: muster.v1.RunState
+	(*v1.Assignment)(nil),      // 8: muster.v1.Assignment
+	(*v1.RoundEnding)(nil),     // 9: muster.v1.RoundEnding
+	(*v1.NodeOffer)(nil),       // 10: muster.v1.NodeOffer
+	(v1.NodeRole)(0),           // 11: muster.v1.NodeRole
 }
 var file_muster_log_v1_rendezvous_record_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	1,  // 0: muster.log.v1.RendezvousRecord.run:type_name -> muster.log.v1.RunRecord
+	2,  // 1: muster.log.v1.RendezvousRecord.node:type_name -> muster.log.v1.NodeRecord
+	3,  // 2: muster.log.v1.RendezvousRecord.barrier:type_name -> muster.log.v1.BarrierRecord
+	4,  // 3: muster.log.v1.RendezvousRecord.arrival:type_name -> muster.v1.ArriveAtBarrier
+	5,  // 4: muster.log.v1.RunRecord.token:type_name -> muster.v1.Token
+	6,  // 5: muster.log.v1.RunRecord.settings:type_name -> muster.v1.RunSettings
+	7,  // 6: muster.log.v1.RunRecord.state:type_name -> muster.v1.RunState
+	8,  // 7: muster.log.v1.RunRecord.round:type_name -> muster.v1.Assignment
+	9,  // 8: muster.log.v1.RunRecord.history:type_name -> muster.v1.RoundEnding
+	10, // 9: muster.log.v1.NodeRecord.offer:type_name -> muster.v1.NodeOffer
+	11, // 10: muster.log.v1.NodeRecord.role:type_name -> muster.v1.NodeRole
+	5,  // 11: muster.log.v1.BarrierRecord.round:type_name -> muster.v1.Token
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_rendezvous_record_proto_init() }
@@ -94,13 +640,20 @@ func file_muster_log_v1_rendezvous_record_proto_init() {
 	if File_muster_log_v1_rendezvous_record_proto != nil {
 		return
 	}
+	file_muster_log_v1_rendezvous_record_proto_msgTypes[0].OneofWrappers = []any{
+		(*RendezvousRecord_Run)(nil),
+		(*RendezvousRecord_Node)(nil),
+		(*RendezvousRecord_Barrier)(nil),
+		(*RendezvousRecord_Arrival)(nil),
+	}
+	file_muster_log_v1_rendezvous_record_proto_msgTypes[1].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_log_v1_rendezvous_record_proto_rawDesc), len(file_muster_log_v1_rendezvous_record_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   1,
+			NumMessages:   4,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

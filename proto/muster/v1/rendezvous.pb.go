@@ -21,9 +21,245 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type RunState int32
+
+const (
+	RunState_RUN_STATE_FORMING RunState = 0
+	RunState_RUN_STATE_RUNNING RunState = 1
+	// The round is over, and its members have a moment to say what they saw.
+	RunState_RUN_STATE_ENDING    RunState = 2
+	RunState_RUN_STATE_SUCCEEDED RunState = 3
+	RunState_RUN_STATE_FAILED    RunState = 4
+	// No node is left that could give the run a result.
+	RunState_RUN_STATE_ABANDONED RunState = 5
+)
+
+// Enum value maps for RunState.
+var (
+	RunState_name = map[int32]string{
+		0: "RUN_STATE_FORMING",
+		1: "RUN_STATE_RUNNING",
+		2: "RUN_STATE_ENDING",
+		3: "RUN_STATE_SUCCEEDED",
+		4: "RUN_STATE_FAILED",
+		5: "RUN_STATE_ABANDONED",
+	}
+	RunState_value = map[string]int32{
+		"RUN_STATE_FORMING":   0,
+		"RUN_STATE_RUNNING":   1,
+		"RUN_STATE_ENDING":    2,
+		"RUN_STATE_SUCCEEDED": 3,
+		"RUN_STATE_FAILED":    4,
+		"RUN_STATE_ABANDONED": 5,
+	}
+)
+
+func (x RunState) Enum() *RunState {
+	p := new(RunState)
+	*p = x
+	return p
+}
+
+func (x RunState) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (RunState) Descriptor() protoreflect.EnumDescriptor {
+	return file_muster_v1_rendezvous_proto_enumTypes[0].Descriptor()
+}
+
+func (RunState) Type() protoreflect.EnumType {
+	return &file_muster_v1_rendezvous_proto_enumTypes[0]
+}
+
+func (x RunState) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use RunState.Descriptor instead.
+func (RunState) EnumDescriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{0}
+}
+
+type NodeRole int32
+
+const (
+	// It has yet to join for the next round.
+	NodeRole_NODE_ROLE_AWAY NodeRole = 0
+	// It has joined. While a round runs, it is a spare.
+	NodeRole_NODE_ROLE_WAITING     NodeRole = 1
+	NodeRole_NODE_ROLE_SITTING_OUT NodeRole = 2
+	NodeRole_NODE_ROLE_MEMBER      NodeRole = 3
+	// A member whose ranks have all succeeded.
+	NodeRole_NODE_ROLE_FINISHED NodeRole = 4
+)
+
+// Enum value maps for NodeRole.
+var (
+	NodeRole_name = map[int32]string{
+		0: "NODE_ROLE_AWAY",
+		1: "NODE_ROLE_WAITING",
+		2: "NODE_ROLE_SITTING_OUT",
+		3: "NODE_ROLE_MEMBER",
+		4: "NODE_ROLE_FINISHED",
+	}
+	NodeRole_value = map[string]int32{
+		"NODE_ROLE_AWAY":        0,
+		"NODE_ROLE_WAITING":     1,
+		"NODE_ROLE_SITTING_OUT": 2,
+		"NODE_ROLE_MEMBER":      3,
+		"NODE_ROLE_FINISHED":    4,
+	}
+)
+
+func (x NodeRole) Enum() *NodeRole {
+	p := new(NodeRole)
+	*p = x
+	return p
+}
+
+func (x NodeRole) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (NodeRole) Descriptor() protoreflect.EnumDescriptor {
+	return file_muster_v1_rendezvous_proto_enumTypes[1].Descriptor()
+}
+
+func (NodeRole) Type() protoreflect.EnumType {
+	return &file_muster_v1_rendezvous_proto_enumTypes[1]
+}
+
+func (x NodeRole) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use NodeRole.Descriptor instead.
+func (NodeRole) EnumDescriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{1}
+}
+
+type RankFailure_Kind int32
+
+const (
+	// It exited with an error, was killed, or could not be started.
+	RankFailure_KIND_EXITED RankFailure_Kind = 0
+	// It made no progress for too long.
+	RankFailure_KIND_STALLED RankFailure_Kind = 1
+	// As STALLED, and the system says that it is stopped.
+	RankFailure_KIND_FROZEN RankFailure_Kind = 2
+)
+
+// Enum value maps for RankFailure_Kind.
+var (
+	RankFailure_Kind_name = map[int32]string{
+		0: "KIND_EXITED",
+		1: "KIND_STALLED",
+		2: "KIND_FROZEN",
+	}
+	RankFailure_Kind_value = map[string]int32{
+		"KIND_EXITED":  0,
+		"KIND_STALLED": 1,
+		"KIND_FROZEN":  2,
+	}
+)
+
+func (x RankFailure_Kind) Enum() *RankFailure_Kind {
+	p := new(RankFailure_Kind)
+	*p = x
+	return p
+}
+
+func (x RankFailure_Kind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (RankFailure_Kind) Descriptor() protoreflect.EnumDescriptor {
+	return file_muster_v1_rendezvous_proto_enumTypes[2].Descriptor()
+}
+
+func (RankFailure_Kind) Type() protoreflect.EnumType {
+	return &file_muster_v1_rendezvous_proto_enumTypes[2]
+}
+
+func (x RankFailure_Kind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use RankFailure_Kind.Descriptor instead.
+func (RankFailure_Kind) EnumDescriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{8, 0}
+}
+
+type RoundEnding_Cause int32
+
+const (
+	RoundEnding_CAUSE_RANK_FAILED  RoundEnding_Cause = 0
+	RoundEnding_CAUSE_RANK_STALLED RoundEnding_Cause = 1
+	RoundEnding_CAUSE_NODE_LOST    RoundEnding_Cause = 2
+	RoundEnding_CAUSE_NODE_LEFT    RoundEnding_Cause = 3
+	// More nodes arrived. This spends no restart.
+	RoundEnding_CAUSE_GROWTH    RoundEnding_Cause = 4
+	RoundEnding_CAUSE_SUCCEEDED RoundEnding_Cause = 5
+)
+
+// Enum value maps for RoundEnding_Cause.
+var (
+	RoundEnding_Cause_name = map[int32]string{
+		0: "CAUSE_RANK_FAILED",
+		1: "CAUSE_RANK_STALLED",
+		2: "CAUSE_NODE_LOST",
+		3: "CAUSE_NODE_LEFT",
+		4: "CAUSE_GROWTH",
+		5: "CAUSE_SUCCEEDED",
+	}
+	RoundEnding_Cause_value = map[string]int32{
+		"CAUSE_RANK_FAILED":  0,
+		"CAUSE_RANK_STALLED": 1,
+		"CAUSE_NODE_LOST":    2,
+		"CAUSE_NODE_LEFT":    3,
+		"CAUSE_GROWTH":       4,
+		"CAUSE_SUCCEEDED":    5,
+	}
+)
+
+func (x RoundEnding_Cause) Enum() *RoundEnding_Cause {
+	p := new(RoundEnding_Cause)
+	*p = x
+	return p
+}
+
+func (x RoundEnding_Cause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (RoundEnding_Cause) Descriptor() protoreflect.EnumDescriptor {
+	return file_muster_v1_rendezvous_proto_enumTypes[3].Descriptor()
+}
+
+func (RoundEnding_Cause) Type() protoreflect.EnumType {
+	return &file_muster_v1_rendezvous_proto_enumTypes[3]
+}
+
+func (x RoundEnding_Cause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use RoundEnding_Cause.Descriptor instead.
+func (RoundEnding_Cause) EnumDescriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{12, 0}
+}
+
 // RendezvousCommand changes a run or a barrier.
 type RendezvousCommand struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Command:
+	//
+	//	*RendezvousCommand_Join
+	//	*RendezvousCommand_Report
+	//	*RendezvousCommand_Arrive
+	//	*RendezvousCommand_DeleteBarrier
+	Command       isRendezvousCommand_Command `protobuf_oneof:"command"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -58,9 +294,88 @@ func (*RendezvousCommand) Descriptor() ([]byte, []int) {
 	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *RendezvousCommand) GetCommand() isRendezvousCommand_Command {
+	if x != nil {
+		return x.Command
+	}
+	return nil
+}
+
+func (x *RendezvousCommand) GetJoin() *JoinRun {
+	if x != nil {
+		if x, ok := x.Command.(*RendezvousCommand_Join); ok {
+			return x.Join
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousCommand) GetReport() *ReportRound {
+	if x != nil {
+		if x, ok := x.Command.(*RendezvousCommand_Report); ok {
+			return x.Report
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousCommand) GetArrive() *ArriveAtBarrier {
+	if x != nil {
+		if x, ok := x.Command.(*RendezvousCommand_Arrive); ok {
+			return x.Arrive
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousCommand) GetDeleteBarrier() *DeleteBarrier {
+	if x != nil {
+		if x, ok := x.Command.(*RendezvousCommand_DeleteBarrier); ok {
+			return x.DeleteBarrier
+		}
+	}
+	return nil
+}
+
+type isRendezvousCommand_Command interface {
+	isRendezvousCommand_Command()
+}
+
+type RendezvousCommand_Join struct {
+	Join *JoinRun `protobuf:"bytes,1,opt,name=join,proto3,oneof"`
+}
+
+type RendezvousCommand_Report struct {
+	Report *ReportRound `protobuf:"bytes,2,opt,name=report,proto3,oneof"`
+}
+
+type RendezvousCommand_Arrive struct {
+	Arrive *ArriveAtBarrier `protobuf:"bytes,3,opt,name=arrive,proto3,oneof"`
+}
+
+type RendezvousCommand_DeleteBarrier struct {
+	DeleteBarrier *DeleteBarrier `protobuf:"bytes,4,opt,name=delete_barrier,json=deleteBarrier,proto3,oneof"`
+}
+
+func (*RendezvousCommand_Join) isRendezvousCommand_Command() {}
+
+func (*RendezvousCommand_Report) isRendezvousCommand_Command() {}
+
+func (*RendezvousCommand_Arrive) isRendezvousCommand_Command() {}
+
+func (*RendezvousCommand_DeleteBarrier) isRendezvousCommand_Command() {}
+
 // RendezvousQuery reads a run or a barrier, and may wait for it to change.
 type RendezvousQuery struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Query:
+	//
+	//	*RendezvousQuery_AwaitView
+	//	*RendezvousQuery_ListRuns
+	//	*RendezvousQuery_GetRun
+	//	*RendezvousQuery_AwaitBarrier
+	//	*RendezvousQuery_GetBarrier
+	Query         isRendezvousQuery_Query `protobuf_oneof:"query"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -95,8 +410,100 @@ func (*RendezvousQuery) Descriptor() ([]byte, []int) {
 	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *RendezvousQuery) GetQuery() isRendezvousQuery_Query {
+	if x != nil {
+		return x.Query
+	}
+	return nil
+}
+
+func (x *RendezvousQuery) GetAwaitView() *AwaitView {
+	if x != nil {
+		if x, ok := x.Query.(*RendezvousQuery_AwaitView); ok {
+			return x.AwaitView
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousQuery) GetListRuns() *ListRuns {
+	if x != nil {
+		if x, ok := x.Query.(*RendezvousQuery_ListRuns); ok {
+			return x.ListRuns
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousQuery) GetGetRun() *GetRun {
+	if x != nil {
+		if x, ok := x.Query.(*RendezvousQuery_GetRun); ok {
+			return x.GetRun
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousQuery) GetAwaitBarrier() *AwaitBarrier {
+	if x != nil {
+		if x, ok := x.Query.(*RendezvousQuery_AwaitBarrier); ok {
+			return x.AwaitBarrier
+		}
+	}
+	return nil
+}
+
+func (x *RendezvousQuery) GetGetBarrier() *GetBarrier {
+	if x != nil {
+		if x, ok := x.Query.(*RendezvousQuery_GetBarrier); ok {
+			return x.GetBarrier
+		}
+	}
+	return nil
+}
+
+type isRendezvousQuery_Query interface {
+	isRendezvousQuery_Query()
+}
+
+type RendezvousQuery_AwaitView struct {
+	AwaitView *AwaitView `protobuf:"bytes,1,opt,name=await_view,json=awaitView,proto3,oneof"`
+}
+
+type RendezvousQuery_ListRuns struct {
+	ListRuns *ListRuns `protobuf:"bytes,2,opt,name=list_runs,json=listRuns,proto3,oneof"`
+}
+
+type RendezvousQuery_GetRun struct {
+	GetRun *GetRun `protobuf:"bytes,3,opt,name=get_run,json=getRun,proto3,oneof"`
+}
+
+type RendezvousQuery_AwaitBarrier struct {
+	AwaitBarrier *AwaitBarrier `protobuf:"bytes,4,opt,name=await_barrier,json=awaitBarrier,proto3,oneof"`
+}
+
+type RendezvousQuery_GetBarrier struct {
+	GetBarrier *GetBarrier `protobuf:"bytes,5,opt,name=get_barrier,json=getBarrier,proto3,oneof"`
+}
+
+func (*RendezvousQuery_AwaitView) isRendezvousQuery_Query() {}
+
+func (*RendezvousQuery_ListRuns) isRendezvousQuery_Query() {}
+
+func (*RendezvousQuery_GetRun) isRendezvousQuery_Query() {}
+
+func (*RendezvousQuery_AwaitBarrier) isRendezvousQuery_Query() {}
+
+func (*RendezvousQuery_GetBarrier) isRendezvousQuery_Query() {}
+
+// RendezvousResult has the one field that suits its request.
 type RendezvousResult struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// For JoinRun, ReportRound and AwaitView.
+	View          *NodeView `protobuf:"bytes,1,opt,name=view,proto3" json:"view,omitempty"`
+	Runs          *RunList  `protobuf:"bytes,2,opt,name=runs,proto3" json:"runs,omitempty"`
+	Run           *Run      `protobuf:"bytes,3,opt,name=run,proto3" json:"run,omitempty"`
+	Barrier       *Barrier  `protobuf:"bytes,4,opt,name=barrier,proto3" json:"barrier,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -131,14 +538,1541 @@ func (*RendezvousResult) Descriptor() ([]byte, []int) {
 	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{2}
 }
 
+func (x *RendezvousResult) GetView() *NodeView {
+	if x != nil {
+		return x.View
+	}
+	return nil
+}
+
+func (x *RendezvousResult) GetRuns() *RunList {
+	if x != nil {
+		return x.Runs
+	}
+	return nil
+}
+
+func (x *RendezvousResult) GetRun() *Run {
+	if x != nil {
+		return x.Run
+	}
+	return nil
+}
+
+func (x *RendezvousResult) GetBarrier() *Barrier {
+	if x != nil {
+		return x.Barrier
+	}
+	return nil
+}
+
+// JoinRun offers a node for the next round. The first node to use an id, or to
+// use it again after its run has ended, starts a run.
+type JoinRun struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Id       string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Settings *RunSettings           `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
+	Offer    *NodeOffer             `protobuf:"bytes,3,opt,name=offer,proto3" json:"offer,omitempty"`
+	// The node is lost when this lease expires, and leaves by revoking it. A lease
+	// serves one node.
+	Lease int64 `protobuf:"varint,4,opt,name=lease,proto3" json:"lease,omitempty"`
+	// Set on every join but the first, so that it never starts another run. With a
+	// new lease, it brings back a node that was lost.
+	Ref *NodeRef `protobuf:"bytes,5,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Why the node cannot take part just now. It then sits out.
+	Unfit         string `protobuf:"bytes,6,opt,name=unfit,proto3" json:"unfit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *JoinRun) Reset() {
+	*x = JoinRun{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *JoinRun) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*JoinRun) ProtoMessage() {}
+
+func (x *JoinRun) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use JoinRun.ProtoReflect.Descriptor instead.
+func (*JoinRun) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *JoinRun) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *JoinRun) GetSettings() *RunSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *JoinRun) GetOffer() *NodeOffer {
+	if x != nil {
+		return x.Offer
+	}
+	return nil
+}
+
+func (x *JoinRun) GetLease() int64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
+func (x *JoinRun) GetRef() *NodeRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *JoinRun) GetUnfit() string {
+	if x != nil {
+		return x.Unfit
+	}
+	return ""
+}
+
+// RunSettings must be the same on every node, but for the two times, which the
+// first node sets.
+type RunSettings struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	MinNodes uint32                 `protobuf:"varint,1,opt,name=min_nodes,json=minNodes,proto3" json:"min_nodes,omitempty"`
+	MaxNodes uint32                 `protobuf:"varint,2,opt,name=max_nodes,json=maxNodes,proto3" json:"max_nodes,omitempty"`
+	// A round's size is a multiple of this. Zero means 1.
+	NodeMultiple uint32 `protobuf:"varint,3,opt,name=node_multiple,json=nodeMultiple,proto3" json:"node_multiple,omitempty"`
+	MaxRestarts  uint32 `protobuf:"varint,4,opt,name=max_restarts,json=maxRestarts,proto3" json:"max_restarts,omitempty"`
+	// Each node's ranks use its own proxy, not that of node 0.
+	LocalStore bool `protobuf:"varint,5,opt,name=local_store,json=localStore,proto3" json:"local_store,omitempty"`
+	// The nodes' addresses are loopback ones, which other hosts could not reach.
+	Loopback bool `protobuf:"varint,6,opt,name=loopback,proto3" json:"loopback,omitempty"`
+	// How long to wait for more nodes once there are enough.
+	LastCallMs int64 `protobuf:"varint,7,opt,name=last_call_ms,json=lastCallMs,proto3" json:"last_call_ms,omitempty"`
+	// How long to wait for enough nodes before the run fails.
+	JoinTimeoutMs int64 `protobuf:"varint,8,opt,name=join_timeout_ms,json=joinTimeoutMs,proto3" json:"join_timeout_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RunSettings) Reset() {
+	*x = RunSettings{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RunSettings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RunSettings) ProtoMessage() {}
+
+func (x *RunSettings) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RunSettings.ProtoReflect.Descriptor instead.
+func (*RunSettings) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *RunSettings) GetMinNodes() uint32 {
+	if x != nil {
+		return x.MinNodes
+	}
+	return 0
+}
+
+func (x *RunSettings) GetMaxNodes() uint32 {
+	if x != nil {
+		return x.MaxNodes
+	}
+	return 0
+}
+
+func (x *RunSettings) GetNodeMultiple() uint32 {
+	if x != nil {
+		return x.NodeMultiple
+	}
+	return 0
+}
+
+func (x *RunSettings) GetMaxRestarts() uint32 {
+	if x != nil {
+		return x.MaxRestarts
+	}
+	return 0
+}
+
+func (x *RunSettings) GetLocalStore() bool {
+	if x != nil {
+		return x.LocalStore
+	}
+	return false
+}
+
+func (x *RunSettings) GetLoopback() bool {
+	if x != nil {
+		return x.Loopback
+	}
+	return false
+}
+
+func (x *RunSettings) GetLastCallMs() int64 {
+	if x != nil {
+		return x.LastCallMs
+	}
+	return 0
+}
+
+func (x *RunSettings) GetJoinTimeoutMs() int64 {
+	if x != nil {
+		return x.JoinTimeoutMs
+	}
+	return 0
+}
+
+type NodeOffer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// For people to read, and for ordering nodes that have no node_rank.
+	Host string `protobuf:"bytes,1,opt,name=host,proto3" json:"host,omitempty"`
+	// Where the node will serve the round's store if it is node 0.
+	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
+	Port    uint32 `protobuf:"varint,3,opt,name=port,proto3" json:"port,omitempty"`
+	// How many ranks the node runs.
+	Ranks         uint32  `protobuf:"varint,4,opt,name=ranks,proto3" json:"ranks,omitempty"`
+	NodeRank      *uint32 `protobuf:"varint,5,opt,name=node_rank,json=nodeRank,proto3,oneof" json:"node_rank,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NodeOffer) Reset() {
+	*x = NodeOffer{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NodeOffer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NodeOffer) ProtoMessage() {}
+
+func (x *NodeOffer) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NodeOffer.ProtoReflect.Descriptor instead.
+func (*NodeOffer) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *NodeOffer) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+func (x *NodeOffer) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *NodeOffer) GetPort() uint32 {
+	if x != nil {
+		return x.Port
+	}
+	return 0
+}
+
+func (x *NodeOffer) GetRanks() uint32 {
+	if x != nil {
+		return x.Ranks
+	}
+	return 0
+}
+
+func (x *NodeOffer) GetNodeRank() uint32 {
+	if x != nil && x.NodeRank != nil {
+		return *x.NodeRank
+	}
+	return 0
+}
+
+// NodeRef names one node of one run, even after the run's id is used again.
+type NodeRef struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Run           *Token                 `protobuf:"bytes,1,opt,name=run,proto3" json:"run,omitempty"`
+	Node          uint64                 `protobuf:"varint,2,opt,name=node,proto3" json:"node,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NodeRef) Reset() {
+	*x = NodeRef{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NodeRef) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NodeRef) ProtoMessage() {}
+
+func (x *NodeRef) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NodeRef.ProtoReflect.Descriptor instead.
+func (*NodeRef) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *NodeRef) GetRun() *Token {
+	if x != nil {
+		return x.Run
+	}
+	return nil
+}
+
+func (x *NodeRef) GetNode() uint64 {
+	if x != nil {
+		return x.Node
+	}
+	return 0
+}
+
+// ReportRound is a member's word on its round. Any failure ends the round. While
+// the round is ending, every member sends one, with or without failures. A report
+// on an earlier round does nothing.
+type ReportRound struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   *NodeRef               `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Round uint64                 `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
+	// All the node's ranks exited with status 0.
+	Succeeded     bool           `protobuf:"varint,3,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
+	Failures      []*RankFailure `protobuf:"bytes,4,rep,name=failures,proto3" json:"failures,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReportRound) Reset() {
+	*x = ReportRound{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReportRound) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReportRound) ProtoMessage() {}
+
+func (x *ReportRound) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReportRound.ProtoReflect.Descriptor instead.
+func (*ReportRound) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ReportRound) GetRef() *NodeRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *ReportRound) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *ReportRound) GetSucceeded() bool {
+	if x != nil {
+		return x.Succeeded
+	}
+	return false
+}
+
+func (x *ReportRound) GetFailures() []*RankFailure {
+	if x != nil {
+		return x.Failures
+	}
+	return nil
+}
+
+type RankFailure struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Kind  RankFailure_Kind       `protobuf:"varint,1,opt,name=kind,proto3,enum=muster.v1.RankFailure_Kind" json:"kind,omitempty"`
+	Rank  uint32                 `protobuf:"varint,2,opt,name=rank,proto3" json:"rank,omitempty"`
+	// What it did, such as "exited with status 3".
+	What string `protobuf:"bytes,3,opt,name=what,proto3" json:"what,omitempty"`
+	// When it exited or last made progress, by its host's clock.
+	AtUnixMicros int64 `protobuf:"varint,4,opt,name=at_unix_micros,json=atUnixMicros,proto3" json:"at_unix_micros,omitempty"`
+	// The end of its output.
+	LastLines string `protobuf:"bytes,5,opt,name=last_lines,json=lastLines,proto3" json:"last_lines,omitempty"`
+	// Filled in by the cluster.
+	Host          string `protobuf:"bytes,6,opt,name=host,proto3" json:"host,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RankFailure) Reset() {
+	*x = RankFailure{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RankFailure) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RankFailure) ProtoMessage() {}
+
+func (x *RankFailure) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RankFailure.ProtoReflect.Descriptor instead.
+func (*RankFailure) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *RankFailure) GetKind() RankFailure_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return RankFailure_KIND_EXITED
+}
+
+func (x *RankFailure) GetRank() uint32 {
+	if x != nil {
+		return x.Rank
+	}
+	return 0
+}
+
+func (x *RankFailure) GetWhat() string {
+	if x != nil {
+		return x.What
+	}
+	return ""
+}
+
+func (x *RankFailure) GetAtUnixMicros() int64 {
+	if x != nil {
+		return x.AtUnixMicros
+	}
+	return 0
+}
+
+func (x *RankFailure) GetLastLines() string {
+	if x != nil {
+		return x.LastLines
+	}
+	return ""
+}
+
+func (x *RankFailure) GetHost() string {
+	if x != nil {
+		return x.Host
+	}
+	return ""
+}
+
+// AwaitView is answered once the run's epoch is past after_epoch.
+type AwaitView struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ref           *NodeRef               `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	AfterEpoch    uint64                 `protobuf:"varint,2,opt,name=after_epoch,json=afterEpoch,proto3" json:"after_epoch,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AwaitView) Reset() {
+	*x = AwaitView{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AwaitView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AwaitView) ProtoMessage() {}
+
+func (x *AwaitView) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AwaitView.ProtoReflect.Descriptor instead.
+func (*AwaitView) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *AwaitView) GetRef() *NodeRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *AwaitView) GetAfterEpoch() uint64 {
+	if x != nil {
+		return x.AfterEpoch
+	}
+	return 0
+}
+
+// NodeView is a run as one node needs to know it. Its size does not grow with the run's.
+type NodeView struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   *NodeRef               `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Rises whenever the run changes in a way that concerns all its nodes.
+	Epoch uint64   `protobuf:"varint,2,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	State RunState `protobuf:"varint,3,opt,name=state,proto3,enum=muster.v1.RunState" json:"state,omitempty"`
+	Role  NodeRole `protobuf:"varint,4,opt,name=role,proto3,enum=muster.v1.NodeRole" json:"role,omitempty"`
+	// Why the node sits out.
+	Reason string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
+	// Set for a member.
+	Assignment *Assignment `protobuf:"bytes,6,opt,name=assignment,proto3" json:"assignment,omitempty"`
+	// The latest round to have ended. It is provisional while the state is ENDING.
+	Ending *RoundEnding `protobuf:"bytes,7,opt,name=ending,proto3" json:"ending,omitempty"`
+	// Why the run failed or was abandoned.
+	Outcome string `protobuf:"bytes,8,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	// The first few members whose leases have expired in a round that goes on.
+	Lost          []string `protobuf:"bytes,9,rep,name=lost,proto3" json:"lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NodeView) Reset() {
+	*x = NodeView{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NodeView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NodeView) ProtoMessage() {}
+
+func (x *NodeView) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NodeView.ProtoReflect.Descriptor instead.
+func (*NodeView) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *NodeView) GetRef() *NodeRef {
+	if x != nil {
+		return x.Ref
+	}
+	return nil
+}
+
+func (x *NodeView) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *NodeView) GetState() RunState {
+	if x != nil {
+		return x.State
+	}
+	return RunState_RUN_STATE_FORMING
+}
+
+func (x *NodeView) GetRole() NodeRole {
+	if x != nil {
+		return x.Role
+	}
+	return NodeRole_NODE_ROLE_AWAY
+}
+
+func (x *NodeView) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *NodeView) GetAssignment() *Assignment {
+	if x != nil {
+		return x.Assignment
+	}
+	return nil
+}
+
+func (x *NodeView) GetEnding() *RoundEnding {
+	if x != nil {
+		return x.Ending
+	}
+	return nil
+}
+
+func (x *NodeView) GetOutcome() string {
+	if x != nil {
+		return x.Outcome
+	}
+	return ""
+}
+
+func (x *NodeView) GetLost() []string {
+	if x != nil {
+		return x.Lost
+	}
+	return nil
+}
+
+// Assignment is a node's place in a round.
+type Assignment struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Counts from 1.
+	Round uint64 `protobuf:"varint,1,opt,name=round,proto3" json:"round,omitempty"`
+	Fence *Token `protobuf:"bytes,2,opt,name=fence,proto3" json:"fence,omitempty"`
+	// The prefix of the round's keys, below the request's own.
+	Namespace string `protobuf:"bytes,3,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	NodeRank  uint32 `protobuf:"varint,4,opt,name=node_rank,json=nodeRank,proto3" json:"node_rank,omitempty"`
+	Nodes     uint32 `protobuf:"varint,5,opt,name=nodes,proto3" json:"nodes,omitempty"`
+	// The node's ranks are consecutive from this one.
+	FirstRank uint32 `protobuf:"varint,6,opt,name=first_rank,json=firstRank,proto3" json:"first_rank,omitempty"`
+	WorldSize uint32 `protobuf:"varint,7,opt,name=world_size,json=worldSize,proto3" json:"world_size,omitempty"`
+	// Where node 0 serves the store.
+	MasterAddress string `protobuf:"bytes,8,opt,name=master_address,json=masterAddress,proto3" json:"master_address,omitempty"`
+	MasterPort    uint32 `protobuf:"varint,9,opt,name=master_port,json=masterPort,proto3" json:"master_port,omitempty"`
+	// How many restarts the run has spent.
+	Restarts uint32 `protobuf:"varint,10,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	// The run has a fixed size and no restarts left, so the round goes on if a
+	// lease expires.
+	OutlastsLeases bool `protobuf:"varint,11,opt,name=outlasts_leases,json=outlastsLeases,proto3" json:"outlasts_leases,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Assignment) Reset() {
+	*x = Assignment{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Assignment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Assignment) ProtoMessage() {}
+
+func (x *Assignment) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
+func (*Assignment) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Assignment) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *Assignment) GetFence() *Token {
+	if x != nil {
+		return x.Fence
+	}
+	return nil
+}
+
+func (x *Assignment) GetNamespace() string {
+	if x != nil {
+		return x.Namespace
+	}
+	return ""
+}
+
+func (x *Assignment) GetNodeRank() uint32 {
+	if x != nil {
+		return x.NodeRank
+	}
+	return 0
+}
+
+func (x *Assignment) GetNodes() uint32 {
+	if x != nil {
+		return x.Nodes
+	}
+	return 0
+}
+
+func (x *Assignment) GetFirstRank() uint32 {
+	if x != nil {
+		return x.FirstRank
+	}
+	return 0
+}
+
+func (x *Assignment) GetWorldSize() uint32 {
+	if x != nil {
+		return x.WorldSize
+	}
+	return 0
+}
+
+func (x *Assignment) GetMasterAddress() string {
+	if x != nil {
+		return x.MasterAddress
+	}
+	return ""
+}
+
+func (x *Assignment) GetMasterPort() uint32 {
+	if x != nil {
+		return x.MasterPort
+	}
+	return 0
+}
+
+func (x *Assignment) GetRestarts() uint32 {
+	if x != nil {
+		return x.Restarts
+	}
+	return 0
+}
+
+func (x *Assignment) GetOutlastsLeases() bool {
+	if x != nil {
+		return x.OutlastsLeases
+	}
+	return false
+}
+
+type RoundEnding struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Round uint64                 `protobuf:"varint,1,opt,name=round,proto3" json:"round,omitempty"`
+	Fence *Token                 `protobuf:"bytes,2,opt,name=fence,proto3" json:"fence,omitempty"`
+	Cause RoundEnding_Cause      `protobuf:"varint,3,opt,name=cause,proto3,enum=muster.v1.RoundEnding_Cause" json:"cause,omitempty"`
+	// All of this in one line.
+	Summary string `protobuf:"bytes,4,opt,name=summary,proto3" json:"summary,omitempty"`
+	// The node that was lost or left.
+	Node string `protobuf:"bytes,5,opt,name=node,proto3" json:"node,omitempty"`
+	// The earliest failures, frozen ranks first. Only the first has last_lines.
+	Failures []*RankFailure `protobuf:"bytes,6,rep,name=failures,proto3" json:"failures,omitempty"`
+	// The members that did not answer when the round ended; empty if all did.
+	Silent        string `protobuf:"bytes,7,opt,name=silent,proto3" json:"silent,omitempty"`
+	Nodes         uint32 `protobuf:"varint,8,opt,name=nodes,proto3" json:"nodes,omitempty"`
+	LastedMs      int64  `protobuf:"varint,9,opt,name=lasted_ms,json=lastedMs,proto3" json:"lasted_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RoundEnding) Reset() {
+	*x = RoundEnding{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RoundEnding) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RoundEnding) ProtoMessage() {}
+
+func (x *RoundEnding) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RoundEnding.ProtoReflect.Descriptor instead.
+func (*RoundEnding) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *RoundEnding) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *RoundEnding) GetFence() *Token {
+	if x != nil {
+		return x.Fence
+	}
+	return nil
+}
+
+func (x *RoundEnding) GetCause() RoundEnding_Cause {
+	if x != nil {
+		return x.Cause
+	}
+	return RoundEnding_CAUSE_RANK_FAILED
+}
+
+func (x *RoundEnding) GetSummary() string {
+	if x != nil {
+		return x.Summary
+	}
+	return ""
+}
+
+func (x *RoundEnding) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *RoundEnding) GetFailures() []*RankFailure {
+	if x != nil {
+		return x.Failures
+	}
+	return nil
+}
+
+func (x *RoundEnding) GetSilent() string {
+	if x != nil {
+		return x.Silent
+	}
+	return ""
+}
+
+func (x *RoundEnding) GetNodes() uint32 {
+	if x != nil {
+		return x.Nodes
+	}
+	return 0
+}
+
+func (x *RoundEnding) GetLastedMs() int64 {
+	if x != nil {
+		return x.LastedMs
+	}
+	return 0
+}
+
+// ListRuns returns the runs at or below the prefix, without nodes or history,
+// in order of prefix and id.
+type ListRuns struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Zero means 1,000.
+	Limit         uint32 `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListRuns) Reset() {
+	*x = ListRuns{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListRuns) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListRuns) ProtoMessage() {}
+
+func (x *ListRuns) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListRuns.ProtoReflect.Descriptor instead.
+func (*ListRuns) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *ListRuns) GetLimit() uint32 {
+	if x != nil {
+		return x.Limit
+	}
+	return 0
+}
+
+type RunList struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Runs  []*Run                 `protobuf:"bytes,1,rep,name=runs,proto3" json:"runs,omitempty"`
+	// How many there are, the limit aside.
+	Total         uint32 `protobuf:"varint,2,opt,name=total,proto3" json:"total,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RunList) Reset() {
+	*x = RunList{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RunList) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RunList) ProtoMessage() {}
+
+func (x *RunList) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RunList.ProtoReflect.Descriptor instead.
+func (*RunList) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *RunList) GetRuns() []*Run {
+	if x != nil {
+		return x.Runs
+	}
+	return nil
+}
+
+func (x *RunList) GetTotal() uint32 {
+	if x != nil {
+		return x.Total
+	}
+	return 0
+}
+
+// GetRun returns the latest run with this id.
+type GetRun struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// At most this many nodes are listed. Zero means 1,000.
+	NodeLimit     uint32 `protobuf:"varint,2,opt,name=node_limit,json=nodeLimit,proto3" json:"node_limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetRun) Reset() {
+	*x = GetRun{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetRun) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetRun) ProtoMessage() {}
+
+func (x *GetRun) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetRun.ProtoReflect.Descriptor instead.
+func (*GetRun) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *GetRun) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *GetRun) GetNodeLimit() uint32 {
+	if x != nil {
+		return x.NodeLimit
+	}
+	return 0
+}
+
+type Run struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The run's prefix, below the request's own.
+	Prefix   []byte       `protobuf:"bytes,2,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	Settings *RunSettings `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
+	State    RunState     `protobuf:"varint,4,opt,name=state,proto3,enum=muster.v1.RunState" json:"state,omitempty"`
+	// How long it has been in this state, in cluster time.
+	StateMs int64 `protobuf:"varint,5,opt,name=state_ms,json=stateMs,proto3" json:"state_ms,omitempty"`
+	// The latest round to have formed, and its size; zero before the first.
+	Round      uint64 `protobuf:"varint,6,opt,name=round,proto3" json:"round,omitempty"`
+	RoundNodes uint32 `protobuf:"varint,7,opt,name=round_nodes,json=roundNodes,proto3" json:"round_nodes,omitempty"`
+	WorldSize  uint32 `protobuf:"varint,8,opt,name=world_size,json=worldSize,proto3" json:"world_size,omitempty"`
+	Restarts   uint32 `protobuf:"varint,9,opt,name=restarts,proto3" json:"restarts,omitempty"`
+	// While it is running. The namespace is below the request's prefix.
+	Fence     *Token `protobuf:"bytes,10,opt,name=fence,proto3" json:"fence,omitempty"`
+	Namespace []byte `protobuf:"bytes,11,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	// How many nodes the run has in any role, and how many of them are WAITING.
+	TotalNodes   uint32 `protobuf:"varint,12,opt,name=total_nodes,json=totalNodes,proto3" json:"total_nodes,omitempty"`
+	WaitingNodes uint32 `protobuf:"varint,13,opt,name=waiting_nodes,json=waitingNodes,proto3" json:"waiting_nodes,omitempty"`
+	// Why the run failed or was abandoned.
+	Outcome string `protobuf:"bytes,14,opt,name=outcome,proto3" json:"outcome,omitempty"`
+	// While it is forming: who is awaited.
+	Awaited string `protobuf:"bytes,15,opt,name=awaited,proto3" json:"awaited,omitempty"`
+	// Members by rank, then the others.
+	Nodes []*RunNode `protobuf:"bytes,16,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// The latest endings, oldest first.
+	History       []*RoundEnding `protobuf:"bytes,17,rep,name=history,proto3" json:"history,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Run) Reset() {
+	*x = Run{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Run) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Run) ProtoMessage() {}
+
+func (x *Run) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Run.ProtoReflect.Descriptor instead.
+func (*Run) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Run) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Run) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *Run) GetSettings() *RunSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *Run) GetState() RunState {
+	if x != nil {
+		return x.State
+	}
+	return RunState_RUN_STATE_FORMING
+}
+
+func (x *Run) GetStateMs() int64 {
+	if x != nil {
+		return x.StateMs
+	}
+	return 0
+}
+
+func (x *Run) GetRound() uint64 {
+	if x != nil {
+		return x.Round
+	}
+	return 0
+}
+
+func (x *Run) GetRoundNodes() uint32 {
+	if x != nil {
+		return x.RoundNodes
+	}
+	return 0
+}
+
+func (x *Run) GetWorldSize() uint32 {
+	if x != nil {
+		return x.WorldSize
+	}
+	return 0
+}
+
+func (x *Run) GetRestarts() uint32 {
+	if x != nil {
+		return x.Restarts
+	}
+	return 0
+}
+
+func (x *Run) GetFence() *Token {
+	if x != nil {
+		return x.Fence
+	}
+	return nil
+}
+
+func (x *Run) GetNamespace() []byte {
+	if x != nil {
+		return x.Namespace
+	}
+	return nil
+}
+
+func (x *Run) GetTotalNodes() uint32 {
+	if x != nil {
+		return x.TotalNodes
+	}
+	return 0
+}
+
+func (x *Run) GetWaitingNodes() uint32 {
+	if x != nil {
+		return x.WaitingNodes
+	}
+	return 0
+}
+
+func (x *Run) GetOutcome() string {
+	if x != nil {
+		return x.Outcome
+	}
+	return ""
+}
+
+func (x *Run) GetAwaited() string {
+	if x != nil {
+		return x.Awaited
+	}
+	return ""
+}
+
+func (x *Run) GetNodes() []*RunNode {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+func (x *Run) GetHistory() []*RoundEnding {
+	if x != nil {
+		return x.History
+	}
+	return nil
+}
+
+type RunNode struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Offer *NodeOffer             `protobuf:"bytes,1,opt,name=offer,proto3" json:"offer,omitempty"`
+	Role  NodeRole               `protobuf:"varint,2,opt,name=role,proto3,enum=muster.v1.NodeRole" json:"role,omitempty"`
+	// Why it sits out.
+	Reason string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
+	// For a member.
+	NodeRank  uint32 `protobuf:"varint,4,opt,name=node_rank,json=nodeRank,proto3" json:"node_rank,omitempty"`
+	FirstRank uint32 `protobuf:"varint,5,opt,name=first_rank,json=firstRank,proto3" json:"first_rank,omitempty"`
+	// The time since its last heartbeat.
+	SilentMs int64 `protobuf:"varint,6,opt,name=silent_ms,json=silentMs,proto3" json:"silent_ms,omitempty"`
+	// Its lease has ended.
+	Lost          bool `protobuf:"varint,7,opt,name=lost,proto3" json:"lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RunNode) Reset() {
+	*x = RunNode{}
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RunNode) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RunNode) ProtoMessage() {}
+
+func (x *RunNode) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_rendezvous_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RunNode.ProtoReflect.Descriptor instead.
+func (*RunNode) Descriptor() ([]byte, []int) {
+	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *RunNode) GetOffer() *NodeOffer {
+	if x != nil {
+		return x.Offer
+	}
+	return nil
+}
+
+func (x *RunNode) GetRole() NodeRole {
+	if x != nil {
+		return x.Role
+	}
+	return NodeRole_NODE_ROLE_AWAY
+}
+
+func (x *RunNode) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *RunNode) GetNodeRank() uint32 {
+	if x != nil {
+		return x.NodeRank
+	}
+	return 0
+}
+
+func (x *RunNode) GetFirstRank() uint32 {
+	if x != nil {
+		return x.FirstRank
+	}
+	return 0
+}
+
+func (x *RunNode) GetSilentMs() int64 {
+	if x != nil {
+		return x.SilentMs
+	}
+	return 0
+}
+
+func (x *RunNode) GetLost() bool {
+	if x != nil {
+		return x.Lost
+	}
+	return false
+}
+
 var File_muster_v1_rendezvous_proto protoreflect.FileDescriptor
 
 const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"\n" +
-	"\x1amuster/v1/rendezvous.proto\x12\tmuster.v1\"\x13\n" +
-	"\x11RendezvousCommand\"\x11\n" +
-	"\x0fRendezvousQuery\"\x12\n" +
-	"\x10RendezvousResultB:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
+	"\x1amuster/v1/rendezvous.proto\x12\tmuster.v1\x1a\x17muster/v1/barrier.proto\x1a\x15muster/v1/token.proto\"\xf3\x01\n" +
+	"\x11RendezvousCommand\x12(\n" +
+	"\x04join\x18\x01 \x01(\v2\x12.muster.v1.JoinRunH\x00R\x04join\x120\n" +
+	"\x06report\x18\x02 \x01(\v2\x16.muster.v1.ReportRoundH\x00R\x06report\x124\n" +
+	"\x06arrive\x18\x03 \x01(\v2\x1a.muster.v1.ArriveAtBarrierH\x00R\x06arrive\x12A\n" +
+	"\x0edelete_barrier\x18\x04 \x01(\v2\x18.muster.v1.DeleteBarrierH\x00R\rdeleteBarrierB\t\n" +
+	"\acommand\"\xad\x02\n" +
+	"\x0fRendezvousQuery\x125\n" +
+	"\n" +
+	"await_view\x18\x01 \x01(\v2\x14.muster.v1.AwaitViewH\x00R\tawaitView\x122\n" +
+	"\tlist_runs\x18\x02 \x01(\v2\x13.muster.v1.ListRunsH\x00R\blistRuns\x12,\n" +
+	"\aget_run\x18\x03 \x01(\v2\x11.muster.v1.GetRunH\x00R\x06getRun\x12>\n" +
+	"\rawait_barrier\x18\x04 \x01(\v2\x17.muster.v1.AwaitBarrierH\x00R\fawaitBarrier\x128\n" +
+	"\vget_barrier\x18\x05 \x01(\v2\x15.muster.v1.GetBarrierH\x00R\n" +
+	"getBarrierB\a\n" +
+	"\x05query\"\xb3\x01\n" +
+	"\x10RendezvousResult\x12'\n" +
+	"\x04view\x18\x01 \x01(\v2\x13.muster.v1.NodeViewR\x04view\x12&\n" +
+	"\x04runs\x18\x02 \x01(\v2\x12.muster.v1.RunListR\x04runs\x12 \n" +
+	"\x03run\x18\x03 \x01(\v2\x0e.muster.v1.RunR\x03run\x12,\n" +
+	"\abarrier\x18\x04 \x01(\v2\x12.muster.v1.BarrierR\abarrier\"\xcb\x01\n" +
+	"\aJoinRun\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x122\n" +
+	"\bsettings\x18\x02 \x01(\v2\x16.muster.v1.RunSettingsR\bsettings\x12*\n" +
+	"\x05offer\x18\x03 \x01(\v2\x14.muster.v1.NodeOfferR\x05offer\x12\x14\n" +
+	"\x05lease\x18\x04 \x01(\x03R\x05lease\x12$\n" +
+	"\x03ref\x18\x05 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x14\n" +
+	"\x05unfit\x18\x06 \x01(\tR\x05unfit\"\x96\x02\n" +
+	"\vRunSettings\x12\x1b\n" +
+	"\tmin_nodes\x18\x01 \x01(\rR\bminNodes\x12\x1b\n" +
+	"\tmax_nodes\x18\x02 \x01(\rR\bmaxNodes\x12#\n" +
+	"\rnode_multiple\x18\x03 \x01(\rR\fnodeMultiple\x12!\n" +
+	"\fmax_restarts\x18\x04 \x01(\rR\vmaxRestarts\x12\x1f\n" +
+	"\vlocal_store\x18\x05 \x01(\bR\n" +
+	"localStore\x12\x1a\n" +
+	"\bloopback\x18\x06 \x01(\bR\bloopback\x12 \n" +
+	"\flast_call_ms\x18\a \x01(\x03R\n" +
+	"lastCallMs\x12&\n" +
+	"\x0fjoin_timeout_ms\x18\b \x01(\x03R\rjoinTimeoutMs\"\x93\x01\n" +
+	"\tNodeOffer\x12\x12\n" +
+	"\x04host\x18\x01 \x01(\tR\x04host\x12\x18\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
+	"\x04port\x18\x03 \x01(\rR\x04port\x12\x14\n" +
+	"\x05ranks\x18\x04 \x01(\rR\x05ranks\x12 \n" +
+	"\tnode_rank\x18\x05 \x01(\rH\x00R\bnodeRank\x88\x01\x01B\f\n" +
+	"\n" +
+	"_node_rank\"A\n" +
+	"\aNodeRef\x12\"\n" +
+	"\x03run\x18\x01 \x01(\v2\x10.muster.v1.TokenR\x03run\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\x04R\x04node\"\x9b\x01\n" +
+	"\vReportRound\x12$\n" +
+	"\x03ref\x18\x01 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x14\n" +
+	"\x05round\x18\x02 \x01(\x04R\x05round\x12\x1c\n" +
+	"\tsucceeded\x18\x03 \x01(\bR\tsucceeded\x122\n" +
+	"\bfailures\x18\x04 \x03(\v2\x16.muster.v1.RankFailureR\bfailures\"\xfb\x01\n" +
+	"\vRankFailure\x12/\n" +
+	"\x04kind\x18\x01 \x01(\x0e2\x1b.muster.v1.RankFailure.KindR\x04kind\x12\x12\n" +
+	"\x04rank\x18\x02 \x01(\rR\x04rank\x12\x12\n" +
+	"\x04what\x18\x03 \x01(\tR\x04what\x12$\n" +
+	"\x0eat_unix_micros\x18\x04 \x01(\x03R\fatUnixMicros\x12\x1d\n" +
+	"\n" +
+	"last_lines\x18\x05 \x01(\tR\tlastLines\x12\x12\n" +
+	"\x04host\x18\x06 \x01(\tR\x04host\":\n" +
+	"\x04Kind\x12\x0f\n" +
+	"\vKIND_EXITED\x10\x00\x12\x10\n" +
+	"\fKIND_STALLED\x10\x01\x12\x0f\n" +
+	"\vKIND_FROZEN\x10\x02\"R\n" +
+	"\tAwaitView\x12$\n" +
+	"\x03ref\x18\x01 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x1f\n" +
+	"\vafter_epoch\x18\x02 \x01(\x04R\n" +
+	"afterEpoch\"\xc7\x02\n" +
+	"\bNodeView\x12$\n" +
+	"\x03ref\x18\x01 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x14\n" +
+	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12)\n" +
+	"\x05state\x18\x03 \x01(\x0e2\x13.muster.v1.RunStateR\x05state\x12'\n" +
+	"\x04role\x18\x04 \x01(\x0e2\x13.muster.v1.NodeRoleR\x04role\x12\x16\n" +
+	"\x06reason\x18\x05 \x01(\tR\x06reason\x125\n" +
+	"\n" +
+	"assignment\x18\x06 \x01(\v2\x15.muster.v1.AssignmentR\n" +
+	"assignment\x12.\n" +
+	"\x06ending\x18\a \x01(\v2\x16.muster.v1.RoundEndingR\x06ending\x12\x18\n" +
+	"\aoutcome\x18\b \x01(\tR\aoutcome\x12\x12\n" +
+	"\x04lost\x18\t \x03(\tR\x04lost\"\xe6\x02\n" +
+	"\n" +
+	"Assignment\x12\x14\n" +
+	"\x05round\x18\x01 \x01(\x04R\x05round\x12&\n" +
+	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\x1c\n" +
+	"\tnamespace\x18\x03 \x01(\tR\tnamespace\x12\x1b\n" +
+	"\tnode_rank\x18\x04 \x01(\rR\bnodeRank\x12\x14\n" +
+	"\x05nodes\x18\x05 \x01(\rR\x05nodes\x12\x1d\n" +
+	"\n" +
+	"first_rank\x18\x06 \x01(\rR\tfirstRank\x12\x1d\n" +
+	"\n" +
+	"world_size\x18\a \x01(\rR\tworldSize\x12%\n" +
+	"\x0emaster_address\x18\b \x01(\tR\rmasterAddress\x12\x1f\n" +
+	"\vmaster_port\x18\t \x01(\rR\n" +
+	"masterPort\x12\x1a\n" +
+	"\brestarts\x18\n" +
+	" \x01(\rR\brestarts\x12'\n" +
+	"\x0foutlasts_leases\x18\v \x01(\bR\x0eoutlastsLeases\"\xb6\x03\n" +
+	"\vRoundEnding\x12\x14\n" +
+	"\x05round\x18\x01 \x01(\x04R\x05round\x12&\n" +
+	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x122\n" +
+	"\x05cause\x18\x03 \x01(\x0e2\x1c.muster.v1.RoundEnding.CauseR\x05cause\x12\x18\n" +
+	"\asummary\x18\x04 \x01(\tR\asummary\x12\x12\n" +
+	"\x04node\x18\x05 \x01(\tR\x04node\x122\n" +
+	"\bfailures\x18\x06 \x03(\v2\x16.muster.v1.RankFailureR\bfailures\x12\x16\n" +
+	"\x06silent\x18\a \x01(\tR\x06silent\x12\x14\n" +
+	"\x05nodes\x18\b \x01(\rR\x05nodes\x12\x1b\n" +
+	"\tlasted_ms\x18\t \x01(\x03R\blastedMs\"\x87\x01\n" +
+	"\x05Cause\x12\x15\n" +
+	"\x11CAUSE_RANK_FAILED\x10\x00\x12\x16\n" +
+	"\x12CAUSE_RANK_STALLED\x10\x01\x12\x13\n" +
+	"\x0fCAUSE_NODE_LOST\x10\x02\x12\x13\n" +
+	"\x0fCAUSE_NODE_LEFT\x10\x03\x12\x10\n" +
+	"\fCAUSE_GROWTH\x10\x04\x12\x13\n" +
+	"\x0fCAUSE_SUCCEEDED\x10\x05\" \n" +
+	"\bListRuns\x12\x14\n" +
+	"\x05limit\x18\x01 \x01(\rR\x05limit\"C\n" +
+	"\aRunList\x12\"\n" +
+	"\x04runs\x18\x01 \x03(\v2\x0e.muster.v1.RunR\x04runs\x12\x14\n" +
+	"\x05total\x18\x02 \x01(\rR\x05total\"7\n" +
+	"\x06GetRun\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x1d\n" +
+	"\n" +
+	"node_limit\x18\x02 \x01(\rR\tnodeLimit\"\xb5\x04\n" +
+	"\x03Run\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06prefix\x18\x02 \x01(\fR\x06prefix\x122\n" +
+	"\bsettings\x18\x03 \x01(\v2\x16.muster.v1.RunSettingsR\bsettings\x12)\n" +
+	"\x05state\x18\x04 \x01(\x0e2\x13.muster.v1.RunStateR\x05state\x12\x19\n" +
+	"\bstate_ms\x18\x05 \x01(\x03R\astateMs\x12\x14\n" +
+	"\x05round\x18\x06 \x01(\x04R\x05round\x12\x1f\n" +
+	"\vround_nodes\x18\a \x01(\rR\n" +
+	"roundNodes\x12\x1d\n" +
+	"\n" +
+	"world_size\x18\b \x01(\rR\tworldSize\x12\x1a\n" +
+	"\brestarts\x18\t \x01(\rR\brestarts\x12&\n" +
+	"\x05fence\x18\n" +
+	" \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\x1c\n" +
+	"\tnamespace\x18\v \x01(\fR\tnamespace\x12\x1f\n" +
+	"\vtotal_nodes\x18\f \x01(\rR\n" +
+	"totalNodes\x12#\n" +
+	"\rwaiting_nodes\x18\r \x01(\rR\fwaitingNodes\x12\x18\n" +
+	"\aoutcome\x18\x0e \x01(\tR\aoutcome\x12\x18\n" +
+	"\aawaited\x18\x0f \x01(\tR\aawaited\x12(\n" +
+	"\x05nodes\x18\x10 \x03(\v2\x12.muster.v1.RunNodeR\x05nodes\x120\n" +
+	"\ahistory\x18\x11 \x03(\v2\x16.muster.v1.RoundEndingR\ahistory\"\xe3\x01\n" +
+	"\aRunNode\x12*\n" +
+	"\x05offer\x18\x01 \x01(\v2\x14.muster.v1.NodeOfferR\x05offer\x12'\n" +
+	"\x04role\x18\x02 \x01(\x0e2\x13.muster.v1.NodeRoleR\x04role\x12\x16\n" +
+	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\x1b\n" +
+	"\tnode_rank\x18\x04 \x01(\rR\bnodeRank\x12\x1d\n" +
+	"\n" +
+	"first_rank\x18\x05 \x01(\rR\tfirstRank\x12\x1b\n" +
+	"\tsilent_ms\x18\x06 \x01(\x03R\bsilentMs\x12\x12\n" +
+	"\x04lost\x18\a \x01(\bR\x04lost*\x96\x01\n" +
+	"\bRunState\x12\x15\n" +
+	"\x11RUN_STATE_FORMING\x10\x00\x12\x15\n" +
+	"\x11RUN_STATE_RUNNING\x10\x01\x12\x14\n" +
+	"\x10RUN_STATE_ENDING\x10\x02\x12\x17\n" +
+	"\x13RUN_STATE_SUCCEEDED\x10\x03\x12\x14\n" +
+	"\x10RUN_STATE_FAILED\x10\x04\x12\x17\n" +
+	"\x13RUN_STATE_ABANDONED\x10\x05*~\n" +
+	"\bNodeRole\x12\x12\n" +
+	"\x0eNODE_ROLE_AWAY\x10\x00\x12\x15\n" +
+	"\x11NODE_ROLE_WAITING\x10\x01\x12\x19\n" +
+	"\x15NODE_ROLE_SITTING_OUT\x10\x02\x12\x14\n" +
+	"\x10NODE_ROLE_MEMBER\x10\x03\x12\x16\n" +
+	"\x12NODE_ROLE_FINISHED\x10\x04B:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
 
 var (
 	file_muster_v1_rendezvous_proto_rawDescOnce sync.Once
@@ -152,18 +2086,82 @@ func file_muster_v1_rendezvous_proto_rawDescGZIP() []byte {
 	return file_muster_v1_rendezvous_proto_rawDescData
 }
 
-var file_muster_v1_rendezvous_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_muster_v1_rendezvous_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_muster_v1_rendezvous_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_muster_v1_rendezvous_proto_goTypes = []any{
-	(*RendezvousCommand)(nil), // 0: muster.v1.RendezvousCommand
-	(*RendezvousQuery)(nil),   // 1: muster.v1.RendezvousQuery
-	(*RendezvousResult)(nil),  // 2: muster.v1.RendezvousResult
+	(RunState)(0),             // 0: muster.v1.RunState
+	(NodeRole)(0),             // 1: muster.v1.NodeRole
+	(RankFailure_Kind)(0),     // 2: muster.v1.RankFailure.Kind
+	(RoundEnding_Cause)(0),    // 3: muster.v1.RoundEnding.Cause
+	(*RendezvousCommand)(nil), // 4: muster.v1.RendezvousCommand
+	(*RendezvousQuery)(nil),   // 5: muster.v1.RendezvousQuery
+	(*RendezvousResult)(nil),  // 6: muster.v1.RendezvousResult
+	(*JoinRun)(nil),           // 7: muster.v1.JoinRun
+	(*RunSettings)(nil),       // 8: muster.v1.RunSettings
+	(*NodeOffer)(nil),         // 9: muster.v1.NodeOffer
+	(*NodeRef)(nil),           // 10: muster.v1.NodeRef
+	(*ReportRound)(nil),       // 11: muster.v1.ReportRound
+	(*RankFailure)(nil),       // 12: muster.v1.RankFailure
+	(*AwaitView)(nil),         // 13: muster.v1.AwaitView
+	(*NodeView)(nil),          // 14: muster.v1.NodeView
+	(*Assignment)(nil),        // 15: muster.v1.Assignment
+	(*RoundEnding)(nil),       // 16: muster.v1.RoundEnding
+	(*ListRuns)(nil),          // 17: muster.v1.ListRuns
+	(*RunList)(nil),           // 18: muster.v1.RunList
+	(*GetRun)(nil),            // 19: muster.v1.GetRun
+	(*Run)(nil),               // 20: muster.v1.Run
+	(*RunNode)(nil),           // 21: muster.v1.RunNode
+	(*ArriveAtBarrier)(nil),   // 22: muster.v1.ArriveAtBarrier
+	(*DeleteBarrier)(nil),     // 23: muster.v1.DeleteBarrier
+	(*AwaitBarrier)(nil),      // 24: muster.v1.AwaitBarrier
+	(*GetBarrier)(nil),        // 25: muster.v1.GetBarrier
+	(*Barrier)(nil),           // 26: muster.v1.Barrier
+	(*Token)(nil),             // 27: muster.v1.Token
 }
 var file_muster_v1_rendezvous_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	7,  // 0: muster.v1.RendezvousCommand.join:type_name -> muster.v1.JoinRun
+	11, // 1: muster.v1.RendezvousCommand.report:type_name -> muster.v1.ReportRound
+	22, // 2: muster.v1.RendezvousCommand.arrive:type_name -> muster.v1.ArriveAtBarrier
+	23, // 3: muster.v1.RendezvousCommand.delete_barrier:type_name -> muster.v1.DeleteBarrier
+	13, // 4: muster.v1.RendezvousQuery.await_view:type_name -> muster.v1.AwaitView
+	17, // 5: muster.v1.RendezvousQuery.list_runs:type_name -> muster.v1.ListRuns
+	19, // 6: muster.v1.RendezvousQuery.get_run:type_name -> muster.v1.GetRun
+	24, // 7: muster.v1.RendezvousQuery.await_barrier:type_name -> muster.v1.AwaitBarrier
+	25, // 8: muster.v1.RendezvousQuery.get_barrier:type_name -> muster.v1.GetBarrier
+	14, // 9: muster.v1.RendezvousResult.view:type_name -> muster.v1.NodeView
+	18, // 10: muster.v1.RendezvousResult.runs:type_name -> muster.v1.RunList
+	20, // 11: muster.v1.RendezvousResult.run:type_name -> muster.v1.Run
+	26, // 12: muster.v1.RendezvousResult.barrier:type_name -> muster.v1.Barrier
+	8,  // 13: muster.v1.JoinRun.settings:type_name -> muster.v1.RunSettings
+	9,  // 14: muster.v1.JoinRun.offer:type_name -> muster.v1.NodeOffer
+	10, // 15: muster.v1.JoinRun.ref:type_name -> muster.v1.NodeRef
+	27, // 16: muster.v1.NodeRef.run:type_name -> muster.v1.Token
+	10, // 17: muster.v1.ReportRound.ref:type_name -> muster.v1.NodeRef
+	12, // 18: muster.v1.ReportRound.failures:type_name -> muster.v1.RankFailure
+	2,  // 19: muster.v1.RankFailure.kind:type_name -> muster.v1.RankFailure.Kind
+	10, // 20: muster.v1.AwaitView.ref:type_name -> muster.v1.NodeRef
+	10, // 21: muster.v1.NodeView.ref:type_name -> muster.v1.NodeRef
+	0,  // 22: muster.v1.NodeView.state:type_name -> muster.v1.RunState
+	1,  // 23: muster.v1.NodeView.role:type_name -> muster.v1.NodeRole
+	15, // 24: muster.v1.NodeView.assignment:type_name -> muster.v1.Assignment
+	16, // 25: muster.v1.NodeView.ending:type_name -> muster.v1.RoundEnding
+	27, // 26: muster.v1.Assignment.fence:type_name -> muster.v1.Token
+	27, // 27: muster.v1.RoundEnding.fence:type_name -> muster.v1.Token
+	3,  // 28: muster.v1.RoundEnding.cause:type_name -> muster.v1.RoundEnding.Cause
+	12, // 29: muster.v1.RoundEnding.failures:type_name -> muster.v1.RankFailure
+	20, // 30: muster.v1.RunList.runs:type_name -> muster.v1.Run
+	8,  // 31: muster.v1.Run.settings:type_name -> muster.v1.RunSettings
+	0,  // 32: muster.v1.Run.state:type_name -> muster.v1.RunState
+	27, // 33: muster.v1.Run.fence:type_name -> muster.v1.Token
+	21, // 34: muster.v1.Run.nodes:type_name -> muster.v1.RunNode
+	16, // 35: muster.v1.Run.history:type_name -> muster.v1.RoundEnding
+	9,  // 36: muster.v1.RunNode.offer:type_name -> muster.v1.NodeOffer
+	1,  // 37: muster.v1.RunNode.role:type_name -> muster.v1.NodeRole
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_rendezvous_proto_init() }
@@ -171,18 +2169,35 @@ func file_muster_v1_rendezvous_proto_init() {
 	if File_muster_v1_rendezvous_proto != nil {
 		return
 	}
+	file_muster_v1_barrier_proto_init()
+	file_muster_v1_token_proto_init()
+	file_muster_v1_rendezvous_proto_msgTypes[0].OneofWrappers = []any{
+		(*RendezvousCommand_Join)(nil),
+		(*RendezvousCommand_Report)(nil),
+		(*RendezvousCommand_Arrive)(nil),
+		(*RendezvousCommand_DeleteBarrier)(nil),
+	}
+	file_muster_v1_rendezvous_proto_msgTypes[1].OneofWrappers = []any{
+		(*RendezvousQuery_AwaitView)(nil),
+		(*RendezvousQuery_ListRuns)(nil),
+		(*RendezvousQuery_GetRun)(nil),
+		(*RendezvousQuery_AwaitBarrier)(nil),
+		(*RendezvousQuery_GetBarrier)(nil),
+	}
+	file_muster_v1_rendezvous_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_rendezvous_proto_rawDesc), len(file_muster_v1_rendezvous_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   3,
+			NumEnums:      4,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_muster_v1_rendezvous_proto_goTypes,
 		DependencyIndexes: file_muster_v1_rendezvous_proto_depIdxs,
+		EnumInfos:         file_muster_v1_rendezvous_proto_enumTypes,
 		MessageInfos:      file_muster_v1_rendezvous_proto_msgTypes,
 	}.Build()
 	File_muster_v1_rendezvous_proto = out.File

@@ -1,0 +1,194 @@
+package rendezvous
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/keyrange"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func (t *Table) report(prefix string, report *pb.ReportRound) (*pb.RendezvousResult, *pb.Error) {
+	r, err := t.findRun(prefix, report.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	n := r.nodes[report.GetRef().GetNode()]
+	if n == nil || !n.seated() || n.Round != report.GetRound() || n.Answered {
+		return r.view(report.GetRef().GetNode()), nil
+	}
+	failures := report.GetFailures()
+	for _, f := range failures {
+		if f.GetRank() < n.FirstRank || f.GetRank() > n.lastRank() {
+			return nil, pb.Errorf(pb.Code_CODE_INVALID, "%s reports a failure of rank %d, which is not its own", n.label(), f.GetRank())
+		}
+	}
+
+	switch {
+	case r.State == ending:
+	case len(failures) > 0 && failures[0].GetKind() == pb.RankFailure_KIND_EXITED:
+		t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_RANK_FAILED})
+	case len(failures) > 0:
+		t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_RANK_STALLED})
+	case report.GetSucceeded():
+		n.change(func() { n.Role = finished })
+	}
+	if r.State == ending {
+		n.change(func() { n.Answered = true })
+		r.addFailures(n, failures)
+	}
+	t.advance(r)
+	return r.view(n.Id), nil
+}
+
+// addFailures keeps the likeliest causes. The first report to arrive need not
+// hold it: when one rank dies or freezes, its peers soon fail or stall too.
+func (r *run) addFailures(n *node, failures []*pb.RankFailure) {
+	if len(failures) == 0 {
+		return
+	}
+	r.amend(func(e *pb.RoundEnding) {
+		for _, f := range failures {
+			f = proto.CloneOf(f)
+			f.Host = n.Offer.GetHost()
+			e.Failures = append(e.Failures, f)
+		}
+		slices.SortStableFunc(e.Failures, func(a, b *pb.RankFailure) int {
+			return cmp.Or(first(frozen(a), frozen(b)), cmp.Compare(a.GetAtUnixMicros(), b.GetAtUnixMicros()))
+		})
+		e.Failures = slices.Clone(e.Failures[:min(len(e.Failures), keptFailures)])
+		for _, f := range e.Failures[1:] {
+			f.LastLines = ""
+		}
+	})
+}
+
+func frozen(f *pb.RankFailure) bool { return f.GetKind() == pb.RankFailure_KIND_FROZEN }
+
+func blamesRank(e *pb.RoundEnding) bool {
+	return e.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED || e.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED
+}
+
+// amend replaces the latest ending with an edited copy.
+func (r *run) amend(edit func(*pb.RoundEnding)) {
+	e := proto.CloneOf(r.lastEnding())
+	edit(e)
+	e.Summary = summarize(e)
+	r.History[len(r.History)-1] = e
+}
+
+func (t *Table) advanceRunning(r *run) {
+	size := r.Round.GetNodes()
+	grown := r.sizeWith(int(size) + r.count.ready)
+	switch {
+	case r.count.working == 0:
+		t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_SUCCEEDED})
+		t.finish(r, succeeded, "")
+	case r.count.working == r.count.lost:
+		// The lost may be alive and merely cut off, so those that have finished wait a while.
+		if r.count.members == 0 || t.countDown(r, r.Settings.GetJoinTimeoutMs()) {
+			lost := r.nameSeats(func(n *node) bool { return n.Role == member })
+			t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_NODE_LOST, Node: lost})
+			t.finish(r, abandoned, "nothing more was heard from "+lost)
+		}
+	// Once a member has finished, the job is too near its end to start again.
+	case grown > size && r.count.working == int(size):
+		if grown == r.sizeWith(maxNodes) || t.countDown(r, r.Settings.GetLastCallMs()) {
+			t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_GROWTH})
+		}
+	default:
+		r.CountdownMs = nil
+	}
+}
+
+// endRound fences the round and takes its keys and barriers away.
+func (t *Table) endRound(r *run, e *pb.RoundEnding) {
+	e.Round, e.Fence, e.Nodes = r.Round.GetRound(), r.Round.GetFence(), r.Round.GetNodes()
+	e.LastedMs = t.host.Now() - r.StateSinceMs
+	e.Summary = summarize(e)
+	if len(r.History) == keptEndings {
+		delete(t.rounds, tokenOf(r.History[0].GetFence()))
+		r.History = slices.Delete(r.History, 0, 1)
+	}
+	r.History, r.Lost = append(r.History, e), nil
+	t.enter(r, ending)
+	t.host.Wake(FenceTopic(e.GetFence()))
+	t.host.DeletePrefix(keyrange.Join(string(r.Prefix), r.Round.GetNamespace()))
+	for _, b := range sortBarriers(r.barriers) {
+		t.forgetBarrier(b)
+	}
+}
+
+// settle closes the account of a round, and either fails the run or calls
+// its nodes to the next.
+func (t *Table) settle(r *run) {
+	if r.count.unanswered > 0 {
+		r.amend(func(e *pb.RoundEnding) {
+			e.Silent = r.nameSeats(func(n *node) bool { return n.alive() && !n.Answered })
+		})
+	}
+	if r.doomed() {
+		outcome := r.lastEnding().GetSummary()
+		if r.Restarts > 0 {
+			outcome += fmt.Sprintf(", and no restarts are left of %d", r.Restarts)
+		}
+		t.finish(r, failed, outcome)
+		return
+	}
+	r.judge()
+	r.WaitedMs = t.host.Now() - r.StateSinceMs
+	if r.lastEnding().GetCause() == pb.RoundEnding_CAUSE_GROWTH {
+		// The last call was made while the round still ran.
+		r.TargetNodes = max(r.sizeWith(r.count.members+r.count.ready), r.leastSize())
+	} else {
+		r.TargetNodes = r.sizeWith(maxNodes)
+		r.Restarts++
+	}
+	r.dismiss()
+	t.enter(r, forming)
+}
+
+// judge benches a node that was first to fail twice running, if a spare waits.
+func (r *run) judge() {
+	e, suspect := r.lastEnding(), r.Suspect
+	r.Suspect = 0
+	// A member that has gone silent is the likelier cause.
+	if !blamesRank(e) || e.GetSilent() != "" {
+		return
+	}
+	n := r.seatOf(e.GetFailures()[0].GetRank())
+	r.Suspect = n.Id
+	if n.Id == suspect && r.count.ready > 0 {
+		n.Benched = fmt.Sprintf("it was first to fail in rounds %d and %d", e.GetRound()-1, e.GetRound())
+	}
+}
+
+// seatOf returns the member that runs a rank.
+func (r *run) seatOf(rank uint32) *node {
+	i, _ := slices.BinarySearchFunc(r.seats, rank, func(n *node, rank uint32) int { return cmp.Compare(n.lastRank(), rank) })
+	return r.seats[i]
+}
+
+func (n *node) lastRank() uint32 { return n.FirstRank + n.Offer.GetRanks() - 1 }
+
+// dismiss sends every node away, spares too, so that none enters a round
+// without a fresh health check and port.
+func (r *run) dismiss() {
+	for _, n := range r.nodes {
+		if n.alive() {
+			n.change(func() { n.Role = away })
+		} else {
+			r.remove(n)
+		}
+	}
+	r.seats = nil
+}
+
+func (t *Table) finish(r *run, state pb.RunState, outcome string) {
+	r.dismiss()
+	r.Outcome = outcome
+	t.enter(r, state)
+}

@@ -1,0 +1,163 @@
+package rendezvous
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func multiple(s *pb.RunSettings) uint32 { return max(s.GetNodeMultiple(), 1) }
+
+// roundDown is the size of the largest round that so many nodes could make.
+func roundDown(s *pb.RunSettings, nodes uint32) uint32 {
+	return min(nodes, s.GetMaxNodes()) / multiple(s) * multiple(s)
+}
+
+func (r *run) sizeWith(nodes int) uint32 { return roundDown(r.Settings, uint32(nodes)) }
+
+func (r *run) leastSize() uint32 {
+	m := multiple(r.Settings)
+	return (r.Settings.GetMinNodes() + m - 1) / m * m
+}
+
+func (t *Table) advanceForming(r *run) {
+	size, timedOut := r.sizeWith(r.count.ready), t.host.Now() >= r.joinDeadline()
+	switch {
+	case r.count.alive == 0:
+		r.Outcome, r.Revivable = "every node left or was lost", true
+		t.enter(r, abandoned)
+	case r.sizeWith(r.count.ready+r.count.reserves) < r.leastSize():
+		r.CountdownMs = nil
+		if timedOut {
+			r.Outcome = fmt.Sprintf("no round formed within %s: %s", duration(r.Settings.GetJoinTimeoutMs()), t.awaited(r))
+			t.enter(r, failed)
+		}
+	// A spare does not take the place of a member that is only slow to come back.
+	case size >= r.TargetNodes && r.count.expected == 0,
+		t.countDown(r, r.Settings.GetLastCallMs()-r.WaitedMs),
+		timedOut:
+		t.form(r, max(size, r.leastSize()))
+	}
+}
+
+func (t *Table) form(r *run, size uint32) {
+	r.seats = r.seat(r.choose(size))
+	fence, number := t.host.NewToken(), r.Round.GetRound()+1
+	var worldSize uint32
+	for _, n := range r.nodes {
+		n.change(func() { n.Answered = false })
+	}
+	for rank, n := range r.seats {
+		n.change(func() { n.Role, n.Round, n.NodeRank, n.FirstRank = member, number, uint32(rank), worldSize })
+		worldSize += n.Offer.GetRanks()
+	}
+	r.Round = &pb.Assignment{
+		Round:          number,
+		Fence:          fence,
+		Namespace:      fmt.Sprintf("%s/round-%d-%d", pathOf("", r.Id), number, fence.GetSerial()),
+		Nodes:          size,
+		WorldSize:      worldSize,
+		MasterAddress:  r.seats[0].Offer.GetAddress(),
+		MasterPort:     r.seats[0].Offer.GetPort(),
+		Restarts:       r.Restarts,
+		OutlastsLeases: r.outlastsLeases(),
+	}
+	t.rounds[tokenOf(fence)] = r
+	t.enter(r, running)
+}
+
+// choose picks a round's nodes: the last round's before spares, and reserves last.
+func (r *run) choose(size uint32) []*node {
+	var candidates []*node
+	for _, n := range r.nodes {
+		if n.Role == waiting || n.reserve() {
+			candidates = append(candidates, n)
+		}
+	}
+	slices.SortFunc(candidates, func(a, b *node) int {
+		return cmp.Or(first(!a.reserve(), !b.reserve()), first(a.veteran(), b.veteran()), inRankOrder(a, b))
+	})
+	return candidates[:size]
+}
+
+// seat gives the chosen nodes their ranks. If the size has not changed, the last
+// round's nodes keep theirs and the others fill the gaps.
+func (r *run) seat(chosen []*node) []*node {
+	slices.SortFunc(chosen, inRankOrder)
+	seats := make([]*node, len(chosen))
+	if len(chosen) == int(r.Round.GetNodes()) {
+		chosen = slices.DeleteFunc(chosen, func(n *node) bool {
+			if n.veteran() {
+				seats[n.NodeRank] = n
+			}
+			return n.veteran()
+		})
+	}
+	// Nodes get the very ranks they asked for if all of them can, and else only
+	// their order.
+	if !slices.ContainsFunc(chosen, func(n *node) bool {
+		rank := n.Offer.GetNodeRank()
+		return n.Offer.NodeRank != nil && (int(rank) >= len(seats) || seats[rank] != nil)
+	}) {
+		for len(chosen) > 0 && chosen[0].Offer.NodeRank != nil {
+			seats[chosen[0].Offer.GetNodeRank()], chosen = chosen[0], chosen[1:]
+		}
+	}
+	for rank := range seats {
+		if seats[rank] == nil {
+			seats[rank], chosen = chosen[0], chosen[1:]
+		}
+	}
+	return seats
+}
+
+func inRankOrder(a, b *node) int {
+	return cmp.Or(
+		first(a.Offer.NodeRank != nil, b.Offer.NodeRank != nil),
+		cmp.Compare(a.Offer.GetNodeRank(), b.Offer.GetNodeRank()),
+		compareNaturally(a.Offer.GetHost(), b.Offer.GetHost()),
+		compareNaturally(a.Offer.GetAddress(), b.Offer.GetAddress()),
+		cmp.Compare(a.Id, b.Id),
+	)
+}
+
+// first orders what has some quality before what lacks it.
+func first(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case a:
+		return -1
+	}
+	return +1
+}
+
+// compareNaturally orders runs of digits by value, so that gpu9 precedes gpu10.
+// It is not a library's because replicas must agree on it for good.
+func compareNaturally(a, b string) int {
+	for a != "" && b != "" {
+		digitsA, digitsB := leadingDigits(a), leadingDigits(b)
+		order, skipA, skipB := cmp.Compare(a[0], b[0]), 1, 1
+		if digitsA != "" && digitsB != "" {
+			x, y := strings.TrimLeft(digitsA, "0"), strings.TrimLeft(digitsB, "0")
+			skipA, skipB = len(digitsA), len(digitsB)
+			order = cmp.Or(cmp.Compare(len(x), len(y)), cmp.Compare(x, y), cmp.Compare(skipA, skipB))
+		}
+		if order != 0 {
+			return order
+		}
+		a, b = a[skipA:], b[skipB:]
+	}
+	return cmp.Compare(len(a), len(b))
+}
+
+func leadingDigits(s string) string {
+	end := 0
+	for end < len(s) && '0' <= s[end] && s[end] <= '9' {
+		end++
+	}
+	return s[:end]
+}

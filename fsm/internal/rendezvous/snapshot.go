@@ -1,0 +1,99 @@
+package rendezvous
+
+import (
+	"container/list"
+	"errors"
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/pb/logpb"
+)
+
+// Freeze returns the table as records, which stay as they are while Apply goes on.
+func (t *Table) Freeze() []*logpb.RendezvousRecord {
+	var records []*logpb.RendezvousRecord
+	freezeRun := func(r *run) {
+		records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Run{Run: proto.CloneOf(r.RunRecord)}})
+		for _, n := range r.sorted() {
+			records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Node{Node: proto.CloneOf(n.NodeRecord)}})
+		}
+	}
+	for e := t.retired.Front(); e != nil; e = e.Next() {
+		freezeRun(e.Value.(*run))
+	}
+	for _, key := range slices.SortedFunc(maps.Keys(t.runs), token.compare) {
+		if r := t.runs[key]; r.retired == nil {
+			freezeRun(r)
+		}
+	}
+	for _, queue := range []*list.List{&t.barriers.over, &t.barriers.pending} {
+		for e := queue.Front(); e != nil; e = e.Next() {
+			b := e.Value.(*barrier)
+			records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Barrier{Barrier: proto.CloneOf(b.BarrierRecord)}})
+			for _, a := range b.arrivals {
+				records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Arrival{Arrival: a}})
+			}
+		}
+	}
+	return records
+}
+
+// loading is where the next node or arrival in a snapshot belongs.
+type loading struct {
+	run     *run
+	barrier *barrier
+}
+
+var errMisplaced = errors.New("a rendezvous record is of an unknown kind, or does not fit those before it")
+
+// Load adds one of Freeze's records, in their order, to a new table.
+func (t *Table) Load(record *logpb.RendezvousRecord) error {
+	switch record := record.GetRecord().(type) {
+	case *logpb.RendezvousRecord_Run:
+		t.loadRun(newRun(proto.CloneOf(record.Run)))
+		return nil
+	case *logpb.RendezvousRecord_Node:
+		return t.loadNode(proto.CloneOf(record.Node))
+	case *logpb.RendezvousRecord_Barrier:
+		if round := record.Barrier.GetRound(); round == nil || t.CheckFence(round) == nil {
+			t.loading.barrier = t.addBarrier(proto.CloneOf(record.Barrier))
+			return nil
+		}
+	case *logpb.RendezvousRecord_Arrival:
+		if t.loading.barrier != nil {
+			t.addArrival(t.loading.barrier, record.Arrival)
+			return nil
+		}
+	}
+	return errMisplaced
+}
+
+func (t *Table) loadRun(r *run) {
+	t.loading.run = r
+	t.addRun(r)
+	for _, e := range r.History {
+		t.rounds[tokenOf(e.GetFence())] = r
+	}
+	if r.State == running || r.State == ending {
+		t.rounds[tokenOf(r.Round.GetFence())] = r
+		r.seats = make([]*node, r.Round.GetNodes())
+	}
+	t.index(r)
+}
+
+func (t *Table) loadNode(record *logpb.NodeRecord) error {
+	r := t.loading.run
+	if r == nil || record.GetOffer() == nil {
+		return errMisplaced
+	}
+	if n := t.addNode(r, record); n.seated() {
+		if int(n.NodeRank) >= len(r.seats) {
+			return errMisplaced
+		}
+		r.seats[n.NodeRank] = n
+	}
+	t.index(r)
+	return nil
+}
