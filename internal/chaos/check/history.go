@@ -1,0 +1,114 @@
+// Package check judges what clients saw while a cluster was being broken.
+//
+// A check returns nil, a violation, or an error that wraps ErrInconclusive.
+// Only nil is a pass.
+package check
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// ErrInconclusive means that a history was neither accepted nor refuted.
+var ErrInconclusive = errors.New("inconclusive")
+
+// History is the record of one run, during which nobody else wrote.
+type History struct {
+	// Operations under different prefixes share no key, queue or lease, and each
+	// prefix starts out empty.
+	Operations []Operation
+	// Watches each cover the whole keyspace from Before to After, or further.
+	Watches       [][]*pb.WatchResponse
+	Before, After Snapshot
+}
+
+// Snapshot is the whole keyspace at one revision.
+type Snapshot struct {
+	Revision int64
+	KVs      []*pb.KeyValue
+}
+
+// Operation is one call and how it ended.
+type Operation struct {
+	Client int
+	// Name is what a user would call it, such as "compare-and-set".
+	Name     string
+	Request  *pb.Request
+	Response *pb.Response
+	Err      error
+	// Called and Returned are times since the run began.
+	Called, Returned time.Duration
+}
+
+// Outcome says how much a call's ending tells about its effect.
+type Outcome int
+
+const (
+	// Answered calls got a response, or a refusal that the state must explain.
+	Answered Outcome = iota
+	// NoEffect calls got no answer and changed nothing.
+	NoEffect
+	// Unknown writes may take effect at any time after the call, or never.
+	Unknown
+	// ResultLost writes took effect before they returned.
+	ResultLost
+)
+
+var unanswered = []pb.Code{
+	pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_TIMEOUT, pb.Code_CODE_CLOSED, pb.Code_CODE_SESSION_EXPIRED,
+}
+
+// Outcome takes the store at its word: if it said that a write was not applied,
+// any trace of that write is a violation.
+func (o Operation) Outcome() Outcome {
+	failure := pb.AsError(o.Err)
+	switch {
+	case o.Err == nil:
+		return Answered
+	case failure == nil || failure.GetOutcomeUnknown():
+		if request.KindOf(o.Request) == request.Write {
+			return Unknown
+		}
+		return NoEffect
+	case failure.GetCode() == pb.Code_CODE_RESULT_LOST:
+		return ResultLost
+	case slices.Contains(unanswered, failure.GetCode()):
+		return NoEffect
+	default:
+		return Answered
+	}
+}
+
+func (o Operation) String() string {
+	return fmt.Sprintf("client %d, %v to %v: %s {%v} -> %s", o.Client, o.Called, o.Returned, o.Name, o.Request, o.describeEnd())
+}
+
+func (o Operation) describeEnd() string {
+	if o.Outcome() != Answered {
+		return o.Err.Error()
+	}
+	return describe(o.Response, pb.AsError(o.Err).GetCode())
+}
+
+// Enough requires that each named operation succeeded at least so many times.
+// A store that answers nothing breaks no other check.
+func Enough(operations []Operation, names []string, atLeast int) error {
+	succeeded := map[string]int{}
+	for _, o := range operations {
+		if o.Err == nil {
+			succeeded[o.Name]++
+		}
+	}
+	for _, name := range names {
+		if succeeded[name] < atLeast {
+			return fmt.Errorf("%w: too few operations to tell: %s succeeded %d times, and %d are needed",
+				ErrInconclusive, name, succeeded[name], atLeast)
+		}
+	}
+	return nil
+}
