@@ -1,0 +1,43 @@
+package disk
+
+import (
+	"path/filepath"
+	"time"
+
+	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
+	"go.etcd.io/bbolt"
+)
+
+// boltLockWait bounds the wait for a file that some other tool has open.
+const boltLockWait = time.Second
+
+func newBolt(path string) (*raftboltdb.BoltStore, error) {
+	return raftboltdb.New(raftboltdb.Options{
+		Path:                    path,
+		BoltOptions:             &bbolt.Options{Timeout: boltLockWait, NoFreelistSync: true, FreelistType: bbolt.FreelistMapType},
+		MsgpackUseNewTimeFormat: true,
+	})
+}
+
+func createBolt(path string) error {
+	db, err := newBolt(path)
+	if err != nil {
+		return err
+	}
+	return db.Close()
+}
+
+// openBolt opens a file that must already exist.
+func openBolt(path string) (db *raftboltdb.BoltStore, err error) {
+	err = contain(func() error {
+		if err := checkBolt(path); err != nil {
+			return err
+		}
+		db, err = newBolt(path)
+		return err
+	})
+	if err != nil {
+		return nil, unreadable(filepath.Base(path), err)
+	}
+	return db, nil
+}

@@ -1,0 +1,238 @@
+// Package disk is a member's data directory: who the member is, its log, its
+// term and vote, and its snapshots.
+//
+//	lock        held while a member runs
+//	identity    format version, ids, the initial cluster and the log store
+//	vote.db     term, vote, and how far the log is known to reach
+//	wal/        the log, or log.db with the bolt store
+//	snapshots/  the two newest snapshots
+//
+// Everything carries a checksum. Open reads all that raft will read as it
+// starts, because raft answers damage with a panic or by forgetting entries.
+package disk
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+)
+
+// The values of Options.LogStore.
+const (
+	WAL  = "wal"
+	Bolt = "bolt"
+)
+
+const (
+	lockFile     = "lock"
+	identityFile = "identity"
+	draftFile    = "identity.new"
+	voteFile     = "vote.db"
+	boltLogFile  = "log.db"
+	walDir       = "wal"
+	snapshotDir  = "snapshots" // raft chooses this name
+)
+
+// Options says which directory to open, and what to make of it if it is new.
+type Options struct {
+	Dir string
+	// LogStore is WAL or Bolt. Empty means what the directory has, or WAL if it is new.
+	LogStore string
+	// Identity is recorded only if the directory is new.
+	Identity Identity
+	Logger   hclog.Logger
+}
+
+// Store is an open data directory.
+type Store struct {
+	// Identity is as stored, which may not be what Options offered.
+	Identity Identity
+	// Log keeps the Data of the entries it is given and shares it with
+	// readers, so nobody may modify it.
+	Log       raft.LogStore
+	Stable    raft.StableStore
+	Snapshots raft.SnapshotStore
+
+	dir    string
+	logger hclog.Logger
+	lock   *flock.Flock
+	votes  *voteStore
+	log    *checkedLog
+	failed chan error
+
+	failOnce, closeOnce sync.Once
+}
+
+// Open locks the directory, sets it up if it is new, and verifies it.
+func Open(opts Options) (*Store, error) {
+	if opts.Dir == "" {
+		return nil, errors.New("no data directory was named: pass --data-dir")
+	}
+	if opts.LogStore != "" && opts.LogStore != WAL && opts.LogStore != Bolt {
+		return nil, fmt.Errorf("there is no log store %q: choose %s or %s", opts.LogStore, WAL, Bolt)
+	}
+	s := &Store{
+		dir:    opts.Dir,
+		logger: cmp.Or(opts.Logger, hclog.NewNullLogger()),
+		lock:   flock.New(filepath.Join(opts.Dir, lockFile)),
+		failed: make(chan error, 1),
+	}
+	if err := s.open(opts); err != nil {
+		_ = s.Close()
+		return nil, s.explain(err)
+	}
+	return s, nil
+}
+
+func (s *Store) open(opts Options) error {
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return err
+	}
+	if locked, err := s.lock.TryLock(); err != nil {
+		return err
+	} else if !locked {
+		return ErrInUse
+	}
+	if !exists(s.path(identityFile)) {
+		if err := s.create(manifest{opts.Identity, cmp.Or(opts.LogStore, WAL)}); err != nil {
+			return err
+		}
+	}
+	stored, err := readManifest(s.path(identityFile))
+	if err != nil {
+		return err
+	}
+	if opts.LogStore != "" && opts.LogStore != stored.LogStore {
+		return fmt.Errorf("%w: it was made with --log-store=%s, not %s", ErrOtherLogStore, stored.LogStore, opts.LogStore)
+	}
+
+	if s.votes, err = openVotes(s.path(voteFile), s.fail); err != nil {
+		return err
+	}
+	snapshots, err := openSnapshots(s.dir, s.logger.Named("snapshots"), s.fail)
+	if err != nil {
+		return err
+	}
+	raw, err := s.openRawLog(stored.LogStore)
+	if err != nil {
+		return err
+	}
+	s.log = &checkedLog{raw: raw, votes: s.votes, snapshots: snapshots, fail: s.fail}
+	if err := s.reconcile(snapshots); err != nil {
+		return err
+	}
+	s.log.startMarking()
+	s.Identity, s.Log, s.Stable, s.Snapshots = stored.Identity, s.log, s.votes, snapshots
+	return nil
+}
+
+func (s *Store) openRawLog(kind string) (rawLog, error) {
+	if kind == Bolt {
+		return openBolt(s.path(boltLogFile))
+	}
+	return openWAL(s.path(walDir), s.logger.Named("wal"))
+}
+
+// create sets up a new directory. The identity is written first, as a draft,
+// and takes its real name last. So data beside a draft is a set-up that was cut
+// short, and data with neither has lost its identity.
+func (s *Store) create(m manifest) error {
+	data := []string{voteFile, boltLogFile, walDir, snapshotDir}
+	if exists(s.path("member", "wal")) {
+		return errors.New("it holds etcd's data, which muster does not read: choose another --data-dir")
+	}
+	interrupted := exists(s.path(draftFile))
+	for _, name := range data {
+		if !interrupted && exists(s.path(name)) {
+			return damaged("it holds %s but no %s file", name, identityFile)
+		}
+		if err := os.RemoveAll(s.path(name)); err != nil {
+			return err
+		}
+	}
+	if err := writeManifest(s.path(draftFile), m); err != nil {
+		return err
+	}
+	if err := createVotes(s.path(voteFile)); err != nil {
+		return err
+	}
+	createLog, logPath := createWAL, s.path(walDir)
+	if m.LogStore == Bolt {
+		createLog, logPath = createBolt, s.path(boltLogFile)
+	}
+	if err := createLog(logPath); err != nil {
+		return err
+	}
+	if err := os.Mkdir(s.path(snapshotDir), 0o700); err != nil {
+		return err
+	}
+	if err := syncPath(s.dir); err != nil {
+		return err
+	}
+	if err := os.Rename(s.path(draftFile), s.path(identityFile)); err != nil {
+		return err
+	}
+	return errors.Join(syncPath(s.dir), syncPath(s.path("..")))
+}
+
+// AppendingFor is how long the append now in progress has taken, or 0 if there is none.
+func (s *Store) AppendingFor() time.Duration { return s.log.appendingFor() }
+
+// Failed delivers one error if damage is read or a write fails. The member must then stop.
+func (s *Store) Failed() <-chan error { return s.failed }
+
+// Close releases the directory. Shut raft down first.
+func (s *Store) Close() (err error) {
+	s.closeOnce.Do(func() {
+		if s.log != nil {
+			err = s.log.close()
+		}
+		if s.votes != nil {
+			err = errors.Join(err, s.votes.close())
+		}
+		err = errors.Join(err, s.lock.Unlock())
+	})
+	return err
+}
+
+// fail reports err on Failed, if it is the first, and returns it.
+func (s *Store) fail(err error) error {
+	s.failOnce.Do(func() { s.failed <- s.explain(err) })
+	return err
+}
+
+func (s *Store) path(elem ...string) string {
+	return filepath.Join(s.dir, filepath.Join(elem...))
+}
+
+// exists is false only if path is certainly absent; any other trouble shows when it is opened.
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return !errors.Is(err, fs.ErrNotExist)
+}
+
+// syncPath flushes a file, or a directory's list of names.
+func syncPath(path string) error {
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	return errors.Join(f.Sync(), f.Close())
+}
+
+// writeSynced writes a file and makes both it and its name durable.
+func writeSynced(path string, data []byte) error {
+	if err := os.WriteFile(path, data, 0o600); err != nil {
+		return err
+	}
+	return errors.Join(syncPath(path), syncPath(filepath.Dir(path)))
+}

@@ -1,0 +1,62 @@
+package disk
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"runtime/debug"
+	"syscall"
+)
+
+// Why a directory is refused. Errors from Open and Failed wrap these.
+var (
+	ErrInUse         = errors.New("in use by another process")
+	ErrNewerFormat   = errors.New("written by a newer muster")
+	ErrDamaged       = errors.New("damaged")
+	ErrOtherLogStore = errors.New("wrong log store")
+)
+
+var errClosed = errors.New("the data directory is closed")
+
+func damaged(format string, args ...any) error {
+	return fmt.Errorf("%w: "+format, append([]any{ErrDamaged}, args...)...)
+}
+
+// unreadable classifies a failure to read what: it is damage, unless the
+// machine is what stands in the way.
+func unreadable(what string, err error) error {
+	for _, obstacle := range []error{ErrNewerFormat, fs.ErrPermission, syscall.EROFS, syscall.ENOSPC, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
+		if errors.Is(err, obstacle) {
+			return fmt.Errorf("%s: %w", what, err)
+		}
+	}
+	return damaged("%s: %w", what, err)
+}
+
+// explain names the directory and says what to do next.
+func (s *Store) explain(err error) error {
+	advice := ""
+	switch {
+	case errors.Is(err, ErrInUse):
+		advice = "; stop that member or choose another --data-dir"
+	case errors.Is(err, ErrNewerFormat):
+		advice = "; upgrade muster on this host"
+	case errors.Is(err, ErrOtherLogStore):
+		advice = "; leave the flag out"
+	case errors.Is(err, ErrDamaged):
+		advice = `; keep the directory, and see "A damaged member" in docs/operations.md`
+	}
+	return fmt.Errorf("data directory %s: %w%s", s.dir, err, advice)
+}
+
+// contain runs read and turns a panic into an error. Both log stores trust
+// their files: bad bytes make them panic, or fault in a memory map.
+func contain(read func() error) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if r := recover(); r != nil {
+			err = fmt.Errorf("cannot be parsed (%v)", r)
+		}
+	}()
+	return read()
+}

@@ -1,0 +1,262 @@
+package disk
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/raft"
+)
+
+// markInterval is how far the high-water mark may trail the log.
+const markInterval = time.Second
+
+// epoch lets a monotonic time fit in an atomic integer.
+var epoch = time.Now()
+
+// rawLog is raft-wal or raft-boltdb. Neither checks what it reads.
+type rawLog interface {
+	raft.LogStore
+	io.Closer
+}
+
+// checkedLog is raft's LogStore: a rawLog with checksums, a cache and a
+// high-water mark. A rawLog takes damage near its end for a torn write and
+// drops the rest in silence; the mark is what gives that away.
+//
+// Lock order: writeMu, markMu, mu.
+type checkedLog struct {
+	raw       rawLog
+	votes     *voteStore
+	snapshots *snapshotStore
+	fail      func(error) error
+
+	writeMu sync.Mutex
+	// writeErr refuses all further writes: after a failed sync, what the file holds is unknown.
+	writeErr    error
+	appendStart atomic.Int64 // since epoch, or 0
+
+	// markMu keeps a mark that was read before a truncation from being written after it.
+	markMu      sync.Mutex
+	stopMarking func()
+
+	mu          sync.RWMutex // never held across I/O
+	first, last uint64       // both 0 when the log is empty
+	cache       entryCache
+}
+
+// IsMonotonic makes raft empty the log when it installs a snapshot, and so leave no gap.
+func (l *checkedLog) IsMonotonic() bool { return true }
+
+func (l *checkedLog) bounds() (first, last uint64) {
+	l.mu.RLock()
+	defer l.mu.RUnlock()
+	return l.first, l.last
+}
+
+func (l *checkedLog) FirstIndex() (uint64, error) {
+	first, _ := l.bounds()
+	return first, nil
+}
+
+func (l *checkedLog) LastIndex() (uint64, error) {
+	_, last := l.bounds()
+	return last, nil
+}
+
+func (l *checkedLog) GetLog(index uint64, entry *raft.Log) error {
+	if err := l.get(index, entry); err == nil || errors.Is(err, raft.ErrLogNotFound) {
+		return err
+	}
+	// The read may only have raced with a deletion. Look again with writers shut out.
+	l.writeMu.Lock()
+	defer l.writeMu.Unlock()
+	if errors.Is(l.writeErr, errClosed) {
+		return errClosed
+	}
+	err := l.get(index, entry)
+	if err == nil || errors.Is(err, raft.ErrLogNotFound) {
+		return err
+	}
+	return l.fail(err)
+}
+
+func (l *checkedLog) get(index uint64, entry *raft.Log) error {
+	l.mu.RLock()
+	held := index != 0 && l.first <= index && index <= l.last
+	cached := l.cache.get(index, entry)
+	l.mu.RUnlock()
+	switch {
+	case cached:
+		return nil
+	case !held:
+		return raft.ErrLogNotFound
+	}
+	return l.read(index, entry)
+}
+
+// read takes from disk an entry that ought to be there.
+func (l *checkedLog) read(index uint64, entry *raft.Log) error {
+	var stored raft.Log // a decoder would write into entry's buffers, which may be the cache's
+	err := contain(func() error { return l.raw.GetLog(index, &stored) })
+	if errors.Is(err, raft.ErrLogNotFound) {
+		err = errors.New("it is missing") // raft must not take this for compaction
+	} else if err == nil {
+		err = unseal(index, &stored)
+	}
+	if err != nil {
+		return unreadable(fmt.Sprintf("log entry %d", index), err)
+	}
+	*entry = stored
+	return nil
+}
+
+func (l *checkedLog) StoreLog(entry *raft.Log) error { return l.StoreLogs([]*raft.Log{entry}) }
+
+func (l *checkedLog) StoreLogs(entries []*raft.Log) error {
+	if len(entries) == 0 {
+		return nil
+	}
+	l.appendStart.Store(int64(max(1, time.Since(epoch))))
+	defer l.appendStart.Store(0)
+	l.writeMu.Lock()
+	defer l.writeMu.Unlock()
+	if l.writeErr != nil {
+		return l.writeErr
+	}
+
+	_, last := l.bounds()
+	stored := make([]*raft.Log, len(entries))
+	for i, entry := range entries {
+		if size := entryBytes(entry); size > MaxEntryBytes {
+			return fmt.Errorf("log entry %d has %d bytes, and the limit is %d", entry.Index, size, MaxEntryBytes)
+		}
+		if last != 0 && entry.Index != last+1 {
+			return fmt.Errorf("log entry %d cannot follow entry %d", entry.Index, last)
+		}
+		stored[i], last = seal(*entry, entryVersion), entry.Index
+	}
+	if err := l.raw.StoreLogs(stored); err != nil {
+		return l.writeFailed(fmt.Errorf("appending to the log: %w", err))
+	}
+
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.first == 0 {
+		l.first = entries[0].Index
+	}
+	l.last = last
+	for _, entry := range entries {
+		l.cache.add(entry)
+	}
+	return nil
+}
+
+func (l *checkedLog) appendingFor() time.Duration {
+	start := l.appendStart.Load()
+	if start == 0 {
+		return 0
+	}
+	return time.Since(epoch) - time.Duration(start)
+}
+
+// DeleteRange removes a prefix of the log, a suffix, or all of it.
+func (l *checkedLog) DeleteRange(from, to uint64) error {
+	l.writeMu.Lock()
+	defer l.writeMu.Unlock()
+	if l.writeErr != nil {
+		return l.writeErr
+	}
+	first, last := l.bounds()
+	from, to = max(from, first), min(to, last)
+	var err error
+	switch {
+	case last == 0 || from > to:
+		return nil
+	case from == first && to == last:
+		err = l.shorten(0, 0)
+	case from == first:
+		l.setBounds(to+1, last)
+	case to == last:
+		err = l.shorten(first, from-1)
+	default:
+		return fmt.Errorf("entries %d to %d are in the middle of the log and cannot be deleted", from, to)
+	}
+	if err == nil {
+		err = l.raw.DeleteRange(from, to)
+	}
+	if err != nil {
+		return l.writeFailed(fmt.Errorf("deleting log entries %d to %d: %w", from, to, err))
+	}
+	return nil
+}
+
+// shorten prepares to cut the log's end. The mark goes down first, or a crash
+// after the cut would look like damage.
+func (l *checkedLog) shorten(first, last uint64) error {
+	l.markMu.Lock()
+	defer l.markMu.Unlock()
+	snapshot, err := l.snapshots.newest()
+	if err != nil {
+		return err
+	}
+	if err := l.votes.setHighWater(max(last, snapshot.Index)); err != nil {
+		return err
+	}
+	l.setBounds(first, last)
+	return nil
+}
+
+func (l *checkedLog) setBounds(first, last uint64) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.first, l.last = first, last
+	l.cache.keep(first, last)
+}
+
+func (l *checkedLog) writeFailed(err error) error {
+	l.writeErr = err
+	return l.fail(err)
+}
+
+// startMarking raises the mark in the background, off the path of appends.
+func (l *checkedLog) startMarking() {
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	l.stopMarking = func() { close(stop); <-stopped }
+	go func() {
+		defer close(stopped)
+		ticker := time.NewTicker(markInterval)
+		defer ticker.Stop()
+		for {
+			select {
+			case <-stop:
+				return
+			case <-ticker.C:
+				_ = l.raiseMark() // the vote store has reported it
+			}
+		}
+	}()
+}
+
+func (l *checkedLog) raiseMark() error {
+	l.markMu.Lock()
+	defer l.markMu.Unlock()
+	if _, last := l.bounds(); last > l.votes.read().HighWater {
+		return l.votes.setHighWater(last)
+	}
+	return nil
+}
+
+func (l *checkedLog) close() (err error) {
+	l.writeMu.Lock()
+	defer l.writeMu.Unlock()
+	l.writeErr = errClosed
+	if l.stopMarking != nil {
+		l.stopMarking()
+		err = l.raiseMark()
+	}
+	return errors.Join(err, l.raw.Close())
+}
