@@ -1,0 +1,79 @@
+package clientport
+
+import (
+	"context"
+	"encoding/json"
+	"net/http"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	healthpb "google.golang.org/grpc/health/grpc_health_v1"
+	"google.golang.org/grpc/status"
+)
+
+// healthWatchInterval is how soon a gRPC health watch learns of a change.
+const healthWatchInterval = 250 * time.Millisecond
+
+// health answers over HTTP and gRPC. Every service shares the one verdict.
+type health struct {
+	healthpb.UnimplementedHealthServer
+	server  *grpc.Server
+	trouble func() string
+}
+
+func registerHealth(p *Port, trouble func() string) {
+	h := &health{server: p.GRPC, trouble: trouble}
+	healthpb.RegisterHealthServer(p.GRPC, h)
+	p.HTTP.Handle("GET /health", h)
+}
+
+// ServeHTTP answers in etcd's words, for the probes written against them, and adds a detail.
+func (h *health) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	verdict := struct {
+		Health string `json:"health"`
+		Reason string `json:"reason"`
+		Detail string `json:"detail,omitempty"`
+	}{Health: "true"}
+	w.Header().Set("Content-Type", "application/json")
+	if trouble := h.trouble(); trouble != "" && r.URL.Query().Get("serializable") != "true" {
+		verdict.Health, verdict.Reason, verdict.Detail = "false", "RAFT NO LEADER", trouble
+		w.WriteHeader(http.StatusServiceUnavailable)
+	}
+	_ = json.NewEncoder(w).Encode(verdict) // it fails only if the caller has gone
+}
+
+func (h *health) verdict(service string) healthpb.HealthCheckResponse_ServingStatus {
+	if _, known := h.server.GetServiceInfo()[service]; service != "" && !known {
+		return healthpb.HealthCheckResponse_SERVICE_UNKNOWN
+	}
+	if h.trouble() != "" {
+		return healthpb.HealthCheckResponse_NOT_SERVING
+	}
+	return healthpb.HealthCheckResponse_SERVING
+}
+
+func (h *health) Check(_ context.Context, req *healthpb.HealthCheckRequest) (*healthpb.HealthCheckResponse, error) {
+	verdict := h.verdict(req.GetService())
+	if verdict == healthpb.HealthCheckResponse_SERVICE_UNKNOWN {
+		return nil, status.Errorf(codes.NotFound, "there is no service %.256q", req.GetService())
+	}
+	return &healthpb.HealthCheckResponse{Status: verdict}, nil
+}
+
+func (h *health) Watch(req *healthpb.HealthCheckRequest, stream healthpb.Health_WatchServer) error {
+	sent := healthpb.HealthCheckResponse_UNKNOWN
+	for {
+		if verdict := h.verdict(req.GetService()); verdict != sent {
+			if err := stream.Send(&healthpb.HealthCheckResponse{Status: verdict}); err != nil {
+				return err
+			}
+			sent = verdict
+		}
+		select {
+		case <-stream.Context().Done():
+			return status.FromContextError(stream.Context().Err()).Err()
+		case <-time.After(healthWatchInterval):
+		}
+	}
+}

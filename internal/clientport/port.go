@@ -1,0 +1,149 @@
+// Package clientport serves gRPC and HTTP on the same sockets, with the limits
+// and timeouts that a port open to any client needs. It brings health checks,
+// metrics and gRPC reflection; a member or a proxy adds its front ends.
+package clientport
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"runtime"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/collectors"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"github.com/soheilhy/cmux"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/keepalive"
+	"google.golang.org/grpc/reflection"
+
+	"github.com/muster/muster/internal/request"
+)
+
+const (
+	// maxMessageBytes leaves room for a request's envelope, so that one just
+	// over the limit is refused by name and not by gRPC.
+	maxMessageBytes = request.MaxBytes + 1<<20
+	maxHeaderBytes  = 64 << 10
+	// Static windows spare every call the pings with which gRPC would size them.
+	streamWindowBytes     = 8 << 20
+	connectionWindowBytes = 32 << 20
+
+	// greetingTimeout bounds a new connection's first bytes, and an HTTP request's header.
+	greetingTimeout = 10 * time.Second
+	httpReadTimeout = time.Minute
+	httpIdleTimeout = 2 * time.Minute
+	// A client that is silent for pingAfter is pinged, and dropped after pingTimeout more.
+	pingAfter   = 30 * time.Second
+	pingTimeout = 20 * time.Second
+	// minPingInterval allows etcd's clients their pings, 5 s apart, even when the network bunches them.
+	minPingInterval = 2 * time.Second
+	// drainTimeout is how long Close lets calls finish. Waits and watches never do.
+	drainTimeout = 500 * time.Millisecond
+)
+
+// Config describes what a Port reports about the service behind it.
+type Config struct {
+	// Trouble says why the service cannot serve now, or "" if it can. It must be cheap.
+	Trouble func() string
+	// Metrics is served at /metrics, with Go's and the process's added.
+	Metrics *prometheus.Registry
+	Logger  hclog.Logger
+}
+
+// Port is one set of services on any number of sockets. Register on GRPC and
+// HTTP before calling Serve.
+type Port struct {
+	GRPC *grpc.Server
+	HTTP *http.ServeMux
+
+	web       *http.Server
+	open      context.Context // ends every connection
+	hangUp    context.CancelFunc
+	listeners []net.Listener
+	serving   sync.WaitGroup
+	failed    chan error
+}
+
+// New returns a Port that is not yet serving.
+func New(cfg Config) *Port {
+	p := &Port{GRPC: newGRPCServer(), HTTP: http.NewServeMux(), failed: make(chan error, 1)}
+	p.open, p.hangUp = context.WithCancel(context.Background())
+	p.web = &http.Server{
+		Handler:           p.HTTP,
+		ReadHeaderTimeout: greetingTimeout,
+		ReadTimeout:       httpReadTimeout,
+		IdleTimeout:       httpIdleTimeout,
+		MaxHeaderBytes:    maxHeaderBytes,
+		ErrorLog:          cfg.Logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
+	}
+	reflection.Register(p.GRPC)
+	registerHealth(p, cfg.Trouble)
+	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	p.HTTP.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
+	return p
+}
+
+func newGRPCServer() *grpc.Server {
+	return grpc.NewServer(
+		grpc.MaxRecvMsgSize(maxMessageBytes),
+		grpc.MaxHeaderListSize(maxHeaderBytes),
+		grpc.ConnectionTimeout(greetingTimeout),
+		grpc.StaticStreamWindowSize(streamWindowBytes),
+		grpc.StaticConnWindowSize(connectionWindowBytes),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingAfter, Timeout: pingTimeout}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
+		// Workers keep their grown stacks. A call that finds them all busy gets a goroutine.
+		grpc.NumStreamWorkers(uint32(16*runtime.GOMAXPROCS(0))),
+	)
+}
+
+// Serve takes over the listeners, and serves them in the background until Close.
+func (p *Port) Serve(listeners ...net.Listener) {
+	for _, listener := range listeners {
+		p.listeners = append(p.listeners, listener)
+		// A connection that starts as neither is closed.
+		mux := cmux.New(boundListener{listener, p.open})
+		mux.SetReadTimeout(greetingTimeout)
+		grpcSide, httpSide := mux.Match(cmux.HTTP2()), mux.Match(cmux.HTTP1Fast(http.MethodPatch))
+		// These two end when the mux does, which reports why.
+		p.serving.Go(func() { _ = p.GRPC.Serve(grpcSide) })
+		p.serving.Go(func() { _ = p.web.Serve(httpSide) })
+		mux.HandleError(pauseAfterAcceptError)
+		p.serving.Go(func() {
+			if err := mux.Serve(); !errors.Is(err, net.ErrClosed) {
+				select {
+				case p.failed <- err:
+				default:
+				}
+			}
+		})
+	}
+}
+
+// pauseAfterAcceptError keeps the mux from spinning while file descriptors are short.
+func pauseAfterAcceptError(err error) bool {
+	if _, accepting := errors.AsType[*net.OpError](err); accepting && !errors.Is(err, net.ErrClosed) {
+		time.Sleep(50 * time.Millisecond)
+	}
+	return true
+}
+
+// Failed receives if a socket stops accepting connections for good.
+func (p *Port) Failed() <-chan error { return p.failed }
+
+// Close stops accepting, gives calls half a second to finish, and ends every
+// connection. It returns once the gRPC handlers have.
+func (p *Port) Close() {
+	CloseAll(p.listeners)
+	ctx, cancel := context.WithTimeout(p.open, drainTimeout)
+	defer cancel()
+	context.AfterFunc(ctx, p.hangUp)
+	p.serving.Go(func() { _ = p.web.Shutdown(ctx) }) // running out of time is its only failure
+	p.GRPC.GracefulStop()
+	p.serving.Wait()
+}
