@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -22,6 +23,8 @@ type Link struct {
 	faults  faults
 	changed chan struct{} // closed, and replaced, when faults change
 	conns   map[*connection]struct{}
+	// waiting counts, by direction, the connections with something held or delayed.
+	waiting [2]atomic.Int32
 }
 
 type direction int
@@ -65,6 +68,9 @@ func (l *Link) HoldRequests() { l.change(func(f *faults) { f.flows[requests].hel
 
 // HoldReplies lets requests through and keeps their replies back.
 func (l *Link) HoldReplies() { l.change(func(f *faults) { f.flows[replies].held = true }) }
+
+// HasReplies reports whether some reply is being held or delayed right now.
+func (l *Link) HasReplies() bool { return l.waiting[replies].Load() > 0 }
 
 // ReleaseReplies delivers the replies held, and lifts no other fault.
 func (l *Link) ReleaseReplies() { l.change(func(f *faults) { f.flows[replies].held = false }) }
@@ -129,11 +135,13 @@ func (l *Link) await(ctx context.Context, conn *connection, dir direction, sent 
 		default:
 			due = time.After(left)
 		}
+		l.waiting[dir].Add(1)
 		select {
 		case <-due:
 		case <-changed:
 		case <-ctx.Done():
 		}
+		l.waiting[dir].Add(-1)
 	}
 }
 

@@ -136,6 +136,7 @@ func TestHeldRepliesArriveInOrderOnRelease(t *testing.T) {
 		member.send(text)
 	}
 	caller.expectSilence()
+	require.Eventually(t, b.link('a').HasReplies, time.Minute, time.Millisecond)
 
 	b.link('a').HoldRequests()
 	b.link('a').ReleaseReplies()

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -18,7 +19,7 @@ const statusTimeout = 3 * time.Second
 func (m *Member) Status(ctx context.Context) (*pb.Status, error) { return m.status(ctx, false) }
 
 func (m *Member) status(ctx context.Context, hash bool) (*pb.Status, error) {
-	response, err := m.Ask(ctx, &pb.Request{Body: &pb.Request_GetStatus{GetStatus: &pb.GetStatus{Hash: hash}}})
+	response, err := m.Ask(ctx, ops.Status(&pb.GetStatus{Hash: hash}))
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", m, err)
 	}
