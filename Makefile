@@ -1,0 +1,99 @@
+# "make help" lists the targets. "go test ./..." is the quick loop and needs none of this.
+
+# What the tests and checks need beyond Go. Add a name here and the next run installs it.
+# With micromamba, all of it comes from conda-forge. Without, the *_PIP and *_GO lists stand in.
+PYTHON_CONDA := python=3.12 pytorch-cpu=2.13 numpy pip setuptools pytest mypy=1.20
+PYTHON_PIP   := torch==2.13.* numpy setuptools pytest mypy==1.20.*
+TEST_CONDA   := docker-compose grpcurl
+TEST_GO      := github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
+LINT_CONDA   := buf=1.66.0 golangci-lint=2.12.2 ruff=0.16.9
+LINT_GO      := github.com/bufbuild/buf/cmd/buf@v1.66.0 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2
+LINT_PIP     := ruff==0.16.9
+
+CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/muster
+TORCH := $(CACHE)/torch
+TOOLS := $(CACHE)/tools
+
+SHELL := bash
+export PATH := $(CURDIR)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
+export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
+
+.NOTPARALLEL:
+.PHONY: build test test-go test-cluster test-python lint lint-go lint-python lint-proto format generate \
+	check-generated check-tidy check-darwin python test-programs linters clean help
+
+build: ## Build bin/muster
+	CGO_ENABLED=0 go build -trimpath -o bin/muster ./cmd/muster
+
+test: test-go test-cluster test-python ## Install what the tests need, and run them all
+
+test-go: python test-programs ## The in-process tests, with the race detector
+	MUSTER_TEST_LONG=1 go test -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
+
+# These run alone: they start many processes, and judge what happens within a lease or an election.
+test-cluster: python test-programs ## The tests on real processes; RUN=regexp picks some
+	MUSTER_TEST_LONG=1 go test -count=1 -timeout 45m -run '$(RUN)' ./cluster-test/...
+
+test-python: python build ## The Python package's tests, with bin/muster on PATH
+	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
+
+lint: lint-go lint-python lint-proto ## Run every linter
+
+lint-go: linters
+	golangci-lint run ./...
+
+lint-python: linters python
+	ruff check .
+	ruff format --check .
+	mypy .
+
+lint-proto: linters
+	buf lint
+
+format: linters ## Format Go and Python
+	golangci-lint fmt ./...
+	ruff format .
+
+generate: linters ## Regenerate the Go code for proto/
+	buf generate
+
+check-generated: linters ## Fail if "make generate" has work to do, or a generated file has no source
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && buf generate --output "$$fresh" && \
+	sums() { (cd "$$1" && find . -name '*.pb.go' -exec cksum {} + | sort -k 3); } && \
+	diff <(sums .) <(sums "$$fresh") || { echo 'The generated code is out of date: run "make generate".' >&2; exit 1; }
+
+check-tidy: ## Fail if "go mod tidy" has work to do
+	go mod tidy -diff
+
+check-darwin: ## Fail if the code or its tests do not compile for macOS
+	GOOS=darwin GOARCH=arm64 go vet ./...
+
+clean: ## Remove bin/; the cache of installed programs stays
+	rm -rf bin
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
+
+# $(call once,DIR,NAMES,COMMAND) runs COMMAND unless DIR already has exactly those NAMES.
+once = @stamp="$(1)/.installed-$@"; [ "$$(cat "$$stamp" 2>/dev/null)" = "$(2)" ] || \
+	{ echo "Installing $(2) in $(1)"; set -f; $(3) && echo "$(2)" >"$$stamp"; }
+
+ifneq ($(shell command -v micromamba),)
+conda = $(call once,$(1),$(2),micromamba $$([ -d "$(1)/conda-meta" ] && echo install || echo create) \
+	--yes --quiet --prefix "$(1)" --override-channels --channel conda-forge $(2))
+python:
+	$(call conda,$(TORCH),$(PYTHON_CONDA))
+test-programs:
+	$(call conda,$(TOOLS),$(TEST_CONDA))
+linters:
+	$(call conda,$(TOOLS),$(LINT_CONDA))
+else
+pip = { [ -x "$(1)/bin/pip" ] || python3 -m venv "$(1)"; } && "$(1)/bin/pip" install --quiet $(2)
+go-install = printf '%s\n' $(1) | GOBIN="$(TOOLS)/bin" xargs -n 1 go install
+python:
+	$(call once,$(TORCH),$(PYTHON_PIP),$(call pip,$(TORCH),$(PYTHON_PIP)))
+test-programs:
+	$(call once,$(TOOLS),$(TEST_GO),$(call go-install,$(TEST_GO)))
+linters:
+	$(call once,$(TOOLS),$(LINT_GO) $(LINT_PIP),$(call go-install,$(LINT_GO)) && $(call pip,$(TOOLS),$(LINT_PIP)))
+endif
