@@ -135,7 +135,8 @@ func (l *checkedLog) StoreLogs(entries []*raft.Log) error {
 			return fmt.Errorf("log entry %d has %d bytes, and the limit is %d", entry.Index, size, MaxEntryBytes)
 		}
 		if last != 0 && entry.Index != last+1 {
-			return fmt.Errorf("log entry %d cannot follow entry %d", entry.Index, last)
+			// Raft would try for ever, and only Open can bring log and snapshot back in step.
+			return l.writeFailed(fmt.Errorf("log entry %d cannot follow entry %d", entry.Index, last))
 		}
 		stored[i], last = seal(*entry, entryVersion), entry.Index
 	}

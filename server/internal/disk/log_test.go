@@ -149,7 +149,6 @@ func TestCutTailSurvivesACrash(t *testing.T) {
 func TestBadWritesChangeNothing(t *testing.T) {
 	eachLogStore(t, func(t *testing.T, s *Store) {
 		appendEntries(t, s, 1, 5, 2)
-		require.ErrorContains(t, s.Log.StoreLog(&raft.Log{Index: 7, Term: 2}), "7 cannot follow entry 5")
 		require.ErrorContains(t, s.Log.DeleteRange(2, 3), "middle of the log")
 		huge := make([]byte, MaxEntryBytes+1)
 		require.ErrorContains(t, s.Log.StoreLog(&raft.Log{Index: 6, Term: 2, Data: huge}), "the limit is 33554432")
@@ -158,6 +157,15 @@ func TestBadWritesChangeNothing(t *testing.T) {
 
 		require.NoError(t, s.Log.StoreLog(&raft.Log{Index: 6, Term: 2, Data: huge[1:]}))
 		requireBounds(t, reopen(t, s), 1, 6)
+	})
+}
+
+func TestGapFailsTheMember(t *testing.T) {
+	eachLogStore(t, func(t *testing.T, s *Store) {
+		appendEntries(t, s, 1, 5, 2)
+		require.Error(t, s.Log.StoreLog(&raft.Log{Index: 7, Term: 2}))
+		require.ErrorContains(t, <-s.Failed(), "7 cannot follow entry 5")
+		requireBounds(t, reopen(t, s), 1, 5)
 	})
 }
 
