@@ -5,9 +5,11 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 
 	"go.etcd.io/bbolt"
+	bolterrors "go.etcd.io/bbolt/errors"
 )
 
 // checkBolt verifies the structure of a Bolt file without writing to it.
@@ -33,7 +35,9 @@ func checkBolt(path string) error {
 	}
 	// This reads only the two meta pages, which have checksums.
 	db, err := bbolt.Open(path, 0o600, &bbolt.Options{ReadOnly: true, Timeout: boltLockWait})
-	if err != nil {
+	if errors.Is(err, bolterrors.ErrTimeout) {
+		return ErrInUse
+	} else if err != nil {
 		return err
 	}
 	defer func() { _ = db.Close() }()
@@ -43,7 +47,10 @@ func checkBolt(path string) error {
 		}
 		pageSize := uint64(db.Info().PageSize)
 		tree := boltTree{file: file, pageSize: pageSize, visited: make([]bool, uint64(tx.Size())/pageSize)}
-		return tree.checkPage(uint64(tx.Cursor().Bucket().Root()), nil, nil)
+		if err := tree.checkPage(uint64(tx.Cursor().Bucket().Root()), nil, nil); err != nil {
+			return err
+		}
+		return tree.checkFreeList(uint64(tx.ID() % 2))
 	})
 }
 
@@ -53,12 +60,15 @@ func checkBolt(path string) error {
 //	branch element:  key offset u32, key length u32, child page u64
 //	leaf element:    is a bucket u32, key offset u32, key length u32, value length u32
 //	bucket value:    root page u64, sequence u64, and a leaf page if the root is 0
+//	free list:       a page header, then page ids u64
 const (
 	boltHeaderLen  = 16
 	boltElementLen = 16
 	boltBucketLen  = 16
 	boltBranch     = 1
 	boltLeaf       = 2
+	boltFreeList   = 16
+	boltFreeListAt = 48 // where a meta page names the free list's page
 )
 
 type boltTree struct {
@@ -67,28 +77,76 @@ type boltTree struct {
 	visited  []bool // by page
 }
 
-// checkPage checks a subtree whose keys must lie in [low, high); nil is no bound.
-func (t *boltTree) checkPage(id uint64, low, high []byte) error {
-	pages := uint64(len(t.visited))
-	if id < 2 || id >= pages {
-		return fmt.Errorf("it refers to page %d of %d", id, pages)
+// claim notes a page's one use.
+func (t *boltTree) claim(id uint64) error {
+	if id < 2 || id >= uint64(len(t.visited)) {
+		return fmt.Errorf("it refers to page %d of %d", id, len(t.visited))
+	}
+	if t.visited[id] {
+		return fmt.Errorf("page %d is used twice", id)
+	}
+	t.visited[id] = true
+	return nil
+}
+
+// readPage claims and returns a page, with those that continue it.
+func (t *boltTree) readPage(id uint64) ([]byte, error) {
+	if err := t.claim(id); err != nil {
+		return nil, err
 	}
 	var header [boltHeaderLen]byte
 	if _, err := t.file.ReadAt(header[:], int64(id*t.pageSize)); err != nil {
+		return nil, err
+	}
+	if binary.NativeEndian.Uint64(header[:]) != id {
+		return nil, errBoltPage
+	}
+	further := uint64(binary.NativeEndian.Uint32(header[12:]))
+	for i := range further {
+		if err := t.claim(id + 1 + i); err != nil {
+			return nil, err
+		}
+	}
+	page := make([]byte, (1+further)*t.pageSize)
+	_, err := t.file.ReadAt(page, int64(id*t.pageSize))
+	return page, err
+}
+
+// checkFreeList makes sure that no page in use would be handed out again. Only
+// raft-wal's file stores the list.
+func (t *boltTree) checkFreeList(metaPage uint64) error {
+	order := binary.NativeEndian
+	var field [8]byte
+	if _, err := t.file.ReadAt(field[:], int64(metaPage*t.pageSize+boltFreeListAt)); err != nil {
 		return err
 	}
-	end := id + 1 + uint64(binary.NativeEndian.Uint32(header[12:]))
-	if binary.NativeEndian.Uint64(header[:]) != id || end > pages {
-		return fmt.Errorf("page %d has a bad header", id)
+	id := order.Uint64(field[:])
+	if id == math.MaxUint64 {
+		return nil
 	}
-	for i := id; i < end; i++ {
-		if t.visited[i] {
-			return fmt.Errorf("page %d is used twice", i)
+	page, err := t.readPage(id)
+	if err != nil {
+		return err
+	}
+	count, free := uint64(order.Uint16(page[10:])), page[boltHeaderLen:]
+	if count == math.MaxUint16 { // too many for the header
+		count, free = order.Uint64(free), free[8:]
+	}
+	if order.Uint16(page[8:]) != boltFreeList || count > uint64(len(free)/8) {
+		return errBoltPage
+	}
+	for i := range count {
+		if err := t.claim(order.Uint64(free[8*i:])); err != nil {
+			return err
 		}
-		t.visited[i] = true
 	}
-	page := make([]byte, (end-id)*t.pageSize)
-	if _, err := t.file.ReadAt(page, int64(id*t.pageSize)); err != nil {
+	return nil
+}
+
+// checkPage checks a subtree whose keys must lie in [low, high); nil is no bound.
+func (t *boltTree) checkPage(id uint64, low, high []byte) error {
+	page, err := t.readPage(id)
+	if err != nil {
 		return err
 	}
 	return t.checkNode(page, low, high)

@@ -25,7 +25,7 @@ func damaged(format string, args ...any) error {
 // unreadable classifies a failure to read what: it is damage, unless the
 // machine is what stands in the way.
 func unreadable(what string, err error) error {
-	for _, obstacle := range []error{ErrNewerFormat, fs.ErrPermission, syscall.EROFS, syscall.ENOSPC, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
+	for _, obstacle := range []error{ErrInUse, ErrNewerFormat, fs.ErrPermission, syscall.EROFS, syscall.ENOSPC, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
 		if errors.Is(err, obstacle) {
 			return fmt.Errorf("%s: %w", what, err)
 		}

@@ -65,3 +65,20 @@ func TestTornAppendThatFilledASegment(t *testing.T) {
 	appendEntries(t, s, 1, 3, 2)
 	requireEntries(t, reopen(t, s), 1, 3, 2)
 }
+
+func TestDamagedFreeListIsRefused(t *testing.T) {
+	s := newStore(t, WAL)
+	require.NoError(t, s.Close())
+	path := s.path(walDir, metadb.FileName)
+	intact := head(t, path)
+	for _, offset := range []int{8, boltHeaderLen + 4} { // the page's kind, and its first id
+		for page := 0; page < len(intact); page += os.Getpagesize() {
+			if intact[page+8] == boltFreeList {
+				writeAt(t, path, page+offset, []byte{1})
+			}
+		}
+		requireRefused(t, s.dir, ErrDamaged, metadb.FileName)
+		writeAt(t, path, 0, intact)
+	}
+	reopen(t, s)
+}
