@@ -43,7 +43,7 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 	n.change(func() {
 		n.Lease = join.GetLease()
 		// Once a round has finished ending, everyone joins afresh.
-		if n.seated() || r.State == ending {
+		if n.seated() || r.State == ending || join.GetLeaseOnly() {
 			return
 		}
 		n.Offer, n.Unfit, n.Role, n.Answered = join.GetOffer(), join.GetUnfit(), waiting, false
@@ -112,7 +112,7 @@ func (t *Table) admit(r *run, n *node, join *pb.JoinRun) (displaced *node, err *
 	if n == nil && len(r.nodes) >= maxNodes {
 		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "run %q already has %d nodes, which is the limit", r.Id, maxNodes)
 	}
-	if rival := r.claimant(offer); rival != nil && rival != n && r.State != ending {
+	if rival := r.claimant(offer); rival != nil && rival != n && r.State != ending && !join.GetLeaseOnly() {
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "%s claims node rank %d of run %q, which %s holds (%s); give each node its own rank",
 			describe(offer), offer.GetNodeRank(), r.Id, describe(rival.Offer), t.heartbeat(rival))
 	}

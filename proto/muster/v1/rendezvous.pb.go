@@ -580,7 +580,10 @@ type JoinRun struct {
 	// new lease, it brings back a node that was lost.
 	Ref *NodeRef `protobuf:"bytes,5,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Why the node cannot take part just now. It then sits out.
-	Unfit         string `protobuf:"bytes,6,opt,name=unfit,proto3" json:"unfit,omitempty"`
+	Unfit string `protobuf:"bytes,6,opt,name=unfit,proto3" json:"unfit,omitempty"`
+	// Only put the node under this lease, and do not offer it for a round. That is
+	// how a lost member returns while its ranks still run.
+	LeaseOnly     bool `protobuf:"varint,7,opt,name=lease_only,json=leaseOnly,proto3" json:"lease_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -655,6 +658,13 @@ func (x *JoinRun) GetUnfit() string {
 		return x.Unfit
 	}
 	return ""
+}
+
+func (x *JoinRun) GetLeaseOnly() bool {
+	if x != nil {
+		return x.LeaseOnly
+	}
+	return false
 }
 
 // RunSettings must be the same on every node, but for the two times, which the
@@ -1923,14 +1933,16 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"\x04view\x18\x01 \x01(\v2\x13.muster.v1.NodeViewR\x04view\x12&\n" +
 	"\x04runs\x18\x02 \x01(\v2\x12.muster.v1.RunListR\x04runs\x12 \n" +
 	"\x03run\x18\x03 \x01(\v2\x0e.muster.v1.RunR\x03run\x12,\n" +
-	"\abarrier\x18\x04 \x01(\v2\x12.muster.v1.BarrierR\abarrier\"\xcb\x01\n" +
+	"\abarrier\x18\x04 \x01(\v2\x12.muster.v1.BarrierR\abarrier\"\xea\x01\n" +
 	"\aJoinRun\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x122\n" +
 	"\bsettings\x18\x02 \x01(\v2\x16.muster.v1.RunSettingsR\bsettings\x12*\n" +
 	"\x05offer\x18\x03 \x01(\v2\x14.muster.v1.NodeOfferR\x05offer\x12\x14\n" +
 	"\x05lease\x18\x04 \x01(\x03R\x05lease\x12$\n" +
 	"\x03ref\x18\x05 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x14\n" +
-	"\x05unfit\x18\x06 \x01(\tR\x05unfit\"\x96\x02\n" +
+	"\x05unfit\x18\x06 \x01(\tR\x05unfit\x12\x1d\n" +
+	"\n" +
+	"lease_only\x18\a \x01(\bR\tleaseOnly\"\x96\x02\n" +
 	"\vRunSettings\x12\x1b\n" +
 	"\tmin_nodes\x18\x01 \x01(\rR\bminNodes\x12\x1b\n" +
 	"\tmax_nodes\x18\x02 \x01(\rR\bmaxNodes\x12#\n" +

@@ -412,6 +412,16 @@ func (m *JoinRun) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.LeaseOnly {
+		i--
+		if m.LeaseOnly {
+			dAtA[i] = 1
+		} else {
+			dAtA[i] = 0
+		}
+		i--
+		dAtA[i] = 0x38
+	}
 	if len(m.Unfit) > 0 {
 		i -= len(m.Unfit)
 		copy(dAtA[i:], m.Unfit)
@@ -1718,6 +1728,9 @@ func (m *JoinRun) SizeVT() (n int) {
 	l = len(m.Unfit)
 	if l > 0 {
 		n += 1 + l + protohelpers.SizeOfVarint(uint64(l))
+	}
+	if m.LeaseOnly {
+		n += 2
 	}
 	n += len(m.unknownFields)
 	return n
@@ -3052,6 +3065,26 @@ func (m *JoinRun) UnmarshalVT(dAtA []byte) error {
 			}
 			m.Unfit = string(dAtA[iNdEx:postIndex])
 			iNdEx = postIndex
+		case 7:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field LeaseOnly", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.LeaseOnly = bool(v != 0)
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])

@@ -1,0 +1,129 @@
+// Package ranks supervises the processes of one node's ranks: it starts them,
+// passes on their output and signals, says how they ended, and leaves nothing of
+// them behind, even if this process is killed. It knows nothing of the cluster.
+package ranks
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"syscall"
+	"time"
+)
+
+const (
+	// lingering is how long Failures waits for ranks that seem about to exit.
+	lingering = 1500 * time.Millisecond
+	// killTimeout is how long SIGKILL may take. A hung driver or disk can block it.
+	killTimeout = time.Minute
+)
+
+// Group is ranks that start and stop together. Call Stop, however they end.
+type Group struct {
+	ranks []*rank
+	done  chan struct{}
+}
+
+// Start starts a rank for each spec. One that cannot be started counts as failed.
+func Start(specs ...Spec) *Group {
+	g := &Group{done: make(chan struct{})}
+	exits := make(chan struct{}, len(specs))
+	for i, spec := range specs {
+		g.ranks = append(g.ranks, startRank(i, spec, func() { exits <- struct{}{} }))
+	}
+	go func() {
+		defer close(g.done)
+		for range specs {
+			if <-exits; len(g.failures()) > 0 {
+				return
+			}
+		}
+	}()
+	return g
+}
+
+// Done is closed once a rank has failed, or all have succeeded.
+func (g *Group) Done() <-chan struct{} { return g.done }
+
+// Succeeded reports whether every rank has exited with status 0.
+func (g *Group) Succeeded() bool {
+	return !slices.ContainsFunc(g.ranks, func(r *rank) bool { return !closed(r.exited) || r.failure != nil })
+}
+
+// Failures returns the ranks that have failed. It waits a moment for those that
+// have just written to stderr, since the first to fail may be slow to exit.
+func (g *Group) Failures() []Failure {
+	patience, cancel := context.WithTimeout(context.Background(), lingering)
+	defer cancel()
+	for _, r := range g.ranks {
+		if time.Since(r.output.lastComplaint()) < dyingWords {
+			select {
+			case <-r.exited:
+			case <-patience.Done():
+			}
+		}
+	}
+	return g.failures()
+}
+
+func (g *Group) failures() (failures []Failure) {
+	for _, r := range g.ranks {
+		if closed(r.exited) && r.failure != nil {
+			failures = append(failures, *r.failure)
+		}
+	}
+	return failures
+}
+
+// Inspect says whether a rank has exited, whether it or a process of its own is
+// stopped, and what it wrote last.
+func (g *Group) Inspect(index int) (exited, frozen bool, lastLines string) {
+	r := g.ranks[index]
+	return closed(r.exited), r.frozen(), r.output.lastLines()
+}
+
+// Signal sends sig to each rank's own process.
+func (g *Group) Signal(sig syscall.Signal) {
+	for _, r := range g.ranks {
+		r.send(order{Signal: sig})
+	}
+}
+
+// Interrupt sends sig to the ranks and everything that they started.
+func (g *Group) Interrupt(sig syscall.Signal) {
+	for _, r := range g.ranks {
+		r.send(order{Signal: sig, Family: true})
+	}
+}
+
+// Stop waits for the ranks and everything that they started to exit, and kills
+// what is left when grace ends. It fails only if something cannot be killed.
+func (g *Group) Stop(grace context.Context) error {
+	gone := func(r *rank) <-chan struct{} { return r.gone }
+	g.await(grace, gone)
+	for _, r := range g.ranks {
+		_ = r.orders.Close()
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(grace), killTimeout)
+	defer cancel()
+	if !g.await(ctx, gone) {
+		return errors.New("a rank's processes are still there a minute after SIGKILL; look for a hung device or file system")
+	}
+	return nil
+}
+
+// Flush waits, after Stop, until all output has been passed on or ctx ends.
+func (g *Group) Flush(ctx context.Context) {
+	g.await(ctx, func(r *rank) <-chan struct{} { return r.drained })
+}
+
+func (g *Group) await(ctx context.Context, event func(*rank) <-chan struct{}) bool {
+	for _, r := range g.ranks {
+		select {
+		case <-event(r):
+		case <-ctx.Done():
+			return false
+		}
+	}
+	return true
+}
