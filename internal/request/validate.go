@@ -14,6 +14,8 @@ const (
 	MaxAppendedBytes = 64 << 20
 	// MaxBytes bounds an encoded request.
 	MaxBytes = 24 << 20
+	// MaxResultBytes bounds the keys and values in one response.
+	MaxResultBytes = 1 << 30
 	// MaxOps bounds a transaction's compares and ops together, and a wait's keys.
 	MaxOps = 1 << 18
 	// MaxDepth bounds the nesting of transactions.
@@ -46,6 +48,14 @@ func Validate(req *pb.Request) *pb.Error {
 	return v.failure
 }
 
+// ValidateWrite also refuses a request that is not of the kind Write.
+func ValidateWrite(req *pb.Request) *pb.Error {
+	if err := Validate(req); err != nil || KindOf(req) == Write {
+		return err
+	}
+	return pb.Errorf(pb.Code_CODE_INVALID, "only a write can be started without waiting for it")
+}
+
 // ValidateWatch is Validate for a watch.
 func ValidateWatch(req *pb.WatchRequest) *pb.Error {
 	v := validator{prefixBytes: len(req.GetPrefix())}
@@ -54,6 +64,11 @@ func ValidateWatch(req *pb.WatchRequest) *pb.Error {
 		v.fail(pb.Code_CODE_INVALID, "the start revision %d is negative", req.GetStartRevision())
 	}
 	return v.failure
+}
+
+// ResultTooLarge is the error of a request whose response would pass MaxResultBytes.
+func ResultTooLarge() *pb.Error {
+	return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the result is over the limit of %d bytes; ask for it in pages", MaxResultBytes)
 }
 
 // validator keeps the first failure.

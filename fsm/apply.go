@@ -1,0 +1,113 @@
+package fsm
+
+import (
+	"fmt"
+
+	"github.com/muster/muster/internal/pb/logpb"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Applied is what an entry did. Nothing in it may be modified.
+type Applied struct {
+	Batches []BatchResult
+	Changes []Change
+	// Pushes names a queue once for each item added to it.
+	Pushes []string
+	// Topics are those whose parked reads should be asked again.
+	Topics []string
+	// Revision is the store's after the entry.
+	Revision int64
+}
+
+// BatchResult has one reply for each command of a batch.
+type BatchResult struct {
+	Origin, ID uint64
+	Replies    []*pb.Reply
+}
+
+// Apply runs the log entry at index, unless the state already covers it. An
+// error means that the entry cannot be read, and the replica must stop.
+func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
+	entry, batches, err := decodeEntry(data)
+	if err != nil {
+		return nil, fmt.Errorf("log entry %d cannot be read: %w", index, err)
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	s := m.state
+	applied := &Applied{Revision: s.keys.Revision}
+	if index <= s.index {
+		return applied, nil
+	}
+	s.applied, s.tokensIssued = applied, 0
+	s.begin(index, term, entry)
+	for _, batch := range batches {
+		applied.Batches = append(applied.Batches, s.applyBatch(batch))
+	}
+	// Last, so that a renewal in this entry is in time.
+	s.expire()
+	s.applied, applied.Revision = nil, s.keys.Revision
+	return applied, nil
+}
+
+// Pass notes an entry that holds nothing for the machine, such as a change of members.
+func (m *Machine) Pass(index uint64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.state.index = max(m.state.index, index)
+}
+
+func (s *state) begin(index, term uint64, entry *logpb.Entry) {
+	outage := term != s.term
+	s.index, s.term = index, term
+	if s.incarnation == 0 {
+		s.incarnation = entry.GetIncarnation()
+	}
+	// A stamp made in an earlier term comes from a clock that lost its say.
+	if stamp := entry.GetStamp(); stamp.GetTerm() == term {
+		s.now = max(s.now, stamp.GetTimeMs())
+		outage = outage || stamp.GetAfterOutage()
+	}
+	if outage {
+		s.leases.ForgiveOutage(s.now)
+	}
+	// First, so that watchers get the chance to see this entry's changes.
+	if limit := entry.GetHistoryLimitBytes(); limit > 0 {
+		s.keys.Trim(limit)
+	}
+}
+
+func (s *state) applyBatch(batch *logpb.Batch) BatchResult {
+	result := BatchResult{Origin: batch.GetOrigin(), ID: batch.GetId(), Replies: make([]*pb.Reply, len(batch.GetCommands()))}
+	for i, command := range batch.GetCommands() {
+		if member := command.GetPublish(); member != nil {
+			s.publish(member)
+			result.Replies[i] = &pb.Reply{}
+		} else {
+			result.Replies[i] = s.applyCall(command.GetCall())
+		}
+	}
+	return result
+}
+
+func (s *state) expire() {
+	for id, due := s.leases.Overdue(s.now); due; id, due = s.leases.Overdue(s.now) {
+		s.endLease(id, true)
+	}
+	s.rendezvous.Expire()
+	s.sessions.Expire(s.now, func(fence *pb.Token) bool { return s.checkFence(fence) == nil })
+}
+
+// commit ends a keyspace transaction and reports what it did.
+func (s *state) commit() {
+	changes, pushes := s.keys.Commit()
+	s.applied.Changes = append(s.applied.Changes, changes...)
+	s.applied.Pushes = append(s.applied.Pushes, pushes...)
+}
+
+// newToken's serial is the entry's index followed by a count within the entry.
+func (s *state) newToken() *pb.Token {
+	const countBits = 24
+	s.tokensIssued++
+	return &pb.Token{Incarnation: s.incarnation, Serial: s.index<<countBits + s.tokensIssued}
+}

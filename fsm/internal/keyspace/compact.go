@@ -1,0 +1,64 @@
+package keyspace
+
+import (
+	"slices"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// size is the memory that a change keeps alive beyond the current versions. It
+// decides what is compacted, so it must be the same on every member.
+func (c Change) size() int64 {
+	const overhead = 128
+	size := overhead + len(c.Key())
+	if c.Before != nil && !c.appended {
+		size += len(c.Before.value)
+	}
+	return int64(size)
+}
+
+// HistoryBytes is the size of history.
+func (s *Store) HistoryBytes() int64 { return s.historyBytes }
+
+// Compact forgets the revisions before the given one.
+func (s *Store) Compact(revision int64) *pb.Error {
+	switch {
+	case revision > s.Revision:
+		return FutureError(revision, s.Revision)
+	case revision < 0 || (revision <= s.Compacted && s.Compacted > 0):
+		return s.CompactedError(revision)
+	}
+	s.compact(revision)
+	return nil
+}
+
+// Trim compacts history that has outgrown the limit. It goes down to three
+// quarters of it, so that the copying is spread over many writes. The latest
+// revision always stays.
+func (s *Store) Trim(limitBytes int64) {
+	if s.historyBytes <= limitBytes {
+		return
+	}
+	excess := s.historyBytes - limitBytes/4*3
+	for _, change := range s.changes {
+		if excess -= change.size(); excess <= 0 {
+			if revision := min(change.Revision+1, s.Revision); revision > s.Compacted {
+				s.compact(revision)
+			}
+			return
+		}
+	}
+}
+
+func (s *Store) compact(revision int64) {
+	kept := s.From(revision)
+	for _, change := range s.changes[:len(s.changes)-len(kept)] {
+		s.historyBytes -= change.size()
+		if change.After == nil && s.deletions[change.Key()] == change {
+			delete(s.deletions, change.Key())
+		}
+	}
+	// Views still read the old array, and reslicing would keep all of it alive.
+	s.changes = slices.Clone(kept)
+	s.committed, s.Compacted = len(kept), revision
+}

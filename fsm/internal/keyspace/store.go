@@ -1,0 +1,175 @@
+package keyspace
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/tidwall/btree"
+
+	"github.com/muster/muster/internal/keyrange"
+)
+
+// Store is the writable keyspace. The writes between two calls of Commit or
+// Rollback form one transaction and share one revision. It has no lock of its own.
+type Store struct {
+	View
+	leased *btree.BTreeG[leasedKey]
+	// deletions holds each key's latest deletion that is still in history.
+	deletions map[string]Change
+
+	dataBytes, historyBytes int64
+
+	// committed is the length of history when the open transaction began.
+	committed  int
+	queueUndo  []queueUndo
+	openPushes []string
+}
+
+type leasedKey struct {
+	lease int64
+	key   string
+}
+
+// New returns an empty store, which is at revision 1.
+func New() *Store {
+	const degree = 16 // small nodes keep copying cheap while a View is out
+	return &Store{
+		View: View{
+			History: History{Revision: 1},
+			keys:    btree.NewMap[string, *Version](degree),
+			queues:  btree.NewMap[string, [][]byte](degree),
+		},
+		leased: btree.NewBTreeGOptions(func(a, b leasedKey) bool {
+			return cmp.Or(cmp.Compare(a.lease, b.lease), cmp.Compare(a.key, b.key)) < 0
+		}, btree.Options{NoLocks: true}),
+		deletions: map[string]Change{},
+	}
+}
+
+// Freeze returns, in constant time, a view that later writes leave alone.
+// It counts as a write for the purposes of locking.
+func (s *Store) Freeze() *View {
+	return &View{History: s.History, keys: s.keys.Copy(), queues: s.queues.Copy()}
+}
+
+// DataBytes is the size of the current keys, values and queue items.
+func (s *Store) DataBytes() int64 { return s.dataBytes }
+
+// Put writes a key and returns the version that it replaced, if any.
+func (s *Store) Put(key string, value []byte, lease int64) *Version {
+	return s.write(key, slices.Clip(value), lease, false)
+}
+
+// Append extends a key's value in amortised constant space per byte, keeping
+// its lease.
+func (s *Store) Append(key string, more []byte) {
+	if before := s.Get(key); before != nil {
+		s.write(key, append(before.value, more...), before.Lease, true)
+	} else {
+		s.Put(key, more, 0)
+	}
+}
+
+func (s *Store) write(key string, value []byte, lease int64, appended bool) *Version {
+	revision := s.openRevision()
+	after := &Version{Key: key, value: value, Lease: lease, CreateRevision: revision, ModRevision: revision, Number: 1}
+	before, _ := s.keys.Set(key, after)
+	if before != nil {
+		after.CreateRevision, after.Number = before.CreateRevision, before.Number+1
+	}
+	s.record(Change{Before: before, After: after, Revision: revision, appended: appended})
+	return before
+}
+
+// Delete removes the keys in r and returns their last versions.
+func (s *Store) Delete(r keyrange.Range) []*Version {
+	doomed := slices.Collect(s.Ascend(r))
+	for _, version := range doomed {
+		s.keys.Delete(version.Key)
+		s.record(Change{Before: version, Revision: s.openRevision()})
+	}
+	return doomed
+}
+
+// LeasedKeys returns the keys under a lease, in order.
+func (s *Store) LeasedKeys(lease int64) []string {
+	var keys []string
+	s.leased.Ascend(leasedKey{lease: lease}, func(k leasedKey) bool {
+		if k.lease == lease {
+			keys = append(keys, k.key)
+		}
+		return k.lease == lease
+	})
+	return keys
+}
+
+// DeletedAfter returns the last version of a key that was deleted after the
+// revision, if history still has it.
+func (s *Store) DeletedAfter(key string, revision int64) *Version {
+	if deletion := s.deletions[key]; deletion.Revision > revision {
+		return deletion.Before
+	}
+	return nil
+}
+
+func (s *Store) openRevision() int64 {
+	if len(s.changes) == s.committed {
+		return s.Revision + 1
+	}
+	return s.Revision
+}
+
+func (s *Store) record(change Change) {
+	s.Revision = change.Revision
+	s.changes = append(s.changes, change)
+	s.reindex(change.Before, change.After)
+}
+
+// reindex accounts for one version of a key replacing another. Either may be nil.
+func (s *Store) reindex(from, to *Version) {
+	if from != nil {
+		s.dataBytes -= int64(len(from.Key) + len(from.value))
+		if from.Lease != 0 {
+			s.leased.Delete(leasedKey{from.Lease, from.Key})
+		}
+	}
+	if to != nil {
+		s.dataBytes += int64(len(to.Key) + len(to.value))
+		if to.Lease != 0 {
+			s.leased.Set(leasedKey{to.Lease, to.Key})
+		}
+	}
+}
+
+// Commit ends the transaction. It returns its changes, and the queues pushed
+// to, once for each item.
+func (s *Store) Commit() (changes []Change, pushes []string) {
+	changes, pushes = s.changes[s.committed:], s.openPushes
+	for _, change := range changes {
+		s.historyBytes += change.size()
+		if change.After == nil {
+			s.deletions[change.Before.Key] = change
+		}
+	}
+	s.committed, s.queueUndo, s.openPushes = len(s.changes), nil, nil
+	return changes, pushes
+}
+
+// Rollback undoes the transaction.
+func (s *Store) Rollback() {
+	undone := s.changes[s.committed:]
+	if len(undone) > 0 {
+		s.Revision--
+	}
+	for _, change := range slices.Backward(undone) {
+		if change.Before == nil {
+			s.keys.Delete(change.After.Key)
+		} else {
+			s.keys.Set(change.Before.Key, change.Before)
+		}
+		s.reindex(change.After, change.Before)
+	}
+	clear(undone)
+	s.changes = s.changes[:s.committed]
+	s.rollbackQueues()
+}

@@ -1,0 +1,197 @@
+// Package keyspace is the ordered, multi-version store of keys, and the queues
+// that lie beside it.
+//
+// A tree holds only the current version of each key. History is a list of
+// changes, oldest first, each pointing at the versions before and after it:
+//
+//	revision 2  put a=1     nil -> a=1
+//	revision 3  put a=2     a=1 -> a=2
+//	revision 4  delete a    a=2 -> nil
+//
+// A watch reads that list forwards. A read of revision 2 takes the tree and, for
+// each key changed since, the "before" of its first later change: a=1.
+// Compaction drops the front of the list.
+package keyspace
+
+import (
+	"iter"
+	"maps"
+	"slices"
+	"sort"
+
+	"github.com/tidwall/btree"
+
+	"github.com/muster/muster/internal/keyrange"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Version is one version of a key. It never changes once stored.
+type Version struct {
+	Key string
+	// Versions made by appends share one array. Only the current version may
+	// use its spare capacity, so it is clipped before it leaves the package.
+	value                       []byte
+	CreateRevision, ModRevision int64
+	Number                      int64
+	Lease                       int64
+}
+
+// Value must not be modified.
+func (v *Version) Value() []byte { return slices.Clip(v.value) }
+
+// KeyValue is v as a caller with the given scope sees it.
+func (v *Version) KeyValue(scope keyrange.Scope) *pb.KeyValue {
+	return &pb.KeyValue{
+		Key: scope.Relative(v.Key), Value: v.Value(), Lease: v.Lease,
+		CreateRevision: v.CreateRevision, ModRevision: v.ModRevision, Version: v.Number,
+	}
+}
+
+// Change is one step of history. Before is nil for a new key, After for a deletion.
+type Change struct {
+	Before, After *Version
+	Revision      int64
+	appended      bool
+}
+
+// Key is the key that changed.
+func (c Change) Key() string {
+	if c.After != nil {
+		return c.After.Key
+	}
+	return c.Before.Key
+}
+
+// History is the changes from Compacted to Revision. A copy stays valid while
+// the store moves on.
+type History struct {
+	changes []Change
+	// Compacted is the oldest revision that can be read; zero before any compaction.
+	Compacted int64
+	Revision  int64
+}
+
+// From returns the changes at and after a revision. They must not be modified.
+func (h History) From(revision int64) []Change {
+	first := sort.Search(len(h.changes), func(i int) bool { return h.changes[i].Revision >= revision })
+	return h.changes[first:]
+}
+
+// CompactedError tells a caller that asked for an older revision where history begins.
+func (h History) CompactedError(wanted int64) *pb.Error {
+	err := pb.Errorf(pb.Code_CODE_COMPACTED, "revision %d has been compacted; history begins at revision %d", wanted, h.Compacted)
+	err.OldestRevision = h.Compacted
+	return err
+}
+
+// FutureError tells a caller that asked for a later revision where history ends.
+func FutureError(wanted, current int64) *pb.Error {
+	return pb.Errorf(pb.Code_CODE_FUTURE_REVISION, "revision %d is in the future; the store is at revision %d", wanted, current)
+}
+
+// View reads a keyspace.
+type View struct {
+	History
+	keys   *btree.Map[string, *Version]
+	queues *btree.Map[string, [][]byte]
+}
+
+// Get returns the current version of a key, or nil.
+func (v *View) Get(key string) *Version {
+	version, _ := v.keys.Get(key)
+	return version
+}
+
+// Len is the number of keys.
+func (v *View) Len() int { return v.keys.Len() }
+
+// QueueLen is the number of items in a queue.
+func (v *View) QueueLen(name string) int {
+	items, _ := v.queues.Get(name)
+	return len(items)
+}
+
+// Ascend yields the current versions in r, in key order.
+func (v *View) Ascend(r keyrange.Range) iter.Seq[*Version] {
+	return func(yield func(*Version) bool) {
+		if r.Single {
+			if version := v.Get(r.Start); version != nil {
+				yield(version)
+			}
+			return
+		}
+		v.keys.Ascend(r.Start, func(key string, version *Version) bool {
+			return r.Contains(key) && yield(version)
+		})
+	}
+}
+
+// At returns the versions in r at a readable revision, in key order, and how
+// many they are. The count takes no scan of the range.
+func (v *View) At(r keyrange.Range, revision int64) (iter.Seq[*Version], int) {
+	count := v.count(r)
+	if revision >= v.Revision {
+		return v.Ascend(r), count
+	}
+	then := map[string]*Version{}
+	for _, change := range v.From(revision + 1) {
+		key := change.Key()
+		if !r.Contains(key) {
+			continue
+		}
+		if _, seen := then[key]; !seen {
+			then[key] = change.Before
+		}
+		if change.Before == nil {
+			count--
+		} else if change.After == nil {
+			count++
+		}
+	}
+	return overlay(v.Ascend(r), then), count
+}
+
+// overlay merges replacements, of which nil means absent, into ordered versions.
+func overlay(current iter.Seq[*Version], replacements map[string]*Version) iter.Seq[*Version] {
+	return func(yield func(*Version) bool) {
+		pending := slices.Sorted(maps.Keys(replacements))
+		flush := func(before func(key string) bool) bool {
+			for ; len(pending) > 0 && before(pending[0]); pending = pending[1:] {
+				if version := replacements[pending[0]]; version != nil && !yield(version) {
+					return false
+				}
+			}
+			return true
+		}
+		for version := range current {
+			if !flush(func(key string) bool { return key < version.Key }) {
+				return
+			}
+			if _, replaced := replacements[version.Key]; !replaced && !yield(version) {
+				return
+			}
+		}
+		flush(func(string) bool { return true })
+	}
+}
+
+func (v *View) count(r keyrange.Range) int {
+	switch {
+	case r.Single && v.Get(r.Start) != nil:
+		return 1
+	case r.Single:
+		return 0
+	case r.End == "":
+		return v.Len() - v.rank(r.Start)
+	default:
+		return max(v.rank(r.End)-v.rank(r.Start), 0)
+	}
+}
+
+// rank is the number of keys below key.
+func (v *View) rank(key string) int {
+	return sort.Search(v.Len(), func(i int) bool {
+		at, _, _ := v.keys.GetAt(i)
+		return at >= key
+	})
+}

@@ -1,0 +1,49 @@
+package sessions
+
+import (
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	sessionBudgetBytes = 64 << 20
+	tableBudgetBytes   = 256 << 20
+	// A session may keep this much even when others have filled the table, so
+	// that results nobody collects cannot stop plain writes.
+	allowanceBytes = 1 << 10
+	// A scan's result above this size is answered once and not kept.
+	largeScanBytes = 1 << 20
+)
+
+func (t *Table) overBudget(s *session, req *pb.Request) bool {
+	if t.bytes >= tableBudgetBytes {
+		return s.bytes >= allowanceBytes || request.AnyOp(req.GetTxn(), returnsData)
+	}
+	return s.bytes >= sessionBudgetBytes
+}
+
+func returnsData(op *pb.Op) bool {
+	return op.GetRange() != nil || op.GetPop() != nil || op.GetPut().GetReturnPrevious() || op.GetDelete().GetReturnPrevious()
+}
+
+func scans(op *pb.Op) bool {
+	return len(op.GetRange().GetEnd()) > 0 || (len(op.GetDelete().GetEnd()) > 0 && op.GetDelete().GetReturnPrevious())
+}
+
+// unrepeatable ops have results that no later read could recover.
+func unrepeatable(op *pb.Op) bool { return op.GetAdd() != nil || op.GetPop() != nil }
+
+// keepable is what a retry of req will be told.
+func keepable(req *pb.Request, reply *pb.Reply) result {
+	r := measure(reply)
+	if r.bytes > largeScanBytes && request.AnyOp(req.GetTxn(), scans) && !request.AnyOp(req.GetTxn(), unrepeatable) {
+		return measure(refusal(pb.Code_CODE_RESULT_LOST,
+			"the transaction ran at revision %d, but its reply was lost and was too large to keep", reply.GetResponse().GetRevision()))
+	}
+	return r
+}
+
+func measure(reply *pb.Reply) result {
+	const overhead = 256
+	return result{reply, overhead + reply.SizeVT()}
+}

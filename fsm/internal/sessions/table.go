@@ -1,0 +1,139 @@
+// Package sessions makes each numbered write apply once, in order, and keeps
+// its result for a retry until the sender acknowledges it.
+package sessions
+
+import (
+	"container/list"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// IdleMillis is how long an unused session lasts. Sessions set no timer
+	// going: an idle cluster's time stands still, and needs no room made.
+	IdleMillis = 10 * 60 * 1000
+	// MaxSessions is how many there can be; one more ends the longest idle.
+	MaxSessions = 1 << 20
+)
+
+type session struct {
+	serial uint64
+	// results[i] belongs to sequence number acknowledged+1+i.
+	acknowledged uint64
+	results      []result
+	bytes        int
+	usedAt       int64
+	fence        *pb.Token
+}
+
+type result struct {
+	reply *pb.Reply
+	bytes int
+}
+
+func (s *session) next() uint64 { return s.acknowledged + uint64(len(s.results)) + 1 }
+
+// Table has no lock of its own.
+type Table struct {
+	bySerial map[uint64]*list.Element
+	// byUse holds the sessions, least recently used first.
+	byUse list.List
+	bytes int
+}
+
+// NewTable returns an empty table.
+func NewTable() *Table { return &Table{bySerial: map[uint64]*list.Element{}} }
+
+// Len is the number of sessions.
+func (t *Table) Len() int { return len(t.bySerial) }
+
+func sessionOf(element *list.Element) *session { return element.Value.(*session) }
+
+// Open begins a session.
+func (t *Table) Open(serial uint64, now int64) {
+	if t.Len() >= MaxSessions {
+		t.Close(sessionOf(t.byUse.Front()).serial)
+	}
+	t.bySerial[serial] = t.byUse.PushBack(&session{serial: serial, usedAt: now})
+}
+
+// Close ends a session, if it exists.
+func (t *Table) Close(serial uint64) {
+	if element, ok := t.bySerial[serial]; ok {
+		t.bytes -= sessionOf(element).bytes
+		t.byUse.Remove(element)
+		delete(t.bySerial, serial)
+	}
+}
+
+// Expire ends idle sessions, except those that last wrote in a round that is still live.
+func (t *Table) Expire(now int64, live func(fence *pb.Token) bool) {
+	for oldest := t.byUse.Front(); oldest != nil && now-sessionOf(oldest).usedAt >= IdleMillis; oldest = t.byUse.Front() {
+		if s := sessionOf(oldest); s.fence != nil && live(s.fence) {
+			s.usedAt = now
+			t.byUse.MoveToBack(oldest)
+		} else {
+			t.Close(s.serial)
+		}
+	}
+}
+
+// Expired is the reply to a call on a session that does not exist.
+func Expired() *pb.Reply {
+	return refusal(pb.Code_CODE_SESSION_EXPIRED, "the session has expired")
+}
+
+func refusal(code pb.Code, format string, args ...any) *pb.Reply {
+	return &pb.Reply{Error: pb.Errorf(code, format, args...)}
+}
+
+// Run calls apply if the call has its session's next number, and otherwise
+// answers from the kept results or refuses.
+func (t *Table) Run(call *pb.Call, now int64, apply func(*pb.Request) *pb.Reply) *pb.Reply {
+	element, ok := t.bySerial[call.GetSession().GetSerial()]
+	if !ok {
+		return Expired()
+	}
+	s := sessionOf(element)
+	s.usedAt = now
+	t.byUse.MoveToBack(element)
+	t.acknowledge(s, call.GetAcknowledged())
+
+	sequence, req := call.GetSequence(), call.GetRequest()
+	switch {
+	case sequence == 0:
+		return &pb.Reply{}
+	case sequence <= s.acknowledged:
+		return refusal(pb.Code_CODE_RESULT_LOST, "write %d was applied, and its result acknowledged and forgotten", sequence)
+	case sequence < s.next():
+		return s.results[sequence-s.acknowledged-1].reply
+	case sequence > s.next():
+		return refusal(pb.Code_CODE_RETRY, "write %d came before write %d", sequence, s.next())
+	case t.overBudget(s, req):
+		return refusal(pb.Code_CODE_BUSY, "too many results await acknowledgement")
+	}
+	reply := &pb.Reply{}
+	if req != nil {
+		reply = apply(req)
+		if req.GetFence() != nil {
+			s.fence = req.GetFence()
+		}
+	}
+	t.keep(s, keepable(req, reply))
+	return reply
+}
+
+func (t *Table) keep(s *session, r result) {
+	s.results = append(s.results, r)
+	s.bytes += r.bytes
+	t.bytes += r.bytes
+}
+
+func (t *Table) acknowledge(s *session, upTo uint64) {
+	for ; s.acknowledged < upTo && len(s.results) > 0; s.acknowledged++ {
+		s.bytes -= s.results[0].bytes
+		t.bytes -= s.results[0].bytes
+		s.results[0] = result{}
+		s.results = s.results[1:]
+	}
+}

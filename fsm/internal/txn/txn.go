@@ -1,0 +1,102 @@
+// Package txn evaluates transactions against the keyspace.
+package txn
+
+import (
+	"github.com/muster/muster/fsm/internal/keyspace"
+	"github.com/muster/muster/internal/keyrange"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Read evaluates a valid transaction that has no writes.
+func Read(view *keyspace.View, scope keyrange.Scope, txn *pb.Txn) (*pb.TxnResult, *pb.Error) {
+	e := evaluation{view: view, scope: scope}
+	return e.evaluate(txn)
+}
+
+// Write evaluates a valid transaction. The caller commits it, or on an error
+// rolls it back.
+func Write(store *keyspace.Store, scope keyrange.Scope, txn *pb.Txn, checkLease func(id int64) *pb.Error) (*pb.TxnResult, *pb.Error) {
+	e := evaluation{view: &store.View, store: store, scope: scope, checkLease: checkLease}
+	return e.evaluate(txn)
+}
+
+type evaluation struct {
+	view       *keyspace.View
+	store      *keyspace.Store
+	scope      keyrange.Scope
+	checkLease func(id int64) *pb.Error
+
+	startRevision int64
+	// verdicts has one entry for each transaction on the path taken, in the
+	// order in which they run.
+	verdicts    []bool
+	resultBytes int
+}
+
+func (e *evaluation) evaluate(txn *pb.Txn) (*pb.TxnResult, *pb.Error) {
+	e.startRevision = e.view.Revision
+	e.decide(txn)
+	return e.run(txn)
+}
+
+func branch(txn *pb.Txn, succeeded bool) []*pb.Op {
+	if succeeded {
+		return txn.GetSuccess()
+	}
+	return txn.GetFailure()
+}
+
+// decide settles every compare on the path before any op runs.
+func (e *evaluation) decide(txn *pb.Txn) {
+	succeeded := true
+	for _, compare := range txn.GetCompares() {
+		succeeded = succeeded && e.holds(compare)
+	}
+	e.verdicts = append(e.verdicts, succeeded)
+	for _, op := range branch(txn, succeeded) {
+		if nested := op.GetTxn(); nested != nil {
+			e.decide(nested)
+		}
+	}
+}
+
+func (e *evaluation) run(txn *pb.Txn) (*pb.TxnResult, *pb.Error) {
+	succeeded := e.verdicts[0]
+	e.verdicts = e.verdicts[1:]
+	ops := branch(txn, succeeded)
+	results := make([]*pb.OpResult, len(ops))
+	for i, op := range ops {
+		results[i] = &pb.OpResult{}
+		if err := e.runOp(op, results[i]); err != nil {
+			return nil, err
+		}
+		results[i].Revision = e.view.Revision
+	}
+	return &pb.TxnResult{Succeeded: succeeded, Results: results}, nil
+}
+
+func (e *evaluation) runOp(op *pb.Op, result *pb.OpResult) (err *pb.Error) {
+	switch op := op.GetOp().(type) {
+	case *pb.Op_Range:
+		return e.readRange(op.Range, result)
+	case *pb.Op_QueueLength:
+		result.Count = int64(e.view.QueueLen(e.scope.Key(op.QueueLength.GetKey())))
+	case *pb.Op_Put:
+		return e.put(op.Put, result)
+	case *pb.Op_Delete:
+		return e.delete(op.Delete, result)
+	case *pb.Op_Add:
+		return e.add(op.Add, result)
+	case *pb.Op_Append:
+		return e.append(op.Append, result)
+	case *pb.Op_Push:
+		result.Count = int64(e.store.Push(e.scope.Key(op.Push.GetKey()), op.Push.GetItem()))
+	case *pb.Op_Pop:
+		item, length := e.store.Pop(e.scope.Key(op.Pop.GetKey()))
+		result.Item, result.Count = item, int64(length)
+		return e.charge(len(item))
+	case *pb.Op_Txn:
+		result.Txn, err = e.run(op.Txn)
+	}
+	return err
+}

@@ -1,0 +1,81 @@
+package fsm
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/muster/muster/fsm/internal/sessions"
+	"github.com/muster/muster/fsm/internal/txn"
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func (s *state) applyCall(call *pb.Call) *pb.Reply {
+	switch {
+	case call.GetKind() == pb.Call_KIND_OPEN_SESSION:
+		token := s.newToken()
+		s.sessions.Open(token.GetSerial(), s.now)
+		return &pb.Reply{Response: &pb.Response{Revision: s.keys.Revision, Session: token}}
+	case request.KindOf(call.GetRequest()) == request.Renewal && call.GetSequence() == 0:
+		return s.applyRequest(call.GetRequest())
+	case call.GetSession() == nil || (call.GetSequence() == 0 && call.GetRequest() != nil):
+		return &pb.Reply{Error: pb.Errorf(pb.Code_CODE_INVALID, "a write needs a session and a sequence number")}
+	case call.GetSession().GetIncarnation() != s.incarnation:
+		return sessions.Expired()
+	case call.GetKind() == pb.Call_KIND_CLOSE_SESSION:
+		s.sessions.Close(call.GetSession().GetSerial())
+		return &pb.Reply{}
+	default:
+		return s.sessions.Run(call, s.now, s.applyRequest)
+	}
+}
+
+func (s *state) applyRequest(req *pb.Request) *pb.Reply {
+	err := request.Validate(req)
+	if err == nil {
+		err = s.checkFence(req.GetFence())
+	}
+	response := &pb.Response{}
+	if err == nil {
+		err = s.write(req, response)
+	}
+	if err != nil {
+		return &pb.Reply{Error: err}
+	}
+	response.Revision = s.keys.Revision
+	return &pb.Reply{Response: response}
+}
+
+func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
+	switch body := req.GetBody().(type) {
+	case *pb.Request_Txn:
+		if response.Txn, err = txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), body.Txn, s.checkLease); err != nil {
+			s.keys.Rollback()
+		} else {
+			s.commit()
+		}
+	case *pb.Request_Compact:
+		err = s.keys.Compact(body.Compact.GetRevision())
+	case *pb.Request_LeaseGrant:
+		response.Lease, err = s.grantLease(body.LeaseGrant)
+	case *pb.Request_LeaseRenew:
+		response.Lease, err = s.renewLease(body.LeaseRenew.GetId())
+	case *pb.Request_LeaseRevoke:
+		if err = s.checkLease(body.LeaseRevoke.GetId()); err == nil {
+			s.endLease(body.LeaseRevoke.GetId(), false)
+		}
+	case *pb.Request_RendezvousCommand:
+		response.Rendezvous, err = s.rendezvous.Apply(string(req.GetPrefix()), body.RendezvousCommand)
+	default:
+		err = pb.Errorf(pb.Code_CODE_INVALID, "a read takes no sequence number")
+	}
+	return err
+}
+
+func (s *state) publish(member *pb.Member) {
+	others := slices.DeleteFunc(slices.Clone(s.members), func(m *pb.Member) bool { return m.GetId() == member.GetId() })
+	s.members = slices.SortedFunc(slices.Values(append(others, member)), func(a, b *pb.Member) int {
+		return cmp.Compare(a.GetId(), b.GetId())
+	})
+}
