@@ -43,3 +43,12 @@ type WatchStream = interface {
 	// watch has caught up. Any goroutine may call it.
 	RequestProgress()
 }
+
+// Envelope returns a request whose own fields may be changed. Its body is still
+// shared with req.
+func Envelope(req *pb.Request) *pb.Request {
+	return &pb.Request{
+		Prefix: req.GetPrefix(), Fence: req.GetFence(), Serializable: req.GetSerializable(),
+		Credential: req.GetCredential(), Body: req.GetBody(),
+	}
+}

@@ -35,3 +35,8 @@ func Result(reply *pb.Reply) (*pb.Response, error) {
 	}
 	return reply.GetResponse(), nil
 }
+
+// Failed is what Start returns for a write that it does not begin.
+func Failed(err error) (wait func() (*pb.Response, error)) {
+	return func() (*pb.Response, error) { return nil, err }
+}
