@@ -41,6 +41,7 @@ type Message struct {
 	//	*Message_Standing
 	//	*Message_ListWaits
 	//	*Message_WaitList
+	//	*Message_Term
 	Body          isMessage_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -196,6 +197,15 @@ func (x *Message) GetWaitList() *v1.WaitList {
 	return nil
 }
 
+func (x *Message) GetTerm() uint64 {
+	if x != nil {
+		if x, ok := x.Body.(*Message_Term); ok {
+			return x.Term
+		}
+	}
+	return 0
+}
+
 type isMessage_Body interface {
 	isMessage_Body()
 }
@@ -225,7 +235,7 @@ type Message_Committed struct {
 }
 
 type Message_Forward struct {
-	// An encoded log Batch for the leader, answered when it has committed.
+	// An encoded log Batch for the leader, answered only if it is refused.
 	Forward []byte `protobuf:"bytes,9,opt,name=forward,proto3,oneof"`
 }
 
@@ -243,6 +253,11 @@ type Message_ListWaits struct {
 
 type Message_WaitList struct {
 	WaitList *v1.WaitList `protobuf:"bytes,13,opt,name=wait_list,json=waitList,proto3,oneof"`
+}
+
+type Message_Term struct {
+	// Asked with zero, and answered with the member's current term.
+	Term uint64 `protobuf:"varint,14,opt,name=term,proto3,oneof"`
 }
 
 func (*Message_Append) isMessage_Body() {}
@@ -266,6 +281,8 @@ func (*Message_Standing) isMessage_Body() {}
 func (*Message_ListWaits) isMessage_Body() {}
 
 func (*Message_WaitList) isMessage_Body() {}
+
+func (*Message_Term) isMessage_Body() {}
 
 type Append struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -793,7 +810,9 @@ type Standing struct {
 	// It has lost touch with the leader, or never had one.
 	Leaderless bool `protobuf:"varint,4,opt,name=leaderless,proto3" json:"leaderless,omitempty"`
 	// It is able to begin a campaign at once.
-	CanCampaign   bool `protobuf:"varint,5,opt,name=can_campaign,json=canCampaign,proto3" json:"can_campaign,omitempty"`
+	CanCampaign bool `protobuf:"varint,5,opt,name=can_campaign,json=canCampaign,proto3" json:"can_campaign,omitempty"`
+	// It is the leader, and its disk keeps up.
+	Leading       bool `protobuf:"varint,6,opt,name=leading,proto3" json:"leading,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -863,6 +882,13 @@ func (x *Standing) GetCanCampaign() bool {
 	return false
 }
 
+func (x *Standing) GetLeading() bool {
+	if x != nil {
+		return x.Leading
+	}
+	return false
+}
+
 type ListWaits struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -919,7 +945,7 @@ var File_muster_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x12muster/v1/kv.proto\"\x99\x05\n" +
+	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x12muster/v1/kv.proto\"\xaf\x05\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x120\n" +
@@ -938,7 +964,8 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\bstanding\x18\v \x01(\v2\x18.muster.peer.v1.StandingH\x00R\bstanding\x12:\n" +
 	"\n" +
 	"list_waits\x18\f \x01(\v2\x19.muster.peer.v1.ListWaitsH\x00R\tlistWaits\x122\n" +
-	"\twait_list\x18\r \x01(\v2\x13.muster.v1.WaitListH\x00R\bwaitListB\x06\n" +
+	"\twait_list\x18\r \x01(\v2\x13.muster.v1.WaitListH\x00R\bwaitList\x12\x14\n" +
+	"\x04term\x18\x0e \x01(\x04H\x00R\x04termB\x06\n" +
 	"\x04body\"\xbf\x01\n" +
 	"\x06Append\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12%\n" +
@@ -979,7 +1006,7 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"5\n" +
 	"\tReadIndex\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\x9d\x01\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\xb7\x01\n" +
 	"\bStanding\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
@@ -988,7 +1015,8 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
 	"leaderless\x18\x04 \x01(\bR\n" +
 	"leaderless\x12!\n" +
-	"\fcan_campaign\x18\x05 \x01(\bR\vcanCampaign\"9\n" +
+	"\fcan_campaign\x18\x05 \x01(\bR\vcanCampaign\x12\x18\n" +
+	"\aleading\x18\x06 \x01(\bR\aleading\"9\n" +
 	"\tListWaits\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x14\n" +
 	"\x05limit\x18\x02 \x01(\rR\x05limitB4Z2github.com/muster/muster/internal/pb/peerpbb\x06proto3"
@@ -1056,6 +1084,7 @@ func file_muster_peer_v1_peer_proto_init() {
 		(*Message_Standing)(nil),
 		(*Message_ListWaits)(nil),
 		(*Message_WaitList)(nil),
+		(*Message_Term)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -330,6 +330,18 @@ func (m *Message_WaitList) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	}
 	return len(dAtA) - i, nil
 }
+func (m *Message_Term) MarshalToVT(dAtA []byte) (int, error) {
+	size := m.SizeVT()
+	return m.MarshalToSizedBufferVT(dAtA[:size])
+}
+
+func (m *Message_Term) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
+	i := len(dAtA)
+	i = protohelpers.EncodeVarint(dAtA, i, uint64(m.Term))
+	i--
+	dAtA[i] = 0x70
+	return len(dAtA) - i, nil
+}
 func (m *Append) MarshalVT() (dAtA []byte, err error) {
 	if m == nil {
 		return nil, nil
@@ -795,6 +807,16 @@ func (m *Standing) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.Leading {
+		i--
+		if m.Leading {
+			dAtA[i] = 1
+		} else {
+			dAtA[i] = 0
+		}
+		i--
+		dAtA[i] = 0x30
+	}
 	if m.CanCampaign {
 		i--
 		if m.CanCampaign {
@@ -1054,6 +1076,15 @@ func (m *Message_WaitList) SizeVT() (n int) {
 	}
 	return n
 }
+func (m *Message_Term) SizeVT() (n int) {
+	if m == nil {
+		return 0
+	}
+	var l int
+	_ = l
+	n += 1 + protohelpers.SizeOfVarint(uint64(m.Term))
+	return n
+}
 func (m *Append) SizeVT() (n int) {
 	if m == nil {
 		return 0
@@ -1242,6 +1273,9 @@ func (m *Standing) SizeVT() (n int) {
 		n += 2
 	}
 	if m.CanCampaign {
+		n += 2
+	}
+	if m.Leading {
 		n += 2
 	}
 	n += len(m.unknownFields)
@@ -1804,6 +1838,26 @@ func (m *Message) UnmarshalVT(dAtA []byte) error {
 				m.Body = &Message_WaitList{WaitList: v}
 			}
 			iNdEx = postIndex
+		case 14:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field Term", wireType)
+			}
+			var v uint64
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= uint64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.Body = &Message_Term{Term: v}
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])
@@ -2941,6 +2995,26 @@ func (m *Standing) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.CanCampaign = bool(v != 0)
+		case 6:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field Leading", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.Leading = bool(v != 0)
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])

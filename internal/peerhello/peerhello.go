@@ -1,0 +1,47 @@
+// Package peerhello is the greeting that opens every connection between members.
+// Its size is fixed, so nothing that a stranger sends is ever taken for a length.
+package peerhello
+
+import (
+	"encoding/binary"
+	"errors"
+	"io"
+)
+
+// Size is the length of an encoded Hello.
+const Size = 36
+
+// Protocol is the version of what follows the greeting.
+const Protocol = 1
+
+var magic = [8]byte([]byte("MUSTPEER"))
+
+// Hello says who is calling whom.
+type Hello struct {
+	Protocol uint16
+	// Lane tells a caller's connections apart.
+	Lane              uint16
+	Cluster, From, To uint64
+}
+
+type encoded struct {
+	Magic [8]byte
+	Hello
+}
+
+// Write sends the greeting.
+func (h Hello) Write(w io.Writer) error {
+	return binary.Write(w, binary.BigEndian, encoded{magic, h})
+}
+
+// Read consumes exactly Size bytes.
+func Read(r io.Reader) (Hello, error) {
+	var e encoded
+	if err := binary.Read(r, binary.BigEndian, &e); err != nil {
+		return Hello{}, err
+	}
+	if e.Magic != magic {
+		return Hello{}, errors.New("the caller is no muster member")
+	}
+	return e.Hello, nil
+}

@@ -1,0 +1,113 @@
+package transport
+
+import (
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/hashicorp/raft"
+
+	"github.com/muster/muster/internal/pb/peerpb"
+)
+
+func header(from Member) raft.RPCHeader {
+	server := from.Server()
+	return raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax, ID: []byte(server.ID), Addr: []byte(server.Address)}
+}
+
+// deliver hands an RPC to raft's main loop and waits for its answer.
+func (t *Transport) deliver(command any, data io.Reader) (*peerpb.RaftReply, error) {
+	responses := make(chan raft.RPCResponse, 1)
+	select {
+	case t.rpcs <- raft.RPC{Command: command, Reader: data, RespChan: responses}:
+	case <-t.ctx.Done():
+		return nil, raft.ErrTransportShutdown
+	}
+	select {
+	case response := <-responses:
+		return raftReply(response.Response), response.Error
+	case <-t.ctx.Done():
+		return nil, raft.ErrTransportShutdown
+	}
+}
+
+func raftReply(response any) *peerpb.RaftReply {
+	switch r := response.(type) {
+	case *raft.AppendEntriesResponse:
+		return &peerpb.RaftReply{Term: r.Term, Success: r.Success, LastIndex: r.LastLog, NoRetryBackoff: r.NoRetryBackoff}
+	case *raft.RequestVoteResponse:
+		return &peerpb.RaftReply{Term: r.Term, Success: r.Granted}
+	case *raft.RequestPreVoteResponse:
+		return &peerpb.RaftReply{Term: r.Term, Success: r.Granted}
+	case *raft.InstallSnapshotResponse:
+		return &peerpb.RaftReply{Term: r.Term, Success: r.Success}
+	default:
+		return &peerpb.RaftReply{}
+	}
+}
+
+func (in *inbound) answerRaft(request *peerpb.Message) (*peerpb.RaftReply, error) {
+	switch body := request.GetBody().(type) {
+	case *peerpb.Message_Append:
+		if isHeartbeat(body.Append) {
+			return in.heartbeat(in.from, body.Append.GetTerm())
+		}
+		return in.append(in.from, body.Append)
+	case *peerpb.Message_Vote:
+		return in.answerVote(body.Vote)
+	case *peerpb.Message_TimeoutNow:
+		return &peerpb.RaftReply{}, in.Campaign()
+	case *peerpb.Message_InstallSnapshot:
+		return in.install(body.InstallSnapshot)
+	default:
+		return nil, fmt.Errorf("%s does not know this request", in.config.Self.Name)
+	}
+}
+
+func (in *inbound) answerVote(v *peerpb.Vote) (*peerpb.RaftReply, error) {
+	if v.GetPreVote() {
+		return in.deliver(&raft.RequestPreVoteRequest{
+			RPCHeader: header(in.from), Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
+		}, nil)
+	}
+	if v.GetTerm() > in.raft.CurrentTerm() {
+		in.follower.hear(in.from.ID) // give the candidate time to win
+	}
+	return in.deliver(&raft.RequestVoteRequest{
+		RPCHeader: header(in.from), Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
+		LeadershipTransfer: v.GetLeadershipTransfer(),
+	}, nil)
+}
+
+func (in *inbound) install(s *peerpb.InstallSnapshot) (*peerpb.RaftReply, error) {
+	return in.deliver(&raft.InstallSnapshotRequest{
+		RPCHeader: header(in.from), SnapshotVersion: raft.SnapshotVersion(s.GetVersion()), Term: s.GetTerm(),
+		LastLogIndex: s.GetLastIndex(), LastLogTerm: s.GetLastTerm(), Size: s.GetSize(),
+		Configuration: s.GetConfiguration(), ConfigurationIndex: s.GetConfigurationIndex(),
+	}, io.LimitReader(snapshotReader{in.conn}, s.GetSize()))
+}
+
+// snapshotReader is read by raft's main loop, which can neither vote nor
+// campaign meanwhile, so it gives up soon on a sender that has gone silent.
+type snapshotReader struct{ conn *framedConn }
+
+func (r snapshotReader) Read(p []byte) (int, error) {
+	const silence = 5 * time.Second
+	if err := r.conn.SetReadDeadline(time.Now().Add(silence)); err != nil {
+		return 0, err
+	}
+	n, err := r.conn.in.Read(p)
+	if err != nil {
+		_ = r.conn.Close() // the stream is out of step
+		return n, err
+	}
+	return n, r.conn.SetReadDeadline(time.Time{})
+}
+
+// Campaign makes this member stand for election at once, without a pre-vote.
+// Raft checks nothing, so the caller must know that the leader is gone.
+func (t *Transport) Campaign() error {
+	t.follower.hear(t.config.Self.ID)
+	_, err := t.deliver(&raft.TimeoutNowRequest{RPCHeader: header(t.config.Self)}, nil)
+	return err
+}

@@ -1,0 +1,84 @@
+package transport
+
+import (
+	"bufio"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"github.com/muster/muster/internal/pb/peerpb"
+)
+
+const (
+	lengthBytes = 4
+	// maxFrameBytes leaves room for the largest log entry.
+	maxFrameBytes = 40 << 20
+	bufferBytes   = 64 << 10
+)
+
+// framedConn carries messages, each after its big-endian length. One goroutine
+// reads; any may write.
+type framedConn struct {
+	net.Conn
+	in *bufio.Reader
+
+	writeMu sync.Mutex
+	scratch [4096]byte
+}
+
+func newFramedConn(conn net.Conn) *framedConn {
+	return &framedConn{Conn: conn, in: bufio.NewReaderSize(conn, bufferBytes)}
+}
+
+func (c *framedConn) send(message *peerpb.Message) error {
+	size := message.SizeVT()
+	c.writeMu.Lock()
+	defer c.writeMu.Unlock()
+	frame := c.scratch[:]
+	if lengthBytes+size > len(frame) {
+		frame = make([]byte, lengthBytes+size)
+	}
+	frame = frame[:lengthBytes+size]
+	binary.BigEndian.PutUint32(frame, uint32(size))
+	if _, err := message.MarshalToSizedBufferVT(frame); err != nil {
+		return err
+	}
+	_, err := c.Write(frame)
+	return err
+}
+
+// Write gives up on a peer that takes nothing for bulkTimeout.
+func (c *framedConn) Write(data []byte) (int, error) {
+	if err := c.SetWriteDeadline(time.Now().Add(bulkTimeout)); err != nil {
+		return 0, err
+	}
+	return c.Conn.Write(data)
+}
+
+func (c *framedConn) receive() (*peerpb.Message, error) {
+	length, err := c.in.Peek(lengthBytes)
+	if err != nil {
+		return nil, err
+	}
+	size := lengthBytes + int(binary.BigEndian.Uint32(length))
+	if size > maxFrameBytes {
+		return nil, fmt.Errorf("a frame claims %d bytes, over the limit of %d", size, maxFrameBytes)
+	}
+	var frame []byte
+	if size <= bufferBytes {
+		if frame, err = c.in.Peek(size); err == nil {
+			_, err = c.in.Discard(size) // frame stays valid until the next read
+		}
+	} else {
+		frame = make([]byte, size)
+		_, err = io.ReadFull(c.in, frame)
+	}
+	if err != nil {
+		return nil, err
+	}
+	message := &peerpb.Message{}
+	return message, message.UnmarshalVT(frame[lengthBytes:])
+}

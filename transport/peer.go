@@ -1,0 +1,118 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+
+	"github.com/muster/muster/internal/pb/peerpb"
+	"github.com/muster/muster/internal/peerhello"
+	"github.com/muster/muster/internal/wake"
+)
+
+// peer is another member, as this one calls it.
+type peer struct {
+	Member
+	transport *Transport
+
+	mu    sync.Mutex
+	lanes [laneCount]*outbound
+	// addr indexes Addrs, and moves on when the peer cannot be reached.
+	addr int
+	// heard says that a control call has ended, and absence how.
+	heard   bool
+	absence error
+
+	committed atomic.Pointer[peerpb.Committed]
+	announce  wake.Signal
+}
+
+func (p *peer) greeting(l lane) (addr string, hello peerhello.Hello) {
+	config := p.transport.config
+	return p.Addrs[p.addr%len(p.Addrs)],
+		peerhello.Hello{Protocol: peerhello.Protocol, Lane: uint16(l), Cluster: config.Cluster, From: config.Self.ID, To: p.ID}
+}
+
+// connect returns the lane's connection, dialling if there is none. Callers
+// share one dial, which outlasts their contexts.
+func (p *peer) connect(ctx context.Context, l lane) (*outbound, error) {
+	t := p.transport
+	p.mu.Lock()
+	// Close takes p.mu after ending t.ctx, so no goroutine starts while it waits.
+	if err := t.ctx.Err(); err != nil {
+		p.mu.Unlock()
+		return nil, err
+	}
+	o := p.lanes[l]
+	if o == nil || o.ctx.Err() != nil {
+		o = newOutbound(t.ctx)
+		p.lanes[l] = o
+		addr, hello := p.greeting(l)
+		t.goroutines.Go(func() { o.run(addr, hello) })
+	}
+	p.mu.Unlock()
+	return o, o.awaitReady(ctx)
+}
+
+func (p *peer) call(ctx context.Context, l lane, request *peerpb.Message) (*peerpb.Message, error) {
+	o, err := p.connect(ctx, l)
+	if err != nil {
+		return nil, err
+	}
+	return o.start(request)(ctx)
+}
+
+// control makes a call on the control lane, and learns from it whether the peer is there.
+func (p *peer) control(ctx context.Context, request *peerpb.Message) (*peerpb.Message, error) {
+	bounded, cancel := context.WithTimeoutCause(ctx, controlTimeout, errSilent)
+	defer cancel()
+	reply, err := p.call(bounded, laneControl, request)
+	if _, refused := errors.AsType[refusal](err); err == nil || refused {
+		p.setAbsence(nil)
+	} else if ctx.Err() == nil && p.transport.ctx.Err() == nil {
+		p.setAbsence(err)
+		p.hangUp(err)
+	}
+	return reply, err
+}
+
+func (p *peer) setAbsence(absence error) {
+	p.mu.Lock()
+	changed := !p.heard || (absence == nil) != (p.absence == nil)
+	p.heard, p.absence = true, absence
+	if absence != nil {
+		p.addr++
+	}
+	p.mu.Unlock()
+	switch logger := p.transport.config.Logger; {
+	case changed && absence == nil:
+		logger.Info("member is reachable", "member", p.Name)
+	case changed:
+		logger.Warn("member is unreachable", "member", p.Name, "addresses", p.Addrs, "cause", absence)
+	}
+}
+
+// hangUp ends the connections that carry data, which have no timeout as short
+// as the control lane's.
+func (p *peer) hangUp(cause error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for _, o := range p.lanes[laneLog:] {
+		if o != nil {
+			o.fail(cause)
+		}
+	}
+}
+
+func (p *peer) sendNotices() {
+	ctx := p.transport.ctx
+	for p.announce.Wait(ctx) {
+		// A notice that is lost only delays the follower until the next append.
+		if o, err := p.connect(ctx, laneControl); err == nil {
+			o.send(&peerpb.Message{Body: &peerpb.Message_Committed{Committed: p.committed.Load()}})
+		} else {
+			wake.After(ctx, redialPause)
+		}
+	}
+}

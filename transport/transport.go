@@ -1,0 +1,156 @@
+// Package transport connects the members of a cluster: it carries raft's RPCs,
+// forwarded writes, read confirmations and commit notices. It exists for the
+// server package; programs use the client package.
+//
+// Each member dials each other on several lanes, one connection for each, so
+// that a large entry never delays a heartbeat.
+package transport
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+
+	"github.com/muster/muster/internal/pb/peerpb"
+	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+type lane uint16
+
+const (
+	// laneControl carries all that is small and urgent.
+	laneControl lane = iota
+	laneLog
+	laneForward
+	// laneSnapshot is dialled anew for each snapshot.
+	laneSnapshot
+	laneCount
+)
+
+const (
+	// controlTimeout bounds a dial and a call on the control lane. A peer that
+	// misses it is taken for gone, and all its lanes are dialled again.
+	controlTimeout = time.Second
+	// bulkTimeout bounds the writing of one frame, and an append.
+	bulkTimeout = 30 * time.Second
+	// redialPause is how often raft's calls try a peer that is away.
+	redialPause = 50 * time.Millisecond
+)
+
+// Member is one member of the cluster.
+type Member struct {
+	ID   uint64
+	Name string
+	// Addrs are host:port, tried in turn.
+	Addrs []string
+}
+
+// Server is the member as raft's configuration holds it.
+func (m Member) Server() raft.Server {
+	return raft.Server{ID: raft.ServerID(strconv.FormatUint(m.ID, 16)), Address: raft.ServerAddress(m.Addrs[0])}
+}
+
+// MemberID undoes Member.Server. It is zero for raft's "nobody".
+func MemberID(id raft.ServerID) uint64 {
+	parsed, _ := strconv.ParseUint(string(id), 16, 64)
+	return parsed
+}
+
+// Config describes one member's place in the cluster.
+type Config struct {
+	Cluster   uint64
+	Self      Member
+	Peers     []Member
+	Listeners []net.Listener
+	// Stalled reports that this member's disk is stuck. A leader then sends
+	// nothing, so that the others replace it.
+	Stalled func() bool
+	Logger  hclog.Logger
+}
+
+// Handler answers what peers ask beyond raft's own RPCs.
+type Handler interface {
+	// Forward takes an encoded batch for the log, without blocking. It calls
+	// refuse if the batch may not have committed.
+	Forward(batch []byte, refuse func(error))
+	// ReadIndex confirms an index for a peer that was in the given term.
+	ReadIndex(ctx context.Context, from, term uint64) (uint64, error)
+	Standing() *peerpb.Standing
+	ListWaits(prefix []byte, limit uint32) *pb.WaitList
+}
+
+// Transport is a raft.Transport with pre-vote.
+type Transport struct {
+	config Config
+	peers  map[uint64]*peer
+	rpcs   chan raft.RPC
+
+	// serving is closed once raft and handler are set.
+	serving chan struct{}
+	raft    *raft.Raft
+	handler Handler
+
+	follower follower
+
+	inboundMu sync.Mutex
+	inbound   map[inboundKey]*framedConn
+
+	ctx        context.Context
+	stop       context.CancelFunc
+	goroutines sync.WaitGroup
+}
+
+// New returns a transport that accepts nothing until Serve.
+func New(config Config) *Transport {
+	t := &Transport{
+		config: config, peers: map[uint64]*peer{}, rpcs: make(chan raft.RPC),
+		serving: make(chan struct{}), inbound: map[inboundKey]*framedConn{},
+	}
+	t.follower.nudge, t.follower.hangups = wake.NewSignal(), wake.NewSignal()
+	t.ctx, t.stop = context.WithCancel(context.Background())
+	for _, member := range config.Peers {
+		t.peers[member.ID] = &peer{Member: member, transport: t, announce: wake.NewSignal()}
+	}
+	return t
+}
+
+// Serve starts answering peers.
+func (t *Transport) Serve(r *raft.Raft, handler Handler) {
+	t.raft, t.handler = r, handler
+	close(t.serving)
+	for _, listener := range t.config.Listeners {
+		t.goroutines.Go(func() { t.accept(listener) })
+	}
+	for _, p := range t.peers {
+		t.goroutines.Go(p.sendNotices)
+	}
+	t.goroutines.Go(t.nudgeRaft)
+}
+
+// Close ends every call and connection. Call it before raft's Shutdown, which
+// waits for calls to peers that are away.
+func (t *Transport) Close() error {
+	t.stop()
+	for _, listener := range t.config.Listeners {
+		_ = listener.Close() // raft closes its transport a second time
+	}
+	for _, p := range t.peers {
+		p.hangUp(raft.ErrTransportShutdown)
+	}
+	t.goroutines.Wait()
+	return nil
+}
+
+func (t *Transport) peer(id uint64) (*peer, error) {
+	if p, ok := t.peers[id]; ok {
+		return p, nil
+	}
+	return nil, fmt.Errorf("%x is no member of this cluster", id)
+}
