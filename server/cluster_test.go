@@ -1,0 +1,154 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const (
+	testPatience = time.Minute
+	testPoll     = 5 * time.Millisecond
+)
+
+// testCluster runs members in this process, on real disks and sockets.
+type testCluster struct {
+	t       *testing.T
+	ctx     context.Context
+	configs []Config
+	// sockets stay open for the whole test, so that a restart finds its port free.
+	sockets []*net.TCPListener
+	members []*Server
+}
+
+func startCluster(t *testing.T, size int, adjust ...func(*Config)) *testCluster {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), testPatience)
+	t.Cleanup(cancel)
+	c := &testCluster{t: t, ctx: ctx, members: make([]*Server, size)}
+	var peers []Peer
+	for i := range size {
+		socket, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = socket.Close() })
+		c.sockets = append(c.sockets, socket)
+		peers = append(peers, Peer{Name: fmt.Sprint("m", i), URLs: []string{"http://" + socket.Addr().String()}})
+	}
+	for _, peer := range peers {
+		config := Config{
+			Name: peer.Name, DataDir: t.TempDir(), InitialCluster: peers, ClientURLs: []string{"http://" + peer.Name + ":2379"},
+			Logger: hclog.New(&hclog.LoggerOptions{Name: peer.Name, Output: t.Output()}),
+		}
+		for _, change := range adjust {
+			change(&config)
+		}
+		c.configs = append(c.configs, config)
+	}
+	for i := range size {
+		t.Cleanup(func() { c.stop(i) })
+		c.start(i)
+	}
+	return c
+}
+
+func (c *testCluster) start(i int) *Server {
+	file, err := c.sockets[i].File()
+	require.NoError(c.t, err)
+	defer file.Close()
+	listener, err := net.FileListener(file)
+	require.NoError(c.t, err)
+	config := c.configs[i]
+	config.PeerListeners = []net.Listener{listener}
+	c.members[i], err = Start(config)
+	require.NoError(c.t, err)
+	return c.members[i]
+}
+
+func (c *testCluster) stop(i int) {
+	if c.members[i] != nil {
+		require.NoError(c.t, c.members[i].Close())
+		c.members[i] = nil
+	}
+}
+
+func (c *testCluster) leader() int {
+	c.t.Helper()
+	leader := -1
+	require.Eventually(c.t, func() bool {
+		for i, member := range c.members {
+			if member != nil && member.epoch.Load().office != nil {
+				leader = i
+			}
+		}
+		return leader >= 0
+	}, testPatience, testPoll)
+	return leader
+}
+
+func (c *testCluster) follower() int { return (c.leader() + 1) % len(c.members) }
+
+func (c *testCluster) do(i int, req *pb.Request) *pb.Response {
+	c.t.Helper()
+	response, err := c.members[i].Do(c.ctx, req)
+	require.NoError(c.t, err)
+	return response
+}
+
+func (c *testCluster) value(i int, key string) string {
+	c.t.Helper()
+	for _, kv := range c.do(i, get(key)).GetTxn().GetResults()[0].GetKvs() {
+		return string(kv.GetValue())
+	}
+	return "<missing>"
+}
+
+func (c *testCluster) requireSameState() {
+	c.t.Helper()
+	require.Eventually(c.t, func() bool {
+		states := map[[2]uint64]bool{}
+		for _, member := range c.members {
+			status, err := member.machine.HashedStatus()
+			states[[2]uint64{status.GetAppliedIndex(), status.GetStateHash()}] = err == nil
+		}
+		return len(states) == 1
+	}, testPatience, testPoll)
+}
+
+func (c *testCluster) entries(i int) []raft.Log {
+	entries := make([]raft.Log, c.members[i].raft.LastIndex())
+	for n := range entries {
+		require.NoError(c.t, c.members[i].disk.Log.GetLog(uint64(n+1), &entries[n]))
+	}
+	return entries
+}
+
+func txnOf(op *pb.Op) *pb.Request {
+	return &pb.Request{Body: &pb.Request_Txn{Txn: &pb.Txn{Success: []*pb.Op{op}}}}
+}
+
+func get(key string) *pb.Request {
+	return txnOf(&pb.Op{Op: &pb.Op_Range{Range: &pb.RangeOp{Key: []byte(key)}}})
+}
+
+func put(key string, value []byte) *pb.Request {
+	return txnOf(&pb.Op{Op: &pb.Op_Put{Put: &pb.PutOp{Key: []byte(key), Value: value}}})
+}
+
+func del(key string) *pb.Request {
+	return txnOf(&pb.Op{Op: &pb.Op_Delete{Delete: &pb.DeleteOp{Key: []byte(key)}}})
+}
+
+func add(key string) *pb.Request {
+	return txnOf(&pb.Op{Op: &pb.Op_Add{Add: &pb.AddOp{Key: []byte(key), Delta: 1}}})
+}

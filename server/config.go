@@ -1,0 +1,125 @@
+package server
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"slices"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/muster/muster/server/internal/disk"
+	"github.com/muster/muster/transport"
+)
+
+// The defaults of a Config.
+const (
+	DefaultHistoryBytes  = 64 << 20
+	DefaultSnapshotCount = 100_000
+)
+
+// Config describes one member.
+type Config struct {
+	Name    string
+	DataDir string
+
+	// InitialCluster lists every member, this one included. With ClusterToken it
+	// fixes the cluster's identity, so all members must be given the same. Once
+	// the data directory exists, that has the say.
+	InitialCluster []Peer
+	ClusterToken   string
+	// ClientURLs are where clients are told to find this member.
+	ClientURLs []string
+	// PeerListeners pass to the server, even if Start fails. A lone member needs none.
+	PeerListeners []net.Listener
+
+	// LogStore is "wal" or "bolt". Empty means what the directory has, or "wal".
+	LogStore string
+	// HistoryBytes bounds the past revisions that are kept. The leader's value counts.
+	HistoryBytes int64
+	// SnapshotCount is the most log entries between two snapshots.
+	SnapshotCount uint64
+
+	Logger  hclog.Logger
+	Metrics prometheus.Registerer
+}
+
+// Peer is a member as the others reach it.
+type Peer struct {
+	Name string
+	// URLs have the form http://host:port.
+	URLs []string
+}
+
+func (c Config) withDefaults() Config {
+	c.HistoryBytes = cmp.Or(c.HistoryBytes, DefaultHistoryBytes)
+	c.SnapshotCount = cmp.Or(c.SnapshotCount, DefaultSnapshotCount)
+	c.Logger = cmp.Or(c.Logger, hclog.NewNullLogger())
+	return c
+}
+
+// identity derives the ids, so that members agree on them without talking.
+func (c Config) identity() (disk.Identity, error) {
+	var identity disk.Identity
+	if c.HistoryBytes < 0 {
+		return identity, errors.New("the history limit cannot be negative")
+	}
+	owners := map[string]string{}
+	claim := func(what, name string) error {
+		if owner, taken := owners[what]; taken {
+			return fmt.Errorf("the initial cluster gives %s to both %q and %q", what, owner, name)
+		}
+		owners[what] = name
+		return nil
+	}
+	var ids []string
+	for _, peer := range c.InitialCluster {
+		urls := slices.Sorted(slices.Values(peer.URLs))
+		member := disk.Member{ID: digest(c.ClusterToken, urls), Name: peer.Name, PeerURLs: urls}
+		reached, err := transportMember(member)
+		err = cmp.Or(err, claim("the name "+peer.Name, peer.Name))
+		for _, addr := range reached.Addrs {
+			err = cmp.Or(err, claim("the address "+addr, peer.Name))
+		}
+		if err != nil {
+			return identity, err
+		}
+		if peer.Name == c.Name {
+			identity.MemberID = member.ID
+		}
+		identity.Members = append(identity.Members, member)
+		ids = append(ids, fmt.Sprint(member.ID))
+	}
+	if identity.MemberID == 0 {
+		return identity, fmt.Errorf("the initial cluster has no member named %q; --name must be one of the names in --initial-cluster", c.Name)
+	}
+	// Members must begin with the same log, whatever order they were listed in.
+	slices.SortFunc(identity.Members, func(a, b disk.Member) int { return cmp.Compare(a.Name, b.Name) })
+	identity.ClusterID = digest(c.ClusterToken, slices.Sorted(slices.Values(ids)))
+	return identity, nil
+}
+
+func digest(token string, parts []string) uint64 {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q%q", token, parts))
+	return max(binary.BigEndian.Uint64(sum[:]), 1)
+}
+
+func transportMember(member disk.Member) (transport.Member, error) {
+	reached := transport.Member{ID: member.ID, Name: member.Name}
+	for _, raw := range member.PeerURLs {
+		parsed, err := url.Parse(raw)
+		if err != nil || parsed.Scheme != "http" || parsed.Port() == "" {
+			return reached, fmt.Errorf("the peer URL %q of member %q is not of the form http://host:port", raw, member.Name)
+		}
+		reached.Addrs = append(reached.Addrs, parsed.Host)
+	}
+	if len(reached.Addrs) == 0 {
+		return reached, fmt.Errorf("member %q has no peer URL", member.Name)
+	}
+	return reached, nil
+}

@@ -1,0 +1,69 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/wake"
+)
+
+const (
+	// forwardTimeout is how long a batch may stay neither applied nor refused.
+	forwardTimeout = 5 * time.Second
+	// retryPause follows a failure to reach the leader, unless the leader changes.
+	retryPause = 20 * time.Millisecond
+)
+
+func (s *Server) sendProposals() {
+	defer s.proposals.close()
+	for s.proposals.changed.Wait(s.ctx) {
+		if e := s.awaitLeader(); e != nil {
+			s.sendBatch(e)
+		}
+	}
+}
+
+func (s *Server) sendBatch(e *epoch) {
+	ctx, land := context.WithTimeout(e.ctx, forwardTimeout)
+	batch := s.proposals.take(land)
+	if batch == nil {
+		land()
+		return
+	}
+	await, err := s.submit(e, batch)
+	id := batch.GetId()
+	s.goroutines.Go(func() {
+		if err == nil {
+			err = cmp.Or(await(ctx), errNotLeader)
+		}
+		// The batch keeps its place for a moment, or retries would spin.
+		wake.After(ctx, retryPause)
+		s.metrics.proposalsFailed.Add(float64(s.proposals.fail(id, "the leader did not confirm the write: "+err.Error())))
+	})
+}
+
+// submit is the one path to the leader. await returns only with an error.
+func (s *Server) submit(e *epoch, batch *logpb.Batch) (await func(context.Context) error, err error) {
+	encoded, err := batch.MarshalVT()
+	if err != nil {
+		return nil, err
+	}
+	if e.office == nil {
+		return s.transport.Forward(e.ctx, e.leader, encoded)
+	}
+	refused := make(chan error, 1)
+	e.office.submit(encoded, func(err error) { refused <- err })
+	return func(ctx context.Context) error {
+		select {
+		case err := <-refused:
+			return err
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}, nil
+}
+
+var errNotLeader = errors.New("the member is not the leader")

@@ -1,0 +1,72 @@
+package server
+
+import (
+	"fmt"
+	"strings"
+	"time"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// patience is how long a member goes without a leader, or without progress,
+// before it sends its clients elsewhere. An ordinary election is well inside it.
+const patience = time.Second
+
+// Health is cheap enough to ask for every ping.
+func (s *Server) Health() *pb.Health {
+	cluster, member, term := s.Identity()
+	return &pb.Health{ClusterId: cluster, MemberId: member, Term: term, Trouble: s.trouble()}
+}
+
+// Identity names the cluster, this member and its term.
+func (s *Server) Identity() (cluster, member, term uint64) {
+	return s.disk.Identity.ClusterID, s.self.ID, s.raft.CurrentTerm()
+}
+
+// Leaving is closed once clients should move to another member.
+func (s *Server) Leaving() <-chan struct{} { return s.leaving.Done() }
+
+func (s *Server) trouble() string {
+	if cause := s.failure.Load(); cause != nil {
+		return fmt.Sprintf("member %s has failed: %v", s.self.Name, *cause)
+	}
+	if s.leaving.Err() != nil {
+		return fmt.Sprintf("member %s is shutting down", s.self.Name)
+	}
+	return s.quorumTrouble()
+}
+
+func (s *Server) quorumTrouble() string {
+	overdue := func(since time.Time) bool { return !since.IsZero() && time.Since(since) > patience }
+	e := s.epoch.Load()
+	writes, writesSince := s.proposals.backlog()
+	switch {
+	case e.leader == 0 && (e.term == 0 || overdue(e.began)):
+		return s.explain("has no leader")
+	case s.diskStalled():
+		return fmt.Sprintf("member %s has waited %v for its disk", s.self.Name, s.disk.AppendingFor().Round(time.Second))
+	case writes > 0 && overdue(writesSince), overdue(s.reads.waitingSince()):
+		return s.explain("gets no answers through the leader")
+	case overdue(s.applied.behindSince(s.transport.AnnouncedCommit())):
+		return fmt.Sprintf("member %s has fallen behind the leader", s.self.Name)
+	}
+	return ""
+}
+
+// explain names the members that are missing, if any are.
+func (s *Server) explain(symptom string) string {
+	var missing []string
+	for _, peer := range s.peers {
+		if s.transport.Absence(peer.ID) != nil {
+			missing = append(missing, fmt.Sprintf("%s (%s)", peer.Name, peer.Addrs[0]))
+		}
+	}
+	text := fmt.Sprintf("member %s %s", s.self.Name, symptom)
+	if len(missing) > 0 {
+		text += " and cannot reach " + strings.Join(missing, ", ")
+	}
+	if members := len(s.peers) + 1; members-len(missing) < s.quorum() {
+		text = fmt.Sprintf("no quorum: %s; %d of the %d members must be up and connected", text, s.quorum(), members)
+	}
+	return text
+}

@@ -1,0 +1,191 @@
+package server
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/session"
+	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// A member gathers its callers' commands into batches, hands those to the
+// leader, and answers from its own Apply. It never sends a command twice: if in
+// doubt it answers RETRY, and the session's owner sends it again.
+const (
+	// maxQueuedBytes bounds the commands that await a batch; each counts
+	// commandOverhead more than its size.
+	maxQueuedBytes  = 256 << 20
+	commandOverhead = 256
+	// batchBytes is passed only by a batch of one command.
+	batchBytes = 4 << 20
+	// maxBatchesInFlight is small so that, under load, commands pile up into
+	// large batches. An idle member sends at once.
+	maxBatchesInFlight = 2
+)
+
+type proposal struct {
+	ctx     context.Context
+	command *logpb.Command
+	size    int
+	reply   func(*pb.Reply)
+}
+
+type flight struct {
+	proposals []proposal
+	// land ends the wait for a refusal.
+	land context.CancelFunc
+}
+
+// proposalQueue calls replies without its lock, since they may propose again.
+type proposalQueue struct {
+	// origin tells this process's batches from all others.
+	origin uint64
+	// changed is raised when there may be a batch to send.
+	changed wake.Signal
+
+	mu          sync.Mutex
+	queued      []proposal
+	queuedBytes int
+	lastID      uint64
+	inFlight    map[uint64]flight
+	// owedSince is when a batch was first sent with none applied since.
+	owedSince time.Time
+	closed    bool
+}
+
+func (q *proposalQueue) init(origin uint64) {
+	q.origin, q.changed, q.inFlight = origin, wake.NewSignal(), map[uint64]flight{}
+}
+
+// add follows session.Link's rules.
+func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply func(*pb.Reply)) {
+	p := proposal{ctx, command, command.SizeVT() + commandOverhead, reply}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case q.closed:
+		go reply(session.Retry(false, "the member is shutting down"))
+	case q.queuedBytes+p.size > maxQueuedBytes:
+		go reply(&pb.Reply{Error: pb.Errorf(pb.Code_CODE_BUSY, "the member has too many writes waiting")})
+	default:
+		q.queued, q.queuedBytes = append(q.queued, p), q.queuedBytes+p.size
+		q.changed.Raise()
+	}
+}
+
+// take puts the next batch in flight. It returns nil if there is none, or no room.
+func (q *proposalQueue) take(land context.CancelFunc) *logpb.Batch {
+	var taken, abandoned []proposal
+	defer func() { answerAll(abandoned, session.Retry(false, "the caller gave up")) }()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if len(q.inFlight) >= maxBatchesInFlight {
+		return nil
+	}
+	count, size := 0, 0
+	for _, p := range q.queued {
+		if count > 0 && size+p.size > batchBytes {
+			break
+		}
+		count, size = count+1, size+p.size
+		if p.ctx.Err() == nil {
+			taken = append(taken, p)
+		} else {
+			abandoned = append(abandoned, p)
+		}
+	}
+	clear(q.queued[:count])
+	if q.queued, q.queuedBytes = q.queued[count:], q.queuedBytes-size; len(q.queued) > 0 {
+		q.changed.Raise()
+	}
+	if len(taken) == 0 {
+		return nil
+	}
+	q.lastID++
+	q.inFlight[q.lastID] = flight{taken, land}
+	if q.owedSince.IsZero() {
+		q.owedSince = time.Now()
+	}
+	batch := &logpb.Batch{Origin: q.origin, Id: q.lastID, Commands: make([]*logpb.Command, len(taken))}
+	for i, p := range taken {
+		batch.Commands[i] = p.command
+	}
+	return batch
+}
+
+// remove takes a batch out of flight, if it still is.
+func (q *proposalQueue) remove(id uint64, applied bool) []proposal {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	f, ok := q.inFlight[id]
+	if !ok {
+		return nil
+	}
+	f.land()
+	delete(q.inFlight, id)
+	if applied {
+		q.owedSince = time.Time{}
+		if len(q.inFlight) > 0 {
+			q.owedSince = time.Now()
+		}
+	}
+	if len(q.queued) > 0 {
+		q.changed.Raise()
+	}
+	return f.proposals
+}
+
+func (q *proposalQueue) resolve(result fsm.BatchResult) {
+	if result.Origin == q.origin {
+		for i, p := range q.remove(result.ID, true) {
+			p.reply(result.Replies[i])
+		}
+	}
+}
+
+func (q *proposalQueue) fail(id uint64, reason string) (commands int) {
+	failed := q.remove(id, false)
+	answerAll(failed, session.Retry(true, reason))
+	return len(failed)
+}
+
+func (q *proposalQueue) failInFlight(reason string) {
+	q.mu.Lock()
+	var ids []uint64
+	for id := range q.inFlight {
+		ids = append(ids, id)
+	}
+	q.mu.Unlock()
+	for _, id := range ids {
+		q.fail(id, reason)
+	}
+}
+
+func (q *proposalQueue) close() {
+	q.mu.Lock()
+	queued := q.queued
+	q.queued, q.closed = nil, true
+	q.mu.Unlock()
+	answerAll(queued, session.Retry(false, "the member is shutting down"))
+}
+
+// backlog returns how many commands are unanswered, and since when none was applied.
+func (q *proposalQueue) backlog() (commands int, since time.Time) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	commands = len(q.queued)
+	for _, f := range q.inFlight {
+		commands += len(f.proposals)
+	}
+	return commands, q.owedSince
+}
+
+func answerAll(proposals []proposal, reply *pb.Reply) {
+	for _, p := range proposals {
+		p.reply(reply)
+	}
+}

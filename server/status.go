@@ -1,0 +1,73 @@
+package server
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/version"
+	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/watch"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// surveyPatience is how long a status or a list of waits waits for other members.
+const surveyPatience = 500 * time.Millisecond
+
+func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, error) {
+	reachable := map[uint64]bool{s.self.ID: true}
+	for member := range s.poll(ctx, surveyPatience) {
+		reachable[member.ID] = true
+	}
+	status := s.machine.Status()
+	if req.GetHash() {
+		var err error
+		if status, err = s.machine.HashedStatus(); err != nil {
+			return nil, pb.Errorf(pb.Code_CODE_UNSPECIFIED, "cannot hash the state: %v", err)
+		}
+	}
+	status.ClusterId, status.MemberId, status.Term = s.Identity()
+	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()
+	status.Version, status.Trouble = version.Version, s.trouble()
+
+	published := status.GetMembers()
+	status.Members = nil
+	for _, m := range s.disk.Identity.Members {
+		status.Members = append(status.Members, &pb.Member{
+			Id: m.ID, Name: m.Name, PeerUrls: m.PeerURLs, ClientUrls: clientURLs(published, m.ID), Reachable: reachable[m.ID],
+		})
+	}
+	return &pb.Response{Revision: status.GetRevision(), Status: status}, nil
+}
+
+func clientURLs(published []*pb.Member, id uint64) []string {
+	for _, member := range published {
+		if member.GetId() == id {
+			return member.GetClientUrls()
+		}
+	}
+	return nil
+}
+
+// publishSelf puts this member's client URLs in the log, unless they are there.
+func (s *Server) publishSelf() {
+	command := &logpb.Command{Body: &logpb.Command_Publish{Publish: &pb.Member{
+		Id: s.self.ID, Name: s.self.Name, ClientUrls: s.config.ClientURLs,
+	}}}
+	for s.catchUp(s.ctx) && !slices.Equal(clientURLs(s.machine.Status().GetMembers(), s.self.ID), s.config.ClientURLs) {
+		answered := wake.NewSignal()
+		s.proposals.add(s.ctx, command, func(*pb.Reply) { answered.Raise() })
+		answered.Wait(s.ctx)
+	}
+}
+
+func (s *Server) listWaits(ctx context.Context, prefix []byte, limit uint32) *pb.Response {
+	lists := []*pb.WaitList{s.hub.Blocked(prefix, limit)}
+	for _, list := range askAll(ctx, s.peers, surveyPatience, func(id uint64) (*pb.WaitList, error) {
+		return s.transport.ListWaits(ctx, id, prefix, limit)
+	}) {
+		lists = append(lists, list)
+	}
+	return &pb.Response{Revision: s.machine.History().Revision, Waits: watch.MergeBlocked(limit, lists...)}
+}

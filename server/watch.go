@@ -1,0 +1,78 @@
+package server
+
+import (
+	"context"
+	"sync"
+
+	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/watch"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// OpenWatch starts a watch that lasts until ctx ends. The first Recv places it:
+// a watch from "now" begins after every write that was acknowledged by then.
+func (s *Server) OpenWatch(ctx context.Context, req *pb.WatchRequest) backend.WatchStream {
+	return &watchStream{server: s, ctx: ctx, req: req}
+}
+
+type watchStream struct {
+	server  *Server
+	ctx     context.Context
+	release func()
+	req     *pb.WatchRequest
+	failure error
+
+	// mu guards watcher, which only Recv sets, against RequestProgress.
+	mu          sync.Mutex
+	watcher     *watch.Watcher
+	progressDue bool
+}
+
+func (w *watchStream) Recv() (*pb.WatchResponse, error) {
+	if w.failure != nil {
+		return nil, w.failure
+	}
+	next := w.open
+	if w.watcher != nil {
+		next = func() (*pb.WatchResponse, *pb.Error) { return w.watcher.Next(w.ctx) }
+	}
+	switch response, err := next(); {
+	case response != nil:
+		return response, nil
+	case err != nil:
+		w.failure = err
+	default:
+		w.failure = w.server.interrupted(w.ctx)
+	}
+	w.release()
+	return nil, w.failure
+}
+
+func (w *watchStream) open() (*pb.WatchResponse, *pb.Error) {
+	w.ctx, w.release = w.server.untilClosed(w.ctx)
+	context.AfterFunc(w.ctx, w.release)
+	if err := request.ValidateWatch(w.req); err != nil {
+		return nil, err
+	}
+	if w.req.GetStartRevision() == 0 && !w.server.catchUp(w.ctx) {
+		return nil, nil
+	}
+	watcher, created, err := w.server.hub.Watch(w.ctx, w.req)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.watcher = watcher; watcher != nil && w.progressDue {
+		watcher.RequestProgress()
+	}
+	return created, err
+}
+
+func (w *watchStream) RequestProgress() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.watcher == nil {
+		w.progressDue = true
+	} else {
+		w.watcher.RequestProgress()
+	}
+}
