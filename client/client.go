@@ -1,0 +1,155 @@
+// Package client is the Go client of a muster cluster.
+//
+// Every call is linearizable, and a write is applied at most once. When a
+// member dies, falls silent or loses its quorum, the client moves to another and
+// its calls, waits and watches carry on there. A call is therefore held until
+// its context ends: give it a deadline.
+//
+// A Client is safe for concurrent use. All its callers share one batched
+// stream, so one Client for each process is best.
+package client
+
+import (
+	"context"
+	"net/netip"
+	"time"
+
+	"github.com/muster/muster/client/internal/link"
+	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/session"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Config says where the cluster is.
+type Config struct {
+	// Endpoints are members' client addresses, as host:port or http://host:port.
+	// The client can move only between those it is given.
+	Endpoints []string
+}
+
+// Client is a connection to a cluster, seen through a prefix.
+type Client struct {
+	link   *link.Link
+	writer *session.Writer
+	prefix string
+	fence  *pb.Token
+}
+
+var _ backend.Backend = (*Client)(nil)
+
+// New begins to connect, and returns without waiting for that.
+func New(config Config) (*Client, error) {
+	l, err := link.New(config.Endpoints)
+	if err != nil {
+		return nil, err
+	}
+	return &Client{link: l, writer: session.NewWriter(l)}, nil
+}
+
+// WithPrefix returns a view in which key k is the key prefix/k of c. It shares
+// c's connection. A prefix is a path, so "trial1" never covers "trial10".
+func (c *Client) WithPrefix(prefix string) *Client {
+	view := *c
+	view.prefix = keyrange.Join(c.prefix, prefix)
+	return &view
+}
+
+// WithFence returns a view whose calls are refused, and whose waits end, once
+// the round with that token is over.
+func (c *Client) WithFence(fence *pb.Token) *Client {
+	view := *c
+	view.fence = fence
+	return &view
+}
+
+// Prefix is the view's whole prefix.
+func (c *Client) Prefix() string { return c.prefix }
+
+func (c *Client) below(prefix []byte) []byte {
+	return []byte(keyrange.Join(c.prefix, string(prefix)))
+}
+
+func (c *Client) scoped(req *pb.Request) *pb.Request {
+	if c.prefix == "" && c.fence == nil {
+		return req
+	}
+	req = backend.Envelope(req)
+	req.Prefix = c.below(req.GetPrefix())
+	if req.GetFence() == nil {
+		req.Fence = c.fence
+	}
+	return req
+}
+
+// Do runs any native request, below the view's prefix. The request must not be
+// changed afterwards: if ctx ends first, it may still be on its way.
+func (c *Client) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	if request.KindOf(req) == request.Write {
+		return c.Start(ctx, req)()
+	}
+	req = c.scoped(req)
+	if err := request.Validate(req); err != nil {
+		return nil, err
+	}
+	return session.Repeat(ctx, c.link, req)
+}
+
+// Start is Do for a write that is not to be waited for yet. Writes are applied
+// in the order they were started. It blocks only while 32,768 writes, or 128 MiB
+// of them, are unanswered. The caller must call wait, once.
+func (c *Client) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
+	req = c.scoped(req)
+	if err := request.ValidateWrite(req); err != nil {
+		return backend.Failed(err)
+	}
+	return c.writer.Start(ctx, req)
+}
+
+// WatchStream yields a watch's responses, the first of which has Created set.
+// Recv is for one goroutine at a time, and its errors are final.
+// RequestProgress makes it return a response without events once it has caught up.
+type WatchStream = interface {
+	Recv() (*pb.WatchResponse, error)
+	RequestProgress()
+}
+
+// OpenWatch starts a watch that lasts until ctx ends. After a failover it
+// resumes at the next revision, so no event is missed or repeated.
+func (c *Client) OpenWatch(ctx context.Context, req *pb.WatchRequest) WatchStream {
+	return c.link.Watch(ctx, &pb.WatchRequest{
+		Prefix: c.below(req.GetPrefix()), Key: req.GetKey(), End: req.GetEnd(),
+		StartRevision: req.GetStartRevision(), ReturnPrevious: req.GetReturnPrevious(), Credential: req.GetCredential(),
+	})
+}
+
+// Identity names the cluster and the member last heard from, and that member's
+// term. All are zero before the first connection.
+func (c *Client) Identity() (cluster, member, term uint64) {
+	health := c.link.Health()
+	return health.GetClusterId(), health.GetMemberId(), health.GetTerm()
+}
+
+// LocalAddr is the source address of the connection to the cluster: an address
+// of this host that the cluster's network can reach.
+func (c *Client) LocalAddr(ctx context.Context) (netip.Addr, error) { return c.link.LocalAddr(ctx) }
+
+// Trouble is nil while the client is connected to a member that can serve.
+func (c *Client) Trouble() error {
+	if trouble := c.link.Trouble(); trouble != nil {
+		return trouble
+	}
+	return nil
+}
+
+// Close ends the connection, for every view of it, and fails the calls under
+// way. It does not revoke leases.
+func (c *Client) Close() error {
+	const goodbyeTimeout = 500 * time.Millisecond
+	ctx, cancel := context.WithTimeout(context.Background(), goodbyeTimeout)
+	defer cancel()
+	c.writer.Close(ctx)
+	c.link.Close()
+	return nil
+}

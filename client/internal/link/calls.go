@@ -1,0 +1,121 @@
+package link
+
+import (
+	"context"
+	"maps"
+	"slices"
+
+	"github.com/muster/muster/internal/session"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// batchBytes is passed only by a batch of one call.
+const batchBytes = 1 << 20
+
+type call struct {
+	message *pb.Call
+	reply   func(*pb.Reply)
+	sent    bool
+	// unwatch stops watching the caller's context.
+	unwatch func() bool
+}
+
+// callTable holds the calls that await a final reply. The link's lock guards
+// it, and replies are called without that lock.
+type callTable struct {
+	lastID uint64
+	byID   map[uint64]*call
+	// unsent has ids in order; those no longer in byID are skipped.
+	unsent  []uint64
+	cancels []uint64
+	closed  bool
+}
+
+// Send implements session.Link. It takes the message over.
+func (l *Link) Send(ctx context.Context, message *pb.Call, reply func(*pb.Reply)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	t := &l.calls
+	if t.closed {
+		go reply(&pb.Reply{Error: errClosed})
+		return
+	}
+	t.lastID++
+	id := t.lastID
+	message.Id = id
+	c := &call{message: message, reply: reply, unwatch: func() bool { return true }}
+	// A numbered write must be answered, whatever becomes of its caller.
+	if ctx.Done() != nil && (message.GetSequence() == 0 || l.current == nil) {
+		c.unwatch = context.AfterFunc(ctx, func() { l.withdraw(id) })
+	}
+	t.byID[id], t.unsent = c, append(t.unsent, id)
+	if l.current != nil {
+		l.current.outgoing.Raise()
+	}
+}
+
+// withdraw gives up a call whose context has ended, unless it is a numbered
+// write that has left.
+func (l *Link) withdraw(id uint64) {
+	l.mu.Lock()
+	t := &l.calls
+	c := t.byID[id]
+	if c == nil || (c.sent && c.message.GetSequence() != 0) {
+		l.mu.Unlock()
+		return
+	}
+	delete(t.byID, id)
+	if c.sent {
+		t.cancels = append(t.cancels, id)
+		l.current.outgoing.Raise()
+	} else if len(t.unsent) > 2*len(t.byID) {
+		t.unsent = slices.DeleteFunc(t.unsent, func(id uint64) bool { return t.byID[id] == nil })
+	}
+	l.mu.Unlock()
+	c.reply(session.Retry(false, "the caller gave up"))
+}
+
+// fill moves what is waiting into a batch, and reports whether more is.
+func (t *callTable) fill(batch *pb.CallBatch) (more bool) {
+	for size := 0; len(t.unsent) > 0; t.unsent = t.unsent[1:] {
+		c := t.byID[t.unsent[0]]
+		if c == nil {
+			continue
+		}
+		if size += c.message.SizeVT(); size > batchBytes && len(batch.GetCalls()) > 0 {
+			break
+		}
+		batch.Calls, c.sent = append(batch.Calls, c.message), true
+	}
+	batch.Cancel, t.cancels = t.cancels, nil
+	return len(t.unsent) > 0
+}
+
+// match returns the call that a reply belongs to, if it is still wanted.
+func (t *callTable) match(reply *pb.Reply) *call {
+	c := t.byID[reply.GetId()]
+	if c != nil && reply.GetParkedRevision() == 0 {
+		c.unwatch()
+		delete(t.byID, reply.GetId())
+	}
+	return c
+}
+
+type orphanedCalls []*call
+
+func (t *callTable) drain() orphanedCalls {
+	orphans := slices.Collect(maps.Values(t.byID))
+	t.byID, t.unsent, t.cancels = map[uint64]*call{}, nil, nil
+	return orphans
+}
+
+func (orphans orphanedCalls) fail(closed bool) {
+	for _, c := range orphans {
+		c.unwatch()
+		if closed {
+			c.reply(&pb.Reply{Error: errClosed})
+		} else {
+			c.reply(session.Retry(c.sent, "the connection to the member ended"))
+		}
+	}
+}

@@ -1,0 +1,119 @@
+package link
+
+import (
+	"context"
+	"time"
+
+	"github.com/muster/muster/internal/wake"
+)
+
+const (
+	// stagger is the head start that each endpoint has on the next.
+	stagger        = 50 * time.Millisecond
+	maxRedialPause = 250 * time.Millisecond
+)
+
+type endpoint struct {
+	addr string
+	// stop ends the search at this endpoint, and its connection. It is nil if there is none.
+	stop context.CancelFunc
+	// conn is set from a connection's first answer until its end.
+	conn    *connection
+	failure string
+}
+
+// supervise keeps just one connection while that is healthy, and otherwise one
+// to every endpoint. A member in trouble is left only for one that is not, so a
+// cluster that is slow everywhere is not also flooded with retries.
+func (l *Link) supervise() {
+	for {
+		l.mu.Lock()
+		orphans := l.switchTo(l.choose())
+		l.search()
+		l.mu.Unlock()
+		orphans.fail(false)
+		if !l.changed.Wait(l.ctx) {
+			break
+		}
+	}
+	l.mu.Lock()
+	orphans := l.calls.drain()
+	l.current, l.calls.closed = nil, true
+	l.mu.Unlock()
+	orphans.fail(true)
+}
+
+func (c *connection) healthy() bool { return c != nil && c.health.GetTrouble() == "" }
+
+// choose returns the index of the endpoint to use, or of any if none is connected.
+func (l *Link) choose() int {
+	// A member in trouble still answers for its status, and will hold calls.
+	for _, usable := range []func(*connection) bool{(*connection).healthy, func(c *connection) bool { return c != nil }} {
+		for offset := range l.endpoints {
+			if i := (l.preferred + offset) % len(l.endpoints); usable(l.endpoints[i].conn) {
+				return i
+			}
+		}
+	}
+	if l.current != nil {
+		return (l.preferred + 1) % len(l.endpoints)
+	}
+	return l.preferred
+}
+
+// switchTo returns the calls that were on the connection it leaves.
+func (l *Link) switchTo(index int) (orphans orphanedCalls) {
+	next := l.endpoints[index].conn
+	l.preferred = index
+	if next == l.current {
+		return nil
+	}
+	if l.current != nil {
+		l.current.end(context.Canceled)
+		for _, e := range l.endpoints {
+			if e.conn == l.current {
+				e.conn = nil
+			}
+		}
+		orphans = l.calls.drain()
+	}
+	l.current = next
+	close(l.switched)
+	l.switched = make(chan struct{})
+	if next != nil {
+		l.health = next.health
+		next.outgoing.Raise()
+	}
+	return orphans
+}
+
+func (l *Link) search() {
+	for offset := range l.endpoints {
+		e := l.endpoints[(l.preferred+offset)%len(l.endpoints)]
+		switch wanted := offset == 0 || !l.current.healthy(); {
+		case wanted && e.stop == nil:
+			var ctx context.Context
+			ctx, e.stop = context.WithCancel(l.ctx)
+			l.goroutines.Go(func() { l.keepConnected(ctx, e, time.Duration(offset)*stagger) })
+		case !wanted && e.stop != nil:
+			e.stop()
+			e.stop, e.conn = nil, nil
+		}
+	}
+}
+
+func (l *Link) keepConnected(ctx context.Context, e *endpoint, delay time.Duration) {
+	for pause := 10 * time.Millisecond; wake.After(ctx, delay); delay, pause = pause, min(2*pause, maxRedialPause) {
+		c := newConnection(ctx, l, e)
+		failure := c.run()
+		l.mu.Lock()
+		if e.conn == c {
+			e.conn = nil
+		}
+		if ctx.Err() == nil {
+			e.failure = failure
+		}
+		l.mu.Unlock()
+		l.changed.Raise()
+	}
+}

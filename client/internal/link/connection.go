@@ -1,0 +1,197 @@
+package link
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"math"
+	"net"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
+
+	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/proto/muster/v1/musterrpc"
+)
+
+const (
+	pingInterval = 250 * time.Millisecond
+	// A member is given up after missedPings intervals without a word. Each time
+	// that happens with no call answered between, the allowance doubles, up to
+	// maxDoublings times: a link that is slow, not dead, then gets its call through.
+	missedPings  = 4
+	maxDoublings = 5
+
+	streamWindowBytes     = 4 << 20
+	connectionWindowBytes = 16 << 20
+)
+
+var errSilent = errors.New("no answer")
+
+// connection is one Calls stream, on a gRPC channel of its own. A new channel
+// has none of the back-off that an old one would remember.
+type connection struct {
+	link     *Link
+	endpoint *endpoint
+	ctx      context.Context
+	end      context.CancelCauseFunc
+	outgoing wake.Signal
+
+	// These are set before the connection is published.
+	streams musterrpc.StreamServiceClient
+	local   netip.Addr
+
+	// health is guarded by the link's lock.
+	health  *pb.Health
+	heard   atomic.Bool
+	pingDue atomic.Bool
+}
+
+func newConnection(ctx context.Context, l *Link, e *endpoint) *connection {
+	c := &connection{link: l, endpoint: e, outgoing: wake.NewSignal()}
+	c.ctx, c.end = context.WithCancelCause(ctx)
+	return c
+}
+
+// run lasts as long as the connection, and returns why it ended.
+func (c *connection) run() (failure string) {
+	var helpers sync.WaitGroup
+	helpers.Go(c.ping)
+	c.end(c.stream(&helpers))
+	helpers.Wait()
+	cause := context.Cause(c.ctx)
+	if dialing, ok := errors.AsType[*net.OpError](cause); ok {
+		return dialing.Err.Error()
+	}
+	return status.Convert(cause).Message()
+}
+
+func (c *connection) stream(helpers *sync.WaitGroup) error {
+	// Dialling here, not in gRPC, gives plain errors and the local address.
+	raw, err := new(net.Dialer).DialContext(c.ctx, "tcp", c.endpoint.addr)
+	if err != nil {
+		return err
+	}
+	defer raw.Close()
+	c.local = raw.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	channel, err := grpc.NewClient("passthrough:///"+c.endpoint.addr,
+		grpc.WithContextDialer(dialOnce(raw)),
+		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithStaticStreamWindowSize(streamWindowBytes), grpc.WithStaticConnWindowSize(connectionWindowBytes),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+		grpc.WithDisableRetry(),
+	)
+	if err != nil {
+		return err
+	}
+	defer channel.Close()
+	c.streams = musterrpc.NewStreamServiceClient(channel)
+	stream, err := c.streams.Calls(c.ctx)
+	if err != nil {
+		return err
+	}
+	helpers.Go(func() { c.send(stream) })
+	for {
+		batch, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		c.receive(batch)
+	}
+}
+
+func dialOnce(conn net.Conn) func(context.Context, string) (net.Conn, error) {
+	var used atomic.Bool
+	return func(context.Context, string) (net.Conn, error) {
+		if used.Swap(true) {
+			return nil, net.ErrClosed
+		}
+		return conn, nil
+	}
+}
+
+// ping counts intervals rather than time, so a client that was itself paused
+// does not blame the member.
+func (c *connection) ping() {
+	for missed := 0; ; {
+		c.pingDue.Store(true)
+		c.outgoing.Raise()
+		c.link.mu.Lock()
+		interval := cmp.Or(time.Duration(c.health.GetPingIntervalMs())*time.Millisecond, pingInterval)
+		allowance := missedPings << min(c.link.silences, maxDoublings)
+		if !c.healthy() {
+			// Ask often, to be there as soon as it recovers.
+			const faster = 4
+			interval, allowance = interval/faster, allowance*faster
+		}
+		c.link.mu.Unlock()
+		if !wake.After(c.ctx, interval) {
+			return
+		}
+		if missed++; c.heard.Swap(false) {
+			missed = 0
+		}
+		if missed >= allowance {
+			c.giveUp()
+			return
+		}
+	}
+}
+
+func (c *connection) giveUp() {
+	c.link.mu.Lock()
+	defer c.link.mu.Unlock()
+	if c.link.current == c {
+		c.link.silences++
+	}
+	c.end(errSilent)
+}
+
+func (c *connection) send(stream musterrpc.StreamService_CallsClient) {
+	l := c.link
+	for c.outgoing.Wait(c.ctx) {
+		batch := &pb.CallBatch{Ping: c.pingDue.Swap(false)}
+		l.mu.Lock()
+		if l.current == c && l.calls.fill(batch) {
+			c.outgoing.Raise()
+		}
+		l.mu.Unlock()
+		if batch.GetPing() || len(batch.GetCalls()) > 0 || len(batch.GetCancel()) > 0 {
+			if stream.Send(batch) != nil {
+				return // Recv reports why
+			}
+		}
+	}
+}
+
+func (c *connection) receive(batch *pb.ReplyBatch) {
+	c.heard.Store(true)
+	l := c.link
+	replies := batch.GetReplies()
+	calls := make([]*call, len(replies))
+	l.mu.Lock()
+	if health := batch.GetHealth(); health != nil && c.ctx.Err() == nil {
+		if c.health == nil || c.healthy() != (health.GetTrouble() == "") {
+			l.changed.Raise()
+		}
+		c.health, c.endpoint.conn = health, c
+	}
+	if l.current == c {
+		l.health = c.health
+		for i, reply := range replies {
+			calls[i], l.silences = l.calls.match(reply), 0
+		}
+	}
+	l.mu.Unlock()
+	for i, call := range calls {
+		if call != nil {
+			call.reply(replies[i])
+		}
+	}
+}

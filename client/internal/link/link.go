@@ -1,0 +1,143 @@
+// Package link keeps the client connected to a member that can serve, and
+// batches its calls onto one stream.
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"net/url"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Link is a session.Link.
+type Link struct {
+	ctx        context.Context
+	stop       context.CancelFunc
+	goroutines sync.WaitGroup
+	// changed is raised when an endpoint's connection or health changes.
+	changed wake.Signal
+
+	// mu guards all below, the endpoints' state, and connections' health.
+	mu        sync.Mutex
+	endpoints []*endpoint
+	// current carries the calls. It is nil while no member answers.
+	current *connection
+	// preferred is the endpoint in use, or the one to try first.
+	preferred int
+	// switched is closed and replaced when current changes.
+	switched chan struct{}
+	// health is the last that a current connection reported.
+	health *pb.Health
+	// silences counts the members given up for silence since the last answer.
+	silences int
+	calls    callTable
+}
+
+// New starts connecting.
+func New(endpoints []string) (*Link, error) {
+	if len(endpoints) == 0 {
+		return nil, errors.New("no endpoints were given")
+	}
+	// Starting anywhere spreads clients over the members.
+	l := &Link{changed: wake.NewSignal(), switched: make(chan struct{}), preferred: rand.N(len(endpoints))}
+	l.calls.byID = map[uint64]*call{}
+	for _, text := range endpoints {
+		addr, err := ParseEndpoint(text)
+		if err != nil {
+			return nil, err
+		}
+		l.endpoints = append(l.endpoints, &endpoint{addr: addr, failure: "no answer yet"})
+	}
+	l.ctx, l.stop = context.WithCancel(context.Background())
+	l.goroutines.Go(l.supervise)
+	return l, nil
+}
+
+// ParseEndpoint returns an endpoint's host:port.
+func ParseEndpoint(endpoint string) (string, error) {
+	addr := strings.TrimSpace(endpoint)
+	if parsed, err := url.Parse(addr); err == nil && strings.Contains(addr, "://") {
+		if parsed.Scheme != "http" {
+			return "", fmt.Errorf("the endpoint %q has the scheme %s; only http is supported", endpoint, parsed.Scheme)
+		}
+		addr = parsed.Host
+	}
+	host, port, err := net.SplitHostPort(addr)
+	if number, _ := strconv.ParseUint(port, 10, 32); err != nil || host == "" || number == 0 || number > 65535 {
+		return "", fmt.Errorf("the endpoint %q is neither host:port nor http://host:port", endpoint)
+	}
+	return addr, nil
+}
+
+// Close fails every call with CODE_CLOSED.
+func (l *Link) Close() {
+	l.stop()
+	l.goroutines.Wait()
+}
+
+var errClosed = pb.Errorf(pb.Code_CODE_CLOSED, "the client is closed")
+
+// Health is what the member in use last said of itself; nil at first.
+func (l *Link) Health() *pb.Health {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.health
+}
+
+// Trouble is why calls are not being answered, or nil.
+func (l *Link) Trouble() *pb.Error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.current != nil {
+		if trouble := l.current.health.GetTrouble(); trouble != "" {
+			return &pb.Error{Code: pb.Code_CODE_NO_QUORUM, Message: trouble}
+		}
+		return nil
+	}
+	var failures []string
+	for _, e := range l.endpoints {
+		failures = append(failures, e.addr+": "+e.failure)
+	}
+	return pb.Errorf(pb.Code_CODE_UNREACHABLE, "no member can be reached (%s)", strings.Join(failures, "; "))
+}
+
+// await returns the connection in use, and a channel that is closed when it no longer is.
+func (l *Link) await(ctx context.Context) (*connection, <-chan struct{}, error) {
+	for {
+		l.mu.Lock()
+		current, switched := l.current, l.switched
+		l.mu.Unlock()
+		switch {
+		case l.ctx.Err() != nil:
+			return nil, nil, errClosed
+		case ctx.Err() != nil:
+			return nil, nil, backend.Interrupted(ctx, l.Trouble(), false)
+		case current != nil:
+			return current, switched, nil
+		}
+		select {
+		case <-switched:
+		case <-ctx.Done():
+		case <-l.ctx.Done():
+		}
+	}
+}
+
+// LocalAddr is the source address of the connection in use.
+func (l *Link) LocalAddr(ctx context.Context) (netip.Addr, error) {
+	current, _, err := l.await(ctx)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	return current.local, nil
+}

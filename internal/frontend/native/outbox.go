@@ -1,0 +1,101 @@
+package native
+
+import (
+	"context"
+	"sync"
+
+	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// A stream is not read while this much awaits sending; each reply counts
+	// replyOverhead more than its size.
+	maxUnsentBytes = 64 << 20
+	replyOverhead  = 128
+	// replyBatchBytes is passed only by a batch of one reply.
+	replyBatchBytes = 1 << 20
+)
+
+// outbox holds a stream's replies, so that neither Apply nor another client
+// ever waits for this one to read.
+type outbox struct {
+	filled, drained wake.Signal
+
+	mu       sync.Mutex
+	replies  []sizedReply
+	bytes    int
+	pongDue  bool
+	expected int
+	finished bool
+}
+
+type sizedReply struct {
+	reply *pb.Reply
+	size  int
+}
+
+func newOutbox() *outbox { return &outbox{filled: wake.NewSignal(), drained: wake.NewSignal()} }
+
+func (o *outbox) update(change func()) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	change()
+	o.filled.Raise()
+}
+
+// expect notes a call whose final reply is still to come.
+func (o *outbox) expect() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	o.expected++
+}
+
+func (o *outbox) add(reply *pb.Reply) {
+	size := reply.SizeVT() + replyOverhead
+	o.update(func() {
+		o.replies, o.bytes = append(o.replies, sizedReply{reply, size}), o.bytes+size
+		if reply.GetParkedRevision() == 0 {
+			o.expected--
+		}
+	})
+}
+
+func (o *outbox) pong() { o.update(func() { o.pongDue = true }) }
+
+// finish notes that no more calls will come.
+func (o *outbox) finish() { o.update(func() { o.finished = true }) }
+
+// take waits for something to send. more is false once ctx ends or all is sent.
+func (o *outbox) take(ctx context.Context) (replies []*pb.Reply, pong, more bool) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for len(o.replies) == 0 && !o.pongDue {
+		if ctx.Err() != nil || (o.finished && o.expected == 0) {
+			return nil, false, false
+		}
+		o.mu.Unlock()
+		o.filled.Wait(ctx)
+		o.mu.Lock()
+	}
+	size := 0
+	for len(o.replies) > 0 && (size == 0 || size+o.replies[0].size <= replyBatchBytes) {
+		replies, size = append(replies, o.replies[0].reply), size+o.replies[0].size
+		o.replies[0], o.replies = sizedReply{}, o.replies[1:]
+	}
+	pong, o.pongDue, o.bytes = o.pongDue, false, o.bytes-size
+	o.drained.Raise()
+	return replies, pong, true
+}
+
+// awaitRoom reports whether the stream may be read before ctx ends.
+func (o *outbox) awaitRoom(ctx context.Context) bool {
+	for {
+		o.mu.Lock()
+		room := o.bytes < maxUnsentBytes
+		o.mu.Unlock()
+		if room || !o.drained.Wait(ctx) {
+			return room
+		}
+	}
+}
