@@ -1,0 +1,41 @@
+package client
+
+import pb "github.com/muster/muster/proto/muster/v1"
+
+// Test for these with errors.Is; the error that a call returns says more. A
+// failed write changed nothing, unless it is ErrOutcomeUnknown or ErrResultLost.
+var (
+	// ErrInvalid means that the request can never succeed as it is.
+	ErrInvalid = sentinel(pb.Code_CODE_INVALID, "invalid request")
+	// ErrTooLarge means that a key, value or transaction is over its limit.
+	ErrTooLarge = sentinel(pb.Code_CODE_TOO_LARGE, "over the size limit")
+	// ErrNotANumber means that Add met text that is no integer, or that the sum overflows.
+	ErrNotANumber = sentinel(pb.Code_CODE_NOT_A_NUMBER, "not a number")
+	// ErrKeyNotFound means that the key does not exist.
+	ErrKeyNotFound = sentinel(pb.Code_CODE_KEY_NOT_FOUND, "key not found")
+	// ErrLeaseNotFound means that the lease expired, was revoked or never existed.
+	ErrLeaseNotFound = sentinel(pb.Code_CODE_LEASE_NOT_FOUND, "lease not found")
+	// ErrCompacted means that history no longer reaches back to the revision.
+	ErrCompacted = sentinel(pb.Code_CODE_COMPACTED, "revision compacted")
+	// ErrFutureRevision means that the store has not reached the revision.
+	ErrFutureRevision = sentinel(pb.Code_CODE_FUTURE_REVISION, "revision in the future")
+	// ErrFenced means that the round given to WithFence has ended.
+	ErrFenced = sentinel(pb.Code_CODE_FENCED, "the round has ended")
+	// ErrTimeout means that the context ended while nothing was known to be wrong with the cluster.
+	ErrTimeout = sentinel(pb.Code_CODE_TIMEOUT, "timed out")
+	// ErrNoQuorum means that the context ended while members answered, but too few to decide.
+	ErrNoQuorum = sentinel(pb.Code_CODE_NO_QUORUM, "no quorum")
+	// ErrUnreachable means that the context ended while no member answered.
+	ErrUnreachable = sentinel(pb.Code_CODE_UNREACHABLE, "no member is reachable")
+	// ErrClosed means that the client was closed.
+	ErrClosed = sentinel(pb.Code_CODE_CLOSED, "closed")
+	// ErrResultLost means that the write was applied, but its answer went astray
+	// and was too large to keep for the retry.
+	ErrResultLost = sentinel(pb.Code_CODE_RESULT_LOST, "applied, but the result is lost")
+
+	// ErrOutcomeUnknown comes on top of another error: the write may have been
+	// applied, or may yet be, but not more than once.
+	ErrOutcomeUnknown error = &pb.Error{Message: "outcome unknown", OutcomeUnknown: true}
+)
+
+func sentinel(code pb.Code, message string) error { return &pb.Error{Code: code, Message: message} }

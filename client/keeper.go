@@ -1,0 +1,137 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/muster/muster/internal/request"
+)
+
+const (
+	// renewalsPerTTL leaves two thirds of the TTL for a renewal to get through.
+	renewalsPerTTL = 3
+	// renewalRetryPause follows a renewal that failed in a way that may pass.
+	renewalRetryPause = 250 * time.Millisecond
+)
+
+// Keeper renews a lease, and tells two kinds of bad news apart.
+//
+// The lease is uncertain when a whole TTL has passed here since the last
+// confirmed renewal was sent. It may have ended, if this client is cut off, or
+// be intact, if the cluster is down; the Keeper goes on trying. It is lost when
+// the cluster says that it has ended, and that is final.
+type Keeper struct {
+	stop    context.CancelFunc
+	stopped chan struct{}
+	lost    chan struct{}
+	changed chan struct{}
+
+	mu           sync.Mutex
+	certainUntil time.Time
+	alarm        *time.Timer // signals changed at certainUntil
+}
+
+// KeepAlive renews a lease at once and then three times per TTL, until it is
+// lost, ctx ends, Stop is called or the client is closed.
+func (c *Client) KeepAlive(ctx context.Context, id LeaseID) *Keeper {
+	return startKeeper(ctx, func(ctx context.Context) (time.Duration, error) { return c.Renew(ctx, id) })
+}
+
+func startKeeper(ctx context.Context, renew func(context.Context) (time.Duration, error)) *Keeper {
+	// The first renewal tells the TTL. Until then, assume the shortest.
+	const shortestTTL = request.MinLeaseTTLMillis * time.Millisecond
+	ctx, stop := context.WithCancel(ctx)
+	k := &Keeper{
+		stop:         stop,
+		stopped:      make(chan struct{}),
+		lost:         make(chan struct{}),
+		changed:      make(chan struct{}, 1),
+		certainUntil: time.Now().Add(shortestTTL),
+	}
+	k.alarm = time.AfterFunc(shortestTTL, k.signalChange)
+	go k.run(ctx, renew)
+	return k
+}
+
+func (k *Keeper) run(ctx context.Context, renew func(context.Context) (time.Duration, error)) {
+	defer close(k.stopped)
+	for {
+		sent := time.Now()
+		ttl, err := renew(ctx)
+		pause := renewalRetryPause
+		switch {
+		case err == nil:
+			k.confirm(sent.Add(ttl))
+			pause = time.Until(sent.Add(ttl / renewalsPerTTL))
+		case errors.Is(err, ErrLeaseNotFound):
+			k.lose()
+			return
+		case errors.Is(err, ErrClosed):
+			return
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+	}
+}
+
+func (k *Keeper) confirm(until time.Time) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	now := time.Now()
+	if !until.After(now) {
+		return // the answer took longer than the TTL, and proves nothing about the present
+	}
+	if !k.certainUntil.After(now) {
+		k.signalChange()
+	}
+	k.certainUntil = until
+	k.alarm.Reset(until.Sub(now))
+}
+
+func (k *Keeper) lose() {
+	close(k.lost)
+	if !k.alarm.Stop() {
+		k.signalChange() // it was uncertain, and no longer is
+	}
+}
+
+func (k *Keeper) signalChange() {
+	select {
+	case k.changed <- struct{}{}:
+	default:
+	}
+}
+
+// Lost is closed once the cluster has said that the lease has ended.
+func (k *Keeper) Lost() <-chan struct{} { return k.lost }
+
+// Uncertain reports whether the lease may have ended unbeknown to this client.
+// It reads the clock, so it is right even just after the process was paused. A
+// lease that is lost is not uncertain.
+func (k *Keeper) Uncertain() bool {
+	select {
+	case <-k.lost:
+		return false
+	default:
+	}
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return !k.certainUntil.After(time.Now())
+}
+
+// Changed receives after Uncertain has changed; call that for the news. Changes
+// that nobody has collected merge into one. It is never closed, and is for one receiver.
+func (k *Keeper) Changed() <-chan struct{} { return k.changed }
+
+// Stop ends the renewals, and waits until they have ended. The lease then runs
+// out by itself; Revoke ends it sooner. Stop may be called more than once.
+func (k *Keeper) Stop() {
+	k.stop()
+	<-k.stopped
+	k.alarm.Stop()
+}

@@ -1,0 +1,126 @@
+// Package node assembles one whole member: a server, its sockets, and the front
+// ends on its client port.
+package node
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"sync"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/frontend/native"
+	"github.com/muster/muster/server"
+)
+
+// Config describes a member.
+type Config struct {
+	// Server is passed on, with its Metrics replaced by the node's own registry.
+	// Without ClientURLs, the client sockets' addresses are advertised.
+	Server server.Config
+	// ListenClients and ListenPeers are host:port addresses to listen on.
+	ListenClients, ListenPeers []string
+	// ClientListeners, like Server.PeerListeners, are sockets that are open
+	// already. The node owns them, even if Start fails.
+	ClientListeners []net.Listener
+}
+
+// Node is a running member.
+type Node struct {
+	server    *server.Server
+	port      *clientport.Port
+	endpoints []string
+	close     func() error
+}
+
+// Start starts a member. It does not wait for a quorum.
+func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
+	defer func() {
+		if err != nil {
+			clientport.CloseAll(cfg.ClientListeners)
+			clientport.CloseAll(cfg.Server.PeerListeners)
+		}
+	}()
+	// Sockets come first, so that a port in use leaves no data directory behind.
+	if err := cfg.listen(ctx); err != nil {
+		return nil, err
+	}
+	n := &Node{}
+	for _, listener := range cfg.ClientListeners {
+		n.endpoints = append(n.endpoints, listener.Addr().String())
+	}
+	if len(cfg.Server.ClientURLs) == 0 {
+		cfg.Server.ClientURLs = URLs(n.endpoints)
+	}
+	if cfg.Server.Logger == nil {
+		cfg.Server.Logger = hclog.NewNullLogger()
+	}
+	metrics := prometheus.NewRegistry()
+	cfg.Server.Metrics = metrics
+	if n.server, err = server.Start(cfg.Server); err != nil {
+		return nil, err
+	}
+
+	n.port = clientport.New(clientport.Config{Trouble: n.Trouble, Metrics: metrics, Logger: cfg.Server.Logger.Named("http")})
+	native.RegisterStreams(n.port.GRPC, n.server)
+	native.RegisterStore(n.port.GRPC, n.server)
+	eggroll.Register(n.port.GRPC, n.server)
+	n.port.Serve(cfg.ClientListeners...)
+	n.close = sync.OnceValue(func() error {
+		// Clients are told to leave while they can still hear it, and calls
+		// drain while the server can still answer them.
+		n.server.HandOver()
+		n.port.Close()
+		return n.server.Close()
+	})
+	return n, nil
+}
+
+func (cfg *Config) listen(ctx context.Context) error {
+	clients, err := clientport.Listen(ctx, "clients", cfg.ListenClients...)
+	if err != nil {
+		return err
+	}
+	cfg.ClientListeners = append(clients, cfg.ClientListeners...)
+	peers, err := clientport.Listen(ctx, "peers", cfg.ListenPeers...)
+	cfg.Server.PeerListeners = append(peers, cfg.Server.PeerListeners...)
+	return err
+}
+
+// URLs turns host:port addresses into the form that members advertise.
+func URLs(addresses []string) []string {
+	urls := make([]string, len(addresses))
+	for i, address := range addresses {
+		urls[i] = "http://" + address
+	}
+	return urls
+}
+
+// Endpoints returns the host:port of each client socket.
+func (n *Node) Endpoints() []string { return n.endpoints }
+
+// Server returns the member itself, which is a backend with no network in between.
+func (n *Node) Server() *server.Server { return n.server }
+
+// Trouble says why the member cannot serve now, or "" if it can.
+func (n *Node) Trouble() string { return n.server.Health().GetTrouble() }
+
+// Wait returns nil when ctx ends, or sooner an error if the member cannot go on.
+// Either way it is still to be closed.
+func (n *Node) Wait(ctx context.Context) error {
+	select {
+	case <-ctx.Done():
+		return nil
+	case err := <-n.server.Failed():
+		return fmt.Errorf("the member cannot go on: %w", err)
+	case err := <-n.port.Failed():
+		return fmt.Errorf("the client port has failed: %w", err)
+	}
+}
+
+// Close hands leadership over and stops the member. It may be called more than once.
+func (n *Node) Close() error { return n.close() }
