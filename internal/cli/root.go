@@ -20,7 +20,7 @@ import (
 // Main runs one command line and returns its exit status.
 func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	root := newRootCommand()
-	root.SetArgs(append([]string{}, args...)) // given nil, cobra reads os.Args
+	root.SetArgs(append([]string{}, allowNegativeAddend(args)...)) // given nil, cobra reads os.Args
 	root.SetIn(stdin)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -44,9 +44,22 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return usageErrorf(cmd, "%v", err) })
 	addGroup(root, "Jobs")
 	addGroup(root, "Cluster",
+		newServeCommand(),
+		newDevCommand(),
+		newStatusCommand(),
 		newVersionCommand(),
 	)
-	addGroup(root, "Keys")
+	addGroup(root, "Keys",
+		newSetCommand(),
+		newGetCommand(),
+		newAddCommand(),
+		newCASCommand(),
+		newWaitCommand(),
+		newCountCommand(),
+		newDelCommand(),
+		newLsCommand(),
+		newWatchCommand(),
+	)
 	return root
 }
 

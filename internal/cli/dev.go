@@ -1,0 +1,97 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/muster/muster/internal/node"
+)
+
+const devMembers = 3
+
+const devWelcome = `A cluster of three is running. Ctrl-C stops it, and deletes its data.
+In another terminal, try:
+
+  export MUSTER_ENDPOINTS=%[2]s
+  %[1]s status
+  %[1]s set greeting hello
+  %[1]s get greeting
+  %[1]s add visitors 1
+  %[1]s watch
+  curl http://%[3]s/health
+`
+
+func newDevCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "dev",
+		Short: "Run a throwaway cluster of three on this machine",
+		Long:  "Run three members on loopback until Ctrl-C, with their data in a temporary directory.",
+		Example: `  muster dev
+  muster dev --port 0   # beside another cluster`,
+		Args: argsBetween(0, 0),
+	}
+	port := cmd.Flags().Uint16("port", 2379, "the first of six `port`s in a row; 0 takes any free ones")
+	level := addLogLevelFlag(cmd, hclog.Off)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		ctx, stop := signalContext(cmd)
+		defer stop()
+		dir, err := os.MkdirTemp("", "muster-dev-")
+		if err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
+		configs, err := node.Loopback(ctx, devMembers, int(*port), dir)
+		if err != nil {
+			return usageErrorf(cmd, "%w with --port", err)
+		}
+		log := level.logger(cmd)
+		for i := range configs {
+			configs[i].Server.Logger = log.Named(configs[i].Server.Name)
+		}
+		members, err := node.StartAll(ctx, configs)
+		if err != nil {
+			return err
+		}
+		if err := errors.Join(runDevCluster(ctx, cmd, members), node.CloseAll(members)); err != nil {
+			return exitError{err, exitNo}
+		}
+		return nil
+	}
+	return cmd
+}
+
+func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node) error {
+	running, ctx := errgroup.WithContext(ctx)
+	var endpoints []string
+	for _, member := range members {
+		endpoints = append(endpoints, member.Endpoints()...)
+		running.Go(func() error { return member.Wait(ctx) })
+	}
+	running.Go(func() error {
+		for slices.ContainsFunc(members, func(member *node.Node) bool { return member.Trouble() != "" }) {
+			select {
+			case <-ctx.Done():
+				return nil
+			case <-time.After(20 * time.Millisecond):
+			}
+		}
+		return printLine(cmd, devWelcome, programName(), strings.Join(endpoints, ","), endpoints[0])
+	})
+	return running.Wait()
+}
+
+// programName is how to start this program again.
+func programName() string {
+	if strings.Contains(os.Args[0], "go-build") {
+		return "go run ./cmd/muster"
+	}
+	return printable(os.Args[0])
+}

@@ -1,0 +1,233 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/url"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/pflag"
+
+	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/server"
+)
+
+const defaultPeerAddress = "127.0.0.1:2380"
+
+// memberFlags are the flags of `muster serve`.
+type memberFlags struct {
+	server                          server.Config
+	listenClients, advertiseClients urlList
+	listenPeers, advertisePeers     urlList
+	initialCluster                  peerList
+	initialState                    string
+}
+
+func addMemberFlags(flags *pflag.FlagSet) *memberFlags {
+	f := &memberFlags{listenClients: urlList{defaultEndpoint}}
+	f.server.HistoryBytes = 64 << 20
+	flags.StringVar(&f.server.Name, "name", "default", "this member's name in --initial-cluster")
+	flags.StringVar(&f.server.DataDir, "data-dir", "", "`directory` for the log and snapshots (default NAME.muster)")
+	flags.Var(&f.listenClients, "listen-client-urls", "where to listen for clients")
+	flags.Var(&f.advertiseClients, "advertise-client-urls", "where clients reach this member (default: where it listens)")
+	flags.Var(&f.listenPeers, "listen-peer-urls", "where to listen for other members (default http://"+defaultPeerAddress+", or its own loopback URLs in --initial-cluster)")
+	flags.Var(&f.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
+	flags.Var(&f.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
+	flags.StringVar(&f.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others with the same members")
+	flags.StringVar(&f.initialState, "initial-cluster-state", "new", `only "new" is supported`)
+	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", 100_000, "log `entries` between snapshots, at most")
+	flags.StringVar(&f.server.LogStore, "log-store", "", `how the log is kept: "wal" or "bolt" (default: as the data directory has it, and "wal" in a new one)`)
+	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes", "memory for past revisions, which watches resume from")
+	return f
+}
+
+// config fills in the defaults that depend on other flags, and refuses contradictions.
+func (f *memberFlags) config() (node.Config, error) {
+	cfg := node.Config{Server: f.server, ListenClients: f.listenClients}
+	switch {
+	case f.server.Name == "":
+		return cfg, errors.New("--name is empty")
+	case f.initialState != "new":
+		return cfg, fmt.Errorf(`--initial-cluster-state %q is not supported: members cannot join a running cluster. To restart one from its data directory, use "new"`, f.initialState)
+	case !slices.Contains([]string{"", "wal", "bolt"}, f.server.LogStore):
+		return cfg, fmt.Errorf(`--log-store %q is unknown: choose "wal" or "bolt"`, f.server.LogStore)
+	}
+	cfg.Server.DataDir = cmp.Or(f.server.DataDir, f.server.Name+".muster")
+
+	advertised := f.advertiseClients
+	if advertised == nil && !slices.ContainsFunc(f.listenClients, hasFreePort) {
+		advertised = f.listenClients.named()
+	}
+	cfg.Server.ClientURLs = node.URLs(advertised)
+
+	own, err := f.ownPeerAddresses()
+	if err != nil {
+		return cfg, err
+	}
+	cfg.Server.InitialCluster = f.initialCluster.peers()
+	if f.initialCluster == nil {
+		cfg.Server.InitialCluster = []server.Peer{{Name: f.server.Name, URLs: node.URLs(own)}}
+	}
+	switch {
+	case f.listenPeers != nil:
+		cfg.ListenPeers = f.listenPeers
+	case !slices.ContainsFunc(own, isRemote):
+		cfg.ListenPeers = own
+	case len(cfg.Server.InitialCluster) == 1:
+		cfg.ListenPeers = []string{defaultPeerAddress}
+	default:
+		return cfg, fmt.Errorf("the other members will look for %q at %s, but it listens on loopback unless --listen-peer-urls says otherwise", f.server.Name, own.String())
+	}
+	return cfg, nil
+}
+
+// ownPeerAddresses returns where the other members reach this one.
+func (f *memberFlags) ownPeerAddresses() (urlList, error) {
+	listed := f.initialCluster.addressesOf(f.server.Name)
+	switch {
+	case f.initialCluster != nil && listed == nil:
+		return nil, fmt.Errorf("--name %q is not in --initial-cluster %s", f.server.Name, f.initialCluster.String())
+	case listed != nil && f.advertisePeers != nil && !slices.Equal(slices.Sorted(slices.Values(listed)), slices.Sorted(slices.Values(f.advertisePeers))):
+		return nil, fmt.Errorf("--initial-cluster has %q at %s, but --initial-advertise-peer-urls says %s", f.server.Name, listed.String(), f.advertisePeers.String())
+	case listed != nil:
+		return listed, nil
+	case f.advertisePeers != nil:
+		return f.advertisePeers, nil
+	case f.listenPeers != nil:
+		return f.listenPeers.named(), nil
+	default:
+		return urlList{defaultPeerAddress}, nil
+	}
+}
+
+// urlList is a flag of comma-separated http:// URLs, kept as host:port.
+type urlList []string
+
+func (l *urlList) Type() string   { return "urls" }
+func (l *urlList) String() string { return strings.Join(node.URLs(*l), ",") }
+
+func (l *urlList) Set(list string) error {
+	*l = nil
+	for _, raw := range splitList(list) {
+		address, err := addressOf(raw)
+		if err != nil {
+			return err
+		}
+		*l = append(*l, address)
+	}
+	if *l == nil {
+		return errors.New("give at least one URL")
+	}
+	return nil
+}
+
+// named puts this machine's name in place of "every interface", which nobody can dial.
+func (l *urlList) named() urlList {
+	named := slices.Clone(*l)
+	hostname, _ := os.Hostname()
+	for i, address := range named {
+		if host, port, _ := net.SplitHostPort(address); host == "" || net.ParseIP(host).IsUnspecified() {
+			named[i] = net.JoinHostPort(cmp.Or(hostname, "localhost"), port)
+		}
+	}
+	return named
+}
+
+func addressOf(raw string) (string, error) {
+	parsed, err := url.Parse(raw)
+	if err == nil && parsed.Scheme == "https" {
+		return "", fmt.Errorf("%s asks for TLS, and https is not supported yet; use http:// on a network that you trust", raw)
+	}
+	if err != nil || parsed.Scheme != "http" || parsed.User != nil || strings.TrimSuffix(parsed.RequestURI(), "/") != "" {
+		return "", fmt.Errorf("%q is not of the form http://HOST:PORT", raw)
+	}
+	if _, err := strconv.ParseUint(parsed.Port(), 10, 16); err != nil {
+		return "", fmt.Errorf("%q needs a port from 0 to 65535", raw)
+	}
+	return parsed.Host, nil
+}
+
+func hasFreePort(address string) bool { return strings.HasSuffix(address, ":0") }
+
+func isRemote(address string) bool {
+	host, _, _ := net.SplitHostPort(address)
+	return host != "localhost" && !net.ParseIP(host).IsLoopback()
+}
+
+// peerList is a flag of comma-separated NAME=URL. A name with several URLs is repeated.
+type peerList []namedAddress
+
+type namedAddress struct{ name, address string }
+
+func (l *peerList) Type() string { return "members" }
+
+func (l *peerList) String() string {
+	entries := make([]string, len(*l))
+	for i, entry := range *l {
+		entries[i] = entry.name + "=http://" + entry.address
+	}
+	return strings.Join(entries, ",")
+}
+
+func (l *peerList) Set(list string) error {
+	*l = nil
+	for _, entry := range splitList(list) {
+		name, raw, found := strings.Cut(entry, "=")
+		if !found || name == "" {
+			return fmt.Errorf("%q is not of the form NAME=http://HOST:PORT", entry)
+		}
+		address, err := addressOf(raw)
+		if err != nil {
+			return err
+		}
+		if i := slices.IndexFunc(*l, func(other namedAddress) bool { return other.address == address }); i >= 0 {
+			return fmt.Errorf("%s is given to both %q and %q", raw, (*l)[i].name, name)
+		}
+		*l = append(*l, namedAddress{name, address})
+	}
+	if *l == nil {
+		// Perhaps an unset variable: starting alone would make three clusters of one.
+		return errors.New("give at least one member")
+	}
+	return nil
+}
+
+func (l *peerList) addressesOf(name string) (addresses urlList) {
+	for _, entry := range *l {
+		if entry.name == name {
+			addresses = append(addresses, entry.address)
+		}
+	}
+	return addresses
+}
+
+func (l *peerList) peers() (peers []server.Peer) {
+	for _, entry := range *l {
+		if !slices.ContainsFunc(peers, func(peer server.Peer) bool { return peer.Name == entry.name }) {
+			peers = append(peers, server.Peer{Name: entry.name, URLs: node.URLs(l.addressesOf(entry.name))})
+		}
+	}
+	return peers
+}
+
+// byteSize is a flag such as 1048576 or 64MiB.
+type byteSize int64
+
+func (s *byteSize) Type() string   { return "size" }
+func (s *byteSize) String() string { return humanize.IBytes(uint64(*s)) }
+
+func (s *byteSize) Set(text string) error {
+	size, err := humanize.ParseBytes(text)
+	if err != nil || size == 0 || size > math.MaxInt64 {
+		return errors.New("give a positive size, such as 1048576 or 64MiB")
+	}
+	*s = byteSize(size)
+	return nil
+}

@@ -1,0 +1,153 @@
+package cli
+
+import (
+	"bytes"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/spf13/pflag"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/server"
+)
+
+// memberConfig reads `muster serve` flags and starts nothing.
+func memberConfig(line string) (node.Config, error) {
+	set := pflag.NewFlagSet("serve", pflag.ContinueOnError)
+	flags := addMemberFlags(set)
+	if err := set.Parse(strings.Fields(line)); err != nil {
+		return node.Config{}, err
+	}
+	if err := setFromEtcdVariables(set); err != nil {
+		return node.Config{}, err
+	}
+	return flags.config()
+}
+
+func TestServeDefaultsToALoneMemberOnLoopback(t *testing.T) {
+	cfg, err := memberConfig("")
+	require.NoError(t, err)
+	assert.Equal(t, []string{"127.0.0.1:2379"}, cfg.ListenClients)
+	assert.Equal(t, []string{"127.0.0.1:2380"}, cfg.ListenPeers)
+	assert.Equal(t, []server.Peer{{Name: "default", URLs: []string{"http://127.0.0.1:2380"}}}, cfg.Server.InitialCluster)
+	assert.Equal(t, "default.muster", cfg.Server.DataDir)
+}
+
+func TestServeTakesEtcdVariablesUnlessAFlagIsGiven(t *testing.T) {
+	t.Setenv("ETCD_NAME", "ignored")
+	t.Setenv("ETCD_INITIAL_CLUSTER", "a=http://[::1]:1,b=http://[::1]:2/,a=http://localhost:3\r")
+	t.Setenv("ETCD_LISTEN_CLIENT_URLS", "http://0.0.0.0:4")
+	t.Setenv("ETCD_HISTORY_BYTES", "2MiB")
+	cfg, err := memberConfig("--name a")
+	require.NoError(t, err)
+	assert.Equal(t, []server.Peer{
+		{Name: "a", URLs: []string{"http://[::1]:1", "http://localhost:3"}}, {Name: "b", URLs: []string{"http://[::1]:2"}},
+	}, cfg.Server.InitialCluster)
+	assert.Equal(t, []string{"[::1]:1", "localhost:3"}, cfg.ListenPeers)
+	assert.EqualValues(t, 2<<20, cfg.Server.HistoryBytes)
+	hostname, err := os.Hostname()
+	require.NoError(t, err)
+	assert.Equal(t, []string{"http://" + hostname + ":4"}, cfg.Server.ClientURLs)
+
+	t.Setenv("ETCD_SNAPSHOT_COUNT", "many")
+	_, err = memberConfig("--name a")
+	require.ErrorContains(t, err, "ETCD_SNAPSHOT_COUNT")
+}
+
+func TestServeRefusesBadFlagsByName(t *testing.T) {
+	for line, message := range map[string]string{
+		"--listen-client-urls https://a:1":                     "https is not supported",
+		"--initial-cluster default=https://a:1":                "https is not supported",
+		"--listen-peer-urls a:1":                               "not of the form http://HOST:PORT",
+		"--listen-peer-urls http://a:1/raft":                   "not of the form http://HOST:PORT",
+		"--advertise-client-urls http://a":                     "needs a port",
+		"--initial-cluster=":                                   "at least one member",
+		"--initial-cluster http://a:1":                         "NAME=http://HOST:PORT",
+		"--initial-cluster a=http://a:1":                       `--name "default" is not in`,
+		"--initial-cluster a=http://a:1,b=http://a:1":          `both "a" and "b"`,
+		"--name a --initial-cluster a=http://a:1,b=http://b:1": "--listen-peer-urls",
+		"--initial-cluster-state existing":                     `"existing" is not supported`,
+		"--log-store paper":                                    `"paper" is unknown`,
+		"--history-bytes lots":                                 "positive size",
+
+		"--initial-cluster default=http://a:1 --initial-advertise-peer-urls http://a:2": "says http://a:2",
+	} {
+		_, err := memberConfig(line)
+		assert.ErrorContains(t, err, message, line)
+	}
+}
+
+func serveIn(t *testing.T, dir string, flags ...string) *invocation {
+	return invoke(t, "", append([]string{
+		"serve", "--data-dir", dir, "--listen-client-urls=http://127.0.0.1:0", "--listen-peer-urls=http://127.0.0.1:0",
+	}, flags...)...)
+}
+
+func announcedEndpoints(t *testing.T, output *lockedBuffer, label string) []string {
+	t.Helper()
+	return strings.Split(regexp.MustCompile(label + `"?([\d.:,]+)`).FindStringSubmatch(output.await(t, label))[1], ",")
+}
+
+func TestServeKeepsItsDataAndGuardsItsPortAndDirectory(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	first := serveIn(t, dir)
+	endpoints := announcedEndpoints(t, &first.stderr, "endpoints=")
+	commandsFor(t, endpoints)("set", "k", "precious").prints(t, "")
+	commandsFor(t, endpoints)("set", "later", "v").prints(t, "")
+
+	serveIn(t, dir).fails(t, exitBadInput, "in use")
+	serveIn(t, t.TempDir(), "--listen-client-urls=http://"+endpoints[0]).
+		fails(t, exitBadInput, "cannot listen for clients on "+endpoints[0]+": address already in use")
+	first.interrupt()
+	first.prints(t, "")
+
+	damaged := filepath.Join(t.TempDir(), "copy")
+	require.NoError(t, os.CopyFS(damaged, os.DirFS(dir)))
+	replaceInFiles(t, damaged, "precious", "precio\x00s")
+	refused := serveIn(t, damaged)
+	assert.NotEqual(t, exitDone, refused.wait())
+	assert.Contains(t, refused.stderr.String(), "damaged")
+
+	second := serveIn(t, dir)
+	commandsFor(t, announcedEndpoints(t, &second.stderr, "endpoints="))("get", "k").prints(t, "precious\n")
+}
+
+func replaceInFiles(t *testing.T, dir, old, replacement string) {
+	t.Helper()
+	replaced := false
+	require.NoError(t, filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err != nil || entry.IsDir() {
+			return err
+		}
+		data, err := os.ReadFile(path)
+		if err != nil || !bytes.Contains(data, []byte(old)) {
+			return err
+		}
+		replaced = true
+		return os.WriteFile(path, bytes.ReplaceAll(data, []byte(old), []byte(replacement)), 0o600)
+	}))
+	require.True(t, replaced, "no file holds %q", old)
+}
+
+func TestDevRunsThreeMembersAndCleansUp(t *testing.T) {
+	temporary := t.TempDir()
+	t.Setenv("TMPDIR", temporary)
+	dev := invoke(t, "", "dev", "--port=0")
+	endpoints := announcedEndpoints(t, &dev.stdout, "MUSTER_ENDPOINTS=")
+	require.Len(t, endpoints, 3)
+	commandsFor(t, endpoints[:1])("set", "greeting", "hello").prints(t, "")
+	commandsFor(t, endpoints[2:])("get", "greeting").prints(t, "hello\n")
+
+	dev.interrupt()
+	require.Equal(t, exitDone, dev.wait(), dev.stderr.String())
+	left, err := os.ReadDir(temporary)
+	require.NoError(t, err)
+	assert.Empty(t, left)
+}

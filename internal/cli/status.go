@@ -1,0 +1,180 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// secondOpinionTime is how long the other endpoints get, once one has reported trouble.
+const secondOpinionTime = time.Second
+
+type statusJSON struct {
+	Healthy      bool         `json:"healthy"`
+	Trouble      string       `json:"trouble,omitempty"`
+	ClusterID    string       `json:"cluster_id"`
+	ReportedBy   string       `json:"reported_by"`
+	Version      string       `json:"version"`
+	Leader       string       `json:"leader"`
+	Term         uint64       `json:"term"`
+	Revision     int64        `json:"revision"`
+	Keys         int64        `json:"keys"`
+	Leases       int64        `json:"leases"`
+	DataBytes    int64        `json:"data_bytes"`
+	HistoryBytes int64        `json:"history_bytes"`
+	Members      []memberJSON `json:"members"`
+}
+
+type memberJSON struct {
+	Name       string   `json:"name"`
+	ID         string   `json:"id"`
+	Leader     bool     `json:"leader"`
+	Reachable  bool     `json:"reachable"`
+	ClientURLs []string `json:"client_urls"`
+	PeerURLs   []string `json:"peer_urls"`
+}
+
+func newStatusCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show the members, the leader and the cluster's health",
+		Long: `Show the members, the leader and the cluster's health, as one member sees them.
+Exit with 3 if no endpoint can serve.`,
+		Example: "  muster status --endpoints 10.0.0.1:2379,10.0.0.2:2379,10.0.0.3:2379",
+		Args:    argsBetween(0, 0),
+	}
+	flags := addClientFlags(cmd, defaultTimeout)
+	cmd.Flags().Lookup("prefix").Hidden = true // accepted like everywhere, and of no effect
+	cmd.RunE = flags.run(func(ctx context.Context, _ *client.Client, _ []string) error {
+		status, err := bestStatus(ctx, flags.endpointsOrDefault())
+		if err != nil {
+			return err
+		}
+		if flags.json {
+			err = printJSON(cmd, statusJSONOf(status))
+		} else {
+			err = printStatus(cmd, statusJSONOf(status))
+		}
+		if err == nil && status.GetTrouble() != "" {
+			err = exitErrorf(exitNoCluster, "%s", status.GetTrouble())
+		}
+		return err
+	})
+	return cmd
+}
+
+// bestStatus asks every endpoint, and prefers a member that can serve: one that
+// is cut off knows little about the rest.
+func bestStatus(ctx context.Context, endpoints []string) (*pb.Status, error) {
+	ctx, enough := context.WithCancel(ctx)
+	defer enough()
+	answers, errs := make([]*pb.Status, len(endpoints)), make([]error, len(endpoints))
+	var asking sync.WaitGroup
+	for i, endpoint := range endpoints {
+		asking.Go(func() {
+			if answers[i], errs[i] = statusAt(ctx, endpoint); errs[i] != nil {
+				return
+			}
+			if answers[i].GetTrouble() == "" {
+				enough()
+			}
+			time.AfterFunc(secondOpinionTime, enough)
+		})
+	}
+	asking.Wait()
+	for _, answer := range answers {
+		if answer != nil && answer.GetTrouble() == "" {
+			return answer, nil
+		}
+	}
+	if troubled := cmp.Or(answers...); troubled != nil {
+		return troubled, nil
+	}
+	return nil, errors.Join(errs...)
+}
+
+func statusAt(ctx context.Context, endpoint string) (*pb.Status, error) {
+	c, err := client.New(client.Config{Endpoints: []string{endpoint}})
+	if err != nil {
+		return nil, err
+	}
+	defer c.Close()
+	return c.Status(ctx)
+}
+
+func statusJSONOf(status *pb.Status) statusJSON {
+	shown := statusJSON{
+		Healthy:      status.GetTrouble() == "",
+		Trouble:      status.GetTrouble(),
+		ClusterID:    fmt.Sprintf("%016x", status.GetClusterId()),
+		Version:      status.GetVersion(),
+		Term:         status.GetTerm(),
+		Revision:     status.GetRevision(),
+		Keys:         status.GetKeys(),
+		Leases:       status.GetLeases(),
+		DataBytes:    status.GetDataBytes(),
+		HistoryBytes: status.GetHistoryBytes(),
+	}
+	for _, member := range status.GetMembers() {
+		leads := member.GetId() == status.GetLeaderId()
+		if leads {
+			shown.Leader = member.GetName()
+		}
+		if member.GetId() == status.GetMemberId() {
+			shown.ReportedBy = member.GetName()
+		}
+		shown.Members = append(shown.Members, memberJSON{
+			Name:       member.GetName(),
+			ID:         fmt.Sprintf("%016x", member.GetId()),
+			Leader:     leads,
+			Reachable:  member.GetReachable(),
+			ClientURLs: append([]string{}, member.GetClientUrls()...),
+			PeerURLs:   append([]string{}, member.GetPeerUrls()...),
+		})
+	}
+	return shown
+}
+
+func printStatus(cmd *cobra.Command, status statusJSON) error {
+	members := [][]string{{"MEMBER", "ID", "STATE", "CLIENT URLS", "PEER URLS"}}
+	reachable := 0
+	for _, member := range status.Members {
+		state := "unreachable"
+		if member.Reachable {
+			reachable++
+			if state = "follower"; member.Leader {
+				state = "leader"
+			}
+		}
+		members = append(members, []string{
+			member.Name, member.ID, state, cmp.Or(strings.Join(member.ClientURLs, ","), "-"), strings.Join(member.PeerURLs, ","),
+		})
+	}
+	health := "healthy"
+	if !status.Healthy {
+		health = "not serving"
+	} else if reachable < len(status.Members) {
+		health = "degraded"
+	}
+	summary := [][]string{
+		{"Health:", fmt.Sprintf("%s; %s reaches %d of %d members", health, status.ReportedBy, reachable, len(status.Members))},
+		{"Leader:", fmt.Sprintf("%s, in term %d", cmp.Or(status.Leader, "none"), status.Term)},
+		{"Revision:", fmt.Sprint(status.Revision)},
+		{"Keys:", fmt.Sprintf("%d (%s, and %s of history)", status.Keys,
+			humanize.IBytes(uint64(status.DataBytes)), humanize.IBytes(uint64(status.HistoryBytes)))},
+		{"Leases:", fmt.Sprint(status.Leases)},
+		{"Cluster:", fmt.Sprintf("%s, muster %s", status.ClusterID, status.Version)},
+		{},
+	}
+	return printTable(cmd, append(summary, members...))
+}

@@ -1,0 +1,230 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"math"
+	"os"
+	"regexp"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/request"
+)
+
+// leaseFlags put a written key under a lease.
+type leaseFlags struct {
+	id  int64
+	ttl time.Duration
+}
+
+func addLeaseFlags(cmd *cobra.Command) *leaseFlags {
+	f := &leaseFlags{}
+	cmd.Flags().DurationVar(&f.ttl, "ttl", 0, "delete the key after this long, by a new lease")
+	cmd.Flags().Int64Var(&f.id, "lease", 0, "delete the key when the lease with this `id` ends")
+	cmd.MarkFlagsMutuallyExclusive("ttl", "lease")
+	return f
+}
+
+func (f *leaseFlags) lease(ctx context.Context, c *client.Client) (client.LeaseID, error) {
+	if f.ttl != 0 {
+		return c.Grant(ctx, f.ttl)
+	}
+	return client.LeaseID(f.id), nil
+}
+
+func newSetCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "set KEY VALUE",
+		Short: "Write a key",
+		Example: `  muster set --prefix trial1 master 10.0.0.7:29500
+  muster set --ttl 30s maintenance yes
+  muster set config --file config.json`,
+		Args: argsBetween(1, 2),
+	}
+	flags, leasing := addClientFlags(cmd, defaultTimeout), addLeaseFlags(cmd)
+	file := cmd.Flags().String("file", "", "take the value from this `file`, byte for byte; - is stdin")
+	var value []byte
+	// Before the timeout starts, since a pipe may be slow.
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
+		switch {
+		case (*file != "") == (len(args) == 2):
+			return usageErrorf(cmd, "give either a VALUE or --file")
+		case *file != "":
+			value, err = readValue(cmd, *file)
+		default:
+			value = []byte(args[1])
+		}
+		return err
+	}
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
+		lease, err := leasing.lease(ctx, c)
+		if err != nil {
+			return err
+		}
+		result, err := c.Txn(ctx, client.If().Then(client.OpSet(args[0], value, client.WithLease(lease))))
+		if err != nil || !flags.json {
+			return err
+		}
+		return printJSON(cmd, struct {
+			Revision int64          `json:"revision"`
+			Lease    client.LeaseID `json:"lease,omitempty,string"`
+		}{result.Revision, lease})
+	})
+	return cmd
+}
+
+func readValue(cmd *cobra.Command, path string) ([]byte, error) {
+	source := cmd.InOrStdin()
+	if path != "-" {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		source = file
+	}
+	value, err := io.ReadAll(io.LimitReader(source, request.MaxValueBytes+1))
+	if len(value) > request.MaxValueBytes {
+		return nil, fmt.Errorf("the value in %q is over the limit of %d bytes; store it elsewhere, and its address here", path, request.MaxValueBytes)
+	}
+	return value, err
+}
+
+func newAddCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "add KEY N",
+		Short: "Add to a counter, and print the sum",
+		Long:  "Add N to a counter kept as decimal text, and print the sum. A missing key counts as 0.",
+		Example: `  rank=$(( $(muster add --prefix trial1 arrived 1) - 1 ))
+  muster add free-slots -1`,
+		Args: argsBetween(2, 2),
+	}
+	flags := addClientFlags(cmd, defaultTimeout)
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
+		delta, err := strconv.ParseInt(args[1], 10, 64)
+		if err != nil {
+			return usageErrorf(cmd, "N is %s, which is no whole number from %d to %d", quoted(args[1]), math.MinInt64, math.MaxInt64)
+		}
+		sum, err := c.Add(ctx, args[0], delta)
+		if err != nil {
+			return err
+		}
+		return flags.printNumber(cmd, "sum", sum)
+	})
+	return cmd
+}
+
+var negativeNumber = regexp.MustCompile(`^-\d+$`)
+
+// allowNegativeAddend rewrites "add KEY -1", which would be read as a flag, to "add KEY -- -1".
+func allowNegativeAddend(args []string) []string {
+	i := slices.IndexFunc(args, negativeNumber.MatchString)
+	if i < 0 || args[0] != "add" || slices.Contains(args, "--") {
+		return args
+	}
+	return slices.Concat(args[:i], args[i+1:], []string{"--", args[i]})
+}
+
+func newCASCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "cas KEY OLD NEW",
+		Short: "Write a key only if it holds an expected value",
+		Long: `Write NEW if the key holds OLD, or with --absent and no OLD, if it does not exist.
+Either way, print the value that the key is left with. Exit with 1 if it was not written.`,
+		Example: `  muster cas phase loading training
+  muster cas --absent leader "$(hostname)"   # one caller wins, and all print its name`,
+		Args: argsBetween(2, 3),
+	}
+	flags, leasing := addClientFlags(cmd, defaultTimeout), addLeaseFlags(cmd)
+	absent := cmd.Flags().Bool("absent", false, "require that the key does not exist")
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
+		if *absent != (len(args) == 2) {
+			return usageErrorf(cmd, "give either KEY OLD NEW or --absent KEY NEW")
+		}
+		lease, err := leasing.lease(ctx, c)
+		if err != nil {
+			return err
+		}
+		var current client.KeyValue
+		var swapped bool
+		if *absent {
+			current, swapped, err = c.SetIfAbsent(ctx, args[0], []byte(args[1]), client.WithLease(lease))
+		} else {
+			current, swapped, err = c.CompareAndSet(ctx, args[0], []byte(args[1]), []byte(args[2]), client.WithLease(lease))
+		}
+		if err != nil {
+			return err
+		}
+		return reportSwap(cmd, flags, current, swapped)
+	})
+	return cmd
+}
+
+func reportSwap(cmd *cobra.Command, flags *clientFlags, current client.KeyValue, swapped bool) (err error) {
+	if flags.json {
+		err = printJSON(cmd, struct {
+			Swapped bool `json:"swapped"`
+			keyJSON
+		}{swapped, keyJSONOf(current, true)})
+	} else if current.Exists() {
+		err = printValue(cmd, current.Value, "\n")
+	}
+	switch {
+	case err != nil || swapped:
+		return err
+	case current.Exists():
+		return exitErrorf(exitNo, "not written: %s holds %s", quoted(current.Key), quoted(current.Value))
+	default:
+		return exitErrorf(exitNo, "not written: there is no key %s; --absent creates one", quoted(current.Key))
+	}
+}
+
+func newDelCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "del KEY",
+		Short: "Delete a key, or everything below a prefix",
+		Long: `Delete a key, and exit with 1 if there was none.
+With --all and no KEY, delete everything below --prefix, and print the number of keys.`,
+		Example: `  muster del greeting
+  muster del --all --prefix trial1   # leaves trial10 alone`,
+		Args: argsBetween(0, 1),
+	}
+	flags := addClientFlags(cmd, defaultTimeout)
+	all := cmd.Flags().Bool("all", false, "delete everything below --prefix")
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
+		switch {
+		case *all == (len(args) == 1):
+			return usageErrorf(cmd, "give either a KEY or --all")
+		case !*all:
+			return deleteKey(ctx, cmd, flags, c, args[0])
+		case c.Prefix() == "":
+			return usageErrorf(cmd, "--all needs a --prefix, so that an unset variable cannot empty the store")
+		}
+		deleted, err := c.DeletePrefix(ctx, "")
+		if err != nil {
+			return err
+		}
+		return flags.printNumber(cmd, "deleted", deleted)
+	})
+	return cmd
+}
+
+func deleteKey(ctx context.Context, cmd *cobra.Command, flags *clientFlags, c *client.Client, key string) error {
+	existed, err := c.Delete(ctx, key)
+	switch {
+	case err != nil:
+		return err
+	case !existed:
+		return exitErrorf(exitNo, "there is no key %s", quoted(key))
+	case flags.json:
+		return flags.printNumber(cmd, "deleted", 1)
+	default:
+		return nil
+	}
+}
