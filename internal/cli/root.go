@@ -42,7 +42,9 @@ func newRootCommand() *cobra.Command {
 		SilenceUsage:  true,
 	}
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return usageErrorf(cmd, "%v", err) })
-	addGroup(root, "Jobs")
+	addGroup(root, "Jobs",
+		newRunCommand(),
+	)
 	addGroup(root, "Cluster",
 		newServeCommand(),
 		newDevCommand(),

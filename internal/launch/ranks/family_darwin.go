@@ -26,7 +26,7 @@ func family(_, rank int) []kin {
 	group, _ := unix.SysctlKinfoProcSlice("kern.proc.pgrp", rank)
 	found := make([]kin, len(group))
 	for i := range group {
-		found[i] = kin{int(group[i].Proc.P_pid), group[i].Proc.P_stat == processStopped}
+		found[i] = kin{int(group[i].Proc.P_pid), rank, group[i].Proc.P_stat == processStopped}
 	}
 	return found
 }

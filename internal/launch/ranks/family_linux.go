@@ -30,7 +30,7 @@ func family(guard, _ int) []kin {
 	children := map[int][]kin{}
 	for _, process := range all {
 		if stat, err := process.Stat(); err == nil {
-			children[stat.PPID] = append(children[stat.PPID], kin{stat.PID, stat.State == "T"})
+			children[stat.PPID] = append(children[stat.PPID], kin{stat.PID, stat.PGRP, stat.State == "T"})
 		}
 	}
 	found := children[guard]

@@ -38,8 +38,8 @@ type news struct {
 
 // kin is one process of a rank's family.
 type kin struct {
-	pid     int
-	stopped bool
+	pid, group int
+	stopped    bool
 }
 
 const sweepPeriod = 20 * time.Millisecond
@@ -91,9 +91,16 @@ func guard(command []string) {
 
 func obey(orders *json.Decoder, rank *os.Process) {
 	signalFamily := func(signals ...syscall.Signal) {
+		// Signalling whole groups also reaches what is forked meanwhile.
+		groups := map[int]bool{}
 		for _, process := range family(os.Getpid(), rank.Pid) {
+			if process.group > 1 { // one that is being reaped may show none
+				groups[process.group] = true
+			}
+		}
+		for group := range groups {
 			for _, sig := range signals {
-				_ = syscall.Kill(process.pid, sig)
+				_ = syscall.Kill(-group, sig)
 			}
 		}
 	}

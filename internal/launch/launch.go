@@ -1,0 +1,140 @@
+// Package launch runs one node of a job: in each round that its membership is
+// given, it runs the node's ranks.
+package launch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/launch/membership"
+	"github.com/muster/muster/internal/launch/ranks"
+)
+
+// Config describes one node of a job.
+type Config struct {
+	// Node's Notify may block here: its news is queued.
+	Node    membership.Config
+	Command []string
+	// Env is what the ranks inherit, and Dir, if set, their working directory.
+	Env []string
+	Dir string
+	// Stdin may be nil.
+	Stdin          *os.File
+	Stdout, Stderr io.Writer
+	// LogDir, if set, also gets each rank's output, in a file for each round.
+	LogDir string
+	// ShutdownGrace is how long ranks have to exit before they are killed.
+	ShutdownGrace time.Duration
+	// Signals are passed on to the ranks. All but SIGUSR1 and SIGUSR2 also stop the
+	// node, and a second such signal cuts the grace short.
+	Signals <-chan os.Signal
+}
+
+// launcher is one call of Run.
+type launcher struct {
+	Config
+	console *console
+	signals *signals
+}
+
+// Run takes part in the job until it is over, and returns its result: nil, a
+// *membership.JobError, an Interrupted, or what kept the node from taking part.
+// The end of ctx stops the node as SIGTERM would.
+func Run(ctx context.Context, cfg Config) error {
+	if cfg.LogDir != "" {
+		if err := os.MkdirAll(cfg.LogDir, 0o750); err != nil {
+			return fmt.Errorf("make the log directory: %w", err)
+		}
+	}
+	l := &launcher{Config: cfg, console: newConsole(cfg.Node.Notify), signals: relaySignals(ctx, cfg.Signals, cfg.ShutdownGrace)}
+	defer l.signals.close()
+	defer l.console.close(l.signals.hurried)
+	cfg.Node.Notify = l.console.notify
+	node := membership.New(cfg.Node)
+	defer node.Close()
+
+	for stopping := l.signals.stopping; ; {
+		round, err := node.Next(stopping)
+		if round != nil {
+			err = l.runRound(round)
+		}
+		switch {
+		case stopping.Err() != nil && (round != nil || err != nil):
+			return context.Cause(stopping)
+		case round == nil || err != nil:
+			return err
+		}
+	}
+}
+
+// runRound returns once the round's ranks are gone.
+func (l *launcher) runRound(round *membership.Round) error {
+	specs := make([]ranks.Spec, l.Node.Ranks)
+	for i := range specs {
+		specs[i] = ranks.Spec{
+			Command: l.Command, Env: slices.Concat(round.DefaultEnv(), l.Env, round.Env(i)), Dir: l.Dir, Stdin: l.Stdin,
+			Prefix: fmt.Sprintf("[rank %d] ", round.Rank(i)), Stdout: l.console.writer(l.Stdout), Stderr: l.console.writer(l.Stderr),
+		}
+		if l.LogDir == "" {
+			continue
+		}
+		name := fmt.Sprintf("%s.round%d.rank%d.log", keyrange.Segment(l.Node.RunID), round.GetRound(), round.Rank(i))
+		log, err := os.OpenFile(filepath.Join(l.LogDir, name), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o640)
+		if err != nil {
+			return fmt.Errorf("open the log of rank %d: %w", round.Rank(i), err)
+		}
+		defer log.Close()
+		specs[i].Log = l.console.watch(log)
+	}
+
+	group := ranks.Start(specs...)
+	round.WatchProgress(func(localRank int) membership.RankState {
+		exited, frozen, lastLines := group.Inspect(localRank)
+		return membership.RankState{Exited: exited, Frozen: frozen, LastLines: lastLines}
+	})
+	group.Interrupt(l.supervise(round, group))
+	grace, cancel := context.WithTimeout(l.signals.hurried, l.ShutdownGrace)
+	defer cancel()
+	err := group.Stop(grace)
+	group.Flush(l.signals.hurried)
+	return err
+}
+
+// supervise waits until the ranks are to be stopped, and returns with which signal.
+func (l *launcher) supervise(round *membership.Round, group *ranks.Group) syscall.Signal {
+	for {
+		select {
+		case sig := <-l.signals.passing:
+			group.Signal(sig)
+			continue
+		case <-l.signals.stopping.Done():
+		case <-group.Done():
+		case <-round.Ended():
+		}
+		if l.signals.stopping.Err() != nil {
+			round.Fail() // with no failure, so the store stays open while the ranks save their work
+			if cause, ok := errors.AsType[Interrupted](context.Cause(l.signals.stopping)); ok {
+				return cause.Signal
+			}
+			return syscall.SIGTERM
+		}
+		if group.Succeeded() {
+			round.Succeed()
+			return syscall.SIGTERM // for what they left behind
+		}
+		var failures []membership.Failure
+		for _, f := range group.Failures() {
+			failures = append(failures, membership.Failure{LocalRank: f.Index, What: f.What, At: f.At, LastLines: f.LastLines})
+		}
+		round.Fail(failures...)
+		return syscall.SIGTERM
+	}
+}

@@ -1,0 +1,224 @@
+package membership
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"time"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const retryPause = 250 * time.Millisecond
+
+// do makes a call that is safe to repeat, as all of a node's are. The client
+// holds calls through an outage, but a long one can outlast its session.
+func (n *Node) do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	for {
+		resp, err := n.cfg.Client.Do(ctx, req)
+		if code := pb.AsError(err).GetCode(); code != pb.Code_CODE_SESSION_EXPIRED && code != pb.Code_CODE_RESULT_LOST {
+			return resp, err
+		}
+		select {
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		case <-time.After(retryPause):
+		}
+	}
+}
+
+// update makes a call that returns the node's view.
+func (n *Node) update(ctx context.Context, req *pb.Request) error {
+	resp, err := n.do(ctx, req)
+	if err == nil {
+		n.view = resp.GetRendezvous().GetView()
+	}
+	return err
+}
+
+func forgotten(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NOT_FOUND }
+
+// await waits until the view has changed, the lease is lost, or interrupt closes.
+func (n *Node) await(ctx context.Context, interrupt <-chan struct{}) error {
+	wait, cancel := context.WithCancel(ctx)
+	defer cancel()
+	lost := n.keeper.Lost()
+	go func() {
+		select {
+		case <-lost:
+		case <-interrupt:
+		case <-wait.Done():
+		}
+		cancel()
+	}()
+	err := n.update(wait, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{
+		AwaitView: &pb.AwaitView{Ref: n.view.GetRef(), AfterEpoch: n.view.GetEpoch()},
+	}}))
+	if wait.Err() != nil {
+		return ctx.Err()
+	}
+	return err
+}
+
+func (n *Node) report(ctx context.Context, report *pb.ReportRound) error {
+	report.Ref = n.view.GetRef()
+	err := n.update(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
+	if err == nil && n.view.GetState() != pb.RunState_RUN_STATE_RUNNING {
+		n.answered = report.GetRound()
+	}
+	return err
+}
+
+// join offers the node for the next round, with a fresh health check and port.
+func (n *Node) join(ctx context.Context) error {
+	if err := n.locate(ctx); err != nil {
+		return err
+	}
+	n.unfit = ""
+	if n.cfg.HealthCheck != nil {
+		if err := n.cfg.HealthCheck(ctx); err != nil {
+			n.unfit = clip(err.Error(), maxReasonBytes)
+		}
+	}
+	if err := n.listen(ctx); err != nil {
+		return err
+	}
+	return n.sendJoin(ctx, false)
+}
+
+// sendJoin joins under the node's lease, or a new one if that is lost.
+func (n *Node) sendJoin(ctx context.Context, leaseOnly bool) error {
+	for {
+		if n.leaseLost() {
+			n.dropLease()
+			resp, err := n.do(ctx, ops.Grant(&pb.LeaseGrant{TtlMs: n.cfg.TTL.Milliseconds()}))
+			if err != nil {
+				return err
+			}
+			n.lease = client.LeaseID(resp.GetLease().GetId())
+			n.keeper = n.cfg.Client.KeepAlive(n.life, n.lease)
+		}
+		err := n.update(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+			Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),
+			Ref: n.view.GetRef(), Unfit: n.unfit, LeaseOnly: leaseOnly,
+		}}}))
+		if !errors.Is(err, client.ErrLeaseNotFound) {
+			return err
+		}
+		n.dropLease()
+	}
+}
+
+func (n *Node) settings() *pb.RunSettings {
+	return &pb.RunSettings{
+		MinNodes:      uint32(n.cfg.MinNodes),
+		MaxNodes:      uint32(n.cfg.MaxNodes),
+		NodeMultiple:  uint32(n.cfg.NodeMultiple),
+		MaxRestarts:   uint32(n.cfg.MaxRestarts),
+		LocalStore:    n.cfg.LocalStore,
+		Loopback:      n.cfg.Address.IsLoopback(),
+		LastCallMs:    n.cfg.LastCall.Milliseconds(),
+		JoinTimeoutMs: n.cfg.JoinTimeout.Milliseconds(),
+	}
+}
+
+// leaseLost is also true before the first lease.
+func (n *Node) leaseLost() bool { return n.keeper == nil || closed(n.keeper.Lost()) }
+
+func closed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}
+
+func (n *Node) dropLease() {
+	if n.keeper == nil {
+		return
+	}
+	n.keeper.Stop()
+	if !n.leaseLost() {
+		ctx, cancel := context.WithTimeout(context.Background(), partingTimeout)
+		defer cancel()
+		_ = n.cfg.Client.Revoke(ctx, n.lease) // or else it expires
+	}
+	n.keeper = nil
+}
+
+var loopback = netip.MustParseAddr("127.0.0.1")
+
+// locate settles the node's address, and finds its interface.
+func (n *Node) locate(ctx context.Context) (err error) {
+	switch {
+	case n.cfg.Address.IsValid():
+	case n.cfg.MaxNodes == 1:
+		n.cfg.Address = loopback
+	default:
+		if n.cfg.Address, err = n.cfg.Client.LocalAddr(ctx); err != nil {
+			return err
+		}
+	}
+	n.cfg.Address = n.cfg.Address.Unmap()
+	n.iface, err = interfaceWith(n.cfg.Address)
+	return err
+}
+
+// interfaceWith returns no name for an address that belongs to a NAT.
+func interfaceWith(address netip.Addr) (string, error) {
+	interfaces, err := net.Interfaces()
+	if err != nil {
+		return "", fmt.Errorf("list the network interfaces: %w", err)
+	}
+	for _, iface := range interfaces {
+		if address.IsLoopback() && iface.Flags&net.FlagLoopback != 0 {
+			return iface.Name, nil
+		}
+		addresses, _ := iface.Addrs() // it may have just gone away
+		for _, a := range addresses {
+			if network, ok := a.(*net.IPNet); ok && network.IP.Equal(address.AsSlice()) {
+				return iface.Name, nil
+			}
+		}
+	}
+	return "", nil
+}
+
+// listen opens the port that the node offers. Each round has its own, so that
+// no straggler of one can reach the store of the next.
+func (n *Node) listen(ctx context.Context) (err error) {
+	if n.listener == nil {
+		host := n.cfg.Address.String()
+		switch {
+		case n.cfg.LocalStore:
+			host = loopback.String()
+		case n.iface == "":
+			host = ""
+		}
+		if n.listener, err = new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(host, "0")); err != nil {
+			return fmt.Errorf("open a port for the ranks' store: %w", err)
+		}
+	}
+	n.offer = &pb.NodeOffer{
+		Host:    n.cfg.Host,
+		Address: n.cfg.Address.String(),
+		Port:    uint32(n.listener.Addr().(*net.TCPAddr).Port),
+		Ranks:   uint32(n.cfg.Ranks),
+	}
+	if n.cfg.NodeRank != nil {
+		n.offer.NodeRank = new(uint32(*n.cfg.NodeRank))
+	}
+	return nil
+}
+
+func (n *Node) closeListener() {
+	if n.listener != nil {
+		_ = n.listener.Close()
+		n.listener = nil
+	}
+}

@@ -1,0 +1,86 @@
+package membership
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	contactPeriod = 250 * time.Millisecond
+	// quietOutage is how long an outage goes unmentioned, as an election's should.
+	quietOutage = 3 * time.Second
+)
+
+// contact follows whether the cluster is within reach.
+type contact struct {
+	mu      sync.Mutex
+	trouble error
+	since   time.Time // when there last began to be trouble, or none
+}
+
+func (c *contact) state() (since time.Time, trouble error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.since, c.trouble
+}
+
+func (c *contact) record(trouble error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if (trouble == nil) != (c.trouble == nil) {
+		c.since = time.Now()
+	}
+	c.trouble = trouble
+}
+
+func (n *Node) watchContact() {
+	mentioned := false
+	every(n.life, contactPeriod, func() {
+		n.contact.record(n.cfg.Client.Trouble())
+		switch since, trouble := n.contact.state(); {
+		case trouble != nil && !mentioned && time.Since(since) >= quietOutage:
+			n.notifyf("the cluster is out of reach; still trying, and running ranks are left running: %v", trouble)
+			mentioned = true
+		case trouble == nil && mentioned:
+			n.notifyf("the cluster is within reach again")
+			mentioned = false
+		}
+	})
+}
+
+func every(ctx context.Context, period time.Duration, do func()) {
+	ticker := time.NewTicker(period)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-ticker.C:
+			do()
+		}
+	}
+}
+
+// outOfReach is why a node gave up on the cluster.
+type outOfReach struct{ failure *pb.Error }
+
+func (e *outOfReach) Error() string { return e.failure.Error() }
+func (e *outOfReach) Unwrap() error { return e.failure }
+
+// giveUpAfter returns a context that ends, with an *outOfReach as its cause, once
+// the cluster has been out of reach for so long, counting from now at the earliest.
+func (c *contact) giveUpAfter(parent context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancelCause(parent)
+	start := time.Now()
+	go every(ctx, contactPeriod, func() {
+		if since, trouble := c.state(); trouble != nil && min(time.Since(start), time.Since(since)) >= patience {
+			message := fmt.Sprintf("gave up on the cluster after %v: %v", patience, trouble)
+			cancel(&outOfReach{&pb.Error{Code: pb.Code_CODE_UNREACHABLE, Message: message}})
+		}
+	})
+	return ctx, func() { cancel(nil) }
+}

@@ -1,0 +1,208 @@
+// Package membership is one node's part in a run: its lease, its joins, the
+// proxy that serves each round's store, and what it reports. It knows nothing of
+// processes, so any supervisor can drive it:
+//
+//	node := membership.New(config)
+//	defer node.Close()
+//	for {
+//		round, err := node.Next(ctx)
+//		if round == nil {
+//			return err // the job's result
+//		}
+//		// Start the ranks with round.Env. When they end, or round.Ended closes,
+//		// call round.Succeed or round.Fail, and stop those that are left.
+//	}
+package membership
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+
+	"github.com/muster/muster/client"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// recheckPeriod is how often a node that failed its health check tries again.
+	recheckPeriod = 30 * time.Second
+	// partingTimeout bounds each step of leaving that needs the cluster.
+	partingTimeout = 3 * time.Second
+)
+
+// Config describes a node and the run that it is to join.
+type Config struct {
+	// Client may have a prefix, below which the run then lies.
+	Client *client.Client
+	RunID  string
+
+	MinNodes, MaxNodes, NodeMultiple, MaxRestarts int
+	// LocalStore has each node's ranks use its own proxy, and not node 0's.
+	LocalStore            bool
+	LastCall, JoinTimeout time.Duration
+
+	// Host is the node's name, Ranks how many it runs, and NodeRank the place it
+	// asks for, if any.
+	Host     string
+	Ranks    int
+	NodeRank *int
+	// Address is where other nodes reach this one. By default it is the source
+	// address of the connection to the cluster.
+	Address netip.Addr
+	// TTL is how long the node may go unheard before it is lost.
+	TTL time.Duration
+	// ClusterTimeout is how long the cluster may be out of reach when the node
+	// first joins, and when only the job's result is left to settle. Between
+	// rounds JoinTimeout applies, and while ranks run there is no limit.
+	ClusterTimeout time.Duration
+	// ProgressTimeout, unless zero, is how long a rank may leave its progress
+	// file untouched; see Round.WatchProgress.
+	ProgressTimeout time.Duration
+	// HealthCheck, if set, runs before each join. While it fails, the node sits out.
+	HealthCheck func(context.Context) error
+
+	// Notify is given news for the user, from any goroutine. It must not block.
+	Notify func(message string)
+	// Logger is for the proxy, and may be nil.
+	Logger hclog.Logger
+}
+
+// JobError is the result of a job that failed.
+type JobError struct{ message string }
+
+func (e *JobError) Error() string { return e.message }
+
+// Node is one node of one run. Next and Close are for one goroutine at a time.
+type Node struct {
+	cfg     Config
+	life    context.Context
+	end     context.CancelFunc
+	tasks   sync.WaitGroup
+	contact contact
+
+	// While a round is being followed these are its goroutine's, and otherwise Next's.
+	view     *pb.NodeView
+	lease    client.LeaseID
+	keeper   *client.Keeper
+	offer    *pb.NodeOffer
+	iface    string       // the interface that has cfg.Address, if any does
+	listener net.Listener // offered for the next round
+	unfit    string
+	answered uint64 // the latest round whose end was reported on
+	told     struct {
+		ending uint64
+		status string
+	}
+
+	round *Round // the latest
+}
+
+// New returns a node that has yet to join.
+func New(cfg Config) *Node {
+	n := &Node{cfg: cfg}
+	n.life, n.end = context.WithCancel(context.Background())
+	n.tasks.Go(n.watchContact)
+	return n
+}
+
+func (n *Node) notifyf(format string, args ...any) { n.cfg.Notify(fmt.Sprintf(format, args...)) }
+
+// Next waits for this node's next round. The last one's ranks must be gone; if
+// they succeeded, its store is served until the other nodes have finished too.
+//
+// With no round, the error is the job's result: nil, a *JobError, or whatever
+// kept the node from taking part. If the result cannot be learnt, that of the
+// node's own ranks stands in for it.
+func (n *Node) Next(ctx context.Context) (*Round, error) {
+	last := n.round
+	patience := n.cfg.ClusterTimeout
+	if last != nil {
+		last.Fail() // in case the driver said nothing
+		if !last.final() {
+			patience = n.cfg.JoinTimeout
+		}
+	}
+	ctx, stop := n.contact.giveUpAfter(ctx, patience)
+	defer stop()
+
+	round, err := n.next(ctx)
+	if err == nil {
+		return round, nil
+	}
+	if gaveUp, ok := errors.AsType[*outOfReach](context.Cause(ctx)); ok {
+		err = gaveUp
+	} else if ctx.Err() != nil || !forgotten(err) && n.view.GetState() != pb.RunState_RUN_STATE_ABANDONED {
+		return nil, err
+	}
+	if last == nil || !last.final() {
+		return nil, err
+	}
+	n.notifyf("going by this node's ranks alone: %v", err)
+	return nil, last.ownResult()
+}
+
+func (n *Node) next(ctx context.Context) (*Round, error) {
+	if n.round != nil {
+		if err := n.round.close(ctx); err != nil {
+			return nil, err
+		}
+	}
+	for triedAgain := false; ; {
+		n.tell()
+		var err error
+		switch state := n.view.GetState(); {
+		case state == pb.RunState_RUN_STATE_SUCCEEDED:
+			return nil, nil
+		case state == pb.RunState_RUN_STATE_FAILED, state == pb.RunState_RUN_STATE_ABANDONED && triedAgain:
+			return nil, &JobError{fmt.Sprintf("run %q failed: %s%s", n.cfg.RunID, n.view.GetOutcome(), lastLines(n.view.GetEnding().GetFailures()))}
+		case state == pb.RunState_RUN_STATE_ABANDONED:
+			// A node that was only cut off may revive the run. One that never
+			// had a part in it was waiting for the id to come free.
+			if n.round == nil {
+				n.view, n.told.ending, n.answered = nil, 0, 0
+			}
+			n.dropLease()
+			err = n.join(ctx)
+			triedAgain = n.view.GetState() == state
+		case n.leaseLost(), n.view.GetRole() == pb.NodeRole_NODE_ROLE_AWAY && state != pb.RunState_RUN_STATE_ENDING:
+			err = n.join(ctx)
+		case n.view.GetAssignment() != nil && state == pb.RunState_RUN_STATE_RUNNING:
+			return n.begin()
+		case n.view.GetAssignment().GetRound() > n.answered:
+			err = n.report(ctx, &pb.ReportRound{Round: n.view.GetAssignment().GetRound()})
+		case n.unfit != "":
+			err = n.sitOut(ctx)
+		default:
+			err = n.await(ctx, nil)
+		}
+		if err != nil {
+			return nil, err
+		}
+	}
+}
+
+func (n *Node) sitOut(ctx context.Context) error {
+	pause, cancel := context.WithTimeout(ctx, recheckPeriod)
+	defer cancel()
+	if err := n.await(ctx, pause.Done()); err != nil || pause.Err() == nil {
+		return err
+	}
+	return n.join(ctx)
+}
+
+// Close leaves the run. If the node's ranks had not finished, their round ends.
+func (n *Node) Close() {
+	n.end()
+	n.tasks.Wait()
+	if n.round != nil {
+		n.round.release()
+	}
+	n.closeListener()
+	n.dropLease()
+}

@@ -1,0 +1,148 @@
+package membership
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// RankState is what the driver knows of one rank.
+type RankState struct {
+	Exited bool
+	// Frozen means that the system has stopped it, as SIGSTOP does.
+	Frozen    bool
+	LastLines string
+}
+
+// progress is the files that a round's ranks touch.
+type progress struct {
+	dir string
+
+	mu      sync.Mutex
+	inspect func(localRank int) RankState
+	started time.Time
+	ranks   []touch
+}
+
+// touch is a rank's latest, and is zero before its first.
+type touch struct {
+	modified time.Time // by the file, to compare ranks
+	noticed  time.Time // by the monotonic clock, to time out
+}
+
+// untouched is the time on a new progress file.
+var untouched = time.Unix(0, 0)
+
+func newProgress(ranks int) (*progress, error) {
+	dir, err := os.MkdirTemp("", "muster-progress-")
+	p := &progress{dir: dir, ranks: make([]touch, ranks)}
+	for i := 0; i < ranks && err == nil; i++ {
+		if err = os.WriteFile(p.file(i), nil, 0o600); err == nil {
+			err = os.Chtimes(p.file(i), untouched, untouched)
+		}
+	}
+	if err != nil {
+		_ = os.RemoveAll(dir)
+		return nil, fmt.Errorf("make the progress files: %w", err)
+	}
+	return p, nil
+}
+
+func (p *progress) file(localRank int) string {
+	return filepath.Join(p.dir, fmt.Sprint("rank-", localRank))
+}
+
+// WatchProgress ends the round when a rank stops touching its progress file.
+// Call it once the ranks have started; without a progress timeout it does nothing.
+//
+// Start-up is slower than any step, so a rank that is not frozen has as long as
+// the join timeout for its first touch. Time out of the cluster's reach does not
+// count, since a rank may be waiting for the store.
+func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
+	p, n := r.progress, r.node
+	if p == nil {
+		return
+	}
+	p.mu.Lock()
+	p.inspect, p.started = inspect, time.Now()
+	p.mu.Unlock()
+
+	timeout := n.cfg.ProgressTimeout
+	ctx, stop := context.WithCancel(n.life)
+	n.tasks.Go(func() {
+		defer stop()
+		every(ctx, min(max(timeout/10, 10*time.Millisecond), time.Second), func() {
+			since, trouble := n.contact.state()
+			switch {
+			case closed(r.decided) || closed(r.ended):
+				stop()
+			case p.overdue(timeout, max(timeout, n.cfg.JoinTimeout)) && trouble == nil && time.Since(since) >= timeout:
+				if stalls := r.stalls(); len(stalls) > 0 {
+					r.conclude(false, stalls)
+				}
+			}
+		})
+	})
+}
+
+func (p *progress) look() {
+	for i := range p.ranks {
+		info, err := os.Stat(p.file(i))
+		if err == nil && !info.ModTime().Equal(untouched) && !info.ModTime().Equal(p.ranks[i].modified) {
+			p.ranks[i] = touch{info.ModTime(), time.Now()}
+		}
+	}
+}
+
+func (p *progress) overdue(timeout, firstTimeout time.Duration) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.look()
+	for i, last := range p.ranks {
+		starting := last.noticed.IsZero()
+		if starting {
+			last.noticed = p.started
+		}
+		if idle := time.Since(last.noticed); idle >= timeout {
+			if state := p.inspect(i); !state.Exited && (!starting || state.Frozen || idle >= firstTimeout) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// stalls describes every rank still there. When one hangs its peers soon do
+// too, so it is for the cluster to say which stopped first.
+func (r *Round) stalls() (failures []*pb.RankFailure) {
+	p := r.progress
+	if p == nil {
+		return nil
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.inspect == nil {
+		return nil
+	}
+	p.look()
+	for i, last := range p.ranks {
+		state := p.inspect(i)
+		if state.Exited {
+			continue
+		}
+		if last.noticed.IsZero() {
+			last = touch{p.started, p.started}
+		}
+		kind, what := pb.RankFailure_KIND_STALLED, fmt.Sprint("made no progress for ", time.Since(last.noticed).Round(100*time.Millisecond))
+		if state.Frozen {
+			kind, what = pb.RankFailure_KIND_FROZEN, "was stopped by a signal and "+what
+		}
+		failures = append(failures, r.describe(kind, Failure{i, what, last.modified, state.LastLines}))
+	}
+	return failures
+}

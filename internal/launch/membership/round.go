@@ -1,0 +1,255 @@
+package membership
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/muster/muster/internal/frontend/tcpstore"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// verdictTimeout is how long the driver has to say what its ranks did, once a
+// failure elsewhere has ended the round. The cluster waits three seconds.
+const verdictTimeout = 2 * time.Second
+
+// Round is a node's place in one round. Any goroutine may call its methods.
+type Round struct {
+	*pb.Assignment
+	// StoreHost and StorePort are where this node's ranks find their store.
+	StoreHost string
+	StorePort int
+
+	node     *Node
+	iface    string
+	proxy    *tcpstore.Server // nil if the ranks use node 0's
+	progress *progress        // nil without a progress timeout
+
+	decide    sync.Once
+	decided   chan struct{}
+	succeeded bool // these two are set before decided closes
+	failures  []*pb.RankFailure
+
+	ended    chan struct{}
+	followed chan struct{} // closed when the node's state is Next's again
+	err      error         // set before that
+	release  func()
+}
+
+// Failure is what went wrong with one of this node's ranks.
+type Failure struct {
+	LocalRank int
+	// What continues "rank 3 on gpu1", as in "exited with status 1".
+	What      string
+	At        time.Time
+	LastLines string
+}
+
+func (n *Node) begin() (_ *Round, err error) {
+	a := n.view.GetAssignment()
+	r := &Round{
+		Assignment: a, StoreHost: a.GetMasterAddress(), StorePort: int(a.GetMasterPort()),
+		node: n, iface: n.iface,
+		decided: make(chan struct{}), ended: make(chan struct{}), followed: make(chan struct{}),
+	}
+	if n.cfg.ProgressTimeout > 0 {
+		if r.progress, err = newProgress(n.cfg.Ranks); err != nil {
+			return nil, err
+		}
+	}
+	if n.cfg.LocalStore {
+		r.StoreHost, r.StorePort = loopback.String(), int(n.offer.GetPort())
+	}
+	if n.cfg.LocalStore || a.GetNodeRank() == 0 {
+		store := n.cfg.Client.WithPrefix(a.GetNamespace()).WithFence(a.GetFence())
+		r.proxy = tcpstore.Serve(n.listener, tcpstore.Config{Store: store, Logger: n.cfg.Logger, Waiter: n.cfg.Host})
+		n.listener = nil
+	}
+	n.closeListener()
+	r.release = sync.OnceFunc(r.cleanUp)
+
+	n.round, n.told.status = r, ""
+	n.notifyf("round %d of run %q: this is node %d of %d, with %s of %d; the store is at %s",
+		a.GetRound(), n.cfg.RunID, a.GetNodeRank(), a.GetNodes(), r.describeRanks(), a.GetWorldSize(),
+		net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort)))
+	n.tasks.Go(func() {
+		defer close(r.followed)
+		r.err = r.follow(n.life)
+	})
+	return r, nil
+}
+
+// Rank returns the global rank of one of this node's ranks.
+func (r *Round) Rank(localRank int) int { return int(r.GetFirstRank()) + localRank }
+
+// Env returns the NAME=value settings that torchrun would give a rank, and
+// muster's own. They go after those of the rank's inherited environment.
+func (r *Round) Env(localRank int) []string {
+	cfg := &r.node.cfg
+	var env []string
+	set := func(name string, value any) { env = append(env, fmt.Sprint(name, "=", value)) }
+	set("RANK", r.Rank(localRank))
+	set("WORLD_SIZE", r.GetWorldSize())
+	set("LOCAL_RANK", localRank)
+	set("LOCAL_WORLD_SIZE", cfg.Ranks)
+	set("GROUP_RANK", r.GetNodeRank())
+	set("GROUP_WORLD_SIZE", r.GetNodes())
+	set("ROLE_NAME", "default")
+	set("ROLE_RANK", r.Rank(localRank))
+	set("ROLE_WORLD_SIZE", r.GetWorldSize())
+	set("MASTER_ADDR", r.StoreHost)
+	set("MASTER_PORT", r.StorePort)
+	set("TORCHELASTIC_RUN_ID", cfg.RunID)
+	set("TORCHELASTIC_RESTART_COUNT", r.GetRestarts())
+	set("TORCHELASTIC_MAX_RESTARTS", cfg.MaxRestarts)
+	set("TORCHELASTIC_USE_AGENT_STORE", "True")
+	set("MUSTER_ROUND", r.GetRound())
+	if r.progress != nil {
+		set("MUSTER_PROGRESS_FILE", r.progress.file(localRank))
+	}
+	return env
+}
+
+// DefaultEnv returns settings that go before the inherited environment, so that
+// the user's own prevail.
+func (r *Round) DefaultEnv() []string {
+	env := []string{"TORCH_NCCL_ASYNC_ERROR_HANDLING=1", "TORCHELASTIC_ERROR_FILE=", "PYTHONUNBUFFERED=1"}
+	if r.node.cfg.Ranks > 1 {
+		env = append(env, "OMP_NUM_THREADS=1")
+	}
+	// Left alone, gloo publishes what the host's name resolves to: often loopback.
+	if r.iface != "" {
+		env = append(env, "GLOO_SOCKET_IFNAME="+r.iface)
+	}
+	return env
+}
+
+// Ended is closed when the round is over, and any ranks still running must stop.
+// A cluster that is out of reach never causes that.
+func (r *Round) Ended() <-chan struct{} { return r.ended }
+
+// Succeed says that all of this node's ranks have exited with status 0. Of
+// Succeed and Fail only the first call counts, and neither blocks.
+func (r *Round) Succeed() { r.conclude(true, nil) }
+
+// Fail says which ranks failed by themselves, which ends the round. Call it also
+// once Ended has closed, at once and with no failures if there were none.
+func (r *Round) Fail(failures ...Failure) {
+	reports := make([]*pb.RankFailure, len(failures))
+	for i, f := range failures {
+		reports[i] = r.describe(pb.RankFailure_KIND_EXITED, f)
+	}
+	r.conclude(false, reports)
+}
+
+func (r *Round) describe(kind pb.RankFailure_Kind, f Failure) *pb.RankFailure {
+	return &pb.RankFailure{
+		Kind: kind, Rank: uint32(r.Rank(f.LocalRank)), What: clip(f.What, maxReasonBytes),
+		AtUnixMicros: f.At.UnixMicro(), LastLines: clipFront(f.LastLines, maxLastLinesBytes),
+	}
+}
+
+func (r *Round) conclude(succeeded bool, failures []*pb.RankFailure) {
+	r.decide.Do(func() {
+		slices.SortStableFunc(failures, func(a, b *pb.RankFailure) int {
+			return cmp.Or(-cmp.Compare(a.GetKind(), b.GetKind()), cmp.Compare(a.GetAtUnixMicros(), b.GetAtUnixMicros()))
+		})
+		r.succeeded, r.failures = succeeded, failures[:min(len(failures), maxReportedFailures)]
+		close(r.decided)
+	})
+}
+
+// final is whether the node's ranks have a result that no restart would follow.
+func (r *Round) final() bool {
+	return r.succeeded || len(r.failures) > 0 && int(r.GetRestarts()) >= r.node.cfg.MaxRestarts
+}
+
+func (r *Round) ownResult() error {
+	if r.succeeded {
+		return nil
+	}
+	f, cfg := r.failures[0], &r.node.cfg
+	return &JobError{fmt.Sprintf("run %q failed: rank %d on %s %s%s", cfg.RunID, f.GetRank(), cfg.Host, f.GetWhat(), lastLines(r.failures))}
+}
+
+// follow keeps the node's view current until the round is over, and reports.
+func (r *Round) follow(ctx context.Context) error {
+	n := r.node
+	err := r.followWhileRunning(ctx)
+	// That every lease ran out shows only that the cluster heard nothing. The
+	// ranks may be well, and could not be restarted.
+	if r.GetOutlastsLeases() && (forgotten(err) || err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ABANDONED) {
+		if !closed(r.decided) {
+			n.notifyf("the cluster has given this run up and closed its store; the ranks are left running")
+		}
+		select {
+		case <-r.decided:
+		case <-ctx.Done():
+		}
+	}
+	close(r.ended)
+	if err != nil || n.view.GetState() != pb.RunState_RUN_STATE_ENDING || n.view.GetEnding().GetRound() != r.GetRound() || n.answered == r.GetRound() {
+		return err
+	}
+
+	switch n.view.GetEnding().GetCause() {
+	case pb.RoundEnding_CAUSE_RANK_FAILED:
+		select {
+		case <-r.decided:
+		case <-time.After(verdictTimeout):
+		case <-ctx.Done():
+		}
+	case pb.RoundEnding_CAUSE_RANK_STALLED:
+		r.conclude(false, r.stalls())
+	default:
+	}
+	r.Fail()
+	return n.report(ctx, &pb.ReportRound{Round: r.GetRound(), Failures: r.failures})
+}
+
+func (r *Round) followWhileRunning(ctx context.Context) (err error) {
+	n, unreported, lost := r.node, r.decided, 0
+	for err == nil && n.view.GetState() == pb.RunState_RUN_STATE_RUNNING && n.view.GetAssignment().GetRound() == r.GetRound() {
+		for ; lost < len(n.view.GetLost()); lost++ {
+			n.notifyf("the lease of %s has expired; the round goes on, since the job could not restart", n.view.GetLost()[lost])
+		}
+		switch {
+		case n.leaseLost():
+			err = n.sendJoin(ctx, true) // takes the node's seat back, if it still has one
+		case closed(unreported):
+			unreported = nil
+			err = n.report(ctx, &pb.ReportRound{Round: r.GetRound(), Succeeded: r.succeeded, Failures: r.failures})
+		default:
+			err = n.await(ctx, unreported)
+		}
+	}
+	return err
+}
+
+// close waits for the round to end, and then stops serving it.
+func (r *Round) close(ctx context.Context) error {
+	select {
+	case <-r.followed:
+		r.release()
+		return r.err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (r *Round) cleanUp() {
+	if r.proxy != nil {
+		ctx, cancel := context.WithTimeout(context.Background(), partingTimeout)
+		defer cancel()
+		_ = r.proxy.Shutdown(ctx) // unfinished writes would go with the round's keys
+	}
+	if r.progress != nil {
+		_ = os.RemoveAll(r.progress.dir)
+	}
+}
