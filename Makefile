@@ -15,27 +15,31 @@ TORCH := $(CACHE)/torch
 TOOLS := $(CACHE)/tools
 
 SHELL := bash
-export PATH := $(CURDIR)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
+export PATH := $(CURDIR)/bin:$(CACHE)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
 export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
 
 .NOTPARALLEL:
 .PHONY: build test test-go test-cluster test-python lint lint-go lint-python lint-proto format generate \
-	check-generated check-tidy check-darwin python test-programs linters clean help
+	check-generated check-tidy check-darwin python test-programs etcd linters clean help
 
 build: ## Build bin/muster
 	CGO_ENABLED=0 go build -trimpath -o bin/muster ./cmd/muster
 
 test: test-go test-cluster test-python ## Install what the tests need, and run them all
 
-test-go: python test-programs ## The in-process tests, with the race detector
+test-go: python test-programs etcd ## The in-process tests, with the race detector
 	MUSTER_TEST_LONG=1 go test -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
 
 # These run alone: they start many processes, and judge what happens within a lease or an election.
-test-cluster: python test-programs ## The tests on real processes; RUN=regexp picks some
+test-cluster: python test-programs etcd ## The tests on real processes; RUN=regexp picks some
 	MUSTER_TEST_LONG=1 go test -count=1 -timeout 45m -run '$(RUN)' ./cluster-test/...
 
 test-python: python build ## The Python package's tests, with bin/muster on PATH
 	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
+
+etcd: ## Build the real etcd and etcdctl, which tests compare muster with, into the cache
+	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcd" go.etcd.io/etcd/server/v3
+	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcdctl" go.etcd.io/etcd/etcdctl/v3
 
 lint: lint-go lint-python lint-proto ## Run every linter
 
