@@ -44,6 +44,7 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return usageErrorf(cmd, "%v", err) })
 	addGroup(root, "Jobs",
 		newRunCommand(),
+		newProxyCommand(),
 	)
 	addGroup(root, "Cluster",
 		newServeCommand(),

@@ -1,0 +1,48 @@
+package cli
+
+import (
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/proxy"
+)
+
+func newProxyCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "proxy [--torch ADDR --namespace NS] [--listen ADDR]",
+		Short: "Serve clients that cannot change servers, on their own host",
+		Long: `Serve clients that cannot change servers, on their own host.
+
+The proxy keeps its clients' connections open while it moves between members, and
+applies each of their writes once. 'muster run' brings its own.`,
+		Example: `  muster proxy --torch 127.0.0.1:29400 --namespace job-42   # PyTorch's TCPStore
+  muster proxy --listen 127.0.0.1:4670                      # Eggroll's store`,
+		Args: argsBetween(0, 0),
+	}
+	var cfg proxy.Config
+	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
+	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
+	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve Eggroll's store at this `host:port`")
+	cluster := addClusterFlags(cmd)
+	level := addLogLevelFlag(cmd, hclog.Info)
+
+	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
+		switch {
+		case cfg.TorchAddr == "" && cfg.RPCAddr == "":
+			return usageErrorf(cmd, "nothing to serve: give --torch, --listen or both")
+		case cfg.TorchAddr != "" && cfg.Namespace == "":
+			return usageErrorf(cmd, "--torch needs a --namespace, since every PyTorch job uses the same keys")
+		case cfg.TorchAddr == "" && cfg.Namespace != "":
+			return usageErrorf(cmd, "--namespace applies only to --torch; to confine --listen, use --prefix")
+		}
+		if cfg.Store, err = cluster.connect(); err != nil {
+			return err
+		}
+		defer func() { _ = cfg.Store.Close() }()
+		cfg.Logger = level.logger(cmd)
+		ctx, stop := signalContext(cmd)
+		defer stop()
+		return proxy.Run(ctx, cfg)
+	}
+	return cmd
+}
