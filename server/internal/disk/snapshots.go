@@ -31,8 +31,13 @@ type snapshotStore struct {
 	fail  func(error) error
 }
 
+// quietLogger lowers the file store's account of each file to the debug level.
+type quietLogger struct{ hclog.Logger }
+
+func (l quietLogger) Info(msg string, args ...any) { l.Debug(msg, args...) }
+
 func openSnapshots(dataDir string, logger hclog.Logger, fail func(error) error) (*snapshotStore, error) {
-	files, err := raft.NewFileSnapshotStoreWithLogger(dataDir, keptSnapshots, logger)
+	files, err := raft.NewFileSnapshotStoreWithLogger(dataDir, keptSnapshots, quietLogger{logger})
 	if err != nil {
 		return nil, err
 	}
