@@ -1,0 +1,135 @@
+package transport
+
+import (
+	"io"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/muster/muster/internal/pb/peerpb"
+	"github.com/muster/muster/internal/peerhello"
+)
+
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+
+const patience, pause = time.Minute, time.Millisecond
+
+// pair is a real raft follower that never times out, and a leader played by the test.
+type pair struct {
+	*testing.T
+	follower *Transport
+	leader   *Transport
+	to       *peer
+}
+
+func startPair(t *testing.T) pair {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	a := Member{ID: 1, Name: "a", Addrs: []string{"127.0.0.1:0"}}
+	b := Member{ID: 2, Name: "b", Addrs: []string{listener.Addr().String()}}
+	logger := hclog.NewNullLogger()
+	p := pair{
+		T:        t,
+		leader:   New(Config{Cluster: 7, Self: a, Peers: []Member{b}, Logger: logger}),
+		follower: New(Config{Cluster: 7, Self: b, Peers: []Member{a}, Listeners: []net.Listener{listener}, Logger: logger}),
+	}
+	p.to = p.leader.peers[b.ID]
+	config, store := raft.DefaultConfig(), raft.NewInmemStore()
+	config.LocalID, config.Logger, config.HeartbeatTimeout, config.ElectionTimeout = b.Server().ID, logger, time.Hour, time.Hour
+	r, err := raft.NewRaft(config, &raft.MockFSM{}, store, store, raft.NewInmemSnapshotStore(), p.follower)
+	require.NoError(t, err)
+	p.follower.Serve(r, nil)
+	t.Cleanup(func() {
+		require.NoError(t, p.leader.Close())
+		require.NoError(t, r.Shutdown().Error())
+	})
+	return p
+}
+
+// append sends one entry for each of entryTerms.
+func (p pair) append(a *peerpb.Append, entryTerms ...uint64) {
+	for _, term := range entryTerms {
+		a.Entries = append(a.Entries, &peerpb.LogEntry{Term: term})
+	}
+	reply, err := p.to.append(a)
+	require.NoError(p, err)
+	require.True(p, reply.GetSuccess())
+}
+
+func (p pair) announce(term, index uint64) {
+	o, err := p.to.connect(p.Context(), laneControl)
+	require.NoError(p, err)
+	o.send(&peerpb.Message{Body: &peerpb.Message_Committed{Committed: &peerpb.Committed{Term: term, Index: index}}})
+	require.Eventually(p, func() bool { return p.follower.AnnouncedCommit() == index }, patience, pause)
+}
+
+func (p pair) awaitCommit(index uint64) {
+	require.Eventually(p, func() bool { return p.follower.raft.CommitIndex() >= index }, patience, pause)
+	require.Equal(p, index, p.follower.raft.CommitIndex())
+}
+
+func TestANoticeCommitsWithoutAnotherAppend(t *testing.T) {
+	p := startPair(t)
+	p.append(&peerpb.Append{Term: 1}, 1, 1)
+	p.announce(1, 1)
+	p.awaitCommit(1)
+
+	p.announce(1, 3) // ahead of its entry
+	p.append(&peerpb.Append{Term: 1, PreviousIndex: 2, PreviousTerm: 1}, 1, 1)
+	p.awaitCommit(3)
+}
+
+func TestAnotherLeadersTailIsNeverCommitted(t *testing.T) {
+	p := startPair(t)
+	p.append(&peerpb.Append{Term: 1}, 1, 1, 1)
+	// The next leader shares only the first entry, and has committed two of its own.
+	p.announce(2, 3)
+	p.append(&peerpb.Append{Term: 2, CommitIndex: 3}, 1)
+	p.append(&peerpb.Append{Term: 2})
+	p.awaitCommit(1)
+
+	p.append(&peerpb.Append{Term: 2, PreviousIndex: 1, PreviousTerm: 1}, 2, 2)
+	p.awaitCommit(3)
+}
+
+func TestALeaderThatHangsUpIsNoticed(t *testing.T) {
+	p := startPair(t)
+	p.append(&peerpb.Append{Term: 1})
+	require.NotZero(t, p.follower.HeardAt())
+	require.NoError(t, p.leader.Close())
+	<-p.follower.Hangups()
+	require.Zero(t, p.follower.HeardAt())
+}
+
+func TestStrangersAreToldWhyTheyAreRefused(t *testing.T) {
+	p := startPair(t)
+	for want, change := range map[string]func(*peerhello.Hello){
+		"b belongs to cluster 7, not 8": func(h *peerhello.Hello) { h.Cluster++ },
+		"that address leads to b":       func(h *peerhello.Hello) { h.To++ },
+		"9 is no member":                func(h *peerhello.Hello) { h.From = 9 },
+		"b speaks peer protocol 1":      func(h *peerhello.Hello) { h.Protocol++ },
+	} {
+		addr, hello := p.to.greeting(laneControl)
+		change(&hello)
+		_, err := dial(t.Context(), addr, hello)
+		require.ErrorContains(t, err, want)
+	}
+}
+
+func TestAnAbsurdLengthClosesOnlyItsConnection(t *testing.T) {
+	p := startPair(t)
+	addr, hello := p.to.greeting(laneForward)
+	conn, err := dial(t.Context(), addr, hello)
+	require.NoError(t, err)
+	defer conn.Close()
+	_, err = conn.Write([]byte{0xff, 0xff, 0xff, 0xff})
+	require.NoError(t, err)
+	_, err = conn.receive()
+	require.ErrorIs(t, err, io.EOF)
+	p.append(&peerpb.Append{Term: 1}, 1)
+}
