@@ -11,6 +11,8 @@ const (
 	// stagger is the head start that each endpoint has on the next.
 	stagger        = 50 * time.Millisecond
 	maxRedialPause = 250 * time.Millisecond
+	// firstStay is twice what a member allows a write before it reports trouble.
+	firstStay = 2 * time.Second
 )
 
 type endpoint struct {
@@ -47,6 +49,11 @@ func (c *connection) healthy() bool { return c != nil && c.health.GetTrouble() =
 
 // choose returns the index of the endpoint to use, or of any if none is connected.
 func (l *Link) choose() int {
+	// A write that is merely slow puts each member it is sent to in trouble. To
+	// get its answer the client has to stay, longer each time.
+	if l.current != nil && l.endpoints[l.preferred].conn == l.current && l.desertions > 0 && time.Now().Before(l.stayUntil) {
+		return l.preferred
+	}
 	// A member in trouble still answers for its status, and will hold calls.
 	for _, usable := range []func(*connection) bool{(*connection).healthy, func(c *connection) bool { return c != nil }} {
 		for offset := range l.endpoints {
@@ -68,7 +75,12 @@ func (l *Link) switchTo(index int) (orphans orphanedCalls) {
 	if next == l.current {
 		return nil
 	}
+	l.stayUntil = time.Time{}
 	if l.current != nil {
+		if l.current.ctx.Err() == nil && len(l.calls.byID) > 0 {
+			l.stayUntil = time.Now().Add(firstStay << min(l.desertions, maxDoublings))
+			l.desertions++
+		}
 		l.current.end(context.Canceled)
 		for _, e := range l.endpoints {
 			if e.conn == l.current {

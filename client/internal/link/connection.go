@@ -177,7 +177,8 @@ func (c *connection) receive(batch *pb.ReplyBatch) {
 	calls := make([]*call, len(replies))
 	l.mu.Lock()
 	if health := batch.GetHealth(); health != nil && c.ctx.Err() == nil {
-		if c.health == nil || c.healthy() != (health.GetTrouble() == "") {
+		// Each report of trouble prompts a fresh choice, since a stay may have run out.
+		if c.health == nil || !c.healthy() || health.GetTrouble() != "" {
 			l.changed.Raise()
 		}
 		c.health, c.endpoint.conn = health, c
@@ -185,7 +186,7 @@ func (c *connection) receive(batch *pb.ReplyBatch) {
 	if l.current == c {
 		l.health = c.health
 		for i, reply := range replies {
-			calls[i], l.silences = l.calls.match(reply), 0
+			calls[i], l.silences, l.desertions = l.calls.match(reply), 0, 0
 		}
 	}
 	l.mu.Unlock()

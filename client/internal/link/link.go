@@ -13,6 +13,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/wake"
@@ -40,7 +41,11 @@ type Link struct {
 	health *pb.Health
 	// silences counts the members given up for silence since the last answer.
 	silences int
-	calls    callTable
+	// desertions counts the members left for their trouble, with calls under
+	// way, since the last answer. After one, current is kept until stayUntil.
+	desertions int
+	stayUntil  time.Time
+	calls      callTable
 }
 
 // New starts connecting.
