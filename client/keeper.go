@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/wake"
 )
 
 const (
@@ -71,10 +72,8 @@ func (k *Keeper) run(ctx context.Context, renew func(context.Context) (time.Dura
 		case errors.Is(err, ErrClosed):
 			return
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.After(ctx, pause) {
 			return
-		case <-time.After(pause):
 		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/wake"
 )
 
 const devMembers = 3
@@ -77,10 +78,8 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node
 	}
 	running.Go(func() error {
 		for slices.ContainsFunc(members, func(member *node.Node) bool { return member.Trouble() != "" }) {
-			select {
-			case <-ctx.Done():
+			if !wake.After(ctx, 20*time.Millisecond) {
 				return nil
-			case <-time.After(20 * time.Millisecond):
 			}
 		}
 		return printLine(cmd, devWelcome, programName(), strings.Join(endpoints, ","), endpoints[0])

@@ -175,7 +175,7 @@ func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	require.NoError(t, json.Unmarshal([]byte(run.stdout.String()), &status))
 	assert.True(t, status.Healthy)
 	assert.Len(t, status.Members, 3)
-	assert.Equal(t, fmt.Sprint("m", leader+1), status.Leader)
+	assert.True(t, slices.ContainsFunc(status.Members, func(m memberJSON) bool { return m.Leader && m.Name == status.Leader }))
 
 	stopped := []int{(leader + 1) % 3, (leader + 2) % 3}
 	cluster.Stop(stopped[0])

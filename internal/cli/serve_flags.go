@@ -32,7 +32,7 @@ type memberFlags struct {
 
 func addMemberFlags(flags *pflag.FlagSet) *memberFlags {
 	f := &memberFlags{listenClients: urlList{defaultEndpoint}}
-	f.server.HistoryBytes = 64 << 20
+	f.server.HistoryBytes = server.DefaultHistoryBytes
 	flags.StringVar(&f.server.Name, "name", "default", "this member's name in --initial-cluster")
 	flags.StringVar(&f.server.DataDir, "data-dir", "", "`directory` for the log and snapshots (default NAME.muster)")
 	flags.Var(&f.listenClients, "listen-client-urls", "where to listen for clients")
@@ -42,7 +42,7 @@ func addMemberFlags(flags *pflag.FlagSet) *memberFlags {
 	flags.Var(&f.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
 	flags.StringVar(&f.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others with the same members")
 	flags.StringVar(&f.initialState, "initial-cluster-state", "new", `only "new" is supported`)
-	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", 100_000, "log `entries` between snapshots, at most")
+	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", server.DefaultSnapshotCount, "log `entries` between snapshots, at most")
 	flags.StringVar(&f.server.LogStore, "log-store", "", `how the log is kept: "wal" or "bolt" (default: as the data directory has it, and "wal" in a new one)`)
 	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes", "memory for past revisions, which watches resume from")
 	return f

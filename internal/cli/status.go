@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -109,7 +110,14 @@ func statusAt(ctx context.Context, endpoint string) (*pb.Status, error) {
 		return nil, err
 	}
 	defer c.Close()
-	return c.Status(ctx)
+	for {
+		// Within a second, a member without a leader finds one or reports trouble.
+		status, err := c.Status(ctx)
+		if err != nil || status.GetLeaderId() != 0 || status.GetTrouble() != "" {
+			return status, err
+		}
+		wake.After(ctx, 50*time.Millisecond)
+	}
 }
 
 func statusJSONOf(status *pb.Status) statusJSON {
