@@ -42,6 +42,14 @@ func TestSpareReplacesANodeThatAlwaysFails(t *testing.T) {
 	assert.NotContains(t, bad.succeed(), "round 3")
 }
 
+func TestJobGrowsOnceHoweverShortTheLastCall(t *testing.T) {
+	j := startCluster(t, 1).job(`[ $WORLD_SIZE = 2 ] || exec sleep 600`, "--nnodes", "1:2", "--last-call", "0s")
+	a := j.node("a")
+	a.rankPID(1)
+	j.node("b", "--health-check", "sleep 0.2").succeed()
+	assert.Equal(t, []string{"1", "2"}, allMatches(`in round (\d+)`, a.succeed()))
+}
+
 func TestUnhealthyNodeSitsOut(t *testing.T) {
 	j := startCluster(t, 1).job(`true`, "--nnodes", "2")
 	sick := j.node("a", "--health-check", "echo checking; echo GPU 3 fell off the bus; exit 4")

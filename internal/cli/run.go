@@ -55,7 +55,7 @@ With --nnodes 1 and no endpoints, no cluster is needed.`,
 		}
 		signals, release := launch.CatchSignals()
 		defer release()
-		endpoints, disconnect, err := flags.connect(cmd.Context(), &job.Node)
+		endpoints, disconnect, err := flags.attach(cmd.Context(), &job.Node)
 		if err != nil {
 			return err
 		}
@@ -78,7 +78,7 @@ func jobResult(err error) error {
 	if stopped, ok := errors.AsType[launch.Interrupted](err); ok {
 		return exitError{err, 128 + int(stopped.Signal)}
 	}
-	return err
+	return withAdvice(err)
 }
 
 // checkCommand finds a mistyped command before it costs the other nodes a restart.
@@ -191,9 +191,9 @@ func within(flag string, n, least, most int) string {
 	return unless(least <= n && n <= most, "%s is %d, but must be from %d to %d", flag, n, least, most)
 }
 
-// connect sets cfg.Client. A job of one node that names no cluster gets a member
+// attach sets cfg.Client. A job of one node that names no cluster gets a member
 // of its own.
-func (f *nodeFlags) connect(ctx context.Context, cfg *membership.Config) (endpoints []string, disconnect func(), err error) {
+func (f *nodeFlags) attach(ctx context.Context, cfg *membership.Config) (endpoints []string, disconnect func(), err error) {
 	endpoints, stopMember := f.endpointsOrDefault(), func() {}
 	if len(f.namedEndpoints()) == 0 && cfg.MaxNodes == 1 {
 		if endpoints, stopMember, err = startEmbedded(ctx); err != nil {

@@ -143,7 +143,10 @@ func (t *Table) settle(r *run) {
 	if r.lastEnding().GetCause() == pb.RoundEnding_CAUSE_GROWTH {
 		// The last call was made while the round still ran.
 		r.TargetNodes = max(r.sizeWith(r.count.members+r.count.ready), r.leastSize())
+		// Going on without a slow newcomer would only end the next round too, and so on for ever.
+		r.RegroupUntilMs = t.host.Now() + r.Settings.GetJoinTimeoutMs()
 	} else {
+		r.RegroupUntilMs = t.host.Now() + regroupMillis
 		r.TargetNodes = r.sizeWith(maxNodes)
 		r.Restarts++
 	}
@@ -179,7 +182,7 @@ func (n *node) lastRank() uint32 { return n.FirstRank + n.Offer.GetRanks() - 1 }
 func (r *run) dismiss() {
 	for _, n := range r.nodes {
 		if n.alive() {
-			n.change(func() { n.Role = away })
+			n.change(func() { n.Role, n.Expected = away, n.Answered || n.Role == waiting })
 		} else {
 			r.remove(n)
 		}

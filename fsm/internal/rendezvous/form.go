@@ -35,12 +35,25 @@ func (t *Table) advanceForming(r *run) {
 			r.Outcome = fmt.Sprintf("no round formed within %s: %s", duration(r.Settings.GetJoinTimeoutMs()), t.awaited(r))
 			t.enter(r, failed)
 		}
-	// A spare does not take the place of a member that is only slow to come back.
-	case size >= r.TargetNodes && r.count.expected == 0,
-		t.countDown(r, r.Settings.GetLastCallMs()-r.WaitedMs),
+	case size >= r.TargetNodes && !r.regrouping(),
+		t.countDown(r, r.Settings.GetLastCallMs()-r.WaitedMs) && t.host.Now() >= r.formsAt(),
 		timedOut:
 		t.form(r, max(size, r.leastSize()))
 	}
+}
+
+// regrouping is whether a node that would be in the next round is on its way back.
+// A round formed without it would give its rank to a spare, or end at once to grow.
+func (r *run) regrouping() bool {
+	return r.count.veterans > 0 || r.count.expected > 0 && r.sizeWith(r.count.ready) < r.TargetNodes
+}
+
+// formsAt is when a run that has enough nodes stops waiting for more.
+func (r *run) formsAt() int64 {
+	if r.regrouping() {
+		return max(r.GetCountdownMs(), r.RegroupUntilMs)
+	}
+	return r.GetCountdownMs()
 }
 
 func (t *Table) form(r *run, size uint32) {
@@ -48,7 +61,7 @@ func (t *Table) form(r *run, size uint32) {
 	fence, number := t.host.NewToken(), r.Round.GetRound()+1
 	var worldSize uint32
 	for _, n := range r.nodes {
-		n.change(func() { n.Answered = false })
+		n.change(func() { n.Answered, n.Expected = false, false })
 	}
 	for rank, n := range r.seats {
 		n.change(func() { n.Role, n.Round, n.NodeRank, n.FirstRank = member, number, uint32(rank), worldSize })

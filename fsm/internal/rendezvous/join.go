@@ -46,7 +46,7 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 		if n.seated() || r.State == ending || join.GetLeaseOnly() {
 			return
 		}
-		n.Offer, n.Unfit, n.Role, n.Answered = join.GetOffer(), join.GetUnfit(), waiting, false
+		n.Offer, n.Unfit, n.Role, n.Expected = join.GetOffer(), join.GetUnfit(), waiting, false
 		if n.Unfit != "" || n.Benched != "" {
 			n.Role = sittingOut
 		}

@@ -25,6 +25,9 @@ const (
 
 	// reportMillis is how long the members of an ended round have to report.
 	reportMillis = 3000
+	// regroupMillis is how long they and the spares then have to stop their ranks,
+	// pass their health checks and join again, whatever the last call.
+	regroupMillis = 60_000
 
 	maxBarrierSize   = 1 << 20
 	maxValueBytes    = 1 << 20

@@ -53,7 +53,8 @@ type census struct {
 	alive      int // with a lease
 	ready      int // waiting
 	reserves   int // benched, but there if nothing else will do
-	expected   int // answered when their round ended, and have yet to join again
+	expected   int // on their way back since the last round ended
+	veterans   int // those of them that were in it
 	members    int // in the round and alive, finished or not
 	working    int // members that have not finished, alive or not
 	lost       int // those of them without a lease
@@ -117,7 +118,8 @@ func (n *node) tally(delta int) {
 	count(&c.alive, n.alive())
 	count(&c.ready, n.Role == waiting)
 	count(&c.reserves, n.reserve())
-	count(&c.expected, n.Role == away && n.Answered)
+	count(&c.expected, n.Expected)
+	count(&c.veterans, n.Expected && n.veteran())
 	count(&c.members, n.seated() && n.alive())
 	count(&c.working, n.Role == member)
 	count(&c.lost, n.Role == member && !n.alive())
@@ -220,7 +222,7 @@ func (r *run) deadline() (at int64, ok bool) {
 	case r.State == ending:
 		return r.StateSinceMs + reportMillis, true
 	case r.State == forming && r.CountdownMs != nil:
-		return min(r.GetCountdownMs(), r.joinDeadline()), true
+		return min(r.formsAt(), r.joinDeadline()), true
 	case r.State == forming:
 		return r.joinDeadline(), true
 	}

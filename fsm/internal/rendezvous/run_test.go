@@ -218,6 +218,29 @@ func TestGrowthSpendsNoRestart(t *testing.T) {
 	assert.Zero(t, w.run().GetRestarts())
 }
 
+func TestGrowthWaitsForASlowNewcomer(t *testing.T) {
+	w := newWorld(t, 1, 2, 0)
+	w.settings.LastCallMs = 0
+	agents := w.joined("a", "b")
+	regroup(agents[0])
+	w.pass(2 * regroupMillis)
+	assert.Empty(t, w.members())
+	agents[1].join()
+	assert.Equal(t, []string{"a", "b"}, w.members())
+}
+
+func TestRestartWaitsAWhileForAMemberThatIsSlowToStop(t *testing.T) {
+	w := newWorld(t, 2, 2, 1)
+	agents := w.joined("a", "slow", "spare")
+	agents[0].crash()
+	agents[1].report(false)
+	regroup(agents[0], agents[2])
+	w.pass(regroupMillis - 1)
+	assert.Empty(t, w.members())
+	w.pass(1)
+	assert.Equal(t, []string{"a", "spare"}, w.members())
+}
+
 func TestCleanExitLeavesTheOthersRunning(t *testing.T) {
 	w := newWorld(t, 2, 3, 1)
 	agents := w.joined("a", "b")

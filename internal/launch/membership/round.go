@@ -193,21 +193,21 @@ func (r *Round) follow(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}
+	ending := n.view.GetEnding()
+	asked := err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ENDING && ending.GetRound() == r.GetRound() && n.answered < r.GetRound()
+	if asked && ending.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED {
+		r.conclude(false, r.stalls()) // before the driver hears, and disturbs the ranks
+	}
 	close(r.ended)
-	if err != nil || n.view.GetState() != pb.RunState_RUN_STATE_ENDING || n.view.GetEnding().GetRound() != r.GetRound() || n.answered == r.GetRound() {
+	if !asked {
 		return err
 	}
-
-	switch n.view.GetEnding().GetCause() {
-	case pb.RoundEnding_CAUSE_RANK_FAILED:
+	if ending.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED {
 		select {
 		case <-r.decided:
 		case <-time.After(verdictTimeout):
 		case <-ctx.Done():
 		}
-	case pb.RoundEnding_CAUSE_RANK_STALLED:
-		r.conclude(false, r.stalls())
-	default:
 	}
 	r.Fail()
 	return n.report(ctx, &pb.ReportRound{Round: r.GetRound(), Failures: r.failures})

@@ -169,9 +169,11 @@ type RunRecord struct {
 	// A later run has the id.
 	Superseded bool `protobuf:"varint,19,opt,name=superseded,proto3" json:"superseded,omitempty"`
 	// It was abandoned between rounds, so a node that comes back may carry on.
-	Revivable     bool `protobuf:"varint,20,opt,name=revivable,proto3" json:"revivable,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Revivable bool `protobuf:"varint,20,opt,name=revivable,proto3" json:"revivable,omitempty"`
+	// Until when the next round waits for the nodes that are expected.
+	RegroupUntilMs int64 `protobuf:"varint,21,opt,name=regroup_until_ms,json=regroupUntilMs,proto3" json:"regroup_until_ms,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *RunRecord) Reset() {
@@ -344,6 +346,13 @@ func (x *RunRecord) GetRevivable() bool {
 	return false
 }
 
+func (x *RunRecord) GetRegroupUntilMs() int64 {
+	if x != nil {
+		return x.RegroupUntilMs
+	}
+	return 0
+}
+
 type NodeRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -358,8 +367,10 @@ type NodeRecord struct {
 	// It has reported since that round ended.
 	Answered bool `protobuf:"varint,8,opt,name=answered,proto3" json:"answered,omitempty"`
 	// Why it sits out by its own word, and by the run's.
-	Unfit         string `protobuf:"bytes,9,opt,name=unfit,proto3" json:"unfit,omitempty"`
-	Benched       string `protobuf:"bytes,10,opt,name=benched,proto3" json:"benched,omitempty"`
+	Unfit   string `protobuf:"bytes,9,opt,name=unfit,proto3" json:"unfit,omitempty"`
+	Benched string `protobuf:"bytes,10,opt,name=benched,proto3" json:"benched,omitempty"`
+	// It is away, but had answered or was a spare when the last round ended.
+	Expected      bool `protobuf:"varint,11,opt,name=expected,proto3" json:"expected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -464,6 +475,13 @@ func (x *NodeRecord) GetBenched() string {
 	return ""
 }
 
+func (x *NodeRecord) GetExpected() bool {
+	if x != nil {
+		return x.Expected
+	}
+	return false
+}
+
 type BarrierRecord struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Path          []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -542,7 +560,7 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\v2\x19.muster.log.v1.NodeRecordH\x00R\x04node\x128\n" +
 	"\abarrier\x18\x03 \x01(\v2\x1c.muster.log.v1.BarrierRecordH\x00R\abarrier\x126\n" +
 	"\aarrival\x18\x04 \x01(\v2\x1a.muster.v1.ArriveAtBarrierH\x00R\aarrivalB\b\n" +
-	"\x06record\"\xa7\x05\n" +
+	"\x06record\"\xd1\x05\n" +
 	"\tRunRecord\x12&\n" +
 	"\x05token\x18\x01 \x01(\v2\x10.muster.v1.TokenR\x05token\x12\x16\n" +
 	"\x06prefix\x18\x02 \x01(\fR\x06prefix\x12\x0e\n" +
@@ -566,8 +584,9 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\n" +
 	"superseded\x18\x13 \x01(\bR\n" +
 	"superseded\x12\x1c\n" +
-	"\trevivable\x18\x14 \x01(\bR\trevivableB\x0f\n" +
-	"\r_countdown_ms\"\xa5\x02\n" +
+	"\trevivable\x18\x14 \x01(\bR\trevivable\x12(\n" +
+	"\x10regroup_until_ms\x18\x15 \x01(\x03R\x0eregroupUntilMsB\x0f\n" +
+	"\r_countdown_ms\"\xc1\x02\n" +
 	"\n" +
 	"NodeRecord\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
@@ -581,7 +600,8 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\banswered\x18\b \x01(\bR\banswered\x12\x14\n" +
 	"\x05unfit\x18\t \x01(\tR\x05unfit\x12\x18\n" +
 	"\abenched\x18\n" +
-	" \x01(\tR\abenched\"y\n" +
+	" \x01(\tR\abenched\x12\x1a\n" +
+	"\bexpected\x18\v \x01(\bR\bexpected\"y\n" +
 	"\rBarrierRecord\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\rR\x04size\x12&\n" +

@@ -196,6 +196,13 @@ func (m *RunRecord) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.RegroupUntilMs != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.RegroupUntilMs))
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0xa8
+	}
 	if m.Revivable {
 		i--
 		if m.Revivable {
@@ -430,6 +437,16 @@ func (m *NodeRecord) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	if m.unknownFields != nil {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
+	}
+	if m.Expected {
+		i--
+		if m.Expected {
+			dAtA[i] = 1
+		} else {
+			dAtA[i] = 0
+		}
+		i--
+		dAtA[i] = 0x58
 	}
 	if len(m.Benched) > 0 {
 		i -= len(m.Benched)
@@ -762,6 +779,9 @@ func (m *RunRecord) SizeVT() (n int) {
 	if m.Revivable {
 		n += 3
 	}
+	if m.RegroupUntilMs != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.RegroupUntilMs))
+	}
 	n += len(m.unknownFields)
 	return n
 }
@@ -810,6 +830,9 @@ func (m *NodeRecord) SizeVT() (n int) {
 	l = len(m.Benched)
 	if l > 0 {
 		n += 1 + l + protohelpers.SizeOfVarint(uint64(l))
+	}
+	if m.Expected {
+		n += 2
 	}
 	n += len(m.unknownFields)
 	return n
@@ -1654,6 +1677,25 @@ func (m *RunRecord) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.Revivable = bool(v != 0)
+		case 21:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field RegroupUntilMs", wireType)
+			}
+			m.RegroupUntilMs = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.RegroupUntilMs |= int64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])
@@ -1947,6 +1989,26 @@ func (m *NodeRecord) UnmarshalVT(dAtA []byte) error {
 			}
 			m.Benched = string(dAtA[iNdEx:postIndex])
 			iNdEx = postIndex
+		case 11:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field Expected", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.Expected = bool(v != 0)
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])
