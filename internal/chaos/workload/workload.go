@@ -1,8 +1,8 @@
 // Package workload drives every native operation against a cluster at once, and
 // records a history for package check.
 //
-// All callers contend for a handful of keys under one prefix, and move to a
-// fresh prefix together every few hundred calls. Prefixes are checked apart,
+// Callers work in teams. A team contends for a handful of keys under one prefix,
+// and moves to a fresh one every few hundred calls. Prefixes are checked apart,
 // which keeps the search short however long the run.
 package workload
 
@@ -23,11 +23,13 @@ import (
 )
 
 const (
-	// maxCalls bounds a run, and so its history.
-	maxCalls       = 2_000_000
+	// maxTeamCalls bounds a run, and so its history.
+	maxTeamCalls   = 1_000_000
 	callsPerPrefix = 300
-	// Each unknown outcome can double the search, so it uses up more of a prefix.
-	unknownCost = callsPerPrefix / 4
+	// The search is factorial in a prefix's unknown outcomes, and an outage gives
+	// every caller one. These two allow a prefix at most teamSize+1.
+	teamSize    = 5
+	unknownCost = callsPerPrefix / 2
 
 	callTimeout = 2 * time.Second
 	waitTimeout = 100 * time.Millisecond
@@ -40,7 +42,8 @@ const (
 // Config describes a run. The cluster must hold no earlier run, and have no
 // other writers.
 type Config struct {
-	// Callers has a backend for each caller. Callers may share one.
+	// Callers has a backend for each caller. Callers may share one, and
+	// neighbours form a team.
 	Callers []backend.Backend
 	// Watchers each watch everything. The first also reads the store before and after.
 	Watchers []backend.Backend
@@ -51,8 +54,9 @@ type Config struct {
 type Run struct {
 	config Config
 	began  time.Time
-	// spent counts calls, by their cost, and so selects the prefix.
-	spent, writes atomic.Int64
+	// spent counts each team's calls, by their cost, and so selects its prefix.
+	spent  []atomic.Int64
+	writes atomic.Int64
 
 	stopping     atomic.Bool
 	calling      sync.WaitGroup
@@ -65,7 +69,8 @@ type Run struct {
 
 // Start begins a run, which lasts until Finish or the end of ctx.
 func Start(ctx context.Context, config Config) (*Run, error) {
-	r := &Run{config: config, began: time.Now()}
+	teams := (len(config.Callers) + teamSize - 1) / teamSize
+	r := &Run{config: config, began: time.Now(), spent: make([]atomic.Int64, teams)}
 	var err error
 	if r.history.Before, err = r.snapshot(ctx); err != nil {
 		return nil, err
@@ -94,9 +99,12 @@ func (r *Run) Finish(ctx context.Context) (*check.History, error) {
 	r.calling.Wait()
 
 	auditor := &caller{id: len(r.config.Callers), store: r.config.Watchers[0]}
-	for auditor.prefix = range r.spent.Load()/callsPerPrefix + 1 {
-		if o := r.call(ctx, auditor, audit); o.Err != nil {
-			return nil, fmt.Errorf("read the final state: %w", o.Err)
+	for team := range r.spent {
+		for spent := int64(0); spent <= r.spent[team].Load(); spent += callsPerPrefix {
+			auditor.prefix = r.prefix(team, spent)
+			if o := r.call(ctx, auditor, audit); o.Err != nil {
+				return nil, fmt.Errorf("read the final state: %w", o.Err)
+			}
 		}
 	}
 	var err error
@@ -113,9 +121,16 @@ func (r *Run) Finish(ctx context.Context) (*check.History, error) {
 	return &r.history, nil
 }
 
+// prefix numbers the prefix that a team uses once it has spent so much.
+func (r *Run) prefix(team int, spent int64) int64 {
+	return spent/callsPerPrefix*int64(len(r.spent)) + int64(team)
+}
+
 func (r *Run) drive(ctx context.Context, c *caller) {
-	for !r.stopping.Load() && ctx.Err() == nil && r.spent.Load() < maxCalls {
-		c.prefix = r.spent.Add(1) / callsPerPrefix
+	team := c.id / teamSize
+	spent := &r.spent[team]
+	for !r.stopping.Load() && ctx.Err() == nil && spent.Load() < maxTeamCalls {
+		c.prefix = r.prefix(team, spent.Add(1))
 		op := operations[c.random.IntN(len(operations))]
 		timeout := callTimeout
 		if c.random.IntN(abandonOneIn) == 0 {
@@ -126,7 +141,7 @@ func (r *Run) drive(ctx context.Context, c *caller) {
 		callCtx, cancel := context.WithTimeout(ctx, timeout)
 		switch o := r.call(callCtx, c, op); {
 		case o.Outcome() == check.Unknown:
-			r.spent.Add(unknownCost)
+			spent.Add(unknownCost)
 		case o.Err == nil && request.KindOf(o.Request) == request.Write:
 			r.writes.Add(1)
 		}
