@@ -58,10 +58,14 @@ func (s *state) renewLease(id int64) (*pb.Lease, *pb.Error) {
 
 func (s *state) endLease(id int64, expired bool) {
 	s.leases.Remove(id)
+	var removed []*Version
 	for _, key := range s.keys.LeasedKeys(id) {
-		s.keys.Delete(keyrange.Range{Start: key, Single: true})
+		removed = append(removed, s.keys.Delete(keyrange.Range{Start: key, Single: true})...)
 	}
 	s.commit()
+	if expired {
+		s.keys.RememberLost(removed, s.unixMillis)
+	}
 	s.rendezvous.LeaseEnded(id, expired)
 }
 

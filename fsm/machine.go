@@ -38,6 +38,7 @@ type state struct {
 
 	// These concern only the entry being applied.
 	tokensIssued uint64
+	unixMillis   int64
 	applied      *Applied
 }
 

@@ -67,7 +67,7 @@ func brief(t *pb.Txn) bool {
 	for _, ops := range [][]*pb.Op{t.GetSuccess(), t.GetFailure()} {
 		for _, op := range ops {
 			r := op.GetRange()
-			if op.GetTxn() != nil || r.GetRevision() > 0 || (len(r.GetEnd()) > 0 && !r.GetCountOnly()) {
+			if op.GetTxn() != nil || op.GetLost() != nil || r.GetRevision() > 0 || (len(r.GetEnd()) > 0 && !r.GetCountOnly()) {
 				return false
 			}
 		}

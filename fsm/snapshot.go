@@ -36,8 +36,9 @@ func (m *Machine) Snapshot() *Snapshot {
 	for _, record := range s.rendezvous.Freeze() {
 		tail = append(tail, &logpb.Record{Record: &logpb.Record_Rendezvous{Rendezvous: record}})
 	}
+	keys := s.keys.Freeze()
 	return &Snapshot{status: s.status(), parts: []iter.Seq[*logpb.Record]{
-		slices.Values(head), s.leases.Freeze(), s.keys.Freeze().Records(), slices.Values(tail),
+		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), keys.LostRecords(),
 	}}
 }
 
@@ -106,6 +107,8 @@ func (l *loader) load(record *logpb.Record) error {
 		return l.keys.Change(r.Change)
 	case *logpb.Record_QueueItem:
 		l.keys.QueueItem(r.QueueItem)
+	case *logpb.Record_Lost:
+		l.keys.Lost(r.Lost)
 	case *logpb.Record_Session:
 		return s.sessions.LoadSession(r.Session)
 	case *logpb.Record_Result:

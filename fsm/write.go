@@ -63,7 +63,7 @@ func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 		response.Lease, err = s.renewLease(body.LeaseRenew.GetId())
 	case *pb.Request_LeaseRevoke:
 		if err = s.checkLease(body.LeaseRevoke.GetId()); err == nil {
-			s.endLease(body.LeaseRevoke.GetId(), false)
+			s.endLease(body.LeaseRevoke.GetId(), body.LeaseRevoke.GetAbandon())
 		}
 	case *pb.Request_RendezvousCommand:
 		response.Rendezvous, err = s.rendezvous.Apply(string(req.GetPrefix()), body.RendezvousCommand)

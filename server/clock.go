@@ -29,7 +29,7 @@ func newClusterClock(term uint64, appliedMillis int64, now time.Time) *clusterCl
 }
 
 func (c *clusterClock) stamp(now time.Time, applied fsm.Position) *logpb.Stamp {
-	stamp := &logpb.Stamp{Term: c.term, TimeMs: c.baseMillis + now.Sub(c.baseAt).Milliseconds()}
+	stamp := &logpb.Stamp{Term: c.term, TimeMs: c.baseMillis + now.Sub(c.baseAt).Milliseconds(), UnixMs: now.UnixMilli()}
 	if limit := applied.TimeMillis + maxStepMillis; stamp.GetTimeMs() > limit {
 		// Without deadlines there are no ticks, and a long gap is only idleness.
 		stamp.AfterOutage = applied.HasDeadlines && stamp.GetTimeMs()-limit >= outageMillis

@@ -45,6 +45,12 @@ func DeleteBelow(path []byte) *pb.Op {
 	return &pb.Op{Op: &pb.Op_Delete{Delete: &pb.DeleteOp{Key: key, End: end, Queues: true}}}
 }
 
+// LostBelow reads the lost keys that Below selects.
+func LostBelow(path []byte) *pb.Op {
+	key, end := Below(path)
+	return &pb.Op{Op: &pb.Op_Lost{Lost: &pb.LostOp{Key: key, End: end}}}
+}
+
 // Add adds to a counter.
 func Add(key []byte, delta int64, encoding pb.AddOp_Encoding) *pb.Op {
 	return &pb.Op{Op: &pb.Op_Add{Add: &pb.AddOp{Key: key, Delta: delta, Encoding: encoding}}}

@@ -33,6 +33,11 @@ func Revoke(lease int64) *pb.Request {
 	return &pb.Request{Body: &pb.Request_LeaseRevoke{LeaseRevoke: &pb.LeaseRevoke{Id: lease}}}
 }
 
+// Abandon is Revoke for a holder that has failed: the lease's keys count as lost.
+func Abandon(lease int64) *pb.Request {
+	return &pb.Request{Body: &pb.Request_LeaseRevoke{LeaseRevoke: &pb.LeaseRevoke{Id: lease, Abandon: true}}}
+}
+
 // Status is the request for a member's view of the cluster.
 func Status(query *pb.GetStatus) *pb.Request {
 	return &pb.Request{Body: &pb.Request_GetStatus{GetStatus: query}}

@@ -36,7 +36,7 @@ func KindOf(req *pb.Request) Kind {
 }
 
 func mutates(op *pb.Op) bool {
-	return op.GetRange() == nil && op.GetQueueLength() == nil
+	return op.GetRange() == nil && op.GetQueueLength() == nil && op.GetLost() == nil
 }
 
 // AnyOp reports whether match holds for an op in either branch, at any depth.

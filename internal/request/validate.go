@@ -197,6 +197,8 @@ func (v *validator) op(op *pb.Op, depth int) {
 		v.write(op.Push.GetKey(), op.Push.GetItem())
 	case *pb.Op_Pop:
 		v.key(op.Pop.GetKey())
+	case *pb.Op_Lost:
+		v.selection(op.Lost.GetKey(), op.Lost.GetEnd())
 	case *pb.Op_QueueLength:
 		v.key(op.QueueLength.GetKey())
 	case *pb.Op_Txn:

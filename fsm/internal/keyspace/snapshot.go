@@ -37,6 +37,19 @@ func (v *View) Records() iter.Seq[*logpb.Record] {
 	}
 }
 
+// LostRecords yields the lost keys as snapshot records.
+func (v *View) LostRecords() iter.Seq[*logpb.Record] {
+	return func(yield func(*logpb.Record) bool) {
+		for lost := range v.LostIn(keyrange.Range{}) {
+			record := &logpb.LostKey{Last: lost.Last.record(), Revision: lost.Revision, UnixMs: lost.UnixMillis}
+			record.Last.Key = []byte(lost.Last.Key)
+			if !yield(&logpb.Record{Record: &logpb.Record_Lost{Lost: record}}) {
+				return
+			}
+		}
+	}
+}
+
 func (v *Version) record() *logpb.Version {
 	return &logpb.Version{
 		Value: v.value, Lease: v.Lease,
@@ -65,6 +78,7 @@ func versionOf(key string, record *logpb.Version) *Version {
 // Loader rebuilds a store from records in the order of Records.
 type Loader struct {
 	store *Store
+	lost  []*Lost
 	// earliest is each key's version before the changes loaded so far.
 	earliest map[string]*Version
 }
@@ -113,9 +127,19 @@ func (l *Loader) QueueItem(record *logpb.QueueItem) {
 	l.store.Push(string(record.GetName()), record.GetItem())
 }
 
+// Lost loads a lost key.
+func (l *Loader) Lost(record *logpb.LostKey) {
+	last := versionOf(string(record.GetLast().GetKey()), record.GetLast())
+	l.lost = append(l.lost, &Lost{Last: last, Revision: record.GetRevision(), UnixMillis: record.GetUnixMs()})
+}
+
 // Finish returns the store.
 func (l *Loader) Finish() *Store {
 	slices.Reverse(l.store.changes)
 	l.store.Commit()
+	// Only now, since the commit takes the keys in history for newly written.
+	for _, lost := range l.lost {
+		l.store.remember(lost)
+	}
 	return l.store
 }

@@ -17,12 +17,15 @@ type Store struct {
 	// deletions holds each key's latest deletion that is still in history.
 	deletions map[string]Change
 
-	dataBytes, historyBytes int64
+	lostByAge *btree.BTreeG[*Lost]
+
+	dataBytes, historyBytes, lostBytes int64
 
 	// committed is the length of history when the open transaction began.
-	committed  int
-	queueUndo  []queueUndo
-	openPushes []string
+	committed   int
+	queueUndo   []queueUndo
+	openPushes  []string
+	openDeletes []keyrange.Range
 }
 
 type leasedKey struct {
@@ -38,18 +41,20 @@ func New() *Store {
 			History: History{Revision: 1},
 			keys:    btree.NewMap[string, *Version](degree),
 			queues:  btree.NewMap[string, [][]byte](degree),
+			lost:    btree.NewMap[string, *Lost](degree),
 		},
 		leased: btree.NewBTreeGOptions(func(a, b leasedKey) bool {
 			return cmp.Or(cmp.Compare(a.lease, b.lease), cmp.Compare(a.key, b.key)) < 0
 		}, btree.Options{NoLocks: true}),
 		deletions: map[string]Change{},
+		lostByAge: btree.NewBTreeGOptions(lostEarlier, btree.Options{NoLocks: true}),
 	}
 }
 
 // Freeze returns, in constant time, a view that later writes leave alone.
 // It counts as a write for the purposes of locking.
 func (s *Store) Freeze() *View {
-	return &View{History: s.History, keys: s.keys.Copy(), queues: s.queues.Copy()}
+	return &View{History: s.History, keys: s.keys.Copy(), queues: s.queues.Copy(), lost: s.lost.Copy()}
 }
 
 // DataBytes is the size of the current keys, values and queue items.
@@ -83,6 +88,9 @@ func (s *Store) write(key string, value []byte, lease int64, appended bool) *Ver
 
 // Delete removes the keys in r and returns their last versions.
 func (s *Store) Delete(r keyrange.Range) []*Version {
+	if s.lost.Len() > 0 {
+		s.openDeletes = append(s.openDeletes, r)
+	}
 	doomed := slices.Collect(s.Ascend(r))
 	for _, version := range doomed {
 		s.keys.Delete(version.Key)
@@ -151,7 +159,8 @@ func (s *Store) Commit() (changes []Change, pushes []string) {
 			s.deletions[change.Before.Key] = change
 		}
 	}
-	s.committed, s.queueUndo, s.openPushes = len(s.changes), nil, nil
+	s.forgetSuperseded(changes)
+	s.committed, s.queueUndo, s.openPushes, s.openDeletes = len(s.changes), nil, nil, nil
 	return changes, pushes
 }
 
@@ -170,6 +179,6 @@ func (s *Store) Rollback() {
 		s.reindex(change.After, change.Before)
 	}
 	clear(undone)
-	s.changes = s.changes[:s.committed]
+	s.changes, s.openDeletes = s.changes[:s.committed], nil
 	s.rollbackQueues()
 }

@@ -94,6 +94,7 @@ type View struct {
 	History
 	keys   *btree.Map[string, *Version]
 	queues *btree.Map[string, [][]byte]
+	lost   *btree.Map[string, *Lost]
 }
 
 // Get returns the current version of a key, or nil.

@@ -23,11 +23,11 @@ func (t *Table) overBudget(s *session, req *pb.Request) bool {
 }
 
 func returnsData(op *pb.Op) bool {
-	return op.GetRange() != nil || op.GetPop() != nil || op.GetPut().GetReturnPrevious() || op.GetDelete().GetReturnPrevious()
+	return op.GetRange() != nil || op.GetLost() != nil || op.GetPop() != nil || op.GetPut().GetReturnPrevious() || op.GetDelete().GetReturnPrevious()
 }
 
 func scans(op *pb.Op) bool {
-	return len(op.GetRange().GetEnd()) > 0 || (len(op.GetDelete().GetEnd()) > 0 && op.GetDelete().GetReturnPrevious())
+	return len(op.GetRange().GetEnd()) > 0 || op.GetLost() != nil || (len(op.GetDelete().GetEnd()) > 0 && op.GetDelete().GetReturnPrevious())
 }
 
 // unrepeatable ops have results that no later read could recover.

@@ -10,6 +10,9 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+// keyOverheadBytes is what a key in a result costs beyond its name and value.
+const keyOverheadBytes = 64
+
 func (e *evaluation) readRange(op *pb.RangeOp, result *pb.OpResult) *pb.Error {
 	revision := op.GetRevision()
 	switch {
@@ -51,6 +54,17 @@ func (e *evaluation) readRange(op *pb.RangeOp, result *pb.OpResult) *pb.Error {
 	return e.report(result, op.GetKeysOnly(), chosen...)
 }
 
+func (e *evaluation) readLost(op *pb.LostOp, result *pb.OpResult) *pb.Error {
+	for lost := range e.view.LostIn(e.scope.Range(op.GetKey(), op.GetEnd())) {
+		kv := lost.Last.KeyValue(e.scope)
+		if err := e.charge(keyOverheadBytes + len(kv.GetKey()) + len(kv.GetValue())); err != nil {
+			return err
+		}
+		result.Lost = append(result.Lost, &pb.LostKey{Kv: kv, Revision: lost.Revision, UnixMs: lost.UnixMillis})
+	}
+	return nil
+}
+
 func passesFilters(version *keyspace.Version, op *pb.RangeOp) bool {
 	within := func(n, low, high int64) bool { return n >= low && (high == 0 || n <= high) }
 	return within(version.ModRevision, op.GetMinModRevision(), op.GetMaxModRevision()) &&
@@ -74,14 +88,13 @@ func sortOrder(a, b *keyspace.Version, by pb.RangeOp_SortBy) int {
 
 // report puts versions into a result.
 func (e *evaluation) report(result *pb.OpResult, keysOnly bool, versions ...*keyspace.Version) *pb.Error {
-	const overhead = 64
 	result.Kvs = slices.Grow(result.Kvs, len(versions))
 	for _, version := range versions {
 		kv := version.KeyValue(e.scope)
 		if keysOnly {
 			kv.Value = nil
 		}
-		if err := e.charge(overhead + len(kv.GetKey()) + len(kv.GetValue())); err != nil {
+		if err := e.charge(keyOverheadBytes + len(kv.GetKey()) + len(kv.GetValue())); err != nil {
 			return err
 		}
 		result.Kvs = append(result.Kvs, kv)

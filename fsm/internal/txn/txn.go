@@ -79,6 +79,8 @@ func (e *evaluation) runOp(op *pb.Op, result *pb.OpResult) (err *pb.Error) {
 	switch op := op.GetOp().(type) {
 	case *pb.Op_Range:
 		return e.readRange(op.Range, result)
+	case *pb.Op_Lost:
+		return e.readLost(op.Lost, result)
 	case *pb.Op_QueueLength:
 		result.Count = int64(e.view.QueueLen(e.scope.Key(op.QueueLength.GetKey())))
 	case *pb.Op_Put:

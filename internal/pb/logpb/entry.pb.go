@@ -100,7 +100,9 @@ type Stamp struct {
 	Term   uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
 	TimeMs int64                  `protobuf:"varint,2,opt,name=time_ms,json=timeMs,proto3" json:"time_ms,omitempty"`
 	// The leader could take no renewals for a while before this.
-	AfterOutage   bool `protobuf:"varint,3,opt,name=after_outage,json=afterOutage,proto3" json:"after_outage,omitempty"`
+	AfterOutage bool `protobuf:"varint,3,opt,name=after_outage,json=afterOutage,proto3" json:"after_outage,omitempty"`
+	// The leader's wall clock. It dates events for people, and decides nothing.
+	UnixMs        int64 `protobuf:"varint,4,opt,name=unix_ms,json=unixMs,proto3" json:"unix_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -154,6 +156,13 @@ func (x *Stamp) GetAfterOutage() bool {
 		return x.AfterOutage
 	}
 	return false
+}
+
+func (x *Stamp) GetUnixMs() int64 {
+	if x != nil {
+		return x.UnixMs
+	}
+	return 0
 }
 
 // Batch is what one member proposed at once. That member finds its results by
@@ -319,11 +328,12 @@ const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\x05stamp\x18\x01 \x01(\v2\x14.muster.log.v1.StampR\x05stamp\x12\x18\n" +
 	"\abatches\x18\x02 \x03(\fR\abatches\x12.\n" +
 	"\x13history_limit_bytes\x18\x03 \x01(\x03R\x11historyLimitBytes\x12 \n" +
-	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"W\n" +
+	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"p\n" +
 	"\x05Stamp\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x17\n" +
 	"\atime_ms\x18\x02 \x01(\x03R\x06timeMs\x12!\n" +
-	"\fafter_outage\x18\x03 \x01(\bR\vafterOutage\"c\n" +
+	"\fafter_outage\x18\x03 \x01(\bR\vafterOutage\x12\x17\n" +
+	"\aunix_ms\x18\x04 \x01(\x03R\x06unixMs\"c\n" +
 	"\x05Batch\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\x06R\x06origin\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\x122\n" +

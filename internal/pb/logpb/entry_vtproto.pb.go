@@ -114,6 +114,11 @@ func (m *Stamp) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.UnixMs != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.UnixMs))
+		i--
+		dAtA[i] = 0x20
+	}
 	if m.AfterOutage {
 		i--
 		if m.AfterOutage {
@@ -352,6 +357,9 @@ func (m *Stamp) SizeVT() (n int) {
 	}
 	if m.AfterOutage {
 		n += 2
+	}
+	if m.UnixMs != 0 {
+		n += 1 + protohelpers.SizeOfVarint(uint64(m.UnixMs))
 	}
 	n += len(m.unknownFields)
 	return n
@@ -671,6 +679,25 @@ func (m *Stamp) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.AfterOutage = bool(v != 0)
+		case 4:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field UnixMs", wireType)
+			}
+			m.UnixMs = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.UnixMs |= int64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])

@@ -36,6 +36,7 @@ type Record struct {
 	//	*Record_Session
 	//	*Record_Result
 	//	*Record_Rendezvous
+	//	*Record_Lost
 	Record        isRecord_Record `protobuf_oneof:"record"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -159,6 +160,15 @@ func (x *Record) GetRendezvous() *RendezvousRecord {
 	return nil
 }
 
+func (x *Record) GetLost() *LostKey {
+	if x != nil {
+		if x, ok := x.Record.(*Record_Lost); ok {
+			return x.Lost
+		}
+	}
+	return nil
+}
+
 type isRecord_Record interface {
 	isRecord_Record()
 }
@@ -200,6 +210,10 @@ type Record_Rendezvous struct {
 	Rendezvous *RendezvousRecord `protobuf:"bytes,9,opt,name=rendezvous,proto3,oneof"`
 }
 
+type Record_Lost struct {
+	Lost *LostKey `protobuf:"bytes,10,opt,name=lost,proto3,oneof"`
+}
+
 func (*Record_Header) isRecord_Record() {}
 
 func (*Record_Member) isRecord_Record() {}
@@ -217,6 +231,8 @@ func (*Record_Session) isRecord_Record() {}
 func (*Record_Result) isRecord_Record() {}
 
 func (*Record_Rendezvous) isRecord_Record() {}
+
+func (*Record_Lost) isRecord_Record() {}
 
 type Header struct {
 	state             protoimpl.MessageState `protogen:"open.v1"`
@@ -534,6 +550,66 @@ func (x *Change) GetAppendedAt() int64 {
 	return 0
 }
 
+type LostKey struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Last          *Version               `protobuf:"bytes,1,opt,name=last,proto3" json:"last,omitempty"`
+	Revision      int64                  `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
+	UnixMs        int64                  `protobuf:"varint,3,opt,name=unix_ms,json=unixMs,proto3" json:"unix_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LostKey) Reset() {
+	*x = LostKey{}
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LostKey) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LostKey) ProtoMessage() {}
+
+func (x *LostKey) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LostKey.ProtoReflect.Descriptor instead.
+func (*LostKey) Descriptor() ([]byte, []int) {
+	return file_muster_log_v1_snapshot_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *LostKey) GetLast() *Version {
+	if x != nil {
+		return x.Last
+	}
+	return nil
+}
+
+func (x *LostKey) GetRevision() int64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *LostKey) GetUnixMs() int64 {
+	if x != nil {
+		return x.UnixMs
+	}
+	return 0
+}
+
 type QueueItem struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          []byte                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -544,7 +620,7 @@ type QueueItem struct {
 
 func (x *QueueItem) Reset() {
 	*x = QueueItem{}
-	mi := &file_muster_log_v1_snapshot_proto_msgTypes[5]
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -556,7 +632,7 @@ func (x *QueueItem) String() string {
 func (*QueueItem) ProtoMessage() {}
 
 func (x *QueueItem) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_log_v1_snapshot_proto_msgTypes[5]
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -569,7 +645,7 @@ func (x *QueueItem) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueItem.ProtoReflect.Descriptor instead.
 func (*QueueItem) Descriptor() ([]byte, []int) {
-	return file_muster_log_v1_snapshot_proto_rawDescGZIP(), []int{5}
+	return file_muster_log_v1_snapshot_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *QueueItem) GetName() []byte {
@@ -599,7 +675,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_muster_log_v1_snapshot_proto_msgTypes[6]
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -611,7 +687,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_log_v1_snapshot_proto_msgTypes[6]
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -624,7 +700,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_muster_log_v1_snapshot_proto_rawDescGZIP(), []int{6}
+	return file_muster_log_v1_snapshot_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Session) GetSerial() uint64 {
@@ -659,7 +735,7 @@ var File_muster_log_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a%muster/log/v1/rendezvous_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\xd9\x03\n" +
+	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a%muster/log/v1/rendezvous_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\x87\x04\n" +
 	"\x06Record\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.muster.log.v1.HeaderH\x00R\x06header\x12+\n" +
 	"\x06member\x18\x02 \x01(\v2\x11.muster.v1.MemberH\x00R\x06member\x12,\n" +
@@ -672,7 +748,9 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x06result\x18\b \x01(\v2\x10.muster.v1.ReplyH\x00R\x06result\x12A\n" +
 	"\n" +
 	"rendezvous\x18\t \x01(\v2\x1f.muster.log.v1.RendezvousRecordH\x00R\n" +
-	"rendezvousB\b\n" +
+	"rendezvous\x12,\n" +
+	"\x04lost\x18\n" +
+	" \x01(\v2\x16.muster.log.v1.LostKeyH\x00R\x04lostB\b\n" +
 	"\x06record\"\xd6\x01\n" +
 	"\x06Header\x12#\n" +
 	"\rapplied_index\x18\x01 \x01(\x04R\fappliedIndex\x12!\n" +
@@ -702,7 +780,11 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x06before\x18\x03 \x01(\v2\x16.muster.log.v1.VersionR\x06before\x12$\n" +
 	"\vappended_at\x18\x04 \x01(\x03H\x00R\n" +
 	"appendedAt\x88\x01\x01B\x0e\n" +
-	"\f_appended_at\"3\n" +
+	"\f_appended_at\"j\n" +
+	"\aLostKey\x12*\n" +
+	"\x04last\x18\x01 \x01(\v2\x16.muster.log.v1.VersionR\x04last\x12\x1a\n" +
+	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x17\n" +
+	"\aunix_ms\x18\x03 \x01(\x03R\x06unixMs\"3\n" +
 	"\tQueueItem\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
 	"\x04item\x18\x02 \x01(\fR\x04item\"\x86\x01\n" +
@@ -724,37 +806,40 @@ func file_muster_log_v1_snapshot_proto_rawDescGZIP() []byte {
 	return file_muster_log_v1_snapshot_proto_rawDescData
 }
 
-var file_muster_log_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_muster_log_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_muster_log_v1_snapshot_proto_goTypes = []any{
 	(*Record)(nil),           // 0: muster.log.v1.Record
 	(*Header)(nil),           // 1: muster.log.v1.Header
 	(*Lease)(nil),            // 2: muster.log.v1.Lease
 	(*Version)(nil),          // 3: muster.log.v1.Version
 	(*Change)(nil),           // 4: muster.log.v1.Change
-	(*QueueItem)(nil),        // 5: muster.log.v1.QueueItem
-	(*Session)(nil),          // 6: muster.log.v1.Session
-	(*v1.Member)(nil),        // 7: muster.v1.Member
-	(*v1.Reply)(nil),         // 8: muster.v1.Reply
-	(*RendezvousRecord)(nil), // 9: muster.log.v1.RendezvousRecord
-	(*v1.Token)(nil),         // 10: muster.v1.Token
+	(*LostKey)(nil),          // 5: muster.log.v1.LostKey
+	(*QueueItem)(nil),        // 6: muster.log.v1.QueueItem
+	(*Session)(nil),          // 7: muster.log.v1.Session
+	(*v1.Member)(nil),        // 8: muster.v1.Member
+	(*v1.Reply)(nil),         // 9: muster.v1.Reply
+	(*RendezvousRecord)(nil), // 10: muster.log.v1.RendezvousRecord
+	(*v1.Token)(nil),         // 11: muster.v1.Token
 }
 var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	1,  // 0: muster.log.v1.Record.header:type_name -> muster.log.v1.Header
-	7,  // 1: muster.log.v1.Record.member:type_name -> muster.v1.Member
+	8,  // 1: muster.log.v1.Record.member:type_name -> muster.v1.Member
 	2,  // 2: muster.log.v1.Record.lease:type_name -> muster.log.v1.Lease
 	3,  // 3: muster.log.v1.Record.key:type_name -> muster.log.v1.Version
 	4,  // 4: muster.log.v1.Record.change:type_name -> muster.log.v1.Change
-	5,  // 5: muster.log.v1.Record.queue_item:type_name -> muster.log.v1.QueueItem
-	6,  // 6: muster.log.v1.Record.session:type_name -> muster.log.v1.Session
-	8,  // 7: muster.log.v1.Record.result:type_name -> muster.v1.Reply
-	9,  // 8: muster.log.v1.Record.rendezvous:type_name -> muster.log.v1.RendezvousRecord
-	3,  // 9: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
-	10, // 10: muster.log.v1.Session.fence:type_name -> muster.v1.Token
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	6,  // 5: muster.log.v1.Record.queue_item:type_name -> muster.log.v1.QueueItem
+	7,  // 6: muster.log.v1.Record.session:type_name -> muster.log.v1.Session
+	9,  // 7: muster.log.v1.Record.result:type_name -> muster.v1.Reply
+	10, // 8: muster.log.v1.Record.rendezvous:type_name -> muster.log.v1.RendezvousRecord
+	5,  // 9: muster.log.v1.Record.lost:type_name -> muster.log.v1.LostKey
+	3,  // 10: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
+	3,  // 11: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
+	11, // 12: muster.log.v1.Session.fence:type_name -> muster.v1.Token
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_snapshot_proto_init() }
@@ -773,6 +858,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 		(*Record_Session)(nil),
 		(*Record_Result)(nil),
 		(*Record_Rendezvous)(nil),
+		(*Record_Lost)(nil),
 	}
 	file_muster_log_v1_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
@@ -781,7 +867,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_log_v1_snapshot_proto_rawDesc), len(file_muster_log_v1_snapshot_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -569,6 +569,7 @@ type Op struct {
 	//	*Op_Pop
 	//	*Op_QueueLength
 	//	*Op_Txn
+	//	*Op_Lost
 	Op            isOp_Op `protobuf_oneof:"op"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -692,6 +693,15 @@ func (x *Op) GetTxn() *Txn {
 	return nil
 }
 
+func (x *Op) GetLost() *LostOp {
+	if x != nil {
+		if x, ok := x.Op.(*Op_Lost); ok {
+			return x.Lost
+		}
+	}
+	return nil
+}
+
 type isOp_Op interface {
 	isOp_Op()
 }
@@ -732,6 +742,10 @@ type Op_Txn struct {
 	Txn *Txn `protobuf:"bytes,9,opt,name=txn,proto3,oneof"`
 }
 
+type Op_Lost struct {
+	Lost *LostOp `protobuf:"bytes,10,opt,name=lost,proto3,oneof"`
+}
+
 func (*Op_Range) isOp_Op() {}
 
 func (*Op_Put) isOp_Op() {}
@@ -750,6 +764,8 @@ func (*Op_QueueLength) isOp_Op() {}
 
 func (*Op_Txn) isOp_Op() {}
 
+func (*Op_Lost) isOp_Op() {}
+
 // OpResult has the fields that its op's comment names.
 type OpResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -761,6 +777,7 @@ type OpResult struct {
 	Sum           int64       `protobuf:"varint,5,opt,name=sum,proto3" json:"sum,omitempty"`
 	Item          []byte      `protobuf:"bytes,6,opt,name=item,proto3" json:"item,omitempty"`
 	Txn           *TxnResult  `protobuf:"bytes,7,opt,name=txn,proto3" json:"txn,omitempty"`
+	Lost          []*LostKey  `protobuf:"bytes,8,rep,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -840,6 +857,13 @@ func (x *OpResult) GetItem() []byte {
 func (x *OpResult) GetTxn() *TxnResult {
 	if x != nil {
 		return x.Txn
+	}
+	return nil
+}
+
+func (x *OpResult) GetLost() []*LostKey {
+	if x != nil {
+		return x.Lost
 	}
 	return nil
 }
@@ -1400,6 +1424,124 @@ func (x *QueueLengthOp) GetKey() []byte {
 	return nil
 }
 
+// LostOp returns, in `lost`, the keys in a range whose lease expired or was
+// abandoned. A key is remembered until it is written again, a DeleteOp selects
+// it, or newer ones need the room. Compaction does not affect this.
+type LostOp struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	End           []byte                 `protobuf:"bytes,2,opt,name=end,proto3" json:"end,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LostOp) Reset() {
+	*x = LostOp{}
+	mi := &file_muster_v1_kv_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LostOp) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LostOp) ProtoMessage() {}
+
+func (x *LostOp) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_kv_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LostOp.ProtoReflect.Descriptor instead.
+func (*LostOp) Descriptor() ([]byte, []int) {
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *LostOp) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *LostOp) GetEnd() []byte {
+	if x != nil {
+		return x.End
+	}
+	return nil
+}
+
+type LostKey struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its last version, with at most the first 1,024 bytes of the value.
+	Kv *KeyValue `protobuf:"bytes,1,opt,name=kv,proto3" json:"kv,omitempty"`
+	// The revision that removed it.
+	Revision int64 `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
+	// When that was, by the leader's clock.
+	UnixMs        int64 `protobuf:"varint,3,opt,name=unix_ms,json=unixMs,proto3" json:"unix_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LostKey) Reset() {
+	*x = LostKey{}
+	mi := &file_muster_v1_kv_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LostKey) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LostKey) ProtoMessage() {}
+
+func (x *LostKey) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_kv_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LostKey.ProtoReflect.Descriptor instead.
+func (*LostKey) Descriptor() ([]byte, []int) {
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *LostKey) GetKv() *KeyValue {
+	if x != nil {
+		return x.Kv
+	}
+	return nil
+}
+
+func (x *LostKey) GetRevision() int64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *LostKey) GetUnixMs() int64 {
+	if x != nil {
+		return x.UnixMs
+	}
+	return 0
+}
+
 // Compact forgets the revisions before this one.
 type Compact struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1410,7 +1552,7 @@ type Compact struct {
 
 func (x *Compact) Reset() {
 	*x = Compact{}
-	mi := &file_muster_v1_kv_proto_msgTypes[14]
+	mi := &file_muster_v1_kv_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1422,7 +1564,7 @@ func (x *Compact) String() string {
 func (*Compact) ProtoMessage() {}
 
 func (x *Compact) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_kv_proto_msgTypes[14]
+	mi := &file_muster_v1_kv_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1435,7 +1577,7 @@ func (x *Compact) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Compact.ProtoReflect.Descriptor instead.
 func (*Compact) Descriptor() ([]byte, []int) {
-	return file_muster_v1_kv_proto_rawDescGZIP(), []int{14}
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Compact) GetRevision() int64 {
@@ -1468,7 +1610,7 @@ type Wait struct {
 
 func (x *Wait) Reset() {
 	*x = Wait{}
-	mi := &file_muster_v1_kv_proto_msgTypes[15]
+	mi := &file_muster_v1_kv_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1480,7 +1622,7 @@ func (x *Wait) String() string {
 func (*Wait) ProtoMessage() {}
 
 func (x *Wait) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_kv_proto_msgTypes[15]
+	mi := &file_muster_v1_kv_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1493,7 +1635,7 @@ func (x *Wait) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Wait.ProtoReflect.Descriptor instead.
 func (*Wait) Descriptor() ([]byte, []int) {
-	return file_muster_v1_kv_proto_rawDescGZIP(), []int{15}
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Wait) GetKeys() [][]byte {
@@ -1548,7 +1690,7 @@ type WaitResult struct {
 
 func (x *WaitResult) Reset() {
 	*x = WaitResult{}
-	mi := &file_muster_v1_kv_proto_msgTypes[16]
+	mi := &file_muster_v1_kv_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1560,7 +1702,7 @@ func (x *WaitResult) String() string {
 func (*WaitResult) ProtoMessage() {}
 
 func (x *WaitResult) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_kv_proto_msgTypes[16]
+	mi := &file_muster_v1_kv_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1573,7 +1715,7 @@ func (x *WaitResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitResult.ProtoReflect.Descriptor instead.
 func (*WaitResult) Descriptor() ([]byte, []int) {
-	return file_muster_v1_kv_proto_rawDescGZIP(), []int{16}
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WaitResult) GetKvs() []*KeyValue {
@@ -1594,7 +1736,7 @@ type ListWaits struct {
 
 func (x *ListWaits) Reset() {
 	*x = ListWaits{}
-	mi := &file_muster_v1_kv_proto_msgTypes[17]
+	mi := &file_muster_v1_kv_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1606,7 +1748,7 @@ func (x *ListWaits) String() string {
 func (*ListWaits) ProtoMessage() {}
 
 func (x *ListWaits) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_kv_proto_msgTypes[17]
+	mi := &file_muster_v1_kv_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1619,7 +1761,7 @@ func (x *ListWaits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWaits.ProtoReflect.Descriptor instead.
 func (*ListWaits) Descriptor() ([]byte, []int) {
-	return file_muster_v1_kv_proto_rawDescGZIP(), []int{17}
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListWaits) GetLimit() uint32 {
@@ -1640,7 +1782,7 @@ type WaitList struct {
 
 func (x *WaitList) Reset() {
 	*x = WaitList{}
-	mi := &file_muster_v1_kv_proto_msgTypes[18]
+	mi := &file_muster_v1_kv_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1652,7 +1794,7 @@ func (x *WaitList) String() string {
 func (*WaitList) ProtoMessage() {}
 
 func (x *WaitList) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_kv_proto_msgTypes[18]
+	mi := &file_muster_v1_kv_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1665,7 +1807,7 @@ func (x *WaitList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitList.ProtoReflect.Descriptor instead.
 func (*WaitList) Descriptor() ([]byte, []int) {
-	return file_muster_v1_kv_proto_rawDescGZIP(), []int{18}
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WaitList) GetBlocked() []*WaitList_Blocked {
@@ -1693,7 +1835,7 @@ type WaitList_Blocked struct {
 
 func (x *WaitList_Blocked) Reset() {
 	*x = WaitList_Blocked{}
-	mi := &file_muster_v1_kv_proto_msgTypes[19]
+	mi := &file_muster_v1_kv_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1705,7 +1847,7 @@ func (x *WaitList_Blocked) String() string {
 func (*WaitList_Blocked) ProtoMessage() {}
 
 func (x *WaitList_Blocked) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_kv_proto_msgTypes[19]
+	mi := &file_muster_v1_kv_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1718,7 +1860,7 @@ func (x *WaitList_Blocked) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WaitList_Blocked.ProtoReflect.Descriptor instead.
 func (*WaitList_Blocked) Descriptor() ([]byte, []int) {
-	return file_muster_v1_kv_proto_rawDescGZIP(), []int{18, 0}
+	return file_muster_v1_kv_proto_rawDescGZIP(), []int{20, 0}
 }
 
 func (x *WaitList_Blocked) GetKey() []byte {
@@ -1776,7 +1918,7 @@ const file_muster_v1_kv_proto_rawDesc = "" +
 	"\x12RELATION_NOT_EQUAL\x10\x01\x12\x11\n" +
 	"\rRELATION_LESS\x10\x02\x12\x14\n" +
 	"\x10RELATION_GREATER\x10\x03B\b\n" +
-	"\x06target\"\x92\x03\n" +
+	"\x06target\"\xbb\x03\n" +
 	"\x02Op\x12*\n" +
 	"\x05range\x18\x01 \x01(\v2\x12.muster.v1.RangeOpH\x00R\x05range\x12$\n" +
 	"\x03put\x18\x02 \x01(\v2\x10.muster.v1.PutOpH\x00R\x03put\x12-\n" +
@@ -1786,8 +1928,10 @@ const file_muster_v1_kv_proto_rawDesc = "" +
 	"\x04push\x18\x06 \x01(\v2\x11.muster.v1.PushOpH\x00R\x04push\x12$\n" +
 	"\x03pop\x18\a \x01(\v2\x10.muster.v1.PopOpH\x00R\x03pop\x12=\n" +
 	"\fqueue_length\x18\b \x01(\v2\x18.muster.v1.QueueLengthOpH\x00R\vqueueLength\x12\"\n" +
-	"\x03txn\x18\t \x01(\v2\x0e.muster.v1.TxnH\x00R\x03txnB\x04\n" +
-	"\x02op\"\xc5\x01\n" +
+	"\x03txn\x18\t \x01(\v2\x0e.muster.v1.TxnH\x00R\x03txn\x12'\n" +
+	"\x04lost\x18\n" +
+	" \x01(\v2\x11.muster.v1.LostOpH\x00R\x04lostB\x04\n" +
+	"\x02op\"\xed\x01\n" +
 	"\bOpResult\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x12%\n" +
 	"\x03kvs\x18\x02 \x03(\v2\x13.muster.v1.KeyValueR\x03kvs\x12\x14\n" +
@@ -1795,7 +1939,8 @@ const file_muster_v1_kv_proto_rawDesc = "" +
 	"\x04more\x18\x04 \x01(\bR\x04more\x12\x10\n" +
 	"\x03sum\x18\x05 \x01(\x03R\x03sum\x12\x12\n" +
 	"\x04item\x18\x06 \x01(\fR\x04item\x12&\n" +
-	"\x03txn\x18\a \x01(\v2\x14.muster.v1.TxnResultR\x03txn\"\x9d\x04\n" +
+	"\x03txn\x18\a \x01(\v2\x14.muster.v1.TxnResultR\x03txn\x12&\n" +
+	"\x04lost\x18\b \x03(\v2\x12.muster.v1.LostKeyR\x04lost\"\x9d\x04\n" +
 	"\aRangeOp\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x10\n" +
 	"\x03end\x18\x02 \x01(\fR\x03end\x12\x14\n" +
@@ -1850,7 +1995,14 @@ const file_muster_v1_kv_proto_rawDesc = "" +
 	"\x05PopOp\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\"!\n" +
 	"\rQueueLengthOp\x12\x10\n" +
-	"\x03key\x18\x01 \x01(\fR\x03key\"%\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\",\n" +
+	"\x06LostOp\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\x12\x10\n" +
+	"\x03end\x18\x02 \x01(\fR\x03end\"c\n" +
+	"\aLostKey\x12#\n" +
+	"\x02kv\x18\x01 \x01(\v2\x13.muster.v1.KeyValueR\x02kv\x12\x1a\n" +
+	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x17\n" +
+	"\aunix_ms\x18\x03 \x01(\x03R\x06unixMs\"%\n" +
 	"\aCompact\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\"\xc3\x01\n" +
 	"\x04Wait\x12\x12\n" +
@@ -1888,7 +2040,7 @@ func file_muster_v1_kv_proto_rawDescGZIP() []byte {
 }
 
 var file_muster_v1_kv_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_muster_v1_kv_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_muster_v1_kv_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_muster_v1_kv_proto_goTypes = []any{
 	(Compare_Relation)(0),    // 0: muster.v1.Compare.Relation
 	(RangeOp_SortBy)(0),      // 1: muster.v1.RangeOp.SortBy
@@ -1907,12 +2059,14 @@ var file_muster_v1_kv_proto_goTypes = []any{
 	(*PushOp)(nil),           // 14: muster.v1.PushOp
 	(*PopOp)(nil),            // 15: muster.v1.PopOp
 	(*QueueLengthOp)(nil),    // 16: muster.v1.QueueLengthOp
-	(*Compact)(nil),          // 17: muster.v1.Compact
-	(*Wait)(nil),             // 18: muster.v1.Wait
-	(*WaitResult)(nil),       // 19: muster.v1.WaitResult
-	(*ListWaits)(nil),        // 20: muster.v1.ListWaits
-	(*WaitList)(nil),         // 21: muster.v1.WaitList
-	(*WaitList_Blocked)(nil), // 22: muster.v1.WaitList.Blocked
+	(*LostOp)(nil),           // 17: muster.v1.LostOp
+	(*LostKey)(nil),          // 18: muster.v1.LostKey
+	(*Compact)(nil),          // 19: muster.v1.Compact
+	(*Wait)(nil),             // 20: muster.v1.Wait
+	(*WaitResult)(nil),       // 21: muster.v1.WaitResult
+	(*ListWaits)(nil),        // 22: muster.v1.ListWaits
+	(*WaitList)(nil),         // 23: muster.v1.WaitList
+	(*WaitList_Blocked)(nil), // 24: muster.v1.WaitList.Blocked
 }
 var file_muster_v1_kv_proto_depIdxs = []int32{
 	6,  // 0: muster.v1.Txn.compares:type_name -> muster.v1.Compare
@@ -1929,17 +2083,20 @@ var file_muster_v1_kv_proto_depIdxs = []int32{
 	15, // 11: muster.v1.Op.pop:type_name -> muster.v1.PopOp
 	16, // 12: muster.v1.Op.queue_length:type_name -> muster.v1.QueueLengthOp
 	4,  // 13: muster.v1.Op.txn:type_name -> muster.v1.Txn
-	3,  // 14: muster.v1.OpResult.kvs:type_name -> muster.v1.KeyValue
-	5,  // 15: muster.v1.OpResult.txn:type_name -> muster.v1.TxnResult
-	1,  // 16: muster.v1.RangeOp.sort_by:type_name -> muster.v1.RangeOp.SortBy
-	2,  // 17: muster.v1.AddOp.encoding:type_name -> muster.v1.AddOp.Encoding
-	3,  // 18: muster.v1.WaitResult.kvs:type_name -> muster.v1.KeyValue
-	22, // 19: muster.v1.WaitList.blocked:type_name -> muster.v1.WaitList.Blocked
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	17, // 14: muster.v1.Op.lost:type_name -> muster.v1.LostOp
+	3,  // 15: muster.v1.OpResult.kvs:type_name -> muster.v1.KeyValue
+	5,  // 16: muster.v1.OpResult.txn:type_name -> muster.v1.TxnResult
+	18, // 17: muster.v1.OpResult.lost:type_name -> muster.v1.LostKey
+	1,  // 18: muster.v1.RangeOp.sort_by:type_name -> muster.v1.RangeOp.SortBy
+	2,  // 19: muster.v1.AddOp.encoding:type_name -> muster.v1.AddOp.Encoding
+	3,  // 20: muster.v1.LostKey.kv:type_name -> muster.v1.KeyValue
+	3,  // 21: muster.v1.WaitResult.kvs:type_name -> muster.v1.KeyValue
+	24, // 22: muster.v1.WaitList.blocked:type_name -> muster.v1.WaitList.Blocked
+	23, // [23:23] is the sub-list for method output_type
+	23, // [23:23] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_kv_proto_init() }
@@ -1965,15 +2122,16 @@ func file_muster_v1_kv_proto_init() {
 		(*Op_Pop)(nil),
 		(*Op_QueueLength)(nil),
 		(*Op_Txn)(nil),
+		(*Op_Lost)(nil),
 	}
-	file_muster_v1_kv_proto_msgTypes[15].OneofWrappers = []any{}
+	file_muster_v1_kv_proto_msgTypes[17].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_kv_proto_rawDesc), len(file_muster_v1_kv_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -75,8 +75,10 @@ func (x *LeaseGrant) GetTtlMs() int64 {
 }
 
 type LeaseRevoke struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Id            int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	// The holder has failed: end the lease as if it had expired.
+	Abandon       bool `protobuf:"varint,2,opt,name=abandon,proto3" json:"abandon,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -116,6 +118,13 @@ func (x *LeaseRevoke) GetId() int64 {
 		return x.Id
 	}
 	return 0
+}
+
+func (x *LeaseRevoke) GetAbandon() bool {
+	if x != nil {
+		return x.Abandon
+	}
+	return false
 }
 
 // LeaseRenew gives a lease its full time again.
@@ -372,9 +381,10 @@ const file_muster_v1_lease_proto_rawDesc = "" +
 	"\n" +
 	"LeaseGrant\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x03R\x02id\x12\x15\n" +
-	"\x06ttl_ms\x18\x02 \x01(\x03R\x05ttlMs\"\x1d\n" +
+	"\x06ttl_ms\x18\x02 \x01(\x03R\x05ttlMs\"7\n" +
 	"\vLeaseRevoke\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\x03R\x02id\"\x1c\n" +
+	"\x02id\x18\x01 \x01(\x03R\x02id\x12\x18\n" +
+	"\aabandon\x18\x02 \x01(\bR\aabandon\"\x1c\n" +
 	"\n" +
 	"LeaseRenew\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x03R\x02id\".\n" +
