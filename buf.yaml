@@ -3,8 +3,8 @@ modules:
   - path: proto
 lint:
   use: [STANDARD]
-  # Eggroll's wire format fixes these names.
-  ignore: [proto/eggroll]
+  # Eggroll's and etcd's wire formats fix these names.
+  ignore: [proto/etcd, proto/eggroll]
   except:
     # gRPC stubs have a Go package of their own, so that fsm links no network code.
     - PACKAGE_SAME_GO_PACKAGE

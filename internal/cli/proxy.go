@@ -16,13 +16,13 @@ func newProxyCommand() *cobra.Command {
 The proxy keeps its clients' connections open while it moves between members, and
 applies each of their writes once. 'muster run' brings its own.`,
 		Example: `  muster proxy --torch 127.0.0.1:29400 --namespace job-42   # PyTorch's TCPStore
-  muster proxy --listen 127.0.0.1:4670                      # Eggroll's store`,
+  muster proxy --listen 127.0.0.1:4670                      # etcd's API and Eggroll's store`,
 		Args: argsBetween(0, 0),
 	}
 	var cfg proxy.Config
 	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
 	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
-	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve Eggroll's store at this `host:port`")
+	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's store at this `host:port`")
 	cluster := addClusterFlags(cmd)
 	level := addLogLevelFlag(cmd, hclog.Info)
 

@@ -60,7 +60,10 @@ type Config struct {
 type Port struct {
 	GRPC *grpc.Server
 	HTTP *http.ServeMux
+	// Self reaches GRPC with no socket, for HTTP handlers that translate.
+	Self *grpc.ClientConn
 
+	pipe      net.Listener
 	web       *http.Server
 	open      context.Context // ends every connection
 	hangUp    context.CancelFunc
@@ -72,6 +75,7 @@ type Port struct {
 // New returns a Port that is not yet serving.
 func New(cfg Config) *Port {
 	p := &Port{GRPC: newGRPCServer(), HTTP: http.NewServeMux(), failed: make(chan error, 1)}
+	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
 	p.web = &http.Server{
 		Handler:           p.HTTP,
@@ -104,6 +108,7 @@ func newGRPCServer() *grpc.Server {
 
 // Serve takes over the listeners, and serves them in the background until Close.
 func (p *Port) Serve(listeners ...net.Listener) {
+	p.serving.Go(func() { _ = p.GRPC.Serve(boundListener{p.pipe, p.open}) }) // it ends with Close
 	for _, listener := range listeners {
 		p.listeners = append(p.listeners, listener)
 		// A connection that starts as neither is closed.
@@ -146,4 +151,5 @@ func (p *Port) Close() {
 	p.serving.Go(func() { _ = p.web.Shutdown(ctx) }) // running out of time is its only failure
 	p.GRPC.GracefulStop()
 	p.serving.Wait()
+	_ = p.Self.Close() // it fails only if closed before
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/frontend/native"
 	"github.com/muster/muster/server"
 )
@@ -22,6 +23,8 @@ type Config struct {
 	// Server is passed on, with its Metrics replaced by the node's own registry.
 	// Without ClientURLs, the client sockets' addresses are advertised.
 	Server server.Config
+	// Etcd has the settings of the etcd front end.
+	Etcd etcd.Config
 	// ListenClients and ListenPeers are host:port addresses to listen on.
 	ListenClients, ListenPeers []string
 	// ClientListeners, like Server.PeerListeners, are sockets that are open
@@ -68,6 +71,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	n.port = clientport.New(clientport.Config{Trouble: n.Trouble, Metrics: metrics, Logger: cfg.Server.Logger.Named("http")})
 	native.RegisterStreams(n.port.GRPC, n.server)
 	native.RegisterStore(n.port.GRPC, n.server)
+	etcd.Register(n.port, n.server, n.Trouble, cfg.Etcd)
 	eggroll.Register(n.port.GRPC, n.server)
 	n.port.Serve(cfg.ClientListeners...)
 	n.close = sync.OnceValue(func() error {

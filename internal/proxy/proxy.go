@@ -15,6 +15,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/keyrange"
 )
@@ -94,6 +95,7 @@ func (cfg Config) serveRPC(ctx context.Context) (*clientport.Port, error) {
 		return nil, err
 	}
 	port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: prometheus.NewRegistry(), Logger: cfg.Logger})
+	etcd.Register(port, cfg.Store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String()})
 	eggroll.Register(port.GRPC, cfg.Store)
 	port.Serve(listeners...)
 	cfg.Logger.Info("serving gRPC", "address", listeners[0].Addr(), "prefix", cfg.Store.Prefix())

@@ -1,0 +1,61 @@
+package etcd
+
+import (
+	"context"
+	"net/netip"
+	"os"
+
+	"github.com/cespare/xxhash/v2"
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+type clusterService struct {
+	etcdserverpb.UnimplementedClusterServer
+	*frontend
+}
+
+func (s *clusterService) MemberList(ctx context.Context, r *etcdserverpb.MemberListRequest) (*etcdserverpb.MemberListResponse, error) {
+	barrier := ops.Batch()
+	barrier.Serializable = !r.GetLinearizable()
+	if _, err := s.call(ctx, barrier); err != nil {
+		return nil, err
+	}
+	list := &etcdserverpb.MemberListResponse{Header: s.header(0)}
+	if s.proxyID != 0 {
+		list.Members = []*etcdserverpb.Member{{ID: s.proxyID, Name: "muster-proxy", ClientURLs: []string{"http://" + s.reachedAt(ctx)}}}
+		return list, nil
+	}
+	resp, err := s.do(ctx, ops.Status(&pb.GetStatus{}))
+	if err != nil {
+		return nil, err
+	}
+	for _, m := range resp.GetStatus().GetMembers() {
+		list.Members = append(list.Members, &etcdserverpb.Member{ID: m.GetId(), Name: m.GetName(), PeerURLs: m.GetPeerUrls(), ClientURLs: m.GetClientUrls()})
+	}
+	return list, nil
+}
+
+// proxyID outlasts a restart, and differs between proxies.
+func proxyID(address string) uint64 {
+	if address == "" {
+		return 0
+	}
+	host, _ := os.Hostname() // without it, the address will do
+	return xxhash.Sum64String(host+" "+address) | 1
+}
+
+// reachedAt is the proxy's address or, if it listens on all, the one its caller used.
+func (f *frontend) reachedAt(ctx context.Context) string {
+	if address, err := netip.ParseAddrPort(f.ProxyAddress); err == nil && address.Addr().IsUnspecified() {
+		for _, name := range []string{"x-forwarded-host", ":authority"} { // the gateway sets the first
+			if values := metadata.ValueFromIncomingContext(ctx, name); len(values) > 0 {
+				return values[0]
+			}
+		}
+	}
+	return f.ProxyAddress
+}

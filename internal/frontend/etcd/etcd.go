@@ -1,0 +1,119 @@
+// Package etcd serves etcd's v3 API from a backend, over gRPC and as JSON, with
+// etcd's revisions, codes and error texts. docs/etcd.md lists the differences.
+package etcd
+
+import (
+	"cmp"
+	"context"
+	"strings"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/pb/recipepb"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// The defaults are etcd's.
+const (
+	DefaultMaxRequestBytes  = 1536 << 10
+	DefaultMaxTxnOps        = 128
+	DefaultProgressInterval = 10 * time.Minute
+)
+
+// Config holds the settings that etcd has. Zero stands for the default.
+type Config struct {
+	// MaxRequestBytes bounds an encoded write.
+	MaxRequestBytes int
+	// MaxTxnOps bounds each list of a transaction, together with those it is nested in.
+	MaxTxnOps int
+	// ProgressInterval is how long a watcher that asked for progress_notify stays quiet.
+	ProgressInterval time.Duration
+	// ProxyAddress is set by a proxy, to the host:port it listens on. It then
+	// poses as a cluster of one, so that clients which follow MemberList stay with it.
+	ProxyAddress string
+}
+
+// frontend is what the services share.
+type frontend struct {
+	Config
+	backend backend.Backend
+	trouble func() string
+	proxyID uint64 // zero on a member
+}
+
+// Register adds etcd's services and HTTP routes to a port. trouble says why the
+// backend cannot serve now, or "" if it can.
+func Register(port *clientport.Port, b backend.Backend, trouble func() string, cfg Config) {
+	cfg.MaxRequestBytes = cmp.Or(cfg.MaxRequestBytes, DefaultMaxRequestBytes)
+	cfg.MaxTxnOps = cmp.Or(cfg.MaxTxnOps, DefaultMaxTxnOps)
+	cfg.ProgressInterval = cmp.Or(cfg.ProgressInterval, DefaultProgressInterval)
+	f := &frontend{Config: cfg, backend: b, trouble: trouble, proxyID: proxyID(cfg.ProxyAddress)}
+
+	etcdserverpb.RegisterKVServer(port.GRPC, &kvService{frontend: f})
+	etcdserverpb.RegisterWatchServer(port.GRPC, &watchService{frontend: f})
+	etcdserverpb.RegisterLeaseServer(port.GRPC, &leaseService{frontend: f})
+	etcdserverpb.RegisterClusterServer(port.GRPC, &clusterService{frontend: f})
+	etcdserverpb.RegisterMaintenanceServer(port.GRPC, &maintenanceService{frontend: f})
+	etcdserverpb.RegisterAuthServer(port.GRPC, &authService{frontend: f})
+	recipepb.RegisterLockServer(port.GRPC, &lockService{frontend: f})
+	recipepb.RegisterElectionServer(port.GRPC, &electionService{frontend: f})
+	f.registerHTTP(port)
+}
+
+// call is the first request made for a gRPC call: it heeds hasleader.
+func (f *frontend) call(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	if err := f.checkLeader(ctx); err != nil {
+		return nil, err
+	}
+	return f.do(ctx, req)
+}
+
+// write is call for a request that is held to etcd's size limit, as it was sent.
+func (f *frontend) write(ctx context.Context, sent proto.Message, req *pb.Request) (*pb.Response, error) {
+	if proto.Size(sent) > f.MaxRequestBytes {
+		return nil, rpctypes.ErrGRPCRequestTooLarge
+	}
+	return f.call(ctx, req)
+}
+
+// do runs a request in the name of ctx's caller, and fails in etcd's words.
+func (f *frontend) do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	req.Credential = credential(ctx)
+	resp, err := f.backend.Do(ctx, req)
+	return resp, toStatus(err)
+}
+
+func credential(ctx context.Context) string {
+	for _, name := range [...]string{rpctypes.TokenFieldNameGRPC, rpctypes.TokenFieldNameSwagger} {
+		if values := metadata.ValueFromIncomingContext(ctx, name); len(values) > 0 {
+			return strings.ToValidUTF8(values[0], "?") // anything else could not be encoded
+		}
+	}
+	return ""
+}
+
+// localRevision is the revision that the member has reached. It needs no quorum.
+func (f *frontend) localRevision(ctx context.Context) (int64, error) {
+	req := ops.Batch()
+	req.Serializable = true
+	resp, err := f.do(ctx, req)
+	return resp.GetRevision(), err
+}
+
+// localHeader is the header of an answer that has no revision of its own.
+func (f *frontend) localHeader(ctx context.Context) (*etcdserverpb.ResponseHeader, error) {
+	revision, err := f.localRevision(ctx)
+	return f.header(revision), err
+}
+
+func (f *frontend) header(revision int64) *etcdserverpb.ResponseHeader {
+	cluster, member, term := f.backend.Identity()
+	return &etcdserverpb.ResponseHeader{ClusterId: cluster, MemberId: cmp.Or(f.proxyID, member), Revision: revision, RaftTerm: term}
+}

@@ -1,0 +1,110 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/pb/recipepb"
+	"github.com/muster/muster/internal/request"
+)
+
+// maxBodyBytes leaves room for the largest request in base64.
+const maxBodyBytes = request.MaxBytes * 3 / 2
+
+var jsonFormat = &runtime.JSONPb{
+	MarshalOptions:   protojson.MarshalOptions{UseProtoNames: true},
+	UnmarshalOptions: protojson.UnmarshalOptions{DiscardUnknown: true},
+}
+
+func (f *frontend) registerHTTP(port *clientport.Port) {
+	gateway := http.MaxBytesHandler(newGateway(port.Self), maxBodyBytes)
+	port.HTTP.Handle("/v3/", gateway)
+	port.HTTP.HandleFunc("/v3beta/", func(w http.ResponseWriter, r *http.Request) {
+		r = r.Clone(r.Context())
+		r.URL.Path = strings.Replace(r.URL.Path, "/v3beta/", "/v3/", 1)
+		gateway.ServeHTTP(w, r)
+	})
+
+	// Writing fails only if the caller has gone.
+	port.HTTP.HandleFunc("GET /version", func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		_, _ = fmt.Fprintf(w, `{"etcdserver":%q,"etcdcluster":%q,"storage":%[2]q}`, serverVersion, clusterVersion)
+	})
+	port.HTTP.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
+	port.HTTP.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if trouble := f.trouble(); trouble != "" {
+			http.Error(w, trouble, http.StatusServiceUnavailable)
+			return
+		}
+		_, _ = fmt.Fprintln(w, "ok")
+	})
+}
+
+// newGateway turns JSON into gRPC calls, so that both pass the same checks.
+func newGateway(conn *grpc.ClientConn) *runtime.ServeMux {
+	mux := runtime.NewServeMux(runtime.WithMarshalerOption(runtime.MIMEWildcard, jsonFormat))
+	ctx, locks, elections := context.Background(), recipepb.NewLockClient(conn), recipepb.NewElectionClient(conn)
+	err := errors.Join(
+		gw.RegisterKVHandler(ctx, mux, conn),
+		gw.RegisterWatchHandler(ctx, mux, conn),
+		gw.RegisterLeaseHandler(ctx, mux, conn),
+		gw.RegisterClusterHandler(ctx, mux, conn),
+		gw.RegisterMaintenanceHandler(ctx, mux, conn),
+		gw.RegisterAuthHandler(ctx, mux, conn),
+		route(mux, "/v3/lock/lock", locks.Lock),
+		route(mux, "/v3/lock/unlock", locks.Unlock),
+		route(mux, "/v3/election/campaign", elections.Campaign),
+		route(mux, "/v3/election/proclaim", elections.Proclaim),
+		route(mux, "/v3/election/leader", elections.Leader),
+		route(mux, "/v3/election/observe", elections.Observe),
+		route(mux, "/v3/election/resign", elections.Resign),
+	)
+	if err != nil {
+		panic(err) // a path above is malformed
+	}
+	return mux
+}
+
+// route serves one method of the Lock or Election service.
+func route[Request, Answer any](mux *runtime.ServeMux, path string, method func(context.Context, *Request, ...grpc.CallOption) (Answer, error)) error {
+	call := func(r *http.Request) (any, error) {
+		ctx, err := runtime.AnnotateContext(r.Context(), mux, r, path)
+		if err != nil {
+			return nil, err
+		}
+		req := new(Request)
+		if err := jsonFormat.NewDecoder(r.Body).Decode(req); err != nil && !errors.Is(err, io.EOF) {
+			return nil, status.Error(codes.InvalidArgument, err.Error())
+		}
+		// Only once the body is read does the server notice that a caller has gone.
+		_, _ = io.Copy(io.Discard, r.Body)
+		return method(ctx, req)
+	}
+	return mux.HandlePath(http.MethodPost, path, func(w http.ResponseWriter, r *http.Request, _ map[string]string) {
+		ctx := runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{})
+		answer, err := call(r)
+		if err != nil {
+			runtime.HTTPError(ctx, mux, jsonFormat, w, r, err)
+			return
+		}
+		switch answer := answer.(type) {
+		case recipepb.Election_ObserveClient:
+			runtime.ForwardResponseStream(ctx, mux, jsonFormat, w, r, func() (proto.Message, error) { return answer.Recv() })
+		case proto.Message:
+			runtime.ForwardResponseMessage(ctx, mux, jsonFormat, w, r, answer)
+		}
+	})
+}

@@ -1,0 +1,114 @@
+package etcd
+
+import (
+	"context"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+type kvService struct {
+	etcdserverpb.UnimplementedKVServer
+	*frontend
+}
+
+func (s *kvService) Range(ctx context.Context, r *etcdserverpb.RangeRequest) (*etcdserverpb.RangeResponse, error) {
+	op, err := rangeOp(r)
+	if err != nil {
+		return nil, err
+	}
+	req := ops.Batch(op)
+	req.Serializable = r.GetSerializable()
+	resp, err := s.call(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	return rangeResponse(s.header(resp.GetRevision()), r, ops.First(resp)), nil
+}
+
+// RangeStream reads page by page, so that a large range is never held whole.
+func (s *kvService) RangeStream(r *etcdserverpb.RangeRequest, stream etcdserverpb.KV_RangeStreamServer) error {
+	op, err := rangeOp(r)
+	if err != nil {
+		return err
+	}
+	read := op.GetRange()
+	switch {
+	case read.GetSortBy() != pb.RangeOp_SORT_BY_KEY || read.GetDescending():
+		return errStreamSorted
+	case read.GetMinModRevision()|read.GetMaxModRevision()|read.GetMinCreateRevision()|read.GetMaxCreateRevision() != 0:
+		return errStreamFiltered
+	}
+	send := func(part *etcdserverpb.RangeResponse) error {
+		return stream.Send(&etcdserverpb.RangeStreamResponse{RangeResponse: part})
+	}
+	summary, err := s.scan(stream.Context(), read, r.GetSerializable(), func(page []*pb.KeyValue) error {
+		for part := range partsOf(rangedKeyValues(r, page), rangePartBytes) {
+			if err := send(&etcdserverpb.RangeResponse{Kvs: part}); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	return send(rangeResponse(s.header(summary.GetRevision()), r, summary))
+}
+
+func (s *kvService) Put(ctx context.Context, r *etcdserverpb.PutRequest) (*etcdserverpb.PutResponse, error) {
+	op, err := putOp(r)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := s.write(ctx, r, ops.Batch(op))
+	if err != nil {
+		return nil, err
+	}
+	return putResponse(s.header(resp.GetRevision()), ops.First(resp)), nil
+}
+
+func (s *kvService) DeleteRange(ctx context.Context, r *etcdserverpb.DeleteRangeRequest) (*etcdserverpb.DeleteRangeResponse, error) {
+	op, err := deleteOp(r)
+	if err != nil {
+		return nil, err
+	}
+	resp, err := s.write(ctx, r, ops.Batch(op))
+	if err != nil {
+		return nil, err
+	}
+	return deleteResponse(s.header(resp.GetRevision()), ops.First(resp)), nil
+}
+
+func (s *kvService) Txn(ctx context.Context, r *etcdserverpb.TxnRequest) (*etcdserverpb.TxnResponse, error) {
+	txn, err := nativeTxn(r, s.MaxTxnOps)
+	if err != nil {
+		return nil, err
+	}
+	if err := checkDuplicates(txn); err != nil {
+		return nil, err
+	}
+	var resp *pb.Response
+	if req := ops.Txn(txn); request.KindOf(req) == request.Write {
+		resp, err = s.write(ctx, r, req)
+	} else {
+		req.Serializable = serializable(r)
+		resp, err = s.call(ctx, req)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return txnResponse(s.header(resp.GetRevision()), r, resp.GetTxn()), nil
+}
+
+// Compact has no use for "physical": the memory is released as it is applied.
+func (s *kvService) Compact(ctx context.Context, r *etcdserverpb.CompactionRequest) (*etcdserverpb.CompactionResponse, error) {
+	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: r.GetRevision()}}})
+	if err != nil {
+		return nil, err
+	}
+	return &etcdserverpb.CompactionResponse{Header: s.header(resp.GetRevision())}, nil
+}

@@ -1,0 +1,95 @@
+package etcd
+
+import (
+	"iter"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func keyValue(kv *pb.KeyValue) *mvccpb.KeyValue {
+	if kv == nil {
+		return nil
+	}
+	return &mvccpb.KeyValue{
+		Key: kv.GetKey(), Value: kv.GetValue(), Lease: kv.GetLease(),
+		CreateRevision: kv.GetCreateRevision(), ModRevision: kv.GetModRevision(), Version: kv.GetVersion(),
+	}
+}
+
+func keyValues(kvs []*pb.KeyValue) []*mvccpb.KeyValue {
+	converted := make([]*mvccpb.KeyValue, len(kvs))
+	for i, kv := range kvs {
+		converted[i] = keyValue(kv)
+	}
+	return converted
+}
+
+func rangedKeyValues(r *etcdserverpb.RangeRequest, kvs []*pb.KeyValue) []*mvccpb.KeyValue {
+	return keyValues(kvs)
+}
+
+func rangeResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.RangeRequest, result *pb.OpResult) *etcdserverpb.RangeResponse {
+	return &etcdserverpb.RangeResponse{Header: header, Kvs: rangedKeyValues(r, result.GetKvs()), More: result.GetMore(), Count: result.GetCount()}
+}
+
+func putResponse(header *etcdserverpb.ResponseHeader, result *pb.OpResult) *etcdserverpb.PutResponse {
+	return &etcdserverpb.PutResponse{Header: header, PrevKv: keyValue(ops.Found(result))}
+}
+
+func deleteResponse(header *etcdserverpb.ResponseHeader, result *pb.OpResult) *etcdserverpb.DeleteRangeResponse {
+	return &etcdserverpb.DeleteRangeResponse{Header: header, Deleted: result.GetCount(), PrevKvs: keyValues(result.GetKvs())}
+}
+
+func txnResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.TxnRequest, result *pb.TxnResult) *etcdserverpb.TxnResponse {
+	branch := r.GetFailure()
+	if result.GetSucceeded() {
+		branch = r.GetSuccess()
+	}
+	responses := make([]*etcdserverpb.ResponseOp, len(branch))
+	for i, op := range branch {
+		responses[i] = opResponse(op, result.GetResults()[i])
+	}
+	return &etcdserverpb.TxnResponse{Header: header, Succeeded: result.GetSucceeded(), Responses: responses}
+}
+
+// opResponse has a header of the revision alone; that of a nested transaction is empty.
+func opResponse(op *etcdserverpb.RequestOp, result *pb.OpResult) *etcdserverpb.ResponseOp {
+	header, response := &etcdserverpb.ResponseHeader{Revision: result.GetRevision()}, &etcdserverpb.ResponseOp{}
+	switch op := op.GetRequest().(type) {
+	case *etcdserverpb.RequestOp_RequestRange:
+		response.Response = &etcdserverpb.ResponseOp_ResponseRange{ResponseRange: rangeResponse(header, op.RequestRange, result)}
+	case *etcdserverpb.RequestOp_RequestPut:
+		response.Response = &etcdserverpb.ResponseOp_ResponsePut{ResponsePut: putResponse(header, result)}
+	case *etcdserverpb.RequestOp_RequestDeleteRange:
+		response.Response = &etcdserverpb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: deleteResponse(header, result)}
+	case *etcdserverpb.RequestOp_RequestTxn:
+		header.Revision = 0
+		response.Response = &etcdserverpb.ResponseOp_ResponseTxn{ResponseTxn: txnResponse(header, op.RequestTxn, result.GetTxn())}
+	}
+	return response
+}
+
+// partsOf cuts messages into runs of at most limit bytes, or of one message.
+func partsOf[M proto.Message](messages []M, limit int) iter.Seq[[]M] {
+	const framing = 8
+	return func(yield func([]M) bool) {
+		start, total := 0, 0
+		for i, message := range messages {
+			size := proto.Size(message) + framing
+			if total += size; total > limit && i > start {
+				if !yield(messages[start:i]) {
+					return
+				}
+				start, total = i, size
+			}
+		}
+		if start < len(messages) {
+			yield(messages[start:])
+		}
+	}
+}

@@ -1,0 +1,139 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// minLeaseSeconds is what etcd grants at least, with its default election timeout.
+	minLeaseSeconds = 2
+	// maxRenewalsInFlight bounds one stream. Beyond it, the stream is not read.
+	maxRenewalsInFlight = 2048
+)
+
+type leaseService struct {
+	etcdserverpb.UnimplementedLeaseServer
+	*frontend
+}
+
+// grantedSeconds rounds up: a native lease may be shorter than a second, and a
+// TTL of zero would say that it is gone.
+func grantedSeconds(lease *pb.Lease) int64 { return (lease.GetTtlMs() + 999) / 1000 }
+
+func (s *leaseService) LeaseGrant(ctx context.Context, r *etcdserverpb.LeaseGrantRequest) (*etcdserverpb.LeaseGrantResponse, error) {
+	if r.GetTTL() > request.MaxLeaseTTLMillis/1000 {
+		return nil, rpctypes.ErrGRPCLeaseTTLTooLarge
+	}
+	resp, err := s.call(ctx, ops.Grant(&pb.LeaseGrant{Id: r.GetID(), TtlMs: max(r.GetTTL(), minLeaseSeconds) * 1000}))
+	if err != nil {
+		return nil, err
+	}
+	return &etcdserverpb.LeaseGrantResponse{Header: s.header(resp.GetRevision()), ID: resp.GetLease().GetId(), TTL: grantedSeconds(resp.GetLease())}, nil
+}
+
+func (s *leaseService) LeaseRevoke(ctx context.Context, r *etcdserverpb.LeaseRevokeRequest) (*etcdserverpb.LeaseRevokeResponse, error) {
+	resp, err := s.call(ctx, ops.Revoke(r.GetID()))
+	if err != nil {
+		return nil, err
+	}
+	return &etcdserverpb.LeaseRevokeResponse{Header: s.header(resp.GetRevision())}, nil
+}
+
+func (s *leaseService) LeaseTimeToLive(ctx context.Context, r *etcdserverpb.LeaseTimeToLiveRequest) (*etcdserverpb.LeaseTimeToLiveResponse, error) {
+	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_LeaseGet{LeaseGet: &pb.LeaseGet{Id: r.GetID(), Keys: r.GetKeys()}}})
+	if errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
+		header, err := s.localHeader(ctx)
+		return &etcdserverpb.LeaseTimeToLiveResponse{Header: header, ID: r.GetID(), TTL: -1}, err
+	}
+	if err != nil {
+		return nil, err
+	}
+	lease := resp.GetLease()
+	return &etcdserverpb.LeaseTimeToLiveResponse{
+		Header: s.header(resp.GetRevision()), ID: r.GetID(), GrantedTTL: grantedSeconds(lease), Keys: lease.GetKeys(),
+		// Some time has always passed since cluster time last moved.
+		TTL: max(lease.GetRemainingMs()-1, 0) / 1000,
+	}, nil
+}
+
+func (s *leaseService) LeaseLeases(ctx context.Context, _ *etcdserverpb.LeaseLeasesRequest) (*etcdserverpb.LeaseLeasesResponse, error) {
+	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_ListLeases{ListLeases: &pb.ListLeases{}}})
+	if err != nil {
+		return nil, err
+	}
+	list := &etcdserverpb.LeaseLeasesResponse{Header: s.header(resp.GetRevision())}
+	for _, lease := range resp.GetLeases().GetLeases() {
+		list.Leases = append(list.Leases, &etcdserverpb.LeaseStatus{ID: lease.GetId()})
+	}
+	return list, nil
+}
+
+type renewal struct {
+	done     chan struct{}
+	response *etcdserverpb.LeaseKeepAliveResponse
+	err      error
+}
+
+// LeaseKeepAlive starts each renewal as it arrives, so that many share a log
+// entry, and answers them in the order they came.
+func (s *leaseService) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServer) error {
+	return s.serveStream(stream.Context(), func(ctx context.Context, end func(error)) {
+		renewals := make(chan *renewal, maxRenewalsInFlight)
+		go func() {
+			defer close(renewals)
+			if err := s.startRenewals(ctx, stream, renewals); !errors.Is(err, io.EOF) {
+				end(err)
+			}
+		}()
+		go func() { end(answerRenewals(stream, renewals)) }()
+	})
+}
+
+func (s *leaseService) startRenewals(ctx context.Context, stream etcdserverpb.Lease_LeaseKeepAliveServer, renewals chan<- *renewal) error {
+	for {
+		r, err := stream.Recv()
+		if err != nil {
+			return err
+		}
+		started := &renewal{done: make(chan struct{})}
+		select {
+		case renewals <- started:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+		go func() {
+			defer close(started.done)
+			started.response, started.err = s.renew(ctx, r.GetID())
+		}()
+	}
+}
+
+func answerRenewals(stream etcdserverpb.Lease_LeaseKeepAliveServer, renewals <-chan *renewal) error {
+	for r := range renewals {
+		if <-r.done; r.err != nil {
+			return r.err
+		}
+		if err := stream.Send(r.response); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *leaseService) renew(ctx context.Context, id int64) (*etcdserverpb.LeaseKeepAliveResponse, error) {
+	resp, err := s.do(ctx, ops.Renew(id))
+	if errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
+		header, err := s.localHeader(ctx)
+		return &etcdserverpb.LeaseKeepAliveResponse{Header: header, ID: id}, err
+	}
+	return &etcdserverpb.LeaseKeepAliveResponse{Header: s.header(resp.GetRevision()), ID: id, TTL: grantedSeconds(resp.GetLease())}, err
+}

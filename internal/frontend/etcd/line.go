@@ -1,0 +1,133 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/pb/recipepb"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// A lock or an election is a line of keys NAME/LEASE, with the lease in hex, in
+// the order of their creation. clientv3's concurrency package keeps the same
+// keys, so its users and these services exclude one another.
+
+const (
+	// defaultLineTTL is that of the lease made for a caller who brings none.
+	defaultLineTTL = time.Minute
+	// leavePatience bounds the removal of a key whose caller has given up.
+	leavePatience = 10 * time.Second
+)
+
+// lineOf selects the keys that stand in line for a name.
+func lineOf(name []byte) (key, end []byte) {
+	return fmt.Appendf(nil, "%s/", name), fmt.Appendf(nil, "%s%c", name, '/'+1)
+}
+
+// firstInLine reads the holder of a name.
+func firstInLine(name []byte) *pb.Op {
+	key, end := lineOf(name)
+	return ops.Range(&pb.RangeOp{Key: key, End: end, Limit: 1, SortBy: pb.RangeOp_SORT_BY_CREATE_REVISION})
+}
+
+func createdAt(key []byte, revision int64) []*pb.Compare {
+	return []*pb.Compare{{Key: key, Target: &pb.Compare_CreateRevision{CreateRevision: revision}}}
+}
+
+// reachFront puts a lease in line, or finds it there, and waits until it is
+// first. It returns the lease's key as of that revision, or nil if the key went
+// meanwhile. On an error it leaves the line.
+func (f *frontend) reachFront(ctx context.Context, sent proto.Message, name, value []byte, lease int64) (_ *pb.KeyValue, revision int64, err error) {
+	if lease == 0 {
+		resp, err := f.call(ctx, ops.Grant(&pb.LeaseGrant{TtlMs: defaultLineTTL.Milliseconds()}))
+		if err != nil {
+			return nil, 0, err
+		}
+		lease = resp.GetLease().GetId()
+	}
+	key := fmt.Appendf(nil, "%s/%x", name, lease)
+	// A lease that is in line with this value already writes nothing.
+	resp, err := f.write(ctx, sent, ops.Txn(&pb.Txn{
+		Compares: []*pb.Compare{ops.ValueIs(key, value)},
+		Success:  []*pb.Op{ops.Stat(key)},
+		Failure:  []*pb.Op{ops.Put(key, value, lease), ops.Stat(key)},
+	}))
+	if err != nil {
+		if ctx.Err() != nil { // the write may yet be applied, but before this one
+			f.leave(ctx, key)
+		}
+		return nil, 0, err
+	}
+	results := resp.GetTxn().GetResults()
+	own := ops.Found(results[len(results)-1])
+	stands, revision, err := f.awaitFront(ctx, name, own)
+	if err != nil {
+		f.leave(ctx, key)
+	}
+	if !stands {
+		own = nil
+	}
+	return own, revision, err
+}
+
+// awaitFront watches only the key just ahead, so that a release wakes one waiter.
+// Its own key is read together with the line, so nobody is told that it is first
+// after its lease has run out.
+func (f *frontend) awaitFront(ctx context.Context, name []byte, own *pb.KeyValue) (stands bool, revision int64, err error) {
+	key, end := lineOf(name)
+	for {
+		resp, err := f.do(ctx, ops.Txn(&pb.Txn{
+			Compares: createdAt(own.GetKey(), own.GetCreateRevision()),
+			Success: []*pb.Op{ops.Range(&pb.RangeOp{
+				Key: key, End: end, Limit: 1, KeysOnly: true, MaxCreateRevision: own.GetCreateRevision() - 1,
+				SortBy: pb.RangeOp_SORT_BY_CREATE_REVISION, Descending: true,
+			})},
+		}))
+		ahead := ops.Found(ops.First(resp))
+		if ahead == nil {
+			return resp.GetTxn().GetSucceeded(), resp.GetRevision(), err
+		}
+		deleted := func(event *pb.Event) (bool, error) { return event.GetDeleted(), nil }
+		if err := f.follow(ctx, ahead.GetKey(), nil, resp.GetRevision(), deleted); err != nil {
+			return false, 0, err
+		}
+	}
+}
+
+func (f *frontend) leave(ctx context.Context, key []byte) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leavePatience)
+	defer cancel()
+	_, _ = f.do(ctx, ops.Batch(ops.Delete(key))) // failing that, it goes with its lease
+}
+
+// follow visits the events after a revision, until visit is done or history has
+// moved on without them. Either way the caller is to read again.
+func (f *frontend) follow(ctx context.Context, key, end []byte, after int64, visit func(*pb.Event) (done bool, err error)) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	watch := f.backend.OpenWatch(ctx, &pb.WatchRequest{Key: key, End: end, StartRevision: after + 1, Credential: credential(ctx)})
+	for {
+		response, err := watch.Recv()
+		if err = toStatus(err); errors.Is(err, rpctypes.ErrGRPCCompacted) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		for _, event := range response.GetEvents() {
+			if done, err := visit(event); done || err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func (f *frontend) recipeHeader(revision int64) *recipepb.Header {
+	h := f.header(revision)
+	return &recipepb.Header{ClusterId: h.GetClusterId(), MemberId: h.GetMemberId(), Revision: revision, RaftTerm: h.GetRaftTerm()}
+}

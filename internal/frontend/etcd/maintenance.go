@@ -1,0 +1,108 @@
+package etcd
+
+import (
+	"cmp"
+	"context"
+	"encoding/binary"
+
+	"github.com/cespare/xxhash/v2"
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Clients choose features by these, so they name the etcd that muster stands in for.
+const (
+	serverVersion  = "3.7.4"
+	clusterVersion = "3.7.0"
+)
+
+type maintenanceService struct {
+	etcdserverpb.UnimplementedMaintenanceServer
+	*frontend
+}
+
+func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusRequest) (*etcdserverpb.StatusResponse, error) {
+	resp, err := s.call(ctx, ops.Status(&pb.GetStatus{}))
+	if err != nil {
+		return nil, err
+	}
+	status := resp.GetStatus()
+	size := status.GetDataBytes() + status.GetHistoryBytes()
+	answer := &etcdserverpb.StatusResponse{
+		Header: s.header(status.GetRevision()), Version: serverVersion, StorageVersion: clusterVersion,
+		DbSize: size, DbSizeInUse: size, DowngradeInfo: &etcdserverpb.DowngradeInfo{},
+		RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(), RaftAppliedIndex: status.GetAppliedIndex(),
+	}
+	if status.GetLeaderId() == 0 {
+		answer.Errors = append(answer.Errors, rpctypes.ErrNoLeader.Error())
+	} else {
+		answer.Leader = cmp.Or(s.proxyID, status.GetLeaderId())
+	}
+	if status.GetTrouble() != "" {
+		answer.Errors = append(answer.Errors, status.GetTrouble())
+	}
+	return answer, nil
+}
+
+// Alarm finds none to list or to clear, since muster raises none.
+func (s *maintenanceService) Alarm(ctx context.Context, r *etcdserverpb.AlarmRequest) (*etcdserverpb.AlarmResponse, error) {
+	if r.GetAction() == etcdserverpb.AlarmRequest_ACTIVATE {
+		return nil, unsupported("raising an alarm by hand")
+	}
+	resp, err := s.call(ctx, ops.Batch())
+	if err != nil {
+		return nil, err
+	}
+	return &etcdserverpb.AlarmResponse{Header: s.header(resp.GetRevision())}, nil
+}
+
+// Defragment has nothing to do: keys live in memory, and the log is deleted by whole files.
+func (s *maintenanceService) Defragment(context.Context, *etcdserverpb.DefragmentRequest) (*etcdserverpb.DefragmentResponse, error) {
+	return &etcdserverpb.DefragmentResponse{}, nil
+}
+
+// Hash covers the member's whole state, so it is equal on members at the same log index.
+func (s *maintenanceService) Hash(ctx context.Context, _ *etcdserverpb.HashRequest) (*etcdserverpb.HashResponse, error) {
+	resp, err := s.call(ctx, ops.Status(&pb.GetStatus{Hash: true}))
+	if err != nil {
+		return nil, err
+	}
+	return &etcdserverpb.HashResponse{Header: s.header(resp.GetRevision()), Hash: uint32(resp.GetStatus().GetStateHash())}, nil
+}
+
+// HashKV covers the member's keys as they were at a revision.
+func (s *maintenanceService) HashKV(ctx context.Context, r *etcdserverpb.HashKVRequest) (*etcdserverpb.HashKVResponse, error) {
+	digest, all := xxhash.New(), &pb.RangeOp{End: []byte(keyrange.ToEnd), Revision: max(r.GetRevision(), 0)}
+	var numbers []byte
+	summary, err := s.scan(ctx, all, true, func(page []*pb.KeyValue) error {
+		for _, kv := range page {
+			numbers = numbers[:0]
+			for _, n := range [...]int64{
+				int64(len(kv.GetKey())), int64(len(kv.GetValue())), kv.GetCreateRevision(), kv.GetModRevision(), kv.GetVersion(), kv.GetLease(),
+			} {
+				numbers = binary.AppendVarint(numbers, n)
+			}
+			for _, field := range [...][]byte{numbers, kv.GetKey(), kv.GetValue()} {
+				_, _ = digest.Write(field) // it cannot fail
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
+	}
+	resp, err := s.do(ctx, ops.Status(&pb.GetStatus{}))
+	if err != nil {
+		return nil, err
+	}
+	const neverCompacted = -1
+	return &etcdserverpb.HashKVResponse{
+		Header: s.header(summary.GetRevision()), Hash: uint32(digest.Sum64()),
+		HashRevision:    cmp.Or(all.GetRevision(), summary.GetRevision()),
+		CompactRevision: cmp.Or(resp.GetStatus().GetCompactedRevision(), neverCompacted),
+	}, nil
+}

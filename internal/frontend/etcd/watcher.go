@@ -1,0 +1,229 @@
+package etcd
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"sort"
+	"time"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/muster/muster/internal/backend"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// placePatience is how long a watch from "now" waits for a quorum to say what
+	// now is. After that it takes the member's word, as etcd always does.
+	placePatience = time.Second
+	// fragmentMargin is how far a fragment may pass MaxRequestBytes.
+	fragmentMargin = 512 << 10
+)
+
+type watcherState int
+
+const (
+	placing watcherState = iota
+	live
+	// A finished watcher sends no more. Its id is in use until the client cancels it.
+	finished
+)
+
+type watcher struct {
+	stream  *watchStream
+	id      int64
+	request *etcdserverpb.WatchCreateRequest
+	ctx     context.Context
+	stop    context.CancelFunc
+	source  backend.WatchStream
+
+	// The stream's lock guards these.
+	state watcherState
+	// through is the revision up to which the client has every event, and wanted
+	// the one that a progress request waits for.
+	through, wanted int64
+	// quiet, with progress_notify, sets notifyDue.
+	quiet     *time.Timer
+	notifyDue bool
+}
+
+func newWatcher(s *watchStream, id int64, r *etcdserverpb.WatchCreateRequest) *watcher {
+	w := &watcher{stream: s, id: id, request: r}
+	w.ctx, w.stop = context.WithCancel(s.ctx)
+	return w
+}
+
+func (w *watcher) run(turn <-chan struct{}, announced chan<- struct{}) {
+	defer w.finish()
+	revision, err := w.place()
+	<-turn
+	if err == nil {
+		w.announce(revision)
+	} else {
+		w.refuse(toStatus(err))
+	}
+	close(announced)
+	for err == nil {
+		var response *pb.WatchResponse
+		if response, err = w.source.Recv(); err == nil {
+			w.deliver(response)
+		} else {
+			w.fail(err)
+		}
+	}
+}
+
+// place opens the backend's watch, and returns the revision for "created".
+func (w *watcher) place() (int64, error) {
+	if start := w.request.GetStartRevision(); start > 0 {
+		return w.open(w.ctx, start)
+	}
+	attempt, giveUp := context.WithCancel(w.ctx)
+	patience := time.AfterFunc(placePatience, giveUp)
+	if revision, err := w.open(attempt, 0); patience.Stop() {
+		return revision, err
+	}
+	revision, err := w.stream.localRevision(w.ctx)
+	if err == nil {
+		_, err = w.open(w.ctx, revision+1)
+	}
+	return revision, err
+}
+
+func (w *watcher) open(ctx context.Context, start int64) (int64, error) {
+	w.source = w.stream.backend.OpenWatch(ctx, &pb.WatchRequest{
+		Key: w.request.GetKey(), End: w.request.GetRangeEnd(), StartRevision: start,
+		ReturnPrevious: w.request.GetPrevKv(), Credential: credential(ctx),
+	})
+	created, err := w.source.Recv()
+	return created.GetRevision(), err
+}
+
+func (w *watcher) announce(revision int64) {
+	s := w.stream
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.ceiling != 0 {
+		s.lifted.Wait()
+	}
+	w.state, w.through = live, cmp.Or(w.request.GetStartRevision(), revision+1)-1
+	s.live[w] = struct{}{}
+	s.latest = max(s.latest, revision)
+	s.send(revision, &etcdserverpb.WatchResponse{WatchId: w.id, Created: true})
+	if w.request.GetProgressNotify() {
+		w.quiet = time.AfterFunc(s.ProgressInterval, func() {
+			s.mu.Lock()
+			w.notifyDue = true
+			s.mu.Unlock()
+			w.source.RequestProgress()
+		})
+	}
+}
+
+// refuse ends the stream if the fault is the member's, so that the client tries another.
+func (w *watcher) refuse(err error) {
+	s := w.stream
+	if status.Code(err) == codes.Unavailable {
+		s.end(err)
+		return
+	}
+	s.mu.Lock()
+	if s.watchers[w.id] == w {
+		delete(s.watchers, w.id)
+	}
+	s.mu.Unlock()
+	s.refuse(status.Convert(err).Message())
+}
+
+func (w *watcher) fail(err error) {
+	s := w.stream
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch failure := pb.AsError(err); {
+	case w.state != live || s.ctx.Err() != nil:
+	case failure.GetCode() == pb.Code_CODE_COMPACTED:
+		s.send(0, &etcdserverpb.WatchResponse{WatchId: w.id, Canceled: true, CompactRevision: failure.GetOldestRevision()})
+	default:
+		s.end(toStatus(err))
+	}
+}
+
+// finish may be called more than once. Nothing of the watcher's is sent after it.
+func (w *watcher) finish() {
+	s := w.stream
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	w.state = finished
+	delete(s.live, w)
+	w.stop()
+	if w.quiet != nil {
+		w.quiet.Stop()
+	}
+	s.advanced.Signal()
+}
+
+// deliver sends a backend's response, in two parts if the ceiling lies within it.
+func (w *watcher) deliver(response *pb.WatchResponse) {
+	s, events, revision := w.stream, response.GetEvents(), response.GetRevision()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.latest = max(s.latest, revision)
+	for s.ceiling != 0 && revision > s.ceiling && w.state == live {
+		below := sort.Search(len(events), func(i int) bool { return events[i].GetKv().GetModRevision() > s.ceiling })
+		w.advance(events[:below], s.ceiling)
+		events = events[below:]
+		s.lifted.Wait()
+	}
+	if w.state != live {
+		return
+	}
+	w.advance(events, revision)
+	if len(response.GetEvents()) == 0 && w.through < w.wanted {
+		// The report was under way already, or comes from a member that is behind.
+		time.AfterFunc(progressRetry, w.source.RequestProgress)
+	}
+}
+
+func (w *watcher) advance(events []*pb.Event, revision int64) {
+	s := w.stream
+	w.through = max(w.through, revision)
+	if wanted := w.convert(events); len(wanted) > 0 || w.notifyDue {
+		w.send(wanted)
+		if w.notifyDue = false; w.quiet != nil {
+			w.quiet.Reset(s.ProgressInterval)
+		}
+	}
+	s.advanced.Signal()
+}
+
+func (w *watcher) send(events []*mvccpb.Event) {
+	s := w.stream
+	if !w.request.GetFragment() || len(events) < 2 {
+		s.send(w.through, &etcdserverpb.WatchResponse{WatchId: w.id, Events: events})
+		return
+	}
+	left := len(events)
+	for part := range partsOf(events, s.MaxRequestBytes+fragmentMargin) {
+		left -= len(part)
+		s.send(w.through, &etcdserverpb.WatchResponse{WatchId: w.id, Events: part, Fragment: left > 0})
+	}
+}
+
+// convert leaves out the events that the watcher filters.
+func (w *watcher) convert(events []*pb.Event) []*mvccpb.Event {
+	converted := make([]*mvccpb.Event, 0, len(events))
+	for _, event := range events {
+		kind, filter := mvccpb.Event_PUT, etcdserverpb.WatchCreateRequest_NOPUT
+		if event.GetDeleted() {
+			kind, filter = mvccpb.Event_DELETE, etcdserverpb.WatchCreateRequest_NODELETE
+		}
+		if !slices.Contains(w.request.GetFilters(), filter) {
+			converted = append(converted, &mvccpb.Event{Type: kind, Kv: keyValue(event.GetKv()), PrevKv: keyValue(event.GetPrevious())})
+		}
+	}
+	return converted
+}
