@@ -19,8 +19,13 @@ var (
 	ErrCompacted = sentinel(pb.Code_CODE_COMPACTED, "revision compacted")
 	// ErrFutureRevision means that the store has not reached the revision.
 	ErrFutureRevision = sentinel(pb.Code_CODE_FUTURE_REVISION, "revision in the future")
-	// ErrFenced means that the round given to WithFence has ended.
+	// ErrFenced means that the round given to WithFence has ended, or that a
+	// barrier has lost one of its callers.
 	ErrFenced = sentinel(pb.Code_CODE_FENCED, "the round has ended")
+	// ErrConflict means that the call contradicts another's, as by a barrier's size.
+	ErrConflict = sentinel(pb.Code_CODE_CONFLICT, "conflicts with another caller")
+	// ErrNotFound means that there is no such barrier or run.
+	ErrNotFound = sentinel(pb.Code_CODE_NOT_FOUND, "no such barrier or run")
 	// ErrTimeout means that the context ended while nothing was known to be wrong with the cluster.
 	ErrTimeout = sentinel(pb.Code_CODE_TIMEOUT, "timed out")
 	// ErrNoQuorum means that the context ended while members answered, but too few to decide.

@@ -44,6 +44,8 @@ func newRootCommand() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return usageErrorf(cmd, "%v", err) })
 	addGroup(root, "Jobs",
 		newRunCommand(),
+		newRdzvCommand(),
+		newBarrierCommand(),
 		newProxyCommand(),
 	)
 	addGroup(root, "Cluster",

@@ -11,3 +11,13 @@ func Command(cmd *pb.RendezvousCommand) *pb.Request {
 func Ask(query *pb.RendezvousQuery) *pb.Request {
 	return &pb.Request{Body: &pb.Request_RendezvousQuery{RendezvousQuery: query}}
 }
+
+// GetBarrier is the request that lists who is absent from a barrier.
+func GetBarrier(name string) *pb.Request {
+	return Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetBarrier{GetBarrier: &pb.GetBarrier{Name: name}}})
+}
+
+// DeleteBarrier is the request that frees a barrier's name.
+func DeleteBarrier(name string) *pb.Request {
+	return Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_DeleteBarrier{DeleteBarrier: &pb.DeleteBarrier{Name: name}}})
+}

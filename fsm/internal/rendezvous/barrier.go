@@ -81,6 +81,9 @@ func (t *Table) arrive(prefix string, a *pb.ArriveAtBarrier) (*pb.RendezvousResu
 	if err != nil {
 		return nil, err
 	}
+	if len(fresh.GetRanks()) < len(a.GetRanks()) && b.gathered == nil {
+		t.moveRepeated(b, a)
+	}
 	if len(fresh.GetRanks()) > 0 {
 		t.addArrival(b, fresh)
 		if b.gathered != nil {
@@ -89,6 +92,53 @@ func (t *Table) arrive(prefix string, a *pb.ArriveAtBarrier) (*pb.RendezvousResu
 		t.trimBarriers(b)
 	}
 	return b.count(), nil
+}
+
+// moveRepeated puts the earlier arrivals that a repeats in full under a's lease.
+// Otherwise the lease of a caller that crashed would fail the barrier after it had returned.
+func (t *Table) moveRepeated(b *barrier, a *pb.ArriveAtBarrier) {
+	repeats := map[int]int{}
+	for _, rank := range a.GetRanks() {
+		at, repeated := b.places[rank]
+		if !repeated {
+			continue
+		}
+		index := int(at.arrival)
+		earlier := b.arrivals[index]
+		if repeats[index]++; repeats[index] == len(earlier.GetRanks()) && earlier.GetLease() != a.GetLease() {
+			t.unhold(b, index)
+			b.arrivals[index] = &pb.ArriveAtBarrier{Ranks: earlier.GetRanks(), Values: earlier.GetValues(), Host: earlier.GetHost(), Lease: a.GetLease()}
+			t.hold(b, index)
+		}
+	}
+}
+
+// hold files an arrival under its lease. The indices stay in order, as a restore leaves them.
+func (t *Table) hold(b *barrier, index int) {
+	lease := b.arrivals[index].GetLease()
+	if lease == 0 {
+		return
+	}
+	if t.barriers.byLease[lease] == nil {
+		t.barriers.byLease[lease] = map[*barrier][]int{}
+	}
+	held := t.barriers.byLease[lease]
+	at, _ := slices.BinarySearch(held[b], index)
+	held[b] = slices.Insert(held[b], at, index)
+}
+
+func (t *Table) unhold(b *barrier, index int) {
+	lease := b.arrivals[index].GetLease()
+	held := t.barriers.byLease[lease]
+	if at, found := slices.BinarySearch(held[b], index); found {
+		held[b] = slices.Delete(held[b], at, at+1)
+	}
+	if len(held[b]) == 0 {
+		delete(held, b)
+	}
+	if len(held) == 0 {
+		delete(t.barriers.byLease, lease)
+	}
 }
 
 // sift checks an arrival against the earlier ones, and returns what is new in it.
@@ -176,11 +226,8 @@ func (t *Table) addArrival(b *barrier, a *pb.ArriveAtBarrier) {
 	}
 	b.valueBytes += valueBytes(a)
 	t.charge(b, arrivalCost+len(a.GetHost())+rankCost*len(a.GetRanks())+valueBytes(a))
-	if lease := a.GetLease(); lease != 0 && b.Failure == "" {
-		if t.barriers.byLease[lease] == nil {
-			t.barriers.byLease[lease] = map[*barrier][]int{}
-		}
-		t.barriers.byLease[lease][b] = append(t.barriers.byLease[lease][b], index)
+	if b.Failure == "" {
+		t.hold(b, index)
 	}
 	if len(b.places) == int(b.Size) {
 		b.gather()

@@ -131,3 +131,17 @@ func TestBarriersThatAreOverAreForgottenFirst(t *testing.T) {
 		requireError(t, err, pb.Code_CODE_NOT_FOUND)
 	}
 }
+
+func TestRepeatedArrivalGoesByItsLatestLease(t *testing.T) {
+	w := newWorld(t, 1, 1, 0)
+	crashed, returned, partial := w.grant(), w.grant(), w.grant()
+	w.arriveOK(&pb.ArriveAtBarrier{Size: 3, Host: "a", Ranks: []uint32{0, 1}, Lease: crashed})
+	w.arriveOK(&pb.ArriveAtBarrier{Size: 3, Host: "a", Ranks: []uint32{1, 0}, Lease: returned})
+	w.arriveOK(&pb.ArriveAtBarrier{Size: 3, Host: "a", Ranks: []uint32{1}, Lease: partial})
+	w.endLease(crashed, true)
+	w.endLease(partial, true)
+	assert.Empty(t, w.barrier().GetFailure())
+	w.endLease(returned, true)
+	assert.Equal(t, "rank 0 on a was lost: its lease expired", w.barrier().GetFailure())
+	assert.Empty(t, w.barriers.byLease)
+}

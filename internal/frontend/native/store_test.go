@@ -27,6 +27,7 @@ func TestStoreService(t *testing.T) {
 	t.Cleanup(func() { _ = conn.Close() })
 	for name, check := range map[string]func(context.Context, *testing.T, musterrpc.StoreServiceClient, []byte){
 		"keys": checkKeys, "cas": checkCompareAndSet, "pages": checkPages, "leases": checkLeases, "refusals": checkRefusals,
+		"barriers": checkBarriers,
 	} {
 		t.Run(name, func(t *testing.T) {
 			ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)

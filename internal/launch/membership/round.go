@@ -110,6 +110,7 @@ func (r *Round) Env(localRank int) []string {
 	set("TORCHELASTIC_MAX_RESTARTS", cfg.MaxRestarts)
 	set("TORCHELASTIC_USE_AGENT_STORE", "True")
 	set("MUSTER_ROUND", r.GetRound())
+	set("MUSTER_FENCE", r.GetFence().Text())
 	if r.progress != nil {
 		set("MUSTER_PROGRESS_FILE", r.progress.file(localRank))
 	}

@@ -35,7 +35,7 @@ type ArriveAtBarrier struct {
 	Values [][]byte `protobuf:"bytes,4,rep,name=values,proto3" json:"values,omitempty"`
 	Host   string   `protobuf:"bytes,5,opt,name=host,proto3" json:"host,omitempty"`
 	// If this lease expires first, the barrier fails. Revoking it leaves the
-	// arrival standing.
+	// arrival standing. An arrival that is repeated goes by its latest lease.
 	Lease int64 `protobuf:"varint,6,opt,name=lease,proto3" json:"lease,omitempty"`
 	// The fence of the round that the barrier belongs to. The barrier then fails
 	// when a member is lost, and goes when the round ends. If its size is the

@@ -1403,6 +1403,120 @@ func (x *TxnResponse) GetResult() *TxnResult {
 	return nil
 }
 
+type BarrierRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Prefix  []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	Arrival *ArriveAtBarrier       `protobuf:"bytes,2,opt,name=arrival,proto3" json:"arrival,omitempty"`
+	// How long to wait for the others; zero means until the call's deadline. Keep
+	// it short of that deadline, after which no answer can name the absent.
+	TimeoutMs     int64 `protobuf:"varint,3,opt,name=timeout_ms,json=timeoutMs,proto3" json:"timeout_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BarrierRequest) Reset() {
+	*x = BarrierRequest{}
+	mi := &file_muster_v1_store_proto_msgTypes[24]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BarrierRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BarrierRequest) ProtoMessage() {}
+
+func (x *BarrierRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_store_proto_msgTypes[24]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BarrierRequest.ProtoReflect.Descriptor instead.
+func (*BarrierRequest) Descriptor() ([]byte, []int) {
+	return file_muster_v1_store_proto_rawDescGZIP(), []int{24}
+}
+
+func (x *BarrierRequest) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *BarrierRequest) GetArrival() *ArriveAtBarrier {
+	if x != nil {
+		return x.Arrival
+	}
+	return nil
+}
+
+func (x *BarrierRequest) GetTimeoutMs() int64 {
+	if x != nil {
+		return x.TimeoutMs
+	}
+	return 0
+}
+
+type NamedBarrierRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *NamedBarrierRequest) Reset() {
+	*x = NamedBarrierRequest{}
+	mi := &file_muster_v1_store_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *NamedBarrierRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*NamedBarrierRequest) ProtoMessage() {}
+
+func (x *NamedBarrierRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_store_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use NamedBarrierRequest.ProtoReflect.Descriptor instead.
+func (*NamedBarrierRequest) Descriptor() ([]byte, []int) {
+	return file_muster_v1_store_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *NamedBarrierRequest) GetPrefix() []byte {
+	if x != nil {
+		return x.Prefix
+	}
+	return nil
+}
+
+func (x *NamedBarrierRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 type MultiSetRequest_Entry struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1413,7 +1527,7 @@ type MultiSetRequest_Entry struct {
 
 func (x *MultiSetRequest_Entry) Reset() {
 	*x = MultiSetRequest_Entry{}
-	mi := &file_muster_v1_store_proto_msgTypes[24]
+	mi := &file_muster_v1_store_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1425,7 +1539,7 @@ func (x *MultiSetRequest_Entry) String() string {
 func (*MultiSetRequest_Entry) ProtoMessage() {}
 
 func (x *MultiSetRequest_Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_store_proto_msgTypes[24]
+	mi := &file_muster_v1_store_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1459,7 +1573,7 @@ var File_muster_v1_store_proto protoreflect.FileDescriptor
 
 const file_muster_v1_store_proto_rawDesc = "" +
 	"\n" +
-	"\x15muster/v1/store.proto\x12\tmuster.v1\x1a\x12muster/v1/kv.proto\"b\n" +
+	"\x15muster/v1/store.proto\x12\tmuster.v1\x1a\x17muster/v1/barrier.proto\x1a\x12muster/v1/kv.proto\"b\n" +
 	"\n" +
 	"SetRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x10\n" +
@@ -1550,7 +1664,15 @@ const file_muster_v1_store_proto_rawDesc = "" +
 	"\x03txn\x18\x02 \x01(\v2\x0e.muster.v1.TxnR\x03txn\"W\n" +
 	"\vTxnResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x12,\n" +
-	"\x06result\x18\x02 \x01(\v2\x14.muster.v1.TxnResultR\x06resultB:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
+	"\x06result\x18\x02 \x01(\v2\x14.muster.v1.TxnResultR\x06result\"}\n" +
+	"\x0eBarrierRequest\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x124\n" +
+	"\aarrival\x18\x02 \x01(\v2\x1a.muster.v1.ArriveAtBarrierR\aarrival\x12\x1d\n" +
+	"\n" +
+	"timeout_ms\x18\x03 \x01(\x03R\ttimeoutMs\"A\n" +
+	"\x13NamedBarrierRequest\x12\x16\n" +
+	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04nameB:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
 
 var (
 	file_muster_v1_store_proto_rawDescOnce sync.Once
@@ -1564,7 +1686,7 @@ func file_muster_v1_store_proto_rawDescGZIP() []byte {
 	return file_muster_v1_store_proto_rawDescData
 }
 
-var file_muster_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_muster_v1_store_proto_msgTypes = make([]protoimpl.MessageInfo, 27)
 var file_muster_v1_store_proto_goTypes = []any{
 	(*SetRequest)(nil),            // 0: muster.v1.SetRequest
 	(*SetResponse)(nil),           // 1: muster.v1.SetResponse
@@ -1590,24 +1712,28 @@ var file_muster_v1_store_proto_goTypes = []any{
 	(*ListResponse)(nil),          // 21: muster.v1.ListResponse
 	(*TxnRequest)(nil),            // 22: muster.v1.TxnRequest
 	(*TxnResponse)(nil),           // 23: muster.v1.TxnResponse
-	(*MultiSetRequest_Entry)(nil), // 24: muster.v1.MultiSetRequest.Entry
-	(*KeyValue)(nil),              // 25: muster.v1.KeyValue
-	(*Txn)(nil),                   // 26: muster.v1.Txn
-	(*TxnResult)(nil),             // 27: muster.v1.TxnResult
+	(*BarrierRequest)(nil),        // 24: muster.v1.BarrierRequest
+	(*NamedBarrierRequest)(nil),   // 25: muster.v1.NamedBarrierRequest
+	(*MultiSetRequest_Entry)(nil), // 26: muster.v1.MultiSetRequest.Entry
+	(*KeyValue)(nil),              // 27: muster.v1.KeyValue
+	(*Txn)(nil),                   // 28: muster.v1.Txn
+	(*TxnResult)(nil),             // 29: muster.v1.TxnResult
+	(*ArriveAtBarrier)(nil),       // 30: muster.v1.ArriveAtBarrier
 }
 var file_muster_v1_store_proto_depIdxs = []int32{
-	24, // 0: muster.v1.MultiSetRequest.entries:type_name -> muster.v1.MultiSetRequest.Entry
-	25, // 1: muster.v1.GetResponse.kv:type_name -> muster.v1.KeyValue
-	25, // 2: muster.v1.MultiGetResponse.kvs:type_name -> muster.v1.KeyValue
-	25, // 3: muster.v1.CompareAndSetResponse.current:type_name -> muster.v1.KeyValue
-	25, // 4: muster.v1.ListResponse.kvs:type_name -> muster.v1.KeyValue
-	26, // 5: muster.v1.TxnRequest.txn:type_name -> muster.v1.Txn
-	27, // 6: muster.v1.TxnResponse.result:type_name -> muster.v1.TxnResult
-	7,  // [7:7] is the sub-list for method output_type
-	7,  // [7:7] is the sub-list for method input_type
-	7,  // [7:7] is the sub-list for extension type_name
-	7,  // [7:7] is the sub-list for extension extendee
-	0,  // [0:7] is the sub-list for field type_name
+	26, // 0: muster.v1.MultiSetRequest.entries:type_name -> muster.v1.MultiSetRequest.Entry
+	27, // 1: muster.v1.GetResponse.kv:type_name -> muster.v1.KeyValue
+	27, // 2: muster.v1.MultiGetResponse.kvs:type_name -> muster.v1.KeyValue
+	27, // 3: muster.v1.CompareAndSetResponse.current:type_name -> muster.v1.KeyValue
+	27, // 4: muster.v1.ListResponse.kvs:type_name -> muster.v1.KeyValue
+	28, // 5: muster.v1.TxnRequest.txn:type_name -> muster.v1.Txn
+	29, // 6: muster.v1.TxnResponse.result:type_name -> muster.v1.TxnResult
+	30, // 7: muster.v1.BarrierRequest.arrival:type_name -> muster.v1.ArriveAtBarrier
+	8,  // [8:8] is the sub-list for method output_type
+	8,  // [8:8] is the sub-list for method input_type
+	8,  // [8:8] is the sub-list for extension type_name
+	8,  // [8:8] is the sub-list for extension extendee
+	0,  // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_store_proto_init() }
@@ -1615,6 +1741,7 @@ func file_muster_v1_store_proto_init() {
 	if File_muster_v1_store_proto != nil {
 		return
 	}
+	file_muster_v1_barrier_proto_init()
 	file_muster_v1_kv_proto_init()
 	file_muster_v1_store_proto_msgTypes[11].OneofWrappers = []any{
 		(*CompareAndSetRequest_Expected)(nil),
@@ -1626,7 +1753,7 @@ func file_muster_v1_store_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_store_proto_rawDesc), len(file_muster_v1_store_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   25,
+			NumMessages:   27,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

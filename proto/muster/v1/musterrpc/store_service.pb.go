@@ -25,7 +25,8 @@ var File_muster_v1_store_service_proto protoreflect.FileDescriptor
 
 const file_muster_v1_store_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1dmuster/v1/store_service.proto\x12\tmuster.v1\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/lease.proto\x1a\x15muster/v1/store.proto2\xb9\b\n" +
+	"\x1dmuster/v1/store_service.proto\x12\tmuster.v1\x1a\x17muster/v1/barrier.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/lease.proto\x1a\x15muster/v1/store.proto2\xb4\n" +
+	"\n" +
 	"\fStoreService\x124\n" +
 	"\x03Set\x12\x15.muster.v1.SetRequest\x1a\x16.muster.v1.SetResponse\x12>\n" +
 	"\bMultiSet\x12\x1a.muster.v1.MultiSetRequest\x1a\x16.muster.v1.SetResponse\x124\n" +
@@ -42,7 +43,12 @@ const file_muster_v1_store_service_proto_rawDesc = "" +
 	"\x03Txn\x12\x15.muster.v1.TxnRequest\x1a\x16.muster.v1.TxnResponse\x120\n" +
 	"\x05Grant\x12\x15.muster.v1.LeaseGrant\x1a\x10.muster.v1.Lease\x120\n" +
 	"\x05Renew\x12\x15.muster.v1.LeaseRenew\x1a\x10.muster.v1.Lease\x125\n" +
-	"\x06Revoke\x12\x16.muster.v1.LeaseRevoke\x1a\x13.muster.v1.Response\x121\n" +
+	"\x06Revoke\x12\x16.muster.v1.LeaseRevoke\x1a\x13.muster.v1.Response\x128\n" +
+	"\aBarrier\x12\x19.muster.v1.BarrierRequest\x1a\x12.muster.v1.Barrier\x127\n" +
+	"\x06Gather\x12\x19.muster.v1.BarrierRequest\x1a\x12.muster.v1.Barrier\x12@\n" +
+	"\n" +
+	"GetBarrier\x12\x1e.muster.v1.NamedBarrierRequest\x1a\x12.muster.v1.Barrier\x12D\n" +
+	"\rDeleteBarrier\x12\x1e.muster.v1.NamedBarrierRequest\x1a\x13.muster.v1.Response\x121\n" +
 	"\x06Status\x12\x14.muster.v1.GetStatus\x1a\x11.muster.v1.Status\x12-\n" +
 	"\x02Do\x12\x12.muster.v1.Request\x1a\x13.muster.v1.ResponseB;Z9github.com/muster/muster/proto/muster/v1/musterrpcb\x06proto3"
 
@@ -63,22 +69,25 @@ var file_muster_v1_store_service_proto_goTypes = []any{
 	(*v1.LeaseGrant)(nil),            // 13: muster.v1.LeaseGrant
 	(*v1.LeaseRenew)(nil),            // 14: muster.v1.LeaseRenew
 	(*v1.LeaseRevoke)(nil),           // 15: muster.v1.LeaseRevoke
-	(*v1.GetStatus)(nil),             // 16: muster.v1.GetStatus
-	(*v1.Request)(nil),               // 17: muster.v1.Request
-	(*v1.SetResponse)(nil),           // 18: muster.v1.SetResponse
-	(*v1.GetResponse)(nil),           // 19: muster.v1.GetResponse
-	(*v1.MultiGetResponse)(nil),      // 20: muster.v1.MultiGetResponse
-	(*v1.AddResponse)(nil),           // 21: muster.v1.AddResponse
-	(*v1.AppendResponse)(nil),        // 22: muster.v1.AppendResponse
-	(*v1.CompareAndSetResponse)(nil), // 23: muster.v1.CompareAndSetResponse
-	(*v1.WaitResponse)(nil),          // 24: muster.v1.WaitResponse
-	(*v1.NumKeysResponse)(nil),       // 25: muster.v1.NumKeysResponse
-	(*v1.DeleteResponse)(nil),        // 26: muster.v1.DeleteResponse
-	(*v1.ListResponse)(nil),          // 27: muster.v1.ListResponse
-	(*v1.TxnResponse)(nil),           // 28: muster.v1.TxnResponse
-	(*v1.Lease)(nil),                 // 29: muster.v1.Lease
-	(*v1.Response)(nil),              // 30: muster.v1.Response
-	(*v1.Status)(nil),                // 31: muster.v1.Status
+	(*v1.BarrierRequest)(nil),        // 16: muster.v1.BarrierRequest
+	(*v1.NamedBarrierRequest)(nil),   // 17: muster.v1.NamedBarrierRequest
+	(*v1.GetStatus)(nil),             // 18: muster.v1.GetStatus
+	(*v1.Request)(nil),               // 19: muster.v1.Request
+	(*v1.SetResponse)(nil),           // 20: muster.v1.SetResponse
+	(*v1.GetResponse)(nil),           // 21: muster.v1.GetResponse
+	(*v1.MultiGetResponse)(nil),      // 22: muster.v1.MultiGetResponse
+	(*v1.AddResponse)(nil),           // 23: muster.v1.AddResponse
+	(*v1.AppendResponse)(nil),        // 24: muster.v1.AppendResponse
+	(*v1.CompareAndSetResponse)(nil), // 25: muster.v1.CompareAndSetResponse
+	(*v1.WaitResponse)(nil),          // 26: muster.v1.WaitResponse
+	(*v1.NumKeysResponse)(nil),       // 27: muster.v1.NumKeysResponse
+	(*v1.DeleteResponse)(nil),        // 28: muster.v1.DeleteResponse
+	(*v1.ListResponse)(nil),          // 29: muster.v1.ListResponse
+	(*v1.TxnResponse)(nil),           // 30: muster.v1.TxnResponse
+	(*v1.Lease)(nil),                 // 31: muster.v1.Lease
+	(*v1.Response)(nil),              // 32: muster.v1.Response
+	(*v1.Barrier)(nil),               // 33: muster.v1.Barrier
+	(*v1.Status)(nil),                // 34: muster.v1.Status
 }
 var file_muster_v1_store_service_proto_depIdxs = []int32{
 	0,  // 0: muster.v1.StoreService.Set:input_type -> muster.v1.SetRequest
@@ -97,28 +106,36 @@ var file_muster_v1_store_service_proto_depIdxs = []int32{
 	13, // 13: muster.v1.StoreService.Grant:input_type -> muster.v1.LeaseGrant
 	14, // 14: muster.v1.StoreService.Renew:input_type -> muster.v1.LeaseRenew
 	15, // 15: muster.v1.StoreService.Revoke:input_type -> muster.v1.LeaseRevoke
-	16, // 16: muster.v1.StoreService.Status:input_type -> muster.v1.GetStatus
-	17, // 17: muster.v1.StoreService.Do:input_type -> muster.v1.Request
-	18, // 18: muster.v1.StoreService.Set:output_type -> muster.v1.SetResponse
-	18, // 19: muster.v1.StoreService.MultiSet:output_type -> muster.v1.SetResponse
-	19, // 20: muster.v1.StoreService.Get:output_type -> muster.v1.GetResponse
-	20, // 21: muster.v1.StoreService.MultiGet:output_type -> muster.v1.MultiGetResponse
-	21, // 22: muster.v1.StoreService.Add:output_type -> muster.v1.AddResponse
-	22, // 23: muster.v1.StoreService.Append:output_type -> muster.v1.AppendResponse
-	23, // 24: muster.v1.StoreService.CompareAndSet:output_type -> muster.v1.CompareAndSetResponse
-	24, // 25: muster.v1.StoreService.Wait:output_type -> muster.v1.WaitResponse
-	25, // 26: muster.v1.StoreService.NumKeys:output_type -> muster.v1.NumKeysResponse
-	26, // 27: muster.v1.StoreService.Delete:output_type -> muster.v1.DeleteResponse
-	26, // 28: muster.v1.StoreService.DeletePrefix:output_type -> muster.v1.DeleteResponse
-	27, // 29: muster.v1.StoreService.List:output_type -> muster.v1.ListResponse
-	28, // 30: muster.v1.StoreService.Txn:output_type -> muster.v1.TxnResponse
-	29, // 31: muster.v1.StoreService.Grant:output_type -> muster.v1.Lease
-	29, // 32: muster.v1.StoreService.Renew:output_type -> muster.v1.Lease
-	30, // 33: muster.v1.StoreService.Revoke:output_type -> muster.v1.Response
-	31, // 34: muster.v1.StoreService.Status:output_type -> muster.v1.Status
-	30, // 35: muster.v1.StoreService.Do:output_type -> muster.v1.Response
-	18, // [18:36] is the sub-list for method output_type
-	0,  // [0:18] is the sub-list for method input_type
+	16, // 16: muster.v1.StoreService.Barrier:input_type -> muster.v1.BarrierRequest
+	16, // 17: muster.v1.StoreService.Gather:input_type -> muster.v1.BarrierRequest
+	17, // 18: muster.v1.StoreService.GetBarrier:input_type -> muster.v1.NamedBarrierRequest
+	17, // 19: muster.v1.StoreService.DeleteBarrier:input_type -> muster.v1.NamedBarrierRequest
+	18, // 20: muster.v1.StoreService.Status:input_type -> muster.v1.GetStatus
+	19, // 21: muster.v1.StoreService.Do:input_type -> muster.v1.Request
+	20, // 22: muster.v1.StoreService.Set:output_type -> muster.v1.SetResponse
+	20, // 23: muster.v1.StoreService.MultiSet:output_type -> muster.v1.SetResponse
+	21, // 24: muster.v1.StoreService.Get:output_type -> muster.v1.GetResponse
+	22, // 25: muster.v1.StoreService.MultiGet:output_type -> muster.v1.MultiGetResponse
+	23, // 26: muster.v1.StoreService.Add:output_type -> muster.v1.AddResponse
+	24, // 27: muster.v1.StoreService.Append:output_type -> muster.v1.AppendResponse
+	25, // 28: muster.v1.StoreService.CompareAndSet:output_type -> muster.v1.CompareAndSetResponse
+	26, // 29: muster.v1.StoreService.Wait:output_type -> muster.v1.WaitResponse
+	27, // 30: muster.v1.StoreService.NumKeys:output_type -> muster.v1.NumKeysResponse
+	28, // 31: muster.v1.StoreService.Delete:output_type -> muster.v1.DeleteResponse
+	28, // 32: muster.v1.StoreService.DeletePrefix:output_type -> muster.v1.DeleteResponse
+	29, // 33: muster.v1.StoreService.List:output_type -> muster.v1.ListResponse
+	30, // 34: muster.v1.StoreService.Txn:output_type -> muster.v1.TxnResponse
+	31, // 35: muster.v1.StoreService.Grant:output_type -> muster.v1.Lease
+	31, // 36: muster.v1.StoreService.Renew:output_type -> muster.v1.Lease
+	32, // 37: muster.v1.StoreService.Revoke:output_type -> muster.v1.Response
+	33, // 38: muster.v1.StoreService.Barrier:output_type -> muster.v1.Barrier
+	33, // 39: muster.v1.StoreService.Gather:output_type -> muster.v1.Barrier
+	33, // 40: muster.v1.StoreService.GetBarrier:output_type -> muster.v1.Barrier
+	32, // 41: muster.v1.StoreService.DeleteBarrier:output_type -> muster.v1.Response
+	34, // 42: muster.v1.StoreService.Status:output_type -> muster.v1.Status
+	32, // 43: muster.v1.StoreService.Do:output_type -> muster.v1.Response
+	22, // [22:44] is the sub-list for method output_type
+	0,  // [0:22] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name

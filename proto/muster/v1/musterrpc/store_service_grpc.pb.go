@@ -36,6 +36,10 @@ const (
 	StoreService_Grant_FullMethodName         = "/muster.v1.StoreService/Grant"
 	StoreService_Renew_FullMethodName         = "/muster.v1.StoreService/Renew"
 	StoreService_Revoke_FullMethodName        = "/muster.v1.StoreService/Revoke"
+	StoreService_Barrier_FullMethodName       = "/muster.v1.StoreService/Barrier"
+	StoreService_Gather_FullMethodName        = "/muster.v1.StoreService/Gather"
+	StoreService_GetBarrier_FullMethodName    = "/muster.v1.StoreService/GetBarrier"
+	StoreService_DeleteBarrier_FullMethodName = "/muster.v1.StoreService/DeleteBarrier"
 	StoreService_Status_FullMethodName        = "/muster.v1.StoreService/Status"
 	StoreService_Do_FullMethodName            = "/muster.v1.StoreService/Do"
 )
@@ -81,6 +85,15 @@ type StoreServiceClient interface {
 	Renew(ctx context.Context, in *v1.LeaseRenew, opts ...grpc.CallOption) (*v1.Lease, error)
 	// Revoke ends a lease, and deletes its keys.
 	Revoke(ctx context.Context, in *v1.LeaseRevoke, opts ...grpc.CallOption) (*v1.Response, error)
+	// Barrier arrives at a barrier, and returns once every rank has. It is safe to
+	// repeat. At the timeout it fails with DEADLINE_EXCEEDED, naming the absent.
+	Barrier(ctx context.Context, in *v1.BarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error)
+	// Gather is Barrier, and also returns every rank's value.
+	Gather(ctx context.Context, in *v1.BarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error)
+	// GetBarrier says at once who is absent from a barrier.
+	GetBarrier(ctx context.Context, in *v1.NamedBarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error)
+	// DeleteBarrier frees a barrier's name. A missing one is no error.
+	DeleteBarrier(ctx context.Context, in *v1.NamedBarrierRequest, opts ...grpc.CallOption) (*v1.Response, error)
 	// Status is this member's view of the cluster. It needs no quorum.
 	Status(ctx context.Context, in *v1.GetStatus, opts ...grpc.CallOption) (*v1.Status, error)
 	// Do runs any request, including those that have no call of their own.
@@ -255,6 +268,46 @@ func (c *storeServiceClient) Revoke(ctx context.Context, in *v1.LeaseRevoke, opt
 	return out, nil
 }
 
+func (c *storeServiceClient) Barrier(ctx context.Context, in *v1.BarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.Barrier)
+	err := c.cc.Invoke(ctx, StoreService_Barrier_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storeServiceClient) Gather(ctx context.Context, in *v1.BarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.Barrier)
+	err := c.cc.Invoke(ctx, StoreService_Gather_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storeServiceClient) GetBarrier(ctx context.Context, in *v1.NamedBarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.Barrier)
+	err := c.cc.Invoke(ctx, StoreService_GetBarrier_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storeServiceClient) DeleteBarrier(ctx context.Context, in *v1.NamedBarrierRequest, opts ...grpc.CallOption) (*v1.Response, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.Response)
+	err := c.cc.Invoke(ctx, StoreService_DeleteBarrier_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *storeServiceClient) Status(ctx context.Context, in *v1.GetStatus, opts ...grpc.CallOption) (*v1.Status, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(v1.Status)
@@ -316,6 +369,15 @@ type StoreServiceServer interface {
 	Renew(context.Context, *v1.LeaseRenew) (*v1.Lease, error)
 	// Revoke ends a lease, and deletes its keys.
 	Revoke(context.Context, *v1.LeaseRevoke) (*v1.Response, error)
+	// Barrier arrives at a barrier, and returns once every rank has. It is safe to
+	// repeat. At the timeout it fails with DEADLINE_EXCEEDED, naming the absent.
+	Barrier(context.Context, *v1.BarrierRequest) (*v1.Barrier, error)
+	// Gather is Barrier, and also returns every rank's value.
+	Gather(context.Context, *v1.BarrierRequest) (*v1.Barrier, error)
+	// GetBarrier says at once who is absent from a barrier.
+	GetBarrier(context.Context, *v1.NamedBarrierRequest) (*v1.Barrier, error)
+	// DeleteBarrier frees a barrier's name. A missing one is no error.
+	DeleteBarrier(context.Context, *v1.NamedBarrierRequest) (*v1.Response, error)
 	// Status is this member's view of the cluster. It needs no quorum.
 	Status(context.Context, *v1.GetStatus) (*v1.Status, error)
 	// Do runs any request, including those that have no call of their own.
@@ -377,6 +439,18 @@ func (UnimplementedStoreServiceServer) Renew(context.Context, *v1.LeaseRenew) (*
 }
 func (UnimplementedStoreServiceServer) Revoke(context.Context, *v1.LeaseRevoke) (*v1.Response, error) {
 	return nil, status.Error(codes.Unimplemented, "method Revoke not implemented")
+}
+func (UnimplementedStoreServiceServer) Barrier(context.Context, *v1.BarrierRequest) (*v1.Barrier, error) {
+	return nil, status.Error(codes.Unimplemented, "method Barrier not implemented")
+}
+func (UnimplementedStoreServiceServer) Gather(context.Context, *v1.BarrierRequest) (*v1.Barrier, error) {
+	return nil, status.Error(codes.Unimplemented, "method Gather not implemented")
+}
+func (UnimplementedStoreServiceServer) GetBarrier(context.Context, *v1.NamedBarrierRequest) (*v1.Barrier, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetBarrier not implemented")
+}
+func (UnimplementedStoreServiceServer) DeleteBarrier(context.Context, *v1.NamedBarrierRequest) (*v1.Response, error) {
+	return nil, status.Error(codes.Unimplemented, "method DeleteBarrier not implemented")
 }
 func (UnimplementedStoreServiceServer) Status(context.Context, *v1.GetStatus) (*v1.Status, error) {
 	return nil, status.Error(codes.Unimplemented, "method Status not implemented")
@@ -693,6 +767,78 @@ func _StoreService_Revoke_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _StoreService_Barrier_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.BarrierRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).Barrier(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_Barrier_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).Barrier(ctx, req.(*v1.BarrierRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _StoreService_Gather_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.BarrierRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).Gather(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_Gather_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).Gather(ctx, req.(*v1.BarrierRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _StoreService_GetBarrier_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.NamedBarrierRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).GetBarrier(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_GetBarrier_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).GetBarrier(ctx, req.(*v1.NamedBarrierRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _StoreService_DeleteBarrier_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.NamedBarrierRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).DeleteBarrier(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_DeleteBarrier_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).DeleteBarrier(ctx, req.(*v1.NamedBarrierRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _StoreService_Status_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(v1.GetStatus)
 	if err := dec(in); err != nil {
@@ -799,6 +945,22 @@ var StoreService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Revoke",
 			Handler:    _StoreService_Revoke_Handler,
+		},
+		{
+			MethodName: "Barrier",
+			Handler:    _StoreService_Barrier_Handler,
+		},
+		{
+			MethodName: "Gather",
+			Handler:    _StoreService_Gather_Handler,
+		},
+		{
+			MethodName: "GetBarrier",
+			Handler:    _StoreService_GetBarrier_Handler,
+		},
+		{
+			MethodName: "DeleteBarrier",
+			Handler:    _StoreService_DeleteBarrier_Handler,
 		},
 		{
 			MethodName: "Status",
