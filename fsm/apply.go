@@ -15,6 +15,8 @@ type Applied struct {
 	Pushes []string
 	// Topics are those whose parked reads should be asked again.
 	Topics []string
+	// Imported says that the keys were replaced by a step that Changes does not show.
+	Imported bool
 	// Revision is the store's after the entry.
 	Revision int64
 }
@@ -95,6 +97,7 @@ func (s *state) expire() {
 		s.endLease(id, true)
 	}
 	s.rendezvous.Expire()
+	s.expireImport()
 	s.sessions.Expire(s.now, func(fence *pb.Token) bool { return s.checkFence(fence) == nil })
 }
 

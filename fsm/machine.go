@@ -33,6 +33,8 @@ type state struct {
 	leases     *lease.Table
 	sessions   *sessions.Table
 	rendezvous *rendezvous.Table
+	// staged is nil unless an import is under way.
+	staged *stagedImport
 	// members is in the order of ids, and replaced rather than changed.
 	members []*pb.Member
 
@@ -64,7 +66,7 @@ func (m *Machine) Position() Position {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	s := m.state
-	return Position{Index: s.index, TimeMillis: s.now, HasDeadlines: s.leases.Len() > 0 || s.rendezvous.HasDeadlines()}
+	return Position{Index: s.index, TimeMillis: s.now, HasDeadlines: s.leases.Len() > 0 || s.rendezvous.HasDeadlines() || s.staged != nil}
 }
 
 // Status fills in what the machine knows of a member's status. Its members are

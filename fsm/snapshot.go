@@ -27,7 +27,7 @@ func (m *Machine) Snapshot() *Snapshot {
 	s := m.state
 	head := []*logpb.Record{{Record: &logpb.Record_Header{Header: &logpb.Header{
 		AppliedIndex: s.index, AppliedTerm: s.term, Incarnation: s.incarnation, TimeMs: s.now,
-		Revision: s.keys.Revision, CompactedRevision: s.keys.Compacted,
+		Revision: s.keys.Revision, CompactedRevision: s.keys.Compacted, ImportedRevision: s.keys.Imported,
 	}}}}
 	for _, member := range s.members {
 		head = append(head, &logpb.Record{Record: &logpb.Record_Member{Member: member}})
@@ -38,7 +38,7 @@ func (m *Machine) Snapshot() *Snapshot {
 	}
 	keys := s.keys.Freeze()
 	return &Snapshot{status: s.status(), parts: []iter.Seq[*logpb.Record]{
-		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), keys.LostRecords(),
+		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), s.staged.freeze(), keys.LostRecords(),
 	}}
 }
 
@@ -115,6 +115,8 @@ func (l *loader) load(record *logpb.Record) error {
 		return s.sessions.LoadResult(r.Result)
 	case *logpb.Record_Rendezvous:
 		return s.rendezvous.Load(r.Rendezvous)
+	case *logpb.Record_Import, *logpb.Record_ImportLease, *logpb.Record_ImportKey:
+		return s.loadImport(record)
 	default:
 		return errors.New("a record of an unknown kind")
 	}

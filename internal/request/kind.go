@@ -27,7 +27,7 @@ func KindOf(req *pb.Request) Kind {
 		if AnyOp(body.Txn, mutates) {
 			return Write
 		}
-	case *pb.Request_Compact, *pb.Request_LeaseGrant, *pb.Request_LeaseRevoke, *pb.Request_RendezvousCommand:
+	case *pb.Request_Compact, *pb.Request_LeaseGrant, *pb.Request_LeaseRevoke, *pb.Request_RendezvousCommand, *pb.Request_Import:
 		return Write
 	case *pb.Request_LeaseRenew:
 		return Renewal

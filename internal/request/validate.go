@@ -24,6 +24,10 @@ const (
 	MaxLeaseTTLMillis = 9_000_000_000_000
 	// MinLeaseTTLMillis is the shortest lease.
 	MinLeaseTTLMillis = 500
+	// MaxImportBytes bounds the keys and values of one import.
+	MaxImportBytes = 8 << 30
+	// MaxImportLeases bounds the leases of one import.
+	MaxImportLeases = 1 << 22
 	// MaxWaiterBytes bounds the label of a wait.
 	MaxWaiterBytes = 256
 )
@@ -40,6 +44,8 @@ func Validate(req *pb.Request) *pb.Error {
 		v.wait(body.Wait)
 	case *pb.Request_LeaseGrant:
 		v.ttl(body.LeaseGrant.GetTtlMs())
+	case *pb.Request_Import:
+		v.importStep(body.Import)
 	}
 	v.bound(nil)
 	if v.failure == nil {

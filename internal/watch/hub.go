@@ -51,6 +51,9 @@ func (h *Hub) Apply(index, term uint64, data []byte) (*fsm.Applied, error) {
 	if err != nil {
 		return nil, err
 	}
+	if applied.Imported {
+		h.jumped(1) // any watcher may have missed something
+	}
 	for _, change := range applied.Changes {
 		h.watchers.mark(change)
 		if change.After != nil {
@@ -77,6 +80,12 @@ func (h *Hub) Restore(snapshot io.Reader) error {
 	if err := h.machine.Restore(snapshot); err != nil {
 		return err
 	}
+	h.jumped(unseen)
+	return nil
+}
+
+// jumped has everyone look at the state again, and watchers from a revision on.
+func (h *Hub) jumped(unseen int64) {
 	h.restores++
 	for signal := range h.parked {
 		signal.Raise()
@@ -84,7 +93,6 @@ func (h *Hub) Restore(snapshot io.Reader) error {
 	for w := range h.watchers.all {
 		w.mark(unseen)
 	}
-	return nil
 }
 
 // Query answers a read, parking it for as long as the machine says so. It

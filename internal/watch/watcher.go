@@ -95,9 +95,10 @@ func (w *Watcher) Next(ctx context.Context) (*pb.WatchResponse, *pb.Error) {
 			return &pb.WatchResponse{Revision: history.Revision}, nil
 		case unread == 0:
 			w.signal.Wait(ctx)
-		case max(unread, w.next) < history.Compacted:
-			return nil, history.CompactedError(max(unread, w.next))
 		default:
+			if err := history.CheckWatch(max(unread, w.next)); err != nil {
+				return nil, err
+			}
 			if response := w.read(history, max(unread, w.next)); len(response.GetEvents()) > 0 {
 				return response, nil
 			}

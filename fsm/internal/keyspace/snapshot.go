@@ -87,14 +87,18 @@ type Loader struct {
 func NewLoader(header *logpb.Header) *Loader {
 	store := New()
 	store.Revision, store.Compacted = header.GetRevision(), header.GetCompactedRevision()
+	store.Imported = header.GetImportedRevision()
 	return &Loader{store: store, earliest: map[string]*Version{}}
 }
 
 // Key loads a current version.
-func (l *Loader) Key(record *logpb.Version) {
+func (l *Loader) Key(record *logpb.Version) { l.store.Load(record) }
+
+// Load sets a key's current version as it is given, with no revision or history.
+func (s *Store) Load(record *logpb.Version) {
 	version := versionOf(string(record.GetKey()), record)
-	replaced, _ := l.store.keys.Load(version.Key, version)
-	l.store.reindex(replaced, version)
+	replaced, _ := s.keys.Load(version.Key, version)
+	s.reindex(replaced, version)
 }
 
 // Change loads the next older change.

@@ -111,6 +111,9 @@ func (s *Store) LeasedKeys(lease int64) []string {
 	return keys
 }
 
+// LeasedLen is the number of keys that have a lease.
+func (s *Store) LeasedLen() int { return s.leased.Len() }
+
 // DeletedAfter returns the last version of a key that was deleted after the
 // revision, if history still has it.
 func (s *Store) DeletedAfter(key string, revision int64) *Version {

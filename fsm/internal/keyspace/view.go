@@ -69,6 +69,17 @@ type History struct {
 	// Compacted is the oldest revision that can be read; zero before any compaction.
 	Compacted int64
 	Revision  int64
+	// Imported is the revision that an import brought, without the changes that
+	// made it; zero if there was none.
+	Imported int64
+}
+
+// CheckWatch returns nil if every change at and after a revision is known.
+func (h History) CheckWatch(from int64) *pb.Error {
+	if h.Compacted = max(h.Compacted, h.Imported+1); from < h.Compacted {
+		return h.CompactedError(from)
+	}
+	return nil
 }
 
 // From returns the changes at and after a revision. They must not be modified.

@@ -37,6 +37,9 @@ type Record struct {
 	//	*Record_Result
 	//	*Record_Rendezvous
 	//	*Record_Lost
+	//	*Record_Import
+	//	*Record_ImportLease
+	//	*Record_ImportKey
 	Record        isRecord_Record `protobuf_oneof:"record"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -169,6 +172,33 @@ func (x *Record) GetLost() *LostKey {
 	return nil
 }
 
+func (x *Record) GetImport() *Import {
+	if x != nil {
+		if x, ok := x.Record.(*Record_Import); ok {
+			return x.Import
+		}
+	}
+	return nil
+}
+
+func (x *Record) GetImportLease() *Lease {
+	if x != nil {
+		if x, ok := x.Record.(*Record_ImportLease); ok {
+			return x.ImportLease
+		}
+	}
+	return nil
+}
+
+func (x *Record) GetImportKey() *Version {
+	if x != nil {
+		if x, ok := x.Record.(*Record_ImportKey); ok {
+			return x.ImportKey
+		}
+	}
+	return nil
+}
+
 type isRecord_Record interface {
 	isRecord_Record()
 }
@@ -214,6 +244,20 @@ type Record_Lost struct {
 	Lost *LostKey `protobuf:"bytes,10,opt,name=lost,proto3,oneof"`
 }
 
+type Record_Import struct {
+	// An import that has yet to commit, and what it has staged. A lease's
+	// deadline is its remaining time.
+	Import *Import `protobuf:"bytes,11,opt,name=import,proto3,oneof"`
+}
+
+type Record_ImportLease struct {
+	ImportLease *Lease `protobuf:"bytes,12,opt,name=import_lease,json=importLease,proto3,oneof"`
+}
+
+type Record_ImportKey struct {
+	ImportKey *Version `protobuf:"bytes,13,opt,name=import_key,json=importKey,proto3,oneof"`
+}
+
 func (*Record_Header) isRecord_Record() {}
 
 func (*Record_Member) isRecord_Record() {}
@@ -234,6 +278,12 @@ func (*Record_Rendezvous) isRecord_Record() {}
 
 func (*Record_Lost) isRecord_Record() {}
 
+func (*Record_Import) isRecord_Record() {}
+
+func (*Record_ImportLease) isRecord_Record() {}
+
+func (*Record_ImportKey) isRecord_Record() {}
+
 type Header struct {
 	state             protoimpl.MessageState `protogen:"open.v1"`
 	AppliedIndex      uint64                 `protobuf:"varint,1,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
@@ -242,6 +292,7 @@ type Header struct {
 	TimeMs            int64                  `protobuf:"varint,4,opt,name=time_ms,json=timeMs,proto3" json:"time_ms,omitempty"`
 	Revision          int64                  `protobuf:"varint,5,opt,name=revision,proto3" json:"revision,omitempty"`
 	CompactedRevision int64                  `protobuf:"varint,6,opt,name=compacted_revision,json=compactedRevision,proto3" json:"compacted_revision,omitempty"`
+	ImportedRevision  int64                  `protobuf:"varint,7,opt,name=imported_revision,json=importedRevision,proto3" json:"imported_revision,omitempty"`
 	unknownFields     protoimpl.UnknownFields
 	sizeCache         protoimpl.SizeCache
 }
@@ -314,6 +365,13 @@ func (x *Header) GetRevision() int64 {
 func (x *Header) GetCompactedRevision() int64 {
 	if x != nil {
 		return x.CompactedRevision
+	}
+	return 0
+}
+
+func (x *Header) GetImportedRevision() int64 {
+	if x != nil {
+		return x.ImportedRevision
 	}
 	return 0
 }
@@ -731,11 +789,71 @@ func (x *Session) GetFence() *v1.Token {
 	return nil
 }
 
+type Import struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            *v1.Token              `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Revision      int64                  `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
+	DeadlineMs    int64                  `protobuf:"varint,3,opt,name=deadline_ms,json=deadlineMs,proto3" json:"deadline_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Import) Reset() {
+	*x = Import{}
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Import) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Import) ProtoMessage() {}
+
+func (x *Import) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_log_v1_snapshot_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Import.ProtoReflect.Descriptor instead.
+func (*Import) Descriptor() ([]byte, []int) {
+	return file_muster_log_v1_snapshot_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *Import) GetId() *v1.Token {
+	if x != nil {
+		return x.Id
+	}
+	return nil
+}
+
+func (x *Import) GetRevision() int64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
+func (x *Import) GetDeadlineMs() int64 {
+	if x != nil {
+		return x.DeadlineMs
+	}
+	return 0
+}
+
 var File_muster_log_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a%muster/log/v1/rendezvous_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\x87\x04\n" +
+	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a%muster/log/v1/rendezvous_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\xac\x05\n" +
 	"\x06Record\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.muster.log.v1.HeaderH\x00R\x06header\x12+\n" +
 	"\x06member\x18\x02 \x01(\v2\x11.muster.v1.MemberH\x00R\x06member\x12,\n" +
@@ -750,15 +868,20 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"rendezvous\x18\t \x01(\v2\x1f.muster.log.v1.RendezvousRecordH\x00R\n" +
 	"rendezvous\x12,\n" +
 	"\x04lost\x18\n" +
-	" \x01(\v2\x16.muster.log.v1.LostKeyH\x00R\x04lostB\b\n" +
-	"\x06record\"\xd6\x01\n" +
+	" \x01(\v2\x16.muster.log.v1.LostKeyH\x00R\x04lost\x12/\n" +
+	"\x06import\x18\v \x01(\v2\x15.muster.log.v1.ImportH\x00R\x06import\x129\n" +
+	"\fimport_lease\x18\f \x01(\v2\x14.muster.log.v1.LeaseH\x00R\vimportLease\x127\n" +
+	"\n" +
+	"import_key\x18\r \x01(\v2\x16.muster.log.v1.VersionH\x00R\timportKeyB\b\n" +
+	"\x06record\"\x83\x02\n" +
 	"\x06Header\x12#\n" +
 	"\rapplied_index\x18\x01 \x01(\x04R\fappliedIndex\x12!\n" +
 	"\fapplied_term\x18\x02 \x01(\x04R\vappliedTerm\x12 \n" +
 	"\vincarnation\x18\x03 \x01(\x06R\vincarnation\x12\x17\n" +
 	"\atime_ms\x18\x04 \x01(\x03R\x06timeMs\x12\x1a\n" +
 	"\brevision\x18\x05 \x01(\x03R\brevision\x12-\n" +
-	"\x12compacted_revision\x18\x06 \x01(\x03R\x11compactedRevision\"\x86\x01\n" +
+	"\x12compacted_revision\x18\x06 \x01(\x03R\x11compactedRevision\x12+\n" +
+	"\x11imported_revision\x18\a \x01(\x03R\x10importedRevision\"\x86\x01\n" +
 	"\x05Lease\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x03R\x02id\x12\x15\n" +
 	"\x06ttl_ms\x18\x02 \x01(\x03R\x05ttlMs\x12\x1d\n" +
@@ -792,7 +915,12 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12\"\n" +
 	"\facknowledged\x18\x02 \x01(\x04R\facknowledged\x12\x17\n" +
 	"\aused_ms\x18\x03 \x01(\x03R\x06usedMs\x12&\n" +
-	"\x05fence\x18\x04 \x01(\v2\x10.muster.v1.TokenR\x05fenceB3Z1github.com/muster/muster/internal/pb/logpbb\x06proto3"
+	"\x05fence\x18\x04 \x01(\v2\x10.muster.v1.TokenR\x05fence\"g\n" +
+	"\x06Import\x12 \n" +
+	"\x02id\x18\x01 \x01(\v2\x10.muster.v1.TokenR\x02id\x12\x1a\n" +
+	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x1f\n" +
+	"\vdeadline_ms\x18\x03 \x01(\x03R\n" +
+	"deadlineMsB3Z1github.com/muster/muster/internal/pb/logpbb\x06proto3"
 
 var (
 	file_muster_log_v1_snapshot_proto_rawDescOnce sync.Once
@@ -806,7 +934,7 @@ func file_muster_log_v1_snapshot_proto_rawDescGZIP() []byte {
 	return file_muster_log_v1_snapshot_proto_rawDescData
 }
 
-var file_muster_log_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_muster_log_v1_snapshot_proto_msgTypes = make([]protoimpl.MessageInfo, 9)
 var file_muster_log_v1_snapshot_proto_goTypes = []any{
 	(*Record)(nil),           // 0: muster.log.v1.Record
 	(*Header)(nil),           // 1: muster.log.v1.Header
@@ -816,30 +944,35 @@ var file_muster_log_v1_snapshot_proto_goTypes = []any{
 	(*LostKey)(nil),          // 5: muster.log.v1.LostKey
 	(*QueueItem)(nil),        // 6: muster.log.v1.QueueItem
 	(*Session)(nil),          // 7: muster.log.v1.Session
-	(*v1.Member)(nil),        // 8: muster.v1.Member
-	(*v1.Reply)(nil),         // 9: muster.v1.Reply
-	(*RendezvousRecord)(nil), // 10: muster.log.v1.RendezvousRecord
-	(*v1.Token)(nil),         // 11: muster.v1.Token
+	(*Import)(nil),           // 8: muster.log.v1.Import
+	(*v1.Member)(nil),        // 9: muster.v1.Member
+	(*v1.Reply)(nil),         // 10: muster.v1.Reply
+	(*RendezvousRecord)(nil), // 11: muster.log.v1.RendezvousRecord
+	(*v1.Token)(nil),         // 12: muster.v1.Token
 }
 var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	1,  // 0: muster.log.v1.Record.header:type_name -> muster.log.v1.Header
-	8,  // 1: muster.log.v1.Record.member:type_name -> muster.v1.Member
+	9,  // 1: muster.log.v1.Record.member:type_name -> muster.v1.Member
 	2,  // 2: muster.log.v1.Record.lease:type_name -> muster.log.v1.Lease
 	3,  // 3: muster.log.v1.Record.key:type_name -> muster.log.v1.Version
 	4,  // 4: muster.log.v1.Record.change:type_name -> muster.log.v1.Change
 	6,  // 5: muster.log.v1.Record.queue_item:type_name -> muster.log.v1.QueueItem
 	7,  // 6: muster.log.v1.Record.session:type_name -> muster.log.v1.Session
-	9,  // 7: muster.log.v1.Record.result:type_name -> muster.v1.Reply
-	10, // 8: muster.log.v1.Record.rendezvous:type_name -> muster.log.v1.RendezvousRecord
+	10, // 7: muster.log.v1.Record.result:type_name -> muster.v1.Reply
+	11, // 8: muster.log.v1.Record.rendezvous:type_name -> muster.log.v1.RendezvousRecord
 	5,  // 9: muster.log.v1.Record.lost:type_name -> muster.log.v1.LostKey
-	3,  // 10: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
-	3,  // 11: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
-	11, // 12: muster.log.v1.Session.fence:type_name -> muster.v1.Token
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	8,  // 10: muster.log.v1.Record.import:type_name -> muster.log.v1.Import
+	2,  // 11: muster.log.v1.Record.import_lease:type_name -> muster.log.v1.Lease
+	3,  // 12: muster.log.v1.Record.import_key:type_name -> muster.log.v1.Version
+	3,  // 13: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
+	3,  // 14: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
+	12, // 15: muster.log.v1.Session.fence:type_name -> muster.v1.Token
+	12, // 16: muster.log.v1.Import.id:type_name -> muster.v1.Token
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_snapshot_proto_init() }
@@ -859,6 +992,9 @@ func file_muster_log_v1_snapshot_proto_init() {
 		(*Record_Result)(nil),
 		(*Record_Rendezvous)(nil),
 		(*Record_Lost)(nil),
+		(*Record_Import)(nil),
+		(*Record_ImportLease)(nil),
+		(*Record_ImportKey)(nil),
 	}
 	file_muster_log_v1_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
@@ -867,7 +1003,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_log_v1_snapshot_proto_rawDesc), len(file_muster_log_v1_snapshot_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   9,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

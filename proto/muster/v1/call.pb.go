@@ -97,6 +97,7 @@ type Request struct {
 	//	*Request_RendezvousQuery
 	//	*Request_GetStatus
 	//	*Request_ListWaits
+	//	*Request_Import
 	Body          isRequest_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -275,6 +276,15 @@ func (x *Request) GetListWaits() *ListWaits {
 	return nil
 }
 
+func (x *Request) GetImport() *Import {
+	if x != nil {
+		if x, ok := x.Body.(*Request_Import); ok {
+			return x.Import
+		}
+	}
+	return nil
+}
+
 type isRequest_Body interface {
 	isRequest_Body()
 }
@@ -327,6 +337,10 @@ type Request_ListWaits struct {
 	ListWaits *ListWaits `protobuf:"bytes,16,opt,name=list_waits,json=listWaits,proto3,oneof"`
 }
 
+type Request_Import struct {
+	Import *Import `protobuf:"bytes,17,opt,name=import,proto3,oneof"`
+}
+
 func (*Request_Txn) isRequest_Body() {}
 
 func (*Request_Wait) isRequest_Body() {}
@@ -351,6 +365,8 @@ func (*Request_GetStatus) isRequest_Body() {}
 
 func (*Request_ListWaits) isRequest_Body() {}
 
+func (*Request_Import) isRequest_Body() {}
+
 // Response has the one field that suits its request; none for compact and revoke.
 type Response struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -364,7 +380,9 @@ type Response struct {
 	Status     *Status           `protobuf:"bytes,7,opt,name=status,proto3" json:"status,omitempty"`
 	Waits      *WaitList         `protobuf:"bytes,8,opt,name=waits,proto3" json:"waits,omitempty"`
 	// For a call that opened a session.
-	Session       *Token `protobuf:"bytes,9,opt,name=session,proto3" json:"session,omitempty"`
+	Session *Token `protobuf:"bytes,9,opt,name=session,proto3" json:"session,omitempty"`
+	// For a request that began an import.
+	ImportId      *Token `protobuf:"bytes,10,opt,name=import_id,json=importId,proto3" json:"import_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -458,6 +476,13 @@ func (x *Response) GetWaits() *WaitList {
 func (x *Response) GetSession() *Token {
 	if x != nil {
 		return x.Session
+	}
+	return nil
+}
+
+func (x *Response) GetImportId() *Token {
+	if x != nil {
+		return x.ImportId
 	}
 	return nil
 }
@@ -738,7 +763,7 @@ var File_muster_v1_call_proto protoreflect.FileDescriptor
 
 const file_muster_v1_call_proto_rawDesc = "" +
 	"\n" +
-	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xb5\x06\n" +
+	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xe2\x06\n" +
 	"\aRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12&\n" +
 	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\"\n" +
@@ -763,8 +788,9 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"\n" +
 	"get_status\x18\x0f \x01(\v2\x14.muster.v1.GetStatusH\x00R\tgetStatus\x125\n" +
 	"\n" +
-	"list_waits\x18\x10 \x01(\v2\x14.muster.v1.ListWaitsH\x00R\tlistWaitsB\x06\n" +
-	"\x04body\"\x8e\x03\n" +
+	"list_waits\x18\x10 \x01(\v2\x14.muster.v1.ListWaitsH\x00R\tlistWaits\x12+\n" +
+	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06importB\x06\n" +
+	"\x04body\"\xbd\x03\n" +
 	"\bResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x12&\n" +
 	"\x03txn\x18\x02 \x01(\v2\x14.muster.v1.TxnResultR\x03txn\x12)\n" +
@@ -776,7 +802,9 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"rendezvous\x12)\n" +
 	"\x06status\x18\a \x01(\v2\x11.muster.v1.StatusR\x06status\x12)\n" +
 	"\x05waits\x18\b \x01(\v2\x13.muster.v1.WaitListR\x05waits\x12*\n" +
-	"\asession\x18\t \x01(\v2\x10.muster.v1.TokenR\asession\"\xa3\x02\n" +
+	"\asession\x18\t \x01(\v2\x10.muster.v1.TokenR\asession\x12-\n" +
+	"\timport_id\x18\n" +
+	" \x01(\v2\x10.muster.v1.TokenR\bimportId\"\xa3\x02\n" +
 	"\x04Call\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12(\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x14.muster.v1.Call.KindR\x04kind\x12,\n" +
@@ -837,15 +865,16 @@ var file_muster_v1_call_proto_goTypes = []any{
 	(*RendezvousQuery)(nil),   // 17: muster.v1.RendezvousQuery
 	(*GetStatus)(nil),         // 18: muster.v1.GetStatus
 	(*ListWaits)(nil),         // 19: muster.v1.ListWaits
-	(*TxnResult)(nil),         // 20: muster.v1.TxnResult
-	(*WaitResult)(nil),        // 21: muster.v1.WaitResult
-	(*Lease)(nil),             // 22: muster.v1.Lease
-	(*LeaseList)(nil),         // 23: muster.v1.LeaseList
-	(*RendezvousResult)(nil),  // 24: muster.v1.RendezvousResult
-	(*Status)(nil),            // 25: muster.v1.Status
-	(*WaitList)(nil),          // 26: muster.v1.WaitList
-	(*Error)(nil),             // 27: muster.v1.Error
-	(*Health)(nil),            // 28: muster.v1.Health
+	(*Import)(nil),            // 20: muster.v1.Import
+	(*TxnResult)(nil),         // 21: muster.v1.TxnResult
+	(*WaitResult)(nil),        // 22: muster.v1.WaitResult
+	(*Lease)(nil),             // 23: muster.v1.Lease
+	(*LeaseList)(nil),         // 24: muster.v1.LeaseList
+	(*RendezvousResult)(nil),  // 25: muster.v1.RendezvousResult
+	(*Status)(nil),            // 26: muster.v1.Status
+	(*WaitList)(nil),          // 27: muster.v1.WaitList
+	(*Error)(nil),             // 28: muster.v1.Error
+	(*Health)(nil),            // 29: muster.v1.Health
 }
 var file_muster_v1_call_proto_depIdxs = []int32{
 	7,  // 0: muster.v1.Request.fence:type_name -> muster.v1.Token
@@ -861,27 +890,29 @@ var file_muster_v1_call_proto_depIdxs = []int32{
 	17, // 10: muster.v1.Request.rendezvous_query:type_name -> muster.v1.RendezvousQuery
 	18, // 11: muster.v1.Request.get_status:type_name -> muster.v1.GetStatus
 	19, // 12: muster.v1.Request.list_waits:type_name -> muster.v1.ListWaits
-	20, // 13: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
-	21, // 14: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
-	22, // 15: muster.v1.Response.lease:type_name -> muster.v1.Lease
-	23, // 16: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
-	24, // 17: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
-	25, // 18: muster.v1.Response.status:type_name -> muster.v1.Status
-	26, // 19: muster.v1.Response.waits:type_name -> muster.v1.WaitList
-	7,  // 20: muster.v1.Response.session:type_name -> muster.v1.Token
-	0,  // 21: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
-	1,  // 22: muster.v1.Call.request:type_name -> muster.v1.Request
-	7,  // 23: muster.v1.Call.session:type_name -> muster.v1.Token
-	2,  // 24: muster.v1.Reply.response:type_name -> muster.v1.Response
-	27, // 25: muster.v1.Reply.error:type_name -> muster.v1.Error
-	3,  // 26: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
-	4,  // 27: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
-	28, // 28: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
-	29, // [29:29] is the sub-list for method output_type
-	29, // [29:29] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	20, // 13: muster.v1.Request.import:type_name -> muster.v1.Import
+	21, // 14: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
+	22, // 15: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
+	23, // 16: muster.v1.Response.lease:type_name -> muster.v1.Lease
+	24, // 17: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
+	25, // 18: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
+	26, // 19: muster.v1.Response.status:type_name -> muster.v1.Status
+	27, // 20: muster.v1.Response.waits:type_name -> muster.v1.WaitList
+	7,  // 21: muster.v1.Response.session:type_name -> muster.v1.Token
+	7,  // 22: muster.v1.Response.import_id:type_name -> muster.v1.Token
+	0,  // 23: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
+	1,  // 24: muster.v1.Call.request:type_name -> muster.v1.Request
+	7,  // 25: muster.v1.Call.session:type_name -> muster.v1.Token
+	2,  // 26: muster.v1.Reply.response:type_name -> muster.v1.Response
+	28, // 27: muster.v1.Reply.error:type_name -> muster.v1.Error
+	3,  // 28: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
+	4,  // 29: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
+	29, // 30: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
+	31, // [31:31] is the sub-list for method output_type
+	31, // [31:31] is the sub-list for method input_type
+	31, // [31:31] is the sub-list for extension type_name
+	31, // [31:31] is the sub-list for extension extendee
+	0,  // [0:31] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_call_proto_init() }
@@ -891,6 +922,7 @@ func file_muster_v1_call_proto_init() {
 	}
 	file_muster_v1_cluster_proto_init()
 	file_muster_v1_error_proto_init()
+	file_muster_v1_import_proto_init()
 	file_muster_v1_kv_proto_init()
 	file_muster_v1_lease_proto_init()
 	file_muster_v1_rendezvous_proto_init()
@@ -908,6 +940,7 @@ func file_muster_v1_call_proto_init() {
 		(*Request_RendezvousQuery)(nil),
 		(*Request_GetStatus)(nil),
 		(*Request_ListWaits)(nil),
+		(*Request_Import)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
