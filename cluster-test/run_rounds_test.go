@@ -5,6 +5,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -18,6 +19,7 @@ func (j *job) awaitRunState(state string) {
 }
 
 func TestJoinTimeoutNamesTheAbsent(t *testing.T) {
+	needs.Long(t)
 	j := startCluster(t, 1).job(`true`, "--nnodes", "4", "--join-timeout", "5s")
 	a, c := j.node("a", "--node-rank", "0"), j.node("c", "--node-rank", "2")
 	for _, ended := range []outcome{a.wait(), c.wait()} {
@@ -61,6 +63,7 @@ func TestUnhealthyNodeSitsOut(t *testing.T) {
 }
 
 func TestNodeThatOutlastsItsLeaseIsFenced(t *testing.T) {
+	needs.Long(t)
 	j := startCluster(t, 1).job(printStore+`gate end`, "--nnodes", "2", "--max-restarts", "1", "--store", "local")
 	a, b := j.nodeApart("a"), j.node("b", "--node-ttl", "3s")
 	stale, fenced := b.dialStore(1), b.rankPID(1)
@@ -89,6 +92,7 @@ func TestNodeThatOutlastsItsLeaseIsFenced(t *testing.T) {
 }
 
 func TestRankThatStopsFirstIsNamed(t *testing.T) {
+	needs.Long(t)
 	// Rank 0 has exited, which is no stall; rank 2 hangs after its first step.
 	j := startCluster(t, 1).job(`[ $RANK != 0 ] || exit 0
 		while touch "$MUSTER_PROGRESS_FILE"; do [ $RANK != 2 ] || { echo stuck; sleep 600; }; sleep 0.1; done`,
@@ -101,6 +105,7 @@ func TestRankThatStopsFirstIsNamed(t *testing.T) {
 }
 
 func TestRelaunchWaitsForADeadJobsLeases(t *testing.T) {
+	needs.Long(t)
 	j := startCluster(t, 1).job(`[ $NODE = new ] || sleep 600`)
 	dead := j.node("dead", "--node-ttl", "3s")
 	dead.rankPID(1)

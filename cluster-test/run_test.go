@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/torchclient"
 )
 
@@ -172,19 +173,34 @@ func TestRunLeavesNoProcessBehind(t *testing.T) {
 }
 
 func TestRunOutlastsTheCluster(t *testing.T) {
-	for status, result := range []string{"going by this node's ranks alone", "rank 0 on a exited with status 1"} {
-		j := startCluster(t, 1).job(`gate end; exit `+strconv.Itoa(status), "--cluster-timeout", "5s", "--node-ttl", "2s")
-		a := j.node("a")
-		a.rankPID(1)
-		j.KillAll()
-		a.waitLine(`the cluster is out of reach`)
-		j.open("end")
-		assert.Equal(t, status, a.wait().status)
-		assert.Contains(t, a.Stderr(), result)
-	}
+	needs.Long(t)
+	c := startCluster(t, 3)
+	j := c.job(`gate end; [ $NODE = good ]`, "--cluster-timeout", "5s", "--node-ttl", "2s")
+	good, bad := j.node("good", "--rdzv-id", "good"), j.node("bad")
+	good.rankPID(1)
+	bad.rankPID(1)
+
+	// A node that has finished must not claim success once it knows of a restart.
+	restarting := c.job(`[ $NODE = done ] || { gate fail; exit 1; }`, "--rdzv-id", "restarting", "--nnodes", "2", "--max-restarts", "1", "--join-timeout", "10s")
+	done, failing := restarting.node("done"), restarting.node("failing", "--health-check", "test ! -e "+filepath.Join(restarting.dir, "fail"))
+	requireGone(t, done.rankPID(1))
+	restarting.open("fail")
+	failing.waitLine(`this node sits out`)
+	done.waitLine(`round 1 ended`)
+
+	c.Members[0].Kill()
+	c.Members[1].Kill()
+	good.waitLine(`the cluster is out of reach`)
+	j.open("end")
+	good.succeed()
+	assert.Contains(t, good.Stderr(), "going by what this node alone has seen")
+	assert.Equal(t, 1, bad.wait().status)
+	assert.Contains(t, bad.Stderr(), "rank 0 on bad exited with status 1")
+	assert.Equal(t, 3, done.wait().status)
 }
 
 func TestRunLeavesRanksRunningWhenEveryLeaseExpires(t *testing.T) {
+	needs.Long(t)
 	j := startCluster(t, 1).job(`gate end`, "--node-ttl", "2s")
 	a := j.node("a")
 	a.rankPID(1)

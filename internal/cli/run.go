@@ -161,7 +161,6 @@ func (f *nodeFlags) config(cmd *cobra.Command) (cfg membership.Config, err error
 
 	cfg.RunID = cmp.Or(cfg.RunID, "run-"+strings.ToLower(rand.Text()[:10]))
 	cfg.LocalStore = f.store == "local"
-	cfg.ClusterTimeout = min(cfg.ClusterTimeout, cfg.JoinTimeout)
 	if cmd.Flags().Changed("node-rank") {
 		cfg.NodeRank = &f.nodeRank
 	}

@@ -36,6 +36,7 @@ func (n *Node) update(ctx context.Context, req *pb.Request) error {
 	resp, err := n.do(ctx, req)
 	if err == nil {
 		n.view = resp.GetRendezvous().GetView()
+		n.joined.Store(true)
 	}
 	return err
 }

@@ -73,12 +73,13 @@ func (e *outOfReach) Unwrap() error { return e.failure }
 
 // giveUpAfter returns a context that ends, with an *outOfReach as its cause, once
 // the cluster has been out of reach for so long, counting from now at the earliest.
-func (c *contact) giveUpAfter(parent context.Context, patience time.Duration) (context.Context, context.CancelFunc) {
+func (c *contact) giveUpAfter(parent context.Context, patience func() time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(parent)
 	start := time.Now()
 	go every(ctx, contactPeriod, func() {
-		if since, trouble := c.state(); trouble != nil && min(time.Since(start), time.Since(since)) >= patience {
-			message := fmt.Sprintf("gave up on the cluster after %v: %v", patience, trouble)
+		since, trouble := c.state()
+		if limit := patience(); trouble != nil && min(time.Since(start), time.Since(since)) >= limit {
+			message := fmt.Sprintf("gave up on the cluster after %v: %v", limit, trouble)
 			cancel(&outOfReach{&pb.Error{Code: pb.Code_CODE_UNREACHABLE, Message: message}})
 		}
 	})

@@ -21,6 +21,7 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -85,6 +86,7 @@ type Node struct {
 	end     context.CancelFunc
 	tasks   sync.WaitGroup
 	contact contact
+	joined  atomic.Bool
 
 	// While a round is being followed these are its goroutine's, and otherwise Next's.
 	view     *pb.NodeView
@@ -101,6 +103,10 @@ type Node struct {
 	}
 
 	round *Round // the latest
+}
+
+func (n *Node) failure(why string, failures []*pb.RankFailure) error {
+	return &JobError{fmt.Sprintf("run %q failed: %s%s", n.cfg.RunID, why, lastLines(failures))}
 }
 
 // New returns a node that has yet to join.
@@ -121,14 +127,18 @@ func (n *Node) notifyf(format string, args ...any) { n.cfg.Notify(fmt.Sprintf(fo
 // node's own ranks stands in for it.
 func (n *Node) Next(ctx context.Context) (*Round, error) {
 	last := n.round
-	patience := n.cfg.ClusterTimeout
 	if last != nil {
 		last.Fail() // in case the driver said nothing
-		if !last.final() {
-			patience = n.cfg.JoinTimeout
-		}
 	}
-	ctx, stop := n.contact.giveUpAfter(ctx, patience)
+	ctx, stop := n.contact.giveUpAfter(ctx, func() time.Duration {
+		switch known, _ := last.standIn(); {
+		case known:
+			return n.cfg.ClusterTimeout
+		case n.joined.Load():
+			return n.cfg.JoinTimeout
+		}
+		return min(n.cfg.ClusterTimeout, n.cfg.JoinTimeout)
+	})
 	defer stop()
 
 	round, err := n.next(ctx)
@@ -140,11 +150,12 @@ func (n *Node) Next(ctx context.Context) (*Round, error) {
 	} else if ctx.Err() != nil || !forgotten(err) && n.view.GetState() != pb.RunState_RUN_STATE_ABANDONED {
 		return nil, err
 	}
-	if last == nil || !last.final() {
+	known, result := last.standIn()
+	if !known {
 		return nil, err
 	}
-	n.notifyf("going by this node's ranks alone: %v", err)
-	return nil, last.ownResult()
+	n.notifyf("going by what this node alone has seen: %v", err)
+	return nil, result
 }
 
 func (n *Node) next(ctx context.Context) (*Round, error) {
@@ -160,7 +171,7 @@ func (n *Node) next(ctx context.Context) (*Round, error) {
 		case state == pb.RunState_RUN_STATE_SUCCEEDED:
 			return nil, nil
 		case state == pb.RunState_RUN_STATE_FAILED, state == pb.RunState_RUN_STATE_ABANDONED && triedAgain:
-			return nil, &JobError{fmt.Sprintf("run %q failed: %s%s", n.cfg.RunID, n.view.GetOutcome(), lastLines(n.view.GetEnding().GetFailures()))}
+			return nil, n.failure(n.view.GetOutcome(), n.view.GetEnding().GetFailures())
 		case state == pb.RunState_RUN_STATE_ABANDONED:
 			// A node that was only cut off may revive the run. One that never
 			// had a part in it was waiting for the id to come free.

@@ -37,8 +37,9 @@ type Round struct {
 	failures  []*pb.RankFailure
 
 	ended    chan struct{}
-	followed chan struct{} // closed when the node's state is Next's again
-	err      error         // set before that
+	ending   *pb.RoundEnding // set before that closes, if the cluster has said why
+	followed chan struct{}   // closed when the node's state is Next's again
+	err      error           // set before that
 	release  func()
 }
 
@@ -166,17 +167,22 @@ func (r *Round) conclude(succeeded bool, failures []*pb.RankFailure) {
 	})
 }
 
-// final is whether the node's ranks have a result that no restart would follow.
-func (r *Round) final() bool {
-	return r.succeeded || len(r.failures) > 0 && int(r.GetRestarts()) >= r.node.cfg.MaxRestarts
-}
-
-func (r *Round) ownResult() error {
-	if r.succeeded {
-		return nil
+// standIn returns the job's result as far as this node can tell without the
+// cluster, unless a restart is due. It needs the driver's verdict, if there is a round.
+func (r *Round) standIn() (known bool, result error) {
+	if r == nil {
+		return false, nil
 	}
-	f, cfg := r.failures[0], &r.node.cfg
-	return &JobError{fmt.Sprintf("run %q failed: rank %d on %s %s%s", cfg.RunID, f.GetRank(), cfg.Host, f.GetWhat(), lastLines(r.failures))}
+	n := r.node
+	lastChance := int(r.GetRestarts()) >= n.cfg.MaxRestarts
+	switch {
+	case closed(r.ended) && r.ending != nil:
+		return lastChance && r.ending.GetCause() != pb.RoundEnding_CAUSE_GROWTH, n.failure(r.ending.GetSummary(), r.ending.GetFailures())
+	case len(r.failures) > 0:
+		first := r.failures[0]
+		return lastChance, n.failure(fmt.Sprintf("rank %d on %s %s", first.GetRank(), n.cfg.Host, first.GetWhat()), r.failures)
+	}
+	return r.succeeded, nil
 }
 
 // follow keeps the node's view current until the round is over, and reports.
@@ -193,17 +199,18 @@ func (r *Round) follow(ctx context.Context) error {
 		case <-r.decided:
 		case <-ctx.Done():
 		}
+	} else if err == nil {
+		r.ending = n.view.GetEnding()
 	}
-	ending := n.view.GetEnding()
-	asked := err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ENDING && ending.GetRound() == r.GetRound() && n.answered < r.GetRound()
-	if asked && ending.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED {
+	asked := err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ENDING && r.ending.GetRound() == r.GetRound() && n.answered < r.GetRound()
+	if asked && r.ending.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED {
 		r.conclude(false, r.stalls()) // before the driver hears, and disturbs the ranks
 	}
 	close(r.ended)
 	if !asked {
 		return err
 	}
-	if ending.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED {
+	if r.ending.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED {
 		select {
 		case <-r.decided:
 		case <-time.After(verdictTimeout):

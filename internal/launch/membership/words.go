@@ -57,6 +57,9 @@ func (n *Node) tell() {
 		status = "this node sits out: " + n.view.GetReason()
 	case role == pb.NodeRole_NODE_ROLE_WAITING && state == pb.RunState_RUN_STATE_RUNNING:
 		status = fmt.Sprintf("run %q is under way; waiting as a spare", n.cfg.RunID)
+		if n.cfg.MinNodes < n.cfg.MaxNodes {
+			status += ", unless it can grow"
+		}
 	case role == pb.NodeRole_NODE_ROLE_WAITING:
 		status = fmt.Sprintf("joined run %q; waiting for the round to form", n.cfg.RunID)
 	}

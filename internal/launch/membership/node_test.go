@@ -1,0 +1,124 @@
+package membership_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/launch/membership"
+	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// drive takes so many nodes through a job, and returns their results. Each calls
+// play in place of running ranks.
+func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, play func(*membership.Round)) []error {
+	ctx, cancel := context.WithTimeout(t.Context(), 2*nodetest.Patience)
+	defer cancel()
+	cfg.Client, cfg.RunID, cfg.Ranks, cfg.Notify = c.WithPrefix("team"), "job", 2, func(string) {}
+	cfg.TTL, cfg.JoinTimeout, cfg.ClusterTimeout = nodetest.Patience, time.Hour, time.Hour
+	results := make([]error, nodes)
+	var driving sync.WaitGroup
+	for i := range nodes {
+		cfg.Host = fmt.Sprint("gpu", i)
+		node := membership.New(cfg)
+		driving.Go(func() {
+			defer node.Close()
+			for {
+				var round *membership.Round
+				if round, results[i] = node.Next(ctx); round == nil {
+					return
+				}
+				play(round)
+			}
+		})
+	}
+	driving.Wait()
+	return results
+}
+
+func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
+	const nodes, restarts = 12, 10
+	var mu sync.Mutex
+	ranks := map[uint64][]uint32{}
+	c := nodetest.Start(t, 1).Client()
+	results := drive(t, c, nodes, membership.Config{MinNodes: nodes, MaxNodes: nodes, MaxRestarts: restarts}, func(r *membership.Round) {
+		mu.Lock()
+		ranks[r.GetRound()] = append(ranks[r.GetRound()], r.GetNodeRank())
+		mu.Unlock()
+		switch {
+		case r.GetRestarts() == restarts, r.GetNodeRank() == nodes-1:
+			r.Succeed()
+		case r.GetNodeRank() == r.GetRestarts():
+			r.Fail(membership.Failure{LocalRank: 1, What: "broke"})
+		default:
+			<-r.Ended()
+		}
+	})
+	assert.Equal(t, make([]error, nodes), results)
+	assert.Len(t, ranks, restarts+1)
+	last := ranks[restarts+1]
+	slices.Sort(last)
+	assert.Len(t, slices.Compact(last), nodes)
+
+	leases, err := c.Do(t.Context(), &pb.Request{Body: &pb.Request_ListLeases{ListLeases: &pb.ListLeases{}}})
+	require.NoError(t, err)
+	assert.Empty(t, leases.GetLeases().GetLeases())
+}
+
+func TestAnyOutputFitsInAReport(t *testing.T) {
+	results := drive(t, nodetest.Start(t, 1).Client(), 1, membership.Config{MinNodes: 1, MaxNodes: 1}, func(r *membership.Round) {
+		r.Fail(membership.Failure{What: strings.Repeat("語", 1000), LastLines: strings.Repeat("\xff語", 5000) + "the end"})
+	})
+	var failure *membership.JobError
+	require.ErrorAs(t, results[0], &failure)
+	assert.True(t, strings.HasSuffix(failure.Error(), "the end"))
+}
+
+func TestFrozenRankIsNamedWhenAnotherNodeNoticesTheStall(t *testing.T) {
+	cfg := membership.Config{MinNodes: 2, MaxNodes: 2, ProgressTimeout: 200 * time.Millisecond}
+	watching := make(chan struct{})
+	c := nodetest.Start(t, 1).Client()
+	results := drive(t, c, 2, cfg, func(r *membership.Round) {
+		if r.GetNodeRank() == 0 {
+			<-watching
+			env := r.Env(0)
+			setting := env[slices.IndexFunc(env, func(s string) bool { return strings.HasPrefix(s, "MUSTER_PROGRESS_FILE=") })]
+			assert.NoError(t, os.Chtimes(strings.TrimPrefix(setting, "MUSTER_PROGRESS_FILE="), time.Now(), time.Now()))
+			r.WatchProgress(func(int) membership.RankState { return membership.RankState{} })
+		} else {
+			// This node's ranks are still starting, and one of them shows as frozen
+			// only between the other node's report and the driver's hearing of it.
+			r.WatchProgress(func(localRank int) membership.RankState {
+				_, err := c.WithFence(r.GetFence()).Do(t.Context(), ops.Batch(ops.Get([]byte("key"))))
+				return membership.RankState{Frozen: localRank == 1 && errors.Is(err, client.ErrFenced) && !ended(r)}
+			})
+			close(watching)
+		}
+		<-r.Ended()
+		r.Fail()
+	})
+	for _, result := range results {
+		assert.ErrorContains(t, result, "failed: rank 3 on gpu1 was stopped by a signal")
+	}
+}
+
+func ended(r *membership.Round) bool {
+	select {
+	case <-r.Ended():
+		return true
+	default:
+		return false
+	}
+}
