@@ -30,6 +30,9 @@ func TestLinearizableUnderEveryFault(t *testing.T) {
 	t.Run("three members", func(t *testing.T) {
 		checkUnderFaults(t, startCluster(t, 3), fault.All(), 2)
 	})
+	t.Run("three members on Bolt with constant snapshots", func(t *testing.T) {
+		checkUnderFaults(t, startCluster(t, 3, "--log-store=bolt", "--snapshot-count=30"), fault.All(), 4)
+	})
 	t.Run("five members with frequent snapshots", func(t *testing.T) {
 		checkUnderFaults(t, startCluster(t, 5, "--snapshot-count=200"), fault.All(), 3)
 	})

@@ -64,30 +64,38 @@ func (r *register) requireFresh(m *testbed.Member, response *pb.Response, err er
 // sent. Here a deposed leader is handed such replies after a read has arrived.
 func TestDeposedLeaderIsNotFooledByDelayedReplies(t *testing.T) {
 	r := &register{cluster: startCluster(t, 3)}
-	// Awake, the leader may notice the silence and step down before the read
-	// comes. Paused, it wakes to find the read and the replies waiting.
-	for _, paused := range []bool{false, true, true} {
+	for _, round := range []struct {
+		// paused: the leader wakes to find the read and the replies waiting.
+		paused bool
+		// earlierRead: among the replies are confirmations meant for another read.
+		earlierRead bool
+	}{{}, {paused: true}, {earlierRead: true}, {paused: true, earlierRead: true}, {}} {
 		old := r.leader()
 		rest := r.Others(old)
-		r.raise(r.client(old), 1)
-		successors, early, late := r.client(rest...), r.probe(old), r.probe(old)
+		successors, earlier, late := r.client(rest...), r.probe(old), r.probe(old)
+		r.raise(successors, 1)
 
 		for _, m := range rest {
 			old.LinkTo(m).HoldReplies()
 		}
-		// This read's confirmations are held too, and must not count for the next.
-		require.NoError(t, early.Send(readRegister()))
+		if round.earlierRead {
+			require.NoError(t, earlier.Send(readRegister()))
+		}
 		eventually(t, "replies are held", func() bool {
 			return slices.ContainsFunc(rest, func(m *testbed.Member) bool { return old.LinkTo(m).HasReplies() })
 		})
-		if paused {
+		if round.paused {
 			old.Pause()
 		}
 		r.Isolate(testbed.Silent, old)
 		r.raise(successors, 1)
 
 		require.NoError(t, late.Send(readRegister()))
-		old.Resume()
+		if round.paused {
+			old.Resume()
+		} else {
+			r.statusOf(old) // A round trip, to let the read get in ahead of the replies.
+		}
 		for _, m := range rest {
 			old.LinkTo(m).ReleaseReplies()
 		}
@@ -129,13 +137,14 @@ func TestNewLeaderDoesNotReadBeforeItHasCaughtUp(t *testing.T) {
 // The follower can still ask the leader how far to read, but gets no entries.
 func TestLaggingFollowerWaitsBeforeItReads(t *testing.T) {
 	r := &register{cluster: startCluster(t, 3)}
-	leader := r.leader()
-	follower := r.Others(leader)[0]
+	follower := r.Others(r.leader())[0]
 	store, probe := r.client(r.Others(follower)...), r.probe(follower)
 	r.raise(store, 1)
 	r.waitConverged()
 
-	leader.LinkTo(follower).HoldRequests()
+	for _, m := range r.Others(follower) {
+		m.LinkTo(follower).HoldRequests()
+	}
 	r.raise(store, 1000)
 	require.NoError(t, probe.Send(readRegister()))
 
