@@ -48,6 +48,10 @@ func newRootCommand() *cobra.Command {
 		newBarrierCommand(),
 		newProxyCommand(),
 	)
+	addGroup(root, "Registry",
+		newRegisterCommand(),
+		newTrialCommand(),
+	)
 	addGroup(root, "Cluster",
 		newServeCommand(),
 		newDevCommand(),

@@ -21,6 +21,11 @@ const (
 	dyingWords = 2 * time.Second
 )
 
+const (
+	statusNotRun    = 126
+	statusSignalled = 128
+)
+
 // Spec describes one rank.
 type Spec struct {
 	Command []string
@@ -43,6 +48,8 @@ type Failure struct {
 	Index int
 	// What is a predicate, such as "exited with status 1".
 	What string
+	// Status is as a shell reports it: 128+n after signal n, and 126 if it never ran.
+	Status int
 	// At is when it failed. A program can take seconds to exit after printing its
 	// error, and its peers may be quicker, so last words on stderr date the failure.
 	At        time.Time
@@ -69,7 +76,7 @@ func startRank(index int, spec Spec, onExit func()) *rank {
 	}
 	guard, ends, err := startGuard(spec)
 	if err != nil {
-		r.failure = &Failure{Index: index, What: fmt.Sprint("could not be started: ", err), At: time.Now()}
+		r.failure = &Failure{Index: index, What: fmt.Sprint("could not be started: ", err), Status: statusNotRun, At: time.Now()}
 		for _, done := range []chan struct{}{r.started, r.exited, r.gone, r.drained} {
 			close(done)
 		}
@@ -86,8 +93,8 @@ func startRank(index int, spec Spec, onExit func()) *rank {
 	}()
 	go func() {
 		defer close(r.gone)
-		if what := r.hear(json.NewDecoder(ends[1])); what != "" {
-			r.failure = r.describe(index, what)
+		if what, status := r.hear(json.NewDecoder(ends[1])); status != 0 {
+			r.failure = r.describe(index, what, status)
 		}
 		close(r.exited)
 		onExit()
@@ -140,22 +147,20 @@ func closeAll(files []*os.File) {
 }
 
 // hear follows the guard's news, and returns what went wrong with the rank.
-func (r *rank) hear(guard *json.Decoder) string {
+func (r *rank) hear(guard *json.Decoder) (what string, status int) {
 	var start, end news
 	err := guard.Decode(&start)
 	r.pid = start.PID
 	close(r.started)
 	switch {
 	case start.Error != "":
-		return "could not be started: " + start.Error
+		return "could not be started: " + start.Error, statusNotRun
 	case err != nil || guard.Decode(&end) != nil:
-		return "was killed along with its guard process"
+		return "was killed along with its guard process", statusSignalled + int(syscall.SIGKILL)
 	case end.Status.Signaled():
-		return "was killed by " + SignalName(end.Status.Signal())
-	case end.Status.ExitStatus() != 0:
-		return fmt.Sprint("exited with status ", end.Status.ExitStatus())
+		return "was killed by " + SignalName(end.Status.Signal()), statusSignalled + int(end.Status.Signal())
 	}
-	return ""
+	return fmt.Sprint("exited with status ", end.Status.ExitStatus()), end.Status.ExitStatus()
 }
 
 // SignalName returns a name such as SIGTERM.
@@ -166,7 +171,7 @@ func SignalName(sig syscall.Signal) string {
 	return fmt.Sprintf("signal %d", sig)
 }
 
-func (r *rank) describe(index int, what string) *Failure {
+func (r *rank) describe(index int, what string, status int) *Failure {
 	at := time.Now()
 	select {
 	case <-r.drained:
@@ -175,7 +180,7 @@ func (r *rank) describe(index int, what string) *Failure {
 	if spoke := r.output.lastComplaint(); spoke.Before(at) && at.Sub(spoke) < dyingWords {
 		at = spoke
 	}
-	return &Failure{index, what, at, r.output.lastLines()}
+	return &Failure{index, what, status, at, r.output.lastLines()}
 }
 
 func (r *rank) send(o order) {

@@ -1,0 +1,61 @@
+// Package trial reads and clears the keys of AReaL's trials, in its current
+// layout and in the older one of realhf.
+package trial
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// registryRoot is where the older layout notes each trial's date, below the trial's name.
+const registryRoot = "trial_registry"
+
+// The first segments below a trial that this package interprets.
+const (
+	experimentStatus = "experiment_status"
+	trainingSamples  = "training_samples"
+	statuses         = "status"
+	addresses        = "workers"
+	olderAddresses   = "worker"
+	genServers       = "gen_servers"
+	modelVersions    = "model_version"
+	weightUpdates    = "update_weights_from_disk"
+)
+
+var (
+	sections = []string{experimentStatus, trainingSamples, statuses, addresses, olderAddresses, genServers, modelVersions, weightUpdates}
+	// otherSections also show that a path is a trial.
+	otherSections = []string{"worker_key", "gen_server_manager", "request_reply_stream", "push_pull_stream", "push_pull_stream_peers"}
+)
+
+// Name is USER/EXPERIMENT/TRIAL, the path of a trial's keys.
+type Name string
+
+const nameSegments = 3
+
+// ParseName accepts a whole name, so that a slip cannot select many trials.
+func ParseName(text string) (Name, error) {
+	name := strings.TrimSuffix(text, "/")
+	segments := strings.Split(name, "/")
+	if len(segments) != nameSegments || slices.Contains(segments, "") || segments[0] == registryRoot {
+		return "", fmt.Errorf("%q is not a trial's name, which is USER/EXPERIMENT/TRIAL; 'muster trial list' has them", text)
+	}
+	return Name(name), nil
+}
+
+func (n Name) registryKey() []byte { return []byte(registryRoot + "/" + n) }
+
+// owner returns the trial that a key is evidence of.
+func owner(key string) (_ Name, ok bool) {
+	if registered, ok := strings.CutPrefix(key, registryRoot+"/"); ok {
+		name, err := ParseName(registered)
+		return name, err == nil
+	}
+	segments := strings.SplitN(key, "/", nameSegments+2)
+	if len(segments) <= nameSegments || slices.Contains(segments[:nameSegments], "") {
+		return "", false
+	}
+	section := segments[nameSegments]
+	return Name(strings.Join(segments[:nameSegments], "/")), slices.Contains(sections, section) || slices.Contains(otherSections, section)
+}

@@ -1,0 +1,123 @@
+package trial
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fvbommel/sortorder"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// List names the trials that have keys, present or lost. below is empty, USER,
+// USER/EXPERIMENT or a whole name.
+func List(ctx context.Context, c *client.Client, below string) ([]Name, error) {
+	found := map[Name]bool{}
+	note := func(key string) {
+		if name, ok := owner(key); ok && strings.HasPrefix(string(name)+"/", string(keyrange.ScopeOf([]byte(below)))) {
+			found[name] = true
+		}
+	}
+	for _, path := range []string{below, registryRoot} {
+		for next := (&client.ListOptions{Below: path, KeysOnly: true}); next != nil; {
+			page, err := c.ListPage(ctx, *next)
+			if err != nil {
+				return nil, err
+			}
+			for _, kv := range page.KVs {
+				note(kv.Key)
+			}
+			if next = page.Next; next != nil {
+				next.Revision = 0 // a busy store may compact it, and names need no single one
+			}
+		}
+	}
+	// Last, so that a key which expires meanwhile is seen one way or the other.
+	resp, err := c.Do(ctx, ops.Batch(ops.LostBelow([]byte(below))))
+	for _, lost := range ops.First(resp).GetLost() {
+		note(string(lost.GetKv().GetKey()))
+	}
+	return slices.SortedFunc(maps.Keys(found), func(a, b Name) int { return sortorder.NaturalCompare(string(a), string(b)) }), err
+}
+
+// Read describes a trial, or fails with CODE_NOT_FOUND.
+func Read(ctx context.Context, c *client.Client, name Name) (*Trial, error) {
+	root := string(name) + "/"
+	steps := []*pb.Op{ops.Get(name.registryKey()), countBelow(name), ops.LostBelow([]byte(name))}
+	for _, section := range sections {
+		key, end := ops.Below([]byte(root + section))
+		steps = append(steps, ops.Get([]byte(root+section)), ops.Range(&pb.RangeOp{Key: key, End: end}))
+	}
+	resp, err := c.Do(ctx, ops.Batch(steps...))
+	if err != nil {
+		return nil, err
+	}
+	results := resp.GetTxn().GetResults()
+	registered, count, lost := ops.Found(results[0]), results[1].GetCount(), results[2].GetLost()
+	if registered == nil && count == 0 && len(lost) == 0 {
+		return nil, notFound(name)
+	}
+
+	entryOf := func(kv *pb.KeyValue, liveness Liveness) Entry {
+		return Entry{Name: string(kv.GetKey()[len(root):]), Value: string(kv.GetValue()), Liveness: liveness, revision: kv.GetModRevision()}
+	}
+	var entries []Entry
+	for _, gone := range lost {
+		entry := entryOf(gone.GetKv(), Lost)
+		entry.LostAt, entry.revision = time.UnixMilli(gone.GetUnixMs()).UTC(), gone.GetRevision()
+		entries = append(entries, entry)
+	}
+	for _, result := range results[3:] {
+		for _, kv := range result.GetKvs() {
+			liveness := Unleased
+			if kv.GetLease() != 0 {
+				liveness = Live
+			}
+			entries = append(entries, entryOf(kv, liveness))
+		}
+	}
+	t := &Trial{Name: name, Revision: resp.GetRevision(), Registered: string(registered.GetValue()), OtherKeys: count}
+	t.fill(entries)
+	return t, nil
+}
+
+// Clear deletes a trial's keys and forgets its lost ones, in one revision. It
+// returns how many keys there were, and how many of those had a lease.
+func Clear(ctx context.Context, c *client.Client, name Name) (deleted, leased int64, err error) {
+	key, end := ops.Below([]byte(name))
+	resp, err := c.Do(ctx, ops.Batch(
+		ops.LostBelow([]byte(name)), ops.Range(&pb.RangeOp{Key: key, End: end, KeysOnly: true}),
+		ops.DeleteBelow([]byte(name)), ops.Delete([]byte(name)), ops.Delete(name.registryKey()),
+	))
+	if err != nil {
+		return 0, 0, err
+	}
+	results := resp.GetTxn().GetResults()
+	for _, kv := range results[1].GetKvs() {
+		if kv.GetLease() != 0 {
+			leased++
+		}
+	}
+	for _, result := range results[2:] {
+		deleted += result.GetCount()
+	}
+	if deleted == 0 && len(results[0].GetLost()) == 0 {
+		return 0, 0, notFound(name)
+	}
+	return deleted, leased, nil
+}
+
+func countBelow(name Name) *pb.Op {
+	key, end := ops.Below([]byte(name))
+	return ops.Range(&pb.RangeOp{Key: key, End: end, CountOnly: true})
+}
+
+func notFound(name Name) error {
+	return pb.Errorf(pb.Code_CODE_NOT_FOUND, "there is no trial %.256q; 'muster trial list' has those there are", name)
+}
