@@ -22,6 +22,10 @@ import (
 type Config struct {
 	// Binary is run as "Binary serve", with etcd's flags.
 	Binary string
+	// Etcd says that Binary is etcd itself, which takes no subcommand and has no native API.
+	Etcd bool
+	// Direct leaves out the relays, which a benchmark must not measure. Links then have no faults.
+	Direct bool
 	// Dir holds the members' data and logs.
 	Dir string
 	// Size is the number of members on loopback.

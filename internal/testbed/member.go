@@ -58,6 +58,10 @@ func (m *Member) wire() (err error) {
 			}
 			m.ports, *addr = append(m.ports, port), port.Addr
 		}
+		if m.cluster.config.Direct {
+			m.Endpoint, m.PeerAddr = m.ListenAddr, m.peerListenAddr
+			return nil
+		}
 		dialPeerPort := func(ctx context.Context) (net.Conn, error) { return dialTCP(ctx, m.peerListenAddr) }
 		if m.peers, err = startRelay(dialPeerPort, readDialler); err != nil {
 			return err
@@ -99,8 +103,11 @@ func (m *Member) Command() *exec.Cmd {
 		command, advertised = m.Host.Command, m.ListenAddr
 	}
 	config := m.cluster.config
-	cmd := command(config.Binary, append([]string{
-		"serve",
+	args := []string{"serve"}
+	if config.Etcd {
+		args = nil
+	}
+	cmd := command(config.Binary, slices.Concat(args, []string{
 		"--name=" + m.Name,
 		"--data-dir=" + m.DataDir,
 		"--listen-client-urls=http://" + m.ListenAddr,
@@ -108,7 +115,7 @@ func (m *Member) Command() *exec.Cmd {
 		"--listen-peer-urls=http://" + m.peerListenAddr,
 		"--initial-advertise-peer-urls=http://" + m.PeerAddr,
 		"--initial-cluster=" + m.cluster.initialCluster,
-	}, config.Flags...)...)
+	}, config.Flags)...)
 	cmd.Env = append(Environ(), config.Env...)
 	return cmd
 }

@@ -28,11 +28,15 @@ type Probe struct {
 	lastID uint64
 }
 
-// Probe connects to the member. ctx covers all that the probe does.
-func (m *Member) Probe(ctx context.Context) (*Probe, error) {
-	conn, err := grpc.NewClient("passthrough:///"+m.ListenAddr,
+func (m *Member) channel() (*grpc.ClientConn, error) {
+	return grpc.NewClient("passthrough:///"+m.ListenAddr,
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return m.dial(ctx) }))
+}
+
+// Probe connects to the member. ctx covers all that the probe does.
+func (m *Member) Probe(ctx context.Context) (*Probe, error) {
+	conn, err := m.channel()
 	if err != nil {
 		return nil, err
 	}

@@ -19,12 +19,21 @@ const statusTimeout = 3 * time.Second
 func (m *Member) Status(ctx context.Context) (*pb.Status, error) { return m.status(ctx, false) }
 
 func (m *Member) status(ctx context.Context, hash bool) (*pb.Status, error) {
-	response, err := m.Ask(ctx, ops.Status(&pb.GetStatus{Hash: hash}))
+	ask := m.nativeStatus
+	if m.cluster.config.Etcd {
+		ask = m.etcdStatus
+	}
+	status, err := ask(ctx, hash)
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", m, err)
 	}
-	m.id.Store(response.GetStatus().GetMemberId())
-	return response.GetStatus(), nil
+	m.id.Store(status.GetMemberId())
+	return status, nil
+}
+
+func (m *Member) nativeStatus(ctx context.Context, hash bool) (*pb.Status, error) {
+	response, err := m.Ask(ctx, ops.Status(&pb.GetStatus{Hash: hash}))
+	return response.GetStatus(), err
 }
 
 // Leader waits until a majority of the cluster follows one member that can
