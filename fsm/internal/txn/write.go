@@ -7,6 +7,12 @@ import (
 
 func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
 	key, value, lease := e.scope.Key(op.GetKey()), op.GetValue(), op.GetLease()
+	// A missing lease is reported before a missing key, as etcd's clients expect.
+	if lease != 0 && !op.GetKeepLease() {
+		if err := e.checkLease(lease); err != nil {
+			return err
+		}
+	}
 	if op.GetKeepValue() || op.GetKeepLease() {
 		current := e.view.Get(key)
 		if current == nil {
@@ -17,11 +23,6 @@ func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
 		}
 		if op.GetKeepLease() {
 			lease = current.Lease
-		}
-	}
-	if lease != 0 {
-		if err := e.checkLease(lease); err != nil {
-			return err
 		}
 	}
 	if previous := e.store.Put(key, value, lease); previous != nil && op.GetReturnPrevious() {

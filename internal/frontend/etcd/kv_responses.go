@@ -29,8 +29,15 @@ func keyValues(kvs []*pb.KeyValue) []*mvccpb.KeyValue {
 	return converted
 }
 
+// rangedKeyValues leaves the lease out where etcd 3.7 does.
 func rangedKeyValues(r *etcdserverpb.RangeRequest, kvs []*pb.KeyValue) []*mvccpb.KeyValue {
-	return keyValues(kvs)
+	converted := keyValues(kvs)
+	if r.GetKeysOnly() && r.GetSortTarget() != etcdserverpb.RangeRequest_VALUE {
+		for _, kv := range converted {
+			kv.Lease = 0
+		}
+	}
+	return converted
 }
 
 func rangeResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.RangeRequest, result *pb.OpResult) *etcdserverpb.RangeResponse {

@@ -1,6 +1,7 @@
 package etcd
 
 import (
+	"bytes"
 	"cmp"
 	"context"
 	"slices"
@@ -213,16 +214,28 @@ func (w *watcher) send(events []*mvccpb.Event) {
 	}
 }
 
+// previous is an event's key as the revision before left it, even if one
+// transaction has changed it twice.
+func previous(events []*pb.Event, i int) *pb.KeyValue {
+	kv, before := events[i].GetKv(), events[i].GetPrevious()
+	for i--; i >= 0 && before.GetModRevision() == kv.GetModRevision(); i-- {
+		if bytes.Equal(events[i].GetKv().GetKey(), kv.GetKey()) {
+			before = events[i].GetPrevious()
+		}
+	}
+	return before
+}
+
 // convert leaves out the events that the watcher filters.
 func (w *watcher) convert(events []*pb.Event) []*mvccpb.Event {
 	converted := make([]*mvccpb.Event, 0, len(events))
-	for _, event := range events {
+	for i, event := range events {
 		kind, filter := mvccpb.Event_PUT, etcdserverpb.WatchCreateRequest_NOPUT
 		if event.GetDeleted() {
 			kind, filter = mvccpb.Event_DELETE, etcdserverpb.WatchCreateRequest_NODELETE
 		}
 		if !slices.Contains(w.request.GetFilters(), filter) {
-			converted = append(converted, &mvccpb.Event{Type: kind, Kv: keyValue(event.GetKv()), PrevKv: keyValue(event.GetPrevious())})
+			converted = append(converted, &mvccpb.Event{Type: kind, Kv: keyValue(event.GetKv()), PrevKv: keyValue(previous(events, i))})
 		}
 	}
 	return converted

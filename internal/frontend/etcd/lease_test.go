@@ -1,0 +1,72 @@
+package etcd_test
+
+import (
+	"io"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/muster/muster/internal/frontend/etcd"
+	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *nodetest.Cluster, addr string) {
+		const renewals, leases = 5000, 50
+		ctx := patient(t)
+		require.NoError(t, pipeline(ctx, c.Server(0), leases, func(i int) *pb.Request {
+			return ops.Grant(&pb.LeaseGrant{Id: int64(i + 1), TtlMs: int64(1000+i+1) * 1000})
+		}))
+		before := memberStatus(t, c.Server(0)).GetAppliedIndex()
+		stream, err := etcdserverpb.NewLeaseClient(dial(t, addr)).LeaseKeepAlive(ctx)
+		require.NoError(t, err)
+		go func() {
+			for i := range int64(renewals) {
+				_ = stream.Send(&etcdserverpb.LeaseKeepAliveRequest{ID: i % (leases + 1)}) // a failure shows in Recv
+			}
+			_ = stream.CloseSend()
+		}()
+		for i := range int64(renewals) {
+			id, ttl := i%(leases+1), int64(0) // there is no lease 0
+			if id > 0 {
+				ttl = 1000 + id
+			}
+			response, err := stream.Recv()
+			require.NoError(t, err)
+			require.Equal(t, [2]int64{id, ttl}, [2]int64{response.GetID(), response.GetTTL()})
+		}
+		_, err = stream.Recv()
+		require.ErrorIs(t, err, io.EOF)
+		assert.Less(t, memberStatus(t, c.Server(0)).GetAppliedIndex()-before, uint64(renewals/2), "log entries")
+	})
+}
+
+func TestALeaseThatIsNotRenewedTakesItsKeysInOneRevision(t *testing.T) {
+	c := nodetest.Start(t, 1)
+	ctx, client := patient(t), connect(t, c.Endpoints()...)
+	var lease *clientv3.LeaseGrantResponse
+	var written *clientv3.TxnResponse
+	require.Eventually(t, func() bool { // a starved machine can outlast the lease
+		lease, _ = client.Grant(ctx, 0)
+		var err error
+		written, err = client.Txn(ctx).Then(clientv3.OpPut("b", "", clientv3.WithLease(lease.ID)), clientv3.OpPut("a", "", clientv3.WithLease(lease.ID))).Commit()
+		return err == nil
+	}, nodetest.Patience, nodetest.Poll)
+
+	events := (<-client.Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(written.Header.Revision+1))).Events
+	require.Len(t, events, 2)
+	for i, key := range []string{"a", "b"} {
+		assert.Equal(t, mvccpb.Event_DELETE, events[i].Type)
+		assert.Equal(t, key, string(events[i].Kv.Key))
+		assert.Equal(t, written.Header.Revision+1, events[i].Kv.ModRevision)
+	}
+	left, err := client.TimeToLive(ctx, lease.ID)
+	require.NoError(t, err)
+	assert.EqualValues(t, -1, left.TTL)
+}

@@ -1,0 +1,147 @@
+package etcd_test
+
+import (
+	"context"
+	"strconv"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/muster/muster/internal/frontend/etcd"
+	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/pb/recipepb"
+)
+
+func newSession(t *testing.T, client *clientv3.Client) *concurrency.Session {
+	t.Helper()
+	session, err := concurrency.NewSession(client, concurrency.WithTTL(600))
+	require.NoError(t, err)
+	t.Cleanup(session.Orphan)
+	return session
+}
+
+func awaitLine(t *testing.T, client *clientv3.Client, name string, length int64) {
+	t.Helper()
+	require.Eventually(t, func() bool {
+		line, err := client.Get(t.Context(), name+"/", clientv3.WithPrefix(), clientv3.WithCountOnly())
+		return err == nil && line.Count == length
+	}, nodetest.Patience, nodetest.Poll)
+}
+
+func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
+	c := nodetest.Start(t, 3)
+	const each = 10
+	var holders atomic.Int32
+	var group errgroup.Group
+	ctx, addrs := patient(t), append(c.Endpoints(), serve(t, c.Client(), etcd.Config{}))
+	for _, addr := range addrs {
+		client := connect(t, addr)
+		hold := func() error {
+			assert.EqualValues(t, 1, holders.Add(1))
+			defer holders.Add(-1)
+			_, err := concurrency.NewSTM(client, func(stm concurrency.STM) error {
+				count, _ := strconv.Atoi(stm.Get("count"))
+				stm.Put("count", strconv.Itoa(count+1))
+				return nil
+			})
+			return err
+		}
+		mutex := concurrency.NewMutex(newSession(t, client), "name")
+		locks, lease := recipepb.NewLockClient(client.ActiveConnection()), int64(newSession(t, client).Lease())
+		group.Go(func() error {
+			for range each {
+				assert.NoError(t, mutex.Lock(ctx))
+				assert.NoError(t, hold())
+				assert.NoError(t, mutex.Unlock(ctx))
+			}
+			return nil
+		})
+		group.Go(func() error {
+			for range each {
+				held, err := locks.Lock(ctx, &recipepb.LockRequest{Name: []byte("name"), Lease: lease})
+				assert.NoError(t, err)
+				assert.NoError(t, hold())
+				_, err = locks.Unlock(ctx, &recipepb.UnlockRequest{Key: held.GetKey()})
+				assert.NoError(t, err)
+			}
+			return nil
+		})
+	}
+	require.NoError(t, group.Wait())
+	count, err := connect(t, addrs...).Get(ctx, "count")
+	require.NoError(t, err)
+	assert.Equal(t, strconv.Itoa(2*each*len(addrs)), string(count.Kvs[0].Value))
+}
+
+func TestAWaiterThatLostItsLeaseOrGaveUpGetsNothing(t *testing.T) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *nodetest.Cluster, addr string) {
+		ctx, client, name := patient(t), connect(t, addr), []byte("name")
+		locks, elections := recipepb.NewLockClient(client.ActiveConnection()), recipepb.NewElectionClient(client.ActiveConnection())
+		held, err := locks.Lock(ctx, &recipepb.LockRequest{Name: name})
+		require.NoError(t, err)
+
+		locker, candidate := newSession(t, client), newSession(t, client)
+		impatient, giveUp := context.WithCancel(ctx)
+		var waiters errgroup.Group
+		waiters.Go(func() error {
+			_, err := locks.Lock(ctx, &recipepb.LockRequest{Name: name, Lease: int64(locker.Lease())})
+			assert.ErrorContains(t, err, concurrency.ErrSessionExpired.Error())
+			return nil
+		})
+		waiters.Go(func() error {
+			_, err := elections.Campaign(ctx, &recipepb.CampaignRequest{Name: name, Lease: int64(candidate.Lease())})
+			assert.ErrorContains(t, err, concurrency.ErrElectionNotLeader.Error())
+			return nil
+		})
+		waiters.Go(func() error {
+			_, err := locks.Lock(impatient, &recipepb.LockRequest{Name: name})
+			assert.Error(t, err)
+			return nil
+		})
+		awaitLine(t, client, "name", 4)
+		giveUp()
+		awaitLine(t, client, "name", 3)
+		require.NoError(t, locker.Close())
+		require.NoError(t, candidate.Close())
+		_, err = locks.Unlock(ctx, &recipepb.UnlockRequest{Key: held.GetKey()})
+		require.NoError(t, err)
+		require.NoError(t, waiters.Wait())
+	})
+}
+
+func TestObserveFollowsLeadersOfBothKinds(t *testing.T) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *nodetest.Cluster, addr string) {
+		ctx, client, name := patient(t), connect(t, addr), []byte("name")
+		elections := recipepb.NewElectionClient(client.ActiveConnection())
+		observed, err := elections.Observe(ctx, &recipepb.LeaderRequest{Name: name})
+		require.NoError(t, err)
+		expect := func(value string) {
+			t.Helper()
+			leader, err := observed.Recv()
+			require.NoError(t, err)
+			require.Equal(t, value, string(leader.GetKv().GetValue()))
+		}
+
+		first, err := elections.Campaign(ctx, &recipepb.CampaignRequest{Name: name, Value: []byte("first")})
+		require.NoError(t, err)
+		expect("first")
+		var second errgroup.Group
+		election := concurrency.NewElection(newSession(t, client), "name")
+		second.Go(func() error { return election.Campaign(ctx, "second") })
+		awaitLine(t, client, "name", 2)
+		_, err = elections.Proclaim(ctx, &recipepb.ProclaimRequest{Leader: first.GetLeader(), Value: []byte("still first")})
+		require.NoError(t, err)
+		expect("still first")
+		_, err = elections.Resign(ctx, &recipepb.ResignRequest{Leader: first.GetLeader()})
+		require.NoError(t, err)
+		expect("second")
+		require.NoError(t, second.Wait())
+		require.NoError(t, election.Proclaim(ctx, "still second"))
+		expect("still second")
+	})
+}
