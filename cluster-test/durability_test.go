@@ -13,11 +13,21 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/testbed"
 )
 
 var logStores = []string{"wal", "bolt"}
+
+// logStoreFlag selects a log store, and makes a test long unless it is the default.
+func logStoreFlag(t *testing.T, logStore string) string {
+	t.Helper()
+	if logStore != logStores[0] {
+		needs.Long(t)
+	}
+	return "--log-store=" + logStore
+}
 
 // SIGKILL keeps the page cache, so this shows that nothing is acknowledged
 // before it is written; it cannot show that it was synced.
@@ -26,7 +36,7 @@ func TestAcknowledgedWritesSurviveKillingEveryMember(t *testing.T) {
 		for _, size := range []int{1, 3} {
 			t.Run(fmt.Sprintf("%s on %d", logStore, size), func(t *testing.T) {
 				// The first kill finds only a log; later ones, snapshots too.
-				c := startCluster(t, size, "--log-store="+logStore, "--snapshot-count=150")
+				c := startCluster(t, size, logStoreFlag(t, logStore), "--snapshot-count=150")
 				var rounds []*writers
 				for round, writes := range []int64{10, 150, 50} {
 					prefix := strconv.Itoa(round)
@@ -83,7 +93,7 @@ func TestCleanRestartKeepsEveryKindOfState(t *testing.T) {
 func TestMemberCatchesUpBySnapshot(t *testing.T) {
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
-			c := startCluster(t, 3, "--log-store="+logStore, "--snapshot-count=50")
+			c := startCluster(t, 3, logStoreFlag(t, logStore), "--snapshot-count=50")
 			behind := c.Others(c.leader())[0]
 			behind.Kill()
 			store := c.client(c.Others(behind)...)
@@ -112,7 +122,7 @@ func TestMemberCatchesUpBySnapshot(t *testing.T) {
 func TestDeposedLeaderWithUncommittedTailCatchesUpBySnapshot(t *testing.T) {
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
-			c := startCluster(t, 3, "--log-store="+logStore, "--snapshot-count=20")
+			c := startCluster(t, 3, logStoreFlag(t, logStore), "--snapshot-count=20")
 			old := c.leader()
 			tied := c.client(old)
 			stranded := c.startWriters(tied.WithPrefix("stranded"))

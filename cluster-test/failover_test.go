@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/testbed"
 )
@@ -38,6 +39,7 @@ func TestSIGTERMHandsOverWithNoFailedCall(t *testing.T) {
 }
 
 func TestFiveMembersOutliveTwoAndNameTheMissingAtThree(t *testing.T) {
+	needs.Long(t)
 	c := startCluster(t, 5)
 	w := c.startWriters(c.client(), c.client())
 	var dead []*testbed.Member
