@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/url"
 	"slices"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
@@ -33,6 +34,8 @@ type Config struct {
 	// the data directory exists, that has the say.
 	InitialCluster []Peer
 	ClusterToken   string
+	// Existing says that the cluster has run before, so a new data directory is refused.
+	Existing bool
 	// ClientURLs are where clients are told to find this member.
 	ClientURLs []string
 	// PeerListeners pass to the server, even if Start fails. A lone member needs none.
@@ -42,6 +45,10 @@ type Config struct {
 	LogStore string
 	// HistoryBytes bounds the past revisions that are kept. The leader's value counts.
 	HistoryBytes int64
+	// HistoryAge and HistoryRevisions, if positive, bound them further: by how
+	// long ago they were replaced, and by number. The leader's values count.
+	HistoryAge       time.Duration
+	HistoryRevisions int64
 	// SnapshotCount is the most log entries between two snapshots.
 	SnapshotCount uint64
 

@@ -81,7 +81,7 @@ func Start(config Config) (*Server, error) {
 	}
 	s.transport.Serve(s.raft, peerHandler{s})
 	for _, duty := range []func(){
-		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk,
+		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk, s.compactOnSchedule,
 	} {
 		s.goroutines.Go(duty)
 	}
@@ -95,7 +95,9 @@ func (s *Server) open() error {
 	if err != nil {
 		return err
 	}
-	s.disk, err = disk.Open(disk.Options{Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Logger: s.logger})
+	s.disk, err = disk.Open(disk.Options{
+		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Existing: s.config.Existing, Logger: s.logger,
+	})
 	if err != nil {
 		return err
 	}

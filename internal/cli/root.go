@@ -20,7 +20,7 @@ import (
 // Main runs one command line and returns its exit status.
 func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	root := newRootCommand()
-	root.SetArgs(append([]string{}, allowNegativeAddend(args)...)) // given nil, cobra reads os.Args
+	root.SetArgs(append([]string{}, allowSingleDash(allowNegativeAddend(args))...)) // given nil, cobra reads os.Args
 	root.SetIn(stdin)
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -2,14 +2,12 @@ package cli
 
 import (
 	"errors"
-	"fmt"
-	"os"
 	"strings"
 
-	"github.com/hashicorp/go-hclog"
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/internal/version"
 )
@@ -22,6 +20,8 @@ func newServeCommand() *cobra.Command {
 
 The flags are etcd's. Each can also be set by a variable, such as ETCD_DATA_DIR for
 --data-dir; the flag wins. The --initial-* flags count only for a new data directory.
+etcd's other flags are accepted with a log line if they have no meaning here, and
+refused if ignoring them would be unsafe. Under the name etcd, muster runs this command.
 On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 		Example: `  muster serve
 
@@ -31,19 +31,54 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
 		Args: argsBetween(0, 0),
 	}
-	flags, level := addMemberFlags(cmd.Flags()), addLogLevelFlag(cmd, hclog.Info)
+	// Scripts read etcd's version from the first line.
+	cmd.Version = version.Version
+	cmd.SetVersionTemplate("etcd Version: " + etcd.ServerVersion + "\nmuster Version: {{.Version}}\n")
+	flags := addMemberFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if err := setFromEtcdVariables(cmd.Flags()); err != nil {
-			return usageErrorf(cmd, "%w", err)
-		}
-		cfg, err := flags.config()
+		cfg, closeLog, err := flags.settle(cmd)
 		if err != nil {
 			return usageErrorf(cmd, "%w", err)
 		}
-		cfg.Server.Logger = level.logger(cmd)
+		defer closeLog()
 		return serveMember(cmd, cfg)
 	}
 	return cmd
+}
+
+// settle gathers the settings from all their sources, opens the log, and says
+// there what has no effect.
+func (f *memberFlags) settle(cmd *cobra.Command) (cfg node.Config, closeLog func(), err error) {
+	var notes []string
+	if path := configFilePath(cmd.Flags()); path == "" {
+		notes, err = setFromEtcdVariables(cmd.Flags())
+	} else {
+		if overridden := givenSettings(cmd.Flags()); len(overridden) > 0 {
+			notes = append(notes, "the configuration file is the only source of settings, as in etcd; ignoring "+strings.Join(overridden, ", "))
+		}
+		fresh := &cobra.Command{}
+		fresh.SetOut(cmd.OutOrStdout())
+		fresh.SetErr(cmd.ErrOrStderr())
+		cmd, f = fresh, addMemberFlags(fresh)
+		err = setFromConfigFile(cmd.Flags(), path)
+	}
+	if err != nil {
+		return cfg, nil, err
+	}
+	ignored, err := judgeForeignFlags(cmd.Flags())
+	if err != nil {
+		return cfg, nil, err
+	}
+	if cfg, err = f.config(); err != nil {
+		return cfg, nil, err
+	}
+	if cfg.Server.Logger, closeLog, err = f.log.open(cmd); err != nil {
+		return cfg, nil, err
+	}
+	for _, note := range append(notes, ignored...) {
+		cfg.Server.Logger.Warn(note)
+	}
+	return cfg, closeLog, nil
 }
 
 func serveMember(cmd *cobra.Command, cfg node.Config) error {
@@ -56,24 +91,14 @@ func serveMember(cmd *cobra.Command, cfg node.Config) error {
 	log := cfg.Server.Logger
 	log.Info("listening for clients", "endpoints", strings.Join(member.Endpoints(), ","),
 		"name", cfg.Server.Name, "data_dir", cfg.Server.DataDir, "version", version.Version)
+	// etcd's systemd units have Type=notify.
+	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
+		log.Warn("cannot tell systemd that the member has started", "error", err)
+	}
 	failure := member.Wait(ctx)
 	log.Info("stopping")
 	if err := errors.Join(failure, member.Close()); err != nil {
 		return exitError{err, exitNo}
 	}
 	return nil
-}
-
-// setFromEtcdVariables gives each flag that is not on the command line its ETCD_* variable.
-func setFromEtcdVariables(flags *pflag.FlagSet) (err error) {
-	flags.VisitAll(func(flag *pflag.Flag) {
-		name := "ETCD_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
-		// An environment file saved on Windows leaves a CR on each value.
-		if value := strings.TrimSpace(os.Getenv(name)); value != "" && !flag.Changed {
-			if failure := flags.Set(flag.Name, value); failure != nil {
-				err = errors.Join(err, fmt.Errorf("%s: %w", name, failure))
-			}
-		}
-	})
-	return err
 }

@@ -11,15 +11,21 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/dustin/go-humanize"
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/server"
 )
 
-const defaultPeerAddress = "127.0.0.1:2380"
+const (
+	defaultPeerAddress = "127.0.0.1:2380"
+	// minProgressInterval is etcd's floor too. A file gives nanoseconds, so a slip there is a tiny number.
+	minProgressInterval = 100 * time.Millisecond
+)
 
 // memberFlags are the flags of `muster serve`.
 type memberFlags struct {
@@ -27,11 +33,17 @@ type memberFlags struct {
 	listenClients, advertiseClients urlList
 	listenPeers, advertisePeers     urlList
 	initialCluster                  peerList
+	listenHTTP, listenMetrics       optionalURLs
 	initialState                    string
+	compactionMode, retention       string
+	maxRequestBytes                 byteSize
+	etcd                            etcd.Config
+	log                             *logFlags
 }
 
-func addMemberFlags(flags *pflag.FlagSet) *memberFlags {
-	f := &memberFlags{listenClients: urlList{defaultEndpoint}}
+func addMemberFlags(cmd *cobra.Command) *memberFlags {
+	flags := cmd.Flags()
+	f := &memberFlags{listenClients: urlList{defaultEndpoint}, maxRequestBytes: etcd.DefaultMaxRequestBytes, log: addLogFlags(cmd)}
 	f.server.HistoryBytes = server.DefaultHistoryBytes
 	flags.StringVar(&f.server.Name, "name", "default", "this member's name in --initial-cluster")
 	flags.StringVar(&f.server.DataDir, "data-dir", "", "`directory` for the log and snapshots (default NAME.muster)")
@@ -41,25 +53,46 @@ func addMemberFlags(flags *pflag.FlagSet) *memberFlags {
 	flags.Var(&f.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
 	flags.Var(&f.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
 	flags.StringVar(&f.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others with the same members")
-	flags.StringVar(&f.initialState, "initial-cluster-state", "new", `only "new" is supported`)
+	flags.StringVar(&f.initialState, "initial-cluster-state", "new", `"new", or "existing" to refuse a new data directory`)
 	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", server.DefaultSnapshotCount, "log `entries` between snapshots, at most")
 	flags.StringVar(&f.server.LogStore, "log-store", "", `how the log is kept: "wal" or "bolt" (default: as the data directory has it, and "wal" in a new one)`)
 	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes", "memory for past revisions, which watches resume from")
+	flags.Var(&f.listenHTTP, "listen-client-http-urls", "where else to listen for HTTP clients")
+	flags.Var(&f.listenMetrics, "listen-metrics-urls", "where else to serve /metrics, /health, /livez and /readyz, and nothing more")
+	flags.StringVar(&f.compactionMode, "auto-compaction-mode", "periodic", `what --auto-compaction-retention is: "periodic" for an age, "revision" for a count`)
+	flags.StringVar(&f.retention, "auto-compaction-retention", "0", "the most history to keep: hours, a duration, or revisions; 0 leaves it to --history-bytes")
+	flags.Var(&f.maxRequestBytes, "max-request-bytes", "the largest write that etcd's API takes")
+	flags.IntVar(&f.etcd.MaxTxnOps, "max-txn-ops", etcd.DefaultMaxTxnOps, "the most operations in a transaction of etcd's API")
+	flags.DurationVar(&f.etcd.ProgressInterval, "watch-progress-notify-interval", etcd.DefaultProgressInterval, "how often a quiet etcd watch that asks for progress gets it")
+	flags.String(configFileFlag, "", "etcd's YAML or JSON `file`, which replaces all other flags and variables")
+	addForeignFlags(flags)
 	return f
 }
 
 // config fills in the defaults that depend on other flags, and refuses contradictions.
 func (f *memberFlags) config() (node.Config, error) {
-	cfg := node.Config{Server: f.server, ListenClients: f.listenClients}
+	cfg := node.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.urlList, ListenMetrics: f.listenMetrics.urlList, Etcd: f.etcd}
 	switch {
 	case f.server.Name == "":
 		return cfg, errors.New("--name is empty")
-	case f.initialState != "new":
-		return cfg, fmt.Errorf(`--initial-cluster-state %q is not supported: members cannot join a running cluster. To restart one from its data directory, use "new"`, f.initialState)
+	case f.initialState != "new" && f.initialState != "existing":
+		return cfg, fmt.Errorf(`--initial-cluster-state %q is unknown: choose "new" or "existing"`, f.initialState)
+	case f.etcd.MaxTxnOps < 1:
+		return cfg, fmt.Errorf("--max-txn-ops %d must be at least 1", f.etcd.MaxTxnOps)
+	case f.etcd.ProgressInterval < 0:
+		return cfg, fmt.Errorf("--watch-progress-notify-interval %v is negative", f.etcd.ProgressInterval)
 	case !slices.Contains([]string{"", "wal", "bolt"}, f.server.LogStore):
 		return cfg, fmt.Errorf(`--log-store %q is unknown: choose "wal" or "bolt"`, f.server.LogStore)
 	}
-	cfg.Server.DataDir = cmp.Or(f.server.DataDir, f.server.Name+".muster")
+	cfg.Server.DataDir = cmp.Or(f.server.DataDir, defaultDataDir(f.server.Name))
+	cfg.Server.Existing = f.initialState == "existing"
+	cfg.Etcd.MaxRequestBytes = int(f.maxRequestBytes)
+	if cfg.Etcd.ProgressInterval > 0 {
+		cfg.Etcd.ProgressInterval = max(cfg.Etcd.ProgressInterval, minProgressInterval)
+	}
+	if err := f.setRetention(&cfg.Server); err != nil {
+		return cfg, err
+	}
 
 	advertised := f.advertiseClients
 	if advertised == nil && !slices.ContainsFunc(f.listenClients, hasFreePort) {
@@ -86,6 +119,37 @@ func (f *memberFlags) config() (node.Config, error) {
 		return cfg, fmt.Errorf("the other members will look for %q at %s, but it listens on loopback unless --listen-peer-urls says otherwise", f.server.Name, own.String())
 	}
 	return cfg, nil
+}
+
+// defaultDataDir is etcd's own default where etcd has left its data, for the
+// server to refuse. Whoever swaps the binary must not get an empty store unawares.
+func defaultDataDir(name string) string {
+	_, noOwn := os.Stat(name + ".muster")
+	if _, noEtcd := os.Stat(name + ".etcd/member/snap"); noOwn != nil && noEtcd == nil {
+		return name + ".etcd"
+	}
+	return name + ".muster"
+}
+
+func (f *memberFlags) setRetention(cfg *server.Config) error {
+	retention := cmp.Or(f.retention, "0")
+	count, err := strconv.ParseUint(retention, 10, 63)
+	switch f.compactionMode {
+	case "revision":
+		if cfg.HistoryRevisions = int64(count); err != nil {
+			return fmt.Errorf("--auto-compaction-retention %q is no number of revisions, which --auto-compaction-mode=revision needs", retention)
+		}
+	case "periodic", "":
+		if err == nil {
+			retention += "h"
+		}
+		if cfg.HistoryAge, err = time.ParseDuration(retention); err != nil || cfg.HistoryAge < 0 {
+			return fmt.Errorf("--auto-compaction-retention %q is neither a number of hours nor a duration such as 30m", f.retention)
+		}
+	default:
+		return fmt.Errorf(`--auto-compaction-mode %q is unknown: choose "periodic" or "revision"`, f.compactionMode)
+	}
+	return nil
 }
 
 // ownPeerAddresses returns where the other members reach this one.
@@ -126,6 +190,16 @@ func (l *urlList) Set(list string) error {
 		return errors.New("give at least one URL")
 	}
 	return nil
+}
+
+// optionalURLs is a urlList that may be empty.
+type optionalURLs struct{ urlList }
+
+func (l *optionalURLs) Set(list string) error {
+	if l.urlList = nil; len(splitList(list)) == 0 {
+		return nil
+	}
+	return l.urlList.Set(list)
 }
 
 // named puts this machine's name in place of "every interface", which nobody can dial.

@@ -9,7 +9,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/spf13/pflag"
+	"github.com/spf13/cobra"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -19,15 +19,22 @@ import (
 
 // memberConfig reads `muster serve` flags and starts nothing.
 func memberConfig(line string) (node.Config, error) {
-	set := pflag.NewFlagSet("serve", pflag.ContinueOnError)
-	flags := addMemberFlags(set)
-	if err := set.Parse(strings.Fields(line)); err != nil {
-		return node.Config{}, err
+	cfg, _, err := memberConfigAndLog(line)
+	return cfg, err
+}
+
+func memberConfigAndLog(line string) (node.Config, string, error) {
+	cmd, log := &cobra.Command{}, &strings.Builder{}
+	cmd.SetErr(log)
+	flags := addMemberFlags(cmd)
+	if err := cmd.ParseFlags(allowSingleDash(strings.Fields("serve " + line))[1:]); err != nil {
+		return node.Config{}, "", err
 	}
-	if err := setFromEtcdVariables(set); err != nil {
-		return node.Config{}, err
+	cfg, closeLog, err := flags.settle(cmd)
+	if err == nil {
+		closeLog()
 	}
-	return flags.config()
+	return cfg, log.String(), err
 }
 
 func TestServeDefaultsToALoneMemberOnLoopback(t *testing.T) {
@@ -72,10 +79,18 @@ func TestServeRefusesBadFlagsByName(t *testing.T) {
 		"--initial-cluster a=http://a:1":                       `--name "default" is not in`,
 		"--initial-cluster a=http://a:1,b=http://a:1":          `both "a" and "b"`,
 		"--name a --initial-cluster a=http://a:1,b=http://b:1": "--listen-peer-urls",
-		"--initial-cluster-state existing":                     `"existing" is not supported`,
+		"--initial-cluster-state old":                          `"old" is unknown`,
 		"--log-store paper":                                    `"paper" is unknown`,
 		"--history-bytes lots":                                 "positive size",
+		"--auto-compaction-retention soon":                     `"soon" is neither`,
+		"--auto-compaction-retention -5m":                      `"-5m" is neither`,
+		"--auto-compaction-mode daily":                         `"daily" is unknown`,
+		"--max-txn-ops 0":                                      "at least 1",
+		"--log-format xml":                                     `"xml" is unknown`,
+		"--log-outputs /no/such/dir/log":                       "/no/such/dir/log",
+		"-nmae a":                                              "unknown flag: --nmae",
 
+		"--auto-compaction-mode revision --auto-compaction-retention 1h":                "no number of revisions",
 		"--initial-cluster default=http://a:1 --initial-advertise-peer-urls http://a:2": "says http://a:2",
 	} {
 		_, err := memberConfig(line)

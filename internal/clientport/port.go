@@ -65,6 +65,7 @@ type Port struct {
 
 	pipe      net.Listener
 	web       *http.Server
+	probes    *http.Server
 	open      context.Context // ends every connection
 	hangUp    context.CancelFunc
 	listeners []net.Listener
@@ -77,19 +78,32 @@ func New(cfg Config) *Port {
 	p := &Port{GRPC: newGRPCServer(), HTTP: http.NewServeMux(), failed: make(chan error, 1)}
 	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
-	p.web = &http.Server{
-		Handler:           p.HTTP,
-		ReadHeaderTimeout: greetingTimeout,
-		ReadTimeout:       httpReadTimeout,
-		IdleTimeout:       httpIdleTimeout,
-		MaxHeaderBytes:    maxHeaderBytes,
-		ErrorLog:          cfg.Logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
-	}
+	p.web, p.probes = newHTTPServer(p.HTTP, cfg.Logger), newHTTPServer(probesOf(p.HTTP), cfg.Logger)
 	reflection.Register(p.GRPC)
 	registerHealth(p, cfg.Trouble)
 	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	p.HTTP.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
 	return p
+}
+
+func newHTTPServer(handler http.Handler, logger hclog.Logger) *http.Server {
+	return &http.Server{
+		Handler:           handler,
+		ReadHeaderTimeout: greetingTimeout,
+		ReadTimeout:       httpReadTimeout,
+		IdleTimeout:       httpIdleTimeout,
+		MaxHeaderBytes:    maxHeaderBytes,
+		ErrorLog:          logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
+	}
+}
+
+// probesOf serves what a monitor needs, and nothing that reads or writes keys.
+func probesOf(all *http.ServeMux) http.Handler {
+	probes := http.NewServeMux()
+	for _, path := range []string{"/metrics", "/health", "/livez", "/readyz"} {
+		probes.Handle("GET "+path, all)
+	}
+	return probes
 }
 
 func newGRPCServer() *grpc.Server {
@@ -119,14 +133,30 @@ func (p *Port) Serve(listeners ...net.Listener) {
 		p.serving.Go(func() { _ = p.GRPC.Serve(grpcSide) })
 		p.serving.Go(func() { _ = p.web.Serve(httpSide) })
 		mux.HandleError(pauseAfterAcceptError)
-		p.serving.Go(func() {
-			if err := mux.Serve(); !errors.Is(err, net.ErrClosed) {
-				select {
-				case p.failed <- err:
-				default:
-				}
-			}
-		})
+		p.serving.Go(func() { p.noteEnd(mux.Serve()) })
+	}
+}
+
+// ServeWithoutGRPC is Serve for sockets that speak only HTTP.
+func (p *Port) ServeWithoutGRPC(listeners ...net.Listener) { p.serveHTTP(p.web, listeners) }
+
+// ServeProbes is Serve for sockets that answer only for metrics and health.
+func (p *Port) ServeProbes(listeners ...net.Listener) { p.serveHTTP(p.probes, listeners) }
+
+func (p *Port) serveHTTP(server *http.Server, listeners []net.Listener) {
+	for _, listener := range listeners {
+		p.listeners = append(p.listeners, listener)
+		p.serving.Go(func() { p.noteEnd(server.Serve(boundListener{listener, p.open})) })
+	}
+}
+
+// noteEnd reports why a socket is no longer served, unless Close is the reason.
+func (p *Port) noteEnd(err error) {
+	if !errors.Is(err, net.ErrClosed) && !errors.Is(err, http.ErrServerClosed) {
+		select {
+		case p.failed <- err:
+		default:
+		}
 	}
 }
 
@@ -149,6 +179,7 @@ func (p *Port) Close() {
 	defer cancel()
 	context.AfterFunc(ctx, p.hangUp)
 	p.serving.Go(func() { _ = p.web.Shutdown(ctx) }) // running out of time is its only failure
+	p.serving.Go(func() { _ = p.probes.Shutdown(ctx) })
 	p.GRPC.GracefulStop()
 	p.serving.Wait()
 	_ = p.Self.Close() // it fails only if closed before

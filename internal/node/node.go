@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"sync"
 
 	"github.com/hashicorp/go-hclog"
@@ -27,9 +28,14 @@ type Config struct {
 	Etcd etcd.Config
 	// ListenClients and ListenPeers are host:port addresses to listen on.
 	ListenClients, ListenPeers []string
+	// ListenHTTP are further addresses for the client port's HTTP, and
+	// ListenMetrics for its metrics and health checks alone.
+	ListenHTTP, ListenMetrics []string
 	// ClientListeners, like Server.PeerListeners, are sockets that are open
 	// already. The node owns them, even if Start fails.
 	ClientListeners []net.Listener
+
+	httpListeners, metricsListeners []net.Listener
 }
 
 // Node is a running member.
@@ -44,8 +50,7 @@ type Node struct {
 func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	defer func() {
 		if err != nil {
-			clientport.CloseAll(cfg.ClientListeners)
-			clientport.CloseAll(cfg.Server.PeerListeners)
+			clientport.CloseAll(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.metricsListeners, cfg.Server.PeerListeners))
 		}
 	}()
 	// Sockets come first, so that a port in use leaves no data directory behind.
@@ -74,6 +79,8 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	etcd.Register(n.port, n.server, n.Trouble, cfg.Etcd)
 	eggroll.Register(n.port.GRPC, n.server)
 	n.port.Serve(cfg.ClientListeners...)
+	n.port.ServeWithoutGRPC(cfg.httpListeners...)
+	n.port.ServeProbes(cfg.metricsListeners...)
 	n.close = sync.OnceValue(func() error {
 		// Clients are told to leave while they can still hear it, and calls
 		// drain while the server can still answer them.
@@ -90,6 +97,12 @@ func (cfg *Config) listen(ctx context.Context) error {
 		return err
 	}
 	cfg.ClientListeners = append(clients, cfg.ClientListeners...)
+	if cfg.httpListeners, err = clientport.Listen(ctx, "HTTP clients", cfg.ListenHTTP...); err != nil {
+		return err
+	}
+	if cfg.metricsListeners, err = clientport.Listen(ctx, "metrics", cfg.ListenMetrics...); err != nil {
+		return err
+	}
 	peers, err := clientport.Listen(ctx, "peers", cfg.ListenPeers...)
 	cfg.Server.PeerListeners = append(peers, cfg.Server.PeerListeners...)
 	return err

@@ -41,7 +41,7 @@ func (f *frontend) registerHTTP(port *clientport.Port) {
 	// Writing fails only if the caller has gone.
 	port.HTTP.HandleFunc("GET /version", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "application/json")
-		_, _ = fmt.Fprintf(w, `{"etcdserver":%q,"etcdcluster":%q,"storage":%[2]q}`, serverVersion, clusterVersion)
+		_, _ = fmt.Fprintf(w, `{"etcdserver":%q,"etcdcluster":%q,"storage":%[2]q}`, ServerVersion, clusterVersion)
 	})
 	port.HTTP.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprintln(w, "ok") })
 	port.HTTP.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {

@@ -16,7 +16,7 @@ import (
 
 // Clients choose features by these, so they name the etcd that muster stands in for.
 const (
-	serverVersion  = "3.7.4"
+	ServerVersion  = "3.7.4"
 	clusterVersion = "3.7.0"
 )
 
@@ -33,7 +33,7 @@ func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusR
 	status := resp.GetStatus()
 	size := status.GetDataBytes() + status.GetHistoryBytes()
 	answer := &etcdserverpb.StatusResponse{
-		Header: s.header(status.GetRevision()), Version: serverVersion, StorageVersion: clusterVersion,
+		Header: s.header(status.GetRevision()), Version: ServerVersion, StorageVersion: clusterVersion,
 		DbSize: size, DbSizeInUse: size, DowngradeInfo: &etcdserverpb.DowngradeInfo{},
 		RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(), RaftAppliedIndex: status.GetAppliedIndex(),
 	}

@@ -49,6 +49,8 @@ type Options struct {
 	LogStore string
 	// Identity is recorded only if the directory is new.
 	Identity Identity
+	// Existing refuses a directory that is new.
+	Existing bool
 	Logger   hclog.Logger
 }
 
@@ -94,6 +96,13 @@ func Open(opts Options) (*Store, error) {
 }
 
 func (s *Store) open(opts Options) error {
+	// Before the lock file is made: these two leave no trace.
+	switch isNew := !exists(s.path(identityFile)); {
+	case isNew && (exists(s.path("member", "snap")) || exists(s.path("member", "wal"))):
+		return errEtcdData
+	case isNew && opts.Existing:
+		return errNew
+	}
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return err
 	}
@@ -147,9 +156,6 @@ func (s *Store) openRawLog(kind string) (rawLog, error) {
 // short, and data with neither has lost its identity.
 func (s *Store) create(m manifest) error {
 	data := []string{voteFile, boltLogFile, walDir, snapshotDir}
-	if exists(s.path("member", "wal")) {
-		return errors.New("it holds etcd's data, which muster does not read: choose another --data-dir")
-	}
 	interrupted := exists(s.path(draftFile))
 	for _, name := range data {
 		if !interrupted && exists(s.path(name)) {

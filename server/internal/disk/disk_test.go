@@ -96,11 +96,16 @@ func TestMissingAndEmptiedFiles(t *testing.T) {
 	}
 }
 
-func TestEtcdDirectoryIsRefused(t *testing.T) {
-	dir := t.TempDir()
-	require.NoError(t, os.MkdirAll(filepath.Join(dir, "member", "wal"), 0o700))
-	_, err := Open(Options{Dir: dir})
-	require.ErrorContains(t, err, "etcd's data")
+func TestEtcdDirectoryIsRefusedUntouched(t *testing.T) {
+	for _, part := range []string{"wal", "snap"} { // with --wal-dir, etcd leaves only snap here
+		dir := t.TempDir()
+		require.NoError(t, os.MkdirAll(filepath.Join(dir, "member", part), 0o700))
+		_, err := Open(Options{Dir: dir})
+		require.ErrorContains(t, err, "muster import --from")
+		entries, err := os.ReadDir(dir)
+		require.NoError(t, err)
+		require.Len(t, entries, 1)
+	}
 }
 
 func TestDamagedVotes(t *testing.T) {

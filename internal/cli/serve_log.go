@@ -1,0 +1,67 @@
+package cli
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"slices"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+)
+
+// logFlags say where and how a member logs.
+type logFlags struct {
+	level   *logLevel
+	format  string
+	outputs []string
+}
+
+func addLogFlags(cmd *cobra.Command) *logFlags {
+	f := &logFlags{level: addLogLevelFlag(cmd, hclog.Info)}
+	cmd.Flags().StringVar(&f.format, "log-format", "console", `"console" or "json"`)
+	cmd.Flags().StringSliceVar(&f.outputs, "log-outputs", []string{"stderr"}, "where to log: stderr, stdout, or files to append to")
+	return f
+}
+
+func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeFiles func(), err error) {
+	if !slices.Contains([]string{"", "console", "json"}, f.format) {
+		return nil, nil, fmt.Errorf(`--log-format %q is unknown: choose "console" or "json"`, f.format)
+	}
+	var outputs everyWriter
+	var files []*os.File
+	closeFiles = func() {
+		for _, file := range files {
+			_ = file.Close()
+		}
+	}
+	for _, name := range f.outputs {
+		switch name {
+		case "stderr", "default", "systemd/journal": // systemd sends stderr to its journal
+			outputs = append(outputs, cmd.ErrOrStderr())
+		case "stdout":
+			outputs = append(outputs, cmd.OutOrStdout())
+		default:
+			file, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+			if err != nil {
+				closeFiles()
+				return nil, nil, fmt.Errorf("--log-outputs: %w", err)
+			}
+			outputs, files = append(outputs, file), append(files, file)
+		}
+	}
+	if len(outputs) == 0 {
+		outputs = append(outputs, cmd.ErrOrStderr())
+	}
+	return hclog.New(&hclog.LoggerOptions{Level: f.level.Level, Output: outputs, JSONFormat: f.format == "json"}), closeFiles, nil
+}
+
+// everyWriter, unlike io.MultiWriter, lets no full disk silence the other outputs.
+type everyWriter []io.Writer
+
+func (writers everyWriter) Write(line []byte) (int, error) {
+	for _, w := range writers {
+		_, _ = w.Write(line)
+	}
+	return len(line), nil
+}
