@@ -19,7 +19,7 @@ import (
 
 func TestLinearizableThroughFailover(t *testing.T) {
 	faults := slices.DeleteFunc(fault.All(), func(f fault.Fault) bool {
-		return f.Name != "kill the leader" && f.Name != "isolate the leader (silent)"
+		return f.Name != "kill-leader" && f.Name != "isolate-leader-silently"
 	})
 	require.Len(t, faults, 2)
 	checkUnderFaults(t, startCluster(t, 3), faults, 1)
@@ -68,12 +68,13 @@ func checkUnderFaults(t *testing.T, c *cluster, faults []fault.Fault, seed uint6
 	for _, i := range random.Perm(len(faults)) {
 		f, began := faults[i], time.Now()
 		t.Log(f.Name)
-		require.NoError(t, f.Inject(patient(t), c.Cluster, random))
+		injected, err := f.Inject(patient(t), c.Cluster, random)
+		require.NoError(t, err)
 		if !f.Outage {
 			progress("during: " + f.Name)
 		}
 		time.Sleep(faultLength - time.Since(began))
-		require.NoError(t, fault.Mend(patient(t), c.Cluster), "after: %s", f.Name)
+		require.NoError(t, injected.Mend(patient(t)), "after: %s", f.Name)
 		progress("after: " + f.Name)
 	}
 	history, err := load.Finish(patient(t))

@@ -1,4 +1,7 @@
-// Package fault names the ways to break a testbed cluster, and mends it again.
+// Package fault is the catalogue of ways to break a testbed cluster, and mends it again.
+//
+// To add a fault, add a row to one of the lists that All joins. Schedules, the
+// command's help and the tests all draw on All.
 package fault
 
 import (
@@ -6,113 +9,122 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
-	"time"
 
 	"github.com/muster/muster/internal/testbed"
 )
 
-// delay is long enough to reorder events, and too short to depose a leader.
-const delay = 15 * time.Millisecond
-
-// Fault is one way to break a cluster of three or more. It lasts until Mend.
+// Fault is one way to break a cluster of three or more. It lasts until it is mended.
 type Fault struct {
+	// Name is how a schedule asks for it.
 	Name string
+	// About says what it does, in a few words.
+	About string
 	// Outage says that no client can be served while the fault lasts.
 	Outage bool
+	// Disk faults act inside muster's own process, so another server has none.
+	Disk bool
 
-	inject func(scene)
-}
-
-// scene is a cluster as a fault finds it.
-type scene struct {
-	*testbed.Cluster
-	leader    *testbed.Member
-	followers []*testbed.Member // in random order
-}
-
-// minority returns the leader and as many followers as fall short of a quorum.
-func (s scene) minority() []*testbed.Member {
-	return append([]*testbed.Member{s.leader}, s.followers[:len(s.Members)/2-1]...)
+	inject func(*scene) error
 }
 
 // All returns every fault.
 func All() []Fault {
 	return slices.Concat(
-		[]Fault{
-			{Name: "kill the leader", inject: func(s scene) { s.leader.Kill() }},
-			{Name: "kill a follower", inject: func(s scene) { s.followers[0].Kill() }},
-			{Name: "kill all", Outage: true, inject: func(s scene) { s.KillAll() }},
-			{Name: "pause the leader", inject: func(s scene) { s.leader.Pause() }},
-			{Name: "pause a follower", inject: func(s scene) { s.followers[0].Pause() }},
-			{Name: "delay every link", inject: delayAll},
-			{Name: "drop the leader's replies to clients", inject: func(s scene) { s.leader.Clients().DropReplies() }},
-			{Name: "drop the leader's replies to a follower", inject: func(s scene) { s.followers[0].LinkTo(s.leader).DropReplies() }},
-			{Name: "hold the replies to the leader", inject: func(s scene) {
-				for _, follower := range s.followers {
-					s.leader.LinkTo(follower).HoldReplies()
-				}
-			}},
-		},
+		processFaults,
+		linkFaults,
 		partitions(testbed.Closed),
 		partitions(testbed.Silent),
 	)
 }
 
-func partitions(how testbed.Manner) []Fault {
-	faults := []Fault{
-		{Name: "isolate the leader", inject: func(s scene) { s.Isolate(how, s.leader) }},
-		{Name: "leave the leader in a minority", inject: func(s scene) { s.Isolate(how, s.minority()...) }},
-		{Name: "isolate a follower", inject: func(s scene) { s.Isolate(how, s.followers[0]) }},
-		{Name: "cut one way, from the leader", inject: func(s scene) {
-			for _, follower := range s.followers {
-				s.Cut(how, s.leader, follower)
-			}
-		}},
-		{Name: "cut one way, to the leader", inject: func(s scene) {
-			for _, follower := range s.followers {
-				s.Cut(how, follower, s.leader)
-			}
-		}},
-		{Name: "bridge two halves", inject: func(s scene) {
-			s.Partition(how, s.minority(), s.followers[len(s.Members)/2:])
-		}},
+// Named returns the fault with this name.
+func Named(name string) (Fault, bool) {
+	all := All()
+	if i := slices.IndexFunc(all, func(f Fault) bool { return f.Name == name }); i >= 0 {
+		return all[i], true
 	}
-	for i := range faults {
-		faults[i].Name += fmt.Sprintf(" (%s)", how)
-	}
-	return faults
+	return Fault{}, false
 }
 
-func delayAll(s scene) {
-	for _, m := range s.Members {
-		m.Clients().Delay(delay)
-		for _, other := range s.Others(m) {
-			m.LinkTo(other).Delay(delay)
-		}
+// scene is a healthy cluster as a fault finds it.
+type scene struct {
+	*testbed.Cluster
+	ctx       context.Context
+	random    *rand.Rand
+	leader    *testbed.Member
+	followers []*testbed.Member // in random order
+
+	victims []*testbed.Member
+	// undo is what Mend must do before it heals links, resumes and restarts.
+	undo []func() error
+}
+
+// hit names members as the fault's victims, and returns them.
+func (s *scene) hit(members ...*testbed.Member) []*testbed.Member {
+	s.victims = append(s.victims, members...)
+	return members
+}
+
+func (s *scene) hitLeader() *testbed.Member   { return s.hit(s.leader)[0] }
+func (s *scene) hitFollower() *testbed.Member { return s.hit(s.followers[0])[0] }
+
+// minority returns the leader and as many followers as fall short of a quorum.
+func (s *scene) minority() []*testbed.Member {
+	return append([]*testbed.Member{s.leader}, s.followers[:len(s.Members)/2-1]...)
+}
+
+// always adapts an injection that cannot fail.
+func always(inject func(*scene)) func(*scene) error {
+	return func(s *scene) error {
+		inject(s)
+		return nil
 	}
 }
+
+// Injected is a fault in force.
+type Injected struct{ scene *scene }
 
 // Inject waits for a leader and then breaks the cluster. random picks the
 // followers involved.
-func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *rand.Rand) error {
+func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *rand.Rand) (Injected, error) {
 	leader, err := cluster.Leader(ctx)
 	if err != nil {
-		return fmt.Errorf("%s: %w", f.Name, err)
+		return Injected{}, fmt.Errorf("%s: %w", f.Name, err)
 	}
 	followers := cluster.Others(leader)
 	random.Shuffle(len(followers), func(i, j int) { followers[i], followers[j] = followers[j], followers[i] })
-	f.inject(scene{cluster, leader, followers})
-	return nil
+	s := &scene{Cluster: cluster, ctx: ctx, random: random, leader: leader, followers: followers}
+	if err := f.inject(s); err != nil {
+		return Injected{}, fmt.Errorf("%s: %w", f.Name, err)
+	}
+	return Injected{s}, nil
 }
 
-// Mend undoes every fault, and waits until all members serve.
-func Mend(ctx context.Context, cluster *testbed.Cluster) error {
-	cluster.Heal()
-	for _, m := range cluster.Members {
+// Victims names the members that the fault was aimed at.
+func (i Injected) Victims() []string {
+	var names []string
+	for _, m := range i.scene.victims {
+		names = append(names, m.Name)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// Mend undoes the fault, and waits until all members serve.
+func (i Injected) Mend(ctx context.Context) error {
+	s := i.scene
+	s.ctx = ctx
+	for _, undo := range s.undo {
+		if err := undo(); err != nil {
+			return err
+		}
+	}
+	s.Heal()
+	for _, m := range s.Members {
 		m.Resume()
 	}
-	if err := cluster.Restart(); err != nil {
+	if err := s.Restart(); err != nil {
 		return err
 	}
-	return cluster.WaitHealthy(ctx)
+	return s.WaitHealthy(ctx)
 }
