@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/torchclient"
 )
@@ -169,6 +170,16 @@ func TestProxyStartsBeforeItsClusterAndFlushesAtSIGTERM(t *testing.T) {
 	c.restart()
 	proxy.succeed()
 	assert.Equal(t, "kept", strings.TrimSpace(start(t, c.muster("get", "team/a%2Fb//k")).succeed()))
+}
+
+func TestProxyNamesTheWritesItCouldNotFinish(t *testing.T) {
+	needs.Long(t)
+	proxy := start(t, muster(t, "proxy", "--endpoints", freeAddr(t), "--namespace=job", "--torch=127.0.0.1:0"))
+	require.NoError(t, dialTorch(t, proxy.proxyAddr()).Set("k", []byte("lost")))
+	proxy.Signal(syscall.SIGTERM)
+	ended := proxy.wait()
+	assert.Equal(t, 3, ended.status)
+	assert.Contains(t, ended.stderr, "yet to confirm 1 of the TCPStore clients' writes")
 }
 
 func TestProxyRefusesBadFlags(t *testing.T) {

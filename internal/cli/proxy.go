@@ -1,6 +1,9 @@
 package cli
 
 import (
+	"context"
+	"errors"
+
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
@@ -42,7 +45,10 @@ applies each of their writes once. 'muster run' brings its own.`,
 		cfg.Logger = level.logger(cmd)
 		ctx, stop := signalContext(cmd)
 		defer stop()
-		return proxy.Run(ctx, cfg)
+		if err = proxy.Run(ctx, cfg); errors.Is(err, context.DeadlineExceeded) {
+			return exitError{err, exitNoCluster} // writes were left unconfirmed
+		}
+		return err
 	}
 	return cmd
 }

@@ -3,6 +3,7 @@ package tcpstore
 import (
 	"bytes"
 	"math"
+	"net"
 	"slices"
 	"strconv"
 	"strings"
@@ -40,7 +41,7 @@ func TestAdd(t *testing.T) {
 	p := start(t)
 	r := p.raw()
 	r.send(opAdd, "/n", 5).expect(5).send(opAdd, "/n", -12).expect(-7).send(opGet, "/n").expect("-7")
-	for text, want := range map[string]int{" 7": 8, "+7": 8, "007": 8, "12abc": 13, "1.9": 2, "0x10": 1, "9223372036854775807": math.MinInt64} {
+	for text, want := range map[string]int{" +7": 8, "007": 8, "12abc": 13, "1.9": 2, "0x10": 1, "9223372036854775807": math.MinInt64} {
 		r.send(opSet, "/n", text).send(opAdd, "/n", 1).expect(want)
 	}
 	for _, text := range []string{"", "abc", "99999999999999999999"} {
@@ -132,6 +133,27 @@ func TestWait(t *testing.T) {
 	p.waitBlocked(1)
 	require.NoError(t, waiter.Close())
 	p.waitBlocked(0)
+}
+
+// distantListener gives connections that seem to come from another host.
+type distantListener struct{ net.Listener }
+
+type distantConn struct{ net.Conn }
+
+func (l distantListener) Accept() (net.Conn, error) {
+	socket, err := l.Listener.Accept()
+	return distantConn{socket}, err
+}
+
+func (distantConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(192, 0, 2, 7), Port: 1} }
+
+func TestARemoteClientWaitsUnderItsOwnAddress(t *testing.T) {
+	p := serveOn(t, distantListener{listen(t)}, nodetest.Start(t, 1).Client())
+	p.raw().send(opWait, 1, "/k")
+	p.raw().send(opBarrier, "/b", 2)
+	for _, blocked := range p.waitBlocked(2) {
+		assert.Equal(t, "192.0.2.7", blocked.GetWaiter())
+	}
 }
 
 func TestNamespacesDoNotMeet(t *testing.T) {
