@@ -41,7 +41,7 @@ func TestAdd(t *testing.T) {
 	p := start(t)
 	r := p.raw()
 	r.send(opAdd, "/n", 5).expect(5).send(opAdd, "/n", -12).expect(-7).send(opGet, "/n").expect("-7")
-	for text, want := range map[string]int{" +7": 8, "007": 8, "12abc": 13, "1.9": 2, "0x10": 1, "9223372036854775807": math.MinInt64} {
+	for text, want := range map[string]int{"  7": 8, "+7": 8, "007": 8, "12abc": 13, "1.9": 2, "0x10": 1, "9223372036854775807": math.MinInt64} {
 		r.send(opSet, "/n", text).send(opAdd, "/n", 1).expect(want)
 	}
 	for _, text := range []string{"", "abc", "99999999999999999999"} {
