@@ -56,6 +56,7 @@ func newRootCommand() *cobra.Command {
 		newServeCommand(),
 		newDevCommand(),
 		newStatusCommand(),
+		newImportCommand(),
 		newVersionCommand(),
 	)
 	addGroup(root, "Keys",

@@ -1,0 +1,193 @@
+package cli
+
+import (
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/importer"
+)
+
+const (
+	importStepTimeout = 30 * time.Second
+	passwordVariable  = "MUSTER_FROM_PASSWORD"
+)
+
+func newImportCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "import --from ETCD_ENDPOINTS",
+		Short: "Copy a live etcd into an empty cluster",
+		Long: `Copy one revision of a live etcd into an empty cluster, and check the copy.
+
+Keys keep their revisions and versions, and leases their ids and remaining time. History,
+users and roles are not copied. Stop etcd's writers first: later writes are left behind.
+The copy appears all at once, so an interrupted import can simply be run again.`,
+		Example: `  muster import --from etcd1:2379,etcd2:2379 --endpoints m1:2379,m2:2379,m3:2379
+  muster import --from https://etcd1:2379 --from-cacert ca.pem --from-user root --from-password-file password.txt`,
+		Args: argsBetween(0, 0),
+	}
+	flags, from := addClientFlags(cmd, importStepTimeout), addSourceFlags(cmd)
+	cmd.Flags().Lookup("timeout").Usage = "give up on any one step after this long; 0 means never"
+	cmd.Flags().Lookup("prefix").Hidden = true
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		source, err := from.source()
+		switch {
+		case err != nil:
+			return usageErrorf(cmd, "%w", err)
+		case flags.prefix != "":
+			return usageErrorf(cmd, "an import fills the whole keyspace, so it takes no --prefix")
+		case flags.timeout < 0:
+			return usageErrorf(cmd, "--timeout %v is negative", flags.timeout)
+		}
+		c, err := flags.connect()
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		ctx, stop := signalContext(cmd)
+		defer stop()
+		result, err := importer.Run(ctx, importer.Config{From: source, To: c, Patience: flags.timeout, Progress: noteImportProgress(cmd)})
+		switch {
+		case errors.Is(err, importer.ErrSourceDown):
+			return exitError{err, exitNoCluster}
+		case errors.Is(err, importer.ErrMismatch):
+			return exitError{err, exitNo}
+		case err != nil:
+			return withAdvice(err)
+		}
+		return printImport(cmd, result, flags.json)
+	}
+	return cmd
+}
+
+func printImport(cmd *cobra.Command, result importer.Result, asJSON bool) error {
+	if result.SourceRevision == 0 {
+		notef(cmd, "warning: etcd no longer answers, so it may have taken writes after revision %d", result.Revision)
+	} else if result.SourceRevision > result.Revision {
+		notef(cmd, "warning: etcd has moved on to revision %d; its changes after %d are not in the copy", result.SourceRevision, result.Revision)
+	}
+	if asJSON {
+		return printJSON(cmd, result)
+	}
+	return printLine(cmd, "imported and checked revision %d: %d keys (%s), %d leases",
+		result.Revision, result.Keys, humanize.IBytes(uint64(result.Bytes)), result.Leases)
+}
+
+// noteImportProgress prints a line as each phase begins, and one a second within it.
+func noteImportProgress(cmd *cobra.Command) func(importer.Progress) {
+	var last importer.Phase
+	var lastAt time.Time
+	return func(p importer.Progress) {
+		if p.Phase == last && time.Since(lastAt) < time.Second {
+			return
+		}
+		last, lastAt = p.Phase, time.Now()
+		switch p.Phase {
+		case importer.Copying:
+			notef(cmd, "copying revision %d: %d of %d keys", p.Revision, p.Done, p.Total)
+		case importer.Restarting:
+			notef(cmd, "etcd has compacted revision %d; starting over", p.Revision)
+		case importer.Leasing:
+			notef(cmd, "copying leases: %d of %d", p.Done, p.Total)
+		case importer.Checking:
+			notef(cmd, "checking: %d of %d keys", p.Done, p.Total)
+		}
+	}
+}
+
+// sourceFlags say how to reach the etcd to import from.
+type sourceFlags struct{ endpoints, caFile, certFile, keyFile, user, passwordFile string }
+
+func addSourceFlags(cmd *cobra.Command) *sourceFlags {
+	f, flags := &sourceFlags{}, cmd.Flags()
+	flags.StringVar(&f.endpoints, "from", "", "etcd's `members`, as comma-separated host:port or URLs")
+	flags.StringVar(&f.caFile, "from-cacert", "", "verify etcd with the certificates in this PEM `file`")
+	flags.StringVar(&f.certFile, "from-cert", "", "show etcd the certificate in this PEM `file`")
+	flags.StringVar(&f.keyFile, "from-key", "", "the PEM `file` with that certificate's key")
+	flags.StringVar(&f.user, "from-user", "", "log in to etcd under this `name`")
+	flags.StringVar(&f.passwordFile, "from-password-file", "", "the `file` with that user's password (default: $"+passwordVariable+" holds the password)")
+	return f
+}
+
+// source quotes nothing that may hold a password.
+func (f *sourceFlags) source() (source importer.Source, err error) {
+	if strings.Contains(f.endpoints, "@") || strings.Contains(f.user, ":") {
+		return source, errors.New("anyone on this host can read a command line: give the name in --from-user, and the password in --from-password-file or " + passwordVariable)
+	}
+	secure, plain := f.caFile+f.certFile+f.keyFile != "", false
+	for _, endpoint := range splitList(f.endpoints) {
+		address, https := strings.CutPrefix(strings.TrimSuffix(endpoint, "/"), "https://")
+		address, http := strings.CutPrefix(address, "http://")
+		if _, port, err := net.SplitHostPort(address); err != nil || port == "" || strings.Contains(address, "/") {
+			return source, fmt.Errorf("--from %q is neither HOST:PORT nor an http or https URL with a port", endpoint)
+		}
+		source.Endpoints, secure, plain = append(source.Endpoints, address), secure || https, plain || http
+	}
+	switch {
+	case source.Endpoints == nil:
+		return source, errors.New("name the etcd to copy with --from")
+	case secure && plain:
+		return source, errors.New("--from has an http:// URL, but https:// or a certificate asks for TLS")
+	case secure:
+		if source.TLS, err = f.tls(); err != nil {
+			return source, err
+		}
+	}
+	source.User = f.user
+	source.Password, err = f.password()
+	return source, err
+}
+
+func (f *sourceFlags) tls() (*tls.Config, error) {
+	config := &tls.Config{}
+	if f.caFile != "" {
+		pem, err := readText(f.caFile)
+		if err != nil {
+			return nil, fmt.Errorf("--from-cacert: %w", err)
+		}
+		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM([]byte(pem)) {
+			return nil, fmt.Errorf("--from-cacert %s holds no PEM certificate", f.caFile)
+		}
+	}
+	if f.certFile+f.keyFile != "" {
+		pair, err := tls.LoadX509KeyPair(f.certFile, f.keyFile)
+		if err != nil {
+			return nil, fmt.Errorf("--from-cert and --from-key must name a certificate and its key: %w", err)
+		}
+		config.Certificates = []tls.Certificate{pair}
+	}
+	return config, nil
+}
+
+func (f *sourceFlags) password() (password string, err error) {
+	switch {
+	case f.user == "" && f.passwordFile != "":
+		return "", errors.New("--from-password-file needs --from-user")
+	case f.user == "":
+		return "", nil
+	case f.passwordFile == "":
+		password = os.Getenv(passwordVariable)
+	default:
+		if password, err = readText(f.passwordFile); err != nil {
+			return "", fmt.Errorf("--from-password-file: %w", err)
+		}
+	}
+	if password = strings.TrimRight(password, "\r\n"); password == "" {
+		return "", errors.New("--from-user needs a password, in --from-password-file or " + passwordVariable)
+	}
+	return password, nil
+}
+
+// readText reads a file without the byte order mark that some editors add.
+func readText(path string) (string, error) {
+	text, err := os.ReadFile(path)
+	return strings.TrimPrefix(string(text), "\uFEFF"), err
+}
