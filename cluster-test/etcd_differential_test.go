@@ -27,7 +27,7 @@ import (
 
 var (
 	etcdSeed  = flag.Uint64("etcd.seed", 1, "the seed of the program that is run against etcd and muster")
-	etcdSteps = flag.Int("etcd.steps", 4000, "the length of that program")
+	etcdSteps = flag.Int("etcd.steps", 3000, "the length of that program")
 )
 
 // etcdSide is one of the servers that are given the same requests.

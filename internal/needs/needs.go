@@ -41,15 +41,25 @@ func Torch(tb testing.TB) string {
 	return python
 }
 
-var findTorch = sync.OnceValue(func() error {
-	python := os.Getenv("MUSTER_TEST_PYTHON")
-	// Finding it takes milliseconds, where importing it takes seconds.
-	const script = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
-	if err := exec.Command(python, "-c", script).Run(); err != nil {
+var findTorch = sync.OnceValue(func() error { return findModule(os.Getenv("MUSTER_TEST_PYTHON"), "torch") })
+
+// SystemPython returns the path of the system's Python, which must have a module
+// that Debian packages.
+func SystemPython(tb testing.TB, module string) string {
+	tb.Helper()
+	const python = "/usr/bin/python3"
+	check(tb, "Debian's python3-"+module, findModule(python, module))
+	return python
+}
+
+func findModule(python, module string) error {
+	// Finding it takes milliseconds, where importing it can take seconds.
+	const script = "import importlib.util, sys; sys.exit(importlib.util.find_spec(sys.argv[1]) is None)"
+	if err := exec.Command(python, "-c", script, module).Run(); err != nil {
 		return fmt.Errorf("%s does not have it: %w", python, err)
 	}
 	return nil
-})
+}
 
 // Namespaces requires what a testbed.Network does.
 func Namespaces(tb testing.TB) {
