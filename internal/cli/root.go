@@ -46,6 +46,7 @@ func newRootCommand() *cobra.Command {
 		newRunCommand(),
 		newRdzvCommand(),
 		newBarrierCommand(),
+		newSidecarCommand(),
 		newProxyCommand(),
 	)
 	addGroup(root, "Registry",

@@ -1,0 +1,228 @@
+package launch
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/muster/muster/internal/launch/membership"
+	"github.com/muster/muster/internal/launch/ranks"
+)
+
+// SidecarProtocol numbers the messages below. The Python package names the one it speaks.
+const SidecarProtocol = 1
+
+// SidecarEvent is a line to the supervisor, with one field set. A Round is
+// followed by Ended unless the supervisor has moved on, and Result is the last.
+type SidecarEvent struct {
+	Round  *sidecarRound  `json:"round,omitempty"`
+	Ended  bool           `json:"ended,omitempty"`
+	Result *SidecarResult `json:"result,omitempty"`
+}
+
+// SidecarResult is how "muster run" would have ended.
+type SidecarResult struct {
+	Status  int    `json:"status"`
+	Message string `json:"message"`
+}
+
+type sidecarRound struct {
+	NodeRank  uint32 `json:"node_rank"`
+	Nodes     uint32 `json:"nodes"`
+	FirstRank uint32 `json:"first_rank"`
+	WorldSize uint32 `json:"world_size"`
+	StoreHost string `json:"store_host"`
+	StorePort int    `json:"store_port"`
+	// Restarts have been spent, of MaxRestarts.
+	Restarts    uint32 `json:"restarts"`
+	MaxRestarts int    `json:"max_restarts"`
+	// Env is what each rank is to have on top of the supervisor's environment.
+	Env []map[string]string `json:"env"`
+}
+
+// sidecarRequest is a line from the supervisor, with one field set.
+type sidecarRequest struct {
+	// Ranks is sent once they have started, and again whenever it changes.
+	Ranks   []sidecarRank   `json:"ranks"`
+	Verdict *sidecarVerdict `json:"verdict"`
+	// Next says that the ranks are gone, and asks for the next Round or the Result.
+	Next bool `json:"next"`
+}
+
+type sidecarRank struct {
+	PID       int    `json:"pid"`
+	Exited    bool   `json:"exited"`
+	LastLines string `json:"last_lines"`
+}
+
+type sidecarVerdict struct {
+	Succeeded bool `json:"succeeded"`
+	Failures  []struct {
+		LocalRank    int    `json:"local_rank"`
+		What         string `json:"what"`
+		AtUnixMicros int64  `json:"at_unix_micros"`
+		LastLines    string `json:"last_lines"`
+	} `json:"failures"`
+}
+
+// Sidecar is a node whose ranks this process's parent runs, as torchrun does.
+// The two exchange lines of JSON.
+type Sidecar struct {
+	// Node's Notify may block here: its news is queued.
+	Node membership.Config
+	// Env has NAME=value settings for every rank.
+	Env      []string
+	Requests io.Reader
+	Events   *json.Encoder
+
+	mu    sync.Mutex
+	ranks []sidecarRank // of the round under way
+}
+
+var errSupervisorGone = errors.New("the launcher has gone")
+
+// Run takes part in the job, and returns its result as the function Run does. If
+// Requests end first, it kills the ranks that are left, and leaves the run.
+func (s *Sidecar) Run(ctx context.Context) error {
+	ctx, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	requests := make(chan sidecarRequest)
+	go func() { stop(s.listen(ctx, requests)) }()
+
+	console := newConsole(s.Node.Notify)
+	defer func() {
+		flush, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushTimeout)
+		defer cancel()
+		console.close(flush)
+	}()
+	s.Node.Notify = console.notify
+	node := membership.New(s.Node)
+	defer node.Close()
+	defer s.killRanks() // before leaving, which lets the next round start
+
+	for {
+		round, err := node.Next(ctx)
+		if round != nil {
+			err = s.follow(ctx, round, requests)
+		}
+		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case round == nil || err != nil:
+			return err
+		}
+	}
+}
+
+func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest) error {
+	for lines := json.NewDecoder(s.Requests); ; {
+		var request sidecarRequest
+		switch err := lines.Decode(&request); {
+		case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF):
+			return errSupervisorGone
+		case err != nil:
+			return fmt.Errorf("read the launcher's request: %w", err)
+		case request.Ranks != nil && len(request.Ranks) != s.Node.Ranks:
+			return fmt.Errorf("the launcher describes %d ranks, but joined with %d", len(request.Ranks), s.Node.Ranks)
+		}
+		select {
+		case requests <- request:
+		case <-ctx.Done():
+			return nil
+		}
+	}
+}
+
+// follow serves one round, until the supervisor asks for the next.
+func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests <-chan sidecarRequest) error {
+	err := s.Events.Encode(SidecarEvent{Round: s.describe(round)})
+	for ended := round.Ended(); err == nil; {
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-ended:
+			ended, err = nil, s.Events.Encode(SidecarEvent{Ended: true})
+		case request := <-requests:
+			switch {
+			case request.Next:
+				s.swapRanks(nil)
+				return nil
+			case request.Verdict != nil:
+				request.Verdict.tell(round)
+			case request.Ranks != nil:
+				if s.swapRanks(request.Ranks) == nil {
+					round.WatchProgress(s.inspect)
+				}
+			}
+		}
+	}
+	return err
+}
+
+func (s *Sidecar) describe(round *membership.Round) *sidecarRound {
+	defaults := slices.DeleteFunc(round.DefaultEnv(), func(setting string) bool {
+		name, _, _ := strings.Cut(setting, "=")
+		_, inherited := os.LookupEnv(name)
+		return inherited
+	})
+	envs := make([]map[string]string, s.Node.Ranks)
+	for i := range envs {
+		envs[i] = map[string]string{}
+		for _, setting := range slices.Concat(defaults, s.Env, round.Env(i)) {
+			name, value, _ := strings.Cut(setting, "=")
+			envs[i][name] = value
+		}
+	}
+	return &sidecarRound{
+		NodeRank: round.GetNodeRank(), Nodes: round.GetNodes(), FirstRank: round.GetFirstRank(), WorldSize: round.GetWorldSize(),
+		StoreHost: round.StoreHost, StorePort: round.StorePort, Restarts: round.GetRestarts(), MaxRestarts: s.Node.MaxRestarts, Env: envs,
+	}
+}
+
+func (v *sidecarVerdict) tell(round *membership.Round) {
+	if v.Succeeded {
+		round.Succeed()
+		return
+	}
+	failures := make([]membership.Failure, len(v.Failures))
+	for i, f := range v.Failures {
+		failures[i] = membership.Failure{LocalRank: f.LocalRank, What: f.What, At: time.UnixMicro(f.AtUnixMicros), LastLines: f.LastLines}
+	}
+	round.Fail(failures...)
+}
+
+func (s *Sidecar) swapRanks(latest []sidecarRank) (previous []sidecarRank) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	previous, s.ranks = s.ranks, latest
+	return previous
+}
+
+func (s *Sidecar) inspect(localRank int) membership.RankState {
+	s.mu.Lock()
+	latest := s.ranks
+	s.mu.Unlock()
+	if latest == nil || latest[localRank].Exited {
+		return membership.RankState{Exited: true}
+	}
+	rank := latest[localRank]
+	return membership.RankState{Frozen: ranks.Frozen(os.Getppid(), rank.PID), LastLines: rank.LastLines}
+}
+
+// killRanks is for a supervisor that was killed: its ranks lead sessions of their
+// own, and would keep their devices.
+func (s *Sidecar) killRanks() {
+	for _, rank := range s.swapRanks(nil) {
+		if !rank.Exited && rank.PID > 1 {
+			_ = syscall.Kill(-rank.PID, syscall.SIGKILL) // it may have just exited
+		}
+	}
+}
