@@ -35,7 +35,8 @@ func newRunCommand() *cobra.Command {
 environment. The job carries on through the death of a cluster member, and with
 --max-restarts through that of a rank or a node. Run the same command on each node.
 
-With --nnodes 1 and no endpoints, no cluster is needed.`,
+With --nnodes 1 and no endpoints, no cluster is needed. Under Slurm, Open MPI, a
+Kubernetes indexed job or Philly, flags that are left out come from the environment.`,
 		Example: `  muster run --nproc-per-node 2 -- python train.py
   muster run --endpoints a:2379,b:2379,c:2379 --rdzv-id llama --nnodes 2:4 --nproc-per-node 8 -- python train.py`,
 		DisableFlagsInUseLine: true,
@@ -47,6 +48,9 @@ With --nnodes 1 and no endpoints, no cluster is needed.`,
 	cmd.Flags().DurationVar(&job.ShutdownGrace, "shutdown-grace", 30*time.Second, "how long ranks have to exit before they are killed")
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		if job.RankEnv, err = flags.discover(cmd); err != nil {
+			return err
+		}
 		if job.Node, err = flags.config(cmd); err != nil {
 			return err
 		}

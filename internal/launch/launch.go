@@ -26,6 +26,8 @@ type Config struct {
 	// Env is what the ranks inherit, and Dir, if set, their working directory.
 	Env []string
 	Dir string
+	// RankEnv, if set, returns settings for one rank that override even the round's.
+	RankEnv func(localRank int) []string
 	// Stdin may be nil.
 	Stdin          *os.File
 	Stdout, Stderr io.Writer
@@ -82,6 +84,9 @@ func (l *launcher) runRound(round *membership.Round) error {
 		specs[i] = ranks.Spec{
 			Command: l.Command, Env: slices.Concat(round.DefaultEnv(), l.Env, round.Env(i)), Dir: l.Dir, Stdin: l.Stdin,
 			Prefix: fmt.Sprintf("[rank %d] ", round.Rank(i)), Stdout: l.console.writer(l.Stdout), Stderr: l.console.writer(l.Stderr),
+		}
+		if l.RankEnv != nil {
+			specs[i].Env = append(specs[i].Env, l.RankEnv(i)...)
 		}
 		if l.LogDir == "" {
 			continue
