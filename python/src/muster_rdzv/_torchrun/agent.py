@@ -93,7 +93,9 @@ class _Director:
         return [Worker(i, first + i, first + i, size, size) for i in range(self._spec.local_world_size)]
 
     def _start_workers(self, group: WorkerGroup) -> dict[int, Any]:
-        self._workers = self._agent._logs_specs = Workers(self._handler.sidecar, self._handler.round, self._logs)
+        runs_function = not isinstance(self._spec.entrypoint, str)
+        self._workers = Workers(self._handler.sidecar, self._handler.round, self._logs, runs_function)
+        self._agent._logs_specs = self._workers
         pids: dict[int, Any] = self._stock["_start_workers"](group)
         self._workers.watch(self._agent._pcontext)
         return pids

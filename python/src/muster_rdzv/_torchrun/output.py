@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import select
 import threading
@@ -46,6 +47,18 @@ class LogFile:
 
     def close(self) -> None:
         pass
+
+
+class ErrorFile(LogFile):
+    """The exception that torch records, for a worker whose output cannot be followed."""
+
+    def tail(self) -> Tail:
+        try:
+            with open(self.path, "rb") as record:
+                trace = json.load(record)["message"]["extraInfo"]["py_callstack"]
+                return Tail.of(trace.encode(errors="replace")[-_TAIL_BYTES:], os.fstat(record.fileno()).st_mtime)
+        except (OSError, ValueError, LookupError, TypeError):
+            return Tail()
 
 
 class Relay:

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, PContext
 
-from muster_rdzv._torchrun.output import LogFile, Relay
+from muster_rdzv._torchrun.output import ErrorFile, LogFile, Relay
 from muster_rdzv._torchrun.sidecar import Round, Sidecar
 
 # A worker can take seconds to exit after it has printed its error, and its peers may be
@@ -29,9 +29,10 @@ class Workers(LogsSpecs):
     add to each worker's environment and choose where its output goes.
     """
 
-    def __init__(self, sidecar: Sidecar, round_: Round, logs: LogsSpecs) -> None:
+    def __init__(self, sidecar: Sidecar, round_: Round, logs: LogsSpecs, runs_function: bool) -> None:
         super().__init__()
         self._sidecar, self._round, self._logs = sidecar, round_, logs
+        self._runs_function = runs_function
         self._pipes = tempfile.TemporaryDirectory(prefix="muster-stderr-")
         self._outputs: list[LogFile | Relay] = []
         self._context: Any = None
@@ -49,8 +50,13 @@ class Workers(LogsSpecs):
         destinations = self._logs.reify(envs)
         for rank in range(len(envs)):
             path = destinations.stderrs[rank]
-            self._outputs.append(LogFile(path) if path else Relay(os.path.join(self._pipes.name, str(rank))))
-            destinations.stderrs[rank] = self._outputs[rank].path
+            if path and path != os.devnull:
+                self._outputs.append(LogFile(path))
+            elif path or self._runs_function:  # torch cannot send a function's output to a pipe
+                self._outputs.append(ErrorFile(destinations.error_files[rank]))
+            else:
+                destinations.stderrs[rank] = os.path.join(self._pipes.name, str(rank))
+                self._outputs.append(Relay(destinations.stderrs[rank]))
         return destinations
 
     def watch(self, context: PContext) -> None:
@@ -90,10 +96,10 @@ class Workers(LogsSpecs):
         return self._outputs[rank].tail().lines if watched else ""
 
     def _note_exits(self) -> None:
-        if hasattr(self._context, "subprocess_handlers"):
-            codes = {rank: handler.proc.poll() for rank, handler in self._context.subprocess_handlers.items()}
-        else:  # the workers run a function
+        if self._runs_function:
             codes = {rank: process.exitcode for rank, process in enumerate(self._context._pc.processes)}
+        else:
+            codes = {rank: handler.proc.poll() for rank, handler in self._context.subprocess_handlers.items()}
         for rank, code in codes.items():
             if code is not None:
                 self._exits.setdefault(rank, (code, time.time()))
