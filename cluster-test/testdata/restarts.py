@@ -16,8 +16,11 @@ total = torch.tensor(restarts)
 dist.all_reduce(total)
 assert total.item() == restarts * dist.get_world_size()
 print(f"round {restarts + 1} agreed")
+failing = restarts < int(sys.argv[1])
+if failing and rank == 1:
+    print("giving up", file=sys.stderr)
 dist.barrier()
-if restarts < int(sys.argv[1]):
+if failing:
     if rank == 1:
         os._exit(7)
     time.sleep(600)

@@ -29,7 +29,7 @@ func requireSameRecords(t require.TestingT, want, got []*logpb.RendezvousRecord)
 
 // restored returns a replica that has caught up by snapshot.
 func (w *world) restored() *world {
-	h := w.host.clone()
+	h := w.clone()
 	twin := &world{Table: New(h), host: h, t: w.t, lastLease: w.lastLease}
 	for _, encoded := range encode(w.t, w.Freeze()) {
 		record := &logpb.RendezvousRecord{}

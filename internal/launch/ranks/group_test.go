@@ -169,6 +169,18 @@ func TestRankThatIsSlowToExitStillFailedFirst(t *testing.T) {
 	assert.True(t, failures[0].At.Before(failures[1].At))
 }
 
+func TestKilledRankFailedBeforeThePeerThatNoticed(t *testing.T) {
+	peer := shell("echo connection reset >&2; touch noticed; exit 1", io.Discard)
+	killed := shell("until [ -e noticed ]; do sleep 0.01; done; kill -9 $$", io.Discard)
+	peer.Dir = t.TempDir()
+	killed.Dir = peer.Dir
+	g := start(t, peer, killed)
+	finish(t, g)
+	failures := g.Failures()
+	require.Len(t, failures, 2)
+	assert.True(t, failures[1].At.Before(failures[0].At))
+}
+
 func TestInterruptReachesAFrozenGrandchild(t *testing.T) {
 	var out screen
 	g := start(t, shell(`sh -c 'trap "echo saved; exit" TERM; kill -STOP $$; while :; do sleep 0.01; done'; true`, &out))

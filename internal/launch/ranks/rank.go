@@ -177,7 +177,11 @@ func (r *rank) describe(index int, what string, status int) *Failure {
 	case <-r.drained:
 	case <-time.After(outputLag):
 	}
-	if spoke := r.output.lastComplaint(); spoke.Before(at) && at.Sub(spoke) < dyingWords {
+	switch sig, spoke := syscall.Signal(status-statusSignalled), r.output.lastComplaint(); {
+	case sig == syscall.SIGKILL || sig == syscall.SIGSEGV || sig == syscall.SIGBUS:
+		// No peer's failure causes these, and peers notice them before the parent does.
+		at = at.Add(-dyingWords)
+	case spoke.Before(at) && at.Sub(spoke) < dyingWords:
 		at = spoke
 	}
 	return &Failure{index, what, status, at, r.output.lastLines()}
