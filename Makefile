@@ -19,7 +19,7 @@ export PATH := $(CURDIR)/bin:$(CACHE)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
 export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
 
 .NOTPARALLEL:
-.PHONY: build test test-go test-cluster test-python lint lint-go lint-python lint-proto format generate \
+.PHONY: build bench test test-go test-cluster test-python lint lint-go lint-python lint-proto format generate \
 	check-generated check-tidy check-darwin python test-programs etcd linters clean help
 
 build: ## Build bin/muster
@@ -36,6 +36,9 @@ test-cluster: python test-programs etcd ## The tests on real processes; RUN=rege
 
 test-python: python build ## The Python package's tests, with bin/muster on PATH
 	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
+
+bench: build etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
+	go run ./internal/bench/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
 
 etcd: ## Build the real etcd and etcdctl, which tests compare muster with, into the cache
 	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcd" go.etcd.io/etcd/server/v3

@@ -58,6 +58,7 @@ func newRootCommand() *cobra.Command {
 		newDevCommand(),
 		newStatusCommand(),
 		newImportCommand(),
+		newBenchCommand(),
 		newVersionCommand(),
 	)
 	addGroup(root, "Keys",

@@ -1,0 +1,84 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/bench"
+)
+
+func newBenchCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "bench WORK",
+		Short: "Measure a running cluster",
+		Long: `Put load on a running cluster and measure it. With --protocol, the endpoints may
+also be an etcd, a 'muster proxy' or PyTorch's own TCPStore. WORK is one of:
+
+  put, get, add  each client repeats the operation; add shares one counter
+  barrier        the clients are ranks that meet, --rounds times
+  join           the clients are hosts that connect, form a round and meet
+  wake           a write at the first endpoint wakes a waiter at the last
+  leases         one lease for each client is kept alive while you break things
+  failover       one client writes while you break things; "max" is the longest gap
+
+It exits with 1 if a lease or an acknowledged write was lost.`,
+		Example: `  muster bench put --clients 512
+  muster bench get --protocol etcd --endpoints 127.0.0.1:2379 --json
+  muster bench barrier --protocol tcpstore --endpoints 127.0.0.1:29500 --clients 8192`,
+		Args:      argsBetween(1, 1),
+		ValidArgs: bench.Works(),
+	}
+	cluster, options, flags := addClusterFlags(cmd), bench.Defaults(), cmd.Flags()
+	asJSON := flags.Bool("json", false, "print the result as a line of JSON")
+	flags.StringVar(&options.Protocol, "protocol", options.Protocol, "what to speak: "+strings.Join(bench.Protocols, ", "))
+	flags.IntVar(&options.Clients, "clients", options.Clients, "callers, ranks, hosts or leases")
+	flags.IntVar(&options.Connections, "connections", options.Connections, "connections that the clients share; over tcpstore each has its own")
+	flags.DurationVar(&options.Duration, "duration", options.Duration, "how long to run, at most "+bench.MaxDuration.String())
+	flags.Int64Var(&options.Count, "count", 0, "stop sooner, after this many operations")
+	flags.IntVar(&options.Keys, "keys", options.Keys, "put: how many different keys")
+	flags.IntVar(&options.ValueBytes, "value-bytes", options.ValueBytes, "the size of each value")
+	flags.IntVar(&options.Rounds, "rounds", options.Rounds, "barrier: how many times")
+	flags.IntVar(&options.RanksPerHost, "ranks-per-host", options.RanksPerHost, "join: ranks on each host")
+	flags.DurationVar(&options.TTL, "ttl", options.TTL, "leases: their time to live")
+	flags.BoolVar(&options.Keep, "keep", false, "leave the keys that were written, below --prefix or "+options.Prefix)
+
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		ctx, stop := signalContext(cmd)
+		defer stop()
+		options.Endpoints, options.Prefix = cluster.endpointsOrDefault(), cmp.Or(cluster.path(), options.Prefix)
+		var seconds, before int64
+		options.Progress = func(operations int64) {
+			seconds++
+			cmd.PrintErrf("%4ds  %d operations (+%d)\n", seconds, operations, operations-before)
+			before = operations
+		}
+		result, err := bench.Run(ctx, args[0], options)
+		if err != nil {
+			return withAdvice(err)
+		}
+		if *asJSON {
+			err = printJSON(cmd, result)
+		} else {
+			err = printBenchResult(cmd, result)
+		}
+		if err == nil && result.Lost > 0 {
+			return exitErrorf(exitNo, "%d were lost", result.Lost)
+		}
+		return err
+	}
+	return cmd
+}
+
+func printBenchResult(cmd *cobra.Command, r bench.Result) error {
+	millis := func(value float64) string { return fmt.Sprintf("%.3f ms", value) }
+	return printTable(cmd, [][]string{
+		{"WORK", "PROTOCOL", "CLIENTS", "OPERATIONS", "PER SECOND", "P50", "P99", "MAX", "REFUSED", "LOST"},
+		{
+			r.Work, r.Protocol, fmt.Sprint(r.Clients), fmt.Sprint(r.Operations), fmt.Sprintf("%.0f", r.PerSecond),
+			millis(r.P50Millis), millis(r.P99Millis), millis(r.MaxMillis), fmt.Sprint(r.Refused), fmt.Sprint(r.Lost),
+		},
+	})
+}
