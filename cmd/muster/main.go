@@ -6,8 +6,10 @@ import (
 	"os"
 
 	"github.com/muster/muster/internal/cli"
+	"github.com/muster/muster/internal/heap"
 )
 
 func main() {
+	heap.Pace()
 	os.Exit(cli.Main(context.Background(), cli.Arguments(os.Args), os.Stdin, os.Stdout, os.Stderr))
 }
