@@ -15,7 +15,7 @@ import (
 
 // sayPlace is the arguments of a "muster run" whose ranks print their place.
 func sayPlace(flags ...string) []string {
-	return slices.Concat([]string{"run"}, flags, []string{"--", "sh", "-c", `echo "is $RANK/$WORLD_SIZE, here $LOCAL_RANK/$LOCAL_WORLD_SIZE"`})
+	return slices.Concat([]string{"run"}, flags, []string{"--", "sh", "-c", `echo "is $RANK/$WORLD_SIZE, here $LOCAL_RANK/$LOCAL_WORLD_SIZE"; echo "on $GROUP_RANK/$GROUP_WORLD_SIZE"`})
 }
 
 func placesIn(output string) []string {
@@ -29,12 +29,14 @@ func TestRunFindsItsPlace(t *testing.T) {
 		tasks         []string // each one's own settings, with semicolons between
 		found         string   // by the last
 		places        []string
+		groups        []string // in the order of the tasks
 	}{
 		"Slurm": {
 			shared: []string{"SLURM_JOB_ID=77", "SLURM_STEP_ID=0", "SLURM_NNODES=2", "SLURM_NTASKS=3", "SLURM_STEP_TASKS_PER_NODE=2,1", "SLURM_GPUS_ON_NODE=8"},
 			tasks:  []string{"SLURM_PROCID=2;SLURM_NODEID=1;SLURM_LOCALID=0", "SLURM_PROCID=1;SLURM_NODEID=0;SLURM_LOCALID=1", "SLURM_PROCID=0;SLURM_NODEID=0;SLURM_LOCALID=0"},
 			found:  "found under Slurm: --rdzv-id slurm-77.0 --nnodes 3 --node-rank 0 --nproc-per-node 1\n",
 			places: []string{"0/3, here 0/2", "1/3, here 1/2", "2/3, here 0/1"},
+			groups: []string{"1/2", "0/2", "0/2"},
 		},
 		"flags win": {
 			flags:  []string{"--nproc-per-node", "1", "--rdzv-id", "mine"},
@@ -42,6 +44,7 @@ func TestRunFindsItsPlace(t *testing.T) {
 			tasks:  []string{"SLURM_PROCID=0", "SLURM_PROCID=1"},
 			found:  "the flags overrule what Slurm suggests: --rdzv-id slurm-78 --nproc-per-node 8\n",
 			places: []string{"0/2, here 0/1", "1/2, here 0/1"},
+			groups: []string{"0/2", "1/2"},
 		},
 		"jobs of their own": {
 			flags:  []string{"--nnodes", "1"},
@@ -49,18 +52,21 @@ func TestRunFindsItsPlace(t *testing.T) {
 			tasks:  []string{"SLURM_PROCID=0", "SLURM_PROCID=1"},
 			found:  "this is node 0 of 1",
 			places: []string{"0/1, here 0/1", "0/1, here 0/1"},
+			groups: []string{"0/1", "0/1"},
 		},
 		"Kubernetes": {
 			flags:  []string{"--nnodes", "2"},
 			tasks:  []string{"JOB_COMPLETION_INDEX=1;HOSTNAME=train-1", "JOB_COMPLETION_INDEX=0;HOSTNAME=train-0"},
 			found:  "found under Kubernetes: --rdzv-id k8s-train",
 			places: []string{"0/2, here 0/1", "1/2, here 0/1"},
+			groups: []string{"1/2", "0/2"},
 		},
 		"Philly": {
 			shared: []string{"PHILLY_RUNTIME_CONFIG=" + filepath.Join(moduleRoot, "internal/launch/discover/testdata/philly.json")},
 			tasks:  []string{"SSH_CONNECTION=::1 5 fd00::8 2200", "SSH_CONNECTION=::1 5 10.0.0.7 2201", "SSH_CONNECTION=::1 5 10.0.0.7 2200"},
 			found:  "--nnodes 3 --node-rank 0 --nproc-per-node 2\n",
 			places: []string{"0/6, here 0/2", "1/6, here 1/2", "2/6, here 0/1", "3/6, here 0/3", "4/6, here 1/3", "5/6, here 2/3"},
+			groups: []string{"2/3", "2/3", "2/3", "1/3", "0/3", "0/3"},
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -73,6 +79,7 @@ func TestRunFindsItsPlace(t *testing.T) {
 				output += task.succeed()
 			}
 			assert.Equal(t, test.places, placesIn(output))
+			assert.Equal(t, test.groups, allMatches(`\] on (.*)`, output))
 			assert.Contains(t, tasks[len(tasks)-1].Stderr(), test.found)
 		})
 	}

@@ -60,5 +60,8 @@ func (f *nodeFlags) discover(cmd *cobra.Command) (rankEnv func(localRank int) []
 	if len(overruled) > 0 {
 		notef(cmd, "the flags overrule what %s suggests: %s", place.Scheduler, strings.Join(overruled, " "))
 	}
+	if f.nnodes != strconv.Itoa(place.Nodes) {
+		place.Machines = 0 // a round may not have them all
+	}
 	return func(localRank int) []string { return place.LocalEnv(localRank, f.cfg.Ranks) }, nil
 }

@@ -27,6 +27,9 @@ type Place struct {
 	NodeRank, Ranks int
 	// This process is number LocalTask of the LocalTasks on its machine.
 	LocalTask, LocalTasks int
+	// Its machine is number Machine of Machines. Both are zero unless tasks share
+	// machines, and the scheduler numbers those.
+	Machine, Machines int
 }
 
 // Find returns nil if no scheduler has placed this process. Where one runs inside
@@ -59,7 +62,11 @@ func first(host Host, schedulers ...func(*variables) *Place) (*Place, error) {
 // LocalEnv returns the settings that number a rank among all those on its
 // machine, by which it picks a device. ranks is how many each task starts.
 func (p *Place) LocalEnv(localRank, ranks int) []string {
-	return []string{fmt.Sprint("LOCAL_RANK=", p.LocalTask*ranks+localRank), fmt.Sprint("LOCAL_WORLD_SIZE=", p.LocalTasks*ranks)}
+	env := []string{fmt.Sprint("LOCAL_RANK=", p.LocalTask*ranks+localRank), fmt.Sprint("LOCAL_WORLD_SIZE=", p.LocalTasks*ranks)}
+	if p.Machines > 0 {
+		env = append(env, fmt.Sprint("GROUP_RANK=", p.Machine), fmt.Sprint("GROUP_WORLD_SIZE=", p.Machines))
+	}
+	return env
 }
 
 // variables reads the environment, and keeps the first error.

@@ -35,19 +35,19 @@ const (
 func TestPlaces(t *testing.T) {
 	for settings, want := range map[string]*Place{
 		"": nil,
-		srun + "SLURM_NTASKS=3 SLURM_PROCID=2 SLURM_LOCALID=0":                                    {"Slurm", "slurm-77.2", 3, 2, 8, 0, 1},
-		srun + "SLURM_NTASKS=11 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_TASKS_PER_NODE=4(x2),3":      {"Slurm", "slurm-77.2", 11, 9, 1, 1, 3},
-		srun + "SLURM_NTASKS=12 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_RESTART_COUNT=1":             {"Slurm", "slurm-77.2-r1", 12, 9, 1, 1, 4},
-		srun + "SLURM_NTASKS=24 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_PROCID=1":     {"Slurm", "slurm-77.2", 2, 1, 8, 0, 1},
-		"SLURM_JOB_ID=77 SLURM_NNODES=2 SLURM_NODEID=1":                                           {"Slurm", "slurm-77", 2, 1, 1, 0, 1},
+		srun + "SLURM_NTASKS=3 SLURM_PROCID=2 SLURM_LOCALID=0":                                    {"Slurm", "slurm-77.2", 3, 2, 8, 0, 1, 0, 0},
+		srun + "SLURM_NTASKS=11 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_TASKS_PER_NODE=4(x2),3":      {"Slurm", "slurm-77.2", 11, 9, 1, 1, 3, 2, 3},
+		srun + "SLURM_NTASKS=12 SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_RESTART_COUNT=1":             {"Slurm", "slurm-77.2-r1", 12, 9, 1, 1, 4, 2, 3},
+		srun + "SLURM_NTASKS=24 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_PROCID=1":     {"Slurm", "slurm-77.2", 2, 1, 8, 0, 1, 0, 0},
+		"SLURM_JOB_ID=77 SLURM_NNODES=2 SLURM_NODEID=1":                                           {"Slurm", "slurm-77", 2, 1, 1, 0, 1, 0, 0},
 		"SLURM_JOB_ID=77 SLURM_NTASKS=8 SLURM_PROCID=0 ENVIRONMENT=BATCH":                         nil,
 		"SLURM_JOB_ID=77 SLURM_NTASKS=8 SLURM_PROCID=0 SLURM_STEP_ID=4294967290":                  nil,
 		"SLURM_JOB_ID=77 SLURM_NTASKS=8 SLURM_PROCID=0 SLURM_STEP_ID=0 SLURM_PTY_PORT=1":          nil,
-		mpirun + "PMIX_NAMESPACE=prterun-a-9@1 " + srun + "SLURM_NTASKS=3 JOB_COMPLETION_INDEX=0": {"Open MPI", "mpi-prterun-a-9@1", 6, 4, 1, 1, 3},
-		mpirun + "OMPI_MCA_ess_base_jobid=123 OMPI_COMM_WORLD_NODE_RANK=1":                        {"Open MPI", "mpi-123", 6, 4, 1, 1, 3},
-		"JOB_COMPLETION_INDEX=3":                             {"Kubernetes", "k8s-train.team", 0, 3, 1, 0, 1},
-		"JOB_COMPLETION_INDEX=1 HOSTNAME=my-job-1.svc.local": {"Kubernetes", "k8s-my-job.team", 0, 1, 1, 0, 1},
-		"JOB_COMPLETION_INDEX=1 HOSTNAME=gpu-11":             {"Kubernetes", "", 0, 1, 1, 0, 1},
+		mpirun + "PMIX_NAMESPACE=prterun-a-9@1 " + srun + "SLURM_NTASKS=3 JOB_COMPLETION_INDEX=0": {"Open MPI", "mpi-prterun-a-9@1", 6, 4, 1, 1, 3, 0, 0},
+		mpirun + "OMPI_MCA_ess_base_jobid=123 OMPI_COMM_WORLD_NODE_RANK=1":                        {"Open MPI", "mpi-123", 6, 4, 1, 1, 3, 0, 0},
+		"JOB_COMPLETION_INDEX=3":                             {"Kubernetes", "k8s-train.team", 0, 3, 1, 0, 1, 0, 0},
+		"JOB_COMPLETION_INDEX=1 HOSTNAME=my-job-1.svc.local": {"Kubernetes", "k8s-my-job.team", 0, 1, 1, 0, 1, 0, 0},
+		"JOB_COMPLETION_INDEX=1 HOSTNAME=gpu-11":             {"Kubernetes", "", 0, 1, 1, 0, 1, 0, 0},
 	} {
 		got, err := Find(hostWith(settings, kubernetesNamespaceFile, "team\n"))
 		require.NoError(t, err, settings)
@@ -104,9 +104,9 @@ func TestPhilly(t *testing.T) {
 		"sparse indices": strings.Replace(clean, `"index": 2`, `"index": 10`, 1),
 	} {
 		for server, want := range map[string]*Place{
-			"10.0.0.7+2200":           {"Philly", id, 3, 0, 2, 0, 1},
-			"::ffff:10.0.0.7+2201":    {"Philly", id, 3, 1, 1, 0, 1},
-			"fd00:0:0:0:0:0:0:8+2200": {"Philly", id, 3, 2, 3, 0, 1},
+			"10.0.0.7+2200":           {"Philly", id, 3, 0, 2, 0, 1, 0, 0},
+			"::ffff:10.0.0.7+2201":    {"Philly", id, 3, 1, 1, 0, 1, 0, 0},
+			"fd00:0:0:0:0:0:0:8+2200": {"Philly", id, 3, 2, 3, 0, 1, 0, 0},
 		} {
 			got, err := underPhilly(text, server)
 			require.NoError(t, err, form)
@@ -119,7 +119,7 @@ func TestPhilly(t *testing.T) {
 	assert.NotEqual(t, id, other.RunID)
 	perGPU, err := underPhilly(clean, "", mpirun)
 	require.NoError(t, err)
-	assert.Equal(t, &Place{"Open MPI", id, 6, 4, 1, 1, 3}, perGPU)
+	assert.Equal(t, &Place{"Open MPI", id, 6, 4, 1, 1, 3, 0, 0}, perGPU)
 	perContainer, err := underPhilly(clean, "10.0.0.7+2200", "OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_RANK=0")
 	require.NoError(t, err)
 	assert.Equal(t, head, perContainer)

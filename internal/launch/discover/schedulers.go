@@ -35,6 +35,7 @@ func slurm(env *variables) *Place {
 	}
 	p.LocalTasks = slurmLocalTasks(env, (p.Nodes-1)/max(machines, 1)+1)
 	p.LocalTask = env.index(p.LocalTasks, "tasks on this machine", "SLURM_LOCALID")
+	p.Machine, p.Machines = env.number(0, "SLURM_NODEID"), machines
 	return p
 }
 
