@@ -83,7 +83,8 @@ initial-cluster: ""
 listen-client-urls: &clients http://127.0.0.1:1,http://127.0.0.1:2
 advertise-client-urls: *clients
 watch-progress-notify-interval: 5000000000
-log-outputs: [stderr]
+log-outputs: [" stderr"]
+snapshot-count: 1e+04
 force-new-cluster: no
 client-transport-security:
   cert-file:
@@ -92,7 +93,7 @@ client-transport-security:
 peer-transport-security:
 `
 	const inJSON = "{\n\t\"name\": \"007\",\n\t\"listen-client-urls\":\"http://127.0.0.1:1,http://127.0.0.1:2\",\n" +
-		"\t\"watch-progress-notify-interval\": 5000000000,\n\t\"peer-transport-security\": {\"auto-tls\": false}\n}"
+		"\t\"watch-progress-notify-interval\": 5e9,\n\t\"peer-transport-security\": {\"auto-tls\": false}\n}"
 	t.Setenv("ETCD_DATA_DIR", "elsewhere")
 	for _, text := range []string{inYAML, inJSON, "\uFEFF" + strings.ReplaceAll(inYAML, "\n", "\r\n"), "\uFEFF" + inJSON} {
 		cfg, log, err := memberConfigAndLog("--max-txn-ops 5 --config-file " + configFile(t, text))

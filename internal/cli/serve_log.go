@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
@@ -36,7 +37,7 @@ func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeFiles func()
 		}
 	}
 	for _, name := range f.outputs {
-		switch name {
+		switch name = strings.TrimSpace(name); name {
 		case "stderr", "default", "systemd/journal": // systemd sends stderr to its journal
 			outputs = append(outputs, cmd.ErrOrStderr())
 		case "stdout":

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -165,6 +166,7 @@ func setFromBlock(flags *pflag.FlagSet, block string, node *yaml.Node) (err erro
 
 func setFromValue(flags *pflag.FlagSet, flag *pflag.Flag, value *yaml.Node) error {
 	text := strings.TrimSpace(value.Value)
+	var number float64
 	switch kind := flag.Value.Type(); {
 	case value.Kind == yaml.MappingNode:
 		return errors.New("give a value or a list, not a block")
@@ -176,8 +178,11 @@ func setFromValue(flags *pflag.FlagSet, flag *pflag.Flag, value *yaml.Node) erro
 		text = strings.Join(items, ",")
 	case value.ShortTag() == "!!null":
 		return nil
-	case kind == "duration" && value.ShortTag() == "!!int":
-		text += "ns"
+	case kind != "string" && kind != "bool" && value.Decode(&number) == nil:
+		// Templates write 10000 as 1e+04, and a duration is in nanoseconds.
+		if text = strconv.FormatFloat(number, 'f', -1, 64); kind == "duration" {
+			text += "ns"
+		}
 	case kind == "bool":
 		var on bool
 		if value.Decode(&on) == nil { // yes, no, on and off as well

@@ -148,7 +148,7 @@ func (s *source) settle(member int, token string, reply any) error {
 func (s *source) explain(err error) error {
 	advice := ""
 	switch {
-	case isAny(err, rpctypes.ErrUserEmpty):
+	case s.User == "" && isAny(err, rpctypes.ErrUserEmpty, rpctypes.ErrPermissionDenied):
 		advice = "; it wants a user, so give --from-user"
 	case isAny(err, rpctypes.ErrPermissionDenied):
 		advice = "; --from-user must be allowed to read every key, as root is"
