@@ -4,6 +4,9 @@
 # With micromamba, all of it comes from conda-forge. Without, the *_PIP and *_GO lists stand in.
 PYTHON_CONDA := python=3.12 pytorch-cpu=2.13 numpy pip setuptools pytest mypy=1.20
 PYTHON_PIP   := torch==2.13.* numpy setuptools pytest mypy==1.20.*
+# AReaL's protobuf cannot share an environment with torch's.
+AREAL_CONDA  := python=3.12 protobuf=6
+AREAL_PIP    := protobuf==6.*
 TEST_CONDA   := docker-compose grpcurl
 TEST_GO      := github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 LINT_CONDA   := buf=1.66.0 golangci-lint=2.12.2 ruff=0.16.9
@@ -13,14 +16,16 @@ LINT_PIP     := ruff==0.16.9
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/muster
 TORCH := $(CACHE)/torch
 TOOLS := $(CACHE)/tools
+AREAL := $(CACHE)/protobuf6
 
 SHELL := bash
 export PATH := $(CURDIR)/bin:$(CACHE)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
 export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
+export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 
 .NOTPARALLEL:
 .PHONY: build bench test test-go test-cluster test-python lint lint-go lint-python lint-proto format generate \
-	check-generated check-tidy check-darwin python test-programs etcd linters clean help
+	check-generated check-tidy check-darwin python protobuf6 test-programs etcd linters clean help
 
 build: ## Build bin/muster
 	CGO_ENABLED=0 go build -trimpath -o bin/muster ./cmd/muster
@@ -34,7 +39,7 @@ test-go: python test-programs etcd ## The in-process tests, with the race detect
 test-cluster: python test-programs etcd ## The tests on real processes; RUN=regexp picks some
 	MUSTER_TEST_LONG=1 go test -count=1 -timeout 45m -run '$(RUN)' ./cluster-test/...
 
-test-python: python build ## The Python package's tests, with bin/muster on PATH
+test-python: python protobuf6 build ## The Python package's tests, with bin/muster on PATH
 	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
 
 bench: build etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
@@ -90,6 +95,8 @@ conda = $(call once,$(1),$(2),micromamba $$([ -d "$(1)/conda-meta" ] && echo ins
 	--yes --quiet --prefix "$(1)" --override-channels --channel conda-forge $(2))
 python:
 	$(call conda,$(TORCH),$(PYTHON_CONDA))
+protobuf6:
+	$(call conda,$(AREAL),$(AREAL_CONDA))
 test-programs:
 	$(call conda,$(TOOLS),$(TEST_CONDA))
 linters:
@@ -99,6 +106,8 @@ pip = { [ -x "$(1)/bin/pip" ] || python3 -m venv "$(1)"; } && "$(1)/bin/pip" ins
 go-install = printf '%s\n' $(1) | GOBIN="$(TOOLS)/bin" xargs -n 1 go install
 python:
 	$(call once,$(TORCH),$(PYTHON_PIP),$(call pip,$(TORCH),$(PYTHON_PIP)))
+protobuf6:
+	$(call once,$(AREAL),$(AREAL_PIP),$(call pip,$(AREAL),$(AREAL_PIP)))
 test-programs:
 	$(call once,$(TOOLS),$(TEST_GO),$(call go-install,$(TEST_GO)))
 linters:

@@ -1,4 +1,4 @@
-"""Python integrations of muster. They drive the ``muster`` program.
+"""Python integrations of muster.
 
 Importing this package imports no framework: each integration has its own module.
 """
