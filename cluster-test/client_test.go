@@ -2,6 +2,7 @@ package clustertest
 
 import (
 	"context"
+	"fmt"
 	"strconv"
 	"sync/atomic"
 
@@ -103,6 +104,11 @@ func (c *cluster) waitWrites(w *writers, n int64) {
 // and at most unknown more from each writer.
 func (c *cluster) requireWrites(store *client.Client, w *writers, unknown int64) {
 	c.t.Helper()
+	require.NoError(c.t, c.checkWrites(store, w, unknown))
+}
+
+func (c *cluster) checkWrites(store *client.Client, w *writers, unknown int64) error {
+	c.t.Helper()
 	for i := range w.acknowledged {
 		acknowledged := w.acknowledged[i].Load()
 		key, end := ops.Below([]byte(seenPath(i)))
@@ -112,8 +118,14 @@ func (c *cluster) requireWrites(store *client.Client, w *writers, unknown int64)
 		))
 		require.NoError(c.t, err)
 		seen := response.GetTxn().GetResults()[1].GetCount()
-		require.GreaterOrEqual(c.t, seen, acknowledged, "writer %d lost a write", i)
-		require.LessOrEqual(c.t, seen, acknowledged+unknown, "writer %d has writes that it never made", i)
-		require.Equal(c.t, strconv.FormatInt(seen, 10), string(ops.Found(ops.First(response)).GetValue()), "writer %d's adds", i)
+		switch count := string(ops.Found(ops.First(response)).GetValue()); {
+		case seen < acknowledged:
+			return fmt.Errorf("writer %d lost a write: %d were acknowledged and %d are there", i, acknowledged, seen)
+		case seen > acknowledged+unknown:
+			return fmt.Errorf("writer %d has writes that it never made: %d were acknowledged and %d are there", i, acknowledged, seen)
+		case count != strconv.FormatInt(seen, 10):
+			return fmt.Errorf("writer %d's %d adds came to %q", i, seen, count)
+		}
 	}
+	return nil
 }

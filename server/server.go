@@ -33,6 +33,7 @@ type Server struct {
 	peers  []transport.Member
 
 	disk      *disk.Store
+	faults    inheritedFaults
 	transport *transport.Transport
 	raft      *raft.Raft
 	machine   *fsm.Machine
@@ -85,6 +86,7 @@ func Start(config Config) (*Server, error) {
 	} {
 		s.goroutines.Go(duty)
 	}
+	s.obeyFaults()
 	s.logger.Info("member started", "name", s.self.Name, "id", fmt.Sprintf("%x", s.self.ID),
 		"cluster", fmt.Sprintf("%x", s.disk.Identity.ClusterID), "members", len(s.peers)+1, "last_index", s.raft.LastIndex())
 	return s, nil
@@ -95,8 +97,12 @@ func (s *Server) open() error {
 	if err != nil {
 		return err
 	}
+	if s.faults, err = inheritFaults(s.logger); err != nil {
+		return err
+	}
 	s.disk, err = disk.Open(disk.Options{
 		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Existing: s.config.Existing, Logger: s.logger,
+		Faults: s.faults.disk,
 	})
 	if err != nil {
 		return err
@@ -161,7 +167,7 @@ func (s *Server) startRaft(voters raft.Configuration) error {
 	if err != nil {
 		return err
 	}
-	s.raft, err = raft.NewRaft(config, applier{s}, d.Log, d.Stable, d.Snapshots, s.transport)
+	s.raft, err = raft.NewRaft(config, applier{s}, d.Log, termStore{d.Stable}, d.Snapshots, s.transport)
 	// Raft settles for an older snapshot if the latest does not load, and hides why.
 	if cause := s.failure.Load(); cause != nil {
 		return *cause

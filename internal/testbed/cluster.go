@@ -24,7 +24,7 @@ type Config struct {
 	Binary string
 	// Etcd says that Binary is etcd itself, which takes no subcommand and has no native API.
 	Etcd bool
-	// Direct leaves out the relays, which a benchmark must not measure. Links then have no faults.
+	// Direct leaves out the relays, which a benchmark must not measure. Links and disks then have no faults.
 	Direct bool
 	// Dir holds the members' data and logs.
 	Dir string

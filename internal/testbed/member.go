@@ -12,6 +12,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+
+	"github.com/muster/muster/internal/diskfault"
 )
 
 // Member is one member of a cluster, through all its restarts.
@@ -32,6 +34,7 @@ type Member struct {
 	ports          []*Port
 	clients, peers *relay
 	id             atomic.Uint64
+	disk           atomic.Pointer[diskfault.Remote] // of the latest process
 
 	mu        sync.Mutex
 	process   *Process
@@ -76,6 +79,7 @@ func (m *Member) wire() (err error) {
 }
 
 func (m *Member) unwire() {
+	m.detachDisk()
 	for _, r := range m.relays() {
 		r.close()
 	}
@@ -132,7 +136,14 @@ func Environ() []string {
 // need be. It does not wait for the member to serve.
 func (m *Member) Restart() error {
 	m.Kill()
-	process, err := StartProcess(m.Command(), m.LogPath, m.LogPath)
+	cmd := m.Command()
+	if err := m.attachDisk(cmd); err != nil {
+		return err
+	}
+	process, err := StartProcess(cmd, m.LogPath, m.LogPath)
+	if disk := m.disk.Load(); disk != nil {
+		disk.Started()
+	}
 	if err != nil {
 		return err
 	}

@@ -31,6 +31,7 @@ type Fault struct {
 func All() []Fault {
 	return slices.Concat(
 		processFaults,
+		diskFaults,
 		linkFaults,
 		partitions(testbed.Closed),
 		partitions(testbed.Silent),

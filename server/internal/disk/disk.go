@@ -52,6 +52,8 @@ type Options struct {
 	// Existing refuses a directory that is new.
 	Existing bool
 	Logger   hclog.Logger
+	// Faults is nil except under test.
+	Faults *Faults
 }
 
 // Store is an open data directory.
@@ -131,7 +133,7 @@ func (s *Store) open(opts Options) error {
 	if err != nil {
 		return err
 	}
-	raw, err := s.openRawLog(stored.LogStore)
+	raw, err := s.openRawLog(stored.LogStore, opts.Faults)
 	if err != nil {
 		return err
 	}
@@ -139,16 +141,23 @@ func (s *Store) open(opts Options) error {
 	if err := s.reconcile(snapshots); err != nil {
 		return err
 	}
-	s.log.startMarking()
 	s.Identity, s.Log, s.Stable, s.Snapshots = stored.Identity, s.log, s.votes, snapshots
+	if f := opts.Faults; f != nil {
+		s.votes.write, s.Snapshots = f.votes(s.path(voteFile), s.votes.write), faultySnapshots{snapshots, f, s.log}
+	}
+	s.log.startMarking()
 	return nil
 }
 
-func (s *Store) openRawLog(kind string) (rawLog, error) {
-	if kind == Bolt {
-		return openBolt(s.path(boltLogFile))
+func (s *Store) openRawLog(kind string, faults *Faults) (rawLog, error) {
+	if kind != Bolt {
+		return openWAL(s.path(walDir), s.logger.Named("wal"), faults)
 	}
-	return openWAL(s.path(walDir), s.logger.Named("wal"))
+	log, err := openBolt(s.path(boltLogFile))
+	if err != nil || faults == nil {
+		return log, err
+	}
+	return faultyBoltLog{log, faults, s.path(boltLogFile)}, nil
 }
 
 // create sets up a new directory. The identity is written first, as a draft,

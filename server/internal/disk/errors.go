@@ -49,6 +49,8 @@ func (s *Store) explain(err error) error {
 		advice = "; upgrade muster on this host"
 	case errors.Is(err, ErrOtherLogStore):
 		advice = "; leave the flag out"
+	case errors.Is(err, syscall.ENOSPC):
+		advice = "; make room on that disk and start the member again"
 	case errors.Is(err, ErrDamaged):
 		advice = `; keep the directory, and see "A damaged member" in docs/operations.md`
 	}

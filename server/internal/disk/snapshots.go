@@ -22,6 +22,7 @@ const (
 	partialSuffix = ".tmp"
 	// metaSumFile vouches for raft's meta.json, which has a checksum of the state but none of itself.
 	metaSumFile = "meta.sum"
+	stateFile   = "state.bin" // raft chooses this name
 )
 
 // snapshotStore is raft's file store, with its metadata checked and no falling back.
@@ -150,7 +151,7 @@ func (s *snapshotStore) checkMeta(id string, meta *raft.SnapshotMeta) error {
 	if err := decodeRecord(record, &sum); err != nil {
 		return err
 	}
-	state, err := os.Stat(filepath.Join(s.dir, id, "state.bin"))
+	state, err := os.Stat(filepath.Join(s.dir, id, stateFile))
 	if err != nil {
 		return err
 	}

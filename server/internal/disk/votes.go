@@ -25,7 +25,8 @@ type votes struct {
 
 // voteStore is raft's StableStore, and keeps the log's high-water mark.
 type voteStore struct {
-	fail func(error) error
+	fail  func(error) error
+	write func(votes) error
 
 	mu      sync.Mutex
 	db      *raftboltdb.BoltStore // nil once closed
@@ -53,7 +54,7 @@ func openVotes(path string, fail func(error) error) (*voteStore, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &voteStore{db: db, fail: fail}
+	s := &voteStore{db: db, fail: fail, write: func(v votes) error { return writeVotes(db, v) }}
 	record, err := db.Get(votesKey)
 	if err == nil {
 		err = decodeRecord(record, &s.current)
@@ -74,7 +75,7 @@ func (s *voteStore) update(change func(*votes)) error {
 	next := s.current
 	next.Numbers, next.Values = maps.Clone(next.Numbers), maps.Clone(next.Values)
 	change(&next)
-	if err := writeVotes(s.db, next); err != nil {
+	if err := s.write(next); err != nil {
 		return s.fail(fmt.Errorf("writing %s: %w", voteFile, err))
 	}
 	s.current = next

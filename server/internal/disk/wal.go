@@ -31,7 +31,11 @@ func createWAL(dir string) error {
 }
 
 // openWAL opens a log that must already exist.
-func openWAL(dir string, logger hclog.Logger) (rawLog, error) {
+func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
+	var files types.VFS = walfs.New()
+	if faults != nil {
+		files = faultyVFS{files, faults}
+	}
 	var log *wal.WAL
 	meta := &metadb.BoltMetaDB{}
 	err := contain(func() error {
@@ -49,7 +53,8 @@ func openWAL(dir string, logger hclog.Logger) (rawLog, error) {
 		if err := settleTail(dir, meta, state); err != nil {
 			return err
 		}
-		log, err = wal.Open(dir, wal.WithMetaStore(meta), wal.WithSegmentSize(segmentBytes), wal.WithLogger(logger))
+		log, err = wal.Open(dir, wal.WithMetaStore(meta), wal.WithSegmentSize(segmentBytes), wal.WithLogger(logger),
+			wal.WithSegmentFiler(segment.NewFiler(dir, files)))
 		return err
 	})
 	if err != nil {

@@ -1,0 +1,205 @@
+package clustertest
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/chaos/fault"
+	"github.com/muster/muster/internal/diskfault"
+	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testbed"
+)
+
+func (c *cluster) orderDisks(order diskfault.Order, members ...*testbed.Member) {
+	c.t.Helper()
+	for _, m := range members {
+		require.NoError(c.t, m.Disk(patient(c.t), order))
+	}
+}
+
+func (c *cluster) inject(name string) fault.Injected {
+	c.t.Helper()
+	f, ok := fault.Named(name)
+	require.True(c.t, ok, name)
+	injected, err := f.Inject(patient(c.t), c.Cluster, rand.New(rand.NewPCG(1, 0)))
+	require.NoError(c.t, err)
+	return injected
+}
+
+var lostBytes = regexp.MustCompile(`lost_bytes=[1-9]`)
+
+func TestAcknowledgedWritesSurvivePowerCuts(t *testing.T) {
+	for _, size := range []int{1, 3} {
+		t.Run(fmt.Sprint(size, " members"), func(t *testing.T) {
+			c := startCluster(t, size, "--snapshot-count=100")
+			bytesWereLost := func() bool {
+				return slices.ContainsFunc(c.Members, func(m *testbed.Member) bool { return lostBytes.MatchString(m.Log()) })
+			}
+			var rounds []*writers
+			for round := 0; round < 4 || !bytesWereLost(); round++ {
+				require.Less(t, round, 20, "no cut found anything unsynced")
+				w := c.startWriters(c.client().WithPrefix(strconv.Itoa(round)))
+				c.waitWrites(w, 30)
+				loss := []diskfault.Order{diskfault.LoseUnsynced, diskfault.TearUnsynced}[round%2]
+				require.NoError(t, testbed.CutPower(patient(t), loss, c.Members...))
+				w.abandon()
+				rounds = append(rounds, w)
+				c.restart()
+			}
+			for round, w := range rounds {
+				c.requireWrites(c.client().WithPrefix(strconv.Itoa(round)), w, 1)
+			}
+			c.waitConverged()
+		})
+	}
+}
+
+func TestLostWriteCheckCatchesASkippedSync(t *testing.T) {
+	for _, size := range []int{1, 3} {
+		t.Run(fmt.Sprint(size, " members"), func(t *testing.T) {
+			c := startCluster(t, size)
+			w := c.startWriters(c.client())
+			c.waitWrites(w, 5)
+			c.orderDisks(diskfault.SkipSyncs, c.Members...)
+			c.waitWrites(w, 5)
+			require.NoError(t, testbed.CutPower(patient(t), diskfault.LoseUnsynced, c.Members...))
+			w.abandon()
+			c.restart()
+			require.ErrorContains(t, c.checkWrites(c.client(), w, 1), "lost a write")
+		})
+	}
+}
+
+func TestFullDiskStopsAMemberAndLosesNothing(t *testing.T) {
+	for _, logStore := range logStores {
+		for _, size := range []int{1, 3} {
+			t.Run(fmt.Sprintf("%s on %d", logStore, size), func(t *testing.T) {
+				c := startCluster(t, size, logStoreFlag(t, logStore))
+				w := c.startWriters(c.client())
+				c.waitWrites(w, 10)
+				full := c.leader()
+				require.NoError(t, full.FillDisk(patient(t), func() {}))
+				require.Contains(t, full.LogTail(), full.DataDir)
+				if size > 1 {
+					c.waitWrites(w, 10)
+				}
+				c.restart()
+				c.waitWrites(w, 10)
+				require.NoError(t, w.finish(patient(t)))
+				c.requireWrites(c.client(full), w, 0)
+				c.waitConverged()
+			})
+		}
+	}
+}
+
+// Raft's own answer to a term that it cannot save is a panic.
+func TestFullDiskDuringAnElectionStopsAMemberCleanly(t *testing.T) {
+	c := startCluster(t, 3)
+	leader := c.leader()
+	full := c.Others(leader)[0]
+	c.waitConverged()
+	// Otherwise the first write to fail would be the log's high-water mark.
+	eventually(t, "the vote file is at rest", func() bool {
+		before := c.fileStamps()[filepath.Join(full.DataDir, "vote.db")]
+		time.Sleep(1200 * time.Millisecond)
+		return before == c.fileStamps()[filepath.Join(full.DataDir, "vote.db")]
+	})
+	require.NoError(t, full.FillDisk(patient(t), leader.Kill))
+	require.Contains(t, full.LogTail(), "writing vote.db")
+	c.restart()
+	c.waitConverged()
+}
+
+func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
+	for _, logStore := range logStores {
+		t.Run(logStore, func(t *testing.T) {
+			c := startCluster(t, 3, logStoreFlag(t, logStore))
+			w := c.startWriters(c.client())
+			for _, name := range []string{"crash-saving-snapshot", "crash-installing-snapshot", "crash-after-install"} {
+				c.waitWrites(w, 50)
+				injected := c.inject(name)
+				victim := c.Members[slices.IndexFunc(c.Members, func(m *testbed.Member) bool { return !m.Running() })]
+				partial, err := filepath.Glob(filepath.Join(victim.DataDir, "snapshots", "*.tmp"))
+				require.NoError(t, err)
+				require.NoError(t, injected.Mend(patient(t)), name)
+				if name == "crash-after-install" {
+					require.Contains(t, victim.Log(), "dropping the log that an installed snapshot replaced")
+				} else {
+					require.Len(t, partial, 1, name)
+					require.NoDirExists(t, partial[0])
+				}
+			}
+			require.NoError(t, w.finish(patient(t)))
+			c.requireWrites(c.client(), w, 0)
+			c.waitConverged()
+		})
+	}
+}
+
+func TestEveryDiskFaultStrikesAnIdleCluster(t *testing.T) {
+	needs.Long(t)
+	c := startCluster(t, 3)
+	for _, f := range fault.All() {
+		if f.Disk {
+			require.NoError(t, c.inject(f.Name).Mend(patient(t)), f.Name)
+		}
+	}
+	c.waitConverged()
+	require.EqualValues(t, 1, c.statusOf(c.leader()).GetRevision(), "the faults changed a key")
+}
+
+func TestRenewedLeasesSurviveAStalledLeaderDisk(t *testing.T) {
+	needs.Long(t)
+	const holders, ttl, stall = 100, 5 * time.Second, 15 * time.Second
+	c := startCluster(t, 3)
+	ctx, old := patient(t), c.leader()
+	// Each client starts on the leader, so each must find its own way out.
+	for _, m := range c.Others(old) {
+		m.Clients().Refuse()
+	}
+	stores := []*client.Client{c.client(), c.client(), c.client()}
+	for i := range holders {
+		store := stores[i%len(stores)]
+		lease, err := store.Grant(ctx, ttl)
+		require.NoError(t, err)
+		t.Cleanup(store.KeepAlive(t.Context(), lease).Stop)
+		require.NoError(t, store.Set(ctx, strconv.Itoa(i), nil, client.WithLease(lease)))
+	}
+	tied := c.client(old)
+	stranded, err := tied.Grant(ctx, ttl)
+	require.NoError(t, err)
+	c.Heal()
+	requireAllHeld := func(when string) {
+		held, err := stores[0].NumKeys(ctx)
+		require.NoError(t, err)
+		require.EqualValues(t, holders, held, "leases left %s", when)
+	}
+
+	c.orderDisks(diskfault.Stall, old)
+	began := time.Now()
+	c.leader(c.Others(old)...)
+	t.Logf("a successor led after %v", time.Since(began).Round(time.Millisecond))
+	renewed := make(chan error, 1)
+	c.passClusterTime(ttl+reconnectGrace+time.Second, c.Others(old)...)
+	// This lease has run out, which the old leader cannot know.
+	go func() { _, err := tied.Renew(ctx, stranded); renewed <- err }()
+	require.NotEmpty(t, c.statusOf(old).GetTrouble())
+	time.Sleep(stall - time.Since(began))
+	requireAllHeld("during the stall")
+
+	c.orderDisks(diskfault.Mend, old)
+	require.ErrorIs(t, <-renewed, client.ErrLeaseNotFound)
+	c.waitHealthy()
+	c.passClusterTime(ttl + reconnectGrace)
+	requireAllHeld("after the stall")
+}
