@@ -28,10 +28,9 @@ func TestEachLeaderCompactsByAge(t *testing.T) {
 	c := startCluster(t, 3, func(config *Config) { config.HistoryAge = 200 * time.Millisecond })
 	for range 2 {
 		leader := c.leader()
-		other := (leader + 1) % 3
-		c.do(other, add("counter"))
-		latest := c.members[other].machine.History().Revision
-		require.Eventually(t, func() bool { return c.members[other].machine.History().Compacted == latest }, time.Minute, 10*time.Millisecond)
+		c.do(leader, add("counter"))
+		latest := c.members[leader].machine.History().Revision
+		require.Eventually(t, func() bool { return c.members[leader].machine.History().Compacted == latest }, time.Minute, 10*time.Millisecond)
 		c.stop(leader)
 	}
 }

@@ -88,7 +88,7 @@ func TestServeRefusesBadFlagsByName(t *testing.T) {
 		"--max-txn-ops 0":                                      "at least 1",
 		"--log-format xml":                                     `"xml" is unknown`,
 		"--log-outputs /no/such/dir/log":                       "/no/such/dir/log",
-		"-nmae a":                                              "unknown flag: --nmae",
+		"-label a":                                             "unknown flag: --label",
 
 		"--auto-compaction-mode revision --auto-compaction-retention 1h":                "no number of revisions",
 		"--initial-cluster default=http://a:1 --initial-advertise-peer-urls http://a:2": "says http://a:2",

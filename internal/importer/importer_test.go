@@ -72,6 +72,20 @@ func TestALeaseThatEndsDuringTheCopyTakesItsKeysAfterIt(t *testing.T) {
 	require.Len(t, ops.First(must(t, to, ops.Page{Revision: 3}.Request())).GetKvs(), 300)
 }
 
+func TestALeaseKeepsTheTimeItHadLeft(t *testing.T) {
+	source, to := nodetest.Start(t, 1), nodetest.Start(t, 1).Client()
+	// Only an import can age a lease without waiting.
+	id := must(t, source.Server(0), ops.BeginImport(1)).GetImportId()
+	must(t, source.Server(0), ops.StageImport(id, &pb.Import_Chunk{Leases: []*pb.Lease{{Id: -7, TtlMs: 9_000_000, RemainingMs: 3_000_000}}}))
+	must(t, source.Server(0), ops.CommitImport(id, 0, 1))
+
+	_, err := importing(t, source.Endpoints(), to, func() {})
+	require.NoError(t, err)
+	copied := must(t, to, &pb.Request{Body: &pb.Request_LeaseGet{LeaseGet: &pb.LeaseGet{Id: -7}}}).GetLease()
+	require.EqualValues(t, 9_000_000, copied.GetTtlMs())
+	require.InDelta(t, 3_000_000, copied.GetRemainingMs(), 600_000)
+}
+
 func TestGivesUpOnASourceThatKeepsCompacting(t *testing.T) {
 	source, to := filled(t, 1), nodetest.Start(t, 1).Client()
 	_, err := importing(t, source.Endpoints(), to, func() {
