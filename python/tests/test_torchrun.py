@@ -96,3 +96,19 @@ def test_the_wrong_program_is_no_hang(launch, monkeypatch, tmp_path, script, err
     monkeypatch.setenv("MUSTER_BINARY", str(program))
     with pytest.raises(error, match=message):
         launch("true")
+
+
+def test_workers_stop_when_the_sidecar_dies(launch, monkeypatch, tmp_path):
+    program, pid = tmp_path / "wrapper", tmp_path / "pid"
+    program.write_text(f'#!/bin/sh\necho $$ >"{pid}"\nexec muster "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setenv("MUSTER_BINARY", str(program))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with pytest.raises(RendezvousConnectionError, match="was killed by signal 9"):
+        launch("sh", "-c", f'kill -9 $(cat "{pid}"); exec sleep 120', nproc_per_node=1)
+
+
+def test_a_stalled_worker_is_quoted(launch):
+    script = 'echo "loading batch 7" >&2; touch "$MUSTER_PROGRESS_FILE"; exec sleep 120'
+    with pytest.raises(RendezvousClosedError, match=r"rank 0 on \S+ made no progress for .*\n.*\n  \| loading batch 7"):
+        launch("sh", "-c", script, nproc_per_node=1, max_restarts=0, rdzv_configs={"progress_timeout": 3})
