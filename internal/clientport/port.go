@@ -108,6 +108,7 @@ func probesOf(all *http.ServeMux) http.Handler {
 
 func newGRPCServer() *grpc.Server {
 	return grpc.NewServer(
+		grpc.ForceServerCodecV2(newCodec()),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.ConnectionTimeout(greetingTimeout),

@@ -25,6 +25,7 @@ import (
 	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 	"github.com/muster/muster/server"
@@ -198,4 +199,15 @@ func TestGrpcurlNeedsOnlyReflection(t *testing.T) {
 	output, err = grpcurl(`{"key":"Z29uZQ=="}`, "muster.v1.StoreService/Get")
 	require.Error(t, err)
 	assert.Contains(t, output, "CODE_KEY_NOT_FOUND")
+}
+
+func TestFieldsOfAnotherSchemaNeverReachTheLog(t *testing.T) {
+	c := nodetest.Start(t, 1).Client()
+	req := ops.Batch(ops.Put([]byte("k"), []byte("v"), 0))
+	req.ProtoReflect().SetUnknown([]byte{0x08, 0x01}) // the prefix's number, as an integer
+	_, err := c.Do(patient(t), req)
+	require.NoError(t, err)
+	kv, err := c.Get(patient(t), "k")
+	require.NoError(t, err)
+	assert.Equal(t, "v", string(kv.Value))
 }
