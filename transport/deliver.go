@@ -71,7 +71,7 @@ func (in *inbound) answerVote(v *peerpb.Vote) (*peerpb.RaftReply, error) {
 		}, nil)
 	}
 	if v.GetTerm() > in.raft.CurrentTerm() {
-		in.follower.hear(in.from.ID) // give the candidate time to win
+		defer in.follower.considerVote(in.from.ID)()
 	}
 	return in.deliver(&raft.RequestVoteRequest{
 		RPCHeader: header(in.from), Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),

@@ -17,6 +17,8 @@ type follower struct {
 	heardFrom uint64
 	heardAt   time.Time
 	hangups   wake.Signal
+	// voting counts the votes being written to disk, which is no silence.
+	voting int
 
 	// leader, in term, is who raft is reminded of by a nudge. Its log and ours
 	// are known to agree up to matchIndex.
@@ -34,6 +36,9 @@ type follower struct {
 func (t *Transport) HeardAt() time.Time {
 	t.follower.mu.Lock()
 	defer t.follower.mu.Unlock()
+	if t.follower.voting > 0 {
+		return time.Now()
+	}
 	return t.follower.heardAt
 }
 
@@ -51,6 +56,19 @@ func (f *follower) hear(from uint64) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.heardFrom, f.heardAt = from, time.Now()
+}
+
+// considerVote gives a candidate time to win, counted from when done is called.
+func (f *follower) considerVote(candidate uint64) (done func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.voting++
+	return func() {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		f.voting--
+		f.heardFrom, f.heardAt = candidate, time.Now()
+	}
 }
 
 func (f *follower) hungUp(from uint64) {
@@ -118,6 +136,12 @@ func (t *Transport) append(from Member, a *peerpb.Append) (*peerpb.RaftReply, er
 	// Raft would commit as far as its own log goes, which past this request may
 	// be another leader's.
 	req.LeaderCommitIndex = min(a.GetCommitIndex(), lastIndex)
+	// Raft cannot match against an entry that a snapshot has replaced, and would
+	// ask for snapshots without end. What is applied matches every leader's log.
+	if applied := t.raft.AppliedIndex(); req.PrevLogEntry <= applied {
+		req.Entries = req.Entries[min(applied-req.PrevLogEntry, uint64(len(req.Entries))):]
+		req.PrevLogEntry, req.PrevLogTerm = 0, 0
+	}
 
 	reply, err := t.deliver(req, nil)
 	if f := &t.follower; err == nil && reply.GetSuccess() {

@@ -25,6 +25,7 @@ type pair struct {
 	follower *Transport
 	leader   *Transport
 	to       *peer
+	log      raft.LogStore
 }
 
 func startPair(t *testing.T) pair {
@@ -41,6 +42,7 @@ func startPair(t *testing.T) pair {
 	p.to = p.leader.peers[b.ID]
 	config, store := raft.DefaultConfig(), raft.NewInmemStore()
 	config.LocalID, config.Logger, config.HeartbeatTimeout, config.ElectionTimeout = b.Server().ID, logger, time.Hour, time.Hour
+	p.log = store
 	r, err := raft.NewRaft(config, &raft.MockFSM{}, store, store, raft.NewInmemSnapshotStore(), p.follower)
 	require.NoError(t, err)
 	p.follower.Serve(r, nil)
@@ -132,4 +134,25 @@ func TestAnAbsurdLengthClosesOnlyItsConnection(t *testing.T) {
 	_, err = conn.receive()
 	require.ErrorIs(t, err, io.EOF)
 	p.append(&peerpb.Append{Term: 1}, 1)
+}
+
+func TestAnAppendIsAcceptedAgainAfterItsPredecessorWasCompacted(t *testing.T) {
+	p := startPair(t)
+	p.append(&peerpb.Append{Term: 1, CommitIndex: 2}, 1, 1)
+	p.append(&peerpb.Append{Term: 1, PreviousIndex: 2, PreviousTerm: 1}, 1, 1)
+	require.NoError(t, p.log.DeleteRange(1, 2)) // as a snapshot does
+
+	// The leader lost the reply and sends it again, and then walks back.
+	p.append(&peerpb.Append{Term: 1, PreviousIndex: 2, PreviousTerm: 1}, 1, 1)
+	p.append(&peerpb.Append{Term: 1, PreviousIndex: 1, PreviousTerm: 1, CommitIndex: 5}, 1, 1, 1, 1)
+	p.awaitCommit(5)
+}
+
+func TestAVoteBeingWrittenIsNoSilence(t *testing.T) {
+	f := startPair(t).follower
+	done := f.follower.considerVote(1)
+	during := time.Now()
+	require.False(t, f.HeardAt().Before(during))
+	done()
+	require.False(t, f.HeardAt().Before(during))
 }
