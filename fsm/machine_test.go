@@ -108,8 +108,9 @@ func TestAppendsCostLinearSpace(t *testing.T) {
 	machine, log := start(t)
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
+	touch := &pb.Op{Op: &pb.Op_Put{Put: &pb.PutOp{Key: key, KeepValue: true}}}
 	for range appends {
-		log.Must(ops.Batch(ops.Append(key, make([]byte, size))))
+		log.Must(ops.Batch(ops.Append(key, make([]byte, size)), touch))
 	}
 	saved := save(t, machine)
 	restored := restore(t, saved)

@@ -29,6 +29,7 @@ type keyWaits struct {
 	// easiest asks no more than any wait in line, so that the thousands of adds
 	// to a barrier's counter need not each visit thousands of waiters.
 	easiest *pb.Wait
+	reoffer *time.Timer
 }
 
 func (k *keyWaits) consider(wait *pb.Wait) {
@@ -157,8 +158,29 @@ func (h *Hub) itemPushed(queue string) {
 	for place := waits.line.Front(); place != nil; place = place.Next() {
 		if w := place.Value.(*waiter); w.wait.GetQueues() {
 			h.satisfy(w, queue, nil)
+			h.offerAgainLater(queue, waits)
 			return
 		}
+	}
+}
+
+// unclaimedLimit is how long a woken waiter has to pop. It may have gone, or
+// never have meant to, and the next in line must not sleep beside an item.
+const unclaimedLimit = time.Second
+
+func (h *Hub) offerAgainLater(queue string, waits *keyWaits) {
+	switch {
+	case waits.line.Len() == 0:
+	case waits.reoffer != nil:
+		waits.reoffer.Reset(unclaimedLimit)
+	default:
+		waits.reoffer = time.AfterFunc(unclaimedLimit, func() {
+			h.mu.Lock()
+			defer h.mu.Unlock()
+			if _, unclaimed := h.machine.Seen(queue, &pb.Wait{Queues: true}); unclaimed {
+				h.itemPushed(queue)
+			}
+		})
 	}
 }
 

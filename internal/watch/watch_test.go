@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -144,6 +145,19 @@ func TestAPushWakesTheOldestWaiterOnly(t *testing.T) {
 		require.NotNil(b, first())
 		require.Nil(b, second())
 		require.Nil(b, forKey())
+	})
+}
+
+func TestAnItemThatNobodyPopsWakesTheNextInLine(t *testing.T) {
+	run(t, func(b bench) {
+		wait := &pb.Wait{Keys: keys("q"), Queues: true}
+		_, second, third := b.wait(wait), b.wait(wait), b.wait(wait)
+		b.log.Must(ops.Batch(ops.Push([]byte("q"), nil)))
+		time.Sleep(time.Second) // of the test's own clock
+		require.NotNil(b, second())
+		b.log.Must(ops.Batch(ops.Pop([]byte("q"))))
+		time.Sleep(time.Hour)
+		require.Nil(b, third())
 	})
 }
 

@@ -75,6 +75,12 @@ func (s *Store) Append(key string, more []byte) {
 	}
 }
 
+// Touch gives an existing key a new version with the same value. It is an append
+// of nothing, or appends in between would each copy the whole value.
+func (s *Store) Touch(key string, lease int64) *Version {
+	return s.write(key, s.Get(key).value, lease, true)
+}
+
 func (s *Store) write(key string, value []byte, lease int64, appended bool) *Version {
 	revision := s.openRevision()
 	after := &Version{Key: key, value: value, Lease: lease, CreateRevision: revision, ModRevision: revision, Number: 1}

@@ -1,12 +1,13 @@
 package txn
 
 import (
+	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
-	key, value, lease := e.scope.Key(op.GetKey()), op.GetValue(), op.GetLease()
+	key, lease := e.scope.Key(op.GetKey()), op.GetLease()
 	// A missing lease is reported before a missing key, as etcd's clients expect.
 	if lease != 0 && !op.GetKeepLease() {
 		if err := e.checkLease(lease); err != nil {
@@ -18,14 +19,17 @@ func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
 		if current == nil {
 			return pb.Errorf(pb.Code_CODE_KEY_NOT_FOUND, "key %.100q does not exist, so it has no value or lease to keep", op.GetKey())
 		}
-		if op.GetKeepValue() {
-			value = current.Value()
-		}
 		if op.GetKeepLease() {
 			lease = current.Lease
 		}
 	}
-	if previous := e.store.Put(key, value, lease); previous != nil && op.GetReturnPrevious() {
+	var previous *keyspace.Version
+	if op.GetKeepValue() {
+		previous = e.store.Touch(key, lease)
+	} else {
+		previous = e.store.Put(key, op.GetValue(), lease)
+	}
+	if previous != nil && op.GetReturnPrevious() {
 		return e.report(result, false, previous)
 	}
 	return nil

@@ -1595,7 +1595,7 @@ type Wait struct {
 	// Return the version in which each key was seen.
 	ReturnValues bool `protobuf:"varint,2,opt,name=return_values,json=returnValues,proto3" json:"return_values,omitempty"`
 	// A queue with items counts like a key of its name. Each push wakes only the
-	// longest waiter on each member.
+	// longest waiter on each member, and the next if nobody pops within a second.
 	Queues bool `protobuf:"varint,3,opt,name=queues,proto3" json:"queues,omitempty"`
 	// Count a key only when its value starts with a decimal number this large.
 	AtLeast *int64 `protobuf:"varint,4,opt,name=at_least,json=atLeast,proto3,oneof" json:"at_least,omitempty"`
