@@ -10,9 +10,12 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client/internal/link"
 	"github.com/muster/muster/internal/backend"
@@ -83,6 +86,18 @@ func (c *Client) scoped(req *pb.Request) *pb.Request {
 	return req
 }
 
+// checkText refuses strings that are not UTF-8. gRPC would end the stream that
+// all callers share rather than encode them.
+func checkText(req *pb.Request) *pb.Error {
+	if req.GetTxn() != nil && req.GetCredential() == "" { // it has no strings
+		return nil
+	}
+	if _, err := proto.Marshal(req); err != nil {
+		return pb.Errorf(pb.Code_CODE_INVALID, "the request cannot be encoded: %v", err)
+	}
+	return nil
+}
+
 // Do runs any native request, below the view's prefix. The request must not be
 // changed afterwards: if ctx ends first, it may still be on its way.
 func (c *Client) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
@@ -90,7 +105,7 @@ func (c *Client) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 		return c.Start(ctx, req)()
 	}
 	req = c.scoped(req)
-	if err := request.Validate(req); err != nil {
+	if err := cmp.Or(request.Validate(req), checkText(req)); err != nil {
 		return nil, err
 	}
 	return session.Repeat(ctx, c.link, req)
@@ -101,7 +116,7 @@ func (c *Client) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 // of them, are unanswered. The caller must call wait, once.
 func (c *Client) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
 	req = c.scoped(req)
-	if err := request.ValidateWrite(req); err != nil {
+	if err := cmp.Or(request.ValidateWrite(req), checkText(req)); err != nil {
 		return backend.Failed(err)
 	}
 	return c.writer.Start(ctx, req)

@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -16,7 +17,7 @@ import (
 // leader, and answers from its own Apply. It never sends a command twice: if in
 // doubt it answers RETRY, and the session's owner sends it again.
 const (
-	// maxQueuedBytes bounds the commands that await a batch; each counts
+	// maxQueuedBytes bounds the writes, and the renewals, that await a batch; each counts
 	// commandOverhead more than its size.
 	maxQueuedBytes  = 256 << 20
 	commandOverhead = 256
@@ -40,6 +41,23 @@ type flight struct {
 	land context.CancelFunc
 }
 
+// line is commands in the order they came.
+type line struct {
+	proposals []proposal
+	bytes     int
+}
+
+// takeInto moves commands to a batch for as long as they fit.
+func (l *line) takeInto(batch *line) {
+	for len(l.proposals) > 0 && (batch.bytes == 0 || batch.bytes+l.proposals[0].size <= batchBytes) {
+		batch.push(l.proposals[0])
+		l.bytes -= l.proposals[0].size
+		l.proposals[0], l.proposals = proposal{}, l.proposals[1:]
+	}
+}
+
+func (l *line) push(p proposal) { l.proposals, l.bytes = append(l.proposals, p), l.bytes+p.size }
+
 // proposalQueue calls replies without its lock, since they may propose again.
 type proposalQueue struct {
 	// origin tells this process's batches from all others.
@@ -47,14 +65,15 @@ type proposalQueue struct {
 	// changed is raised when there may be a batch to send.
 	changed wake.Signal
 
-	mu          sync.Mutex
-	queued      []proposal
-	queuedBytes int
-	lastID      uint64
-	inFlight    map[uint64]flight
-	// owedSince is when a batch was first sent with none applied since.
-	owedSince time.Time
-	closed    bool
+	mu sync.Mutex
+	// renewals go first: behind a backlog of writes, a healthy lease could expire.
+	renewals, writes line
+	lastID           uint64
+	inFlight         map[uint64]flight
+	// owedSince is when a batch was first sent with none applied since. It
+	// outlives failed batches, unless their callers have stopped trying.
+	owedSince, lastFailure time.Time
+	closed                 bool
 }
 
 func (q *proposalQueue) init(origin uint64) {
@@ -64,18 +83,27 @@ func (q *proposalQueue) init(origin uint64) {
 // add follows session.Link's rules.
 func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply func(*pb.Reply)) {
 	p := proposal{ctx, command, command.SizeVT() + commandOverhead, reply}
+	line := &q.writes
+	if session.IsRenewal(command.GetCall()) {
+		line = &q.renewals
+	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	switch {
 	case q.closed:
 		go reply(session.Retry(false, "the member is shutting down"))
-	case q.queuedBytes+p.size > maxQueuedBytes:
+	case line.bytes+p.size > maxQueuedBytes:
 		go reply(&pb.Reply{Error: pb.Errorf(pb.Code_CODE_BUSY, "the member has too many writes waiting")})
 	default:
-		q.queued, q.queuedBytes = append(q.queued, p), q.queuedBytes+p.size
+		if !q.owedSince.IsZero() && q.waiting()+len(q.inFlight) == 0 && time.Since(q.lastFailure) > patience {
+			q.owedSince = time.Time{}
+		}
+		line.push(p)
 		q.changed.Raise()
 	}
 }
+
+func (q *proposalQueue) waiting() int { return len(q.renewals.proposals) + len(q.writes.proposals) }
 
 // take puts the next batch in flight. It returns nil if there is none, or no room.
 func (q *proposalQueue) take(land context.CancelFunc) *logpb.Batch {
@@ -86,20 +114,18 @@ func (q *proposalQueue) take(land context.CancelFunc) *logpb.Batch {
 	if len(q.inFlight) >= maxBatchesInFlight {
 		return nil
 	}
-	count, size := 0, 0
-	for _, p := range q.queued {
-		if count > 0 && size+p.size > batchBytes {
-			break
-		}
-		count, size = count+1, size+p.size
+	var next line
+	q.renewals.takeInto(&next)
+	q.writes.takeInto(&next)
+	taken = next.proposals[:0]
+	for _, p := range next.proposals {
 		if p.ctx.Err() == nil {
 			taken = append(taken, p)
 		} else {
 			abandoned = append(abandoned, p)
 		}
 	}
-	clear(q.queued[:count])
-	if q.queued, q.queuedBytes = q.queued[count:], q.queuedBytes-size; len(q.queued) > 0 {
+	if q.waiting() > 0 {
 		q.changed.Raise()
 	}
 	if len(taken) == 0 {
@@ -132,8 +158,10 @@ func (q *proposalQueue) remove(id uint64, applied bool) []proposal {
 		if len(q.inFlight) > 0 {
 			q.owedSince = time.Now()
 		}
+	} else {
+		q.lastFailure = time.Now()
 	}
-	if len(q.queued) > 0 {
+	if q.waiting() > 0 {
 		q.changed.Raise()
 	}
 	return f.proposals
@@ -167,8 +195,8 @@ func (q *proposalQueue) failInFlight(reason string) {
 
 func (q *proposalQueue) close() {
 	q.mu.Lock()
-	queued := q.queued
-	q.queued, q.closed = nil, true
+	queued := slices.Concat(q.renewals.proposals, q.writes.proposals)
+	q.renewals, q.writes, q.closed = line{}, line{}, true
 	q.mu.Unlock()
 	answerAll(queued, session.Retry(false, "the member is shutting down"))
 }
@@ -177,7 +205,7 @@ func (q *proposalQueue) close() {
 func (q *proposalQueue) backlog() (commands int, since time.Time) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	commands = len(q.queued)
+	commands = q.waiting()
 	for _, f := range q.inFlight {
 		commands += len(f.proposals)
 	}

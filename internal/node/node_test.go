@@ -211,3 +211,16 @@ func TestFieldsOfAnotherSchemaNeverReachTheLog(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, "v", string(kv.Value))
 }
+
+func TestTextThatCannotBeEncodedIsRefusedByTheClient(t *testing.T) {
+	c := nodetest.Start(t, 1).Client()
+	write := ops.Batch(ops.Put([]byte("k"), nil, 0))
+	write.Credential = "\xff"
+	for _, req := range []*pb.Request{write, ops.Wait(&pb.Wait{Waiter: "\xff"})} {
+		_, err := c.Do(patient(t), req)
+		require.ErrorIs(t, err, client.ErrInvalid)
+	}
+	_, err := c.OpenWatch(patient(t), &pb.WatchRequest{Key: []byte("k"), Credential: "\xff"}).Recv()
+	require.ErrorIs(t, err, client.ErrInvalid)
+	require.NoError(t, c.Set(patient(t), "k", nil))
+}

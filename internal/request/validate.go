@@ -1,6 +1,8 @@
 package request
 
 import (
+	"unicode/utf8"
+
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -66,6 +68,9 @@ func ValidateWrite(req *pb.Request) *pb.Error {
 func ValidateWatch(req *pb.WatchRequest) *pb.Error {
 	v := validator{prefixBytes: len(req.GetPrefix())}
 	v.selection(req.GetKey(), req.GetEnd())
+	if !utf8.ValidString(req.GetCredential()) {
+		v.fail(pb.Code_CODE_INVALID, "the credential is not UTF-8")
+	}
 	if req.GetStartRevision() < 0 {
 		v.fail(pb.Code_CODE_INVALID, "the start revision %d is negative", req.GetStartRevision())
 	}

@@ -17,8 +17,8 @@ const maxPause = 100 * time.Millisecond
 
 // Link is a way to the cluster.
 type Link interface {
-	// Send queues a call after those sent before it. It neither blocks nor calls
-	// reply itself. Each call gets one final reply: if the link fails, that is
+	// Send queues a call after those sent before it, renewals aside. It neither
+	// blocks nor calls reply itself. Each call gets one final reply: if the link fails, that is
 	// CODE_RETRY, with OutcomeUnknown if the call may have got through. Once ctx
 	// has ended, the link may refuse the call in the same way.
 	Send(ctx context.Context, call *pb.Call, reply func(*pb.Reply))
@@ -29,6 +29,11 @@ type Link interface {
 // Retry is the reply of a link that could not get a call answered.
 func Retry(outcomeUnknown bool, reason string) *pb.Reply {
 	return &pb.Reply{Error: &pb.Error{Code: pb.Code_CODE_RETRY, Message: reason, OutcomeUnknown: outcomeUnknown}}
+}
+
+// IsRenewal reports whether a call renews a lease, and has no order to keep.
+func IsRenewal(call *pb.Call) bool {
+	return call.GetSequence() == 0 && call.GetRequest().GetLeaseRenew() != nil
 }
 
 func retryable(reply *pb.Reply) bool {

@@ -25,8 +25,9 @@ type call struct {
 type callTable struct {
 	lastID uint64
 	byID   map[uint64]*call
-	// unsent has ids in order; those no longer in byID are skipped.
-	unsent  []uint64
+	// unsent has the ids of renewals, which go first, and then of all else, in
+	// order. Those no longer in byID are skipped.
+	unsent  [2][]uint64
 	cancels []uint64
 	closed  bool
 }
@@ -48,7 +49,8 @@ func (l *Link) Send(ctx context.Context, message *pb.Call, reply func(*pb.Reply)
 	if ctx.Done() != nil && (message.GetSequence() == 0 || l.current == nil) {
 		c.unwatch = context.AfterFunc(ctx, func() { l.withdraw(id) })
 	}
-	t.byID[id], t.unsent = c, append(t.unsent, id)
+	line := t.lineOf(message)
+	t.byID[id], *line = c, append(*line, id)
 	if l.current != nil {
 		l.current.outgoing.Raise()
 	}
@@ -68,8 +70,8 @@ func (l *Link) withdraw(id uint64) {
 	if c.sent {
 		t.cancels = append(t.cancels, id)
 		l.current.outgoing.Raise()
-	} else if len(t.unsent) > 2*len(t.byID) {
-		t.unsent = slices.DeleteFunc(t.unsent, func(id uint64) bool { return t.byID[id] == nil })
+	} else if line := t.lineOf(c.message); len(*line) > 2*len(t.byID) {
+		*line = slices.DeleteFunc(*line, func(id uint64) bool { return t.byID[id] == nil })
 	}
 	l.mu.Unlock()
 	c.reply(session.Retry(false, "the caller gave up"))
@@ -77,18 +79,28 @@ func (l *Link) withdraw(id uint64) {
 
 // fill moves what is waiting into a batch, and reports whether more is.
 func (t *callTable) fill(batch *pb.CallBatch) (more bool) {
-	for size := 0; len(t.unsent) > 0; t.unsent = t.unsent[1:] {
-		c := t.byID[t.unsent[0]]
-		if c == nil {
-			continue
-		}
-		if size += c.message.SizeVT(); size > batchBytes && len(batch.GetCalls()) > 0 {
-			break
-		}
-		batch.Calls, c.sent = append(batch.Calls, c.message), true
-	}
 	batch.Cancel, t.cancels = t.cancels, nil
-	return len(t.unsent) > 0
+	size := 0
+	for i := range t.unsent {
+		for line := &t.unsent[i]; len(*line) > 0; *line = (*line)[1:] {
+			c := t.byID[(*line)[0]]
+			if c == nil {
+				continue
+			}
+			if size += c.message.SizeVT(); size > batchBytes && len(batch.GetCalls()) > 0 {
+				return true
+			}
+			batch.Calls, c.sent = append(batch.Calls, c.message), true
+		}
+	}
+	return false
+}
+
+func (t *callTable) lineOf(message *pb.Call) *[]uint64 {
+	if session.IsRenewal(message) {
+		return &t.unsent[0]
+	}
+	return &t.unsent[1]
 }
 
 // match returns the call that a reply belongs to, if it is still wanted.
@@ -105,7 +117,7 @@ type orphanedCalls []*call
 
 func (t *callTable) drain() orphanedCalls {
 	orphans := slices.Collect(maps.Values(t.byID))
-	t.byID, t.unsent, t.cancels = map[uint64]*call{}, nil, nil
+	t.byID, t.unsent, t.cancels = map[uint64]*call{}, [2][]uint64{}, nil
 	return orphans
 }
 

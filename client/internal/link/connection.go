@@ -81,7 +81,7 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 	defer raw.Close()
 	c.local = raw.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
 	channel, err := grpc.NewClient("passthrough:///"+c.endpoint.addr,
-		grpc.WithContextDialer(dialOnce(raw)),
+		grpc.WithContextDialer(dialOnce(listeningConn{raw, &c.heard})),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindowBytes), grpc.WithStaticConnWindowSize(connectionWindowBytes),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
@@ -104,6 +104,21 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 		}
 		c.receive(batch)
 	}
+}
+
+// listeningConn takes any byte as a sign of life, since a large message on a
+// slow link can take longer than a member is allowed to be silent.
+type listeningConn struct {
+	net.Conn
+	heard *atomic.Bool
+}
+
+func (c listeningConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if n > 0 {
+		c.heard.Store(true)
+	}
+	return n, err
 }
 
 func dialOnce(conn net.Conn) func(context.Context, string) (net.Conn, error) {
@@ -171,7 +186,6 @@ func (c *connection) send(stream musterrpc.StreamService_CallsClient) {
 }
 
 func (c *connection) receive(batch *pb.ReplyBatch) {
-	c.heard.Store(true)
 	l := c.link
 	replies := batch.GetReplies()
 	calls := make([]*call, len(replies))
