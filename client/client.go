@@ -119,7 +119,7 @@ func (c *Client) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.R
 	if err := cmp.Or(request.ValidateWrite(req), checkText(req)); err != nil {
 		return backend.Failed(err)
 	}
-	return c.writer.Start(ctx, req)
+	return c.writer.Start(ctx, context.Background(), req)
 }
 
 // WatchStream yields a watch's responses, the first of which has Created set.

@@ -105,8 +105,8 @@ func (a *appliedIndex) behindSince(committed uint64) time.Time {
 	return a.stuckSince
 }
 
-// await reports whether index was applied before ctx ended.
-func (a *appliedIndex) await(ctx context.Context, index uint64) bool {
+// await reports whether index was applied before ctx or limit ended.
+func (a *appliedIndex) await(ctx, limit context.Context, index uint64) bool {
 	for {
 		a.mu.Lock()
 		if a.index >= index {
@@ -121,6 +121,8 @@ func (a *appliedIndex) await(ctx context.Context, index uint64) bool {
 		select {
 		case <-moved:
 		case <-ctx.Done():
+			return false
+		case <-limit.Done():
 			return false
 		}
 	}

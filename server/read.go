@@ -66,16 +66,17 @@ func (q *readQueue) waitingSince() time.Time {
 	return q.owedSince
 }
 
-// catchUp reports whether, before ctx ended, this member applied everything
-// that had committed when it was called.
-func (s *Server) catchUp(ctx context.Context) bool {
+// catchUp reports whether, before ctx or limit ended, this member applied
+// everything that had committed when it was called.
+func (s *Server) catchUp(ctx, limit context.Context) bool {
 	round := s.reads.join()
 	select {
 	case <-round.confirmed:
-		return s.applied.await(ctx, round.index)
+		return s.applied.await(ctx, limit, round.index)
 	case <-ctx.Done():
-		return false
+	case <-limit.Done():
 	}
+	return false
 }
 
 func (s *Server) confirmReads() {

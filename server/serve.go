@@ -2,17 +2,14 @@ package server
 
 import (
 	"context"
-	"time"
 
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/request"
 	"github.com/muster/muster/internal/session"
+	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
-
-// holdLimit is how long Do holds a call for want of a quorum.
-const holdLimit = 7 * time.Second
 
 var _ backend.Backend = (*Server)(nil)
 
@@ -27,16 +24,17 @@ func (s *Server) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 	if err := request.Validate(req); err != nil {
 		return nil, err
 	}
-	held, release := s.hold(ctx)
-	defer release()
-	if kind == request.Renewal {
-		response, err := session.Repeat(held, memberLink{s}, req)
-		if err != nil && held.Err() != nil {
-			err = s.interrupted(held)
-		}
-		return response, err
+	limit := s.holdLimit()
+	if kind == request.Read {
+		return s.read(ctx, limit, req, func(int64) {})
 	}
-	return s.read(ctx, held, req, func(int64) {})
+	held, release := wake.Either(ctx, limit)
+	defer release()
+	response, err := session.Repeat(held, memberLink{s}, req)
+	if err != nil && held.Err() != nil {
+		err = s.interrupted(wake.Ended(ctx, limit))
+	}
+	return response, err
 }
 
 // Start begins a write. Writes are applied in the order they were started. The
@@ -45,12 +43,7 @@ func (s *Server) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.R
 	if err := request.ValidateWrite(req); err != nil {
 		return backend.Failed(err)
 	}
-	held, release := context.WithTimeout(ctx, holdLimit) // Close fails the writer's calls
-	finish := s.writer.Start(held, req)
-	return func() (*pb.Response, error) {
-		defer release()
-		return finish()
-	}
+	return s.writer.Start(ctx, s.holdLimit(), req)
 }
 
 // Relay proposes a call for a client that owns its session, after those relayed
@@ -73,27 +66,25 @@ func (s *Server) Read(ctx context.Context, req *pb.Request, parked func(revision
 	if err := request.Validate(req); err != nil {
 		return nil, err
 	}
-	held, release := s.untilClosed(ctx)
-	defer release()
-	return s.read(ctx, held, req, parked)
+	return s.read(ctx, s.ctx, req, parked)
 }
 
-// read waits for a quorum until held ends, and for the state until ctx does.
-func (s *Server) read(ctx, held context.Context, req *pb.Request, parked func(int64)) (*pb.Response, error) {
+// read waits for a quorum until ctx or limit ends, and for the state until ctx does.
+func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(int64)) (*pb.Response, error) {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_GetStatus:
-		return s.status(held, body.GetStatus)
+		return s.status(ctx, body.GetStatus)
 	case *pb.Request_ListWaits:
-		return s.listWaits(held, req.GetPrefix(), body.ListWaits.GetLimit()), nil
+		return s.listWaits(ctx, req.GetPrefix(), body.ListWaits.GetLimit()), nil
 	}
-	if !req.GetSerializable() && !s.catchUp(held) {
-		return nil, s.interrupted(held)
+	if !req.GetSerializable() && !s.catchUp(ctx, limit) {
+		return nil, s.interrupted(wake.Ended(ctx, limit))
 	}
 	if req.GetWait() == nil && req.GetRendezvousQuery() == nil {
 		response, _, err := s.machine.Read(req)
-		return s.outcome(held, response, err)
+		return s.outcome(ctx, response, err)
 	}
-	ctx, release := s.untilClosed(ctx)
+	ctx, release := wake.Either(ctx, s.ctx)
 	defer release()
 	if req.GetWait() != nil {
 		response, err := s.hub.Wait(ctx, req, parked)
@@ -111,18 +102,6 @@ func (s *Server) outcome(ctx context.Context, response *pb.Response, err *pb.Err
 		return nil, s.interrupted(ctx)
 	}
 	return response, nil
-}
-
-func (s *Server) untilClosed(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithCancel(ctx)
-	stop := context.AfterFunc(s.ctx, cancel)
-	return ctx, func() { stop(); cancel() }
-}
-
-func (s *Server) hold(ctx context.Context) (context.Context, func()) {
-	ctx, cancel := context.WithTimeout(ctx, holdLimit)
-	stop := context.AfterFunc(s.ctx, cancel)
-	return ctx, func() { stop(); cancel() }
 }
 
 func (s *Server) interrupted(ctx context.Context) error {

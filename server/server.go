@@ -42,6 +42,7 @@ type Server struct {
 	metrics   *metrics
 
 	epoch     atomic.Pointer[epoch]
+	hold      atomic.Pointer[hold]
 	applied   appliedIndex
 	proposals proposalQueue
 	reads     readQueue

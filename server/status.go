@@ -55,7 +55,7 @@ func (s *Server) publishSelf() {
 	command := &logpb.Command{Body: &logpb.Command_Publish{Publish: &pb.Member{
 		Id: s.self.ID, Name: s.self.Name, ClientUrls: s.config.ClientURLs,
 	}}}
-	for s.catchUp(s.ctx) && !slices.Equal(clientURLs(s.machine.Status().GetMembers(), s.self.ID), s.config.ClientURLs) {
+	for s.catchUp(s.ctx, s.ctx) && !slices.Equal(clientURLs(s.machine.Status().GetMembers(), s.self.ID), s.config.ClientURLs) {
 		answered := wake.NewSignal()
 		s.proposals.add(s.ctx, command, func(*pb.Reply) { answered.Raise() })
 		answered.Wait(s.ctx)

@@ -6,6 +6,7 @@ import (
 
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -50,12 +51,12 @@ func (w *watchStream) Recv() (*pb.WatchResponse, error) {
 }
 
 func (w *watchStream) open() (*pb.WatchResponse, *pb.Error) {
-	w.ctx, w.release = w.server.untilClosed(w.ctx)
+	w.ctx, w.release = wake.Either(w.ctx, w.server.ctx)
 	context.AfterFunc(w.ctx, w.release)
 	if err := request.ValidateWatch(w.req); err != nil {
 		return nil, err
 	}
-	if w.req.GetStartRevision() == 0 && !w.server.catchUp(w.ctx) {
+	if w.req.GetStartRevision() == 0 && !w.server.catchUp(w.ctx, w.ctx) {
 		return nil, nil
 	}
 	watcher, created, err := w.server.hub.Watch(w.ctx, w.req)

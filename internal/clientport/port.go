@@ -8,7 +8,6 @@ import (
 	"errors"
 	"net"
 	"net/http"
-	"runtime"
 	"sync"
 	"time"
 
@@ -32,6 +31,9 @@ const (
 	// Static windows spare every call the pings with which gRPC would size them.
 	streamWindowBytes     = 8 << 20
 	connectionWindowBytes = 32 << 20
+
+	// streamWorkers is so many because a write holds its worker until it has committed.
+	streamWorkers = 512
 
 	// greetingTimeout bounds a new connection's first bytes, and an HTTP request's header.
 	greetingTimeout = 10 * time.Second
@@ -117,7 +119,7 @@ func newGRPCServer() *grpc.Server {
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingAfter, Timeout: pingTimeout}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
 		// Workers keep their grown stacks. A call that finds them all busy gets a goroutine.
-		grpc.NumStreamWorkers(uint32(16*runtime.GOMAXPROCS(0))),
+		grpc.NumStreamWorkers(streamWorkers),
 	)
 }
 

@@ -61,11 +61,15 @@ func NewWriter(link Link) *Writer {
 	return &Writer{link: link, window: semaphore.NewWeighted(windowBytes)}
 }
 
-// Start is backend.Backend's Start, for a valid write.
-func (w *Writer) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
+// Start is backend.Backend's Start, for a valid write. The end of limit counts
+// like the end of ctx.
+func (w *Writer) Start(ctx, limit context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
+	interrupted := func(outcomeUnknown bool) error {
+		return backend.Interrupted(wake.Ended(ctx, limit), w.link.Trouble(), outcomeUnknown)
+	}
 	wr := &write{ctx: ctx, req: req, weight: int64(max(req.SizeVT(), minWriteBytes)), done: make(chan struct{})}
-	if w.window.Acquire(ctx, wr.weight) != nil {
-		return backend.Failed(backend.Interrupted(ctx, w.link.Trouble(), false))
+	if !w.admit(ctx, limit, wr.weight) {
+		return backend.Failed(interrupted(false))
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -79,15 +83,29 @@ func (w *Writer) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.R
 		select {
 		case <-wr.done:
 		case <-ctx.Done():
+		case <-limit.Done():
+		}
+		select {
+		case <-wr.done:
+		default:
 			if w.abandon(wr) {
-				return nil, backend.Interrupted(ctx, w.link.Trouble(), true)
+				return nil, interrupted(true)
 			}
 		}
 		if wr.reply.GetResponse() == nil && wr.reply.GetError() == nil { // a no-op took its place
-			return nil, backend.Interrupted(ctx, w.link.Trouble(), false)
+			return nil, interrupted(false)
 		}
 		return backend.Result(wr.reply)
 	}
+}
+
+func (w *Writer) admit(ctx, limit context.Context, weight int64) bool {
+	if ctx.Err() == nil && w.window.TryAcquire(weight) {
+		return true
+	}
+	ctx, release := wake.Either(ctx, limit)
+	defer release()
+	return w.window.Acquire(ctx, weight) == nil
 }
 
 func closedError(outcomeUnknown bool) *pb.Error {

@@ -86,7 +86,7 @@ func TestWritesApplyOnceInOrderOrSaySo(t *testing.T) {
 			for i := range writes {
 				ctx, cancel := context.WithTimeout(t.Context(), time.Hour)
 				cancels = append(cancels, cancel)
-				wait := writer.Start(ctx, ops.Batch(ops.Append([]byte("k"), fmt.Appendf(nil, "<%02d>", i))))
+				wait := writer.Start(ctx, t.Context(), ops.Batch(ops.Append([]byte("k"), fmt.Appendf(nil, "<%02d>", i))))
 				callers.Go(func() { _, failures[i] = wait() })
 				if link.random.IntN(4) == 0 {
 					link.deliver()
@@ -160,7 +160,7 @@ func TestAWaitResumesFromWhereItParked(t *testing.T) {
 func TestAWriteThatNeverLeftIsKnownNotApplied(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
-	_, err := session.NewWriter(&scriptedLink{}).Start(ctx, ops.Batch(ops.Delete([]byte("k"))))()
+	_, err := session.NewWriter(&scriptedLink{}).Start(t.Context(), ctx, ops.Batch(ops.Delete([]byte("k"))))()
 	require.EqualError(t, err, "b is missing")
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 }

@@ -41,6 +41,21 @@ func After(ctx context.Context, d time.Duration) bool {
 	}
 }
 
+// Either returns a context with ctx's values that also ends when limit does.
+func Either(ctx, limit context.Context) (_ context.Context, release func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	stop := context.AfterFunc(limit, cancel)
+	return ctx, func() { stop(); cancel() }
+}
+
+// Ended returns ctx if that has ended, and otherwise limit.
+func Ended(ctx, limit context.Context) context.Context {
+	if ctx.Err() != nil {
+		return ctx
+	}
+	return limit
+}
+
 // Backoff is the pause after a run of failures: none after the first, then a
 // millisecond, doubling up to limit.
 func Backoff(failures int, limit time.Duration) time.Duration {

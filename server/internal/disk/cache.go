@@ -4,7 +4,7 @@ import "github.com/hashicorp/raft"
 
 const (
 	cacheEntries = 8192
-	cacheBytes   = 64 << 20
+	cacheBytes   = 16 << 20
 )
 
 // entryCache holds the newest entries, which raft reads again to replicate and
