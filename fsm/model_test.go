@@ -247,6 +247,9 @@ func (d *draft) op(op *pb.Op, r *pb.OpResult) (code pb.Code) {
 
 func (d *draft) put(op *pb.PutOp, r *pb.OpResult) pb.Code {
 	old, value, lease := d.keys[d.prefix+string(op.GetKey())], op.GetValue(), op.GetLease()
+	if _, exists := d.leases[lease]; lease != 0 && !exists && !op.GetKeepLease() {
+		return pb.Code_CODE_LEASE_NOT_FOUND
+	}
 	if old == nil && (op.GetKeepValue() || op.GetKeepLease()) {
 		return pb.Code_CODE_KEY_NOT_FOUND
 	}
@@ -255,9 +258,6 @@ func (d *draft) put(op *pb.PutOp, r *pb.OpResult) pb.Code {
 	}
 	if op.GetKeepLease() {
 		lease = old.GetLease()
-	}
-	if _, exists := d.leases[lease]; lease != 0 && !exists {
-		return pb.Code_CODE_LEASE_NOT_FOUND
 	}
 	if op.GetReturnPrevious() {
 		r.Kvs = d.find(d.keys, op.GetKey(), nil)

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"context"
 	"net"
 	"sync/atomic"
 	"testing"
@@ -15,7 +16,7 @@ func TestRenewalsGoAheadAndWritesKeepTheirOrder(t *testing.T) {
 	l := &Link{calls: callTable{byID: map[uint64]*call{}}}
 	large := ops.Batch(ops.Put([]byte("k"), make([]byte, batchBytes), 0))
 	for _, message := range []*pb.Call{{Request: large, Sequence: 1}, {Request: large, Sequence: 2}, {Request: ops.Renew(7)}} {
-		l.Send(t.Context(), message, func(*pb.Reply) {})
+		l.Send(context.Background(), message, func(*pb.Reply) {})
 	}
 	var sequences []uint64
 	for more := true; more; {
