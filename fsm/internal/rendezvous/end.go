@@ -147,7 +147,8 @@ func (t *Table) settle(r *run) {
 		r.RegroupUntilMs = t.host.Now() + r.Settings.GetJoinTimeoutMs()
 	} else {
 		r.RegroupUntilMs = t.host.Now() + regroupMillis
-		r.TargetNodes = r.sizeWith(maxNodes)
+		// The last call has been made, and a node that comes later grows the job for free.
+		r.TargetNodes = r.leastSize()
 		r.Restarts++
 	}
 	r.dismiss()
@@ -164,7 +165,7 @@ func (r *run) judge() {
 	}
 	n := r.seatOf(e.GetFailures()[0].GetRank())
 	r.Suspect = n.Id
-	if n.Id == suspect && r.count.ready > 0 {
+	if n.Id == suspect && r.count.ready+r.count.expected > 0 {
 		n.Benched = fmt.Sprintf("it was first to fail in rounds %d and %d", e.GetRound()-1, e.GetRound())
 	}
 }
@@ -182,7 +183,7 @@ func (n *node) lastRank() uint32 { return n.FirstRank + n.Offer.GetRanks() - 1 }
 func (r *run) dismiss() {
 	for _, n := range r.nodes {
 		if n.alive() {
-			n.change(func() { n.Role, n.Expected = away, n.Answered || n.Role == waiting })
+			n.change(func() { n.Role, n.Expected = away, n.Expected || n.Answered || n.Role == waiting })
 		} else {
 			r.remove(n)
 		}

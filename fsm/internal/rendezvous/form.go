@@ -25,6 +25,10 @@ func (r *run) leastSize() uint32 {
 
 func (t *Table) advanceForming(r *run) {
 	size, timedOut := r.sizeWith(r.count.ready), t.host.Now() >= r.joinDeadline()
+	if r.sizeWith(r.count.ready+r.count.expected) < r.leastSize() {
+		// A run that has fallen below its least size makes the last call anew.
+		r.TargetNodes = r.sizeWith(maxNodes)
+	}
 	switch {
 	case r.count.alive == 0:
 		r.Outcome, r.Revivable = "every node left or was lost", true
@@ -45,7 +49,7 @@ func (t *Table) advanceForming(r *run) {
 // regrouping is whether a node that would be in the next round is on its way back.
 // A round formed without it would give its rank to a spare, or end at once to grow.
 func (r *run) regrouping() bool {
-	return r.count.veterans > 0 || r.count.expected > 0 && r.sizeWith(r.count.ready) < r.TargetNodes
+	return r.count.veterans > 0 || r.sizeWith(r.count.ready+r.count.expected) > r.sizeWith(r.count.ready)
 }
 
 // formsAt is when a run that has enough nodes stops waiting for more.
@@ -61,7 +65,8 @@ func (t *Table) form(r *run, size uint32) {
 	fence, number := t.host.NewToken(), r.Round.GetRound()+1
 	var worldSize uint32
 	for _, n := range r.nodes {
-		n.change(func() { n.Answered, n.Expected = false, false })
+		// A spare that is still on its way back remains a spare.
+		n.change(func() { n.Answered, n.Expected = false, n.Expected && !n.veteran() })
 	}
 	for rank, n := range r.seats {
 		n.change(func() { n.Role, n.Round, n.NodeRank, n.FirstRank = member, number, uint32(rank), worldSize })

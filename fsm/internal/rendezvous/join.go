@@ -42,8 +42,12 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 	t.leases[join.GetLease()] = n
 	n.change(func() {
 		n.Lease = join.GetLease()
+		if n.seated() || join.GetLeaseOnly() {
+			return
+		}
 		// Once a round has finished ending, everyone joins afresh.
-		if n.seated() || r.State == ending || join.GetLeaseOnly() {
+		if r.State == ending {
+			n.Expected = join.GetUnfit() == "" && n.Benched == ""
 			return
 		}
 		n.Offer, n.Unfit, n.Role, n.Expected = join.GetOffer(), join.GetUnfit(), waiting, false

@@ -53,8 +53,8 @@ type census struct {
 	alive      int // with a lease
 	ready      int // waiting
 	reserves   int // benched, but there if nothing else will do
-	expected   int // on their way back since the last round ended
-	veterans   int // those of them that were in it
+	expected   int // on their way back since a round ended
+	veterans   int // those of them that were in the latest
 	members    int // in the round and alive, finished or not
 	working    int // members that have not finished, alive or not
 	lost       int // those of them without a lease

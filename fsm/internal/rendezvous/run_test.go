@@ -155,11 +155,47 @@ func TestSurvivorsDoNotWaitForADeadNodesLease(t *testing.T) {
 	w.pass(reportMillis)
 	assert.Equal(t, "a (ranks 0-1) stopped answering, and rank 2 on b broke", agents[1].view().GetEnding().GetSummary())
 	regroup(agents[1:]...)
-	w.pass(lastCall - reportMillis)
-	assert.Equal(t, []string{"b", "c"}, w.members())
+	assert.Equal(t, []string{"b", "c"}, w.members(), "nor for a last call")
 
 	w.endLease(agents[0].Lease, true)
 	assert.Equal(t, running, w.run().GetState())
+}
+
+func TestRestartWaitsOnlyForTheNodesThatItKnowsOf(t *testing.T) {
+	start := func() (*world, []*agent) {
+		w := newWorld(t, 2, 5, 1)
+		agents := w.joined("a", "b", "c")
+		w.pass(lastCall)
+		agents[0].crash()
+		return w, agents
+	}
+	t.Run("one that came while the round was ending", func(t *testing.T) {
+		w, agents := start()
+		late := w.agent("d").join()
+		regroup(agents...)
+		assert.Empty(t, w.members())
+		late.join()
+		assert.Equal(t, []string{"a", "b", "c", "d"}, w.members())
+	})
+	t.Run("until they leave", func(t *testing.T) {
+		w, agents := start()
+		agents[2].report(false)
+		regroup(agents[:2]...)
+		assert.Empty(t, w.members())
+		w.endLease(agents[2].Lease, false)
+		assert.Equal(t, []string{"a", "b"}, w.members())
+	})
+	t.Run("unless they are too few", func(t *testing.T) {
+		w, agents := start()
+		w.endLease(agents[1].Lease, true)
+		w.endLease(agents[2].Lease, true)
+		agents[0].join()
+		w.joined("d", "e")
+		w.pass(lastCall - 1)
+		assert.Empty(t, w.members())
+		w.pass(1)
+		assert.Equal(t, []string{"a", "d", "e"}, w.members())
+	})
 }
 
 func TestReplacementTakesADeadNodesClaim(t *testing.T) {
@@ -275,6 +311,17 @@ func TestRepeatOffenderSitsOutUntilNeeded(t *testing.T) {
 	assert.Empty(t, w.members())
 	w.pass(lastCall)
 	assert.Equal(t, []string{"a", "bad"}, w.members())
+}
+
+func TestSpareWithASlowHealthCheckStillReplacesARepeatOffender(t *testing.T) {
+	w := newWorld(t, 2, 2, 9)
+	agents := w.joined("a", "bad", "spare")
+	for range 2 {
+		agents[1].crash()
+		regroup(agents[:2]...)
+	}
+	agents[2].join()
+	assert.Equal(t, []string{"a", "spare"}, w.members())
 }
 
 func TestFixedRoundOutlastsALease(t *testing.T) {

@@ -159,7 +159,7 @@ type RunRecord struct {
 	// When the countdown in progress runs out: the last call, or the wait for
 	// lost members when all others have finished.
 	CountdownMs *int64 `protobuf:"varint,14,opt,name=countdown_ms,json=countdownMs,proto3,oneof" json:"countdown_ms,omitempty"`
-	// The next round need not wait for more nodes than this.
+	// With this many nodes, the next round needs no last call.
 	TargetNodes uint32 `protobuf:"varint,15,opt,name=target_nodes,json=targetNodes,proto3" json:"target_nodes,omitempty"`
 	// The part of the last call that was spent waiting for reports.
 	WaitedMs int64 `protobuf:"varint,16,opt,name=waited_ms,json=waitedMs,proto3" json:"waited_ms,omitempty"`
@@ -369,7 +369,7 @@ type NodeRecord struct {
 	// Why it sits out by its own word, and by the run's.
 	Unfit   string `protobuf:"bytes,9,opt,name=unfit,proto3" json:"unfit,omitempty"`
 	Benched string `protobuf:"bytes,10,opt,name=benched,proto3" json:"benched,omitempty"`
-	// It is away, but had answered or was a spare when the last round ended.
+	// It is to join again: it had answered, or was a spare, when a round ended.
 	Expected      bool `protobuf:"varint,11,opt,name=expected,proto3" json:"expected,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
