@@ -2,6 +2,7 @@ package rendezvous
 
 import (
 	"fmt"
+	"math/bits"
 	"strings"
 
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -49,39 +50,50 @@ func (t *Table) getBarrier(prefix string, q *pb.GetBarrier) (*pb.RendezvousResul
 	return result, nil
 }
 
+// absent works by ranges and not by ranks, since every waiter asks when its time is up.
 func (t *Table) absent(b *barrier) []*pb.AbsentRanks {
 	var absent []*pb.AbsentRanks
-	var previous *node
-	for rank := range b.Size {
-		if _, arrived := b.places[rank]; arrived {
-			continue
+	for rank := b.seek(0, false); rank < b.Size; rank = b.seek(rank, false) {
+		for end := b.seek(rank, true); rank < end; {
+			n, last := t.nodeOf(b, rank)
+			ranks := &pb.AbsentRanks{First: rank, Last: min(last, end-1)}
+			if n != nil {
+				ranks.Host, ranks.SilentMs, ranks.Lost = n.Offer.GetHost(), t.silence(n), !n.alive()
+			}
+			absent, rank = append(absent, ranks), ranks.GetLast()+1
 		}
-		n := t.nodeOf(b, rank)
-		if last := len(absent) - 1; last >= 0 && absent[last].GetLast()+1 == rank && n == previous {
-			absent[last].Last = rank
-			continue
-		}
-		ranks := &pb.AbsentRanks{First: rank, Last: rank}
-		if n != nil {
-			ranks.Host, ranks.SilentMs, ranks.Lost = n.Offer.GetHost(), t.silence(n), !n.alive()
-		}
-		absent, previous = append(absent, ranks), n
 	}
 	return absent
 }
 
-// nodeOf returns the member behind one of a barrier's ranks, if that can be known.
-func (t *Table) nodeOf(b *barrier, rank uint32) *node {
-	if b.Round == nil {
-		return nil
+// seek returns the first rank, from this one on, that has arrived or has not. If
+// there is none, it returns the size.
+func (b *barrier) seek(rank uint32, arrived bool) uint32 {
+	for ; rank < b.Size; rank += 64 - rank%64 {
+		word := b.present[rank/64]
+		if !arrived {
+			word = ^word
+		}
+		if word >>= rank % 64; word != 0 {
+			return min(rank+uint32(bits.TrailingZeros64(word)), b.Size)
+		}
 	}
-	switch r := t.rounds[tokenOf(b.Round)]; b.Size {
-	case r.Round.GetWorldSize():
-		return r.seatOf(rank)
-	case r.Round.GetNodes():
-		return r.seats[rank]
+	return b.Size
+}
+
+// nodeOf returns the member behind one of a barrier's ranks, if that can be known,
+// and the last rank for which the answer is the same.
+func (t *Table) nodeOf(b *barrier, rank uint32) (_ *node, last uint32) {
+	if b.Round != nil {
+		switch r := t.rounds[tokenOf(b.Round)]; b.Size {
+		case r.Round.GetWorldSize():
+			n := r.seatOf(rank)
+			return n, n.lastRank()
+		case r.Round.GetNodes():
+			return r.seats[rank], rank
+		}
 	}
-	return nil
+	return nil, b.Size - 1
 }
 
 func summarizeAbsent(absent []*pb.AbsentRanks) string {

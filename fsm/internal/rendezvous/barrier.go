@@ -32,6 +32,7 @@ type barrier struct {
 	*logpb.BarrierRecord
 	arrivals   []*pb.ArriveAtBarrier // each has only ranks that were new
 	places     map[uint32]place      // by rank
+	present    map[uint32]uint64     // the same ranks, as a bit each, by rank/64
 	valueBytes int
 	cost       int
 	gathered   *pb.RendezvousResult // once it is open, for all waiters to share
@@ -204,7 +205,7 @@ func (t *Table) charge(b *barrier, cost int) {
 }
 
 func (t *Table) addBarrier(record *logpb.BarrierRecord) *barrier {
-	b := &barrier{BarrierRecord: record, places: map[uint32]place{}}
+	b := &barrier{BarrierRecord: record, places: map[uint32]place{}, present: map[uint32]uint64{}}
 	t.barriers.byPath[string(b.Path)] = b
 	if b.Failure == "" {
 		b.enqueue(&t.barriers.pending)
@@ -223,6 +224,7 @@ func (t *Table) addArrival(b *barrier, a *pb.ArriveAtBarrier) {
 	b.arrivals = append(b.arrivals, a)
 	for offset, rank := range a.GetRanks() {
 		b.places[rank] = place{int32(index), int32(offset)}
+		b.present[rank/64] |= 1 << (rank % 64)
 	}
 	b.valueBytes += valueBytes(a)
 	t.charge(b, arrivalCost+len(a.GetHost())+rankCost*len(a.GetRanks())+valueBytes(a))

@@ -2,6 +2,7 @@ package rendezvous
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -144,4 +145,40 @@ func TestRepeatedArrivalGoesByItsLatestLease(t *testing.T) {
 	w.endLease(returned, true)
 	assert.Equal(t, "rank 0 on a was lost: its lease expired", w.barrier().GetFailure())
 	assert.Empty(t, w.barriers.byLease)
+}
+
+func TestAbsentRangesAreExact(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 200 {
+		w := newWorld(t, 1, 1, 0)
+		arrival := &pb.ArriveAtBarrier{Size: 63 + random.Uint32N(3) + 64*random.Uint32N(4)}
+		var want, got spans
+		for rank, flips, present := uint32(0), 1+random.IntN(100), true; rank < arrival.GetSize(); rank++ {
+			if present = present != (random.IntN(flips) == 0); present {
+				arrival.Ranks = append(arrival.Ranks, rank)
+			} else {
+				want = want.add(rank, rank)
+			}
+		}
+		if len(arrival.GetRanks()) == 0 {
+			continue
+		}
+		w.arriveOK(arrival)
+		for _, absent := range w.barrier().GetAbsent() {
+			got = append(got, [2]uint32{absent.GetFirst(), absent.GetLast()})
+		}
+		require.Equal(t, want, got)
+	}
+}
+
+func BenchmarkNameTheAbsent(b *testing.B) {
+	w := newWorld(b, 1, 1, 0)
+	arrival := &pb.ArriveAtBarrier{Size: 98_304}
+	for rank := range arrival.GetSize() - 8 {
+		arrival.Ranks = append(arrival.Ranks, rank)
+	}
+	w.arriveOK(arrival)
+	for b.Loop() {
+		w.barrier()
+	}
 }
