@@ -20,6 +20,8 @@ _DYING_WORDS_SECONDS = 2
 # and a worker that has just spoken gets this long to exit by itself.
 _LINGER_SECONDS = 1.5
 _POLL_SECONDS = 0.02
+# No peer's failure causes these, and peers notice them before the parent does.
+_SUDDEN_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
 
 
 class Workers(LogsSpecs):
@@ -129,6 +131,8 @@ class Workers(LogsSpecs):
         self._outputs[rank].catch_up()
         tail = self._outputs[rank].tail()
         at = tail.written_at if 0 < seen - tail.written_at < _DYING_WORDS_SECONDS else seen
+        if -code in _SUDDEN_DEATHS:
+            at = seen - _DYING_WORDS_SECONDS
         what = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
         return {"local_rank": rank, "what": what, "at_unix_micros": int(at * 1e6), "last_lines": tail.lines}
 
