@@ -112,3 +112,19 @@ func TestRelaunchWaitsForADeadJobsLeases(t *testing.T) {
 	dead.Kill()
 	assert.Contains(t, j.node("new").succeed(), "in round 1")
 }
+
+func TestRelaunchStaysTogetherWhileADeadJobsLeasesExpireOneByOne(t *testing.T) {
+	needs.Long(t)
+	j := startCluster(t, 1).job(`[ ${NODE#new} != $NODE ] || sleep 600`, "--nnodes", "2")
+	first, second := j.node("a", "--node-ttl", "3s"), j.node("b", "--node-ttl", "10m")
+	first.rankPID(1)
+	second.rankPID(1)
+	early := j.node("new1")
+	early.waitLine(`waiting as a spare`)
+	first.Kill()
+	second.waitLine(`the lease of a \(rank 0\) has expired`)
+	second.Kill()
+	late := j.node("new2")
+	early.succeed()
+	late.succeed()
+}

@@ -3,6 +3,7 @@ package clustertest
 import (
 	"net"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -147,6 +148,27 @@ func TestRunPassesSignalsOn(t *testing.T) {
 	assert.Equal(t, 128+int(syscall.SIGTERM), a.wait().status)
 	assert.Equal(t, 1, b.wait().status)
 	assert.Contains(t, b.Stderr(), "a (rank 0) left")
+}
+
+func TestRunBlamesAStoppedNodeAndNotThePeerThatMissedIt(t *testing.T) {
+	j := startCluster(t, 1).job(`if [ $NODE = b ]; then gate stopping; exit 1; fi
+		trap 'touch "$DIR/stopping"; gate saved; exit' TERM; echo ready; gate never`, "--nnodes", "2")
+	a, b := j.node("a"), j.node("b")
+	a.waitLine(`ready`)
+	a.Signal(syscall.SIGTERM)
+	assert.Contains(t, b.wait().stderr, `run "job" failed: a (rank 0) left`)
+	j.open("saved")
+	assert.Equal(t, 128+int(syscall.SIGTERM), a.wait().status)
+}
+
+func TestRunOutlastsTheReaderOfItsOutput(t *testing.T) {
+	reader, writer, err := os.Pipe()
+	require.NoError(t, err)
+	defer writer.Close()
+	require.NoError(t, reader.Close())
+	cmd := withEnv(exec.CommandContext(patient(t), binary(t), "run", "echo", "unread"), "TMPDIR="+t.TempDir())
+	cmd.Stdout, cmd.Stderr = writer, writer
+	assert.NoError(t, cmd.Run())
 }
 
 func TestRunLeavesNoProcessBehind(t *testing.T) {

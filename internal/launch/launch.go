@@ -125,7 +125,7 @@ func (l *launcher) supervise(round *membership.Round, group *ranks.Group) syscal
 		case <-round.Ended():
 		}
 		if l.signals.stopping.Err() != nil {
-			round.Fail() // with no failure, so the store stays open while the ranks save their work
+			round.Fail() // with no failure: the node is leaving
 			if cause, ok := errors.AsType[Interrupted](context.Cause(l.signals.stopping)); ok {
 				return cause.Signal
 			}

@@ -26,6 +26,8 @@ func CatchSignals() (_ <-chan os.Signal, release func()) {
 	if !signal.Ignored(syscall.SIGHUP) { // or nohup would be undone
 		signal.Notify(caught, syscall.SIGHUP)
 	}
+	// Or else the death of a "tee" would be the job's. Caught, unlike ignored, is not inherited.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	return caught, func() { signal.Stop(caught) }
 }
 

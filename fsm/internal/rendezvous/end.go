@@ -39,6 +39,9 @@ func (t *Table) report(prefix string, report *pb.ReportRound) (*pb.RendezvousRes
 	if r.State == ending {
 		n.change(func() { n.Answered = true })
 		r.addFailures(n, failures)
+		if report.GetLeaving() {
+			r.blameDeparture(n, pb.RoundEnding_CAUSE_NODE_LEFT)
+		}
 	}
 	t.advance(r)
 	return r.view(n.Id), nil
@@ -70,6 +73,14 @@ func frozen(f *pb.RankFailure) bool { return f.GetKind() == pb.RankFailure_KIND_
 
 func blamesRank(e *pb.RoundEnding) bool {
 	return e.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED || e.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED
+}
+
+// blameDeparture is for a member that goes while its round is ending. The ranks
+// that failed had only lost their peer.
+func (r *run) blameDeparture(n *node, cause pb.RoundEnding_Cause) {
+	if blamesRank(r.lastEnding()) {
+		r.amend(func(e *pb.RoundEnding) { e.Cause, e.Node = cause, n.label() })
+	}
 }
 
 // amend replaces the latest ending with an edited copy.

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -89,15 +88,17 @@ func (t *Table) form(r *run, size uint32) {
 
 // choose picks a round's nodes: the last round's before spares, and reserves last.
 func (r *run) choose(size uint32) []*node {
-	var candidates []*node
+	candidates := make([]*node, 0, r.count.ready+r.count.reserves)
 	for _, n := range r.nodes {
 		if n.Role == waiting || n.reserve() {
 			candidates = append(candidates, n)
 		}
 	}
-	slices.SortFunc(candidates, func(a, b *node) int {
-		return cmp.Or(first(!a.reserve(), !b.reserve()), first(a.veteran(), b.veteran()), inRankOrder(a, b))
-	})
+	if len(candidates) > int(size) {
+		slices.SortFunc(candidates, func(a, b *node) int {
+			return cmp.Or(first(!a.reserve(), !b.reserve()), first(a.veteran(), b.veteran()), inRankOrder(a, b))
+		})
+	}
 	return candidates[:size]
 }
 
@@ -132,16 +133,6 @@ func (r *run) seat(chosen []*node) []*node {
 	return seats
 }
 
-func inRankOrder(a, b *node) int {
-	return cmp.Or(
-		first(a.Offer.NodeRank != nil, b.Offer.NodeRank != nil),
-		cmp.Compare(a.Offer.GetNodeRank(), b.Offer.GetNodeRank()),
-		compareNaturally(a.Offer.GetHost(), b.Offer.GetHost()),
-		compareNaturally(a.Offer.GetAddress(), b.Offer.GetAddress()),
-		cmp.Compare(a.Id, b.Id),
-	)
-}
-
 // first orders what has some quality before what lacks it.
 func first(a, b bool) int {
 	switch {
@@ -151,31 +142,4 @@ func first(a, b bool) int {
 		return -1
 	}
 	return +1
-}
-
-// compareNaturally orders runs of digits by value, so that gpu9 precedes gpu10.
-// It is not a library's because replicas must agree on it for good.
-func compareNaturally(a, b string) int {
-	for a != "" && b != "" {
-		digitsA, digitsB := leadingDigits(a), leadingDigits(b)
-		order, skipA, skipB := cmp.Compare(a[0], b[0]), 1, 1
-		if digitsA != "" && digitsB != "" {
-			x, y := strings.TrimLeft(digitsA, "0"), strings.TrimLeft(digitsB, "0")
-			skipA, skipB = len(digitsA), len(digitsB)
-			order = cmp.Or(cmp.Compare(len(x), len(y)), cmp.Compare(x, y), cmp.Compare(skipA, skipB))
-		}
-		if order != 0 {
-			return order
-		}
-		a, b = a[skipA:], b[skipB:]
-	}
-	return cmp.Compare(len(a), len(b))
-}
-
-func leadingDigits(s string) string {
-	end := 0
-	for end < len(s) && '0' <= s[end] && s[end] <= '9' {
-		end++
-	}
-	return s[:end]
 }

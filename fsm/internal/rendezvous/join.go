@@ -50,7 +50,11 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 			n.Expected = join.GetUnfit() == "" && n.Benched == ""
 			return
 		}
-		n.Offer, n.Unfit, n.Role, n.Expected = join.GetOffer(), join.GetUnfit(), waiting, false
+		if n.Offer != join.GetOffer() {
+			n.Offer = join.GetOffer()
+			n.order = n.orderKey()
+		}
+		n.Unfit, n.Role, n.Expected = join.GetUnfit(), waiting, false
 		if n.Unfit != "" || n.Benched != "" {
 			n.Role = sittingOut
 		}
@@ -134,8 +138,12 @@ func (r *run) displacedBy(join *pb.JoinRun) *node {
 	if r.State != running || r.count.lost == 0 || join.GetUnfit() != "" {
 		return nil
 	}
-	for _, n := range r.seats {
-		if n.Role == member && !n.alive() && (join.GetOffer().NodeRank == nil || n == r.claimant(join.GetOffer())) {
+	candidates := r.seats
+	if join.GetOffer().NodeRank != nil {
+		candidates = []*node{r.claimant(join.GetOffer())}
+	}
+	for _, n := range candidates {
+		if n != nil && n.Role == member && !n.alive() {
 			return n
 		}
 	}
@@ -208,9 +216,8 @@ func (t *Table) depart(n *node, expired bool) {
 		}
 	case r.State == running:
 		t.endRound(r, &pb.RoundEnding{Cause: cause, Node: n.label()})
-	case !n.Answered && blamesRank(r.lastEnding()):
-		// The ranks that failed had only lost their peer.
-		r.amend(func(e *pb.RoundEnding) { e.Cause, e.Node = cause, n.label() })
+	case !n.Answered:
+		r.blameDeparture(n, cause)
 	}
 }
 

@@ -91,7 +91,7 @@ func (c *chaos) next(w *world) func(*world) (*pb.RendezvousResult, *pb.Error) {
 			Name: fmt.Sprint(place.GetRound(), c.IntN(6)), Size: size, Ranks: []uint32{c.Uint32N(size)}, Lease: join.GetLease(), Round: place.GetFence(),
 		}}
 	case place != nil && !c.oneIn(4):
-		report := &pb.ReportRound{Ref: join.GetRef(), Round: place.GetRound(), Succeeded: c.oneIn(5)}
+		report := &pb.ReportRound{Ref: join.GetRef(), Round: place.GetRound(), Succeeded: c.oneIn(5), Leaving: c.oneIn(10)}
 		if c.oneIn(5) {
 			report.Failures = []*pb.RankFailure{{Kind: pb.RankFailure_Kind(c.IntN(3)), Rank: place.GetFirstRank() + c.Uint32N(2), AtUnixMicros: c.Int64()}}
 		}

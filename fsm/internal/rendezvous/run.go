@@ -45,7 +45,8 @@ type run struct {
 // node stays in its run until its lease ends, or its round if that is later.
 type node struct {
 	*logpb.NodeRecord
-	run *run
+	run   *run
+	order string // see orderKey
 }
 
 // census lets each join and report decide in constant time whether the run moves on.
@@ -148,7 +149,8 @@ func (t *Table) addRun(r *run) {
 }
 
 func (t *Table) addNode(r *run, record *logpb.NodeRecord) *node {
-	n := &node{record, r}
+	n := &node{NodeRecord: record, run: r}
+	n.order = n.orderKey()
 	r.nodes[n.Id] = n
 	n.tally(+1)
 	if n.alive() {

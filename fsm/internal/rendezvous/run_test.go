@@ -28,6 +28,15 @@ func TestRanksFollowHostNamesNotArrival(t *testing.T) {
 	assert.False(t, w.HasDeadlines())
 }
 
+func TestNaturalOrder(t *testing.T) {
+	want := strings.Fields("7 gpu gpu-1 gpu0 gpu2 gpu2-9 gpu2-10 gpu2a gpu02 gpu10 gpu99999999999999999999 gpua")
+	w := newWorld(t, uint32(len(want)), uint32(len(want)), 0)
+	for _, host := range slices.Backward(want) {
+		w.joined(host)
+	}
+	assert.Equal(t, want, w.members())
+}
+
 func TestNodeRanksOverrideHostNames(t *testing.T) {
 	for want, ranks := range map[string]map[string]uint32{
 		"c b a": {"a": 2, "b": 1, "c": 0},

@@ -45,8 +45,17 @@ func (r *run) view(id uint64) *pb.RendezvousResult {
 			view.Assignment = proto.CloneOf(r.Round)
 			view.Assignment.NodeRank, view.Assignment.FirstRank = n.NodeRank, n.FirstRank
 		}
+		// It came with the newcomer, only sooner, and should follow it to the next run.
+		if n.Round == 0 && r.displaced() {
+			view.State = abandoned
+		}
 	}
 	return &pb.RendezvousResult{View: view}
+}
+
+// displaced is whether a newcomer has ended the run by claiming a lost member's place.
+func (r *run) displaced() bool {
+	return r.State == failed && r.Superseded && r.Round.GetOutlastsLeases() && r.lastEnding().GetCause() == pb.RoundEnding_CAUSE_NODE_LOST
 }
 
 func (n *node) reason() string {

@@ -8,6 +8,8 @@ import (
 	"net/netip"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -66,6 +68,7 @@ func (n *Node) await(ctx context.Context, interrupt <-chan struct{}) error {
 }
 
 func (n *Node) report(ctx context.Context, report *pb.ReportRound) error {
+	report = proto.CloneOf(report)
 	report.Ref = n.view.GetRef()
 	err := n.update(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
 	if err == nil && n.view.GetState() != pb.RunState_RUN_STATE_RUNNING {
@@ -84,6 +87,12 @@ func (n *Node) join(ctx context.Context) error {
 		if err := n.cfg.HealthCheck(ctx); err != nil {
 			n.unfit = clip(err.Error(), maxReasonBytes)
 		}
+	}
+	// The last port may have served as the address of a round that ended before this
+	// node heard of it. In any other role, a round may be forming with it just now.
+	if old := n.listener; old != nil && n.view.GetRole() == pb.NodeRole_NODE_ROLE_AWAY {
+		n.listener = nil
+		defer old.Close()
 	}
 	if err := n.listen(ctx); err != nil {
 		return err

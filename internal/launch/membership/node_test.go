@@ -122,3 +122,42 @@ func ended(r *membership.Round) bool {
 		return false
 	}
 }
+
+func TestEachJoinOffersANewPort(t *testing.T) {
+	ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)
+	defer cancel()
+	c := nodetest.Start(t, 1).Client()
+	offered := func() uint32 {
+		resp, _ := c.Do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
+		for _, n := range resp.GetRendezvous().GetRun().GetNodes() {
+			if n.GetRole() == pb.NodeRole_NODE_ROLE_WAITING && n.GetOffer().GetHost() == "spare" {
+				return n.GetOffer().GetPort()
+			}
+		}
+		return 0
+	}
+	start := func(host string) *membership.Node {
+		return membership.New(membership.Config{
+			Client: c, RunID: "job", MinNodes: 1, MaxNodes: 1, MaxRestarts: 1, Host: host, Ranks: 1, Notify: func(string) {},
+			TTL: nodetest.Patience, JoinTimeout: time.Hour, ClusterTimeout: time.Hour,
+		})
+	}
+	member, spare := start("member"), start("spare")
+	defer member.Close()
+	round, err := member.Next(ctx)
+	require.NoError(t, err)
+	var waiting sync.WaitGroup
+	waiting.Go(func() {
+		defer spare.Close()
+		_, _ = spare.Next(ctx)
+	})
+	defer waiting.Wait()
+	defer cancel()
+
+	var first uint32
+	require.Eventually(t, func() bool { first = offered(); return first != 0 }, nodetest.Patience, 10*time.Millisecond)
+	round.Fail(membership.Failure{What: "broke"})
+	_, err = member.Next(ctx)
+	require.NoError(t, err)
+	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, nodetest.Patience, 10*time.Millisecond)
+}

@@ -83,7 +83,7 @@ func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
 				stop()
 			case p.overdue(timeout, max(timeout, n.cfg.JoinTimeout)) && trouble == nil && time.Since(since) >= timeout:
 				if stalls := r.stalls(); len(stalls) > 0 {
-					r.conclude(false, stalls)
+					r.conclude(&pb.ReportRound{Failures: stalls})
 				}
 			}
 		})

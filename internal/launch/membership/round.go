@@ -31,10 +31,9 @@ type Round struct {
 	proxy    *tcpstore.Server // nil if the ranks use node 0's
 	progress *progress        // nil without a progress timeout
 
-	decide    sync.Once
-	decided   chan struct{}
-	succeeded bool // these two are set before decided closes
-	failures  []*pb.RankFailure
+	decide  sync.Once
+	decided chan struct{}
+	verdict *pb.ReportRound // set before that closes
 
 	ended    chan struct{}
 	ending   *pb.RoundEnding // set before that closes, if the cluster has said why
@@ -138,16 +137,19 @@ func (r *Round) Ended() <-chan struct{} { return r.ended }
 
 // Succeed says that all of this node's ranks have exited with status 0. Of
 // Succeed and Fail only the first call counts, and neither blocks.
-func (r *Round) Succeed() { r.conclude(true, nil) }
+func (r *Round) Succeed() { r.conclude(&pb.ReportRound{Succeeded: true}) }
 
 // Fail says which ranks failed by themselves, which ends the round. Call it also
 // once Ended has closed, at once and with no failures if there were none.
+//
+// Before that, no failures mean that the node is leaving. The round goes on until
+// Close, so the store stays open while the ranks save their work.
 func (r *Round) Fail(failures ...Failure) {
 	reports := make([]*pb.RankFailure, len(failures))
 	for i, f := range failures {
 		reports[i] = r.describe(pb.RankFailure_KIND_EXITED, f)
 	}
-	r.conclude(false, reports)
+	r.conclude(&pb.ReportRound{Failures: reports, Leaving: len(reports) == 0 && !closed(r.ended)})
 }
 
 func (r *Round) describe(kind pb.RankFailure_Kind, f Failure) *pb.RankFailure {
@@ -157,12 +159,14 @@ func (r *Round) describe(kind pb.RankFailure_Kind, f Failure) *pb.RankFailure {
 	}
 }
 
-func (r *Round) conclude(succeeded bool, failures []*pb.RankFailure) {
+func (r *Round) conclude(verdict *pb.ReportRound) {
 	r.decide.Do(func() {
+		failures := verdict.GetFailures()
 		slices.SortStableFunc(failures, func(a, b *pb.RankFailure) int {
 			return cmp.Or(-cmp.Compare(a.GetKind(), b.GetKind()), cmp.Compare(a.GetAtUnixMicros(), b.GetAtUnixMicros()))
 		})
-		r.succeeded, r.failures = succeeded, failures[:min(len(failures), maxReportedFailures)]
+		verdict.Round, verdict.Failures = r.GetRound(), failures[:min(len(failures), maxReportedFailures)]
+		r.verdict = verdict
 		close(r.decided)
 	})
 }
@@ -173,16 +177,16 @@ func (r *Round) standIn() (known bool, result error) {
 	if r == nil {
 		return false, nil
 	}
-	n := r.node
+	n, failures := r.node, r.verdict.GetFailures()
 	lastChance := int(r.GetRestarts()) >= n.cfg.MaxRestarts
 	switch {
 	case closed(r.ended) && r.ending != nil:
 		return lastChance && r.ending.GetCause() != pb.RoundEnding_CAUSE_GROWTH, n.failure(r.ending.GetSummary(), r.ending.GetFailures())
-	case len(r.failures) > 0:
-		first := r.failures[0]
-		return lastChance, n.failure(fmt.Sprintf("rank %d on %s %s", first.GetRank(), n.cfg.Host, first.GetWhat()), r.failures)
+	case len(failures) > 0:
+		first := failures[0]
+		return lastChance, n.failure(fmt.Sprintf("rank %d on %s %s", first.GetRank(), n.cfg.Host, first.GetWhat()), failures)
 	}
-	return r.succeeded, nil
+	return r.verdict.GetSucceeded(), nil
 }
 
 // follow keeps the node's view current until the round is over, and reports.
@@ -204,7 +208,7 @@ func (r *Round) follow(ctx context.Context) error {
 	}
 	asked := err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ENDING && r.ending.GetRound() == r.GetRound() && n.answered < r.GetRound()
 	if asked && r.ending.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED {
-		r.conclude(false, r.stalls()) // before the driver hears, and disturbs the ranks
+		r.conclude(&pb.ReportRound{Failures: r.stalls()}) // before the driver hears, and disturbs the ranks
 	}
 	close(r.ended)
 	if !asked {
@@ -218,7 +222,7 @@ func (r *Round) follow(ctx context.Context) error {
 		}
 	}
 	r.Fail()
-	return n.report(ctx, &pb.ReportRound{Round: r.GetRound(), Failures: r.failures})
+	return n.report(ctx, r.verdict)
 }
 
 func (r *Round) followWhileRunning(ctx context.Context) (err error) {
@@ -232,7 +236,7 @@ func (r *Round) followWhileRunning(ctx context.Context) (err error) {
 			err = n.sendJoin(ctx, true) // takes the node's seat back, if it still has one
 		case closed(unreported):
 			unreported = nil
-			err = n.report(ctx, &pb.ReportRound{Round: r.GetRound(), Succeeded: r.succeeded, Failures: r.failures})
+			err = n.report(ctx, r.verdict)
 		default:
 			err = n.await(ctx, unreported)
 		}

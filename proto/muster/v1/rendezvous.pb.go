@@ -914,8 +914,11 @@ type ReportRound struct {
 	Ref   *NodeRef               `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	Round uint64                 `protobuf:"varint,2,opt,name=round,proto3" json:"round,omitempty"`
 	// All the node's ranks exited with status 0.
-	Succeeded     bool           `protobuf:"varint,3,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
-	Failures      []*RankFailure `protobuf:"bytes,4,rep,name=failures,proto3" json:"failures,omitempty"`
+	Succeeded bool           `protobuf:"varint,3,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
+	Failures  []*RankFailure `protobuf:"bytes,4,rep,name=failures,proto3" json:"failures,omitempty"`
+	// The node was told to stop, and leaves once its ranks have. If its peers' ranks
+	// fail meanwhile, they are not blamed.
+	Leaving       bool `protobuf:"varint,5,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -976,6 +979,13 @@ func (x *ReportRound) GetFailures() []*RankFailure {
 		return x.Failures
 	}
 	return nil
+}
+
+func (x *ReportRound) GetLeaving() bool {
+	if x != nil {
+		return x.Leaving
+	}
+	return false
 }
 
 type RankFailure struct {
@@ -1964,12 +1974,13 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"_node_rank\"A\n" +
 	"\aNodeRef\x12\"\n" +
 	"\x03run\x18\x01 \x01(\v2\x10.muster.v1.TokenR\x03run\x12\x12\n" +
-	"\x04node\x18\x02 \x01(\x04R\x04node\"\x9b\x01\n" +
+	"\x04node\x18\x02 \x01(\x04R\x04node\"\xb5\x01\n" +
 	"\vReportRound\x12$\n" +
 	"\x03ref\x18\x01 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x14\n" +
 	"\x05round\x18\x02 \x01(\x04R\x05round\x12\x1c\n" +
 	"\tsucceeded\x18\x03 \x01(\bR\tsucceeded\x122\n" +
-	"\bfailures\x18\x04 \x03(\v2\x16.muster.v1.RankFailureR\bfailures\"\xfb\x01\n" +
+	"\bfailures\x18\x04 \x03(\v2\x16.muster.v1.RankFailureR\bfailures\x12\x18\n" +
+	"\aleaving\x18\x05 \x01(\bR\aleaving\"\xfb\x01\n" +
 	"\vRankFailure\x12/\n" +
 	"\x04kind\x18\x01 \x01(\x0e2\x1b.muster.v1.RankFailure.KindR\x04kind\x12\x12\n" +
 	"\x04rank\x18\x02 \x01(\rR\x04rank\x12\x12\n" +
