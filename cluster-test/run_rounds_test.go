@@ -128,3 +128,29 @@ func TestRelaunchStaysTogetherWhileADeadJobsLeasesExpireOneByOne(t *testing.T) {
 	early.succeed()
 	late.succeed()
 }
+
+func TestSurvivorsWaitForNeitherALastCallNorADeadNodesLease(t *testing.T) {
+	needs.Long(t)
+	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0; [ $NODE = b ] || exec sleep 600; gate killed; exit 1`,
+		"--nnodes", "2:3", "--last-call", "1h", "--join-timeout", "1h", "--node-ttl", "1h")
+	a, b, c := j.node("a"), j.node("b"), j.node("c")
+	a.rankPID(1)
+	a.Kill()
+	j.open("killed")
+	b.succeed()
+	c.succeed()
+}
+
+func TestNodeThatIsSlowToStopKeepsItsPlace(t *testing.T) {
+	needs.Long(t)
+	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0; [ $NODE = slow ] || { gate fail; exit 1; }
+		trap '' TERM; echo ready; sleep 600`, "--nnodes", "2", "--max-restarts", "1", "--shutdown-grace", "6s")
+	a, slow := j.node("a"), j.node("slow")
+	slow.waitLine(`ready`)
+	spare := j.node("spare")
+	spare.waitLine(`waiting as a spare`)
+	j.open("fail")
+	assert.Contains(t, slow.succeed(), "in round 2")
+	assert.Empty(t, spare.succeed())
+	a.succeed()
+}

@@ -164,6 +164,7 @@ func (t *Table) settle(r *run) {
 	}
 	r.dismiss()
 	t.enter(r, forming)
+	r.RollCallMs = new(t.host.Now() + reportMillis)
 }
 
 // judge benches a node that was first to fail twice running, if a spare waits.
@@ -194,7 +195,10 @@ func (n *node) lastRank() uint32 { return n.FirstRank + n.Offer.GetRanks() - 1 }
 func (r *run) dismiss() {
 	for _, n := range r.nodes {
 		if n.alive() {
-			n.change(func() { n.Role, n.Expected = away, n.Expected || n.Answered || n.Role == waiting })
+			n.change(func() {
+				n.Confirmed = n.Confirmed && n.Expected
+				n.Role, n.Expected = away, n.Expected || n.Answered || n.Role == waiting
+			})
 		} else {
 			r.remove(n)
 		}

@@ -23,6 +23,13 @@ func (r *run) leastSize() uint32 {
 }
 
 func (t *Table) advanceForming(r *run) {
+	// A node often dies just after its ranks, and its lease would take long to show it.
+	if r.RollCallMs != nil && t.host.Now() >= r.GetRollCallMs() {
+		r.RollCallMs = nil
+		for _, n := range r.nodes {
+			n.change(func() { n.Expected = n.Expected && n.Confirmed })
+		}
+	}
 	size, timedOut := r.sizeWith(r.count.ready), t.host.Now() >= r.joinDeadline()
 	if r.sizeWith(r.count.ready+r.count.expected) < r.leastSize() {
 		// A run that has fallen below its least size makes the last call anew.

@@ -40,27 +40,30 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 		n = t.addNode(r, &logpb.NodeRecord{Id: r.LastNode, Offer: join.GetOffer()})
 	}
 	t.leases[join.GetLease()] = n
-	n.change(func() {
-		n.Lease = join.GetLease()
-		if n.seated() || join.GetLeaseOnly() {
-			return
+	n.change(func() { n.take(join) })
+	t.advance(r)
+	return r.view(n.Id), nil
+}
+
+// take records what a node says in a join.
+func (n *node) take(join *pb.JoinRun) {
+	n.Lease = join.GetLease()
+	switch {
+	case n.seated():
+	case join.GetLeaseOnly():
+		if n.Role == away && (n.Expected || n.Unfit == "" && n.Benched == "") {
+			n.Expected, n.Confirmed = true, true
 		}
+	case n.run.State == ending:
 		// Once a round has finished ending, everyone joins afresh.
-		if r.State == ending {
-			n.Expected = join.GetUnfit() == "" && n.Benched == ""
-			return
-		}
-		if n.Offer != join.GetOffer() {
-			n.Offer = join.GetOffer()
-			n.order = n.orderKey()
-		}
-		n.Unfit, n.Role, n.Expected = join.GetUnfit(), waiting, false
+		n.Expected, n.Confirmed = join.GetUnfit() == "" && n.Benched == "", false
+	default:
+		n.Offer, n.Unfit, n.Role, n.Expected = join.GetOffer(), join.GetUnfit(), waiting, false
+		n.order = n.orderKey()
 		if n.Unfit != "" || n.Benched != "" {
 			n.Role = sittingOut
 		}
-	})
-	t.advance(r)
-	return r.view(n.Id), nil
+	}
 }
 
 // findJoiner returns the run that a join is for and the node that sent it, or

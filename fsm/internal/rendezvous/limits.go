@@ -23,7 +23,8 @@ const (
 	keptFailures = 8
 	namedNodes   = 8 // in one message
 
-	// reportMillis is how long the members of an ended round have to report.
+	// reportMillis is how long the members of an ended round have to report,
+	// and then again to join or say that they are coming.
 	reportMillis = 3000
 	// regroupMillis is how long they and the spares then have to stop their ranks,
 	// pass their health checks and join again, whatever the last call.

@@ -166,7 +166,7 @@ func (r *run) remove(n *node) {
 
 // enter moves the run to a state, and tells its nodes.
 func (t *Table) enter(r *run, state pb.RunState) {
-	r.State, r.StateSinceMs, r.CountdownMs = state, t.host.Now(), nil
+	r.State, r.StateSinceMs, r.CountdownMs, r.RollCallMs = state, t.host.Now(), nil, nil
 	t.announce(r)
 }
 
@@ -223,10 +223,15 @@ func (r *run) deadline() (at int64, ok bool) {
 	switch {
 	case r.State == ending:
 		return r.StateSinceMs + reportMillis, true
-	case r.State == forming && r.CountdownMs != nil:
-		return min(r.formsAt(), r.joinDeadline()), true
 	case r.State == forming:
-		return r.joinDeadline(), true
+		at = r.joinDeadline()
+		if r.CountdownMs != nil {
+			at = min(at, r.formsAt())
+		}
+		if r.RollCallMs != nil {
+			at = min(at, r.GetRollCallMs())
+		}
+		return at, true
 	}
 	return r.GetCountdownMs(), r.CountdownMs != nil
 }

@@ -194,6 +194,14 @@ func TestRestartWaitsOnlyForTheNodesThatItKnowsOf(t *testing.T) {
 		w.endLease(agents[2].Lease, false)
 		assert.Equal(t, []string{"a", "b"}, w.members())
 	})
+	t.Run("or turn out to have died just after their ranks", func(t *testing.T) {
+		w, agents := start()
+		regroup(agents[1:]...)
+		w.pass(reportMillis - 1)
+		assert.Empty(t, w.members())
+		w.pass(1)
+		assert.Equal(t, []string{"b", "c"}, w.members())
+	})
 	t.Run("unless they are too few", func(t *testing.T) {
 		w, agents := start()
 		w.endLease(agents[1].Lease, true)
@@ -268,6 +276,7 @@ func TestGrowthWaitsForASlowNewcomer(t *testing.T) {
 	w.settings.LastCallMs = 0
 	agents := w.joined("a", "b")
 	regroup(agents[0])
+	agents[1].promise()
 	w.pass(2 * regroupMillis)
 	assert.Empty(t, w.members())
 	agents[1].join()
@@ -280,6 +289,7 @@ func TestRestartWaitsAWhileForAMemberThatIsSlowToStop(t *testing.T) {
 	agents[0].crash()
 	agents[1].report(false)
 	regroup(agents[0], agents[2])
+	agents[1].promise()
 	w.pass(regroupMillis - 1)
 	assert.Empty(t, w.members())
 	w.pass(1)

@@ -136,6 +136,12 @@ func (a *agent) join() *agent {
 	return a
 }
 
+// promise asks the next round to wait for the agent.
+func (a *agent) promise() {
+	a.LeaseOnly = true
+	a.join().LeaseOnly = false
+}
+
 func (a *agent) view() *pb.NodeView {
 	return a.w.ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: &pb.AwaitView{Ref: a.Ref}}}).GetView()
 }

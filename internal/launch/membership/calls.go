@@ -84,6 +84,9 @@ func (n *Node) join(ctx context.Context) error {
 	}
 	n.unfit = ""
 	if n.cfg.HealthCheck != nil {
+		if err := n.promise(ctx); err != nil {
+			return err
+		}
 		if err := n.cfg.HealthCheck(ctx); err != nil {
 			n.unfit = clip(err.Error(), maxReasonBytes)
 		}
@@ -98,6 +101,21 @@ func (n *Node) join(ctx context.Context) error {
 		return err
 	}
 	return n.sendJoin(ctx, false)
+}
+
+// promise asks the next round to wait for this node, once the last has finished ending.
+func (n *Node) promise(ctx context.Context) (err error) {
+	for err == nil && !n.leaseLost() {
+		switch state := n.view.GetState(); {
+		case state == pb.RunState_RUN_STATE_ENDING:
+			err = n.await(ctx, nil)
+		case state <= pb.RunState_RUN_STATE_RUNNING && n.view.GetRole() == pb.NodeRole_NODE_ROLE_AWAY:
+			return n.sendJoin(ctx, true)
+		default:
+			return nil
+		}
+	}
+	return err
 }
 
 // sendJoin joins under the node's lease, or a new one if that is lost.

@@ -80,7 +80,9 @@ func (n *Node) begin() (_ *Round, err error) {
 		net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort)))
 	n.tasks.Go(func() {
 		defer close(r.followed)
-		r.err = r.follow(n.life)
+		if r.err = r.follow(n.life); r.err == nil {
+			r.err = n.promise(n.life) // the ranks may be slow to stop
+		}
 	})
 	return r, nil
 }

@@ -172,8 +172,10 @@ type RunRecord struct {
 	Revivable bool `protobuf:"varint,20,opt,name=revivable,proto3" json:"revivable,omitempty"`
 	// Until when the next round waits for the nodes that are expected.
 	RegroupUntilMs int64 `protobuf:"varint,21,opt,name=regroup_until_ms,json=regroupUntilMs,proto3" json:"regroup_until_ms,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// When those that have not confirmed cease to be expected.
+	RollCallMs    *int64 `protobuf:"varint,22,opt,name=roll_call_ms,json=rollCallMs,proto3,oneof" json:"roll_call_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RunRecord) Reset() {
@@ -353,6 +355,13 @@ func (x *RunRecord) GetRegroupUntilMs() int64 {
 	return 0
 }
 
+func (x *RunRecord) GetRollCallMs() int64 {
+	if x != nil && x.RollCallMs != nil {
+		return *x.RollCallMs
+	}
+	return 0
+}
+
 type NodeRecord struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -370,7 +379,9 @@ type NodeRecord struct {
 	Unfit   string `protobuf:"bytes,9,opt,name=unfit,proto3" json:"unfit,omitempty"`
 	Benched string `protobuf:"bytes,10,opt,name=benched,proto3" json:"benched,omitempty"`
 	// It is to join again: it had answered, or was a spare, when a round ended.
-	Expected      bool `protobuf:"varint,11,opt,name=expected,proto3" json:"expected,omitempty"`
+	Expected bool `protobuf:"varint,11,opt,name=expected,proto3" json:"expected,omitempty"`
+	// It has said so since, and so did not die with the round.
+	Confirmed     bool `protobuf:"varint,12,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -482,6 +493,13 @@ func (x *NodeRecord) GetExpected() bool {
 	return false
 }
 
+func (x *NodeRecord) GetConfirmed() bool {
+	if x != nil {
+		return x.Confirmed
+	}
+	return false
+}
+
 type BarrierRecord struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Path          []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -560,7 +578,7 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\x04node\x18\x02 \x01(\v2\x19.muster.log.v1.NodeRecordH\x00R\x04node\x128\n" +
 	"\abarrier\x18\x03 \x01(\v2\x1c.muster.log.v1.BarrierRecordH\x00R\abarrier\x126\n" +
 	"\aarrival\x18\x04 \x01(\v2\x1a.muster.v1.ArriveAtBarrierH\x00R\aarrivalB\b\n" +
-	"\x06record\"\xd1\x05\n" +
+	"\x06record\"\x89\x06\n" +
 	"\tRunRecord\x12&\n" +
 	"\x05token\x18\x01 \x01(\v2\x10.muster.v1.TokenR\x05token\x12\x16\n" +
 	"\x06prefix\x18\x02 \x01(\fR\x06prefix\x12\x0e\n" +
@@ -585,8 +603,11 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"superseded\x18\x13 \x01(\bR\n" +
 	"superseded\x12\x1c\n" +
 	"\trevivable\x18\x14 \x01(\bR\trevivable\x12(\n" +
-	"\x10regroup_until_ms\x18\x15 \x01(\x03R\x0eregroupUntilMsB\x0f\n" +
-	"\r_countdown_ms\"\xc1\x02\n" +
+	"\x10regroup_until_ms\x18\x15 \x01(\x03R\x0eregroupUntilMs\x12%\n" +
+	"\froll_call_ms\x18\x16 \x01(\x03H\x01R\n" +
+	"rollCallMs\x88\x01\x01B\x0f\n" +
+	"\r_countdown_msB\x0f\n" +
+	"\r_roll_call_ms\"\xdf\x02\n" +
 	"\n" +
 	"NodeRecord\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
@@ -601,7 +622,8 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\x05unfit\x18\t \x01(\tR\x05unfit\x12\x18\n" +
 	"\abenched\x18\n" +
 	" \x01(\tR\abenched\x12\x1a\n" +
-	"\bexpected\x18\v \x01(\bR\bexpected\"y\n" +
+	"\bexpected\x18\v \x01(\bR\bexpected\x12\x1c\n" +
+	"\tconfirmed\x18\f \x01(\bR\tconfirmed\"y\n" +
 	"\rBarrierRecord\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\rR\x04size\x12&\n" +

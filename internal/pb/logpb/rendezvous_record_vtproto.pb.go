@@ -196,6 +196,13 @@ func (m *RunRecord) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.RollCallMs != nil {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(*m.RollCallMs))
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0xb0
+	}
 	if m.RegroupUntilMs != 0 {
 		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.RegroupUntilMs))
 		i--
@@ -437,6 +444,16 @@ func (m *NodeRecord) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	if m.unknownFields != nil {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
+	}
+	if m.Confirmed {
+		i--
+		if m.Confirmed {
+			dAtA[i] = 1
+		} else {
+			dAtA[i] = 0
+		}
+		i--
+		dAtA[i] = 0x60
 	}
 	if m.Expected {
 		i--
@@ -782,6 +799,9 @@ func (m *RunRecord) SizeVT() (n int) {
 	if m.RegroupUntilMs != 0 {
 		n += 2 + protohelpers.SizeOfVarint(uint64(m.RegroupUntilMs))
 	}
+	if m.RollCallMs != nil {
+		n += 2 + protohelpers.SizeOfVarint(uint64(*m.RollCallMs))
+	}
 	n += len(m.unknownFields)
 	return n
 }
@@ -832,6 +852,9 @@ func (m *NodeRecord) SizeVT() (n int) {
 		n += 1 + l + protohelpers.SizeOfVarint(uint64(l))
 	}
 	if m.Expected {
+		n += 2
+	}
+	if m.Confirmed {
 		n += 2
 	}
 	n += len(m.unknownFields)
@@ -1696,6 +1719,26 @@ func (m *RunRecord) UnmarshalVT(dAtA []byte) error {
 					break
 				}
 			}
+		case 22:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field RollCallMs", wireType)
+			}
+			var v int64
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.RollCallMs = &v
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])
@@ -2009,6 +2052,26 @@ func (m *NodeRecord) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.Expected = bool(v != 0)
+		case 12:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field Confirmed", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.Confirmed = bool(v != 0)
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])

@@ -582,7 +582,8 @@ type JoinRun struct {
 	// Why the node cannot take part just now. It then sits out.
 	Unfit string `protobuf:"bytes,6,opt,name=unfit,proto3" json:"unfit,omitempty"`
 	// Only put the node under this lease, and do not offer it for a round. That is
-	// how a lost member returns while its ranks still run.
+	// how a lost member returns while its ranks still run, and how a node that is
+	// AWAY, and cannot join within 3 s, asks the next round to wait for it.
 	LeaseOnly     bool `protobuf:"varint,7,opt,name=lease_only,json=leaseOnly,proto3" json:"lease_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
