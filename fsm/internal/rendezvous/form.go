@@ -31,10 +31,6 @@ func (t *Table) advanceForming(r *run) {
 		}
 	}
 	size, timedOut := r.sizeWith(r.count.ready), t.host.Now() >= r.joinDeadline()
-	if r.sizeWith(r.count.ready+r.count.expected) < r.leastSize() {
-		// A run that has fallen below its least size makes the last call anew.
-		r.TargetNodes = r.sizeWith(maxNodes)
-	}
 	switch {
 	case r.count.alive == 0:
 		r.Outcome, r.Revivable = "every node left or was lost", true

@@ -36,6 +36,10 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 		t.enter(r, forming)
 	}
 	if n == nil {
+		if r.State == forming && r.sizeWith(r.count.ready+r.count.expected) < r.leastSize() {
+			// A run that needs newcomers to reach its least size makes the last call anew.
+			r.TargetNodes = r.sizeWith(maxNodes)
+		}
 		r.LastNode++
 		n = t.addNode(r, &logpb.NodeRecord{Id: r.LastNode, Offer: join.GetOffer()})
 	}

@@ -202,6 +202,12 @@ func TestRestartWaitsOnlyForTheNodesThatItKnowsOf(t *testing.T) {
 		w.pass(1)
 		assert.Equal(t, []string{"b", "c"}, w.members())
 	})
+	t.Run("however late they answer", func(t *testing.T) {
+		w, agents := start()
+		w.pass(reportMillis)
+		regroup(agents[:2]...)
+		assert.Equal(t, []string{"a", "b"}, w.members())
+	})
 	t.Run("unless they are too few", func(t *testing.T) {
 		w, agents := start()
 		w.endLease(agents[1].Lease, true)
