@@ -163,7 +163,6 @@ func (d *differential) streamRange() {
 	if req.SortOrder == etcdserverpb.RangeRequest_NONE {
 		req.SortTarget = etcdserverpb.RangeRequest_KEY
 	}
-	req.Limit = max(req.Limit, 0)
 	_, _ = agree(d, "RangeStream", req, func(s *etcdSide) (*etcdserverpb.RangeResponse, error) {
 		stream, err := etcdserverpb.NewKVClient(s.conn).RangeStream(patient(d.t), req)
 		require.NoError(d.t, err)

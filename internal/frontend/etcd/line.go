@@ -21,8 +21,8 @@ import (
 const (
 	// defaultLineTTL is that of the lease made for a caller who brings none.
 	defaultLineTTL = time.Minute
-	// leavePatience bounds the removal of a key whose caller has given up.
-	leavePatience = 10 * time.Second
+	// leavePatience bounds the work done for a caller who has given up.
+	leavePatience = 5 * time.Second
 )
 
 // lineOf selects the keys that stand in line for a name.
@@ -42,7 +42,8 @@ func createdAt(key []byte, revision int64) []*pb.Compare {
 
 // reachFront puts a lease in line, or finds it there, and waits until it is
 // first. It returns the lease's key as of that revision, or nil if the key went
-// meanwhile. On an error it leaves the line.
+// meanwhile. On an error it takes back a key that it made, and no other: one that
+// was there before may be a lock that the caller holds.
 func (f *frontend) reachFront(ctx context.Context, sent proto.Message, name, value []byte, lease int64) (_ *pb.KeyValue, revision int64, err error) {
 	if lease == 0 {
 		resp, err := f.call(ctx, ops.Grant(&pb.LeaseGrant{TtlMs: defaultLineTTL.Milliseconds()}))
@@ -52,23 +53,25 @@ func (f *frontend) reachFront(ctx context.Context, sent proto.Message, name, val
 		lease = resp.GetLease().GetId()
 	}
 	key := fmt.Appendf(nil, "%s/%x", name, lease)
+	// A caller who gives up during the write must still be taken out of the line.
+	tidying, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	defer cancel()
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(leavePatience, cancel) })()
 	// A lease that is in line with this value already writes nothing.
-	resp, err := f.write(ctx, sent, ops.Txn(&pb.Txn{
+	resp, err := f.write(tidying, sent, ops.Txn(&pb.Txn{
 		Compares: []*pb.Compare{ops.ValueIs(key, value)},
 		Success:  []*pb.Op{ops.Stat(key)},
 		Failure:  []*pb.Op{ops.Put(key, value, lease), ops.Stat(key)},
 	}))
 	if err != nil {
-		if ctx.Err() != nil { // the write may yet be applied, but before this one
-			f.leave(ctx, key)
-		}
 		return nil, 0, err
 	}
 	results := resp.GetTxn().GetResults()
 	own := ops.Found(results[len(results)-1])
 	stands, revision, err := f.awaitFront(ctx, name, own)
-	if err != nil {
-		f.leave(ctx, key)
+	if made := !resp.GetTxn().GetSucceeded() && own.GetVersion() == 1; made && err != nil {
+		leave := &pb.Txn{Compares: createdAt(key, own.GetCreateRevision()), Success: []*pb.Op{ops.Delete(key)}}
+		_, _ = f.do(tidying, ops.Txn(leave)) // failing that, it goes with its lease
 	}
 	if !stands {
 		own = nil
@@ -98,12 +101,6 @@ func (f *frontend) awaitFront(ctx context.Context, name []byte, own *pb.KeyValue
 			return false, 0, err
 		}
 	}
-}
-
-func (f *frontend) leave(ctx context.Context, key []byte) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), leavePatience)
-	defer cancel()
-	_, _ = f.do(ctx, ops.Batch(ops.Delete(key))) // failing that, it goes with its lease
 }
 
 // follow visits the events after a revision, until visit is done or history has

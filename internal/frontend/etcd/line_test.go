@@ -8,13 +8,17 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/nodetest"
 	"github.com/muster/muster/internal/pb/recipepb"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func newSession(t *testing.T, client *clientv3.Client) *concurrency.Session {
@@ -112,6 +116,33 @@ func TestAWaiterThatLostItsLeaseOrGaveUpGetsNothing(t *testing.T) {
 		require.NoError(t, err)
 		require.NoError(t, waiters.Wait())
 	})
+}
+
+// failingReads is a backend that can only write.
+type failingReads struct{ backend.Backend }
+
+func (b failingReads) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	if request.KindOf(req) == request.Read {
+		return nil, pb.Errorf(pb.Code_CODE_NO_QUORUM, "no quorum")
+	}
+	return b.Backend.Do(ctx, req)
+}
+
+func TestALockCallThatFailsTakesBackOnlyItsOwnKey(t *testing.T) {
+	c := nodetest.Start(t, 1)
+	ctx, client := patient(t), connect(t, c.Endpoints()...)
+	holder := newSession(t, client)
+	mutex := concurrency.NewMutex(holder, "name")
+	require.NoError(t, mutex.Lock(ctx))
+	locks := recipepb.NewLockClient(dial(t, serve(t, failingReads{c.Server(0)}, etcd.Config{})))
+	for _, session := range []*concurrency.Session{holder, newSession(t, client)} {
+		_, err := locks.Lock(ctx, &recipepb.LockRequest{Name: []byte("name"), Lease: int64(session.Lease())})
+		require.ErrorIs(t, err, rpctypes.ErrGRPCTimeout)
+	}
+	line, err := client.Get(ctx, "name/", clientv3.WithPrefix())
+	require.NoError(t, err)
+	require.Len(t, line.Kvs, 1)
+	assert.Equal(t, mutex.Key(), string(line.Kvs[0].Key))
 }
 
 func TestObserveFollowsLeadersOfBothKinds(t *testing.T) {
