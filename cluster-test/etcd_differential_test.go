@@ -47,6 +47,8 @@ type differential struct {
 	t        *testing.T
 	sides    []*etcdSide
 	watchers []int64
+	// compactions are the revisions whose hashes etcd may have kept.
+	compactions []int64
 	// outcomes counts each error, and each method's successes.
 	outcomes map[string]int
 }
@@ -147,7 +149,9 @@ func (d *differential) step() {
 	case draw < 92:
 		d.leaseStep()
 	case draw < 93:
-		_ = d.call(etcdserverpb.Maintenance_HashKV_FullMethodName, &etcdserverpb.HashKVRequest{Revision: d.sometimes(2, d.someRevision())}, &etcdserverpb.HashKVResponse{})
+		if revision := d.sometimes(2, d.someRevision()); revision == d.compacted || !slices.Contains(d.compactions, revision) {
+			_ = d.call(etcdserverpb.Maintenance_HashKV_FullMethodName, &etcdserverpb.HashKVRequest{Revision: revision}, &etcdserverpb.HashKVResponse{})
+		}
 	case draw < 95:
 		d.compact()
 	case draw < 98 && len(d.watchers) < 8:
@@ -204,7 +208,7 @@ func (d *differential) compact() {
 	d.compareEvents()
 	req := &etcdserverpb.CompactionRequest{Revision: d.someRevision(), Physical: true}
 	if d.call(etcdserverpb.KV_Compact_FullMethodName, req, &etcdserverpb.CompactionResponse{}) == nil {
-		d.compacted = req.Revision
+		d.compacted, d.compactions = req.Revision, append(d.compactions, req.Revision)
 	}
 }
 

@@ -51,10 +51,10 @@ func (p *etcdProgram) read() *etcdserverpb.RangeRequest {
 		MinModRevision: p.sometimes(10, p.someRevision()), MaxModRevision: p.sometimes(10, p.someRevision()),
 		MinCreateRevision: p.sometimes(10, p.someRevision()), MaxCreateRevision: p.sometimes(10, p.someRevision()),
 	}
-	switch {
-	case p.oneIn(100):
+	switch draw := p.IntN(100); {
+	case draw == 0:
 		r.SortOrder = 3
-	case p.oneIn(100):
+	case draw == 1:
 		r.SortTarget = 5
 	case r.SortOrder == etcdserverpb.RangeRequest_NONE && r.SortTarget != etcdserverpb.RangeRequest_KEY:
 		r.Limit = 0
