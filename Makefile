@@ -24,7 +24,7 @@ export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
 export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 
 .NOTPARALLEL:
-.PHONY: build bench test test-go test-cluster test-python lint lint-go lint-python lint-proto format generate \
+.PHONY: build bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format generate \
 	check-generated check-tidy check-darwin python protobuf6 test-programs etcd linters clean help
 
 build: ## Build bin/muster

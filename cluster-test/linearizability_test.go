@@ -4,101 +4,70 @@ import (
 	"errors"
 	"math/rand/v2"
 	"os"
-	"slices"
+	"path/filepath"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/chaos"
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/chaos/fault"
-	"github.com/muster/muster/internal/chaos/workload"
+	"github.com/muster/muster/internal/chaos/report"
+	"github.com/muster/muster/internal/chaos/schedule"
 	"github.com/muster/muster/internal/needs"
 )
 
+// faultLength outlasts an election, so that both sides of a cut have time to act.
+const faultLength = 1500 * time.Millisecond
+
 func TestLinearizableThroughFailover(t *testing.T) {
-	faults := slices.DeleteFunc(fault.All(), func(f fault.Fault) bool {
-		return f.Name != "kill-leader" && f.Name != "isolate-leader-silently"
-	})
-	require.Len(t, faults, 2)
-	checkUnderFaults(t, startCluster(t, 3), faults, 1)
+	steps, err := schedule.Parse([]byte("[{fault: kill-leader, after: 2s}, {fault: isolate-leader-silently, after: 2s}]"), false)
+	require.NoError(t, err)
+	passChaos(t, chaos.Config{Members: 3, Seed: 1, Schedule: steps})
 }
 
 func TestLinearizableUnderEveryFault(t *testing.T) {
 	needs.Long(t)
-	t.Run("three members", func(t *testing.T) {
-		checkUnderFaults(t, startCluster(t, 3), fault.All(), 2)
-	})
-	t.Run("three members on Bolt with constant snapshots", func(t *testing.T) {
-		checkUnderFaults(t, startCluster(t, 3, "--log-store=bolt", "--snapshot-count=30"), fault.All(), 4)
-	})
-	t.Run("five members with frequent snapshots", func(t *testing.T) {
-		checkUnderFaults(t, startCluster(t, 5, "--snapshot-count=200"), fault.All(), 3)
-	})
+	for name, config := range map[string]chaos.Config{
+		"three members": {Members: 3, Seed: 2},
+		"three members on Bolt with constant snapshots": {Members: 3, Seed: 4, LogStore: "bolt", SnapshotCount: 30},
+		"five members with frequent snapshots":          {Members: 5, Seed: 3, SnapshotCount: 200},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			faults := fault.All()
+			for _, i := range rand.New(rand.NewPCG(config.Seed, 0)).Perm(len(faults)) {
+				config.Schedule = append(config.Schedule, schedule.Step{Fault: faults[i], After: 100 * time.Millisecond, For: faultLength})
+			}
+			result := passChaos(t, config)
+			assert.Positive(t, result.Snapshots)
+			assert.Positive(t, result.Installs)
+		})
+	}
 }
 
-// checkUnderFaults runs every native operation through each fault in turn. The
-// seed fixes the order of the faults and each caller's choices, not the timing.
-func checkUnderFaults(t *testing.T, c *cluster, faults []fault.Fault, seed uint64) {
+// passChaos requires that muster keeps every promise in a run. If it does not,
+// the report, the logs and the data outlive the test.
+func passChaos(t *testing.T, config chaos.Config) *chaos.Result {
 	t.Helper()
-	const (
-		// faultLength outlasts an election, so that both sides of a cut have time to act.
-		faultLength   = 1500 * time.Millisecond
-		writesPerStep = 200
-		minOfEachKind = 10
-	)
-	// Clients that roam test failover. Those tied to one member keep asking it
-	// when it is cut off, deposed or behind.
-	config := workload.Config{Seed: seed}
-	for _, m := range c.Members {
-		roaming, tied := c.client(), c.client(m)
-		config.Callers = append(config.Callers, roaming, roaming, tied)
-		config.Watchers = append(config.Watchers, roaming, tied)
-	}
-	load, err := workload.Start(t.Context(), config)
+	dir, err := os.MkdirTemp("", "muster-chaos-")
 	require.NoError(t, err)
-	progress := func(when string) {
-		target := load.Writes() + writesPerStep
-		eventually(t, "writes succeed "+when, func() bool { return load.Writes() >= target })
-	}
-
-	progress("at the start")
-	random := rand.New(rand.NewPCG(seed, 0))
-	for _, i := range random.Perm(len(faults)) {
-		f, began := faults[i], time.Now()
-		t.Log(f.Name)
-		injected, err := f.Inject(patient(t), c.Cluster, random)
-		require.NoError(t, err)
-		if !f.Outage {
-			progress("during: " + f.Name)
-		}
-		time.Sleep(faultLength - time.Since(began))
-		require.NoError(t, injected.Mend(patient(t)), "after: %s", f.Name)
-		progress("after: " + f.Name)
-	}
-	history, err := load.Finish(patient(t))
+	config.Binary, config.Dir, config.Patience = binary(t), dir, patience
+	result, err := chaos.Run(t.Context(), config)
 	require.NoError(t, err)
-	c.waitConverged()
-	c.KillAll() // The search needs the processor.
-
-	outcomes := map[check.Outcome]int{}
-	for _, o := range history.Operations {
-		outcomes[o.Outcome()]++
+	t.Log(result.Summary())
+	if result.Verdict() == check.Pass {
+		require.NoError(t, os.RemoveAll(dir))
+		return result
 	}
-	t.Logf("%d calls answered, %d without effect, %d of unknown outcome",
-		outcomes[check.Answered], outcomes[check.NoEffect], outcomes[check.Unknown])
-	assert.NoError(t, check.Enough(history.Operations, workload.Names(), minOfEachKind))
-	assert.NoError(t, check.RevisionsAdvance(history.Operations))
-	assert.NoError(t, check.Watches(history))
-	began := time.Now()
-	err = check.Linearizable(history.Operations, patience)
-	t.Logf("searched for %v", time.Since(began).Round(time.Millisecond))
-	if violation, ok := errors.AsType[*check.NotLinearizableError](err); ok {
-		page, err := os.CreateTemp("", "muster-history-*.html")
-		require.NoError(t, err)
-		require.NoError(t, errors.Join(violation.Draw(page), page.Close()))
-		t.Logf("the history is drawn in %s", page.Name())
+	for _, finding := range result.Findings {
+		t.Log(finding)
 	}
+	page, err := os.Create(filepath.Join(dir, "report.html"))
 	require.NoError(t, err)
+	require.NoError(t, errors.Join(report.Write(page, result, "go test -run "+t.Name()), page.Close()))
+	require.Failf(t, "the run did not pass", "%s: %s; see %s", result.Subject(), result.Verdict(), page.Name())
+	return nil
 }

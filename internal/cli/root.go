@@ -59,6 +59,7 @@ func newRootCommand() *cobra.Command {
 		newStatusCommand(),
 		newImportCommand(),
 		newBenchCommand(),
+		newChaosCommand(),
 		newVersionCommand(),
 	)
 	addGroup(root, "Keys",

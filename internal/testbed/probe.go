@@ -2,23 +2,15 @@ package testbed
 
 import (
 	"context"
-	"io"
 	"net"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/peerhello"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
-
-// readDialler returns the id of the member that opened a peer connection.
-func readDialler(conn io.Reader) (uint64, error) {
-	hello, err := peerhello.Read(conn)
-	return hello.From, err
-}
 
 // Probe puts reads to one member, past its relay. Unlike a client it never
 // retries or moves on, so an answer is that member's own.

@@ -3,6 +3,7 @@ package testbed
 import (
 	"bytes"
 	"context"
+	"errors"
 	"io"
 	"net"
 	"sync"
@@ -83,6 +84,11 @@ func (r *relay) serve(ctx context.Context, caller net.Conn) {
 	if err != nil {
 		dialler = anyone // It is for the member to turn strangers away.
 	}
+	opening := greeting.Bytes()
+	if errors.Is(err, errUnsignedRequest) {
+		// Or else a member could go on to use the connection for Raft, past its link's faults.
+		opening = bytes.Replace(opening, []byte("\r\n"), []byte("\r\nConnection: close\r\n"), 1)
+	}
 	link, conn := r.link(dialler), &connection{close: hangUp}
 	if !link.admit(conn) {
 		return
@@ -101,7 +107,7 @@ func (r *relay) serve(ctx context.Context, caller net.Conn) {
 
 	var pumps sync.WaitGroup
 	pumps.Go(func() {
-		if link.pump(ctx, conn, requests, member, io.MultiReader(&greeting, caller)) {
+		if link.pump(ctx, conn, requests, member, io.MultiReader(bytes.NewReader(opening), caller)) {
 			hangUp()
 		}
 	})

@@ -1,7 +1,6 @@
 package check
 
 import (
-	"bytes"
 	"slices"
 	"strconv"
 	"testing"
@@ -99,12 +98,7 @@ func TestLinearizableRejects(t *testing.T) {
 		"a wait released before both keys": firstOverlaps(waitForBoth, set("a")),
 	} {
 		t.Run(name, func(t *testing.T) {
-			var violation *NotLinearizableError
-			require.ErrorAs(t, Linearizable(history, time.Minute), &violation)
-			assert.Contains(t, violation.Error(), "no order explains\n  client 0")
-			var page bytes.Buffer
-			require.NoError(t, violation.Draw(&page))
-			assert.Contains(t, page.String(), "<html")
+			requireViolation(t, Linearizable(history, time.Minute), "no order explains")
 		})
 	}
 }
@@ -169,7 +163,7 @@ func TestWatches(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			err := Watches(&History{
 				Operations: []Operation{read},
-				Watches:    [][]*pb.WatchResponse{slices.Insert(tc.responses, 0, &pb.WatchResponse{Created: true})},
+				Watches:    []Watch{{Responses: slices.Insert(tc.responses, 0, &pb.WatchResponse{Created: true})}},
 				Before:     Snapshot{Revision: 1},
 				After:      Snapshot{Revision: 4, KVs: []*pb.KeyValue{a4.GetKv()}},
 			})
@@ -180,4 +174,12 @@ func TestWatches(t *testing.T) {
 			}
 		})
 	}
+}
+
+func requireViolation(t *testing.T, err error, says string) {
+	t.Helper()
+	finding := Judge("a promise", err, "")
+	require.Equal(t, Fail, finding.Verdict, "%s", finding)
+	assert.Contains(t, finding.Detail, says)
+	assert.True(t, slices.ContainsFunc(finding.History, func(s Step) bool { return s.Offending }), "%s", finding)
 }

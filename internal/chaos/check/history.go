@@ -1,21 +1,18 @@
 // Package check judges what clients saw while a cluster was being broken.
 //
 // A check returns nil, a violation, or an error that wraps ErrInconclusive.
-// Only nil is a pass.
+// Only nil is a pass. All times are since the run began, on the clients' one clock.
 package check
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"time"
 
+	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
-
-// ErrInconclusive means that a history was neither accepted nor refuted.
-var ErrInconclusive = errors.New("inconclusive")
 
 // History is the record of one run, during which nobody else wrote.
 type History struct {
@@ -23,8 +20,13 @@ type History struct {
 	// prefix starts out empty.
 	Operations []Operation
 	// Watches each cover the whole keyspace from Before to After, or further.
-	Watches       [][]*pb.WatchResponse
+	Watches       []Watch
 	Before, After Snapshot
+
+	Counters []Counter
+	Leases   []Lease
+	Barriers []Barrier
+	Seats    []Seat
 }
 
 // Snapshot is the whole keyspace at one revision.
@@ -35,13 +37,16 @@ type Snapshot struct {
 
 // Operation is one call and how it ended.
 type Operation struct {
-	Client int
-	// Name is what a user would call it, such as "compare-and-set".
-	Name     string
-	Request  *pb.Request
-	Response *pb.Response
-	Err      error
-	// Called and Returned are times since the run began.
+	// Client says who called, and by which way.
+	Client string
+	// Name is what a user would call it, such as "etcd compare-and-set".
+	Name string
+	// Terse answers, which are TCPStore's, have no revisions, versions or leases,
+	// and a count only for a delete or a queue's length.
+	Terse            bool
+	Request          *pb.Request
+	Response         *pb.Response
+	Err              error
 	Called, Returned time.Duration
 }
 
@@ -85,7 +90,16 @@ func (o Operation) Outcome() Outcome {
 }
 
 func (o Operation) String() string {
-	return fmt.Sprintf("client %d, %v to %v: %s {%v} -> %s", o.Client, o.Called, o.Returned, o.Name, o.Request, o.describeEnd())
+	return o.step(false).String()
+}
+
+func (o Operation) step(offending bool) Step {
+	asked := backend.Envelope(o.Request)
+	asked.Prefix = nil
+	return Step{
+		Who: o.Client, Called: o.Called, Returned: o.Returned, Offending: offending,
+		What: o.Name + " → " + o.describeEnd(), Request: fmt.Sprint(asked),
+	}
 }
 
 func (o Operation) describeEnd() string {
@@ -106,8 +120,7 @@ func Enough(operations []Operation, names []string, atLeast int) error {
 	}
 	for _, name := range names {
 		if succeeded[name] < atLeast {
-			return fmt.Errorf("%w: too few operations to tell: %s succeeded %d times, and %d are needed",
-				ErrInconclusive, name, succeeded[name], atLeast)
+			return tooFew(name+" calls succeeded", succeeded[name], atLeast)
 		}
 	}
 	return nil

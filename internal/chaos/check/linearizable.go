@@ -3,11 +3,9 @@ package check
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"maps"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/anishathalye/porcupine"
@@ -22,13 +20,10 @@ const anyAnswer = "?"
 var model = porcupine.Model{
 	Init: func() any { return newStore() },
 	Step: func(state, input, output any) (bool, any) {
-		next, answer := typed[store](state).step(typed[Operation](input).Request)
+		next, answer := typed[store](state).step(typed[Operation](input))
 		return output == anyAnswer || output == answer, next
 	},
 	Equal: func(a, b any) bool { return typed[store](a).equal(typed[store](b)) },
-	DescribeOperation: func(input, output any) string {
-		return fmt.Sprintf("%s {%v} -> %s", typed[Operation](input).Name, typed[Operation](input).Request, output)
-	},
 }
 
 // typed recovers what this file handed to Porcupine.
@@ -37,40 +32,29 @@ func typed[T any](value any) T {
 	return t
 }
 
-// NotLinearizableError holds a history that no single store could have produced.
-type NotLinearizableError struct {
-	Prefix string
-
-	operations []porcupine.Operation
-	info       porcupine.LinearizationInfo
-}
-
-// Error shows the end of the longest order that works, and what cannot follow it.
-func (e *NotLinearizableError) Error() string {
-	const shown = 8
+// notLinearizable shows the end of the longest order that works, and the calls
+// that were open when it could not go on.
+func notLinearizable(prefix string, operations []porcupine.Operation, info porcupine.LinearizationInfo) error {
+	const shown = 12
 	var longest []int
-	for _, order := range e.info.PartialLinearizations()[0] {
+	for _, order := range info.PartialLinearizations()[0] {
 		if len(order) > len(longest) {
 			longest = order
 		}
 	}
-	var text strings.Builder
-	fmt.Fprintf(&text, "the history under prefix %q is not linearizable. After\n", e.Prefix)
+	var steps []Step
 	for _, i := range longest[max(len(longest)-shown, 0):] {
-		fmt.Fprintln(&text, " ", e.operations[i].Input)
+		steps = append(steps, typed[Operation](operations[i].Input).step(false))
 	}
-	text.WriteString("no order explains\n")
-	for i, left := 0, shown; i < len(e.operations) && left > 0; i++ {
-		if !slices.Contains(longest, i) {
-			fmt.Fprintln(&text, " ", e.operations[i].Input)
-			left--
+	firstReturn := int64(math.MaxInt64)
+	for i, o := range operations {
+		if !slices.Contains(longest, i) && o.Call <= firstReturn {
+			firstReturn = min(firstReturn, o.Return)
+			steps = append(steps, typed[Operation](o.Input).step(true))
 		}
 	}
-	return text.String()
+	return violation(steps, "no order explains the calls under %q: after the %d that can be ordered, none can come next", prefix, len(longest))
 }
-
-// Draw writes the offending history as an HTML page.
-func (e *NotLinearizableError) Draw(w io.Writer) error { return porcupine.Visualize(model, e.info, w) }
 
 // Linearizable requires that the operations could have run one at a time, each
 // at some instant between its call and its return. It searches for at most limit.
@@ -87,28 +71,30 @@ func Linearizable(operations []Operation, limit time.Duration) error {
 		}
 	}
 	if len(byPrefix) == 0 {
-		return fmt.Errorf("%w: no operation was answered", ErrInconclusive)
+		return tooFew("calls were answered", 0, 1)
 	}
+	var undecided error
 	for _, prefix := range slices.Sorted(maps.Keys(byPrefix)) {
 		result, info := porcupine.Unknown, porcupine.LinearizationInfo{}
-		if left := time.Until(deadline); left > 0 {
+		// A hard prefix gets only half of what is left, since a later one may hold a violation.
+		if left := time.Until(deadline) / 2; left > 0 {
 			result, info = porcupine.CheckOperationsVerbose(model, byPrefix[prefix], left)
 		}
 		switch result {
 		case porcupine.Ok:
 		case porcupine.Illegal:
-			return &NotLinearizableError{prefix, byPrefix[prefix], info}
+			return notLinearizable(prefix, byPrefix[prefix], info)
 		case porcupine.Unknown:
-			return fmt.Errorf("%w: ran out of time (%v) at prefix %q", ErrInconclusive, limit, prefix)
+			undecided = cmp.Or(undecided, fmt.Errorf("%w: ran out of time (%v) at prefix %q", ErrInconclusive, limit, prefix))
 		}
 	}
-	return nil
+	return undecided
 }
 
 func byCall(a, b Operation) int { return cmp.Compare(a.Called, b.Called) }
 
 func forPorcupine(o Operation) porcupine.Operation {
-	converted := porcupine.Operation{ClientId: o.Client, Input: o, Output: anyAnswer, Call: int64(o.Called), Return: int64(o.Returned)}
+	converted := porcupine.Operation{Input: o, Output: anyAnswer, Call: int64(o.Called), Return: int64(o.Returned)}
 	if o.Outcome() == Answered {
 		converted.Output = o.describeEnd()
 	} else if o.Outcome() == Unknown {
@@ -142,7 +128,7 @@ func splitWait(whole Operation) []Operation {
 // one that returned before it was called. Unlike Linearizable it spans prefixes,
 // and so catches a stale read even of keys that did not change.
 func RevisionsAdvance(operations []Operation) error {
-	called := slices.DeleteFunc(slices.Clone(operations), func(o Operation) bool { return o.Response.GetTxn() == nil })
+	called := slices.DeleteFunc(slices.Clone(operations), func(o Operation) bool { return o.Terse || o.Response.GetTxn() == nil })
 	slices.SortFunc(called, byCall)
 	returned := slices.SortedFunc(slices.Values(called), func(a, b Operation) int { return cmp.Compare(a.Returned, b.Returned) })
 	var newest Operation
@@ -153,8 +139,8 @@ func RevisionsAdvance(operations []Operation) error {
 			}
 		}
 		if o.Response.GetRevision() < newest.Response.GetRevision() {
-			return fmt.Errorf("the revision went back from %d to %d:\n  %s\n  %s",
-				newest.Response.GetRevision(), o.Response.GetRevision(), newest, o)
+			return violation([]Step{newest.step(false), o.step(true)}, "the revision went back from %d to %d",
+				newest.Response.GetRevision(), o.Response.GetRevision())
 		}
 	}
 	return nil

@@ -38,14 +38,35 @@ func (s store) equal(other store) bool {
 		maps.EqualFunc(s.queues, other.queues, slices.Equal)
 }
 
-// step returns the store after req, and the answer to it. s is not changed.
-func (s store) step(req *pb.Request) (store, string) {
+// step returns the store after o's request, and the answer to it. s is not changed.
+func (s store) step(o Operation) (store, string) {
 	next := store{maps.Clone(s.keys), maps.Clone(s.queues), maps.Clone(s.leases)}
-	response, refusal := next.apply(req, s)
+	response, refusal := next.apply(o.Request, s)
 	if refusal != accepted {
 		next = s
+	} else if o.Terse {
+		abridge(o.Request.GetTxn(), response.GetTxn())
 	}
 	return next, describe(response, refusal)
+}
+
+// abridge drops what a terse answer leaves out.
+func abridge(txn *pb.Txn, answer *pb.TxnResult) {
+	for i, result := range answer.GetResults() {
+		for _, kv := range result.GetKvs() {
+			kv.Version, kv.Lease = 0, 0
+		}
+		if op := branchTaken(txn, answer)[i]; op.GetDelete() == nil && op.GetQueueLength() == nil {
+			result.Count = 0
+		}
+	}
+}
+
+func branchTaken(txn *pb.Txn, answer *pb.TxnResult) []*pb.Op {
+	if answer.GetSucceeded() {
+		return txn.GetSuccess()
+	}
+	return txn.GetFailure()
 }
 
 func (s store) apply(req *pb.Request, before store) (*pb.Response, pb.Code) {
@@ -95,11 +116,7 @@ func (s store) wait(wait *pb.Wait) (*pb.Response, pb.Code) {
 
 func (s store) txn(txn *pb.Txn, before store) (*pb.TxnResult, pb.Code) {
 	result := &pb.TxnResult{Succeeded: !slices.ContainsFunc(txn.GetCompares(), before.fails)}
-	branch := txn.GetSuccess()
-	if !result.GetSucceeded() {
-		branch = txn.GetFailure()
-	}
-	for _, op := range branch {
+	for _, op := range branchTaken(txn, result) {
 		opResult, refusal := s.op(op, before)
 		if refusal != accepted {
 			return nil, refusal
@@ -263,8 +280,11 @@ func describeTxn(txn *pb.TxnResult) string {
 			fmt.Fprintf(&text, " [%s]", describeTxn(result.GetTxn()))
 			continue
 		}
-		fmt.Fprintf(&text, " [count %d sum %d item %q%s]",
-			result.GetCount(), result.GetSum(), result.GetItem(), describeKVs(result.GetKvs()))
+		fields := describeNumber("count", result.GetCount()) + describeNumber("sum", result.GetSum())
+		if len(result.GetItem()) > 0 {
+			fields += fmt.Sprintf(" item %q", result.GetItem())
+		}
+		fmt.Fprintf(&text, " [%s]", strings.TrimSpace(fields+describeKVs(result.GetKvs())))
 	}
 	return text.String()
 }
@@ -272,7 +292,14 @@ func describeTxn(txn *pb.TxnResult) string {
 func describeKVs(kvs []*pb.KeyValue) string {
 	var text strings.Builder
 	for _, kv := range kvs {
-		fmt.Fprintf(&text, " (%q=%q version %d lease %d)", kv.GetKey(), kv.GetValue(), kv.GetVersion(), kv.GetLease())
+		fmt.Fprintf(&text, " (%q=%q%s%s)", kv.GetKey(), kv.GetValue(), describeNumber("version", kv.GetVersion()), describeNumber("lease", kv.GetLease()))
 	}
 	return text.String()
+}
+
+func describeNumber(name string, n int64) string {
+	if n == 0 {
+		return ""
+	}
+	return " " + name + " " + strconv.FormatInt(n, 10)
 }

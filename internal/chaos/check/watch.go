@@ -8,6 +8,12 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+// Watch is all that one client's watch was sent.
+type Watch struct {
+	Client    string
+	Responses []*pb.WatchResponse
+}
+
 // Watches requires that every watch was ordered, gapless and without repeats,
 // that replaying it leads from Before to After, and that it agrees with every
 // version of a key that an operation read.
@@ -15,9 +21,9 @@ func Watches(h *History) error {
 	if len(h.Watches) == 0 || h.After.Revision <= h.Before.Revision {
 		return fmt.Errorf("%w: there was nothing to watch, or nobody watched", ErrInconclusive)
 	}
-	for i, responses := range h.Watches {
-		if err := checkWatch(h, responses); err != nil {
-			return fmt.Errorf("watch %d: %w", i, err)
+	for _, watch := range h.Watches {
+		if err := checkWatch(h, watch.Responses); err != nil {
+			return fmt.Errorf("the watch of %s: %w", watch.Client, err)
 		}
 	}
 	return nil
@@ -109,13 +115,16 @@ func agreeWithReads(events []*pb.Event, operations []Operation) error {
 		values[version{string(kv.GetKey()), kv.GetModRevision(), kv.GetVersion()}] = string(kv.GetValue())
 	}
 	for _, o := range operations {
+		if o.Terse {
+			continue
+		}
 		for _, result := range o.Response.GetTxn().GetResults() {
 			for _, kv := range result.GetKvs() {
 				key := string(o.Request.GetPrefix()) + "/" + string(kv.GetKey())
 				value, ok := values[version{key, kv.GetModRevision(), kv.GetVersion()}]
 				// A read of keys alone has no value to compare.
 				if !ok || len(kv.GetValue()) > 0 && value != string(kv.GetValue()) {
-					return fmt.Errorf("no event matches {%v}, read by %s", kv, o)
+					return violation([]Step{o.step(true)}, "no event matches {%v}, which a client read", kv)
 				}
 			}
 		}

@@ -3,15 +3,16 @@ package workload
 import (
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"time"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// leaseTTL outlasts any run, because the model knows no time.
-const leaseTTL = 24 * time.Hour
+// endlessTTL outlasts any run, because the model knows no time.
+const endlessTTL = 24 * time.Hour
 
 var (
 	// Two of the keys lie below a path, for delete-prefix.
@@ -21,82 +22,105 @@ var (
 	queue     = []byte("dir/queue")
 )
 
+// The protocols that can express an operation.
+var (
+	native      = []access.Protocol{access.Native}
+	etcd        = []access.Protocol{access.Etcd}
+	torch       = []access.Protocol{access.TCPStore}
+	notTorch    = []access.Protocol{access.Native, access.Etcd}
+	notEtcd     = []access.Protocol{access.Native, access.TCPStore}
+	anyProtocol = []access.Protocol{access.Native, access.Etcd, access.TCPStore}
+)
+
 // operation is one thing that a user can ask of the store.
 type operation struct {
 	name          string
+	in            []access.Protocol
 	request       func(*caller) *pb.Request
 	blocks, paged bool
 }
 
 var operations = []operation{
-	{name: "set", request: func(c *caller) *pb.Request { return ops.Batch(ops.Put(c.key(), c.value(), 0)) }},
-	{name: "get", request: func(c *caller) *pb.Request { return ops.Batch(ops.Get(c.key())) }},
-	{name: "blocking get", blocks: true, request: func(c *caller) *pb.Request {
+	{name: "set", in: anyProtocol, request: func(c *caller) *pb.Request { return ops.Batch(c.put(c.key())) }},
+	{name: "get", in: anyProtocol, request: func(c *caller) *pb.Request { return ops.Batch(ops.Get(c.key())) }},
+	{name: "blocking get", in: native, blocks: true, request: func(c *caller) *pb.Request {
 		return ops.Wait(&pb.Wait{Keys: [][]byte{c.key()}, ReturnValues: true})
 	}},
-	{name: "wait", blocks: true, request: func(c *caller) *pb.Request {
+	{name: "wait", in: notEtcd, blocks: true, request: func(c *caller) *pb.Request {
 		return ops.Wait(&pb.Wait{Keys: [][]byte{c.key(), counter}})
 	}},
-	{name: "add", request: func(c *caller) *pb.Request { return ops.Batch(c.add(counter)) }},
-	// Usually refused, since the key holds text: then the put must not happen either.
-	{name: "set and add", request: func(c *caller) *pb.Request {
-		return ops.Batch(ops.Put(keys[0], c.value(), 0), c.add(keys[1]))
-	}},
-	{name: "compare-and-set", request: func(c *caller) *pb.Request {
+	{name: "add", in: notEtcd, request: func(c *caller) *pb.Request { return ops.Batch(c.add(counter)) }},
+	// Often refused, since the key holds text: then the put must not happen either.
+	{name: "set and add", in: native, request: func(c *caller) *pb.Request { return ops.Batch(c.put(keys[0]), c.add(keys[1])) }},
+	{name: "compare-and-set", in: notTorch, request: func(c *caller) *pb.Request {
 		key := c.key()
-		return ops.CompareAndSet(ops.ValueIs(key, c.written[string(key)]), c.valueFor(key), 0)
+		return ops.CompareAndSet(ops.ValueIs(key, c.guess(key)), c.valueFor(key), 0)
 	}},
-	{name: "set if absent", request: func(c *caller) *pb.Request {
+	{name: "compare-and-set", in: torch, request: func(c *caller) *pb.Request {
+		key := c.key()
+		expect := ops.ValueIs(key, c.guess(key))
+		return ops.Txn(&pb.Txn{Compares: []*pb.Compare{expect}, Success: []*pb.Op{c.put(key)}, Failure: []*pb.Op{ops.Get(key)}})
+	}},
+	{name: "set if absent", in: notTorch, request: func(c *caller) *pb.Request {
 		key := c.key()
 		return ops.CompareAndSet(ops.Absent(key), c.valueFor(key), 0)
 	}},
-	{name: "count", request: func(*caller) *pb.Request { return ops.Batch(ops.Count()) }},
-	{name: "delete", request: func(c *caller) *pb.Request { return ops.Batch(ops.Delete(c.key())) }},
-	{name: "delete-prefix", request: func(*caller) *pb.Request { return ops.Batch(ops.DeleteBelow(directory)) }},
-	{name: "list", paged: true, request: func(*caller) *pb.Request { return ops.Batch(readAll()) }},
-	{name: "append", request: func(c *caller) *pb.Request { return ops.Batch(ops.Append(c.key(), c.value())) }},
-	{name: "multi-get", request: func(*caller) *pb.Request {
+	{name: "count", in: notTorch, request: func(*caller) *pb.Request { return ops.Batch(ops.Count()) }},
+	{name: "delete", in: anyProtocol, request: func(c *caller) *pb.Request { return ops.Batch(ops.Delete(c.key())) }},
+	{name: "delete-prefix", in: notTorch, request: func(c *caller) *pb.Request {
+		op := ops.DeleteBelow(directory)
+		op.GetDelete().Queues = c.client.Protocol == access.Native
+		return ops.Batch(op)
+	}},
+	{name: "list", in: notTorch, paged: true, request: func(*caller) *pb.Request { return ops.Batch(readAll()) }},
+	{name: "append", in: notEtcd, request: func(c *caller) *pb.Request { return ops.Batch(ops.Append(c.key(), c.value())) }},
+	{name: "multi-get", in: notTorch, request: func(*caller) *pb.Request {
 		return ops.Batch(ops.Get(keys[0]), ops.Get(keys[1]), ops.Get(keys[2]), ops.Get(counter))
 	}},
-	{name: "multi-set", request: func(c *caller) *pb.Request {
-		return ops.Batch(ops.Put(keys[0], c.valueFor(keys[0]), 0), ops.Put(keys[2], c.valueFor(keys[2]), 0))
+	{name: "multi-set", in: anyProtocol, request: func(c *caller) *pb.Request { return ops.Batch(c.put(keys[0]), c.put(keys[2])) }},
+	{name: "txn", in: native, request: (*caller).txn},
+	{name: "txn", in: etcd, request: (*caller).etcdTxn},
+	{name: "push", in: notEtcd, request: func(c *caller) *pb.Request { return ops.Batch(ops.Push(queue, c.value())) }},
+	{name: "pop", in: notEtcd, request: func(*caller) *pb.Request { return ops.Batch(ops.Pop(queue)) }},
+	{name: "queue length", in: notEtcd, request: func(*caller) *pb.Request { return ops.Batch(ops.QueueLength(queue)) }},
+	{name: "grant", in: notTorch, request: func(c *caller) *pb.Request {
+		return ops.Grant(&pb.LeaseGrant{Id: c.lease(), TtlMs: endlessTTL.Milliseconds()})
 	}},
-	{name: "txn", request: (*caller).txn},
-	{name: "push", request: func(c *caller) *pb.Request { return ops.Batch(ops.Push(queue, c.value())) }},
-	{name: "pop", request: func(*caller) *pb.Request { return ops.Batch(ops.Pop(queue)) }},
-	{name: "queue length", request: func(*caller) *pb.Request { return ops.Batch(ops.QueueLength(queue)) }},
-	{name: "grant", request: func(c *caller) *pb.Request {
-		return ops.Grant(&pb.LeaseGrant{Id: c.lease(), TtlMs: leaseTTL.Milliseconds()})
-	}},
-	{name: "set under lease", request: func(c *caller) *pb.Request { return ops.Batch(ops.Put(c.key(), c.value(), c.lease())) }},
-	{name: "renew", request: func(c *caller) *pb.Request { return ops.Renew(c.lease()) }},
-	{name: "revoke", request: func(c *caller) *pb.Request { return ops.Revoke(c.lease()) }},
+	{name: "set under lease", in: notTorch, request: func(c *caller) *pb.Request { return ops.Batch(ops.Put(c.key(), c.value(), c.lease())) }},
+	// etcd renews outside its log, and does not promise that to be linearizable.
+	{name: "renew", in: native, request: func(c *caller) *pb.Request { return ops.Renew(c.lease()) }},
+	{name: "revoke", in: notTorch, request: func(c *caller) *pb.Request { return ops.Revoke(c.lease()) }},
 }
 
-var audit = operation{name: "audit", request: func(*caller) *pb.Request { return ops.Batch(readAll(), ops.QueueLength(queue)) }}
-
-// Names returns the names of the operations that a run draws from.
-func Names() []string {
-	names := make([]string, len(operations))
-	for i, op := range operations {
-		names[i] = op.name
+var audit = operation{name: "audit", request: func(c *caller) *pb.Request {
+	if c.client.Protocol == access.Etcd {
+		return ops.Batch(readAll())
 	}
-	return names
+	return ops.Batch(readAll(), ops.QueueLength(queue))
+}}
+
+func (op operation) fullName(protocol access.Protocol) string {
+	return string(protocol) + " " + op.name
+}
+
+func operationsOf(protocol access.Protocol) []operation {
+	return slices.DeleteFunc(slices.Clone(operations), func(op operation) bool { return !slices.Contains(op.in, protocol) })
 }
 
 // caller makes one call at a time.
 type caller struct {
 	id     int
-	store  backend.Backend
+	name   string
+	client access.Client
 	random *rand.Rand
 	prefix int64
 	values int
-	// written is its guess at each key's value, so that some swaps succeed.
+	// written is what it last wrote to each key, so that some swaps succeed.
 	written map[string][]byte
 }
 
-func (c *caller) upTo(limit time.Duration) time.Duration {
-	return time.Duration(c.random.Int64N(int64(limit)))
+func newCaller(id int, client access.Client) *caller {
+	return &caller{id: id, name: fmt.Sprintf("#%d %s", id, client), client: client, written: map[string][]byte{}}
 }
 
 func (c *caller) key() []byte { return keys[c.random.IntN(len(keys))] }
@@ -111,12 +135,19 @@ func (c *caller) value() []byte {
 }
 
 func (c *caller) valueFor(key []byte) []byte {
-	if c.written == nil {
-		c.written = map[string][]byte{}
-	}
 	c.written[string(key)] = c.value()
 	return c.written[string(key)]
 }
+
+// guess is never empty, which TCPStore would take to mean "absent".
+func (c *caller) guess(key []byte) []byte {
+	if value, ok := c.written[string(key)]; ok {
+		return value
+	}
+	return c.value()
+}
+
+func (c *caller) put(key []byte) *pb.Op { return ops.Put(key, c.valueFor(key), 0) }
 
 func (c *caller) add(key []byte) *pb.Op {
 	return ops.Add(key, 1+c.random.Int64N(9), pb.AddOp_ENCODING_DECIMAL)
@@ -130,10 +161,25 @@ func (c *caller) txn() *pb.Request {
 	return ops.Txn(&pb.Txn{
 		Compares: []*pb.Compare{rewritten},
 		Success:  []*pb.Op{ops.Delete(c.key()), c.add(counter), ops.Count()},
-		Failure: []*pb.Op{ops.Put(key, c.valueFor(key), 0), ops.Nested(&pb.Txn{
+		Failure: []*pb.Op{c.put(key), ops.Nested(&pb.Txn{
 			Compares: []*pb.Compare{leased},
 			Success:  []*pb.Op{ops.Pop(queue)},
 			Failure:  []*pb.Op{ops.Push(queue, c.value()), ops.Get(key)},
+		})},
+	})
+}
+
+// etcdTxn is txn without counters or queues, and writes no key twice, which etcd refuses.
+func (c *caller) etcdTxn() *pb.Request {
+	rewritten := &pb.Compare{Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{Version: 1}}
+	leased := &pb.Compare{Key: c.key(), Target: &pb.Compare_Lease{Lease: c.lease()}}
+	return ops.Txn(&pb.Txn{
+		Compares: []*pb.Compare{rewritten},
+		Success:  []*pb.Op{ops.Delete(c.key()), ops.Count()},
+		Failure: []*pb.Op{c.put(keys[0]), ops.Nested(&pb.Txn{
+			Compares: []*pb.Compare{leased},
+			Success:  []*pb.Op{ops.Delete(keys[1])},
+			Failure:  []*pb.Op{c.put(keys[2]), ops.Get(keys[0])},
 		})},
 	})
 }

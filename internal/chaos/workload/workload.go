@@ -1,197 +1,234 @@
-// Package workload drives every native operation against a cluster at once, and
-// records a history for package check.
-//
-// Callers work in teams. A team contends for a handful of keys under one prefix,
-// and moves to a fresh one every few hundred calls. Prefixes are checked apart,
-// which keeps the search short however long the run.
+// Package workload drives a cluster over all its protocols at once, and records
+// a history for package check.
 package workload
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 const (
-	// maxTeamCalls bounds a run, and so its history.
-	maxTeamCalls   = 1_000_000
-	callsPerPrefix = 300
-	// The search is factorial in a prefix's unknown outcomes, and an outage gives
-	// every caller one. These two allow a prefix at most teamSize+1.
-	teamSize    = 5
-	unknownCost = callsPerPrefix / 2
-
 	callTimeout = 2 * time.Second
-	waitTimeout = 100 * time.Millisecond
-	// One call in so many is abandoned within milliseconds, often in mid-flight.
-	abandonOneIn = 100
-	// maxPause, between a caller's calls, leaves processor time for the members.
-	maxPause = 4 * time.Millisecond
+	// failurePause keeps a client whose calls fail at once from spinning.
+	failurePause = 50 * time.Millisecond
+	pollPause    = 10 * time.Millisecond
 )
 
-// Config describes a run. The cluster must hold no earlier run, and have no
-// other writers.
+// Config describes a run.
 type Config struct {
-	// Callers has a backend for each caller. Callers may share one, and
-	// neighbours form a team.
-	Callers []backend.Backend
-	// Watchers each watch everything. The first also reads the store before and after.
-	Watchers []backend.Backend
-	Seed     uint64
+	// Clients are shared out among the workloads. The first reads the store before
+	// and after, and so must be neither tied nor TCPStore's.
+	Clients []access.Client
+	Seed    uint64
+	// Light leaves out all but a slow counter, for a cluster that others use too.
+	// Otherwise the cluster must hold no earlier run, and have no other writers.
+	Light bool
 }
 
 // Run is a workload in progress.
 type Run struct {
 	config Config
 	began  time.Time
-	// spent counts each team's calls, by their cost, and so selects its prefix.
-	spent  []atomic.Int64
-	writes atomic.Int64
 
-	stopping     atomic.Bool
-	calling      sync.WaitGroup
-	watchers     []*watcher
-	stopWatching context.CancelFunc
+	// Loops stop when working ends. Their calls are held until abort ends ctx.
+	ctx, working context.Context
+	abort, stop  context.CancelFunc
+	loops        sync.WaitGroup
+	streams      uint64 // of random numbers, handed out so far
+	// pulses has, for some loops, when each made its latest call that succeeded.
+	pulses []*pulse
 
-	mu      sync.Mutex
-	history check.History
+	teams    []team
+	watchers []*watcher
+	writes   atomic.Int64
+
+	mu       sync.Mutex
+	history  check.History
+	samples  []Sample
+	failures []error
+}
+
+// Sample is the timing of one call, of any workload.
+type Sample struct {
+	Returned, Took time.Duration
+	Outcome        check.Outcome
+	Write          bool
+	// Parked calls wait for other clients, so their time says nothing of the store's speed.
+	Parked bool
+}
+
+type pulse struct {
+	client access.Client
+	called atomic.Int64
 }
 
 // Start begins a run, which lasts until Finish or the end of ctx.
-func Start(ctx context.Context, config Config) (*Run, error) {
-	teams := (len(config.Callers) + teamSize - 1) / teamSize
-	r := &Run{config: config, began: time.Now(), spent: make([]atomic.Int64, teams)}
-	var err error
+func Start(ctx context.Context, config Config) (_ *Run, err error) {
+	r := &Run{config: config, began: time.Now()}
+	r.ctx, r.abort = context.WithCancel(ctx)
+	r.working, r.stop = context.WithCancel(r.ctx)
+	if config.Light {
+		r.startCounters()
+		return r, nil
+	}
 	if r.history.Before, err = r.snapshot(ctx); err != nil {
+		r.abort()
 		return nil, err
 	}
-	var watching context.Context
-	watching, r.stopWatching = context.WithCancel(ctx)
-	for _, store := range config.Watchers {
-		r.watchers = append(r.watchers, startWatcher(watching, store, r.history.Before.Revision))
-	}
-	for i, store := range config.Callers {
-		c := &caller{id: i, store: store, random: rand.New(rand.NewPCG(config.Seed, uint64(i)))}
-		r.calling.Go(func() { r.drive(ctx, c) })
-	}
+	r.startWatchers()
+	r.startRegisters()
+	r.startCounters()
+	r.startLeases()
+	r.startBarriers()
+	r.startRounds()
 	return r, nil
 }
+
+// Now returns the time since the run began, which is the history's clock.
+func (r *Run) Now() time.Duration { return time.Since(r.began) }
 
 // Writes returns how many writes have been acknowledged so far.
 func (r *Run) Writes() int64 { return r.writes.Load() }
 
-// Finish stops the callers and returns the history. The cluster must be able
-// to serve: Finish reads every prefix once more, so that a write lost after the
-// callers moved on is noticed, and waits for the watches to catch up.
-func (r *Run) Finish(ctx context.Context) (*check.History, error) {
-	defer r.stopWatching()
-	r.stopping.Store(true)
-	r.calling.Wait()
+// MaxOpenCalls is the most calls that can be under way at once.
+func (r *Run) MaxOpenCalls() int64 { return int64(r.streams) + int64(len(notEtcd))*(barrierSize-1) }
 
-	auditor := &caller{id: len(r.config.Callers), store: r.config.Watchers[0]}
-	for team := range r.spent {
-		for spent := int64(0); spent <= r.spent[team].Load(); spent += callsPerPrefix {
-			auditor.prefix = r.prefix(team, spent)
-			if o := r.call(ctx, auditor, audit); o.Err != nil {
-				return nil, fmt.Errorf("read the final state: %w", o.Err)
+// Samples returns the timing of the calls so far, in the order they returned.
+func (r *Run) Samples() []Sample {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Clip(r.samples)
+}
+
+// AwaitService waits until every client has succeeded in a call made from now on.
+func (r *Run) AwaitService(ctx context.Context) error {
+	since := int64(r.Now())
+	for _, p := range r.pulses {
+		for p.called.Load() < since {
+			if !wake.After(ctx, pollPause) {
+				return fmt.Errorf("the client %q is not being served: %w", p.client, ctx.Err())
 			}
 		}
 	}
-	var err error
-	if r.history.After, err = r.snapshot(ctx); err != nil {
-		return nil, err
-	}
-	for i, w := range r.watchers {
-		responses, err := w.finish(ctx, r.history.After.Revision)
-		if err != nil {
-			return nil, fmt.Errorf("watch %d: %w", i, err)
-		}
-		r.history.Watches = append(r.history.Watches, responses)
-	}
-	return &r.history, nil
+	return nil
 }
 
-// prefix numbers the prefix that a team uses once it has spent so much.
-func (r *Run) prefix(team int, spent int64) int64 {
-	return spent/callsPerPrefix*int64(len(r.spent)) + int64(team)
+// Finish stops the workloads, reads the final state, and returns the history.
+// If the cluster does not let it do so before ctx ends, the error says what is
+// missing, and the history is whatever there is.
+func (r *Run) Finish(ctx context.Context) (*check.History, error) {
+	defer r.abort()
+	defer context.AfterFunc(ctx, r.abort)()
+	r.stop()
+	r.loops.Wait()
+	err := errors.Join(r.failures...)
+	if ctx.Err() != nil {
+		return &r.history, errors.Join(err, fmt.Errorf("some calls were never answered: %w", ctx.Err()))
+	}
+	steps := []func(context.Context) error{r.readCounters, r.audit, r.finishWatchers}
+	if r.config.Light {
+		steps = steps[:1]
+	}
+	for _, step := range steps {
+		if failure := step(ctx); failure != nil {
+			return &r.history, errors.Join(err, failure)
+		}
+	}
+	return &r.history, err
 }
 
-func (r *Run) drive(ctx context.Context, c *caller) {
-	team := c.id / teamSize
-	spent := &r.spent[team]
-	for !r.stopping.Load() && ctx.Err() == nil && spent.Load() < maxTeamCalls {
-		c.prefix = r.prefix(team, spent.Add(1))
-		op := operations[c.random.IntN(len(operations))]
-		timeout := callTimeout
-		if c.random.IntN(abandonOneIn) == 0 {
-			timeout = c.upTo(maxPause)
-		} else if op.blocks {
-			timeout = waitTimeout
+// loop runs step again and again, with random numbers of its own, until the run
+// stops or step fails.
+func (r *Run) loop(step func(*rand.Rand) error) {
+	r.streams++
+	random := rand.New(rand.NewPCG(r.config.Seed, r.streams))
+	r.loops.Go(func() {
+		for r.working.Err() == nil {
+			if err := step(random); err != nil {
+				r.record(func() { r.failures = append(r.failures, err) })
+				return
+			}
 		}
-		callCtx, cancel := context.WithTimeout(ctx, timeout)
-		switch o := r.call(callCtx, c, op); {
-		case o.Outcome() == check.Unknown:
-			spent.Add(unknownCost)
-		case o.Err == nil && request.KindOf(o.Request) == request.Write:
-			r.writes.Add(1)
-		}
-		cancel()
-		time.Sleep(c.upTo(maxPause))
-	}
+	})
 }
 
-func (r *Run) call(ctx context.Context, c *caller, op operation) check.Operation {
-	o := check.Operation{Client: c.id, Name: op.name, Request: op.request(c)}
-	o.Request.Prefix = fmt.Appendf(nil, "chaos/%06d", c.prefix)
-	o.Called = time.Since(r.began)
-	if op.paged {
-		o.Response, o.Err = readInPages(ctx, c.store, o.Request)
-	} else {
-		o.Response, o.Err = c.store.Do(ctx, o.Request)
-	}
-	o.Returned = time.Since(r.began)
-
+func (r *Run) record(change func()) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.history.Operations = append(r.history.Operations, o)
+	change()
+}
+
+// roaming returns the clients that can move between members and speak one of these protocols.
+func (r *Run) roaming(protocols ...access.Protocol) []access.Client {
+	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c access.Client) bool {
+		return c.Tied || !slices.Contains(protocols, c.Protocol)
+	})
+}
+
+func (r *Run) newPulse(client access.Client) *pulse {
+	p := &pulse{client: client}
+	r.pulses = append(r.pulses, p)
+	return p
+}
+
+func (p *pulse) note(o check.Operation) {
+	if o.Err == nil {
+		p.called.Store(int64(o.Called))
+	}
+}
+
+// call makes one call and times it.
+func (r *Run) call(ctx context.Context, client access.Client, req *pb.Request) check.Operation {
+	o := check.Operation{Request: req, Terse: client.Protocol == access.TCPStore, Called: r.Now()}
+	o.Response, o.Err = client.Do(ctx, req)
+	o.Returned = r.Now()
+
+	sample := Sample{
+		Returned: o.Returned, Took: o.Returned - o.Called, Outcome: o.Outcome(), Write: request.KindOf(req) == request.Write,
+		Parked: req.GetWait() != nil || req.GetRendezvousQuery() != nil || req.GetRendezvousCommand().GetArrive() != nil,
+	}
+	if sample.Write && o.Err == nil {
+		r.writes.Add(1)
+	}
+	r.record(func() { r.samples = append(r.samples, sample) })
 	return o
 }
 
-// readInPages answers a request for a whole prefix two keys at a time. The
-// pages together must look like one read.
-func readInPages(ctx context.Context, store backend.Backend, whole *pb.Request) (*pb.Response, error) {
-	all := &pb.OpResult{}
-	for page := (ops.Page{Size: 2}); ; {
-		req := page.Request()
-		req.Prefix = whole.GetPrefix()
-		response, err := store.Do(ctx, req)
-		if err != nil {
-			return nil, err
-		}
-		all.Kvs = append(all.Kvs, ops.First(response).GetKvs()...)
-		if page = page.Next(response); len(page.From) == 0 {
-			all.Count = int64(len(all.GetKvs()))
-			return &pb.Response{Revision: page.Revision, Txn: &pb.TxnResult{Succeeded: true, Results: []*pb.OpResult{all}}}, nil
+// callWithin is call with a deadline.
+func (r *Run) callWithin(timeout time.Duration, client access.Client, req *pb.Request) check.Operation {
+	ctx, cancel := context.WithTimeout(r.ctx, timeout)
+	defer cancel()
+	return r.call(ctx, client, req)
+}
+
+// insist repeats a call that is safe to repeat until it is answered, or ctx ends.
+func (r *Run) insist(ctx context.Context, timeout time.Duration, client access.Client, req *pb.Request) check.Operation {
+	for {
+		if o := r.callWithin(timeout, client, req); o.Outcome() == check.Answered || !wake.After(ctx, failurePause) {
+			return o
 		}
 	}
 }
 
-func readAll() *pb.Op { return ops.Range(&pb.RangeOp{End: []byte(keyrange.ToEnd)}) }
-
-func (r *Run) snapshot(ctx context.Context) (check.Snapshot, error) {
-	response, err := r.config.Watchers[0].Do(ctx, ops.Batch(readAll()))
-	if err != nil {
-		return check.Snapshot{}, fmt.Errorf("read the whole store: %w", err)
-	}
-	return check.Snapshot{Revision: response.GetRevision(), KVs: ops.First(response).GetKvs()}, nil
+func under(prefix string, req *pb.Request) *pb.Request {
+	req.Prefix = []byte(access.Root + prefix)
+	return req
 }
+
+func upTo(random *rand.Rand, limit time.Duration) time.Duration {
+	return time.Duration(random.Int64N(int64(limit)))
+}
+
+func spanOf(o check.Operation) check.Span { return check.Span{Called: o.Called, Returned: o.Returned} }

@@ -1,0 +1,222 @@
+// Package chaos is `muster chaos`: it starts a cluster of real processes, breaks
+// it on a schedule while workloads or a user's command run, and judges the result.
+package chaos
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/fault"
+	"github.com/muster/muster/internal/chaos/schedule"
+	"github.com/muster/muster/internal/chaos/workload"
+	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/wake"
+)
+
+// The promises that a run is held to, beside those of its workloads.
+const (
+	Starts      = "the cluster starts"
+	Recovers    = "service returns after each fault"
+	NoCrash     = "no process crashes"
+	StatesAgree = "members end in equal states"
+	Survives    = "the command survives"
+)
+
+const (
+	// DefaultPatience is far more than a busy machine needs, so running out of it means a hang.
+	DefaultPatience = time.Minute
+	// searchLimit bounds the search for a linearization.
+	searchLimit = 5 * time.Minute
+	// defaultSnapshotCount is low, so that snapshots are saved, and sent to members that were away.
+	defaultSnapshotCount = 500
+	// lastCalm lets the time line show the last recovery.
+	lastCalm = time.Second
+)
+
+// Config describes a run.
+type Config struct {
+	// Binary is muster, or with Etcd a real etcd.
+	Binary string
+	Etcd   bool
+	// Dir is an empty directory for the members' data and logs.
+	Dir     string
+	Members int
+	// LogStore is muster's --log-store, if not the default.
+	LogStore string
+	// SnapshotCount is the members' --snapshot-count, if not defaultSnapshotCount.
+	SnapshotCount int
+	Schedule      schedule.Schedule
+	// Seed picks the followers that faults hit, and the workloads' calls.
+	Seed uint64
+	// Patience is how long a start or a recovery may take.
+	Patience time.Duration
+	// Command, unless nil, runs in place of the workloads.
+	Command *Command
+	// Notify, unless nil, is told of events as they happen, one at a time.
+	Notify func(Event)
+}
+
+// Faults returns the faults that can be done to muster, or to a real etcd.
+func Faults(etcd bool) []fault.Fault {
+	return slices.DeleteFunc(fault.All(), func(f fault.Fault) bool { return etcd && f.Disk })
+}
+
+// run is a Config under way.
+type run struct {
+	Config
+	cluster *testbed.Cluster
+	load    *workload.Run
+	journal *journal
+}
+
+// Run carries a run out. Whatever the cluster does wrong is in the result: an
+// error means that ctx ended, or that this machine could not set the run up.
+func Run(ctx context.Context, config Config) (*Result, error) {
+	r, result := &run{Config: config}, &Result{Config: config, Began: time.Now()}
+	starting, cancel := context.WithTimeout(ctx, config.Patience)
+	defer cancel()
+	var err error
+	if r.cluster, err = testbed.Start(starting, r.clusterConfig()); err != nil {
+		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
+		return result, ctx.Err()
+	}
+	defer r.cluster.Close()
+	clients, err := r.connect(starting)
+	defer clients.close()
+	if err != nil {
+		return nil, err
+	}
+
+	ctx, abort := context.WithCancel(ctx)
+	defer abort()
+	giveUp := context.AfterFunc(starting, abort)
+	r.load, err = workload.Start(ctx, workload.Config{Clients: clients.all, Seed: config.Seed, Light: config.Command != nil})
+	if err == nil {
+		err = r.load.AwaitService(starting)
+	}
+	if giveUp(); err != nil {
+		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
+		return result, ignoreDeadline(starting.Err())
+	}
+
+	r.journal = startJournal(ctx, r.cluster, r.load.Now, config.Notify)
+	command := r.startCommand(ctx)
+	defer command.stop()
+	trouble := r.play(ctx, command.running)
+	survival := command.finish(ctx, r.journal)
+	result.Length, result.Samples = r.load.Now(), r.load.Samples()
+	result.Faults, result.Events = r.journal.close()
+
+	finishing, cancel := context.WithTimeout(ctx, config.Patience)
+	defer cancel()
+	history, err := r.load.Finish(finishing)
+	recovery := judgeRecovery(errors.Join(trouble, err), result.Faults)
+	agreement := r.judgeStates(ctx, trouble)
+	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), clients.crashes()), "")
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	r.cluster.KillAll() // The search needs the processor.
+	result.countSnapshots(r.cluster)
+	result.Findings = slices.Concat(survival, r.load.Judge(history, searchLimit), []check.Finding{recovery, agreement, crashes})
+	return result, nil
+}
+
+func ignoreDeadline(err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil
+	}
+	return err
+}
+
+func (r *run) clusterConfig() testbed.Config {
+	flags := []string{"--snapshot-count=" + strconv.Itoa(cmp.Or(r.SnapshotCount, defaultSnapshotCount))}
+	if r.LogStore != "" {
+		flags = append(flags, "--log-store="+r.LogStore)
+	}
+	return testbed.Config{Binary: r.Binary, Etcd: r.Etcd, Dir: r.Dir, Size: r.Members, Flags: flags, Env: []string{"GORACE=halt_on_error=1"}}
+}
+
+// play goes through the schedule while wanted lasts, and stops at the first fault
+// that the cluster does not come back from.
+func (r *run) play(ctx, wanted context.Context) error {
+	random := rand.New(rand.NewPCG(r.Seed, 1))
+	for _, step := range r.Schedule {
+		if !wake.After(wanted, step.After) {
+			return nil
+		}
+		if err := r.playStep(ctx, wanted, step, random); err != nil {
+			return err
+		}
+	}
+	wake.After(wanted, lastCalm)
+	return nil
+}
+
+func (r *run) playStep(ctx, wanted context.Context, step schedule.Step, random *rand.Rand) error {
+	injecting, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	episode := Episode{Fault: step.Fault, Began: r.load.Now()}
+	injected, err := step.Fault.Inject(injecting, r.cluster, random)
+	if err != nil {
+		return err
+	}
+	episode.Victims = injected.Victims()
+	r.journal.broke(episode)
+	enough := r.load.Writes() + 2*r.load.MaxOpenCalls()
+	wake.After(wanted, step.For)
+	stalled := r.awaitWrites(ctx, step.Fault, enough)
+
+	mending, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	episode.Mended = r.load.Now()
+	if err = injected.Mend(mending); err == nil {
+		err = r.load.AwaitService(mending)
+	}
+	episode.Recovered = r.load.Now()
+	r.journal.mended(episode, err == nil)
+	if err != nil {
+		return fmt.Errorf("after %s: %w", step.Fault.Name, err)
+	}
+	return stalled
+}
+
+// awaitWrites keeps a fault that leaves a quorum in force until so many writes
+// have been acknowledged. etcd is not held to that, since it does not promise it.
+func (r *run) awaitWrites(ctx context.Context, f fault.Fault, enough int64) error {
+	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	for !f.Outage && !r.Etcd && r.load.Writes() < enough {
+		if !wake.After(ctx, 10*time.Millisecond) {
+			return fmt.Errorf("writes stopped during %s, although a quorum was left: %w", f.Name, ctx.Err())
+		}
+	}
+	return nil
+}
+
+func judgeRecovery(err error, episodes []Episode) check.Finding {
+	if err == nil && len(episodes) == 0 {
+		err = fmt.Errorf("%w: the run ended before its first fault", check.ErrInconclusive)
+	}
+	var slowest time.Duration
+	for _, e := range episodes {
+		slowest = max(slowest, e.Recovered-e.Mended)
+	}
+	return check.Judge(Recovers, err, fmt.Sprintf("%d faults, the slowest recovery %v", len(episodes), slowest.Round(time.Millisecond)))
+}
+
+func (r *run) judgeStates(ctx context.Context, trouble error) check.Finding {
+	if trouble != nil {
+		return check.Judge(StatesAgree, fmt.Errorf("%w: the cluster did not recover", check.ErrInconclusive), "")
+	}
+	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	return check.Judge(StatesAgree, r.cluster.WaitConverged(ctx), fmt.Sprint(r.Members, " hashes at one index"))
+}

@@ -1,0 +1,104 @@
+package check
+
+import (
+	"fmt"
+	"time"
+)
+
+// The bounds on a lease. docs/chaos.md gives the argument for each.
+const (
+	// clockSlack covers cluster time's rounding to milliseconds.
+	clockSlack = 10 * time.Millisecond
+	// maxRenewalLapse is how long a holder may go without a renewal under way,
+	// its own process's stalls included, and still count as renewing.
+	maxRenewalLapse = 2 * time.Second
+	// maxServedStep is the most that cluster time is sure to advance between two writes.
+	maxServedStep = 250 * time.Millisecond
+	// Overstay is how much service a lease may outlast its TTL by: 3 s of grace
+	// after an outage, and 2 s for what elections take from cluster time.
+	Overstay = 5 * time.Second
+
+	minRenewals = 3
+)
+
+// Lease is the life of one lease, as its holder saw it.
+type Lease struct {
+	Client string
+	ID     int64
+	TTL    time.Duration
+	// Renewals are the acknowledged ones, in order. The first is the grant.
+	Renewals []Span
+	// Kept says that the holder renewed until the run or the lease ended.
+	Kept bool
+	// Lapse is the longest that a keeper did not try to renew.
+	Lapse time.Duration
+	// Untouched says that no renewal was ever sent, so none can arrive late.
+	Untouched bool
+	// Sightings are writes that found the lease's key still there, in order.
+	Sightings []Span
+	// Gone is the call that found the lease ended, if one did.
+	Gone *Span
+}
+
+// Span is when a call was made, and when it returned.
+type Span struct{ Called, Returned time.Duration }
+
+func (l Lease) step(what string, span Span, offending bool) Step {
+	return Step{Who: l.Client, What: fmt.Sprintf(what, l.ID), Called: span.Called, Returned: span.Returned, Offending: offending}
+}
+
+// LeasesLast requires that no lease ended sooner than its TTL after an
+// acknowledged renewal was sent, nor at all while its holder kept renewing.
+func LeasesLast(leases []Lease) error {
+	var undecided error
+	renewals := 0
+	for _, l := range leases {
+		if l.Kept {
+			renewals += len(l.Renewals) - 1
+		}
+		if l.Gone == nil {
+			continue
+		}
+		last := l.Renewals[len(l.Renewals)-1]
+		steps := []Step{l.step("grant or renew lease %d → ok", last, false), l.step("lease %d is gone", *l.Gone, true)}
+		switch lasted := l.Gone.Returned - last.Called; {
+		case lasted < l.TTL-clockSlack:
+			return violation(steps, "a lease of %v was gone %v after its last acknowledged renewal was sent", l.TTL, lasted.Round(time.Millisecond))
+		case l.Kept && l.Lapse <= maxRenewalLapse:
+			return violation(steps, "a lease of %v was lost while its holder kept renewing it", l.TTL)
+		case l.Kept:
+			undecided = fmt.Errorf("%w: a lease was lost, but this machine stalled its holder for %v", ErrInconclusive, l.Lapse.Round(time.Millisecond))
+		}
+	}
+	if undecided == nil && renewals < minRenewals {
+		return tooFew("renewals of kept leases were acknowledged", renewals, minRenewals)
+	}
+	return undecided
+}
+
+// LeasesEnd requires that a lease which was never renewed ended within its TTL
+// and Overstay, counted in the time during which its holder was being served.
+func LeasesEnd(leases []Lease) error {
+	ended := 0
+	for _, l := range leases {
+		if !l.Untouched {
+			continue
+		}
+		served, previous := time.Duration(0), l.Renewals[0]
+		for _, sighting := range l.Sightings {
+			if served > l.TTL+Overstay {
+				steps := []Step{l.step("grant lease %d → ok", l.Renewals[0], false), l.step("lease %d is still alive", sighting, true)}
+				return violation(steps, "a lease of %v that nobody renewed was alive after %v of service", l.TTL, served.Round(time.Millisecond))
+			}
+			served += min(sighting.Called-previous.Returned, maxServedStep)
+			previous = sighting
+		}
+		if l.Gone != nil {
+			ended++
+		}
+	}
+	if ended == 0 {
+		return tooFew("leases were seen to expire", 0, 1)
+	}
+	return nil
+}

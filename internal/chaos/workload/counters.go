@@ -1,0 +1,109 @@
+package workload
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"strconv"
+	"time"
+
+	"github.com/muster/muster/internal/chaos/access"
+	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	counterPrefix = "counters"
+	maxAddPause   = 20 * time.Millisecond
+)
+
+// tally is a way to count over some protocols.
+type tally struct {
+	key []byte
+	in  []access.Protocol
+	// add adds one, and returns the sum.
+	add func(r *Run, client access.Client, key []byte) (check.Operation, int64)
+	// read returns the count that a key holds.
+	read func(*pb.KeyValue) int64
+}
+
+var tallies = []tally{
+	{
+		// These adds have no deadline, and so no unknown outcome: the count is exact.
+		key: []byte("adds"), in: notEtcd,
+		add: func(r *Run, client access.Client, key []byte) (check.Operation, int64) {
+			o := r.call(r.ctx, client, under(counterPrefix, ops.Batch(ops.Add(key, 1, pb.AddOp_ENCODING_DECIMAL))))
+			return o, ops.First(o.Response).GetSum()
+		},
+		read: func(kv *pb.KeyValue) int64 {
+			sum, _ := strconv.ParseInt(string(kv.GetValue()), 10, 64) // what is no number holds no add
+			return sum
+		},
+	},
+	{
+		// etcd has no add, but a key's version counts its puts.
+		key: []byte("puts"), in: etcd,
+		add: func(r *Run, client access.Client, key []byte) (check.Operation, int64) {
+			o := r.callWithin(callTimeout, client, under(counterPrefix, ops.Batch(ops.Put(key, nil, 0), ops.Get(key))))
+			if o.Err != nil {
+				return o, 0
+			}
+			return o, ops.Found(o.Response.GetTxn().GetResults()[1]).GetVersion()
+		},
+		read: (*pb.KeyValue).GetVersion,
+	},
+}
+
+// talliesInUse is in the order of the history's counters.
+func (r *Run) talliesInUse() (used []tally) {
+	for _, t := range tallies {
+		if len(r.roaming(t.in...)) > 0 {
+			used = append(used, t)
+		}
+	}
+	return used
+}
+
+func (r *Run) startCounters() {
+	used := r.talliesInUse()
+	r.record(func() { r.history.Counters = make([]check.Counter, len(used)) })
+	for i, t := range used {
+		counter := &r.history.Counters[i]
+		counter.Name = string(t.key)
+		for _, client := range r.roaming(t.in...) {
+			pulse, name := r.newPulse(client), client.String()
+			r.loop(func(random *rand.Rand) error {
+				o, sum := t.add(r, client, t.key)
+				pulse.note(o)
+				switch {
+				case o.Err == nil:
+					add := check.Add{Client: name, Sum: sum, Called: o.Called, Returned: o.Returned}
+					r.record(func() { counter.Adds = append(counter.Adds, add) })
+				case o.Outcome() == check.Answered:
+					r.record(func() { counter.Unknown++ })
+					return fmt.Errorf("an add by %s failed: %w", client, o.Err)
+				case o.Outcome() != check.NoEffect:
+					r.record(func() { counter.Unknown++ })
+					fallthrough
+				default:
+					time.Sleep(failurePause)
+				}
+				time.Sleep(upTo(random, maxAddPause))
+				return nil
+			})
+		}
+	}
+}
+
+func (r *Run) readCounters(ctx context.Context) error {
+	for i, t := range r.talliesInUse() {
+		o := r.insist(ctx, callTimeout, r.config.Clients[0], under(counterPrefix, ops.Batch(ops.Get(t.key))))
+		if o.Err != nil {
+			return fmt.Errorf("read the counter %q: %w", t.key, o.Err)
+		}
+		final := t.read(ops.Found(ops.First(o.Response)))
+		r.history.Counters[i].Final = &final
+	}
+	return nil
+}

@@ -1,0 +1,78 @@
+package workload
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/muster/muster/internal/chaos/access"
+	"github.com/muster/muster/internal/chaos/check"
+)
+
+// The promises that a history is held to.
+const (
+	Linearizable = "calls are linearizable"
+	AddsCount    = "every add counts once"
+	WatchesWhole = "watches are ordered and gapless"
+	LeasesLast   = "no lease ends while renewed"
+	LeasesEnd    = "no lease overstays"
+	BarriersHold = "no barrier opens early"
+	RanksUnique  = "no rank has two holders"
+)
+
+// minOfEachKind is how often each operation must succeed, over each protocol, for a pass.
+const minOfEachKind = 3
+
+// Judge applies every check that the run's clients could give work to. The search
+// for a linearization takes at most limit.
+func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
+	var adds, renewals, expiries int
+	for _, counter := range h.Counters {
+		adds += len(counter.Adds)
+	}
+	counted := check.Judge(AddsCount, check.Counters(h.Counters), count(adds, "adds"))
+	if r.config.Light {
+		return []check.Finding{counted}
+	}
+
+	var kinds []string
+	for _, client := range r.config.Clients {
+		for _, op := range operationsOf(client.Protocol) {
+			kinds = append(kinds, op.fullName(client.Protocol))
+		}
+	}
+	for _, lease := range h.Leases {
+		renewals += len(lease.Renewals) - 1
+		if lease.Untouched && lease.Gone != nil {
+			expiries++
+		}
+	}
+	findings := []check.Finding{
+		worse(
+			check.Judge(Linearizable, check.Linearizable(h.Operations, limit), count(len(h.Operations), "calls")),
+			check.Judge(Linearizable, cmp.Or(check.RevisionsAdvance(h.Operations), check.Enough(h.Operations, kinds, minOfEachKind)), ""),
+		),
+		counted,
+		check.Judge(WatchesWhole, check.Watches(h), count(len(h.Watches), "watches of ")+count(int(h.After.Revision-h.Before.Revision), "revisions")),
+		check.Judge(LeasesLast, check.LeasesLast(h.Leases), count(renewals, "renewals")),
+		check.Judge(LeasesEnd, check.LeasesEnd(h.Leases), count(expiries, "expiries")),
+	}
+	if len(r.roaming(access.Native)) == 0 {
+		return findings
+	}
+	return append(findings,
+		check.Judge(BarriersHold, check.Barriers(h.Barriers), count(len(h.Barriers), "barriers")),
+		check.Judge(RanksUnique, check.Rounds(h.Seats), count(len(h.Seats), "places in rounds")),
+	)
+}
+
+func worse(a, b check.Finding) check.Finding {
+	if b.Verdict > a.Verdict {
+		return b
+	}
+	return a
+}
+
+func count(n int, things string) string { return fmt.Sprint(humanize.Comma(int64(n)), " ", things) }

@@ -1,0 +1,119 @@
+package workload
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"sync/atomic"
+	"time"
+
+	"github.com/muster/muster/internal/chaos/access"
+	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	leasePrefix = "leases"
+	// keptTTL is shorter than the longest faults, and shortTTL is etcd's minimum.
+	keptTTL, shortTTL = 5 * time.Second, 2 * time.Second
+	renewalPause      = 500 * time.Millisecond
+	// etcdRenewalTimeout is how long an etcd client gives one member, as a native one does.
+	etcdRenewalTimeout = time.Second
+	sightingPause      = 100 * time.Millisecond
+)
+
+// startLeases gives each roaming client a lease to keep, a series of leases to
+// renew a little and drop, and a series never to renew.
+func (r *Run) startLeases() {
+	stalls := r.watchForStalls()
+	for _, client := range r.roaming(notTorch...) {
+		r.loop(func(*rand.Rand) error { return r.keepLease(client, stalls) })
+		r.loop(func(random *rand.Rand) error { return r.dropLease(client, 1+random.IntN(3)) })
+		r.loop(func(*rand.Rand) error { return r.dropLease(client, 0) })
+	}
+}
+
+// stallMeter holds when this process last came out of a stall, and the longest
+// of those that followed closely on each other.
+type stallMeter struct{ ended, longest atomic.Int64 }
+
+// watchForStalls notices when the machine keeps this process from running, which
+// is no fault of the store's.
+func (r *Run) watchForStalls() *stallMeter {
+	meter, last := &stallMeter{}, r.Now()
+	r.loop(func(*rand.Rand) error {
+		wake.After(r.working, sightingPause)
+		now := r.Now()
+		if stall := int64(now - last); stall > meter.longest.Load() || int64(now)-meter.ended.Load() > int64(2*keptTTL) {
+			meter.longest.Store(stall)
+			meter.ended.Store(int64(now))
+		}
+		last = now
+		return nil
+	})
+	return meter
+}
+
+// grant returns nil if the run stops first.
+func (r *Run) grant(client access.Client, ttl time.Duration) (*check.Lease, error) {
+	o := r.insist(r.working, callTimeout, client, ops.Grant(&pb.LeaseGrant{TtlMs: ttl.Milliseconds()}))
+	switch {
+	case o.Outcome() != check.Answered:
+		return nil, nil
+	case o.Err != nil:
+		return nil, fmt.Errorf("%s was refused a lease: %w", client, o.Err)
+	}
+	return &check.Lease{Client: client.String(), ID: o.Response.GetLease().GetId(), TTL: ttl, Renewals: []check.Span{spanOf(o)}}, nil
+}
+
+// underLease makes a call that fails if the lease has ended, and reports whether
+// the lease is alive and the run goes on.
+func (r *Run) underLease(client access.Client, lease *check.Lease, req *pb.Request, acknowledged *[]check.Span) bool {
+	timeout := keptTTL
+	if client.Protocol == access.Etcd {
+		timeout = etcdRenewalTimeout
+	}
+	o := r.insist(r.working, timeout, client, req)
+	switch span := spanOf(o); {
+	case o.Err == nil:
+		*acknowledged = append(*acknowledged, span)
+	case pb.AsError(o.Err).GetCode() == pb.Code_CODE_LEASE_NOT_FOUND:
+		lease.Gone = &span
+	}
+	return o.Err == nil && r.working.Err() == nil
+}
+
+func (r *Run) keepLease(client access.Client, stalls *stallMeter) error {
+	lease, err := r.grant(client, keptTTL)
+	if lease == nil {
+		return err
+	}
+	for r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals) {
+		wake.After(r.working, renewalPause)
+	}
+	wake.After(r.working, 2*sightingPause) // for the meter to catch up
+	lease.Kept, lease.Lapse = true, renewalPause+time.Duration(stalls.longest.Load())
+	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
+	return nil
+}
+
+// dropLease renews a lease so many times, and then writes under it until it is gone.
+func (r *Run) dropLease(client access.Client, renewals int) error {
+	lease, err := r.grant(client, shortTTL)
+	if lease == nil {
+		return err
+	}
+	lease.Untouched = renewals == 0
+	for ; renewals > 0 && wake.After(r.working, renewalPause); renewals-- {
+		if !r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals) {
+			break
+		}
+	}
+	write := under(leasePrefix, ops.Batch(ops.Put(fmt.Appendf(nil, "%x", lease.ID), nil, lease.ID)))
+	for lease.Gone == nil && r.underLease(client, lease, write, &lease.Sightings) {
+		wake.After(r.working, sightingPause)
+	}
+	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
+	return nil
+}
