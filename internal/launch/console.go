@@ -56,6 +56,13 @@ func (c *console) close(ctx context.Context) {
 	}
 }
 
+// QueueNews returns a tell that never waits for the terminal, and a flush that
+// waits for what is queued until ctx ends. Flush once, after the last message.
+func QueueNews(tell func(string)) (_ func(string), flush func(ctx context.Context)) {
+	c := newConsole(tell)
+	return c.notify, c.close
+}
+
 type writerFunc func([]byte) (int, error)
 
 func (f writerFunc) Write(p []byte) (int, error) { return f(p) }

@@ -6,6 +6,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
+	"fmt"
 	"net/netip"
 	"os"
 	"regexp"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/ranks"
 )
 
@@ -40,7 +42,7 @@ type Config struct {
 	// and the command is killed at a second one or after ShutdownGrace.
 	Signals       <-chan os.Signal
 	ShutdownGrace time.Duration
-	// Notify tells the user something. It must be safe for concurrent use.
+	// Notify tells the user something. It may block.
 	Notify func(format string, args ...any)
 }
 
@@ -65,6 +67,11 @@ func ExpandIP(value string, ip netip.Addr) string {
 // Run returns the command's exit status, once nothing is left of its processes.
 // The end of ctx counts as SIGTERM.
 func Run(ctx context.Context, cfg Config) (status int) {
+	// A full pipe hangs the command and our own messages alike, just when the key has to go.
+	tell := cfg.Notify
+	queue, flushNews := launch.QueueNews(func(message string) { tell("%s", message) })
+	cfg.Notify = func(format string, args ...any) { queue(fmt.Sprintf(format, args...)) }
+
 	command := ranks.Start(cfg.Process)
 	key := keep(context.WithoutCancel(ctx), cfg)
 	stop := await(ctx, command, cfg.Signals)
@@ -92,6 +99,10 @@ func Run(ctx context.Context, cfg Config) (status int) {
 	}
 	shutDown(context.WithoutCancel(ctx), command, stop, cfg)
 	<-withdrawn
+	flushing, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushTimeout)
+	defer cancel()
+	command.Flush(flushing)
+	flushNews(flushing)
 
 	if command.Succeeded() {
 		return 0
@@ -148,7 +159,4 @@ func shutDown(ctx context.Context, command *ranks.Group, sig syscall.Signal, cfg
 	}
 	hurry()
 	listening.Wait()
-	flushing, cancel := context.WithTimeout(ctx, flushTimeout)
-	defer cancel()
-	command.Flush(flushing)
 }

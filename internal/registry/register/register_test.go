@@ -1,15 +1,23 @@
 package register
 
 import (
+	"context"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"os"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/nodetest"
 )
 
 func TestExpandIPBracketsIPv6WhereItIsAHost(t *testing.T) {
@@ -39,4 +47,45 @@ func TestAHungServerFailsItsCheck(t *testing.T) {
 	defer server.Close()
 	health := Health{URL: server.URL, Timeout: 20 * time.Millisecond}
 	require.ErrorContains(t, health.check(t.Context()), "no answer within 20ms")
+}
+
+func TestTheKeyFollowsTheCommandThoughNobodyReadsTheMessages(t *testing.T) {
+	var sick atomic.Bool
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		if sick.Load() {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		}
+	}))
+	defer server.Close()
+	store := nodetest.Start(t, 1).Client()
+	ctx, cancel := context.WithTimeout(t.Context(), 2*nodetest.Patience)
+	defer cancel()
+	watcher, err := store.Watch(ctx, "key", client.WatchOptions{})
+	require.NoError(t, err)
+	requireNext := func(deleted bool) {
+		t.Helper()
+		events, err := watcher.Next()
+		require.NoError(t, err)
+		require.Equal(t, deleted, events[0].Deleted)
+	}
+
+	reading, read := context.WithCancel(t.Context())
+	signals, status := make(chan os.Signal, 1), make(chan int, 1)
+	go func() {
+		status <- Run(t.Context(), Config{
+			Client: store, Key: "key", TTL: time.Hour, Signals: signals,
+			Health:  &Health{URL: server.URL, Interval: 10 * time.Millisecond, Timeout: time.Minute},
+			Process: ranks.Spec{Command: []string{"sleep", "600"}, Env: os.Environ(), Stdout: io.Discard, Stderr: io.Discard},
+			Notify:  func(string, ...any) { <-reading.Done() },
+		})
+	}()
+	requireNext(false)
+	sick.Store(true)
+	requireNext(true)
+	sick.Store(false)
+	requireNext(false)
+	signals <- syscall.SIGUSR1 // it dies of that
+	requireNext(true)
+	read()
+	assert.Equal(t, 128+int(syscall.SIGUSR1), <-status)
 }
