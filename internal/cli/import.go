@@ -52,6 +52,9 @@ The copy appears all at once, so an interrupted import can simply be run again.`
 			return err
 		}
 		defer c.Close()
+		if from.user != "" || from.certFile != "" {
+			notef(cmd, "warning: etcd's access control is not copied; whoever can reach muster can read and write these keys")
+		}
 		ctx, stop := signalContext(cmd)
 		defer stop()
 		result, err := importer.Run(ctx, importer.Config{From: source, To: c, Patience: flags.timeout, Progress: noteImportProgress(cmd)})

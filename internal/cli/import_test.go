@@ -1,9 +1,12 @@
 package cli
 
 import (
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/nodetest"
 )
@@ -38,6 +41,10 @@ func TestImportCopiesOnceAndSaysWhat(t *testing.T) {
 	to("import", "--json", "--from", from).prints(t, `{"revision":2,"keys":1,"bytes":2,"leases":0,"source_revision":2}`+"\n")
 	to("get", "k").prints(t, "v\n")
 	to("import", "--from", from).fails(t, exitBadInput, "the cluster is not empty")
+
+	password := filepath.Join(t.TempDir(), "password")
+	require.NoError(t, os.WriteFile(password, []byte("hush"), 0o600))
+	to("import", "--from", from, "--from-user=root", "--from-password-file", password).fails(t, exitBadInput, "access control is not copied")
 
 	source.Stop(0)
 	to("import", "--from", from, "--timeout=300ms").fails(t, exitNoCluster, "etcd does not answer at "+from)
