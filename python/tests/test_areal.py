@@ -105,7 +105,8 @@ def test_a_copy_of_a_write_that_arrives_late_does_nothing(repository, trial, mon
         patch.setattr(Gateway, "call", lambda *args: sent.append(args) or call(*args))
         repository.add(trial, "old", replace=True)
     repository.add(trial, "new", replace=True)
-    (write,) = (args for args in sent if args[1] == "kv/txn")
+    grant, write, _revoke = sent
+    call(*grant)
     with pytest.raises(ValueError, match="lease not found"):
         call(*write)
     assert repository.get(trial) == "new"
@@ -140,6 +141,23 @@ def test_watch_names_calls_back_when_the_last_has_gone(repository, trial):
     repository.delete(names[0])
     repository.delete(names[2])
     assert eventually(lambda: left) == [["second"]]
+
+
+def test_a_watch_outlives_a_stream_that_is_reset(repository, trial, monkeypatch):
+    exchange, reset, gone = _gateway._exchange, threading.Event(), threading.Event()
+
+    def resetting(member, path, request, timeout):
+        if path == "watch" and not reset.is_set():
+            reset.set()
+            _gateway._unwrap({"error": {"code": 13, "message": "stream terminated by RST_STREAM"}}, failed=False)
+        yield from exchange(member, path, request, timeout)
+
+    monkeypatch.setattr(_gateway, "_exchange", resetting)
+    repository.add(trial, "up")
+    repository.watch_names(trial, gone.set)
+    assert reset.wait(PATIENCE)
+    repository.delete(trial)
+    assert gone.wait(PATIENCE)
 
 
 HOLDER = """

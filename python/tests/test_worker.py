@@ -53,6 +53,26 @@ def test_the_last_status_says_how_the_block_ended(member, trial, error, status):
     assert shown(member, trial)["status"] == status
 
 
+SIGNALLED = """
+import signal, sys
+from muster_rdzv._store import Store
+from muster_rdzv.worker import Worker
+worker, put = Worker(sys.argv[1], "w"), Store.put
+signal.signal(signal.SIGTERM, lambda *_: worker.close("INTERRUPTED"))
+def signalled_put(*args, **options):
+    Store.put = put
+    signal.raise_signal(signal.SIGTERM)
+    return put(*args, **options)
+Store.put = signalled_put
+worker.set_status("RUNNING")
+"""
+
+
+def test_a_signal_handler_may_close_in_the_middle_of_a_write(member, trial, spawn):
+    assert spawn(SIGNALLED, trial).wait(PATIENCE) == 0
+    assert shown(member, trial) == {"name": "w", "status": "INTERRUPTED", "liveness": "unleased"}
+
+
 @pytest.mark.parametrize("goes_on", [True, False], ids=["and goes on", "and exits at once"])
 def test_a_frozen_worker_is_lost_until_it_wakes(member, trial, spawn, goes_on):
     child = spawn(RUNNING, trial)

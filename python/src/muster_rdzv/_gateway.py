@@ -17,8 +17,8 @@ from urllib.parse import urlsplit
 
 Message = dict[str, Any]
 
-# The gRPC codes after which another member may do better: cancelled, unknown, deadline exceeded, unavailable.
-_PASSING_CODES = {1, 2, 4, 14}
+# The gRPC codes after which another member may do better: cancelled, unknown, deadline exceeded, internal, unavailable.
+_PASSING_CODES = {1, 2, 4, 13, 14}
 _LONGEST_ATTEMPT = 8.0
 _RETRY_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0

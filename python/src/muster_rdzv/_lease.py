@@ -27,7 +27,8 @@ class Lease:
         self._stopped = threading.Event()
         self._renewer = threading.Thread(target=self._keep, name="muster-lease", daemon=True)
         # The lock orders the writes and guards the rest. A renewal never waits for it.
-        self._lock = threading.Lock()
+        # A signal handler may close the lease while its own thread is in a write.
+        self._lock = threading.RLock()
         self._id = 0  # until a write needs one
         self._values: dict[str, str] = {}
         self._missing: set[str] = set()
@@ -64,6 +65,8 @@ class Lease:
             try:
                 written = store.put(key, value, lease=self._id, exclusive=exclusive)
             except LeaseEndedError:
+                if self._stopped.is_set():  # nobody would renew another
+                    raise
                 self._lose()
                 continue
             if written:

@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import logging
 import math
-import secrets
 import time
 from collections.abc import Sequence
 
@@ -144,13 +143,8 @@ class Store:
         return _entry(step["response_range"]["kvs"][0]).value == "yes"
 
     def grant(self, ttl: float) -> int:
-        lease = secrets.randbits(62) + 1
-        try:
-            self.gateway.call("lease/grant", {"ID": str(lease), "TTL": str(math.ceil(ttl))})
-        except RefusedError as refusal:
-            if "already exists" not in str(refusal):  # else an earlier attempt got through
-                raise
-        return lease
+        """Let the cluster choose the id, or a late copy of this request could bring a revoked lease back."""
+        return int(self.gateway.call("lease/grant", {"TTL": str(math.ceil(ttl))})["ID"])
 
     def renew(self, lease: int) -> None:
         """Do nothing to a lease that has ended."""

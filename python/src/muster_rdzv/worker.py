@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Sequence
 from types import TracebackType
 
 from muster_rdzv._gateway import RefusedError
 from muster_rdzv._lease import Lease
-from muster_rdzv._store import TIDY_TIMEOUT, Store, logger
+from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
 
 __all__ = ["Worker"]
 
@@ -60,7 +61,8 @@ class Worker:
         """Report any text. AReaL's own are READY, RUNNING and PAUSED."""
         if self._pid != os.getpid():
             raise RuntimeError("this Worker is closed, or belongs to the process that this one was forked from")
-        self._lease.put(self._status_key, status)
+        with contextlib.suppress(LeaseEndedError):  # closed meanwhile, and the last status stands
+            self._lease.put(self._status_key, status)
 
     def close(self, status: str = "COMPLETED") -> None:
         """Leave a last status without a lease, and remove the address. Closing again does nothing."""
