@@ -6,16 +6,12 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
-	"regexp"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
 	"github.com/muster/muster/internal/chaos"
 	"github.com/muster/muster/internal/chaos/check"
-	"github.com/muster/muster/internal/chaos/report"
 	"github.com/muster/muster/internal/chaos/schedule"
 )
 
@@ -170,73 +166,4 @@ func (f *chaosFlags) run(cmd *cobra.Command, args []string) (err error) {
 		return errors.Join(err, os.RemoveAll(f.config.Dir))
 	}
 	return exitError{errors.Join(err, fmt.Errorf("the members' logs and data are in %s\nTo repeat the schedule: %s", f.config.Dir, replay)), exitNo}
-}
-
-// checkPage finds out before the run whether the report can be written, and spares an earlier one.
-func (f *chaosFlags) checkPage() error {
-	if f.page == "" {
-		return nil
-	}
-	file, err := os.OpenFile(f.page, os.O_WRONLY|os.O_CREATE, 0o666)
-	if err != nil {
-		return err
-	}
-	return file.Close()
-}
-
-func (f *chaosFlags) writePage(cmd *cobra.Command, result *chaos.Result, replay string) error {
-	if f.page == "" {
-		return nil
-	}
-	file, err := os.Create(f.page)
-	if err != nil {
-		return err
-	}
-	if err := errors.Join(report.Write(file, result, replay), file.Close()); err != nil {
-		return fmt.Errorf("cannot write the report: %w", err)
-	}
-	notef(cmd, "the report is in %s", f.page)
-	return nil
-}
-
-func (f *chaosFlags) print(cmd *cobra.Command, result *chaos.Result) error {
-	if f.json {
-		type finding struct {
-			Promise string `json:"promise"`
-			Verdict string `json:"verdict"`
-			Detail  string `json:"detail"`
-		}
-		var findings []finding
-		for _, found := range result.Findings {
-			findings = append(findings, finding{found.Promise, found.Verdict.String(), found.Detail})
-		}
-		answered, unknown := result.Calls()
-		return printJSON(cmd, map[string]any{
-			"verdict": result.Verdict().String(), "seed": result.Config.Seed, "seconds": result.Length.Seconds(),
-			"faults": len(result.Faults), "answered": answered, "unknown": unknown, "findings": findings,
-		})
-	}
-	var text strings.Builder
-	for _, found := range result.Findings {
-		detail := strings.ReplaceAll(strings.TrimSpace(found.Detail), "\n", "\n    ")
-		fmt.Fprintln(&text, strings.TrimSpace(fmt.Sprintf("%-12s  %-32s  %s", found.Verdict, found.Promise, detail)))
-	}
-	return printLine(cmd, "%s", escapeControls(fmt.Sprintf("%s%s: %s", &text, strings.ToUpper(result.Verdict().String()), result.Summary())))
-}
-
-var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
-
-// replayLine is the command line with its seed, quoted for a shell.
-func replayLine(cmd *cobra.Command, args []string) string {
-	words := []string{"muster", "chaos"}
-	cmd.Flags().Visit(func(flag *pflag.Flag) { words = append(words, "--"+flag.Name+"="+flag.Value.String()) })
-	if len(args) > 0 {
-		words = append(append(words, "--"), args...)
-	}
-	for i, word := range words {
-		if !plainWord.MatchString(word) {
-			words[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
-		}
-	}
-	return strings.Join(words, " ")
 }

@@ -163,7 +163,8 @@ func (m *Member) Kill() {
 // Terminate sends SIGTERM and waits for a clean exit.
 func (m *Member) Terminate(ctx context.Context) error {
 	status, err := m.dismiss(syscall.SIGTERM).Wait(ctx)
-	if err == nil && status != 0 {
+	// etcd shuts down, and then lets the signal kill it.
+	if clean := status == 0 || m.cluster.config.Etcd && status == 128+int(syscall.SIGTERM); err == nil && !clean {
 		err = fmt.Errorf("%s answered SIGTERM with exit status %d:\n%s", m, status, m.LogTail())
 	}
 	return err
