@@ -45,6 +45,10 @@ test-python: python protobuf6 build ## The Python package's tests, with bin/must
 bench: build etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
 	go run ./internal/bench/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
 
+# SEED is the first seed, and JOBS how many run side by side.
+soak: ## Half an hour of faults: at least 30 seeds and a million calls
+	MUSTER_TEST_SOAK=$(or $(SEED),1) go test -count=1 -timeout 3h -parallel $(or $(JOBS),1) -v -run '^TestSoak$$' ./cluster-test
+
 etcd: ## Build the real etcd and etcdctl, which tests compare muster with, into the cache
 	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcd" go.etcd.io/etcd/server/v3
 	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcdctl" go.etcd.io/etcd/etcdctl/v3
