@@ -35,7 +35,7 @@ const (
 	// searchLimit bounds the search for a linearization.
 	searchLimit = 5 * time.Minute
 	// defaultSnapshotCount is low, so that snapshots are saved, and sent to members that were away.
-	defaultSnapshotCount = 500
+	defaultSnapshotCount = 200
 	// lastCalm lets the time line show the last recovery.
 	lastCalm = time.Second
 )

@@ -93,6 +93,11 @@ func (r *Result) countSnapshots(cluster *testbed.Cluster) {
 	for _, m := range cluster.Members {
 		log := m.Log()
 		r.Snapshots += strings.Count(log, "snapshot saved")
-		r.Installs += strings.Count(log, "Installed remote snapshot")
+		lives := strings.Split(log, "member started")
+		for _, life := range lives[:len(lives)-1] {
+			// The last load before a start is the new process reading its own disk.
+			r.Installs += max(strings.Count(life, "snapshot loaded")-1, 0)
+		}
+		r.Installs += strings.Count(lives[len(lives)-1], "snapshot loaded")
 	}
 }
