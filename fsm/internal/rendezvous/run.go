@@ -220,10 +220,10 @@ func (t *Table) index(r *run) {
 }
 
 func (r *run) deadline() (at int64, ok bool) {
-	switch {
-	case r.State == ending:
+	switch r.State {
+	case ending:
 		return r.StateSinceMs + reportMillis, true
-	case r.State == forming:
+	case forming:
 		at = r.joinDeadline()
 		if r.CountdownMs != nil {
 			at = min(at, r.formsAt())
