@@ -45,7 +45,8 @@ func createdAt(key []byte, revision int64) []*pb.Compare {
 // meanwhile. On an error it takes back a key that it made, and no other: one that
 // was there before may be a lock that the caller holds.
 func (f *frontend) reachFront(ctx context.Context, sent proto.Message, name, value []byte, lease int64) (_ *pb.KeyValue, revision int64, err error) {
-	if lease == 0 {
+	callersLease := lease != 0
+	if !callersLease {
 		resp, err := f.call(ctx, ops.Grant(&pb.LeaseGrant{TtlMs: defaultLineTTL.Milliseconds()}))
 		if err != nil {
 			return nil, 0, err
@@ -71,12 +72,26 @@ func (f *frontend) reachFront(ctx context.Context, sent proto.Message, name, val
 	stands, revision, err := f.awaitFront(ctx, name, own)
 	if made := !resp.GetTxn().GetSucceeded() && own.GetVersion() == 1; made && err != nil {
 		leave := &pb.Txn{Compares: createdAt(key, own.GetCreateRevision()), Success: []*pb.Op{ops.Delete(key)}}
+		if callersLease {
+			leave = unlessFirst(name, own, leave)
+		}
 		_, _ = f.do(tidying, ops.Txn(leave)) // failing that, it goes with its lease
 	}
 	if !stands {
 		own = nil
 	}
 	return own, revision, err
+}
+
+// unlessFirst spares a key that has reached the front. This may run late, on a
+// member that was paused, when a retry with the same lease holds the lock by that key.
+func unlessFirst(name []byte, own *pb.KeyValue, txn *pb.Txn) *pb.Txn {
+	key, end := lineOf(name)
+	noneAhead := &pb.Compare{
+		Key: key, End: end, Relation: pb.Compare_RELATION_GREATER,
+		Target: &pb.Compare_CreateRevision{CreateRevision: own.GetCreateRevision() - 1},
+	}
+	return &pb.Txn{Compares: []*pb.Compare{noneAhead}, Failure: []*pb.Op{ops.Nested(txn)}}
 }
 
 // awaitFront watches only the key just ahead, so that a release wakes one waiter.

@@ -145,6 +145,50 @@ func TestALockCallThatFailsTakesBackOnlyItsOwnKey(t *testing.T) {
 	assert.Equal(t, mutex.Key(), string(line.Kvs[0].Key))
 }
 
+// slowToLeave holds a backend's second write, which takes a caller out of the line.
+type slowToLeave struct {
+	backend.Backend
+	writes       atomic.Int32
+	resume, left chan struct{}
+}
+
+func (b *slowToLeave) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	if request.KindOf(req) == request.Write && b.writes.Add(1) == 2 {
+		defer close(b.left)
+		<-b.resume
+		ctx = context.WithoutCancel(ctx)
+	}
+	return b.Backend.Do(ctx, req)
+}
+
+func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
+	c := nodetest.Start(t, 1)
+	ctx, client := patient(t), connect(t, c.Endpoints()...)
+	mutex := concurrency.NewMutex(newSession(t, client), "name")
+	require.NoError(t, mutex.Lock(ctx))
+	slow := &slowToLeave{Backend: c.Server(0), resume: make(chan struct{}), left: make(chan struct{})}
+	slowLocks := recipepb.NewLockClient(dial(t, serve(t, slow, etcd.Config{})))
+	lock := &recipepb.LockRequest{Name: []byte("name"), Lease: int64(newSession(t, client).Lease())}
+
+	impatient, giveUp := context.WithCancel(ctx)
+	var first errgroup.Group
+	first.Go(func() error {
+		_, err := slowLocks.Lock(impatient, lock)
+		return err
+	})
+	awaitLine(t, client, "name", 2)
+	giveUp()
+	require.Error(t, first.Wait())
+	require.Eventually(t, func() bool { return slow.writes.Load() == 2 }, nodetest.Patience, nodetest.Poll)
+
+	assert.NoError(t, mutex.Unlock(ctx))
+	_, err := recipepb.NewLockClient(client.ActiveConnection()).Lock(ctx, lock)
+	close(slow.resume)
+	require.NoError(t, err)
+	<-slow.left
+	require.ErrorIs(t, mutex.TryLock(ctx), concurrency.ErrLocked)
+}
+
 func TestObserveFollowsLeadersOfBothKinds(t *testing.T) {
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *nodetest.Cluster, addr string) {
 		ctx, client, name := patient(t), connect(t, addr), []byte("name")
