@@ -1,6 +1,7 @@
 package clustertest
 
 import (
+	"net/http"
 	"os/exec"
 	"strings"
 	"testing"
@@ -22,4 +23,16 @@ func TestServeExitsWhenItsDiskRefusesAWrite(t *testing.T) {
 	require.Equal(t, 1, ended.status)
 	require.Contains(t, ended.stderr, "the member cannot go on")
 	require.Contains(t, ended.stderr, "file too large")
+}
+
+func TestServeKeepsABadRequestsTextOutOfItsLog(t *testing.T) {
+	t.Parallel()
+	member := startCluster(t, 1).Members[0]
+	body := strings.NewReader(`{"ID": "a stranger's words"}`)
+	req, err := http.NewRequestWithContext(patient(t), http.MethodPost, "http://"+member.Endpoint+"/v3/lease/keepalive", body)
+	require.NoError(t, err)
+	resp, err := http.DefaultClient.Do(req)
+	require.NoError(t, err)
+	require.NoError(t, resp.Body.Close())
+	require.NotContains(t, member.Log(), "stranger")
 }

@@ -3,7 +3,10 @@ package main
 
 import (
 	"context"
+	"io"
 	"os"
+
+	"google.golang.org/grpc/grpclog"
 
 	"github.com/muster/muster/internal/cli"
 	"github.com/muster/muster/internal/heap"
@@ -11,5 +14,7 @@ import (
 
 func main() {
 	heap.Pace()
+	// The JSON gateway would copy a bad request's text to stderr, raw and whatever the log flags say.
+	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard))
 	os.Exit(cli.Main(context.Background(), cli.Arguments(os.Args), os.Stdin, os.Stdout, os.Stderr))
 }
