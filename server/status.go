@@ -31,7 +31,9 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()
 	status.Version, status.Trouble = version.Version, s.trouble()
 
-	published := status.GetMembers()
+	// A client that follows this list must find at least the member it asked,
+	// even before that has reached the log.
+	published := append([]*pb.Member{{Id: s.self.ID, ClientUrls: s.config.ClientURLs}}, status.GetMembers()...)
 	status.Members = nil
 	for _, m := range s.disk.Identity.Members {
 		status.Members = append(status.Members, &pb.Member{

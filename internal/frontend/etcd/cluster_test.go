@@ -3,6 +3,7 @@ package etcd_test
 import (
 	"io"
 	"net/http"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -15,7 +16,9 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
+	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/internal/nodetest"
 )
 
@@ -54,6 +57,24 @@ func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
 		}
 		return len(whole) == 1 && !whole[0]
 	}, nodetest.Patience, 10*nodetest.Poll)
+}
+
+func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {
+	configs, err := node.Loopback(t.Context(), 3, 0, t.TempDir())
+	require.NoError(t, err)
+	for _, absent := range configs[1:] {
+		defer clientport.CloseAll(slices.Concat(absent.ClientListeners, absent.Server.PeerListeners))
+	}
+	alone, err := node.Start(t.Context(), configs[0])
+	require.NoError(t, err)
+	defer alone.Close()
+	list, err := connect(t, alone.Endpoints()...).MemberList(patient(t), clientv3.WithSerializable())
+	require.NoError(t, err)
+	var urls []string
+	for _, m := range list.Members {
+		urls = append(urls, m.ClientURLs...)
+	}
+	assert.Equal(t, node.URLs(alone.Endpoints()), urls, "a client that syncs its endpoints would have none left")
 }
 
 func TestAProxyPosesAsAClusterOfOne(t *testing.T) {
