@@ -38,8 +38,8 @@ func TestCounters(t *testing.T) {
 
 // every returns n instant calls, from a time on.
 func every(from, pause time.Duration, n int) (spans []Span) {
-	for i := range time.Duration(n) {
-		spans = append(spans, Span{from + i*pause, from + i*pause})
+	for at := from; len(spans) < n; at += pause {
+		spans = append(spans, Span{at, at})
 	}
 	return spans
 }
