@@ -208,7 +208,7 @@ func (t *Table) index(r *run) {
 	}
 	if at, ok := r.deadline(); ok {
 		r.timer = &timer{at, tokenOf(r.Token)}
-		t.timers.ReplaceOrInsert(*r.timer)
+		t.timers.Set(*r.timer)
 	}
 	switch retire := r.over() && len(r.nodes) == 0; {
 	case retire && r.retired == nil:

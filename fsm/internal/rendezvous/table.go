@@ -5,7 +5,7 @@ import (
 	"container/list"
 	"fmt"
 
-	"github.com/google/btree"
+	"github.com/tidwall/btree"
 
 	"github.com/muster/muster/internal/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -53,7 +53,7 @@ func New(host Host) *Table {
 		current:  map[string]*run{},
 		rounds:   map[token]*run{},
 		leases:   map[int64]*node{},
-		timers:   btree.NewG(16, timer.before),
+		timers:   btree.NewBTreeGOptions(timer.before, btree.Options{NoLocks: true}),
 		barriers: barriers{byPath: map[string]*barrier{}, byLease: map[int64]map[*barrier][]int{}},
 	}
 }
