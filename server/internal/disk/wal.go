@@ -32,12 +32,12 @@ func createWAL(dir string) error {
 
 // openWAL opens a log that must already exist.
 func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
-	var files types.VFS = walfs.New()
+	var files types.VFS = &segmentFiles{}
 	if faults != nil {
 		files = faultyVFS{files, faults}
 	}
 	var log *wal.WAL
-	meta := &metadb.BoltMetaDB{}
+	meta, rotated := &metadb.BoltMetaDB{}, &rotation{}
 	err := contain(func() error {
 		// Without its list of segments, raft-wal would start afresh and delete them all.
 		if err := checkBolt(filepath.Join(dir, metadb.FileName)); err != nil {
@@ -53,15 +53,15 @@ func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 		if err := settleTail(dir, meta, state); err != nil {
 			return err
 		}
-		log, err = wal.Open(dir, wal.WithMetaStore(meta), wal.WithSegmentSize(segmentBytes), wal.WithLogger(logger),
-			wal.WithSegmentFiler(segment.NewFiler(dir, files)))
+		log, err = wal.Open(dir, wal.WithMetaStore(notingMeta{meta, rotated}), wal.WithSegmentSize(segmentBytes), wal.WithLogger(logger),
+			wal.WithSegmentFiler(segment.NewFiler(dir, notingFiles{files, rotated})))
 		return err
 	})
 	if err != nil {
 		_ = meta.Close()
 		return nil, unreadable(walDir, err)
 	}
-	return log, nil
+	return rotatingLog{log, rotated}, nil
 }
 
 // checkSegments looks for damage to the list of segments, which has no

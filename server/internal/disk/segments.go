@@ -1,0 +1,110 @@
+package disk
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"sync/atomic"
+
+	"github.com/hashicorp/raft"
+	walfs "github.com/hashicorp/raft-wal/fs"
+	"github.com/hashicorp/raft-wal/types"
+)
+
+// segmentFiles is raft-wal's own file system, with reopened tails made safe.
+type segmentFiles struct{ walfs.FS }
+
+func (s *segmentFiles) OpenWriter(dir, name string) (types.WritableFile, error) {
+	file, err := s.FS.OpenWriter(dir, name)
+	if err != nil {
+		return nil, err
+	}
+	return &reopenedTail{WritableFile: file}, nil
+}
+
+// reopenedTail erases what a torn append left past the log's end. raft-wal only
+// writes over it, and after the next restart would take the rest for frames.
+//
+// That waits for the first append, which shows where the end is, and comes only
+// once the log has been found sound.
+type reopenedTail struct {
+	types.WritableFile
+	erased bool
+}
+
+func (t *reopenedTail) WriteAt(data []byte, offset int64) (int, error) {
+	if !t.erased {
+		if err := t.eraseFrom(offset); err != nil {
+			return 0, err
+		}
+		t.erased = true
+	}
+	return t.WritableFile.WriteAt(data, offset)
+}
+
+func (t *reopenedTail) eraseFrom(offset int64) error {
+	const chunkBytes = 256 << 10
+	chunk, zeros, dirty := make([]byte, chunkBytes), make([]byte, chunkBytes), false
+	for ; ; offset += chunkBytes {
+		n, err := t.ReadAt(chunk, offset)
+		if err != nil && !errors.Is(err, io.EOF) {
+			return err
+		}
+		if !bytes.Equal(chunk[:n], zeros[:n]) {
+			if _, err := t.WritableFile.WriteAt(zeros[:n], offset); err != nil {
+				return err
+			}
+			dirty = true
+		}
+		if n < chunkBytes {
+			break
+		}
+	}
+	if !dirty {
+		return nil
+	}
+	return t.Sync()
+}
+
+// rotation remembers why the next segment could not be begun. raft-wal does that
+// in the background, and tells later appends only that the last one is sealed.
+type rotation struct{ failure atomic.Pointer[error] }
+
+func (r *rotation) note(err error) error {
+	if err != nil {
+		r.failure.Store(&err)
+	}
+	return err
+}
+
+type notingFiles struct {
+	types.VFS
+	*rotation
+}
+
+func (n notingFiles) Create(dir, name string, size uint64) (types.WritableFile, error) {
+	file, err := n.VFS.Create(dir, name, size)
+	return file, n.note(err)
+}
+
+type notingMeta struct {
+	types.MetaStore
+	*rotation
+}
+
+func (n notingMeta) CommitState(state types.PersistentState) error {
+	return n.note(n.MetaStore.CommitState(state))
+}
+
+type rotatingLog struct {
+	rawLog
+	*rotation
+}
+
+func (l rotatingLog) StoreLogs(entries []*raft.Log) error {
+	err := l.rawLog.StoreLogs(entries)
+	if cause := l.failure.Load(); cause != nil && errors.Is(err, types.ErrSealed) {
+		return *cause
+	}
+	return err
+}
