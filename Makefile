@@ -24,7 +24,7 @@ export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
 export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 
 .NOTPARALLEL:
-.PHONY: build bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format generate \
+.PHONY: build fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format generate \
 	check-generated check-tidy check-darwin python protobuf6 test-programs etcd linters clean help
 
 build: ## Build bin/muster
@@ -48,6 +48,11 @@ bench: build etcd python ## Compare with etcd and PyTorch, on a quiet machine; A
 # SEED is the first seed, and JOBS how many run side by side.
 soak: ## Half an hour of faults: at least 30 seeds and a million calls
 	MUSTER_TEST_SOAK=$(or $(SEED),1) go test -count=1 -timeout 3h -parallel $(or $(JOBS),1) -v -run '^TestSoak$$' ./cluster-test
+
+FUZZTIME ?= 30s
+fuzz: ## Run each fuzz target for FUZZTIME
+	@grep -r --include='*_test.go' -o '^func Fuzz[A-Za-z]*' . | while IFS=': ' read -r file _ target; do \
+		go test "$$(dirname "$$file")" -run '^$$' -fuzz "^$$target\$$" -fuzztime $(FUZZTIME) || exit; done
 
 etcd: ## Build the real etcd and etcdctl, which tests compare muster with, into the cache
 	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcd" go.etcd.io/etcd/server/v3

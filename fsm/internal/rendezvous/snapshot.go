@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/pb/logpb"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // Freeze returns the table as records, which stay as they are while Apply goes on.
@@ -52,22 +53,34 @@ var errMisplaced = errors.New("a rendezvous record is of an unknown kind, or doe
 func (t *Table) Load(record *logpb.RendezvousRecord) error {
 	switch record := record.GetRecord().(type) {
 	case *logpb.RendezvousRecord_Run:
-		t.loadRun(newRun(proto.CloneOf(record.Run)))
-		return nil
+		if record.Run.GetRound().GetNodes() <= maxNodes {
+			t.loadRun(newRun(proto.CloneOf(record.Run)))
+			return nil
+		}
 	case *logpb.RendezvousRecord_Node:
 		return t.loadNode(proto.CloneOf(record.Node))
 	case *logpb.RendezvousRecord_Barrier:
-		if round := record.Barrier.GetRound(); round == nil || t.CheckFence(round) == nil {
+		round, size := record.Barrier.GetRound(), record.Barrier.GetSize()
+		if 1 <= size && size <= maxBarrierSize && (round == nil || t.CheckFence(round) == nil) {
 			t.loading.barrier = t.addBarrier(proto.CloneOf(record.Barrier))
 			return nil
 		}
 	case *logpb.RendezvousRecord_Arrival:
-		if t.loading.barrier != nil {
+		if t.loading.barrier != nil && t.loading.barrier.fits(record.Arrival) {
 			t.addArrival(t.loading.barrier, record.Arrival)
 			return nil
 		}
 	}
 	return errMisplaced
+}
+
+// fits reports whether a stored arrival has only ranks that the barrier still awaits.
+func (b *barrier) fits(a *pb.ArriveAtBarrier) bool {
+	ranks, values := a.GetRanks(), a.GetValues()
+	return len(ranks) > 0 && (len(values) == 0 || len(values) == len(ranks)) && !slices.ContainsFunc(ranks, func(rank uint32) bool {
+		_, arrived := b.places[rank]
+		return arrived || rank >= b.Size
+	})
 }
 
 func (t *Table) loadRun(r *run) {
