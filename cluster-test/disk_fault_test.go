@@ -202,4 +202,12 @@ func TestRenewedLeasesSurviveAStalledLeaderDisk(t *testing.T) {
 	c.waitHealthy()
 	c.passClusterTime(ttl + reconnectGrace)
 	requireAllHeld("after the stall")
+
+	// With every disk stalled, no renewal can be taken, so no time may pass.
+	c.orderDisks(diskfault.Stall, c.Members...)
+	time.Sleep(ttl + reconnectGrace)
+	c.orderDisks(diskfault.Mend, c.Members...)
+	c.waitHealthy()
+	c.passClusterTime(ttl + reconnectGrace)
+	requireAllHeld("after a stall of every disk")
 }

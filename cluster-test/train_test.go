@@ -177,3 +177,9 @@ func TestFrozenRankIsNamed(t *testing.T) {
 	assert.Regexp(t, `round 1 ended: rank 1 on b was stopped by a signal and made no progress for [\d.]+s\n`, a.Stderr())
 	requireGone(t, frozen)
 }
+
+func TestSubgroupFormsAfterAGarbageCollection(t *testing.T) {
+	script := execPython(t, "cluster-test/testdata/collected_store.py")
+	output := startCluster(t, 1).job(script, "--nproc-per-node", "2").node("a").succeed()
+	assert.Equal(t, []string{"3", "3"}, allMatches(`sum (\d+)`, output))
+}
