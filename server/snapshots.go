@@ -2,6 +2,7 @@ package server
 
 import (
 	"errors"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -26,6 +27,8 @@ const (
 type snapshotTrigger struct {
 	entries, bytes, lastSize atomic.Uint64
 	due                      wake.Signal
+	// taking keeps one snapshot from changing how much log another leaves.
+	taking sync.Mutex
 }
 
 func (t *snapshotTrigger) note(entryBytes int, maxEntries uint64) {
@@ -60,6 +63,8 @@ func (s *Server) takeSnapshots() {
 }
 
 func (s *Server) takeSnapshot(trailingEntries uint64) error {
+	s.snapshots.taking.Lock()
+	defer s.snapshots.taking.Unlock()
 	config := s.raft.ReloadableConfig()
 	config.TrailingLogs = trailingEntries
 	if err := s.raft.ReloadConfig(config); err != nil {

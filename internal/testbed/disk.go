@@ -10,6 +10,7 @@ import (
 	"syscall"
 
 	"github.com/muster/muster/internal/diskfault"
+	"github.com/muster/muster/internal/ops"
 )
 
 func (m *Member) attachDisk(cmd *exec.Cmd) error {
@@ -84,6 +85,9 @@ func CutPower(ctx context.Context, loss diskfault.Order, members ...*Member) err
 
 // CrashSaving makes the member save a snapshot, and kills it half way through.
 func (m *Member) CrashSaving(ctx context.Context) error {
+	if err := m.catchUp(ctx); err != nil {
+		return err
+	}
 	if err := m.Disk(ctx, diskfault.HaltSaving); err != nil {
 		return err
 	}
@@ -109,12 +113,24 @@ func (m *Member) CrashInstalling(ctx context.Context, point diskfault.Order, wri
 		}
 	}
 	for _, other := range m.cluster.Others(m) {
+		if err := other.catchUp(ctx); err != nil {
+			return err
+		}
 		if err := other.Disk(ctx, diskfault.Snapshot); err != nil {
 			return err
 		}
 	}
 	m.cluster.Heal()
 	return m.killOnceHalted(ctx)
+}
+
+// catchUp waits until the member has applied what is committed. One that has
+// applied nothing since it started would take no snapshot.
+func (m *Member) catchUp(ctx context.Context) error {
+	return poll(ctx, func() error {
+		_, err := m.Ask(ctx, ops.Batch(ops.Count()))
+		return err
+	})
 }
 
 func (m *Member) killOnceHalted(ctx context.Context) error {
