@@ -19,7 +19,9 @@ const (
 	soakSeeds   = 30
 	soakLength  = 30 * time.Minute
 	soakCalls   = 1_000_000
-	soakPerSeed = 50 * time.Second
+	soakPerSeed = 45 * time.Second
+	// soakTeams is four times the usual, so that batches are deep.
+	soakTeams = 16
 )
 
 // soak hands out seeds until the totals are reached, or one has failed.
@@ -58,7 +60,7 @@ func TestSoak(t *testing.T) {
 
 // soakConfig gives every third seed five members, and every fourth Bolt.
 func soakConfig(seed uint64) chaos.Config {
-	config := chaos.Config{Seed: seed, Members: 3, Schedule: schedule.Draw(seed, soakPerSeed, chaos.Faults(false))}
+	config := chaos.Config{Seed: seed, Members: 3, Teams: soakTeams, Schedule: schedule.Draw(seed, soakPerSeed, chaos.Faults(false))}
 	if seed%3 == 0 {
 		config.Members = 5
 	}

@@ -55,6 +55,8 @@ type Config struct {
 	Schedule      schedule.Schedule
 	// Seed picks the followers that faults hit, and the workloads' calls.
 	Seed uint64
+	// Teams is as in workload.Config.
+	Teams int
 	// Patience is how long a start or a recovery may take.
 	Patience time.Duration
 	// Command, unless nil, runs in place of the workloads.
@@ -97,7 +99,9 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	ctx, abort := context.WithCancel(ctx)
 	defer abort()
 	giveUp := context.AfterFunc(starting, abort)
-	r.load, err = workload.Start(ctx, workload.Config{Clients: clients.all, Seed: config.Seed, Light: config.Command != nil})
+	r.load, err = workload.Start(ctx, workload.Config{
+		Clients: clients.all, Seed: config.Seed, Teams: config.Teams, Length: config.Schedule.Length(), Light: config.Command != nil,
+	})
 	if err == nil {
 		err = r.load.AwaitService(starting)
 	}

@@ -31,6 +31,8 @@ const (
 	abandonOneIn = 100
 	// maxPause, between a caller's calls, leaves processor time for the members.
 	maxPause = 4 * time.Millisecond
+	// plannedCalls is the most that all callers make in a run's Length. Each is kept in memory.
+	plannedCalls = 500_000
 )
 
 // team counts its calls, by their cost, and so selects its prefix.
@@ -44,8 +46,10 @@ func (r *Run) prefix(team int, spent int64) int64 {
 func (r *Run) startRegisters() {
 	clients := slices.Clone(r.config.Clients)
 	rand.New(rand.NewPCG(r.config.Seed, 0)).Shuffle(len(clients), func(i, j int) { clients[i], clients[j] = clients[j], clients[i] })
-	r.teams = make([]team, max(minTeams, (len(clients)+teamSize-1)/teamSize))
-	for id := range len(r.teams) * teamSize {
+	r.teams = make([]team, max(minTeams, r.config.Teams, (len(clients)+teamSize-1)/teamSize))
+	callers := len(r.teams) * teamSize
+	pause := max(maxPause, 2*r.config.Length/time.Duration(plannedCalls/callers))
+	for id := range callers {
 		c := newCaller(id, clients[id%len(clients)])
 		choices, pulse, spent := operationsOf(c.client.Protocol), r.newPulse(c.client), &r.teams[id/teamSize].spent
 		r.loop(func(random *rand.Rand) error {
@@ -64,7 +68,7 @@ func (r *Run) startRegisters() {
 			if o.Outcome() != check.Answered && !op.blocks {
 				time.Sleep(failurePause)
 			}
-			time.Sleep(upTo(random, maxPause))
+			time.Sleep(upTo(random, pause))
 			return nil
 		})
 	}

@@ -32,6 +32,10 @@ type Config struct {
 	// and after, and so must be neither tied nor TCPStore's.
 	Clients []access.Client
 	Seed    uint64
+	// Teams is how many teams of callers there are, if more than the least.
+	Teams int
+	// Length is how long the run is meant to last. A long one is paced, to bound its history.
+	Length time.Duration
 	// Light leaves out all but a slow counter, for a cluster that others use too.
 	// Otherwise the cluster must hold no earlier run, and have no other writers.
 	Light bool
