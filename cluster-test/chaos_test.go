@@ -157,6 +157,18 @@ func TestChaosCatchesAServerThatForgets(t *testing.T) {
 	assert.Len(t, c.leftovers(), 1)
 }
 
+func TestChaosCatchesAMemberThatCannotRestart(t *testing.T) {
+	needs.Long(t)
+	c := newChaosRun(t)
+	server := c.file("server", "#!/bin/sh\n"+`[ -e "${2#--data-dir=}" ] && exit 1; exec "$SERVER" serve "$@"`)
+	cmd := c.command("[{fault: kill-follower, after: 0, for: 0}]", "--json", "--server-binary", server, "--service", "--", "sleep", "600")
+	ended := run(t, withEnv(cmd, "SERVER="+binary(t)))
+	assert.Equal(t, 1, ended.status)
+	for _, promise := range []string{chaos.Recovers, chaos.NoCrash} {
+		assert.Equal(t, "fail", verdicts(t, ended.stdout)[promise], promise)
+	}
+}
+
 // A real etcd checks the checkers. Its leases are left out: it does lose them in
 // an outage, and an election gives them their whole time again.
 func TestChaosAcceptsARealEtcd(t *testing.T) {

@@ -65,26 +65,28 @@ func (c *Cluster) WaitHealthy(ctx context.Context, members ...*Member) error {
 // applied all that is committed, stand at one index, and have the same state
 // there. Different states at one index fail at once.
 func (c *Cluster) WaitConverged(ctx context.Context) error {
-	return c.await(ctx, nil, true, func(s survey) error {
-		level := s.leader(len(s)) != nil
-		for _, a := range s {
-			for _, b := range s {
-				switch {
-				case a.err != nil || b.err != nil || a.GetAppliedIndex() != b.GetAppliedIndex():
-					level = false
-				case a.GetStateHash() != b.GetStateHash():
-					return finalError{fmt.Errorf("%s and %s have diverged: at index %d their states hash to %x and %x",
-						a.member, b.member, a.GetAppliedIndex(), a.GetStateHash(), b.GetStateHash())}
-				case a.GetCommitIndex() != b.GetCommitIndex():
-					level = false
-				}
+	return c.await(ctx, nil, true, survey.converged)
+}
+
+func (s survey) converged() error {
+	level := s.leader(len(s)) != nil
+	for _, a := range s {
+		for _, b := range s {
+			switch {
+			case a.err != nil || b.err != nil || a.GetAppliedIndex() != b.GetAppliedIndex():
+				level = false
+			case a.GetStateHash() != b.GetStateHash():
+				return finalError{fmt.Errorf("%s and %s have diverged: at index %d their states hash to %x and %x",
+					a.member, b.member, a.GetAppliedIndex(), a.GetStateHash(), b.GetStateHash())}
+			case a.GetCommitIndex() != b.GetCommitIndex():
+				level = false
 			}
 		}
-		if !level {
-			return fmt.Errorf("the members are not level: %s", s)
-		}
-		return nil
-	})
+	}
+	if !level {
+		return fmt.Errorf("the members are not level: %s", s)
+	}
+	return nil
 }
 
 // await surveys members until check passes. A crash ends the wait.

@@ -55,7 +55,7 @@ func TestLeasesLast(t *testing.T) {
 
 	kept.Gone = &Span{5 * s, time.Minute}
 	requireViolation(t, LeasesLast([]Lease{kept}), "while its holder kept renewing")
-	kept.Lapse = 6 * s
+	kept.Stalled = true
 	require.ErrorIs(t, LeasesLast([]Lease{kept}), ErrInconclusive)
 }
 

@@ -9,9 +9,6 @@ import (
 const (
 	// clockSlack covers cluster time's rounding to milliseconds.
 	clockSlack = 10 * time.Millisecond
-	// maxRenewalLapse is how long a holder may go without a renewal under way,
-	// its own process's stalls included, and still count as renewing.
-	maxRenewalLapse = 2 * time.Second
 	// maxServedStep is the most that cluster time is sure to advance between two writes.
 	maxServedStep = 250 * time.Millisecond
 	// Overstay is how much service a lease may outlast its TTL by: 3 s of grace
@@ -30,8 +27,8 @@ type Lease struct {
 	Renewals []Span
 	// Kept says that the holder renewed until the run or the lease ended.
 	Kept bool
-	// Lapse is the longest that a keeper did not try to renew.
-	Lapse time.Duration
+	// Stalled says that the machine kept the holder from running after its last renewal.
+	Stalled bool
 	// Untouched says that no renewal was ever sent, so none can arrive late.
 	Untouched bool
 	// Sightings are writes that found the lease's key still there, in order.
@@ -64,10 +61,10 @@ func LeasesLast(leases []Lease) error {
 		switch lasted := l.Gone.Returned - last.Called; {
 		case lasted < l.TTL-clockSlack:
 			return violation(steps, "a lease of %v was gone %v after its last acknowledged renewal was sent", l.TTL, lasted.Round(time.Millisecond))
-		case l.Kept && l.Lapse <= maxRenewalLapse:
+		case l.Kept && !l.Stalled:
 			return violation(steps, "a lease of %v was lost while its holder kept renewing it", l.TTL)
 		case l.Kept:
-			undecided = fmt.Errorf("%w: a lease was lost, but this machine stalled its holder for %v", ErrInconclusive, l.Lapse.Round(time.Millisecond))
+			undecided = fmt.Errorf("%w: a lease was lost, but this machine had stalled its holder", ErrInconclusive)
 		}
 	}
 	if undecided == nil && renewals < minRenewals {

@@ -21,38 +21,35 @@ const (
 	// etcdRenewalTimeout is how long an etcd client gives one member, as a native one does.
 	etcdRenewalTimeout = time.Second
 	sightingPause      = 100 * time.Millisecond
+	// maxStall leaves a holder enough of keptTTL to get past two bad members.
+	maxStall = 1500 * time.Millisecond
 )
 
 // startLeases gives each roaming client a lease to keep, a series of leases to
 // renew a little and drop, and a series never to renew.
 func (r *Run) startLeases() {
-	stalls := r.watchForStalls()
+	stalled := r.watchForStalls()
 	for _, client := range r.roaming(notTorch...) {
-		r.loop(func(*rand.Rand) error { return r.keepLease(client, stalls) })
+		r.loop(func(*rand.Rand) error { return r.keepLease(client, stalled) })
 		r.loop(func(random *rand.Rand) error { return r.dropLease(client, 1+random.IntN(3)) })
 		r.loop(func(*rand.Rand) error { return r.dropLease(client, 0) })
 	}
 }
 
-// stallMeter holds when this process last came out of a stall, and the longest
-// of those that followed closely on each other.
-type stallMeter struct{ ended, longest atomic.Int64 }
-
-// watchForStalls notices when the machine keeps this process from running, which
-// is no fault of the store's.
-func (r *Run) watchForStalls() *stallMeter {
-	meter, last := &stallMeter{}, r.Now()
+// watchForStalls keeps the time at which this process last came out of a stall.
+// A machine that does not let a holder run is no fault of the store's.
+func (r *Run) watchForStalls() *atomic.Int64 {
+	stalled, last := &atomic.Int64{}, r.Now()
 	r.loop(func(*rand.Rand) error {
 		wake.After(r.working, sightingPause)
 		now := r.Now()
-		if stall := int64(now - last); stall > meter.longest.Load() || int64(now)-meter.ended.Load() > int64(2*keptTTL) {
-			meter.longest.Store(stall)
-			meter.ended.Store(int64(now))
+		if now-last > maxStall {
+			stalled.Store(int64(now))
 		}
 		last = now
 		return nil
 	})
-	return meter
+	return stalled
 }
 
 // grant returns nil if the run stops first.
@@ -84,7 +81,7 @@ func (r *Run) underLease(client access.Client, lease *check.Lease, req *pb.Reque
 	return o.Err == nil && r.working.Err() == nil
 }
 
-func (r *Run) keepLease(client access.Client, stalls *stallMeter) error {
+func (r *Run) keepLease(client access.Client, stalled *atomic.Int64) error {
 	lease, err := r.grant(client, keptTTL)
 	if lease == nil {
 		return err
@@ -92,8 +89,8 @@ func (r *Run) keepLease(client access.Client, stalls *stallMeter) error {
 	for r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals) {
 		wake.After(r.working, renewalPause)
 	}
-	wake.After(r.working, 2*sightingPause) // for the meter to catch up
-	lease.Kept, lease.Lapse = true, renewalPause+time.Duration(stalls.longest.Load())
+	wake.After(r.working, 2*sightingPause) // for a stall to be noticed
+	lease.Kept, lease.Stalled = true, time.Duration(stalled.Load()) > lease.Renewals[len(lease.Renewals)-1].Called
 	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
 	return nil
 }
