@@ -21,8 +21,10 @@ func newRdzvCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "rdzv",
 		Short: "Show jobs: who is there, who is awaited, and why rounds ended",
-		Args:  cobra.NoArgs,
-		RunE:  func(cmd *cobra.Command, _ []string) error { return usageErrorf(cmd, "say what to do: list or show") },
+		Example: `  muster rdzv list
+  muster rdzv show my-job`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return usageErrorf(cmd, "say what to do: list or show") },
 	}
 	cmd.AddCommand(newRdzvListCommand(), newRdzvShowCommand())
 	return cmd

@@ -16,10 +16,11 @@ import (
 
 func newSidecarCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:    "sidecar",
-		Short:  "Be a node for the torchrun back end, which speaks to it on stdin and stdout",
-		Hidden: true,
-		Args:   argsBetween(0, 0),
+		Use:     "sidecar",
+		Short:   "Be a node for the torchrun back end, which speaks to it on stdin and stdout",
+		Example: "  muster sidecar --protocol 1 --rdzv-id my-job --nnodes 2:3",
+		Hidden:  true,
+		Args:    argsBetween(0, 0),
 	}
 	flags := addNodeFlags(cmd)
 	protocol := cmd.Flags().Int("protocol", 0, "the `version` of the messages")
