@@ -146,6 +146,11 @@ func (t *Transport) append(from Member, a *peerpb.Append) (*peerpb.RaftReply, er
 	reply, err := t.deliver(req, nil)
 	if f := &t.follower; err == nil && reply.GetSuccess() {
 		f.follow(from, req.Term, func() {
+			// On a busy leader heartbeats queue behind other work. An append that
+			// was under way when it hung up proves nothing, though.
+			if f.heardFrom == from.ID && !f.heardAt.IsZero() {
+				f.heardAt = time.Now()
+			}
 			if lastIndex > f.matchIndex {
 				f.matchIndex, f.matchTerm = lastIndex, lastTerm
 			}

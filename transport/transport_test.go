@@ -102,7 +102,10 @@ func TestAnotherLeadersTailIsNeverCommitted(t *testing.T) {
 func TestALeaderThatHangsUpIsNoticed(t *testing.T) {
 	p := startPair(t)
 	p.append(&peerpb.Append{Term: 1})
-	require.NotZero(t, p.follower.HeardAt())
+	heartbeat := p.follower.HeardAt()
+	require.NotZero(t, heartbeat)
+	p.append(&peerpb.Append{Term: 1}, 1)
+	require.True(t, p.follower.HeardAt().After(heartbeat), "an append is as good as a heartbeat")
 	require.NoError(t, p.leader.Close())
 	<-p.follower.Hangups()
 	require.Zero(t, p.follower.HeardAt())
