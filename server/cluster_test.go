@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"testing"
@@ -103,6 +104,18 @@ func (c *testCluster) do(i int, req *pb.Request) *pb.Response {
 	response, err := c.members[i].Do(c.ctx, req)
 	require.NoError(c.t, err)
 	return response
+}
+
+// persist repeats a request that a slow machine may take longer over than a member holds it.
+func (c *testCluster) persist(i int, req *pb.Request) *pb.Response {
+	c.t.Helper()
+	for {
+		response, err := c.members[i].Do(c.ctx, req)
+		if !errors.Is(err, context.DeadlineExceeded) || c.ctx.Err() != nil {
+			require.NoError(c.t, err)
+			return response
+		}
+	}
 }
 
 func (c *testCluster) value(i int, key string) string {

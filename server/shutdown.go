@@ -5,7 +5,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/transport"
 )
 
@@ -19,36 +18,55 @@ const (
 // elsewhere. It takes two seconds at most. Calls under way go on until Close.
 func (s *Server) HandOver() {
 	defer s.leave()
-	e := s.epoch.Load()
-	if e.office == nil || s.leaving.Err() != nil {
-		return
-	}
-	ctx, cancel := context.WithTimeout(s.ctx, handOverTimeout)
+	ctx, cancel := context.WithTimeout(s.leaving, handOverTimeout)
 	defer cancel()
-	var heir *transport.Member
-	var best *peerpb.Standing
-	for member, standing := range s.poll(ctx, handOverTimeout/4) {
-		if heir == nil || standing.GetLastIndex() > best.GetLastIndex() {
-			heir, best = &member, standing
+	if s.epoch.Load().office != nil && !s.abdicate(ctx) {
+		s.logger.Warn("no other member took over in time")
+	}
+}
+
+// abdicate reports false if ctx ended before another member led. An attempt can
+// come to nothing, since raft's candidates ignore the order to campaign.
+func (s *Server) abdicate(ctx context.Context) bool {
+	for ctx.Err() == nil {
+		e := s.epoch.Load()
+		if e.leader != 0 && e.office == nil {
+			return true
 		}
-	}
-	if heir == nil {
-		return
-	}
-	s.logger.Info("handing leadership over", "to", heir.Name)
-	// The future is not awaited: it can hang, and only the outcome matters.
-	s.raft.LeadershipTransferToServer(heir.Server().ID, heir.Server().Address)
-	for e.leader == s.self.ID || e.leader == 0 {
+		if e.office != nil {
+			heir, others := s.chooseHeir(ctx)
+			if others == 0 {
+				return true // there is nobody to hand over to
+			}
+			if heir != nil {
+				s.logger.Info("handing leadership over", "to", heir.Name)
+				// The future is not awaited: it can hang, and only the outcome matters.
+				s.raft.LeadershipTransferToServer(heir.Server().ID, heir.Server().Address)
+			}
+		}
 		select {
 		case <-e.ctx.Done():
-			e = s.epoch.Load()
+		case <-time.After(raftTimeout / 2):
 		case <-ctx.Done():
 		}
-		if ctx.Err() != nil {
-			s.logger.Warn("no other member took over in time")
-			return
+	}
+	return false
+}
+
+// chooseHeir returns the most current member that can campaign, and how many are there.
+func (s *Server) chooseHeir(ctx context.Context) (heir *transport.Member, others int) {
+	var longest uint64
+	for member, standing := range s.poll(ctx, handOverTimeout/4) {
+		if standing.GetCanCampaign() && (heir == nil || standing.GetLastIndex() > longest) {
+			heir, longest = &member, standing.GetLastIndex()
 		}
 	}
+	for _, peer := range s.peers {
+		if s.transport.Absence(peer.ID) == nil {
+			others++
+		}
+	}
+	return heir, others
 }
 
 // Close stops the member. Calls under way fail with CODE_CLOSED.
