@@ -169,8 +169,8 @@ func TestChaosCatchesAMemberThatCannotRestart(t *testing.T) {
 	}
 }
 
-// A real etcd checks the checkers. Its leases are left out: it does lose them in
-// an outage, and an election gives them their whole time again.
+// A real etcd checks the checkers. Its leases are left out: it does not promise
+// muster's bounds, and does lose leases when it is frozen.
 func TestChaosAcceptsARealEtcd(t *testing.T) {
 	needs.Long(t)
 	const steps = `

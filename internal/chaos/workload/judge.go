@@ -28,7 +28,7 @@ const minOfEachKind = 3
 // Judge applies every check that the run's clients could give work to. The search
 // for a linearization takes at most limit.
 func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
-	var adds, renewals, expiries int
+	var adds, answered, renewals, expiries int
 	for _, counter := range h.Counters {
 		adds += len(counter.Adds)
 	}
@@ -43,6 +43,11 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 			kinds = append(kinds, op.fullName(client.Protocol))
 		}
 	}
+	for _, o := range h.Operations {
+		if o.Outcome() == check.Answered {
+			answered++
+		}
+	}
 	for _, lease := range h.Leases {
 		renewals += len(lease.Renewals) - 1
 		if lease.Untouched && lease.Gone != nil {
@@ -51,7 +56,7 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 	}
 	findings := []check.Finding{
 		worse(
-			check.Judge(Linearizable, check.Linearizable(h.Operations, limit), count(len(h.Operations), "calls")),
+			check.Judge(Linearizable, check.Linearizable(h.Operations, limit), count(answered, "calls")),
 			check.Judge(Linearizable, cmp.Or(check.RevisionsAdvance(h.Operations), check.Enough(h.Operations, kinds, minOfEachKind)), ""),
 		),
 		counted,
