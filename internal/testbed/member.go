@@ -178,7 +178,7 @@ func (m *Member) dismiss(signal syscall.Signal) *Process {
 			m.crashed = append(m.crashed, err)
 		}
 		m.dismissed = true
-		m.process.Signal(signal)
+		m.process.signalAll(signal)
 	}
 	return m.process
 }
@@ -193,7 +193,7 @@ func (m *Member) setPaused(paused bool, signal syscall.Signal) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.paused = paused
-	m.process.Signal(signal)
+	m.process.signalAll(signal)
 }
 
 // Process returns the member's latest process.

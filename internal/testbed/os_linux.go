@@ -18,7 +18,7 @@ func tieToParent(cmd *exec.Cmd) {
 	cmd.SysProcAttr.Setpgid = true
 }
 
-func killGroup(leader *os.Process) { _ = syscall.Kill(-leader.Pid, syscall.SIGKILL) }
+func signalGroup(leader *os.Process, signal syscall.Signal) { _ = syscall.Kill(-leader.Pid, signal) }
 
 // unshare makes cmd start with a network, a host name and mounts of its own.
 func unshare(cmd *exec.Cmd) error {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"syscall"
 )
 
 var errNoNamespaces = errors.New("network namespaces need Linux")
@@ -14,7 +15,7 @@ var errNoNamespaces = errors.New("network namespaces need Linux")
 // reaches it: only Linux can signal a child when its parent dies.
 func tieToParent(*exec.Cmd) {}
 
-func killGroup(leader *os.Process) { _ = leader.Kill() }
+func signalGroup(leader *os.Process, signal syscall.Signal) { _ = leader.Signal(signal) }
 
 func unshare(*exec.Cmd) error { return errNoNamespaces }
 

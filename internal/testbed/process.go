@@ -89,11 +89,17 @@ func (p *Process) Wait(ctx context.Context) (int, error) {
 
 // Kill ends the process, on Linux with its process group, and waits until it is gone.
 func (p *Process) Kill() {
+	p.signalAll(syscall.SIGKILL)
+	<-p.done
+}
+
+// signalAll signals the process, on Linux with its process group, and so reaches
+// a program that a script runs as its child.
+func (p *Process) signalAll(signal syscall.Signal) {
 	// Once the process is reaped its id may be someone else's.
 	if !p.Exited() {
-		killGroup(p.cmd.Process)
+		signalGroup(p.cmd.Process, signal)
 	}
-	<-p.done
 }
 
 // Stdout returns the standard output so far.
