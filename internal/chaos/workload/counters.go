@@ -22,6 +22,8 @@ const (
 type tally struct {
 	key []byte
 	in  []access.Protocol
+	// exact adds have no deadline, so an unknown outcome is a failure, and excuses no gap.
+	exact bool
 	// add adds one, and returns the sum.
 	add func(r *Run, client access.Client, key []byte) (check.Operation, int64)
 	// read returns the count that a key holds.
@@ -30,8 +32,7 @@ type tally struct {
 
 var tallies = []tally{
 	{
-		// These adds have no deadline, and so no unknown outcome: the count is exact.
-		key: []byte("adds"), in: notEtcd,
+		key: []byte("adds"), in: notEtcd, exact: true,
 		add: func(r *Run, client access.Client, key []byte) (check.Operation, int64) {
 			o := r.call(r.ctx, client, under(counterPrefix, ops.Batch(ops.Add(key, 1, pb.AddOp_ENCODING_DECIMAL))))
 			return o, ops.First(o.Response).GetSum()
@@ -80,7 +81,7 @@ func (r *Run) startCounters() {
 				case o.Err == nil:
 					add := check.Add{Client: name, Sum: sum, Called: o.Called, Returned: o.Returned}
 					r.record(func() { counter.Adds = append(counter.Adds, add) })
-				case o.Outcome() == check.Answered:
+				case o.Outcome() == check.Answered, t.exact && o.Outcome() != check.NoEffect && r.ctx.Err() == nil:
 					r.record(func() { counter.Unknown++ })
 					return fmt.Errorf("an add by %s failed: %w", client, o.Err)
 				case o.Outcome() != check.NoEffect:
