@@ -129,8 +129,25 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	}
 	r.cluster.KillAll() // The search needs the processor.
 	result.countSnapshots(r.cluster)
-	result.Findings = slices.Concat(survival, r.load.Judge(history, searchLimit), []check.Finding{recovery, agreement, crashes})
+	judged, err := unlessInterrupted(ctx, func() []check.Finding { return r.load.Judge(history, searchLimit) })
+	if err != nil {
+		return nil, err
+	}
+	result.Findings = slices.Concat(survival, judged, []check.Finding{recovery, agreement, crashes})
 	return result, nil
+}
+
+// unlessInterrupted waits for judge until ctx ends. Porcupine cannot be cancelled,
+// so its search is then left to run out.
+func unlessInterrupted(ctx context.Context, judge func() []check.Finding) ([]check.Finding, error) {
+	judged := make(chan []check.Finding, 1)
+	go func() { judged <- judge() }()
+	select {
+	case findings := <-judged:
+		return findings, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 }
 
 func ignoreDeadline(err error) error {

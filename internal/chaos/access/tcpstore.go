@@ -35,12 +35,16 @@ func DialTCPStore(addr string) *TorchStore {
 	return &TorchStore{addr: addr, idle: make(chan *torchclient.Client, maxIdleConns)}
 }
 
-// Close hangs up, once no call is under way.
+// Close hangs up the connections that no call is using.
 func (s *TorchStore) Close() (err error) {
-	for len(s.idle) > 0 {
-		err = errors.Join(err, (<-s.idle).Close())
+	for {
+		select {
+		case conn := <-s.idle:
+			err = errors.Join(err, conn.Close())
+		default:
+			return err
+		}
 	}
-	return err
 }
 
 // OpenWatch must not be called.
