@@ -67,6 +67,13 @@ func TestLeasesEnd(t *testing.T) {
 	requireViolation(t, LeasesEnd(seen(100*time.Millisecond, 72)), "alive after 7.1s")
 	require.NoError(t, LeasesEnd(seen(time.Minute, 20)), "an outage is no service")
 	require.ErrorIs(t, LeasesEnd(nil), ErrInconclusive)
+
+	const pause = 100 * time.Millisecond
+	dropped := func(times int) []Lease {
+		return append(seen(pause, 1), Lease{TTL: 2 * time.Second, Renewals: every(0, time.Second, 2), Sightings: every(time.Second+pause, pause, times)})
+	}
+	require.NoError(t, LeasesEnd(dropped(140)))
+	requireViolation(t, LeasesEnd(dropped(142)), "had dropped was alive after 14.1s")
 }
 
 func TestBarriers(t *testing.T) {

@@ -75,22 +75,26 @@ func LeasesLast(leases []Lease) error {
 
 // LeasesEnd requires that a lease which was never renewed ended within its TTL
 // and Overstay, counted in the time during which its holder was being served.
+// One that was renewed and dropped gets that twice over, since a fault may hold
+// back a copy of a renewal until the lease has nearly run out.
 func LeasesEnd(leases []Lease) error {
 	ended := 0
 	for _, l := range leases {
+		limit, which := l.TTL+Overstay, "nobody renewed"
 		if !l.Untouched {
-			continue
+			limit, which = 2*limit, "its holder had dropped"
 		}
-		served, previous := time.Duration(0), l.Renewals[0]
+		last := l.Renewals[len(l.Renewals)-1]
+		served, previous := time.Duration(0), last
 		for _, sighting := range l.Sightings {
-			if served > l.TTL+Overstay {
-				steps := []Step{l.step("grant lease %d → ok", l.Renewals[0], false), l.step("lease %d is still alive", sighting, true)}
-				return violation(steps, "a lease of %v that nobody renewed was alive after %v of service", l.TTL, served.Round(time.Millisecond))
+			if served > limit {
+				steps := []Step{l.step("grant or renew lease %d → ok", last, false), l.step("lease %d is still alive", sighting, true)}
+				return violation(steps, "a lease of %v that %s was alive after %v of service", l.TTL, which, served.Round(time.Millisecond))
 			}
 			served += min(sighting.Called-previous.Returned, maxServedStep)
 			previous = sighting
 		}
-		if l.Gone != nil {
+		if l.Untouched && l.Gone != nil {
 			ended++
 		}
 	}

@@ -65,8 +65,8 @@ func (r *Run) grant(client access.Client, ttl time.Duration) (*check.Lease, erro
 }
 
 // underLease makes a call that fails if the lease has ended, and reports whether
-// the lease is alive and the run goes on.
-func (r *Run) underLease(client access.Client, lease *check.Lease, req *pb.Request, acknowledged *[]check.Span) bool {
+// the lease is alive and the run goes on. Any other refusal is an error.
+func (r *Run) underLease(client access.Client, lease *check.Lease, req *pb.Request, acknowledged *[]check.Span) (bool, error) {
 	timeout := keptTTL
 	if client.Protocol == access.Etcd {
 		timeout = etcdRenewalTimeout
@@ -77,8 +77,10 @@ func (r *Run) underLease(client access.Client, lease *check.Lease, req *pb.Reque
 		*acknowledged = append(*acknowledged, span)
 	case pb.AsError(o.Err).GetCode() == pb.Code_CODE_LEASE_NOT_FOUND:
 		lease.Gone = &span
+	case o.Outcome() == check.Answered:
+		return false, fmt.Errorf("%s was refused the use of lease %d: %w", client, lease.ID, o.Err)
 	}
-	return o.Err == nil && r.working.Err() == nil
+	return o.Err == nil && r.working.Err() == nil, nil
 }
 
 func (r *Run) keepLease(client access.Client, stalled *atomic.Int64) error {
@@ -86,13 +88,15 @@ func (r *Run) keepLease(client access.Client, stalled *atomic.Int64) error {
 	if lease == nil {
 		return err
 	}
-	for r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals) {
-		wake.After(r.working, renewalPause)
+	for alive := true; alive; {
+		if alive, err = r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals); alive {
+			wake.After(r.working, renewalPause)
+		}
 	}
 	wake.After(r.working, 2*sightingPause) // for a stall to be noticed
 	lease.Kept, lease.Stalled = true, time.Duration(stalled.Load()) > lease.Renewals[len(lease.Renewals)-1].Called
 	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
-	return nil
+	return err
 }
 
 // dropLease renews a lease so many times, and then writes under it until it is gone.
@@ -102,15 +106,16 @@ func (r *Run) dropLease(client access.Client, renewals int) error {
 		return err
 	}
 	lease.Untouched = renewals == 0
-	for ; renewals > 0 && wake.After(r.working, renewalPause); renewals-- {
-		if !r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals) {
-			break
-		}
+	alive := true
+	for ; alive && renewals > 0 && wake.After(r.working, renewalPause); renewals-- {
+		alive, err = r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals)
 	}
 	write := under(leasePrefix, ops.Batch(ops.Put(fmt.Appendf(nil, "%x", lease.ID), nil, lease.ID)))
-	for lease.Gone == nil && r.underLease(client, lease, write, &lease.Sightings) {
-		wake.After(r.working, sightingPause)
+	for alive {
+		if alive, err = r.underLease(client, lease, write, &lease.Sightings); alive {
+			wake.After(r.working, sightingPause)
+		}
 	}
 	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
-	return nil
+	return err
 }
