@@ -87,7 +87,7 @@ func (c *Client) scoped(req *pb.Request) *pb.Request {
 }
 
 // checkText refuses strings that are not UTF-8. gRPC would end the stream that
-// all callers share rather than encode them.
+// all callers share rather than decode them.
 func checkText(req *pb.Request) *pb.Error {
 	if req.GetTxn() != nil && req.GetCredential() == "" { // it has no strings
 		return nil

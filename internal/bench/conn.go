@@ -73,8 +73,11 @@ func (r *run) connectClients(ctx context.Context) error {
 	if r.Protocol == TCPStore {
 		return r.connect(ctx, r.Clients)
 	}
-	// A lone client takes the members in turn, so that it matters not who leads.
-	return r.connect(ctx, max(min(r.Connections, r.Clients), len(r.Endpoints)))
+	if r.Clients == 1 && r.Protocol == Etcd {
+		// It takes the members in turn, so that it matters not who leads.
+		return r.connect(ctx, len(r.Endpoints))
+	}
+	return r.connect(ctx, min(r.Connections, r.Clients))
 }
 
 func (r *run) conn(i int) conn { return r.conns[i%len(r.conns)] }

@@ -20,6 +20,7 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
+	"github.com/muster/muster/internal/grpccodec"
 	"github.com/muster/muster/internal/request"
 )
 
@@ -110,7 +111,7 @@ func probesOf(all *http.ServeMux) http.Handler {
 
 func newGRPCServer() *grpc.Server {
 	return grpc.NewServer(
-		grpc.ForceServerCodecV2(newCodec()),
+		grpc.ForceServerCodecV2(grpccodec.Server()),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.ConnectionTimeout(greetingTimeout),

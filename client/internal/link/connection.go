@@ -15,6 +15,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/grpccodec"
 	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
@@ -84,7 +85,7 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 		grpc.WithContextDialer(dialOnce(listeningConn{raw, &c.heard})),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindowBytes), grpc.WithStaticConnWindowSize(connectionWindowBytes),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
+		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32), grpc.ForceCodecV2(grpccodec.Client())),
 		grpc.WithDisableRetry(),
 	)
 	if err != nil {

@@ -1,8 +1,6 @@
 package keyspace
 
 import (
-	"slices"
-
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -59,6 +57,7 @@ func (s *Store) compact(revision int64) {
 		}
 	}
 	// Views still read the old array, and reslicing would keep all of it alive.
-	s.changes = slices.Clone(kept)
+	// The new one has room for what Trim lets history grow back by.
+	s.changes = append(make([]Change, 0, len(kept)+len(kept)/2), kept...)
 	s.committed, s.Compacted = len(kept), revision
 }

@@ -138,6 +138,10 @@ func (s *Store) openRevision() int64 {
 
 func (s *Store) record(change Change) {
 	s.Revision = change.Revision
+	if len(s.changes) == cap(s.changes) {
+		// Doubling: append's smaller steps copy a long history again and again.
+		s.changes = slices.Grow(s.changes, len(s.changes))
+	}
 	s.changes = append(s.changes, change)
 	s.reindex(change.Before, change.After)
 }

@@ -1,0 +1,66 @@
+// Package grpccodec has gRPC's protobuf codec as muster's servers and its client
+// need it. Both use a message's generated methods where that is safe,
+// since they need no reflection.
+package grpccodec
+
+import (
+	"fmt"
+
+	"google.golang.org/grpc/encoding"
+	grpcproto "google.golang.org/grpc/encoding/proto"
+	"google.golang.org/grpc/mem"
+	"google.golang.org/protobuf/proto"
+)
+
+type generated interface {
+	SizeVT() int
+	MarshalToSizedBufferVT([]byte) (int, error)
+	UnmarshalVT([]byte) error
+}
+
+type codec struct {
+	encoding.CodecV2
+	unmarshal func(data []byte, into proto.Message) error
+}
+
+// Server drops the fields of a request that it does not understand. Kept, they
+// would be copied into the log, where a field of the wrong type stops Apply, and
+// a newer one would mean something to a newer member. The generated decoder
+// could do neither that nor bound the nesting.
+func Server() encoding.CodecV2 {
+	return codec{encoding.GetCodecV2(grpcproto.Name), proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal}
+}
+
+// Client trusts the member's replies.
+func Client() encoding.CodecV2 {
+	return codec{encoding.GetCodecV2(grpcproto.Name), func(data []byte, into proto.Message) error {
+		if message, ok := into.(generated); ok {
+			return message.UnmarshalVT(data)
+		}
+		return proto.Unmarshal(data, into)
+	}}
+}
+
+func (c codec) Marshal(from any) (mem.BufferSlice, error) {
+	message, ok := from.(generated)
+	if !ok {
+		return c.CodecV2.Marshal(from)
+	}
+	size, pool := message.SizeVT(), mem.DefaultBufferPool()
+	if mem.IsBelowBufferPoolingThreshold(size) {
+		pool = mem.NopBufferPool{}
+	}
+	data := pool.Get(size)
+	_, err := message.MarshalToSizedBufferVT(*data)
+	return mem.BufferSlice{mem.NewBuffer(data, pool)}, err
+}
+
+func (c codec) Unmarshal(data mem.BufferSlice, into any) error {
+	message, ok := into.(proto.Message)
+	if !ok {
+		return fmt.Errorf("%T is no protobuf message", into)
+	}
+	buffer := data.MaterializeToBuffer(mem.DefaultBufferPool())
+	defer buffer.Free()
+	return c.unmarshal(buffer.ReadOnlyData(), message)
+}
