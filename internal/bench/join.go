@@ -19,14 +19,20 @@ const hostTTL = 30 * time.Second
 func (r *run) join(ctx context.Context) error {
 	r.conns = make([]conn, r.Clients)
 	leases := make([]client.LeaseID, r.Clients)
+	// Real hosts do not share one machine's processors for their handshakes.
+	dialling := make(chan struct{}, setUpWidth)
 	err := r.measure(func() error {
 		defer func() { r.latencies.record(time.Since(r.began)) }()
 		return each(ctx, r.Clients, r.Clients, func(stepCtx context.Context, host int) error {
+			dialling <- struct{}{}
 			c, err := dialNative(r.Endpoints, r.Prefix)
-			if err != nil {
+			if err == nil {
+				r.conns[host] = c
+				_, err = c.LocalAddr(stepCtx)
+			}
+			if <-dialling; err != nil {
 				return err
 			}
-			r.conns[host] = c
 			if leases[host], err = c.Grant(stepCtx, hostTTL); err != nil {
 				return err
 			}
