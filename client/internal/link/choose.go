@@ -9,7 +9,10 @@ import (
 
 const (
 	// stagger is the head start that each endpoint has on the next.
-	stagger        = 50 * time.Millisecond
+	stagger = 50 * time.Millisecond
+	// firstStagger holds until a first member has answered or failed. The hosts of
+	// a job start together, and must not each connect to every member.
+	firstStagger   = 500 * time.Millisecond
 	maxRedialPause = 250 * time.Millisecond
 	// firstStay is twice what a member allows a write before it reports trouble.
 	firstStay = 2 * time.Second
@@ -93,6 +96,7 @@ func (l *Link) switchTo(index int) (orphans orphanedCalls) {
 	close(l.switched)
 	l.switched = make(chan struct{})
 	if next != nil {
+		l.noteTried()
 		l.health = next.health
 		next.outgoing.Raise()
 	}
@@ -106,7 +110,14 @@ func (l *Link) search() {
 		case wanted && e.stop == nil:
 			var ctx context.Context
 			ctx, e.stop = context.WithCancel(l.ctx)
-			l.goroutines.Go(func() { l.keepConnected(ctx, e, time.Duration(offset)*stagger) })
+			l.goroutines.Go(func() {
+				select {
+				case <-l.tried:
+				case <-time.After(time.Duration(offset) * firstStagger):
+				case <-ctx.Done():
+				}
+				l.keepConnected(ctx, e, time.Duration(offset)*stagger)
+			})
 		case !wanted && e.stop != nil:
 			e.stop()
 			e.stop, e.conn = nil, nil
@@ -125,6 +136,7 @@ func (l *Link) keepConnected(ctx context.Context, e *endpoint, delay time.Durati
 		if ctx.Err() == nil {
 			e.failure = failure
 		}
+		l.noteTried()
 		l.mu.Unlock()
 		l.changed.Raise()
 	}

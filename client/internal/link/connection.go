@@ -23,11 +23,17 @@ import (
 
 const (
 	pingInterval = 250 * time.Millisecond
-	// A member is given up after missedPings intervals without a word. Each time
+	// A crowded member asks for longer intervals, of which only maxTick is spent
+	// waiting for the answer.
+	maxTick = time.Second
+	// A member is given up after missedPings ticks without a word. Each time
 	// that happens with no call answered between, the allowance doubles, up to
 	// maxDoublings times: a link that is slow, not dead, then gets its call through.
 	missedPings  = 4
 	maxDoublings = 5
+	// greetingPings is the allowance for a first answer. Other endpoints are being
+	// tried meanwhile, and dialling again only adds to a crowd at a busy member.
+	greetingPings = 20
 
 	streamWindowBytes     = 4 << 20
 	connectionWindowBytes = 16 << 20
@@ -132,32 +138,49 @@ func dialOnce(conn net.Conn) func(context.Context, string) (net.Conn, error) {
 	}
 }
 
-// ping counts intervals rather than time, so a client that was itself paused
-// does not blame the member.
+// ping counts ticks rather than time, so a client that was itself paused does
+// not blame the member.
 func (c *connection) ping() {
 	for missed := 0; ; {
-		c.pingDue.Store(true)
-		c.outgoing.Raise()
-		c.link.mu.Lock()
-		interval := cmp.Or(time.Duration(c.health.GetPingIntervalMs())*time.Millisecond, pingInterval)
-		allowance := missedPings << min(c.link.silences, maxDoublings)
-		if !c.healthy() {
-			// Ask often, to be there as soon as it recovers.
-			const faster = 4
-			interval, allowance = interval/faster, allowance*faster
+		if missed == 0 {
+			c.heard.Store(false)
+			c.pingDue.Store(true)
+			c.outgoing.Raise()
 		}
-		c.link.mu.Unlock()
-		if !wake.After(c.ctx, interval) {
+		tick, allowance, _ := c.pace()
+		if !wake.After(c.ctx, tick) {
 			return
 		}
-		if missed++; c.heard.Swap(false) {
+		if missed++; c.heard.Load() {
 			missed = 0
-		}
-		if missed >= allowance {
+			if _, _, rest := c.pace(); rest > 0 && !wake.After(c.ctx, rest) {
+				return
+			}
+		} else if missed >= allowance {
 			c.giveUp()
 			return
 		}
 	}
+}
+
+// pace is how often to look for an answer, how many times, and how long to rest after one.
+func (c *connection) pace() (tick time.Duration, allowance int, rest time.Duration) {
+	c.link.mu.Lock()
+	defer c.link.mu.Unlock()
+	allowance = missedPings << min(c.link.silences, maxDoublings)
+	interval := cmp.Or(time.Duration(c.health.GetPingIntervalMs())*time.Millisecond, pingInterval)
+	switch {
+	case c.health == nil:
+		return interval, max(allowance, greetingPings), 0
+	case !c.healthy():
+		// Ask often, to be there as soon as it recovers.
+		const faster = 4
+		interval, allowance = interval/faster, allowance*faster
+		tick = min(interval, maxTick/faster)
+	default:
+		tick = min(interval, maxTick)
+	}
+	return tick, allowance, interval - tick
 }
 
 func (c *connection) giveUp() {

@@ -27,6 +27,9 @@ type Link struct {
 	goroutines sync.WaitGroup
 	// changed is raised when an endpoint's connection or health changes.
 	changed wake.Signal
+	// tried is closed, by noteTried, once any endpoint has answered or failed.
+	tried     chan struct{}
+	noteTried func()
 
 	// mu guards all below, the endpoints' state, and connections' health.
 	mu        sync.Mutex
@@ -55,6 +58,8 @@ func New(endpoints []string) (*Link, error) {
 	}
 	// Starting anywhere spreads clients over the members.
 	l := &Link{changed: wake.NewSignal(), switched: make(chan struct{}), preferred: rand.N(len(endpoints))}
+	l.tried = make(chan struct{})
+	l.noteTried = sync.OnceFunc(func() { close(l.tried) })
 	l.calls.byID = map[uint64]*call{}
 	for _, text := range endpoints {
 		addr, err := ParseEndpoint(text)

@@ -31,9 +31,11 @@ const (
 	// maxReads bounds one stream's reads and waits under way.
 	maxReads = 1 << 18
 	// Clients ping every minPingMillis, or less often once that would make more
-	// than maxPingsPerSecond.
+	// than maxPingsPerSecond. maxPingMillis lets a launcher leave a silent member
+	// well within its lease.
 	minPingMillis     = 250
-	maxPingsPerSecond = 2000
+	maxPingMillis     = 10_000
+	maxPingsPerSecond = 250
 )
 
 // RegisterStreams serves StreamService.
@@ -73,7 +75,7 @@ func (s *streamService) Calls(stream musterrpc.StreamService_CallsServer) error 
 
 func (s *streamService) health() *pb.Health {
 	health := s.member.Health()
-	health.PingIntervalMs = uint32(max(minPingMillis, s.streams.Load()*1000/maxPingsPerSecond))
+	health.PingIntervalMs = uint32(min(max(minPingMillis, s.streams.Load()*1000/maxPingsPerSecond), maxPingMillis))
 	return health
 }
 
