@@ -2,7 +2,6 @@ package bench
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"strings"
 	"time"
@@ -11,6 +10,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
+	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/wake"
@@ -38,7 +38,8 @@ func (c etcdConn) key(key string) []byte { return []byte(c.run.Prefix + "/" + ke
 func (c etcdConn) write(ctx context.Context, put *etcd.PutRequest) (*etcd.PutResponse, error) {
 	for {
 		response, err := c.kv.Put(ctx, put)
-		if !errors.Is(err, rpctypes.ErrGRPCRequestTooManyRequests) || !wake.After(ctx, refusalPause) {
+		// etcd sends this text under more than one code.
+		if err == nil || status.Convert(err).Message() != rpctypes.ErrorDesc(rpctypes.ErrGRPCRequestTooManyRequests) || !wake.After(ctx, refusalPause) {
 			return response, err
 		}
 		c.run.refused.Add(1)
