@@ -27,7 +27,7 @@ type Keeper struct {
 	stop    context.CancelFunc
 	stopped chan struct{}
 	lost    chan struct{}
-	changed chan struct{}
+	changed wake.Signal
 
 	mu           sync.Mutex
 	certainUntil time.Time
@@ -48,10 +48,10 @@ func startKeeper(ctx context.Context, renew func(context.Context) (time.Duration
 		stop:         stop,
 		stopped:      make(chan struct{}),
 		lost:         make(chan struct{}),
-		changed:      make(chan struct{}, 1),
+		changed:      wake.NewSignal(),
 		certainUntil: time.Now().Add(shortestTTL),
 	}
-	k.alarm = time.AfterFunc(shortestTTL, k.signalChange)
+	k.alarm = time.AfterFunc(shortestTTL, k.changed.Raise)
 	go k.run(ctx, renew)
 	return k
 }
@@ -86,7 +86,7 @@ func (k *Keeper) confirm(until time.Time) {
 		return // the answer took longer than the TTL, and proves nothing about the present
 	}
 	if !k.certainUntil.After(now) {
-		k.signalChange()
+		k.changed.Raise()
 	}
 	k.certainUntil = until
 	k.alarm.Reset(until.Sub(now))
@@ -95,14 +95,7 @@ func (k *Keeper) confirm(until time.Time) {
 func (k *Keeper) lose() {
 	close(k.lost)
 	if !k.alarm.Stop() {
-		k.signalChange() // it was uncertain, and no longer is
-	}
-}
-
-func (k *Keeper) signalChange() {
-	select {
-	case k.changed <- struct{}{}:
-	default:
+		k.changed.Raise() // it was uncertain, and no longer is
 	}
 }
 
