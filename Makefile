@@ -7,6 +7,9 @@ PYTHON_PIP   := torch==2.13.* numpy setuptools pytest mypy==1.20.*
 # AReaL's protobuf cannot share an environment with torch's.
 AREAL_CONDA  := python=3.12 protobuf=6
 AREAL_PIP    := protobuf==6.*
+# Nor can TensorFlow's and Ray's. Without conda-forge's Open MPI, mpi4py uses the system's.
+FRAMEWORKS_CONDA := python=3.12 tensorflow-cpu=2.19 tensorboard setuptools=80 ray-core=2.54 openmpi=5 mpi4py
+FRAMEWORKS_PIP   := tensorflow==2.19.* tensorboard setuptools==80.* ray==2.54.* mpi4py
 TEST_CONDA   := docker-compose grpcurl
 TEST_GO      := github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 LINT_CONDA   := buf=1.66.0 golangci-lint=2.12.2 ruff=0.16.9
@@ -17,15 +20,17 @@ CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/muster
 TORCH := $(CACHE)/torch
 TOOLS := $(CACHE)/tools
 AREAL := $(CACHE)/protobuf6
+FRAMEWORKS := $(CACHE)/frameworks
 
 SHELL := bash
 export PATH := $(CURDIR)/bin:$(CACHE)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
 export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
 export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
+export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
 
 .NOTPARALLEL:
 .PHONY: build fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format generate \
-	check-generated check-tidy check-darwin python protobuf6 test-programs etcd linters clean help
+	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd linters clean help
 
 build: ## Build bin/muster
 	CGO_ENABLED=0 go build -trimpath -o bin/muster ./cmd/muster
@@ -36,7 +41,7 @@ test-go: python test-programs etcd ## The in-process tests, with the race detect
 	MUSTER_TEST_LONG=1 go test -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
 
 # These run alone: they start many processes, and judge what happens within a lease or an election.
-test-cluster: python test-programs etcd ## The tests on real processes; RUN=regexp picks some
+test-cluster: python frameworks test-programs etcd ## The tests on real processes; RUN=regexp picks some
 	MUSTER_TEST_LONG=1 go test -count=1 -timeout 45m -run '$(RUN)' ./cluster-test/...
 
 test-python: python protobuf6 build ## The Python package's tests, with bin/muster on PATH
@@ -106,6 +111,8 @@ python:
 	$(call conda,$(TORCH),$(PYTHON_CONDA))
 protobuf6:
 	$(call conda,$(AREAL),$(AREAL_CONDA))
+frameworks:
+	$(call conda,$(FRAMEWORKS),$(FRAMEWORKS_CONDA))
 test-programs:
 	$(call conda,$(TOOLS),$(TEST_CONDA))
 linters:
@@ -117,6 +124,8 @@ python:
 	$(call once,$(TORCH),$(PYTHON_PIP),$(call pip,$(TORCH),$(PYTHON_PIP)))
 protobuf6:
 	$(call once,$(AREAL),$(AREAL_PIP),$(call pip,$(AREAL),$(AREAL_PIP)))
+frameworks:
+	$(call once,$(FRAMEWORKS),$(FRAMEWORKS_PIP),$(call pip,$(FRAMEWORKS),$(FRAMEWORKS_PIP)))
 test-programs:
 	$(call once,$(TOOLS),$(TEST_GO),$(call go-install,$(TEST_GO)))
 linters:
