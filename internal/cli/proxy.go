@@ -28,6 +28,7 @@ applies each of their writes once. 'muster run' brings its own.`,
 	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's store at this `host:port`")
 	cluster := addClusterFlags(cmd)
 	level := addLogLevelFlag(cmd, hclog.Info)
+	profiles := addPprofFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		switch {
@@ -45,6 +46,11 @@ applies each of their writes once. 'muster run' brings its own.`,
 		cfg.Logger = level.logger(cmd)
 		ctx, stop := signalContext(cmd)
 		defer stop()
+		stopProfiles, err := profiles.serve(ctx, cfg.Logger)
+		if err != nil {
+			return err
+		}
+		defer stopProfiles()
 		if err = proxy.Run(ctx, cfg); errors.Is(err, context.DeadlineExceeded) {
 			return exitError{err, exitNoCluster} // writes were left unconfirmed
 		}

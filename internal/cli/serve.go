@@ -46,10 +46,11 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 	return cmd
 }
 
-// settle gathers the settings from all their sources, opens the log, and says
-// there what has no effect.
+// settle gathers the settings from all their sources, opens the log, says there
+// what has no effect, and serves profiles. closeLog ends those too.
 func (f *memberFlags) settle(cmd *cobra.Command) (cfg node.Config, closeLog func(), err error) {
 	var notes []string
+	ctx := cmd.Context()
 	if path := configFilePath(cmd.Flags()); path == "" {
 		notes, err = setFromEtcdVariables(cmd.Flags())
 	} else {
@@ -78,7 +79,13 @@ func (f *memberFlags) settle(cmd *cobra.Command) (cfg node.Config, closeLog func
 	for _, note := range append(notes, ignored...) {
 		cfg.Server.Logger.Warn(note)
 	}
-	return cfg, closeLog, nil
+	stopProfiles, err := f.pprof.serve(ctx, cfg.Server.Logger)
+	if err != nil {
+		closeLog()
+		return cfg, nil, err
+	}
+	closeOnlyLog := closeLog
+	return cfg, func() { stopProfiles(); closeOnlyLog() }, nil
 }
 
 func serveMember(cmd *cobra.Command, cfg node.Config) error {

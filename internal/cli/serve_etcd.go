@@ -42,6 +42,7 @@ var foreignFlags = []foreignGroup{
 	{refused: true, why: "a member is no proxy; see 'muster proxy'", values: "proxy", harmless: "off"},
 
 	{why: "it is not enforced yet, and only memory bounds the store", values: "quota-backend-bytes"},
+	{why: "profiles have a socket of their own; see --listen-pprof", switches: "enable-pprof"},
 	{why: "the log is kept in --data-dir", values: "wal-dir"},
 	{why: "every write is synced", switches: "unsafe-no-fsync"},
 	{why: "log files are not rotated; use logrotate's copytruncate", values: "log-rotation-config-json", switches: "enable-log-rotation"},
@@ -63,7 +64,7 @@ var foreignFlags = []foreignGroup{
 		why: "it concerns etcd's own logs, metrics or traces",
 		values: `logger log-package-levels metrics warning-apply-duration warning-unary-request-duration distributed-tracing-address
 			distributed-tracing-service-name distributed-tracing-instance-id distributed-tracing-sampling-rate`,
-		switches: "debug enable-pprof enable-distributed-tracing",
+		switches: "debug enable-distributed-tracing",
 	},
 	{
 		why: "it tunes a feature that muster does not have",

@@ -39,11 +39,13 @@ type memberFlags struct {
 	maxRequestBytes                 byteSize
 	etcd                            etcd.Config
 	log                             *logFlags
+	pprof                           *pprofAddress
 }
 
 func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags := cmd.Flags()
 	f := &memberFlags{listenClients: urlList{defaultEndpoint}, maxRequestBytes: etcd.DefaultMaxRequestBytes, log: addLogFlags(cmd)}
+	f.pprof = addPprofFlag(cmd)
 	f.server.HistoryBytes = server.DefaultHistoryBytes
 	flags.StringVar(&f.server.Name, "name", "default", "this member's name in --initial-cluster")
 	flags.StringVar(&f.server.DataDir, "data-dir", "", "`directory` for the log and snapshots (default NAME.muster)")

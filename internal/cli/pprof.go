@@ -1,0 +1,56 @@
+package cli
+
+import (
+	"context"
+	"net/http"
+	"net/http/pprof"
+	"runtime"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/clientport"
+)
+
+const (
+	// One in mutexSampling contended locks is recorded, and about one wait for each blockSampling spent blocked.
+	mutexSampling = 100
+	blockSampling = time.Millisecond
+
+	pprofReadTimeout = 10 * time.Second
+)
+
+// pprofAddress is where Go's profiles are served, if anywhere. They have a socket
+// of their own, because whoever can ask for them sees the stacks and can slow the process.
+type pprofAddress string
+
+func addPprofFlag(cmd *cobra.Command) *pprofAddress {
+	return (*pprofAddress)(cmd.Flags().String("listen-pprof", "", "serve Go's profiles under /debug/pprof/ at this `host:port`, to anyone who can reach it"))
+}
+
+// serve serves in the background until stop is called.
+func (a *pprofAddress) serve(ctx context.Context, log hclog.Logger) (stop func(), err error) {
+	if *a == "" {
+		return func() {}, nil
+	}
+	listeners, err := clientport.Listen(ctx, "profilers", string(*a))
+	if err != nil {
+		return nil, err
+	}
+	runtime.SetMutexProfileFraction(mutexSampling)
+	runtime.SetBlockProfileRate(int(blockSampling))
+	routes := http.NewServeMux()
+	routes.HandleFunc("/debug/pprof/", pprof.Index)
+	routes.HandleFunc("/debug/pprof/profile", pprof.Profile)
+	routes.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
+	routes.HandleFunc("/debug/pprof/trace", pprof.Trace)
+	server := &http.Server{Handler: routes, ReadHeaderTimeout: pprofReadTimeout, IdleTimeout: time.Minute}
+	go func() { _ = server.Serve(listeners[0]) }() // it ends with stop
+	address := listeners[0].Addr().String()
+	log.Info("serving profiles", "url", "http://"+address+"/debug/pprof/")
+	if isRemote(address) {
+		log.Warn("--listen-pprof is not on loopback, and asks nobody for credentials", "address", address)
+	}
+	return func() { _ = server.Close() }, nil
+}
