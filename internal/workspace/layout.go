@@ -1,0 +1,114 @@
+// Package workspace is a job's folder on one node: where things lie in it, how
+// the job's code gets there, and how its files are served.
+//
+//	jobs/ID.SERIAL/
+//	  code/                the job's code, and its working directory
+//	  code/outputs/NAME/   ${{outputs.NAME}}; Azure ML's scripts write to ./outputs
+//	  user_logs/           what the ranks, their launcher and the services print
+//	  ranks/RANK/          models/, logs/ and result/
+//	  tensorboard/
+//
+// A workspace outlasts an attempt, so a job that restarts on the same node
+// finds its checkpoints.
+package workspace
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+)
+
+// The folders that each rank has.
+const (
+	Models = "models"
+	Logs   = "logs"
+	Result = "result"
+)
+
+const (
+	jobsDir        = "jobs"
+	codeDir        = "code"
+	outputsDir     = "code/outputs"
+	userLogsDir    = "user_logs"
+	ranksDir       = "ranks"
+	tensorBoardDir = "tensorboard"
+	nodeLogName    = "std_log.txt"
+	rankLogFormat  = "std_log_process_%d.txt"
+)
+
+// Dir is the path of a workspace.
+type Dir string
+
+// Of returns a job's workspace. The serial tells apart jobs that had the same id.
+func Of(workDir, job string, serial uint64) Dir {
+	return Dir(filepath.Join(workDir, jobsDir, fmt.Sprintf("%s.%d", url.PathEscape(job), serial)))
+}
+
+func (d Dir) join(elem ...string) string { return filepath.Join(string(d), filepath.Join(elem...)) }
+
+// Code is the job's working directory.
+func (d Dir) Code() string { return d.join(codeDir) }
+
+// Log takes a rank's stdout and stderr. It is only ever appended to.
+func (d Dir) Log(rank int) string { return d.join(userLogsDir, fmt.Sprintf(rankLogFormat, rank)) }
+
+// NodeLog takes the output that belongs to no one rank.
+func (d Dir) NodeLog() string { return d.join(userLogsDir, nodeLogName) }
+
+// ServiceLog takes a service's output.
+func (d Dir) ServiceLog(name string) string {
+	return d.join(userLogsDir, "service_"+url.PathEscape(name)+".txt")
+}
+
+// Folder is a rank's Models, Logs or Result.
+func (d Dir) Folder(rank int, name string) string { return d.join(ranksDir, strconv.Itoa(rank), name) }
+
+// TensorBoard is the folder for event files.
+func (d Dir) TensorBoard() string { return d.join(tensorBoardDir) }
+
+// Output is the folder of an output that names no path of its own.
+func (d Dir) Output(name string) string { return d.join(outputsDir, url.PathEscape(name)) }
+
+// Prepare makes the folders that the given ranks write to.
+func (d Dir) Prepare(ranks ...int) error {
+	folders := []string{d.join(userLogsDir), d.TensorBoard()}
+	for _, rank := range ranks {
+		folders = append(folders, d.Folder(rank, Models), d.Folder(rank, Logs), d.Folder(rank, Result))
+	}
+	for _, folder := range folders {
+		if err := os.MkdirAll(folder, 0o755); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Entry is a workspace that is on disk.
+type Entry struct {
+	Job    string
+	Serial uint64
+	Dir    Dir
+}
+
+// List returns the workspaces in a work directory.
+func List(workDir string) ([]Entry, error) {
+	found, err := os.ReadDir(filepath.Join(workDir, jobsDir))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	var entries []Entry
+	for _, entry := range found {
+		suffix := filepath.Ext(entry.Name())
+		job, badJob := url.PathUnescape(strings.TrimSuffix(entry.Name(), suffix))
+		serial, badSerial := strconv.ParseUint(strings.TrimPrefix(suffix, "."), 10, 64)
+		if badJob == nil && badSerial == nil {
+			entries = append(entries, Entry{job, serial, Of(workDir, job, serial)})
+		}
+	}
+	return entries, nil
+}
