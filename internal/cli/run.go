@@ -114,7 +114,8 @@ func addNodeFlags(cmd *cobra.Command) *nodeFlags {
 	})
 	flags.StringVar(&cfg.RunID, "rdzv-id", "", "the job's `name`, the same on all its nodes; optional with --nnodes 1")
 	flags.StringVar(&f.nnodes, "nnodes", "1", "how many nodes the job has: a number, or `MIN:MAX`")
-	flags.IntVar(&cfg.Ranks, "nproc-per-node", 1, "how many ranks this node runs")
+	cfg.Ranks = 1
+	flags.Var((*rankCount)(&cfg.Ranks), "nproc-per-node", "how many ranks this node runs: a `number`, or one for each gpu or cpu; auto is gpu if there is one")
 	flags.IntVar(&f.nodeRank, "node-rank", 0, "this node's place among the nodes (default: by host name)")
 	flags.StringVar(&cfg.Host, "node-name", "", "what to call this node (default: its host name)")
 	flags.IntVar(&cfg.NodeMultiple, "node-multiple", 1, "keep the number of nodes a multiple of this")

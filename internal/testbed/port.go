@@ -1,59 +1,9 @@
 package testbed
 
-import (
-	"fmt"
-	"io"
-	"math/rand/v2"
-	"net"
-	"syscall"
-)
+import "github.com/muster/muster/internal/ports"
 
-// The kernel hands out no port this low by itself, and PyTorch's defaults lie above.
-const (
-	firstPort = 12000
-	lastPort  = 29000
-)
-
-// Port is a loopback TCP port set aside for a child to listen on, and to come
-// back to after a restart.
-type Port struct {
-	// Addr is host:port.
-	Addr string
-	// claim is the UDP port of the same number. Holding it keeps away every
-	// other caller of ReservePort, in any process, and ends with this one.
-	claim io.Closer
-}
+// Port is a port that no other test will take.
+type Port = ports.Port
 
 // ReservePort sets a free port aside until Release.
-func ReservePort() (*Port, error) {
-	var err error
-	for range 100 {
-		port := firstPort + rand.N(lastPort-firstPort)
-		addr := fmt.Sprintf("127.0.0.1:%d", port)
-		var claim io.Closer
-		if claim, err = net.ListenPacket("udp", addr); err != nil {
-			continue
-		}
-		if err = tryBind(port); err == nil {
-			return &Port{Addr: addr, claim: claim}, nil
-		}
-		_ = claim.Close()
-	}
-	return nil, fmt.Errorf("find a free port: %w", err)
-}
-
-// Release gives the port up.
-func (p *Port) Release() { _ = p.claim.Close() }
-
-// tryBind tells whether a TCP port is free. It holds off forks meanwhile, or a
-// child would inherit the socket and keep the port busy.
-func tryBind(port int) error {
-	syscall.ForkLock.RLock()
-	defer syscall.ForkLock.RUnlock()
-	fd, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
-	if err != nil {
-		return err
-	}
-	defer syscall.Close(fd)
-	return syscall.Bind(fd, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}})
-}
+func ReservePort() (*Port, error) { return ports.Reserve() }

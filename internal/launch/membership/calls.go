@@ -11,6 +11,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/machine"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -193,28 +194,8 @@ func (n *Node) locate(ctx context.Context) (err error) {
 		}
 	}
 	n.cfg.Address = n.cfg.Address.Unmap()
-	n.iface, err = interfaceWith(n.cfg.Address)
+	n.iface, _, err = machine.InterfaceWith(n.cfg.Address)
 	return err
-}
-
-// interfaceWith returns no name for an address that belongs to a NAT.
-func interfaceWith(address netip.Addr) (string, error) {
-	interfaces, err := net.Interfaces()
-	if err != nil {
-		return "", fmt.Errorf("list the network interfaces: %w", err)
-	}
-	for _, iface := range interfaces {
-		if address.IsLoopback() && iface.Flags&net.FlagLoopback != 0 {
-			return iface.Name, nil
-		}
-		addresses, _ := iface.Addrs() // it may have just gone away
-		for _, a := range addresses {
-			if network, ok := a.(*net.IPNet); ok && network.IP.Equal(address.AsSlice()) {
-				return iface.Name, nil
-			}
-		}
-	}
-	return "", nil
 }
 
 // listen opens the port that the node offers. Each round has its own, so that

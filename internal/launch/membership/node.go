@@ -47,6 +47,8 @@ type Config struct {
 	// LocalStore has each node's ranks use its own proxy, and not node 0's.
 	LocalStore            bool
 	LastCall, JoinTimeout time.Duration
+	// NoProxy is for ranks that do not speak TCPStore: nothing serves the round's keys.
+	NoProxy bool
 
 	// Host is the node's name, Ranks how many it runs, and NodeRank the place it
 	// asks for, if any.
