@@ -134,7 +134,7 @@ func (w *waiter) note(key string, version *fsm.Version) {
 }
 
 func (h *Hub) keyWritten(version *fsm.Version) {
-	waits := h.waits[version.Key]
+	waits := h.waits[version.Key()]
 	if waits == nil || !fsm.Satisfies(version, waits.easiest) {
 		return
 	}
@@ -143,7 +143,7 @@ func (h *Hub) keyWritten(version *fsm.Version) {
 		w := place.Value.(*waiter)
 		place = place.Next()
 		if fsm.Satisfies(version, w.wait) {
-			h.satisfy(w, version.Key, version)
+			h.satisfy(w, version.Key(), version)
 		} else {
 			waits.consider(w.wait)
 		}

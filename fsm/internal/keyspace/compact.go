@@ -10,7 +10,7 @@ func (c Change) size() int64 {
 	const overhead = 128
 	size := overhead + len(c.Key())
 	if c.Before != nil && !c.appended {
-		size += len(c.Before.value)
+		size += len(c.Before.Value())
 	}
 	return int64(size)
 }

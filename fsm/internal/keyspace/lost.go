@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/pb/logpb"
 )
 
 // Apply enforces these, so changing one changes what an old log means.
@@ -27,10 +28,10 @@ type Lost struct {
 	Revision, UnixMillis int64
 }
 
-func (l *Lost) size() int64 { return int64(lostOverheadBytes + len(l.Last.Key) + len(l.Last.value)) }
+func (l *Lost) size() int64 { return lostOverheadBytes + l.Last.bytes() }
 
 func lostEarlier(a, b *Lost) bool {
-	return cmp.Or(cmp.Compare(a.Revision, b.Revision), cmp.Compare(a.Last.Key, b.Last.Key)) < 0
+	return cmp.Or(cmp.Compare(a.Revision, b.Revision), cmp.Compare(a.Last.Key(), b.Last.Key())) < 0
 }
 
 // LostIn yields the lost keys in r, in key order.
@@ -43,18 +44,19 @@ func (v *View) LostIn(r keyrange.Range) iter.Seq[*Lost] {
 // RememberLost marks as lost the versions that the last commit deleted.
 func (s *Store) RememberLost(deleted []*Version, unixMillis int64) {
 	for _, version := range deleted {
-		last := *version
-		last.value = bytes.Clone(last.value[:min(len(last.value), maxLostValueBytes)])
-		s.remember(&Lost{Last: &last, Revision: s.Revision, UnixMillis: unixMillis})
+		var last logpb.Version
+		version.describe(&last)
+		last.Value = bytes.Clone(last.Value[:min(len(last.Value), maxLostValueBytes)])
+		s.remember(&Lost{Last: versionOf(version.Key(), &last), Revision: s.Revision, UnixMillis: unixMillis})
 		for s.lostBytes > maxLostBytes {
 			oldest, _ := s.lostByAge.Min()
-			s.forget(oldest.Last.Key)
+			s.forget(oldest.Last.Key())
 		}
 	}
 }
 
 func (s *Store) remember(lost *Lost) {
-	s.lost.Set(lost.Last.Key, lost)
+	s.lost.Set(lost.Last.Key(), lost)
 	s.lostByAge.Set(lost)
 	s.lostBytes += lost.size()
 }
@@ -73,12 +75,12 @@ func (s *Store) forget(key string) {
 func (s *Store) forgetSuperseded(changes []Change) {
 	for _, change := range changes {
 		if change.Before == nil {
-			s.forget(change.After.Key)
+			s.forget(change.After.Key())
 		}
 	}
 	for _, r := range s.openDeletes {
 		for _, lost := range slices.Collect(s.LostIn(r)) {
-			s.forget(lost.Last.Key)
+			s.forget(lost.Last.Key())
 		}
 	}
 }

@@ -9,19 +9,24 @@ import (
 	"github.com/muster/muster/internal/pb/logpb"
 )
 
-// Records yields the view as snapshot records. History goes newest first, so
-// that the value before an append can be stored as a length.
+// Records yields the view as snapshot records, each valid until the next. History
+// goes newest first, so that the value before an append can be stored as a length.
 func (v *View) Records() iter.Seq[*logpb.Record] {
 	return func(yield func(*logpb.Record) bool) {
+		var key, before logpb.Version
+		record := &logpb.Record{Record: &logpb.Record_Key{Key: &key}}
 		for version := range v.Ascend(keyrange.Range{}) {
-			record := version.record()
-			record.Key = []byte(version.Key)
-			if !yield(&logpb.Record{Record: &logpb.Record_Key{Key: record}}) {
+			version.describe(&key)
+			key.Key = append(key.Key[:0], version.Key()...)
+			if !yield(record) {
 				return
 			}
 		}
+		var step logpb.Change
+		record.Record = &logpb.Record_Change{Change: &step}
 		for _, change := range slices.Backward(v.changes) {
-			if !yield(&logpb.Record{Record: &logpb.Record_Change{Change: change.record()}}) {
+			change.describe(&step, &before)
+			if !yield(record) {
 				return
 			}
 		}
@@ -41,8 +46,8 @@ func (v *View) Records() iter.Seq[*logpb.Record] {
 func (v *View) LostRecords() iter.Seq[*logpb.Record] {
 	return func(yield func(*logpb.Record) bool) {
 		for lost := range v.LostIn(keyrange.Range{}) {
-			record := &logpb.LostKey{Last: lost.Last.record(), Revision: lost.Revision, UnixMs: lost.UnixMillis}
-			record.Last.Key = []byte(lost.Last.Key)
+			record := &logpb.LostKey{Last: &logpb.Version{Key: []byte(lost.Last.Key())}, Revision: lost.Revision, UnixMs: lost.UnixMillis}
+			lost.Last.describe(record.Last)
 			if !yield(&logpb.Record{Record: &logpb.Record_Lost{Lost: record}}) {
 				return
 			}
@@ -50,29 +55,33 @@ func (v *View) LostRecords() iter.Seq[*logpb.Record] {
 	}
 }
 
-func (v *Version) record() *logpb.Version {
-	return &logpb.Version{
-		Value: v.value, Lease: v.Lease,
-		CreateRevision: v.CreateRevision, ModRevision: v.ModRevision, Version: v.Number,
-	}
+// describe sets all of a record but its key.
+func (v *Version) describe(record *logpb.Version) {
+	record.Value, record.Lease = v.Value(), v.Lease
+	record.CreateRevision, record.ModRevision, record.Version = v.CreateRevision, v.ModRevision, v.Number
 }
 
-func (c Change) record() *logpb.Change {
-	record := &logpb.Change{Revision: c.Revision, Key: []byte(c.Key())}
+// describe sets a record, using before if it needs one.
+func (c Change) describe(record *logpb.Change, before *logpb.Version) {
+	record.Revision, record.Key = c.Revision, append(record.Key[:0], c.Key()...)
+	record.Before, record.AppendedAt = nil, nil
 	if c.Before != nil {
-		record.Before = c.Before.record()
+		c.Before.describe(before)
+		record.Before = before
 	}
 	if c.appended {
-		record.AppendedAt, record.Before.Value = new(int64(len(c.Before.value))), nil
+		record.AppendedAt, before.Value = new(int64(len(before.Value))), nil
 	}
-	return record
 }
 
 func versionOf(key string, record *logpb.Version) *Version {
-	return &Version{
-		Key: key, value: slices.Clip(record.GetValue()), Lease: record.GetLease(),
-		CreateRevision: record.GetCreateRevision(), ModRevision: record.GetModRevision(), Number: record.GetVersion(),
-	}
+	return newVersion(key, record.GetValue()).numbered(record)
+}
+
+func (v *Version) numbered(record *logpb.Version) *Version {
+	v.CreateRevision, v.ModRevision = record.GetCreateRevision(), record.GetModRevision()
+	v.Number, v.Lease = record.GetVersion(), record.GetLease()
+	return v
 }
 
 // Loader rebuilds a store from records in the order of Records.
@@ -97,7 +106,7 @@ func (l *Loader) Key(record *logpb.Version) { l.store.Load(record) }
 // Load sets a key's current version as it is given, with no revision or history.
 func (s *Store) Load(record *logpb.Version) {
 	version := versionOf(string(record.GetKey()), record)
-	replaced, _ := s.keys.Load(version.Key, version)
+	replaced, _ := s.keys.Load(version.Key(), version)
 	s.reindex(replaced, version)
 }
 
@@ -116,12 +125,12 @@ func (l *Loader) Change(record *logpb.Change) error {
 	}
 	if change.appended {
 		length := record.GetAppendedAt()
-		if change.Before == nil || after == nil || length < 0 || length > int64(len(after.value)) {
+		if change.Before == nil || after == nil || length < 0 || length > int64(len(after.Value())) {
 			return errors.New("an append does not fit the value that follows it")
 		}
-		change.Before.value = after.value[:length:length]
+		change.Before = newSpilled(key, after.Value()[:length:length]).numbered(record.GetBefore())
 	}
-	l.earliest[key] = change.Before
+	l.earliest[change.Key()] = change.Before
 	l.store.changes = append(l.store.changes, change)
 	return nil
 }

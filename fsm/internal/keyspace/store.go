@@ -62,14 +62,14 @@ func (s *Store) DataBytes() int64 { return s.dataBytes }
 
 // Put writes a key and returns the version that it replaced, if any.
 func (s *Store) Put(key string, value []byte, lease int64) *Version {
-	return s.write(key, slices.Clip(value), lease, false)
+	return s.write(newVersion(key, value), lease, false)
 }
 
 // Append extends a key's value in amortised constant space per byte, keeping
 // its lease.
 func (s *Store) Append(key string, more []byte) {
 	if before := s.Get(key); before != nil {
-		s.write(key, append(before.value, more...), before.Lease, true)
+		s.write(newSpilled(key, append(before.growable(), more...)), before.Lease, true)
 	} else {
 		s.Put(key, more, 0)
 	}
@@ -78,13 +78,13 @@ func (s *Store) Append(key string, more []byte) {
 // Touch gives an existing key a new version with the same value. It is an append
 // of nothing, or appends in between would each copy the whole value.
 func (s *Store) Touch(key string, lease int64) *Version {
-	return s.write(key, s.Get(key).value, lease, true)
+	return s.write(newSpilled(key, s.Get(key).growable()), lease, true)
 }
 
-func (s *Store) write(key string, value []byte, lease int64, appended bool) *Version {
+func (s *Store) write(after *Version, lease int64, appended bool) *Version {
 	revision := s.openRevision()
-	after := &Version{Key: key, value: value, Lease: lease, CreateRevision: revision, ModRevision: revision, Number: 1}
-	before, _ := s.keys.Set(key, after)
+	after.Lease, after.CreateRevision, after.ModRevision, after.Number = lease, revision, revision, 1
+	before, _ := s.keys.Set(after.Key(), after)
 	if before != nil {
 		after.CreateRevision, after.Number = before.CreateRevision, before.Number+1
 	}
@@ -99,7 +99,7 @@ func (s *Store) Delete(r keyrange.Range) []*Version {
 	}
 	doomed := slices.Collect(s.Ascend(r))
 	for _, version := range doomed {
-		s.keys.Delete(version.Key)
+		s.keys.Delete(version.Key())
 		s.record(Change{Before: version, Revision: s.openRevision()})
 	}
 	return doomed
@@ -149,15 +149,15 @@ func (s *Store) record(change Change) {
 // reindex accounts for one version of a key replacing another. Either may be nil.
 func (s *Store) reindex(from, to *Version) {
 	if from != nil {
-		s.dataBytes -= int64(len(from.Key) + len(from.value))
+		s.dataBytes -= from.bytes()
 		if from.Lease != 0 {
-			s.leased.Delete(leasedKey{from.Lease, from.Key})
+			s.leased.Delete(leasedKey{from.Lease, from.Key()})
 		}
 	}
 	if to != nil {
-		s.dataBytes += int64(len(to.Key) + len(to.value))
+		s.dataBytes += to.bytes()
 		if to.Lease != 0 {
-			s.leased.Set(leasedKey{to.Lease, to.Key})
+			s.leased.Set(leasedKey{to.Lease, to.Key()})
 		}
 	}
 }
@@ -169,7 +169,7 @@ func (s *Store) Commit() (changes []Change, pushes []string) {
 	for _, change := range changes {
 		s.historyBytes += change.size()
 		if change.After == nil {
-			s.deletions[change.Before.Key] = change
+			s.deletions[change.Before.Key()] = change
 		}
 	}
 	s.forgetSuperseded(changes)
@@ -185,9 +185,9 @@ func (s *Store) Rollback() {
 	}
 	for _, change := range slices.Backward(undone) {
 		if change.Before == nil {
-			s.keys.Delete(change.After.Key)
+			s.keys.Delete(change.After.Key())
 		} else {
-			s.keys.Set(change.Before.Key, change.Before)
+			s.keys.Set(change.Before.Key(), change.Before)
 		}
 		s.reindex(change.After, change.Before)
 	}

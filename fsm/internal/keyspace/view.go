@@ -25,28 +25,6 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Version is one version of a key. It never changes once stored.
-type Version struct {
-	Key string
-	// Versions made by appends share one array. Only the current version may
-	// use its spare capacity, so it is clipped before it leaves the package.
-	value                       []byte
-	CreateRevision, ModRevision int64
-	Number                      int64
-	Lease                       int64
-}
-
-// Value must not be modified.
-func (v *Version) Value() []byte { return slices.Clip(v.value) }
-
-// KeyValue is v as a caller with the given scope sees it.
-func (v *Version) KeyValue(scope keyrange.Scope) *pb.KeyValue {
-	return &pb.KeyValue{
-		Key: scope.Relative(v.Key), Value: v.Value(), Lease: v.Lease,
-		CreateRevision: v.CreateRevision, ModRevision: v.ModRevision, Version: v.Number,
-	}
-}
-
 // Change is one step of history. Before is nil for a new key, After for a deletion.
 type Change struct {
 	Before, After *Version
@@ -57,9 +35,9 @@ type Change struct {
 // Key is the key that changed.
 func (c Change) Key() string {
 	if c.After != nil {
-		return c.After.Key
+		return c.After.Key()
 	}
-	return c.Before.Key
+	return c.Before.Key()
 }
 
 // History is the changes from Compacted to Revision. A copy stays valid while
@@ -176,10 +154,10 @@ func overlay(current iter.Seq[*Version], replacements map[string]*Version) iter.
 			return true
 		}
 		for version := range current {
-			if !flush(func(key string) bool { return key < version.Key }) {
+			if !flush(func(key string) bool { return key < version.Key() }) {
 				return
 			}
-			if _, replaced := replacements[version.Key]; !replaced && !yield(version) {
+			if _, replaced := replacements[version.Key()]; !replaced && !yield(version) {
 				return
 			}
 		}

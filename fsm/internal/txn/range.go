@@ -82,7 +82,7 @@ func sortOrder(a, b *keyspace.Version, by pb.RangeOp_SortBy) int {
 	case pb.RangeOp_SORT_BY_VALUE:
 		return bytes.Compare(a.Value(), b.Value())
 	default:
-		return cmp.Compare(a.Key, b.Key)
+		return cmp.Compare(a.Key(), b.Key())
 	}
 }
 

@@ -27,16 +27,17 @@ type evaluation struct {
 	checkLease func(id int64) *pb.Error
 
 	startRevision int64
-	// verdicts has one entry for each transaction on the path taken, in the
-	// order in which they run.
+	// verdicts has one entry for each nested transaction on the path taken, in
+	// the order in which they run.
 	verdicts    []bool
 	resultBytes int
 }
 
 func (e *evaluation) evaluate(txn *pb.Txn) (*pb.TxnResult, *pb.Error) {
 	e.startRevision = e.view.Revision
-	e.decide(txn)
-	return e.run(txn)
+	succeeded := e.allHold(txn)
+	e.decide(branch(txn, succeeded))
+	return e.run(txn, succeeded)
 }
 
 func branch(txn *pb.Txn, succeeded bool) []*pb.Op {
@@ -46,33 +47,55 @@ func branch(txn *pb.Txn, succeeded bool) []*pb.Op {
 	return txn.GetFailure()
 }
 
-// decide settles every compare on the path before any op runs.
-func (e *evaluation) decide(txn *pb.Txn) {
-	succeeded := true
+func (e *evaluation) allHold(txn *pb.Txn) bool {
 	for _, compare := range txn.GetCompares() {
-		succeeded = succeeded && e.holds(compare)
+		if !e.holds(compare) {
+			return false
+		}
 	}
-	e.verdicts = append(e.verdicts, succeeded)
-	for _, op := range branch(txn, succeeded) {
+	return true
+}
+
+// decide settles every compare on the path before any op runs.
+func (e *evaluation) decide(ops []*pb.Op) {
+	for _, op := range ops {
 		if nested := op.GetTxn(); nested != nil {
-			e.decide(nested)
+			succeeded := e.allHold(nested)
+			e.verdicts = append(e.verdicts, succeeded)
+			e.decide(branch(nested, succeeded))
 		}
 	}
 }
 
-func (e *evaluation) run(txn *pb.Txn) (*pb.TxnResult, *pb.Error) {
-	succeeded := e.verdicts[0]
-	e.verdicts = e.verdicts[1:]
+func (e *evaluation) run(txn *pb.Txn, succeeded bool) (*pb.TxnResult, *pb.Error) {
 	ops := branch(txn, succeeded)
-	results := make([]*pb.OpResult, len(ops))
+	result := newResult(len(ops))
+	result.Succeeded = succeeded
 	for i, op := range ops {
-		results[i] = &pb.OpResult{}
-		if err := e.runOp(op, results[i]); err != nil {
+		if err := e.runOp(op, result.Results[i]); err != nil {
 			return nil, err
 		}
-		results[i].Revision = e.view.Revision
+		result.Results[i].Revision = e.view.Revision
 	}
-	return &pb.TxnResult{Succeeded: succeeded, Results: results}, nil
+	return result, nil
+}
+
+// newResult takes one allocation for the usual transaction, which has one op.
+func newResult(ops int) *pb.TxnResult {
+	if ops == 1 {
+		var all struct {
+			txn  pb.TxnResult
+			list [1]*pb.OpResult
+			op   pb.OpResult
+		}
+		all.txn.Results, all.list[0] = all.list[:], &all.op
+		return &all.txn
+	}
+	list, results := make([]*pb.OpResult, ops), make([]pb.OpResult, ops)
+	for i := range list {
+		list[i] = &results[i]
+	}
+	return &pb.TxnResult{Results: list}
 }
 
 func (e *evaluation) runOp(op *pb.Op, result *pb.OpResult) (err *pb.Error) {
@@ -98,7 +121,9 @@ func (e *evaluation) runOp(op *pb.Op, result *pb.OpResult) (err *pb.Error) {
 		result.Item, result.Count = item, int64(length)
 		return e.charge(len(item))
 	case *pb.Op_Txn:
-		result.Txn, err = e.run(op.Txn)
+		succeeded := e.verdicts[0]
+		e.verdicts = e.verdicts[1:]
+		result.Txn, err = e.run(op.Txn, succeeded)
 	}
 	return err
 }

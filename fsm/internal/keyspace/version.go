@@ -1,0 +1,97 @@
+package keyspace
+
+import (
+	"slices"
+	"unsafe"
+
+	"github.com/muster/muster/internal/keyrange"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Version is one version of a key. It never changes once stored, and must not
+// be copied: it is the head of a larger allocation.
+//
+// A small key and value follow the head directly. That is one object without
+// pointers, which the garbage collector need not read, in place of three. Any
+// other Version is the head of a spilled.
+type Version struct {
+	_                           noCopy
+	CreateRevision, ModRevision int64
+	Number                      int64
+	Lease                       int64
+
+	keyLen, valueLen uint16
+	inline           bool
+}
+
+type spilled struct {
+	Version
+	key string
+	// Versions made by appends share one array. Only the current version may
+	// use its spare capacity, so it is clipped before it leaves the package.
+	value []byte
+}
+
+// noCopy makes "go vet" report a copy.
+type noCopy struct{}
+
+func (*noCopy) Lock()   {}
+func (*noCopy) Unlock() {}
+
+const (
+	headBytes = int(unsafe.Sizeof(Version{}))
+	// maxInlineBytes also bounds what a kept Key can keep alive.
+	maxInlineBytes = 1 << 10
+)
+
+// newVersion may keep value.
+func newVersion(key string, value []byte) *Version {
+	size := len(key) + len(value)
+	if size == 0 || size > maxInlineBytes {
+		return newSpilled(key, slices.Clip(value))
+	}
+	words := make([]int64, (headBytes+size+7)/8)
+	v := (*Version)(unsafe.Pointer(unsafe.SliceData(words)))
+	v.keyLen, v.valueLen, v.inline = uint16(len(key)), uint16(len(value)), true
+	body := v.body()
+	copy(body[copy(body, key):], value)
+	return v
+}
+
+// newSpilled shares value, and its spare capacity.
+func newSpilled(key string, value []byte) *Version {
+	return &(&spilled{key: key, value: value}).Version
+}
+
+func (v *Version) body() []byte {
+	return unsafe.Slice((*byte)(unsafe.Add(unsafe.Pointer(v), headBytes)), int(v.keyLen)+int(v.valueLen))
+}
+
+// Key is the stored key.
+func (v *Version) Key() string {
+	if v.inline {
+		return unsafe.String(unsafe.SliceData(v.body()), v.keyLen)
+	}
+	return (*spilled)(unsafe.Pointer(v)).key
+}
+
+// Value must not be modified.
+func (v *Version) Value() []byte { return slices.Clip(v.growable()) }
+
+// growable is the value with whatever capacity appends have left spare.
+func (v *Version) growable() []byte {
+	if v.inline {
+		return v.body()[v.keyLen:]
+	}
+	return (*spilled)(unsafe.Pointer(v)).value
+}
+
+func (v *Version) bytes() int64 { return int64(len(v.Key()) + len(v.growable())) }
+
+// KeyValue is v as a caller with the given scope sees it.
+func (v *Version) KeyValue(scope keyrange.Scope) *pb.KeyValue {
+	return &pb.KeyValue{
+		Key: scope.Relative(v.Key()), Value: v.Value(), Lease: v.Lease,
+		CreateRevision: v.CreateRevision, ModRevision: v.ModRevision, Version: v.Number,
+	}
+}
