@@ -19,6 +19,7 @@ import (
 
 	"github.com/muster/muster/client/internal/link"
 	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/request"
 	"github.com/muster/muster/internal/session"
@@ -27,9 +28,10 @@ import (
 
 // Config says where the cluster is.
 type Config struct {
-	// Endpoints are members' client addresses, as host:port or http://host:port.
+	// Endpoints are members' client addresses, as host:port or as http or https URLs.
 	// The client can move only between those it is given.
 	Endpoints []string
+	TLS       TLS
 }
 
 // Client is a connection to a cluster, seen through a prefix.
@@ -44,7 +46,7 @@ var _ backend.Backend = (*Client)(nil)
 
 // New begins to connect, and returns without waiting for that.
 func New(config Config) (*Client, error) {
-	l, err := link.New(config.Endpoints)
+	l, err := link.New(config.Endpoints, certs.ClientOptions(config.TLS))
 	if err != nil {
 		return nil, err
 	}

@@ -17,7 +17,7 @@ const troubleNoticeInterval = 2 * time.Second
 
 // connect returns a client of --endpoints, below --prefix. The caller closes it.
 func (f *clusterFlags) connect() (*client.Client, error) {
-	c, err := client.New(client.Config{Endpoints: f.endpointsOrDefault()})
+	c, err := f.newClient(f.endpointsOrDefault())
 	if err != nil {
 		return nil, err
 	}

@@ -20,14 +20,16 @@ const (
 type clusterFlags struct {
 	endpoints []string
 	prefix    string
+	credentialFlags
 }
 
-// addClusterFlags adds --endpoints and --prefix.
+// addClusterFlags adds --endpoints, --prefix and the credentials.
 func addClusterFlags(cmd *cobra.Command) *clusterFlags {
 	f := &clusterFlags{}
 	cmd.Flags().StringSliceVar(&f.endpoints, "endpoints", nil,
 		"members to talk to, as comma-separated host:port or URLs (default $MUSTER_ENDPOINTS, else "+defaultEndpoint+")")
 	cmd.Flags().StringVar(&f.prefix, "prefix", "", "work below this `path`: the key K is stored as path/K")
+	f.add(cmd.Flags())
 	return f
 }
 

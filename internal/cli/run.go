@@ -17,7 +17,6 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/node"
@@ -66,7 +65,7 @@ Kubernetes indexed job or Philly, flags that are left out come from the environm
 		defer disconnect()
 
 		job.Command, job.Signals = args, signals
-		job.Env = append(os.Environ(), "MUSTER_ENDPOINTS="+strings.Join(endpoints, ","))
+		job.Env = append(os.Environ(), flags.childEnv(endpoints)...)
 		job.Stdin, _ = cmd.InOrStdin().(*os.File)
 		job.Stdout, job.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
 		return jobResult(launch.Run(cmd.Context(), job))
@@ -204,7 +203,7 @@ func (f *nodeFlags) attach(ctx context.Context, cfg *membership.Config) (endpoin
 			return nil, nil, fmt.Errorf("start the embedded member: %w", err)
 		}
 	}
-	connected, err := client.New(client.Config{Endpoints: endpoints})
+	connected, err := f.newClient(endpoints)
 	if err != nil {
 		stopMember()
 		return nil, nil, err
@@ -234,5 +233,5 @@ func startEmbedded(ctx context.Context) (endpoints []string, stop func(), err er
 		stop()
 		return nil, nil, err
 	}
-	return members[0].Endpoints(), stop, nil
+	return node.URLs(members[0].Endpoints()), stop, nil
 }

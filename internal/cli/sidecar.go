@@ -52,7 +52,7 @@ func runSidecar(cmd *cobra.Command, flags *nodeFlags) (err error) {
 		return err
 	}
 	defer disconnect()
-	sidecar.Env = []string{"MUSTER_ENDPOINTS=" + strings.Join(endpoints, ",")}
+	sidecar.Env = flags.childEnv(endpoints)
 	return sidecar.Run(cmd.Context())
 }
 

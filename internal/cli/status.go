@@ -57,7 +57,7 @@ Exit with 3 if no endpoint can serve.`,
 	flags := addClientFlags(cmd, defaultTimeout)
 	cmd.Flags().Lookup("prefix").Hidden = true // accepted like everywhere, and of no effect
 	cmd.RunE = flags.run(func(ctx context.Context, _ *client.Client, _ []string) error {
-		status, err := bestStatus(ctx, flags.endpointsOrDefault())
+		status, err := flags.bestStatus(ctx, flags.endpointsOrDefault())
 		if err != nil {
 			return err
 		}
@@ -76,14 +76,14 @@ Exit with 3 if no endpoint can serve.`,
 
 // bestStatus asks every endpoint, and prefers a member that can serve: one that
 // is cut off knows little about the rest.
-func bestStatus(ctx context.Context, endpoints []string) (*pb.Status, error) {
+func (f *clusterFlags) bestStatus(ctx context.Context, endpoints []string) (*pb.Status, error) {
 	ctx, enough := context.WithCancel(ctx)
 	defer enough()
 	answers, errs := make([]*pb.Status, len(endpoints)), make([]error, len(endpoints))
 	var asking sync.WaitGroup
 	for i, endpoint := range endpoints {
 		asking.Go(func() {
-			if answers[i], errs[i] = statusAt(ctx, endpoint); errs[i] != nil {
+			if answers[i], errs[i] = f.statusAt(ctx, endpoint); errs[i] != nil {
 				return
 			}
 			if answers[i].GetTrouble() == "" {
@@ -104,8 +104,8 @@ func bestStatus(ctx context.Context, endpoints []string) (*pb.Status, error) {
 	return nil, errors.Join(errs...)
 }
 
-func statusAt(ctx context.Context, endpoint string) (*pb.Status, error) {
-	c, err := client.New(client.Config{Endpoints: []string{endpoint}})
+func (f *clusterFlags) statusAt(ctx context.Context, endpoint string) (*pb.Status, error) {
+	c, err := f.newClient([]string{endpoint})
 	if err != nil {
 		return nil, err
 	}

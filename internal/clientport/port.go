@@ -133,6 +133,7 @@ func (p *Port) Serve(listeners ...net.Listener) {
 		mux := cmux.New(boundListener{listener, p.open})
 		mux.SetReadTimeout(greetingTimeout)
 		grpcSide, httpSide := mux.Match(cmux.HTTP2()), mux.Match(cmux.HTTP1Fast(http.MethodPatch))
+		mux.MatchWithWriters(tellNotToUseTLS)
 		// These two end when the mux does, which reports why.
 		p.serving.Go(func() { _ = p.GRPC.Serve(grpcSide) })
 		p.serving.Go(func() { _ = p.web.Serve(httpSide) })

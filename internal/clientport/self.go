@@ -10,7 +10,11 @@ import (
 	"google.golang.org/grpc/test/bufconn"
 )
 
-const pipeBytes = 256 << 10
+const (
+	pipeBytes = 256 << 10
+	// pipeNetwork is what the addresses of the pipe, and of no socket, call their network.
+	pipeNetwork = "bufconn"
+)
 
 // newPipe returns a listener in memory, and a client that connects to it when first used.
 func newPipe() (net.Listener, *grpc.ClientConn) {
@@ -18,6 +22,7 @@ func newPipe() (net.Listener, *grpc.ClientConn) {
 	conn, err := grpc.NewClient("passthrough:///self",
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return pipe.DialContext(ctx) }),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
+		grpc.WithUnaryInterceptor(nameCall), grpc.WithStreamInterceptor(nameStream),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	)
 	if err != nil {

@@ -19,7 +19,8 @@ const (
 )
 
 type endpoint struct {
-	addr string
+	addr   string
+	secure bool
 	// stop ends the search at this endpoint, and its connection. It is nil if there is none.
 	stop context.CancelFunc
 	// conn is set from a connection's first answer until its end.

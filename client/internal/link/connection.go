@@ -87,8 +87,12 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 	}
 	defer raw.Close()
 	c.local = raw.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	conn, err := c.secure(listeningConn{raw, &c.heard})
+	if err != nil {
+		return err
+	}
 	channel, err := grpc.NewClient("passthrough:///"+c.endpoint.addr,
-		grpc.WithContextDialer(dialOnce(listeningConn{raw, &c.heard})),
+		grpc.WithContextDialer(dialOnce(conn)),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindowBytes), grpc.WithStaticConnWindowSize(connectionWindowBytes),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32), grpc.ForceCodecV2(grpccodec.Client())),

@@ -5,17 +5,14 @@ package link
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math/rand/v2"
-	"net"
 	"net/netip"
-	"net/url"
-	"strconv"
 	"strings"
 	"sync"
 	"time"
 
 	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -25,6 +22,8 @@ type Link struct {
 	ctx        context.Context
 	stop       context.CancelFunc
 	goroutines sync.WaitGroup
+	tlsOptions certs.ClientOptions
+	tls        *certs.Client
 	// changed is raised when an endpoint's connection or health changes.
 	changed wake.Signal
 	// tried is closed, by noteTried, once any endpoint has answered or failed.
@@ -52,7 +51,7 @@ type Link struct {
 }
 
 // New starts connecting.
-func New(endpoints []string) (*Link, error) {
+func New(endpoints []string, tlsOptions certs.ClientOptions) (*Link, error) {
 	if len(endpoints) == 0 {
 		return nil, errors.New("no endpoints were given")
 	}
@@ -61,32 +60,26 @@ func New(endpoints []string) (*Link, error) {
 	l.tried = make(chan struct{})
 	l.noteTried = sync.OnceFunc(func() { close(l.tried) })
 	l.calls.byID = map[uint64]*call{}
+	secure, err := certs.NewClient(tlsOptions)
+	if err != nil {
+		return nil, err
+	}
+	l.tlsOptions, l.tls = tlsOptions, secure
 	for _, text := range endpoints {
-		addr, err := ParseEndpoint(text)
+		e, err := l.parseEndpoint(text)
 		if err != nil {
 			return nil, err
 		}
-		l.endpoints = append(l.endpoints, &endpoint{addr: addr, failure: "no answer yet"})
+		l.endpoints = append(l.endpoints, e)
 	}
 	l.ctx, l.stop = context.WithCancel(context.Background())
 	l.goroutines.Go(l.supervise)
 	return l, nil
 }
 
-// ParseEndpoint returns an endpoint's host:port.
-func ParseEndpoint(endpoint string) (string, error) {
-	addr := strings.TrimSpace(endpoint)
-	if parsed, err := url.Parse(addr); err == nil && strings.Contains(addr, "://") {
-		if parsed.Scheme != "http" {
-			return "", fmt.Errorf("the endpoint %q has the scheme %s; only http is supported", endpoint, parsed.Scheme)
-		}
-		addr = parsed.Host
-	}
-	host, port, err := net.SplitHostPort(addr)
-	if number, _ := strconv.ParseUint(port, 10, 32); err != nil || host == "" || number == 0 || number > 65535 {
-		return "", fmt.Errorf("the endpoint %q is neither host:port nor http://host:port", endpoint)
-	}
-	return addr, nil
+func (l *Link) parseEndpoint(text string) (*endpoint, error) {
+	addr, secure, err := certs.ParseEndpoint(text, l.tlsOptions)
+	return &endpoint{addr: addr, secure: secure, failure: "no answer yet"}, err
 }
 
 // Close fails every call with CODE_CLOSED.

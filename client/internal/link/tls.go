@@ -1,0 +1,38 @@
+package link
+
+import (
+	"errors"
+	"net"
+
+	"github.com/muster/muster/internal/certs"
+)
+
+// secure shakes hands, if the endpoint has TLS. Doing so here, not in gRPC,
+// keeps the cause of a failure.
+func (c *connection) secure(conn net.Conn) (net.Conn, error) {
+	if !c.endpoint.secure {
+		return conn, nil
+	}
+	secured, err := c.link.tls.Handshake(c.ctx, conn, c.endpoint.addr, "h2")
+	return securedConn{secured, conn, c}, err
+}
+
+type securedConn struct {
+	net.Conn
+	raw   net.Conn
+	owner *connection
+}
+
+// Read catches the member's verdict on this client's certificate.
+func (c securedConn) Read(p []byte) (int, error) {
+	n, err := c.Conn.Read(p)
+	if err != nil {
+		if refusal, ok := errors.AsType[certs.Refusal](certs.Explain(err)); ok {
+			c.owner.end(refusal)
+		}
+	}
+	return n, err
+}
+
+// Close skips TLS's goodbye, which a frozen member could hold up for seconds.
+func (c securedConn) Close() error { return c.raw.Close() }

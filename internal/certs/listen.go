@@ -1,0 +1,177 @@
+package certs
+
+import (
+	"bytes"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+)
+
+const (
+	// HandshakeByte begins every TLS connection.
+	HandshakeByte = 0x16
+	// A refused caller is read from for so long, and so much, before it is closed.
+	lingerTime  = time.Second
+	lingerBytes = 64 << 10
+	// refusalLogInterval keeps a crowd of strangers from filling the log.
+	refusalLogInterval = time.Second
+)
+
+var errPlain = errors.New("the caller does not speak TLS")
+
+// Listen returns a listener whose connections shake hands at their first Read,
+// within the deadline that their user has set. A caller that does not begin with
+// TLS is passed to tellPlain, to be told so in its own protocol.
+func (s *Server) Listen(plain net.Listener, tellPlain func(net.Conn), protocols ...string) net.Listener {
+	config := &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return s.config(protocols), nil }}
+	return &listener{plain, config, tellPlain, s.refusals}
+}
+
+type listener struct {
+	net.Listener
+	config    *tls.Config
+	tellPlain func(net.Conn)
+	refusals  *RefusalLog
+}
+
+func (l *listener) Accept() (net.Conn, error) {
+	raw, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	c := &serverConn{Conn: raw, listener: l}
+	c.handshake = sync.OnceValue(c.shakeHands)
+	return c, nil
+}
+
+// serverConn closes without TLS's goodbye, which can block for seconds on a
+// caller that has stopped reading. The protocols above mark their own ends.
+type serverConn struct {
+	net.Conn
+	listener  *listener
+	handshake func() error
+	// tls and caller are set by a handshake that succeeds.
+	tls    *tls.Conn
+	caller atomic.Pointer[Caller]
+}
+
+func (c *serverConn) shakeHands() error {
+	first := make([]byte, 1)
+	if _, err := io.ReadFull(c.Conn, first); err != nil {
+		return err
+	}
+	whole := Replay(first, c.Conn)
+	if first[0] != HandshakeByte {
+		c.listener.refusals.Note(c.RemoteAddr(), errPlain)
+		c.listener.tellPlain(whole)
+		Linger(c.Conn)
+		return errPlain
+	}
+	secured := tls.Server(whole, c.listener.config)
+	if err := secured.Handshake(); err != nil {
+		if failure, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+			err = fmt.Errorf("the certificate of %q %s", failure.UnverifiedCertificates[0].Subject.CommonName, fault(failure))
+		}
+		if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
+			c.listener.refusals.Note(c.RemoteAddr(), err)
+		}
+		Linger(c.Conn)
+		return err
+	}
+	caller := &Caller{State: secured.ConnectionState()}
+	if chains := caller.State.VerifiedChains; len(chains) > 0 {
+		caller.Certificate = chains[0][0]
+	}
+	c.tls = secured
+	c.caller.Store(caller)
+	return nil
+}
+
+func (c *serverConn) Read(p []byte) (int, error) {
+	if err := c.handshake(); err != nil {
+		return 0, err
+	}
+	return c.tls.Read(p)
+}
+
+func (c *serverConn) Write(p []byte) (int, error) {
+	if err := c.handshake(); err != nil {
+		return 0, err
+	}
+	return c.tls.Write(p)
+}
+
+// LocalAddr leads back to the connection. It is the one thing that every
+// wrapper passes on, and that both gRPC and HTTP show to a handler.
+func (c *serverConn) LocalAddr() net.Addr { return localAddr{c.Conn.LocalAddr(), c} }
+
+type localAddr struct {
+	net.Addr
+	conn *serverConn
+}
+
+// Caller is what a handshake has established.
+type Caller struct {
+	State tls.ConnectionState
+	// Certificate is nil unless one was verified.
+	Certificate *x509.Certificate
+}
+
+// CallerAt takes an accepted connection's LocalAddr. It returns nil without TLS.
+func CallerAt(local net.Addr) *Caller {
+	if addr, ok := local.(localAddr); ok {
+		return addr.conn.caller.Load()
+	}
+	return nil
+}
+
+// Replay returns conn with bytes that were read from it put back.
+func Replay(read []byte, conn net.Conn) net.Conn {
+	return replayed{conn, io.MultiReader(bytes.NewReader(read), conn)}
+}
+
+type replayed struct {
+	net.Conn
+	all io.Reader
+}
+
+func (c replayed) Read(p []byte) (int, error) { return c.all.Read(p) }
+
+// Linger lets a refused caller read why. Closing with its bytes unread would
+// reset the connection, and it might see only that.
+func Linger(conn net.Conn) {
+	_ = conn.SetReadDeadline(time.Now().Add(lingerTime))
+	_, _ = io.CopyN(io.Discard, conn, lingerBytes)
+}
+
+// RefusalLog logs refused callers, at most one a second.
+type RefusalLog struct {
+	logger hclog.Logger
+
+	mu      sync.Mutex
+	last    time.Time
+	skipped int
+}
+
+// NewRefusalLog returns a log whose first refusal is written.
+func NewRefusalLog(logger hclog.Logger) *RefusalLog { return &RefusalLog{logger: logger} }
+
+// Note logs a refusal, or counts it for the next line.
+func (r *RefusalLog) Note(remote net.Addr, cause error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if time.Since(r.last) < refusalLogInterval {
+		r.skipped++
+		return
+	}
+	r.logger.Warn("refused a connection", "remote", remote, "cause", cause, "others_not_logged", r.skipped)
+	r.last, r.skipped = time.Now(), 0
+}

@@ -1,0 +1,133 @@
+package certs
+
+import (
+	"cmp"
+	"crypto/tls"
+	"crypto/x509"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+// ServerOptions describe the TLS of one port.
+type ServerOptions struct {
+	CertFile, KeyFile string
+	// CAFile makes the port require a certificate of every caller.
+	CAFile string
+	// CRLFile lists certificates that are refused.
+	CRLFile string
+	// AllowedNames and AllowedHosts, if either has entries, admit only a
+	// certificate with one of those common names, or valid for one of those hosts.
+	AllowedNames, AllowedHosts []string
+	// CallerCertFile and CallerKeyFile stand in for the first pair when this end calls.
+	CallerCertFile, CallerKeyFile string
+
+	MinVersion, MaxVersion uint16
+	CipherSuites           []uint16
+}
+
+// Server is the answering end of TLS.
+type Server struct {
+	options      ServerOptions
+	pair, caller *Reloading[*tls.Certificate]
+	cas          *Reloading[authorities]
+	revoked      *Reloading[revocations]
+	refusals     *RefusalLog
+}
+
+// NewServer fails unless the files are good now.
+func NewServer(options ServerOptions, logger hclog.Logger) (_ *Server, err error) {
+	s := &Server{options: options, refusals: NewRefusalLog(logger)}
+	if s.pair, err = loadPair(logger, options.CertFile, options.KeyFile); err != nil || s.pair == nil {
+		return nil, fmt.Errorf("cannot load the certificate: %w", cmp.Or(err, errors.New("none was given")))
+	}
+	if s.caller, err = loadPair(logger, options.CallerCertFile, options.CallerKeyFile); err != nil {
+		return nil, fmt.Errorf("cannot load the certificate to call with: %w", err)
+	}
+	if s.cas, err = loadAuthorities(logger, options.CAFile); err != nil {
+		return nil, fmt.Errorf("cannot load the CA: %w", err)
+	}
+	if s.revoked, err = loadRevocations(logger, options.CRLFile); err != nil {
+		return nil, fmt.Errorf("cannot load the revocation list: %w", err)
+	}
+	if expiry := s.pair.Get().Leaf.NotAfter; time.Now().After(expiry) {
+		logger.Error("the certificate has expired, and callers will refuse it until it is replaced", "file", options.CertFile, "expiry", expiry)
+	}
+	return s, nil
+}
+
+// VerifiesCallers reports whether every caller needs a certificate. A nil Server verifies none.
+func (s *Server) VerifiesCallers() bool { return s != nil && s.cas != nil }
+
+// NamesCallers reports whether the options say which of the CA's certificates are admitted.
+func (s *Server) NamesCallers() bool {
+	return s.VerifiesCallers() && len(s.options.AllowedNames)+len(s.options.AllowedHosts) > 0
+}
+
+func (s *Server) baseConfig() *tls.Config {
+	return &tls.Config{MinVersion: s.options.MinVersion, MaxVersion: s.options.MaxVersion, CipherSuites: s.options.CipherSuites}
+}
+
+func (s *Server) config(protocols []string) *tls.Config {
+	config := s.baseConfig()
+	config.Certificates, config.NextProtos = []tls.Certificate{*s.pair.Get()}, protocols
+	config.SessionTicketsDisabled = true // every connection is judged by the files as they are now
+	if s.VerifiesCallers() {
+		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, s.cas.Get().pool
+		config.VerifyConnection = s.admit
+	}
+	return config
+}
+
+func (s *Server) admit(state tls.ConnectionState) error {
+	if err := s.checkRevocation(state); err != nil {
+		return err
+	}
+	leaf := state.PeerCertificates[0]
+	if s.NamesCallers() && !slices.Contains(s.options.AllowedNames, leaf.Subject.CommonName) && !ValidForAny(leaf, s.options.AllowedHosts) {
+		return fmt.Errorf("the certificate of %q, for %q, has none of the allowed names", leaf.Subject.CommonName, Hosts(leaf))
+	}
+	return nil
+}
+
+func (s *Server) checkRevocation(state tls.ConnectionState) error {
+	return s.revoked.Get().check(slices.Concat(state.VerifiedChains...))
+}
+
+// ValidForAny reports whether a certificate is for one of the hosts.
+func ValidForAny(cert *x509.Certificate, hosts []string) bool {
+	return slices.ContainsFunc(hosts, func(host string) bool { return cert.VerifyHostname(host) == nil })
+}
+
+// Client returns the calling end for servers of the same kind, as a member's peers are.
+func (s *Server) Client(insecureSkipVerify bool) *Client {
+	base := s.baseConfig()
+	base.InsecureSkipVerify, base.VerifyConnection = insecureSkipVerify, s.checkRevocation
+	return &Client{base: base, cas: s.cas, pair: cmp.Or(s.caller, s.pair)}
+}
+
+// Register adds the expiry of each file to a registry, under the port's name.
+// A scrape reads the files too, so it shows what the next handshake will use.
+func (s *Server) Register(metrics prometheus.Registerer, port string) {
+	if s == nil {
+		return
+	}
+	gauge := func(kind string, expiry func() time.Time) {
+		metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
+			Name:        "muster_certificate_expiry_timestamp_seconds",
+			Help:        "When a certificate in use expires. For a file of CAs, the first of them to do so.",
+			ConstLabels: prometheus.Labels{"port": port, "kind": kind},
+		}, func() float64 { return float64(expiry().Unix()) }))
+	}
+	gauge("server", func() time.Time { return s.pair.Get().Leaf.NotAfter })
+	if s.caller != nil {
+		gauge("client", func() time.Time { return s.caller.Get().Leaf.NotAfter })
+	}
+	if s.cas != nil {
+		gauge("ca", func() time.Time { return s.cas.Get().expiry })
+	}
+}

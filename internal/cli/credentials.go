@@ -1,0 +1,74 @@
+package cli
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/muster/muster/client"
+)
+
+const skipVerifyVariable = "MUSTER_INSECURE_SKIP_TLS_VERIFY"
+
+// credentialFlags say whom a command trusts, and who it is. The names are etcdctl's.
+type credentialFlags struct {
+	tls client.TLS
+}
+
+func (f *credentialFlags) add(flags *pflag.FlagSet) {
+	flags.StringVar(&f.tls.CAFile, "cacert", "", "use TLS, and trust the CAs in this `file` (default $MUSTER_CACERT, else the system's for https://)")
+	flags.StringVar(&f.tls.CertFile, "cert", "", "the `file` with this client's certificate (default $MUSTER_CERT)")
+	flags.StringVar(&f.tls.KeyFile, "key", "", "the `file` with that certificate's key (default $MUSTER_KEY)")
+	flags.BoolVar(&f.tls.InsecureSkipVerify, "insecure-skip-tls-verify", false, "use TLS, but take any server for a member (default $"+skipVerifyVariable+")")
+}
+
+// variable returns a variable without the CR that a file may have left on it.
+func variable(name string) string { return strings.TrimSpace(os.Getenv(name)) }
+
+func (f *credentialFlags) tlsOptions() client.TLS {
+	skip, _ := strconv.ParseBool(variable(skipVerifyVariable))
+	return client.TLS{
+		CAFile:             cmp.Or(f.tls.CAFile, variable("MUSTER_CACERT")),
+		CertFile:           cmp.Or(f.tls.CertFile, variable("MUSTER_CERT")),
+		KeyFile:            cmp.Or(f.tls.KeyFile, variable("MUSTER_KEY")),
+		InsecureSkipVerify: f.tls.InsecureSkipVerify || skip,
+	}
+}
+
+// clientConfig is how every command configures a client.
+func (f *credentialFlags) clientConfig(endpoints []string) (client.Config, error) {
+	config := client.Config{Endpoints: endpoints, TLS: f.tlsOptions()}
+	if (config.TLS.CertFile == "") != (config.TLS.KeyFile == "") {
+		return config, errors.New("--cert and --key, or MUSTER_CERT and MUSTER_KEY, must be given together")
+	}
+	return config, nil
+}
+
+// newClient returns a client of the endpoints, with no prefix. The caller closes it.
+func (f *credentialFlags) newClient(endpoints []string) (*client.Client, error) {
+	config, err := f.clientConfig(endpoints)
+	if err != nil {
+		return nil, err
+	}
+	return client.New(config)
+}
+
+// childEnv returns the variables with which a child reaches the cluster as this command does.
+func (f *credentialFlags) childEnv(endpoints []string) []string {
+	env, options := []string{"MUSTER_ENDPOINTS=" + strings.Join(endpoints, ",")}, f.tlsOptions()
+	for _, file := range [][2]string{{"MUSTER_CACERT", options.CAFile}, {"MUSTER_CERT", options.CertFile}, {"MUSTER_KEY", options.KeyFile}} {
+		// The child may change its directory.
+		if path, err := filepath.Abs(file[1]); file[1] != "" && err == nil {
+			env = append(env, file[0]+"="+path)
+		}
+	}
+	if options.InsecureSkipVerify {
+		env = append(env, skipVerifyVariable+"=true")
+	}
+	return env
+}

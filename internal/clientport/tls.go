@@ -1,0 +1,93 @@
+package clientport
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"golang.org/x/net/http2"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+
+	"github.com/muster/muster/internal/certs"
+)
+
+// nameHeader carries an HTTP caller's name over Self. It counts nowhere else.
+const nameHeader = "muster-certificate-name-bin"
+
+// Secure makes a listener speak TLS, for any of a Port's Serve methods.
+func Secure(listener net.Listener, server *certs.Server) net.Listener {
+	// gRPC clients offer only h2. All others take the first, so HTTP/2 still means gRPC.
+	return server.Listen(listener, tellToUseTLS, "http/1.1", "h2")
+}
+
+// CertificateName returns the common name of the caller's verified certificate,
+// or "". It takes the context of a gRPC or HTTP handler.
+func CertificateName(ctx context.Context) string {
+	local, _ := ctx.Value(http.LocalAddrContextKey).(net.Addr)
+	if caller, ok := peer.FromContext(ctx); ok {
+		local = caller.LocalAddr
+	}
+	if local != nil && local.Network() == pipeNetwork {
+		return strings.Join(metadata.ValueFromIncomingContext(ctx, nameHeader), "")
+	}
+	if caller := certs.CallerAt(local); caller != nil && caller.Certificate != nil {
+		return caller.Certificate.Subject.CommonName
+	}
+	return ""
+}
+
+// withName replaces whatever name an HTTP caller has put in its own headers.
+func withName(ctx context.Context) context.Context {
+	headers, _ := metadata.FromOutgoingContext(ctx)
+	headers = metadata.Join(headers)
+	headers.Set(nameHeader, CertificateName(ctx))
+	return metadata.NewOutgoingContext(ctx, headers)
+}
+
+func nameCall(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	return invoke(withName(ctx), method, req, reply, conn, opts...)
+}
+
+func nameStream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
+	return open(withName(ctx), desc, conn, method, opts...)
+}
+
+// tellToUseTLS fails a plain caller's requests with an error that it shows and does not retry.
+func tellToUseTLS(conn net.Conn) {
+	_ = conn.SetDeadline(time.Now().Add(greetingTimeout))
+	start := make([]byte, len("PRI"))
+	if _, err := io.ReadFull(conn, start); err != nil || string(start) != "PRI" {
+		badRequest(conn, certs.UseTLS)
+		return
+	}
+	new(http2.Server).ServeConn(certs.Replay(start, conn), &http2.ServeConnOpts{
+		BaseConfig: &http.Server{MaxHeaderBytes: maxHeaderBytes},
+		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Content-Type", "application/grpc")
+			w.Header().Set("Grpc-Status", strconv.Itoa(int(codes.FailedPrecondition)))
+			w.Header().Set("Grpc-Message", certs.UseTLS)
+		}),
+	})
+}
+
+// tellNotToUseTLS is a matcher that matches nothing. Any answer in the clear
+// lets a TLS client name the mistake, which a closed connection does not.
+func tellNotToUseTLS(w io.Writer, r io.Reader) bool {
+	first := make([]byte, 1)
+	if _, err := io.ReadFull(r, first); err == nil && first[0] == certs.HandshakeByte {
+		badRequest(w, "this port does not speak TLS")
+	}
+	return false
+}
+
+func badRequest(w io.Writer, why string) {
+	_, _ = fmt.Fprintf(w, "HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n\r\n%s\n", len(why)+1, why)
+}
