@@ -29,6 +29,8 @@ func KindOf(req *pb.Request) Kind {
 		}
 	case *pb.Request_Compact, *pb.Request_LeaseGrant, *pb.Request_LeaseRevoke, *pb.Request_RendezvousCommand, *pb.Request_Import:
 		return Write
+	case *pb.Request_JobCommand:
+		return Write
 	case *pb.Request_LeaseRenew:
 		return Renewal
 	}

@@ -235,6 +235,7 @@ type Command struct {
 	//
 	//	*Command_Call
 	//	*Command_Publish
+	//	*Command_Plan
 	Body          isCommand_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -302,6 +303,15 @@ func (x *Command) GetPublish() *v1.Member {
 	return nil
 }
 
+func (x *Command) GetPlan() *Plan {
+	if x != nil {
+		if x, ok := x.Body.(*Command_Plan); ok {
+			return x.Plan
+		}
+	}
+	return nil
+}
+
 type isCommand_Body interface {
 	isCommand_Body()
 }
@@ -315,15 +325,22 @@ type Command_Publish struct {
 	Publish *v1.Member `protobuf:"bytes,3,opt,name=publish,proto3,oneof"`
 }
 
+type Command_Plan struct {
+	// The leader places jobs.
+	Plan *Plan `protobuf:"bytes,45,opt,name=plan,proto3,oneof"`
+}
+
 func (*Command_Call) isCommand_Body() {}
 
 func (*Command_Publish) isCommand_Body() {}
+
+func (*Command_Plan) isCommand_Body() {}
 
 var File_muster_log_v1_entry_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\x9f\x01\n" +
+	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\x9f\x01\n" +
 	"\x05Entry\x12*\n" +
 	"\x05stamp\x18\x01 \x01(\v2\x14.muster.log.v1.StampR\x05stamp\x12\x18\n" +
 	"\abatches\x18\x02 \x03(\fR\abatches\x12.\n" +
@@ -337,11 +354,12 @@ const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\x05Batch\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\x06R\x06origin\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\x122\n" +
-	"\bcommands\x18\x03 \x03(\v2\x16.muster.log.v1.CommandR\bcommands\"\x85\x01\n" +
+	"\bcommands\x18\x03 \x03(\v2\x16.muster.log.v1.CommandR\bcommands\"\xb0\x01\n" +
 	"\aCommand\x12\x1c\n" +
 	"\tprincipal\x18\x01 \x01(\tR\tprincipal\x12%\n" +
 	"\x04call\x18\x02 \x01(\v2\x0f.muster.v1.CallH\x00R\x04call\x12-\n" +
-	"\apublish\x18\x03 \x01(\v2\x11.muster.v1.MemberH\x00R\apublishB\x06\n" +
+	"\apublish\x18\x03 \x01(\v2\x11.muster.v1.MemberH\x00R\apublish\x12)\n" +
+	"\x04plan\x18- \x01(\v2\x13.muster.log.v1.PlanH\x00R\x04planB\x06\n" +
 	"\x04bodyB3Z1github.com/muster/muster/internal/pb/logpbb\x06proto3"
 
 var (
@@ -364,17 +382,19 @@ var file_muster_log_v1_entry_proto_goTypes = []any{
 	(*Command)(nil),   // 3: muster.log.v1.Command
 	(*v1.Call)(nil),   // 4: muster.v1.Call
 	(*v1.Member)(nil), // 5: muster.v1.Member
+	(*Plan)(nil),      // 6: muster.log.v1.Plan
 }
 var file_muster_log_v1_entry_proto_depIdxs = []int32{
 	1, // 0: muster.log.v1.Entry.stamp:type_name -> muster.log.v1.Stamp
 	3, // 1: muster.log.v1.Batch.commands:type_name -> muster.log.v1.Command
 	4, // 2: muster.log.v1.Command.call:type_name -> muster.v1.Call
 	5, // 3: muster.log.v1.Command.publish:type_name -> muster.v1.Member
-	4, // [4:4] is the sub-list for method output_type
-	4, // [4:4] is the sub-list for method input_type
-	4, // [4:4] is the sub-list for extension type_name
-	4, // [4:4] is the sub-list for extension extendee
-	0, // [0:4] is the sub-list for field type_name
+	6, // 4: muster.log.v1.Command.plan:type_name -> muster.log.v1.Plan
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_entry_proto_init() }
@@ -382,9 +402,11 @@ func file_muster_log_v1_entry_proto_init() {
 	if File_muster_log_v1_entry_proto != nil {
 		return
 	}
+	file_muster_log_v1_job_record_proto_init()
 	file_muster_log_v1_entry_proto_msgTypes[3].OneofWrappers = []any{
 		(*Command_Call)(nil),
 		(*Command_Publish)(nil),
+		(*Command_Plan)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -40,6 +40,7 @@ type Record struct {
 	//	*Record_Import
 	//	*Record_ImportLease
 	//	*Record_ImportKey
+	//	*Record_Job
 	Record        isRecord_Record `protobuf_oneof:"record"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -199,6 +200,15 @@ func (x *Record) GetImportKey() *Version {
 	return nil
 }
 
+func (x *Record) GetJob() *JobRecord {
+	if x != nil {
+		if x, ok := x.Record.(*Record_Job); ok {
+			return x.Job
+		}
+	}
+	return nil
+}
+
 type isRecord_Record interface {
 	isRecord_Record()
 }
@@ -258,6 +268,10 @@ type Record_ImportKey struct {
 	ImportKey *Version `protobuf:"bytes,13,opt,name=import_key,json=importKey,proto3,oneof"`
 }
 
+type Record_Job struct {
+	Job *JobRecord `protobuf:"bytes,45,opt,name=job,proto3,oneof"`
+}
+
 func (*Record_Header) isRecord_Record() {}
 
 func (*Record_Member) isRecord_Record() {}
@@ -283,6 +297,8 @@ func (*Record_Import) isRecord_Record() {}
 func (*Record_ImportLease) isRecord_Record() {}
 
 func (*Record_ImportKey) isRecord_Record() {}
+
+func (*Record_Job) isRecord_Record() {}
 
 type Header struct {
 	state             protoimpl.MessageState `protogen:"open.v1"`
@@ -853,7 +869,7 @@ var File_muster_log_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a%muster/log/v1/rendezvous_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\xac\x05\n" +
+	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a%muster/log/v1/rendezvous_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\xda\x05\n" +
 	"\x06Record\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.muster.log.v1.HeaderH\x00R\x06header\x12+\n" +
 	"\x06member\x18\x02 \x01(\v2\x11.muster.v1.MemberH\x00R\x06member\x12,\n" +
@@ -872,7 +888,8 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x06import\x18\v \x01(\v2\x15.muster.log.v1.ImportH\x00R\x06import\x129\n" +
 	"\fimport_lease\x18\f \x01(\v2\x14.muster.log.v1.LeaseH\x00R\vimportLease\x127\n" +
 	"\n" +
-	"import_key\x18\r \x01(\v2\x16.muster.log.v1.VersionH\x00R\timportKeyB\b\n" +
+	"import_key\x18\r \x01(\v2\x16.muster.log.v1.VersionH\x00R\timportKey\x12,\n" +
+	"\x03job\x18- \x01(\v2\x18.muster.log.v1.JobRecordH\x00R\x03jobB\b\n" +
 	"\x06record\"\x83\x02\n" +
 	"\x06Header\x12#\n" +
 	"\rapplied_index\x18\x01 \x01(\x04R\fappliedIndex\x12!\n" +
@@ -948,7 +965,8 @@ var file_muster_log_v1_snapshot_proto_goTypes = []any{
 	(*v1.Member)(nil),        // 9: muster.v1.Member
 	(*v1.Reply)(nil),         // 10: muster.v1.Reply
 	(*RendezvousRecord)(nil), // 11: muster.log.v1.RendezvousRecord
-	(*v1.Token)(nil),         // 12: muster.v1.Token
+	(*JobRecord)(nil),        // 12: muster.log.v1.JobRecord
+	(*v1.Token)(nil),         // 13: muster.v1.Token
 }
 var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	1,  // 0: muster.log.v1.Record.header:type_name -> muster.log.v1.Header
@@ -964,15 +982,16 @@ var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	8,  // 10: muster.log.v1.Record.import:type_name -> muster.log.v1.Import
 	2,  // 11: muster.log.v1.Record.import_lease:type_name -> muster.log.v1.Lease
 	3,  // 12: muster.log.v1.Record.import_key:type_name -> muster.log.v1.Version
-	3,  // 13: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
-	3,  // 14: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
-	12, // 15: muster.log.v1.Session.fence:type_name -> muster.v1.Token
-	12, // 16: muster.log.v1.Import.id:type_name -> muster.v1.Token
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	12, // 13: muster.log.v1.Record.job:type_name -> muster.log.v1.JobRecord
+	3,  // 14: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
+	3,  // 15: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
+	13, // 16: muster.log.v1.Session.fence:type_name -> muster.v1.Token
+	13, // 17: muster.log.v1.Import.id:type_name -> muster.v1.Token
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_snapshot_proto_init() }
@@ -980,6 +999,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 	if File_muster_log_v1_snapshot_proto != nil {
 		return
 	}
+	file_muster_log_v1_job_record_proto_init()
 	file_muster_log_v1_rendezvous_record_proto_init()
 	file_muster_log_v1_snapshot_proto_msgTypes[0].OneofWrappers = []any{
 		(*Record_Header)(nil),
@@ -995,6 +1015,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 		(*Record_Import)(nil),
 		(*Record_ImportLease)(nil),
 		(*Record_ImportKey)(nil),
+		(*Record_Job)(nil),
 	}
 	file_muster_log_v1_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}

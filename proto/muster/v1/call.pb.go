@@ -98,6 +98,8 @@ type Request struct {
 	//	*Request_GetStatus
 	//	*Request_ListWaits
 	//	*Request_Import
+	//	*Request_JobCommand
+	//	*Request_JobQuery
 	Body          isRequest_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -285,6 +287,24 @@ func (x *Request) GetImport() *Import {
 	return nil
 }
 
+func (x *Request) GetJobCommand() *JobCommand {
+	if x != nil {
+		if x, ok := x.Body.(*Request_JobCommand); ok {
+			return x.JobCommand
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetJobQuery() *JobQuery {
+	if x != nil {
+		if x, ok := x.Body.(*Request_JobQuery); ok {
+			return x.JobQuery
+		}
+	}
+	return nil
+}
+
 type isRequest_Body interface {
 	isRequest_Body()
 }
@@ -341,6 +361,14 @@ type Request_Import struct {
 	Import *Import `protobuf:"bytes,17,opt,name=import,proto3,oneof"`
 }
 
+type Request_JobCommand struct {
+	JobCommand *JobCommand `protobuf:"bytes,45,opt,name=job_command,json=jobCommand,proto3,oneof"`
+}
+
+type Request_JobQuery struct {
+	JobQuery *JobQuery `protobuf:"bytes,46,opt,name=job_query,json=jobQuery,proto3,oneof"`
+}
+
 func (*Request_Txn) isRequest_Body() {}
 
 func (*Request_Wait) isRequest_Body() {}
@@ -367,6 +395,10 @@ func (*Request_ListWaits) isRequest_Body() {}
 
 func (*Request_Import) isRequest_Body() {}
 
+func (*Request_JobCommand) isRequest_Body() {}
+
+func (*Request_JobQuery) isRequest_Body() {}
+
 // Response has the one field that suits its request; none for compact and revoke.
 type Response struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -382,7 +414,8 @@ type Response struct {
 	// For a call that opened a session.
 	Session *Token `protobuf:"bytes,9,opt,name=session,proto3" json:"session,omitempty"`
 	// For a request that began an import.
-	ImportId      *Token `protobuf:"bytes,10,opt,name=import_id,json=importId,proto3" json:"import_id,omitempty"`
+	ImportId      *Token     `protobuf:"bytes,10,opt,name=import_id,json=importId,proto3" json:"import_id,omitempty"`
+	Jobs          *JobResult `protobuf:"bytes,45,opt,name=jobs,proto3" json:"jobs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -483,6 +516,13 @@ func (x *Response) GetSession() *Token {
 func (x *Response) GetImportId() *Token {
 	if x != nil {
 		return x.ImportId
+	}
+	return nil
+}
+
+func (x *Response) GetJobs() *JobResult {
+	if x != nil {
+		return x.Jobs
 	}
 	return nil
 }
@@ -763,7 +803,7 @@ var File_muster_v1_call_proto protoreflect.FileDescriptor
 
 const file_muster_v1_call_proto_rawDesc = "" +
 	"\n" +
-	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xe2\x06\n" +
+	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x18muster/v1/job_call.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xd0\a\n" +
 	"\aRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12&\n" +
 	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\"\n" +
@@ -789,8 +829,11 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"get_status\x18\x0f \x01(\v2\x14.muster.v1.GetStatusH\x00R\tgetStatus\x125\n" +
 	"\n" +
 	"list_waits\x18\x10 \x01(\v2\x14.muster.v1.ListWaitsH\x00R\tlistWaits\x12+\n" +
-	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06importB\x06\n" +
-	"\x04body\"\xbd\x03\n" +
+	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06import\x128\n" +
+	"\vjob_command\x18- \x01(\v2\x15.muster.v1.JobCommandH\x00R\n" +
+	"jobCommand\x122\n" +
+	"\tjob_query\x18. \x01(\v2\x13.muster.v1.JobQueryH\x00R\bjobQueryB\x06\n" +
+	"\x04body\"\xe7\x03\n" +
 	"\bResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x12&\n" +
 	"\x03txn\x18\x02 \x01(\v2\x14.muster.v1.TxnResultR\x03txn\x12)\n" +
@@ -804,7 +847,8 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"\x05waits\x18\b \x01(\v2\x13.muster.v1.WaitListR\x05waits\x12*\n" +
 	"\asession\x18\t \x01(\v2\x10.muster.v1.TokenR\asession\x12-\n" +
 	"\timport_id\x18\n" +
-	" \x01(\v2\x10.muster.v1.TokenR\bimportId\"\xa3\x02\n" +
+	" \x01(\v2\x10.muster.v1.TokenR\bimportId\x12(\n" +
+	"\x04jobs\x18- \x01(\v2\x14.muster.v1.JobResultR\x04jobs\"\xa3\x02\n" +
 	"\x04Call\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12(\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x14.muster.v1.Call.KindR\x04kind\x12,\n" +
@@ -866,15 +910,18 @@ var file_muster_v1_call_proto_goTypes = []any{
 	(*GetStatus)(nil),         // 18: muster.v1.GetStatus
 	(*ListWaits)(nil),         // 19: muster.v1.ListWaits
 	(*Import)(nil),            // 20: muster.v1.Import
-	(*TxnResult)(nil),         // 21: muster.v1.TxnResult
-	(*WaitResult)(nil),        // 22: muster.v1.WaitResult
-	(*Lease)(nil),             // 23: muster.v1.Lease
-	(*LeaseList)(nil),         // 24: muster.v1.LeaseList
-	(*RendezvousResult)(nil),  // 25: muster.v1.RendezvousResult
-	(*Status)(nil),            // 26: muster.v1.Status
-	(*WaitList)(nil),          // 27: muster.v1.WaitList
-	(*Error)(nil),             // 28: muster.v1.Error
-	(*Health)(nil),            // 29: muster.v1.Health
+	(*JobCommand)(nil),        // 21: muster.v1.JobCommand
+	(*JobQuery)(nil),          // 22: muster.v1.JobQuery
+	(*TxnResult)(nil),         // 23: muster.v1.TxnResult
+	(*WaitResult)(nil),        // 24: muster.v1.WaitResult
+	(*Lease)(nil),             // 25: muster.v1.Lease
+	(*LeaseList)(nil),         // 26: muster.v1.LeaseList
+	(*RendezvousResult)(nil),  // 27: muster.v1.RendezvousResult
+	(*Status)(nil),            // 28: muster.v1.Status
+	(*WaitList)(nil),          // 29: muster.v1.WaitList
+	(*JobResult)(nil),         // 30: muster.v1.JobResult
+	(*Error)(nil),             // 31: muster.v1.Error
+	(*Health)(nil),            // 32: muster.v1.Health
 }
 var file_muster_v1_call_proto_depIdxs = []int32{
 	7,  // 0: muster.v1.Request.fence:type_name -> muster.v1.Token
@@ -891,28 +938,31 @@ var file_muster_v1_call_proto_depIdxs = []int32{
 	18, // 11: muster.v1.Request.get_status:type_name -> muster.v1.GetStatus
 	19, // 12: muster.v1.Request.list_waits:type_name -> muster.v1.ListWaits
 	20, // 13: muster.v1.Request.import:type_name -> muster.v1.Import
-	21, // 14: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
-	22, // 15: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
-	23, // 16: muster.v1.Response.lease:type_name -> muster.v1.Lease
-	24, // 17: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
-	25, // 18: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
-	26, // 19: muster.v1.Response.status:type_name -> muster.v1.Status
-	27, // 20: muster.v1.Response.waits:type_name -> muster.v1.WaitList
-	7,  // 21: muster.v1.Response.session:type_name -> muster.v1.Token
-	7,  // 22: muster.v1.Response.import_id:type_name -> muster.v1.Token
-	0,  // 23: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
-	1,  // 24: muster.v1.Call.request:type_name -> muster.v1.Request
-	7,  // 25: muster.v1.Call.session:type_name -> muster.v1.Token
-	2,  // 26: muster.v1.Reply.response:type_name -> muster.v1.Response
-	28, // 27: muster.v1.Reply.error:type_name -> muster.v1.Error
-	3,  // 28: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
-	4,  // 29: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
-	29, // 30: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
-	31, // [31:31] is the sub-list for method output_type
-	31, // [31:31] is the sub-list for method input_type
-	31, // [31:31] is the sub-list for extension type_name
-	31, // [31:31] is the sub-list for extension extendee
-	0,  // [0:31] is the sub-list for field type_name
+	21, // 14: muster.v1.Request.job_command:type_name -> muster.v1.JobCommand
+	22, // 15: muster.v1.Request.job_query:type_name -> muster.v1.JobQuery
+	23, // 16: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
+	24, // 17: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
+	25, // 18: muster.v1.Response.lease:type_name -> muster.v1.Lease
+	26, // 19: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
+	27, // 20: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
+	28, // 21: muster.v1.Response.status:type_name -> muster.v1.Status
+	29, // 22: muster.v1.Response.waits:type_name -> muster.v1.WaitList
+	7,  // 23: muster.v1.Response.session:type_name -> muster.v1.Token
+	7,  // 24: muster.v1.Response.import_id:type_name -> muster.v1.Token
+	30, // 25: muster.v1.Response.jobs:type_name -> muster.v1.JobResult
+	0,  // 26: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
+	1,  // 27: muster.v1.Call.request:type_name -> muster.v1.Request
+	7,  // 28: muster.v1.Call.session:type_name -> muster.v1.Token
+	2,  // 29: muster.v1.Reply.response:type_name -> muster.v1.Response
+	31, // 30: muster.v1.Reply.error:type_name -> muster.v1.Error
+	3,  // 31: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
+	4,  // 32: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
+	32, // 33: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
+	34, // [34:34] is the sub-list for method output_type
+	34, // [34:34] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_call_proto_init() }
@@ -923,6 +973,7 @@ func file_muster_v1_call_proto_init() {
 	file_muster_v1_cluster_proto_init()
 	file_muster_v1_error_proto_init()
 	file_muster_v1_import_proto_init()
+	file_muster_v1_job_call_proto_init()
 	file_muster_v1_kv_proto_init()
 	file_muster_v1_lease_proto_init()
 	file_muster_v1_rendezvous_proto_init()
@@ -941,6 +992,8 @@ func file_muster_v1_call_proto_init() {
 		(*Request_GetStatus)(nil),
 		(*Request_ListWaits)(nil),
 		(*Request_Import)(nil),
+		(*Request_JobCommand)(nil),
+		(*Request_JobQuery)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

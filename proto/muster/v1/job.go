@@ -1,0 +1,25 @@
+package musterv1
+
+import "strings"
+
+// Final reports whether a job in this state has ended.
+func (s JobState) Final() bool { return s >= JobState_JOB_STATE_SUCCEEDED }
+
+// Word is the state as people read it, such as "timed_out".
+func (s JobState) Word() string { return word(s.String(), "JOB_STATE_") }
+
+// Word is the state as people read it, such as "running".
+func (s TaskState) Word() string { return word(s.String(), "TASK_STATE_") }
+
+// Word is the tier as a job file spells it.
+func (t Tier) Word() string { return word(t.String(), "TIER_") }
+
+// Word is the priority as a job file spells it.
+func (p Priority) Word() string { return word(p.String(), "PRIORITY_") }
+
+func word(name, prefix string) string { return strings.ToLower(strings.TrimPrefix(name, prefix)) }
+
+// GPUs is how many the whole job asks for.
+func (r *JobResources) GPUs() int {
+	return int(r.GetTotalGpus()) + int(r.GetInstanceCount())*int(r.GetGpusPerInstance())
+}
