@@ -46,6 +46,7 @@ type Server struct {
 	Config
 	listener net.Listener
 	barriers barriers
+	arrivals arrivals
 
 	// Shutdown ends serving at once, and writing when its own context ends.
 	serving, writing         context.Context

@@ -28,12 +28,20 @@ var noWrite = func() writeTurn {
 	return writeTurn{started: past, settled: past}
 }()
 
+// outcome waits for a write to end.
+type outcome = func() (*pb.Response, error)
+
 // enqueue gives req the connection's next turn. The caller must call commit,
 // from any goroutine; it outlives the connection. A failed write is logged and
 // closes the connection, and commit then returns net.ErrClosed.
-func (c *conn) enqueue(cmd *command, req *pb.Request) (commit func() (*pb.Response, error), err error) {
+func (c *conn) enqueue(cmd *command, req *pb.Request) (commit outcome, err error) {
+	return c.takeTurn(cmd, req.SizeVT(), func() outcome { return c.server.Store.Start(c.server.writing, req) })
+}
+
+// takeTurn is enqueue for any write whose place in the backend's order is fixed once start returns.
+func (c *conn) takeTurn(cmd *command, bytes int, start func() outcome) (commit outcome, err error) {
 	s := c.server
-	cost := int64(min(max(req.SizeVT(), writeBudgetBytes/maxPendingWrites), writeBudgetBytes))
+	cost := int64(min(max(bytes, writeBudgetBytes/maxPendingWrites), writeBudgetBytes))
 	if err := c.writeBudget.Acquire(s.writing, cost); err != nil {
 		return nil, err
 	}
@@ -49,7 +57,7 @@ func (c *conn) enqueue(cmd *command, req *pb.Request) (commit func() (*pb.Respon
 		<-previous.started
 		wait := func() (*pb.Response, error) { return nil, net.ErrClosed }
 		if !c.writeFailed.Load() {
-			wait = s.Store.Start(s.writing, req)
+			wait = start()
 		}
 		close(turn.started)
 		resp, err := wait()
