@@ -33,6 +33,8 @@ const (
 	streamWindowBytes     = 8 << 20
 	connectionWindowBytes = 32 << 20
 
+	// readBufferBytes is held by every connection, idle or not. Large frames bypass it.
+	readBufferBytes = 8 << 10
 	// streamWorkers is so many because a write holds its worker until it has committed.
 	streamWorkers = 512
 
@@ -117,6 +119,7 @@ func newGRPCServer() *grpc.Server {
 		grpc.ConnectionTimeout(greetingTimeout),
 		grpc.StaticStreamWindowSize(streamWindowBytes),
 		grpc.StaticConnWindowSize(connectionWindowBytes),
+		grpc.ReadBufferSize(readBufferBytes),
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingAfter, Timeout: pingTimeout}),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
 		// Workers keep their grown stacks. A call that finds them all busy gets a goroutine.

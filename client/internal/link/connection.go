@@ -37,6 +37,8 @@ const (
 
 	streamWindowBytes     = 4 << 20
 	connectionWindowBytes = 16 << 20
+	// readBufferBytes is held for as long as the connection. Large frames bypass it.
+	readBufferBytes = 4 << 10
 )
 
 var errSilent = errors.New("no answer")
@@ -96,7 +98,7 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithStaticStreamWindowSize(streamWindowBytes), grpc.WithStaticConnWindowSize(connectionWindowBytes),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32), grpc.ForceCodecV2(grpccodec.Client())),
-		grpc.WithDisableRetry(),
+		grpc.WithDisableRetry(), grpc.WithReadBufferSize(readBufferBytes),
 	)
 	if err != nil {
 		return err
