@@ -9,6 +9,10 @@ var (
 	ErrInvalid = sentinel(pb.Code_CODE_INVALID, "invalid request")
 	// ErrTooLarge means that a key, value or transaction is over its limit.
 	ErrTooLarge = sentinel(pb.Code_CODE_TOO_LARGE, "over the size limit")
+	// ErrNoSpace means that the store has reached its quota, and the write would make it larger.
+	ErrNoSpace = sentinel(pb.Code_CODE_NO_SPACE, "the store is full")
+	// ErrTooMany means that there are as many leases, watches or waits as are allowed.
+	ErrTooMany = sentinel(pb.Code_CODE_TOO_MANY, "too many leases, watches or waits")
 	// ErrNotANumber means that Add met text that is no integer, or that the sum overflows.
 	ErrNotANumber = sentinel(pb.Code_CODE_NOT_A_NUMBER, "not a number")
 	// ErrKeyNotFound means that the key does not exist.

@@ -62,6 +62,7 @@ func (m *Machine) Pass(index uint64) {
 func (s *state) begin(index, term uint64, entry *logpb.Entry) {
 	outage := term != s.term
 	s.index, s.term, s.unixMillis = index, term, entry.GetStamp().GetUnixMs()
+	s.limits = limitsOf(entry)
 	if s.incarnation == 0 {
 		s.incarnation = entry.GetIncarnation()
 	}

@@ -45,6 +45,9 @@ func (s *state) applyImport(step *pb.Import) (*pb.Token, *pb.Error) {
 	s.staged.deadline = s.now + importIdleMillis
 	switch {
 	case step.GetChunk() != nil:
+		if err := s.checkRoom(); err != nil {
+			return nil, err
+		}
 		return nil, s.staged.add(step.GetChunk())
 	case step.GetCommit() != nil:
 		return nil, s.commitImport(step.GetCommit())

@@ -29,6 +29,9 @@ func (s *state) grantLease(grant *pb.LeaseGrant) (*pb.Lease, *pb.Error) {
 	if _, taken := s.leases.Get(id); taken {
 		return nil, pb.Errorf(pb.Code_CODE_LEASE_EXISTS, "lease %d already exists", id)
 	}
+	if err := s.checkRoomForLease(); err != nil {
+		return nil, err
+	}
 	if id == 0 {
 		id = s.unusedLeaseID()
 	}
@@ -64,6 +67,7 @@ func (s *state) endLease(id int64, expired bool) {
 	}
 	s.commit()
 	if expired {
+		s.leasesExpired++
 		s.keys.RememberLost(removed, s.unixMillis)
 	}
 	s.rendezvous.LeaseEnded(id, expired)

@@ -38,7 +38,11 @@ type state struct {
 	// members is in the order of ids, and replaced rather than changed.
 	members []*pb.Member
 
+	// leasesExpired is for Tally.
+	leasesExpired int
+
 	// These concern only the entry being applied.
+	limits       entryLimits
 	tokensIssued uint64
 	unixMillis   int64
 	applied      *Applied
@@ -83,5 +87,6 @@ func (s *state) status() *pb.Status {
 		Revision: s.keys.Revision, CompactedRevision: s.keys.Compacted,
 		Keys: int64(s.keys.Len()), DataBytes: s.keys.DataBytes(), HistoryBytes: s.keys.HistoryBytes(),
 		Leases: int64(s.leases.Len()), Sessions: int64(s.sessions.Len()),
+		UsedBytes: s.size(), QuotaBytes: s.limits.quotaBytes,
 	}
 }

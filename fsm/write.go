@@ -50,7 +50,12 @@ func (s *state) applyRequest(req *pb.Request) *pb.Reply {
 func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_Txn:
-		if response.Txn, err = txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), body.Txn, s.checkLease); err != nil {
+		full, before := s.full(), s.keys.Size()
+		response.Txn, err = txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), body.Txn, s.checkLease)
+		if err == nil && full && s.keys.Size() > before {
+			err = s.noSpace()
+		}
+		if err != nil {
 			s.keys.Rollback()
 		} else {
 			s.commit()

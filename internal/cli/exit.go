@@ -51,7 +51,7 @@ func exitStatus(err error) int {
 	case pb.Code_CODE_KEY_NOT_FOUND, pb.Code_CODE_NOT_FOUND, pb.Code_CODE_TIMEOUT, pb.Code_CODE_FENCED:
 		return exitNo
 	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY,
-		pb.Code_CODE_SESSION_EXPIRED, pb.Code_CODE_RESULT_LOST:
+		pb.Code_CODE_SESSION_EXPIRED, pb.Code_CODE_RESULT_LOST, pb.Code_CODE_NO_SPACE, pb.Code_CODE_TOO_MANY:
 		return exitNoCluster
 	default:
 		return exitBadInput

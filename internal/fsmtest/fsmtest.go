@@ -26,6 +26,8 @@ type Log struct {
 	Term         uint64
 	TimeMillis   int64
 	HistoryLimit int64
+	Quota        int64
+	MaxLeases    int64
 	Entries      []Entry
 	// Session is the one that Write uses.
 	Session *pb.Token
@@ -64,6 +66,7 @@ func (l *Log) Append(entry *logpb.Entry, calls ...*pb.Call) *fsm.Applied {
 // Call applies calls in one stamped entry.
 func (l *Log) Call(calls ...*pb.Call) []*pb.Reply {
 	entry := &logpb.Entry{Stamp: &logpb.Stamp{Term: l.Term, TimeMs: l.TimeMillis}, HistoryLimitBytes: l.HistoryLimit}
+	entry.QuotaBytes, entry.MaxLeases = l.Quota, l.MaxLeases
 	return l.Append(entry, calls...).Batches[0].Replies
 }
 

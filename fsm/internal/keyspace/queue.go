@@ -59,11 +59,13 @@ func (s *Store) replaceQueue(name string, from, to [][]byte, addedBytes int64) {
 
 func (s *Store) setQueue(name string, items [][]byte, addedBytes int64) {
 	s.dataBytes += addedBytes
+	var replaced [][]byte
 	if len(items) == 0 {
-		s.queues.Delete(name)
+		replaced, _ = s.queues.Delete(name)
 	} else {
-		s.queues.Set(name, items)
+		replaced, _ = s.queues.Set(name, items)
 	}
+	s.queueItems += int64(len(items) - len(replaced))
 }
 
 func (s *Store) rollbackQueues() {

@@ -19,7 +19,7 @@ type Store struct {
 
 	lostByAge *btree.BTreeG[*Lost]
 
-	dataBytes, historyBytes, lostBytes int64
+	dataBytes, historyBytes, lostBytes, queueItems int64
 
 	// committed is the length of history when the open transaction began.
 	committed   int

@@ -120,6 +120,7 @@ func (t *Table) endRound(r *run, e *pb.RoundEnding) {
 	e.Round, e.Fence, e.Nodes = r.Round.GetRound(), r.Round.GetFence(), r.Round.GetNodes()
 	e.LastedMs = t.host.Now() - r.StateSinceMs
 	e.Summary = summarize(e)
+	t.roundsEnded[e.GetCause()]++
 	if len(r.History) == keptEndings {
 		delete(t.rounds, tokenOf(r.History[0].GetFence()))
 		r.History = slices.Delete(r.History, 0, 1)

@@ -18,6 +18,8 @@ type Host interface {
 	NewToken() *pb.Token
 	// DeletePrefix removes the keys and queues below a prefix, in one revision.
 	DeletePrefix(prefix string)
+	// CheckRoom fails while the store is full.
+	CheckRoom() *pb.Error
 	// Wake has the queries parked on a topic asked again, once the entry is applied.
 	Wake(topic string)
 }

@@ -18,6 +18,12 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 	if r != nil && r.over() && (!r.Revivable || r.Superseded) {
 		return r.view(join.GetRef().GetNode()), nil
 	}
+	// A full store lets the nodes that it has go on to their next round.
+	if n == nil {
+		if err := t.host.CheckRoom(); err != nil {
+			return nil, err
+		}
+	}
 	displaced, err := t.admit(r, n, join)
 	if err != nil {
 		return nil, err

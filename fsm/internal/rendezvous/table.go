@@ -24,6 +24,9 @@ type Table struct {
 
 	barriers barriers
 	loading  loading
+
+	// roundsEnded is for Tally.
+	roundsEnded map[pb.RoundEnding_Cause]int
 }
 
 // token is a pb.Token that can be a map's key.
@@ -48,13 +51,14 @@ func (a timer) before(b timer) bool {
 // New returns an empty table.
 func New(host Host) *Table {
 	return &Table{
-		host:     host,
-		runs:     map[token]*run{},
-		current:  map[string]*run{},
-		rounds:   map[token]*run{},
-		leases:   map[int64]*node{},
-		timers:   btree.NewBTreeGOptions(timer.before, btree.Options{NoLocks: true}),
-		barriers: barriers{byPath: map[string]*barrier{}, byLease: map[int64]map[*barrier][]int{}},
+		host:        host,
+		roundsEnded: map[pb.RoundEnding_Cause]int{},
+		runs:        map[token]*run{},
+		current:     map[string]*run{},
+		rounds:      map[token]*run{},
+		leases:      map[int64]*node{},
+		timers:      btree.NewBTreeGOptions(timer.before, btree.Options{NoLocks: true}),
+		barriers:    barriers{byPath: map[string]*barrier{}, byLease: map[int64]map[*barrier][]int{}},
 	}
 }
 

@@ -31,6 +31,8 @@ func (h *host) NewToken() *pb.Token {
 	return &pb.Token{Incarnation: 7, Serial: h.serial}
 }
 
+func (h *host) CheckRoom() *pb.Error { return nil }
+
 func (h *host) DeletePrefix(prefix string) { h.deleted = append(h.deleted, prefix) }
 func (h *host) Wake(topic string)          { h.woken = append(h.woken, topic) }
 

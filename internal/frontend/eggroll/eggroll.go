@@ -36,6 +36,8 @@ func toStatus(err error) error {
 		code = codes.InvalidArgument
 	case pb.Code_CODE_NOT_A_NUMBER, pb.Code_CODE_CONFLICT:
 		code = codes.FailedPrecondition
+	case pb.Code_CODE_NO_SPACE, pb.Code_CODE_TOO_MANY:
+		code = codes.ResourceExhausted
 	case pb.Code_CODE_TIMEOUT:
 		code = codes.DeadlineExceeded
 	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY:

@@ -31,7 +31,10 @@ type Entry struct {
 	// Compact once history is larger than this. Zero leaves it alone.
 	HistoryLimitBytes int64 `protobuf:"varint,3,opt,name=history_limit_bytes,json=historyLimitBytes,proto3" json:"history_limit_bytes,omitempty"`
 	// The first one applied becomes the cluster's.
-	Incarnation   uint64 `protobuf:"fixed64,4,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	Incarnation uint64 `protobuf:"fixed64,4,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
+	// The leader's limits, which hold for this entry. Zero is no limit.
+	QuotaBytes    int64 `protobuf:"varint,40,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
+	MaxLeases     int64 `protobuf:"varint,41,opt,name=max_leases,json=maxLeases,proto3" json:"max_leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -90,6 +93,20 @@ func (x *Entry) GetHistoryLimitBytes() int64 {
 func (x *Entry) GetIncarnation() uint64 {
 	if x != nil {
 		return x.Incarnation
+	}
+	return 0
+}
+
+func (x *Entry) GetQuotaBytes() int64 {
+	if x != nil {
+		return x.QuotaBytes
+	}
+	return 0
+}
+
+func (x *Entry) GetMaxLeases() int64 {
+	if x != nil {
+		return x.MaxLeases
 	}
 	return 0
 }
@@ -340,12 +357,16 @@ var File_muster_log_v1_entry_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\x9f\x01\n" +
+	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\xdf\x01\n" +
 	"\x05Entry\x12*\n" +
 	"\x05stamp\x18\x01 \x01(\v2\x14.muster.log.v1.StampR\x05stamp\x12\x18\n" +
 	"\abatches\x18\x02 \x03(\fR\abatches\x12.\n" +
 	"\x13history_limit_bytes\x18\x03 \x01(\x03R\x11historyLimitBytes\x12 \n" +
-	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\"p\n" +
+	"\vincarnation\x18\x04 \x01(\x06R\vincarnation\x12\x1f\n" +
+	"\vquota_bytes\x18( \x01(\x03R\n" +
+	"quotaBytes\x12\x1d\n" +
+	"\n" +
+	"max_leases\x18) \x01(\x03R\tmaxLeases\"p\n" +
 	"\x05Stamp\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x17\n" +
 	"\atime_ms\x18\x02 \x01(\x03R\x06timeMs\x12!\n" +

@@ -51,6 +51,20 @@ func (m *Entry) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.MaxLeases != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.MaxLeases))
+		i--
+		dAtA[i] = 0x2
+		i--
+		dAtA[i] = 0xc8
+	}
+	if m.QuotaBytes != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.QuotaBytes))
+		i--
+		dAtA[i] = 0x2
+		i--
+		dAtA[i] = 0xc0
+	}
 	if m.Incarnation != 0 {
 		i -= 8
 		binary.LittleEndian.PutUint64(dAtA[i:], uint64(m.Incarnation))
@@ -366,6 +380,12 @@ func (m *Entry) SizeVT() (n int) {
 	if m.Incarnation != 0 {
 		n += 9
 	}
+	if m.QuotaBytes != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.QuotaBytes))
+	}
+	if m.MaxLeases != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.MaxLeases))
+	}
 	n += len(m.unknownFields)
 	return n
 }
@@ -611,6 +631,44 @@ func (m *Entry) UnmarshalVT(dAtA []byte) error {
 			}
 			m.Incarnation = uint64(binary.LittleEndian.Uint64(dAtA[iNdEx:]))
 			iNdEx += 8
+		case 40:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field QuotaBytes", wireType)
+			}
+			m.QuotaBytes = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.QuotaBytes |= int64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+		case 41:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field MaxLeases", wireType)
+			}
+			m.MaxLeases = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.MaxLeases |= int64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])

@@ -90,8 +90,11 @@ type Status struct {
 	StateHash uint64 `protobuf:"fixed64,15,opt,name=state_hash,json=stateHash,proto3" json:"state_hash,omitempty"`
 	Version   string `protobuf:"bytes,16,opt,name=version,proto3" json:"version,omitempty"`
 	// Why the member cannot serve; empty if it can.
-	Trouble       string    `protobuf:"bytes,17,opt,name=trouble,proto3" json:"trouble,omitempty"`
-	Members       []*Member `protobuf:"bytes,18,rep,name=members,proto3" json:"members,omitempty"`
+	Trouble string    `protobuf:"bytes,17,opt,name=trouble,proto3" json:"trouble,omitempty"`
+	Members []*Member `protobuf:"bytes,18,rep,name=members,proto3" json:"members,omitempty"`
+	// What counts against the quota, and the quota in force; zero if there is none.
+	UsedBytes     int64 `protobuf:"varint,40,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
+	QuotaBytes    int64 `protobuf:"varint,41,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -250,6 +253,20 @@ func (x *Status) GetMembers() []*Member {
 		return x.Members
 	}
 	return nil
+}
+
+func (x *Status) GetUsedBytes() int64 {
+	if x != nil {
+		return x.UsedBytes
+	}
+	return 0
+}
+
+func (x *Status) GetQuotaBytes() int64 {
+	if x != nil {
+		return x.QuotaBytes
+	}
+	return 0
 }
 
 type Member struct {
@@ -415,7 +432,7 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"\x17muster/v1/cluster.proto\x12\tmuster.v1\"\x1f\n" +
 	"\tGetStatus\x12\x12\n" +
-	"\x04hash\x18\x01 \x01(\bR\x04hash\"\xbc\x04\n" +
+	"\x04hash\x18\x01 \x01(\bR\x04hash\"\xfc\x04\n" +
 	"\x06Status\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x01 \x01(\x04R\tclusterId\x12\x1b\n" +
@@ -438,7 +455,11 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"state_hash\x18\x0f \x01(\x06R\tstateHash\x12\x18\n" +
 	"\aversion\x18\x10 \x01(\tR\aversion\x12\x18\n" +
 	"\atrouble\x18\x11 \x01(\tR\atrouble\x12+\n" +
-	"\amembers\x18\x12 \x03(\v2\x11.muster.v1.MemberR\amembers\"\x88\x01\n" +
+	"\amembers\x18\x12 \x03(\v2\x11.muster.v1.MemberR\amembers\x12\x1d\n" +
+	"\n" +
+	"used_bytes\x18( \x01(\x03R\tusedBytes\x12\x1f\n" +
+	"\vquota_bytes\x18) \x01(\x03R\n" +
+	"quotaBytes\"\x88\x01\n" +
 	"\x06Member\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
