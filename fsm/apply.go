@@ -17,6 +17,9 @@ type Applied struct {
 	Topics []string
 	// Imported says that the keys were replaced by a step that Changes does not show.
 	Imported bool
+	// StateChecks are the entry's steps in the comparison of states.
+	StateChecks   []*logpb.StateCheck
+	AlarmsChanged bool
 	// Revision is the store's after the entry.
 	Revision int64
 }
@@ -65,6 +68,7 @@ func (s *state) begin(index, term uint64, entry *logpb.Entry) {
 	s.limits = limitsOf(entry)
 	if s.incarnation == 0 {
 		s.incarnation = entry.GetIncarnation()
+		s.finishLeap()
 	}
 	// A stamp made in an earlier term comes from a clock that lost its say.
 	if stamp := entry.GetStamp(); stamp.GetTerm() == term {
@@ -86,6 +90,8 @@ func (s *state) applyBatch(batch *logpb.Batch) BatchResult {
 		if member := command.GetPublish(); member != nil {
 			s.publish(member)
 			result.Replies[i] = &pb.Reply{}
+		} else if check := command.GetStateCheck(); check != nil {
+			result.Replies[i] = s.applyStateCheck(check)
 		} else {
 			result.Replies[i] = s.applyCall(command.GetCall())
 		}

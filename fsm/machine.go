@@ -37,6 +37,10 @@ type state struct {
 	staged *stagedImport
 	// members is in the order of ids, and replaced rather than changed.
 	members []*pb.Member
+	// alarms is in the order of members' ids, and replaced rather than changed.
+	alarms []*pb.Alarm
+	// leapDue is set from a restore until the first entry. See BeginAnew.
+	leapDue bool
 
 	// leasesExpired is for Tally.
 	leasesExpired int

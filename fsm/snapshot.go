@@ -28,9 +28,13 @@ func (m *Machine) Snapshot() *Snapshot {
 	head := []*logpb.Record{{Record: &logpb.Record_Header{Header: &logpb.Header{
 		AppliedIndex: s.index, AppliedTerm: s.term, Incarnation: s.incarnation, TimeMs: s.now,
 		Revision: s.keys.Revision, CompactedRevision: s.keys.Compacted, ImportedRevision: s.keys.Imported,
+		RestoredRevision: s.keys.Restored, LeapDue: s.leapDue,
 	}}}}
 	for _, member := range s.members {
 		head = append(head, &logpb.Record{Record: &logpb.Record_Member{Member: member}})
+	}
+	for _, alarm := range s.alarms {
+		head = append(head, &logpb.Record{Record: &logpb.Record_Alarm{Alarm: alarm}})
 	}
 	tail := s.sessions.Freeze()
 	for _, record := range s.rendezvous.Freeze() {
@@ -55,11 +59,21 @@ func (s *Snapshot) Save(w io.Writer) error {
 	})
 }
 
+// Status is what Machine.Status said of the state.
+func (s *Snapshot) Status() *pb.Status { return s.status }
+
+// Hash is equal for equal states.
+func (s *Snapshot) Hash() (uint64, error) {
+	digest := xxhash.New()
+	err := s.Save(digest)
+	return digest.Sum64(), err
+}
+
 // HashedStatus is Machine.Status with the hash of the state that it describes.
 func (m *Machine) HashedStatus() (*pb.Status, error) {
-	snapshot, digest := m.Snapshot(), xxhash.New()
-	err := snapshot.Save(digest)
-	snapshot.status.StateHash = digest.Sum64()
+	snapshot := m.Snapshot()
+	hash, err := snapshot.Hash()
+	snapshot.status.StateHash = hash
 	return snapshot.status, err
 }
 
@@ -96,9 +110,12 @@ func (l *loader) load(record *logpb.Record) error {
 	case *logpb.Record_Header:
 		s.index, s.term = r.Header.GetAppliedIndex(), r.Header.GetAppliedTerm()
 		s.incarnation, s.now = r.Header.GetIncarnation(), r.Header.GetTimeMs()
+		s.leapDue = r.Header.GetLeapDue()
 		l.keys = keyspace.NewLoader(r.Header)
 	case *logpb.Record_Member:
 		s.members = append(s.members, r.Member)
+	case *logpb.Record_Alarm:
+		s.alarms = append(s.alarms, r.Alarm)
 	case *logpb.Record_Lease:
 		s.leases.Load(r.Lease)
 	case *logpb.Record_Key:

@@ -39,6 +39,12 @@ func (a applier) apply(entry *raft.Log) {
 			a.fail(err)
 			return
 		}
+		if applied.StateChecks != nil {
+			a.noteStateChecks(entry.Index, applied)
+		}
+		if applied.AlarmsChanged {
+			a.heedAlarms()
+		}
 		for _, batch := range applied.Batches {
 			a.proposals.resolve(batch)
 		}
@@ -61,6 +67,7 @@ func (a applier) Restore(snapshot io.ReadCloser) error {
 		a.fail(err)
 		return err
 	}
+	a.heedAlarms()
 	index := a.machine.Position().Index
 	a.applied.advance(index)
 	a.proposals.failInFlight("the member skipped ahead by a snapshot")

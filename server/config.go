@@ -51,6 +51,8 @@ type Config struct {
 	HistoryRevisions int64
 	// SnapshotCount is the most log entries between two snapshots.
 	SnapshotCount uint64
+	// StateCheckInterval is how often the members compare their states. The leader's value counts.
+	StateCheckInterval time.Duration
 
 	Logger  hclog.Logger
 	Metrics prometheus.Registerer
@@ -66,6 +68,7 @@ type Peer struct {
 func (c Config) withDefaults() Config {
 	c.HistoryBytes = cmp.Or(c.HistoryBytes, DefaultHistoryBytes)
 	c.SnapshotCount = cmp.Or(c.SnapshotCount, DefaultSnapshotCount)
+	c.StateCheckInterval = cmp.Or(c.StateCheckInterval, DefaultStateCheckInterval)
 	c.Logger = cmp.Or(c.Logger, hclog.NewNullLogger())
 	return c
 }

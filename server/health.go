@@ -33,6 +33,9 @@ func (s *Server) trouble() string {
 	if s.leaving.Err() != nil {
 		return fmt.Sprintf("member %s is shutting down", s.self.Name)
 	}
+	if refusal := s.corrupt.Load(); refusal != nil {
+		return refusal.GetMessage()
+	}
 	return s.quorumTrouble()
 }
 

@@ -121,7 +121,7 @@ func (s *Server) lead(ctx context.Context, o *office) {
 // establish commits the term's first entry.
 func (s *Server) establish(ctx context.Context, settled chan error) bool {
 	for {
-		s.propose(&logpb.Entry{Incarnation: rand.Uint64() | 1}, nil, settled)
+		s.propose(&logpb.Entry{Incarnation: rand.Uint64() | 1, Stamp: &logpb.Stamp{UnixMs: time.Now().UnixMilli()}}, nil, settled)
 		select {
 		case err := <-settled:
 			if err == nil {

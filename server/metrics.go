@@ -10,6 +10,9 @@ import (
 // dashboards and alerts carry over.
 type metrics struct {
 	leaderChanges, proposalsFailed, snapshots prometheus.Counter
+
+	backups     prometheus.Counter
+	stateChecks *prometheus.CounterVec
 }
 
 func newMetrics() *metrics {
@@ -20,6 +23,10 @@ func newMetrics() *metrics {
 		leaderChanges:   counter("etcd_server_leader_changes_seen_total", "Leaders that this member has seen take office."),
 		proposalsFailed: counter("etcd_server_proposals_failed_total", "Commands that the leader did not confirm and that had to be sent again."),
 		snapshots:       counter("muster_snapshots_saved_total", "Snapshots that this member has saved."),
+		backups:         counter("muster_backups_served_total", "Backups that this member has sent to their end."),
+		stateChecks: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "muster_state_checks_total", Help: "Comparisons of the members' states that this member has led, by result.",
+		}, []string{"result"}),
 	}
 }
 
@@ -29,6 +36,7 @@ func (s *Server) registerMetrics() error {
 		return nil
 	}
 	err := errors.Join(
+		registry.Register(s.metrics.backups), registry.Register(s.metrics.stateChecks), s.registerAlarmMetrics(registry),
 		registry.Register(s.metrics.leaderChanges), registry.Register(s.metrics.proposalsFailed), registry.Register(s.metrics.snapshots),
 	)
 	gauge := func(name, help string, value func() int64) {

@@ -24,6 +24,9 @@ func (s *Server) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 	if err := request.Validate(req); err != nil {
 		return nil, err
 	}
+	if err := s.refuseIfCorrupt(req); err != nil {
+		return nil, err
+	}
 	limit := s.holdLimit()
 	if kind == request.Read {
 		return s.read(ctx, limit, req, func(int64) {})
@@ -43,12 +46,19 @@ func (s *Server) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.R
 	if err := request.ValidateWrite(req); err != nil {
 		return backend.Failed(err)
 	}
+	if err := s.refuseIfCorrupt(req); err != nil {
+		return backend.Failed(err)
+	}
 	return s.writer.Start(ctx, s.holdLimit(), req)
 }
 
 // Relay proposes a call for a client that owns its session, after those relayed
 // before it. It does not block, and reply, which is called once, must not either.
 func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) {
+	if err := s.refuseIfCorrupt(call.GetRequest()); err != nil {
+		go reply(session.Retry(false, err.GetMessage()))
+		return
+	}
 	logged := &pb.Call{
 		Kind: call.GetKind(), Request: call.GetRequest(),
 		Session: call.GetSession(), Sequence: call.GetSequence(), Acknowledged: call.GetAcknowledged(),
@@ -66,6 +76,9 @@ func (s *Server) Read(ctx context.Context, req *pb.Request, parked func(revision
 	if err := request.Validate(req); err != nil {
 		return nil, err
 	}
+	if err := s.refuseIfCorrupt(req); err != nil {
+		return nil, session.Retry(false, err.GetMessage()).GetError() // the client is about to move
+	}
 	return s.read(ctx, s.ctx, req, parked)
 }
 
@@ -79,6 +92,9 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 	}
 	if !req.GetSerializable() && !s.catchUp(ctx, limit) {
 		return nil, s.interrupted(wake.Ended(ctx, limit))
+	}
+	if req.GetReadBackup() != nil {
+		return s.readBackup(req.GetReadBackup())
 	}
 	if req.GetWait() == nil && req.GetRendezvousQuery() == nil {
 		response, _, err := s.machine.Read(req)

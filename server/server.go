@@ -21,6 +21,7 @@ import (
 	"github.com/muster/muster/internal/session"
 	"github.com/muster/muster/internal/wake"
 	"github.com/muster/muster/internal/watch"
+	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/disk"
 	"github.com/muster/muster/transport"
 )
@@ -47,6 +48,10 @@ type Server struct {
 	proposals proposalQueue
 	reads     readQueue
 	snapshots snapshotTrigger
+	backups   backupTable
+	checks    stateChecks
+	// corrupt is what clients are told while an alarm names this member.
+	corrupt atomic.Pointer[pb.Error]
 
 	failure atomic.Pointer[error]
 	failed  chan error
@@ -73,6 +78,7 @@ func Start(config Config) (*Server, error) {
 	s.unsettled = semaphore.NewWeighted(math.MaxInt64)
 	s.proposals.init(rand.Uint64())
 	s.reads.arrived, s.snapshots.due = wake.NewSignal(), wake.NewSignal()
+	s.checks.marked, s.checks.reported = wake.NewSignal(), wake.NewSignal()
 	s.epoch.Store(s.newEpoch(0, 0, nil))
 
 	if err := s.open(); err != nil {
@@ -84,6 +90,7 @@ func Start(config Config) (*Server, error) {
 	s.transport.Serve(s.raft, peerHandler{s})
 	for _, duty := range []func(){
 		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk, s.compactOnSchedule,
+		s.checkStates, s.reportHashes, s.watchAlarms,
 	} {
 		s.goroutines.Go(duty)
 	}

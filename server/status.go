@@ -29,7 +29,7 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	}
 	status.ClusterId, status.MemberId, status.Term = s.Identity()
 	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()
-	status.Version, status.Trouble = version.Version, s.trouble()
+	status.Version, status.Trouble, status.Alarms = version.Version, s.trouble(), s.Alarms()
 
 	// A client that follows this list must find at least the member it asked,
 	// even before that has reached the log.

@@ -39,6 +39,9 @@ func (w *watchStream) Recv() (*pb.WatchResponse, error) {
 		next = func() (*pb.WatchResponse, *pb.Error) { return w.watcher.Next(w.ctx) }
 	}
 	switch response, err := next(); {
+	case response != nil && w.server.corrupt.Load() != nil:
+		// This code makes every kind of client resume elsewhere.
+		w.failure = pb.Errorf(pb.Code_CODE_CLOSED, "%s", w.server.trouble())
 	case response != nil:
 		return response, nil
 	case err != nil:

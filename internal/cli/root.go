@@ -57,6 +57,7 @@ func newRootCommand() *cobra.Command {
 		newServeCommand(),
 		newDevCommand(),
 		newStatusCommand(),
+		newAlarmCommand(),
 		newImportCommand(),
 		newBenchCommand(),
 		newChaosCommand(),

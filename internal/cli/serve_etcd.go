@@ -34,7 +34,7 @@ var foreignFlags = []foreignGroup{
 	},
 	{refused: true, why: "muster has no authentication yet, and would let everyone in", values: "auth-token", harmless: "simple"},
 	{refused: true, why: "muster does not check the Host header", values: "host-whitelist", harmless: "*"},
-	{refused: true, why: "muster cannot drop the other members of a cluster", switches: "force-new-cluster"},
+	{refused: true, why: "it would act at every start; stop the member and run 'muster recover' once", switches: "force-new-cluster"},
 	{
 		refused: true, why: "muster does not discover members, and would start alone; list them in --initial-cluster",
 		values: "discovery discovery-endpoints discovery-token discovery-srv",
@@ -57,7 +57,7 @@ var foreignFlags = []foreignGroup{
 	{
 		why: "it tunes etcd's storage",
 		values: `max-snapshots max-wals snapshot-catchup-entries backend-batch-interval backend-batch-limit backend-bbolt-freelist-type
-			compaction-batch-limit compaction-sleep-interval bootstrap-defrag-threshold-megabytes corrupt-check-time compact-hash-check-time`,
+			compaction-batch-limit compaction-sleep-interval bootstrap-defrag-threshold-megabytes compact-hash-check-time`,
 		switches: "memory-mlock experimental-initial-corrupt-check experimental-compact-hash-check-enabled",
 	},
 	{

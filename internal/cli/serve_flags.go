@@ -57,6 +57,7 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags.StringVar(&f.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others with the same members")
 	flags.StringVar(&f.initialState, "initial-cluster-state", "new", `"new", or "existing" to refuse a new data directory`)
 	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", server.DefaultSnapshotCount, "log `entries` between snapshots, at most")
+	flags.DurationVar(&f.server.StateCheckInterval, "corrupt-check-time", server.DefaultStateCheckInterval, "how often the members compare their states, if those have changed")
 	flags.StringVar(&f.server.LogStore, "log-store", "", `how the log is kept: "wal" or "bolt" (default: as the data directory has it, and "wal" in a new one)`)
 	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes", "memory for past revisions, which watches resume from")
 	flags.Var(&f.listenHTTP, "listen-client-http-urls", "where else to listen for HTTP clients")
@@ -81,6 +82,8 @@ func (f *memberFlags) config() (node.Config, error) {
 		return cfg, fmt.Errorf(`--initial-cluster-state %q is unknown: choose "new" or "existing"`, f.initialState)
 	case f.etcd.MaxTxnOps < 1:
 		return cfg, fmt.Errorf("--max-txn-ops %d must be at least 1", f.etcd.MaxTxnOps)
+	case f.server.StateCheckInterval < 0:
+		return cfg, fmt.Errorf("--corrupt-check-time %v is negative", f.server.StateCheckInterval)
 	case f.etcd.ProgressInterval < 0:
 		return cfg, fmt.Errorf("--watch-progress-notify-interval %v is negative", f.etcd.ProgressInterval)
 	case !slices.Contains([]string{"", "wal", "bolt"}, f.server.LogStore):

@@ -34,6 +34,7 @@ type statusJSON struct {
 	DataBytes    int64        `json:"data_bytes"`
 	HistoryBytes int64        `json:"history_bytes"`
 	Members      []memberJSON `json:"members"`
+	Alarms       []alarmJSON  `json:"alarms"`
 }
 
 type memberJSON struct {
@@ -132,6 +133,7 @@ func statusJSONOf(status *pb.Status) statusJSON {
 		Leases:       status.GetLeases(),
 		DataBytes:    status.GetDataBytes(),
 		HistoryBytes: status.GetHistoryBytes(),
+		Alarms:       alarmsJSONOf(status),
 	}
 	for _, member := range status.GetMembers() {
 		leads := member.GetId() == status.GetLeaderId()
@@ -171,6 +173,8 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 	health := "healthy"
 	if !status.Healthy {
 		health = "not serving"
+	} else if len(status.Alarms) > 0 {
+		health = "alarmed"
 	} else if reachable < len(status.Members) {
 		health = "degraded"
 	}
@@ -182,7 +186,10 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 			humanize.IBytes(uint64(status.DataBytes)), humanize.IBytes(uint64(status.HistoryBytes)))},
 		{"Leases:", fmt.Sprint(status.Leases)},
 		{"Cluster:", fmt.Sprintf("%s, muster %s", status.ClusterID, status.Version)},
-		{},
 	}
+	for _, alarm := range status.Alarms {
+		summary = append(summary, []string{"Alarm:", alarm.String()})
+	}
+	summary = append(summary, nil)
 	return printTable(cmd, append(summary, members...))
 }

@@ -4,12 +4,15 @@ import (
 	"context"
 	"encoding/json"
 	"net/http"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
+
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // healthWatchInterval is how soon a gRPC health watch learns of a change.
@@ -20,10 +23,11 @@ type health struct {
 	healthpb.UnimplementedHealthServer
 	server  *grpc.Server
 	trouble func() string
+	alarms  func() []*pb.Alarm
 }
 
-func registerHealth(p *Port, trouble func() string) {
-	h := &health{server: p.GRPC, trouble: trouble}
+func registerHealth(p *Port, cfg Config) {
+	h := &health{server: p.GRPC, trouble: cfg.Trouble, alarms: cfg.Alarms}
 	healthpb.RegisterHealthServer(p.GRPC, h)
 	p.HTTP.Handle("GET /health", h)
 }
@@ -36,11 +40,27 @@ func (h *health) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		Detail string `json:"detail,omitempty"`
 	}{Health: "true"}
 	w.Header().Set("Content-Type", "application/json")
-	if trouble := h.trouble(); trouble != "" && r.URL.Query().Get("serializable") != "true" {
+	if alarm := h.alarm(r.URL.Query()["exclude"]); alarm != nil {
+		verdict.Health, verdict.Reason, verdict.Detail = "false", "ALARM "+alarm.Name(), alarm.GetDetail()
+		w.WriteHeader(http.StatusServiceUnavailable)
+	} else if trouble := h.trouble(); trouble != "" && r.URL.Query().Get("serializable") != "true" {
 		verdict.Health, verdict.Reason, verdict.Detail = "false", "RAFT NO LEADER", trouble
 		w.WriteHeader(http.StatusServiceUnavailable)
 	}
 	_ = json.NewEncoder(w).Encode(verdict) // it fails only if the caller has gone
+}
+
+// alarm returns the first whose kind is not excluded, or nil.
+func (h *health) alarm(excluded []string) *pb.Alarm {
+	if h.alarms == nil {
+		return nil
+	}
+	for _, alarm := range h.alarms() {
+		if !slices.Contains(excluded, alarm.Name()) {
+			return alarm
+		}
+	}
+	return nil
 }
 
 func (h *health) verdict(service string) healthpb.HealthCheckResponse_ServingStatus {

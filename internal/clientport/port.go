@@ -22,6 +22,7 @@ import (
 
 	"github.com/muster/muster/internal/grpccodec"
 	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 const (
@@ -55,6 +56,8 @@ const (
 type Config struct {
 	// Trouble says why the service cannot serve now, or "" if it can. It must be cheap.
 	Trouble func() string
+	// Alarms, if set, fail /health, as in etcd. Readiness follows Trouble alone.
+	Alarms func() []*pb.Alarm
 	// Metrics is served at /metrics, with Go's and the process's added.
 	Metrics *prometheus.Registry
 	Logger  hclog.Logger
@@ -85,7 +88,7 @@ func New(cfg Config) *Port {
 	p.open, p.hangUp = context.WithCancel(context.Background())
 	p.web, p.probes = newHTTPServer(p.HTTP, cfg.Logger), newHTTPServer(probesOf(p.HTTP), cfg.Logger)
 	reflection.Register(p.GRPC)
-	registerHealth(p, cfg.Trouble)
+	registerHealth(p, cfg)
 	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	p.HTTP.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
 	return p

@@ -29,6 +29,7 @@ var table = map[pb.Code]codes.Code{
 	pb.Code_CODE_TIMEOUT:         codes.DeadlineExceeded,
 	pb.Code_CODE_CLOSED:          codes.Unavailable,
 	pb.Code_CODE_RESULT_LOST:     codes.DataLoss,
+	pb.Code_CODE_CORRUPT:         codes.DataLoss,
 	pb.Code_CODE_RETRY:           codes.Unavailable,
 	pb.Code_CODE_NO_SPACE:        codes.ResourceExhausted,
 	pb.Code_CODE_TOO_MANY:        codes.ResourceExhausted,

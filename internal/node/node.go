@@ -73,7 +73,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 		return nil, err
 	}
 
-	n.port = clientport.New(clientport.Config{Trouble: n.Trouble, Metrics: metrics, Logger: cfg.Server.Logger.Named("http")})
+	n.port = clientport.New(clientport.Config{Trouble: n.Trouble, Alarms: n.server.Alarms, Metrics: metrics, Logger: cfg.Server.Logger.Named("http")})
 	native.RegisterStreams(n.port.GRPC, n.server)
 	native.RegisterStore(n.port.GRPC, n.server)
 	etcd.Register(n.port, n.server, n.Trouble, cfg.Etcd)

@@ -31,6 +31,8 @@ func KindOf(req *pb.Request) Kind {
 		return Write
 	case *pb.Request_JobCommand:
 		return Write
+	case *pb.Request_SetAlarm:
+		return Write
 	case *pb.Request_LeaseRenew:
 		return Renewal
 	}

@@ -52,6 +52,9 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, parked func(revision in
 	if err := h.machine.CheckFence(req.GetFence()); err != nil {
 		return nil, err
 	}
+	if err := h.machine.CheckResume(wait); err != nil {
+		return nil, err
+	}
 	for _, key := range wait.GetKeys() {
 		h.enlist(w, scope.Key(key))
 	}

@@ -96,7 +96,7 @@ type Loader struct {
 func NewLoader(header *logpb.Header) *Loader {
 	store := New()
 	store.Revision, store.Compacted = header.GetRevision(), header.GetCompactedRevision()
-	store.Imported = header.GetImportedRevision()
+	store.Imported, store.Restored = header.GetImportedRevision(), header.GetRestoredRevision()
 	return &Loader{store: store, earliest: map[string]*Version{}}
 }
 

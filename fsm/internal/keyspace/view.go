@@ -14,6 +14,7 @@
 package keyspace
 
 import (
+	"fmt"
 	"iter"
 	"maps"
 	"slices"
@@ -50,6 +51,8 @@ type History struct {
 	// Imported is the revision that an import brought, without the changes that
 	// made it; zero if there was none.
 	Imported int64
+	// Restored is the revision that a restore leapt to; zero if there was none.
+	Restored int64
 }
 
 // CheckWatch returns nil if every change at and after a revision is known.
@@ -69,6 +72,10 @@ func (h History) From(revision int64) []Change {
 // CompactedError tells a caller that asked for an older revision where history begins.
 func (h History) CompactedError(wanted int64) *pb.Error {
 	err := pb.Errorf(pb.Code_CODE_COMPACTED, "revision %d has been compacted; history begins at revision %d", wanted, h.Compacted)
+	if wanted < h.Restored {
+		err.Message = fmt.Sprintf("the cluster was restored after revision %d, and writes may have been lost; "+
+			"read the keys again, as history begins at revision %d", wanted, h.Compacted)
+	}
 	err.OldestRevision = h.Compacted
 	return err
 }

@@ -106,6 +106,8 @@ func summarize(e *pb.RoundEnding) string {
 	switch e.GetCause() {
 	case pb.RoundEnding_CAUSE_SUCCEEDED:
 		summary = "every rank succeeded"
+	case pb.RoundEnding_CAUSE_RESTORED:
+		summary = restoredText
 	case pb.RoundEnding_CAUSE_GROWTH:
 		summary = "more nodes arrived"
 	case pb.RoundEnding_CAUSE_NODE_LEFT:

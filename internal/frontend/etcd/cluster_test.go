@@ -103,7 +103,6 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 	for method, name := range map[string]string{
 		etcdserverpb.Cluster_MemberAdd_FullMethodName:      "MemberAdd",
 		etcdserverpb.Maintenance_MoveLeader_FullMethodName: "MoveLeader",
-		etcdserverpb.Maintenance_Snapshot_FullMethodName:   "Snapshot",
 		etcdserverpb.Maintenance_Downgrade_FullMethodName:  "Downgrade",
 		etcdserverpb.Auth_AuthEnable_FullMethodName:        "AuthEnable",
 	} {
@@ -112,7 +111,7 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 		require.ErrorContains(t, err, name)
 	}
 	_, err = etcdserverpb.NewMaintenanceClient(conn).Alarm(ctx, &etcdserverpb.AlarmRequest{Action: etcdserverpb.AlarmRequest_ACTIVATE})
-	assert.ErrorContains(t, err, "raising an alarm")
+	assert.ErrorContains(t, err, "raising any alarm but CORRUPT")
 }
 
 func TestAMemberWithoutAQuorum(t *testing.T) {

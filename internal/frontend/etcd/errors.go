@@ -25,6 +25,7 @@ var etcdErrors = map[pb.Code]error{
 	pb.Code_CODE_CLOSED:          rpctypes.ErrGRPCStopped,
 	pb.Code_CODE_NO_SPACE:        rpctypes.ErrGRPCNoSpace,
 	pb.Code_CODE_TOO_MANY:        rpctypes.ErrGRPCRequestTooManyRequests,
+	pb.Code_CODE_CORRUPT:         rpctypes.ErrGRPCCorrupt,
 	pb.Code_CODE_BUSY:            rpctypes.ErrGRPCRequestTooManyRequests,
 }
 

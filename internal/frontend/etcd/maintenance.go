@@ -42,22 +42,13 @@ func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusR
 	} else {
 		answer.Leader = cmp.Or(s.proxyID, status.GetLeaderId())
 	}
+	for _, alarm := range status.GetAlarms() {
+		answer.Errors = append(answer.Errors, alarmMember(alarm).String())
+	}
 	if status.GetTrouble() != "" {
 		answer.Errors = append(answer.Errors, status.GetTrouble())
 	}
 	return answer, nil
-}
-
-// Alarm finds none to list or to clear, since muster raises none.
-func (s *maintenanceService) Alarm(ctx context.Context, r *etcdserverpb.AlarmRequest) (*etcdserverpb.AlarmResponse, error) {
-	if r.GetAction() == etcdserverpb.AlarmRequest_ACTIVATE {
-		return nil, unsupported("raising an alarm by hand")
-	}
-	resp, err := s.call(ctx, ops.Batch())
-	if err != nil {
-		return nil, err
-	}
-	return &etcdserverpb.AlarmResponse{Header: s.header(resp.GetRevision())}, nil
 }
 
 // Defragment has nothing to do: keys live in memory, and the log is deleted by whole files.

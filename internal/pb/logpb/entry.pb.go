@@ -118,7 +118,8 @@ type Stamp struct {
 	TimeMs int64                  `protobuf:"varint,2,opt,name=time_ms,json=timeMs,proto3" json:"time_ms,omitempty"`
 	// The leader could take no renewals for a while before this.
 	AfterOutage bool `protobuf:"varint,3,opt,name=after_outage,json=afterOutage,proto3" json:"after_outage,omitempty"`
-	// The leader's wall clock. It dates events for people, and decides nothing.
+	// The leader's wall clock. It dates events for people, and decides nothing
+	// but the revision at which a restored cluster begins.
 	UnixMs        int64 `protobuf:"varint,4,opt,name=unix_ms,json=unixMs,proto3" json:"unix_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -253,6 +254,7 @@ type Command struct {
 	//	*Command_Call
 	//	*Command_Publish
 	//	*Command_Plan
+	//	*Command_StateCheck
 	Body          isCommand_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -329,6 +331,15 @@ func (x *Command) GetPlan() *Plan {
 	return nil
 }
 
+func (x *Command) GetStateCheck() *StateCheck {
+	if x != nil {
+		if x, ok := x.Body.(*Command_StateCheck); ok {
+			return x.StateCheck
+		}
+	}
+	return nil
+}
+
 type isCommand_Body interface {
 	isCommand_Body()
 }
@@ -347,17 +358,23 @@ type Command_Plan struct {
 	Plan *Plan `protobuf:"bytes,45,opt,name=plan,proto3,oneof"`
 }
 
+type Command_StateCheck struct {
+	StateCheck *StateCheck `protobuf:"bytes,25,opt,name=state_check,json=stateCheck,proto3,oneof"`
+}
+
 func (*Command_Call) isCommand_Body() {}
 
 func (*Command_Publish) isCommand_Body() {}
 
 func (*Command_Plan) isCommand_Body() {}
 
+func (*Command_StateCheck) isCommand_Body() {}
+
 var File_muster_log_v1_entry_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\xdf\x01\n" +
+	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a\x1fmuster/log/v1/state_check.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\xdf\x01\n" +
 	"\x05Entry\x12*\n" +
 	"\x05stamp\x18\x01 \x01(\v2\x14.muster.log.v1.StampR\x05stamp\x12\x18\n" +
 	"\abatches\x18\x02 \x03(\fR\abatches\x12.\n" +
@@ -375,12 +392,14 @@ const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\x05Batch\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\x06R\x06origin\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\x122\n" +
-	"\bcommands\x18\x03 \x03(\v2\x16.muster.log.v1.CommandR\bcommands\"\xb0\x01\n" +
+	"\bcommands\x18\x03 \x03(\v2\x16.muster.log.v1.CommandR\bcommands\"\xee\x01\n" +
 	"\aCommand\x12\x1c\n" +
 	"\tprincipal\x18\x01 \x01(\tR\tprincipal\x12%\n" +
 	"\x04call\x18\x02 \x01(\v2\x0f.muster.v1.CallH\x00R\x04call\x12-\n" +
 	"\apublish\x18\x03 \x01(\v2\x11.muster.v1.MemberH\x00R\apublish\x12)\n" +
-	"\x04plan\x18- \x01(\v2\x13.muster.log.v1.PlanH\x00R\x04planB\x06\n" +
+	"\x04plan\x18- \x01(\v2\x13.muster.log.v1.PlanH\x00R\x04plan\x12<\n" +
+	"\vstate_check\x18\x19 \x01(\v2\x19.muster.log.v1.StateCheckH\x00R\n" +
+	"stateCheckB\x06\n" +
 	"\x04bodyB3Z1github.com/muster/muster/internal/pb/logpbb\x06proto3"
 
 var (
@@ -397,13 +416,14 @@ func file_muster_log_v1_entry_proto_rawDescGZIP() []byte {
 
 var file_muster_log_v1_entry_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_muster_log_v1_entry_proto_goTypes = []any{
-	(*Entry)(nil),     // 0: muster.log.v1.Entry
-	(*Stamp)(nil),     // 1: muster.log.v1.Stamp
-	(*Batch)(nil),     // 2: muster.log.v1.Batch
-	(*Command)(nil),   // 3: muster.log.v1.Command
-	(*v1.Call)(nil),   // 4: muster.v1.Call
-	(*v1.Member)(nil), // 5: muster.v1.Member
-	(*Plan)(nil),      // 6: muster.log.v1.Plan
+	(*Entry)(nil),      // 0: muster.log.v1.Entry
+	(*Stamp)(nil),      // 1: muster.log.v1.Stamp
+	(*Batch)(nil),      // 2: muster.log.v1.Batch
+	(*Command)(nil),    // 3: muster.log.v1.Command
+	(*v1.Call)(nil),    // 4: muster.v1.Call
+	(*v1.Member)(nil),  // 5: muster.v1.Member
+	(*Plan)(nil),       // 6: muster.log.v1.Plan
+	(*StateCheck)(nil), // 7: muster.log.v1.StateCheck
 }
 var file_muster_log_v1_entry_proto_depIdxs = []int32{
 	1, // 0: muster.log.v1.Entry.stamp:type_name -> muster.log.v1.Stamp
@@ -411,11 +431,12 @@ var file_muster_log_v1_entry_proto_depIdxs = []int32{
 	4, // 2: muster.log.v1.Command.call:type_name -> muster.v1.Call
 	5, // 3: muster.log.v1.Command.publish:type_name -> muster.v1.Member
 	6, // 4: muster.log.v1.Command.plan:type_name -> muster.log.v1.Plan
-	5, // [5:5] is the sub-list for method output_type
-	5, // [5:5] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	7, // 5: muster.log.v1.Command.state_check:type_name -> muster.log.v1.StateCheck
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_entry_proto_init() }
@@ -424,10 +445,12 @@ func file_muster_log_v1_entry_proto_init() {
 		return
 	}
 	file_muster_log_v1_job_record_proto_init()
+	file_muster_log_v1_state_check_proto_init()
 	file_muster_log_v1_entry_proto_msgTypes[3].OneofWrappers = []any{
 		(*Command_Call)(nil),
 		(*Command_Publish)(nil),
 		(*Command_Plan)(nil),
+		(*Command_StateCheck)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

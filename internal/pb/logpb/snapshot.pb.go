@@ -41,6 +41,7 @@ type Record struct {
 	//	*Record_ImportLease
 	//	*Record_ImportKey
 	//	*Record_Job
+	//	*Record_Alarm
 	Record        isRecord_Record `protobuf_oneof:"record"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -209,6 +210,15 @@ func (x *Record) GetJob() *JobRecord {
 	return nil
 }
 
+func (x *Record) GetAlarm() *v1.Alarm {
+	if x != nil {
+		if x, ok := x.Record.(*Record_Alarm); ok {
+			return x.Alarm
+		}
+	}
+	return nil
+}
+
 type isRecord_Record interface {
 	isRecord_Record()
 }
@@ -272,6 +282,10 @@ type Record_Job struct {
 	Job *JobRecord `protobuf:"bytes,45,opt,name=job,proto3,oneof"`
 }
 
+type Record_Alarm struct {
+	Alarm *v1.Alarm `protobuf:"bytes,25,opt,name=alarm,proto3,oneof"`
+}
+
 func (*Record_Header) isRecord_Record() {}
 
 func (*Record_Member) isRecord_Record() {}
@@ -300,6 +314,8 @@ func (*Record_ImportKey) isRecord_Record() {}
 
 func (*Record_Job) isRecord_Record() {}
 
+func (*Record_Alarm) isRecord_Record() {}
+
 type Header struct {
 	state             protoimpl.MessageState `protogen:"open.v1"`
 	AppliedIndex      uint64                 `protobuf:"varint,1,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
@@ -309,8 +325,12 @@ type Header struct {
 	Revision          int64                  `protobuf:"varint,5,opt,name=revision,proto3" json:"revision,omitempty"`
 	CompactedRevision int64                  `protobuf:"varint,6,opt,name=compacted_revision,json=compactedRevision,proto3" json:"compacted_revision,omitempty"`
 	ImportedRevision  int64                  `protobuf:"varint,7,opt,name=imported_revision,json=importedRevision,proto3" json:"imported_revision,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The revision that the latest restore or recovery leapt to.
+	RestoredRevision int64 `protobuf:"varint,25,opt,name=restored_revision,json=restoredRevision,proto3" json:"restored_revision,omitempty"`
+	// The cluster's first entry has yet to finish that leap.
+	LeapDue       bool `protobuf:"varint,26,opt,name=leap_due,json=leapDue,proto3" json:"leap_due,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Header) Reset() {
@@ -390,6 +410,20 @@ func (x *Header) GetImportedRevision() int64 {
 		return x.ImportedRevision
 	}
 	return 0
+}
+
+func (x *Header) GetRestoredRevision() int64 {
+	if x != nil {
+		return x.RestoredRevision
+	}
+	return 0
+}
+
+func (x *Header) GetLeapDue() bool {
+	if x != nil {
+		return x.LeapDue
+	}
+	return false
 }
 
 type Lease struct {
@@ -869,7 +903,7 @@ var File_muster_log_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a%muster/log/v1/rendezvous_record.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\xda\x05\n" +
+	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a%muster/log/v1/rendezvous_record.proto\x1a\x15muster/v1/alarm.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\x84\x06\n" +
 	"\x06Record\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.muster.log.v1.HeaderH\x00R\x06header\x12+\n" +
 	"\x06member\x18\x02 \x01(\v2\x11.muster.v1.MemberH\x00R\x06member\x12,\n" +
@@ -889,8 +923,9 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\fimport_lease\x18\f \x01(\v2\x14.muster.log.v1.LeaseH\x00R\vimportLease\x127\n" +
 	"\n" +
 	"import_key\x18\r \x01(\v2\x16.muster.log.v1.VersionH\x00R\timportKey\x12,\n" +
-	"\x03job\x18- \x01(\v2\x18.muster.log.v1.JobRecordH\x00R\x03jobB\b\n" +
-	"\x06record\"\x83\x02\n" +
+	"\x03job\x18- \x01(\v2\x18.muster.log.v1.JobRecordH\x00R\x03job\x12(\n" +
+	"\x05alarm\x18\x19 \x01(\v2\x10.muster.v1.AlarmH\x00R\x05alarmB\b\n" +
+	"\x06record\"\xcb\x02\n" +
 	"\x06Header\x12#\n" +
 	"\rapplied_index\x18\x01 \x01(\x04R\fappliedIndex\x12!\n" +
 	"\fapplied_term\x18\x02 \x01(\x04R\vappliedTerm\x12 \n" +
@@ -898,7 +933,9 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\atime_ms\x18\x04 \x01(\x03R\x06timeMs\x12\x1a\n" +
 	"\brevision\x18\x05 \x01(\x03R\brevision\x12-\n" +
 	"\x12compacted_revision\x18\x06 \x01(\x03R\x11compactedRevision\x12+\n" +
-	"\x11imported_revision\x18\a \x01(\x03R\x10importedRevision\"\x86\x01\n" +
+	"\x11imported_revision\x18\a \x01(\x03R\x10importedRevision\x12+\n" +
+	"\x11restored_revision\x18\x19 \x01(\x03R\x10restoredRevision\x12\x19\n" +
+	"\bleap_due\x18\x1a \x01(\bR\aleapDue\"\x86\x01\n" +
 	"\x05Lease\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x03R\x02id\x12\x15\n" +
 	"\x06ttl_ms\x18\x02 \x01(\x03R\x05ttlMs\x12\x1d\n" +
@@ -966,7 +1003,8 @@ var file_muster_log_v1_snapshot_proto_goTypes = []any{
 	(*v1.Reply)(nil),         // 10: muster.v1.Reply
 	(*RendezvousRecord)(nil), // 11: muster.log.v1.RendezvousRecord
 	(*JobRecord)(nil),        // 12: muster.log.v1.JobRecord
-	(*v1.Token)(nil),         // 13: muster.v1.Token
+	(*v1.Alarm)(nil),         // 13: muster.v1.Alarm
+	(*v1.Token)(nil),         // 14: muster.v1.Token
 }
 var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	1,  // 0: muster.log.v1.Record.header:type_name -> muster.log.v1.Header
@@ -983,15 +1021,16 @@ var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	2,  // 11: muster.log.v1.Record.import_lease:type_name -> muster.log.v1.Lease
 	3,  // 12: muster.log.v1.Record.import_key:type_name -> muster.log.v1.Version
 	12, // 13: muster.log.v1.Record.job:type_name -> muster.log.v1.JobRecord
-	3,  // 14: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
-	3,  // 15: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
-	13, // 16: muster.log.v1.Session.fence:type_name -> muster.v1.Token
-	13, // 17: muster.log.v1.Import.id:type_name -> muster.v1.Token
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	13, // 14: muster.log.v1.Record.alarm:type_name -> muster.v1.Alarm
+	3,  // 15: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
+	3,  // 16: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
+	14, // 17: muster.log.v1.Session.fence:type_name -> muster.v1.Token
+	14, // 18: muster.log.v1.Import.id:type_name -> muster.v1.Token
+	19, // [19:19] is the sub-list for method output_type
+	19, // [19:19] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_snapshot_proto_init() }
@@ -1016,6 +1055,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 		(*Record_ImportLease)(nil),
 		(*Record_ImportKey)(nil),
 		(*Record_Job)(nil),
+		(*Record_Alarm)(nil),
 	}
 	file_muster_log_v1_snapshot_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}

@@ -100,6 +100,8 @@ type Request struct {
 	//	*Request_Import
 	//	*Request_JobCommand
 	//	*Request_JobQuery
+	//	*Request_SetAlarm
+	//	*Request_ReadBackup
 	Body          isRequest_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -305,6 +307,24 @@ func (x *Request) GetJobQuery() *JobQuery {
 	return nil
 }
 
+func (x *Request) GetSetAlarm() *SetAlarm {
+	if x != nil {
+		if x, ok := x.Body.(*Request_SetAlarm); ok {
+			return x.SetAlarm
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetReadBackup() *ReadBackup {
+	if x != nil {
+		if x, ok := x.Body.(*Request_ReadBackup); ok {
+			return x.ReadBackup
+		}
+	}
+	return nil
+}
+
 type isRequest_Body interface {
 	isRequest_Body()
 }
@@ -369,6 +389,14 @@ type Request_JobQuery struct {
 	JobQuery *JobQuery `protobuf:"bytes,46,opt,name=job_query,json=jobQuery,proto3,oneof"`
 }
 
+type Request_SetAlarm struct {
+	SetAlarm *SetAlarm `protobuf:"bytes,25,opt,name=set_alarm,json=setAlarm,proto3,oneof"`
+}
+
+type Request_ReadBackup struct {
+	ReadBackup *ReadBackup `protobuf:"bytes,26,opt,name=read_backup,json=readBackup,proto3,oneof"`
+}
+
 func (*Request_Txn) isRequest_Body() {}
 
 func (*Request_Wait) isRequest_Body() {}
@@ -399,6 +427,10 @@ func (*Request_JobCommand) isRequest_Body() {}
 
 func (*Request_JobQuery) isRequest_Body() {}
 
+func (*Request_SetAlarm) isRequest_Body() {}
+
+func (*Request_ReadBackup) isRequest_Body() {}
+
 // Response has the one field that suits its request; none for compact and revoke.
 type Response struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -414,8 +446,9 @@ type Response struct {
 	// For a call that opened a session.
 	Session *Token `protobuf:"bytes,9,opt,name=session,proto3" json:"session,omitempty"`
 	// For a request that began an import.
-	ImportId      *Token     `protobuf:"bytes,10,opt,name=import_id,json=importId,proto3" json:"import_id,omitempty"`
-	Jobs          *JobResult `protobuf:"bytes,45,opt,name=jobs,proto3" json:"jobs,omitempty"`
+	ImportId      *Token       `protobuf:"bytes,10,opt,name=import_id,json=importId,proto3" json:"import_id,omitempty"`
+	Jobs          *JobResult   `protobuf:"bytes,45,opt,name=jobs,proto3" json:"jobs,omitempty"`
+	Backup        *BackupPiece `protobuf:"bytes,25,opt,name=backup,proto3" json:"backup,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -523,6 +556,13 @@ func (x *Response) GetImportId() *Token {
 func (x *Response) GetJobs() *JobResult {
 	if x != nil {
 		return x.Jobs
+	}
+	return nil
+}
+
+func (x *Response) GetBackup() *BackupPiece {
+	if x != nil {
+		return x.Backup
 	}
 	return nil
 }
@@ -803,7 +843,7 @@ var File_muster_v1_call_proto protoreflect.FileDescriptor
 
 const file_muster_v1_call_proto_rawDesc = "" +
 	"\n" +
-	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x18muster/v1/job_call.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xd0\a\n" +
+	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\x1a\x16muster/v1/backup.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x18muster/v1/job_call.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xbe\b\n" +
 	"\aRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12&\n" +
 	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\"\n" +
@@ -832,8 +872,11 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06import\x128\n" +
 	"\vjob_command\x18- \x01(\v2\x15.muster.v1.JobCommandH\x00R\n" +
 	"jobCommand\x122\n" +
-	"\tjob_query\x18. \x01(\v2\x13.muster.v1.JobQueryH\x00R\bjobQueryB\x06\n" +
-	"\x04body\"\xe7\x03\n" +
+	"\tjob_query\x18. \x01(\v2\x13.muster.v1.JobQueryH\x00R\bjobQuery\x122\n" +
+	"\tset_alarm\x18\x19 \x01(\v2\x13.muster.v1.SetAlarmH\x00R\bsetAlarm\x128\n" +
+	"\vread_backup\x18\x1a \x01(\v2\x15.muster.v1.ReadBackupH\x00R\n" +
+	"readBackupB\x06\n" +
+	"\x04body\"\x97\x04\n" +
 	"\bResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x12&\n" +
 	"\x03txn\x18\x02 \x01(\v2\x14.muster.v1.TxnResultR\x03txn\x12)\n" +
@@ -848,7 +891,8 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"\asession\x18\t \x01(\v2\x10.muster.v1.TokenR\asession\x12-\n" +
 	"\timport_id\x18\n" +
 	" \x01(\v2\x10.muster.v1.TokenR\bimportId\x12(\n" +
-	"\x04jobs\x18- \x01(\v2\x14.muster.v1.JobResultR\x04jobs\"\xa3\x02\n" +
+	"\x04jobs\x18- \x01(\v2\x14.muster.v1.JobResultR\x04jobs\x12.\n" +
+	"\x06backup\x18\x19 \x01(\v2\x16.muster.v1.BackupPieceR\x06backup\"\xa3\x02\n" +
 	"\x04Call\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12(\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x14.muster.v1.Call.KindR\x04kind\x12,\n" +
@@ -912,16 +956,19 @@ var file_muster_v1_call_proto_goTypes = []any{
 	(*Import)(nil),            // 20: muster.v1.Import
 	(*JobCommand)(nil),        // 21: muster.v1.JobCommand
 	(*JobQuery)(nil),          // 22: muster.v1.JobQuery
-	(*TxnResult)(nil),         // 23: muster.v1.TxnResult
-	(*WaitResult)(nil),        // 24: muster.v1.WaitResult
-	(*Lease)(nil),             // 25: muster.v1.Lease
-	(*LeaseList)(nil),         // 26: muster.v1.LeaseList
-	(*RendezvousResult)(nil),  // 27: muster.v1.RendezvousResult
-	(*Status)(nil),            // 28: muster.v1.Status
-	(*WaitList)(nil),          // 29: muster.v1.WaitList
-	(*JobResult)(nil),         // 30: muster.v1.JobResult
-	(*Error)(nil),             // 31: muster.v1.Error
-	(*Health)(nil),            // 32: muster.v1.Health
+	(*SetAlarm)(nil),          // 23: muster.v1.SetAlarm
+	(*ReadBackup)(nil),        // 24: muster.v1.ReadBackup
+	(*TxnResult)(nil),         // 25: muster.v1.TxnResult
+	(*WaitResult)(nil),        // 26: muster.v1.WaitResult
+	(*Lease)(nil),             // 27: muster.v1.Lease
+	(*LeaseList)(nil),         // 28: muster.v1.LeaseList
+	(*RendezvousResult)(nil),  // 29: muster.v1.RendezvousResult
+	(*Status)(nil),            // 30: muster.v1.Status
+	(*WaitList)(nil),          // 31: muster.v1.WaitList
+	(*JobResult)(nil),         // 32: muster.v1.JobResult
+	(*BackupPiece)(nil),       // 33: muster.v1.BackupPiece
+	(*Error)(nil),             // 34: muster.v1.Error
+	(*Health)(nil),            // 35: muster.v1.Health
 }
 var file_muster_v1_call_proto_depIdxs = []int32{
 	7,  // 0: muster.v1.Request.fence:type_name -> muster.v1.Token
@@ -940,29 +987,32 @@ var file_muster_v1_call_proto_depIdxs = []int32{
 	20, // 13: muster.v1.Request.import:type_name -> muster.v1.Import
 	21, // 14: muster.v1.Request.job_command:type_name -> muster.v1.JobCommand
 	22, // 15: muster.v1.Request.job_query:type_name -> muster.v1.JobQuery
-	23, // 16: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
-	24, // 17: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
-	25, // 18: muster.v1.Response.lease:type_name -> muster.v1.Lease
-	26, // 19: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
-	27, // 20: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
-	28, // 21: muster.v1.Response.status:type_name -> muster.v1.Status
-	29, // 22: muster.v1.Response.waits:type_name -> muster.v1.WaitList
-	7,  // 23: muster.v1.Response.session:type_name -> muster.v1.Token
-	7,  // 24: muster.v1.Response.import_id:type_name -> muster.v1.Token
-	30, // 25: muster.v1.Response.jobs:type_name -> muster.v1.JobResult
-	0,  // 26: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
-	1,  // 27: muster.v1.Call.request:type_name -> muster.v1.Request
-	7,  // 28: muster.v1.Call.session:type_name -> muster.v1.Token
-	2,  // 29: muster.v1.Reply.response:type_name -> muster.v1.Response
-	31, // 30: muster.v1.Reply.error:type_name -> muster.v1.Error
-	3,  // 31: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
-	4,  // 32: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
-	32, // 33: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	23, // 16: muster.v1.Request.set_alarm:type_name -> muster.v1.SetAlarm
+	24, // 17: muster.v1.Request.read_backup:type_name -> muster.v1.ReadBackup
+	25, // 18: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
+	26, // 19: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
+	27, // 20: muster.v1.Response.lease:type_name -> muster.v1.Lease
+	28, // 21: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
+	29, // 22: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
+	30, // 23: muster.v1.Response.status:type_name -> muster.v1.Status
+	31, // 24: muster.v1.Response.waits:type_name -> muster.v1.WaitList
+	7,  // 25: muster.v1.Response.session:type_name -> muster.v1.Token
+	7,  // 26: muster.v1.Response.import_id:type_name -> muster.v1.Token
+	32, // 27: muster.v1.Response.jobs:type_name -> muster.v1.JobResult
+	33, // 28: muster.v1.Response.backup:type_name -> muster.v1.BackupPiece
+	0,  // 29: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
+	1,  // 30: muster.v1.Call.request:type_name -> muster.v1.Request
+	7,  // 31: muster.v1.Call.session:type_name -> muster.v1.Token
+	2,  // 32: muster.v1.Reply.response:type_name -> muster.v1.Response
+	34, // 33: muster.v1.Reply.error:type_name -> muster.v1.Error
+	3,  // 34: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
+	4,  // 35: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
+	35, // 36: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_call_proto_init() }
@@ -970,6 +1020,8 @@ func file_muster_v1_call_proto_init() {
 	if File_muster_v1_call_proto != nil {
 		return
 	}
+	file_muster_v1_alarm_proto_init()
+	file_muster_v1_backup_proto_init()
 	file_muster_v1_cluster_proto_init()
 	file_muster_v1_error_proto_init()
 	file_muster_v1_import_proto_init()
@@ -994,6 +1046,8 @@ func file_muster_v1_call_proto_init() {
 		(*Request_Import)(nil),
 		(*Request_JobCommand)(nil),
 		(*Request_JobQuery)(nil),
+		(*Request_SetAlarm)(nil),
+		(*Request_ReadBackup)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -93,8 +93,9 @@ type Status struct {
 	Trouble string    `protobuf:"bytes,17,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	Members []*Member `protobuf:"bytes,18,rep,name=members,proto3" json:"members,omitempty"`
 	// What counts against the quota, and the quota in force; zero if there is none.
-	UsedBytes     int64 `protobuf:"varint,40,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
-	QuotaBytes    int64 `protobuf:"varint,41,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
+	UsedBytes     int64    `protobuf:"varint,40,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
+	QuotaBytes    int64    `protobuf:"varint,41,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
+	Alarms        []*Alarm `protobuf:"bytes,25,rep,name=alarms,proto3" json:"alarms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -269,6 +270,13 @@ func (x *Status) GetQuotaBytes() int64 {
 	return 0
 }
 
+func (x *Status) GetAlarms() []*Alarm {
+	if x != nil {
+		return x.Alarms
+	}
+	return nil
+}
+
 type Member struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Id       uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -430,9 +438,9 @@ var File_muster_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x17muster/v1/cluster.proto\x12\tmuster.v1\"\x1f\n" +
+	"\x17muster/v1/cluster.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\"\x1f\n" +
 	"\tGetStatus\x12\x12\n" +
-	"\x04hash\x18\x01 \x01(\bR\x04hash\"\xfc\x04\n" +
+	"\x04hash\x18\x01 \x01(\bR\x04hash\"\xa6\x05\n" +
 	"\x06Status\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x01 \x01(\x04R\tclusterId\x12\x1b\n" +
@@ -459,7 +467,8 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\n" +
 	"used_bytes\x18( \x01(\x03R\tusedBytes\x12\x1f\n" +
 	"\vquota_bytes\x18) \x01(\x03R\n" +
-	"quotaBytes\"\x88\x01\n" +
+	"quotaBytes\x12(\n" +
+	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\x88\x01\n" +
 	"\x06Member\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -493,14 +502,16 @@ var file_muster_v1_cluster_proto_goTypes = []any{
 	(*Status)(nil),    // 1: muster.v1.Status
 	(*Member)(nil),    // 2: muster.v1.Member
 	(*Health)(nil),    // 3: muster.v1.Health
+	(*Alarm)(nil),     // 4: muster.v1.Alarm
 }
 var file_muster_v1_cluster_proto_depIdxs = []int32{
 	2, // 0: muster.v1.Status.members:type_name -> muster.v1.Member
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	4, // 1: muster.v1.Status.alarms:type_name -> muster.v1.Alarm
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_cluster_proto_init() }
@@ -508,6 +519,7 @@ func file_muster_v1_cluster_proto_init() {
 	if File_muster_v1_cluster_proto != nil {
 		return
 	}
+	file_muster_v1_alarm_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

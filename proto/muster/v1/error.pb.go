@@ -60,6 +60,8 @@ const (
 	Code_CODE_NO_SPACE Code = 40
 	// There are as many leases, watches, waits or connections as are allowed.
 	Code_CODE_TOO_MANY Code = 41
+	// The member's state differs from the others'. Ask another.
+	Code_CODE_CORRUPT Code = 25
 )
 
 // Enum value maps for Code.
@@ -87,6 +89,7 @@ var (
 		19: "CODE_BUSY",
 		40: "CODE_NO_SPACE",
 		41: "CODE_TOO_MANY",
+		25: "CODE_CORRUPT",
 	}
 	Code_value = map[string]int32{
 		"CODE_UNSPECIFIED":     0,
@@ -111,6 +114,7 @@ var (
 		"CODE_BUSY":            19,
 		"CODE_NO_SPACE":        40,
 		"CODE_TOO_MANY":        41,
+		"CODE_CORRUPT":         25,
 	}
 )
 
@@ -222,7 +226,7 @@ const file_muster_v1_error_proto_rawDesc = "" +
 	"\x04code\x18\x01 \x01(\x0e2\x0f.muster.v1.CodeR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12'\n" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\x12'\n" +
-	"\x0foldest_revision\x18\x04 \x01(\x03R\x0eoldestRevision*\xca\x03\n" +
+	"\x0foldest_revision\x18\x04 \x01(\x03R\x0eoldestRevision*\xdc\x03\n" +
 	"\x04Code\x12\x14\n" +
 	"\x10CODE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fCODE_INVALID\x10\x01\x12\x12\n" +
@@ -247,7 +251,8 @@ const file_muster_v1_error_proto_rawDesc = "" +
 	"CODE_RETRY\x10\x12\x12\r\n" +
 	"\tCODE_BUSY\x10\x13\x12\x11\n" +
 	"\rCODE_NO_SPACE\x10(\x12\x11\n" +
-	"\rCODE_TOO_MANY\x10)B:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
+	"\rCODE_TOO_MANY\x10)\x12\x10\n" +
+	"\fCODE_CORRUPT\x10\x19B:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
 
 var (
 	file_muster_v1_error_proto_rawDescOnce sync.Once

@@ -201,17 +201,20 @@ const (
 	// More nodes arrived. This spends no restart.
 	RoundEnding_CAUSE_GROWTH    RoundEnding_Cause = 4
 	RoundEnding_CAUSE_SUCCEEDED RoundEnding_Cause = 5
+	// The cluster was restored or recovered.
+	RoundEnding_CAUSE_RESTORED RoundEnding_Cause = 25
 )
 
 // Enum value maps for RoundEnding_Cause.
 var (
 	RoundEnding_Cause_name = map[int32]string{
-		0: "CAUSE_RANK_FAILED",
-		1: "CAUSE_RANK_STALLED",
-		2: "CAUSE_NODE_LOST",
-		3: "CAUSE_NODE_LEFT",
-		4: "CAUSE_GROWTH",
-		5: "CAUSE_SUCCEEDED",
+		0:  "CAUSE_RANK_FAILED",
+		1:  "CAUSE_RANK_STALLED",
+		2:  "CAUSE_NODE_LOST",
+		3:  "CAUSE_NODE_LEFT",
+		4:  "CAUSE_GROWTH",
+		5:  "CAUSE_SUCCEEDED",
+		25: "CAUSE_RESTORED",
 	}
 	RoundEnding_Cause_value = map[string]int32{
 		"CAUSE_RANK_FAILED":  0,
@@ -220,6 +223,7 @@ var (
 		"CAUSE_NODE_LEFT":    3,
 		"CAUSE_GROWTH":       4,
 		"CAUSE_SUCCEEDED":    5,
+		"CAUSE_RESTORED":     25,
 	}
 )
 
@@ -2026,7 +2030,7 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"masterPort\x12\x1a\n" +
 	"\brestarts\x18\n" +
 	" \x01(\rR\brestarts\x12'\n" +
-	"\x0foutlasts_leases\x18\v \x01(\bR\x0eoutlastsLeases\"\xb6\x03\n" +
+	"\x0foutlasts_leases\x18\v \x01(\bR\x0eoutlastsLeases\"\xca\x03\n" +
 	"\vRoundEnding\x12\x14\n" +
 	"\x05round\x18\x01 \x01(\x04R\x05round\x12&\n" +
 	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x122\n" +
@@ -2036,14 +2040,15 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"\bfailures\x18\x06 \x03(\v2\x16.muster.v1.RankFailureR\bfailures\x12\x16\n" +
 	"\x06silent\x18\a \x01(\tR\x06silent\x12\x14\n" +
 	"\x05nodes\x18\b \x01(\rR\x05nodes\x12\x1b\n" +
-	"\tlasted_ms\x18\t \x01(\x03R\blastedMs\"\x87\x01\n" +
+	"\tlasted_ms\x18\t \x01(\x03R\blastedMs\"\x9b\x01\n" +
 	"\x05Cause\x12\x15\n" +
 	"\x11CAUSE_RANK_FAILED\x10\x00\x12\x16\n" +
 	"\x12CAUSE_RANK_STALLED\x10\x01\x12\x13\n" +
 	"\x0fCAUSE_NODE_LOST\x10\x02\x12\x13\n" +
 	"\x0fCAUSE_NODE_LEFT\x10\x03\x12\x10\n" +
 	"\fCAUSE_GROWTH\x10\x04\x12\x13\n" +
-	"\x0fCAUSE_SUCCEEDED\x10\x05\" \n" +
+	"\x0fCAUSE_SUCCEEDED\x10\x05\x12\x12\n" +
+	"\x0eCAUSE_RESTORED\x10\x19\" \n" +
 	"\bListRuns\x12\x14\n" +
 	"\x05limit\x18\x01 \x01(\rR\x05limit\"C\n" +
 	"\aRunList\x12\"\n" +

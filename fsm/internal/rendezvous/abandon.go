@@ -1,0 +1,33 @@
+package rendezvous
+
+import (
+	"maps"
+	"slices"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	restoredText = "the cluster was restored to an earlier state"
+	// lostEpochs is more than a run can have gone through since that state.
+	lostEpochs = 1 << 32
+)
+
+// AbandonAll ends every run and drops every pending barrier, in a state that
+// has been restored. Their nodes may be ahead of it, and cannot go back.
+func (t *Table) AbandonAll() {
+	for _, key := range slices.SortedFunc(maps.Keys(t.runs), token.compare) {
+		r := t.runs[key]
+		if r.State == running {
+			t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_RESTORED})
+		}
+		if !r.over() {
+			t.finish(r, abandoned, restoredText)
+		}
+		r.Epoch += lostEpochs
+		t.index(r)
+	}
+	for t.barriers.pending.Len() > 0 {
+		t.forgetBarrier(t.barriers.pending.Front().Value.(*barrier))
+	}
+}

@@ -1,0 +1,146 @@
+// Package backup is the file that "muster snapshot save" and "etcdctl snapshot
+// save" write, and the fetching of one from a cluster. The file is:
+//
+//	a snapshot of the state machine
+//	zeros, up to a multiple of 512 bytes
+//	the SHA-256 of all that
+//
+// etcdctl keeps only a file whose size has that form.
+package backup
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+)
+
+const blockBytes = 512
+
+// Digest is the checksum that ends a backup.
+type Digest = [sha256.Size]byte
+
+// ErrDamaged is in the chain of Read's error if the file is a backup, but not as it was saved.
+var ErrDamaged = errors.New("damaged")
+
+var errEtcd = errors.New("it is a database of etcd's, which muster does not read. Restore it with etcdutl, " +
+	"start etcd on the result, and copy it over with 'muster import --from ETCD_ENDPOINTS'; see docs/migrating.md")
+
+type counter int64
+
+func (c *counter) Write(p []byte) (int, error) {
+	*c += counter(len(p))
+	return len(p), nil
+}
+
+func (c counter) padding() int64 { return -int64(c) & (blockBytes - 1) }
+
+// Size is how many bytes Write would write.
+func Size(save func(io.Writer) error) (int64, error) {
+	var size counter
+	err := save(&size)
+	return int64(size) + size.padding() + sha256.Size, err
+}
+
+// Write makes a backup of the snapshot that save writes.
+func Write(w io.Writer, save func(io.Writer) error) error {
+	var size counter
+	digest := sha256.New()
+	out := io.MultiWriter(w, digest, &size)
+	if err := save(out); err != nil {
+		return err
+	}
+	if _, err := out.Write(make([]byte, size.padding())); err != nil {
+		return err
+	}
+	_, err := w.Write(digest.Sum(nil))
+	return err
+}
+
+// File describes a backup that has been read.
+type File struct {
+	Size   int64
+	Digest Digest
+}
+
+// Read checks a backup, and then has load read its snapshot. With bare set it
+// does without the SHA-256, which a snapshot out of a data directory lacks; the
+// snapshot's own checksums still hold.
+func Read(path string, bare bool, load func(io.Reader) error) (File, error) {
+	f, err := os.Open(path)
+	if err != nil {
+		return File{}, err
+	}
+	defer f.Close()
+	file, err := read(f, bare, load)
+	if err != nil {
+		return File{}, fmt.Errorf("%s: %w", path, err)
+	}
+	return file, nil
+}
+
+func read(f *os.File, bare bool, load func(io.Reader) error) (File, error) {
+	info, err := f.Stat()
+	if err != nil {
+		return File{}, err
+	}
+	if !info.Mode().IsRegular() {
+		return File{}, errors.New("it is not a file")
+	}
+	if err := recognize(f); err != nil {
+		return File{}, err
+	}
+	file := File{Size: info.Size()}
+	if file.Digest, err = checksum(f, file.Size, bare); err != nil {
+		return file, err
+	}
+	return file, load(io.NewSectionReader(f, 0, file.Size))
+}
+
+// recognize names the files that are likely to be mistaken for a backup.
+func recognize(f io.ReaderAt) error {
+	const boltMagic, boltMagicAt = 0xED0CDAED, 16
+	var head [boltMagicAt + 4]byte
+	switch n, err := f.ReadAt(head[:], 0); {
+	case err != nil && !errors.Is(err, io.EOF):
+		return err
+	case n == 0:
+		return errors.New("it is empty")
+	case bytes.HasPrefix(head[:], []byte("MUSTSNAP")):
+		return nil
+	case binary.LittleEndian.Uint32(head[boltMagicAt:]) == boltMagic:
+		return errEtcd
+	case bytes.HasPrefix(head[:], []byte("\x1f\x8b")):
+		return errors.New("it is compressed; run gunzip on it first")
+	}
+	return errors.New("it is not a muster snapshot, or its first bytes are damaged")
+}
+
+func checksum(f io.ReaderAt, size int64, bare bool) (Digest, error) {
+	covered := size
+	if !bare {
+		if covered -= sha256.Size; covered%blockBytes != 0 {
+			return Digest{}, fmt.Errorf("%w: it has no SHA-256 at its end, so it was cut short, "+
+				"unless it is a data directory's state.bin, which needs --skip-hash-check", ErrDamaged)
+		}
+	}
+	digest := sha256.New()
+	if _, err := io.Copy(digest, io.NewSectionReader(f, 0, covered)); err != nil {
+		return Digest{}, err
+	}
+	found := Digest(digest.Sum(nil))
+	if bare {
+		return found, nil
+	}
+	var stored Digest
+	if _, err := f.ReadAt(stored[:], covered); err != nil {
+		return found, err
+	}
+	if stored != found {
+		return found, fmt.Errorf("%w: its SHA-256 does not match", ErrDamaged)
+	}
+	return found, nil
+}

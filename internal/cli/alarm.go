@@ -1,0 +1,106 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+type alarmJSON struct {
+	Kind     string `json:"kind"`
+	MemberID string `json:"member_id"`
+	Detail   string `json:"detail"`
+}
+
+func (a alarmJSON) String() string { return a.Kind + ": " + a.Detail }
+
+func alarmJSONOf(alarm *pb.Alarm) alarmJSON {
+	return alarmJSON{alarm.Name(), fmt.Sprintf("%016x", alarm.GetMemberId()), alarm.GetDetail()}
+}
+
+func alarmsJSONOf(status *pb.Status) []alarmJSON {
+	shown := []alarmJSON{}
+	for _, alarm := range status.GetAlarms() {
+		shown = append(shown, alarmJSONOf(alarm))
+	}
+	return shown
+}
+
+func newAlarmCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "alarm list|disarm",
+		Short:   "List the cluster's alarms, or clear them",
+		Example: "  muster alarm list\n  muster alarm disarm",
+		Args:    cobra.NoArgs,
+		RunE:    func(cmd *cobra.Command, _ []string) error { return usageErrorf(cmd, "say what to do: list or disarm") },
+	}
+	cmd.AddCommand(newAlarmListCommand(), newAlarmDisarmCommand())
+	return cmd
+}
+
+func newAlarmListCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "list",
+		Short:   "Print each alarm on a line",
+		Example: "  muster alarm list --json",
+		Args:    argsBetween(0, 0),
+	}
+	flags := addClientFlags(cmd, defaultTimeout)
+	cmd.Flags().Lookup("prefix").Hidden = true
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
+		status, err := c.Status(ctx)
+		if err != nil {
+			return err
+		}
+		return printAlarms(cmd, alarmsJSONOf(status), flags.json)
+	})
+	return cmd
+}
+
+func newAlarmDisarmCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "disarm",
+		Short: "Clear the CORRUPT alarms, and print them",
+		Long: `Clear the CORRUPT alarms, and print them. Replace the member that an alarm names first:
+once it is cleared, that member serves clients again, until the next comparison raises it anew.
+NOSPACE clears by itself when there is room.`,
+		Example: "  muster alarm disarm",
+		Args:    argsBetween(0, 0),
+	}
+	flags := addClientFlags(cmd, defaultTimeout)
+	cmd.Flags().Lookup("prefix").Hidden = true
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
+		status, err := c.Status(ctx)
+		if err != nil {
+			return err
+		}
+		cleared := []alarmJSON{}
+		for _, alarm := range status.GetAlarms() {
+			if alarm.GetKind() != pb.Alarm_KIND_CORRUPT {
+				notef(cmd, "%s stays until its cause has gone", alarm.Name())
+				continue
+			}
+			if _, err := c.Do(ctx, &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarm, Clear: true}}}); err != nil {
+				return err
+			}
+			cleared = append(cleared, alarmJSONOf(alarm))
+		}
+		return printAlarms(cmd, cleared, flags.json)
+	})
+	return cmd
+}
+
+func printAlarms(cmd *cobra.Command, alarms []alarmJSON, asJSON bool) error {
+	if asJSON {
+		return printJSON(cmd, alarms)
+	}
+	var rows [][]string
+	for _, alarm := range alarms {
+		rows = append(rows, []string{alarm.Kind, alarm.MemberID, alarm.Detail})
+	}
+	return printTable(cmd, rows)
+}

@@ -1,0 +1,57 @@
+package etcd
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Alarm answers a change with the alarm that it concerned, as etcd does. Clearing
+// NOSPACE is no error and does nothing, since that goes by itself.
+func (s *maintenanceService) Alarm(ctx context.Context, r *etcdserverpb.AlarmRequest) (*etcdserverpb.AlarmResponse, error) {
+	// A member with a CORRUPT alarm refuses reads, but must still list it.
+	if _, err := s.call(ctx, ops.Batch()); err != nil && !errors.Is(err, rpctypes.ErrGRPCCorrupt) {
+		return nil, err
+	}
+	resp, err := s.do(ctx, ops.Status(&pb.GetStatus{}))
+	if err != nil {
+		return nil, err
+	}
+	answer := &etcdserverpb.AlarmResponse{Header: s.header(resp.GetRevision())}
+	named := &pb.Alarm{Kind: pb.Alarm_Kind(r.GetAlarm()), MemberId: r.GetMemberID(), Detail: "raised through etcd's Alarm call"}
+	set := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: named, Clear: r.GetAction() == etcdserverpb.AlarmRequest_DEACTIVATE}}}
+	switch r.GetAction() {
+	case etcdserverpb.AlarmRequest_GET:
+		for _, alarm := range resp.GetStatus().GetAlarms() {
+			if named.GetKind() == pb.Alarm_KIND_UNSPECIFIED || named.GetKind() == alarm.GetKind() {
+				answer.Alarms = append(answer.Alarms, alarmMember(alarm))
+			}
+		}
+		return answer, nil
+	case etcdserverpb.AlarmRequest_DEACTIVATE:
+		if named.GetKind() != pb.Alarm_KIND_CORRUPT || !slices.ContainsFunc(resp.GetStatus().GetAlarms(), func(a *pb.Alarm) bool {
+			return a.GetKind() == named.GetKind() && a.GetMemberId() == named.GetMemberId()
+		}) {
+			return answer, nil
+		}
+	default:
+		if named.GetKind() != pb.Alarm_KIND_CORRUPT {
+			return nil, unsupported("raising any alarm but CORRUPT by hand")
+		}
+	}
+	if _, err := s.do(ctx, set); err != nil {
+		return nil, err
+	}
+	answer.Alarms = append(answer.Alarms, alarmMember(named))
+	return answer, nil
+}
+
+func alarmMember(alarm *pb.Alarm) *etcdserverpb.AlarmMember {
+	return &etcdserverpb.AlarmMember{MemberID: alarm.GetMemberId(), Alarm: etcdserverpb.AlarmType(alarm.GetKind())}
+}
