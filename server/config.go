@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/url"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -40,6 +41,10 @@ type Config struct {
 	ClientURLs []string
 	// PeerListeners pass to the server, even if Start fails. A lone member needs none.
 	PeerListeners []net.Listener
+	// PeerGuard is how members know each other.
+	PeerGuard transport.Guard
+	// CanEnableAuth, if set, may object to access control being turned on.
+	CanEnableAuth func() error
 
 	// LogStore is "wal" or "bolt". Empty means what the directory has, or "wal".
 	LogStore string
@@ -90,7 +95,7 @@ func (c Config) identity() (disk.Identity, error) {
 	var ids []string
 	for _, peer := range c.InitialCluster {
 		urls := slices.Sorted(slices.Values(peer.URLs))
-		member := disk.Member{ID: digest(c.ClusterToken, urls), Name: peer.Name, PeerURLs: urls}
+		member := disk.Member{ID: digest(c.ClusterToken, withoutTLS(urls)), Name: peer.Name, PeerURLs: urls}
 		reached, err := transportMember(member)
 		err = cmp.Or(err, claim("the name "+peer.Name, peer.Name))
 		for _, addr := range reached.Addrs {
@@ -114,6 +119,14 @@ func (c Config) identity() (disk.Identity, error) {
 	return identity, nil
 }
 
+// withoutTLS lets a member keep its id when TLS is turned on.
+func withoutTLS(urls []string) (plain []string) {
+	for _, peerURL := range urls {
+		plain = append(plain, strings.Replace(peerURL, "https://", "http://", 1))
+	}
+	return plain
+}
+
 func digest(token string, parts []string) uint64 {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q%q", token, parts))
 	return max(binary.BigEndian.Uint64(sum[:]), 1)
@@ -123,7 +136,7 @@ func transportMember(member disk.Member) (transport.Member, error) {
 	reached := transport.Member{ID: member.ID, Name: member.Name}
 	for _, raw := range member.PeerURLs {
 		parsed, err := url.Parse(raw)
-		if err != nil || parsed.Scheme != "http" || parsed.Port() == "" {
+		if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.Port() == "" {
 			return reached, fmt.Errorf("the peer URL %q of member %q is not of the form http://host:port", raw, member.Name)
 		}
 		reached.Addrs = append(reached.Addrs, parsed.Host)

@@ -124,7 +124,7 @@ func (s *Server) open() error {
 	}
 	s.transport = transport.New(transport.Config{
 		Cluster: s.disk.Identity.ClusterID, Self: s.self, Peers: s.peers,
-		Listeners: s.config.PeerListeners, Stalled: s.diskStalled, Logger: s.logger,
+		Listeners: s.config.PeerListeners, Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger,
 	})
 	if err := s.startRaft(voters); err != nil {
 		return fmt.Errorf("cannot start from the data directory %s: %w", s.config.DataDir, err)

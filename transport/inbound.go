@@ -48,18 +48,24 @@ func (t *Transport) accept(listener net.Listener) {
 }
 
 func (t *Transport) serveConn(raw net.Conn) error {
-	if err := raw.SetReadDeadline(time.Now().Add(greetingTimeout)); err != nil {
+	if err := raw.SetDeadline(time.Now().Add(greetingTimeout)); err != nil {
 		return err
 	}
-	hello, err := peerhello.Read(raw)
+	hello, err := readGreeting(raw)
 	if err != nil {
 		return err
 	}
 	conn := newFramedConn(raw)
+	// Before all else, so that a stranger learns and changes nothing.
+	accepted, err := t.config.Guard.admit(conn, hello, t.isMembersCertificate)
+	if err != nil {
+		t.refusals.Note(raw.RemoteAddr(), err)
+		return errors.Join(err, conn.send(&peerpb.Message{Error: err.Error()}))
+	}
 	if err := t.check(hello); err != nil {
 		return errors.Join(err, conn.send(&peerpb.Message{Error: err.Error()}))
 	}
-	if err := errors.Join(raw.SetReadDeadline(time.Time{}), conn.send(&peerpb.Message{})); err != nil {
+	if err := errors.Join(raw.SetReadDeadline(time.Time{}), conn.send(accepted)); err != nil {
 		return err
 	}
 	defer t.register(inboundKey{hello.From, lane(hello.Lane)}, conn)()

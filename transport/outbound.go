@@ -31,8 +31,8 @@ func newOutbound(ctx context.Context) *outbound {
 }
 
 // run dials and then delivers replies until the connection fails.
-func (o *outbound) run(addr string, hello peerhello.Hello) {
-	conn, err := dial(o.ctx, addr, hello)
+func (o *outbound) run(guard Guard, addr string, hello peerhello.Hello) {
+	conn, err := guard.dial(o.ctx, addr, hello)
 	if err != nil {
 		o.fail(err)
 		return
@@ -54,27 +54,20 @@ func (o *outbound) run(addr string, hello peerhello.Hello) {
 
 // dial returns once the peer has accepted the greeting: the kernel accepts
 // connections even for a frozen process.
-func dial(ctx context.Context, addr string, hello peerhello.Hello) (*framedConn, error) {
+func (g Guard) dial(ctx context.Context, addr string, hello peerhello.Hello) (*framedConn, error) {
 	ctx, cancel := context.WithTimeoutCause(ctx, controlTimeout, errSilent)
 	defer cancel()
 	raw, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
 	}
-	conn := newFramedConn(raw)
-	keep := context.AfterFunc(ctx, func() { _ = conn.Close() })
-	var answer *peerpb.Message
-	if err = hello.Write(conn); err == nil {
-		answer, err = conn.receive()
-	}
-	switch {
-	case !keep():
+	keep := context.AfterFunc(ctx, func() { _ = raw.Close() })
+	conn, err := g.greet(ctx, raw, addr, hello)
+	if !keep() {
 		err = context.Cause(ctx)
-	case answer.GetError() != "":
-		err = errors.New(answer.GetError())
 	}
 	if err != nil {
-		_ = conn.Close()
+		_ = raw.Close()
 		return nil, err
 	}
 	return conn, nil

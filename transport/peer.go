@@ -49,7 +49,7 @@ func (p *peer) connect(ctx context.Context, l lane) (*outbound, error) {
 		o = newOutbound(t.ctx)
 		p.lanes[l] = o
 		addr, hello := p.greeting(l)
-		t.goroutines.Go(func() { o.run(addr, hello) })
+		t.goroutines.Go(func() { o.run(t.config.Guard, addr, hello) })
 	}
 	p.mu.Unlock()
 	return o, o.awaitReady(ctx)

@@ -17,6 +17,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -69,6 +70,7 @@ type Config struct {
 	Self      Member
 	Peers     []Member
 	Listeners []net.Listener
+	Guard     Guard
 	// Stalled reports that this member's disk is stuck. A leader then sends
 	// nothing, so that the others replace it.
 	Stalled func() bool
@@ -99,6 +101,7 @@ type Transport struct {
 
 	follower follower
 
+	refusals  *certs.RefusalLog
 	inboundMu sync.Mutex
 	inbound   map[inboundKey]*framedConn
 
@@ -114,6 +117,7 @@ func New(config Config) *Transport {
 		serving: make(chan struct{}), inbound: map[inboundKey]*framedConn{},
 	}
 	t.follower.nudge, t.follower.hangups = wake.NewSignal(), wake.NewSignal()
+	t.refusals = certs.NewRefusalLog(config.Logger)
 	t.ctx, t.stop = context.WithCancel(context.Background())
 	for _, member := range config.Peers {
 		t.peers[member.ID] = &peer{Member: member, transport: t, announce: wake.NewSignal()}
@@ -126,7 +130,7 @@ func (t *Transport) Serve(r *raft.Raft, handler Handler) {
 	t.raft, t.handler = r, handler
 	close(t.serving)
 	for _, listener := range t.config.Listeners {
-		t.goroutines.Go(func() { t.accept(listener) })
+		t.goroutines.Go(func() { t.accept(t.config.Guard.listen(listener)) })
 	}
 	for _, p := range t.peers {
 		t.goroutines.Go(p.sendNotices)

@@ -121,7 +121,7 @@ func TestStrangersAreToldWhyTheyAreRefused(t *testing.T) {
 	} {
 		addr, hello := p.to.greeting(laneControl)
 		change(&hello)
-		_, err := dial(t.Context(), addr, hello)
+		_, err := Guard{}.dial(t.Context(), addr, hello)
 		require.ErrorContains(t, err, want)
 	}
 }
@@ -129,7 +129,7 @@ func TestStrangersAreToldWhyTheyAreRefused(t *testing.T) {
 func TestAnAbsurdLengthClosesOnlyItsConnection(t *testing.T) {
 	p := startPair(t)
 	addr, hello := p.to.greeting(laneForward)
-	conn, err := dial(t.Context(), addr, hello)
+	conn, err := Guard{}.dial(t.Context(), addr, hello)
 	require.NoError(t, err)
 	defer conn.Close()
 	_, err = conn.Write([]byte{0xff, 0xff, 0xff, 0xff})

@@ -54,13 +54,19 @@ func (c *Client) Config() *tls.Config {
 
 // Handshake secures a connection to the host:port address. In TLS 1.3 the
 // server's verdict on the client comes later, as the error of the first Read.
-func (c *Client) Handshake(ctx context.Context, raw net.Conn, address string, protocols ...string) (*tls.Conn, error) {
+func (c *Client) Handshake(ctx context.Context, raw net.Conn, address string, protocols ...string) (Conn, error) {
 	config := c.Config()
 	host, _, _ := net.SplitHostPort(address)
 	config.ServerName, config.NextProtos = cmp.Or(config.ServerName, host), protocols
 	conn := tls.Client(raw, config)
-	return conn, Explain(conn.HandshakeContext(ctx))
+	return Conn{conn}, Explain(conn.HandshakeContext(ctx))
 }
+
+// Conn is a connection that was dialled.
+type Conn struct{ *tls.Conn }
+
+// Close skips TLS's goodbye, which a frozen server could hold up for seconds.
+func (c Conn) Close() error { return c.NetConn().Close() }
 
 // Refusal is a failure to connect that trying again will not cure, until a
 // file or a setting changes.

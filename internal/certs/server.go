@@ -16,6 +16,9 @@ import (
 // ServerOptions describe the TLS of one port.
 type ServerOptions struct {
 	CertFile, KeyFile string
+	// SelfSigned, if positive, is the validity of a certificate that is made up
+	// in their place. This end then verifies nobody that it calls.
+	SelfSigned time.Duration
 	// CAFile makes the port require a certificate of every caller.
 	CAFile string
 	// CRLFile lists certificates that are refused.
@@ -42,7 +45,12 @@ type Server struct {
 // NewServer fails unless the files are good now.
 func NewServer(options ServerOptions, logger hclog.Logger) (_ *Server, err error) {
 	s := &Server{options: options, refusals: NewRefusalLog(logger)}
-	if s.pair, err = loadPair(logger, options.CertFile, options.KeyFile); err != nil || s.pair == nil {
+	if options.SelfSigned > 0 {
+		s.pair, err = selfSigned(options.SelfSigned)
+	} else {
+		s.pair, err = loadPair(logger, options.CertFile, options.KeyFile)
+	}
+	if err != nil || s.pair == nil {
 		return nil, fmt.Errorf("cannot load the certificate: %w", cmp.Or(err, errors.New("none was given")))
 	}
 	if s.caller, err = loadPair(logger, options.CallerCertFile, options.CallerKeyFile); err != nil {
@@ -104,9 +112,9 @@ func ValidForAny(cert *x509.Certificate, hosts []string) bool {
 }
 
 // Client returns the calling end for servers of the same kind, as a member's peers are.
-func (s *Server) Client(insecureSkipVerify bool) *Client {
+func (s *Server) Client() *Client {
 	base := s.baseConfig()
-	base.InsecureSkipVerify, base.VerifyConnection = insecureSkipVerify, s.checkRevocation
+	base.InsecureSkipVerify, base.VerifyConnection = s.options.SelfSigned > 0, s.checkRevocation
 	return &Client{base: base, cas: s.cas, pair: cmp.Or(s.caller, s.pair)}
 }
 

@@ -14,12 +14,11 @@ func (c *connection) secure(conn net.Conn) (net.Conn, error) {
 		return conn, nil
 	}
 	secured, err := c.link.tls.Handshake(c.ctx, conn, c.endpoint.addr, "h2")
-	return securedConn{secured, conn, c}, err
+	return securedConn{secured, c}, err
 }
 
 type securedConn struct {
 	net.Conn
-	raw   net.Conn
 	owner *connection
 }
 
@@ -33,6 +32,3 @@ func (c securedConn) Read(p []byte) (int, error) {
 	}
 	return n, err
 }
-
-// Close skips TLS's goodbye, which a frozen member could hold up for seconds.
-func (c securedConn) Close() error { return c.raw.Close() }

@@ -36,6 +36,8 @@ type Message struct {
 	//	*Message_TimeoutNow
 	//	*Message_RaftReply
 	//	*Message_Committed
+	//	*Message_Challenge
+	//	*Message_Proof
 	//	*Message_Forward
 	//	*Message_ReadIndex
 	//	*Message_Standing
@@ -152,6 +154,24 @@ func (x *Message) GetCommitted() *Committed {
 	return nil
 }
 
+func (x *Message) GetChallenge() []byte {
+	if x != nil {
+		if x, ok := x.Body.(*Message_Challenge); ok {
+			return x.Challenge
+		}
+	}
+	return nil
+}
+
+func (x *Message) GetProof() []byte {
+	if x != nil {
+		if x, ok := x.Body.(*Message_Proof); ok {
+			return x.Proof
+		}
+	}
+	return nil
+}
+
 func (x *Message) GetForward() []byte {
 	if x != nil {
 		if x, ok := x.Body.(*Message_Forward); ok {
@@ -234,6 +254,16 @@ type Message_Committed struct {
 	Committed *Committed `protobuf:"bytes,8,opt,name=committed,proto3,oneof"`
 }
 
+type Message_Challenge struct {
+	// These two answer a greeting, where members share a secret. Between them
+	// the caller sends a nonce and its own proof, unframed.
+	Challenge []byte `protobuf:"bytes,30,opt,name=challenge,proto3,oneof"`
+}
+
+type Message_Proof struct {
+	Proof []byte `protobuf:"bytes,31,opt,name=proof,proto3,oneof"`
+}
+
 type Message_Forward struct {
 	// An encoded log Batch for the leader, answered only if it is refused.
 	Forward []byte `protobuf:"bytes,9,opt,name=forward,proto3,oneof"`
@@ -271,6 +301,10 @@ func (*Message_TimeoutNow) isMessage_Body() {}
 func (*Message_RaftReply) isMessage_Body() {}
 
 func (*Message_Committed) isMessage_Body() {}
+
+func (*Message_Challenge) isMessage_Body() {}
+
+func (*Message_Proof) isMessage_Body() {}
 
 func (*Message_Forward) isMessage_Body() {}
 
@@ -945,7 +979,7 @@ var File_muster_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x12muster/v1/kv.proto\"\xaf\x05\n" +
+	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x12muster/v1/kv.proto\"\xe7\x05\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x120\n" +
@@ -956,7 +990,9 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"timeoutNow\x12:\n" +
 	"\n" +
 	"raft_reply\x18\a \x01(\v2\x19.muster.peer.v1.RaftReplyH\x00R\traftReply\x129\n" +
-	"\tcommitted\x18\b \x01(\v2\x19.muster.peer.v1.CommittedH\x00R\tcommitted\x12\x1a\n" +
+	"\tcommitted\x18\b \x01(\v2\x19.muster.peer.v1.CommittedH\x00R\tcommitted\x12\x1e\n" +
+	"\tchallenge\x18\x1e \x01(\fH\x00R\tchallenge\x12\x16\n" +
+	"\x05proof\x18\x1f \x01(\fH\x00R\x05proof\x12\x1a\n" +
 	"\aforward\x18\t \x01(\fH\x00R\aforward\x12:\n" +
 	"\n" +
 	"read_index\x18\n" +
@@ -1079,6 +1115,8 @@ func file_muster_peer_v1_peer_proto_init() {
 		(*Message_TimeoutNow)(nil),
 		(*Message_RaftReply)(nil),
 		(*Message_Committed)(nil),
+		(*Message_Challenge)(nil),
+		(*Message_Proof)(nil),
 		(*Message_Forward)(nil),
 		(*Message_ReadIndex)(nil),
 		(*Message_Standing)(nil),
