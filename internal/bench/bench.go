@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/muster/muster/client"
 )
 
 // Options describe one run. Each work uses those that concern it.
@@ -21,6 +23,8 @@ type Options struct {
 	// Protocol is one of Protocols.
 	Protocol  string
 	Endpoints []string
+	// Client has the TLS and the credentials. Its endpoints are not used.
+	Client client.Config
 	// Prefix is where the run's keys go. They are removed afterwards unless Keep is set.
 	Prefix string
 	Keep   bool

@@ -49,7 +49,7 @@ func (r *run) connect(ctx context.Context, n int) error {
 		var c conn
 		switch r.Protocol {
 		case Native:
-			c, err = dialNative(r.Endpoints, r.Prefix)
+			c, err = r.dialNative()
 		case Etcd:
 			c, err = dialEtcd(endpoint, r)
 		case TCPStore:

@@ -3,15 +3,16 @@ package bench
 import (
 	"context"
 	"fmt"
-	"strings"
 	"time"
 
 	etcd "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/wake"
 )
@@ -27,8 +28,19 @@ type etcdConn struct {
 }
 
 func dialEtcd(endpoint string, r *run) (etcdConn, error) {
-	channel, err := grpc.NewClient("passthrough:///"+strings.TrimPrefix(endpoint, "http://"),
-		grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
+	options, security := certs.ClientOptions(r.Client.TLS), insecure.NewCredentials()
+	address, secure, err := certs.ParseEndpoint(endpoint, options)
+	if err != nil {
+		return etcdConn{}, err
+	}
+	if secure {
+		files, err := certs.NewClient(options)
+		if err != nil {
+			return etcdConn{}, err
+		}
+		security = credentials.NewTLS(files.Config())
+	}
+	channel, err := grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(security), grpc.WithNoProxy())
 	return etcdConn{r, channel, etcd.NewKVClient(channel)}, err
 }
 

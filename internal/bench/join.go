@@ -25,7 +25,7 @@ func (r *run) join(ctx context.Context) error {
 		defer func() { r.latencies.record(time.Since(r.began)) }()
 		return each(ctx, r.Clients, r.Clients, func(stepCtx context.Context, host int) error {
 			dialling <- struct{}{}
-			c, err := dialNative(r.Endpoints, r.Prefix)
+			c, err := r.dialNative()
 			if err == nil {
 				r.conns[host] = c
 				_, err = c.LocalAddr(stepCtx)

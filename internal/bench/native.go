@@ -13,12 +13,14 @@ import (
 
 type nativeConn struct{ *client.Client }
 
-func dialNative(endpoints []string, prefix string) (nativeConn, error) {
-	c, err := client.New(client.Config{Endpoints: endpoints})
+func (r *run) dialNative() (nativeConn, error) {
+	config := r.Client
+	config.Endpoints = r.Endpoints
+	c, err := client.New(config)
 	if err != nil {
 		return nativeConn{}, err
 	}
-	return nativeConn{c.WithPrefix(prefix)}, nil
+	return nativeConn{c.WithPrefix(r.Prefix)}, nil
 }
 
 func (c nativeConn) put(ctx context.Context, key string, value []byte) error {

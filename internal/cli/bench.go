@@ -45,10 +45,13 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 	flags.DurationVar(&options.TTL, "ttl", options.TTL, "leases: their time to live")
 	flags.BoolVar(&options.Keep, "keep", false, "leave the keys that were written, below --prefix or "+options.Prefix)
 
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		ctx, stop := signalContext(cmd)
 		defer stop()
 		options.Endpoints, options.Prefix = cluster.endpointsOrDefault(), cmp.Or(cluster.path(), options.Prefix)
+		if options.Client, err = cluster.clientConfig(nil); err != nil {
+			return err
+		}
 		var seconds, before int64
 		options.Progress = func(operations int64) {
 			seconds++

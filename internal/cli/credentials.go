@@ -60,7 +60,11 @@ func (f *credentialFlags) newClient(endpoints []string) (*client.Client, error) 
 
 // childEnv returns the variables with which a child reaches the cluster as this command does.
 func (f *credentialFlags) childEnv(endpoints []string) []string {
-	env, options := []string{"MUSTER_ENDPOINTS=" + strings.Join(endpoints, ",")}, f.tlsOptions()
+	return append(f.tlsEnv(), "MUSTER_ENDPOINTS="+strings.Join(endpoints, ","))
+}
+
+func (f *credentialFlags) tlsEnv() (env []string) {
+	options := f.tlsOptions()
 	for _, file := range [][2]string{{"MUSTER_CACERT", options.CAFile}, {"MUSTER_CERT", options.CertFile}, {"MUSTER_KEY", options.KeyFile}} {
 		// The child may change its directory.
 		if path, err := filepath.Abs(file[1]); file[1] != "" && err == nil {

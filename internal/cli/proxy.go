@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
@@ -17,7 +18,8 @@ func newProxyCommand() *cobra.Command {
 		Long: `Serve clients that cannot change servers, on their own host.
 
 The proxy keeps its clients' connections open while it moves between members, and
-applies each of their writes once. 'muster run' brings its own.`,
+applies each of their writes once. 'muster run' brings its own. Whoever it serves
+acts with the proxy's own certificate and credentials.`,
 		Example: `  muster proxy --torch 127.0.0.1:29400 --namespace job-42   # PyTorch's TCPStore
   muster proxy --listen 127.0.0.1:4670                      # etcd's API and Eggroll's store`,
 		Args: argsBetween(0, 0),
@@ -25,9 +27,13 @@ applies each of their writes once. 'muster run' brings its own.`,
 	var cfg proxy.Config
 	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
 	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
-	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's store at this `host:port`")
+	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's store at this `host:port`, or with TLS at https://host:port")
 	cluster := addClusterFlags(cmd)
 	level := addLogLevelFlag(cmd, hclog.Info)
+	var port portFlags
+	var protocol protocolFlags
+	port.add(cmd.Flags(), "client")
+	protocol.add(cmd.Flags())
 	profiles := addPprofFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
@@ -38,6 +44,10 @@ applies each of their writes once. 'muster run' brings its own.`,
 			return usageErrorf(cmd, "--torch needs a --namespace, since every PyTorch job uses the same keys")
 		case cfg.TorchAddr == "" && cfg.Namespace != "":
 			return usageErrorf(cmd, "--namespace applies only to --torch; to confine --listen, use --prefix")
+		}
+		cfg.RPCAddr = strings.TrimPrefix(cfg.RPCAddr, "http://")
+		if cfg.TLS, err = port.settle(&protocol, "--listen", cfg.RPCAddr); err != nil {
+			return usageErrorf(cmd, "%w", err)
 		}
 		if cfg.Store, err = cluster.connect(); err != nil {
 			return err

@@ -24,14 +24,7 @@ type foreignGroup struct {
 // flag that only tunes a refused feature is ignored, as etcd ignores it while
 // that feature is off.
 var foreignFlags = []foreignGroup{
-	{
-		refused: true, why: "muster has no TLS yet, and would serve in the clear",
-		values: `cert-file key-file trusted-ca-file client-cert-file client-key-file client-crl-file
-			client-cert-allowed-cn client-cert-allowed-hostname ca-file
-			peer-cert-file peer-key-file peer-trusted-ca-file peer-client-cert-file peer-client-key-file peer-crl-file
-			peer-cert-allowed-cn peer-cert-allowed-hostname peer-ca-file`,
-		switches: "auto-tls client-cert-auth peer-auto-tls peer-client-cert-auth",
-	},
+	{refused: true, why: "etcd has dropped it too; use --trusted-ca-file and --peer-trusted-ca-file", values: "ca-file peer-ca-file"},
 	{refused: true, why: "muster has no authentication yet, and would let everyone in", values: "auth-token", harmless: "simple"},
 	{refused: true, why: "muster does not check the Host header", values: "host-whitelist", harmless: "*"},
 	{refused: true, why: "it would act at every start; stop the member and run 'muster recover' once", switches: "force-new-cluster"},
@@ -43,6 +36,7 @@ var foreignFlags = []foreignGroup{
 
 	{why: "it is not enforced yet, and only memory bounds the store", values: "quota-backend-bytes"},
 	{why: "profiles have a socket of their own; see --listen-pprof", switches: "enable-pprof"},
+	{why: "the JSON gateway passes on its caller's certificate, and needs none of its own", values: "client-cert-file client-key-file"},
 	{why: "the log is kept in --data-dir", values: "wal-dir"},
 	{why: "every write is synced", switches: "unsafe-no-fsync"},
 	{why: "log files are not rotated; use logrotate's copytruncate", values: "log-rotation-config-json", switches: "enable-log-rotation"},
@@ -68,12 +62,12 @@ var foreignFlags = []foreignGroup{
 	},
 	{
 		why: "it tunes a feature that muster does not have",
-		values: `cipher-suites tls-min-version tls-max-version self-signed-cert-validity auth-token-ttl bcrypt-cost
+		values: `auth-token-ttl bcrypt-cost
 			discovery-fallback discovery-proxy discovery-srv-name discovery-dial-timeout discovery-request-timeout
 			discovery-keepalive-time discovery-keepalive-timeout discovery-cert discovery-key discovery-cacert discovery-user discovery-password
 			proxy-failure-wait proxy-refresh-interval proxy-dial-timeout proxy-write-timeout proxy-read-timeout
 			feature-gates max-learners downgrade-check-time`,
-		switches: `peer-skip-client-san-verification discovery-insecure-transport discovery-insecure-skip-tls-verify strict-reconfig-check
+		switches: `discovery-insecure-transport discovery-insecure-skip-tls-verify strict-reconfig-check
 			experimental-enable-lease-checkpoint experimental-enable-lease-checkpoint-persist
 			experimental-txn-mode-write-with-shared-buffer experimental-stop-grpc-service-on-defrag`,
 	},

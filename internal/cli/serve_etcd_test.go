@@ -66,7 +66,7 @@ func TestServeJudgesVariablesAsItDoesFlags(t *testing.T) {
 
 	t.Setenv("ETCD_CLIENT_CERT_AUTH", "true")
 	_, err = memberConfig("")
-	require.ErrorContains(t, err, "refusing --client-cert-auth")
+	require.ErrorContains(t, err, "would serve in the clear")
 }
 
 func configFile(t *testing.T, text string) string {
@@ -110,9 +110,9 @@ func TestAConfigFileIsRefusedByKeyAndLine(t *testing.T) {
 	for text, message := range map[string]string{
 		"name: a\ndata_dir: d":                            `line 2: "data_dir" is no setting`,
 		"client-transport-security:\n  cert-fiel: c":      `line 2: "client-transport-security.cert-fiel" is no setting`,
-		"client-transport-security:\n  cert-file: c":      "refusing --cert-file",
-		"peer-transport-security:\n  allowed-cn: [a]":     "refusing --peer-cert-allowed-cn",
-		"peer-transport-security: {auto-tls: yes}":        "refusing --peer-auto-tls",
+		"client-transport-security:\n  cert-file: c":      "--listen-client-urls has no https:// URL",
+		"peer-transport-security:\n  allowed-cn: [a]":     "--listen-peer-urls has no https:// URL",
+		"peer-transport-security: {auto-tls: yes}":        "--listen-peer-urls has no https:// URL",
 		"peer-transport-security: true":                   "line 1: peer-transport-security must consist of",
 		"discovery-config: {client: {endpoints: [a, b]}}": "refusing --discovery-endpoints",
 		"name: a\nname: b":                                "already defined",

@@ -16,6 +16,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/server"
@@ -39,13 +40,14 @@ type memberFlags struct {
 	maxRequestBytes                 byteSize
 	etcd                            etcd.Config
 	log                             *logFlags
+	security                        *securityFlags
 	pprof                           *pprofAddress
 }
 
 func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags := cmd.Flags()
 	f := &memberFlags{listenClients: urlList{defaultEndpoint}, maxRequestBytes: etcd.DefaultMaxRequestBytes, log: addLogFlags(cmd)}
-	f.pprof = addPprofFlag(cmd)
+	f.pprof, f.security = addPprofFlag(cmd), addSecurityFlags(flags)
 	f.server.HistoryBytes = server.DefaultHistoryBytes
 	flags.StringVar(&f.server.Name, "name", "default", "this member's name in --initial-cluster")
 	flags.StringVar(&f.server.DataDir, "data-dir", "", "`directory` for the log and snapshots (default NAME.muster)")
@@ -120,10 +122,14 @@ func (f *memberFlags) config() (node.Config, error) {
 		cfg.ListenPeers = own
 	case len(cfg.Server.InitialCluster) == 1:
 		cfg.ListenPeers = []string{defaultPeerAddress}
+		if isHTTPS(own[0]) {
+			cfg.ListenPeers[0] = clientport.HTTPS + defaultPeerAddress
+		}
 	default:
 		return cfg, fmt.Errorf("the other members will look for %q at %s, but it listens on loopback unless --listen-peer-urls says otherwise", f.server.Name, own.String())
 	}
-	return cfg, nil
+	err = f.security.settle(&cfg)
+	return cfg, err
 }
 
 // defaultDataDir is etcd's own default where etcd has left its data, for the
@@ -176,7 +182,7 @@ func (f *memberFlags) ownPeerAddresses() (urlList, error) {
 	}
 }
 
-// urlList is a flag of comma-separated http:// URLs, kept as host:port.
+// urlList is a flag of comma-separated URLs, kept as host:port, with https:// before those that have TLS.
 type urlList []string
 
 func (l *urlList) Type() string   { return "urls" }
@@ -212,8 +218,9 @@ func (l *urlList) named() urlList {
 	named := slices.Clone(*l)
 	hostname, _ := os.Hostname()
 	for i, address := range named {
-		if host, port, _ := net.SplitHostPort(address); host == "" || net.ParseIP(host).IsUnspecified() {
-			named[i] = net.JoinHostPort(cmp.Or(hostname, "localhost"), port)
+		bare := strings.TrimPrefix(address, clientport.HTTPS)
+		if host, port, _ := net.SplitHostPort(bare); host == "" || net.ParseIP(host).IsUnspecified() {
+			named[i] = strings.TrimSuffix(address, bare) + net.JoinHostPort(cmp.Or(hostname, "localhost"), port)
 		}
 	}
 	return named
@@ -221,22 +228,19 @@ func (l *urlList) named() urlList {
 
 func addressOf(raw string) (string, error) {
 	parsed, err := url.Parse(raw)
-	if err == nil && parsed.Scheme == "https" {
-		return "", fmt.Errorf("%s asks for TLS, and https is not supported yet; use http:// on a network that you trust", raw)
-	}
-	if err != nil || parsed.Scheme != "http" || parsed.User != nil || strings.TrimSuffix(parsed.RequestURI(), "/") != "" {
-		return "", fmt.Errorf("%q is not of the form http://HOST:PORT", raw)
+	if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.User != nil || strings.TrimSuffix(parsed.RequestURI(), "/") != "" {
+		return "", fmt.Errorf("%q is not of the form http://HOST:PORT or https://HOST:PORT", raw)
 	}
 	if _, err := strconv.ParseUint(parsed.Port(), 10, 16); err != nil {
 		return "", fmt.Errorf("%q needs a port from 0 to 65535", raw)
 	}
-	return parsed.Host, nil
+	return strings.TrimPrefix(parsed.Scheme+"://"+parsed.Host, "http://"), nil
 }
 
 func hasFreePort(address string) bool { return strings.HasSuffix(address, ":0") }
 
 func isRemote(address string) bool {
-	host, _, _ := net.SplitHostPort(address)
+	host, _, _ := net.SplitHostPort(strings.TrimPrefix(address, clientport.HTTPS))
 	return host != "localhost" && !net.ParseIP(host).IsLoopback()
 }
 
@@ -250,7 +254,7 @@ func (l *peerList) Type() string { return "members" }
 func (l *peerList) String() string {
 	entries := make([]string, len(*l))
 	for i, entry := range *l {
-		entries[i] = entry.name + "=http://" + entry.address
+		entries[i] = entry.name + "=" + node.URLs([]string{entry.address})[0]
 	}
 	return strings.Join(entries, ",")
 }

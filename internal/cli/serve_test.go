@@ -69,8 +69,8 @@ func TestServeTakesEtcdVariablesUnlessAFlagIsGiven(t *testing.T) {
 
 func TestServeRefusesBadFlagsByName(t *testing.T) {
 	for line, message := range map[string]string{
-		"--listen-client-urls https://a:1":                     "https is not supported",
-		"--initial-cluster default=https://a:1":                "https is not supported",
+		"--listen-client-urls https://a:1":                     "needs --cert-file and --key-file",
+		"--initial-cluster default=https://a:1":                "needs --peer-cert-file",
 		"--listen-peer-urls a:1":                               "not of the form http://HOST:PORT",
 		"--listen-peer-urls http://a:1/raft":                   "not of the form http://HOST:PORT",
 		"--advertise-client-urls http://a":                     "needs a port",

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"strings"
 	"syscall"
 )
 
@@ -13,7 +14,7 @@ import (
 func Listen(ctx context.Context, who string, addresses ...string) ([]net.Listener, error) {
 	var listeners []net.Listener
 	for _, address := range addresses {
-		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", address)
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", strings.TrimPrefix(address, HTTPS))
 		if err != nil {
 			CloseAll(listeners)
 			if errors.Is(err, syscall.EADDRINUSE) {

@@ -19,13 +19,40 @@ import (
 	"github.com/muster/muster/internal/certs"
 )
 
+// HTTPS stands before the host:port of an address that has TLS.
+const HTTPS = "https://"
+
 // nameHeader carries an HTTP caller's name over Self. It counts nowhere else.
 const nameHeader = "muster-certificate-name-bin"
 
 // Secure makes a listener speak TLS, for any of a Port's Serve methods.
 func Secure(listener net.Listener, server *certs.Server) net.Listener {
 	// gRPC clients offer only h2. All others take the first, so HTTP/2 still means gRPC.
-	return server.Listen(listener, tellToUseTLS, "http/1.1", "h2")
+	return securedListener{server.Listen(listener, tellToUseTLS, "http/1.1", "h2"), server}
+}
+
+type securedListener struct {
+	net.Listener
+	server *certs.Server
+}
+
+// Address returns a listener's host:port, after HTTPS if it speaks TLS.
+func Address(listener net.Listener) string {
+	if _, secured := listener.(securedListener); secured {
+		return HTTPS + listener.Addr().String()
+	}
+	return listener.Addr().String()
+}
+
+// ListenWithTLS is Listen for addresses that may begin with HTTPS. Those speak server's TLS.
+func ListenWithTLS(ctx context.Context, who string, server *certs.Server, addresses ...string) ([]net.Listener, error) {
+	listeners, err := Listen(ctx, who, addresses...)
+	for i, listener := range listeners {
+		if strings.HasPrefix(addresses[i], HTTPS) {
+			listeners[i] = Secure(listener, server)
+		}
+	}
+	return listeners, err
 }
 
 // CertificateName returns the common name of the caller's verified certificate,

@@ -7,11 +7,13 @@ import (
 	"fmt"
 	"net"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/frontend/etcd"
@@ -25,8 +27,10 @@ type Config struct {
 	// Without ClientURLs, the client sockets' addresses are advertised.
 	Server server.Config
 	// Etcd has the settings of the etcd front end.
-	Etcd etcd.Config
-	// ListenClients and ListenPeers are host:port addresses to listen on.
+	Etcd     etcd.Config
+	Security Security
+	// ListenClients and ListenPeers are host:port addresses to listen on, with
+	// https:// before those that have TLS.
 	ListenClients, ListenPeers []string
 	// ListenHTTP are further addresses for the client port's HTTP, and
 	// ListenMetrics for its metrics and health checks alone.
@@ -43,7 +47,9 @@ type Node struct {
 	server    *server.Server
 	port      *clientport.Port
 	endpoints []string
-	close     func() error
+	// unsafe yields if the member must not go on as it is configured.
+	unsafe chan error
+	close  func() error
 }
 
 // Start starts a member. It does not wait for a quorum.
@@ -53,22 +59,27 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 			clientport.CloseAll(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.metricsListeners, cfg.Server.PeerListeners))
 		}
 	}()
-	// Sockets come first, so that a port in use leaves no data directory behind.
-	if err := cfg.listen(ctx); err != nil {
-		return nil, err
-	}
-	n := &Node{}
-	for _, listener := range cfg.ClientListeners {
-		n.endpoints = append(n.endpoints, listener.Addr().String())
-	}
-	if len(cfg.Server.ClientURLs) == 0 {
-		cfg.Server.ClientURLs = URLs(n.endpoints)
-	}
 	if cfg.Server.Logger == nil {
 		cfg.Server.Logger = hclog.NewNullLogger()
 	}
 	metrics := prometheus.NewRegistry()
 	cfg.Server.Metrics = metrics
+	// Certificates and sockets come first, so that a mistake leaves no data directory behind.
+	var clientTLS *certs.Server
+	if clientTLS, cfg.Server.PeerGuard, err = cfg.Security.load(cfg.Server.Logger, metrics); err != nil {
+		return nil, err
+	}
+	if err := cfg.listen(ctx, clientTLS); err != nil {
+		return nil, err
+	}
+	n := &Node{}
+	for _, listener := range cfg.ClientListeners {
+		n.endpoints = append(n.endpoints, clientport.Address(listener))
+	}
+	if len(cfg.Server.ClientURLs) == 0 {
+		cfg.Server.ClientURLs = URLs(n.endpoints)
+	}
+	cfg.Server.CanEnableAuth = cfg.objectionToAuth
 	if n.server, err = server.Start(cfg.Server); err != nil {
 		return nil, err
 	}
@@ -81,7 +92,9 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	n.port.Serve(cfg.ClientListeners...)
 	n.port.ServeWithoutGRPC(cfg.httpListeners...)
 	n.port.ServeProbes(cfg.metricsListeners...)
+	stopWatching := n.watchExposure(&cfg)
 	n.close = sync.OnceValue(func() error {
+		stopWatching()
 		// Clients are told to leave while they can still hear it, and calls
 		// drain while the server can still answer them.
 		n.server.HandOver()
@@ -91,16 +104,22 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	return n, nil
 }
 
-func (cfg *Config) listen(ctx context.Context) error {
-	clients, err := clientport.Listen(ctx, "clients", cfg.ListenClients...)
+func (cfg *Config) listen(ctx context.Context, clientTLS *certs.Server) error {
+	clients, err := clientport.ListenWithTLS(ctx, "clients", clientTLS, cfg.ListenClients...)
 	if err != nil {
 		return err
 	}
-	cfg.ClientListeners = append(clients, cfg.ClientListeners...)
-	if cfg.httpListeners, err = clientport.Listen(ctx, "HTTP clients", cfg.ListenHTTP...); err != nil {
+	for _, given := range cfg.ClientListeners {
+		if clientTLS != nil {
+			given = clientport.Secure(given, clientTLS)
+		}
+		clients = append(clients, given)
+	}
+	cfg.ClientListeners = clients
+	if cfg.httpListeners, err = clientport.ListenWithTLS(ctx, "HTTP clients", clientTLS, cfg.ListenHTTP...); err != nil {
 		return err
 	}
-	if cfg.metricsListeners, err = clientport.Listen(ctx, "metrics", cfg.ListenMetrics...); err != nil {
+	if cfg.metricsListeners, err = clientport.ListenWithTLS(ctx, "metrics", clientTLS, cfg.ListenMetrics...); err != nil {
 		return err
 	}
 	peers, err := clientport.Listen(ctx, "peers", cfg.ListenPeers...)
@@ -108,16 +127,18 @@ func (cfg *Config) listen(ctx context.Context) error {
 	return err
 }
 
-// URLs turns host:port addresses into the form that members advertise.
+// URLs turns addresses into the form that members advertise.
 func URLs(addresses []string) []string {
 	urls := make([]string, len(addresses))
 	for i, address := range addresses {
-		urls[i] = "http://" + address
+		if urls[i] = address; !strings.HasPrefix(address, clientport.HTTPS) {
+			urls[i] = "http://" + address
+		}
 	}
 	return urls
 }
 
-// Endpoints returns the host:port of each client socket.
+// Endpoints returns the host:port of each client socket, after https:// if it has TLS.
 func (n *Node) Endpoints() []string { return n.endpoints }
 
 // Server returns the member itself, which is a backend with no network in between.
@@ -134,6 +155,8 @@ func (n *Node) Wait(ctx context.Context) error {
 		return nil
 	case err := <-n.server.Failed():
 		return fmt.Errorf("the member cannot go on: %w", err)
+	case err := <-n.unsafe:
+		return err
 	case err := <-n.port.Failed():
 		return fmt.Errorf("the client port has failed: %w", err)
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/frontend/etcd"
@@ -35,8 +36,9 @@ type Config struct {
 	Logger hclog.Logger
 	// TorchAddr serves PyTorch's TCPStore, from Namespace.
 	TorchAddr, Namespace string
-	// RPCAddr serves the gRPC protocols.
+	// RPCAddr serves the gRPC protocols, with TLS if it begins with https://.
 	RPCAddr string
+	TLS     *certs.ServerOptions
 }
 
 // Run serves until ctx ends. It listens whether or not the cluster can be reached.
@@ -89,15 +91,24 @@ func (cfg Config) trouble() string {
 	return ""
 }
 
-func (cfg Config) serveRPC(ctx context.Context) (*clientport.Port, error) {
-	listeners, err := clientport.Listen(ctx, "gRPC clients", cfg.RPCAddr)
+func (cfg Config) serveRPC(ctx context.Context) (_ *clientport.Port, err error) {
+	var secure *certs.Server
+	if cfg.TLS != nil {
+		if secure, err = certs.NewServer(*cfg.TLS, cfg.Logger); err != nil {
+			return nil, err
+		}
+	}
+	metrics := prometheus.NewRegistry()
+	secure.Register(metrics, "client")
+	listeners, err := clientport.ListenWithTLS(ctx, "gRPC clients", secure, cfg.RPCAddr)
 	if err != nil {
 		return nil, err
 	}
-	port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: prometheus.NewRegistry(), Logger: cfg.Logger})
-	etcd.Register(port, cfg.Store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String()})
+	port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: metrics, Logger: cfg.Logger})
+	etcd.Register(port, cfg.Store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
 	eggroll.Register(port.GRPC, cfg.Store)
 	port.Serve(listeners...)
+	clientport.WarnOfExposure(cfg.Logger, false, listeners...)
 	cfg.Logger.Info("serving gRPC", "address", listeners[0].Addr(), "prefix", cfg.Store.Prefix())
 	return port, nil
 }
@@ -106,6 +117,9 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	listeners, err := clientport.Listen(ctx, "TCPStore clients", cfg.TorchAddr)
 	if err != nil {
 		return nil, err
+	}
+	if open := clientport.OffLoopback(listeners...); open != nil {
+		cfg.Logger.Warn("INSECURE: TCPStore has no TLS and no login: anyone who can reach this port can read and write the namespace, and so run code in the job", "address", open[0])
 	}
 	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace))
 	host, _ := os.Hostname() // only a label

@@ -26,7 +26,11 @@ func (s *clusterService) MemberList(ctx context.Context, r *etcdserverpb.MemberL
 	}
 	list := &etcdserverpb.MemberListResponse{Header: s.header(0)}
 	if s.proxyID != 0 {
-		list.Members = []*etcdserverpb.Member{{ID: s.proxyID, Name: "muster-proxy", ClientURLs: []string{"http://" + s.reachedAt(ctx)}}}
+		scheme := "http://"
+		if s.ProxyTLS {
+			scheme = "https://"
+		}
+		list.Members = []*etcdserverpb.Member{{ID: s.proxyID, Name: "muster-proxy", ClientURLs: []string{scheme + s.reachedAt(ctx)}}}
 		return list, nil
 	}
 	resp, err := s.do(ctx, ops.Status(&pb.GetStatus{}))

@@ -38,6 +38,8 @@ type Config struct {
 	// ProxyAddress is set by a proxy, to the host:port it listens on. It then
 	// poses as a cluster of one, so that clients which follow MemberList stay with it.
 	ProxyAddress string
+	// ProxyTLS says that ProxyAddress speaks TLS.
+	ProxyTLS bool
 }
 
 // frontend is what the services share.
