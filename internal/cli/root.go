@@ -58,6 +58,8 @@ func newRootCommand() *cobra.Command {
 		newDevCommand(),
 		newStatusCommand(),
 		newAlarmCommand(),
+		newSnapshotCommand(),
+		newRecoverCommand(),
 		newImportCommand(),
 		newBenchCommand(),
 		newChaosCommand(),

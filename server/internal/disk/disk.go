@@ -6,6 +6,7 @@
 //	vote.db     term, vote, and how far the log is known to reach
 //	wal/        the log, or log.db with the bolt store
 //	snapshots/  the two newest snapshots
+//	unfinished  only while a restore or a recovery is under way
 //
 // Everything carries a checksum. Open reads all that raft will read as it
 // starts, because raft answers damage with a panic or by forgetting entries.
@@ -52,6 +53,8 @@ type Options struct {
 	// Existing refuses a directory that is new.
 	Existing bool
 	Logger   hclog.Logger
+	// Purpose is empty for a member that is to run.
+	Purpose Rewrite
 	// Faults is nil except under test.
 	Faults *Faults
 }
@@ -102,6 +105,8 @@ func (s *Store) open(opts Options) error {
 	switch isNew := !exists(s.path(identityFile)); {
 	case isNew && (exists(s.path("member", "snap")) || exists(s.path("member", "wal"))):
 		return errEtcdData
+	case isNew && opts.Purpose == Recover:
+		return errors.New("it holds no member; correct --data-dir")
 	case isNew && opts.Existing:
 		return errNew
 	}
@@ -112,6 +117,9 @@ func (s *Store) open(opts Options) error {
 		return err
 	} else if !locked {
 		return ErrInUse
+	}
+	if err := s.admit(opts.Purpose); err != nil {
+		return err
 	}
 	if !exists(s.path(identityFile)) {
 		if err := s.create(manifest{opts.Identity, cmp.Or(opts.LogStore, WAL)}); err != nil {

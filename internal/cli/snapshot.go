@@ -1,0 +1,208 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/backup"
+	"github.com/muster/muster/internal/node"
+	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server"
+)
+
+const (
+	backupStepTimeout = 30 * time.Second
+	skipHashUsage     = "do without the closing SHA-256, as for a data directory's state.bin; each record's checksum is still checked"
+)
+
+func newSnapshotCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "snapshot save|status|restore",
+		Short:   "Back the cluster up, check a backup, or restore one",
+		Example: "  muster snapshot save backup.snap\n  muster snapshot status backup.snap",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return usageErrorf(cmd, "say what to do: save, status or restore")
+		},
+	}
+	cmd.AddCommand(newSnapshotSaveCommand(), newSnapshotStatusCommand(), newSnapshotRestoreCommand())
+	return cmd
+}
+
+type backupJSON struct {
+	File     string `json:"file"`
+	Bytes    int64  `json:"bytes"`
+	SHA256   string `json:"sha256"`
+	Revision int64  `json:"revision"`
+}
+
+func newSnapshotSaveCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "save FILE",
+		Short: "Write the whole state of a running cluster to a file",
+		Long: `Write the whole state of a running cluster to a file, with every write acknowledged by now.
+The cluster goes on serving. FILE is replaced only once the backup is on disk and has been read back.`,
+		Example: "  muster snapshot save /backups/muster-$(date +%F).snap",
+		Args:    argsBetween(1, 1),
+	}
+	flags := addClientFlags(cmd, backupStepTimeout)
+	cmd.Flags().Lookup("timeout").Usage = "give up after this long without progress; 0 means never"
+	cmd.Flags().Lookup("prefix").Hidden = true
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		switch {
+		case cmd.Flags().Changed("prefix"):
+			return usageErrorf(cmd, "a backup holds the whole keyspace, so it takes no --prefix")
+		case flags.timeout < 0:
+			return usageErrorf(cmd, "--timeout %v is negative", flags.timeout)
+		}
+		c, err := flags.connect()
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		ctx, stop := signalContext(cmd)
+		defer stop()
+		var revision int64
+		do := func(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+			ctx, cancel := flags.bound(ctx)
+			defer cancel()
+			response, err := c.Do(ctx, req)
+			revision = response.GetRevision()
+			return response, err
+		}
+		file, err := backup.Save(ctx, do, args[0], noteBackupProgress(cmd))
+		switch {
+		case err != nil:
+			return withAdvice(err)
+		case flags.json:
+			return printJSON(cmd, backupJSON{args[0], file.Size, fmt.Sprintf("%x", file.Digest), revision})
+		}
+		return printLine(cmd, "saved revision %d in %s (%s)", revision, printable(args[0]), humanize.IBytes(uint64(file.Size)))
+	}
+	return cmd
+}
+
+// noteBackupProgress prints a line a second, beginning with the first piece if there are more.
+func noteBackupProgress(cmd *cobra.Command) func(done, size int64) {
+	var last time.Time
+	return func(done, size int64) {
+		if done < size && time.Since(last) >= time.Second {
+			last = time.Now()
+			notef(cmd, "%s of %s (%d%%)", humanize.IBytes(uint64(done)), humanize.IBytes(uint64(size)), 100*done/size)
+		}
+	}
+}
+
+func newSnapshotStatusCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status FILE",
+		Short: "Check a backup, and say what it holds",
+		Long: `Check a backup by loading all of it, and say what it holds. It needs no cluster.
+Exit with 2 if the file is damaged or is no backup.`,
+		Example: "  muster snapshot status backup.snap",
+		Args:    argsBetween(1, 1),
+	}
+	asJSON := cmd.Flags().Bool("json", false, "print the result as JSON")
+	bare := cmd.Flags().Bool("skip-hash-check", false, skipHashUsage)
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		found, err := server.InspectBackup(server.RestoreOptions{File: args[0], Bare: *bare})
+		if err != nil {
+			return err
+		}
+		file := backupJSON{args[0], found.Size, fmt.Sprintf("%x", found.Digest), found.State.GetRevision()}
+		if *asJSON {
+			return printJSON(cmd, struct {
+				backupJSON
+				Keys   int64 `json:"keys"`
+				Leases int64 `json:"leases"`
+			}{file, found.State.GetKeys(), found.State.GetLeases()})
+		}
+		return printTable(cmd, append(stateRows(found.State),
+			[]string{"Size:", humanize.IBytes(uint64(file.Bytes))}, []string{"SHA-256:", file.SHA256}))
+	}
+	return cmd
+}
+
+func stateRows(state *pb.Status) [][]string {
+	return [][]string{
+		{"Revision:", fmt.Sprint(state.GetRevision())},
+		{"Keys:", fmt.Sprintf("%d (%s)", state.GetKeys(), humanize.IBytes(uint64(state.GetDataBytes())))},
+		{"Leases:", fmt.Sprint(state.GetLeases())},
+	}
+}
+
+func newSnapshotRestoreCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "restore FILE",
+		Short: "Make a member's data directory from a backup",
+		Long: `Make a new data directory from a backup, for one member of a new cluster. Run it for each member,
+with the same file, --initial-cluster and token, and then start them. The flags are etcdutl's.
+
+Keys and leases come back as they were saved. Runs that were under way are abandoned. The revision
+leaps ahead and history is dropped, so watches and waits from before are told to read again.`,
+		Example: `  muster snapshot restore backup.snap --name a --data-dir /var/lib/muster \
+    --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
+		Args: argsBetween(1, 1),
+	}
+	var member memberFlags
+	var options server.RestoreOptions
+	flags := cmd.Flags()
+	flags.StringVar(&member.server.Name, "name", "default", "this member's name in --initial-cluster")
+	flags.StringVar(&member.server.DataDir, "data-dir", "", "the `directory` to fill (default NAME.muster)")
+	flags.Var(&member.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
+	flags.Var(&member.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
+	flags.StringVar(&member.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others restored from the same file")
+	flags.StringVar(&member.server.LogStore, "log-store", "", `how the log is kept: "wal" (the default) or "bolt"`)
+	flags.BoolVar(&options.Bare, "skip-hash-check", false, skipHashUsage)
+	flags.Int64Var(&options.RevisionLeap, "bump-revision", 0, "raise the revision by this `amount` (default: past any that the old cluster can have reached)")
+	compacted := flags.Bool("mark-compacted", true, "drop history, which is always done")
+	walDir := flags.String("wal-dir", "", "")
+	flags.Uint64("initial-memory-map-size", 0, "")
+	flags.Lookup("wal-dir").Hidden, flags.Lookup("initial-memory-map-size").Hidden = true, true
+	asJSON := flags.Bool("json", false, "print the result as JSON")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		config, err := member.restoreConfig()
+		switch {
+		case err != nil:
+			return usageErrorf(cmd, "%w", err)
+		case !*compacted:
+			return usageErrorf(cmd, "a restore always drops history, or watchers from before would miss that it happened")
+		case *walDir != "":
+			notef(cmd, "warning: --wal-dir is ignored; the log is kept in --data-dir")
+		}
+		options.File = args[0]
+		restored, cluster, err := server.Restore(config, options)
+		if err != nil {
+			return err
+		}
+		if *asJSON {
+			return printJSON(cmd, map[string]any{
+				"data_dir": config.DataDir, "cluster_id": fmt.Sprintf("%016x", cluster),
+				"revision": restored.State.GetRevision(), "keys": restored.State.GetKeys(),
+			})
+		}
+		return printLine(cmd, "restored revision %d (%d keys) in %s, for member %s of the new cluster %016x",
+			restored.State.GetRevision(), restored.State.GetKeys(), printable(config.DataDir), printable(config.Name), cluster)
+	}
+	return cmd
+}
+
+// restoreConfig gives the flags that restore shares with serve the same defaults.
+func (f *memberFlags) restoreConfig() (server.Config, error) {
+	config := f.server
+	if config.Name == "" {
+		return config, errors.New("--name is empty")
+	}
+	config.DataDir = cmp.Or(config.DataDir, config.Name+".muster")
+	own, err := f.ownPeerAddresses()
+	if config.InitialCluster = f.initialCluster.peers(); f.initialCluster == nil {
+		config.InitialCluster = []server.Peer{{Name: config.Name, URLs: node.URLs(own)}}
+	}
+	return config, err
+}
