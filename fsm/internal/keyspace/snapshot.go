@@ -57,7 +57,7 @@ func (v *View) LostRecords() iter.Seq[*logpb.Record] {
 
 // describe sets all of a record but its key.
 func (v *Version) describe(record *logpb.Version) {
-	record.Value, record.Lease = v.Value(), v.Lease
+	record.Value, record.Lease = v.Value(), v.Lease()
 	record.CreateRevision, record.ModRevision, record.Version = v.CreateRevision, v.ModRevision, v.Number
 }
 
@@ -75,12 +75,11 @@ func (c Change) describe(record *logpb.Change, before *logpb.Version) {
 }
 
 func versionOf(key string, record *logpb.Version) *Version {
-	return newVersion(key, record.GetValue()).numbered(record)
+	return newVersion(key, record.GetValue(), record.GetLease()).numbered(record)
 }
 
 func (v *Version) numbered(record *logpb.Version) *Version {
-	v.CreateRevision, v.ModRevision = record.GetCreateRevision(), record.GetModRevision()
-	v.Number, v.Lease = record.GetVersion(), record.GetLease()
+	v.CreateRevision, v.ModRevision, v.Number = record.GetCreateRevision(), record.GetModRevision(), record.GetVersion()
 	return v
 }
 
@@ -106,7 +105,7 @@ func (l *Loader) Key(record *logpb.Version) { l.store.Load(record) }
 // Load sets a key's current version as it is given, with no revision or history.
 func (s *Store) Load(record *logpb.Version) {
 	version := versionOf(string(record.GetKey()), record)
-	replaced, _ := s.keys.Load(version.Key(), version)
+	replaced, _ := s.keys.Load(version)
 	s.reindex(replaced, version)
 }
 
@@ -128,7 +127,7 @@ func (l *Loader) Change(record *logpb.Change) error {
 		if change.Before == nil || after == nil || length < 0 || length > int64(len(after.Value())) {
 			return errors.New("an append does not fit the value that follows it")
 		}
-		change.Before = newSpilled(key, after.Value()[:length:length]).numbered(record.GetBefore())
+		change.Before = newSpilled(key, after.Value()[:length:length], change.Before.Lease()).numbered(record.GetBefore())
 	}
 	l.earliest[change.Key()] = change.Before
 	l.store.changes = append(l.store.changes, change)

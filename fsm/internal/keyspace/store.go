@@ -39,7 +39,7 @@ func New() *Store {
 	return &Store{
 		View: View{
 			History: History{Revision: 1},
-			keys:    btree.NewMap[string, *Version](degree),
+			keys:    btree.NewBTreeGOptions(keyBefore, btree.Options{Degree: 2 * degree, NoLocks: true}),
 			queues:  btree.NewMap[string, [][]byte](degree),
 			lost:    btree.NewMap[string, *Lost](degree),
 		},
@@ -62,14 +62,14 @@ func (s *Store) DataBytes() int64 { return s.dataBytes }
 
 // Put writes a key and returns the version that it replaced, if any.
 func (s *Store) Put(key string, value []byte, lease int64) *Version {
-	return s.write(newVersion(key, value), lease, false)
+	return s.write(newVersion(key, value, lease), false)
 }
 
 // Append extends a key's value in amortised constant space per byte, keeping
 // its lease.
 func (s *Store) Append(key string, more []byte) {
 	if before := s.Get(key); before != nil {
-		s.write(newSpilled(key, append(before.growable(), more...)), before.Lease, true)
+		s.write(newSpilled(key, append(before.growable(), more...), before.Lease()), true)
 	} else {
 		s.Put(key, more, 0)
 	}
@@ -78,13 +78,13 @@ func (s *Store) Append(key string, more []byte) {
 // Touch gives an existing key a new version with the same value. It is an append
 // of nothing, or appends in between would each copy the whole value.
 func (s *Store) Touch(key string, lease int64) *Version {
-	return s.write(newSpilled(key, s.Get(key).growable()), lease, true)
+	return s.write(newSpilled(key, s.Get(key).growable(), lease), true)
 }
 
-func (s *Store) write(after *Version, lease int64, appended bool) *Version {
+func (s *Store) write(after *Version, appended bool) *Version {
 	revision := s.openRevision()
-	after.Lease, after.CreateRevision, after.ModRevision, after.Number = lease, revision, revision, 1
-	before, _ := s.keys.Set(after.Key(), after)
+	after.CreateRevision, after.ModRevision, after.Number = revision, revision, 1
+	before, _ := s.keys.Set(after)
 	if before != nil {
 		after.CreateRevision, after.Number = before.CreateRevision, before.Number+1
 	}
@@ -99,7 +99,7 @@ func (s *Store) Delete(r keyrange.Range) []*Version {
 	}
 	doomed := slices.Collect(s.Ascend(r))
 	for _, version := range doomed {
-		s.keys.Delete(version.Key())
+		s.keys.Delete(version)
 		s.record(Change{Before: version, Revision: s.openRevision()})
 	}
 	return doomed
@@ -150,14 +150,14 @@ func (s *Store) record(change Change) {
 func (s *Store) reindex(from, to *Version) {
 	if from != nil {
 		s.dataBytes -= from.bytes()
-		if from.Lease != 0 {
-			s.leased.Delete(leasedKey{from.Lease, from.Key()})
+		if from.Lease() != 0 {
+			s.leased.Delete(leasedKey{from.Lease(), from.Key()})
 		}
 	}
 	if to != nil {
 		s.dataBytes += to.bytes()
-		if to.Lease != 0 {
-			s.leased.Set(leasedKey{to.Lease, to.Key()})
+		if to.Lease() != 0 {
+			s.leased.Set(leasedKey{to.Lease(), to.Key()})
 		}
 	}
 }
@@ -185,9 +185,9 @@ func (s *Store) Rollback() {
 	}
 	for _, change := range slices.Backward(undone) {
 		if change.Before == nil {
-			s.keys.Delete(change.After.Key())
+			s.keys.Delete(change.After)
 		} else {
-			s.keys.Set(change.Before.Key(), change.Before)
+			s.keys.Set(change.Before)
 		}
 		s.reindex(change.After, change.Before)
 	}

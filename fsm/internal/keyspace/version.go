@@ -11,22 +11,20 @@ import (
 // Version is one version of a key. It never changes once stored, and must not
 // be copied: it is the head of a larger allocation.
 //
-// A small key and value follow the head directly. That is one object without
-// pointers, which the garbage collector need not read, in place of three. Any
-// other Version is the head of a spilled.
+// A small key and value without a lease follow the head directly. That is one
+// object without pointers, which the garbage collector need not read, in place of
+// three. Any other Version is the head of a spilled. The zero Version is valid.
 type Version struct {
 	_                           noCopy
 	CreateRevision, ModRevision int64
 	Number                      int64
-	Lease                       int64
-
-	keyLen, valueLen uint16
-	inline           bool
+	keyLen, valueLen            uint16
 }
 
 type spilled struct {
 	Version
-	key string
+	lease int64
+	key   string
 	// Versions made by appends share one array. Only the current version may
 	// use its spare capacity, so it is clipped before it leaves the package.
 	value []byte
@@ -39,29 +37,40 @@ func (*noCopy) Lock()   {}
 func (*noCopy) Unlock() {}
 
 const (
-	headBytes = int(unsafe.Sizeof(Version{}))
+	headBytes = int(unsafe.Offsetof(Version{}.valueLen) + unsafe.Sizeof(Version{}.valueLen))
 	// maxInlineBytes also bounds what a kept Key can keep alive.
 	maxInlineBytes = 1 << 10
+	// spilledLen, as keyLen, marks the head of a spilled.
+	spilledLen = maxInlineBytes + 1
 )
 
 // newVersion may keep value.
-func newVersion(key string, value []byte) *Version {
+func newVersion(key string, value []byte, lease int64) *Version {
 	size := len(key) + len(value)
-	if size == 0 || size > maxInlineBytes {
-		return newSpilled(key, slices.Clip(value))
+	if size > maxInlineBytes || lease != 0 {
+		return newSpilled(key, slices.Clip(value), lease)
 	}
 	words := make([]int64, (headBytes+size+7)/8)
 	v := (*Version)(unsafe.Pointer(unsafe.SliceData(words)))
-	v.keyLen, v.valueLen, v.inline = uint16(len(key)), uint16(len(value)), true
+	v.keyLen, v.valueLen = uint16(len(key)), uint16(len(value))
 	body := v.body()
 	copy(body[copy(body, key):], value)
 	return v
 }
 
 // newSpilled shares value, and its spare capacity.
-func newSpilled(key string, value []byte) *Version {
-	return &(&spilled{key: key, value: value}).Version
+func newSpilled(key string, value []byte, lease int64) *Version {
+	return &(&spilled{Version: Version{keyLen: spilledLen}, key: key, value: value, lease: lease}).Version
 }
+
+// probe stands for a key in a search of the tree.
+func probe(key string) *Version { return newSpilled(key, nil, 0) }
+
+func keyBefore(a, b *Version) bool { return a.Key() < b.Key() }
+
+func (v *Version) inline() bool { return v.keyLen != spilledLen }
+
+func (v *Version) spilled() *spilled { return (*spilled)(unsafe.Pointer(v)) }
 
 func (v *Version) body() []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(unsafe.Pointer(v), headBytes)), int(v.keyLen)+int(v.valueLen))
@@ -69,10 +78,18 @@ func (v *Version) body() []byte {
 
 // Key is the stored key.
 func (v *Version) Key() string {
-	if v.inline {
-		return unsafe.String(unsafe.SliceData(v.body()), v.keyLen)
+	if v.inline() {
+		return unsafe.String((*byte)(unsafe.Add(unsafe.Pointer(v), headBytes)), v.keyLen)
 	}
-	return (*spilled)(unsafe.Pointer(v)).key
+	return v.spilled().key
+}
+
+// Lease is zero if there is none.
+func (v *Version) Lease() int64 {
+	if v.inline() {
+		return 0
+	}
+	return v.spilled().lease
 }
 
 // Value must not be modified.
@@ -80,10 +97,10 @@ func (v *Version) Value() []byte { return slices.Clip(v.growable()) }
 
 // growable is the value with whatever capacity appends have left spare.
 func (v *Version) growable() []byte {
-	if v.inline {
+	if v.inline() {
 		return v.body()[v.keyLen:]
 	}
-	return (*spilled)(unsafe.Pointer(v)).value
+	return v.spilled().value
 }
 
 func (v *Version) bytes() int64 { return int64(len(v.Key()) + len(v.growable())) }
@@ -91,7 +108,7 @@ func (v *Version) bytes() int64 { return int64(len(v.Key()) + len(v.growable()))
 // KeyValue is v as a caller with the given scope sees it.
 func (v *Version) KeyValue(scope keyrange.Scope) *pb.KeyValue {
 	return &pb.KeyValue{
-		Key: scope.Relative(v.Key()), Value: v.Value(), Lease: v.Lease,
+		Key: scope.Relative(v.Key()), Value: v.Value(), Lease: v.Lease(),
 		CreateRevision: v.CreateRevision, ModRevision: v.ModRevision, Version: v.Number,
 	}
 }

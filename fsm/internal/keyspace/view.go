@@ -88,14 +88,14 @@ func FutureError(wanted, current int64) *pb.Error {
 // View reads a keyspace.
 type View struct {
 	History
-	keys   *btree.Map[string, *Version]
+	keys   *btree.BTreeG[*Version]
 	queues *btree.Map[string, [][]byte]
 	lost   *btree.Map[string, *Lost]
 }
 
 // Get returns the current version of a key, or nil.
 func (v *View) Get(key string) *Version {
-	version, _ := v.keys.Get(key)
+	version, _ := v.keys.Get(probe(key))
 	return version
 }
 
@@ -117,8 +117,8 @@ func (v *View) Ascend(r keyrange.Range) iter.Seq[*Version] {
 			}
 			return
 		}
-		v.keys.Ascend(r.Start, func(key string, version *Version) bool {
-			return r.Contains(key) && yield(version)
+		v.keys.Ascend(probe(r.Start), func(version *Version) bool {
+			return r.Contains(version.Key()) && yield(version)
 		})
 	}
 }
@@ -188,7 +188,7 @@ func (v *View) count(r keyrange.Range) int {
 // rank is the number of keys below key.
 func (v *View) rank(key string) int {
 	return sort.Search(v.Len(), func(i int) bool {
-		at, _, _ := v.keys.GetAt(i)
-		return at >= key
+		at, _ := v.keys.GetAt(i)
+		return at.Key() >= key
 	})
 }

@@ -17,7 +17,7 @@ func (e *evaluation) add(op *pb.AddOp, result *pb.OpResult) *pb.Error {
 			return pb.Errorf(pb.Code_CODE_NOT_A_NUMBER, "cannot add to key %.100q: its value %.40q is not %s",
 				op.GetKey(), current.Value(), describe(op.GetEncoding()))
 		}
-		lease = current.Lease
+		lease = current.Lease()
 	}
 	sum := number + op.GetDelta()
 	if wrapped := (sum < number) != (op.GetDelta() < 0); wrapped && op.GetEncoding() == pb.AddOp_ENCODING_DECIMAL {

@@ -37,7 +37,7 @@ func order(version *keyspace.Version, compare *pb.Compare) int {
 	case *pb.Compare_ModRevision:
 		return cmp.Compare(version.ModRevision, target.ModRevision)
 	case *pb.Compare_Lease:
-		return cmp.Compare(version.Lease, target.Lease)
+		return cmp.Compare(version.Lease(), target.Lease)
 	default:
 		return bytes.Compare(version.Value(), compare.GetValue())
 	}

@@ -20,7 +20,7 @@ func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
 			return pb.Errorf(pb.Code_CODE_KEY_NOT_FOUND, "key %.100q does not exist, so it has no value or lease to keep", op.GetKey())
 		}
 		if op.GetKeepLease() {
-			lease = current.Lease
+			lease = current.Lease()
 		}
 	}
 	var previous *keyspace.Version
