@@ -17,6 +17,8 @@ type Applied struct {
 	Topics []string
 	// Imported says that the keys were replaced by a step that Changes does not show.
 	Imported bool
+	// Published says that a member announced its client URLs.
+	Published bool
 	// StateChecks are the entry's steps in the comparison of states.
 	StateChecks   []*logpb.StateCheck
 	AlarmsChanged bool
@@ -55,13 +57,6 @@ func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
 	return applied, nil
 }
 
-// Pass notes an entry that holds nothing for the machine, such as a change of members.
-func (m *Machine) Pass(index uint64) {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	m.state.index = max(m.state.index, index)
-}
-
 func (s *state) begin(index, term uint64, entry *logpb.Entry) {
 	outage := term != s.term
 	s.index, s.term, s.unixMillis = index, term, entry.GetStamp().GetUnixMs()
@@ -89,6 +84,7 @@ func (s *state) applyBatch(batch *logpb.Batch) BatchResult {
 	for i, command := range batch.GetCommands() {
 		if member := command.GetPublish(); member != nil {
 			s.publish(member)
+			s.applied.Published = true
 			result.Replies[i] = &pb.Reply{}
 		} else if check := command.GetStateCheck(); check != nil {
 			result.Replies[i] = s.applyStateCheck(check)

@@ -45,11 +45,14 @@ func (a applier) apply(entry *raft.Log) {
 		if applied.AlarmsChanged {
 			a.heedAlarms()
 		}
+		if applied.Published {
+			a.notePublished()
+		}
 		for _, batch := range applied.Batches {
 			a.proposals.resolve(batch)
 		}
 	} else {
-		a.machine.Pass(entry.Index)
+		a.applyConfiguration(entry)
 	}
 	a.applied.advance(entry.Index)
 	a.snapshots.note(len(entry.Data), a.config.SnapshotCount)
@@ -68,6 +71,7 @@ func (a applier) Restore(snapshot io.ReadCloser) error {
 		return err
 	}
 	a.heedAlarms()
+	a.notePublished()
 	index := a.machine.Position().Index
 	a.applied.advance(index)
 	a.proposals.failInFlight("the member skipped ahead by a snapshot")
@@ -100,6 +104,12 @@ func (a *appliedIndex) advance(index uint64) {
 		close(a.moved)
 		a.moved = nil
 	}
+}
+
+func (a *appliedIndex) load() uint64 {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.index
 }
 
 // behindSince is zero if the index has reached committed.

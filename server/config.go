@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -35,7 +34,8 @@ type Config struct {
 	// the data directory exists, that has the say.
 	InitialCluster []Peer
 	ClusterToken   string
-	// Existing says that the cluster has run before, so a new data directory is refused.
+	// Existing says that the cluster has run before. With a new data directory the
+	// member joins it, having been added, through the others in InitialCluster.
 	Existing bool
 	// ClientURLs are where clients are told to find this member.
 	ClientURLs []string
@@ -133,16 +133,5 @@ func digest(token string, parts []string) uint64 {
 }
 
 func transportMember(member disk.Member) (transport.Member, error) {
-	reached := transport.Member{ID: member.ID, Name: member.Name}
-	for _, raw := range member.PeerURLs {
-		parsed, err := url.Parse(raw)
-		if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.Port() == "" {
-			return reached, fmt.Errorf("the peer URL %q of member %q is not of the form http://host:port", raw, member.Name)
-		}
-		reached.Addrs = append(reached.Addrs, parsed.Host)
-	}
-	if len(reached.Addrs) == 0 {
-		return reached, fmt.Errorf("member %q has no peer URL", member.Name)
-	}
-	return reached, nil
+	return transport.ParseMember(member.ID, member.Name, member.PeerURLs)
 }

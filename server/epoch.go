@@ -83,10 +83,6 @@ func (s *Server) enterEpoch(term, leader uint64) {
 }
 
 func (s *Server) nameOf(id uint64) string {
-	for _, peer := range s.peers {
-		if peer.ID == id {
-			return peer.Name
-		}
-	}
-	return s.self.Name
+	member, _ := s.transport.Refresh().Find(id)
+	return member.String()
 }

@@ -31,6 +31,7 @@ func (s *Server) watchLeader() {
 		if pause > 0 {
 			polls = 0
 		} else {
+			s.membership.doubt.Raise()
 			s.campaignIfBest()
 			polls++
 			pause = wake.Backoff(polls, maxPollPause)
@@ -57,7 +58,8 @@ func (s *Server) standing() *peerpb.Standing {
 		Term: s.raft.CurrentTerm(), LastIndex: s.raft.LastIndex(), Leaderless: s.untilLeaderless() == 0,
 		Leading: state == raft.Leader && sound,
 		// Raft ignores the order to campaign while it is already a candidate.
-		CanCampaign: state == raft.Follower && sound && s.leaving.Err() == nil,
+		CanCampaign:  state == raft.Follower && sound && s.leaving.Err() == nil && s.transport.Refresh().Votes,
+		AppliedIndex: s.applied.load(), Name: s.self.Name, Disk: s.self.Disk,
 	}
 	// A log that is empty after a snapshot leaves the term zero, and the choice to another.
 	var last raft.Log
@@ -68,9 +70,13 @@ func (s *Server) standing() *peerpb.Standing {
 }
 
 func (s *Server) campaignIfBest() {
+	roster := s.transport.Refresh()
+	if !roster.Votes {
+		return
+	}
 	own := s.standing()
 	agreeing, best := 1, own.GetCanCampaign()
-	for member, other := range s.poll(s.ctx, pollPatience) {
+	for member, other := range s.poll(s.ctx, roster.Voters, pollPatience) {
 		if other.GetLeading() || other.GetTerm() > own.GetTerm() {
 			return
 		}
@@ -80,7 +86,7 @@ func (s *Server) campaignIfBest() {
 		}
 	}
 	// Meanwhile a leader may have spoken, or a candidate asked for our vote.
-	if now := s.standing(); best && agreeing >= s.quorum() && now.GetLeaderless() && now.GetCanCampaign() && now.GetTerm() == own.GetTerm() {
+	if now := s.standing(); best && agreeing >= roster.Quorum() && now.GetLeaderless() && now.GetCanCampaign() && now.GetTerm() == own.GetTerm() {
 		s.logger.Info("a majority has no leader; campaigning", "term", own.GetTerm()+1)
 		_ = s.transport.Campaign() // it fails only at shutdown
 	}

@@ -59,17 +59,18 @@ func (s *Server) quorumTrouble() string {
 // explain names the members that are missing, if any are.
 func (s *Server) explain(symptom string) string {
 	var missing []string
-	for _, peer := range s.peers {
+	roster := s.transport.Roster()
+	for _, peer := range roster.Voters {
 		if s.transport.Absence(peer.ID) != nil {
-			missing = append(missing, fmt.Sprintf("%s (%s)", peer.Name, peer.Addrs[0]))
+			missing = append(missing, fmt.Sprintf("%s (%s)", peer, peer.Addrs[0]))
 		}
 	}
 	text := fmt.Sprintf("member %s %s", s.self.Name, symptom)
 	if len(missing) > 0 {
 		text += " and cannot reach " + strings.Join(missing, ", ")
 	}
-	if members := len(s.peers) + 1; members-len(missing) < s.quorum() {
-		text = fmt.Sprintf("no quorum: %s; %d of the %d members must be up and connected", text, s.quorum(), members)
+	if members := roster.Size(); members-len(missing) < roster.Quorum() {
+		text = fmt.Sprintf("no quorum: %s; %d of the %d members must be up and connected", text, roster.Quorum(), members)
 	}
 	return text
 }

@@ -91,7 +91,9 @@ func (s *Server) lead(ctx context.Context, o *office) {
 	if !s.establish(ctx, settled) {
 		return
 	}
+	s.transport.Refresh()
 	close(o.established)
+	s.goroutines.Go(func() { s.tendMembers(ctx, o) })
 
 	clock := newClusterClock(o.term, s.machine.Position().TimeMillis, time.Now())
 	tick := time.NewTimer(tickInterval)

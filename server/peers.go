@@ -35,9 +35,9 @@ func (h peerHandler) ListWaits(prefix []byte, limit uint32) *pb.WaitList {
 	return h.hub.Blocked(prefix, limit)
 }
 
-// poll asks every peer how it stands.
-func (s *Server) poll(ctx context.Context, patience time.Duration) iter.Seq2[transport.Member, *peerpb.Standing] {
-	return askAll(ctx, s.peers, patience, func(id uint64) (*peerpb.Standing, error) {
+// poll asks peers how they stand.
+func (s *Server) poll(ctx context.Context, peers []transport.Member, patience time.Duration) iter.Seq2[transport.Member, *peerpb.Standing] {
+	return askAll(ctx, peers, patience, func(id uint64) (*peerpb.Standing, error) {
 		// A call outlives our patience, so that the transport learns who is absent.
 		return s.transport.Standing(s.ctx, id)
 	})

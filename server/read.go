@@ -111,12 +111,13 @@ func (s *Server) confirmIndex(ctx context.Context, o *office, witness uint64) (u
 	}
 	// Raft's only entry that the state machine never sees opens a term, and this
 	// index is past it. The term is read second, so the index is this office's.
-	index := s.raft.CommitIndex()
+	// The roster may be one change behind: its majorities meet those of the next.
+	index, roster := s.raft.CommitIndex(), s.transport.Roster()
 	if s.raft.State() != raft.Leader || s.raft.CurrentTerm() != o.term {
 		return 0, errNotLeader
 	}
-	needed := s.quorum() - 1
-	if witness != s.self.ID {
+	needed := roster.Quorum() - 1
+	if witness != s.self.ID && roster.IsVoter(witness) {
 		needed--
 	}
 	if needed <= 0 {
@@ -125,8 +126,8 @@ func (s *Server) confirmIndex(ctx context.Context, o *office, witness uint64) (u
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	verdicts, asked := make(chan bool, len(s.peers)), 0
-	for _, peer := range s.peers {
+	verdicts, asked := make(chan bool, len(roster.Voters)), 0
+	for _, peer := range roster.Voters {
 		if peer.ID != witness {
 			asked++
 			go func() {

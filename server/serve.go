@@ -87,6 +87,8 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 	switch body := req.GetBody().(type) {
 	case *pb.Request_GetStatus:
 		return s.status(ctx, body.GetStatus)
+	case *pb.Request_ListMembers, *pb.Request_ChangeMembers:
+		return s.members(ctx, limit, req.GetChangeMembers())
 	case *pb.Request_ListWaits:
 		return s.listWaits(ctx, req.GetPrefix(), body.ListWaits.GetLimit()), nil
 	}

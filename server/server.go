@@ -31,7 +31,6 @@ type Server struct {
 	config Config
 	logger hclog.Logger
 	self   transport.Member
-	peers  []transport.Member
 
 	disk      *disk.Store
 	faults    inheritedFaults
@@ -42,14 +41,15 @@ type Server struct {
 	writer    *session.Writer
 	metrics   *metrics
 
-	epoch     atomic.Pointer[epoch]
-	hold      atomic.Pointer[hold]
-	applied   appliedIndex
-	proposals proposalQueue
-	reads     readQueue
-	snapshots snapshotTrigger
-	backups   backupTable
-	checks    stateChecks
+	epoch      atomic.Pointer[epoch]
+	hold       atomic.Pointer[hold]
+	applied    appliedIndex
+	proposals  proposalQueue
+	reads      readQueue
+	snapshots  snapshotTrigger
+	membership membership
+	backups    backupTable
+	checks     stateChecks
 	// corrupt is what clients are told while an alarm names this member.
 	corrupt atomic.Pointer[pb.Error]
 
@@ -76,6 +76,7 @@ func Start(config Config) (*Server, error) {
 	s.leaving, s.leave = context.WithCancel(s.ctx)
 	s.writer, s.close = session.NewWriter(memberLink{s}), sync.OnceValue(s.shutDown)
 	s.unsettled = semaphore.NewWeighted(math.MaxInt64)
+	s.membership.init()
 	s.proposals.init(rand.Uint64())
 	s.reads.arrived, s.snapshots.due = wake.NewSignal(), wake.NewSignal()
 	s.checks.marked, s.checks.reported = wake.NewSignal(), wake.NewSignal()
@@ -89,14 +90,14 @@ func Start(config Config) (*Server, error) {
 	}
 	s.transport.Serve(s.raft, peerHandler{s})
 	for _, duty := range []func(){
-		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk, s.compactOnSchedule,
+		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk, s.watchMembership, s.compactOnSchedule,
 		s.checkStates, s.reportHashes, s.watchAlarms,
 	} {
 		s.goroutines.Go(duty)
 	}
 	s.obeyFaults()
 	s.logger.Info("member started", "name", s.self.Name, "id", fmt.Sprintf("%x", s.self.ID),
-		"cluster", fmt.Sprintf("%x", s.disk.Identity.ClusterID), "members", len(s.peers)+1, "last_index", s.raft.LastIndex())
+		"cluster", fmt.Sprintf("%x", s.disk.Identity.ClusterID), "members", len(s.transport.Roster().Members), "last_index", s.raft.LastIndex())
 	return s, nil
 }
 
@@ -108,49 +109,58 @@ func (s *Server) open() error {
 	if s.faults, err = inheritFaults(s.logger); err != nil {
 		return err
 	}
+	var join func() (disk.Identity, error)
+	if s.config.Existing {
+		join = func() (disk.Identity, error) { return s.join(identity) }
+	}
 	s.disk, err = disk.Open(disk.Options{
-		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Existing: s.config.Existing, Logger: s.logger,
+		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Join: join, Logger: s.logger,
 		Faults: s.faults.disk,
 	})
 	if err != nil {
 		return err
 	}
-	voters, err := s.loadMembers()
+	voters, peers, err := s.loadMembers()
 	if err != nil {
 		return err
 	}
-	if s.disk.Identity.ClusterID != identity.ClusterID {
+	if s.disk.Identity.ClusterID != identity.ClusterID && !s.config.Existing && !s.disk.Identity.Joined {
 		s.logger.Warn("the data directory belongs to another cluster than the flags describe; following the directory")
 	}
-	s.transport = transport.New(transport.Config{
-		Cluster: s.disk.Identity.ClusterID, Self: s.self, Peers: s.peers,
-		Listeners: s.config.PeerListeners, Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger,
-	})
+	config := s.transportConfig()
+	config.Cluster, config.Self, config.Peers, config.Listeners = s.disk.Identity.ClusterID, s.self, peers, s.config.PeerListeners
+	s.transport = transport.New(config)
 	if err := s.startRaft(voters); err != nil {
 		return fmt.Errorf("cannot start from the data directory %s: %w", s.config.DataDir, err)
 	}
 	return s.registerMetrics()
 }
 
-func (s *Server) loadMembers() (raft.Configuration, error) {
-	var voters raft.Configuration
+// transportConfig has what holds even before the member has an identity.
+func (s *Server) transportConfig() transport.Config {
+	return transport.Config{Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger}
+}
+
+// loadMembers reads those that there were when the data directory was made.
+func (s *Server) loadMembers() (voters raft.Configuration, peers []transport.Member, _ error) {
 	for _, stored := range s.disk.Identity.Members {
 		member, err := transportMember(stored)
 		if err != nil {
-			return voters, err
+			return voters, nil, err
 		}
 		voters.Servers = append(voters.Servers, member.Server())
 		if member.ID == s.disk.Identity.MemberID {
 			s.self = member
+			s.self.Disk = s.disk.Identity.Disk
 		} else {
-			s.peers = append(s.peers, member)
+			peers = append(peers, member)
 		}
 	}
 	if s.self.Name != s.config.Name {
-		return voters, fmt.Errorf("the data directory %s belongs to member %q, not %q; correct --name or --data-dir",
+		return voters, nil, fmt.Errorf("the data directory %s belongs to member %q, not %q; correct --name or --data-dir",
 			s.config.DataDir, s.self.Name, s.config.Name)
 	}
-	return voters, nil
+	return voters, peers, nil
 }
 
 // raftTimeout is long enough for a saturated machine. Failover rarely waits for
@@ -169,7 +179,7 @@ func (s *Server) startRaft(voters raft.Configuration) error {
 
 	d := s.disk
 	begun, err := raft.HasExistingState(d.Log, d.Stable, d.Snapshots)
-	if err == nil && !begun {
+	if err == nil && !begun && !d.Identity.Joined {
 		err = raft.BootstrapCluster(config, d.Log, d.Stable, d.Snapshots, s.transport, voters)
 	}
 	if err != nil {
@@ -182,9 +192,6 @@ func (s *Server) startRaft(voters raft.Configuration) error {
 	}
 	return err
 }
-
-// quorum is how many members make a majority.
-func (s *Server) quorum() int { return (len(s.peers)+1)/2 + 1 }
 
 // Failed yields once if the member cannot go on, after which it should be closed.
 func (s *Server) Failed() <-chan error { return s.failed }

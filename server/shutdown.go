@@ -39,9 +39,7 @@ func (s *Server) abdicate(ctx context.Context) bool {
 				return true // there is nobody to hand over to
 			}
 			if heir != nil {
-				s.logger.Info("handing leadership over", "to", heir.Name)
-				// The future is not awaited: it can hang, and only the outcome matters.
-				s.raft.LeadershipTransferToServer(heir.Server().ID, heir.Server().Address)
+				s.handTo(*heir)
 			}
 		}
 		select {
@@ -53,15 +51,22 @@ func (s *Server) abdicate(ctx context.Context) bool {
 	return false
 }
 
+func (s *Server) handTo(heir transport.Member) {
+	s.logger.Info("handing leadership over", "to", heir.String())
+	// The future is not awaited: it can hang, and only the outcome matters.
+	s.raft.LeadershipTransferToServer(heir.Server().ID, heir.Server().Address)
+}
+
 // chooseHeir returns the most current member that can campaign, and how many are there.
 func (s *Server) chooseHeir(ctx context.Context) (heir *transport.Member, others int) {
 	var longest uint64
-	for member, standing := range s.poll(ctx, handOverTimeout/4) {
+	voters := s.transport.Roster().Voters
+	for member, standing := range s.poll(ctx, voters, handOverTimeout/4) {
 		if standing.GetCanCampaign() && (heir == nil || standing.GetLastIndex() > longest) {
 			heir, longest = &member, standing.GetLastIndex()
 		}
 	}
-	for _, peer := range s.peers {
+	for _, peer := range voters {
 		if s.transport.Absence(peer.ID) == nil {
 			others++
 		}

@@ -16,8 +16,8 @@ import (
 const surveyPatience = 500 * time.Millisecond
 
 func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, error) {
-	reachable := map[uint64]bool{s.self.ID: true}
-	for member := range s.poll(ctx, surveyPatience) {
+	roster, reachable := s.transport.Refresh(), map[uint64]bool{}
+	for member := range s.poll(ctx, roster.Peers, surveyPatience) {
 		reachable[member.ID] = true
 	}
 	status := s.machine.Status()
@@ -30,16 +30,7 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	status.ClusterId, status.MemberId, status.Term = s.Identity()
 	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()
 	status.Version, status.Trouble, status.Alarms = version.Version, s.trouble(), s.Alarms()
-
-	// A client that follows this list must find at least the member it asked,
-	// even before that has reached the log.
-	published := append([]*pb.Member{{Id: s.self.ID, ClientUrls: s.config.ClientURLs}}, status.GetMembers()...)
-	status.Members = nil
-	for _, m := range s.disk.Identity.Members {
-		status.Members = append(status.Members, &pb.Member{
-			Id: m.ID, Name: m.Name, PeerUrls: m.PeerURLs, ClientUrls: clientURLs(published, m.ID), Reachable: reachable[m.ID],
-		})
-	}
+	status.Members = s.describe(roster, func(id uint64) bool { return reachable[id] })
 	return &pb.Response{Revision: status.GetRevision(), Status: status}, nil
 }
 
@@ -66,7 +57,7 @@ func (s *Server) publishSelf() {
 
 func (s *Server) listWaits(ctx context.Context, prefix []byte, limit uint32) *pb.Response {
 	lists := []*pb.WaitList{s.hub.Blocked(prefix, limit)}
-	for _, list := range askAll(ctx, s.peers, surveyPatience, func(id uint64) (*pb.WaitList, error) {
+	for _, list := range askAll(ctx, s.transport.Roster().Peers, surveyPatience, func(id uint64) (*pb.WaitList, error) {
 		return s.transport.ListWaits(ctx, id, prefix, limit)
 	}) {
 		lists = append(lists, list)

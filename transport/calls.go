@@ -33,7 +33,7 @@ func (t *Transport) Forward(ctx context.Context, leader uint64, batch []byte) (a
 // committed its own entry at index while leading in term.
 func (t *Transport) AnnounceCommit(term, index uint64) {
 	committed := &peerpb.Committed{Term: term, Index: index}
-	for _, p := range t.peers {
+	for _, p := range t.Roster().peers {
 		p.committed.Store(committed)
 		p.announce.Raise()
 	}

@@ -10,9 +10,11 @@ import (
 	"github.com/muster/muster/internal/pb/peerpb"
 )
 
+// header gives the id for an address too. Raft remembers its vote and its leader
+// by address, and a member's record can change.
 func header(from Member) raft.RPCHeader {
-	server := from.Server()
-	return raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax, ID: []byte(server.ID), Addr: []byte(server.Address)}
+	id := []byte(serverID(from.ID))
+	return raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax, ID: id, Addr: id}
 }
 
 // deliver hands an RPC to raft's main loop and waits for its answer.
@@ -65,6 +67,9 @@ func (in *inbound) answerRaft(request *peerpb.Message) (*peerpb.RaftReply, error
 }
 
 func (in *inbound) answerVote(v *peerpb.Vote) (*peerpb.RaftReply, error) {
+	if err := in.mayVote(); err != nil {
+		return nil, err
+	}
 	if v.GetPreVote() {
 		return in.deliver(&raft.RequestPreVoteRequest{
 			RPCHeader: header(in.from), Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
@@ -73,13 +78,18 @@ func (in *inbound) answerVote(v *peerpb.Vote) (*peerpb.RaftReply, error) {
 	if v.GetTerm() > in.raft.CurrentTerm() {
 		defer in.follower.considerVote(in.from.ID)()
 	}
+	// Given an id, raft refuses a candidate that it does not know for a voter. A
+	// member that missed a promotion could then keep the only fit one from winning.
+	anonymous := header(in.from)
+	anonymous.ID = nil
 	return in.deliver(&raft.RequestVoteRequest{
-		RPCHeader: header(in.from), Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
+		RPCHeader: anonymous, Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
 		LeadershipTransfer: v.GetLeadershipTransfer(),
 	}, nil)
 }
 
 func (in *inbound) install(s *peerpb.InstallSnapshot) (*peerpb.RaftReply, error) {
+	defer in.Refresh()
 	return in.deliver(&raft.InstallSnapshotRequest{
 		RPCHeader: header(in.from), SnapshotVersion: raft.SnapshotVersion(s.GetVersion()), Term: s.GetTerm(),
 		LastLogIndex: s.GetLastIndex(), LastLogTerm: s.GetLastTerm(), Size: s.GetSize(),

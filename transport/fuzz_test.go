@@ -37,6 +37,9 @@ func (idleHandler) Forward(_ []byte, refuse func(error))                      { 
 func (idleHandler) ReadIndex(context.Context, uint64, uint64) (uint64, error) { return 1, nil }
 func (idleHandler) Standing() *peerpb.Standing                                { return &peerpb.Standing{} }
 func (idleHandler) ListWaits([]byte, uint32) *pb.WaitList                     { return &pb.WaitList{} }
+func (idleHandler) Members(context.Context, *pb.MemberChange) (*pb.MemberList, error) {
+	return &pb.MemberList{}, nil
+}
 
 // FuzzPeerConnection covers all from the greeting to the requests that raft is
 // handed. Raft itself trusts members, so here it is handed nothing.
@@ -52,6 +55,7 @@ func FuzzPeerConnection(f *testing.F) {
 		{Body: &peerpb.Message_ReadIndex{ReadIndex: &peerpb.ReadIndex{Term: 2}}},
 		{Body: &peerpb.Message_Standing{Standing: &peerpb.Standing{}}},
 		{Body: &peerpb.Message_Term{}},
+		{Body: &peerpb.Message_Members{Members: &peerpb.Members{Change: &pb.MemberChange{Id: 1}}}},
 		{Id: 1, Error: "a reply in place of a request"},
 	} {
 		var stream bytes.Buffer

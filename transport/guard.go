@@ -169,7 +169,7 @@ func readGreeting(raw net.Conn) (peerhello.Hello, error) {
 }
 
 func (t *Transport) isMembersCertificate(cert *x509.Certificate) bool {
-	return validForAny(cert, t.config.Peers)
+	return validForAny(cert, t.Refresh().Members) || validForAny(cert, *t.hearsay.Load())
 }
 
 func validForAny(cert *x509.Certificate, members []Member) bool {

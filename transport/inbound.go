@@ -68,9 +68,11 @@ func (t *Transport) serveConn(raw net.Conn) error {
 	if err := errors.Join(raw.SetReadDeadline(time.Time{}), conn.send(accepted)); err != nil {
 		return err
 	}
+	in := inbound{t, Member{ID: hello.From}, conn, make(chan struct{}, maxHandlers)}
+	if isInquiry(hello) {
+		return errors.Join(raw.SetReadDeadline(time.Now().Add(greetingTimeout)), in.answerInquiry())
+	}
 	defer t.register(inboundKey{hello.From, lane(hello.Lane)}, conn)()
-
-	in := inbound{t, t.peers[hello.From].Member, conn, make(chan struct{}, maxHandlers)}
 	for {
 		request, err := conn.receive()
 		if err != nil {
@@ -86,14 +88,15 @@ func (t *Transport) check(hello peerhello.Hello) error {
 	switch {
 	case hello.Protocol != peerhello.Protocol || lane(hello.Lane) >= laneCount:
 		return fmt.Errorf("%s speaks peer protocol %d, not %d", self.Name, peerhello.Protocol, hello.Protocol)
+	case isInquiry(hello):
+		return nil
 	case hello.Cluster != t.config.Cluster:
 		return fmt.Errorf("%s belongs to cluster %x, not %x; all members must first start with the same --initial-cluster and token",
 			self.Name, t.config.Cluster, hello.Cluster)
 	case hello.To != self.ID:
 		return fmt.Errorf("that address leads to %s", self.Name)
 	}
-	_, err := t.peer(hello.From)
-	return err
+	return t.checkDisks(hello)
 }
 
 // register ends the lane's earlier connection, which its caller has given up.
@@ -131,6 +134,11 @@ func (in *inbound) dispatch(request *peerpb.Message) {
 	case *peerpb.Message_Committed:
 		in.follower.noteCommit(body.Committed)
 	case *peerpb.Message_Forward:
+		// A removed member would never learn what became of its writes.
+		if _, err := in.peer(in.from.ID); err != nil {
+			in.reply(request, nil, err)
+			return
+		}
 		in.handler.Forward(body.Forward, func(err error) {
 			// The handler's goroutine must not wait for this peer's socket.
 			go in.reply(request, nil, err)
@@ -171,6 +179,8 @@ func (in *inbound) answer(request *peerpb.Message) (*peerpb.Message, error) {
 		return &peerpb.Message{Body: &peerpb.Message_Term{Term: in.raft.CurrentTerm()}}, nil
 	case *peerpb.Message_Standing:
 		return &peerpb.Message{Body: &peerpb.Message_Standing{Standing: in.handler.Standing()}}, nil
+	case *peerpb.Message_Members:
+		return in.answerMembers(body.Members.GetChange())
 	case *peerpb.Message_ListWaits:
 		waits := in.handler.ListWaits(body.ListWaits.GetPrefix(), body.ListWaits.GetLimit())
 		return &peerpb.Message{Body: &peerpb.Message_WaitList{WaitList: waits}}, nil

@@ -11,10 +11,14 @@ import (
 	"github.com/muster/muster/internal/wake"
 )
 
-// peer is another member, as this one calls it.
+// peer is another member, as this one calls it. Of its Member only the id and
+// the addresses are sure to be current.
 type peer struct {
 	Member
 	transport *Transport
+	// ctx ends when the member leaves the roster, or its addresses change.
+	ctx  context.Context
+	stop context.CancelFunc
 
 	mu    sync.Mutex
 	lanes [laneCount]*outbound
@@ -28,10 +32,28 @@ type peer struct {
 	announce  wake.Signal
 }
 
+func (t *Transport) newPeer(member Member) *peer {
+	p := &peer{Member: member, transport: t, announce: wake.NewSignal()}
+	if p.ctx, p.stop = context.WithCancel(t.ctx); p.ctx.Err() == nil {
+		t.goroutines.Go(p.sendNotices)
+	}
+	return p
+}
+
+// dismiss ends every call and connection.
+func (p *peer) dismiss() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.stop()
+}
+
 func (p *peer) greeting(l lane) (addr string, hello peerhello.Hello) {
 	config := p.transport.config
-	return p.Addrs[p.addr%len(p.Addrs)],
-		peerhello.Hello{Protocol: peerhello.Protocol, Lane: uint16(l), Cluster: config.Cluster, From: config.Self.ID, To: p.ID}
+	recorded, _ := p.transport.Roster().Find(p.ID)
+	return p.Addrs[p.addr%len(p.Addrs)], peerhello.Hello{
+		Protocol: peerhello.Protocol, Lane: uint16(l), Cluster: config.Cluster,
+		From: config.Self.ID, FromDisk: config.Self.Disk, To: p.ID, ToDisk: recorded.Disk,
+	}
 }
 
 // connect returns the lane's connection, dialling if there is none. Callers
@@ -40,13 +62,13 @@ func (p *peer) connect(ctx context.Context, l lane) (*outbound, error) {
 	t := p.transport
 	p.mu.Lock()
 	// Close takes p.mu after ending t.ctx, so no goroutine starts while it waits.
-	if err := t.ctx.Err(); err != nil {
+	if err := p.ctx.Err(); err != nil {
 		p.mu.Unlock()
 		return nil, err
 	}
 	o := p.lanes[l]
 	if o == nil || o.ctx.Err() != nil {
-		o = newOutbound(t.ctx)
+		o = newOutbound(p.ctx)
 		p.lanes[l] = o
 		addr, hello := p.greeting(l)
 		t.goroutines.Go(func() { o.run(t.config.Guard, addr, hello) })
@@ -70,7 +92,9 @@ func (p *peer) control(ctx context.Context, request *peerpb.Message) (*peerpb.Me
 	reply, err := p.call(bounded, laneControl, request)
 	if _, refused := errors.AsType[refusal](err); err == nil || refused {
 		p.setAbsence(nil)
-	} else if ctx.Err() == nil && p.transport.ctx.Err() == nil {
+	} else if err.Error() == errOtherDisk.Error() {
+		p.transport.disown()
+	} else if ctx.Err() == nil && p.ctx.Err() == nil {
 		p.setAbsence(err)
 		p.hangUp(err)
 	}
@@ -87,9 +111,9 @@ func (p *peer) setAbsence(absence error) {
 	p.mu.Unlock()
 	switch logger := p.transport.config.Logger; {
 	case changed && absence == nil:
-		logger.Info("member is reachable", "member", p.Name)
+		logger.Info("member is reachable", "member", p.String())
 	case changed:
-		logger.Warn("member is unreachable", "member", p.Name, "addresses", p.Addrs, "cause", absence)
+		logger.Warn("member is unreachable", "member", p.String(), "addresses", p.Addrs, "cause", absence)
 	}
 }
 
@@ -106,7 +130,7 @@ func (p *peer) hangUp(cause error) {
 }
 
 func (p *peer) sendNotices() {
-	ctx := p.transport.ctx
+	ctx := p.ctx
 	for p.announce.Wait(ctx) {
 		// A notice that is lost only delays the follower until the next append.
 		if o, err := p.connect(ctx, laneControl); err == nil {

@@ -25,7 +25,9 @@ const appendChunkBytes = 4 << 20
 func (t *Transport) Consumer() <-chan raft.RPC { return t.rpcs }
 
 // LocalAddr implements raft.Transport.
-func (t *Transport) LocalAddr() raft.ServerAddress { return t.config.Self.Server().Address }
+func (t *Transport) LocalAddr() raft.ServerAddress {
+	return raft.ServerAddress(serverID(t.config.Self.ID))
+}
 
 // EncodePeer implements raft.Transport.
 func (*Transport) EncodePeer(_ raft.ServerID, addr raft.ServerAddress) []byte { return []byte(addr) }
@@ -44,10 +46,6 @@ func (*Transport) AppendEntriesPipeline(raft.ServerID, raft.ServerAddress) (raft
 
 // AppendEntries implements raft.Transport.
 func (t *Transport) AppendEntries(id raft.ServerID, _ raft.ServerAddress, req *raft.AppendEntriesRequest, resp *raft.AppendEntriesResponse) error {
-	p, err := t.peer(MemberID(id))
-	if err != nil {
-		return err
-	}
 	previousIndex, previousTerm, rest := req.PrevLogEntry, req.PrevLogTerm, req.Entries
 	for {
 		chunk := &peerpb.Append{Term: req.Term, PreviousIndex: previousIndex, PreviousTerm: previousTerm, CommitIndex: req.LeaderCommitIndex}
@@ -58,7 +56,7 @@ func (t *Transport) AppendEntries(id raft.ServerID, _ raft.ServerAddress, req *r
 			size += len(entry.Data) + 1
 		}
 		var reply *peerpb.RaftReply
-		if err := t.persist(req.Term, func() (err error) { reply, err = p.append(chunk); return err }); err != nil {
+		if err := t.persist(id, req.Term, func(p *peer) (err error) { reply, err = p.append(chunk); return err }); err != nil {
 			return err
 		}
 		*resp = raft.AppendEntriesResponse{
@@ -86,10 +84,10 @@ func (p *peer) append(chunk *peerpb.Append) (*peerpb.RaftReply, error) {
 	return reply.GetRaftReply(), err
 }
 
-// persist repeats attempt for as long as this member leads in term. Raft
-// sleeps up to ten seconds after failures, however soon the peer is back, so it
-// is shown none.
-func (t *Transport) persist(term uint64, attempt func() error) error {
+// persist repeats attempt for as long as this member leads in term, and the other
+// is a member. Raft sleeps up to ten seconds after failures, however soon the
+// peer is back, so it is shown none.
+func (t *Transport) persist(to raft.ServerID, term uint64, attempt func(*peer) error) error {
 	select {
 	case <-t.serving:
 	case <-t.ctx.Done():
@@ -98,7 +96,11 @@ func (t *Transport) persist(term uint64, attempt func() error) error {
 		if t.raft.State() != raft.Leader || t.raft.CurrentTerm() != term {
 			return raft.ErrLeadershipLost
 		}
-		if !t.config.Stalled() && attempt() == nil {
+		p, err := t.peer(MemberID(to))
+		if err != nil {
+			return err
+		}
+		if !t.config.Stalled() && attempt(p) == nil {
 			return nil
 		}
 		wake.After(t.ctx, redialPause)
@@ -107,6 +109,9 @@ func (t *Transport) persist(term uint64, attempt func() error) error {
 }
 
 func (t *Transport) vote(id raft.ServerID, vote *peerpb.Vote) (term uint64, granted bool, err error) {
+	if err := t.mayVote(); err != nil {
+		return 0, false, err
+	}
 	reply, err := t.control(t.ctx, MemberID(id), &peerpb.Message{Body: &peerpb.Message_Vote{Vote: vote}})
 	return reply.GetRaftReply().GetTerm(), reply.GetRaftReply().GetSuccess(), err
 }
@@ -136,13 +141,9 @@ const installTimeout = 10 * time.Minute
 
 // InstallSnapshot implements raft.Transport.
 func (t *Transport) InstallSnapshot(id raft.ServerID, _ raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
-	p, err := t.peer(MemberID(id))
-	if err != nil {
-		return err
-	}
 	var o *outbound
 	attempts := 0
-	if err := t.persist(req.Term, func() (err error) { attempts++; o, err = p.connect(t.ctx, laneSnapshot); return err }); err != nil {
+	if err := t.persist(id, req.Term, func(p *peer) (err error) { attempts++; o, err = p.connect(t.ctx, laneSnapshot); return err }); err != nil {
 		return err
 	}
 	if attempts > 1 {

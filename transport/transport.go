@@ -8,10 +8,9 @@ package transport
 
 import (
 	"context"
-	"fmt"
 	"net"
-	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -30,6 +29,8 @@ const (
 	laneControl lane = iota
 	laneLog
 	laneForward
+	// laneMembers carries changes of members, which take longer than a control call may.
+	laneMembers
 	// laneSnapshot is dialled anew for each snapshot.
 	laneSnapshot
 	laneCount
@@ -45,29 +46,11 @@ const (
 	redialPause = 50 * time.Millisecond
 )
 
-// Member is one member of the cluster.
-type Member struct {
-	ID   uint64
-	Name string
-	// Addrs are host:port, tried in turn.
-	Addrs []string
-}
-
-// Server is the member as raft's configuration holds it.
-func (m Member) Server() raft.Server {
-	return raft.Server{ID: raft.ServerID(strconv.FormatUint(m.ID, 16)), Address: raft.ServerAddress(m.Addrs[0])}
-}
-
-// MemberID undoes Member.Server. It is zero for raft's "nobody".
-func MemberID(id raft.ServerID) uint64 {
-	parsed, _ := strconv.ParseUint(string(id), 16, 64)
-	return parsed
-}
-
 // Config describes one member's place in the cluster.
 type Config struct {
-	Cluster   uint64
-	Self      Member
+	Cluster uint64
+	Self    Member
+	// Peers are the other members until raft has a configuration.
 	Peers     []Member
 	Listeners []net.Listener
 	Guard     Guard
@@ -85,13 +68,14 @@ type Handler interface {
 	// ReadIndex confirms an index for a peer that was in the given term.
 	ReadIndex(ctx context.Context, from, term uint64) (uint64, error)
 	Standing() *peerpb.Standing
+	// Members has the leader make a change, unless that is nil, and list the members.
+	Members(ctx context.Context, change *pb.MemberChange) (*pb.MemberList, error)
 	ListWaits(prefix []byte, limit uint32) *pb.WaitList
 }
 
 // Transport is a raft.Transport with pre-vote.
 type Transport struct {
 	config Config
-	peers  map[uint64]*peer
 	rpcs   chan raft.RPC
 
 	// serving is closed once raft and handler are set.
@@ -100,6 +84,16 @@ type Transport struct {
 	handler Handler
 
 	follower follower
+
+	// rosterMu orders the changes of roster.
+	rosterMu sync.Mutex
+	roster   atomic.Pointer[Roster]
+	// hearsay has members that the roster may be too old to hold, until this
+	// member next finds itself a voter in a new one. Guard admits their hosts.
+	hearsay atomic.Pointer[[]Member]
+	// introduced is closed once this member may vote.
+	introduced chan struct{}
+	disowned   wake.Signal
 
 	refusals  *certs.RefusalLog
 	inboundMu sync.Mutex
@@ -113,15 +107,15 @@ type Transport struct {
 // New returns a transport that accepts nothing until Serve.
 func New(config Config) *Transport {
 	t := &Transport{
-		config: config, peers: map[uint64]*peer{}, rpcs: make(chan raft.RPC),
+		config: config, rpcs: make(chan raft.RPC), introduced: make(chan struct{}), disowned: wake.NewSignal(),
 		serving: make(chan struct{}), inbound: map[inboundKey]*framedConn{},
 	}
 	t.follower.nudge, t.follower.hangups = wake.NewSignal(), wake.NewSignal()
 	t.refusals = certs.NewRefusalLog(config.Logger)
 	t.ctx, t.stop = context.WithCancel(context.Background())
-	for _, member := range config.Peers {
-		t.peers[member.ID] = &peer{Member: member, transport: t, announce: wake.NewSignal()}
-	}
+	t.roster.Store(&Roster{})
+	t.hearsay.Store(&config.Peers)
+	t.setRoster(append([]Member{config.Self}, config.Peers...), nil)
 	return t
 }
 
@@ -129,12 +123,11 @@ func New(config Config) *Transport {
 func (t *Transport) Serve(r *raft.Raft, handler Handler) {
 	t.raft, t.handler = r, handler
 	close(t.serving)
+	t.Refresh()
 	for _, listener := range t.config.Listeners {
 		t.goroutines.Go(func() { t.accept(t.config.Guard.listen(listener)) })
 	}
-	for _, p := range t.peers {
-		t.goroutines.Go(p.sendNotices)
-	}
+	t.goroutines.Go(t.introduce)
 	t.goroutines.Go(t.nudgeRaft)
 }
 
@@ -145,16 +138,12 @@ func (t *Transport) Close() error {
 	for _, listener := range t.config.Listeners {
 		_ = listener.Close() // raft closes its transport a second time
 	}
-	for _, p := range t.peers {
+	// Whoever takes this lock later sees that t.ctx has ended, and starts nothing.
+	t.rosterMu.Lock()
+	for _, p := range t.Roster().peers {
 		p.hangUp(raft.ErrTransportShutdown)
 	}
+	t.rosterMu.Unlock()
 	t.goroutines.Wait()
 	return nil
-}
-
-func (t *Transport) peer(id uint64) (*peer, error) {
-	if p, ok := t.peers[id]; ok {
-		return p, nil
-	}
-	return nil, fmt.Errorf("%x is no member of this cluster", id)
 }

@@ -39,7 +39,7 @@ func startPair(t *testing.T) pair {
 		leader:   New(Config{Cluster: 7, Self: a, Peers: []Member{b}, Logger: logger}),
 		follower: New(Config{Cluster: 7, Self: b, Peers: []Member{a}, Listeners: []net.Listener{listener}, Logger: logger}),
 	}
-	p.to = p.leader.peers[b.ID]
+	p.to = p.leader.Roster().peers[b.ID]
 	config, store := raft.DefaultConfig(), raft.NewInmemStore()
 	config.LocalID, config.Logger, config.HeartbeatTimeout, config.ElectionTimeout = b.Server().ID, logger, time.Hour, time.Hour
 	p.log = store
@@ -116,7 +116,6 @@ func TestStrangersAreToldWhyTheyAreRefused(t *testing.T) {
 	for want, change := range map[string]func(*peerhello.Hello){
 		"b belongs to cluster 7, not 8": func(h *peerhello.Hello) { h.Cluster++ },
 		"that address leads to b":       func(h *peerhello.Hello) { h.To++ },
-		"9 is no member":                func(h *peerhello.Hello) { h.From = 9 },
 		"b speaks peer protocol 1":      func(h *peerhello.Hello) { h.Protocol++ },
 	} {
 		addr, hello := p.to.greeting(laneControl)

@@ -134,10 +134,10 @@ func TestServeStartsNoEmptyStoreBesideEtcdsDefaultDirectory(t *testing.T) {
 	assert.NoDirExists(t, "default.muster")
 }
 
-func TestServeRestartsButDoesNotJoinAsExisting(t *testing.T) {
+func TestServeAsExistingNeedsItsDirectoryOrAClusterToJoin(t *testing.T) {
 	t.Parallel()
 	dir := filepath.Join(t.TempDir(), "data")
-	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, exitBadInput, "cannot join a running cluster")
+	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, exitBadInput, "names no other through which to join")
 	assert.NoDirExists(t, dir)
 	for _, state := range []string{"new", "existing"} {
 		member := serveIn(t, dir, "--initial-cluster-state="+state)

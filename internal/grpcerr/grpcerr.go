@@ -33,6 +33,8 @@ var table = map[pb.Code]codes.Code{
 	pb.Code_CODE_RETRY:           codes.Unavailable,
 	pb.Code_CODE_NO_SPACE:        codes.ResourceExhausted,
 	pb.Code_CODE_TOO_MANY:        codes.ResourceExhausted,
+	pb.Code_CODE_UNSAFE:          codes.FailedPrecondition,
+	pb.Code_CODE_BEHIND:          codes.FailedPrecondition,
 	pb.Code_CODE_BUSY:            codes.ResourceExhausted,
 }
 

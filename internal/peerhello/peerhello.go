@@ -9,7 +9,7 @@ import (
 )
 
 // Size is the length of an encoded Hello.
-const Size = 36
+const Size = 52
 
 // Protocol is the version of what follows the greeting.
 const Protocol = 1
@@ -22,6 +22,9 @@ type Hello struct {
 	// Lane tells a caller's connections apart.
 	Lane              uint16
 	Cluster, From, To uint64
+	// FromDisk names the caller's data directory, and ToDisk the one that the
+	// cluster has recorded for the other end, if any.
+	FromDisk, ToDisk uint64
 }
 
 type encoded struct {

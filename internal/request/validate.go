@@ -46,6 +46,8 @@ func Validate(req *pb.Request) *pb.Error {
 		v.wait(body.Wait)
 	case *pb.Request_LeaseGrant:
 		v.ttl(body.LeaseGrant.GetTtlMs())
+	case *pb.Request_ChangeMembers:
+		v.memberChange(body.ChangeMembers)
 	case *pb.Request_Import:
 		v.importStep(body.Import)
 	}

@@ -44,6 +44,7 @@ type Message struct {
 	//	*Message_ListWaits
 	//	*Message_WaitList
 	//	*Message_Term
+	//	*Message_Members
 	Body          isMessage_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -226,6 +227,15 @@ func (x *Message) GetTerm() uint64 {
 	return 0
 }
 
+func (x *Message) GetMembers() *Members {
+	if x != nil {
+		if x, ok := x.Body.(*Message_Members); ok {
+			return x.Members
+		}
+	}
+	return nil
+}
+
 type isMessage_Body interface {
 	isMessage_Body()
 }
@@ -290,6 +300,10 @@ type Message_Term struct {
 	Term uint64 `protobuf:"varint,14,opt,name=term,proto3,oneof"`
 }
 
+type Message_Members struct {
+	Members *Members `protobuf:"bytes,20,opt,name=members,proto3,oneof"`
+}
+
 func (*Message_Append) isMessage_Body() {}
 
 func (*Message_Vote) isMessage_Body() {}
@@ -317,6 +331,8 @@ func (*Message_ListWaits) isMessage_Body() {}
 func (*Message_WaitList) isMessage_Body() {}
 
 func (*Message_Term) isMessage_Body() {}
+
+func (*Message_Members) isMessage_Body() {}
 
 type Append struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -846,7 +862,11 @@ type Standing struct {
 	// It is able to begin a campaign at once.
 	CanCampaign bool `protobuf:"varint,5,opt,name=can_campaign,json=canCampaign,proto3" json:"can_campaign,omitempty"`
 	// It is the leader, and its disk keeps up.
-	Leading       bool `protobuf:"varint,6,opt,name=leading,proto3" json:"leading,omitempty"`
+	Leading      bool   `protobuf:"varint,6,opt,name=leading,proto3" json:"leading,omitempty"`
+	AppliedIndex uint64 `protobuf:"varint,20,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
+	Name         string `protobuf:"bytes,21,opt,name=name,proto3" json:"name,omitempty"`
+	// The number drawn with its data directory.
+	Disk          uint64 `protobuf:"fixed64,22,opt,name=disk,proto3" json:"disk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -923,6 +943,88 @@ func (x *Standing) GetLeading() bool {
 	return false
 }
 
+func (x *Standing) GetAppliedIndex() uint64 {
+	if x != nil {
+		return x.AppliedIndex
+	}
+	return 0
+}
+
+func (x *Standing) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Standing) GetDisk() uint64 {
+	if x != nil {
+		return x.Disk
+	}
+	return 0
+}
+
+// Members asks with a change or none, and is answered with a list or a refusal.
+type Members struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Change        *v1.MemberChange       `protobuf:"bytes,1,opt,name=change,proto3" json:"change,omitempty"`
+	List          *v1.MemberList         `protobuf:"bytes,2,opt,name=list,proto3" json:"list,omitempty"`
+	Refusal       *v1.Error              `protobuf:"bytes,3,opt,name=refusal,proto3" json:"refusal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Members) Reset() {
+	*x = Members{}
+	mi := &file_muster_peer_v1_peer_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Members) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Members) ProtoMessage() {}
+
+func (x *Members) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_peer_v1_peer_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Members.ProtoReflect.Descriptor instead.
+func (*Members) Descriptor() ([]byte, []int) {
+	return file_muster_peer_v1_peer_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Members) GetChange() *v1.MemberChange {
+	if x != nil {
+		return x.Change
+	}
+	return nil
+}
+
+func (x *Members) GetList() *v1.MemberList {
+	if x != nil {
+		return x.List
+	}
+	return nil
+}
+
+func (x *Members) GetRefusal() *v1.Error {
+	if x != nil {
+		return x.Refusal
+	}
+	return nil
+}
+
 type ListWaits struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -933,7 +1035,7 @@ type ListWaits struct {
 
 func (x *ListWaits) Reset() {
 	*x = ListWaits{}
-	mi := &file_muster_peer_v1_peer_proto_msgTypes[10]
+	mi := &file_muster_peer_v1_peer_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -945,7 +1047,7 @@ func (x *ListWaits) String() string {
 func (*ListWaits) ProtoMessage() {}
 
 func (x *ListWaits) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_peer_v1_peer_proto_msgTypes[10]
+	mi := &file_muster_peer_v1_peer_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -958,7 +1060,7 @@ func (x *ListWaits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWaits.ProtoReflect.Descriptor instead.
 func (*ListWaits) Descriptor() ([]byte, []int) {
-	return file_muster_peer_v1_peer_proto_rawDescGZIP(), []int{10}
+	return file_muster_peer_v1_peer_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListWaits) GetPrefix() []byte {
@@ -979,7 +1081,7 @@ var File_muster_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x12muster/v1/kv.proto\"\xe7\x05\n" +
+	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x15muster/v1/error.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\x9c\x06\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x120\n" +
@@ -1001,7 +1103,8 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
 	"list_waits\x18\f \x01(\v2\x19.muster.peer.v1.ListWaitsH\x00R\tlistWaits\x122\n" +
 	"\twait_list\x18\r \x01(\v2\x13.muster.v1.WaitListH\x00R\bwaitList\x12\x14\n" +
-	"\x04term\x18\x0e \x01(\x04H\x00R\x04termB\x06\n" +
+	"\x04term\x18\x0e \x01(\x04H\x00R\x04term\x123\n" +
+	"\amembers\x18\x14 \x01(\v2\x17.muster.peer.v1.MembersH\x00R\amembersB\x06\n" +
 	"\x04body\"\xbf\x01\n" +
 	"\x06Append\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12%\n" +
@@ -1042,7 +1145,7 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"5\n" +
 	"\tReadIndex\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\xb7\x01\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\x84\x02\n" +
 	"\bStanding\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
@@ -1052,7 +1155,14 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"leaderless\x18\x04 \x01(\bR\n" +
 	"leaderless\x12!\n" +
 	"\fcan_campaign\x18\x05 \x01(\bR\vcanCampaign\x12\x18\n" +
-	"\aleading\x18\x06 \x01(\bR\aleading\"9\n" +
+	"\aleading\x18\x06 \x01(\bR\aleading\x12#\n" +
+	"\rapplied_index\x18\x14 \x01(\x04R\fappliedIndex\x12\x12\n" +
+	"\x04name\x18\x15 \x01(\tR\x04name\x12\x12\n" +
+	"\x04disk\x18\x16 \x01(\x06R\x04disk\"\x91\x01\n" +
+	"\aMembers\x12/\n" +
+	"\x06change\x18\x01 \x01(\v2\x17.muster.v1.MemberChangeR\x06change\x12)\n" +
+	"\x04list\x18\x02 \x01(\v2\x15.muster.v1.MemberListR\x04list\x12*\n" +
+	"\arefusal\x18\x03 \x01(\v2\x10.muster.v1.ErrorR\arefusal\"9\n" +
 	"\tListWaits\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x14\n" +
 	"\x05limit\x18\x02 \x01(\rR\x05limitB4Z2github.com/muster/muster/internal/pb/peerpbb\x06proto3"
@@ -1069,7 +1179,7 @@ func file_muster_peer_v1_peer_proto_rawDescGZIP() []byte {
 	return file_muster_peer_v1_peer_proto_rawDescData
 }
 
-var file_muster_peer_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_muster_peer_v1_peer_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_muster_peer_v1_peer_proto_goTypes = []any{
 	(*Message)(nil),         // 0: muster.peer.v1.Message
 	(*Append)(nil),          // 1: muster.peer.v1.Append
@@ -1081,8 +1191,12 @@ var file_muster_peer_v1_peer_proto_goTypes = []any{
 	(*Committed)(nil),       // 7: muster.peer.v1.Committed
 	(*ReadIndex)(nil),       // 8: muster.peer.v1.ReadIndex
 	(*Standing)(nil),        // 9: muster.peer.v1.Standing
-	(*ListWaits)(nil),       // 10: muster.peer.v1.ListWaits
-	(*v1.WaitList)(nil),     // 11: muster.v1.WaitList
+	(*Members)(nil),         // 10: muster.peer.v1.Members
+	(*ListWaits)(nil),       // 11: muster.peer.v1.ListWaits
+	(*v1.WaitList)(nil),     // 12: muster.v1.WaitList
+	(*v1.MemberChange)(nil), // 13: muster.v1.MemberChange
+	(*v1.MemberList)(nil),   // 14: muster.v1.MemberList
+	(*v1.Error)(nil),        // 15: muster.v1.Error
 }
 var file_muster_peer_v1_peer_proto_depIdxs = []int32{
 	1,  // 0: muster.peer.v1.Message.append:type_name -> muster.peer.v1.Append
@@ -1093,14 +1207,18 @@ var file_muster_peer_v1_peer_proto_depIdxs = []int32{
 	7,  // 5: muster.peer.v1.Message.committed:type_name -> muster.peer.v1.Committed
 	8,  // 6: muster.peer.v1.Message.read_index:type_name -> muster.peer.v1.ReadIndex
 	9,  // 7: muster.peer.v1.Message.standing:type_name -> muster.peer.v1.Standing
-	10, // 8: muster.peer.v1.Message.list_waits:type_name -> muster.peer.v1.ListWaits
-	11, // 9: muster.peer.v1.Message.wait_list:type_name -> muster.v1.WaitList
-	2,  // 10: muster.peer.v1.Append.entries:type_name -> muster.peer.v1.LogEntry
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	11, // 8: muster.peer.v1.Message.list_waits:type_name -> muster.peer.v1.ListWaits
+	12, // 9: muster.peer.v1.Message.wait_list:type_name -> muster.v1.WaitList
+	10, // 10: muster.peer.v1.Message.members:type_name -> muster.peer.v1.Members
+	2,  // 11: muster.peer.v1.Append.entries:type_name -> muster.peer.v1.LogEntry
+	13, // 12: muster.peer.v1.Members.change:type_name -> muster.v1.MemberChange
+	14, // 13: muster.peer.v1.Members.list:type_name -> muster.v1.MemberList
+	15, // 14: muster.peer.v1.Members.refusal:type_name -> muster.v1.Error
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_muster_peer_v1_peer_proto_init() }
@@ -1123,6 +1241,7 @@ func file_muster_peer_v1_peer_proto_init() {
 		(*Message_ListWaits)(nil),
 		(*Message_WaitList)(nil),
 		(*Message_Term)(nil),
+		(*Message_Members)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1130,7 +1249,7 @@ func file_muster_peer_v1_peer_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_peer_v1_peer_proto_rawDesc), len(file_muster_peer_v1_peer_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

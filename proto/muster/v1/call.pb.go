@@ -98,6 +98,8 @@ type Request struct {
 	//	*Request_GetStatus
 	//	*Request_ListWaits
 	//	*Request_Import
+	//	*Request_ChangeMembers
+	//	*Request_ListMembers
 	//	*Request_JobCommand
 	//	*Request_JobQuery
 	//	*Request_SetAlarm
@@ -289,6 +291,24 @@ func (x *Request) GetImport() *Import {
 	return nil
 }
 
+func (x *Request) GetChangeMembers() *MemberChange {
+	if x != nil {
+		if x, ok := x.Body.(*Request_ChangeMembers); ok {
+			return x.ChangeMembers
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetListMembers() *ListMembers {
+	if x != nil {
+		if x, ok := x.Body.(*Request_ListMembers); ok {
+			return x.ListMembers
+		}
+	}
+	return nil
+}
+
 func (x *Request) GetJobCommand() *JobCommand {
 	if x != nil {
 		if x, ok := x.Body.(*Request_JobCommand); ok {
@@ -381,6 +401,14 @@ type Request_Import struct {
 	Import *Import `protobuf:"bytes,17,opt,name=import,proto3,oneof"`
 }
 
+type Request_ChangeMembers struct {
+	ChangeMembers *MemberChange `protobuf:"bytes,20,opt,name=change_members,json=changeMembers,proto3,oneof"`
+}
+
+type Request_ListMembers struct {
+	ListMembers *ListMembers `protobuf:"bytes,21,opt,name=list_members,json=listMembers,proto3,oneof"`
+}
+
 type Request_JobCommand struct {
 	JobCommand *JobCommand `protobuf:"bytes,45,opt,name=job_command,json=jobCommand,proto3,oneof"`
 }
@@ -423,6 +451,10 @@ func (*Request_ListWaits) isRequest_Body() {}
 
 func (*Request_Import) isRequest_Body() {}
 
+func (*Request_ChangeMembers) isRequest_Body() {}
+
+func (*Request_ListMembers) isRequest_Body() {}
+
 func (*Request_JobCommand) isRequest_Body() {}
 
 func (*Request_JobQuery) isRequest_Body() {}
@@ -447,6 +479,7 @@ type Response struct {
 	Session *Token `protobuf:"bytes,9,opt,name=session,proto3" json:"session,omitempty"`
 	// For a request that began an import.
 	ImportId      *Token       `protobuf:"bytes,10,opt,name=import_id,json=importId,proto3" json:"import_id,omitempty"`
+	Members       *MemberList  `protobuf:"bytes,20,opt,name=members,proto3" json:"members,omitempty"`
 	Jobs          *JobResult   `protobuf:"bytes,45,opt,name=jobs,proto3" json:"jobs,omitempty"`
 	Backup        *BackupPiece `protobuf:"bytes,25,opt,name=backup,proto3" json:"backup,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -549,6 +582,13 @@ func (x *Response) GetSession() *Token {
 func (x *Response) GetImportId() *Token {
 	if x != nil {
 		return x.ImportId
+	}
+	return nil
+}
+
+func (x *Response) GetMembers() *MemberList {
+	if x != nil {
+		return x.Members
 	}
 	return nil
 }
@@ -843,7 +883,7 @@ var File_muster_v1_call_proto protoreflect.FileDescriptor
 
 const file_muster_v1_call_proto_rawDesc = "" +
 	"\n" +
-	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\x1a\x16muster/v1/backup.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x18muster/v1/job_call.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xbe\b\n" +
+	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\x1a\x16muster/v1/backup.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x18muster/v1/job_call.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x16muster/v1/member.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xbd\t\n" +
 	"\aRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12&\n" +
 	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\"\n" +
@@ -869,14 +909,16 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"get_status\x18\x0f \x01(\v2\x14.muster.v1.GetStatusH\x00R\tgetStatus\x125\n" +
 	"\n" +
 	"list_waits\x18\x10 \x01(\v2\x14.muster.v1.ListWaitsH\x00R\tlistWaits\x12+\n" +
-	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06import\x128\n" +
+	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06import\x12@\n" +
+	"\x0echange_members\x18\x14 \x01(\v2\x17.muster.v1.MemberChangeH\x00R\rchangeMembers\x12;\n" +
+	"\flist_members\x18\x15 \x01(\v2\x16.muster.v1.ListMembersH\x00R\vlistMembers\x128\n" +
 	"\vjob_command\x18- \x01(\v2\x15.muster.v1.JobCommandH\x00R\n" +
 	"jobCommand\x122\n" +
 	"\tjob_query\x18. \x01(\v2\x13.muster.v1.JobQueryH\x00R\bjobQuery\x122\n" +
 	"\tset_alarm\x18\x19 \x01(\v2\x13.muster.v1.SetAlarmH\x00R\bsetAlarm\x128\n" +
 	"\vread_backup\x18\x1a \x01(\v2\x15.muster.v1.ReadBackupH\x00R\n" +
 	"readBackupB\x06\n" +
-	"\x04body\"\x97\x04\n" +
+	"\x04body\"\xc8\x04\n" +
 	"\bResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x12&\n" +
 	"\x03txn\x18\x02 \x01(\v2\x14.muster.v1.TxnResultR\x03txn\x12)\n" +
@@ -890,7 +932,8 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"\x05waits\x18\b \x01(\v2\x13.muster.v1.WaitListR\x05waits\x12*\n" +
 	"\asession\x18\t \x01(\v2\x10.muster.v1.TokenR\asession\x12-\n" +
 	"\timport_id\x18\n" +
-	" \x01(\v2\x10.muster.v1.TokenR\bimportId\x12(\n" +
+	" \x01(\v2\x10.muster.v1.TokenR\bimportId\x12/\n" +
+	"\amembers\x18\x14 \x01(\v2\x15.muster.v1.MemberListR\amembers\x12(\n" +
 	"\x04jobs\x18- \x01(\v2\x14.muster.v1.JobResultR\x04jobs\x12.\n" +
 	"\x06backup\x18\x19 \x01(\v2\x16.muster.v1.BackupPieceR\x06backup\"\xa3\x02\n" +
 	"\x04Call\x12\x0e\n" +
@@ -954,21 +997,24 @@ var file_muster_v1_call_proto_goTypes = []any{
 	(*GetStatus)(nil),         // 18: muster.v1.GetStatus
 	(*ListWaits)(nil),         // 19: muster.v1.ListWaits
 	(*Import)(nil),            // 20: muster.v1.Import
-	(*JobCommand)(nil),        // 21: muster.v1.JobCommand
-	(*JobQuery)(nil),          // 22: muster.v1.JobQuery
-	(*SetAlarm)(nil),          // 23: muster.v1.SetAlarm
-	(*ReadBackup)(nil),        // 24: muster.v1.ReadBackup
-	(*TxnResult)(nil),         // 25: muster.v1.TxnResult
-	(*WaitResult)(nil),        // 26: muster.v1.WaitResult
-	(*Lease)(nil),             // 27: muster.v1.Lease
-	(*LeaseList)(nil),         // 28: muster.v1.LeaseList
-	(*RendezvousResult)(nil),  // 29: muster.v1.RendezvousResult
-	(*Status)(nil),            // 30: muster.v1.Status
-	(*WaitList)(nil),          // 31: muster.v1.WaitList
-	(*JobResult)(nil),         // 32: muster.v1.JobResult
-	(*BackupPiece)(nil),       // 33: muster.v1.BackupPiece
-	(*Error)(nil),             // 34: muster.v1.Error
-	(*Health)(nil),            // 35: muster.v1.Health
+	(*MemberChange)(nil),      // 21: muster.v1.MemberChange
+	(*ListMembers)(nil),       // 22: muster.v1.ListMembers
+	(*JobCommand)(nil),        // 23: muster.v1.JobCommand
+	(*JobQuery)(nil),          // 24: muster.v1.JobQuery
+	(*SetAlarm)(nil),          // 25: muster.v1.SetAlarm
+	(*ReadBackup)(nil),        // 26: muster.v1.ReadBackup
+	(*TxnResult)(nil),         // 27: muster.v1.TxnResult
+	(*WaitResult)(nil),        // 28: muster.v1.WaitResult
+	(*Lease)(nil),             // 29: muster.v1.Lease
+	(*LeaseList)(nil),         // 30: muster.v1.LeaseList
+	(*RendezvousResult)(nil),  // 31: muster.v1.RendezvousResult
+	(*Status)(nil),            // 32: muster.v1.Status
+	(*WaitList)(nil),          // 33: muster.v1.WaitList
+	(*MemberList)(nil),        // 34: muster.v1.MemberList
+	(*JobResult)(nil),         // 35: muster.v1.JobResult
+	(*BackupPiece)(nil),       // 36: muster.v1.BackupPiece
+	(*Error)(nil),             // 37: muster.v1.Error
+	(*Health)(nil),            // 38: muster.v1.Health
 }
 var file_muster_v1_call_proto_depIdxs = []int32{
 	7,  // 0: muster.v1.Request.fence:type_name -> muster.v1.Token
@@ -985,34 +1031,37 @@ var file_muster_v1_call_proto_depIdxs = []int32{
 	18, // 11: muster.v1.Request.get_status:type_name -> muster.v1.GetStatus
 	19, // 12: muster.v1.Request.list_waits:type_name -> muster.v1.ListWaits
 	20, // 13: muster.v1.Request.import:type_name -> muster.v1.Import
-	21, // 14: muster.v1.Request.job_command:type_name -> muster.v1.JobCommand
-	22, // 15: muster.v1.Request.job_query:type_name -> muster.v1.JobQuery
-	23, // 16: muster.v1.Request.set_alarm:type_name -> muster.v1.SetAlarm
-	24, // 17: muster.v1.Request.read_backup:type_name -> muster.v1.ReadBackup
-	25, // 18: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
-	26, // 19: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
-	27, // 20: muster.v1.Response.lease:type_name -> muster.v1.Lease
-	28, // 21: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
-	29, // 22: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
-	30, // 23: muster.v1.Response.status:type_name -> muster.v1.Status
-	31, // 24: muster.v1.Response.waits:type_name -> muster.v1.WaitList
-	7,  // 25: muster.v1.Response.session:type_name -> muster.v1.Token
-	7,  // 26: muster.v1.Response.import_id:type_name -> muster.v1.Token
-	32, // 27: muster.v1.Response.jobs:type_name -> muster.v1.JobResult
-	33, // 28: muster.v1.Response.backup:type_name -> muster.v1.BackupPiece
-	0,  // 29: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
-	1,  // 30: muster.v1.Call.request:type_name -> muster.v1.Request
-	7,  // 31: muster.v1.Call.session:type_name -> muster.v1.Token
-	2,  // 32: muster.v1.Reply.response:type_name -> muster.v1.Response
-	34, // 33: muster.v1.Reply.error:type_name -> muster.v1.Error
-	3,  // 34: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
-	4,  // 35: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
-	35, // 36: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	21, // 14: muster.v1.Request.change_members:type_name -> muster.v1.MemberChange
+	22, // 15: muster.v1.Request.list_members:type_name -> muster.v1.ListMembers
+	23, // 16: muster.v1.Request.job_command:type_name -> muster.v1.JobCommand
+	24, // 17: muster.v1.Request.job_query:type_name -> muster.v1.JobQuery
+	25, // 18: muster.v1.Request.set_alarm:type_name -> muster.v1.SetAlarm
+	26, // 19: muster.v1.Request.read_backup:type_name -> muster.v1.ReadBackup
+	27, // 20: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
+	28, // 21: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
+	29, // 22: muster.v1.Response.lease:type_name -> muster.v1.Lease
+	30, // 23: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
+	31, // 24: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
+	32, // 25: muster.v1.Response.status:type_name -> muster.v1.Status
+	33, // 26: muster.v1.Response.waits:type_name -> muster.v1.WaitList
+	7,  // 27: muster.v1.Response.session:type_name -> muster.v1.Token
+	7,  // 28: muster.v1.Response.import_id:type_name -> muster.v1.Token
+	34, // 29: muster.v1.Response.members:type_name -> muster.v1.MemberList
+	35, // 30: muster.v1.Response.jobs:type_name -> muster.v1.JobResult
+	36, // 31: muster.v1.Response.backup:type_name -> muster.v1.BackupPiece
+	0,  // 32: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
+	1,  // 33: muster.v1.Call.request:type_name -> muster.v1.Request
+	7,  // 34: muster.v1.Call.session:type_name -> muster.v1.Token
+	2,  // 35: muster.v1.Reply.response:type_name -> muster.v1.Response
+	37, // 36: muster.v1.Reply.error:type_name -> muster.v1.Error
+	3,  // 37: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
+	4,  // 38: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
+	38, // 39: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
+	40, // [40:40] is the sub-list for method output_type
+	40, // [40:40] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_call_proto_init() }
@@ -1028,6 +1077,7 @@ func file_muster_v1_call_proto_init() {
 	file_muster_v1_job_call_proto_init()
 	file_muster_v1_kv_proto_init()
 	file_muster_v1_lease_proto_init()
+	file_muster_v1_member_proto_init()
 	file_muster_v1_rendezvous_proto_init()
 	file_muster_v1_token_proto_init()
 	file_muster_v1_call_proto_msgTypes[0].OneofWrappers = []any{
@@ -1044,6 +1094,8 @@ func file_muster_v1_call_proto_init() {
 		(*Request_GetStatus)(nil),
 		(*Request_ListWaits)(nil),
 		(*Request_Import)(nil),
+		(*Request_ChangeMembers)(nil),
+		(*Request_ListMembers)(nil),
 		(*Request_JobCommand)(nil),
 		(*Request_JobQuery)(nil),
 		(*Request_SetAlarm)(nil),

@@ -285,7 +285,13 @@ type Member struct {
 	// For another member, empty until it has first joined a quorum.
 	ClientUrls []string `protobuf:"bytes,4,rep,name=client_urls,json=clientUrls,proto3" json:"client_urls,omitempty"`
 	// Whether it answered the reporting member just now.
-	Reachable     bool `protobuf:"varint,5,opt,name=reachable,proto3" json:"reachable,omitempty"`
+	Reachable bool `protobuf:"varint,5,opt,name=reachable,proto3" json:"reachable,omitempty"`
+	// A learner gets the log and serves clients, but counts in no majority.
+	Learner bool `protobuf:"varint,20,opt,name=learner,proto3" json:"learner,omitempty"`
+	// The learner becomes a voter once it has caught up.
+	PromotesItself bool `protobuf:"varint,21,opt,name=promotes_itself,json=promotesItself,proto3" json:"promotes_itself,omitempty"`
+	// The cluster has heard from it, and takes it with no other data directory.
+	Started       bool `protobuf:"varint,22,opt,name=started,proto3" json:"started,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -355,6 +361,27 @@ func (x *Member) GetReachable() bool {
 	return false
 }
 
+func (x *Member) GetLearner() bool {
+	if x != nil {
+		return x.Learner
+	}
+	return false
+}
+
+func (x *Member) GetPromotesItself() bool {
+	if x != nil {
+		return x.PromotesItself
+	}
+	return false
+}
+
+func (x *Member) GetStarted() bool {
+	if x != nil {
+		return x.Started
+	}
+	return false
+}
+
 // Health is a member's answer to a ping on the Calls stream.
 type Health struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -365,8 +392,10 @@ type Health struct {
 	Trouble string `protobuf:"bytes,4,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	// The member asks not to be pinged more often than this.
 	PingIntervalMs uint32 `protobuf:"varint,5,opt,name=ping_interval_ms,json=pingIntervalMs,proto3" json:"ping_interval_ms,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Sent when the member is first well, and again when it may have changed.
+	Directory     *Directory `protobuf:"bytes,20,opt,name=directory,proto3" json:"directory,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Health) Reset() {
@@ -434,6 +463,67 @@ func (x *Health) GetPingIntervalMs() uint32 {
 	return 0
 }
 
+func (x *Health) GetDirectory() *Directory {
+	if x != nil {
+		return x.Directory
+	}
+	return nil
+}
+
+// Directory has the client URLs that members advertise.
+type Directory struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those of the member that sends it.
+	OwnUrls       []string `protobuf:"bytes,1,rep,name=own_urls,json=ownUrls,proto3" json:"own_urls,omitempty"`
+	VoterUrls     []string `protobuf:"bytes,2,rep,name=voter_urls,json=voterUrls,proto3" json:"voter_urls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Directory) Reset() {
+	*x = Directory{}
+	mi := &file_muster_v1_cluster_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Directory) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Directory) ProtoMessage() {}
+
+func (x *Directory) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_cluster_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Directory.ProtoReflect.Descriptor instead.
+func (*Directory) Descriptor() ([]byte, []int) {
+	return file_muster_v1_cluster_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Directory) GetOwnUrls() []string {
+	if x != nil {
+		return x.OwnUrls
+	}
+	return nil
+}
+
+func (x *Directory) GetVoterUrls() []string {
+	if x != nil {
+		return x.VoterUrls
+	}
+	return nil
+}
+
 var File_muster_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_muster_v1_cluster_proto_rawDesc = "" +
@@ -468,21 +558,29 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"used_bytes\x18( \x01(\x03R\tusedBytes\x12\x1f\n" +
 	"\vquota_bytes\x18) \x01(\x03R\n" +
 	"quotaBytes\x12(\n" +
-	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\x88\x01\n" +
+	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\xe5\x01\n" +
 	"\x06Member\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
 	"\tpeer_urls\x18\x03 \x03(\tR\bpeerUrls\x12\x1f\n" +
 	"\vclient_urls\x18\x04 \x03(\tR\n" +
 	"clientUrls\x12\x1c\n" +
-	"\treachable\x18\x05 \x01(\bR\treachable\"\x9c\x01\n" +
+	"\treachable\x18\x05 \x01(\bR\treachable\x12\x18\n" +
+	"\alearner\x18\x14 \x01(\bR\alearner\x12'\n" +
+	"\x0fpromotes_itself\x18\x15 \x01(\bR\x0epromotesItself\x12\x18\n" +
+	"\astarted\x18\x16 \x01(\bR\astarted\"\xd0\x01\n" +
 	"\x06Health\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x01 \x01(\x04R\tclusterId\x12\x1b\n" +
 	"\tmember_id\x18\x02 \x01(\x04R\bmemberId\x12\x12\n" +
 	"\x04term\x18\x03 \x01(\x04R\x04term\x12\x18\n" +
 	"\atrouble\x18\x04 \x01(\tR\atrouble\x12(\n" +
-	"\x10ping_interval_ms\x18\x05 \x01(\rR\x0epingIntervalMsB:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
+	"\x10ping_interval_ms\x18\x05 \x01(\rR\x0epingIntervalMs\x122\n" +
+	"\tdirectory\x18\x14 \x01(\v2\x14.muster.v1.DirectoryR\tdirectory\"E\n" +
+	"\tDirectory\x12\x19\n" +
+	"\bown_urls\x18\x01 \x03(\tR\aownUrls\x12\x1d\n" +
+	"\n" +
+	"voter_urls\x18\x02 \x03(\tR\tvoterUrlsB:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
 
 var (
 	file_muster_v1_cluster_proto_rawDescOnce sync.Once
@@ -496,22 +594,24 @@ func file_muster_v1_cluster_proto_rawDescGZIP() []byte {
 	return file_muster_v1_cluster_proto_rawDescData
 }
 
-var file_muster_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_muster_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_muster_v1_cluster_proto_goTypes = []any{
 	(*GetStatus)(nil), // 0: muster.v1.GetStatus
 	(*Status)(nil),    // 1: muster.v1.Status
 	(*Member)(nil),    // 2: muster.v1.Member
 	(*Health)(nil),    // 3: muster.v1.Health
-	(*Alarm)(nil),     // 4: muster.v1.Alarm
+	(*Directory)(nil), // 4: muster.v1.Directory
+	(*Alarm)(nil),     // 5: muster.v1.Alarm
 }
 var file_muster_v1_cluster_proto_depIdxs = []int32{
 	2, // 0: muster.v1.Status.members:type_name -> muster.v1.Member
-	4, // 1: muster.v1.Status.alarms:type_name -> muster.v1.Alarm
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	5, // 1: muster.v1.Status.alarms:type_name -> muster.v1.Alarm
+	4, // 2: muster.v1.Health.directory:type_name -> muster.v1.Directory
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_cluster_proto_init() }
@@ -526,7 +626,7 @@ func file_muster_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_cluster_proto_rawDesc), len(file_muster_v1_cluster_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -56,6 +56,10 @@ const (
 	Code_CODE_RETRY Code = 18
 	// As RETRY, but a queue or budget is full: pause first.
 	Code_CODE_BUSY Code = 19
+	// The change of members would leave the cluster without a quorum or a leader.
+	Code_CODE_UNSAFE Code = 20
+	// The learner has not caught up.
+	Code_CODE_BEHIND Code = 21
 	// The store has reached its quota, and the write would make it larger.
 	Code_CODE_NO_SPACE Code = 40
 	// There are as many leases, watches, waits or connections as are allowed.
@@ -87,6 +91,8 @@ var (
 		17: "CODE_SESSION_EXPIRED",
 		18: "CODE_RETRY",
 		19: "CODE_BUSY",
+		20: "CODE_UNSAFE",
+		21: "CODE_BEHIND",
 		40: "CODE_NO_SPACE",
 		41: "CODE_TOO_MANY",
 		25: "CODE_CORRUPT",
@@ -112,6 +118,8 @@ var (
 		"CODE_SESSION_EXPIRED": 17,
 		"CODE_RETRY":           18,
 		"CODE_BUSY":            19,
+		"CODE_UNSAFE":          20,
+		"CODE_BEHIND":          21,
 		"CODE_NO_SPACE":        40,
 		"CODE_TOO_MANY":        41,
 		"CODE_CORRUPT":         25,
@@ -226,7 +234,7 @@ const file_muster_v1_error_proto_rawDesc = "" +
 	"\x04code\x18\x01 \x01(\x0e2\x0f.muster.v1.CodeR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12'\n" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\x12'\n" +
-	"\x0foldest_revision\x18\x04 \x01(\x03R\x0eoldestRevision*\xdc\x03\n" +
+	"\x0foldest_revision\x18\x04 \x01(\x03R\x0eoldestRevision*\xfe\x03\n" +
 	"\x04Code\x12\x14\n" +
 	"\x10CODE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fCODE_INVALID\x10\x01\x12\x12\n" +
@@ -249,7 +257,9 @@ const file_muster_v1_error_proto_rawDesc = "" +
 	"\x14CODE_SESSION_EXPIRED\x10\x11\x12\x0e\n" +
 	"\n" +
 	"CODE_RETRY\x10\x12\x12\r\n" +
-	"\tCODE_BUSY\x10\x13\x12\x11\n" +
+	"\tCODE_BUSY\x10\x13\x12\x0f\n" +
+	"\vCODE_UNSAFE\x10\x14\x12\x0f\n" +
+	"\vCODE_BEHIND\x10\x15\x12\x11\n" +
 	"\rCODE_NO_SPACE\x10(\x12\x11\n" +
 	"\rCODE_TOO_MANY\x10)\x12\x10\n" +
 	"\fCODE_CORRUPT\x10\x19B:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"

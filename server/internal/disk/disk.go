@@ -17,6 +17,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"sync"
@@ -50,11 +51,11 @@ type Options struct {
 	LogStore string
 	// Identity is recorded only if the directory is new.
 	Identity Identity
-	// Existing refuses a directory that is new.
-	Existing bool
-	Logger   hclog.Logger
 	// Purpose is empty for a member that is to run.
 	Purpose Rewrite
+	// Join, if set, is asked for the identity of a directory that is new.
+	Join   func() (Identity, error)
+	Logger hclog.Logger
 	// Faults is nil except under test.
 	Faults *Faults
 }
@@ -107,8 +108,11 @@ func (s *Store) open(opts Options) error {
 		return errEtcdData
 	case isNew && opts.Purpose == Recover:
 		return errors.New("it holds no member; correct --data-dir")
-	case isNew && opts.Existing:
-		return errNew
+	case isNew && opts.Join != nil:
+		var err error
+		if opts.Identity, err = opts.Join(); err != nil {
+			return err
+		}
 	}
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return err
@@ -172,6 +176,7 @@ func (s *Store) openRawLog(kind string, faults *Faults) (rawLog, error) {
 // and takes its real name last. So data beside a draft is a set-up that was cut
 // short, and data with neither has lost its identity.
 func (s *Store) create(m manifest) error {
+	m.Disk = cmp.Or(m.Disk, rand.Uint64()|1)
 	data := []string{voteFile, boltLogFile, walDir, snapshotDir}
 	interrupted := exists(s.path(draftFile))
 	for _, name := range data {

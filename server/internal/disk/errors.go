@@ -20,8 +20,6 @@ var (
 	errClosed   = errors.New("the data directory is closed")
 	errEtcdData = errors.New("it holds etcd's data, which muster does not read and has not touched. To bring the data over, " +
 		"run etcd on this directory and muster on a new --data-dir, then 'muster import --from ETCD_ENDPOINTS'; see docs/migrating.md")
-	errNew = errors.New("it holds no member, and --initial-cluster-state=existing cannot join a running cluster. " +
-		"Correct --data-dir, or use --initial-cluster-state=new if the whole cluster is new")
 )
 
 func damaged(format string, args ...any) error {

@@ -6,11 +6,15 @@ import "os"
 type Identity struct {
 	ClusterID uint64 `json:"cluster_id"`
 	MemberID  uint64 `json:"member_id"`
-	// Members is the initial cluster.
+	// Members are those that there were when the directory was made.
 	Members []Member `json:"members"`
+	// Joined says that the cluster was running by then, so the whole log comes from a leader.
+	Joined bool `json:"joined,omitempty"`
+	// Disk is drawn when the directory is made, and tells it from any other of the same member.
+	Disk uint64 `json:"disk"`
 }
 
-// Member is one member of the initial cluster.
+// Member is one of Identity.Members.
 type Member struct {
 	ID       uint64   `json:"id"`
 	Name     string   `json:"name"`

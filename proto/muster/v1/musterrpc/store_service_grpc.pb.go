@@ -41,6 +41,8 @@ const (
 	StoreService_GetBarrier_FullMethodName    = "/muster.v1.StoreService/GetBarrier"
 	StoreService_DeleteBarrier_FullMethodName = "/muster.v1.StoreService/DeleteBarrier"
 	StoreService_Status_FullMethodName        = "/muster.v1.StoreService/Status"
+	StoreService_ListMembers_FullMethodName   = "/muster.v1.StoreService/ListMembers"
+	StoreService_ChangeMembers_FullMethodName = "/muster.v1.StoreService/ChangeMembers"
 	StoreService_Do_FullMethodName            = "/muster.v1.StoreService/Do"
 )
 
@@ -96,6 +98,10 @@ type StoreServiceClient interface {
 	DeleteBarrier(ctx context.Context, in *v1.NamedBarrierRequest, opts ...grpc.CallOption) (*v1.Response, error)
 	// Status is this member's view of the cluster. It needs no quorum.
 	Status(ctx context.Context, in *v1.GetStatus, opts ...grpc.CallOption) (*v1.Status, error)
+	// ListMembers lists the members that the cluster has agreed on.
+	ListMembers(ctx context.Context, in *v1.ListMembers, opts ...grpc.CallOption) (*v1.MemberList, error)
+	// ChangeMembers makes one change, and lists the members after it. It is safe to repeat.
+	ChangeMembers(ctx context.Context, in *v1.MemberChange, opts ...grpc.CallOption) (*v1.MemberList, error)
 	// Do runs any request, including those that have no call of their own.
 	Do(ctx context.Context, in *v1.Request, opts ...grpc.CallOption) (*v1.Response, error)
 }
@@ -318,6 +324,26 @@ func (c *storeServiceClient) Status(ctx context.Context, in *v1.GetStatus, opts 
 	return out, nil
 }
 
+func (c *storeServiceClient) ListMembers(ctx context.Context, in *v1.ListMembers, opts ...grpc.CallOption) (*v1.MemberList, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.MemberList)
+	err := c.cc.Invoke(ctx, StoreService_ListMembers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storeServiceClient) ChangeMembers(ctx context.Context, in *v1.MemberChange, opts ...grpc.CallOption) (*v1.MemberList, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.MemberList)
+	err := c.cc.Invoke(ctx, StoreService_ChangeMembers_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *storeServiceClient) Do(ctx context.Context, in *v1.Request, opts ...grpc.CallOption) (*v1.Response, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(v1.Response)
@@ -380,6 +406,10 @@ type StoreServiceServer interface {
 	DeleteBarrier(context.Context, *v1.NamedBarrierRequest) (*v1.Response, error)
 	// Status is this member's view of the cluster. It needs no quorum.
 	Status(context.Context, *v1.GetStatus) (*v1.Status, error)
+	// ListMembers lists the members that the cluster has agreed on.
+	ListMembers(context.Context, *v1.ListMembers) (*v1.MemberList, error)
+	// ChangeMembers makes one change, and lists the members after it. It is safe to repeat.
+	ChangeMembers(context.Context, *v1.MemberChange) (*v1.MemberList, error)
 	// Do runs any request, including those that have no call of their own.
 	Do(context.Context, *v1.Request) (*v1.Response, error)
 	mustEmbedUnimplementedStoreServiceServer()
@@ -454,6 +484,12 @@ func (UnimplementedStoreServiceServer) DeleteBarrier(context.Context, *v1.NamedB
 }
 func (UnimplementedStoreServiceServer) Status(context.Context, *v1.GetStatus) (*v1.Status, error) {
 	return nil, status.Error(codes.Unimplemented, "method Status not implemented")
+}
+func (UnimplementedStoreServiceServer) ListMembers(context.Context, *v1.ListMembers) (*v1.MemberList, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListMembers not implemented")
+}
+func (UnimplementedStoreServiceServer) ChangeMembers(context.Context, *v1.MemberChange) (*v1.MemberList, error) {
+	return nil, status.Error(codes.Unimplemented, "method ChangeMembers not implemented")
 }
 func (UnimplementedStoreServiceServer) Do(context.Context, *v1.Request) (*v1.Response, error) {
 	return nil, status.Error(codes.Unimplemented, "method Do not implemented")
@@ -857,6 +893,42 @@ func _StoreService_Status_Handler(srv interface{}, ctx context.Context, dec func
 	return interceptor(ctx, in, info, handler)
 }
 
+func _StoreService_ListMembers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.ListMembers)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).ListMembers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_ListMembers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).ListMembers(ctx, req.(*v1.ListMembers))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _StoreService_ChangeMembers_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.MemberChange)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).ChangeMembers(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_ChangeMembers_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).ChangeMembers(ctx, req.(*v1.MemberChange))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _StoreService_Do_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(v1.Request)
 	if err := dec(in); err != nil {
@@ -965,6 +1037,14 @@ var StoreService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Status",
 			Handler:    _StoreService_Status_Handler,
+		},
+		{
+			MethodName: "ListMembers",
+			Handler:    _StoreService_ListMembers_Handler,
+		},
+		{
+			MethodName: "ChangeMembers",
+			Handler:    _StoreService_ChangeMembers_Handler,
 		},
 		{
 			MethodName: "Do",

@@ -1,0 +1,18 @@
+package fsm
+
+import (
+	"slices"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Reconfigure notes the entry at index, which makes ids the members. What others
+// have published is forgotten.
+func (m *Machine) Reconfigure(index uint64, ids []uint64) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if s := m.state; index > s.index {
+		s.index = index
+		s.members = slices.DeleteFunc(slices.Clone(s.members), func(member *pb.Member) bool { return !slices.Contains(ids, member.GetId()) })
+	}
+}

@@ -1,0 +1,62 @@
+package request
+
+import (
+	"net/url"
+	"strconv"
+	"strings"
+	"unicode"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Every member's record is in each entry that changes any, so they are kept small.
+const (
+	maxMemberText = 512
+	maxPeerURLs   = 8
+)
+
+func (v *validator) memberChange(change *pb.MemberChange) {
+	switch change.GetKind() {
+	case pb.MemberChange_KIND_ADD, pb.MemberChange_KIND_ADD_LEARNER:
+		v.memberName(change.GetName())
+		v.peerURLs(change.GetPeerUrls())
+		if change.GetId() == 0 {
+			v.fail(pb.Code_CODE_INVALID, "a new member needs a random id other than zero")
+		}
+	case pb.MemberChange_KIND_UPDATE:
+		v.peerURLs(change.GetPeerUrls())
+	case pb.MemberChange_KIND_PROMOTE, pb.MemberChange_KIND_REMOVE, pb.MemberChange_KIND_MOVE_LEADER:
+	default:
+		v.fail(pb.Code_CODE_INVALID, "the change of members has no kind, or one that this version does not know")
+	}
+}
+
+// memberName refuses what --initial-cluster could not hold.
+func (v *validator) memberName(name string) {
+	v.limit("the member's name", len(name), maxMemberText)
+	if strings.ContainsFunc(name, func(r rune) bool { return r == '=' || r == ',' || r == ' ' || !unicode.IsPrint(r) }) {
+		v.fail(pb.Code_CODE_INVALID, "the member's name %q has a space, a comma, an equals sign or a control character", name)
+	}
+}
+
+func (v *validator) peerURLs(urls []string) {
+	if len(urls) == 0 || len(urls) > maxPeerURLs {
+		v.fail(pb.Code_CODE_INVALID, "a member has 1 to %d peer URLs, not %d", maxPeerURLs, len(urls))
+	}
+	for _, raw := range urls {
+		v.limit("a peer URL", len(raw), maxMemberText)
+		if !isPeerURL(raw) {
+			v.fail(pb.Code_CODE_INVALID, "the peer URL %q is not of the form http://HOST:PORT or https://HOST:PORT", raw)
+		}
+	}
+}
+
+func isPeerURL(raw string) bool {
+	parsed, err := url.Parse(raw)
+	if err != nil || parsed.Hostname() == "" || strings.Contains(raw, ",") {
+		return false
+	}
+	port, err := strconv.ParseUint(parsed.Port(), 10, 16)
+	bare := strings.TrimSuffix(raw, "/")
+	return err == nil && port != 0 && (bare == "http://"+parsed.Host || bare == "https://"+parsed.Host)
+}

@@ -1,0 +1,140 @@
+package transport
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/muster/muster/internal/pb/peerpb"
+	"github.com/muster/muster/internal/peerhello"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// A member that has lost its disk has forgotten its votes and the entries that
+// it acknowledged, so it must not pass for its former self. Each greeting names
+// the caller's disk and the one it expects, and either end refuses a mismatch.
+
+// errOtherDisk is part of the protocol: the caller knows it by its text.
+var errOtherDisk = errors.New("the cluster knows the caller by another data directory")
+
+func sameDisk(recorded, actual uint64) bool { return recorded == 0 || recorded == actual }
+
+func (t *Transport) checkDisks(hello peerhello.Hello) error {
+	if !sameDisk(hello.ToDisk, t.config.Self.Disk) {
+		t.disown()
+		return fmt.Errorf("%s has lost its data directory", t.config.Self)
+	}
+	// A caller that is not in the roster may be a member that we have yet to hear of.
+	if caller, _ := t.Refresh().Find(hello.From); !sameDisk(caller.Disk, hello.FromDisk) {
+		return errOtherDisk
+	}
+	return nil
+}
+
+// disown ends this member's part in the cluster.
+func (t *Transport) disown() {
+	t.stop()
+	t.disowned.Raise()
+}
+
+// Disowned yields if the cluster knows this member by another data directory.
+// The transport has then stopped.
+func (t *Transport) Disowned() <-chan struct{} { return t.disowned }
+
+// introduce gives every member that is up the chance to disown a new directory
+// before it votes. Two wiped members of three would otherwise elect each other.
+func (t *Transport) introduce() {
+	defer close(t.introduced)
+	roster := t.Roster()
+	if self, _ := roster.Find(t.config.Self.ID); self.Disk != 0 {
+		return
+	}
+	var calls sync.WaitGroup
+	for _, voter := range roster.Voters {
+		calls.Go(func() { _, _ = t.Term(t.ctx, voter.ID) })
+	}
+	calls.Wait()
+}
+
+// mayVote waits for introduce, which takes controlTimeout at most.
+func (t *Transport) mayVote() error {
+	select {
+	case <-t.introduced:
+	case <-t.ctx.Done():
+	}
+	return t.ctx.Err()
+}
+
+// Members has a peer put a change, or with nil only the question of who the
+// members are, to the leader. An error that is a *pb.Error is the leader's answer.
+func (t *Transport) Members(ctx context.Context, via uint64, change *pb.MemberChange) (*pb.MemberList, error) {
+	p, err := t.peer(via)
+	if err != nil {
+		return nil, err
+	}
+	list, err := p.members(ctx, change)
+	if err == nil {
+		members := make([]Member, len(list.GetMembers()))
+		for i, listed := range list.GetMembers() {
+			members[i], _ = ParseMember(listed.GetId(), listed.GetName(), listed.GetPeerUrls()) // the leader has checked them
+		}
+		t.hearsay.Store(&members)
+	}
+	return list, err
+}
+
+func (p *peer) members(ctx context.Context, change *pb.MemberChange) (*pb.MemberList, error) {
+	reply, err := p.call(ctx, laneMembers, &peerpb.Message{Body: &peerpb.Message_Members{Members: &peerpb.Members{Change: change}}})
+	if refused := reply.GetMembers().GetRefusal(); refused != nil {
+		return nil, refused
+	}
+	return reply.GetMembers().GetList(), err
+}
+
+// Inquire asks for the members on behalf of one that is about to join, and so
+// knows no id: not the cluster's, its own or the other's.
+func Inquire(ctx context.Context, config Config, other Member) (*pb.MemberList, error) {
+	config.Cluster, config.Self, config.Peers, config.Listeners, other.ID = 0, Member{}, nil, nil, 0
+	t := New(config)
+	defer t.Close()
+	var failures []error
+	for i := range other.Addrs {
+		p := t.newPeer(other)
+		p.addr = i
+		list, err := p.members(ctx, nil)
+		if err == nil {
+			return list, nil
+		}
+		failures = append(failures, err)
+	}
+	return nil, errors.Join(failures...)
+}
+
+func isInquiry(hello peerhello.Hello) bool {
+	return lane(hello.Lane) == laneMembers && hello.Cluster == 0 && hello.From == 0 && hello.To == 0
+}
+
+// answerInquiry answers one question, whatever was asked, with the list of members.
+func (in *inbound) answerInquiry() error {
+	request, err := in.conn.receive()
+	if err == nil {
+		reply, refusal := in.answerMembers(nil)
+		in.reply(request, reply, refusal)
+	}
+	return err
+}
+
+func (in *inbound) answerMembers(change *pb.MemberChange) (*peerpb.Message, error) {
+	if change != nil {
+		if _, err := in.peer(in.from.ID); err != nil {
+			return nil, err
+		}
+	}
+	list, err := in.handler.Members(in.ctx, change)
+	answer := &peerpb.Members{List: list, Refusal: pb.AsError(err)}
+	if answer.GetRefusal() != nil {
+		err = nil
+	}
+	return &peerpb.Message{Body: &peerpb.Message_Members{Members: answer}}, err
+}
