@@ -7,12 +7,14 @@ import (
 )
 
 // Reconfigure notes the entry at index, which makes ids the members. What others
-// have published is forgotten.
+// have published is forgotten, and so are their alarms.
 func (m *Machine) Reconfigure(index uint64, ids []uint64) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if s := m.state; index > s.index {
 		s.index = index
-		s.members = slices.DeleteFunc(slices.Clone(s.members), func(member *pb.Member) bool { return !slices.Contains(ids, member.GetId()) })
+		gone := func(id uint64) bool { return id != 0 && !slices.Contains(ids, id) }
+		s.members = slices.DeleteFunc(slices.Clone(s.members), func(member *pb.Member) bool { return gone(member.GetId()) })
+		s.alarms = slices.DeleteFunc(slices.Clone(s.alarms), func(alarm *pb.Alarm) bool { return gone(alarm.GetMemberId()) })
 	}
 }

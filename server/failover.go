@@ -32,6 +32,7 @@ func (s *Server) watchLeader() {
 			polls = 0
 		} else {
 			s.membership.doubt.Raise()
+			s.transport.ForgetLeader()
 			s.campaignIfBest()
 			polls++
 			pause = wake.Backoff(polls, maxPollPause)

@@ -187,7 +187,7 @@ func TestMembersOfAnotherClusterAreRefused(t *testing.T) {
 	c := startCluster(t, 3, func(config *Config) { config.ClusterToken = config.Name })
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		m := c.members[0]
-		assert.ErrorContains(t, m.transport.Absence(m.peers[0].ID), "m1 belongs to cluster")
+		assert.ErrorContains(t, m.transport.Absence(m.transport.Roster().Peers[0].ID), "m1 belongs to cluster")
 	}, testPatience, testPoll)
 }
 

@@ -99,7 +99,7 @@ func (s *Server) proposeStateCheck(ctx context.Context, step *logpb.StateCheck) 
 func (s *Server) checkStates() {
 	c := &s.checks
 	for wake.After(s.ctx, max(s.config.StateCheckInterval, c.rest())) {
-		if e := s.epoch.Load(); e.office != nil && len(s.peers) > 0 && c.outdated(s.machine.Status()) {
+		if e := s.epoch.Load(); e.office != nil && len(s.transport.Roster().Peers) > 0 && c.outdated(s.machine.Status()) {
 			s.checkStatesOnce(e.ctx)
 		}
 	}
@@ -126,7 +126,7 @@ func (s *Server) checkStatesOnce(ctx context.Context) {
 	if !s.proposeStateCheck(ctx, &logpb.StateCheck{Step: &logpb.StateCheck_Begin{Begin: true}}) {
 		return
 	}
-	members, began := len(s.peers)+1, time.Now()
+	members, began := len(s.transport.Roster().Members), time.Now()
 	index, hashes := c.reports()
 	for len(hashes) < members && ctx.Err() == nil && time.Since(began) < reportPatience+c.rest() {
 		waiting, cancel := context.WithTimeout(ctx, time.Second)

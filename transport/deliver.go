@@ -121,3 +121,13 @@ func (t *Transport) Campaign() error {
 	_, err := t.deliver(&raft.TimeoutNowRequest{RPCHeader: header(t.config.Self)}, nil)
 	return err
 }
+
+// ForgetLeader is for a member whose leader has gone. One that lost an election
+// begun by Campaign follows the winner while still a candidate, and raft's
+// candidates never forget a leader: it would refuse every vote for ever.
+func (t *Transport) ForgetLeader() {
+	if _, leader := t.raft.LeaderWithID(); leader != "" && t.raft.State() == raft.Candidate {
+		nobody := raft.RPCHeader{ProtocolVersion: raft.ProtocolVersionMax}
+		_, _ = t.deliver(&raft.AppendEntriesRequest{RPCHeader: nobody, Term: t.raft.CurrentTerm()}, nil) // it fails only at shutdown
+	}
+}

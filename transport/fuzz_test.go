@@ -27,7 +27,9 @@ type scriptedConn struct {
 
 func (c *scriptedConn) Read(p []byte) (int, error)     { return c.script.Read(p) }
 func (c *scriptedConn) Write(p []byte) (int, error)    { return c.out.Write(p) }
+func (*scriptedConn) LocalAddr() net.Addr              { return nil }
 func (*scriptedConn) Close() error                     { return nil }
+func (*scriptedConn) SetDeadline(time.Time) error      { return nil }
 func (*scriptedConn) SetReadDeadline(time.Time) error  { return nil }
 func (*scriptedConn) SetWriteDeadline(time.Time) error { return nil }
 

@@ -158,3 +158,17 @@ func TestAVoteBeingWrittenIsNoSilence(t *testing.T) {
 	done()
 	require.False(t, f.HeardAt().Before(during))
 }
+
+func TestACandidateThatLostForgetsTheWinnerOnceThatIsGone(t *testing.T) {
+	p := startPair(t)
+	r := p.follower.raft
+	require.NoError(t, p.follower.Campaign())
+	require.Eventually(t, func() bool { return r.CurrentTerm() == 1 }, patience, pause)
+	p.append(&peerpb.Append{Term: 1})
+	require.True(t, p.follower.following(p.leader.config.Self, 1))
+	require.Equal(t, raft.Candidate, r.State())
+
+	p.follower.ForgetLeader()
+	_, leader := r.LeaderWithID()
+	require.Empty(t, leader)
+}
