@@ -11,6 +11,7 @@ import (
 	"github.com/muster/muster/fsm"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/disk"
+	"github.com/muster/muster/transport"
 )
 
 // Survivor is a stopped member's data directory, held open, from which a cluster
@@ -55,8 +56,9 @@ func (s *Survivor) load() error {
 	}
 	s.State = s.machine.Status()
 	s.State.ClusterId, s.State.MemberId, s.State.Alarms = s.store.Identity.ClusterID, s.store.Identity.MemberID, s.machine.Alarms()
-	for _, member := range s.store.Identity.Members {
-		if peer := (Peer{Name: member.Name, URLs: member.PeerURLs}); member.ID == s.store.Identity.MemberID {
+	for _, server := range s.members.Servers {
+		member := transport.MemberOf(server)
+		if peer := (Peer{Name: member.String(), URLs: member.URLs}); member.ID == s.store.Identity.MemberID {
 			s.Self.URLs = peer.URLs
 		} else {
 			s.Others = append(s.Others, peer)
@@ -110,7 +112,7 @@ func (s *Survivor) Recover() (cluster uint64, err error) {
 	identity := s.store.Identity
 	identity.ClusterID = rand.Uint64() | 1
 	identity.Members = []disk.Member{{ID: identity.MemberID, Name: s.Self.Name, PeerURLs: s.Self.URLs}}
-	s.machine.Pass(s.LastIndex + 1)
+	s.machine.Reconfigure(s.LastIndex + 1, nil)
 	s.machine.BeginAnew(0)
 	return identity.ClusterID, rewrite(s.store, disk.Recover, identity, s.machine)
 }

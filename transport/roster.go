@@ -65,9 +65,9 @@ func (m Member) Server() raft.Server {
 	return server
 }
 
-// memberOf undoes Member.Server. Records are checked before they are logged;
+// MemberOf undoes Member.Server. Records are checked before they are logged;
 // one that cannot be read gives a member that cannot be reached.
-func memberOf(server raft.Server) Member {
+func MemberOf(server raft.Server) Member {
 	var record Member
 	_ = json.Unmarshal([]byte(server.Address), &record)
 	m, err := ParseMember(MemberID(server.ID), record.Name, record.URLs)
@@ -142,7 +142,7 @@ func (t *Transport) Refresh() *Roster {
 	if servers := t.raft.GetConfiguration().Configuration().Servers; len(servers) > 0 && !slices.Equal(servers, t.Roster().servers) {
 		members := make([]Member, len(servers))
 		for i, server := range servers {
-			members[i] = memberOf(server)
+			members[i] = MemberOf(server)
 		}
 		if t.setRoster(members, servers); t.Roster().Votes {
 			t.hearsay.Store(new([]Member))
