@@ -10,15 +10,19 @@ import dataclasses
 import http.client
 import json
 import os
+import ssl
 import time
 from collections.abc import Generator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+from muster_rdzv._tls import TLS, Contexts, HandshakeError, explain
+
 Message = dict[str, Any]
 
 # The gRPC codes after which another member may do better: cancelled, unknown, deadline exceeded, internal, unavailable.
 _PASSING_CODES = {1, 2, 4, 13, 14}
+_USE_TLS = b"this port speaks only TLS"
 _LONGEST_ATTEMPT = 8.0
 _RETRY_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
@@ -28,20 +32,41 @@ class RefusedError(ValueError):
     """The cluster has answered that it will not do this."""
 
 
-def parse_endpoints(endpoints: str | Sequence[str] | None) -> list[tuple[str, int]]:
-    """Read endpoints as the command line does, with the same default."""
+@dataclasses.dataclass
+class Member:
+    """The way to one member."""
+
+    host: str
+    port: int
+    tls: Contexts | None
+    has_served: bool = False
+
+    def connect(self, timeout: float) -> http.client.HTTPConnection:
+        if self.tls is None:
+            return http.client.HTTPConnection(self.host, self.port, timeout=timeout)
+        return http.client.HTTPSConnection(self.host, self.port, timeout=timeout, context=self.tls.current())
+
+
+def parse_endpoints(endpoints: str | Sequence[str] | None, tls: TLS | None = None) -> list[Member]:
+    """Read endpoints as the command line does, with the same defaults."""
     if not endpoints:
         endpoints = os.environ.get("MUSTER_ENDPOINTS", "").strip() or "127.0.0.1:2379"
     text = endpoints if isinstance(endpoints, str) else ",".join(endpoints)
-    return [_parse_endpoint(endpoint) for endpoint in text.replace(",", " ").split() or [text]]
+    if "@" in text:
+        raise ValueError("a muster endpoint cannot carry a user or a password")
+    tls = tls or TLS.from_environment()
+    scheme = "http" if tls == TLS() else "https"
+    parsed = [_parse_endpoint(endpoint, scheme) for endpoint in text.replace(",", " ").split() or [text]]
+    contexts = Contexts(tls) if any(secure for _, _, secure in parsed) else None
+    return [Member(host, port, contexts if secure else None) for host, port, secure in parsed]
 
 
-def _parse_endpoint(endpoint: str) -> tuple[str, int]:
+def _parse_endpoint(endpoint: str, default_scheme: str) -> tuple[str, int, bool]:
     with contextlib.suppress(ValueError):
-        url = urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
-        if url.scheme == "http" and url.hostname and url.port and url.path in ("", "/"):
-            return url.hostname, url.port
-    raise ValueError(f"the muster endpoint {endpoint!r} is neither host:port nor http://host:port")
+        url = urlsplit(endpoint if "://" in endpoint else f"{default_scheme}://{endpoint}")
+        if url.scheme in ("http", "https") and url.hostname and url.port and url.path in ("", "/"):
+            return url.hostname, url.port, url.scheme == "https"
+    raise ValueError(f"the muster endpoint {endpoint!r} is neither host:port nor http[s]://host:port")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +74,7 @@ class Gateway:
     """A cluster, and how patient to be with it. Copies share ``members``."""
 
     # The one that answered last comes first.
-    members: list[tuple[str, int]]
+    members: list[Member]
     timeout: float
     # How long the first member may be silent. It doubles each time round, for a cluster that is only slow.
     first_attempt: float = 2.0
@@ -64,18 +89,21 @@ class Gateway:
             for i, member in enumerate(order):
                 remaining = deadline - time.monotonic()
                 if remaining <= 0:
-                    reasons = "; ".join(f"{name}: {trouble}" for name, trouble in troubles.items())
                     raise ConnectionError(
-                        f"no muster member served the call within {self.timeout:g} s ({reasons}); see 'muster status'"
+                        f"no muster member served the call within {self.timeout:g} s ({_listed(troubles)}); "
+                        "see 'muster status'"
                     )
                 try:
                     with contextlib.closing(_exchange(member, path, request, min(attempt, remaining))) as answers:
                         answer = next(answers)
                 except OSError as trouble:
-                    troubles["{}:{}".format(*member)] = trouble
+                    troubles[f"{member.host}:{member.port}"] = trouble
                     continue
-                self.members[:] = order[i:] + order[:i]
+                self.members[:], member.has_served = order[i:] + order[:i], True
                 return answer
+            # Once the settings have worked, a refusal is more likely a rotation gone wrong, which will be put right.
+            if all(isinstance(t, HandshakeError) for t in troubles.values()) and not any(m.has_served for m in order):
+                raise HandshakeError(f"no muster member can be reached ({_listed(troubles)})")
             time.sleep(max(min(pause, deadline - time.monotonic()), 0))
             attempt, pause = min(2 * attempt, _LONGEST_ATTEMPT), min(2 * pause, _LONGEST_PAUSE)
 
@@ -87,14 +115,22 @@ class Gateway:
             time.sleep(_RETRY_PAUSE)  # the caller is about to try again
 
 
-def _exchange(member: tuple[str, int], path: str, request: Message, timeout: float) -> Generator[Message, None, None]:
+def _listed(troubles: dict[str, object]) -> str:
+    return "; ".join(f"{name}: {trouble}" for name, trouble in troubles.items())
+
+
+def _exchange(member: Member, path: str, request: Message, timeout: float) -> Generator[Message, None, None]:
     """Yield one member's answers. Running out of them is an OSError, like anything else worth a retry."""
-    with contextlib.closing(http.client.HTTPConnection(*member, timeout=timeout)) as connection:
+    with contextlib.closing(member.connect(timeout)) as connection:
         try:
             connection.request("POST", f"/v3/{path}", json.dumps(request).encode())
             with connection.getresponse() as response:
                 for line in response:
+                    if line.startswith(_USE_TLS):
+                        raise HandshakeError(line.decode().strip())
                     yield _unwrap(json.loads(line), failed=response.status != http.HTTPStatus.OK)
+        except ssl.SSLError as cause:
+            raise explain(cause) from cause
         except (http.client.HTTPException, json.JSONDecodeError, UnicodeDecodeError) as cause:
             raise ConnectionError(f"its answer was cut short, or is not muster's: {cause!r}") from cause
     raise ConnectionError("it hung up")

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 
 from muster_rdzv._gateway import Gateway, Message, RefusedError, parse_endpoints
+from muster_rdzv._tls import TLS
 
 logger = logging.getLogger("muster_rdzv")
 
@@ -71,10 +72,10 @@ class Store:
     gateway: Gateway
 
     @classmethod
-    def connect(cls, endpoints: str | Sequence[str] | None, timeout: float) -> Store:
+    def connect(cls, endpoints: str | Sequence[str] | None, timeout: float, tls: TLS | None = None) -> Store:
         if not 0 < timeout < math.inf:
             raise ValueError(f"the timeout must be a positive number of seconds, not {timeout!r}")
-        return cls(Gateway(parse_endpoints(endpoints), timeout))
+        return cls(Gateway(parse_endpoints(endpoints, tls), timeout))
 
     def within(self, timeout: float) -> Store:
         """Return a view that gives up sooner, and still has time to pass over silent members."""

@@ -17,6 +17,7 @@ from typing import Any
 from muster_rdzv._gateway import RefusedError
 from muster_rdzv._lease import Lease
 from muster_rdzv._store import TIDY_TIMEOUT, Store, logger
+from muster_rdzv._tls import TLS
 
 __all__ = ["MusterNameRecordRepository", "NameEntryExistsError", "NameEntryNotFoundError", "patch"]
 
@@ -34,16 +35,21 @@ class MusterNameRecordRepository:
 
     ``endpoints`` defaults to ``MUSTER_ENDPOINTS``. A call moves between them, and raises ConnectionError if none
     serves it within ``timeout`` seconds. ``default_ttl`` is the ``keepalive_ttl`` of records that are to be deleted
-    on exit, so that they also go after a crash.
+    on exit, so that they also go after a crash. ``tls`` defaults to ``MUSTER_CACERT`` and its kin.
     """
 
     _exists_error: type[Exception] = NameEntryExistsError
     _not_found_error: type[Exception] = NameEntryNotFoundError
 
     def __init__(
-        self, endpoints: str | Sequence[str] | None = None, *, timeout: float = 60, default_ttl: float | None = None
+        self,
+        endpoints: str | Sequence[str] | None = None,
+        *,
+        timeout: float = 60,
+        default_ttl: float | None = None,
+        tls: TLS | None = None,
     ) -> None:
-        self._store = Store.connect(endpoints, timeout)
+        self._store = Store.connect(endpoints, timeout, tls)
         self._default_ttl = default_ttl
         self._disown()
         os.register_at_fork(after_in_child=self._disown)

@@ -10,6 +10,7 @@ from types import TracebackType
 from muster_rdzv._gateway import RefusedError
 from muster_rdzv._lease import Lease
 from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
+from muster_rdzv._tls import TLS
 
 __all__ = ["Worker"]
 
@@ -26,7 +27,7 @@ class Worker:
     Worker is shown as LOST, ``ttl`` seconds later. Keys that go missing while it lives are written again.
 
     ``endpoints`` defaults to ``MUSTER_ENDPOINTS``. A call that no member serves within ``timeout`` seconds raises
-    ConnectionError.
+    ConnectionError. ``tls`` defaults to ``MUSTER_CACERT`` and its kin.
     """
 
     def __init__(
@@ -38,13 +39,14 @@ class Worker:
         ttl: float = 30,
         endpoints: str | Sequence[str] | None = None,
         timeout: float = 60,
+        tls: TLS | None = None,
     ) -> None:
         trial = trial.removesuffix("/")
         if trial.count("/") < 2 or "" in trial.split("/"):
             raise ValueError(f"{trial!r} is not a trial's name, which is USER/EXPERIMENT/TRIAL")
         if not name:
             raise ValueError("the worker's name is empty")
-        self._store = Store.connect(endpoints, timeout)
+        self._store = Store.connect(endpoints, timeout, tls)
         self._lease = Lease(self._store, ttl, insistent=True)
         self._status_key = f"{trial}/status/{name}"
         # None once closed. A forked child has a copy of this object, but is not the worker.

@@ -10,7 +10,10 @@ from collections.abc import Mapping
 
 _DURATIONS = {"cluster_timeout", "join_timeout", "last_call", "node_ttl", "progress_timeout"}
 _OTHERS = {"health_check", "log_level", "max_restarts", "node_multiple", "node_name", "node_rank", "prefix", "store"}
+_OTHERS |= {"cacert", "cert", "key", "insecure_skip_tls_verify"}
 _C10D_NAMES = {"last_call_timeout": "last_call"}
+# What torchrun's etcd back ends call the files for TLS.
+_ETCD_NAMES = {"ca_cert": "cacert", "ssl_cert": "cert", "ssl_cert_key": "key"}
 # These tune what muster replaces. torchrun itself always adds "timeout".
 _C10D_ONLY = {
     "close_timeout",
@@ -31,7 +34,7 @@ def conf_flags(conf: Mapping[str, object]) -> list[str]:
     flags = []
     for key, setting in conf.items():
         name, value = key.replace("-", "_"), str(setting)
-        name = _C10D_NAMES.get(name, name)
+        name = (_C10D_NAMES | _ETCD_NAMES).get(name, name)
         if name in _C10D_ONLY:
             continue
         if name not in _DURATIONS | _OTHERS:
