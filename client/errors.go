@@ -34,7 +34,8 @@ var (
 	ErrTimeout = sentinel(pb.Code_CODE_TIMEOUT, "timed out")
 	// ErrNoQuorum means that the context ended while members answered, but too few to decide.
 	ErrNoQuorum = sentinel(pb.Code_CODE_NO_QUORUM, "no quorum")
-	// ErrUnreachable means that the context ended while no member answered.
+	// ErrUnreachable means that the context ended while no member answered. It
+	// comes at once if TLS fails at every endpoint, and has never worked.
 	ErrUnreachable = sentinel(pb.Code_CODE_UNREACHABLE, "no member is reachable")
 	// ErrClosed means that the client was closed.
 	ErrClosed = sentinel(pb.Code_CODE_CLOSED, "closed")

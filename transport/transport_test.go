@@ -28,7 +28,9 @@ type pair struct {
 	log      raft.LogStore
 }
 
-func startPair(t *testing.T) pair {
+func startPair(t *testing.T) pair { return startGuardedPair(t, Guard{}) }
+
+func startGuardedPair(t *testing.T, guard Guard) pair {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	a := Member{ID: 1, Name: "a", Addrs: []string{"127.0.0.1:0"}}
@@ -37,7 +39,7 @@ func startPair(t *testing.T) pair {
 	p := pair{
 		T:        t,
 		leader:   New(Config{Cluster: 7, Self: a, Peers: []Member{b}, Logger: logger}),
-		follower: New(Config{Cluster: 7, Self: b, Peers: []Member{a}, Listeners: []net.Listener{listener}, Logger: logger}),
+		follower: New(Config{Cluster: 7, Self: b, Peers: []Member{a}, Listeners: []net.Listener{listener}, Guard: guard, Logger: logger}),
 	}
 	p.to = p.leader.Roster().peers[b.ID]
 	config, store := raft.DefaultConfig(), raft.NewInmemStore()

@@ -50,7 +50,7 @@ func (f *clientFlags) run(action clientAction) func(*cobra.Command, []string) er
 func withAdvice(err error) error {
 	switch pb.AsError(err).GetCode() {
 	case pb.Code_CODE_UNREACHABLE:
-		return fmt.Errorf("%w\nCheck --endpoints or MUSTER_ENDPOINTS; 'muster dev' starts a cluster on this machine", err)
+		return fmt.Errorf("%w\nCheck --endpoints or MUSTER_ENDPOINTS, and for TLS --cacert, --cert and --key; 'muster dev' starts a cluster on this machine", err)
 	case pb.Code_CODE_NO_QUORUM:
 		return fmt.Errorf("%w\nA majority of the members must run and reach each other; see 'muster status'", err)
 	default:

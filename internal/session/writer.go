@@ -155,6 +155,12 @@ func (w *Writer) open() {
 		defer w.mu.Unlock()
 		if w.token = reply.GetResponse().GetSession(); w.token != nil {
 			w.failures = 0
+		} else if reply.GetError() != nil && !retryable(reply) {
+			// Without a session, no write has been sent that could have been applied.
+			for _, wr := range w.queue {
+				wr.resolve(reply)
+			}
+			w.trim()
 		}
 		w.landed()
 	})

@@ -26,6 +26,8 @@ type endpoint struct {
 	// conn is set from a connection's first answer until its end.
 	conn    *connection
 	failure string
+	// refused says that the failure is one of TLS, which waiting does not cure.
+	refused bool
 }
 
 // supervise keeps just one connection while that is healthy, and otherwise one
@@ -36,8 +38,10 @@ func (l *Link) supervise() {
 		l.mu.Lock()
 		orphans := l.switchTo(l.choose())
 		l.search()
+		doomed, refusal := l.giveUpIfRefused()
 		l.mu.Unlock()
 		orphans.fail(false)
+		doomed.failWith(refusal)
 		if !l.changed.Wait(l.ctx) {
 			break
 		}
@@ -129,13 +133,13 @@ func (l *Link) search() {
 func (l *Link) keepConnected(ctx context.Context, e *endpoint, delay time.Duration) {
 	for pause := 10 * time.Millisecond; wake.After(ctx, delay); delay, pause = pause, min(2*pause, maxRedialPause) {
 		c := newConnection(ctx, l, e)
-		failure := c.run()
+		failure, refused := c.run()
 		l.mu.Lock()
 		if e.conn == c {
 			e.conn = nil
 		}
 		if ctx.Err() == nil {
-			e.failure = failure
+			e.failure, e.refused = failure, refused
 		}
 		l.noteTried()
 		l.mu.Unlock()

@@ -69,16 +69,16 @@ func newConnection(ctx context.Context, l *Link, e *endpoint) *connection {
 }
 
 // run lasts as long as the connection, and returns why it ended.
-func (c *connection) run() (failure string) {
+func (c *connection) run() (failure string, refused bool) {
 	var helpers sync.WaitGroup
 	helpers.Go(c.ping)
 	c.end(c.stream(&helpers))
 	helpers.Wait()
 	cause := context.Cause(c.ctx)
 	if dialing, ok := errors.AsType[*net.OpError](cause); ok {
-		return dialing.Err.Error()
+		return dialing.Err.Error(), false
 	}
-	return status.Convert(cause).Message()
+	return status.Convert(cause).Message(), isRefusal(cause)
 }
 
 func (c *connection) stream(helpers *sync.WaitGroup) error {

@@ -107,6 +107,10 @@ func (l *Link) Trouble() *pb.Error {
 		}
 		return nil
 	}
+	return l.unreachable()
+}
+
+func (l *Link) unreachable() *pb.Error {
 	var failures []string
 	for _, e := range l.endpoints {
 		failures = append(failures, e.addr+": "+e.failure)
@@ -130,6 +134,9 @@ func (l *Link) await(ctx context.Context) (*connection, <-chan struct{}, error) 
 		}
 		select {
 		case <-switched:
+			if refusal := l.refusal(); refusal != nil {
+				return nil, nil, refusal
+			}
 		case <-ctx.Done():
 		case <-l.ctx.Done():
 		}

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/session"
 	pb "github.com/muster/muster/proto/muster/v1"

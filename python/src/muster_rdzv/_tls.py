@@ -8,8 +8,6 @@ import os
 import ssl
 from typing import NoReturn
 
-_File = str | os.PathLike[str] | None
-
 # OpenSSL's names for what no retry will cure.
 _REFUSALS = {
     "WRONG_VERSION_NUMBER": "the port does not speak TLS; use http://",
@@ -32,9 +30,9 @@ class TLS:
     An ``https://`` endpoint uses TLS and an ``http://`` one does not. A bare host:port does if any field is set.
     """
 
-    cacert: _File = None
-    cert: _File = None
-    key: _File = None
+    cacert: str | os.PathLike[str] | None = None
+    cert: str | os.PathLike[str] | None = None
+    key: str | os.PathLike[str] | None = None
     insecure_skip_tls_verify: bool = False
 
     def __post_init__(self) -> None:
