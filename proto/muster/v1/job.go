@@ -23,3 +23,14 @@ func word(name, prefix string) string { return strings.ToLower(strings.TrimPrefi
 func (r *JobResources) GPUs() int {
 	return int(r.GetTotalGpus()) + int(r.GetInstanceCount())*int(r.GetGpusPerInstance())
 }
+
+// Word is "up", "draining" or "lost".
+func (n *Node) Word() string {
+	switch {
+	case n.GetLease() == 0:
+		return "lost"
+	case n.GetDraining():
+		return "draining"
+	}
+	return "up"
+}

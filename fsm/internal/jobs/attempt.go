@@ -1,0 +1,233 @@
+package jobs
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// An attempt goes STARTING, RUNNING, STOPPING, and ends only when every task has
+// exited or been lost. So a job never has two attempts on nodes that are up.
+//
+// The functions here that take an edited job change it; settle stores it.
+
+const (
+	startLimitMillis = 10 * 60 * 1000
+	// overdueMillis is how long past its grace period a job is expected to take in stopping.
+	overdueMillis      = 2 * 60 * 1000
+	firstBackoffMillis = 1000
+	maxBackoffMillis   = 30_000
+	// lostNodeRestarts is for jobs that name no limit.
+	lostNodeRestarts = 3
+	keptAttempts     = 10
+)
+
+func (t *Table) start(edited *job, tasks []*pb.Task, shared bool) {
+	s, now := edited.Status, t.host.Now()
+	s.State, s.Attempt, s.Shared, s.Reason, s.ExitCode = starting, s.Attempt+1, shared, "", 0
+	s.PlacedMs, s.BackoffMs, s.StartedUnixMs = now, 0, cmp.Or(s.StartedUnixMs, t.host.UnixMillis())
+	s.DeadlineMs = now + startLimitMillis
+	if limit := edited.timeLimit(); limit != 0 {
+		s.DeadlineMs = min(s.DeadlineMs, limit)
+	}
+	edited.Tasks = tasks
+	for rank := range tasks {
+		t.seat(edited, rank)
+	}
+	t.notifyAgents(edited)
+	t.save(edited)
+}
+
+// timeLimit is when the present attempt uses up the job's time, or zero.
+func (j *job) timeLimit() int64 {
+	if j.Spec.GetTimeoutMs() == 0 {
+		return 0
+	}
+	return j.Status.GetPlacedMs() + j.Spec.GetTimeoutMs() - j.Status.GetRanMs()
+}
+
+func (j *job) timeLimitText() string {
+	return "it reached its time limit of " + seconds(j.Spec.GetTimeoutMs())
+}
+
+func (t *Table) stop(edited *job, next pb.JobState, reason string) {
+	s := edited.Status
+	if s.State != stopping {
+		s.State, s.DeadlineMs = stopping, t.host.Now()+edited.Spec.GetStopGraceMs()+overdueMillis
+		t.notifyAgents(edited)
+	}
+	s.Next, s.Reason = next, brief(reason)
+}
+
+// fail stops an attempt, for good unless the job has a restart left.
+func (t *Table) fail(edited *job, reason string, nodeLost bool) {
+	s, allowed := edited.Status, edited.Spec.GetMaxRestarts()
+	if nodeLost && edited.Spec.MaxRestarts == nil {
+		allowed = lostNodeRestarts
+	}
+	switch {
+	case s.Restarts < allowed:
+		s.BackoffMs = min(int64(firstBackoffMillis)<<min(s.Restarts, 16), maxBackoffMillis)
+		s.Restarts++
+		t.stop(edited, queued, reason)
+	case s.Restarts > 0:
+		t.stop(edited, failed, fmt.Sprintf("%s, after %s", reason, count(int(s.Restarts), "restart")))
+	default:
+		t.stop(edited, failed, reason)
+	}
+}
+
+func (t *Table) evict(j *job, reason string) {
+	edited := j.edit()
+	edited.Status.Evictions++
+	t.stop(edited, queued, reason)
+	t.settle(edited)
+}
+
+// settle draws the consequences of the tasks' states, and stores the job.
+func (t *Table) settle(edited *job) {
+	s := edited.Status
+	if s.State == starting && edited.reached(taskRunning) {
+		s.State, s.DeadlineMs = running, edited.timeLimit()
+	}
+	if s.State == running && edited.reached(taskServing) {
+		t.stop(edited, succeeded, "")
+	}
+	if s.State == stopping && edited.reached(taskExited) {
+		t.endAttempt(edited)
+	}
+	t.save(edited)
+}
+
+func (t *Table) endAttempt(edited *job) {
+	s := edited.Status
+	ended := &pb.JobAttempt{Number: s.Attempt, Reason: s.Reason, EndedUnixMs: t.host.UnixMillis()}
+	for _, task := range edited.Tasks {
+		ended.Nodes = append(ended.Nodes, task.GetNode())
+	}
+	edited.History = append(slices.Clone(edited.History[max(len(edited.History)+1-keptAttempts, 0):]), ended)
+	next := s.Next
+	s.RanMs += t.host.Now() - s.PlacedMs
+	s.Next, s.Kill = 0, false
+	switch limit := edited.Spec.GetTimeoutMs(); {
+	case next != queued:
+		t.end(edited, next, s.Reason)
+	case limit > 0 && s.RanMs >= limit:
+		t.end(edited, timedOut, edited.timeLimitText())
+	case s.BackoffMs > 0:
+		s.State, s.DeadlineMs = queued, t.host.Now()+s.BackoffMs
+	default:
+		s.State, s.DeadlineMs = queued, 0
+	}
+}
+
+func (t *Table) end(edited *job, state pb.JobState, reason string) {
+	s := edited.Status
+	s.State, s.Reason, s.EndedUnixMs, s.DeadlineMs = state, brief(reason), t.host.UnixMillis(), t.host.Now()+keepMillis
+	edited.secrets = nil
+}
+
+func (t *Table) cancel(user string, stop *pb.StopJob) (*pb.JobResult, *pb.Error) {
+	j, err := t.findJob(stop.GetId())
+	if err != nil {
+		return nil, err
+	}
+	if j.state().Final() {
+		return &pb.JobResult{Job: j.Job}, nil
+	}
+	edited, reason := j.edit(), "stopped"
+	if stop.GetKill() {
+		reason = "killed"
+	}
+	if user != "" {
+		reason += " by " + user
+	} else {
+		reason += " on request"
+	}
+	switch next := j.Status.GetNext(); {
+	case j.state() == queued:
+		t.end(edited, cancelled, reason)
+	case next != succeeded && next != timedOut && !(next == cancelled && j.Status.GetKill()):
+		t.stop(edited, cancelled, reason)
+	}
+	if edited.state() == stopping && stop.GetKill() && !j.Status.GetKill() {
+		edited.Status.Kill = true
+		t.notifyAgents(edited)
+	}
+	t.settle(edited)
+	return &pb.JobResult{Job: edited.Job}, nil
+}
+
+func (t *Table) deadlinePassed(j *job) {
+	edited := j.edit()
+	switch limit := j.timeLimit(); {
+	case j.backingOff() || j.state() == stopping:
+		edited.Status.DeadlineMs = 0
+	case j.state() == queued:
+		t.end(edited, failed, fmt.Sprintf("its queue timeout of %s passed before it could get %s", seconds(j.Spec.GetQueueTimeoutMs()), j.shape))
+	case limit != 0 && limit <= t.host.Now():
+		t.stop(edited, timedOut, j.timeLimitText())
+	default:
+		t.fail(edited, fmt.Sprintf("it had not started on %s after %s", some(j.nodesBefore(taskRunning)), seconds(startLimitMillis)), false)
+	}
+	t.settle(edited)
+}
+
+func (t *Table) report(report *pb.ReportTask) *pb.Error {
+	if _, err := t.heldNode(report.GetNode(), report.GetLease()); err != nil {
+		return err
+	}
+	j := t.job(report.GetJob())
+	if j == nil || j.Status.GetAttempt() != report.GetAttempt() {
+		return nil
+	}
+	rank := slices.IndexFunc(j.Tasks, func(task *pb.Task) bool { return task.GetNode() == report.GetNode() })
+	if rank < 0 {
+		return nil
+	}
+	was, status, edited := j.Tasks[rank].GetStatus(), cmp.Or(report.GetStatus(), &pb.TaskStatus{}), j.edit()
+	switch {
+	case status.GetState() < was.GetState():
+		return nil
+	case was.GetState() == taskExited:
+		note := status.GetStorageNote()
+		status = proto.CloneOf(was)
+		status.StorageNote = note
+	case status.GetState() == taskExited:
+		t.unseat(j, rank)
+	}
+	edited.setTask(rank, status)
+	switch {
+	case !j.active():
+	case status.GetFailure() != "" || status.GetExitCode() != 0:
+		edited.Status.ExitCode = status.GetExitCode()
+		cause := cmp.Or(status.GetFailure(), fmt.Sprint("the command exited with status ", status.GetExitCode()))
+		t.fail(edited, fmt.Sprintf("on node %s: %s", report.GetNode(), cause), false)
+	case !j.reached(taskReady) && edited.reached(taskReady):
+		t.notifyAgents(edited)
+	}
+	t.settle(edited)
+	return nil
+}
+
+func (t *Table) taskLost(j *job, rank int, reason string) {
+	t.unseat(j, rank)
+	edited, status := j.edit(), &pb.TaskStatus{}
+	proto.Merge(status, j.Tasks[rank].GetStatus())
+	status.State = taskLost
+	edited.setTask(rank, status)
+	// A node's peers usually fail of its death before its lease runs out. The loss
+	// is then the true cause, and may allow the restart that the failure did not.
+	switch s := edited.Status; {
+	case j.active() || s.Next == failed:
+		s.ExitCode = 0
+		t.fail(edited, reason, true)
+	case s.Next == queued && s.BackoffMs > 0:
+		s.ExitCode, s.Reason = 0, reason
+	}
+	t.settle(edited)
+}

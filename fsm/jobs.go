@@ -1,0 +1,70 @@
+package fsm
+
+import (
+	"github.com/muster/muster/fsm/internal/jobs"
+	"github.com/muster/muster/internal/pb/logpb"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// PlanTopic is woken by every change after which Plan could say something new.
+const PlanTopic = jobs.PlanTopic
+
+// Plan is what the scheduler would do with the present state, or nil for nothing.
+// Apply goes on while it is made.
+func (m *Machine) Plan() *logpb.Plan { return m.freezeJobs().Plan() }
+
+// Job returns nil for an unknown id. The job must not be modified.
+func (m *Machine) Job(id string) *pb.Job {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.state.jobs.Job(id)
+}
+
+// JobCode lists the code of every job that is kept. It may name an archive more than once.
+func (m *Machine) JobCode() (code []*pb.JobCode) {
+	for job := range m.freezeJobs().All {
+		if c := job.GetSpec().GetCode(); c != nil {
+			code = append(code, c)
+		}
+	}
+	return code
+}
+
+// JobTally counts the jobs that are kept by their states, and describes the nodes.
+func (m *Machine) JobTally() (map[pb.JobState]int, []*pb.NodeUse) {
+	view, counts := m.freezeJobs(), map[pb.JobState]int{}
+	for job := range view.All {
+		counts[job.GetStatus().GetState()]++
+	}
+	return counts, view.Nodes()
+}
+
+// JobQueryParks reports whether a request is a job query that may have to wait.
+func JobQueryParks(req *pb.Request) bool { return jobs.Parks(req.GetJobQuery()) }
+
+func (m *Machine) freezeJobs() *jobs.View {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.state.jobs.Freeze()
+}
+
+// surveyJobs answers from a frozen view while Apply goes on.
+func (m *Machine) surveyJobs(req *pb.Request) (*pb.Response, *pb.Error) {
+	m.mu.Lock()
+	view, revision, err := m.state.jobs.Freeze(), m.state.keys.Revision, m.state.checkFence(req.GetFence())
+	m.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	result, _, err := view.Query(req.GetJobQuery())
+	if err != nil {
+		return nil, err
+	}
+	return &pb.Response{Revision: revision, Jobs: result}, nil
+}
+
+// jobsHost lends the rest of the state to the scheduler's table.
+type jobsHost struct{ rendezvousHost }
+
+func (h jobsHost) UnixMillis() int64             { return h.unixMillis }
+func (h jobsHost) CheckLease(id int64) *pb.Error { return h.checkLease(id) }
