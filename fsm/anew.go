@@ -46,6 +46,7 @@ func (s *state) beginAnew() {
 	s.members, s.alarms, s.staged, s.sessions = nil, nil, nil, sessions.NewTable()
 	// A round may have ended in the lost history, and its fence must not count again.
 	s.rendezvous.AbandonAll()
+	s.jobs.BeginAnew()
 	ttls := make([][2]int64, 0, s.leases.Len())
 	for id, l := range s.leases.All() {
 		ttls = append(ttls, [2]int64{id, l.TTL})

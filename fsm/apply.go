@@ -86,6 +86,9 @@ func (s *state) applyBatch(batch *logpb.Batch) BatchResult {
 			s.publish(member)
 			s.applied.Published = true
 			result.Replies[i] = &pb.Reply{}
+		} else if plan := command.GetPlan(); plan != nil {
+			s.jobs.Commit(plan)
+			result.Replies[i] = &pb.Reply{}
 		} else if check := command.GetStateCheck(); check != nil {
 			result.Replies[i] = s.applyStateCheck(check)
 		} else {
@@ -100,6 +103,7 @@ func (s *state) expire() {
 		s.endLease(id, true)
 	}
 	s.rendezvous.Expire()
+	s.jobs.Expire()
 	s.expireImport()
 	s.sessions.Expire(s.now, func(fence *pb.Token) bool { return s.checkFence(fence) == nil })
 }

@@ -71,6 +71,7 @@ func (s *state) endLease(id int64, expired bool) {
 		s.keys.RememberLost(removed, s.unixMillis)
 	}
 	s.rendezvous.LeaseEnded(id, expired)
+	s.jobs.LeaseEnded(id, expired)
 }
 
 func (s *state) describeLease(l lease.Lease) *pb.Lease {

@@ -1,5 +1,5 @@
-// Package fsm is the replicated state machine: keys, leases, sessions and
-// rounds. It is deterministic. It has no clock, I/O or randomness of its own:
+// Package fsm is the replicated state machine: keys, leases, sessions, rounds
+// and jobs. It is deterministic. It has no clock, I/O or randomness of its own:
 // whatever it needs of those arrives in log entries.
 package fsm
 
@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/muster/muster/fsm/internal/jobs"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/lease"
 	"github.com/muster/muster/fsm/internal/rendezvous"
@@ -33,6 +34,7 @@ type state struct {
 	leases     *lease.Table
 	sessions   *sessions.Table
 	rendezvous *rendezvous.Table
+	jobs       *jobs.Table
 	// staged is nil unless an import is under way.
 	staged *stagedImport
 	// members is in the order of ids, and replaced rather than changed.
@@ -58,6 +60,7 @@ func New() *Machine { return &Machine{state: newState()} }
 func newState() *state {
 	s := &state{keys: keyspace.New(), leases: lease.NewTable(), sessions: sessions.NewTable()}
 	s.rendezvous = rendezvous.New(rendezvousHost{s})
+	s.jobs = jobs.New(jobsHost{rendezvousHost{s}})
 	return s
 }
 
@@ -74,7 +77,7 @@ func (m *Machine) Position() Position {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	s := m.state
-	return Position{Index: s.index, TimeMillis: s.now, HasDeadlines: s.leases.Len() > 0 || s.rendezvous.HasDeadlines() || s.staged != nil}
+	return Position{Index: s.index, TimeMillis: s.now, HasDeadlines: s.leases.Len() > 0 || s.rendezvous.HasDeadlines() || s.jobs.HasDeadlines() || s.staged != nil}
 }
 
 // Status fills in what the machine knows of a member's status. Its members are

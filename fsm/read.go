@@ -25,6 +25,10 @@ func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, er
 		response, err = m.scan(scope, req)
 		return response, "", err
 	}
+	if req.GetJobQuery() != nil && !JobQueryParks(req) {
+		response, err = m.surveyJobs(req)
+		return response, "", err
+	}
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	s := m.state
@@ -42,6 +46,11 @@ func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, er
 	case *pb.Request_RendezvousQuery:
 		response.Rendezvous, topic, err = s.rendezvous.Query(string(req.GetPrefix()), body.RendezvousQuery)
 		if response.Rendezvous == nil && err == nil {
+			return nil, topic, nil
+		}
+	case *pb.Request_JobQuery:
+		response.Jobs, topic, err = s.jobs.Query(body.JobQuery)
+		if response.Jobs == nil && err == nil {
 			return nil, topic, nil
 		}
 	default:

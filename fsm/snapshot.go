@@ -43,6 +43,7 @@ func (m *Machine) Snapshot() *Snapshot {
 	keys := s.keys.Freeze()
 	return &Snapshot{status: s.status(), parts: []iter.Seq[*logpb.Record]{
 		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), s.staged.freeze(), keys.LostRecords(),
+		s.jobs.Freeze().Records,
 	}}
 }
 
@@ -130,6 +131,8 @@ func (l *loader) load(record *logpb.Record) error {
 		return s.sessions.LoadSession(r.Session)
 	case *logpb.Record_Result:
 		return s.sessions.LoadResult(r.Result)
+	case *logpb.Record_Job:
+		return s.jobs.Load(r.Job)
 	case *logpb.Record_Rendezvous:
 		return s.rendezvous.Load(r.Rendezvous)
 	case *logpb.Record_Import, *logpb.Record_ImportLease, *logpb.Record_ImportKey:

@@ -73,6 +73,7 @@ func (s *Server) enterEpoch(term, leader uint64) {
 	last.end()
 	if o != nil {
 		s.goroutines.Go(func() { s.lead(e.ctx, o) })
+		s.goroutines.Go(func() { s.schedule(e.ctx, o) })
 	}
 	if leader == 0 {
 		s.logger.Info("no leader", "term", term)

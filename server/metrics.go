@@ -36,6 +36,7 @@ func (s *Server) registerMetrics() error {
 		return nil
 	}
 	err := errors.Join(
+		registry.Register(s.jobMetrics),
 		registry.Register(s.metrics.backups), registry.Register(s.metrics.stateChecks), s.registerAlarmMetrics(registry),
 		registry.Register(s.metrics.leaderChanges), registry.Register(s.metrics.proposalsFailed), registry.Register(s.metrics.snapshots),
 	)

@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 
+	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/request"
@@ -98,7 +99,7 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 	if req.GetReadBackup() != nil {
 		return s.readBackup(req.GetReadBackup())
 	}
-	if req.GetWait() == nil && req.GetRendezvousQuery() == nil {
+	if req.GetWait() == nil && req.GetRendezvousQuery() == nil && !fsm.JobQueryParks(req) {
 		response, _, err := s.machine.Read(req)
 		return s.outcome(ctx, response, err)
 	}

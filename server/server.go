@@ -32,14 +32,15 @@ type Server struct {
 	logger hclog.Logger
 	self   transport.Member
 
-	disk      *disk.Store
-	faults    inheritedFaults
-	transport *transport.Transport
-	raft      *raft.Raft
-	machine   *fsm.Machine
-	hub       *watch.Hub
-	writer    *session.Writer
-	metrics   *metrics
+	disk       *disk.Store
+	faults     inheritedFaults
+	transport  *transport.Transport
+	raft       *raft.Raft
+	machine    *fsm.Machine
+	hub        *watch.Hub
+	writer     *session.Writer
+	metrics    *metrics
+	jobMetrics *jobMetrics
 
 	epoch      atomic.Pointer[epoch]
 	hold       atomic.Pointer[hold]
@@ -72,6 +73,7 @@ type Server struct {
 func Start(config Config) (*Server, error) {
 	s := &Server{config: config.withDefaults(), machine: fsm.New(), failed: make(chan error, 1)}
 	s.logger, s.hub, s.metrics = s.config.Logger, watch.NewHub(s.machine), newMetrics()
+	s.jobMetrics = newJobMetrics(s.machine)
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.leaving, s.leave = context.WithCancel(s.ctx)
 	s.writer, s.close = session.NewWriter(memberLink{s}), sync.OnceValue(s.shutDown)

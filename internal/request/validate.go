@@ -48,6 +48,8 @@ func Validate(req *pb.Request) *pb.Error {
 		v.ttl(body.LeaseGrant.GetTtlMs())
 	case *pb.Request_ChangeMembers:
 		v.memberChange(body.ChangeMembers)
+	case *pb.Request_JobCommand:
+		v.jobCommand(body.JobCommand)
 	case *pb.Request_Import:
 		v.importStep(body.Import)
 	}

@@ -165,4 +165,6 @@ func (p *pass) gather(rooms []*room, s shape, at horizon) []offer {
 }
 
 // possible reports whether the job would fit if the usable nodes were idle.
-func (p *pass) possible(j *job) bool { return enough(p.gather(p.poolOf(j).all, j.shape, idle), j.shape) }
+func (p *pass) possible(j *job) bool {
+	return enough(p.gather(p.poolOf(j).all, j.shape, idle), j.shape)
+}

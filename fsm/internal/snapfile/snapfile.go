@@ -19,6 +19,8 @@ import (
 	"iter"
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/muster/muster/internal/pb/logpb"
 )
 
@@ -37,14 +39,12 @@ func Write(w io.Writer, records iter.Seq[*logpb.Record]) error {
 	// chunk collects the bytes up to the next checksum.
 	chunk := binary.BigEndian.AppendUint32([]byte(magic), version)
 	emit := func(record *logpb.Record) error {
-		size := record.SizeVT()
-		chunk = binary.BigEndian.AppendUint32(chunk, uint32(size))
-		chunk = slices.Grow(chunk, size)[:len(chunk)+size]
-		if _, err := record.MarshalToSizedBufferVT(chunk); err != nil {
+		var err error
+		if chunk, err = appendRecord(chunk, record); err != nil {
 			return err
 		}
 		checksum = crc32.Update(checksum, castagnoli, chunk)
-		_, err := out.Write(binary.BigEndian.AppendUint32(chunk, checksum))
+		_, err = out.Write(binary.BigEndian.AppendUint32(chunk, checksum))
 		chunk = chunk[:0]
 		return err
 	}
@@ -57,6 +57,19 @@ func Write(w io.Writer, records iter.Seq[*logpb.Record]) error {
 		return err
 	}
 	return out.Flush()
+}
+
+func appendRecord(chunk []byte, record *logpb.Record) ([]byte, error) {
+	// Jobs have maps, whose entries the fast encoder writes in any order.
+	if record.GetJob() != nil || record.GetResult().GetResponse().GetJobs() != nil {
+		encoded, err := proto.MarshalOptions{Deterministic: true}.Marshal(record)
+		return append(binary.BigEndian.AppendUint32(chunk, uint32(len(encoded))), encoded...), err
+	}
+	size := record.SizeVT()
+	chunk = binary.BigEndian.AppendUint32(chunk, uint32(size))
+	chunk = slices.Grow(chunk, size)[:len(chunk)+size]
+	_, err := record.MarshalToSizedBufferVT(chunk)
+	return chunk, err
 }
 
 // Read passes each record to load, once its checksum has held.

@@ -502,11 +502,10 @@ type Task struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
 	// As in the node's NodeSpec when the task was placed.
-	Address      string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
-	FilesAddress string `protobuf:"bytes,3,opt,name=files_address,json=filesAddress,proto3" json:"files_address,omitempty"`
+	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
 	// Indexes into the node's GPUs, ascending.
-	Gpus          []uint32    `protobuf:"varint,4,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
-	Status        *TaskStatus `protobuf:"bytes,5,opt,name=status,proto3" json:"status,omitempty"`
+	Gpus          []uint32    `protobuf:"varint,3,rep,packed,name=gpus,proto3" json:"gpus,omitempty"`
+	Status        *TaskStatus `protobuf:"bytes,4,opt,name=status,proto3" json:"status,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -551,13 +550,6 @@ func (x *Task) GetNode() string {
 func (x *Task) GetAddress() string {
 	if x != nil {
 		return x.Address
-	}
-	return ""
-}
-
-func (x *Task) GetFilesAddress() string {
-	if x != nil {
-		return x.FilesAddress
 	}
 	return ""
 }
@@ -810,8 +802,6 @@ type NodeSpec struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// The host by which other nodes reach this one.
 	Address string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
-	// The host:port that serves its jobs' logs and outputs.
-	FilesAddress string `protobuf:"bytes,3,opt,name=files_address,json=filesAddress,proto3" json:"files_address,omitempty"`
 	// At most 64.
 	Gpus        uint32            `protobuf:"varint,4,opt,name=gpus,proto3" json:"gpus,omitempty"`
 	GpuModel    string            `protobuf:"bytes,5,opt,name=gpu_model,json=gpuModel,proto3" json:"gpu_model,omitempty"`
@@ -821,7 +811,7 @@ type NodeSpec struct {
 	// Jobs that ignore a shortage may share this node's GPUs.
 	AllowSharing bool `protobuf:"varint,9,opt,name=allow_sharing,json=allowSharing,proto3" json:"allow_sharing,omitempty"`
 	// The same across restarts of one agent, and different for any other.
-	AgentId       string `protobuf:"bytes,10,opt,name=agent_id,json=agentId,proto3" json:"agent_id,omitempty"`
+	AgentId       string `protobuf:"bytes,3,opt,name=agent_id,json=agentId,proto3" json:"agent_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -866,13 +856,6 @@ func (x *NodeSpec) GetName() string {
 func (x *NodeSpec) GetAddress() string {
 	if x != nil {
 		return x.Address
-	}
-	return ""
-}
-
-func (x *NodeSpec) GetFilesAddress() string {
-	if x != nil {
-		return x.FilesAddress
 	}
 	return ""
 }
@@ -1190,13 +1173,12 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\x06number\x18\x01 \x01(\rR\x06number\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12\x16\n" +
 	"\x06reason\x18\x03 \x01(\tR\x06reason\x12\"\n" +
-	"\rended_unix_ms\x18\x04 \x01(\x03R\vendedUnixMs\"\x9c\x01\n" +
+	"\rended_unix_ms\x18\x04 \x01(\x03R\vendedUnixMs\"w\n" +
 	"\x04Task\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\x12#\n" +
-	"\rfiles_address\x18\x03 \x01(\tR\ffilesAddress\x12\x12\n" +
-	"\x04gpus\x18\x04 \x03(\rR\x04gpus\x12-\n" +
-	"\x06status\x18\x05 \x01(\v2\x15.muster.v1.TaskStatusR\x06status\"\xf1\x02\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
+	"\x04gpus\x18\x03 \x03(\rR\x04gpus\x12-\n" +
+	"\x06status\x18\x04 \x01(\v2\x15.muster.v1.TaskStatusR\x06status\"\xf1\x02\n" +
 	"\n" +
 	"TaskStatus\x12*\n" +
 	"\x05state\x18\x01 \x01(\x0e2\x14.muster.v1.TaskStateR\x05state\x12\x1b\n" +
@@ -1220,19 +1202,17 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12 \n" +
 	"\texit_code\x18\x03 \x01(\x05H\x00R\bexitCode\x88\x01\x01B\f\n" +
 	"\n" +
-	"_exit_code\"\xf9\x02\n" +
+	"_exit_code\"\xd4\x02\n" +
 	"\bNodeSpec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
-	"\aaddress\x18\x02 \x01(\tR\aaddress\x12#\n" +
-	"\rfiles_address\x18\x03 \x01(\tR\ffilesAddress\x12\x12\n" +
+	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
 	"\x04gpus\x18\x04 \x01(\rR\x04gpus\x12\x1b\n" +
 	"\tgpu_model\x18\x05 \x01(\tR\bgpuModel\x12\x12\n" +
 	"\x04cpus\x18\x06 \x01(\rR\x04cpus\x12!\n" +
 	"\fmemory_bytes\x18\a \x01(\x03R\vmemoryBytes\x127\n" +
 	"\x06labels\x18\b \x03(\v2\x1f.muster.v1.NodeSpec.LabelsEntryR\x06labels\x12#\n" +
 	"\rallow_sharing\x18\t \x01(\bR\fallowSharing\x12\x19\n" +
-	"\bagent_id\x18\n" +
-	" \x01(\tR\aagentId\x1a9\n" +
+	"\bagent_id\x18\x03 \x01(\tR\aagentId\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc2\x01\n" +

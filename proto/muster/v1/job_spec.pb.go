@@ -237,8 +237,8 @@ func (Distribution_Type) EnumDescriptor() ([]byte, []int) {
 // JobSpec is what to run: at most 256 KiB. It never changes after submission.
 type JobSpec struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A job file's `name`: up to 200 letters, digits, '-', '_' and '.', beginning
-	// with a letter or digit. Empty lets the cluster choose.
+	// A job file's `name`: up to 200 letters, digits, '_', '-' and '.', not beginning
+	// with the last two. Empty lets the cluster choose.
 	Id             string            `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	DisplayName    string            `protobuf:"bytes,2,opt,name=display_name,json=displayName,proto3" json:"display_name,omitempty"`
 	ExperimentName string            `protobuf:"bytes,3,opt,name=experiment_name,json=experimentName,proto3" json:"experiment_name,omitempty"`
