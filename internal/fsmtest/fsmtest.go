@@ -45,6 +45,14 @@ func New(t require.TestingT, target Applier) *Log {
 	return l
 }
 
+// Resume is New for a machine that was restored at a position.
+func Resume(t require.TestingT, target Applier, from fsm.Position, first *logpb.Entry) *Log {
+	l := &Log{t: t, target: target, Term: 1, TimeMillis: from.TimeMillis, Entries: make([]Entry, from.Index)}
+	l.Append(first)
+	l.Session = l.Open()
+	return l
+}
+
 // Append applies an entry as it is.
 func (l *Log) Append(entry *logpb.Entry, calls ...*pb.Call) *fsm.Applied {
 	batch := &logpb.Batch{}
