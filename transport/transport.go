@@ -31,6 +31,8 @@ const (
 	laneForward
 	// laneMembers carries changes of members, which take longer than a control call may.
 	laneMembers
+	// laneFiles carries jobs' code and files.
+	laneFiles
 	// laneSnapshot is dialled anew for each snapshot.
 	laneSnapshot
 	laneCount

@@ -30,18 +30,33 @@ const (
 	Result = "result"
 )
 
+// The folders of a workspace, as a pb.FileQuery names them.
 const (
-	jobsDir        = "jobs"
-	codeDir        = "code"
-	outputsDir     = "code/outputs"
-	userLogsDir    = "user_logs"
-	ranksDir       = "ranks"
-	tensorBoardDir = "tensorboard"
-	nodeLogName    = "std_log.txt"
-	rankLogFormat  = "std_log_process_%d.txt"
+	CodeDir        = "code"
+	OutputsDir     = "code/outputs"
+	UserLogsDir    = "user_logs"
+	RanksDir       = "ranks"
+	TensorBoardDir = "tensorboard"
 )
 
-// Dir is the path of a workspace.
+const (
+	jobsDir       = "jobs"
+	nodeLogName   = "std_log.txt"
+	rankLogFormat = "std_log_process_%d.txt"
+)
+
+// NoRank stands for what belongs to a whole node.
+const NoRank = -1
+
+// RankOfLog reports whether a path in a workspace is the log of a rank, or of NoRank.
+func RankOfLog(path string) (rank int, ok bool) {
+	if _, err := fmt.Sscanf(path, UserLogsDir+"/"+rankLogFormat, &rank); err == nil && rank >= 0 && path == Dir("").Log(rank) {
+		return rank, true
+	}
+	return NoRank, path == Dir("").NodeLog()
+}
+
+// Dir is the path of a workspace. The empty Dir gives paths as a pb.FileQuery names them.
 type Dir string
 
 // Of returns a job's workspace. The serial tells apart jobs that had the same id.
@@ -52,31 +67,31 @@ func Of(workDir, job string, serial uint64) Dir {
 func (d Dir) join(elem ...string) string { return filepath.Join(string(d), filepath.Join(elem...)) }
 
 // Code is the job's working directory.
-func (d Dir) Code() string { return d.join(codeDir) }
+func (d Dir) Code() string { return d.join(CodeDir) }
 
 // Log takes a rank's stdout and stderr. It is only ever appended to.
-func (d Dir) Log(rank int) string { return d.join(userLogsDir, fmt.Sprintf(rankLogFormat, rank)) }
+func (d Dir) Log(rank int) string { return d.join(UserLogsDir, fmt.Sprintf(rankLogFormat, rank)) }
 
 // NodeLog takes the output that belongs to no one rank.
-func (d Dir) NodeLog() string { return d.join(userLogsDir, nodeLogName) }
+func (d Dir) NodeLog() string { return d.join(UserLogsDir, nodeLogName) }
 
 // ServiceLog takes a service's output.
 func (d Dir) ServiceLog(name string) string {
-	return d.join(userLogsDir, "service_"+url.PathEscape(name)+".txt")
+	return d.join(UserLogsDir, "service_"+url.PathEscape(name)+".txt")
 }
 
 // Folder is a rank's Models, Logs or Result.
-func (d Dir) Folder(rank int, name string) string { return d.join(ranksDir, strconv.Itoa(rank), name) }
+func (d Dir) Folder(rank int, name string) string { return d.join(RanksDir, strconv.Itoa(rank), name) }
 
 // TensorBoard is the folder for event files.
-func (d Dir) TensorBoard() string { return d.join(tensorBoardDir) }
+func (d Dir) TensorBoard() string { return d.join(TensorBoardDir) }
 
 // Output is the folder of an output that names no path of its own.
-func (d Dir) Output(name string) string { return d.join(outputsDir, url.PathEscape(name)) }
+func (d Dir) Output(name string) string { return d.join(OutputsDir, url.PathEscape(name)) }
 
 // Prepare makes the folders that the given ranks write to.
 func (d Dir) Prepare(ranks ...int) error {
-	folders := []string{d.join(userLogsDir), d.TensorBoard()}
+	folders := []string{d.join(UserLogsDir), d.TensorBoard()}
 	for _, rank := range ranks {
 		folders = append(folders, d.Folder(rank, Models), d.Folder(rank, Logs), d.Folder(rank, Result))
 	}

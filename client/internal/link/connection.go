@@ -54,6 +54,7 @@ type connection struct {
 
 	// These are set before the connection is published.
 	streams musterrpc.StreamServiceClient
+	files   musterrpc.FileServiceClient
 	local   netip.Addr
 
 	// health is guarded by the link's lock.
@@ -104,7 +105,7 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 		return err
 	}
 	defer channel.Close()
-	c.streams = musterrpc.NewStreamServiceClient(channel)
+	c.streams, c.files = musterrpc.NewStreamServiceClient(channel), musterrpc.NewFileServiceClient(channel)
 	stream, err := c.streams.Calls(c.ctx)
 	if err != nil {
 		return err

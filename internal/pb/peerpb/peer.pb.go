@@ -45,6 +45,8 @@ type Message struct {
 	//	*Message_WaitList
 	//	*Message_Term
 	//	*Message_Members
+	//	*Message_FilesCall
+	//	*Message_FilesReply
 	Body          isMessage_Body `protobuf_oneof:"body"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -236,6 +238,24 @@ func (x *Message) GetMembers() *Members {
 	return nil
 }
 
+func (x *Message) GetFilesCall() *FilesCall {
+	if x != nil {
+		if x, ok := x.Body.(*Message_FilesCall); ok {
+			return x.FilesCall
+		}
+	}
+	return nil
+}
+
+func (x *Message) GetFilesReply() *FilesReply {
+	if x != nil {
+		if x, ok := x.Body.(*Message_FilesReply); ok {
+			return x.FilesReply
+		}
+	}
+	return nil
+}
+
 type isMessage_Body interface {
 	isMessage_Body()
 }
@@ -304,6 +324,14 @@ type Message_Members struct {
 	Members *Members `protobuf:"bytes,20,opt,name=members,proto3,oneof"`
 }
 
+type Message_FilesCall struct {
+	FilesCall *FilesCall `protobuf:"bytes,50,opt,name=files_call,json=filesCall,proto3,oneof"`
+}
+
+type Message_FilesReply struct {
+	FilesReply *FilesReply `protobuf:"bytes,51,opt,name=files_reply,json=filesReply,proto3,oneof"`
+}
+
 func (*Message_Append) isMessage_Body() {}
 
 func (*Message_Vote) isMessage_Body() {}
@@ -333,6 +361,10 @@ func (*Message_WaitList) isMessage_Body() {}
 func (*Message_Term) isMessage_Body() {}
 
 func (*Message_Members) isMessage_Body() {}
+
+func (*Message_FilesCall) isMessage_Body() {}
+
+func (*Message_FilesReply) isMessage_Body() {}
 
 type Append struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1081,7 +1113,7 @@ var File_muster_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x15muster/v1/error.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\x9c\x06\n" +
+	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x15muster/v1/error.proto\x1a\x1fmuster/peer/v1/peer_files.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\x97\a\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x120\n" +
@@ -1104,7 +1136,11 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"list_waits\x18\f \x01(\v2\x19.muster.peer.v1.ListWaitsH\x00R\tlistWaits\x122\n" +
 	"\twait_list\x18\r \x01(\v2\x13.muster.v1.WaitListH\x00R\bwaitList\x12\x14\n" +
 	"\x04term\x18\x0e \x01(\x04H\x00R\x04term\x123\n" +
-	"\amembers\x18\x14 \x01(\v2\x17.muster.peer.v1.MembersH\x00R\amembersB\x06\n" +
+	"\amembers\x18\x14 \x01(\v2\x17.muster.peer.v1.MembersH\x00R\amembers\x12:\n" +
+	"\n" +
+	"files_call\x182 \x01(\v2\x19.muster.peer.v1.FilesCallH\x00R\tfilesCall\x12=\n" +
+	"\vfiles_reply\x183 \x01(\v2\x1a.muster.peer.v1.FilesReplyH\x00R\n" +
+	"filesReplyB\x06\n" +
 	"\x04body\"\xbf\x01\n" +
 	"\x06Append\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12%\n" +
@@ -1194,9 +1230,11 @@ var file_muster_peer_v1_peer_proto_goTypes = []any{
 	(*Members)(nil),         // 10: muster.peer.v1.Members
 	(*ListWaits)(nil),       // 11: muster.peer.v1.ListWaits
 	(*v1.WaitList)(nil),     // 12: muster.v1.WaitList
-	(*v1.MemberChange)(nil), // 13: muster.v1.MemberChange
-	(*v1.MemberList)(nil),   // 14: muster.v1.MemberList
-	(*v1.Error)(nil),        // 15: muster.v1.Error
+	(*FilesCall)(nil),       // 13: muster.peer.v1.FilesCall
+	(*FilesReply)(nil),      // 14: muster.peer.v1.FilesReply
+	(*v1.MemberChange)(nil), // 15: muster.v1.MemberChange
+	(*v1.MemberList)(nil),   // 16: muster.v1.MemberList
+	(*v1.Error)(nil),        // 17: muster.v1.Error
 }
 var file_muster_peer_v1_peer_proto_depIdxs = []int32{
 	1,  // 0: muster.peer.v1.Message.append:type_name -> muster.peer.v1.Append
@@ -1210,15 +1248,17 @@ var file_muster_peer_v1_peer_proto_depIdxs = []int32{
 	11, // 8: muster.peer.v1.Message.list_waits:type_name -> muster.peer.v1.ListWaits
 	12, // 9: muster.peer.v1.Message.wait_list:type_name -> muster.v1.WaitList
 	10, // 10: muster.peer.v1.Message.members:type_name -> muster.peer.v1.Members
-	2,  // 11: muster.peer.v1.Append.entries:type_name -> muster.peer.v1.LogEntry
-	13, // 12: muster.peer.v1.Members.change:type_name -> muster.v1.MemberChange
-	14, // 13: muster.peer.v1.Members.list:type_name -> muster.v1.MemberList
-	15, // 14: muster.peer.v1.Members.refusal:type_name -> muster.v1.Error
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	13, // 11: muster.peer.v1.Message.files_call:type_name -> muster.peer.v1.FilesCall
+	14, // 12: muster.peer.v1.Message.files_reply:type_name -> muster.peer.v1.FilesReply
+	2,  // 13: muster.peer.v1.Append.entries:type_name -> muster.peer.v1.LogEntry
+	15, // 14: muster.peer.v1.Members.change:type_name -> muster.v1.MemberChange
+	16, // 15: muster.peer.v1.Members.list:type_name -> muster.v1.MemberList
+	17, // 16: muster.peer.v1.Members.refusal:type_name -> muster.v1.Error
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_muster_peer_v1_peer_proto_init() }
@@ -1226,6 +1266,7 @@ func file_muster_peer_v1_peer_proto_init() {
 	if File_muster_peer_v1_peer_proto != nil {
 		return
 	}
+	file_muster_peer_v1_peer_files_proto_init()
 	file_muster_peer_v1_peer_proto_msgTypes[0].OneofWrappers = []any{
 		(*Message_Append)(nil),
 		(*Message_Vote)(nil),
@@ -1242,6 +1283,8 @@ func file_muster_peer_v1_peer_proto_init() {
 		(*Message_WaitList)(nil),
 		(*Message_Term)(nil),
 		(*Message_Members)(nil),
+		(*Message_FilesCall)(nil),
+		(*Message_FilesReply)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -1,0 +1,114 @@
+package client
+
+import (
+	"context"
+	"errors"
+	"io"
+	"sync"
+
+	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/codepack"
+	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/proto/muster/v1/musterrpc"
+)
+
+var _ backend.Files = (*Client)(nil)
+
+// PutCode stores a gzipped tar on a majority of the members. A job may name the
+// result for the next five minutes. Code that the cluster has is not sent again.
+func (c *Client) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (*pb.JobCode, error) {
+	code, err := codepack.Name(io.NewSectionReader(archive, 0, size))
+	if err != nil {
+		return nil, err
+	}
+	return code, c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
+		stream, err := files.PutCode(ctx)
+		if err != nil {
+			return err
+		}
+		_ = stream.Send(&pb.PutCodeRequest{Code: code}) // a failure shows in Recv
+		if response, err := stream.Recv(); !response.GetSendData() {
+			return err
+		}
+		buffer := make([]byte, min(size, backend.ChunkBytes))
+		for content, sent := io.NewSectionReader(archive, 0, size), int64(0); sent < size; sent += int64(len(buffer)) {
+			piece := buffer[:min(size-sent, int64(len(buffer)))]
+			if _, err := io.ReadFull(content, piece); err != nil {
+				return err
+			}
+			if stream.Send(&pb.PutCodeRequest{Data: piece}) != nil {
+				break
+			}
+		}
+		_ = stream.CloseSend() // it never fails
+		_, err = stream.Recv()
+		return err
+	})
+}
+
+// GetCode writes the archive of a job that has not ended.
+func (c *Client) GetCode(ctx context.Context, job string, to io.Writer) error {
+	var offset int64
+	return c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
+		stream, err := files.GetCode(ctx, &pb.GetCodeRequest{Job: job, Offset: offset})
+		for err == nil {
+			var piece *pb.GetCodeResponse
+			if piece, err = stream.Recv(); errors.Is(err, io.EOF) {
+				return nil
+			} else if err == nil {
+				offset += int64(len(piece.GetData()))
+				_, err = to.Write(piece.GetData())
+			}
+		}
+		return err
+	})
+}
+
+// QueryFiles lists or reads a job's files on one node.
+func (c *Client) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
+	err = c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) (err error) {
+		answer, err = files.QueryFiles(ctx, query)
+		return err
+	})
+	return answer, err
+}
+
+// maxAnswers bounds the queries that ServeFiles works on at once.
+const maxAnswers = 32
+
+// ServeFiles is for agents. It answers the queries about a node's files, through
+// whichever member is in use, until ctx ends or the cluster refuses it.
+func (c *Client) ServeFiles(ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
+	// Answers are not waited for: one may be stuck on a disk.
+	answering := make(chan struct{}, maxAnswers)
+	return c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
+		stream, err := files.ServeFiles(ctx)
+		if err != nil {
+			return err
+		}
+		var sending sync.Mutex
+		send := func(relayed *pb.RelayedAnswer) {
+			sending.Lock()
+			defer sending.Unlock()
+			_ = stream.Send(relayed) // a failure shows in Recv
+		}
+		send(&pb.RelayedAnswer{Node: node})
+		for {
+			relayed, err := stream.Recv()
+			if err != nil {
+				return err
+			}
+			select {
+			case answering <- struct{}{}:
+				go func() {
+					result, err := answer(relayed.GetQuery())
+					send(&pb.RelayedAnswer{Id: relayed.GetId(), Answer: result, Error: backend.AsError(err)})
+					<-answering
+				}()
+			default:
+				busy := pb.Errorf(pb.Code_CODE_BUSY, "node %s is answering %d queries about its files already", node, maxAnswers)
+				send(&pb.RelayedAnswer{Id: relayed.GetId(), Error: busy})
+			}
+		}
+	})
+}

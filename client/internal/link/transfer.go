@@ -1,0 +1,60 @@
+package link
+
+import (
+	"context"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/grpcerr"
+	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/proto/muster/v1/musterrpc"
+)
+
+// transferPause follows a transfer that failed while its connection stayed.
+const transferPause = 250 * time.Millisecond
+
+// Transfer runs attempt at the member in use, and again at whichever is in use
+// next, until it has an outcome that another try would not change.
+func (l *Link) Transfer(ctx context.Context, attempt func(context.Context, musterrpc.FileServiceClient) error) error {
+	var trouble *pb.Error
+	for ctx.Err() == nil {
+		current, switched, err := l.await(ctx)
+		if err != nil {
+			return err
+		}
+		once, end := context.WithCancel(ctx)
+		err = attempt(once, current.files)
+		end()
+		broken, remote := status.FromError(err)
+		if err == nil || !remote {
+			return err
+		}
+		switch trouble = grpcerr.FromStatus(err); trouble.GetCode() {
+		case pb.Code_CODE_CLOSED, pb.Code_CODE_NO_QUORUM, pb.Code_CODE_BUSY:
+		case pb.Code_CODE_TIMEOUT:
+			trouble = nil
+		case pb.Code_CODE_UNSPECIFIED:
+			if !transient(broken.Code()) {
+				return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "%s", broken.Message())
+			}
+		default:
+			return trouble
+		}
+		select {
+		case <-switched:
+		case <-ctx.Done():
+		case <-time.After(transferPause):
+		}
+	}
+	if trouble == nil {
+		trouble = l.Trouble()
+	}
+	return backend.Interrupted(ctx, trouble, false)
+}
+
+func transient(code codes.Code) bool {
+	return code == codes.Unavailable || code == codes.Canceled || code == codes.DeadlineExceeded
+}

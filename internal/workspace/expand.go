@@ -1,0 +1,61 @@
+package workspace
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Reference matches ${{name}}, and captures the name.
+var Reference = regexp.MustCompile(`\$\{\{\s*([^{}]*?)\s*\}\}`)
+
+// Expand replaces ${{inputs.x}} and ${{outputs.x}}, without quoting. What the
+// job does not define stays as it is.
+func (d Dir) Expand(text string, spec *pb.JobSpec) string {
+	return Reference.ReplaceAllStringFunc(text, func(written string) string {
+		group, name, _ := strings.Cut(Reference.FindStringSubmatch(written)[1], ".")
+		input, isInput := spec.GetInputs()[name]
+		output, isOutput := spec.GetOutputs()[name]
+		switch {
+		case group == "inputs" && isInput && input.GetPath() == "":
+			return input.GetValue()
+		case group == "inputs" && isInput:
+			return d.resolve(input.GetPath())
+		case group == "outputs" && isOutput:
+			return d.outputPath(name, output)
+		}
+		return written
+	})
+}
+
+// resolve makes a path in the code absolute, since the command may change directory.
+func (d Dir) resolve(path string) string {
+	if filepath.IsAbs(path) || strings.Contains(path, ":") { // the latter is a URL
+		return path
+	}
+	return filepath.Join(d.Code(), path)
+}
+
+func (d Dir) outputPath(name string, output *pb.JobData) string {
+	if output.GetPath() == "" {
+		return d.Output(name)
+	}
+	return d.resolve(output.GetPath())
+}
+
+// PrepareOutputs makes each output's folder or, for a uri_file, the folder above it.
+func (d Dir) PrepareOutputs(spec *pb.JobSpec) error {
+	for name, output := range spec.GetOutputs() {
+		folder := d.outputPath(name, output)
+		if output.GetType() == "uri_file" {
+			folder = filepath.Dir(folder)
+		}
+		if err := os.MkdirAll(folder, 0o755); err != nil {
+			return err
+		}
+	}
+	return nil
+}
