@@ -11,6 +11,7 @@ require (
 require (
 	github.com/agnivade/levenshtein v1.2.2 // indirect
 	github.com/git-pkgs/gitignore v1.4.0 // indirect
+	golang.org/x/crypto v0.58.0 // indirect
 )
 
 require (

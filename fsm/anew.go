@@ -3,6 +3,7 @@ package fsm
 import (
 	"math"
 
+	"github.com/muster/muster/fsm/internal/lease"
 	"github.com/muster/muster/fsm/internal/sessions"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -47,12 +48,13 @@ func (s *state) beginAnew() {
 	// A round may have ended in the lost history, and its fence must not count again.
 	s.rendezvous.AbandonAll()
 	s.jobs.BeginAnew()
-	ttls := make([][2]int64, 0, s.leases.Len())
-	for id, l := range s.leases.All() {
-		ttls = append(ttls, [2]int64{id, l.TTL})
+	s.access.EndTokens() // some may have been ended in the lost history
+	leases := make([]lease.Lease, 0, s.leases.Len())
+	for _, l := range s.leases.All() {
+		leases = append(leases, l)
 	}
-	for _, l := range ttls {
-		s.leases.Renew(l[0], l[1], s.now)
+	for _, l := range leases {
+		s.leases.Renew(l.ID, l.TTL, s.now, l.Owner)
 	}
 }
 

@@ -17,6 +17,8 @@ type Applied struct {
 	Topics []string
 	// Imported says that the keys were replaced by a step that Changes does not show.
 	Imported bool
+	// AccessChanged says that open waits and watches may have lost their permission.
+	AccessChanged bool
 	// Published says that a member announced its client URLs.
 	Published bool
 	// StateChecks are the entry's steps in the comparison of states.
@@ -53,6 +55,10 @@ func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
 	}
 	// Last, so that a renewal in this entry is in time.
 	s.expire()
+	if version := s.access.Version(); version != m.accessVersion.Load() {
+		m.accessVersion.Store(version)
+		applied.AccessChanged = true
+	}
 	s.applied, applied.Revision = nil, s.keys.Revision
 	return applied, nil
 }
@@ -86,13 +92,15 @@ func (s *state) applyBatch(batch *logpb.Batch) BatchResult {
 			s.publish(member)
 			s.applied.Published = true
 			result.Replies[i] = &pb.Reply{}
+		} else if issued := command.GetIssueToken(); issued != nil {
+			result.Replies[i] = &pb.Reply{Error: s.access.Issue(issued)}
 		} else if plan := command.GetPlan(); plan != nil {
 			s.jobs.Commit(plan)
 			result.Replies[i] = &pb.Reply{}
 		} else if check := command.GetStateCheck(); check != nil {
 			result.Replies[i] = s.applyStateCheck(check)
 		} else {
-			result.Replies[i] = s.applyCall(command.GetCall())
+			result.Replies[i] = s.applyCommand(command)
 		}
 	}
 	return result

@@ -111,7 +111,7 @@ func (s *state) commitImport(commit *pb.Import_Commit) *pb.Error {
 		return pb.Errorf(pb.Code_CODE_INVALID, "%d keys of the import have a lease that is not part of it", orphans)
 	}
 	for id, l := range staged.leases.All() {
-		s.leases.Renew(id, l.TTL, s.now+l.Deadline-l.TTL)
+		s.leases.Renew(id, l.TTL, s.now+l.Deadline-l.TTL, 0)
 	}
 	s.keys, s.applied.Imported = staged.keys, true
 	return nil

@@ -35,7 +35,7 @@ func (s *state) grantLease(grant *pb.LeaseGrant) (*pb.Lease, *pb.Error) {
 	if id == 0 {
 		id = s.unusedLeaseID()
 	}
-	return s.describeLease(s.leases.Renew(id, grant.GetTtlMs(), s.now)), nil
+	return s.describeLease(s.leases.Renew(id, grant.GetTtlMs(), s.now, s.caller.Owner())), nil
 }
 
 // unusedLeaseID is scattered, so that an id from another cluster, or from this
@@ -56,7 +56,7 @@ func (s *state) renewLease(id int64) (*pb.Lease, *pb.Error) {
 	if err != nil {
 		return nil, err
 	}
-	return s.describeLease(s.leases.Renew(id, found.TTL, s.now)), nil
+	return s.describeLease(s.leases.Renew(id, found.TTL, s.now, found.Owner)), nil
 }
 
 func (s *state) endLease(id int64, expired bool) {

@@ -6,7 +6,9 @@ package fsm
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 
+	"github.com/muster/muster/fsm/internal/access"
 	"github.com/muster/muster/fsm/internal/jobs"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/lease"
@@ -22,6 +24,8 @@ type Machine struct {
 	// Scans and snapshots hold it just long enough to freeze the trees.
 	mu    sync.RWMutex
 	state *state
+	// accessVersion is the access table's, to be read without mu.
+	accessVersion atomic.Uint64
 }
 
 type state struct {
@@ -33,6 +37,7 @@ type state struct {
 	keys       *keyspace.Store
 	leases     *lease.Table
 	sessions   *sessions.Table
+	access     *access.Table
 	rendezvous *rendezvous.Table
 	jobs       *jobs.Table
 	// staged is nil unless an import is under way.
@@ -52,13 +57,16 @@ type state struct {
 	tokensIssued uint64
 	unixMillis   int64
 	applied      *Applied
+	// caller sent the call being applied, unless stranger says why that is not known.
+	caller   access.Caller
+	stranger *pb.Error
 }
 
 // New returns an empty machine.
 func New() *Machine { return &Machine{state: newState()} }
 
 func newState() *state {
-	s := &state{keys: keyspace.New(), leases: lease.NewTable(), sessions: sessions.NewTable()}
+	s := &state{keys: keyspace.New(), leases: lease.NewTable(), sessions: sessions.NewTable(), access: access.NewTable()}
 	s.rendezvous = rendezvous.New(rendezvousHost{s})
 	s.jobs = jobs.New(jobsHost{rendezvousHost{s}})
 	return s

@@ -41,6 +41,8 @@ func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, er
 		response.Txn, err = txn.Read(&s.keys.View, scope, body.Txn)
 	case *pb.Request_LeaseGet:
 		response.Lease, err = s.getLease(scope, body.LeaseGet)
+	case *pb.Request_AuthQuery:
+		response.Auth, err = s.access.Query(body.AuthQuery)
 	case *pb.Request_ListLeases:
 		response.Leases = s.listLeases()
 	case *pb.Request_RendezvousQuery:

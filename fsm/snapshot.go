@@ -43,6 +43,7 @@ func (m *Machine) Snapshot() *Snapshot {
 	keys := s.keys.Freeze()
 	return &Snapshot{status: s.status(), parts: []iter.Seq[*logpb.Record]{
 		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), s.staged.freeze(), keys.LostRecords(),
+		s.access.Freeze(),
 		s.jobs.Freeze().Records,
 	}}
 }
@@ -93,6 +94,7 @@ func (m *Machine) Restore(r io.Reader) error {
 	defer m.mu.Unlock()
 	if loader.state.index > m.state.index {
 		m.state = loader.state
+		m.accessVersion.Store(m.state.access.Version())
 	}
 	return nil
 }
@@ -127,6 +129,8 @@ func (l *loader) load(record *logpb.Record) error {
 		l.keys.QueueItem(r.QueueItem)
 	case *logpb.Record_Lost:
 		l.keys.Lost(r.Lost)
+	case *logpb.Record_Access:
+		return s.access.Load(r.Access)
 	case *logpb.Record_Session:
 		return s.sessions.LoadSession(r.Session)
 	case *logpb.Record_Result:

@@ -4,35 +4,33 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/muster/muster/fsm/internal/sessions"
 	"github.com/muster/muster/fsm/internal/txn"
 	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-func (s *state) applyCall(call *pb.Call) *pb.Reply {
+func (s *state) applyCall(call *pb.Call, newSecret uint64) *pb.Reply {
 	switch {
 	case call.GetKind() == pb.Call_KIND_OPEN_SESSION:
 		token := s.newToken()
-		s.sessions.Open(token.GetSerial(), s.now)
+		token.Incarnation ^= newSecret
+		s.sessions.Open(token.GetSerial(), newSecret, s.now)
 		return &pb.Reply{Response: &pb.Response{Revision: s.keys.Revision, Session: token}}
 	case request.KindOf(call.GetRequest()) == request.Renewal && call.GetSequence() == 0:
 		return s.applyRequest(call.GetRequest())
 	case call.GetSession() == nil || (call.GetSequence() == 0 && call.GetRequest() != nil):
 		return &pb.Reply{Error: pb.Errorf(pb.Code_CODE_INVALID, "a write needs a session and a sequence number")}
-	case call.GetSession().GetIncarnation() != s.incarnation:
-		return sessions.Expired()
-	case call.GetKind() == pb.Call_KIND_CLOSE_SESSION:
-		s.sessions.Close(call.GetSession().GetSerial())
-		return &pb.Reply{}
 	default:
-		return s.sessions.Run(call, s.now, s.applyRequest)
+		return s.sessions.Run(call, call.GetSession().GetIncarnation()^s.incarnation, s.now, s.applyRequest)
 	}
 }
 
 func (s *state) applyRequest(req *pb.Request) *pb.Reply {
-	err := request.Validate(req)
+	err := cmp.Or(s.stranger, request.Validate(req))
+	if err == nil {
+		err = s.authorize(s.caller, req)
+	}
 	if err == nil {
 		err = s.checkFence(req.GetFence())
 	}
@@ -73,9 +71,11 @@ func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 	case *pb.Request_RendezvousCommand:
 		response.Rendezvous, err = s.rendezvous.Apply(string(req.GetPrefix()), body.RendezvousCommand)
 	case *pb.Request_JobCommand:
-		response.Jobs, err = s.jobs.Apply("", body.JobCommand)
+		response.Jobs, err = s.jobs.Apply(s.caller.Name(), body.JobCommand)
 	case *pb.Request_SetAlarm:
 		err = s.setAlarm(body.SetAlarm.GetAlarm(), body.SetAlarm.GetClear())
+	case *pb.Request_AuthCommand:
+		err = s.access.Apply(body.AuthCommand)
 	case *pb.Request_Import:
 		response.ImportId, err = s.applyImport(body.Import)
 	default:

@@ -3,6 +3,7 @@ package server
 import (
 	"time"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -54,7 +55,7 @@ func (s *Server) compactOnSchedule() {
 			continue
 		}
 		// After a failure the next interval tries again.
-		_, err := s.Do(s.ctx, &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: oldest}}})
+		_, err := s.Do(auth.AsMember(s.ctx), &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: oldest}}})
 		s.logger.Debug("scheduled compaction", "revision", oldest, "error", err)
 	}
 }

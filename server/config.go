@@ -2,6 +2,7 @@ package server
 
 import (
 	"cmp"
+	"context"
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
@@ -56,6 +57,10 @@ type Config struct {
 	HistoryRevisions int64
 	// SnapshotCount is the most log entries between two snapshots.
 	SnapshotCount uint64
+	// TokenTTL is how long a login at this member lasts. Zero means DefaultTokenTTL.
+	TokenTTL time.Duration
+	// CertificateName, if set, gives the name in the verified certificate of a call's sender, or "".
+	CertificateName func(context.Context) string
 	// StateCheckInterval is how often the members compare their states. The leader's value counts.
 	StateCheckInterval time.Duration
 

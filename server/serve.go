@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/request"
 	"github.com/muster/muster/internal/session"
 	"github.com/muster/muster/internal/wake"
@@ -60,15 +60,7 @@ func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)
 		go reply(session.Retry(false, err.GetMessage()))
 		return
 	}
-	logged := &pb.Call{
-		Kind: call.GetKind(), Request: call.GetRequest(),
-		Session: call.GetSession(), Sequence: call.GetSequence(), Acknowledged: call.GetAcknowledged(),
-	}
-	if call.GetRequest().GetCredential() != "" {
-		logged.Request = backend.Envelope(call.GetRequest())
-		logged.Request.Credential = ""
-	}
-	s.proposals.add(ctx, &logpb.Command{Body: &logpb.Command_Call{Call: logged}}, reply)
+	s.proposals.add(ctx, s.command(ctx, call), reply)
 }
 
 // Read is Do for a client that decides for itself how long to stay. If a wait
@@ -85,6 +77,25 @@ func (s *Server) Read(ctx context.Context, req *pb.Request, parked func(revision
 
 // read waits for a quorum until ctx or limit ends, and for the state until ctx does.
 func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(int64)) (*pb.Response, error) {
+	if login := req.GetLogin(); login != nil {
+		return s.login(ctx, limit, login)
+	}
+	local := req.GetSerializable() || req.GetGetStatus() != nil || req.GetListWaits() != nil
+	if !local && !s.catchUp(ctx, limit) {
+		return nil, s.interrupted(wake.Ended(ctx, limit))
+	}
+	guard := s.machine.Guard(s.principal(ctx, req.GetCredential()), req)
+	if err := s.admit(ctx, &guard, !local); err != nil {
+		return nil, err
+	}
+	response, err := s.answer(ctx, limit, req, guard, parked)
+	if refusal := guard.Release(response); refusal != nil {
+		return nil, refusal
+	}
+	return response, err
+}
+
+func (s *Server) answer(ctx, limit context.Context, req *pb.Request, guard fsm.Guard, parked func(int64)) (*pb.Response, error) {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_GetStatus:
 		return s.status(ctx, body.GetStatus)
@@ -92,9 +103,6 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 		return s.members(ctx, limit, req.GetChangeMembers())
 	case *pb.Request_ListWaits:
 		return s.listWaits(ctx, req.GetPrefix(), body.ListWaits.GetLimit()), nil
-	}
-	if !req.GetSerializable() && !s.catchUp(ctx, limit) {
-		return nil, s.interrupted(wake.Ended(ctx, limit))
 	}
 	if req.GetReadBackup() != nil {
 		return s.readBackup(req.GetReadBackup())
@@ -106,10 +114,10 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 	ctx, release := wake.Either(ctx, s.ctx)
 	defer release()
 	if req.GetWait() != nil {
-		response, err := s.hub.Wait(ctx, req, parked)
+		response, err := s.hub.Wait(ctx, req, guard, parked)
 		return s.outcome(ctx, response, err)
 	}
-	response, err := s.hub.Query(ctx, req)
+	response, err := s.hub.Query(ctx, req, guard)
 	return s.outcome(ctx, response, err)
 }
 
@@ -134,6 +142,9 @@ func (s *Server) interrupted(ctx context.Context) error {
 type memberLink struct{ *Server }
 
 func (l memberLink) Send(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) {
+	if call.GetKind() == pb.Call_KIND_OPEN_SESSION {
+		ctx, call = auth.AsMember(ctx), &pb.Call{Kind: call.GetKind()}
+	}
 	l.Relay(ctx, call, reply)
 }
 

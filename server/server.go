@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/session"
 	"github.com/muster/muster/internal/wake"
 	"github.com/muster/muster/internal/watch"
@@ -37,6 +38,7 @@ type Server struct {
 	transport  *transport.Transport
 	raft       *raft.Raft
 	machine    *fsm.Machine
+	passwords  *auth.Verifier
 	hub        *watch.Hub
 	writer     *session.Writer
 	metrics    *metrics
@@ -71,7 +73,7 @@ type Server struct {
 // Start opens the data directory and joins the cluster. It does not wait for a
 // quorum: calls are held until there is one.
 func Start(config Config) (*Server, error) {
-	s := &Server{config: config.withDefaults(), machine: fsm.New(), failed: make(chan error, 1)}
+	s := &Server{config: config.withDefaults(), machine: fsm.New(), passwords: auth.NewVerifier(), failed: make(chan error, 1)}
 	s.logger, s.hub, s.metrics = s.config.Logger, watch.NewHub(s.machine), newMetrics()
 	s.jobMetrics = newJobMetrics(s.machine)
 	s.ctx, s.stop = context.WithCancel(context.Background())

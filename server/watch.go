@@ -59,10 +59,15 @@ func (w *watchStream) open() (*pb.WatchResponse, *pb.Error) {
 	if err := request.ValidateWatch(w.req); err != nil {
 		return nil, err
 	}
-	if w.req.GetStartRevision() == 0 && !w.server.catchUp(w.ctx, w.ctx) {
+	fromNow, guard := w.req.GetStartRevision() == 0, w.server.watchGuard(w.ctx, w.req)
+	// A watch that resumes on a lagging member must not be refused for its lag.
+	if (fromNow || guard.Check() != nil) && !w.server.catchUp(w.ctx, w.ctx) {
 		return nil, nil
 	}
-	watcher, created, err := w.server.hub.Watch(w.ctx, w.req)
+	if err := guard.Check(); err != nil {
+		return nil, err
+	}
+	watcher, created, err := w.server.hub.Watch(w.ctx, w.req, guard)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.watcher = watcher; watcher != nil && w.progressDue {

@@ -49,6 +49,6 @@ type WatchStream = interface {
 func Envelope(req *pb.Request) *pb.Request {
 	return &pb.Request{
 		Prefix: req.GetPrefix(), Fence: req.GetFence(), Serializable: req.GetSerializable(),
-		Credential: req.GetCredential(), Body: req.GetBody(),
+		Credential: req.GetCredential(), Confined: req.GetConfined(), Body: req.GetBody(),
 	}
 }

@@ -33,6 +33,8 @@ func KindOf(req *pb.Request) Kind {
 		return Write
 	case *pb.Request_SetAlarm:
 		return Write
+	case *pb.Request_AuthCommand:
+		return Write
 	case *pb.Request_LeaseRenew:
 		return Renewal
 	}

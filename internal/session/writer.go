@@ -150,9 +150,19 @@ func (w *Writer) pump() {
 func (w *Writer) open() {
 	w.inFlight++
 	w.draining = true
-	w.link.Send(context.Background(), &pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}, func(reply *pb.Reply) {
+	// Only a user may open a session. The first write's sender answers for it.
+	first, call := w.queue[0], &pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}
+	if credential := first.req.GetCredential(); credential != "" {
+		call.Request = &pb.Request{Credential: credential}
+	}
+	w.link.Send(context.Background(), call, func(reply *pb.Reply) {
 		w.mu.Lock()
 		defer w.mu.Unlock()
+		if reply.GetError().GetCode() == pb.Code_CODE_UNAUTHENTICATED {
+			first.resolve(reply)
+			w.trim()
+			w.failures = 0
+		}
 		if w.token = reply.GetResponse().GetSession(); w.token != nil {
 			w.failures = 0
 		} else if reply.GetError() != nil && !retryable(reply) {

@@ -54,6 +54,9 @@ func (h *Hub) Apply(index, term uint64, data []byte) (*fsm.Applied, error) {
 	if applied.Imported {
 		h.jumped(1) // any watcher may have missed something
 	}
+	if applied.AccessChanged {
+		h.wakeAll()
+	}
 	for _, change := range applied.Changes {
 		h.watchers.mark(change)
 		if change.After != nil {
@@ -87,21 +90,31 @@ func (h *Hub) Restore(snapshot io.Reader) error {
 // jumped has everyone look at the state again, and watchers from a revision on.
 func (h *Hub) jumped(unseen int64) {
 	h.restores++
+	for w := range h.watchers.all {
+		w.mark(unseen)
+	}
+	h.wakeAll()
+}
+
+func (h *Hub) wakeAll() {
 	for signal := range h.parked {
 		signal.Raise()
 	}
 	for w := range h.watchers.all {
-		w.mark(unseen)
+		w.signal.Raise()
 	}
 }
 
 // Query answers a read, parking it for as long as the machine says so. It
 // returns neither response nor error if ctx ends first.
-func (h *Hub) Query(ctx context.Context, req *pb.Request) (*pb.Response, *pb.Error) {
+func (h *Hub) Query(ctx context.Context, req *pb.Request, guard fsm.Guard) (*pb.Response, *pb.Error) {
 	signal := wake.NewSignal()
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for ctx.Err() == nil {
+		if err := guard.Check(); err != nil {
+			return nil, err
+		}
 		response, topic, err := h.machine.Read(req)
 		if response != nil || err != nil {
 			return response, err

@@ -13,7 +13,7 @@ func TestAnImportWakesWaitsAndEndsTheWatchesThatItSkips(t *testing.T) {
 	run(t, func(b bench) {
 		imported, absent := b.wait(&pb.Wait{Keys: keys("a")}), b.wait(&pb.Wait{Keys: keys("b")})
 		watchFrom := func(revision int64) func() (*pb.WatchResponse, *pb.Error) {
-			watcher, _, err := b.hub.Watch(b.Context(), &pb.WatchRequest{Key: []byte("a"), StartRevision: revision})
+			watcher, _, err := b.hub.Watch(b.Context(), &pb.WatchRequest{Key: []byte("a"), StartRevision: revision}, b.machine.Guard(nil, nil))
 			require.Nil(b, err)
 			return func() (response *pb.WatchResponse, err *pb.Error) {
 				for len(response.GetEvents()) == 0 && err == nil {

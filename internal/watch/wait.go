@@ -41,7 +41,7 @@ func (k *keyWaits) consider(wait *pb.Wait) {
 // Wait answers a request whose body is a Wait. If it has to park, it first calls
 // parked, which must not block, with the revision from which it could resume.
 // It returns neither response nor error if ctx ends first.
-func (h *Hub) Wait(ctx context.Context, req *pb.Request, parked func(revision int64)) (*pb.Response, *pb.Error) {
+func (h *Hub) Wait(ctx context.Context, req *pb.Request, guard fsm.Guard, parked func(revision int64)) (*pb.Response, *pb.Error) {
 	scope, wait := keyrange.ScopeOf(req.GetPrefix()), req.GetWait()
 	w := &waiter{wait: wait, began: time.Now(), signal: wake.NewSignal(), missing: map[string]*list.Element{}}
 	if wait.GetReturnValues() {
@@ -49,7 +49,7 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, parked func(revision in
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if err := h.machine.CheckFence(req.GetFence()); err != nil {
+	if err := cmp.Or(guard.Check(), h.machine.CheckFence(req.GetFence())); err != nil {
 		return nil, err
 	}
 	if err := h.machine.CheckResume(wait); err != nil {
@@ -76,7 +76,7 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, parked func(revision in
 			restores = h.restores
 			h.recheck(w, since)
 		}
-		if err := h.machine.CheckFence(req.GetFence()); err != nil {
+		if err := cmp.Or(guard.Check(), h.machine.CheckFence(req.GetFence())); err != nil {
 			return nil, err
 		}
 	}

@@ -49,7 +49,7 @@ func keys(names ...string) (keys [][]byte) {
 func (b bench) wait(wait *pb.Wait) func() *pb.Response {
 	responses := make(chan *pb.Response, 1)
 	go func() {
-		response, _ := b.hub.Wait(b.Context(), ops.Wait(wait), func(int64) {})
+		response, _ := b.hub.Wait(b.Context(), ops.Wait(wait), b.machine.Guard(nil, nil), func(int64) {})
 		responses <- response
 	}()
 	synctest.Wait()
@@ -73,7 +73,7 @@ func (b bench) skipBySnapshot(requests ...*pb.Request) {
 }
 
 func (b bench) watch(req *pb.WatchRequest) *watch.Watcher {
-	watcher, _, err := b.hub.Watch(b.Context(), req)
+	watcher, _, err := b.hub.Watch(b.Context(), req, b.machine.Guard(nil, nil))
 	require.Nil(b, err)
 	return watcher
 }
@@ -164,8 +164,10 @@ func TestAnItemThatNobodyPopsWakesTheNextInLine(t *testing.T) {
 func TestWhoeverLeavesIsForgotten(t *testing.T) {
 	run(t, func(b bench) {
 		ctx, cancel := context.WithCancel(b.Context())
-		go func() { _, _ = b.hub.Wait(ctx, ops.Wait(&pb.Wait{Keys: keys("p/a", "q")}), func(int64) {}) }()
-		_, _, err := b.hub.Watch(ctx, &pb.WatchRequest{Prefix: []byte("p"), End: []byte{0}})
+		go func() {
+			_, _ = b.hub.Wait(ctx, ops.Wait(&pb.Wait{Keys: keys("p/a", "q")}), b.machine.Guard(nil, nil), func(int64) {})
+		}()
+		_, _, err := b.hub.Watch(ctx, &pb.WatchRequest{Prefix: []byte("p"), End: []byte{0}}, b.machine.Guard(nil, nil))
 		require.Nil(b, err)
 		synctest.Wait()
 		require.Equal(b, "a", string(b.hub.Blocked([]byte("p"), 0).GetBlocked()[0].GetKey()))

@@ -24,7 +24,8 @@ type Watcher struct {
 	returnPrevious bool
 	signal         wake.Signal
 	// next is the first revision not yet reported. It belongs to the reader.
-	next int64
+	next  int64
+	guard fsm.Guard
 
 	// These are guarded by the hub's lock.
 	// unread is the first revision that may hold an event; zero if none does.
@@ -33,11 +34,11 @@ type Watcher struct {
 }
 
 // Watch opens a watch that lasts until ctx ends, and returns its first response.
-func (h *Hub) Watch(ctx context.Context, req *pb.WatchRequest) (*Watcher, *pb.WatchResponse, *pb.Error) {
+func (h *Hub) Watch(ctx context.Context, req *pb.WatchRequest, guard fsm.Guard) (*Watcher, *pb.WatchResponse, *pb.Error) {
 	scope := keyrange.ScopeOf(req.GetPrefix())
 	w := &Watcher{
 		hub: h, scope: scope, keys: scope.Range(req.GetKey(), req.GetEnd()),
-		returnPrevious: req.GetReturnPrevious(), signal: wake.NewSignal(),
+		returnPrevious: req.GetReturnPrevious(), signal: wake.NewSignal(), guard: guard,
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -87,9 +88,11 @@ func (w *Watcher) Next(ctx context.Context) (*pb.WatchResponse, *pb.Error) {
 		w.unread, w.progressDue = 0, w.progressDue && !progress
 		w.hub.mu.Unlock()
 
-		switch {
+		switch refusal := w.guard.Check(); {
 		case ctx.Err() != nil: // the hub may have stopped marking
 			return nil, nil
+		case refusal != nil:
+			return nil, refusal
 		case progress:
 			w.next = history.Revision + 1
 			return &pb.WatchResponse{Revision: history.Revision}, nil

@@ -10,7 +10,7 @@ import (
 )
 
 const (
-	defaultTeam        = "default"
+	DefaultTeam        = "default"
 	defaultGraceMillis = 30_000
 )
 
@@ -27,7 +27,7 @@ func (t *Table) submit(user string, asked *pb.JobSpec) (*pb.JobResult, *pb.Error
 			spec.Id = id
 		}
 	}
-	spec.Team, spec.Secrets = cmp.Or(spec.Team, defaultTeam), nil
+	spec.Team, spec.Secrets = cmp.Or(spec.Team, DefaultTeam), nil
 	if spec.StopGraceMs == nil {
 		spec.StopGraceMs = proto.Int64(defaultGraceMillis)
 	}

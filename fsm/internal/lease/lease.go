@@ -16,6 +16,8 @@ const GraceMillis = 3000
 // Lease has its times in milliseconds.
 type Lease struct {
 	ID, TTL, RenewedAt, Deadline int64
+	// Owner stands for the user who granted the lease, if any did.
+	Owner uint64
 	// graced is set once an outage has moved the deadline, until the next
 	// renewal: a cluster that keeps crashing keeps no dead lease alive.
 	graced bool
@@ -49,8 +51,8 @@ func (t *Table) Get(id int64) (Lease, bool) { return t.byID.Get(id) }
 func (t *Table) All() iter.Seq2[int64, Lease] { return t.byID.Scan }
 
 // Renew creates a lease, or gives an existing one its full time again.
-func (t *Table) Renew(id, ttl, now int64) Lease {
-	lease := Lease{ID: id, TTL: ttl, RenewedAt: now, Deadline: now + ttl}
+func (t *Table) Renew(id, ttl, now int64, owner uint64) Lease {
+	lease := Lease{ID: id, Owner: owner, TTL: ttl, RenewedAt: now, Deadline: now + ttl}
 	t.set(lease)
 	return lease
 }
@@ -100,7 +102,7 @@ func (t *Table) Freeze() iter.Seq[*logpb.Record] {
 	return func(yield func(*logpb.Record) bool) {
 		frozen.Scan(func(id int64, l Lease) bool {
 			return yield(&logpb.Record{Record: &logpb.Record_Lease{Lease: &logpb.Lease{
-				Id: id, TtlMs: l.TTL, RenewedMs: l.RenewedAt, DeadlineMs: l.Deadline, Graced: l.graced,
+				Id: id, TtlMs: l.TTL, RenewedMs: l.RenewedAt, DeadlineMs: l.Deadline, Graced: l.graced, Owner: l.Owner,
 			}}})
 		})
 	}
@@ -108,5 +110,5 @@ func (t *Table) Freeze() iter.Seq[*logpb.Record] {
 
 // Load adds a lease from a snapshot.
 func (t *Table) Load(r *logpb.Lease) {
-	t.set(Lease{ID: r.GetId(), TTL: r.GetTtlMs(), RenewedAt: r.GetRenewedMs(), Deadline: r.GetDeadlineMs(), graced: r.GetGraced()})
+	t.set(Lease{ID: r.GetId(), TTL: r.GetTtlMs(), RenewedAt: r.GetRenewedMs(), Deadline: r.GetDeadlineMs(), graced: r.GetGraced(), Owner: r.GetOwner()})
 }

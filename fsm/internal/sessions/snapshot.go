@@ -13,7 +13,7 @@ func (t *Table) Freeze() []*logpb.Record {
 	for element := t.byUse.Front(); element != nil; element = element.Next() {
 		s := sessionOf(element)
 		records = append(records, &logpb.Record{Record: &logpb.Record_Session{Session: &logpb.Session{
-			Serial: s.serial, Acknowledged: s.acknowledged, UsedMs: s.usedAt, Fence: s.fence,
+			Serial: s.serial, Secret: s.secret, Acknowledged: s.acknowledged, UsedMs: s.usedAt, Fence: s.fence,
 		}}})
 		for _, r := range s.results {
 			records = append(records, &logpb.Record{Record: &logpb.Record_Result{Result: r.reply}})
@@ -28,7 +28,7 @@ func (t *Table) LoadSession(r *logpb.Session) error {
 		return errors.New("a session appears twice")
 	}
 	t.bySerial[r.GetSerial()] = t.byUse.PushBack(&session{
-		serial: r.GetSerial(), acknowledged: r.GetAcknowledged(), usedAt: r.GetUsedMs(), fence: r.GetFence(),
+		serial: r.GetSerial(), secret: r.GetSecret(), acknowledged: r.GetAcknowledged(), usedAt: r.GetUsedMs(), fence: r.GetFence(),
 	})
 	return nil
 }

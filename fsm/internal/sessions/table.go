@@ -18,6 +18,8 @@ const (
 
 type session struct {
 	serial uint64
+	// secret is known only to the session's owner, and serials are easy to guess.
+	secret uint64
 	// results[i] belongs to sequence number acknowledged+1+i.
 	acknowledged uint64
 	results      []result
@@ -50,11 +52,11 @@ func (t *Table) Len() int { return len(t.bySerial) }
 func sessionOf(element *list.Element) *session { return element.Value.(*session) }
 
 // Open begins a session.
-func (t *Table) Open(serial uint64, now int64) {
+func (t *Table) Open(serial, secret uint64, now int64) {
 	if t.Len() >= MaxSessions {
 		t.Close(sessionOf(t.byUse.Front()).serial)
 	}
-	t.bySerial[serial] = t.byUse.PushBack(&session{serial: serial, usedAt: now})
+	t.bySerial[serial] = t.byUse.PushBack(&session{serial: serial, secret: secret, usedAt: now})
 }
 
 // Close ends a session, if it exists.
@@ -89,12 +91,16 @@ func refusal(code pb.Code, format string, args ...any) *pb.Reply {
 
 // Run calls apply if the call has its session's next number, and otherwise
 // answers from the kept results or refuses.
-func (t *Table) Run(call *pb.Call, now int64, apply func(*pb.Request) *pb.Reply) *pb.Reply {
+func (t *Table) Run(call *pb.Call, secret uint64, now int64, apply func(*pb.Request) *pb.Reply) *pb.Reply {
 	element, ok := t.bySerial[call.GetSession().GetSerial()]
-	if !ok {
+	if !ok || sessionOf(element).secret != secret {
 		return Expired()
 	}
 	s := sessionOf(element)
+	if call.GetKind() == pb.Call_KIND_CLOSE_SESSION {
+		t.Close(s.serial)
+		return &pb.Reply{}
+	}
 	s.usedAt = now
 	t.byUse.MoveToBack(element)
 	t.acknowledge(s, call.GetAcknowledged())

@@ -1,10 +1,12 @@
 package native
 
 import (
+	"cmp"
 	"context"
 
 	"google.golang.org/grpc"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/grpcerr"
 	"github.com/muster/muster/internal/ops"
@@ -25,6 +27,7 @@ type storeService struct {
 }
 
 func (s *storeService) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	req.Credential = cmp.Or(req.GetCredential(), auth.Credential(ctx))
 	resp, err := s.backend.Do(ctx, req)
 	if err != nil {
 		return nil, grpcerr.ToStatus(err)

@@ -1,6 +1,7 @@
 package native
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -116,12 +117,13 @@ func (c *callStream) receive() error {
 func (c *callStream) dispatch(ctx context.Context, call *pb.Call) {
 	id, req := call.GetId(), call.GetRequest()
 	c.outbox.expect()
-	if req == nil || call.GetSequence() != 0 || request.KindOf(req) != request.Read {
+	if req == nil || call.GetKind() != pb.Call_KIND_REQUEST || call.GetSequence() != 0 || request.KindOf(req) != request.Read {
 		c.service.member.Relay(ctx, call, func(reply *pb.Reply) {
 			c.outbox.add(&pb.Reply{Id: id, Response: reply.GetResponse(), Error: reply.GetError()})
 		})
 		return
 	}
+	req.Credential = cmp.Or(req.GetCredential(), call.GetCredential())
 	ctx, refusal := c.beginRead(ctx, id)
 	if refusal != nil {
 		c.outbox.add(&pb.Reply{Id: id, Error: refusal})

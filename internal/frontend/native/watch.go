@@ -1,9 +1,11 @@
 package native
 
 import (
+	"cmp"
 	"errors"
 	"io"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 
@@ -13,6 +15,7 @@ func (s *streamService) Watch(stream musterrpc.StreamService_WatchServer) error 
 		return err
 	}
 	ctx := stream.Context()
+	req.Credential = cmp.Or(req.GetCredential(), auth.Credential(ctx))
 	watch := s.member.OpenWatch(ctx, req)
 	receive := func() error {
 		for {

@@ -247,12 +247,15 @@ func (x *Batch) GetCommands() []*Command {
 
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Who the proposing member found the caller to be; empty for anyone.
-	Principal string `protobuf:"bytes,1,opt,name=principal,proto3" json:"principal,omitempty"`
+	// Who sent a call; unset if the caller offered no proof.
+	Principal *Principal `protobuf:"bytes,1,opt,name=principal,proto3" json:"principal,omitempty"`
+	// For a call that opens a session: drawn at random, so that its token cannot be guessed.
+	SessionSecret uint64 `protobuf:"fixed64,35,opt,name=session_secret,json=sessionSecret,proto3" json:"session_secret,omitempty"`
 	// Types that are valid to be assigned to Body:
 	//
 	//	*Command_Call
 	//	*Command_Publish
+	//	*Command_IssueToken
 	//	*Command_Plan
 	//	*Command_StateCheck
 	Body          isCommand_Body `protobuf_oneof:"body"`
@@ -290,11 +293,18 @@ func (*Command) Descriptor() ([]byte, []int) {
 	return file_muster_log_v1_entry_proto_rawDescGZIP(), []int{3}
 }
 
-func (x *Command) GetPrincipal() string {
+func (x *Command) GetPrincipal() *Principal {
 	if x != nil {
 		return x.Principal
 	}
-	return ""
+	return nil
+}
+
+func (x *Command) GetSessionSecret() uint64 {
+	if x != nil {
+		return x.SessionSecret
+	}
+	return 0
 }
 
 func (x *Command) GetBody() isCommand_Body {
@@ -317,6 +327,15 @@ func (x *Command) GetPublish() *v1.Member {
 	if x != nil {
 		if x, ok := x.Body.(*Command_Publish); ok {
 			return x.Publish
+		}
+	}
+	return nil
+}
+
+func (x *Command) GetIssueToken() *IssuedToken {
+	if x != nil {
+		if x, ok := x.Body.(*Command_IssueToken); ok {
+			return x.IssueToken
 		}
 	}
 	return nil
@@ -353,6 +372,10 @@ type Command_Publish struct {
 	Publish *v1.Member `protobuf:"bytes,3,opt,name=publish,proto3,oneof"`
 }
 
+type Command_IssueToken struct {
+	IssueToken *IssuedToken `protobuf:"bytes,36,opt,name=issue_token,json=issueToken,proto3,oneof"`
+}
+
 type Command_Plan struct {
 	// The leader places jobs.
 	Plan *Plan `protobuf:"bytes,45,opt,name=plan,proto3,oneof"`
@@ -366,6 +389,8 @@ func (*Command_Call) isCommand_Body() {}
 
 func (*Command_Publish) isCommand_Body() {}
 
+func (*Command_IssueToken) isCommand_Body() {}
+
 func (*Command_Plan) isCommand_Body() {}
 
 func (*Command_StateCheck) isCommand_Body() {}
@@ -374,7 +399,7 @@ var File_muster_log_v1_entry_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a\x1fmuster/log/v1/state_check.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\xdf\x01\n" +
+	"\x19muster/log/v1/entry.proto\x12\rmuster.log.v1\x1a\x1amuster/log/v1/access.proto\x1a\x1emuster/log/v1/job_record.proto\x1a\x1fmuster/log/v1/state_check.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\"\xdf\x01\n" +
 	"\x05Entry\x12*\n" +
 	"\x05stamp\x18\x01 \x01(\v2\x14.muster.log.v1.StampR\x05stamp\x12\x18\n" +
 	"\abatches\x18\x02 \x03(\fR\abatches\x12.\n" +
@@ -392,11 +417,14 @@ const file_muster_log_v1_entry_proto_rawDesc = "" +
 	"\x05Batch\x12\x16\n" +
 	"\x06origin\x18\x01 \x01(\x06R\x06origin\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\x122\n" +
-	"\bcommands\x18\x03 \x03(\v2\x16.muster.log.v1.CommandR\bcommands\"\xee\x01\n" +
-	"\aCommand\x12\x1c\n" +
-	"\tprincipal\x18\x01 \x01(\tR\tprincipal\x12%\n" +
+	"\bcommands\x18\x03 \x03(\v2\x16.muster.log.v1.CommandR\bcommands\"\xee\x02\n" +
+	"\aCommand\x126\n" +
+	"\tprincipal\x18\x01 \x01(\v2\x18.muster.log.v1.PrincipalR\tprincipal\x12%\n" +
+	"\x0esession_secret\x18# \x01(\x06R\rsessionSecret\x12%\n" +
 	"\x04call\x18\x02 \x01(\v2\x0f.muster.v1.CallH\x00R\x04call\x12-\n" +
-	"\apublish\x18\x03 \x01(\v2\x11.muster.v1.MemberH\x00R\apublish\x12)\n" +
+	"\apublish\x18\x03 \x01(\v2\x11.muster.v1.MemberH\x00R\apublish\x12=\n" +
+	"\vissue_token\x18$ \x01(\v2\x1a.muster.log.v1.IssuedTokenH\x00R\n" +
+	"issueToken\x12)\n" +
 	"\x04plan\x18- \x01(\v2\x13.muster.log.v1.PlanH\x00R\x04plan\x12<\n" +
 	"\vstate_check\x18\x19 \x01(\v2\x19.muster.log.v1.StateCheckH\x00R\n" +
 	"stateCheckB\x06\n" +
@@ -416,27 +444,31 @@ func file_muster_log_v1_entry_proto_rawDescGZIP() []byte {
 
 var file_muster_log_v1_entry_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
 var file_muster_log_v1_entry_proto_goTypes = []any{
-	(*Entry)(nil),      // 0: muster.log.v1.Entry
-	(*Stamp)(nil),      // 1: muster.log.v1.Stamp
-	(*Batch)(nil),      // 2: muster.log.v1.Batch
-	(*Command)(nil),    // 3: muster.log.v1.Command
-	(*v1.Call)(nil),    // 4: muster.v1.Call
-	(*v1.Member)(nil),  // 5: muster.v1.Member
-	(*Plan)(nil),       // 6: muster.log.v1.Plan
-	(*StateCheck)(nil), // 7: muster.log.v1.StateCheck
+	(*Entry)(nil),       // 0: muster.log.v1.Entry
+	(*Stamp)(nil),       // 1: muster.log.v1.Stamp
+	(*Batch)(nil),       // 2: muster.log.v1.Batch
+	(*Command)(nil),     // 3: muster.log.v1.Command
+	(*Principal)(nil),   // 4: muster.log.v1.Principal
+	(*v1.Call)(nil),     // 5: muster.v1.Call
+	(*v1.Member)(nil),   // 6: muster.v1.Member
+	(*IssuedToken)(nil), // 7: muster.log.v1.IssuedToken
+	(*Plan)(nil),        // 8: muster.log.v1.Plan
+	(*StateCheck)(nil),  // 9: muster.log.v1.StateCheck
 }
 var file_muster_log_v1_entry_proto_depIdxs = []int32{
 	1, // 0: muster.log.v1.Entry.stamp:type_name -> muster.log.v1.Stamp
 	3, // 1: muster.log.v1.Batch.commands:type_name -> muster.log.v1.Command
-	4, // 2: muster.log.v1.Command.call:type_name -> muster.v1.Call
-	5, // 3: muster.log.v1.Command.publish:type_name -> muster.v1.Member
-	6, // 4: muster.log.v1.Command.plan:type_name -> muster.log.v1.Plan
-	7, // 5: muster.log.v1.Command.state_check:type_name -> muster.log.v1.StateCheck
-	6, // [6:6] is the sub-list for method output_type
-	6, // [6:6] is the sub-list for method input_type
-	6, // [6:6] is the sub-list for extension type_name
-	6, // [6:6] is the sub-list for extension extendee
-	0, // [0:6] is the sub-list for field type_name
+	4, // 2: muster.log.v1.Command.principal:type_name -> muster.log.v1.Principal
+	5, // 3: muster.log.v1.Command.call:type_name -> muster.v1.Call
+	6, // 4: muster.log.v1.Command.publish:type_name -> muster.v1.Member
+	7, // 5: muster.log.v1.Command.issue_token:type_name -> muster.log.v1.IssuedToken
+	8, // 6: muster.log.v1.Command.plan:type_name -> muster.log.v1.Plan
+	9, // 7: muster.log.v1.Command.state_check:type_name -> muster.log.v1.StateCheck
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_entry_proto_init() }
@@ -444,11 +476,13 @@ func file_muster_log_v1_entry_proto_init() {
 	if File_muster_log_v1_entry_proto != nil {
 		return
 	}
+	file_muster_log_v1_access_proto_init()
 	file_muster_log_v1_job_record_proto_init()
 	file_muster_log_v1_state_check_proto_init()
 	file_muster_log_v1_entry_proto_msgTypes[3].OneofWrappers = []any{
 		(*Command_Call)(nil),
 		(*Command_Publish)(nil),
+		(*Command_IssueToken)(nil),
 		(*Command_Plan)(nil),
 		(*Command_StateCheck)(nil),
 	}

@@ -40,6 +40,7 @@ type Record struct {
 	//	*Record_Import
 	//	*Record_ImportLease
 	//	*Record_ImportKey
+	//	*Record_Access
 	//	*Record_Job
 	//	*Record_Alarm
 	Record        isRecord_Record `protobuf_oneof:"record"`
@@ -201,6 +202,15 @@ func (x *Record) GetImportKey() *Version {
 	return nil
 }
 
+func (x *Record) GetAccess() *AccessRecord {
+	if x != nil {
+		if x, ok := x.Record.(*Record_Access); ok {
+			return x.Access
+		}
+	}
+	return nil
+}
+
 func (x *Record) GetJob() *JobRecord {
 	if x != nil {
 		if x, ok := x.Record.(*Record_Job); ok {
@@ -278,6 +288,10 @@ type Record_ImportKey struct {
 	ImportKey *Version `protobuf:"bytes,13,opt,name=import_key,json=importKey,proto3,oneof"`
 }
 
+type Record_Access struct {
+	Access *AccessRecord `protobuf:"bytes,35,opt,name=access,proto3,oneof"`
+}
+
 type Record_Job struct {
 	Job *JobRecord `protobuf:"bytes,45,opt,name=job,proto3,oneof"`
 }
@@ -311,6 +325,8 @@ func (*Record_Import) isRecord_Record() {}
 func (*Record_ImportLease) isRecord_Record() {}
 
 func (*Record_ImportKey) isRecord_Record() {}
+
+func (*Record_Access) isRecord_Record() {}
 
 func (*Record_Job) isRecord_Record() {}
 
@@ -433,6 +449,7 @@ type Lease struct {
 	RenewedMs     int64                  `protobuf:"varint,3,opt,name=renewed_ms,json=renewedMs,proto3" json:"renewed_ms,omitempty"`
 	DeadlineMs    int64                  `protobuf:"varint,4,opt,name=deadline_ms,json=deadlineMs,proto3" json:"deadline_ms,omitempty"`
 	Graced        bool                   `protobuf:"varint,5,opt,name=graced,proto3" json:"graced,omitempty"`
+	Owner         uint64                 `protobuf:"fixed64,6,opt,name=owner,proto3" json:"owner,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -500,6 +517,13 @@ func (x *Lease) GetGraced() bool {
 		return x.Graced
 	}
 	return false
+}
+
+func (x *Lease) GetOwner() uint64 {
+	if x != nil {
+		return x.Owner
+	}
+	return 0
 }
 
 type Version struct {
@@ -777,6 +801,7 @@ type Session struct {
 	Acknowledged  uint64                 `protobuf:"varint,2,opt,name=acknowledged,proto3" json:"acknowledged,omitempty"`
 	UsedMs        int64                  `protobuf:"varint,3,opt,name=used_ms,json=usedMs,proto3" json:"used_ms,omitempty"`
 	Fence         *v1.Token              `protobuf:"bytes,4,opt,name=fence,proto3" json:"fence,omitempty"`
+	Secret        uint64                 `protobuf:"fixed64,5,opt,name=secret,proto3" json:"secret,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -837,6 +862,13 @@ func (x *Session) GetFence() *v1.Token {
 		return x.Fence
 	}
 	return nil
+}
+
+func (x *Session) GetSecret() uint64 {
+	if x != nil {
+		return x.Secret
+	}
+	return 0
 }
 
 type Import struct {
@@ -903,7 +935,7 @@ var File_muster_log_v1_snapshot_proto protoreflect.FileDescriptor
 
 const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\n" +
-	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a\x1emuster/log/v1/job_record.proto\x1a%muster/log/v1/rendezvous_record.proto\x1a\x15muster/v1/alarm.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\x84\x06\n" +
+	"\x1cmuster/log/v1/snapshot.proto\x12\rmuster.log.v1\x1a\x1amuster/log/v1/access.proto\x1a\x1emuster/log/v1/job_record.proto\x1a%muster/log/v1/rendezvous_record.proto\x1a\x15muster/v1/alarm.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/token.proto\"\xbb\x06\n" +
 	"\x06Record\x12/\n" +
 	"\x06header\x18\x01 \x01(\v2\x15.muster.log.v1.HeaderH\x00R\x06header\x12+\n" +
 	"\x06member\x18\x02 \x01(\v2\x11.muster.v1.MemberH\x00R\x06member\x12,\n" +
@@ -922,7 +954,8 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x06import\x18\v \x01(\v2\x15.muster.log.v1.ImportH\x00R\x06import\x129\n" +
 	"\fimport_lease\x18\f \x01(\v2\x14.muster.log.v1.LeaseH\x00R\vimportLease\x127\n" +
 	"\n" +
-	"import_key\x18\r \x01(\v2\x16.muster.log.v1.VersionH\x00R\timportKey\x12,\n" +
+	"import_key\x18\r \x01(\v2\x16.muster.log.v1.VersionH\x00R\timportKey\x125\n" +
+	"\x06access\x18# \x01(\v2\x1b.muster.log.v1.AccessRecordH\x00R\x06access\x12,\n" +
 	"\x03job\x18- \x01(\v2\x18.muster.log.v1.JobRecordH\x00R\x03job\x12(\n" +
 	"\x05alarm\x18\x19 \x01(\v2\x10.muster.v1.AlarmH\x00R\x05alarmB\b\n" +
 	"\x06record\"\xcb\x02\n" +
@@ -935,7 +968,7 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x12compacted_revision\x18\x06 \x01(\x03R\x11compactedRevision\x12+\n" +
 	"\x11imported_revision\x18\a \x01(\x03R\x10importedRevision\x12+\n" +
 	"\x11restored_revision\x18\x19 \x01(\x03R\x10restoredRevision\x12\x19\n" +
-	"\bleap_due\x18\x1a \x01(\bR\aleapDue\"\x86\x01\n" +
+	"\bleap_due\x18\x1a \x01(\bR\aleapDue\"\x9c\x01\n" +
 	"\x05Lease\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x03R\x02id\x12\x15\n" +
 	"\x06ttl_ms\x18\x02 \x01(\x03R\x05ttlMs\x12\x1d\n" +
@@ -943,7 +976,8 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"renewed_ms\x18\x03 \x01(\x03R\trenewedMs\x12\x1f\n" +
 	"\vdeadline_ms\x18\x04 \x01(\x03R\n" +
 	"deadlineMs\x12\x16\n" +
-	"\x06graced\x18\x05 \x01(\bR\x06graced\"\xad\x01\n" +
+	"\x06graced\x18\x05 \x01(\bR\x06graced\x12\x14\n" +
+	"\x05owner\x18\x06 \x01(\x06R\x05owner\"\xad\x01\n" +
 	"\aVersion\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\fR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\fR\x05value\x12'\n" +
@@ -964,12 +998,13 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\aunix_ms\x18\x03 \x01(\x03R\x06unixMs\"3\n" +
 	"\tQueueItem\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x12\n" +
-	"\x04item\x18\x02 \x01(\fR\x04item\"\x86\x01\n" +
+	"\x04item\x18\x02 \x01(\fR\x04item\"\x9e\x01\n" +
 	"\aSession\x12\x16\n" +
 	"\x06serial\x18\x01 \x01(\x04R\x06serial\x12\"\n" +
 	"\facknowledged\x18\x02 \x01(\x04R\facknowledged\x12\x17\n" +
 	"\aused_ms\x18\x03 \x01(\x03R\x06usedMs\x12&\n" +
-	"\x05fence\x18\x04 \x01(\v2\x10.muster.v1.TokenR\x05fence\"g\n" +
+	"\x05fence\x18\x04 \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\x16\n" +
+	"\x06secret\x18\x05 \x01(\x06R\x06secret\"g\n" +
 	"\x06Import\x12 \n" +
 	"\x02id\x18\x01 \x01(\v2\x10.muster.v1.TokenR\x02id\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12\x1f\n" +
@@ -1002,9 +1037,10 @@ var file_muster_log_v1_snapshot_proto_goTypes = []any{
 	(*v1.Member)(nil),        // 9: muster.v1.Member
 	(*v1.Reply)(nil),         // 10: muster.v1.Reply
 	(*RendezvousRecord)(nil), // 11: muster.log.v1.RendezvousRecord
-	(*JobRecord)(nil),        // 12: muster.log.v1.JobRecord
-	(*v1.Alarm)(nil),         // 13: muster.v1.Alarm
-	(*v1.Token)(nil),         // 14: muster.v1.Token
+	(*AccessRecord)(nil),     // 12: muster.log.v1.AccessRecord
+	(*JobRecord)(nil),        // 13: muster.log.v1.JobRecord
+	(*v1.Alarm)(nil),         // 14: muster.v1.Alarm
+	(*v1.Token)(nil),         // 15: muster.v1.Token
 }
 var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	1,  // 0: muster.log.v1.Record.header:type_name -> muster.log.v1.Header
@@ -1020,17 +1056,18 @@ var file_muster_log_v1_snapshot_proto_depIdxs = []int32{
 	8,  // 10: muster.log.v1.Record.import:type_name -> muster.log.v1.Import
 	2,  // 11: muster.log.v1.Record.import_lease:type_name -> muster.log.v1.Lease
 	3,  // 12: muster.log.v1.Record.import_key:type_name -> muster.log.v1.Version
-	12, // 13: muster.log.v1.Record.job:type_name -> muster.log.v1.JobRecord
-	13, // 14: muster.log.v1.Record.alarm:type_name -> muster.v1.Alarm
-	3,  // 15: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
-	3,  // 16: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
-	14, // 17: muster.log.v1.Session.fence:type_name -> muster.v1.Token
-	14, // 18: muster.log.v1.Import.id:type_name -> muster.v1.Token
-	19, // [19:19] is the sub-list for method output_type
-	19, // [19:19] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	12, // 13: muster.log.v1.Record.access:type_name -> muster.log.v1.AccessRecord
+	13, // 14: muster.log.v1.Record.job:type_name -> muster.log.v1.JobRecord
+	14, // 15: muster.log.v1.Record.alarm:type_name -> muster.v1.Alarm
+	3,  // 16: muster.log.v1.Change.before:type_name -> muster.log.v1.Version
+	3,  // 17: muster.log.v1.LostKey.last:type_name -> muster.log.v1.Version
+	15, // 18: muster.log.v1.Session.fence:type_name -> muster.v1.Token
+	15, // 19: muster.log.v1.Import.id:type_name -> muster.v1.Token
+	20, // [20:20] is the sub-list for method output_type
+	20, // [20:20] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_muster_log_v1_snapshot_proto_init() }
@@ -1038,6 +1075,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 	if File_muster_log_v1_snapshot_proto != nil {
 		return
 	}
+	file_muster_log_v1_access_proto_init()
 	file_muster_log_v1_job_record_proto_init()
 	file_muster_log_v1_rendezvous_record_proto_init()
 	file_muster_log_v1_snapshot_proto_msgTypes[0].OneofWrappers = []any{
@@ -1054,6 +1092,7 @@ func file_muster_log_v1_snapshot_proto_init() {
 		(*Record_Import)(nil),
 		(*Record_ImportLease)(nil),
 		(*Record_ImportKey)(nil),
+		(*Record_Access)(nil),
 		(*Record_Job)(nil),
 		(*Record_Alarm)(nil),
 	}

@@ -26,7 +26,8 @@ type Call_Kind int32
 const (
 	// With a sequence number and no request: use up that number, doing nothing.
 	// With neither: only acknowledge.
-	Call_KIND_REQUEST       Call_Kind = 0
+	Call_KIND_REQUEST Call_Kind = 0
+	// Only a user may. A request, if there is one, gives only a credential.
 	Call_KIND_OPEN_SESSION  Call_Kind = 1
 	Call_KIND_CLOSE_SESSION Call_Kind = 2
 )
@@ -81,8 +82,12 @@ type Request struct {
 	Fence *Token `protobuf:"bytes,2,opt,name=fence,proto3" json:"fence,omitempty"`
 	// Let a read be answered from the member's own state, which may be stale.
 	Serializable bool `protobuf:"varint,3,opt,name=serializable,proto3" json:"serializable,omitempty"`
-	// The caller's proof of identity. It never reaches the log.
+	// The caller's token. It never reaches the log. Without one, the caller is the
+	// user that its client certificate names.
 	Credential string `protobuf:"bytes,4,opt,name=credential,proto3" json:"credential,omitempty"`
+	// Allow the caller only the keys below the prefix and its own teams' jobs,
+	// whatever else its user may do. This is how an identity is lent.
+	Confined bool `protobuf:"varint,35,opt,name=confined,proto3" json:"confined,omitempty"`
 	// Types that are valid to be assigned to Body:
 	//
 	//	*Request_Txn
@@ -98,6 +103,9 @@ type Request struct {
 	//	*Request_GetStatus
 	//	*Request_ListWaits
 	//	*Request_Import
+	//	*Request_AuthCommand
+	//	*Request_AuthQuery
+	//	*Request_Login
 	//	*Request_ChangeMembers
 	//	*Request_ListMembers
 	//	*Request_JobCommand
@@ -165,6 +173,13 @@ func (x *Request) GetCredential() string {
 		return x.Credential
 	}
 	return ""
+}
+
+func (x *Request) GetConfined() bool {
+	if x != nil {
+		return x.Confined
+	}
+	return false
 }
 
 func (x *Request) GetBody() isRequest_Body {
@@ -291,6 +306,33 @@ func (x *Request) GetImport() *Import {
 	return nil
 }
 
+func (x *Request) GetAuthCommand() *AuthCommand {
+	if x != nil {
+		if x, ok := x.Body.(*Request_AuthCommand); ok {
+			return x.AuthCommand
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetAuthQuery() *AuthQuery {
+	if x != nil {
+		if x, ok := x.Body.(*Request_AuthQuery); ok {
+			return x.AuthQuery
+		}
+	}
+	return nil
+}
+
+func (x *Request) GetLogin() *Login {
+	if x != nil {
+		if x, ok := x.Body.(*Request_Login); ok {
+			return x.Login
+		}
+	}
+	return nil
+}
+
 func (x *Request) GetChangeMembers() *MemberChange {
 	if x != nil {
 		if x, ok := x.Body.(*Request_ChangeMembers); ok {
@@ -401,6 +443,18 @@ type Request_Import struct {
 	Import *Import `protobuf:"bytes,17,opt,name=import,proto3,oneof"`
 }
 
+type Request_AuthCommand struct {
+	AuthCommand *AuthCommand `protobuf:"bytes,36,opt,name=auth_command,json=authCommand,proto3,oneof"`
+}
+
+type Request_AuthQuery struct {
+	AuthQuery *AuthQuery `protobuf:"bytes,37,opt,name=auth_query,json=authQuery,proto3,oneof"`
+}
+
+type Request_Login struct {
+	Login *Login `protobuf:"bytes,38,opt,name=login,proto3,oneof"`
+}
+
 type Request_ChangeMembers struct {
 	ChangeMembers *MemberChange `protobuf:"bytes,20,opt,name=change_members,json=changeMembers,proto3,oneof"`
 }
@@ -451,6 +505,12 @@ func (*Request_ListWaits) isRequest_Body() {}
 
 func (*Request_Import) isRequest_Body() {}
 
+func (*Request_AuthCommand) isRequest_Body() {}
+
+func (*Request_AuthQuery) isRequest_Body() {}
+
+func (*Request_Login) isRequest_Body() {}
+
 func (*Request_ChangeMembers) isRequest_Body() {}
 
 func (*Request_ListMembers) isRequest_Body() {}
@@ -479,6 +539,7 @@ type Response struct {
 	Session *Token `protobuf:"bytes,9,opt,name=session,proto3" json:"session,omitempty"`
 	// For a request that began an import.
 	ImportId      *Token       `protobuf:"bytes,10,opt,name=import_id,json=importId,proto3" json:"import_id,omitempty"`
+	Auth          *AuthResult  `protobuf:"bytes,35,opt,name=auth,proto3" json:"auth,omitempty"`
 	Members       *MemberList  `protobuf:"bytes,20,opt,name=members,proto3" json:"members,omitempty"`
 	Jobs          *JobResult   `protobuf:"bytes,45,opt,name=jobs,proto3" json:"jobs,omitempty"`
 	Backup        *BackupPiece `protobuf:"bytes,25,opt,name=backup,proto3" json:"backup,omitempty"`
@@ -586,6 +647,13 @@ func (x *Response) GetImportId() *Token {
 	return nil
 }
 
+func (x *Response) GetAuth() *AuthResult {
+	if x != nil {
+		return x.Auth
+	}
+	return nil
+}
+
 func (x *Response) GetMembers() *MemberList {
 	if x != nil {
 		return x.Members
@@ -620,7 +688,10 @@ type Call struct {
 	// Counts a session's writes from 1. Only the next number is applied.
 	Sequence uint64 `protobuf:"varint,5,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	// The results up to this number have arrived and may be forgotten.
-	Acknowledged  uint64 `protobuf:"varint,6,opt,name=acknowledged,proto3" json:"acknowledged,omitempty"`
+	Acknowledged uint64 `protobuf:"varint,6,opt,name=acknowledged,proto3" json:"acknowledged,omitempty"`
+	// The client's own token, for a request that has no credential. If it is not
+	// valid, the call uses no sequence number: log in and send it again.
+	Credential    string `protobuf:"bytes,35,opt,name=credential,proto3" json:"credential,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -695,6 +766,13 @@ func (x *Call) GetAcknowledged() uint64 {
 		return x.Acknowledged
 	}
 	return 0
+}
+
+func (x *Call) GetCredential() string {
+	if x != nil {
+		return x.Credential
+	}
+	return ""
 }
 
 type Reply struct {
@@ -883,14 +961,16 @@ var File_muster_v1_call_proto protoreflect.FileDescriptor
 
 const file_muster_v1_call_proto_rawDesc = "" +
 	"\n" +
-	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\x1a\x16muster/v1/backup.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x18muster/v1/job_call.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x16muster/v1/member.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xbd\t\n" +
+	"\x14muster/v1/call.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\x1a\x16muster/v1/backup.proto\x1a\x14muster/v1/auth.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x16muster/v1/import.proto\x1a\x18muster/v1/job_call.proto\x1a\x12muster/v1/kv.proto\x1a\x15muster/v1/lease.proto\x1a\x16muster/v1/member.proto\x1a\x1amuster/v1/rendezvous.proto\x1a\x15muster/v1/token.proto\"\xf7\n" +
+	"\n" +
 	"\aRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12&\n" +
 	"\x05fence\x18\x02 \x01(\v2\x10.muster.v1.TokenR\x05fence\x12\"\n" +
 	"\fserializable\x18\x03 \x01(\bR\fserializable\x12\x1e\n" +
 	"\n" +
 	"credential\x18\x04 \x01(\tR\n" +
-	"credential\x12\"\n" +
+	"credential\x12\x1a\n" +
+	"\bconfined\x18# \x01(\bR\bconfined\x12\"\n" +
 	"\x03txn\x18\x05 \x01(\v2\x0e.muster.v1.TxnH\x00R\x03txn\x12%\n" +
 	"\x04wait\x18\x06 \x01(\v2\x0f.muster.v1.WaitH\x00R\x04wait\x12.\n" +
 	"\acompact\x18\a \x01(\v2\x12.muster.v1.CompactH\x00R\acompact\x128\n" +
@@ -909,7 +989,11 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"get_status\x18\x0f \x01(\v2\x14.muster.v1.GetStatusH\x00R\tgetStatus\x125\n" +
 	"\n" +
 	"list_waits\x18\x10 \x01(\v2\x14.muster.v1.ListWaitsH\x00R\tlistWaits\x12+\n" +
-	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06import\x12@\n" +
+	"\x06import\x18\x11 \x01(\v2\x11.muster.v1.ImportH\x00R\x06import\x12;\n" +
+	"\fauth_command\x18$ \x01(\v2\x16.muster.v1.AuthCommandH\x00R\vauthCommand\x125\n" +
+	"\n" +
+	"auth_query\x18% \x01(\v2\x14.muster.v1.AuthQueryH\x00R\tauthQuery\x12(\n" +
+	"\x05login\x18& \x01(\v2\x10.muster.v1.LoginH\x00R\x05login\x12@\n" +
 	"\x0echange_members\x18\x14 \x01(\v2\x17.muster.v1.MemberChangeH\x00R\rchangeMembers\x12;\n" +
 	"\flist_members\x18\x15 \x01(\v2\x16.muster.v1.ListMembersH\x00R\vlistMembers\x128\n" +
 	"\vjob_command\x18- \x01(\v2\x15.muster.v1.JobCommandH\x00R\n" +
@@ -918,7 +1002,7 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"\tset_alarm\x18\x19 \x01(\v2\x13.muster.v1.SetAlarmH\x00R\bsetAlarm\x128\n" +
 	"\vread_backup\x18\x1a \x01(\v2\x15.muster.v1.ReadBackupH\x00R\n" +
 	"readBackupB\x06\n" +
-	"\x04body\"\xc8\x04\n" +
+	"\x04body\"\xf3\x04\n" +
 	"\bResponse\x12\x1a\n" +
 	"\brevision\x18\x01 \x01(\x03R\brevision\x12&\n" +
 	"\x03txn\x18\x02 \x01(\v2\x14.muster.v1.TxnResultR\x03txn\x12)\n" +
@@ -932,17 +1016,21 @@ const file_muster_v1_call_proto_rawDesc = "" +
 	"\x05waits\x18\b \x01(\v2\x13.muster.v1.WaitListR\x05waits\x12*\n" +
 	"\asession\x18\t \x01(\v2\x10.muster.v1.TokenR\asession\x12-\n" +
 	"\timport_id\x18\n" +
-	" \x01(\v2\x10.muster.v1.TokenR\bimportId\x12/\n" +
+	" \x01(\v2\x10.muster.v1.TokenR\bimportId\x12)\n" +
+	"\x04auth\x18# \x01(\v2\x15.muster.v1.AuthResultR\x04auth\x12/\n" +
 	"\amembers\x18\x14 \x01(\v2\x15.muster.v1.MemberListR\amembers\x12(\n" +
 	"\x04jobs\x18- \x01(\v2\x14.muster.v1.JobResultR\x04jobs\x12.\n" +
-	"\x06backup\x18\x19 \x01(\v2\x16.muster.v1.BackupPieceR\x06backup\"\xa3\x02\n" +
+	"\x06backup\x18\x19 \x01(\v2\x16.muster.v1.BackupPieceR\x06backup\"\xc3\x02\n" +
 	"\x04Call\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12(\n" +
 	"\x04kind\x18\x02 \x01(\x0e2\x14.muster.v1.Call.KindR\x04kind\x12,\n" +
 	"\arequest\x18\x03 \x01(\v2\x12.muster.v1.RequestR\arequest\x12*\n" +
 	"\asession\x18\x04 \x01(\v2\x10.muster.v1.TokenR\asession\x12\x1a\n" +
 	"\bsequence\x18\x05 \x01(\x04R\bsequence\x12\"\n" +
-	"\facknowledged\x18\x06 \x01(\x04R\facknowledged\"G\n" +
+	"\facknowledged\x18\x06 \x01(\x04R\facknowledged\x12\x1e\n" +
+	"\n" +
+	"credential\x18# \x01(\tR\n" +
+	"credential\"G\n" +
 	"\x04Kind\x12\x10\n" +
 	"\fKIND_REQUEST\x10\x00\x12\x15\n" +
 	"\x11KIND_OPEN_SESSION\x10\x01\x12\x16\n" +
@@ -997,24 +1085,28 @@ var file_muster_v1_call_proto_goTypes = []any{
 	(*GetStatus)(nil),         // 18: muster.v1.GetStatus
 	(*ListWaits)(nil),         // 19: muster.v1.ListWaits
 	(*Import)(nil),            // 20: muster.v1.Import
-	(*MemberChange)(nil),      // 21: muster.v1.MemberChange
-	(*ListMembers)(nil),       // 22: muster.v1.ListMembers
-	(*JobCommand)(nil),        // 23: muster.v1.JobCommand
-	(*JobQuery)(nil),          // 24: muster.v1.JobQuery
-	(*SetAlarm)(nil),          // 25: muster.v1.SetAlarm
-	(*ReadBackup)(nil),        // 26: muster.v1.ReadBackup
-	(*TxnResult)(nil),         // 27: muster.v1.TxnResult
-	(*WaitResult)(nil),        // 28: muster.v1.WaitResult
-	(*Lease)(nil),             // 29: muster.v1.Lease
-	(*LeaseList)(nil),         // 30: muster.v1.LeaseList
-	(*RendezvousResult)(nil),  // 31: muster.v1.RendezvousResult
-	(*Status)(nil),            // 32: muster.v1.Status
-	(*WaitList)(nil),          // 33: muster.v1.WaitList
-	(*MemberList)(nil),        // 34: muster.v1.MemberList
-	(*JobResult)(nil),         // 35: muster.v1.JobResult
-	(*BackupPiece)(nil),       // 36: muster.v1.BackupPiece
-	(*Error)(nil),             // 37: muster.v1.Error
-	(*Health)(nil),            // 38: muster.v1.Health
+	(*AuthCommand)(nil),       // 21: muster.v1.AuthCommand
+	(*AuthQuery)(nil),         // 22: muster.v1.AuthQuery
+	(*Login)(nil),             // 23: muster.v1.Login
+	(*MemberChange)(nil),      // 24: muster.v1.MemberChange
+	(*ListMembers)(nil),       // 25: muster.v1.ListMembers
+	(*JobCommand)(nil),        // 26: muster.v1.JobCommand
+	(*JobQuery)(nil),          // 27: muster.v1.JobQuery
+	(*SetAlarm)(nil),          // 28: muster.v1.SetAlarm
+	(*ReadBackup)(nil),        // 29: muster.v1.ReadBackup
+	(*TxnResult)(nil),         // 30: muster.v1.TxnResult
+	(*WaitResult)(nil),        // 31: muster.v1.WaitResult
+	(*Lease)(nil),             // 32: muster.v1.Lease
+	(*LeaseList)(nil),         // 33: muster.v1.LeaseList
+	(*RendezvousResult)(nil),  // 34: muster.v1.RendezvousResult
+	(*Status)(nil),            // 35: muster.v1.Status
+	(*WaitList)(nil),          // 36: muster.v1.WaitList
+	(*AuthResult)(nil),        // 37: muster.v1.AuthResult
+	(*MemberList)(nil),        // 38: muster.v1.MemberList
+	(*JobResult)(nil),         // 39: muster.v1.JobResult
+	(*BackupPiece)(nil),       // 40: muster.v1.BackupPiece
+	(*Error)(nil),             // 41: muster.v1.Error
+	(*Health)(nil),            // 42: muster.v1.Health
 }
 var file_muster_v1_call_proto_depIdxs = []int32{
 	7,  // 0: muster.v1.Request.fence:type_name -> muster.v1.Token
@@ -1031,37 +1123,41 @@ var file_muster_v1_call_proto_depIdxs = []int32{
 	18, // 11: muster.v1.Request.get_status:type_name -> muster.v1.GetStatus
 	19, // 12: muster.v1.Request.list_waits:type_name -> muster.v1.ListWaits
 	20, // 13: muster.v1.Request.import:type_name -> muster.v1.Import
-	21, // 14: muster.v1.Request.change_members:type_name -> muster.v1.MemberChange
-	22, // 15: muster.v1.Request.list_members:type_name -> muster.v1.ListMembers
-	23, // 16: muster.v1.Request.job_command:type_name -> muster.v1.JobCommand
-	24, // 17: muster.v1.Request.job_query:type_name -> muster.v1.JobQuery
-	25, // 18: muster.v1.Request.set_alarm:type_name -> muster.v1.SetAlarm
-	26, // 19: muster.v1.Request.read_backup:type_name -> muster.v1.ReadBackup
-	27, // 20: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
-	28, // 21: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
-	29, // 22: muster.v1.Response.lease:type_name -> muster.v1.Lease
-	30, // 23: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
-	31, // 24: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
-	32, // 25: muster.v1.Response.status:type_name -> muster.v1.Status
-	33, // 26: muster.v1.Response.waits:type_name -> muster.v1.WaitList
-	7,  // 27: muster.v1.Response.session:type_name -> muster.v1.Token
-	7,  // 28: muster.v1.Response.import_id:type_name -> muster.v1.Token
-	34, // 29: muster.v1.Response.members:type_name -> muster.v1.MemberList
-	35, // 30: muster.v1.Response.jobs:type_name -> muster.v1.JobResult
-	36, // 31: muster.v1.Response.backup:type_name -> muster.v1.BackupPiece
-	0,  // 32: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
-	1,  // 33: muster.v1.Call.request:type_name -> muster.v1.Request
-	7,  // 34: muster.v1.Call.session:type_name -> muster.v1.Token
-	2,  // 35: muster.v1.Reply.response:type_name -> muster.v1.Response
-	37, // 36: muster.v1.Reply.error:type_name -> muster.v1.Error
-	3,  // 37: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
-	4,  // 38: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
-	38, // 39: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
-	40, // [40:40] is the sub-list for method output_type
-	40, // [40:40] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	21, // 14: muster.v1.Request.auth_command:type_name -> muster.v1.AuthCommand
+	22, // 15: muster.v1.Request.auth_query:type_name -> muster.v1.AuthQuery
+	23, // 16: muster.v1.Request.login:type_name -> muster.v1.Login
+	24, // 17: muster.v1.Request.change_members:type_name -> muster.v1.MemberChange
+	25, // 18: muster.v1.Request.list_members:type_name -> muster.v1.ListMembers
+	26, // 19: muster.v1.Request.job_command:type_name -> muster.v1.JobCommand
+	27, // 20: muster.v1.Request.job_query:type_name -> muster.v1.JobQuery
+	28, // 21: muster.v1.Request.set_alarm:type_name -> muster.v1.SetAlarm
+	29, // 22: muster.v1.Request.read_backup:type_name -> muster.v1.ReadBackup
+	30, // 23: muster.v1.Response.txn:type_name -> muster.v1.TxnResult
+	31, // 24: muster.v1.Response.wait:type_name -> muster.v1.WaitResult
+	32, // 25: muster.v1.Response.lease:type_name -> muster.v1.Lease
+	33, // 26: muster.v1.Response.leases:type_name -> muster.v1.LeaseList
+	34, // 27: muster.v1.Response.rendezvous:type_name -> muster.v1.RendezvousResult
+	35, // 28: muster.v1.Response.status:type_name -> muster.v1.Status
+	36, // 29: muster.v1.Response.waits:type_name -> muster.v1.WaitList
+	7,  // 30: muster.v1.Response.session:type_name -> muster.v1.Token
+	7,  // 31: muster.v1.Response.import_id:type_name -> muster.v1.Token
+	37, // 32: muster.v1.Response.auth:type_name -> muster.v1.AuthResult
+	38, // 33: muster.v1.Response.members:type_name -> muster.v1.MemberList
+	39, // 34: muster.v1.Response.jobs:type_name -> muster.v1.JobResult
+	40, // 35: muster.v1.Response.backup:type_name -> muster.v1.BackupPiece
+	0,  // 36: muster.v1.Call.kind:type_name -> muster.v1.Call.Kind
+	1,  // 37: muster.v1.Call.request:type_name -> muster.v1.Request
+	7,  // 38: muster.v1.Call.session:type_name -> muster.v1.Token
+	2,  // 39: muster.v1.Reply.response:type_name -> muster.v1.Response
+	41, // 40: muster.v1.Reply.error:type_name -> muster.v1.Error
+	3,  // 41: muster.v1.CallBatch.calls:type_name -> muster.v1.Call
+	4,  // 42: muster.v1.ReplyBatch.replies:type_name -> muster.v1.Reply
+	42, // 43: muster.v1.ReplyBatch.health:type_name -> muster.v1.Health
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_call_proto_init() }
@@ -1071,6 +1167,7 @@ func file_muster_v1_call_proto_init() {
 	}
 	file_muster_v1_alarm_proto_init()
 	file_muster_v1_backup_proto_init()
+	file_muster_v1_auth_proto_init()
 	file_muster_v1_cluster_proto_init()
 	file_muster_v1_error_proto_init()
 	file_muster_v1_import_proto_init()
@@ -1094,6 +1191,9 @@ func file_muster_v1_call_proto_init() {
 		(*Request_GetStatus)(nil),
 		(*Request_ListWaits)(nil),
 		(*Request_Import)(nil),
+		(*Request_AuthCommand)(nil),
+		(*Request_AuthQuery)(nil),
+		(*Request_Login)(nil),
 		(*Request_ChangeMembers)(nil),
 		(*Request_ListMembers)(nil),
 		(*Request_JobCommand)(nil),

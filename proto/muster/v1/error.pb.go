@@ -56,6 +56,9 @@ const (
 	Code_CODE_RETRY Code = 18
 	// As RETRY, but a queue or budget is full: pause first.
 	Code_CODE_BUSY Code = 19
+	// Authentication is on, and the call does not prove who sent it.
+	Code_CODE_UNAUTHENTICATED   Code = 35
+	Code_CODE_PERMISSION_DENIED Code = 36
 	// The change of members would leave the cluster without a quorum or a leader.
 	Code_CODE_UNSAFE Code = 20
 	// The learner has not caught up.
@@ -91,6 +94,8 @@ var (
 		17: "CODE_SESSION_EXPIRED",
 		18: "CODE_RETRY",
 		19: "CODE_BUSY",
+		35: "CODE_UNAUTHENTICATED",
+		36: "CODE_PERMISSION_DENIED",
 		20: "CODE_UNSAFE",
 		21: "CODE_BEHIND",
 		40: "CODE_NO_SPACE",
@@ -98,31 +103,33 @@ var (
 		25: "CODE_CORRUPT",
 	}
 	Code_value = map[string]int32{
-		"CODE_UNSPECIFIED":     0,
-		"CODE_INVALID":         1,
-		"CODE_TOO_LARGE":       2,
-		"CODE_NOT_A_NUMBER":    3,
-		"CODE_KEY_NOT_FOUND":   4,
-		"CODE_LEASE_NOT_FOUND": 5,
-		"CODE_LEASE_EXISTS":    6,
-		"CODE_COMPACTED":       7,
-		"CODE_FUTURE_REVISION": 8,
-		"CODE_FENCED":          9,
-		"CODE_CONFLICT":        10,
-		"CODE_NOT_FOUND":       11,
-		"CODE_NO_QUORUM":       12,
-		"CODE_UNREACHABLE":     13,
-		"CODE_TIMEOUT":         14,
-		"CODE_CLOSED":          15,
-		"CODE_RESULT_LOST":     16,
-		"CODE_SESSION_EXPIRED": 17,
-		"CODE_RETRY":           18,
-		"CODE_BUSY":            19,
-		"CODE_UNSAFE":          20,
-		"CODE_BEHIND":          21,
-		"CODE_NO_SPACE":        40,
-		"CODE_TOO_MANY":        41,
-		"CODE_CORRUPT":         25,
+		"CODE_UNSPECIFIED":       0,
+		"CODE_INVALID":           1,
+		"CODE_TOO_LARGE":         2,
+		"CODE_NOT_A_NUMBER":      3,
+		"CODE_KEY_NOT_FOUND":     4,
+		"CODE_LEASE_NOT_FOUND":   5,
+		"CODE_LEASE_EXISTS":      6,
+		"CODE_COMPACTED":         7,
+		"CODE_FUTURE_REVISION":   8,
+		"CODE_FENCED":            9,
+		"CODE_CONFLICT":          10,
+		"CODE_NOT_FOUND":         11,
+		"CODE_NO_QUORUM":         12,
+		"CODE_UNREACHABLE":       13,
+		"CODE_TIMEOUT":           14,
+		"CODE_CLOSED":            15,
+		"CODE_RESULT_LOST":       16,
+		"CODE_SESSION_EXPIRED":   17,
+		"CODE_RETRY":             18,
+		"CODE_BUSY":              19,
+		"CODE_UNAUTHENTICATED":   35,
+		"CODE_PERMISSION_DENIED": 36,
+		"CODE_UNSAFE":            20,
+		"CODE_BEHIND":            21,
+		"CODE_NO_SPACE":          40,
+		"CODE_TOO_MANY":          41,
+		"CODE_CORRUPT":           25,
 	}
 )
 
@@ -162,7 +169,8 @@ type Error struct {
 	// The write may have been applied, or may yet be.
 	OutcomeUnknown bool `protobuf:"varint,3,opt,name=outcome_unknown,json=outcomeUnknown,proto3" json:"outcome_unknown,omitempty"`
 	// For COMPACTED: the oldest revision that can still be read or watched.
-	OldestRevision int64 `protobuf:"varint,4,opt,name=oldest_revision,json=oldestRevision,proto3" json:"oldest_revision,omitempty"`
+	OldestRevision int64       `protobuf:"varint,4,opt,name=oldest_revision,json=oldestRevision,proto3" json:"oldest_revision,omitempty"`
+	AuthFailure    AuthFailure `protobuf:"varint,35,opt,name=auth_failure,json=authFailure,proto3,enum=muster.v1.AuthFailure" json:"auth_failure,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -225,16 +233,24 @@ func (x *Error) GetOldestRevision() int64 {
 	return 0
 }
 
+func (x *Error) GetAuthFailure() AuthFailure {
+	if x != nil {
+		return x.AuthFailure
+	}
+	return AuthFailure_AUTH_FAILURE_UNSPECIFIED
+}
+
 var File_muster_v1_error_proto protoreflect.FileDescriptor
 
 const file_muster_v1_error_proto_rawDesc = "" +
 	"\n" +
-	"\x15muster/v1/error.proto\x12\tmuster.v1\"\x98\x01\n" +
+	"\x15muster/v1/error.proto\x12\tmuster.v1\x1a\x14muster/v1/auth.proto\"\xd3\x01\n" +
 	"\x05Error\x12#\n" +
 	"\x04code\x18\x01 \x01(\x0e2\x0f.muster.v1.CodeR\x04code\x12\x18\n" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12'\n" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\x12'\n" +
-	"\x0foldest_revision\x18\x04 \x01(\x03R\x0eoldestRevision*\xfe\x03\n" +
+	"\x0foldest_revision\x18\x04 \x01(\x03R\x0eoldestRevision\x129\n" +
+	"\fauth_failure\x18# \x01(\x0e2\x16.muster.v1.AuthFailureR\vauthFailure*\xb4\x04\n" +
 	"\x04Code\x12\x14\n" +
 	"\x10CODE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fCODE_INVALID\x10\x01\x12\x12\n" +
@@ -257,7 +273,9 @@ const file_muster_v1_error_proto_rawDesc = "" +
 	"\x14CODE_SESSION_EXPIRED\x10\x11\x12\x0e\n" +
 	"\n" +
 	"CODE_RETRY\x10\x12\x12\r\n" +
-	"\tCODE_BUSY\x10\x13\x12\x0f\n" +
+	"\tCODE_BUSY\x10\x13\x12\x18\n" +
+	"\x14CODE_UNAUTHENTICATED\x10#\x12\x1a\n" +
+	"\x16CODE_PERMISSION_DENIED\x10$\x12\x0f\n" +
 	"\vCODE_UNSAFE\x10\x14\x12\x0f\n" +
 	"\vCODE_BEHIND\x10\x15\x12\x11\n" +
 	"\rCODE_NO_SPACE\x10(\x12\x11\n" +
@@ -279,16 +297,18 @@ func file_muster_v1_error_proto_rawDescGZIP() []byte {
 var file_muster_v1_error_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_muster_v1_error_proto_msgTypes = make([]protoimpl.MessageInfo, 1)
 var file_muster_v1_error_proto_goTypes = []any{
-	(Code)(0),     // 0: muster.v1.Code
-	(*Error)(nil), // 1: muster.v1.Error
+	(Code)(0),        // 0: muster.v1.Code
+	(*Error)(nil),    // 1: muster.v1.Error
+	(AuthFailure)(0), // 2: muster.v1.AuthFailure
 }
 var file_muster_v1_error_proto_depIdxs = []int32{
 	0, // 0: muster.v1.Error.code:type_name -> muster.v1.Code
-	1, // [1:1] is the sub-list for method output_type
-	1, // [1:1] is the sub-list for method input_type
-	1, // [1:1] is the sub-list for extension type_name
-	1, // [1:1] is the sub-list for extension extendee
-	0, // [0:1] is the sub-list for field type_name
+	2, // 1: muster.v1.Error.auth_failure:type_name -> muster.v1.AuthFailure
+	2, // [2:2] is the sub-list for method output_type
+	2, // [2:2] is the sub-list for method input_type
+	2, // [2:2] is the sub-list for extension type_name
+	2, // [2:2] is the sub-list for extension extendee
+	0, // [0:2] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_error_proto_init() }
@@ -296,6 +316,7 @@ func file_muster_v1_error_proto_init() {
 	if File_muster_v1_error_proto != nil {
 		return
 	}
+	file_muster_v1_auth_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -48,6 +48,13 @@ func (m *Error) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.AuthFailure != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.AuthFailure))
+		i--
+		dAtA[i] = 0x2
+		i--
+		dAtA[i] = 0x98
+	}
 	if m.OldestRevision != 0 {
 		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.OldestRevision))
 		i--
@@ -96,6 +103,9 @@ func (m *Error) SizeVT() (n int) {
 	}
 	if m.OldestRevision != 0 {
 		n += 1 + protohelpers.SizeOfVarint(uint64(m.OldestRevision))
+	}
+	if m.AuthFailure != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.AuthFailure))
 	}
 	n += len(m.unknownFields)
 	return n
@@ -216,6 +226,25 @@ func (m *Error) UnmarshalVT(dAtA []byte) error {
 				b := dAtA[iNdEx]
 				iNdEx++
 				m.OldestRevision |= int64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+		case 35:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field AuthFailure", wireType)
+			}
+			m.AuthFailure = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.AuthFailure |= AuthFailure(b&0x7F) << shift
 				if b < 0x80 {
 					break
 				}

@@ -24,7 +24,8 @@ const (
 // Token names a session or a round. No token is ever issued twice.
 type Token struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Drawn afresh whenever a cluster's history begins.
+	// Drawn afresh whenever a cluster's history begins. A session's is its own,
+	// and is what keeps others from using it.
 	Incarnation uint64 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// The position in the log at which the token was issued.
 	Serial        uint64 `protobuf:"varint,2,opt,name=serial,proto3" json:"serial,omitempty"`

@@ -29,11 +29,13 @@ type WatchRequest struct {
 	Key    []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	End    []byte                 `protobuf:"bytes,3,opt,name=end,proto3" json:"end,omitempty"`
 	// The first revision to report. Zero means the one after the first response's.
-	StartRevision  int64  `protobuf:"varint,4,opt,name=start_revision,json=startRevision,proto3" json:"start_revision,omitempty"`
-	ReturnPrevious bool   `protobuf:"varint,5,opt,name=return_previous,json=returnPrevious,proto3" json:"return_previous,omitempty"`
-	Credential     string `protobuf:"bytes,6,opt,name=credential,proto3" json:"credential,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	StartRevision  int64 `protobuf:"varint,4,opt,name=start_revision,json=startRevision,proto3" json:"start_revision,omitempty"`
+	ReturnPrevious bool  `protobuf:"varint,5,opt,name=return_previous,json=returnPrevious,proto3" json:"return_previous,omitempty"`
+	// These two are as in a Request.
+	Credential    string `protobuf:"bytes,6,opt,name=credential,proto3" json:"credential,omitempty"`
+	Confined      bool   `protobuf:"varint,7,opt,name=confined,proto3" json:"confined,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WatchRequest) Reset() {
@@ -106,6 +108,13 @@ func (x *WatchRequest) GetCredential() string {
 		return x.Credential
 	}
 	return ""
+}
+
+func (x *WatchRequest) GetConfined() bool {
+	if x != nil {
+		return x.Confined
+	}
+	return false
 }
 
 // WatchResponse never splits the events of one revision.
@@ -238,7 +247,7 @@ var File_muster_v1_watch_proto protoreflect.FileDescriptor
 
 const file_muster_v1_watch_proto_rawDesc = "" +
 	"\n" +
-	"\x15muster/v1/watch.proto\x12\tmuster.v1\x1a\x12muster/v1/kv.proto\"\xba\x01\n" +
+	"\x15muster/v1/watch.proto\x12\tmuster.v1\x1a\x12muster/v1/kv.proto\"\xd6\x01\n" +
 	"\fWatchRequest\x12\x16\n" +
 	"\x06prefix\x18\x01 \x01(\fR\x06prefix\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x10\n" +
@@ -247,7 +256,8 @@ const file_muster_v1_watch_proto_rawDesc = "" +
 	"\x0freturn_previous\x18\x05 \x01(\bR\x0ereturnPrevious\x12\x1e\n" +
 	"\n" +
 	"credential\x18\x06 \x01(\tR\n" +
-	"credential\"o\n" +
+	"credential\x12\x1a\n" +
+	"\bconfined\x18\a \x01(\bR\bconfined\"o\n" +
 	"\rWatchResponse\x12\x18\n" +
 	"\acreated\x18\x01 \x01(\bR\acreated\x12\x1a\n" +
 	"\brevision\x18\x02 \x01(\x03R\brevision\x12(\n" +

@@ -25,7 +25,7 @@ var File_muster_v1_store_service_proto protoreflect.FileDescriptor
 
 const file_muster_v1_store_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1dmuster/v1/store_service.proto\x12\tmuster.v1\x1a\x17muster/v1/barrier.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/lease.proto\x1a\x16muster/v1/member.proto\x1a\x15muster/v1/store.proto2\xb3\v\n" +
+	"\x1dmuster/v1/store_service.proto\x12\tmuster.v1\x1a\x14muster/v1/auth.proto\x1a\x17muster/v1/barrier.proto\x1a\x14muster/v1/call.proto\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/lease.proto\x1a\x16muster/v1/member.proto\x1a\x15muster/v1/store.proto2\xa8\f\n" +
 	"\fStoreService\x124\n" +
 	"\x03Set\x12\x15.muster.v1.SetRequest\x1a\x16.muster.v1.SetResponse\x12>\n" +
 	"\bMultiSet\x12\x1a.muster.v1.MultiSetRequest\x1a\x16.muster.v1.SetResponse\x124\n" +
@@ -50,7 +50,9 @@ const file_muster_v1_store_service_proto_rawDesc = "" +
 	"\rDeleteBarrier\x12\x1e.muster.v1.NamedBarrierRequest\x1a\x13.muster.v1.Response\x121\n" +
 	"\x06Status\x12\x14.muster.v1.GetStatus\x1a\x11.muster.v1.Status\x12<\n" +
 	"\vListMembers\x12\x16.muster.v1.ListMembers\x1a\x15.muster.v1.MemberList\x12?\n" +
-	"\rChangeMembers\x12\x17.muster.v1.MemberChange\x1a\x15.muster.v1.MemberList\x12-\n" +
+	"\rChangeMembers\x12\x17.muster.v1.MemberChange\x1a\x15.muster.v1.MemberList\x120\n" +
+	"\x05Login\x12\x10.muster.v1.Login\x1a\x15.muster.v1.AuthResult\x12A\n" +
+	"\vSetPassword\x12\x1d.muster.v1.SetPasswordRequest\x1a\x13.muster.v1.Response\x12-\n" +
 	"\x02Do\x12\x12.muster.v1.Request\x1a\x13.muster.v1.ResponseB;Z9github.com/muster/muster/proto/muster/v1/musterrpcb\x06proto3"
 
 var file_muster_v1_store_service_proto_goTypes = []any{
@@ -75,23 +77,26 @@ var file_muster_v1_store_service_proto_goTypes = []any{
 	(*v1.GetStatus)(nil),             // 18: muster.v1.GetStatus
 	(*v1.ListMembers)(nil),           // 19: muster.v1.ListMembers
 	(*v1.MemberChange)(nil),          // 20: muster.v1.MemberChange
-	(*v1.Request)(nil),               // 21: muster.v1.Request
-	(*v1.SetResponse)(nil),           // 22: muster.v1.SetResponse
-	(*v1.GetResponse)(nil),           // 23: muster.v1.GetResponse
-	(*v1.MultiGetResponse)(nil),      // 24: muster.v1.MultiGetResponse
-	(*v1.AddResponse)(nil),           // 25: muster.v1.AddResponse
-	(*v1.AppendResponse)(nil),        // 26: muster.v1.AppendResponse
-	(*v1.CompareAndSetResponse)(nil), // 27: muster.v1.CompareAndSetResponse
-	(*v1.WaitResponse)(nil),          // 28: muster.v1.WaitResponse
-	(*v1.NumKeysResponse)(nil),       // 29: muster.v1.NumKeysResponse
-	(*v1.DeleteResponse)(nil),        // 30: muster.v1.DeleteResponse
-	(*v1.ListResponse)(nil),          // 31: muster.v1.ListResponse
-	(*v1.TxnResponse)(nil),           // 32: muster.v1.TxnResponse
-	(*v1.Lease)(nil),                 // 33: muster.v1.Lease
-	(*v1.Response)(nil),              // 34: muster.v1.Response
-	(*v1.Barrier)(nil),               // 35: muster.v1.Barrier
-	(*v1.Status)(nil),                // 36: muster.v1.Status
-	(*v1.MemberList)(nil),            // 37: muster.v1.MemberList
+	(*v1.Login)(nil),                 // 21: muster.v1.Login
+	(*v1.SetPasswordRequest)(nil),    // 22: muster.v1.SetPasswordRequest
+	(*v1.Request)(nil),               // 23: muster.v1.Request
+	(*v1.SetResponse)(nil),           // 24: muster.v1.SetResponse
+	(*v1.GetResponse)(nil),           // 25: muster.v1.GetResponse
+	(*v1.MultiGetResponse)(nil),      // 26: muster.v1.MultiGetResponse
+	(*v1.AddResponse)(nil),           // 27: muster.v1.AddResponse
+	(*v1.AppendResponse)(nil),        // 28: muster.v1.AppendResponse
+	(*v1.CompareAndSetResponse)(nil), // 29: muster.v1.CompareAndSetResponse
+	(*v1.WaitResponse)(nil),          // 30: muster.v1.WaitResponse
+	(*v1.NumKeysResponse)(nil),       // 31: muster.v1.NumKeysResponse
+	(*v1.DeleteResponse)(nil),        // 32: muster.v1.DeleteResponse
+	(*v1.ListResponse)(nil),          // 33: muster.v1.ListResponse
+	(*v1.TxnResponse)(nil),           // 34: muster.v1.TxnResponse
+	(*v1.Lease)(nil),                 // 35: muster.v1.Lease
+	(*v1.Response)(nil),              // 36: muster.v1.Response
+	(*v1.Barrier)(nil),               // 37: muster.v1.Barrier
+	(*v1.Status)(nil),                // 38: muster.v1.Status
+	(*v1.MemberList)(nil),            // 39: muster.v1.MemberList
+	(*v1.AuthResult)(nil),            // 40: muster.v1.AuthResult
 }
 var file_muster_v1_store_service_proto_depIdxs = []int32{
 	0,  // 0: muster.v1.StoreService.Set:input_type -> muster.v1.SetRequest
@@ -117,33 +122,37 @@ var file_muster_v1_store_service_proto_depIdxs = []int32{
 	18, // 20: muster.v1.StoreService.Status:input_type -> muster.v1.GetStatus
 	19, // 21: muster.v1.StoreService.ListMembers:input_type -> muster.v1.ListMembers
 	20, // 22: muster.v1.StoreService.ChangeMembers:input_type -> muster.v1.MemberChange
-	21, // 23: muster.v1.StoreService.Do:input_type -> muster.v1.Request
-	22, // 24: muster.v1.StoreService.Set:output_type -> muster.v1.SetResponse
-	22, // 25: muster.v1.StoreService.MultiSet:output_type -> muster.v1.SetResponse
-	23, // 26: muster.v1.StoreService.Get:output_type -> muster.v1.GetResponse
-	24, // 27: muster.v1.StoreService.MultiGet:output_type -> muster.v1.MultiGetResponse
-	25, // 28: muster.v1.StoreService.Add:output_type -> muster.v1.AddResponse
-	26, // 29: muster.v1.StoreService.Append:output_type -> muster.v1.AppendResponse
-	27, // 30: muster.v1.StoreService.CompareAndSet:output_type -> muster.v1.CompareAndSetResponse
-	28, // 31: muster.v1.StoreService.Wait:output_type -> muster.v1.WaitResponse
-	29, // 32: muster.v1.StoreService.NumKeys:output_type -> muster.v1.NumKeysResponse
-	30, // 33: muster.v1.StoreService.Delete:output_type -> muster.v1.DeleteResponse
-	30, // 34: muster.v1.StoreService.DeletePrefix:output_type -> muster.v1.DeleteResponse
-	31, // 35: muster.v1.StoreService.List:output_type -> muster.v1.ListResponse
-	32, // 36: muster.v1.StoreService.Txn:output_type -> muster.v1.TxnResponse
-	33, // 37: muster.v1.StoreService.Grant:output_type -> muster.v1.Lease
-	33, // 38: muster.v1.StoreService.Renew:output_type -> muster.v1.Lease
-	34, // 39: muster.v1.StoreService.Revoke:output_type -> muster.v1.Response
-	35, // 40: muster.v1.StoreService.Barrier:output_type -> muster.v1.Barrier
-	35, // 41: muster.v1.StoreService.Gather:output_type -> muster.v1.Barrier
-	35, // 42: muster.v1.StoreService.GetBarrier:output_type -> muster.v1.Barrier
-	34, // 43: muster.v1.StoreService.DeleteBarrier:output_type -> muster.v1.Response
-	36, // 44: muster.v1.StoreService.Status:output_type -> muster.v1.Status
-	37, // 45: muster.v1.StoreService.ListMembers:output_type -> muster.v1.MemberList
-	37, // 46: muster.v1.StoreService.ChangeMembers:output_type -> muster.v1.MemberList
-	34, // 47: muster.v1.StoreService.Do:output_type -> muster.v1.Response
-	24, // [24:48] is the sub-list for method output_type
-	0,  // [0:24] is the sub-list for method input_type
+	21, // 23: muster.v1.StoreService.Login:input_type -> muster.v1.Login
+	22, // 24: muster.v1.StoreService.SetPassword:input_type -> muster.v1.SetPasswordRequest
+	23, // 25: muster.v1.StoreService.Do:input_type -> muster.v1.Request
+	24, // 26: muster.v1.StoreService.Set:output_type -> muster.v1.SetResponse
+	24, // 27: muster.v1.StoreService.MultiSet:output_type -> muster.v1.SetResponse
+	25, // 28: muster.v1.StoreService.Get:output_type -> muster.v1.GetResponse
+	26, // 29: muster.v1.StoreService.MultiGet:output_type -> muster.v1.MultiGetResponse
+	27, // 30: muster.v1.StoreService.Add:output_type -> muster.v1.AddResponse
+	28, // 31: muster.v1.StoreService.Append:output_type -> muster.v1.AppendResponse
+	29, // 32: muster.v1.StoreService.CompareAndSet:output_type -> muster.v1.CompareAndSetResponse
+	30, // 33: muster.v1.StoreService.Wait:output_type -> muster.v1.WaitResponse
+	31, // 34: muster.v1.StoreService.NumKeys:output_type -> muster.v1.NumKeysResponse
+	32, // 35: muster.v1.StoreService.Delete:output_type -> muster.v1.DeleteResponse
+	32, // 36: muster.v1.StoreService.DeletePrefix:output_type -> muster.v1.DeleteResponse
+	33, // 37: muster.v1.StoreService.List:output_type -> muster.v1.ListResponse
+	34, // 38: muster.v1.StoreService.Txn:output_type -> muster.v1.TxnResponse
+	35, // 39: muster.v1.StoreService.Grant:output_type -> muster.v1.Lease
+	35, // 40: muster.v1.StoreService.Renew:output_type -> muster.v1.Lease
+	36, // 41: muster.v1.StoreService.Revoke:output_type -> muster.v1.Response
+	37, // 42: muster.v1.StoreService.Barrier:output_type -> muster.v1.Barrier
+	37, // 43: muster.v1.StoreService.Gather:output_type -> muster.v1.Barrier
+	37, // 44: muster.v1.StoreService.GetBarrier:output_type -> muster.v1.Barrier
+	36, // 45: muster.v1.StoreService.DeleteBarrier:output_type -> muster.v1.Response
+	38, // 46: muster.v1.StoreService.Status:output_type -> muster.v1.Status
+	39, // 47: muster.v1.StoreService.ListMembers:output_type -> muster.v1.MemberList
+	39, // 48: muster.v1.StoreService.ChangeMembers:output_type -> muster.v1.MemberList
+	40, // 49: muster.v1.StoreService.Login:output_type -> muster.v1.AuthResult
+	36, // 50: muster.v1.StoreService.SetPassword:output_type -> muster.v1.Response
+	36, // 51: muster.v1.StoreService.Do:output_type -> muster.v1.Response
+	26, // [26:52] is the sub-list for method output_type
+	0,  // [0:26] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name

@@ -43,6 +43,8 @@ const (
 	StoreService_Status_FullMethodName        = "/muster.v1.StoreService/Status"
 	StoreService_ListMembers_FullMethodName   = "/muster.v1.StoreService/ListMembers"
 	StoreService_ChangeMembers_FullMethodName = "/muster.v1.StoreService/ChangeMembers"
+	StoreService_Login_FullMethodName         = "/muster.v1.StoreService/Login"
+	StoreService_SetPassword_FullMethodName   = "/muster.v1.StoreService/SetPassword"
 	StoreService_Do_FullMethodName            = "/muster.v1.StoreService/Do"
 )
 
@@ -102,6 +104,10 @@ type StoreServiceClient interface {
 	ListMembers(ctx context.Context, in *v1.ListMembers, opts ...grpc.CallOption) (*v1.MemberList, error)
 	// ChangeMembers makes one change, and lists the members after it. It is safe to repeat.
 	ChangeMembers(ctx context.Context, in *v1.MemberChange, opts ...grpc.CallOption) (*v1.MemberList, error)
+	// Login returns a token, to be sent with each call as the metadata "token".
+	Login(ctx context.Context, in *v1.Login, opts ...grpc.CallOption) (*v1.AuthResult, error)
+	// SetPassword sets a user's password, or adds a user with one.
+	SetPassword(ctx context.Context, in *v1.SetPasswordRequest, opts ...grpc.CallOption) (*v1.Response, error)
 	// Do runs any request, including those that have no call of their own.
 	Do(ctx context.Context, in *v1.Request, opts ...grpc.CallOption) (*v1.Response, error)
 }
@@ -344,6 +350,26 @@ func (c *storeServiceClient) ChangeMembers(ctx context.Context, in *v1.MemberCha
 	return out, nil
 }
 
+func (c *storeServiceClient) Login(ctx context.Context, in *v1.Login, opts ...grpc.CallOption) (*v1.AuthResult, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.AuthResult)
+	err := c.cc.Invoke(ctx, StoreService_Login_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *storeServiceClient) SetPassword(ctx context.Context, in *v1.SetPasswordRequest, opts ...grpc.CallOption) (*v1.Response, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(v1.Response)
+	err := c.cc.Invoke(ctx, StoreService_SetPassword_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *storeServiceClient) Do(ctx context.Context, in *v1.Request, opts ...grpc.CallOption) (*v1.Response, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(v1.Response)
@@ -410,6 +436,10 @@ type StoreServiceServer interface {
 	ListMembers(context.Context, *v1.ListMembers) (*v1.MemberList, error)
 	// ChangeMembers makes one change, and lists the members after it. It is safe to repeat.
 	ChangeMembers(context.Context, *v1.MemberChange) (*v1.MemberList, error)
+	// Login returns a token, to be sent with each call as the metadata "token".
+	Login(context.Context, *v1.Login) (*v1.AuthResult, error)
+	// SetPassword sets a user's password, or adds a user with one.
+	SetPassword(context.Context, *v1.SetPasswordRequest) (*v1.Response, error)
 	// Do runs any request, including those that have no call of their own.
 	Do(context.Context, *v1.Request) (*v1.Response, error)
 	mustEmbedUnimplementedStoreServiceServer()
@@ -490,6 +520,12 @@ func (UnimplementedStoreServiceServer) ListMembers(context.Context, *v1.ListMemb
 }
 func (UnimplementedStoreServiceServer) ChangeMembers(context.Context, *v1.MemberChange) (*v1.MemberList, error) {
 	return nil, status.Error(codes.Unimplemented, "method ChangeMembers not implemented")
+}
+func (UnimplementedStoreServiceServer) Login(context.Context, *v1.Login) (*v1.AuthResult, error) {
+	return nil, status.Error(codes.Unimplemented, "method Login not implemented")
+}
+func (UnimplementedStoreServiceServer) SetPassword(context.Context, *v1.SetPasswordRequest) (*v1.Response, error) {
+	return nil, status.Error(codes.Unimplemented, "method SetPassword not implemented")
 }
 func (UnimplementedStoreServiceServer) Do(context.Context, *v1.Request) (*v1.Response, error) {
 	return nil, status.Error(codes.Unimplemented, "method Do not implemented")
@@ -929,6 +965,42 @@ func _StoreService_ChangeMembers_Handler(srv interface{}, ctx context.Context, d
 	return interceptor(ctx, in, info, handler)
 }
 
+func _StoreService_Login_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.Login)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).Login(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_Login_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).Login(ctx, req.(*v1.Login))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _StoreService_SetPassword_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(v1.SetPasswordRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(StoreServiceServer).SetPassword(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: StoreService_SetPassword_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(StoreServiceServer).SetPassword(ctx, req.(*v1.SetPasswordRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _StoreService_Do_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(v1.Request)
 	if err := dec(in); err != nil {
@@ -1045,6 +1117,14 @@ var StoreService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ChangeMembers",
 			Handler:    _StoreService_ChangeMembers_Handler,
+		},
+		{
+			MethodName: "Login",
+			Handler:    _StoreService_Login_Handler,
+		},
+		{
+			MethodName: "SetPassword",
+			Handler:    _StoreService_SetPassword_Handler,
 		},
 		{
 			MethodName: "Do",

@@ -1,0 +1,41 @@
+package rendezvous
+
+import (
+	"github.com/muster/muster/internal/keyrange"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Runs and barriers are not keys, but have a place among them, by which access goes.
+
+// RunKeys is the range that holds the keys of all a run's rounds.
+func RunKeys(prefix, id string) keyrange.Range { return keyrange.Scope(pathOf(prefix, id) + "/").All() }
+
+// BarrierKey stands for a barrier.
+func BarrierKey(prefix, name string) keyrange.Range {
+	return keyrange.Range{Start: pathOf(prefix, name), Single: true}
+}
+
+// KeysOfRef is RunKeys for a node's run, if that is known.
+func (t *Table) KeysOfRef(ref *pb.NodeRef) (keyrange.Range, bool) {
+	return t.runs[tokenOf(ref.GetRun())].keys()
+}
+
+// KeysOfLease is RunKeys for the run in which a lease holds a node, if any.
+func (t *Table) KeysOfLease(id int64) (keyrange.Range, bool) {
+	if n := t.leases[id]; n != nil {
+		return n.run.keys()
+	}
+	return keyrange.Range{}, false
+}
+
+// KeysOfFence is RunKeys for a round's run, if that is known.
+func (t *Table) KeysOfFence(fence *pb.Token) (keyrange.Range, bool) {
+	return t.rounds[tokenOf(fence)].keys()
+}
+
+func (r *run) keys() (keyrange.Range, bool) {
+	if r == nil {
+		return keyrange.Range{}, false
+	}
+	return RunKeys(string(r.Prefix), r.Id), true
+}

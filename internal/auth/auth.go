@@ -1,0 +1,76 @@
+// Package auth is the part of access control that lies outside the state
+// machine: reading credentials off a call, hashing passwords and making tokens.
+// The rules themselves are in fsm.
+package auth
+
+import (
+	"context"
+	"strings"
+
+	"google.golang.org/grpc/metadata"
+
+	"github.com/muster/muster/internal/backend"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Header is the gRPC metadata that carries a token, as in etcd. "authorization" serves too.
+const Header = "token"
+
+// Nobody is the credential of a caller that has none. Unlike an empty one, it
+// is not made up for by the certificate or login of whoever passes it on.
+const Nobody = "-"
+
+// Credential returns the token of an incoming gRPC call, or "".
+func Credential(ctx context.Context) string {
+	for _, name := range [...]string{Header, "authorization"} {
+		if values := metadata.ValueFromIncomingContext(ctx, name); len(values) > 0 {
+			// Anything but UTF-8 could not be encoded.
+			return strings.ToValidUTF8(strings.TrimPrefix(values[0], "Bearer "), "?")
+		}
+	}
+	return ""
+}
+
+type memberKey struct{}
+
+// AsMember marks the calls that a member makes of itself, which are never refused.
+// The mark does not cross the network.
+func AsMember(ctx context.Context) context.Context { return context.WithValue(ctx, memberKey{}, true) }
+
+// What Check can ask for. None may be changed.
+var (
+	Root    = &pb.Permission{Kind: pb.Permission_KIND_ROOT}
+	AnyUser = &pb.Permission{Kind: pb.Permission_KIND_USER}
+	Agent   = &pb.Permission{Kind: pb.Permission_KIND_AGENT}
+	Nodes   = &pb.Permission{Kind: pb.Permission_KIND_NODES}
+	AnyJobs = Jobs("")
+)
+
+// Jobs is the permission to use a team's jobs.
+func Jobs(team string) *pb.Permission {
+	return &pb.Permission{Kind: pb.Permission_KIND_JOBS, Team: team}
+}
+
+// Check returns nil if the caller of an incoming gRPC call has a permission. It
+// is for work that is not itself a Request, and needs a quorum.
+func Check(ctx context.Context, b backend.Backend, need *pb.Permission) error {
+	req := Query(&pb.AuthQuery{Query: &pb.AuthQuery_Check{Check: need}})
+	req.Credential = Credential(ctx)
+	_, err := b.Do(ctx, req)
+	return err
+}
+
+// Query returns the request for a query.
+func Query(q *pb.AuthQuery) *pb.Request {
+	return &pb.Request{Body: &pb.Request_AuthQuery{AuthQuery: q}}
+}
+
+// Command returns the request for a command.
+func Command(cmd *pb.AuthCommand) *pb.Request {
+	return &pb.Request{Body: &pb.Request_AuthCommand{AuthCommand: cmd}}
+}
+
+// Login returns the request for a token.
+func Login(user, password string) *pb.Request {
+	return &pb.Request{Credential: Nobody, Body: &pb.Request_Login{Login: &pb.Login{User: user, Password: password}}}
+}

@@ -1,0 +1,102 @@
+package auth
+
+import (
+	"context"
+	"crypto/hmac"
+	"crypto/rand"
+	"crypto/sha256"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"golang.org/x/crypto/bcrypt"
+
+	"github.com/muster/muster/internal/backend"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// MaxPasswordBytes is all that bcrypt takes.
+	MaxPasswordBytes = 72
+	// maxQueued bounds the passwords that await a core.
+	maxQueued = 4096
+)
+
+// Hashing is slow by design, so a process gives it a quarter of its cores, or one.
+var (
+	cores  = make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/4))
+	queued atomic.Int64
+)
+
+func onCore(ctx context.Context, work func() error) error {
+	defer queued.Add(-1)
+	if queued.Add(1) > maxQueued {
+		return pb.Errorf(pb.Code_CODE_BUSY, "%d logins are already waiting", maxQueued)
+	}
+	select {
+	case cores <- struct{}{}:
+		defer func() { <-cores }()
+		return work()
+	case <-ctx.Done():
+		return backend.Interrupted(ctx, nil, false)
+	}
+}
+
+// Hash returns what the cluster keeps of a password.
+func Hash(ctx context.Context, password string) (hash []byte, err error) {
+	if password == "" || len(password) > MaxPasswordBytes {
+		return nil, pb.Errorf(pb.Code_CODE_INVALID, "a password must have from 1 to %d bytes", MaxPasswordBytes)
+	}
+	err = onCore(ctx, func() (err error) {
+		hash, err = bcrypt.GenerateFromPassword([]byte(password), bcrypt.DefaultCost)
+		return err
+	})
+	return hash, err
+}
+
+// HashFor is Hash on behalf of an incoming call. Only root can have the work done.
+func HashFor(ctx context.Context, b backend.Backend, password string) ([]byte, error) {
+	if err := Check(ctx, b, Root); err != nil {
+		return nil, err
+	}
+	return Hash(ctx, password)
+}
+
+// Verifier checks passwords. It remembers each user's right one, under a key
+// that dies with the process, so that a job's thousand hosts cost one bcrypt.
+type Verifier struct {
+	key   string
+	right sync.Map // from a user's name to a MAC of hash and password
+}
+
+// NewVerifier returns a verifier that remembers nothing yet.
+func NewVerifier() *Verifier { return &Verifier{key: rand.Text()} }
+
+// decoy makes a user who has no hash as slow to refuse as one who has.
+const decoy = "$2a$10$" + "......................" + "..............................."
+
+// Verify returns pb.ErrWrongPassword unless password has that hash, which may be empty.
+func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, password string) error {
+	if len(password) > MaxPasswordBytes {
+		return pb.ErrWrongPassword
+	}
+	if len(hash) == 0 {
+		hash = []byte(decoy)
+	}
+	mac := hmac.New(sha256.New, []byte(v.key))
+	mac.Write(slices.Concat(hash, []byte(password)))
+	sum := mac.Sum(nil)
+	// A right password queues like any other, or not being answered at once
+	// would tell a guesser enough.
+	return onCore(ctx, func() error {
+		if known, ok := v.right.Load(user); ok && hmac.Equal(known.([]byte), sum) {
+			return nil
+		}
+		if bcrypt.CompareHashAndPassword(hash, []byte(password)) != nil {
+			return pb.ErrWrongPassword
+		}
+		v.right.Store(user, sum)
+		return nil
+	})
+}
