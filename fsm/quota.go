@@ -25,6 +25,13 @@ func limitsOf(entry *logpb.Entry) entryLimits {
 	return entryLimits{quotaBytes: entry.GetQuotaBytes(), leases: entry.GetMaxLeases()}
 }
 
+// KnowsLimits reports whether an entry has brought the leader's limits since the last snapshot was loaded.
+func (m *Machine) KnowsLimits() bool {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.state.limits != entryLimits{}
+}
+
 // size must be the same on every member, one that has loaded a snapshot included.
 func (s *state) size() int64 {
 	size := s.keys.Size() + int64(s.leases.Len())*leaseCost + s.rendezvous.Size()

@@ -75,6 +75,7 @@ func (a applier) Restore(snapshot io.ReadCloser) error {
 	index := a.machine.Position().Index
 	a.applied.advance(index)
 	a.proposals.failInFlight("the member skipped ahead by a snapshot")
+	a.metrics.snapshotsLoaded.Inc()
 	a.logger.Info("snapshot loaded", "index", index)
 	return nil
 }

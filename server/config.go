@@ -57,6 +57,7 @@ type Config struct {
 	HistoryRevisions int64
 	// SnapshotCount is the most log entries between two snapshots.
 	SnapshotCount uint64
+	Limits        Limits
 	// TokenTTL is how long a login at this member lasts. Zero means DefaultTokenTTL.
 	TokenTTL time.Duration
 	// CertificateName, if set, gives the name in the verified certificate of a call's sender, or "".
@@ -79,6 +80,7 @@ func (c Config) withDefaults() Config {
 	c.HistoryBytes = cmp.Or(c.HistoryBytes, DefaultHistoryBytes)
 	c.SnapshotCount = cmp.Or(c.SnapshotCount, DefaultSnapshotCount)
 	c.StateCheckInterval = cmp.Or(c.StateCheckInterval, DefaultStateCheckInterval)
+	c.Limits = c.Limits.withDefaults()
 	c.Logger = cmp.Or(c.Logger, hclog.NewNullLogger())
 	return c
 }

@@ -140,6 +140,7 @@ func (s *Server) establish(ctx context.Context, settled chan error) bool {
 // propose sends the entry's fate to settled, which must have room.
 func (s *Server) propose(entry *logpb.Entry, batches []submission, settled chan<- error) {
 	entry.HistoryLimitBytes = s.config.HistoryBytes
+	entry.QuotaBytes, entry.MaxLeases = s.config.Limits.quota(), s.config.Limits.Leases
 	for _, submitted := range batches {
 		entry.Batches = append(entry.Batches, submitted.batch)
 	}

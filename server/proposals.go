@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/load"
 	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/request"
 	"github.com/muster/muster/internal/session"
 	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -33,6 +35,7 @@ type proposal struct {
 	command *logpb.Command
 	size    int
 	reply   func(*pb.Reply)
+	began   load.Moment
 }
 
 type flight struct {
@@ -64,6 +67,7 @@ type proposalQueue struct {
 	origin uint64
 	// changed is raised when there may be a batch to send.
 	changed wake.Signal
+	meter   *load.Meter
 
 	mu sync.Mutex
 	// renewals go first: behind a backlog of writes, a healthy lease could expire.
@@ -82,7 +86,7 @@ func (q *proposalQueue) init(origin uint64) {
 
 // add follows session.Link's rules.
 func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply func(*pb.Reply)) {
-	p := proposal{ctx, command, command.SizeVT() + commandOverhead, reply}
+	p := proposal{ctx, command, command.SizeVT() + commandOverhead, reply, load.Now()}
 	line := &q.writes
 	if session.IsRenewal(command.GetCall()) {
 		line = &q.renewals
@@ -93,7 +97,9 @@ func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply f
 	case q.closed:
 		go reply(session.Retry(false, "the member is shutting down"))
 	case line.bytes+p.size > maxQueuedBytes:
-		go reply(&pb.Reply{Error: pb.Errorf(pb.Code_CODE_BUSY, "the member has too many writes waiting")})
+		go func() {
+			reply(&pb.Reply{Error: q.meter.Failed(pb.Errorf(pb.Code_CODE_BUSY, "the member has too many writes waiting"))})
+		}()
 	default:
 		if !q.owedSince.IsZero() && q.waiting()+len(q.inFlight) == 0 && time.Since(q.lastFailure) > patience {
 			q.owedSince = time.Time{}
@@ -169,9 +175,20 @@ func (q *proposalQueue) remove(id uint64, applied bool) []proposal {
 
 func (q *proposalQueue) resolve(result fsm.BatchResult) {
 	if result.Origin == q.origin {
+		now := load.Now()
 		for i, p := range q.remove(result.ID, true) {
+			q.observe(p, now, result.Replies[i])
 			p.reply(result.Replies[i])
 		}
+	}
+}
+
+func (q *proposalQueue) observe(p proposal, now load.Moment, reply *pb.Reply) {
+	switch call := p.command.GetCall(); {
+	case session.IsRenewal(call):
+		q.meter.Observe(request.Renewal, now-p.began, reply.GetError())
+	case call.GetRequest() != nil:
+		q.meter.Observe(request.Write, now-p.began, reply.GetError())
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/load"
 	"github.com/muster/muster/internal/request"
 	"github.com/muster/muster/internal/session"
 	"github.com/muster/muster/internal/wake"
@@ -23,7 +24,7 @@ func (s *Server) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 		return s.Start(ctx, req)()
 	}
 	if err := request.Validate(req); err != nil {
-		return nil, err
+		return nil, s.metrics.calls.Failed(err)
 	}
 	if err := s.refuseIfCorrupt(req); err != nil {
 		return nil, err
@@ -45,11 +46,17 @@ func (s *Server) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 // caller must call wait, once.
 func (s *Server) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
 	if err := request.ValidateWrite(req); err != nil {
-		return backend.Failed(err)
+		return backend.Failed(s.metrics.calls.Failed(err))
 	}
 	if err := s.refuseIfCorrupt(req); err != nil {
 		return backend.Failed(err)
 	}
+	// Once the writer has taken it, the writer's own window bounds it.
+	taken, err := s.pending.Admit(req)
+	if err != nil {
+		return backend.Failed(s.metrics.calls.Failed(err))
+	}
+	defer s.pending.Return(taken)
 	return s.writer.Start(ctx, s.holdLimit(), req)
 }
 
@@ -67,7 +74,7 @@ func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)
 // has to park, it first calls parked, which must not block.
 func (s *Server) Read(ctx context.Context, req *pb.Request, parked func(revision int64)) (*pb.Response, error) {
 	if err := request.Validate(req); err != nil {
-		return nil, err
+		return nil, s.metrics.calls.Failed(err)
 	}
 	if err := s.refuseIfCorrupt(req); err != nil {
 		return nil, session.Retry(false, err.GetMessage()).GetError() // the client is about to move
@@ -81,11 +88,17 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 		return s.login(ctx, limit, login)
 	}
 	local := req.GetSerializable() || req.GetGetStatus() != nil || req.GetListWaits() != nil
-	if !local && !s.catchUp(ctx, limit) {
-		return nil, s.interrupted(wake.Ended(ctx, limit))
+	if req.GetTxn() != nil {
+		defer s.metrics.readEnded(load.Now())
+	}
+	if !local {
+		if err := s.catchUpFor(ctx, limit, req); err != nil {
+			return nil, err
+		}
 	}
 	guard := s.machine.Guard(s.principal(ctx, req.GetCredential()), req)
 	if err := s.admit(ctx, &guard, !local); err != nil {
+		s.metrics.calls.Failed(pb.AsError(err))
 		return nil, err
 	}
 	response, err := s.answer(ctx, limit, req, guard, parked)
@@ -124,7 +137,7 @@ func (s *Server) answer(ctx, limit context.Context, req *pb.Request, guard fsm.G
 func (s *Server) outcome(ctx context.Context, response *pb.Response, err *pb.Error) (*pb.Response, error) {
 	switch {
 	case err != nil:
-		return nil, err
+		return nil, s.metrics.calls.Failed(err)
 	case response == nil:
 		return nil, s.interrupted(ctx)
 	}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/load"
 	"github.com/muster/muster/internal/session"
 	"github.com/muster/muster/internal/wake"
 	"github.com/muster/muster/internal/watch"
@@ -43,6 +44,7 @@ type Server struct {
 	writer     *session.Writer
 	metrics    *metrics
 	jobMetrics *jobMetrics
+	pending    *load.Budget
 
 	epoch      atomic.Pointer[epoch]
 	hold       atomic.Pointer[hold]
@@ -74,7 +76,8 @@ type Server struct {
 // quorum: calls are held until there is one.
 func Start(config Config) (*Server, error) {
 	s := &Server{config: config.withDefaults(), machine: fsm.New(), passwords: auth.NewVerifier(), failed: make(chan error, 1)}
-	s.logger, s.hub, s.metrics = s.config.Logger, watch.NewHub(s.machine), newMetrics()
+	s.logger, s.hub, s.metrics = s.config.Logger, watch.NewHub(s.machine), newMetrics(s.config.Logger)
+	s.applyLimits()
 	s.jobMetrics = newJobMetrics(s.machine)
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.leaving, s.leave = context.WithCancel(s.ctx)
@@ -119,7 +122,7 @@ func (s *Server) open() error {
 	}
 	s.disk, err = disk.Open(disk.Options{
 		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Join: join, Logger: s.logger,
-		Faults: s.faults.disk,
+		Faults: s.faults.disk, Appended: s.metrics.appended,
 	})
 	if err != nil {
 		return err

@@ -56,6 +56,7 @@ func (s *Server) takeSnapshots() {
 			t.entries.Add(-entries)
 			t.bytes.Add(-bytes)
 		case s.ctx.Err() == nil:
+			s.metrics.snapshotsFailed.Inc()
 			s.logger.Error("cannot take a snapshot; the log grows until one succeeds", "error", err)
 			wake.After(s.ctx, snapshotRetryPause)
 		}
@@ -80,6 +81,7 @@ func (s *Server) takeSnapshot(trailingEntries uint64) error {
 	}
 	s.snapshots.lastSize.Store(uint64(saved[0].Size))
 	s.metrics.snapshots.Inc()
+	s.metrics.snapshotSeconds.Observe(time.Since(began).Seconds())
 	s.logger.Info("snapshot saved", "index", saved[0].Index, "bytes", saved[0].Size, "took", time.Since(began).Round(time.Millisecond))
 	return nil
 }

@@ -29,6 +29,7 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	}
 	status.ClusterId, status.MemberId, status.Term = s.Identity()
 	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()
+	status.QuotaBytes = s.quota(status)
 	status.Version, status.Trouble, status.Alarms = version.Version, s.trouble(), s.Alarms()
 	status.Members = s.describe(roster, func(id uint64) bool { return reachable[id] })
 	return &pb.Response{Revision: status.GetRevision(), Status: status}, nil

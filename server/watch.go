@@ -45,7 +45,7 @@ func (w *watchStream) Recv() (*pb.WatchResponse, error) {
 	case response != nil:
 		return response, nil
 	case err != nil:
-		w.failure = err
+		w.failure = w.server.metrics.calls.Failed(err)
 	default:
 		w.failure = w.server.interrupted(w.ctx)
 	}

@@ -28,6 +28,8 @@ acts with the proxy's own certificate and credentials.`,
 	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
 	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
 	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's store at this `host:port`, or with TLS at https://host:port")
+	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "", "serve /metrics and /health, and nothing more, at this `host:port`")
+	addPortLimitFlags(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
 	cluster := addClusterFlags(cmd)
 	level := addLogLevelFlag(cmd, hclog.Info)
 	var port portFlags

@@ -34,7 +34,6 @@ var foreignFlags = []foreignGroup{
 	},
 	{refused: true, why: "a member is no proxy; see 'muster proxy'", values: "proxy", harmless: "off"},
 
-	{why: "it is not enforced yet, and only memory bounds the store", values: "quota-backend-bytes"},
 	{why: "profiles have a socket of their own; see --listen-pprof", switches: "enable-pprof"},
 	{why: "the JSON gateway passes on its caller's certificate, and needs none of its own", values: "client-cert-file client-key-file"},
 	{why: "the log is kept in --data-dir", values: "wal-dir"},
@@ -45,7 +44,7 @@ var foreignFlags = []foreignGroup{
 	{
 		why: "muster has its own timing for elections and connections",
 		values: `heartbeat-interval election-timeout raft-read-timeout raft-write-timeout
-			grpc-keepalive-min-time grpc-keepalive-interval grpc-keepalive-timeout max-concurrent-streams`,
+			grpc-keepalive-min-time grpc-keepalive-interval grpc-keepalive-timeout`,
 		switches: "initial-election-tick-advance pre-vote socket-reuse-port socket-reuse-address",
 	},
 	{

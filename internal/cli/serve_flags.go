@@ -38,6 +38,7 @@ type memberFlags struct {
 	initialState                    string
 	compactionMode, retention       string
 	maxRequestBytes                 byteSize
+	portLimits                      clientport.Limits
 	etcd                            etcd.Config
 	log                             *logFlags
 	security                        *securityFlags
@@ -70,13 +71,15 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags.IntVar(&f.etcd.MaxTxnOps, "max-txn-ops", etcd.DefaultMaxTxnOps, "the most operations in a transaction of etcd's API")
 	flags.DurationVar(&f.etcd.ProgressInterval, "watch-progress-notify-interval", etcd.DefaultProgressInterval, "how often a quiet etcd watch that asks for progress gets it")
 	flags.String(configFileFlag, "", "etcd's YAML or JSON `file`, which replaces all other flags and variables")
+	addLimitFlags(flags, &f.server.Limits)
+	addPortLimitFlags(flags, &f.portLimits, &f.server.Limits.PendingBytes)
 	addForeignFlags(flags)
 	return f
 }
 
 // config fills in the defaults that depend on other flags, and refuses contradictions.
 func (f *memberFlags) config() (node.Config, error) {
-	cfg := node.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.urlList, ListenMetrics: f.listenMetrics.urlList, Etcd: f.etcd}
+	cfg := node.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.urlList, ListenMetrics: f.listenMetrics.urlList, Etcd: f.etcd, Port: f.portLimits}
 	switch {
 	case f.server.Name == "":
 		return cfg, errors.New("--name is empty")

@@ -6,6 +6,7 @@ package clientport
 import (
 	"context"
 	"errors"
+	"math"
 	"net"
 	"net/http"
 	"sync"
@@ -16,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/soheilhy/cmux"
+	"golang.org/x/net/netutil"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
@@ -61,6 +63,7 @@ type Config struct {
 	// Metrics is served at /metrics, with Go's and the process's added.
 	Metrics *prometheus.Registry
 	Logger  hclog.Logger
+	Limits  Limits
 }
 
 // Port is one set of services on any number of sockets. Register on GRPC and
@@ -71,6 +74,8 @@ type Port struct {
 	// Self reaches GRPC with no socket, for HTTP handlers that translate.
 	Self *grpc.ClientConn
 
+	limits    Limits
+	gate      *gate
 	pipe      net.Listener
 	web       *http.Server
 	probes    *http.Server
@@ -83,10 +88,12 @@ type Port struct {
 
 // New returns a Port that is not yet serving.
 func New(cfg Config) *Port {
-	p := &Port{GRPC: newGRPCServer(), HTTP: http.NewServeMux(), failed: make(chan error, 1)}
+	cfg.Limits = cfg.Limits.withDefaults()
+	p := &Port{limits: cfg.Limits, GRPC: newGRPCServer(cfg.Limits), HTTP: http.NewServeMux(), failed: make(chan error, 1)}
 	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
-	p.web, p.probes = newHTTPServer(p.HTTP, cfg.Logger), newHTTPServer(probesOf(p.HTTP), cfg.Logger)
+	p.web, p.probes = newHTTPServer(boundBodies(p.HTTP, cfg.Limits.BodyBytes), cfg.Logger), newHTTPServer(probesOf(p.HTTP), cfg.Logger)
+	p.gate = newGate(cfg, p.probes.Handler)
 	reflection.Register(p.GRPC)
 	registerHealth(p, cfg)
 	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
@@ -105,16 +112,18 @@ func newHTTPServer(handler http.Handler, logger hclog.Logger) *http.Server {
 	}
 }
 
+var probePaths = []string{"/metrics", "/health", "/livez", "/readyz"}
+
 // probesOf serves what a monitor needs, and nothing that reads or writes keys.
 func probesOf(all *http.ServeMux) http.Handler {
 	probes := http.NewServeMux()
-	for _, path := range []string{"/metrics", "/health", "/livez", "/readyz"} {
+	for _, path := range probePaths {
 		probes.Handle("GET "+path, all)
 	}
 	return probes
 }
 
-func newGRPCServer() *grpc.Server {
+func newGRPCServer(limits Limits) *grpc.Server {
 	return grpc.NewServer(
 		grpc.ForceServerCodecV2(grpccodec.Server()),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
@@ -123,7 +132,8 @@ func newGRPCServer() *grpc.Server {
 		grpc.StaticStreamWindowSize(streamWindowBytes),
 		grpc.StaticConnWindowSize(connectionWindowBytes),
 		grpc.ReadBufferSize(readBufferBytes),
-		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingAfter, Timeout: pingTimeout}),
+		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingAfter, Timeout: pingTimeout, MaxConnectionIdle: limits.Idle}),
+		grpc.MaxConcurrentStreams(uint32(min(limits.Streams, math.MaxInt32))),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
 		// Workers keep their grown stacks. A call that finds them all busy gets a goroutine.
 		grpc.NumStreamWorkers(streamWorkers),
@@ -136,28 +146,37 @@ func (p *Port) Serve(listeners ...net.Listener) {
 	for _, listener := range listeners {
 		p.listeners = append(p.listeners, listener)
 		// A connection that starts as neither is closed.
-		mux := cmux.New(boundListener{listener, p.open})
+		mux := cmux.New(p.admit(listener))
 		mux.SetReadTimeout(greetingTimeout)
 		grpcSide, httpSide := mux.Match(cmux.HTTP2()), mux.Match(cmux.HTTP1Fast(http.MethodPatch))
 		mux.MatchWithWriters(tellNotToUseTLS)
 		// These two end when the mux does, which reports why.
 		p.serving.Go(func() { _ = p.GRPC.Serve(grpcSide) })
-		p.serving.Go(func() { _ = p.web.Serve(httpSide) })
+		p.serving.Go(func() { _ = p.web.Serve(impatientListener{httpSide, p.limits.Idle}) })
 		mux.HandleError(pauseAfterAcceptError)
 		p.serving.Go(func() { p.noteEnd(mux.Serve()) })
 	}
 }
 
 // ServeWithoutGRPC is Serve for sockets that speak only HTTP.
-func (p *Port) ServeWithoutGRPC(listeners ...net.Listener) { p.serveHTTP(p.web, listeners) }
+func (p *Port) ServeWithoutGRPC(listeners ...net.Listener) { p.serveHTTP(p.web, listeners, p.admit) }
 
 // ServeProbes is Serve for sockets that answer only for metrics and health.
-func (p *Port) ServeProbes(listeners ...net.Listener) { p.serveHTTP(p.probes, listeners) }
+func (p *Port) ServeProbes(listeners ...net.Listener) {
+	p.serveHTTP(p.probes, listeners, func(listener net.Listener) net.Listener {
+		return boundListener{netutil.LimitListener(listener, probeConnections), p.open}
+	})
+}
 
-func (p *Port) serveHTTP(server *http.Server, listeners []net.Listener) {
+func (p *Port) admit(listener net.Listener) net.Listener {
+	return gatedListener{boundListener{listener, p.open}, p.gate}
+}
+
+func (p *Port) serveHTTP(server *http.Server, listeners []net.Listener, admit func(net.Listener) net.Listener) {
 	for _, listener := range listeners {
+		listener = admit(listener)
 		p.listeners = append(p.listeners, listener)
-		p.serving.Go(func() { p.noteEnd(server.Serve(boundListener{listener, p.open})) })
+		p.serving.Go(func() { p.noteEnd(server.Serve(impatientListener{listener, p.limits.Idle})) })
 	}
 }
 

@@ -29,6 +29,8 @@ type Config struct {
 	// Etcd has the settings of the etcd front end.
 	Etcd     etcd.Config
 	Security Security
+	// Port bounds what the client port holds.
+	Port clientport.Limits
 	// ListenClients and ListenPeers are host:port addresses to listen on, with
 	// https:// before those that have TLS.
 	ListenClients, ListenPeers []string
@@ -84,7 +86,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 		return nil, err
 	}
 
-	n.port = clientport.New(clientport.Config{Trouble: n.Trouble, Alarms: n.server.Alarms, Metrics: metrics, Logger: cfg.Server.Logger.Named("http")})
+	n.port = clientport.New(clientport.Config{Trouble: n.Trouble, Alarms: n.server.Alarms, Metrics: metrics, Limits: cfg.Port, Logger: cfg.Server.Logger.Named("clients")})
 	native.RegisterStreams(n.port.GRPC, n.server)
 	native.RegisterStore(n.port.GRPC, n.server)
 	etcd.Register(n.port, n.server, n.Trouble, cfg.Etcd)

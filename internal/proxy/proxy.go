@@ -3,6 +3,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ import (
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/load"
 )
 
 const (
@@ -39,17 +41,27 @@ type Config struct {
 	// RPCAddr serves the gRPC protocols, with TLS if it begins with https://.
 	RPCAddr string
 	TLS     *certs.ServerOptions
+	// MetricsAddr serves metrics and health alone.
+	MetricsAddr string
+	// Port and PendingBytes bound what the callers at RPCAddr can make the proxy hold.
+	Port         clientport.Limits
+	PendingBytes int64
+
+	metrics *prometheus.Registry
+	meter   *load.Meter
 }
 
 // Run serves until ctx ends. It listens whether or not the cluster can be reached.
 func Run(ctx context.Context, cfg Config) (err error) {
 	var failed <-chan error
-	if cfg.RPCAddr != "" {
-		port, err := cfg.serveRPC(ctx)
-		if err != nil {
+	cfg.metrics, cfg.meter = prometheus.NewRegistry(), load.NewMeter(cfg.Logger)
+	cfg.metrics.MustRegister(cfg.meter, load.Flag("muster_proxy_connected", "Whether the proxy has a member that can serve.", func() bool { return cfg.trouble() == "" }))
+	if cfg.RPCAddr != "" || cfg.MetricsAddr != "" {
+		port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: cfg.metrics, Limits: cfg.Port, Logger: cfg.Logger})
+		defer port.Close()
+		if err := errors.Join(cfg.serveRPC(ctx, port), cfg.serveMetrics(ctx, port)); err != nil {
 			return err
 		}
-		defer port.Close()
 		failed = port.Failed()
 	}
 	if cfg.TorchAddr != "" {
@@ -91,26 +103,41 @@ func (cfg Config) trouble() string {
 	return ""
 }
 
-func (cfg Config) serveRPC(ctx context.Context) (_ *clientport.Port, err error) {
+func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err error) {
+	if cfg.RPCAddr == "" {
+		return nil
+	}
 	var secure *certs.Server
 	if cfg.TLS != nil {
 		if secure, err = certs.NewServer(*cfg.TLS, cfg.Logger); err != nil {
-			return nil, err
+			return err
 		}
 	}
-	metrics := prometheus.NewRegistry()
-	secure.Register(metrics, "client")
+	secure.Register(cfg.metrics, "client")
 	listeners, err := clientport.ListenWithTLS(ctx, "gRPC clients", secure, cfg.RPCAddr)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: metrics, Logger: cfg.Logger})
-	etcd.Register(port, cfg.Store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
-	eggroll.Register(port.GRPC, cfg.Store)
+	store := load.Backend{Backend: cfg.Store, Meter: cfg.meter, Budget: load.NewBudget(cmp.Or(cfg.PendingBytes, load.DefaultPendingBytes))}
+	cfg.metrics.MustRegister(store.Budget.Metrics()...)
+	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
+	eggroll.Register(port.GRPC, store)
 	port.Serve(listeners...)
 	clientport.WarnOfExposure(cfg.Logger, false, listeners...)
 	cfg.Logger.Info("serving gRPC", "address", listeners[0].Addr(), "prefix", cfg.Store.Prefix())
-	return port, nil
+	return nil
+}
+
+func (cfg Config) serveMetrics(ctx context.Context, port *clientport.Port) error {
+	if cfg.MetricsAddr == "" {
+		return nil
+	}
+	listeners, err := clientport.Listen(ctx, "metrics", cfg.MetricsAddr)
+	if err == nil {
+		port.ServeProbes(listeners...)
+		cfg.Logger.Info("serving metrics", "address", listeners[0].Addr())
+	}
+	return err
 }
 
 func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
@@ -124,5 +151,11 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace))
 	host, _ := os.Hostname() // only a label
 	cfg.Logger.Info("serving TCPStore", "address", listeners[0].Addr(), "prefix", store.Prefix())
-	return tcpstore.Serve(listeners[0], tcpstore.Config{Store: store, Logger: cfg.Logger, Waiter: host}), nil
+	// It has no budget: these clients cannot be refused, and each has one call at a time.
+	metered := load.Backend{Backend: store, Meter: cfg.meter}
+	server := tcpstore.Serve(listeners[0], tcpstore.Config{Store: metered, Meter: cfg.meter, Logger: cfg.Logger, Waiter: host})
+	cfg.metrics.MustRegister(
+		load.Gauge("muster_tcpstore_connections", "Connected TCPStore clients.", func() int64 { connections, _ := server.Counts(); return connections }),
+		load.Gauge("muster_tcpstore_writes_pending", "Their writes that the cluster has yet to confirm.", func() int64 { _, writes := server.Counts(); return writes }))
+	return server, nil
 }

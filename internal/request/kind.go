@@ -41,6 +41,13 @@ func KindOf(req *pb.Request) Kind {
 	return Read
 }
 
+// Scans reports whether a read's result can have any number of items.
+func Scans(req *pb.Request) bool {
+	return req.GetListLeases() != nil || req.GetListWaits() != nil || AnyOp(req.GetTxn(), func(op *pb.Op) bool {
+		return op.GetLost() != nil || (len(op.GetRange().GetEnd()) > 0 && !op.GetRange().GetCountOnly())
+	})
+}
+
 func mutates(op *pb.Op) bool {
 	return op.GetRange() == nil && op.GetQueueLength() == nil && op.GetLost() == nil
 }

@@ -12,15 +12,10 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-const (
-	// MaxWatchers bounds the watches open on one member.
-	MaxWatchers = 1 << 20
-	// MaxParked bounds the waits and queries parked on one member.
-	MaxParked = 1 << 20
-)
-
 // Hub is the only way by which its machine moves on.
 type Hub struct {
+	// Limits may be changed before the hub is used.
+	Limits  Limits
 	machine *fsm.Machine
 
 	// mu is held across an entry and its wake-ups, so whoever looks at the state
@@ -30,6 +25,7 @@ type Hub struct {
 	waits    map[string]*keyWaits
 	topics   map[string]map[wake.Signal]struct{}
 	parked   map[wake.Signal]struct{}
+	keyBytes int64
 	// restores counts the times that the state has jumped.
 	restores int
 	progress progressSchedule
@@ -38,7 +34,7 @@ type Hub struct {
 // NewHub returns the hub of a machine.
 func NewHub(machine *fsm.Machine) *Hub {
 	return &Hub{
-		machine: machine, watchers: newWatcherIndex(), waits: map[string]*keyWaits{},
+		Limits: DefaultLimits, machine: machine, watchers: newWatcherIndex(), waits: map[string]*keyWaits{},
 		topics: map[string]map[wake.Signal]struct{}{}, parked: map[wake.Signal]struct{}{},
 	}
 }
@@ -129,8 +125,8 @@ func (h *Hub) Query(ctx context.Context, req *pb.Request, guard fsm.Guard) (*pb.
 // park releases h.mu until the signal is raised, a topic or the fence is woken,
 // the state is restored or ctx ends.
 func (h *Hub) park(ctx context.Context, signal wake.Signal, fence *pb.Token, topics ...string) *pb.Error {
-	if len(h.parked) >= MaxParked {
-		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "this member already has %d waits, which is its limit", MaxParked)
+	if len(h.parked) >= h.Limits.Parked {
+		return tooMany("waits", h.Limits.Parked, "--max-waiters")
 	}
 	if fence != nil {
 		topics = append(topics, fsm.FenceTopic(fence))

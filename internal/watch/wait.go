@@ -66,6 +66,11 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, guard fsm.Guard, parked
 
 	since, restores := cmp.Or(wait.GetSinceRevision(), h.machine.History().Revision), h.restores
 	if len(w.missing) > 0 {
+		cost := keysCost(req.GetPrefix(), wait.GetKeys()...)
+		if err := h.holdKeys(cost); err != nil {
+			return nil, err
+		}
+		defer func() { h.keyBytes -= cost }()
 		parked(since)
 	}
 	for len(w.missing) > 0 {

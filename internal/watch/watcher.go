@@ -42,8 +42,12 @@ func (h *Hub) Watch(ctx context.Context, req *pb.WatchRequest, guard fsm.Guard) 
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if len(h.watchers.all) >= MaxWatchers {
-		return nil, nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "this member already has %d watches, which is its limit", MaxWatchers)
+	if len(h.watchers.all) >= h.Limits.Watchers {
+		return nil, nil, tooMany("watches", h.Limits.Watchers, "--max-watchers")
+	}
+	cost := keysCost(req.GetPrefix(), req.GetKey(), req.GetEnd())
+	if err := h.holdKeys(cost); err != nil {
+		return nil, nil, err
 	}
 	revision := h.machine.History().Revision
 	if w.next = cmp.Or(req.GetStartRevision(), revision+1); w.next <= revision {
@@ -54,6 +58,7 @@ func (h *Hub) Watch(ctx context.Context, req *pb.WatchRequest, guard fsm.Guard) 
 		h.mu.Lock()
 		defer h.mu.Unlock()
 		h.watchers.remove(w)
+		h.keyBytes -= cost
 	})
 	return w, &pb.WatchResponse{Created: true, Revision: revision}, nil
 }

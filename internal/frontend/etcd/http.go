@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -64,6 +65,9 @@ func newGateway(conn *grpc.ClientConn) *runtime.ServeMux {
 		gw.RegisterClusterHandler(ctx, mux, conn),
 		gw.RegisterMaintenanceHandler(ctx, mux, conn),
 		gw.RegisterAuthHandler(ctx, mux, conn),
+		// The later of two handlers for a path is the one that counts.
+		routeStream[etcdserverpb.WatchRequest, *etcdserverpb.WatchResponse](mux, "/v3/watch", etcdserverpb.NewWatchClient(conn).Watch),
+		routeStream[etcdserverpb.LeaseKeepAliveRequest, *etcdserverpb.LeaseKeepAliveResponse](mux, "/v3/lease/keepalive", etcdserverpb.NewLeaseClient(conn).LeaseKeepAlive),
 		route(mux, "/v3/lock/lock", locks.Lock),
 		route(mux, "/v3/lock/unlock", locks.Unlock),
 		route(mux, "/v3/election/campaign", elections.Campaign),

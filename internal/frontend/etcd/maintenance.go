@@ -31,10 +31,10 @@ func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusR
 		return nil, err
 	}
 	status := resp.GetStatus()
-	size := status.GetDataBytes() + status.GetHistoryBytes()
+	size := status.GetUsedBytes()
 	answer := &etcdserverpb.StatusResponse{
 		Header: s.header(status.GetRevision()), Version: ServerVersion, StorageVersion: clusterVersion,
-		DbSize: size, DbSizeInUse: size, DowngradeInfo: &etcdserverpb.DowngradeInfo{},
+		DbSize: size, DbSizeInUse: size, DbSizeQuota: status.GetQuotaBytes(), DowngradeInfo: &etcdserverpb.DowngradeInfo{},
 		RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(), RaftAppliedIndex: status.GetAppliedIndex(),
 	}
 	if status.GetLeaderId() == 0 {

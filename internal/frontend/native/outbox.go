@@ -88,12 +88,15 @@ func (o *outbox) take(ctx context.Context) (replies []*pb.Reply, pong, more bool
 	return replies, pong, true
 }
 
-// awaitRoom reports whether the stream may be read before ctx ends.
+// awaitRoom reports whether there was room for more replies before ctx ended.
 func (o *outbox) awaitRoom(ctx context.Context) bool {
-	for {
+	for woken := false; ; woken = true {
 		o.mu.Lock()
 		room := o.bytes < maxUnsentBytes
 		o.mu.Unlock()
+		if room && woken {
+			o.drained.Raise() // for the next who waits
+		}
 		if room || !o.drained.Wait(ctx) {
 			return room
 		}

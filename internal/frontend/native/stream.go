@@ -31,6 +31,8 @@ type Member interface {
 const (
 	// maxReads bounds one stream's reads and waits under way.
 	maxReads = 1 << 18
+	// maxScans bounds those of them whose results are being built.
+	maxScans = 32
 	// Clients ping every minPingMillis, or less often once that would make more
 	// than maxPingsPerSecond. maxPingMillis lets a launcher leave a silent member
 	// well within its lease.
@@ -70,7 +72,7 @@ func (s *streamService) run(directions ...func() error) error {
 func (s *streamService) Calls(stream musterrpc.StreamService_CallsServer) error {
 	s.streams.Add(1)
 	defer s.streams.Add(-1)
-	c := &callStream{service: s, stream: stream, outbox: newOutbox(), reads: map[uint64]context.CancelFunc{}}
+	c := &callStream{service: s, stream: stream, outbox: newOutbox(), scans: make(chan struct{}, maxScans), reads: map[uint64]context.CancelFunc{}}
 	return s.run(c.receive, c.send)
 }
 
@@ -84,6 +86,7 @@ type callStream struct {
 	service *streamService
 	stream  musterrpc.StreamService_CallsServer
 	outbox  *outbox
+	scans   chan struct{}
 
 	mu    sync.Mutex
 	reads map[uint64]context.CancelFunc
@@ -130,6 +133,14 @@ func (c *callStream) dispatch(ctx context.Context, call *pb.Call) {
 		return
 	}
 	go func() {
+		if request.Scans(req) {
+			defer c.awaitScanTurn(ctx)()
+			if ctx.Err() != nil {
+				c.endRead(id)
+				c.outbox.add(&pb.Reply{Id: id, Error: session.Retry(false, "the caller gave up").GetError()})
+				return
+			}
+		}
 		response, err := c.service.member.Read(ctx, req, func(revision int64) {
 			c.outbox.add(&pb.Reply{Id: id, ParkedRevision: revision})
 		})
@@ -140,6 +151,19 @@ func (c *callStream) dispatch(ctx context.Context, call *pb.Call) {
 		}
 		c.outbox.add(reply)
 	}()
+}
+
+// awaitScanTurn returns once ctx has ended or the scan may run. A few bytes ask
+// for a result of any size, so not reading the stream is not enough: one batch of
+// scans from a client that takes no replies could fill the memory.
+func (c *callStream) awaitScanTurn(ctx context.Context) (done func()) {
+	select {
+	case c.scans <- struct{}{}:
+		c.outbox.awaitRoom(ctx)
+		return func() { <-c.scans }
+	case <-ctx.Done():
+		return func() {}
+	}
 }
 
 func (c *callStream) beginRead(ctx context.Context, id uint64) (context.Context, *pb.Error) {

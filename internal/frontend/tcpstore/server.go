@@ -19,6 +19,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/load"
 )
 
 const (
@@ -34,8 +35,9 @@ type Config struct {
 	// Store is already confined to the namespace, and should hold calls for as
 	// long as the cluster is away.
 	Store backend.Backend
-	// Logger may be nil.
+	// Logger may be nil, and so may Meter, which is told of the writes.
 	Logger hclog.Logger
+	Meter  *load.Meter
 	// Waiter names this host in the waits of its own clients. Those of a remote
 	// client carry that client's address.
 	Waiter string
@@ -93,6 +95,11 @@ func (s *Server) Shutdown(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+// Counts returns how many clients are connected, and how many of their writes are unconfirmed.
+func (s *Server) Counts() (connections, writes int64) {
+	return int64(s.connCount()), s.unfinishedWrites.Load()
 }
 
 func (s *Server) stopping() bool { return s.serving.Err() != nil }

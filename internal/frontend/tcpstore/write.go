@@ -4,6 +4,8 @@ import (
 	"context"
 	"net"
 
+	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -54,6 +56,7 @@ func (c *conn) takeTurn(cmd *command, bytes int, start func() outcome) (commit o
 		defer s.unfinishedWrites.Add(-1)
 		defer c.writeBudget.Release(cost)
 
+		began := load.Now()
 		<-previous.started
 		wait := func() (*pb.Response, error) { return nil, net.ErrClosed }
 		if !c.writeFailed.Load() {
@@ -61,6 +64,7 @@ func (c *conn) takeTurn(cmd *command, bytes int, start func() outcome) (commit o
 		}
 		close(turn.started)
 		resp, err := wait()
+		s.observeWrite(began, err)
 		<-previous.settled
 
 		if err != nil && !c.writeFailed.Swap(true) && s.writing.Err() == nil {
@@ -105,4 +109,12 @@ func (c *conn) flush(ctx context.Context, last writeTurn) error {
 		return net.ErrClosed
 	}
 	return nil
+}
+
+func (s *Server) observeWrite(began load.Moment, err error) {
+	var failure *pb.Error
+	if err != nil {
+		failure = pb.AsError(err)
+	}
+	s.Meter.Observe(request.Write, load.Now()-began, failure)
 }

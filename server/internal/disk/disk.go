@@ -56,6 +56,8 @@ type Options struct {
 	// Join, if set, is asked for the identity of a directory that is new.
 	Join   func() (Identity, error)
 	Logger hclog.Logger
+	// Appended, unless nil, is told how long each append to the log took, its sync included.
+	Appended func(time.Duration)
 	// Faults is nil except under test.
 	Faults *Faults
 }
@@ -149,7 +151,7 @@ func (s *Store) open(opts Options) error {
 	if err != nil {
 		return err
 	}
-	s.log = &checkedLog{raw: raw, votes: s.votes, snapshots: snapshots, fail: s.fail}
+	s.log = &checkedLog{raw: raw, votes: s.votes, snapshots: snapshots, fail: s.fail, appended: opts.Appended}
 	if err := s.reconcile(snapshots); err != nil {
 		return err
 	}

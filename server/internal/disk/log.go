@@ -29,6 +29,7 @@ type rawLog interface {
 //
 // Lock order: writeMu, markMu, mu.
 type checkedLog struct {
+	appended  func(time.Duration) // may be nil
 	raw       rawLog
 	votes     *voteStore
 	snapshots *snapshotStore
@@ -142,6 +143,9 @@ func (l *checkedLog) StoreLogs(entries []*raft.Log) error {
 	}
 	if err := l.raw.StoreLogs(stored); err != nil {
 		return l.writeFailed(fmt.Errorf("appending to the log: %w", err))
+	}
+	if l.appended != nil {
+		l.appended(l.appendingFor())
 	}
 
 	l.mu.Lock()

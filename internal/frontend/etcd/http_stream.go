@@ -1,0 +1,108 @@
+package etcd
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net/http"
+	"time"
+
+	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+)
+
+// duplex is the client's side of a call that streams both ways.
+type duplex[Request, Response any] interface {
+	Send(*Request) error
+	Recv() (Response, error)
+	CloseSend() error
+}
+
+// routeStream serves a call whose body is a series of requests. etcd's generated
+// handlers take a malformed one for the end of the body, and tell the caller nothing.
+func routeStream[Request any, Response proto.Message, Stream duplex[Request, Response]](
+	mux *runtime.ServeMux, path string, open func(context.Context, ...grpc.CallOption) (Stream, error),
+) error {
+	serve := func(w http.ResponseWriter, r *http.Request) error {
+		ctx, err := runtime.AnnotateContext(r.Context(), mux, r, path)
+		if err != nil {
+			return err
+		}
+		requests, control := json.NewDecoder(r.Body), http.NewResponseController(w)
+		_ = control.EnableFullDuplex() // it cannot fail on this server
+		// What is left of a body that was given up must not pass for the next request.
+		w.Header().Set("Connection", "close")
+		first, err := nextRequest[Request](requests)
+		if err != nil {
+			return err
+		}
+		ctx, end := context.WithCancelCause(ctx)
+		defer end(nil)
+		stream, err := open(ctx)
+		if err != nil {
+			return err
+		}
+		_ = control.SetReadDeadline(time.Time{}) // the body may go on for as long as the answers do
+		bodyRead := make(chan struct{})
+		go func() {
+			err := sendRequests[Request, Response](stream, first, requests)
+			close(bodyRead)
+			if err != nil {
+				end(err)
+			}
+		}()
+		runtime.ForwardResponseStream(runtime.NewServerMetadataContext(ctx, runtime.ServerMetadata{}), mux, jsonFormat, w, r, func() (proto.Message, error) {
+			response, err := stream.Recv()
+			if cause := context.Cause(ctx); err != nil && status.Code(cause) == codes.InvalidArgument {
+				err = cause
+			}
+			return response, err
+		})
+		end(nil)
+		select {
+		case <-bodyRead:
+		default: // the body may not be read once the handler has returned
+			_ = control.SetReadDeadline(time.Now())
+			<-bodyRead
+		}
+		return nil
+	}
+	return mux.HandlePath(http.MethodPost, path, func(w http.ResponseWriter, r *http.Request, _ map[string]string) {
+		if err := serve(w, r); err != nil {
+			runtime.HTTPError(runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{}), mux, jsonFormat, w, r, err)
+		}
+	})
+}
+
+func sendRequests[Request, Response any](stream duplex[Request, Response], req *Request, more *json.Decoder) (err error) {
+	for ; req != nil; req, err = nextRequest[Request](more) {
+		if stream.Send(req) != nil {
+			return nil // Recv says why
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return stream.CloseSend()
+}
+
+// nextRequest returns neither request nor error at the end of the body.
+func nextRequest[Request any](body *json.Decoder) (*Request, error) {
+	var text json.RawMessage
+	err := body.Decode(&text)
+	if errors.Is(err, io.EOF) {
+		return nil, nil
+	}
+	req := new(Request)
+	if err == nil {
+		err = jsonFormat.Unmarshal(text, req)
+	}
+	if err != nil {
+		return nil, status.Errorf(codes.InvalidArgument, "muster: cannot read the request as JSON: %.500v", err)
+	}
+	return req, nil
+}

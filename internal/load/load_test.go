@@ -1,0 +1,34 @@
+package load_test
+
+import (
+	"testing"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func TestACallThatSucceedsAllocatesNothing(t *testing.T) {
+	meter, budget := load.NewMeter(hclog.NewNullLogger()), load.NewBudget(load.DefaultPendingBytes)
+	put := ops.Batch(ops.Put([]byte("k"), []byte("v"), 0))
+	require.Zero(t, testing.AllocsPerRun(100, func() {
+		began := load.Now()
+		taken, err := budget.Admit(put)
+		budget.Return(taken)
+		meter.Observe(request.Write, load.Now()-began, err)
+	}))
+}
+
+func TestACallLargerThanTheBudgetGoesAlone(t *testing.T) {
+	budget, large := load.NewBudget(10), ops.Batch(ops.Put([]byte("k"), make([]byte, 100), 0))
+	taken, err := budget.Admit(large)
+	require.Nil(t, err)
+	_, err = budget.Admit(large)
+	require.Equal(t, pb.Code_CODE_BUSY, err.GetCode())
+	budget.Return(taken)
+	require.Zero(t, budget.Used())
+}
