@@ -43,6 +43,9 @@ func newRootCommand() *cobra.Command {
 	}
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return usageErrorf(cmd, "%v", err) })
 	addGroup(root, "Jobs",
+		newJobCommand(),
+		newNodeCommand(),
+		newTeamCommand(),
 		newRunCommand(),
 		newRdzvCommand(),
 		newBarrierCommand(),

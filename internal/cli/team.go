@@ -1,0 +1,84 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+)
+
+func newTeamCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "team",
+		Short: "Show and cap the GPUs that each team's jobs hold",
+		Example: `  muster team cap vision 32
+  muster team list`,
+		Args: cobra.NoArgs,
+		RunE: needSubcommand,
+	}
+	cmd.AddCommand(newTeamListCommand(), newTeamCapCommand())
+	return cmd
+}
+
+func newTeamListCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "list",
+		Aliases: []string{"ls"},
+		Short:   "List the teams that have a cap or hold GPUs",
+		Example: "  muster team list",
+		Args:    argsBetween(0, 0),
+	}
+	flags := addSchedulerFlags(cmd, defaultTimeout)
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
+		teams, err := c.Teams(ctx)
+		if err != nil {
+			return err
+		}
+		rows := [][]string{{"TEAM", "GPUS IN USE", "CAP"}}
+		for _, team := range teams {
+			if flags.json {
+				if err := printJSON(cmd, rawJSON{team}); err != nil {
+					return err
+				}
+			}
+			limit := "none"
+			if team.GpuCap != nil {
+				limit = fmt.Sprint(team.GetGpuCap())
+			}
+			rows = append(rows, []string{team.GetName(), fmt.Sprint(team.GetGpusInUse()), limit})
+		}
+		switch {
+		case len(teams) == 0:
+			notef(cmd, "no team has a cap or holds GPUs")
+		case !flags.json:
+			return printTable(cmd, rows)
+		}
+		return nil
+	})
+	return cmd
+}
+
+func newTeamCapCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "cap TEAM GPUS|none",
+		Short: "Bound the GPUs that a team's jobs hold at once",
+		Long:  `Bound the GPUs that a team's jobs hold at once. No running job is stopped. Jobs that name no team belong to "default".`,
+		Example: `  muster team cap vision 32
+  muster team cap vision none`,
+		Args: argsBetween(2, 2),
+	}
+	cmd.RunE = addSchedulerFlags(cmd, defaultTimeout).run(func(ctx context.Context, c *client.Client, args []string) error {
+		if args[1] == "none" {
+			return c.RemoveTeamCap(ctx, args[0])
+		}
+		gpus, err := strconv.ParseUint(args[1], 10, 32)
+		if err != nil {
+			return usageErrorf(cmd, `%q is neither a number of GPUs nor "none"`, args[1])
+		}
+		return c.SetTeamCap(ctx, args[0], uint32(gpus))
+	})
+	return cmd
+}
