@@ -72,6 +72,7 @@ func Restore(config Config, options RestoreOptions) (restored Backup, cluster ui
 
 // rewrite has a directory begin with the machine's state, and the identity's members.
 func rewrite(store *disk.Store, purpose disk.Rewrite, identity disk.Identity, machine *fsm.Machine) error {
+	identity.Joined = true
 	history := disk.History{Identity: identity, Index: machine.Position().Index, Save: machine.Snapshot().Save}
 	for _, stored := range identity.Members {
 		member, err := transportMember(stored)

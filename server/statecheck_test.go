@@ -52,7 +52,7 @@ func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
 			c.persist(sound, put("k", []byte("old")))
 			c.awaitChecked()
 			// It misses an entry, as a fault in Apply might make it.
-			member.machine.Pass(member.machine.Position().Index + 1)
+			member.machine.Reconfigure(member.machine.Position().Index+1, nil)
 			c.persist(sound, put("k", []byte("new")))
 			require.Eventually(t, func() bool { return len(c.members[sound].Alarms()) > 0 }, testPatience, testPoll)
 			alarms := c.members[sound].Alarms()

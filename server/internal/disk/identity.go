@@ -8,7 +8,8 @@ type Identity struct {
 	MemberID  uint64 `json:"member_id"`
 	// Members are those that there were when the directory was made.
 	Members []Member `json:"members"`
-	// Joined says that the cluster was running by then, so the whole log comes from a leader.
+	// Joined says that the cluster's history did not begin with this directory's
+	// log: the member was added, restored or recovered. It never bootstraps.
 	Joined bool `json:"joined,omitempty"`
 	// Disk is drawn when the directory is made, and tells it from any other of the same member.
 	Disk uint64 `json:"disk"`
