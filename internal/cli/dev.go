@@ -4,14 +4,18 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/internal/wake"
 )
@@ -27,6 +31,7 @@ In another terminal, try:
   %[1]s get greeting
   %[1]s add visitors 1
   %[1]s watch
+  %[1]s node list
   curl http://%[3]s/health
 `
 
@@ -34,16 +39,25 @@ func newDevCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "dev",
 		Short: "Run a throwaway cluster of three on this machine",
-		Long:  "Run three members on loopback until Ctrl-C, with their data in a temporary directory.",
+		Long:  "Run three members and an agent on loopback until Ctrl-C, with their data in a temporary directory.",
 		Example: `  muster dev
+  muster dev --gpus 4   # for jobs that ask for GPUs, even if there are none
   muster dev --port 0   # beside another cluster`,
 		Args: argsBetween(0, 0),
 	}
 	port := cmd.Flags().Uint16("port", 2379, "the first of six `port`s in a row; 0 takes any free ones")
+	gpus := cmd.Flags().Int("gpus", 0, "how many GPUs the agent offers (default: this machine's)")
 	level := addLogLevelFlag(cmd, hclog.Off)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		ctx, stop := signalContext(cmd)
 		defer stop()
+		if problem := within("--gpus", *gpus, 0, maxNodeGPUs); problem != "" {
+			return usageErrorf(cmd, "%s", problem)
+		}
+		offered, err := offeredGPUs(ctx, cmd, *gpus)
+		if err != nil {
+			return err
+		}
 		dir, err := os.MkdirTemp("", "muster-dev-")
 		if err != nil {
 			return err
@@ -61,7 +75,11 @@ func newDevCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		if err := errors.Join(runDevCluster(ctx, cmd, members), node.CloseAll(members)); err != nil {
+		devAgent := agent.Config{
+			Name: "dev", GPUs: offered, AllowSharing: true, TTL: agent.DefaultTTL, WorkDir: filepath.Join(dir, "agent"),
+			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: log.Named("agent"),
+		}
+		if err := errors.Join(runDevCluster(ctx, cmd, members, devAgent), node.CloseAll(members)); err != nil {
 			return exitError{err, exitNo}
 		}
 		return nil
@@ -69,15 +87,24 @@ func newDevCommand() *cobra.Command {
 	return cmd
 }
 
-func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node) error {
+func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node, devAgent agent.Config) (err error) {
 	running, ctx := errgroup.WithContext(ctx)
 	var endpoints []string
 	for _, member := range members {
 		endpoints = append(endpoints, member.Endpoints()...)
+	}
+	if devAgent.Client, err = client.New(client.Config{Endpoints: endpoints}); err != nil {
+		return err
+	}
+	defer devAgent.Client.Close()
+	for _, member := range members {
 		running.Go(func() error { return member.Wait(ctx) })
 	}
+	var registered atomic.Bool
+	devAgent.Env, devAgent.Registered = jobEnvironment(endpoints, nil), func() { registered.Store(true) }
+	running.Go(func() error { return agent.Run(ctx, devAgent) })
 	running.Go(func() error {
-		for slices.ContainsFunc(members, func(member *node.Node) bool { return member.Trouble() != "" }) {
+		for !registered.Load() || slices.ContainsFunc(members, func(member *node.Node) bool { return member.Trouble() != "" }) {
 			if !wake.After(ctx, 20*time.Millisecond) {
 				return nil
 			}

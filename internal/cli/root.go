@@ -51,6 +51,7 @@ func newRootCommand() *cobra.Command {
 		newBarrierCommand(),
 		newSidecarCommand(),
 		newProxyCommand(),
+		newAgentCommand(),
 	)
 	addGroup(root, "Registry",
 		newRegisterCommand(),

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"sync"
 	"testing"
 
@@ -42,6 +43,18 @@ func Torch(tb testing.TB) string {
 }
 
 var findTorch = sync.OnceValue(func() error { return findModule(os.Getenv("MUSTER_TEST_PYTHON"), "torch") })
+
+// Frameworks returns the directory of a Python that has a module, and of that
+// Python's programs: MUSTER_TEST_FRAMEWORKS, for TensorFlow, Ray and mpi4py.
+func Frameworks(tb testing.TB, module string) string {
+	tb.Helper()
+	dir := os.Getenv("MUSTER_TEST_FRAMEWORKS")
+	if dir == "" {
+		check(tb, module, fmt.Errorf("MUSTER_TEST_FRAMEWORKS is not set; make test installs %s and sets it", module))
+	}
+	check(tb, module, findModule(filepath.Join(dir, "python"), module))
+	return dir
+}
 
 // SystemPython returns the path of the system's Python, which must have a module
 // that Debian packages.

@@ -47,8 +47,6 @@ type Config struct {
 	// LocalStore has each node's ranks use its own proxy, and not node 0's.
 	LocalStore            bool
 	LastCall, JoinTimeout time.Duration
-	// NoProxy is for ranks that do not speak TCPStore: nothing serves the round's keys.
-	NoProxy bool
 
 	// Host is the node's name, Ranks how many it runs, and NodeRank the place it
 	// asks for, if any.
@@ -77,7 +75,11 @@ type Config struct {
 }
 
 // JobError is the result of a job that failed.
-type JobError struct{ message string }
+type JobError struct {
+	message string
+	// Failures are those of the ranks, the likeliest cause first.
+	Failures []*pb.RankFailure
+}
 
 func (e *JobError) Error() string { return e.message }
 
@@ -108,7 +110,7 @@ type Node struct {
 }
 
 func (n *Node) failure(why string, failures []*pb.RankFailure) error {
-	return &JobError{fmt.Sprintf("run %q failed: %s%s", n.cfg.RunID, why, lastLines(failures))}
+	return &JobError{fmt.Sprintf("run %q failed: %s%s", n.cfg.RunID, why, lastLines(failures)), failures}
 }
 
 // New returns a node that has yet to join.

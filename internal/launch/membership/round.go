@@ -11,7 +11,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -67,20 +66,18 @@ func (n *Node) begin() (_ *Round, err error) {
 	if n.cfg.LocalStore {
 		r.StoreHost, r.StorePort = loopback.String(), int(n.offer.GetPort())
 	}
-	if !n.cfg.NoProxy && (n.cfg.LocalStore || a.GetNodeRank() == 0) {
-		r.proxy = tcpstore.Serve(n.listener, tcpstore.Config{Store: r.Store(), Logger: n.cfg.Logger, Waiter: n.cfg.Host})
+	if n.cfg.LocalStore || a.GetNodeRank() == 0 {
+		store := n.cfg.Client.WithPrefix(a.GetNamespace()).WithFence(a.GetFence())
+		r.proxy = tcpstore.Serve(n.listener, tcpstore.Config{Store: store, Logger: n.cfg.Logger, Waiter: n.cfg.Host})
 		n.listener = nil
 	}
 	n.closeListener()
 	r.release = sync.OnceFunc(r.cleanUp)
 
 	n.round, n.told.status = r, ""
-	news := fmt.Sprintf("round %d of run %q: this is node %d of %d", a.GetRound(), n.cfg.RunID, a.GetNodeRank(), a.GetNodes())
-	if !n.cfg.NoProxy {
-		news += fmt.Sprintf(", with %s of %d; the store is at %s",
-			r.describeRanks(), a.GetWorldSize(), net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort)))
-	}
-	n.cfg.Notify(news)
+	n.notifyf("round %d of run %q: this is node %d of %d, with %s of %d; the store is at %s",
+		a.GetRound(), n.cfg.RunID, a.GetNodeRank(), a.GetNodes(), r.describeRanks(), a.GetWorldSize(),
+		net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort)))
 	n.tasks.Go(func() {
 		defer close(r.followed)
 		if r.err = r.follow(n.life); r.err == nil {
@@ -88,11 +85,6 @@ func (n *Node) begin() (_ *Round, err error) {
 		}
 	})
 	return r, nil
-}
-
-// Store returns the round's keys, which go when it ends.
-func (r *Round) Store() *client.Client {
-	return r.node.cfg.Client.WithPrefix(r.GetNamespace()).WithFence(r.GetFence())
 }
 
 // Rank returns the global rank of one of this node's ranks.

@@ -82,6 +82,20 @@ func (g *Group) Inspect(index int) (exited, frozen bool, lastLines string) {
 	return closed(r.exited), r.frozen(), r.output.lastLines()
 }
 
+// Process returns a rank's process id, which is zero if it could not be started,
+// and its status if it has exited.
+func (g *Group) Process(index int) (pid int, status *int) {
+	r := g.ranks[index]
+	<-r.started
+	switch {
+	case !closed(r.exited):
+		return r.pid, nil
+	case r.failure != nil:
+		return r.pid, &r.failure.Status
+	}
+	return r.pid, new(0)
+}
+
 // Signal sends sig to each rank's own process.
 func (g *Group) Signal(sig syscall.Signal) {
 	for _, r := range g.ranks {

@@ -1,0 +1,98 @@
+package clustertest
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/needs"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func pathWith(dir string) string { return "PATH=" + dir + ":" + os.Getenv("PATH") }
+
+// runExample runs a job of examples/jobs, which must succeed at its first attempt.
+func (f *fleet) runExample(name string) *pb.Job {
+	f.t.Helper()
+	job := f.awaitEnd(f.submitFile(filepath.Join(moduleRoot, "examples/jobs", name, "job.yml")), pb.JobState_JOB_STATE_SUCCEEDED)
+	assert.EqualValues(f.t, 1, job.GetStatus().GetAttempt())
+	return job
+}
+
+func TestPyTorchJob(t *testing.T) {
+	needs.Long(t)
+	f := startFleet(t, pathWith(filepath.Dir(needs.Torch(t))))
+	job := f.runExample("pytorch")
+	for rank := range 2 {
+		assert.Contains(t, f.rankLog(job, rank, rank), fmt.Sprintf("rank %d of 2: y = 3.000x + 2.000", rank))
+	}
+	assert.FileExists(t, filepath.Join(f.workspace(job, 0).Output("model"), "line.pt"))
+}
+
+func TestTensorFlowJob(t *testing.T) {
+	needs.Long(t)
+	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "tensorflow")))
+	job := f.runExample("tensorflow")
+	for worker := range 2 {
+		assert.Contains(t, f.rankLog(job, worker, worker), fmt.Sprintf("worker %d of 2: the sum is %d", worker, 1000*1001*2001/6))
+	}
+
+	// TensorBoard, by its default command, shows those events at the address that is listed.
+	spec := f.scriptJob("board", 1, 0, `cp "$EVENTS"/* "$MUSTER_TENSORBOARD_DIR"; gate never`)
+	spec.EnvironmentVariables["EVENTS"] = f.workspace(job, 0).TensorBoard()
+	spec.Services = map[string]*pb.JobService{"board": {Type: "tensor_board"}}
+	services := f.awaitRunning(f.submit(spec), 1).GetTasks()[0].GetStatus().GetServices()
+	require.Len(t, services, 1)
+	browser := http.Client{Transport: &http.Transport{
+		DisableKeepAlives: true,
+		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
+			return f.Members[2].Host.Dial(ctx, address)
+		},
+	}}
+	eventually(t, "TensorBoard shows the sum", func() bool {
+		resp, err := browser.Get("http://" + services[0].GetAddress() + "/data/plugin/scalars/tags")
+		if err != nil {
+			return false
+		}
+		defer resp.Body.Close()
+		body, _ := io.ReadAll(resp.Body)
+		return strings.Contains(string(body), `"sum"`)
+	})
+}
+
+func TestMPIJob(t *testing.T) {
+	needs.Long(t)
+	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "mpi4py")))
+	job := f.runExample("mpi")
+	for rank := range 6 {
+		assert.Contains(t, f.rankLog(job, rank/2, rank), fmt.Sprintf("rank %d of 6 on %s: pi is 3.14159265", rank, f.agentOf(job, rank/2).name))
+	}
+
+	// The system's Open MPI is of another major version. A rank has its own node's
+	// GPUs and workspace, and its failure is the job's.
+	needs.Program(t, "/usr/bin/mpirun")
+	spec := f.scriptJob("fails", 3, 1, `echo "$MUSTER_NODE_NAME [$CUDA_VISIBLE_DEVICES] $PWD"; gate fail; [ $OMPI_COMM_WORLD_RANK != 2 ] || exit 7; gate never`)
+	spec.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_MPI}
+	spec.EnvironmentVariables["PATH"] = "/usr/bin:/bin"
+	job = f.awaitRunning(f.submit(spec), 1)
+	for rank := range 3 {
+		assert.Equal(t, f.agentOf(job, rank).name+" [0] "+f.workspace(job, rank).Code(), f.awaitPrinted(job, rank, rank, `(.*)\n`))
+	}
+	f.open("fail")
+	assert.EqualValues(t, 7, f.awaitEnd("fails", pb.JobState_JOB_STATE_FAILED).GetStatus().GetExitCode())
+}
+
+func TestRayJob(t *testing.T) {
+	needs.Long(t)
+	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "ray")))
+	assert.Contains(t, f.rankLog(f.runExample("ray"), 0, 0), "9592 primes, counted on a1, a2, a3")
+}

@@ -1,0 +1,28 @@
+package agent
+
+import (
+	"path"
+	"slices"
+	"strings"
+)
+
+// machineVariables describe the machine and its software. Credentials can have
+// any name, so what is not listed is withheld.
+var machineVariables = []string{
+	"PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR",
+	"PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "CONDA_EXE",
+	"CUDA_*", "NVIDIA_*", "NCCL_*", "GLOO_*", "UCX_*", "FI_*", "OMP_*", "OMPI_MCA_*", "PRTE_MCA_*",
+}
+
+// Inheritable returns the settings of environ that jobs may see: those that
+// describe the machine, and those whose names match one of the shell patterns.
+func Inheritable(environ, patterns []string) []string {
+	patterns = slices.Concat(machineVariables, patterns)
+	return slices.DeleteFunc(slices.Clone(environ), func(setting string) bool {
+		name, _, _ := strings.Cut(setting, "=")
+		return !slices.ContainsFunc(patterns, func(pattern string) bool {
+			matches, _ := path.Match(pattern, name) // a bad pattern matches nothing
+			return matches
+		})
+	})
+}

@@ -1,0 +1,126 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+var (
+	errLeaving    = errors.New("the agent is shutting down")
+	errNodeLost   = errors.New("the cluster has given this node up for lost")
+	errUnassigned = errors.New("the job is no longer assigned to this node")
+)
+
+// session is the agent's time under one lease.
+type session struct {
+	*agent
+	lease    client.LeaseID
+	keeper   *client.Keeper
+	assigned *pb.Assignments
+	// known has each attempt for as long as it is assigned or has processes, so
+	// that none starts twice.
+	known map[attemptID]*Attempt
+}
+
+type attemptID struct {
+	serial uint64
+	number uint32
+}
+
+func (a *agent) register(ctx context.Context) (*session, error) {
+	lease, err := a.Client.Grant(ctx, a.TTL)
+	if err != nil {
+		return nil, err
+	}
+	// The lease must outlast ctx: it is all that keeps the GPUs taken while the tasks stop.
+	s := &session{agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease), known: map[attemptID]*Attempt{}}
+	if s.assigned, err = a.Client.RegisterNode(ctx, a.node, lease); err != nil {
+		s.revoke(ctx)
+		return nil, fmt.Errorf("register node %q: %w", a.Name, err)
+	}
+	a.Logger.Info("registered", "node", a.Name, "address", a.node.GetAddress(), "gpus", len(a.GPUs), "work-dir", a.dir.path)
+	if a.Registered != nil {
+		a.Registered()
+	}
+	return s, nil
+}
+
+func (s *session) revoke(ctx context.Context) {
+	s.keeper.Stop()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
+	defer cancel()
+	_ = s.Client.Revoke(ctx, s.lease) // or else it expires
+}
+
+// run follows the node's assignments until ctx ends or the cluster says that the
+// node is lost; silence changes nothing. It returns when no process is left.
+func (s *session) run(ctx context.Context) {
+	defer s.revoke(ctx)
+	for ctx.Err() == nil {
+		s.reconcile(ctx)
+		assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, s.assigned.GetVersion())
+		switch {
+		case err == nil:
+			s.assigned = assigned
+		case errors.Is(err, client.ErrFenced):
+			// There is no grace, since their jobs may be running elsewhere by now.
+			s.Logger.Warn("the cluster has given this node up for lost; killing its jobs", "error", err)
+			s.endAll(func(at *Attempt) { at.kill(errNodeLost) })
+			return
+		case ctx.Err() == nil:
+			s.Logger.Warn("could not read the node's assignments; trying again", "error", err)
+			select {
+			case <-s.keeper.Lost():
+				s.endAll(func(at *Attempt) { at.kill(errNodeLost) })
+				return
+			default:
+				wake.After(ctx, retryPause)
+			}
+		}
+	}
+	s.endAll(func(at *Attempt) { at.stop(errLeaving) })
+}
+
+func (s *session) endAll(end func(*Attempt)) {
+	for _, at := range s.known {
+		end(at)
+	}
+	for _, at := range s.known {
+		<-at.gone
+	}
+}
+
+// reconcile brings the attempts in line with the assignments. It does not block.
+func (s *session) reconcile(ctx context.Context) {
+	listed := map[attemptID]bool{}
+	for _, assignment := range s.assigned.GetAssignments() {
+		job := assignment.GetJob()
+		id := attemptID{job.GetSerial(), job.GetStatus().GetAttempt()}
+		listed[id] = true
+		at, begun := s.known[id]
+		if !begun {
+			at = newAttempt(ctx, s, assignment)
+			s.known[id] = at
+		}
+		at.follow(assignment)
+		if !begun {
+			s.attempts.Go(func() { at.run(ctx) })
+		}
+	}
+	for id, at := range s.known {
+		if listed[id] {
+			continue
+		}
+		select {
+		case <-at.gone:
+			delete(s.known, id)
+		default:
+			at.kill(errUnassigned)
+		}
+	}
+}

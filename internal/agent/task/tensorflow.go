@@ -1,0 +1,105 @@
+package task
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"strings"
+)
+
+// tensorflow gives each worker and parameter server a port and its TF_CONFIG.
+// The job is done when the workers are. Parameter servers have the ranks after theirs.
+type tensorflow struct{}
+
+const (
+	roleWorker = "worker"
+	roleServer = "ps"
+)
+
+// tfTask is a worker or a parameter server.
+type tfTask struct {
+	Role       string `json:"type"`
+	Index      int    `json:"index"`
+	rank, node int
+}
+
+func (m tfTask) String() string { return fmt.Sprint(m.Role, "-", m.Index) }
+
+// layout deals the workers out to the nodes, and goes on with the parameter servers.
+func (tensorflow) layout(t *task) (all []tfTask) {
+	d := t.spec.GetDistribution()
+	workers := int(d.GetWorkerCount())
+	if workers == 0 {
+		workers = len(t.peers)
+	}
+	for rank := range workers + int(d.GetParameterServerCount()) {
+		m := tfTask{roleWorker, rank, rank, rank % len(t.peers)}
+		if rank >= workers {
+			m.Role, m.Index = roleServer, rank-workers
+		}
+		all = append(all, m)
+	}
+	return all
+}
+
+func (d tensorflow) local(t *task) (local []tfTask) {
+	for _, m := range d.layout(t) {
+		if m.node == t.NodeRank {
+			local = append(local, m)
+		}
+	}
+	return local
+}
+
+func (d tensorflow) ranks(t *task) (ranks []int) {
+	for _, m := range d.local(t) {
+		ranks = append(ranks, m.rank)
+	}
+	return ranks
+}
+
+func (d tensorflow) ports(t *task) map[string]uint32 {
+	ports := map[string]uint32{}
+	for _, m := range d.local(t) {
+		ports[m.String()] = 0
+	}
+	return ports
+}
+
+func (d tensorflow) run(ctx context.Context, t *task) error {
+	cluster := map[string][]string{}
+	for _, m := range d.layout(t) {
+		cluster[m.Role] = append(cluster[m.Role], t.endpoint(m.node, m.String()))
+	}
+	var workers []process
+	for _, m := range d.local(t) {
+		config, err := json.Marshal(map[string]any{"cluster": cluster, "task": m, "environment": "cloud"})
+		if err != nil {
+			return err
+		}
+		p := t.rankProcess(m.rank, setting("TF_CONFIG", string(config)))
+		p.name = fmt.Sprintf("rank %d (%v)", m.rank, m)
+		if m.Role == roleWorker {
+			workers = append(workers, p)
+			continue
+		}
+		p.env = append(p.env, "CUDA_VISIBLE_DEVICES=")
+		if err := t.startHelper(ctx, p); err != nil {
+			return err
+		}
+	}
+	// TensorFlow takes all the memory of each GPU that it sees.
+	for i := range workers {
+		workers[i].env = append(workers[i].env, setting("CUDA_VISIBLE_DEVICES", strings.Join(share(t.GPUs, i, len(workers)), ",")))
+	}
+	return t.runWork(ctx, workers...)
+}
+
+// share returns the i-th of n parts. If there are too few GPUs, parts have one in common.
+func share(gpus []string, i, n int) []string {
+	if len(gpus) == 0 {
+		return nil
+	}
+	first := i * len(gpus) / n
+	return gpus[first:max((i+1)*len(gpus)/n, first+1)]
+}

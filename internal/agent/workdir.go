@@ -1,0 +1,131 @@
+package agent
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/muster/muster/internal/agent/task"
+	"github.com/muster/muster/internal/workspace"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	lockName  = "agent.lock"
+	idName    = "agent.id"
+	trashName = "trash"
+)
+
+var validID = regexp.MustCompile(`^[a-z2-7]{26}$`)
+
+// workDir is the directory that an agent has to itself.
+type workDir struct {
+	path string
+	// id is the same for every agent that has had the directory.
+	id   string
+	lock *flock.Flock
+
+	mu    sync.Mutex
+	inUse map[workspace.Dir]int
+}
+
+func openWorkDir(path string) (_ *workDir, err error) {
+	if path, err = filepath.Abs(path); err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(filepath.Join(path, trashName), 0o750); err != nil {
+		return nil, fmt.Errorf("make the work directory: %w", err)
+	}
+	d := &workDir{path: path, lock: flock.New(filepath.Join(path, lockName)), inUse: map[workspace.Dir]int{}}
+	if locked, err := d.lock.TryLock(); err != nil {
+		return nil, fmt.Errorf("lock the work directory: %w", err)
+	} else if !locked {
+		return nil, fmt.Errorf("another agent is using the work directory %s; give each its own", path)
+	}
+	if d.id, err = loadID(filepath.Join(path, idName)); err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func loadID(path string) (string, error) {
+	saved, err := os.ReadFile(path)
+	switch id := strings.TrimSpace(string(saved)); {
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		return "", err
+	case validID.MatchString(id):
+		return id, nil
+	case id != "": // a power cut may leave it empty, and leaves no processes either
+		return "", fmt.Errorf("%s is damaged; make sure that no job is running here, and delete it", path)
+	}
+	id := strings.ToLower(rand.Text()[:26])
+	return id, os.WriteFile(path, []byte(id+"\n"), 0o644)
+}
+
+func (d *workDir) close() { _ = d.lock.Unlock() }
+
+// markSetting begins a setting that every process of this agent's jobs starts with.
+func (d *workDir) markSetting() string { return task.MarkName + "=" + d.id + "/" }
+
+func (d *workDir) mark(job *pb.Job) string {
+	return fmt.Sprintf("%s/%d/%d/", d.id, job.GetSerial(), job.GetStatus().GetAttempt())
+}
+
+func (d *workDir) scratchPrefix() string { return "mu-" + d.id[:8] + "-" }
+
+// removeScratch removes the temporary directories of an earlier agent's tasks.
+func (d *workDir) removeScratch() {
+	entries, _ := os.ReadDir(os.TempDir()) // a task will say what is wrong with it
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), d.scratchPrefix()) {
+			_ = os.RemoveAll(filepath.Join(os.TempDir(), entry.Name()))
+		}
+	}
+}
+
+// use keeps a workspace from being pruned until release, which is never nil.
+func (d *workDir) use(w workspace.Dir, fresh bool) (release func(), err error) {
+	if fresh {
+		err = d.discard(w)
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.inUse[w]++
+	return func() {
+		touch(w)
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if d.inUse[w]--; d.inUse[w] == 0 {
+			delete(d.inUse, w)
+		}
+	}, err
+}
+
+func (d *workDir) used(w workspace.Dir) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.inUse[w] > 0
+}
+
+// touch records that a workspace is in use now.
+func touch(w workspace.Dir) { _ = os.Chtimes(string(w), time.Time{}, time.Now()) } // it may never have been made
+
+// discard moves a workspace to the trash in one step, unless it is in use.
+func (d *workDir) discard(w workspace.Dir) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if _, err := os.Lstat(string(w)); d.inUse[w] > 0 || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return os.Rename(string(w), filepath.Join(d.path, trashName, rand.Text()))
+}

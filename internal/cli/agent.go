@@ -1,0 +1,140 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/hashicorp/go-hclog"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/agent"
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/machine"
+)
+
+const maxNodeGPUs = 64
+
+// agentFlags are the flags of "muster agent".
+type agentFlags struct {
+	*clusterFlags
+	cfg                agent.Config
+	gpus               int
+	address, keepBytes string
+	passEnv            []string
+}
+
+func newAgentCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "agent",
+		Short: "Offer this machine to the scheduler, and run its jobs",
+		Long: `Register this machine as a node, and run the jobs that are placed on it, as this
+user. Jobs keep running while the cluster is out of reach.
+
+SIGINT or SIGTERM stops them, each with its grace period, and the scheduler starts
+them elsewhere. To let them finish first, use "muster node drain".`,
+		Example: `  muster agent --endpoints a:2379,b:2379,c:2379
+  muster agent --name gpu7 --label gpu=h100 --work-dir /scratch/muster --pass-env 'HF_*'`,
+		Args: argsBetween(0, 0),
+	}
+	f := &agentFlags{clusterFlags: addClusterFlags(cmd)}
+	level := addLogLevelFlag(cmd, hclog.Info)
+	flags, cfg := cmd.Flags(), &f.cfg
+	_ = flags.MarkHidden("prefix") // nodes belong to the whole cluster
+	flags.StringVar(&cfg.Name, "name", "", "what to call this node (default: its host name)")
+	flags.IntVar(&f.gpus, "gpus", 0, "how many GPUs to offer (default: those in $CUDA_VISIBLE_DEVICES, else all that nvidia-smi lists)")
+	flags.StringToStringVar(&cfg.Labels, "label", nil, "a `name=value` that jobs can ask for; may be repeated")
+	flags.BoolVar(&cfg.AllowSharing, "allow-sharing", false, "let jobs that ignore a shortage share GPUs that are in use")
+	flags.StringVar(&f.address, "advertise-addr", "", "the `IP` address at which other nodes reach this one (default: the one that reaches the cluster)")
+	flags.DurationVar(&cfg.TTL, "node-ttl", agent.DefaultTTL, "how long this node may go unheard before it counts as lost")
+	flags.StringVar(&cfg.WorkDir, "work-dir", "", "the `directory` for the jobs' workspaces (default ~/.muster/agents/NAME)")
+	flags.DurationVar(&cfg.KeepFor, "keep-for", agent.DefaultKeepFor, "how long to keep a workspace after its job has left")
+	flags.StringVar(&f.keepBytes, "keep-bytes", humanize.IBytes(agent.DefaultKeepBytes), "delete the oldest such workspaces beyond this `size`")
+	flags.StringSliceVar(&f.passEnv, "pass-env", nil, "also let jobs inherit the variables whose names match this `pattern`; may be repeated")
+
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ctx, stop := signalContext(cmd)
+		defer stop()
+		cfg, err := f.config(ctx, cmd)
+		if err != nil {
+			return err
+		}
+		cfg.Logger = level.logger(cmd)
+		if cfg.Client, err = f.connect(); err != nil {
+			return err
+		}
+		defer cfg.Client.Close()
+		return withAdvice(agent.Run(ctx, cfg))
+	}
+	return cmd
+}
+
+// config checks the flags, and returns all of a configuration but its Client and Logger.
+func (f *agentFlags) config(ctx context.Context, cmd *cobra.Command) (cfg agent.Config, err error) {
+	cfg = f.cfg
+	if f.address != "" {
+		cfg.Address, err = netip.ParseAddr(strings.Trim(f.address, "[]"))
+	}
+	keepBytes, badSize := humanize.ParseBytes(f.keepBytes)
+	badPattern := func(pattern string) bool { _, err := path.Match(pattern, ""); return err != nil }
+	if problem := cmp.Or(
+		unless(f.prefix == "", "an agent takes no --prefix: nodes belong to the whole cluster"),
+		within("--gpus", f.gpus, 0, maxNodeGPUs),
+		unless(err == nil && !cfg.Address.IsUnspecified(), "--advertise-addr %q is not the IP address of a host", f.address),
+		unless(cfg.TTL >= time.Second, "--node-ttl must be at least 1s"),
+		unless(cfg.KeepFor >= 0, "--keep-for cannot be negative"),
+		unless(badSize == nil && int64(keepBytes) >= 0, "--keep-bytes %q is not a size, such as 500GiB", f.keepBytes),
+		unless(!slices.ContainsFunc(f.passEnv, badPattern), "--pass-env %q has a malformed pattern", f.passEnv),
+	); problem != "" {
+		return cfg, usageErrorf(cmd, "%s", problem)
+	}
+	cfg.KeepBytes, cfg.Env = int64(keepBytes), jobEnvironment(f.endpointsOrDefault(), f.passEnv)
+
+	if cfg.Name == "" {
+		if cfg.Name, err = os.Hostname(); err != nil {
+			return cfg, fmt.Errorf("%w; give --name", err)
+		}
+	}
+	if cfg.WorkDir == "" {
+		home, err := os.UserHomeDir()
+		if err != nil {
+			return cfg, fmt.Errorf("%w; give --work-dir", err)
+		}
+		cfg.WorkDir = filepath.Join(home, ".muster", "agents", keyrange.Segment(cfg.Name))
+	}
+	cfg.GPUs, err = offeredGPUs(ctx, cmd, f.gpus)
+	return cfg, err
+}
+
+// jobEnvironment tells jobs where the cluster is, and not how the agent gets in.
+func jobEnvironment(endpoints, patterns []string) []string {
+	return append(agent.Inheritable(os.Environ(), patterns), "MUSTER_ENDPOINTS="+strings.Join(endpoints, ","))
+}
+
+// offeredGPUs applies --gpus. On a machine that shows none, it takes the flag's word.
+func offeredGPUs(ctx context.Context, cmd *cobra.Command, count int) ([]string, error) {
+	found, err := machine.GPUs(ctx)
+	switch given := cmd.Flags().Changed("gpus"); {
+	case !given && err != nil:
+		return nil, fmt.Errorf("%w\nRepair the driver, or give --gpus", err)
+	case !given:
+		return found, nil
+	case len(found) >= count:
+		return found[:count], nil
+	case len(found) > 0:
+		return nil, usageErrorf(cmd, "--gpus is %d, but this machine shows only %d", count, len(found))
+	}
+	for i := range count {
+		found = append(found, strconv.Itoa(i))
+	}
+	return found, nil
+}
