@@ -67,6 +67,7 @@ func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)
 		go reply(session.Retry(false, err.GetMessage()))
 		return
 	}
+	call, reply = s.vetoEnabling(call, reply)
 	s.proposals.add(ctx, s.command(ctx, call), reply)
 }
 

@@ -73,16 +73,16 @@ func (g Guard) greet(ctx context.Context, raw net.Conn, addr string, hello peerh
 	case secrets == nil && answer.GetChallenge() == nil:
 		return conn, nil
 	case secrets == nil:
-		return nil, errors.New("that member asks for the cluster's secret; give this one --peer-secret-file")
+		return nil, certs.Refusal("that member asks for the cluster's secret; give this one --peer-secret-file")
 	case len(answer.GetChallenge()) != nonceBytes:
-		return nil, errors.New("that member does not prove the cluster's secret; give it --peer-secret-file")
+		return nil, certs.Refusal("that member does not prove the cluster's secret; give it --peer-secret-file")
 	default:
 		proof.challenge, proof.nonce = answer.GetChallenge(), nonce()
 		if _, err := conn.Write(slices.Concat(proof.nonce, proof.sum(secrets[0], "caller"))); err != nil {
 			return nil, err
 		}
 		if answer, err = receiveAnswer(conn); err == nil && !hmac.Equal(answer.GetProof(), proof.sum(secrets[0], "member")) {
-			err = errors.New("whatever answers there does not know the cluster's secret")
+			err = certs.Refusal("whatever answers there does not know the cluster's secret")
 		}
 		return conn, err
 	}
@@ -91,7 +91,7 @@ func (g Guard) greet(ctx context.Context, raw net.Conn, addr string, hello peerh
 func receiveAnswer(conn *framedConn) (*peerpb.Message, error) {
 	answer, err := conn.receive()
 	if err == nil && answer.GetError() != "" {
-		err = errors.New(answer.GetError())
+		err = certs.Refusal(answer.GetError())
 	}
 	return answer, certs.Explain(err)
 }

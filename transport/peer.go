@@ -6,6 +6,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/internal/peerhello"
 	"github.com/muster/muster/internal/wake"
@@ -104,6 +105,10 @@ func (p *peer) control(ctx context.Context, request *peerpb.Message) (*peerpb.Me
 func (p *peer) setAbsence(absence error) {
 	p.mu.Lock()
 	changed := !p.heard || (absence == nil) != (p.absence == nil)
+	// A member that was down may come back with the wrong certificate or secret.
+	if refused, ok := errors.AsType[certs.Refusal](absence); ok && !errors.Is(p.absence, refused) {
+		changed = true
+	}
 	p.heard, p.absence = true, absence
 	if absence != nil {
 		p.addr++
