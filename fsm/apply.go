@@ -37,7 +37,8 @@ type BatchResult struct {
 // Apply runs the log entry at index, unless the state already covers it. An
 // error means that the entry cannot be read, and the replica must stop.
 func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
-	entry, batches, err := decodeEntry(data)
+	defer m.decoder.Release()
+	entry, batches, err := m.decodeEntry(data)
 	if err != nil {
 		return nil, fmt.Errorf("log entry %d cannot be read: %w", index, err)
 	}

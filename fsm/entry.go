@@ -19,23 +19,12 @@ func EncodeEntry(entry *logpb.Entry) ([]byte, error) {
 	return data, err
 }
 
-func decodeEntry(data []byte) (*logpb.Entry, []*logpb.Batch, error) {
+func (m *Machine) decodeEntry(data []byte) (*logpb.Entry, []*logpb.Batch, error) {
 	if len(data) == 0 {
 		return nil, nil, errors.New("it is empty")
 	}
 	if data[0] != entryFormat {
 		return nil, nil, fmt.Errorf("it has format %d and this version of muster reads format %d; run a newer one", data[0], entryFormat)
 	}
-	entry := &logpb.Entry{}
-	if err := entry.UnmarshalVT(data[1:]); err != nil {
-		return nil, nil, err
-	}
-	batches := make([]*logpb.Batch, len(entry.GetBatches()))
-	for i, encoded := range entry.GetBatches() {
-		batches[i] = &logpb.Batch{}
-		if err := batches[i].UnmarshalVT(encoded); err != nil {
-			return nil, nil, err
-		}
-	}
-	return entry, batches, nil
+	return m.decoder.Decode(data[1:])
 }

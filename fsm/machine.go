@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 
 	"github.com/muster/muster/fsm/internal/access"
+	"github.com/muster/muster/fsm/internal/entries"
 	"github.com/muster/muster/fsm/internal/jobs"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/lease"
@@ -26,6 +27,8 @@ type Machine struct {
 	state *state
 	// accessVersion is the access table's, to be read without mu.
 	accessVersion atomic.Uint64
+	// decoder is Apply's alone.
+	decoder entries.Decoder
 }
 
 type state struct {

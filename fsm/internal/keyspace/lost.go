@@ -1,7 +1,6 @@
 package keyspace
 
 import (
-	"bytes"
 	"cmp"
 	"iter"
 	"slices"
@@ -46,7 +45,7 @@ func (s *Store) RememberLost(deleted []*Version, unixMillis int64) {
 	for _, version := range deleted {
 		var last logpb.Version
 		version.describe(&last)
-		last.Value = bytes.Clone(last.Value[:min(len(last.Value), maxLostValueBytes)])
+		last.Value = last.Value[:min(len(last.Value), maxLostValueBytes)]
 		s.remember(&Lost{Last: versionOf(version.Key(), &last), Revision: s.Revision, UnixMillis: unixMillis})
 		for s.lostBytes > maxLostBytes {
 			oldest, _ := s.lostByAge.Min()

@@ -44,11 +44,11 @@ const (
 	spilledLen = maxInlineBytes + 1
 )
 
-// newVersion may keep value.
+// newVersion copies value.
 func newVersion(key string, value []byte, lease int64) *Version {
 	size := len(key) + len(value)
 	if size > maxInlineBytes || lease != 0 {
-		return newSpilled(key, slices.Clip(value), lease)
+		return newSpilled(key, slices.Clip(slices.Clone(value)), lease)
 	}
 	words := make([]int64, (headBytes+size+7)/8)
 	v := (*Version)(unsafe.Pointer(unsafe.SliceData(words)))
