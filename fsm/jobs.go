@@ -20,10 +20,10 @@ func (m *Machine) Job(id string) *pb.Job {
 	return m.state.jobs.Job(id)
 }
 
-// JobCode lists the code of every job that is kept. It may name an archive more than once.
+// JobCode lists the code of every job that has not ended. It may name an archive more than once.
 func (m *Machine) JobCode() (code []*pb.JobCode) {
 	for job := range m.freezeJobs().All {
-		if c := job.GetSpec().GetCode(); c != nil {
+		if c := job.GetSpec().GetCode(); c != nil && !job.GetStatus().GetState().Final() {
 			code = append(code, c)
 		}
 	}

@@ -38,7 +38,7 @@ func (s *Server) principal(ctx context.Context, credential string) *logpb.Princi
 
 // command is a call as the log may hold it: with a principal, and no secret.
 func (s *Server) command(ctx context.Context, call *pb.Call) *logpb.Command {
-	req := call.GetRequest()
+	req := s.screenCode(call.GetRequest())
 	logged := &pb.Call{
 		Kind: call.GetKind(), Request: req,
 		Session: call.GetSession(), Sequence: call.GetSequence(), Acknowledged: call.GetAcknowledged(),

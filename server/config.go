@@ -57,7 +57,9 @@ type Config struct {
 	HistoryRevisions int64
 	// SnapshotCount is the most log entries between two snapshots.
 	SnapshotCount uint64
-	Limits        Limits
+	// CodeStoreBytes bounds the jobs' code that this member keeps.
+	CodeStoreBytes int64
+	Limits         Limits
 	// TokenTTL is how long a login at this member lasts. Zero means DefaultTokenTTL.
 	TokenTTL time.Duration
 	// CertificateName, if set, gives the name in the verified certificate of a call's sender, or "".

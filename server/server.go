@@ -25,6 +25,7 @@ import (
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/disk"
+	"github.com/muster/muster/server/internal/files"
 	"github.com/muster/muster/transport"
 )
 
@@ -44,6 +45,7 @@ type Server struct {
 	writer     *session.Writer
 	metrics    *metrics
 	jobMetrics *jobMetrics
+	files      *files.Service
 	pending    *load.Budget
 
 	epoch      atomic.Pointer[epoch]
@@ -98,7 +100,7 @@ func Start(config Config) (*Server, error) {
 	s.transport.Serve(s.raft, peerHandler{s})
 	for _, duty := range []func(){
 		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk, s.watchMembership, s.compactOnSchedule,
-		s.checkStates, s.reportHashes, s.watchAlarms,
+		s.checkStates, s.reportHashes, s.watchAlarms, s.tendCode,
 	} {
 		s.goroutines.Go(duty)
 	}
@@ -125,6 +127,9 @@ func (s *Server) open() error {
 		Faults: s.faults.disk, Appended: s.metrics.appended,
 	})
 	if err != nil {
+		return err
+	}
+	if err := s.openFiles(); err != nil {
 		return err
 	}
 	voters, peers, err := s.loadMembers()

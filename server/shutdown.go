@@ -101,6 +101,9 @@ func (s *Server) release() error {
 		}
 	}
 	s.goroutines.Wait()
+	if s.files != nil {
+		s.files.Close()
+	}
 	if s.disk == nil {
 		return nil
 	}

@@ -99,3 +99,5 @@ func FuzzPeerConnection(f *testing.F) {
 		require.Empty(t, member.inbound, "the connection was not forgotten")
 	})
 }
+
+func (idleHandler) Files(context.Context, uint64, *peerpb.FilesCall) *peerpb.FilesReply { return nil }

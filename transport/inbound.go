@@ -181,6 +181,8 @@ func (in *inbound) answer(request *peerpb.Message) (*peerpb.Message, error) {
 		return &peerpb.Message{Body: &peerpb.Message_Standing{Standing: in.handler.Standing()}}, nil
 	case *peerpb.Message_Members:
 		return in.answerMembers(body.Members.GetChange())
+	case *peerpb.Message_FilesCall:
+		return &peerpb.Message{Body: &peerpb.Message_FilesReply{FilesReply: in.handler.Files(in.ctx, in.from.ID, body.FilesCall)}}, nil
 	case *peerpb.Message_ListWaits:
 		waits := in.handler.ListWaits(body.ListWaits.GetPrefix(), body.ListWaits.GetLimit())
 		return &peerpb.Message{Body: &peerpb.Message_WaitList{WaitList: waits}}, nil

@@ -70,6 +70,7 @@ type Handler interface {
 	// ReadIndex confirms an index for a peer that was in the given term.
 	ReadIndex(ctx context.Context, from, term uint64) (uint64, error)
 	Standing() *peerpb.Standing
+	Files(ctx context.Context, from uint64, call *peerpb.FilesCall) *peerpb.FilesReply
 	// Members has the leader make a change, unless that is nil, and list the members.
 	Members(ctx context.Context, change *pb.MemberChange) (*pb.MemberList, error)
 	ListWaits(prefix []byte, limit uint32) *pb.WaitList

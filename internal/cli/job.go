@@ -27,12 +27,15 @@ func newJobCommand() *cobra.Command {
 		RunE: needSubcommand,
 	}
 	cmd.AddCommand(
+		newJobSubmitCommand(),
 		newJobListCommand(),
 		newJobShowCommand(),
 		newJobWhyCommand(),
+		newJobLogsCommand(),
 		newJobWaitCommand(),
 		newJobStopCommand(),
 		newJobKillCommand(),
+		newJobDownloadCommand(),
 	)
 	return cmd
 }

@@ -50,6 +50,7 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	f := &memberFlags{listenClients: urlList{defaultEndpoint}, maxRequestBytes: etcd.DefaultMaxRequestBytes, log: addLogFlags(cmd)}
 	f.pprof, f.security = addPprofFlag(cmd), addSecurityFlags(flags)
 	f.server.HistoryBytes = server.DefaultHistoryBytes
+	f.server.CodeStoreBytes = server.DefaultCodeStoreBytes
 	flags.StringVar(&f.server.Name, "name", "default", "this member's name in --initial-cluster")
 	flags.StringVar(&f.server.DataDir, "data-dir", "", "`directory` for the log and snapshots (default NAME.muster)")
 	flags.Var(&f.listenClients, "listen-client-urls", "where to listen for clients")
@@ -63,6 +64,7 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags.DurationVar(&f.server.StateCheckInterval, "corrupt-check-time", server.DefaultStateCheckInterval, "how often the members compare their states, if those have changed")
 	flags.StringVar(&f.server.LogStore, "log-store", "", `how the log is kept: "wal" or "bolt" (default: as the data directory has it, and "wal" in a new one)`)
 	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes", "memory for past revisions, which watches resume from")
+	flags.Var((*byteSize)(&f.server.CodeStoreBytes), "code-store-bytes", "disk space for the code of jobs")
 	flags.Var(&f.listenHTTP, "listen-client-http-urls", "where else to listen for HTTP clients")
 	flags.Var(&f.listenMetrics, "listen-metrics-urls", "where else to serve /metrics, /health, /livez and /readyz, and nothing more")
 	flags.StringVar(&f.compactionMode, "auto-compaction-mode", "periodic", `what --auto-compaction-retention is: "periodic" for an age, "revision" for a count`)

@@ -37,6 +37,8 @@ var table = map[pb.Code]codes.Code{
 	pb.Code_CODE_BEHIND:            codes.FailedPrecondition,
 	pb.Code_CODE_UNAUTHENTICATED:   codes.Unauthenticated,
 	pb.Code_CODE_PERMISSION_DENIED: codes.PermissionDenied,
+	pb.Code_CODE_NODE_AWAY:         codes.Unavailable,
+	pb.Code_CODE_NO_CODE:           codes.FailedPrecondition,
 	pb.Code_CODE_BUSY:              codes.ResourceExhausted,
 }
 

@@ -89,6 +89,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	n.port = clientport.New(clientport.Config{Trouble: n.Trouble, Alarms: n.server.Alarms, Metrics: metrics, Limits: cfg.Port, Logger: cfg.Server.Logger.Named("clients")})
 	native.RegisterStreams(n.port.GRPC, n.server)
 	native.RegisterStore(n.port.GRPC, n.server)
+	native.RegisterFiles(n.port.GRPC, n.server)
 	native.RegisterScheduler(n.port.GRPC, n.server)
 	etcd.Register(n.port, n.server, n.Trouble, cfg.Etcd)
 	eggroll.Register(n.port.GRPC, n.server)

@@ -86,6 +86,8 @@ func (v *validator) jobSpec(spec *pb.JobSpec) {
 	}
 	if code := spec.GetCode(); code != nil && !sha256Pattern.MatchString(code.GetSha256()) {
 		v.fail(pb.Code_CODE_INVALID, "the code's hash is not 64 lower-case hexadecimal digits")
+	} else if code.GetUnstored() {
+		v.fail(pb.Code_CODE_NO_CODE, "the job's code has not been stored in the last five minutes; call PutCode first")
 	}
 	v.known("tier", pb.Tier_name, int32(spec.GetTier()))
 	v.known("priority", pb.Priority_name, int32(spec.GetPriority()))

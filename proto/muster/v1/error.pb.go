@@ -69,6 +69,10 @@ const (
 	Code_CODE_TOO_MANY Code = 41
 	// The member's state differs from the others'. Ask another.
 	Code_CODE_CORRUPT Code = 25
+	// The agent that has the job's files is connected to no member.
+	Code_CODE_NODE_AWAY Code = 50
+	// The job names code that has not just been stored. Store it, and submit again.
+	Code_CODE_NO_CODE Code = 51
 )
 
 // Enum value maps for Code.
@@ -101,6 +105,8 @@ var (
 		40: "CODE_NO_SPACE",
 		41: "CODE_TOO_MANY",
 		25: "CODE_CORRUPT",
+		50: "CODE_NODE_AWAY",
+		51: "CODE_NO_CODE",
 	}
 	Code_value = map[string]int32{
 		"CODE_UNSPECIFIED":       0,
@@ -130,6 +136,8 @@ var (
 		"CODE_NO_SPACE":          40,
 		"CODE_TOO_MANY":          41,
 		"CODE_CORRUPT":           25,
+		"CODE_NODE_AWAY":         50,
+		"CODE_NO_CODE":           51,
 	}
 )
 
@@ -250,7 +258,7 @@ const file_muster_v1_error_proto_rawDesc = "" +
 	"\amessage\x18\x02 \x01(\tR\amessage\x12'\n" +
 	"\x0foutcome_unknown\x18\x03 \x01(\bR\x0eoutcomeUnknown\x12'\n" +
 	"\x0foldest_revision\x18\x04 \x01(\x03R\x0eoldestRevision\x129\n" +
-	"\fauth_failure\x18# \x01(\x0e2\x16.muster.v1.AuthFailureR\vauthFailure*\xb4\x04\n" +
+	"\fauth_failure\x18# \x01(\x0e2\x16.muster.v1.AuthFailureR\vauthFailure*\xda\x04\n" +
 	"\x04Code\x12\x14\n" +
 	"\x10CODE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fCODE_INVALID\x10\x01\x12\x12\n" +
@@ -280,7 +288,9 @@ const file_muster_v1_error_proto_rawDesc = "" +
 	"\vCODE_BEHIND\x10\x15\x12\x11\n" +
 	"\rCODE_NO_SPACE\x10(\x12\x11\n" +
 	"\rCODE_TOO_MANY\x10)\x12\x10\n" +
-	"\fCODE_CORRUPT\x10\x19B:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
+	"\fCODE_CORRUPT\x10\x19\x12\x12\n" +
+	"\x0eCODE_NODE_AWAY\x102\x12\x10\n" +
+	"\fCODE_NO_CODE\x103B:Z8github.com/muster/muster/proto/muster/v1;musterv1b\x06proto3"
 
 var (
 	file_muster_v1_error_proto_rawDescOnce sync.Once

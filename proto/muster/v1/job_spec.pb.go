@@ -552,8 +552,10 @@ func (x *JobResources) GetNodeLabels() map[string]string {
 type JobCode struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// In lower-case hexadecimal.
-	Sha256        string `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
-	Bytes         int64  `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	Sha256 string `protobuf:"bytes,1,opt,name=sha256,proto3" json:"sha256,omitempty"`
+	Bytes  int64  `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// Set by the member that takes a submission, unless it knows that a majority has the archive.
+	Unstored      bool `protobuf:"varint,3,opt,name=unstored,proto3" json:"unstored,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -600,6 +602,13 @@ func (x *JobCode) GetBytes() int64 {
 		return x.Bytes
 	}
 	return 0
+}
+
+func (x *JobCode) GetUnstored() bool {
+	if x != nil {
+		return x.Unstored
+	}
+	return false
 }
 
 // JobData is an input or an output: a literal value, or a path on the nodes.
@@ -1005,10 +1014,11 @@ const file_muster_v1_job_spec_proto_rawDesc = "" +
 	"nodeLabels\x1a=\n" +
 	"\x0fNodeLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"7\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"S\n" +
 	"\aJobCode\x12\x16\n" +
 	"\x06sha256\x18\x01 \x01(\tR\x06sha256\x12\x14\n" +
-	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\"G\n" +
+	"\x05bytes\x18\x02 \x01(\x03R\x05bytes\x12\x1a\n" +
+	"\bunstored\x18\x03 \x01(\bR\bunstored\"G\n" +
 	"\aJobData\x12\x14\n" +
 	"\x05value\x18\x01 \x01(\tR\x05value\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\tR\x04path\x12\x12\n" +

@@ -6,6 +6,7 @@
 //	vote.db     term, vote, and how far the log is known to reach
 //	wal/        the log, or log.db with the bolt store
 //	snapshots/  the two newest snapshots
+//	code/       jobs' code, which package codestore keeps
 //	unfinished  only while a restore or a recovery is under way
 //
 // Everything carries a checksum. Open reads all that raft will read as it

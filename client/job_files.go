@@ -1,0 +1,41 @@
+package client
+
+import (
+	"context"
+	"io"
+
+	"github.com/muster/muster/internal/codepack"
+	"github.com/muster/muster/internal/jobfiles"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// ErrNodeAway means that the agent that has a job's files is connected to no member.
+var ErrNodeAway = sentinel(pb.Code_CODE_NODE_AWAY, "the node's agent does not answer")
+
+// The arguments of JobLogs and DownloadJob.
+type (
+	LogOptions      = jobfiles.LogOptions
+	LogPiece        = jobfiles.LogPiece
+	DownloadOptions = jobfiles.DownloadOptions
+	Progress        = jobfiles.Progress
+	Selection       = jobfiles.Selection
+)
+
+// SubmitFolder is SubmitJob for a job whose code is a local folder. What its
+// .amlignore, or else its .gitignore, names is left out.
+func (c *Client) SubmitFolder(ctx context.Context, spec *pb.JobSpec, folder string) (*pb.Job, error) {
+	return jobfiles.Submit(ctx, c, spec, func(to io.Writer) error { return codepack.Pack(ctx, to, folder) }, c.SubmitJob)
+}
+
+// JobLogs passes a job's output to each, one log after another or as it is
+// written. A change of member loses and repeats nothing. If a node is away, the
+// error is ErrNodeAway and comes after the other nodes' logs.
+func (c *Client) JobLogs(ctx context.Context, job string, opts LogOptions, each func(LogPiece) error) error {
+	return jobfiles.Logs(ctx, c, job, opts, each)
+}
+
+// DownloadJob copies a job's files to dir/rank-R/, and returns how far it got. A
+// file takes its name only when it is whole, and one that is there already is skipped.
+func (c *Client) DownloadJob(ctx context.Context, job, dir string, opts DownloadOptions) (Progress, error) {
+	return jobfiles.Download(ctx, c, job, dir, opts)
+}

@@ -1,0 +1,102 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+)
+
+func newJobDownloadCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "download ID [models|logs|result|all]",
+		Short: "Copy a job's files from its nodes",
+		Long: `Copy a job's files to DIR/rank-R/, and print DIR. "logs" includes what the ranks
+printed. "all", the default, adds the job's outputs and TensorBoard files.
+Running it again fetches only what is missing or has changed.`,
+		Example: `  muster job download train
+  muster job download train models --rank 0 --output checkpoints`,
+		Args: argsBetween(1, 2),
+	}
+	flags := addSchedulerFlags(cmd, 0)
+	var opts client.DownloadOptions
+	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
+	cmd.Flags().StringVar(&opts.Node, "node", "", "only the node of this `name`, which may be one of an earlier attempt")
+	output := cmd.Flags().StringP("output", "o", "", "the `DIR` to write to (default ./ID)")
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
+		if err := cmp.Or(checkRanks(cmd, opts.Ranks), reach(ctx, c)); err != nil {
+			return err
+		}
+		defer noteOutages(cmd, c)()
+		if len(args) > 1 {
+			opts.Content = strings.ToLower(args[1])
+		}
+		dir, meter := cmp.Or(*output, args[0]), progressMeter{cmd: cmd, terminal: isTerminal(cmd.ErrOrStderr()), began: time.Now()}
+		opts.Progress, opts.Note = meter.show, meter.note
+		done, err := c.DownloadJob(ctx, args[0], dir, opts)
+		meter.clear()
+		if done.TotalFiles > 0 {
+			notef(cmd, "%s", describeProgress(done))
+		}
+		switch {
+		case err != nil:
+			return err
+		case done.TotalFiles == 0:
+			return exitErrorf(exitNo, "job %s has written nothing to %s", args[0], cmp.Or(opts.Content, "download"))
+		case flags.json:
+			return printJSON(cmd, map[string]any{"dir": dir, "files": done.Files, "bytes": done.Bytes})
+		}
+		return printLine(cmd, "%s", printable(dir))
+	})
+	return cmd
+}
+
+func describeProgress(p client.Progress) string {
+	return fmt.Sprintf("%d of %d files, %s of %s", p.Files, p.TotalFiles, humanize.IBytes(uint64(p.Bytes)), humanize.IBytes(uint64(p.TotalBytes)))
+}
+
+// progressMeter redraws one line of a terminal, and elsewhere adds a line now and then.
+type progressMeter struct {
+	cmd             *cobra.Command
+	terminal, drawn bool
+	began           time.Time
+	shownAfter      time.Duration
+}
+
+func (m *progressMeter) show(p client.Progress) {
+	period, elapsed := 5*time.Second, time.Since(m.began)
+	if m.terminal {
+		period = 100 * time.Millisecond
+	}
+	if elapsed-m.shownAfter < period {
+		return
+	}
+	m.shownAfter = elapsed
+	line := fmt.Sprintf("%3d%%  %s, %s/s", 100*p.Bytes/max(p.TotalBytes, 1), describeProgress(p),
+		humanize.IBytes(uint64(float64(p.Bytes)/elapsed.Seconds())))
+	if !m.terminal {
+		notef(m.cmd, "%s", line)
+		return
+	}
+	m.clear()
+	m.cmd.PrintErr(line)
+	m.drawn = true
+}
+
+func (m *progressMeter) clear() {
+	if m.drawn {
+		m.cmd.PrintErr("\r\x1b[K")
+	}
+	m.drawn = false
+}
+
+func (m *progressMeter) note(text string) {
+	m.clear()
+	notef(m.cmd, "%s", text)
+}

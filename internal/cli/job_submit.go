@@ -1,0 +1,154 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/codepack"
+	"github.com/muster/muster/internal/jobfile"
+	"github.com/muster/muster/internal/jobfiles"
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func newJobSubmitCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "submit FILE",
+		Short: "Queue a job, and print its id",
+		Long: `Queue the job that an Azure ML command-job file describes, in YAML or JSON, and
+print its id. The folder that "code" names is sent along, without what its
+.amlignore or .gitignore lists. A FILE of - is standard input.`,
+		Example: `  muster job submit job.yml
+  muster job submit job.yml --name retry-2 --follow
+  muster job submit job.yml --dry-run`,
+		Args: argsBetween(1, 1),
+	}
+	flags := addSchedulerFlags(cmd, 0)
+	name := cmd.Flags().String("name", "", "the job's `id`, in place of the file's name key")
+	follow := cmd.Flags().BoolP("follow", "f", false, "print the job's logs until it ends, and exit 1 unless it succeeds")
+	dryRun := cmd.Flags().Bool("dry-run", false, "check the file and its code, and print the job as JSON without submitting it")
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		file, err := readJobFile(cmd, args[0], *name)
+		if err != nil {
+			return err
+		}
+		if *dryRun {
+			return printDryRun(cmd, file)
+		}
+		return flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
+			job, err := submitJobFile(ctx, cmd, c, file)
+			if err != nil {
+				return err
+			}
+			id := job.GetSpec().GetId()
+			if flags.json {
+				err = printJobJSON(cmd, job)
+			} else {
+				err = printLine(cmd, "%s", id)
+			}
+			if err != nil || !*follow {
+				return err
+			}
+			return followToEnd(ctx, cmd, c, id, flags.json)
+		})(cmd, args)
+	}
+	return cmd
+}
+
+func readJobFile(cmd *cobra.Command, path, name string) (*jobfile.File, error) {
+	from := cmd.InOrStdin()
+	if path != "-" {
+		opened, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer opened.Close()
+		from = opened
+	} else {
+		path = "stdin"
+	}
+	file, err := jobfile.Read(path, from)
+	if err != nil {
+		return nil, err
+	}
+	for _, warning := range file.Warnings {
+		notef(cmd, "warning: %s", warning)
+	}
+	if name != "" {
+		file.Spec.Id = name
+	}
+	if err := request.Validate(ops.SubmitJob(file.Spec)); err != nil {
+		return nil, fmt.Errorf("%s: %w", path, err)
+	}
+	return file, nil
+}
+
+func packCode(ctx context.Context, to io.Writer, folder string) error {
+	if _, err := os.Stat(folder); errors.Is(err, fs.ErrNotExist) {
+		return fmt.Errorf("the job's code, %s, does not exist; the path starts at the job file's folder", folder)
+	}
+	err := codepack.Pack(ctx, to, folder)
+	if err != nil && ctx.Err() == nil {
+		return fmt.Errorf("cannot send the code in %s: %w\nList what the job does not need in a file .amlignore there", folder, err)
+	}
+	return err
+}
+
+func printDryRun(cmd *cobra.Command, file *jobfile.File) (err error) {
+	if file.Code != "" {
+		archive, packed := io.Pipe()
+		go func() { packed.CloseWithError(packCode(cmd.Context(), packed, file.Code)) }()
+		if file.Spec.Code, err = codepack.Name(archive); err != nil {
+			return err
+		}
+	}
+	return printJSON(cmd, rawJSON{file.Spec})
+}
+
+func submitJobFile(ctx context.Context, cmd *cobra.Command, c *client.Client, file *jobfile.File) (*pb.Job, error) {
+	if err := reach(ctx, c); err != nil {
+		return nil, err
+	}
+	defer noteOutages(cmd, c)()
+	if file.Code == "" {
+		return c.SubmitJob(ctx, file.Spec)
+	}
+	slow := time.AfterFunc(2*time.Second, func() { notef(cmd, "sending the code in %s", file.Code) })
+	defer slow.Stop()
+	return jobfiles.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, to, file.Code) }, c.SubmitJob)
+}
+
+// reach fails soon if there is no cluster, for a command whose work may rightly take long.
+func reach(ctx context.Context, c *client.Client) error {
+	ctx, cancel := context.WithTimeout(ctx, defaultTimeout)
+	defer cancel()
+	_, err := c.Do(ctx, ops.JobQuery(&pb.JobQuery{Query: &pb.JobQuery_ListTeams{ListTeams: &pb.ListTeams{}}}))
+	if exitStatus(err) != exitNoCluster {
+		return nil // the work itself will say what else is wrong
+	}
+	return err
+}
+
+func followToEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string, asJSON bool) error {
+	// What counts is how the job ends, not whether all its logs could be read.
+	if err := printLogs(ctx, cmd, c, id, client.LogOptions{Follow: true}, asJSON); ctx.Err() != nil {
+		notef(cmd, "job %s goes on; 'muster job stop %s' ends it", id, id)
+		return err
+	} else if err != nil {
+		notef(cmd, "%v", err)
+	}
+	job, err := awaitJobEnd(ctx, cmd, c, id)
+	if status := job.GetStatus(); err == nil && status.GetState() != pb.JobState_JOB_STATE_SUCCEEDED {
+		return exitErrorf(exitNo, "job %s did not succeed: %s", id, status.GetReason())
+	}
+	return err
+}
