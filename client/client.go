@@ -29,9 +29,12 @@ import (
 // Config says where the cluster is.
 type Config struct {
 	// Endpoints are members' client addresses, as host:port or as http or https URLs.
-	// The client can move only between those it is given.
+	// The client also learns the addresses that the voters advertise, from any
+	// member that it reaches at one of those.
 	Endpoints []string
-	TLS       TLS
+	// FixedEndpoints keeps the client to the Endpoints that it is given.
+	FixedEndpoints bool
+	TLS            TLS
 }
 
 // Client is a connection to a cluster, seen through a prefix.
@@ -46,7 +49,7 @@ var _ backend.Backend = (*Client)(nil)
 
 // New begins to connect, and returns without waiting for that.
 func New(config Config) (*Client, error) {
-	l, err := link.New(config.Endpoints, certs.ClientOptions(config.TLS))
+	l, err := link.New(config.Endpoints, config.FixedEndpoints, certs.ClientOptions(config.TLS))
 	if err != nil {
 		return nil, err
 	}

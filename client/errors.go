@@ -30,6 +30,10 @@ var (
 	ErrConflict = sentinel(pb.Code_CODE_CONFLICT, "conflicts with another caller")
 	// ErrNotFound means that there is no such barrier or run.
 	ErrNotFound = sentinel(pb.Code_CODE_NOT_FOUND, "no such barrier or run")
+	// ErrUnsafe means that a change of members would have cost the cluster its quorum or its leader.
+	ErrUnsafe = sentinel(pb.Code_CODE_UNSAFE, "the change would lose the quorum")
+	// ErrBehind means that a learner has not caught up.
+	ErrBehind = sentinel(pb.Code_CODE_BEHIND, "the learner has not caught up")
 	// ErrTimeout means that the context ended while nothing was known to be wrong with the cluster.
 	ErrTimeout = sentinel(pb.Code_CODE_TIMEOUT, "timed out")
 	// ErrNoQuorum means that the context ended while members answered, but too few to decide.

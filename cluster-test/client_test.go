@@ -15,13 +15,13 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// client returns a client that knows the given members, or else all of them.
+// client returns a client that keeps to the given members, or else one of the whole cluster.
 func (c *cluster) client(members ...*testbed.Member) *client.Client {
 	c.t.Helper()
+	config := client.Config{FixedEndpoints: len(members) > 0}
 	if len(members) == 0 {
 		members = c.Members
 	}
-	var config client.Config
 	for _, m := range members {
 		config.Endpoints = append(config.Endpoints, m.Endpoint)
 	}

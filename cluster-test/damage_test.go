@@ -33,8 +33,11 @@ func TestDamagedMemberIsRefusedAndRebuilt(t *testing.T) {
 			require.Contains(t, refused.stderr, "data directory "+victim.DataDir+": damaged")
 
 			require.NoError(t, os.Rename(victim.DataDir, victim.DataDir+".damaged"))
-			c.restart()
-			counted := start(t, muster(t, "count", "--endpoints", victim.Endpoint)).succeed()
+			start(t, c.muster("member", "remove", victim.Name)).succeed()
+			start(t, c.muster("member", "add", victim.Name, "--peer-urls", "http://"+victim.PeerAddr)).succeed()
+			require.NoError(t, victim.Join())
+			c.waitHealthy()
+			counted := start(t, muster(t, "count", "--fixed-endpoints", "--endpoints", victim.Endpoint)).succeed()
 			require.Equal(t, strconv.Itoa(keys)+"\n", counted)
 			c.waitConverged()
 		})

@@ -67,7 +67,7 @@ type Config struct {
 
 // Faults returns the faults that can be done to muster, or to a real etcd.
 func Faults(etcd bool) []fault.Fault {
-	return slices.DeleteFunc(fault.All(), func(f fault.Fault) bool { return etcd && f.Disk })
+	return slices.DeleteFunc(fault.All(), func(f fault.Fault) bool { return etcd && f.MusterOnly() })
 }
 
 // run is a Config under way.

@@ -69,7 +69,7 @@ func (c *clients) add(way access.Client, endpoints ...string) (err error) {
 	}
 	switch way.Protocol {
 	case access.Native:
-		store, err = client.New(client.Config{Endpoints: endpoints})
+		store, err = client.New(client.Config{Endpoints: endpoints, FixedEndpoints: way.Tied})
 	case access.Etcd:
 		store, err = access.DialEtcd(endpoints...)
 	case access.TCPStore:

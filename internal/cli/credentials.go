@@ -13,14 +13,19 @@ import (
 	"github.com/muster/muster/client"
 )
 
-const skipVerifyVariable = "MUSTER_INSECURE_SKIP_TLS_VERIFY"
+const (
+	skipVerifyVariable     = "MUSTER_INSECURE_SKIP_TLS_VERIFY"
+	fixedEndpointsVariable = "MUSTER_FIXED_ENDPOINTS"
+)
 
 // credentialFlags say whom a command trusts, and who it is. The names are etcdctl's.
 type credentialFlags struct {
-	tls client.TLS
+	tls            client.TLS
+	fixedEndpoints bool
 }
 
 func (f *credentialFlags) add(flags *pflag.FlagSet) {
+	flags.BoolVar(&f.fixedEndpoints, "fixed-endpoints", false, "use only the endpoints given, and learn no others from the cluster (default $"+fixedEndpointsVariable+")")
 	flags.StringVar(&f.tls.CAFile, "cacert", "", "use TLS, and trust the CAs in this `file` (default $MUSTER_CACERT, else the system's for https://)")
 	flags.StringVar(&f.tls.CertFile, "cert", "", "the `file` with this client's certificate (default $MUSTER_CERT)")
 	flags.StringVar(&f.tls.KeyFile, "key", "", "the `file` with that certificate's key (default $MUSTER_KEY)")
@@ -40,9 +45,14 @@ func (f *credentialFlags) tlsOptions() client.TLS {
 	}
 }
 
+func (f *credentialFlags) keepsToEndpoints() bool {
+	fixed, _ := strconv.ParseBool(variable(fixedEndpointsVariable))
+	return f.fixedEndpoints || fixed
+}
+
 // clientConfig is how every command configures a client.
 func (f *credentialFlags) clientConfig(endpoints []string) (client.Config, error) {
-	config := client.Config{Endpoints: endpoints, TLS: f.tlsOptions()}
+	config := client.Config{Endpoints: endpoints, FixedEndpoints: f.keepsToEndpoints(), TLS: f.tlsOptions()}
 	if (config.TLS.CertFile == "") != (config.TLS.KeyFile == "") {
 		return config, errors.New("--cert and --key, or MUSTER_CERT and MUSTER_KEY, must be given together")
 	}
@@ -70,6 +80,9 @@ func (f *credentialFlags) tlsEnv() (env []string) {
 		if path, err := filepath.Abs(file[1]); file[1] != "" && err == nil {
 			env = append(env, file[0]+"="+path)
 		}
+	}
+	if f.keepsToEndpoints() {
+		env = append(env, fixedEndpointsVariable+"=true")
 	}
 	if options.InsecureSkipVerify {
 		env = append(env, skipVerifyVariable+"=true")

@@ -48,7 +48,7 @@ func exitStatus(err error) int {
 		return exitInterrupted
 	}
 	switch pb.AsError(err).GetCode() {
-	case pb.Code_CODE_KEY_NOT_FOUND, pb.Code_CODE_NOT_FOUND, pb.Code_CODE_TIMEOUT, pb.Code_CODE_FENCED, pb.Code_CODE_NODE_AWAY:
+	case pb.Code_CODE_KEY_NOT_FOUND, pb.Code_CODE_NOT_FOUND, pb.Code_CODE_TIMEOUT, pb.Code_CODE_FENCED, pb.Code_CODE_UNSAFE, pb.Code_CODE_BEHIND, pb.Code_CODE_NODE_AWAY:
 		return exitNo
 	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY,
 		pb.Code_CODE_SESSION_EXPIRED, pb.Code_CODE_RESULT_LOST, pb.Code_CODE_NO_SPACE, pb.Code_CODE_TOO_MANY:

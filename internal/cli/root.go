@@ -61,6 +61,7 @@ func newRootCommand() *cobra.Command {
 		newServeCommand(),
 		newDevCommand(),
 		newStatusCommand(),
+		newMemberCommand(),
 		newAlarmCommand(),
 		newSnapshotCommand(),
 		newRecoverCommand(),

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
@@ -35,15 +34,6 @@ type statusJSON struct {
 	HistoryBytes int64        `json:"history_bytes"`
 	Members      []memberJSON `json:"members"`
 	Alarms       []alarmJSON  `json:"alarms"`
-}
-
-type memberJSON struct {
-	Name       string   `json:"name"`
-	ID         string   `json:"id"`
-	Leader     bool     `json:"leader"`
-	Reachable  bool     `json:"reachable"`
-	ClientURLs []string `json:"client_urls"`
-	PeerURLs   []string `json:"peer_urls"`
 }
 
 func newStatusCommand() *cobra.Command {
@@ -106,7 +96,9 @@ func (f *clusterFlags) bestStatus(ctx context.Context, endpoints []string) (*pb.
 }
 
 func (f *clusterFlags) statusAt(ctx context.Context, endpoint string) (*pb.Status, error) {
-	c, err := f.newClient([]string{endpoint})
+	pinned := *f
+	pinned.fixedEndpoints = true
+	c, err := pinned.newClient([]string{endpoint})
 	if err != nil {
 		return nil, err
 	}
@@ -143,32 +135,17 @@ func statusJSONOf(status *pb.Status) statusJSON {
 		if member.GetId() == status.GetMemberId() {
 			shown.ReportedBy = member.GetName()
 		}
-		shown.Members = append(shown.Members, memberJSON{
-			Name:       member.GetName(),
-			ID:         fmt.Sprintf("%016x", member.GetId()),
-			Leader:     leads,
-			Reachable:  member.GetReachable(),
-			ClientURLs: append([]string{}, member.GetClientUrls()...),
-			PeerURLs:   append([]string{}, member.GetPeerUrls()...),
-		})
+		shown.Members = append(shown.Members, memberJSONOf(member, status.GetLeaderId()))
 	}
 	return shown
 }
 
 func printStatus(cmd *cobra.Command, status statusJSON) error {
-	members := [][]string{{"MEMBER", "ID", "STATE", "CLIENT URLS", "PEER URLS"}}
-	reachable := 0
+	members, reachable := memberRows(status.Members), 0
 	for _, member := range status.Members {
-		state := "unreachable"
 		if member.Reachable {
 			reachable++
-			if state = "follower"; member.Leader {
-				state = "leader"
-			}
 		}
-		members = append(members, []string{
-			member.Name, member.ID, state, cmp.Or(strings.Join(member.ClientURLs, ","), "-"), strings.Join(member.PeerURLs, ","),
-		})
 	}
 	health := "healthy"
 	if !status.Healthy {

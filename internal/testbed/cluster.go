@@ -36,13 +36,14 @@ type Config struct {
 	Flags, Env []string
 }
 
-// Cluster is a set of members that were started together.
+// Cluster is a set of members.
 type Cluster struct {
 	// Members are named m1, m2 and so on.
 	Members []*Member
 
-	config         Config
-	initialCluster string
+	config Config
+	// named counts the members that there have been.
+	named int
 }
 
 // Start starts a cluster and waits until it is healthy.
@@ -60,23 +61,11 @@ func Start(ctx context.Context, config Config) (_ *Cluster, err error) {
 	if len(hosts) == 0 {
 		return nil, errors.New("a cluster needs at least one member")
 	}
-	var peers []string
-	for i, host := range hosts {
-		name := fmt.Sprintf("m%d", i+1)
-		m := &Member{
-			Name:    name,
-			DataDir: filepath.Join(config.Dir, name),
-			LogPath: filepath.Join(config.Dir, name+".log"),
-			Host:    host,
-			cluster: c,
-		}
-		c.Members = append(c.Members, m)
-		if err := m.wire(); err != nil {
+	for _, host := range hosts {
+		if _, err := c.newMember(host); err != nil {
 			return nil, err
 		}
-		peers = append(peers, name+"=http://"+m.PeerAddr)
 	}
-	c.initialCluster = strings.Join(peers, ",")
 	if err := c.Restart(); err != nil {
 		return nil, err
 	}
@@ -84,6 +73,24 @@ func Start(ctx context.Context, config Config) (_ *Cluster, err error) {
 		return nil, fmt.Errorf("the cluster did not start: %w", err)
 	}
 	return c, nil
+}
+
+func (c *Cluster) newMember(host *Host) (*Member, error) {
+	c.named++
+	name := fmt.Sprintf("m%d", c.named)
+	m := &Member{
+		Name:    name,
+		DataDir: filepath.Join(c.config.Dir, name),
+		LogPath: filepath.Join(c.config.Dir, name+".log"),
+		Host:    host,
+		cluster: c,
+	}
+	c.Members = append(c.Members, m)
+	return m, m.wire()
+}
+
+func (c *Cluster) initialCluster() string {
+	return strings.Join(collect(c.Members, func(m *Member) string { return m.Name + "=http://" + m.PeerAddr }), ",")
 }
 
 // Close kills the members and frees their ports. It leaves their files.

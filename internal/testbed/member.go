@@ -31,6 +31,7 @@ type Member struct {
 
 	cluster        *Cluster
 	peerListenAddr string
+	joined         bool
 	ports          []*Port
 	clients, peers *relay
 	id             atomic.Uint64
@@ -111,6 +112,9 @@ func (m *Member) Command() *exec.Cmd {
 	if config.Etcd {
 		args = nil
 	}
+	if m.joined {
+		args = append(args, "--initial-cluster-state=existing")
+	}
 	cmd := command(config.Binary, slices.Concat(args, []string{
 		"--name=" + m.Name,
 		"--data-dir=" + m.DataDir,
@@ -118,7 +122,7 @@ func (m *Member) Command() *exec.Cmd {
 		"--advertise-client-urls=http://" + advertised,
 		"--listen-peer-urls=http://" + m.peerListenAddr,
 		"--initial-advertise-peer-urls=http://" + m.PeerAddr,
-		"--initial-cluster=" + m.cluster.initialCluster,
+		"--initial-cluster=" + m.cluster.initialCluster(),
 	}, config.Flags)...)
 	cmd.Env = append(Environ(), config.Env...)
 	return cmd

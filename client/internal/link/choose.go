@@ -21,6 +21,8 @@ const (
 type endpoint struct {
 	addr   string
 	secure bool
+	// learned endpoints came from a directory. retired ones were given, and are not in it.
+	learned, retired bool
 	// stop ends the search at this endpoint, and its connection. It is nil if there is none.
 	stop context.CancelFunc
 	// conn is set from a connection's first answer until its end.
@@ -37,6 +39,7 @@ func (l *Link) supervise() {
 	for {
 		l.mu.Lock()
 		orphans := l.switchTo(l.choose())
+		l.learn()
 		l.search()
 		doomed, refusal := l.giveUpIfRefused()
 		l.mu.Unlock()
@@ -109,8 +112,13 @@ func (l *Link) switchTo(index int) (orphans orphanedCalls) {
 }
 
 func (l *Link) search() {
+	ahead := 0
 	for offset := range l.endpoints {
-		e := l.endpoints[(l.preferred+offset)%len(l.endpoints)]
+		e, place := l.endpoints[(l.preferred+offset)%len(l.endpoints)], offset
+		// A member that has been replaced keeps none that is there waiting.
+		if !e.retired {
+			place, ahead = ahead, ahead+1
+		}
 		switch wanted := offset == 0 || !l.current.healthy(); {
 		case wanted && e.stop == nil:
 			var ctx context.Context
@@ -118,10 +126,10 @@ func (l *Link) search() {
 			l.goroutines.Go(func() {
 				select {
 				case <-l.tried:
-				case <-time.After(time.Duration(offset) * firstStagger):
+				case <-time.After(time.Duration(place) * firstStagger):
 				case <-ctx.Done():
 				}
-				l.keepConnected(ctx, e, time.Duration(offset)*stagger)
+				l.keepConnected(ctx, e, time.Duration(place)*stagger)
 			})
 		case !wanted && e.stop != nil:
 			e.stop()

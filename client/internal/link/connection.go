@@ -56,11 +56,13 @@ type connection struct {
 	streams musterrpc.StreamServiceClient
 	files   musterrpc.FileServiceClient
 	local   netip.Addr
+	remote  string
 
-	// health is guarded by the link's lock.
-	health  *pb.Health
-	heard   atomic.Bool
-	pingDue atomic.Bool
+	// health and directory, which is nil once learned, are guarded by the link's lock.
+	directory *pb.Directory
+	health    *pb.Health
+	heard     atomic.Bool
+	pingDue   atomic.Bool
 }
 
 func newConnection(ctx context.Context, l *Link, e *endpoint) *connection {
@@ -90,6 +92,7 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 	}
 	defer raw.Close()
 	c.local = raw.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	c.remote = raw.RemoteAddr().String()
 	conn, err := c.secure(listeningConn{raw, &c.heard})
 	if err != nil {
 		return err
@@ -221,7 +224,11 @@ func (c *connection) receive(batch *pb.ReplyBatch) {
 	replies := batch.GetReplies()
 	calls := make([]*call, len(replies))
 	l.mu.Lock()
-	if health := batch.GetHealth(); health != nil && c.ctx.Err() == nil {
+	health := batch.GetHealth()
+	if health != nil {
+		c.heed(health)
+	}
+	if health != nil && c.ctx.Err() == nil {
 		// Each report of trouble prompts a fresh choice, since a stay may have run out.
 		if c.health == nil || !c.healthy() || health.GetTrouble() != "" {
 			l.changed.Raise()

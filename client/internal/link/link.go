@@ -24,6 +24,7 @@ type Link struct {
 	goroutines sync.WaitGroup
 	tlsOptions certs.ClientOptions
 	tls        *certs.Client
+	fixed      bool
 	// changed is raised when an endpoint's connection or health changes.
 	changed wake.Signal
 	// tried is closed, by noteTried, once any endpoint has answered or failed.
@@ -33,6 +34,8 @@ type Link struct {
 	// mu guards all below, the endpoints' state, and connections' health.
 	mu        sync.Mutex
 	endpoints []*endpoint
+	// cluster is the one whose members the learned endpoints are.
+	cluster uint64
 	// current carries the calls. It is nil while no member answers.
 	current *connection
 	// preferred is the endpoint in use, or the one to try first.
@@ -50,13 +53,13 @@ type Link struct {
 	calls      callTable
 }
 
-// New starts connecting.
-func New(endpoints []string, tlsOptions certs.ClientOptions) (*Link, error) {
+// New starts connecting. With fixed, it learns no other endpoints.
+func New(endpoints []string, fixed bool, tlsOptions certs.ClientOptions) (*Link, error) {
 	if len(endpoints) == 0 {
 		return nil, errors.New("no endpoints were given")
 	}
 	// Starting anywhere spreads clients over the members.
-	l := &Link{changed: wake.NewSignal(), switched: make(chan struct{}), preferred: rand.N(len(endpoints))}
+	l := &Link{fixed: fixed, changed: wake.NewSignal(), switched: make(chan struct{}), preferred: rand.N(len(endpoints))}
 	l.tried = make(chan struct{})
 	l.noteTried = sync.OnceFunc(func() { close(l.tried) })
 	l.calls.byID = map[uint64]*call{}

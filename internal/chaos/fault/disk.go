@@ -57,7 +57,7 @@ func (s *scene) crashInstalling(point diskfault.Order) error {
 // withIdleWriter lends a way to add log entries that change no key and no
 // revision, past the victim. Without it, an idle cluster would never meet its fault.
 func (s *scene) withIdleWriter(victim *testbed.Member, use func(write func(context.Context) error) error) error {
-	var config client.Config
+	config := client.Config{FixedEndpoints: true}
 	for _, m := range s.Others(victim) {
 		config.Endpoints = append(config.Endpoints, m.Endpoint)
 	}

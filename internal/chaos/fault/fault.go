@@ -23,15 +23,21 @@ type Fault struct {
 	Outage bool
 	// Disk faults act inside muster's own process, so another server has none.
 	Disk bool
+	// Membership faults use muster's own API.
+	Membership bool
 
 	inject func(*scene) error
 }
+
+// MusterOnly reports whether the fault cannot be done to another server.
+func (f Fault) MusterOnly() bool { return f.Disk || f.Membership }
 
 // All returns every fault.
 func All() []Fault {
 	return slices.Concat(
 		processFaults,
 		diskFaults,
+		membershipFaults,
 		linkFaults,
 		partitions(testbed.Closed),
 		partitions(testbed.Silent),

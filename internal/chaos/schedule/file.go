@@ -20,7 +20,7 @@ const (
 )
 
 // Parse reads a schedule file: a YAML list, in which each step is a fault's
-// name, or a mapping of fault, after and for. With etcd, it refuses disk faults.
+// name, or a mapping of fault, after and for. With etcd, it refuses those that need muster.
 func Parse(text []byte, etcd bool) (Schedule, error) {
 	var schedule Schedule
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
@@ -39,7 +39,7 @@ func Parse(text []byte, etcd bool) (Schedule, error) {
 			if err != nil {
 				return nil, err
 			}
-			if etcd && step.Fault.Disk {
+			if etcd && step.Fault.MusterOnly() {
 				return nil, errorAt(item, "%s acts inside muster, and cannot be done to another server", step.Fault.Name)
 			}
 			schedule = append(schedule, step)

@@ -37,9 +37,7 @@ func (s *clusterService) MemberList(ctx context.Context, r *etcdserverpb.MemberL
 	if err != nil {
 		return nil, err
 	}
-	for _, m := range resp.GetStatus().GetMembers() {
-		list.Members = append(list.Members, &etcdserverpb.Member{ID: m.GetId(), Name: m.GetName(), PeerURLs: m.GetPeerUrls(), ClientURLs: m.GetClientUrls()})
-	}
+	list.Members = etcdMembers(resp.GetStatus().GetMembers())
 	return list, nil
 }
 

@@ -101,10 +101,8 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 	_, err = client.Get(ctx, "k")
 	require.NoError(t, err)
 	for method, name := range map[string]string{
-		etcdserverpb.Cluster_MemberAdd_FullMethodName:      "MemberAdd",
-		etcdserverpb.Maintenance_MoveLeader_FullMethodName: "MoveLeader",
-		etcdserverpb.Maintenance_Downgrade_FullMethodName:  "Downgrade",
-		etcdserverpb.Auth_AuthEnable_FullMethodName:        "AuthEnable",
+		etcdserverpb.Maintenance_Downgrade_FullMethodName: "Downgrade",
+		etcdserverpb.Auth_AuthEnable_FullMethodName:       "AuthEnable",
 	} {
 		err := conn.Invoke(ctx, method, &etcdserverpb.StatusRequest{}, &etcdserverpb.StatusResponse{})
 		assert.Equal(t, codes.Unimplemented, status.Code(err), method)

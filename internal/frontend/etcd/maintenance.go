@@ -37,6 +37,7 @@ func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusR
 		DbSize: size, DbSizeInUse: size, DbSizeQuota: status.GetQuotaBytes(), DowngradeInfo: &etcdserverpb.DowngradeInfo{},
 		RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(), RaftAppliedIndex: status.GetAppliedIndex(),
 	}
+	answer.IsLearner = s.proxyID == 0 && ops.FindMember(status.GetMembers(), status.GetMemberId()).GetLearner()
 	if status.GetLeaderId() == 0 {
 		answer.Errors = append(answer.Errors, rpctypes.ErrNoLeader.Error())
 	} else {

@@ -25,6 +25,8 @@ type Member interface {
 	Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply))
 	Read(ctx context.Context, req *pb.Request, parked func(revision int64)) (*pb.Response, error)
 	Health() *pb.Health
+	// Directory returns the same pointer until it may have changed.
+	Directory() *pb.Directory
 	Leaving() <-chan struct{}
 }
 
@@ -189,6 +191,7 @@ func (c *callStream) endRead(id uint64) {
 }
 
 func (c *callStream) send() error {
+	var told *pb.Directory
 	for {
 		replies, pong, more := c.outbox.take(c.stream.Context())
 		if !more {
@@ -197,6 +200,10 @@ func (c *callStream) send() error {
 		batch := &pb.ReplyBatch{Replies: replies}
 		if pong {
 			batch.Health = c.service.health()
+			// A member in trouble may be far behind.
+			if directory := c.service.member.Directory(); directory != told && batch.GetHealth().GetTrouble() == "" {
+				batch.Health.Directory, told = directory, directory
+			}
 		}
 		if err := c.stream.Send(batch); err != nil {
 			return err

@@ -1,0 +1,116 @@
+package etcd
+
+import (
+	"context"
+
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func (s *clusterService) MemberAdd(ctx context.Context, r *etcdserverpb.MemberAddRequest) (*etcdserverpb.MemberAddResponse, error) {
+	change := ops.NewMember("", r.GetPeerURLs(), r.GetIsLearner())
+	members, err := s.changeMembers(ctx, change)
+	if err != nil {
+		return nil, err
+	}
+	return &etcdserverpb.MemberAddResponse{Header: s.header(0), Member: etcdMember(ops.FindMember(members, change.GetId())), Members: etcdMembers(members)}, nil
+}
+
+func (s *clusterService) MemberRemove(ctx context.Context, r *etcdserverpb.MemberRemoveRequest) (*etcdserverpb.MemberRemoveResponse, error) {
+	// Natively, a change that is in effect succeeds. etcd refuses it.
+	member, err := s.member(ctx, r.GetID())
+	if err != nil {
+		return nil, err
+	}
+	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_REMOVE, Id: member.GetId()})
+	return &etcdserverpb.MemberRemoveResponse{Header: s.header(0), Members: etcdMembers(members)}, err
+}
+
+func (s *clusterService) MemberUpdate(ctx context.Context, r *etcdserverpb.MemberUpdateRequest) (*etcdserverpb.MemberUpdateResponse, error) {
+	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_UPDATE, Id: r.GetID(), PeerUrls: r.GetPeerURLs()})
+	return &etcdserverpb.MemberUpdateResponse{Header: s.header(0), Members: etcdMembers(members)}, err
+}
+
+func (s *clusterService) MemberPromote(ctx context.Context, r *etcdserverpb.MemberPromoteRequest) (*etcdserverpb.MemberPromoteResponse, error) {
+	member, err := s.member(ctx, r.GetID())
+	if err != nil {
+		return nil, err
+	}
+	if !member.GetLearner() {
+		return nil, rpctypes.ErrGRPCMemberNotLearner
+	}
+	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_PROMOTE, Id: r.GetID()})
+	return &etcdserverpb.MemberPromoteResponse{Header: s.header(0), Members: etcdMembers(members)}, err
+}
+
+func (s *maintenanceService) MoveLeader(ctx context.Context, r *etcdserverpb.MoveLeaderRequest) (*etcdserverpb.MoveLeaderResponse, error) {
+	_, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_MOVE_LEADER, Id: r.GetTargetID()})
+	return &etcdserverpb.MoveLeaderResponse{Header: s.header(0)}, err
+}
+
+var errProxyMembers = unsupported("changing members through a proxy, which poses as a cluster of one; ask a member")
+
+func (f *frontend) member(ctx context.Context, id uint64) (*pb.Member, error) {
+	if f.proxyID != 0 {
+		return nil, errProxyMembers
+	}
+	resp, err := f.call(ctx, ops.ListMembers())
+	if err != nil {
+		return nil, err
+	}
+	if member := ops.FindMember(resp.GetMembers().GetMembers(), id); member != nil {
+		return member, nil
+	}
+	return nil, rpctypes.ErrGRPCMemberNotFound
+}
+
+func (f *frontend) changeMembers(ctx context.Context, change *pb.MemberChange) ([]*pb.Member, error) {
+	if f.proxyID != 0 {
+		return nil, errProxyMembers
+	}
+	if err := f.checkLeader(ctx); err != nil {
+		return nil, err
+	}
+	req := ops.ChangeMembers(change)
+	req.Credential = credential(ctx)
+	resp, err := f.backend.Do(ctx, req)
+	return resp.GetMembers().GetMembers(), memberStatus(change, err)
+}
+
+// memberStatus is toStatus for codes that mean something of their own here.
+func memberStatus(change *pb.MemberChange, err error) error {
+	switch code := pb.AsError(err).GetCode(); {
+	case change.GetKind() == pb.MemberChange_KIND_MOVE_LEADER && (code == pb.Code_CODE_NOT_FOUND || code == pb.Code_CODE_INVALID):
+		return rpctypes.ErrGRPCBadLeaderTransferee
+	case code == pb.Code_CODE_NOT_FOUND:
+		return rpctypes.ErrGRPCMemberNotFound
+	case code == pb.Code_CODE_CONFLICT:
+		return rpctypes.ErrGRPCPeerURLExist
+	case code == pb.Code_CODE_INVALID:
+		return rpctypes.ErrGRPCMemberBadURLs
+	case code == pb.Code_CODE_BEHIND:
+		return rpctypes.ErrGRPCLearnerNotReady
+	case code == pb.Code_CODE_UNSAFE:
+		// etcd says only "unhealthy cluster". An operator needs the reason.
+		return status.Error(codes.FailedPrecondition, "muster: "+err.Error())
+	default:
+		return toStatus(err)
+	}
+}
+
+func etcdMember(m *pb.Member) *etcdserverpb.Member {
+	return &etcdserverpb.Member{ID: m.GetId(), Name: m.GetName(), PeerURLs: m.GetPeerUrls(), ClientURLs: m.GetClientUrls(), IsLearner: m.GetLearner()}
+}
+
+func etcdMembers(members []*pb.Member) []*etcdserverpb.Member {
+	converted := make([]*etcdserverpb.Member, len(members))
+	for i, member := range members {
+		converted[i] = etcdMember(member)
+	}
+	return converted
+}

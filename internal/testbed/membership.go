@@ -1,0 +1,103 @@
+package testbed
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"github.com/muster/muster/internal/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Remove takes a member out of the cluster and, if it is running, requires that
+// it then stops by itself. It stays in Members, to Rejoin or to be forgotten.
+func (c *Cluster) Remove(ctx context.Context, m *Member) error {
+	m.ExpectExit()
+	if _, err := c.ask(ctx, m, ops.ChangeMembers(&pb.MemberChange{Kind: pb.MemberChange_KIND_REMOVE, Id: m.ID()})); err != nil {
+		return fmt.Errorf("remove %s: %w", m, err)
+	}
+	if !m.Running() {
+		return nil
+	}
+	return m.AwaitRefusal(ctx, fmt.Sprintf("(%016x) was removed", m.ID()))
+}
+
+// ExpectExit says that the member's process will end by itself, and that this is no crash.
+func (m *Member) ExpectExit() {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := m.crashLocked(); err != nil {
+		m.crashed = append(m.crashed, err)
+	}
+	m.dismissed = true
+}
+
+// AwaitRefusal waits for the member's process to end with these words as its last.
+func (m *Member) AwaitRefusal(ctx context.Context, words string) error {
+	status, err := m.Process().Wait(ctx)
+	log := strings.TrimSpace(m.Log())
+	if last := log[strings.LastIndex(log, "\n")+1:]; err != nil || status == 0 || !strings.Contains(last, words) {
+		return errors.Join(err, fmt.Errorf("%s did not stop with %q:\n%s", m, words, m.LogTail()))
+	}
+	return nil
+}
+
+// Rejoin adds a member that is not in the cluster, starts it on an empty
+// directory, and waits until it votes.
+func (c *Cluster) Rejoin(ctx context.Context, m *Member) error {
+	change := ops.NewMember(m.Name, []string{"http://" + m.PeerAddr}, false)
+	if _, err := c.ask(ctx, m, ops.ChangeMembers(change)); err != nil {
+		return fmt.Errorf("add %s: %w", m, err)
+	}
+	m.id.Store(change.GetId())
+	if err := errors.Join(os.RemoveAll(m.DataDir), m.Join()); err != nil {
+		return err
+	}
+	return poll(ctx, func() error {
+		if err := m.crashes(); err != nil {
+			return finalError{err}
+		}
+		list, err := c.ask(ctx, m, ops.ListMembers())
+		if err == nil && ops.FindMember(list.GetMembers(), change.GetId()).GetLearner() {
+			err = fmt.Errorf("%s is still a learner", m)
+		}
+		return err
+	})
+}
+
+// Join is Restart for a member that was added, from now on.
+func (m *Member) Join() error {
+	m.joined = true
+	return m.Restart()
+}
+
+// NewMember appends one to Members, on loopback, that is neither added nor started.
+func (c *Cluster) NewMember() (*Member, error) { return c.newMember(nil) }
+
+// Forget drops a member from Members, and frees its ports.
+func (c *Cluster) Forget(m *Member) error {
+	m.Kill()
+	m.unwire()
+	c.Members = c.Others(m)
+	return m.crashes()
+}
+
+// ask puts a request about a member to the others in turn, until one grants it.
+func (c *Cluster) ask(ctx context.Context, about *Member, req *pb.Request) (list *pb.MemberList, err error) {
+	turn := 0
+	err = poll(ctx, func() error {
+		others := slices.DeleteFunc(c.Others(about), func(m *Member) bool { return !m.shouldServe() })
+		if turn++; len(others) == 0 {
+			return finalError{errors.New("no other member is running")}
+		}
+		ctx, cancel := context.WithTimeout(ctx, statusTimeout)
+		defer cancel()
+		response, err := others[turn%len(others)].Ask(ctx, req)
+		list = response.GetMembers()
+		return err
+	})
+	return list, err
+}
