@@ -39,6 +39,9 @@ func (s *Server) sendBatch(e *epoch) {
 		if err == nil {
 			err = cmp.Or(await(ctx), errNotLeader)
 		}
+		if !s.proposals.isInFlight(id) {
+			return
+		}
 		// The batch keeps its place for a moment, or retries would spin.
 		wake.After(ctx, retryPause)
 		s.metrics.proposalsFailed.Add(float64(s.proposals.fail(id, "the leader did not confirm the write: "+err.Error())))

@@ -234,3 +234,10 @@ func answerAll(proposals []proposal, reply *pb.Reply) {
 		p.reply(reply)
 	}
 }
+
+func (q *proposalQueue) isInFlight(id uint64) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	_, ok := q.inFlight[id]
+	return ok
+}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"slices"
 	"sync"
 	"time"
 
@@ -17,16 +18,30 @@ const (
 	// maxFrameBytes leaves room for the largest log entry.
 	maxFrameBytes = 40 << 20
 	bufferBytes   = 64 << 10
+	// maxScratchBytes bounds what a connection keeps between frames, in each direction.
+	maxScratchBytes = 1 << 20
 )
 
 // framedConn carries messages, each after its big-endian length. One goroutine
 // reads; any may write.
 type framedConn struct {
 	net.Conn
-	in *bufio.Reader
+	in       *bufio.Reader
+	received scratch
 
 	writeMu sync.Mutex
-	scratch [4096]byte
+	sent    scratch
+}
+
+type scratch []byte
+
+// take returns size bytes, valid until the next call.
+func (s *scratch) take(size int) []byte {
+	if size > maxScratchBytes {
+		return make([]byte, size)
+	}
+	*s = slices.Grow((*s)[:0], size)
+	return (*s)[:size]
 }
 
 func newFramedConn(conn net.Conn) *framedConn {
@@ -37,11 +52,7 @@ func (c *framedConn) send(message *peerpb.Message) error {
 	size := message.SizeVT()
 	c.writeMu.Lock()
 	defer c.writeMu.Unlock()
-	frame := c.scratch[:]
-	if lengthBytes+size > len(frame) {
-		frame = make([]byte, lengthBytes+size)
-	}
-	frame = frame[:lengthBytes+size]
+	frame := c.sent.take(lengthBytes + size)
 	binary.BigEndian.PutUint32(frame, uint32(size))
 	if _, err := message.MarshalToSizedBufferVT(frame); err != nil {
 		return err
@@ -73,7 +84,7 @@ func (c *framedConn) receive() (*peerpb.Message, error) {
 			_, err = c.in.Discard(size) // frame stays valid until the next read
 		}
 	} else {
-		frame = make([]byte, size)
+		frame = c.received.take(size)
 		_, err = io.ReadFull(c.in, frame)
 	}
 	if err != nil {
