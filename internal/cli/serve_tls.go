@@ -123,6 +123,7 @@ func addSecurityFlags(flags *pflag.FlagSet) *securityFlags {
 	f.clients.add(flags, "client")
 	f.peers.add(flags, "peer")
 	f.protocol.add(flags)
+	flags.Lookup("client-cert-auth").Usage = "take the common name of a client's certificate for its user; needs --trusted-ca-file"
 	flags.StringVar(&f.peers.options.CallerCertFile, "peer-client-cert-file", "", "the `file` with the certificate for calling peers (default: --peer-cert-file)")
 	flags.StringVar(&f.peers.options.CallerKeyFile, "peer-client-key-file", "", "the `file` with that certificate's key")
 	flags.BoolVar(&f.PeerAnyHost, "peer-skip-client-san-verification", false, "admit any certificate of the peers' CA, even one that is for no member's host")
@@ -134,6 +135,8 @@ func addSecurityFlags(flags *pflag.FlagSet) *securityFlags {
 // settle needs the addresses of cfg.
 func (f *securityFlags) settle(cfg *node.Config) (err error) {
 	cfg.Security = f.Security
+	// As in etcd. A CA that merely opens the port may sign any name, root included.
+	cfg.Security.IgnoreCertificateNames = !f.clients.certAuth
 	clients := slices.Concat(cfg.ListenClients, cfg.ListenHTTP, cfg.ListenMetrics)
 	if cfg.Security.ClientTLS, err = f.clients.settle(&f.protocol, "--listen-client-urls", clients...); err != nil {
 		return err

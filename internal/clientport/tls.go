@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"log"
 	"net"
 	"net/http"
 	"strconv"
@@ -89,14 +90,14 @@ func nameStream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientCon
 
 // tellToUseTLS fails a plain caller's requests with an error that it shows and does not retry.
 func tellToUseTLS(conn net.Conn) {
-	_ = conn.SetDeadline(time.Now().Add(greetingTimeout))
+	defer time.AfterFunc(greetingTimeout, func() { _ = conn.Close() }).Stop()
 	start := make([]byte, len("PRI"))
 	if _, err := io.ReadFull(conn, start); err != nil || string(start) != "PRI" {
 		badRequest(conn, certs.UseTLS)
 		return
 	}
 	new(http2.Server).ServeConn(certs.Replay(start, conn), &http2.ServeConnOpts{
-		BaseConfig: &http.Server{MaxHeaderBytes: maxHeaderBytes},
+		BaseConfig: &http.Server{MaxHeaderBytes: maxHeaderBytes, ErrorLog: log.New(io.Discard, "", 0)},
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Content-Type", "application/grpc")
 			w.Header().Set("Grpc-Status", strconv.Itoa(int(codes.FailedPrecondition)))

@@ -65,7 +65,10 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 		cfg.Server.Logger = hclog.NewNullLogger()
 	}
 	metrics := prometheus.NewRegistry()
-	cfg.Server.Metrics, cfg.Server.CertificateName = metrics, clientport.CertificateName
+	cfg.Server.Metrics = metrics
+	if !cfg.Security.IgnoreCertificateNames {
+		cfg.Server.CertificateName = clientport.CertificateName
+	}
 	// Certificates and sockets come first, so that a mistake leaves no data directory behind.
 	var clientTLS *certs.Server
 	if clientTLS, cfg.Server.PeerGuard, err = cfg.Security.load(cfg.Server.Logger, metrics); err != nil {

@@ -29,6 +29,8 @@ type Security struct {
 	// ClientTLS serves the client addresses that begin with https://, and
 	// ClientListeners. PeerTLS serves, and calls, all peers. Either may be nil.
 	ClientTLS, PeerTLS *certs.ServerOptions
+	// IgnoreCertificateNames lets a client's certificate open the port, but not stand for a user.
+	IgnoreCertificateNames bool
 	// PeerAnyHost is transport.Guard's AnyHost.
 	PeerAnyHost bool
 	// PeerSecretFile holds the cluster's secrets, one on each line.
