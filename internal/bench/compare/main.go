@@ -12,6 +12,8 @@ import (
 	"regexp"
 	"slices"
 	"syscall"
+
+	"github.com/muster/muster/internal/heap"
 )
 
 // settings are what every trial needs to know.
@@ -22,6 +24,7 @@ type settings struct {
 }
 
 func main() {
+	heap.Pace() // as in "muster bench", whose load this process makes
 	log.SetFlags(log.Ltime)
 	if err := compare(); err != nil {
 		log.Fatal(err)
