@@ -29,7 +29,7 @@ export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
 
 .NOTPARALLEL:
-.PHONY: build fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format generate \
+.PHONY: build fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format format-data generate \
 	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd linters clean help
 
 build: ## Build bin/muster

@@ -32,6 +32,8 @@ type stateChecks struct {
 	marked, reported wake.Signal
 	// hashTook is how long this member's latest hash took.
 	hashTook atomic.Int64
+	// unjudged is set while a hash has arrived that no check of this member's has seen.
+	unjudged atomic.Bool
 
 	mu sync.Mutex
 	// frozen is the state at the latest mark, until it is hashed.
@@ -56,6 +58,7 @@ func (s *Server) noteStateChecks(index uint64, applied *fsm.Applied) {
 			c.marked.Raise()
 		} else if report := step.GetReport(); report != nil && report.GetIndex() == c.index && c.hashes != nil {
 			c.hashes[report.GetMemberId()] = report.GetHash()
+			c.unjudged.Store(true)
 			c.reported.Raise()
 		}
 	}
@@ -99,7 +102,9 @@ func (s *Server) proposeStateCheck(ctx context.Context, step *logpb.StateCheck) 
 func (s *Server) checkStates() {
 	c := &s.checks
 	for wake.After(s.ctx, max(s.config.StateCheckInterval, c.rest())) {
-		if e := s.epoch.Load(); e.office != nil && len(s.transport.Roster().Peers) > 0 && c.outdated(s.machine.Status()) {
+		// A member that was away, or has restarted, reports when it reaches the mark.
+		late := c.unjudged.Load()
+		if e := s.epoch.Load(); e.office != nil && len(s.transport.Roster().Peers) > 0 && (late || c.outdated(s.machine.Status())) {
 			s.checkStatesOnce(e.ctx)
 		}
 	}
@@ -127,13 +132,15 @@ func (s *Server) checkStatesOnce(ctx context.Context) {
 		return
 	}
 	members, began := len(s.transport.Roster().Members), time.Now()
-	index, hashes := c.reports()
+	_, hashes := c.reports()
 	for len(hashes) < members && ctx.Err() == nil && time.Since(began) < reportPatience+c.rest() {
 		waiting, cancel := context.WithTimeout(ctx, time.Second)
 		c.reported.Wait(waiting)
 		cancel()
-		index, hashes = c.reports()
+		_, hashes = c.reports()
 	}
+	c.unjudged.Store(false)
+	index, hashes := c.reports()
 	result, odd := "equal", oddOnesOut(hashes)
 	if len(odd) > 0 {
 		result = "different"

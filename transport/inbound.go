@@ -91,7 +91,8 @@ func (t *Transport) check(hello peerhello.Hello) error {
 	case isInquiry(hello):
 		return nil
 	case hello.Cluster != t.config.Cluster:
-		return fmt.Errorf("%s belongs to cluster %x, not %x; all members must first start with the same --initial-cluster and token",
+		return fmt.Errorf("%s belongs to cluster %x, not %x; all members must first start with the same --initial-cluster and token, "+
+			"and a cluster that was restored or recovered takes none of its old members",
 			self.Name, t.config.Cluster, hello.Cluster)
 	case hello.To != self.ID:
 		return fmt.Errorf("that address leads to %s", self.Name)

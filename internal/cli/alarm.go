@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -52,7 +53,7 @@ func newAlarmListCommand() *cobra.Command {
 	flags := addClientFlags(cmd, defaultTimeout)
 	cmd.Flags().Lookup("prefix").Hidden = true
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
-		status, err := c.Status(ctx)
+		status, err := currentStatus(ctx, c)
 		if err != nil {
 			return err
 		}
@@ -74,7 +75,7 @@ NOSPACE clears by itself when there is room.`,
 	flags := addClientFlags(cmd, defaultTimeout)
 	cmd.Flags().Lookup("prefix").Hidden = true
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
-		status, err := c.Status(ctx)
+		status, err := currentStatus(ctx, c)
 		if err != nil {
 			return err
 		}
@@ -92,6 +93,18 @@ NOSPACE clears by itself when there is room.`,
 		return printAlarms(cmd, cleared, flags.json)
 	})
 	return cmd
+}
+
+// currentStatus has the member catch up first, unless it is in no state to.
+func currentStatus(ctx context.Context, c *client.Client) (*pb.Status, error) {
+	status, err := c.Status(ctx)
+	if err != nil || status.GetTrouble() != "" {
+		return status, err
+	}
+	if _, err := c.Do(ctx, ops.Batch()); err != nil {
+		return nil, err
+	}
+	return c.Status(ctx)
 }
 
 func printAlarms(cmd *cobra.Command, alarms []alarmJSON, asJSON bool) error {
