@@ -2,6 +2,7 @@ package fsm_test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -108,4 +109,11 @@ func TestLeasesAreLimitedInNumber(t *testing.T) {
 	log.Must(grant(1), grant(2))
 	require.ErrorIs(t, log.Write(grant(3)).GetError(), &pb.Error{Code: pb.Code_CODE_TOO_MANY})
 	log.Must(ops.Revoke(1), grant(3))
+}
+
+func TestAPrefixCannotMultiplyARequest(t *testing.T) {
+	_, log := start(t)
+	req := ops.Batch(slices.Repeat([]*pb.Op{ops.Put(key, nil, 0)}, 5000)...)
+	req.Prefix = make([]byte, 60<<10)
+	require.ErrorContains(t, log.Write(req).GetError(), "the prefix, repeated for each key")
 }

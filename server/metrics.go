@@ -30,7 +30,7 @@ func newMetrics(logger hclog.Logger) *metrics {
 	counter := func(name, help string) prometheus.Counter {
 		return prometheus.NewCounter(prometheus.CounterOpts{Name: name, Help: help})
 	}
-	return &metrics{
+	m := &metrics{
 		leaderChanges:   counter("etcd_server_leader_changes_seen_total", "Leaders that this member has seen take office."),
 		proposalsFailed: counter("etcd_server_proposals_failed_total", "Commands that the leader did not confirm and that had to be sent again."),
 		snapshots:       counter("muster_snapshots_saved_total", "Snapshots that this member has saved."),
@@ -44,6 +44,10 @@ func newMetrics(logger hclog.Logger) *metrics {
 			Name: "muster_state_checks_total", Help: "Comparisons of the members' states that this member has led, by result.",
 		}, []string{"result"}),
 	}
+	for _, result := range []string{"equal", "different", "incomplete"} {
+		m.stateChecks.WithLabelValues(result)
+	}
+	return m
 }
 
 func (m *metrics) appended(took time.Duration) { m.syncSeconds.Observe(took.Seconds()) }

@@ -37,7 +37,9 @@ func (t *Transport) accept(listener net.Listener) {
 			}
 			continue
 		}
+		t.strangers.add(conn)
 		t.goroutines.Go(func() {
+			defer t.strangers.remove(conn)
 			defer func() { _ = conn.Close() }()
 			defer context.AfterFunc(t.ctx, func() { _ = conn.Close() })()
 			if err := t.serveConn(conn); err != nil {
@@ -72,6 +74,7 @@ func (t *Transport) serveConn(raw net.Conn) error {
 	if isInquiry(hello) {
 		return errors.Join(raw.SetReadDeadline(time.Now().Add(greetingTimeout)), in.answerInquiry())
 	}
+	t.strangers.remove(raw)
 	defer t.register(inboundKey{hello.From, lane(hello.Lane)}, conn)()
 	for {
 		request, err := conn.receive()

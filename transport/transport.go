@@ -78,8 +78,9 @@ type Handler interface {
 
 // Transport is a raft.Transport with pre-vote.
 type Transport struct {
-	config Config
-	rpcs   chan raft.RPC
+	config    Config
+	rpcs      chan raft.RPC
+	strangers strangers
 
 	// serving is closed once raft and handler are set.
 	serving chan struct{}

@@ -32,6 +32,8 @@ type statusJSON struct {
 	Leases       int64        `json:"leases"`
 	DataBytes    int64        `json:"data_bytes"`
 	HistoryBytes int64        `json:"history_bytes"`
+	UsedBytes    int64        `json:"used_bytes"`
+	QuotaBytes   int64        `json:"quota_bytes"`
 	Members      []memberJSON `json:"members"`
 	Alarms       []alarmJSON  `json:"alarms"`
 }
@@ -125,6 +127,8 @@ func statusJSONOf(status *pb.Status) statusJSON {
 		Leases:       status.GetLeases(),
 		DataBytes:    status.GetDataBytes(),
 		HistoryBytes: status.GetHistoryBytes(),
+		UsedBytes:    status.GetUsedBytes(),
+		QuotaBytes:   status.GetQuotaBytes(),
 		Alarms:       alarmsJSONOf(status),
 	}
 	for _, member := range status.GetMembers() {
@@ -155,12 +159,17 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 	} else if reachable < len(status.Members) {
 		health = "degraded"
 	}
+	size := humanize.IBytes(uint64(status.UsedBytes))
+	if status.QuotaBytes > 0 {
+		size += " of " + humanize.IBytes(uint64(status.QuotaBytes))
+	}
 	summary := [][]string{
 		{"Health:", fmt.Sprintf("%s; %s reaches %d of %d members", health, status.ReportedBy, reachable, len(status.Members))},
 		{"Leader:", fmt.Sprintf("%s, in term %d", cmp.Or(status.Leader, "none"), status.Term)},
 		{"Revision:", fmt.Sprint(status.Revision)},
 		{"Keys:", fmt.Sprintf("%d (%s, and %s of history)", status.Keys,
 			humanize.IBytes(uint64(status.DataBytes)), humanize.IBytes(uint64(status.HistoryBytes)))},
+		{"Size:", size},
 		{"Leases:", fmt.Sprint(status.Leases)},
 		{"Cluster:", fmt.Sprintf("%s, muster %s", status.ClusterID, status.Version)},
 	}

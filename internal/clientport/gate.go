@@ -32,7 +32,7 @@ const (
 	// refusalTimeout is how long a caller over the limit has to ask, and be told why not.
 	refusalTimeout = 3 * time.Second
 	// probeConnections bounds the sockets that serve only metrics and health.
-	probeConnections = 64
+	probeConnections = 32
 
 	raiseFileLimit = "raise the open-file limit (ulimit -n, or LimitNOFILE under systemd)"
 )

@@ -20,6 +20,8 @@ const (
 	MaxResultBytes = 1 << 30
 	// MaxOps bounds a transaction's compares and ops together, and a wait's keys.
 	MaxOps = 1 << 18
+	// MaxPrefixCopiesBytes bounds what a prefix adds to a request, once it stands before every key.
+	MaxPrefixCopiesBytes = 256 << 20
 	// MaxDepth bounds the nesting of transactions.
 	MaxDepth = 128
 	// MaxLeaseTTLMillis is the longest lease, as in etcd.
@@ -54,6 +56,7 @@ func Validate(req *pb.Request) *pb.Error {
 		v.importStep(body.Import)
 	}
 	v.bound(nil)
+	v.limit("the prefix, repeated for each key,", v.prefixBytes*v.ops, MaxPrefixCopiesBytes)
 	if v.failure == nil {
 		v.limit("the request", req.SizeVT(), MaxBytes)
 	}
