@@ -143,7 +143,10 @@ func (f *securityFlags) settle(cfg *node.Config) (err error) {
 	}
 	peers := slices.Clone(cfg.ListenPeers)
 	for _, peer := range cfg.Server.InitialCluster {
-		peers = append(peers, peer.URLs...)
+		// The cluster may still have the others on record as they were before it had TLS.
+		if peer.Name == cfg.Server.Name || !isHTTPS(peers[0]) {
+			peers = append(peers, peer.URLs...)
+		}
 	}
 	if i := slices.IndexFunc(peers, func(url string) bool { return isHTTPS(url) != isHTTPS(peers[0]) }); i >= 0 {
 		return fmt.Errorf("the peer URLs %s mix http and https; members speak TLS to all their peers or to none", node.URLs([]string{peers[0], peers[i]}))

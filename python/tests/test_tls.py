@@ -3,7 +3,6 @@ import subprocess
 
 import pytest
 from conftest import need
-
 from muster_rdzv import TLS
 from muster_rdzv._gateway import parse_endpoints
 from muster_rdzv._tls import Contexts
