@@ -31,8 +31,6 @@ func (*scriptedConn) LocalAddr() net.Addr              { return nil }
 func (*scriptedConn) Close() error                     { return nil }
 func (*scriptedConn) SetDeadline(time.Time) error      { return nil }
 func (*scriptedConn) SetReadDeadline(time.Time) error  { return nil }
-func (*scriptedConn) SetDeadline(time.Time) error      { return nil }
-func (*scriptedConn) LocalAddr() net.Addr              { return nil }
 func (*scriptedConn) SetWriteDeadline(time.Time) error { return nil }
 
 type idleHandler struct{}
