@@ -83,6 +83,7 @@ func (s *Service) spread(ctx context.Context, code *pb.JobCode) error {
 	reason := pb.Code_CODE_NO_QUORUM
 	for ; holders <= voters/2; asked-- {
 		if asked == 0 {
+			slices.Sort(failures)
 			return pb.Errorf(reason, "only %d of %d members have stored the code (%s)", holders, voters, strings.Join(failures, "; "))
 		}
 		select {
