@@ -152,8 +152,9 @@ func (a *agent) prepare(ctx context.Context) error {
 }
 
 func (a *agent) serveFiles(ctx context.Context) {
-	for ok := true; ok; ok = wake.After(ctx, retryPause) {
-		if err := workspace.Serve(ctx, a.Client, a.Name, a.dir.path); ctx.Err() == nil {
+	for ok, logged := true, ""; ok; ok = wake.After(ctx, retryPause) {
+		if err := workspace.Serve(ctx, a.Client, a.Name, a.dir.path); ctx.Err() == nil && fmt.Sprint(err) != logged {
+			logged = fmt.Sprint(err)
 			a.Logger.Warn("could not serve the jobs' logs and outputs; trying again", "error", err)
 		}
 	}

@@ -4,10 +4,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"hash/crc32"
 	"net"
+	"os"
 	"path/filepath"
 	"strings"
 	"time"
+
+	"github.com/gofrs/flock"
 )
 
 // ray starts a head on the first node and a worker on each other, and runs the
@@ -21,6 +25,8 @@ const (
 	rayAgentPort     = "ray-agent"
 	rayStartTimeout  = 10 * time.Minute
 )
+
+var rayDefaults = []string{"RAY_USAGE_STATS_ENABLED=0"}
 
 func (ray) hasHead(t *task) bool {
 	return t.NodeRank == 0 && t.spec.GetDistribution().GetAddress() == ""
@@ -41,18 +47,12 @@ func (d ray) ports(t *task) map[string]uint32 {
 
 func (d ray) run(ctx context.Context, t *task) error {
 	head := cmp.Or(t.spec.GetDistribution().GetAddress(), t.endpoint(0, rayHeadPort))
-	defaults := []string{"RAY_USAGE_STATS_ENABLED=0"}
 	if !d.hasHead(t) {
 		if err := awaitListener(ctx, "Ray's head", head); err != nil {
 			return err
 		}
 	}
-	// Ray's workers on this node inherit the environment of "ray start".
-	node := process{name: "ray start", command: d.startCommand(t, head), defaults: defaults, env: t.rankEnvironment(t.NodeRank)}
-	if t.NodeRank != 0 {
-		node.log, node.rank = t.Workspace.Log(t.NodeRank), &t.NodeRank
-	}
-	if err := t.startHelper(ctx, node); err != nil {
+	if err := d.startNode(ctx, t, head); err != nil {
 		return err
 	}
 	if t.NodeRank != 0 {
@@ -64,11 +64,39 @@ func (d ray) run(ctx context.Context, t *task) error {
 		}
 	}
 	driver := t.rankProcess(0, setting("RAY_ADDRESS", head))
-	driver.defaults = defaults
+	driver.defaults = rayDefaults
 	return t.runWork(ctx, driver)
 }
 
-func (d ray) startCommand(t *task, head string) []string {
+// startNode returns once this node's raylet is up.
+func (d ray) startNode(ctx context.Context, t *task, head string) error {
+	// Every node uses the head's path for its temporary files. On each host that is a
+	// link to the scratch directory of the first task to make it.
+	temp := fmt.Sprintf("/tmp/muster-ray-%08x", crc32.ChecksumIEEE([]byte(t.meetingName()+t.endpoint(0, rayNodePort))))
+	if err := os.Symlink(t.scratch, temp); err == nil {
+		t.atEnd(func() { _ = os.Remove(temp) })
+	} else if _, notLink := os.Readlink(temp); notLink != nil {
+		return fmt.Errorf("make Ray's directory on %s: %w", t.name(), err)
+	}
+	// Raylets that start together in one directory choose the same names for their sockets.
+	turn := flock.New(filepath.Join(temp, "start.lock"))
+	if _, err := turn.TryLockContext(ctx, pollPeriod); err != nil {
+		return fmt.Errorf("lock Ray's directory on %s: %w", t.name(), err)
+	}
+	defer turn.Close()
+
+	// Ray's workers on this node inherit the environment of "ray start".
+	node := process{name: "ray start", command: d.startCommand(t, head, temp), defaults: rayDefaults, env: t.rankEnvironment(t.NodeRank)}
+	if t.NodeRank != 0 {
+		node.log, node.rank = t.Workspace.Log(t.NodeRank), &t.NodeRank
+	}
+	if err := t.startHelper(ctx, node); err != nil {
+		return err
+	}
+	return awaitListener(ctx, "Ray on "+t.name(), t.endpoint(t.NodeRank, rayNodePort))
+}
+
+func (d ray) startCommand(t *task, head, temp string) []string {
 	settings := t.spec.GetDistribution()
 	words := []string{
 		"ray", "start", "--block", "--disable-usage-stats",
@@ -83,7 +111,7 @@ func (d ray) startCommand(t *task, head string) []string {
 	if d.hasHead(t) {
 		more = settings.GetHeadNodeAdditionalArgs()
 		words = append(words, "--head", setting("--port", t.own[rayHeadPort]),
-			setting("--temp-dir", filepath.Join(t.scratch, "r")), setting("--include-dashboard", settings.GetIncludeDashboard()))
+			setting("--temp-dir", temp), setting("--include-dashboard", settings.GetIncludeDashboard()))
 		if settings.GetIncludeDashboard() {
 			words = append(words, setting("--dashboard-host", t.address()), setting("--dashboard-port", t.own[rayDashboardPort]))
 		}
