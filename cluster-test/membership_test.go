@@ -75,7 +75,7 @@ func (c *cluster) underLoad(operate func(progress func())) {
 
 func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {
 	c := startCluster(t, 3, "--snapshot-count=100")
-	torch, _ := c.startProxy("--torch")
+	torch, _ := c.startProxy("--namespace=job", "--torch")
 	rank := dialTorch(t, torch)
 	c.underLoad(func(progress func()) {
 		for _, old := range slices.Clone(c.Members) {

@@ -43,6 +43,8 @@ func (s *state) permits(who access.Caller, req *pb.Request) *pb.Error {
 		return s.permitsRendezvous(who, string(req.GetPrefix()), body.RendezvousCommand)
 	case *pb.Request_RendezvousQuery:
 		return s.permitsRendezvousQuery(who, string(req.GetPrefix()), body.RendezvousQuery)
+	case *pb.Request_ListMembers:
+		return nil
 	case *pb.Request_GetStatus:
 		if !body.GetStatus.GetHash() {
 			return nil

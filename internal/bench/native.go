@@ -16,6 +16,7 @@ type nativeConn struct{ *client.Client }
 func (r *run) dialNative() (nativeConn, error) {
 	config := r.Client
 	config.Endpoints = r.Endpoints
+	config.FixedEndpoints = true // so that the load stays where it was put
 	c, err := client.New(config)
 	if err != nil {
 		return nativeConn{}, err

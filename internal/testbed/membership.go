@@ -35,6 +35,17 @@ func (m *Member) ExpectExit() {
 	m.dismissed = true
 }
 
+// RestartRefused is Restart for a member that must then stop with these words.
+func (m *Member) RestartRefused(ctx context.Context, words string) error {
+	if err := m.Restart(); err != nil {
+		return err
+	}
+	m.mu.Lock()
+	m.dismissed = true
+	m.mu.Unlock()
+	return m.AwaitRefusal(ctx, words)
+}
+
 // AwaitRefusal waits for the member's process to end with these words as its last.
 func (m *Member) AwaitRefusal(ctx context.Context, words string) error {
 	status, err := m.Process().Wait(ctx)

@@ -2,7 +2,6 @@ package fault
 
 import (
 	"context"
-	"errors"
 	"os"
 	"time"
 
@@ -26,11 +25,10 @@ var membershipFaults = []Fault{
 	{Name: "wipe-follower", About: "restart a follower without its data, which must stop it", Membership: true, inject: func(s *scene) error {
 		m := s.toRejoin(s.hitFollower())
 		m.Kill()
-		if err := errors.Join(os.RemoveAll(m.DataDir), m.Restart()); err != nil {
+		if err := os.RemoveAll(m.DataDir); err != nil {
 			return err
 		}
-		m.ExpectExit()
-		return m.AwaitRefusal(s.ctx, "under its old identity")
+		return m.RestartRefused(s.ctx, "under its old identity")
 	}},
 	{Name: "crash-changing-members", About: "kill the leader while it removes a follower", Membership: true, Outage: true, inject: func(s *scene) error {
 		m, leader := s.toRejoin(s.hitFollower()), s.hitLeader()
