@@ -14,6 +14,7 @@ import (
 	"context"
 	"net/netip"
 	"time"
+	"unicode/utf8"
 
 	"google.golang.org/protobuf/proto"
 
@@ -35,25 +36,43 @@ type Config struct {
 	// FixedEndpoints keeps the client to the Endpoints that it is given.
 	FixedEndpoints bool
 	TLS            TLS
+
+	// User comes with a Password, or with a PasswordFile that is read at each
+	// login. The client logs in when the cluster asks, and again whenever its token
+	// ends. Without a User or Token, it is the user that its certificate names.
+	User, Password, PasswordFile string
+	// Token comes from Login. Once it ends, calls fail with ErrUnauthenticated.
+	Token string
 }
 
 // Client is a connection to a cluster, seen through a prefix.
 type Client struct {
-	link   *link.Link
-	writer *session.Writer
-	prefix string
-	fence  *pb.Token
+	link *link.Link
+	// calls is link, with the login if there is one.
+	calls              session.Link
+	writer             *session.Writer
+	prefix             string
+	fence              *pb.Token
+	token              string
+	confined, relaying bool
 }
 
 var _ backend.Backend = (*Client)(nil)
 
 // New begins to connect, and returns without waiting for that.
 func New(config Config) (*Client, error) {
+	if err := config.checkLogin(); err != nil {
+		return nil, err
+	}
 	l, err := link.New(config.Endpoints, config.FixedEndpoints, certs.ClientOptions(config.TLS))
 	if err != nil {
 		return nil, err
 	}
-	return &Client{link: l, writer: session.NewWriter(l)}, nil
+	var calls session.Link = l
+	if config.User != "" {
+		calls = l.LogInAs(config.User, config.password)
+	}
+	return &Client{link: l, calls: calls, writer: session.NewWriter(calls), token: config.Token}, nil
 }
 
 // WithPrefix returns a view in which key k is the key prefix/k of c. It shares
@@ -80,11 +99,13 @@ func (c *Client) below(prefix []byte) []byte {
 }
 
 func (c *Client) scoped(req *pb.Request) *pb.Request {
-	if c.prefix == "" && c.fence == nil {
+	if c.prefix == "" && c.fence == nil && c.token == "" && !c.confined {
 		return req
 	}
 	req = backend.Envelope(req)
 	req.Prefix = c.below(req.GetPrefix())
+	credential, confined := c.identity(req.GetCredential())
+	req.Credential, req.Confined = credential, confined || req.GetConfined()
 	if req.GetFence() == nil {
 		req.Fence = c.fence
 	}
@@ -94,7 +115,7 @@ func (c *Client) scoped(req *pb.Request) *pb.Request {
 // checkText refuses strings that are not UTF-8. gRPC would end the stream that
 // all callers share rather than decode them.
 func checkText(req *pb.Request) *pb.Error {
-	if req.GetTxn() != nil && req.GetCredential() == "" { // it has no strings
+	if req.GetTxn() != nil && utf8.ValidString(req.GetCredential()) { // it has no other strings
 		return nil
 	}
 	if _, err := proto.Marshal(req); err != nil {
@@ -113,7 +134,7 @@ func (c *Client) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 	if err := cmp.Or(request.Validate(req), checkText(req)); err != nil {
 		return nil, err
 	}
-	return session.Repeat(ctx, c.link, req)
+	return session.Repeat(ctx, c.calls, req)
 }
 
 // Start is Do for a write that is not to be waited for yet. Writes are applied
@@ -138,9 +159,11 @@ type WatchStream = interface {
 // OpenWatch starts a watch that lasts until ctx ends. After a failover it
 // resumes at the next revision, so no event is missed or repeated.
 func (c *Client) OpenWatch(ctx context.Context, req *pb.WatchRequest) WatchStream {
+	credential, confined := c.identity(req.GetCredential())
 	return c.link.Watch(ctx, &pb.WatchRequest{
 		Prefix: c.below(req.GetPrefix()), Key: req.GetKey(), End: req.GetEnd(),
-		StartRevision: req.GetStartRevision(), ReturnPrevious: req.GetReturnPrevious(), Credential: req.GetCredential(),
+		StartRevision: req.GetStartRevision(), ReturnPrevious: req.GetReturnPrevious(),
+		Credential: credential, Confined: confined || req.GetConfined(),
 	})
 }
 

@@ -34,6 +34,10 @@ var (
 	ErrUnsafe = sentinel(pb.Code_CODE_UNSAFE, "the change would lose the quorum")
 	// ErrBehind means that a learner has not caught up.
 	ErrBehind = sentinel(pb.Code_CODE_BEHIND, "the learner has not caught up")
+	// ErrUnauthenticated means that the password or token is wrong or missing.
+	ErrUnauthenticated = sentinel(pb.Code_CODE_UNAUTHENTICATED, "not authenticated")
+	// ErrPermissionDenied means that none of the user's roles allows the call.
+	ErrPermissionDenied = sentinel(pb.Code_CODE_PERMISSION_DENIED, "permission denied")
 	// ErrTimeout means that the context ended while nothing was known to be wrong with the cluster.
 	ErrTimeout = sentinel(pb.Code_CODE_TIMEOUT, "timed out")
 	// ErrNoQuorum means that the context ended while members answered, but too few to decide.

@@ -21,7 +21,7 @@ func (c *Client) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (
 	if err != nil {
 		return nil, err
 	}
-	return code, c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
+	return code, c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
 		stream, err := files.PutCode(ctx)
 		if err != nil {
 			return err
@@ -49,7 +49,7 @@ func (c *Client) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (
 // GetCode writes the archive of a job that has not ended.
 func (c *Client) GetCode(ctx context.Context, job string, to io.Writer) error {
 	var offset int64
-	return c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
+	return c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
 		stream, err := files.GetCode(ctx, &pb.GetCodeRequest{Job: job, Offset: offset})
 		for err == nil {
 			var piece *pb.GetCodeResponse
@@ -66,7 +66,7 @@ func (c *Client) GetCode(ctx context.Context, job string, to io.Writer) error {
 
 // QueryFiles lists or reads a job's files on one node.
 func (c *Client) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
-	err = c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) (err error) {
+	err = c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) (err error) {
 		answer, err = files.QueryFiles(ctx, query)
 		return err
 	})
@@ -81,7 +81,7 @@ const maxAnswers = 32
 func (c *Client) ServeFiles(ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
 	// Answers are not waited for: one may be stuck on a disk.
 	answering := make(chan struct{}, maxAnswers)
-	return c.link.Transfer(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
+	return c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
 		stream, err := files.ServeFiles(ctx)
 		if err != nil {
 			return err

@@ -28,9 +28,6 @@ func (s *state) permitsJobCommand(who access.Caller, cmd *pb.JobCommand) *pb.Err
 func (s *state) permitsJobQuery(who access.Caller, q *pb.JobQuery) *pb.Error {
 	switch q := q.GetQuery().(type) {
 	case *pb.JobQuery_GetJob:
-		if who.Agent() == nil { // which needs a job's code
-			return nil
-		}
 		return permitsJob(who, s.jobs.Job(q.GetJob.GetId()))
 	case *pb.JobQuery_ExplainJob:
 		return permitsJob(who, s.jobs.Job(q.ExplainJob.GetId()))
@@ -62,7 +59,7 @@ func screenJobs(who access.Caller, result *pb.JobResult) *pb.Error {
 	if list := result.GetJobs(); list != nil {
 		list.Jobs = allowed(list.Jobs, func(job *pb.Job) *pb.Error { return permitsJob(who, job) })
 	}
-	if job := result.GetJob(); job != nil && who.Agent() != nil { // its id may have changed hands meanwhile
+	if job := result.GetJob(); job != nil { // its id may have changed hands meanwhile
 		return permitsJob(who, job)
 	}
 	return nil

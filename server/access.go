@@ -50,8 +50,8 @@ func (s *Server) command(ctx context.Context, call *pb.Call) *logpb.Command {
 	} else if call.GetCredential() != "" {
 		principal.Renewable = true
 	}
-	switch {
-	case req.GetLogin() != nil: // sent as a write by mistake
+	switch hash := req.GetAuthCommand().GetPasswordHash(); {
+	case req.GetLogin() != nil, len(hash) > 0 && !auth.IsHash(hash): // a password, sent by mistake, is refused as empty
 		logged.Request = &pb.Request{}
 	case s.machine.AuthEnabled() && logged.Request.SizeVT() > strangerBytes && !s.machine.Knows(principal):
 		principal = cmp.Or(principal, &logpb.Principal{})

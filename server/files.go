@@ -97,9 +97,7 @@ func (s *Server) screenCode(req *pb.Request) *pb.Request {
 
 // visibleJob reads a job as the caller.
 func (s *Server) visibleJob(ctx context.Context, id string) (*pb.Job, error) {
-	req := ops.GetJob(&pb.GetJob{Id: id})
-	req.Credential = auth.Credential(ctx)
-	resp, err := s.Do(ctx, req)
+	resp, err := auth.Do(ctx, s, ops.GetJob(&pb.GetJob{Id: id}))
 	return resp.GetJobs().GetJob(), err
 }
 

@@ -55,9 +55,29 @@ func Jobs(team string) *pb.Permission {
 // is for work that is not itself a Request, and needs a quorum.
 func Check(ctx context.Context, b backend.Backend, need *pb.Permission) error {
 	req := Query(&pb.AuthQuery{Query: &pb.AuthQuery_Check{Check: need}})
-	req.Credential = Credential(ctx)
-	_, err := b.Do(ctx, req)
+	req.Confined = Confined(ctx)
+	_, err := Do(ctx, b, req)
 	return err
+}
+
+// Do runs a request in the name of the caller of an incoming gRPC call, unless
+// it has a credential of its own. It takes the request over.
+func Do(ctx context.Context, b backend.Backend, req *pb.Request) (*pb.Response, error) {
+	if req.GetCredential() == "" {
+		req.Credential = Credential(ctx)
+	}
+	if req.GetJobQuery() != nil && Confined(ctx) { // on behalf of a transfer of files
+		req.Confined = true
+	}
+	return b.Do(ctx, req)
+}
+
+// ConfinedHeader is Request.Confined for a gRPC call that has no Request.
+const ConfinedHeader = "muster-confined"
+
+// Confined reports whether an incoming gRPC call has that header.
+func Confined(ctx context.Context) bool {
+	return len(metadata.ValueFromIncomingContext(ctx, ConfinedHeader)) > 0
 }
 
 // Query returns the request for a query.

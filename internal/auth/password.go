@@ -55,6 +55,12 @@ func Hash(ctx context.Context, password string) (hash []byte, err error) {
 	return hash, err
 }
 
+// IsHash reports whether text has the form of a hash.
+func IsHash(text []byte) bool {
+	_, err := bcrypt.Cost(text)
+	return err == nil
+}
+
 // HashFor is Hash on behalf of an incoming call. Only root can have the work done.
 func HashFor(ctx context.Context, b backend.Backend, password string) ([]byte, error) {
 	if err := Check(ctx, b, Root); err != nil {

@@ -151,25 +151,23 @@ func (w *Writer) open() {
 	w.inFlight++
 	w.draining = true
 	// Only a user may open a session. The first write's sender answers for it.
-	first, call := w.queue[0], &pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}
-	if credential := first.req.GetCredential(); credential != "" {
+	credential, call := w.queue[0].req.GetCredential(), &pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}
+	if credential != "" {
 		call.Request = &pb.Request{Credential: credential}
 	}
 	w.link.Send(context.Background(), call, func(reply *pb.Reply) {
 		w.mu.Lock()
 		defer w.mu.Unlock()
-		if reply.GetError().GetCode() == pb.Code_CODE_UNAUTHENTICATED {
-			first.resolve(reply)
-			w.trim()
-			w.failures = 0
-		}
 		if w.token = reply.GetResponse().GetSession(); w.token != nil {
 			w.failures = 0
 		} else if reply.GetError() != nil && !retryable(reply) {
 			// Without a session, no write has been sent that could have been applied.
 			for _, wr := range w.queue {
-				wr.resolve(reply)
+				if wr.req.GetCredential() == credential {
+					wr.resolve(reply)
+				}
 			}
+			w.failures = 0
 			w.trim()
 		}
 		w.landed()

@@ -24,6 +24,7 @@ type Link struct {
 	goroutines sync.WaitGroup
 	tlsOptions certs.ClientOptions
 	tls        *certs.Client
+	login      *login // nil unless the link acts as a user
 	fixed      bool
 	// changed is raised when an endpoint's connection or health changes.
 	changed wake.Signal

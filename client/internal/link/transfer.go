@@ -5,8 +5,10 @@ import (
 	"time"
 
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -26,6 +28,11 @@ func (l *Link) Transfer(ctx context.Context, attempt func(context.Context, muste
 			return err
 		}
 		once, end := context.WithCancel(ctx)
+		var token string
+		if given, _ := metadata.FromOutgoingContext(ctx); len(given.Get(auth.Header)) == 0 && l.login != nil {
+			token = l.ownToken()
+			once = metadata.AppendToOutgoingContext(once, auth.Header, token)
+		}
 		err = attempt(once, current.files)
 		end()
 		broken, remote := status.FromError(err)
@@ -41,7 +48,10 @@ func (l *Link) Transfer(ctx context.Context, attempt func(context.Context, muste
 				return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "%s", broken.Message())
 			}
 		default:
-			return trouble
+			if trouble = l.afterRefusal(ctx, token, trouble); trouble != nil {
+				return trouble
+			}
+			continue
 		}
 		select {
 		case <-switched:

@@ -20,7 +20,9 @@ type Watch struct {
 	link *Link
 	ctx  context.Context
 	// req's start revision is always the next one to report.
-	req      *pb.WatchRequest
+	req *pb.WatchRequest
+	// token is the link's own, if that is what req last went with.
+	token    string
 	created  bool
 	failure  error
 	switched <-chan struct{}
@@ -80,6 +82,10 @@ func (w *Watch) open() error {
 		return err
 	}
 	w.switched = switched
+	if w.token != "" || w.req.GetCredential() == "" {
+		w.token = w.link.ownToken()
+		w.req.Credential = w.token
+	}
 	stream, err := current.streams.Watch(w.ctx)
 	if err != nil {
 		w.pause()
@@ -100,7 +106,9 @@ func (w *Watch) broke(err error) {
 	w.stream = nil
 	w.mu.Unlock()
 	if failure := grpcerr.FromStatus(err); failure != nil && failure.GetCode() != pb.Code_CODE_CLOSED && w.ctx.Err() == nil {
-		w.failure = failure
+		if failure = w.link.afterRefusal(w.ctx, w.token, failure); failure != nil {
+			w.failure = failure
+		}
 		return
 	}
 	w.pause()

@@ -38,6 +38,10 @@ func toStatus(err error) error {
 		code = codes.FailedPrecondition
 	case pb.Code_CODE_NO_SPACE, pb.Code_CODE_TOO_MANY:
 		code = codes.ResourceExhausted
+	case pb.Code_CODE_UNAUTHENTICATED:
+		code = codes.Unauthenticated
+	case pb.Code_CODE_PERMISSION_DENIED:
+		code = codes.PermissionDenied
 	case pb.Code_CODE_TIMEOUT:
 		code = codes.DeadlineExceeded
 	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY:

@@ -8,6 +8,7 @@ import (
 
 	"google.golang.org/grpc/peer"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/ops"
@@ -24,7 +25,7 @@ type store struct {
 // do runs req in the map that prefix names.
 func (s *store) do(ctx context.Context, prefix string, req *pb.Request) (*pb.Response, error) {
 	req.Prefix = []byte(keyrange.Segment(prefix))
-	return s.backend.Do(ctx, req)
+	return auth.Do(ctx, s.backend, req)
 }
 
 func (s *store) Set(ctx context.Context, req *eggrollpb.StoreSetRequest) (*eggrollpb.StoreSetResponse, error) {

@@ -1,6 +1,7 @@
 package etcd
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -14,20 +15,45 @@ import (
 // etcdErrors is this front end's one error table. Clients know etcd's errors by
 // their text, so muster's own words must give way to them.
 var etcdErrors = map[pb.Code]error{
-	pb.Code_CODE_KEY_NOT_FOUND:   rpctypes.ErrGRPCKeyNotFound,
-	pb.Code_CODE_LEASE_NOT_FOUND: rpctypes.ErrGRPCLeaseNotFound,
-	pb.Code_CODE_LEASE_EXISTS:    rpctypes.ErrGRPCLeaseExist,
-	pb.Code_CODE_COMPACTED:       rpctypes.ErrGRPCCompacted,
-	pb.Code_CODE_FUTURE_REVISION: rpctypes.ErrGRPCFutureRev,
-	pb.Code_CODE_NO_QUORUM:       rpctypes.ErrGRPCTimeout,
-	pb.Code_CODE_UNREACHABLE:     rpctypes.ErrGRPCTimeout,
-	pb.Code_CODE_TIMEOUT:         rpctypes.ErrGRPCTimeout,
-	pb.Code_CODE_CLOSED:          rpctypes.ErrGRPCStopped,
-	pb.Code_CODE_NO_SPACE:        rpctypes.ErrGRPCNoSpace,
-	pb.Code_CODE_TOO_MANY:        rpctypes.ErrGRPCRequestTooManyRequests,
-	pb.Code_CODE_CORRUPT:         rpctypes.ErrGRPCCorrupt,
-	pb.Code_CODE_BUSY:            rpctypes.ErrGRPCRequestTooManyRequests,
+	pb.Code_CODE_KEY_NOT_FOUND:     rpctypes.ErrGRPCKeyNotFound,
+	pb.Code_CODE_LEASE_NOT_FOUND:   rpctypes.ErrGRPCLeaseNotFound,
+	pb.Code_CODE_LEASE_EXISTS:      rpctypes.ErrGRPCLeaseExist,
+	pb.Code_CODE_COMPACTED:         rpctypes.ErrGRPCCompacted,
+	pb.Code_CODE_FUTURE_REVISION:   rpctypes.ErrGRPCFutureRev,
+	pb.Code_CODE_NO_QUORUM:         rpctypes.ErrGRPCTimeout,
+	pb.Code_CODE_UNREACHABLE:       rpctypes.ErrGRPCTimeout,
+	pb.Code_CODE_TIMEOUT:           rpctypes.ErrGRPCTimeout,
+	pb.Code_CODE_CLOSED:            rpctypes.ErrGRPCStopped,
+	pb.Code_CODE_NO_SPACE:          rpctypes.ErrGRPCNoSpace,
+	pb.Code_CODE_TOO_MANY:          rpctypes.ErrGRPCRequestTooManyRequests,
+	pb.Code_CODE_CORRUPT:           rpctypes.ErrGRPCCorrupt,
+	pb.Code_CODE_PERMISSION_DENIED: rpctypes.ErrGRPCPermissionDenied,
+	pb.Code_CODE_BUSY:              rpctypes.ErrGRPCRequestTooManyRequests,
 }
+
+// authErrors comes before etcdErrors. Clients log in again after the first two.
+var authErrors = map[pb.AuthFailure]error{
+	pb.AuthFailure_AUTH_FAILURE_NO_CREDENTIAL:       rpctypes.ErrGRPCUserEmpty,
+	pb.AuthFailure_AUTH_FAILURE_BAD_TOKEN:           rpctypes.ErrGRPCInvalidAuthToken,
+	pb.AuthFailure_AUTH_FAILURE_UNKNOWN_NAME:        rpctypes.ErrGRPCPermissionDenied,
+	pb.AuthFailure_AUTH_FAILURE_WRONG_PASSWORD:      rpctypes.ErrGRPCAuthFailed,
+	pb.AuthFailure_AUTH_FAILURE_NOT_ENABLED:         rpctypes.ErrGRPCAuthNotEnabled,
+	pb.AuthFailure_AUTH_FAILURE_USER_EXISTS:         rpctypes.ErrGRPCUserAlreadyExist,
+	pb.AuthFailure_AUTH_FAILURE_NO_SUCH_USER:        rpctypes.ErrGRPCUserNotFound,
+	pb.AuthFailure_AUTH_FAILURE_ROLE_EXISTS:         rpctypes.ErrGRPCRoleAlreadyExist,
+	pb.AuthFailure_AUTH_FAILURE_NO_SUCH_ROLE:        rpctypes.ErrGRPCRoleNotFound,
+	pb.AuthFailure_AUTH_FAILURE_ROLE_NOT_HELD:       rpctypes.ErrGRPCRoleNotGranted,
+	pb.AuthFailure_AUTH_FAILURE_PERMISSION_NOT_HELD: rpctypes.ErrGRPCPermissionNotGranted,
+	pb.AuthFailure_AUTH_FAILURE_NO_ROOT_USER:        rpctypes.ErrGRPCRootUserNotExist,
+	pb.AuthFailure_AUTH_FAILURE_NO_ROOT_ROLE:        rpctypes.ErrGRPCRootRoleNotExist,
+	pb.AuthFailure_AUTH_FAILURE_ROOT_NEEDED:         rpctypes.ErrGRPCInvalidAuthMgmt,
+	pb.AuthFailure_AUTH_FAILURE_EMPTY_USER:          rpctypes.ErrGRPCUserEmpty,
+	pb.AuthFailure_AUTH_FAILURE_EMPTY_ROLE:          rpctypes.ErrGRPCRoleEmpty,
+	pb.AuthFailure_AUTH_FAILURE_BAD_PERMISSION:      rpctypes.ErrGRPCInvalidAuthMgmt,
+}
+
+// errStaleStream has a client open another stream, which is the only way for it to bring a new token.
+var errStaleStream = status.Error(codes.Unavailable, "muster: the stream's credential is no longer valid")
 
 // The Lock and Election services have these errors, with the code Unknown.
 var (
@@ -49,7 +75,7 @@ func toStatus(err error) error {
 	if failure == nil {
 		return err
 	}
-	known := etcdErrors[failure.GetCode()]
+	known := cmp.Or(authErrors[failure.GetAuthFailure()], etcdErrors[failure.GetCode()])
 	switch {
 	case errors.Is(err, context.Canceled):
 		return rpctypes.ErrGRPCCanceled
@@ -58,6 +84,8 @@ func toStatus(err error) error {
 		return rpctypes.ErrGRPCDeadlineExceeded
 	case known != nil:
 		return known
+	case failure.GetCode() == pb.Code_CODE_UNAUTHENTICATED:
+		return status.Error(codes.Unauthenticated, "muster: "+err.Error())
 	case failure.GetCode() == pb.Code_CODE_INVALID, failure.GetCode() == pb.Code_CODE_TOO_LARGE:
 		return status.Error(codes.InvalidArgument, "muster: "+err.Error())
 	default:

@@ -5,14 +5,13 @@ package etcd
 import (
 	"cmp"
 	"context"
-	"strings"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/ops"
@@ -87,18 +86,8 @@ func (f *frontend) write(ctx context.Context, sent proto.Message, req *pb.Reques
 
 // do runs a request in the name of ctx's caller, and fails in etcd's words.
 func (f *frontend) do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
-	req.Credential = credential(ctx)
-	resp, err := f.backend.Do(ctx, req)
+	resp, err := auth.Do(ctx, f.backend, req)
 	return resp, toStatus(err)
-}
-
-func credential(ctx context.Context) string {
-	for _, name := range [...]string{rpctypes.TokenFieldNameGRPC, rpctypes.TokenFieldNameSwagger} {
-		if values := metadata.ValueFromIncomingContext(ctx, name); len(values) > 0 {
-			return strings.ToValidUTF8(values[0], "?") // anything else could not be encoded
-		}
-	}
-	return ""
 }
 
 // localRevision is the revision that the member has reached. It needs no quorum.

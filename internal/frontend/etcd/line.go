@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/recipepb"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -123,7 +124,7 @@ func (f *frontend) awaitFront(ctx context.Context, name []byte, own *pb.KeyValue
 func (f *frontend) follow(ctx context.Context, key, end []byte, after int64, visit func(*pb.Event) (done bool, err error)) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	watch := f.backend.OpenWatch(ctx, &pb.WatchRequest{Key: key, End: end, StartRevision: after + 1, Credential: credential(ctx)})
+	watch := f.backend.OpenWatch(ctx, &pb.WatchRequest{Key: key, End: end, StartRevision: after + 1, Credential: auth.Credential(ctx)})
 	for {
 		response, err := watch.Recv()
 		if err = toStatus(err); errors.Is(err, rpctypes.ErrGRPCCompacted) {

@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -53,8 +54,8 @@ func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusR
 }
 
 // Defragment has nothing to do: keys live in memory, and the log is deleted by whole files.
-func (s *maintenanceService) Defragment(context.Context, *etcdserverpb.DefragmentRequest) (*etcdserverpb.DefragmentResponse, error) {
-	return &etcdserverpb.DefragmentResponse{}, nil
+func (s *maintenanceService) Defragment(ctx context.Context, _ *etcdserverpb.DefragmentRequest) (*etcdserverpb.DefragmentResponse, error) {
+	return &etcdserverpb.DefragmentResponse{}, s.require(ctx, auth.Root)
 }
 
 // Hash covers the member's whole state, so it is equal on members at the same log index.
@@ -68,6 +69,9 @@ func (s *maintenanceService) Hash(ctx context.Context, _ *etcdserverpb.HashReque
 
 // HashKV covers the member's keys as they were at a revision.
 func (s *maintenanceService) HashKV(ctx context.Context, r *etcdserverpb.HashKVRequest) (*etcdserverpb.HashKVResponse, error) {
+	if err := s.require(ctx, auth.Root); err != nil {
+		return nil, err
+	}
 	digest, all := xxhash.New(), &pb.RangeOp{End: []byte(keyrange.ToEnd), Revision: max(r.GetRevision(), 0)}
 	var numbers []byte
 	summary, err := s.scan(ctx, all, true, func(page []*pb.KeyValue) error {

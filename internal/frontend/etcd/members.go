@@ -8,6 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -76,9 +77,7 @@ func (f *frontend) changeMembers(ctx context.Context, change *pb.MemberChange) (
 	if err := f.checkLeader(ctx); err != nil {
 		return nil, err
 	}
-	req := ops.ChangeMembers(change)
-	req.Credential = credential(ctx)
-	resp, err := f.backend.Do(ctx, req)
+	resp, err := auth.Do(ctx, f.backend, ops.ChangeMembers(change))
 	return resp.GetMembers().GetMembers(), memberStatus(change, err)
 }
 

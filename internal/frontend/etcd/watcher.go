@@ -4,15 +4,18 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"sort"
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -98,7 +101,7 @@ func (w *watcher) place() (int64, error) {
 func (w *watcher) open(ctx context.Context, start int64) (int64, error) {
 	w.source = w.stream.backend.OpenWatch(ctx, &pb.WatchRequest{
 		Key: w.request.GetKey(), End: w.request.GetRangeEnd(), StartRevision: start,
-		ReturnPrevious: w.request.GetPrevKv(), Credential: credential(ctx),
+		ReturnPrevious: w.request.GetPrevKv(), Credential: auth.Credential(ctx),
 	})
 	created, err := w.source.Recv()
 	return created.GetRevision(), err
@@ -136,7 +139,12 @@ func (w *watcher) refuse(err error) {
 	if s.watchers[w.id] == w {
 		delete(s.watchers, w.id)
 	}
+	served := s.latest > 0
 	s.mu.Unlock()
+	if served && (errors.Is(err, rpctypes.ErrGRPCInvalidAuthToken) || errors.Is(err, rpctypes.ErrGRPCUserEmpty)) {
+		s.end(errStaleStream)
+		return
+	}
 	s.refuse(status.Convert(err).Message())
 }
 
@@ -148,6 +156,10 @@ func (w *watcher) fail(err error) {
 	case w.state != live || s.ctx.Err() != nil:
 	case failure.GetCode() == pb.Code_CODE_COMPACTED:
 		s.send(0, &etcdserverpb.WatchResponse{WatchId: w.id, Canceled: true, CompactRevision: failure.GetOldestRevision()})
+	case failure.GetCode() == pb.Code_CODE_UNAUTHENTICATED:
+		s.end(errStaleStream)
+	case failure.GetCode() == pb.Code_CODE_PERMISSION_DENIED:
+		s.send(0, &etcdserverpb.WatchResponse{WatchId: w.id, Canceled: true, CancelReason: rpctypes.ErrPermissionDenied.Error()})
 	default:
 		s.end(toStatus(err))
 	}

@@ -1,7 +1,6 @@
 package native
 
 import (
-	"cmp"
 	"context"
 
 	"google.golang.org/grpc"
@@ -27,8 +26,7 @@ type storeService struct {
 }
 
 func (s *storeService) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
-	req.Credential = cmp.Or(req.GetCredential(), auth.Credential(ctx))
-	resp, err := s.backend.Do(ctx, req)
+	resp, err := auth.Do(ctx, s.backend, req)
 	if err != nil {
 		return nil, grpcerr.ToStatus(err)
 	}

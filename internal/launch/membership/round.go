@@ -67,7 +67,7 @@ func (n *Node) begin() (_ *Round, err error) {
 		r.StoreHost, r.StorePort = loopback.String(), int(n.offer.GetPort())
 	}
 	if n.cfg.LocalStore || a.GetNodeRank() == 0 {
-		store := n.cfg.Client.WithPrefix(a.GetNamespace()).WithFence(a.GetFence())
+		store := n.cfg.Client.WithPrefix(a.GetNamespace()).WithFence(a.GetFence()).Confined()
 		r.proxy = tcpstore.Serve(n.listener, tcpstore.Config{Store: store, Logger: n.cfg.Logger, Waiter: n.cfg.Host})
 		n.listener = nil
 	}
