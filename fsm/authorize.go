@@ -35,8 +35,6 @@ func (s *state) permits(who access.Caller, req *pb.Request) *pb.Error {
 		return who.Read(scope.All())
 	case *pb.Request_LeaseGrant, *pb.Request_LeaseGet, *pb.Request_ListLeases: // see screen
 		return nil
-	case *pb.Request_ListMembers:
-		return nil
 	case *pb.Request_LeaseRenew:
 		return s.permitsLease(who, body.LeaseRenew.GetId())
 	case *pb.Request_LeaseRevoke:
