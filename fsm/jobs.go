@@ -63,6 +63,27 @@ func (m *Machine) surveyJobs(req *pb.Request) (*pb.Response, *pb.Error) {
 	return &pb.Response{Revision: revision, Jobs: result}, nil
 }
 
+func (s *state) applyJobCommand(cmd *pb.JobCommand) (*pb.JobResult, *pb.Error) {
+	if cmd.GetSubmit() != nil || cmd.GetRegisterNode() != nil {
+		if err := s.checkJobsAreSafe(); err != nil {
+			return nil, err
+		}
+	}
+	return s.jobs.Apply(s.caller.Name(), cmd)
+}
+
+// checkJobsAreSafe looks at every member, whichever one was asked: agents trust
+// the whole store, so one open member is a way to run code on all of them.
+func (s *state) checkJobsAreSafe() *pb.Error {
+	for _, member := range s.members {
+		if member.GetGuardsJobs() && !s.access.Enabled() {
+			return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this cluster takes no jobs or agents: other hosts can reach member %s and access control is off, "+
+				"so anyone could run code on the nodes; turn it on with 'muster auth enable', or start the members with --unsafe-open-jobs", member.GetName())
+		}
+	}
+	return nil
+}
+
 // jobsHost lends the rest of the state to the scheduler's table.
 type jobsHost struct{ rendezvousHost }
 

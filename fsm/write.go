@@ -71,7 +71,7 @@ func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 	case *pb.Request_RendezvousCommand:
 		response.Rendezvous, err = s.rendezvous.Apply(string(req.GetPrefix()), body.RendezvousCommand)
 	case *pb.Request_JobCommand:
-		response.Jobs, err = s.jobs.Apply(s.caller.Name(), body.JobCommand)
+		response.Jobs, err = s.applyJobCommand(body.JobCommand)
 	case *pb.Request_SetAlarm:
 		err = s.setAlarm(body.SetAlarm.GetAlarm(), body.SetAlarm.GetClear())
 	case *pb.Request_AuthCommand:

@@ -44,6 +44,8 @@ type Config struct {
 	PeerListeners []net.Listener
 	// PeerGuard is how members know each other.
 	PeerGuard transport.Guard
+	// GuardsJobs makes the whole cluster refuse jobs and agents while access control is off.
+	GuardsJobs bool
 	// CanEnableAuth, if set, may object to access control being turned on.
 	CanEnableAuth func() error
 

@@ -36,6 +36,13 @@ func (s *Server) schedule(ctx context.Context, o *office) {
 	}
 }
 
+// announceGuard keeps a job from slipping in ahead of the publication of a member that has just started.
+func (s *Server) announceGuard(ctx context.Context, call *pb.Call) {
+	if s.config.GuardsJobs && call.GetRequest().GetJobCommand() != nil && !s.machine.AuthEnabled() {
+		s.proposals.add(ctx, s.publication(), func(*pb.Reply) {})
+	}
+}
+
 // commitPlan reports whether the plan has been applied here, so that the next sees its effects.
 func (s *Server) commitPlan(ctx context.Context, plan *logpb.Plan) bool {
 	replies := make(chan *pb.Reply, 1)

@@ -68,6 +68,7 @@ func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)
 		return
 	}
 	call, reply = s.vetoEnabling(call, reply)
+	s.announceGuard(ctx, call)
 	s.proposals.add(ctx, s.command(ctx, call), reply)
 }
 

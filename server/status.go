@@ -5,6 +5,8 @@ import (
 	"slices"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/version"
 	"github.com/muster/muster/internal/wake"
@@ -44,12 +46,17 @@ func clientURLs(published []*pb.Member, id uint64) []string {
 	return nil
 }
 
-// publishSelf puts this member's client URLs in the log, unless they are there.
-func (s *Server) publishSelf() {
-	command := &logpb.Command{Body: &logpb.Command_Publish{Publish: &pb.Member{
-		Id: s.self.ID, Name: s.self.Name, ClientUrls: s.config.ClientURLs,
+func (s *Server) publication() *logpb.Command {
+	return &logpb.Command{Body: &logpb.Command_Publish{Publish: &pb.Member{
+		Id: s.self.ID, Name: s.self.Name, ClientUrls: s.config.ClientURLs, GuardsJobs: s.config.GuardsJobs,
 	}}}
-	for s.catchUp(s.ctx, s.ctx) && !slices.Equal(clientURLs(s.machine.Status().GetMembers(), s.self.ID), s.config.ClientURLs) {
+}
+
+// publishSelf puts this member's publication in the log, unless it is there.
+func (s *Server) publishSelf() {
+	command := s.publication()
+	isOurs := func(member *pb.Member) bool { return proto.Equal(member, command.GetPublish()) }
+	for s.catchUp(s.ctx, s.ctx) && !slices.ContainsFunc(s.machine.Status().GetMembers(), isOurs) {
 		answered := wake.NewSignal()
 		s.proposals.add(s.ctx, command, func(*pb.Reply) { answered.Raise() })
 		answered.Wait(s.ctx)

@@ -84,6 +84,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	if len(cfg.Server.ClientURLs) == 0 {
 		cfg.Server.ClientURLs = URLs(n.endpoints)
 	}
+	cfg.Server.GuardsJobs = cfg.Server.GuardsJobs || (cfg.openToStrangers() && !cfg.Security.AllowOpenJobs)
 	cfg.Server.CanEnableAuth = cfg.objectionToAuth
 	if n.server, err = server.Start(cfg.Server); err != nil {
 		return nil, err

@@ -37,6 +37,8 @@ type Security struct {
 	PeerSecretFile string
 	// AllowOpenPeerPort lets access control be on although strangers could pose as members.
 	AllowOpenPeerPort bool
+	// AllowOpenJobs lets the cluster take jobs and agents although strangers could submit them.
+	AllowOpenJobs bool
 }
 
 // load reads the files for the first time.
@@ -68,6 +70,11 @@ func (cfg *Config) openPeerPorts() []string {
 	return clientport.OffLoopback(cfg.Server.PeerListeners...)
 }
 
+// openToStrangers reports whether only access control can keep other hosts out.
+func (cfg *Config) openToStrangers() bool {
+	return cfg.openPeerPorts() != nil || clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners)...) != nil
+}
+
 const guardAdvice = "give every member --peer-secret-file, or https:// peer URLs with --peer-trusted-ca-file"
 
 // objectionToAuth says why access control would be an illusion on this member, or is nil.
@@ -84,6 +91,9 @@ func (cfg *Config) objectionToAuth() error {
 func (cfg *Config) warnOfExposure(authEnabled bool) {
 	logger := cfg.Server.Logger
 	clientport.WarnOfExposure(logger, authEnabled, slices.Concat(cfg.ClientListeners, cfg.httpListeners)...)
+	if cfg.Security.AllowOpenJobs && cfg.openToStrangers() && !authEnabled {
+		logger.Warn("INSECURE: with --unsafe-open-jobs, anyone who can reach this member can run code on every agent's machine")
+	}
 	if open := cfg.openPeerPorts(); open != nil {
 		logger.Warn("INSECURE: anyone who can reach the peer port can pose as a member, and read and write every key; "+guardAdvice, "addresses", open)
 	} else if plain := clientport.OffLoopback(cfg.Server.PeerListeners...); plain != nil && cfg.Server.PeerGuard.TLS == nil {

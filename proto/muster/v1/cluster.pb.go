@@ -291,7 +291,9 @@ type Member struct {
 	// The learner becomes a voter once it has caught up.
 	PromotesItself bool `protobuf:"varint,21,opt,name=promotes_itself,json=promotesItself,proto3" json:"promotes_itself,omitempty"`
 	// The cluster has heard from it, and takes it with no other data directory.
-	Started       bool `protobuf:"varint,22,opt,name=started,proto3" json:"started,omitempty"`
+	Started bool `protobuf:"varint,22,opt,name=started,proto3" json:"started,omitempty"`
+	// Other hosts can reach it, so the cluster takes no jobs while access control is off.
+	GuardsJobs    bool `protobuf:"varint,45,opt,name=guards_jobs,json=guardsJobs,proto3" json:"guards_jobs,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -378,6 +380,13 @@ func (x *Member) GetPromotesItself() bool {
 func (x *Member) GetStarted() bool {
 	if x != nil {
 		return x.Started
+	}
+	return false
+}
+
+func (x *Member) GetGuardsJobs() bool {
+	if x != nil {
+		return x.GuardsJobs
 	}
 	return false
 }
@@ -558,7 +567,7 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"used_bytes\x18( \x01(\x03R\tusedBytes\x12\x1f\n" +
 	"\vquota_bytes\x18) \x01(\x03R\n" +
 	"quotaBytes\x12(\n" +
-	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\xe5\x01\n" +
+	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\x86\x02\n" +
 	"\x06Member\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -568,7 +577,9 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\treachable\x18\x05 \x01(\bR\treachable\x12\x18\n" +
 	"\alearner\x18\x14 \x01(\bR\alearner\x12'\n" +
 	"\x0fpromotes_itself\x18\x15 \x01(\bR\x0epromotesItself\x12\x18\n" +
-	"\astarted\x18\x16 \x01(\bR\astarted\"\xd0\x01\n" +
+	"\astarted\x18\x16 \x01(\bR\astarted\x12\x1f\n" +
+	"\vguards_jobs\x18- \x01(\bR\n" +
+	"guardsJobs\"\xd0\x01\n" +
 	"\x06Health\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x01 \x01(\x04R\tclusterId\x12\x1b\n" +

@@ -261,6 +261,18 @@ func (m *Member) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.GuardsJobs {
+		i--
+		if m.GuardsJobs {
+			dAtA[i] = 1
+		} else {
+			dAtA[i] = 0
+		}
+		i--
+		dAtA[i] = 0x2
+		i--
+		dAtA[i] = 0xe8
+	}
 	if m.Started {
 		i--
 		if m.Started {
@@ -592,6 +604,9 @@ func (m *Member) SizeVT() (n int) {
 		n += 3
 	}
 	if m.Started {
+		n += 3
+	}
+	if m.GuardsJobs {
 		n += 3
 	}
 	n += len(m.unknownFields)
@@ -1442,6 +1457,26 @@ func (m *Member) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.Started = bool(v != 0)
+		case 45:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field GuardsJobs", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.GuardsJobs = bool(v != 0)
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])
