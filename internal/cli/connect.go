@@ -53,6 +53,8 @@ func withAdvice(err error) error {
 		return fmt.Errorf("%w\nCheck --endpoints or MUSTER_ENDPOINTS, and for TLS --cacert, --cert and --key; 'muster dev' starts a cluster on this machine", err)
 	case pb.Code_CODE_NO_QUORUM:
 		return fmt.Errorf("%w\nA majority of the members must run and reach each other; see 'muster status'", err)
+	case pb.Code_CODE_UNAUTHENTICATED:
+		return fmt.Errorf("%w\nCheck --user and --password-file, or MUSTER_USER, MUSTER_PASSWORD and MUSTER_TOKEN", err)
 	default:
 		return err
 	}

@@ -22,9 +22,11 @@ const (
 type credentialFlags struct {
 	tls            client.TLS
 	fixedEndpoints bool
+	loginFlags
 }
 
 func (f *credentialFlags) add(flags *pflag.FlagSet) {
+	f.addLogin(flags)
 	flags.BoolVar(&f.fixedEndpoints, "fixed-endpoints", false, "use only the endpoints given, and learn no others from the cluster (default $"+fixedEndpointsVariable+")")
 	flags.StringVar(&f.tls.CAFile, "cacert", "", "use TLS, and trust the CAs in this `file` (default $MUSTER_CACERT, else the system's for https://)")
 	flags.StringVar(&f.tls.CertFile, "cert", "", "the `file` with this client's certificate (default $MUSTER_CERT)")
@@ -56,7 +58,8 @@ func (f *credentialFlags) clientConfig(endpoints []string) (client.Config, error
 	if (config.TLS.CertFile == "") != (config.TLS.KeyFile == "") {
 		return config, errors.New("--cert and --key, or MUSTER_CERT and MUSTER_KEY, must be given together")
 	}
-	return config, nil
+	err := f.logIn(&config)
+	return config, err
 }
 
 // newClient returns a client of the endpoints, with no prefix. The caller closes it.
@@ -70,11 +73,11 @@ func (f *credentialFlags) newClient(endpoints []string) (*client.Client, error) 
 
 // childEnv returns the variables with which a child reaches the cluster as this command does.
 func (f *credentialFlags) childEnv(endpoints []string) []string {
-	return append(f.tlsEnv(), "MUSTER_ENDPOINTS="+strings.Join(endpoints, ","))
+	return append(f.credentialEnv(), "MUSTER_ENDPOINTS="+strings.Join(endpoints, ","))
 }
 
-func (f *credentialFlags) tlsEnv() (env []string) {
-	options := f.tlsOptions()
+func (f *credentialFlags) credentialEnv() []string {
+	env, options := f.loginEnv(), f.tlsOptions()
 	for _, file := range [][2]string{{"MUSTER_CACERT", options.CAFile}, {"MUSTER_CERT", options.CertFile}, {"MUSTER_KEY", options.KeyFile}} {
 		// The child may change its directory.
 		if path, err := filepath.Abs(file[1]); file[1] != "" && err == nil {

@@ -18,8 +18,10 @@ func newProxyCommand() *cobra.Command {
 		Long: `Serve clients that cannot change servers, on their own host.
 
 The proxy keeps its clients' connections open while it moves between members, and
-applies each of their writes once. 'muster run' brings its own. Whoever it serves
-acts with the proxy's own certificate and credentials.`,
+applies each of their writes once. 'muster run' brings its own.
+
+Once authentication is on, callers of --listen act by their own tokens. Callers of
+--torch can carry none, so they act as the proxy's user, within the namespace.`,
 		Example: `  muster proxy --torch 127.0.0.1:29400 --namespace job-42   # PyTorch's TCPStore
   muster proxy --listen 127.0.0.1:4670                      # etcd's API and Eggroll's store`,
 		Args: argsBetween(0, 0),
@@ -30,6 +32,7 @@ acts with the proxy's own certificate and credentials.`,
 	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's store at this `host:port`, or with TLS at https://host:port")
 	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "", "serve /metrics and /health, and nothing more, at this `host:port`")
 	addPortLimitFlags(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
+	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false, "let callers of --listen that have no token act as the proxy's user, within --prefix")
 	cluster := addClusterFlags(cmd)
 	level := addLogLevelFlag(cmd, hclog.Info)
 	var port portFlags
@@ -42,6 +45,8 @@ acts with the proxy's own certificate and credentials.`,
 		switch {
 		case cfg.TorchAddr == "" && cfg.RPCAddr == "":
 			return usageErrorf(cmd, "nothing to serve: give --torch, --listen or both")
+		case cfg.LendIdentity && cfg.RPCAddr == "":
+			return usageErrorf(cmd, "--lend-identity applies only to --listen")
 		case cfg.TorchAddr != "" && cfg.Namespace == "":
 			return usageErrorf(cmd, "--torch needs a --namespace, since every PyTorch job uses the same keys")
 		case cfg.TorchAddr == "" && cfg.Namespace != "":

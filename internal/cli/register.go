@@ -96,7 +96,7 @@ func (f *registerFlags) config(cmd *cobra.Command, args []string) (register.Conf
 	if checked {
 		cfg.Health = &f.health
 	}
-	cfg.Process = ranks.Spec{Command: args[2:], Env: append(os.Environ(), f.tlsEnv()...), Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr()}
+	cfg.Process = ranks.Spec{Command: args[2:], Env: append(os.Environ(), f.credentialEnv()...), Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr()}
 	cfg.Process.Stdin, _ = cmd.InOrStdin().(*os.File)
 	cfg.Notify = func(format string, args ...any) { notef(cmd, format, args...) }
 	return cfg, checkCommand(cmd, cfg.Process.Command)

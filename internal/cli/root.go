@@ -70,6 +70,11 @@ func newRootCommand() *cobra.Command {
 		newChaosCommand(),
 		newVersionCommand(),
 	)
+	addGroup(root, "Access",
+		newUserCommand(),
+		newRoleCommand(),
+		newAuthCommand(),
+	)
 	addGroup(root, "Keys",
 		newSetCommand(),
 		newGetCommand(),

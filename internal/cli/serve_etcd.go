@@ -25,7 +25,7 @@ type foreignGroup struct {
 // that feature is off.
 var foreignFlags = []foreignGroup{
 	{refused: true, why: "etcd has dropped it too; use --trusted-ca-file and --peer-trusted-ca-file", values: "ca-file peer-ca-file"},
-	{refused: true, why: "muster has no authentication yet, and would let everyone in", values: "auth-token", harmless: "simple"},
+	{refused: true, why: "muster issues tokens of its own, and takes no JWT", values: "auth-token", harmless: "simple"},
 	{refused: true, why: "muster does not check the Host header", values: "host-whitelist", harmless: "*"},
 	{refused: true, why: "it would act at every start; stop the member and run 'muster recover' once", switches: "force-new-cluster"},
 	{
@@ -61,7 +61,7 @@ var foreignFlags = []foreignGroup{
 	},
 	{
 		why: "it tunes a feature that muster does not have",
-		values: `auth-token-ttl bcrypt-cost
+		values: `bcrypt-cost
 			discovery-fallback discovery-proxy discovery-srv-name discovery-dial-timeout discovery-request-timeout
 			discovery-keepalive-time discovery-keepalive-timeout discovery-cert discovery-key discovery-cacert discovery-user discovery-password
 			proxy-failure-wait proxy-refresh-interval proxy-dial-timeout proxy-write-timeout proxy-read-timeout

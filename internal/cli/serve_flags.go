@@ -60,6 +60,8 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags.Var(&f.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
 	flags.StringVar(&f.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others with the same members")
 	flags.StringVar(&f.initialState, "initial-cluster-state", "new", `"new", or "existing" to join a running cluster after 'muster member add'`)
+	f.server.TokenTTL = server.DefaultTokenTTL
+	flags.Var((*seconds)(&f.server.TokenTTL), "auth-token-ttl", "how many `seconds` a login lasts")
 	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", server.DefaultSnapshotCount, "log `entries` between snapshots, at most")
 	flags.DurationVar(&f.server.StateCheckInterval, "corrupt-check-time", server.DefaultStateCheckInterval, "how often the members compare their states, if those have changed")
 	flags.StringVar(&f.server.LogStore, "log-store", "", `how the log is kept: "wal" or "bolt" (default: as the data directory has it, and "wal" in a new one)`)

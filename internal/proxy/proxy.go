@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/eggroll"
@@ -36,6 +37,9 @@ type Config struct {
 	// Store is confined to the proxy's prefix, if it has one.
 	Store  *client.Client
 	Logger hclog.Logger
+	// LendIdentity has callers of RPCAddr that bring no token act as Store's user,
+	// confined to its prefix. TCPStore's callers always do.
+	LendIdentity bool
 	// TorchAddr serves PyTorch's TCPStore, from Namespace.
 	TorchAddr, Namespace string
 	// RPCAddr serves the gRPC protocols, with TLS if it begins with https://.
@@ -103,6 +107,14 @@ func (cfg Config) trouble() string {
 	return ""
 }
 
+// relay is the store as the callers of RPCAddr see it.
+func (cfg Config) relay() *client.Client {
+	if cfg.LendIdentity {
+		return cfg.Store.Relaying().Confined()
+	}
+	return cfg.Store.Relaying().WithToken(auth.Nobody)
+}
+
 func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err error) {
 	if cfg.RPCAddr == "" {
 		return nil
@@ -118,7 +130,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	if err != nil {
 		return err
 	}
-	store := load.Backend{Backend: cfg.Store, Meter: cfg.meter, Budget: load.NewBudget(cmp.Or(cfg.PendingBytes, load.DefaultPendingBytes))}
+	store := load.Backend{Backend: cfg.relay(), Meter: cfg.meter, Budget: load.NewBudget(cmp.Or(cfg.PendingBytes, load.DefaultPendingBytes))}
 	cfg.metrics.MustRegister(store.Budget.Metrics()...)
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
 	eggroll.Register(port.GRPC, store)
@@ -148,7 +160,7 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	if open := clientport.OffLoopback(listeners...); open != nil {
 		cfg.Logger.Warn("INSECURE: TCPStore has no TLS and no login: anyone who can reach this port can read and write the namespace, and so run code in the job", "address", open[0])
 	}
-	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace))
+	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace)).Confined()
 	host, _ := os.Hostname() // only a label
 	cfg.Logger.Info("serving TCPStore", "address", listeners[0].Addr(), "prefix", store.Prefix())
 	// It has no budget: these clients cannot be refused, and each has one call at a time.

@@ -16,6 +16,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+from muster_rdzv._login import Login
 from muster_rdzv._tls import TLS, Contexts, HandshakeError, explain
 
 Message = dict[str, Any]
@@ -23,6 +24,7 @@ Message = dict[str, Any]
 # The gRPC codes after which another member may do better: cancelled, unknown, deadline exceeded, internal, unavailable.
 _PASSING_CODES = {1, 2, 4, 13, 14}
 _USE_TLS = b"this port speaks only TLS"
+_STALE_TOKEN = ("user name is empty", "invalid auth token")
 _LONGEST_ATTEMPT = 8.0
 _RETRY_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
@@ -30,6 +32,10 @@ _LONGEST_PAUSE = 1.0
 
 class RefusedError(ValueError):
     """The cluster has answered that it will not do this."""
+
+
+class UnauthenticatedError(RefusedError):
+    """The cluster does not know who is calling."""
 
 
 @dataclasses.dataclass
@@ -71,17 +77,36 @@ def _parse_endpoint(endpoint: str, default_scheme: str) -> tuple[str, int, bool]
 
 @dataclasses.dataclass(frozen=True)
 class Gateway:
-    """A cluster, and how patient to be with it. Copies share ``members``."""
+    """A cluster, and how patient to be with it. Copies share ``members`` and ``login``."""
 
     # The one that answered last comes first.
     members: list[Member]
     timeout: float
     # How long the first member may be silent. It doubles each time round, for a cluster that is only slow.
     first_attempt: float = 2.0
+    login: Login = dataclasses.field(default_factory=Login.from_environment)
 
     def call(self, path: str, request: Message) -> Message:
         """Return the answer. The request may be sent many times, and a copy may arrive late."""
         deadline = time.monotonic() + self.timeout
+        try:
+            return self._call(path, request, deadline)
+        except UnauthenticatedError:
+            self._log_in(deadline)
+            return self._call(path, request, deadline)
+
+    def _log_in(self, deadline: float) -> None:
+        if not self.login.user:
+            raise UnauthenticatedError(
+                "authentication is on, and this process has no valid credential; "
+                "set MUSTER_USER, and MUSTER_PASSWORD_FILE or MUSTER_PASSWORD"
+            )
+        try:
+            self.login.token = self._call("auth/authenticate", self.login.request(), deadline)["token"]
+        except ValueError as refusal:
+            raise UnauthenticatedError(f"cannot log in as {self.login.user!r}: {refusal}") from None
+
+    def _call(self, path: str, request: Message, deadline: float) -> Message:
         attempt, pause = self.first_attempt, _RETRY_PAUSE
         troubles: dict[str, object] = {}
         while True:
@@ -94,7 +119,8 @@ class Gateway:
                         "see 'muster status'"
                     )
                 try:
-                    with contextlib.closing(_exchange(member, path, request, min(attempt, remaining))) as answers:
+                    exchange = _exchange(member, path, request, self.login.token, min(attempt, remaining))
+                    with contextlib.closing(exchange) as answers:
                         answer = next(answers)
                 except OSError as trouble:
                     troubles[f"{member.host}:{member.port}"] = trouble
@@ -110,7 +136,7 @@ class Gateway:
     def stream(self, path: str, request: Message, silence: float) -> Generator[Message, None, None]:
         """Yield the answers of the member that answered last, until it fails or is silent for that long."""
         try:
-            yield from _exchange(self.members[0], path, request, silence)
+            yield from _exchange(self.members[0], path, request, self.login.token, silence)
         except OSError:
             time.sleep(_RETRY_PAUSE)  # the caller is about to try again
 
@@ -119,11 +145,12 @@ def _listed(troubles: dict[str, object]) -> str:
     return "; ".join(f"{name}: {trouble}" for name, trouble in troubles.items())
 
 
-def _exchange(member: Member, path: str, request: Message, timeout: float) -> Generator[Message, None, None]:
+def _exchange(member: Member, path: str, request: Message, token: str, timeout: float) -> Generator[Message, None, None]:
     """Yield one member's answers. Running out of them is an OSError, like anything else worth a retry."""
     with contextlib.closing(member.connect(timeout)) as connection:
         try:
-            connection.request("POST", f"/v3/{path}", json.dumps(request).encode())
+            headers = {"Authorization": token} if token else {}
+            connection.request("POST", f"/v3/{path}", json.dumps(request).encode(), headers)
             with connection.getresponse() as response:
                 for line in response:
                     if line.startswith(_USE_TLS):
@@ -143,4 +170,4 @@ def _unwrap(answer: Message, failed: bool) -> Message:
     message = str(error.get("message", error)).removeprefix("etcdserver: ")
     if error.get("code") in _PASSING_CODES or message == "too many requests":
         raise ConnectionError(message)
-    raise RefusedError(message)
+    raise (UnauthenticatedError if message in _STALE_TOKEN else RefusedError)(message)

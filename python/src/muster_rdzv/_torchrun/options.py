@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 _DURATIONS = {"cluster_timeout", "join_timeout", "last_call", "node_ttl", "progress_timeout"}
 _OTHERS = {"health_check", "log_level", "max_restarts", "node_multiple", "node_name", "node_rank", "prefix", "store"}
-_OTHERS |= {"cacert", "cert", "key", "insecure_skip_tls_verify"}
+_OTHERS |= {"cacert", "cert", "key", "insecure_skip_tls_verify", "user", "password_file"}
 _C10D_NAMES = {"last_call_timeout": "last_call"}
 # What torchrun's etcd back ends call the files for TLS.
 _ETCD_NAMES = {"ca_cert": "cacert", "ssl_cert": "cert", "ssl_cert_key": "key"}

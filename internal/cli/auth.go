@@ -1,0 +1,90 @@
+package cli
+
+import (
+	"context"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+)
+
+// accessGroup returns a command that only holds others.
+func accessGroup(use, short, example string, commands ...*cobra.Command) *cobra.Command {
+	cmd := &cobra.Command{Use: use, Short: short, Example: example, Args: cobra.NoArgs}
+	var names []string
+	for _, sub := range commands {
+		names = append(names, sub.Name())
+	}
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return usageErrorf(cmd, "say what to do: %s", strings.Join(names, ", "))
+	}
+	cmd.AddCommand(commands...)
+	return cmd
+}
+
+// accessCommand returns a command that takes as many arguments as use has words after the first.
+func accessCommand(use, short, example string) (*cobra.Command, *clientFlags) {
+	count := len(strings.Fields(use)) - 1
+	cmd := &cobra.Command{Use: use, Short: short, Example: "  " + example, Args: argsBetween(count, count)}
+	return cmd, addClientFlags(cmd, defaultTimeout)
+}
+
+// accessChange is accessCommand for one that has no flags of its own and prints nothing.
+func accessChange(use, short, example string, action clientAction) *cobra.Command {
+	cmd, flags := accessCommand(use, short, example)
+	cmd.RunE = flags.run(action)
+	return cmd
+}
+
+func newAuthCommand() *cobra.Command {
+	return accessGroup("auth", "Turn authentication on or off, or get a token",
+		"  muster user add root --role root\n  muster auth enable",
+		accessChange("enable", "Refuse all but users from now on; the user root must hold the role root", "muster auth enable",
+			func(ctx context.Context, c *client.Client, _ []string) error { return c.EnableAuth(ctx) }),
+		accessChange("disable", "Let anyone do anything; users and roles are kept", "muster auth disable --user root",
+			func(ctx context.Context, c *client.Client, _ []string) error { return c.DisableAuth(ctx) }),
+		newAuthStatusCommand(), newAuthTokenCommand(),
+	)
+}
+
+func newAuthStatusCommand() *cobra.Command {
+	cmd, flags := accessCommand("status", "Say whether authentication is on", "muster auth status")
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
+		switch enabled, err := c.AuthEnabled(ctx); {
+		case err != nil:
+			return err
+		case flags.json:
+			return printJSON(cmd, map[string]bool{"enabled": enabled})
+		case enabled:
+			return printLine(cmd, "on")
+		}
+		return printLine(cmd, "off")
+	})
+	return cmd
+}
+
+func newAuthTokenCommand() *cobra.Command {
+	cmd, flags := accessCommand("token", "Log in, and print a token for MUSTER_TOKEN, curl or grpcurl",
+		"export MUSTER_TOKEN=$(muster auth token --user ana)")
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) (err error) {
+		login := *flags.login
+		if login.User == "" {
+			return usageErrorf(cmd, "say whose token, with --user")
+		}
+		if login.PasswordFile != "" {
+			if login.Password, err = readText(login.PasswordFile); err != nil {
+				return err
+			}
+		}
+		switch token, err := c.Login(ctx, login.User, strings.TrimRight(login.Password, "\r\n")); {
+		case err != nil:
+			return err
+		case flags.json:
+			return printJSON(cmd, map[string]string{"token": token})
+		default:
+			return printLine(cmd, "%s", token)
+		}
+	})
+	return cmd
+}
