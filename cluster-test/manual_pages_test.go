@@ -28,7 +28,8 @@ func procedures(t *testing.T) map[string][]string {
 			bare := strings.TrimSpace(line)
 			switch {
 			case fence == "" && strings.HasPrefix(bare, "```"):
-				fence, indent, block = bare, line[:strings.Index(line, "`")], ""
+				fence, block = bare, ""
+				indent, _, _ = strings.Cut(line, "`")
 			case fence == "" && strings.HasPrefix(line, "#"):
 				heading = strings.TrimLeft(bare, "# ")
 			case bare == "```":

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backup"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -106,5 +107,21 @@ func TestRecoveryReplaysTheLogBehindASnapshot(t *testing.T) {
 			require.Equal(t, "in the snapshot", c.value(0, "k"))
 			require.Equal(t, "in the log", c.value(0, "later"))
 		})
+	}
+}
+
+func TestOnlyRootSavesBackupsAndSetsAlarms(t *testing.T) {
+	member := startLone(t, loneConfig(t.TempDir()))
+	writeUser(member, "root")
+	writeUser(member, "alice")
+	member.must(auth.Command(&pb.AuthCommand{Action: pb.AuthCommand_ACTION_ENABLE}))
+	token := func(user string) string { return member.must(auth.Login(user, formatPassword)).GetAuth().GetToken() }
+	for credential, allowed := range map[string]bool{"": false, "forged": false, token("alice"): false, token("root"): true} {
+		disarm := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT}, Clear: true}}}
+		for _, req := range []*pb.Request{readBackup(0, 0), disarm} {
+			req.Credential = credential
+			_, err := member.Do(t.Context(), req)
+			require.Equal(t, allowed, err == nil, "%v: %v", req, err)
+		}
 	}
 }

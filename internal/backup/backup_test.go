@@ -13,6 +13,7 @@ import (
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/backup"
 	"github.com/muster/muster/internal/fsmtest"
+	"github.com/muster/muster/internal/nodetest"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -93,4 +94,22 @@ func TestSaveReplacesAFileOnlyWithAWholeBackup(t *testing.T) {
 	require.ErrorContains(t, save(large, large, large, large, large, large), "gone")
 	large[3000]++
 	require.ErrorIs(t, save(large), backup.ErrDamaged)
+}
+
+func TestSaveOutlivesItsMember(t *testing.T) {
+	cluster := nodetest.Start(t, 3)
+	c := cluster.Client()
+	require.NoError(t, c.Set(t.Context(), "large", make([]byte, 3<<20)))
+	stopped := false
+	file, err := backup.Save(t.Context(), c.Do, filepath.Join(t.TempDir(), "backup"), func(_, _ int64) {
+		_, inUse, _ := c.Identity()
+		for i := 0; !stopped; i++ {
+			if _, member, _ := cluster.Server(i).Identity(); member == inUse {
+				cluster.Stop(i)
+				stopped = true
+			}
+		}
+	})
+	require.NoError(t, err)
+	require.Greater(t, file.Size, int64(3<<20))
 }

@@ -152,11 +152,12 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 		}
 	}
 	health := "healthy"
-	if !status.Healthy {
+	switch {
+	case !status.Healthy:
 		health = "not serving"
-	} else if len(status.Alarms) > 0 {
+	case len(status.Alarms) > 0:
 		health = "alarmed"
-	} else if reachable < len(status.Members) {
+	case reachable < len(status.Members):
 		health = "degraded"
 	}
 	size := humanize.IBytes(uint64(status.UsedBytes))
