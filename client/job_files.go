@@ -4,6 +4,8 @@ import (
 	"context"
 	"io"
 
+	"google.golang.org/grpc/metadata"
+
 	"github.com/muster/muster/internal/codepack"
 	"github.com/muster/muster/internal/jobfiles"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -31,11 +33,20 @@ func (c *Client) SubmitFolder(ctx context.Context, spec *pb.JobSpec, folder stri
 // written. A change of member loses and repeats nothing. If a node is away, the
 // error is ErrNodeAway and comes after the other nodes' logs.
 func (c *Client) JobLogs(ctx context.Context, job string, opts LogOptions, each func(LogPiece) error) error {
-	return jobfiles.Logs(ctx, c, job, opts, each)
+	return jobfiles.Logs(c.ownCall(ctx), c, job, opts, each)
 }
 
 // DownloadJob copies a job's files to dir/rank-R/, and returns how far it got. A
 // file takes its name only when it is whole, and one that is there already is skipped.
 func (c *Client) DownloadJob(ctx context.Context, job, dir string, opts DownloadOptions) (Progress, error) {
-	return jobfiles.Download(ctx, c, job, dir, opts)
+	return jobfiles.Download(c.ownCall(ctx), c, job, dir, opts)
+}
+
+// ownCall hides the token of a call that the program is serving, which package
+// jobfiles would take for a front end's caller's.
+func (c *Client) ownCall(ctx context.Context) context.Context {
+	if c.relaying {
+		return ctx
+	}
+	return metadata.NewIncomingContext(ctx, nil)
 }

@@ -13,8 +13,7 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"github.com/muster/muster/internal/textfile"
 )
 
 // namedContainers bounds the containers in a message.
@@ -80,7 +79,7 @@ func findOwn(containers []container, sshConnection string) (int, error) {
 
 // parseContainers returns them in order of index. Its errors continue "a file in which".
 func parseContainers(text []byte) ([]container, error) {
-	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), text)
+	text, err := textfile.Decode(text)
 	if err != nil {
 		return nil, fmt.Errorf("the text cannot be decoded: %w", err)
 	}

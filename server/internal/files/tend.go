@@ -12,7 +12,7 @@ import (
 const (
 	tendPeriod = 2 * time.Second
 	// repairPause follows a failure to get a copy.
-	repairPause = 30 * time.Second
+	repairPause = 10 * time.Second
 	scrubPeriod = 24 * time.Hour
 	// settleTime is how long after an outage the submissions that it held up have to reach the log.
 	settleTime = time.Minute
@@ -49,21 +49,25 @@ func (t *tender) round(ctx context.Context) {
 		t.unsure = time.Now()
 		return
 	}
-	needed := t.cluster.NeededCode()
-	for _, code := range needed {
-		t.store.Want(code)
+	var doubtful []*pb.JobCode
+	seen := map[codeKey]bool{} // the jobs of a sweep share their code
+	for _, code := range t.cluster.NeededCode() {
+		if !seen[keyOf(code)] && time.Since(t.store.Want(code)) >= scrubPeriod {
+			doubtful = append(doubtful, code)
+		}
+		seen[keyOf(code)] = true
 	}
 	if began.Sub(t.unsure) > settleTime {
 		if err := t.store.Collect(began.Add(-keepTime)); err != nil {
 			t.logger.Warn("cannot collect jobs' code", "cause", err)
 		}
 	}
-	t.repair(ctx, needed)
+	t.repair(ctx, doubtful)
 }
 
-func (t *tender) repair(ctx context.Context, needed []*pb.JobCode) {
+func (t *tender) repair(ctx context.Context, doubtful []*pb.JobCode) {
 	failed := map[codeKey]time.Time{}
-	for _, code := range needed {
+	for _, code := range doubtful {
 		last, again := t.failed[keyOf(code)]
 		if time.Since(last) < repairPause {
 			failed[keyOf(code)] = last
