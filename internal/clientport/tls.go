@@ -2,7 +2,6 @@ package clientport
 
 import (
 	"context"
-	"fmt"
 	"io"
 	"log"
 	"net"
@@ -11,7 +10,6 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/net/http2"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
@@ -91,31 +89,55 @@ func nameStream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientCon
 // tellToUseTLS fails a plain caller's requests with an error that it shows and does not retry.
 func tellToUseTLS(conn net.Conn) {
 	defer time.AfterFunc(greetingTimeout, func() { _ = conn.Close() }).Stop()
-	start := make([]byte, len("PRI"))
-	if _, err := io.ReadFull(conn, start); err != nil || string(start) != "PRI" {
-		badRequest(conn, certs.UseTLS)
+	closed := make(chan struct{})
+	server := &http.Server{
+		Handler: http.HandlerFunc(answerUseTLS), Protocols: new(http.Protocols),
+		MaxHeaderBytes: maxHeaderBytes, ErrorLog: log.New(io.Discard, "", 0),
+		ConnState: func(_ net.Conn, state http.ConnState) {
+			if state == http.StateClosed {
+				close(closed)
+			}
+		},
+	}
+	server.Protocols.SetHTTP1(true)
+	server.Protocols.SetUnencryptedHTTP2(true)
+	_ = server.Serve(&oneCaller{conn, conn.LocalAddr()}) // it returns once it has accepted
+	<-closed
+}
+
+func answerUseTLS(w http.ResponseWriter, r *http.Request) {
+	if r.ProtoMajor == 1 {
+		w.Header().Set("Connection", "close")
+		http.Error(w, certs.UseTLS, http.StatusBadRequest)
 		return
 	}
-	new(http2.Server).ServeConn(certs.Replay(start, conn), &http2.ServeConnOpts{
-		BaseConfig: &http.Server{MaxHeaderBytes: maxHeaderBytes, ErrorLog: log.New(io.Discard, "", 0)},
-		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-			w.Header().Set("Content-Type", "application/grpc")
-			w.Header().Set("Grpc-Status", strconv.Itoa(int(codes.FailedPrecondition)))
-			w.Header().Set("Grpc-Message", certs.UseTLS)
-		}),
-	})
+	w.Header().Set("Content-Type", "application/grpc")
+	w.Header().Set("Grpc-Status", strconv.Itoa(int(codes.FailedPrecondition)))
+	w.Header().Set("Grpc-Message", certs.UseTLS)
 }
+
+// oneCaller is a listener that yields one connection.
+type oneCaller struct {
+	conn net.Conn
+	addr net.Addr
+}
+
+func (l *oneCaller) Accept() (conn net.Conn, err error) {
+	if conn, l.conn = l.conn, nil; conn == nil {
+		return nil, net.ErrClosed
+	}
+	return conn, nil
+}
+
+func (l *oneCaller) Addr() net.Addr { return l.addr }
+func (l *oneCaller) Close() error   { return nil }
 
 // tellNotToUseTLS is a matcher that matches nothing. Any answer in the clear
 // lets a TLS client name the mistake, which a closed connection does not.
 func tellNotToUseTLS(w io.Writer, r io.Reader) bool {
 	first := make([]byte, 1)
 	if _, err := io.ReadFull(r, first); err == nil && first[0] == certs.HandshakeByte {
-		badRequest(w, "this port does not speak TLS")
+		_, _ = io.WriteString(w, "HTTP/1.1 400 Bad Request\r\n\r\nthis port does not speak TLS\n")
 	}
 	return false
-}
-
-func badRequest(w io.Writer, why string) {
-	_, _ = fmt.Fprintf(w, "HTTP/1.1 400 Bad Request\r\nConnection: close\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n\r\n%s\n", len(why)+1, why)
 }
