@@ -15,7 +15,7 @@ import (
 )
 
 func TestManualEmptiesAFullStoreAndRaisesItsQuota(t *testing.T) {
-	const fill = "head -c 70000 /dev/zero | muster set --prefix trial1 large -"
+	const fill = "head -c 70000 /dev/zero | muster set --prefix trial1 large --file -"
 	o := newOperator(t)
 	o.on(adminHost, "export ETCD_QUOTA_BACKEND_BYTES=64KiB")
 	o.follow("Running a cluster")

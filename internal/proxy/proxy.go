@@ -147,7 +147,7 @@ func (cfg Config) serveMetrics(ctx context.Context, port *clientport.Port) error
 	listeners, err := clientport.Listen(ctx, "metrics", cfg.MetricsAddr)
 	if err == nil {
 		port.ServeProbes(listeners...)
-		cfg.Logger.Info("serving metrics", "address", listeners[0].Addr())
+		cfg.Logger.Info("serving metrics", "url", "http://"+listeners[0].Addr().String()+"/metrics")
 	}
 	return err
 }
