@@ -2,6 +2,7 @@ package clustertest
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -220,4 +221,26 @@ for i in itertools.count():
 	impostor := c.serve(2, "--peer-client-cert-file", alice.CertFile, "--peer-client-key-file", alice.KeyFile)
 	impostor.waitLine(`member is unreachable.*no member has a peer URL there`)
 	bothGoOn()
+}
+
+func TestTLSCarriesLoginsJobsAndBackups(t *testing.T) {
+	c, dir := startTLSCluster(t, 3), t.TempDir()
+	start(t, c.muster("agent", "--name", "gpu1", "--work-dir", t.TempDir())).waitLine("registered")
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "job.yml"), []byte("command: cat job.yml\ncode: .\n"), 0o600))
+	assert.Contains(t, start(t, c.muster("job", "submit", "--follow", filepath.Join(dir, "job.yml"))).succeed(), "command: cat job.yml")
+	start(t, c.muster("snapshot", "save", filepath.Join(dir, "backup"))).succeed()
+
+	url := "https://" + c.addrs[0]
+	for _, line := range []string{
+		"user add root --no-password", "role add root", "user grant-role root root",
+		"user add alice --no-password", "role add a", "role grant-permission a --prefix readwrite a", "user grant-role alice a", "auth enable",
+	} {
+		start(t, c.etcdctl(c.aliceFlags(append(strings.Fields(line), "--endpoints", url)...)...)).succeed()
+	}
+	start(t, c.muster("set", "a", "1")).succeed()
+	assert.Contains(t, run(t, c.etcdctl(c.aliceFlags("--endpoints", url, "get", "b")...)).stderr, "permission denied")
+	claimRoot := "Grpc-Metadata-Muster-Certificate-Name-Bin: cm9vdA=="
+	for key, want := range map[string]string{"YQ==": `"MQ=="`, "Yg==": "permission denied"} {
+		assert.Contains(t, start(t, c.curl(c.aliceFlags(url+"/v3/kv/range", "-H", claimRoot, "-d", `{"key":"`+key+`"}`)...)).succeed(), want)
+	}
 }
