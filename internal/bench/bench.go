@@ -41,6 +41,7 @@ type Options struct {
 	Rounds           int
 	RanksPerHost     int
 	TTL              time.Duration
+	Nodes, Queued    int
 
 	// Started, if set, is called when set-up is over and measuring begins.
 	Started func()
@@ -52,7 +53,7 @@ type Options struct {
 func Defaults() Options {
 	return Options{
 		Protocol: Native, Prefix: "muster-bench", Clients: 64, Connections: 12, Duration: 10 * time.Second,
-		Keys: 100_000, ValueBytes: 256, Rounds: 3, RanksPerHost: 8, TTL: 10 * time.Second,
+		Keys: 100_000, ValueBytes: 256, Rounds: 3, RanksPerHost: 8, TTL: 10 * time.Second, Nodes: 1000, Queued: 10_000,
 	}
 }
 
@@ -80,12 +81,22 @@ type Result struct {
 	Refused int64 `json:"refused"`
 	// Lost counts the leases that ended although renewed, or the acknowledged
 	// writes that were not there afterwards.
-	Lost int64 `json:"lost"`
+	Lost    int64    `json:"lost"`
+	Details []Detail `json:"details,omitempty"`
+}
+
+// Detail is the timing of something beside a work's own operations.
+type Detail struct {
+	What      string  `json:"what"`
+	P50Millis float64 `json:"p50_ms"`
+	P99Millis float64 `json:"p99_ms"`
+	MaxMillis float64 `json:"max_ms"`
 }
 
 var works = map[string]func(*run, context.Context) error{
 	"put": (*run).put, "get": (*run).get, "add": (*run).add, "wake": (*run).wake,
 	"barrier": (*run).barrier, "join": (*run).join, "leases": (*run).leases, "failover": (*run).failover,
+	"jobs": (*run).jobs, "submit": (*run).submit,
 }
 
 // Works names what Run can do.
@@ -102,6 +113,7 @@ type run struct {
 	latencies     histogram
 	operations    atomic.Int64
 	refused, lost atomic.Int64
+	details       []Detail
 }
 
 // Run measures one work. Any failed operation fails the run.
@@ -124,7 +136,7 @@ func Run(ctx context.Context, work string, options Options) (Result, error) {
 		Work: work, Protocol: r.Protocol, Clients: r.Clients, Operations: r.operations.Load(),
 		Seconds: r.elapsed.Seconds(), PerSecond: float64(r.operations.Load()) / max(r.elapsed.Seconds(), 1e-9),
 		P50Millis: r.latencies.millis(0.5), P99Millis: r.latencies.millis(0.99), MaxMillis: r.latencies.millis(1),
-		Refused: r.refused.Load(), Lost: r.lost.Load(),
+		Refused: r.refused.Load(), Lost: r.lost.Load(), Details: r.details,
 	}, err
 }
 
@@ -134,7 +146,7 @@ func (o Options) check(work string) error {
 		return fmt.Errorf("there is no work %q; choose one of %s", work, strings.Join(Works(), ", "))
 	case !slices.Contains(Protocols, o.Protocol):
 		return fmt.Errorf("there is no protocol %q; choose one of %s", o.Protocol, strings.Join(Protocols, ", "))
-	case work == "join" && o.Protocol != Native, work == "leases" && o.Protocol == TCPStore:
+	case slices.Contains([]string{"join", "jobs", "submit"}, work) && o.Protocol != Native, work == "leases" && o.Protocol == TCPStore:
 		return fmt.Errorf("the %s protocol has no %s", o.Protocol, work)
 	case len(o.Endpoints) == 0:
 		return errors.New("no endpoints were given")
@@ -144,6 +156,8 @@ func (o Options) check(work string) error {
 		return fmt.Errorf("the duration must be positive and at most %v", MaxDuration)
 	case min(o.Connections, o.Keys, o.Rounds, o.RanksPerHost) < 1 || o.TTL < time.Second:
 		return errors.New("connections, keys, rounds and ranks per host must be at least 1, and the TTL at least 1s")
+	case work == "jobs" && (o.Nodes < 1 || o.Queued < 0):
+		return errors.New("there must be at least one node, and the queue cannot be negative")
 	case o.Count < 0 || o.ValueBytes < 0 || o.ValueBytes > 8<<20:
 		return errors.New("the count cannot be negative, and values must be from 0 bytes to 8 MiB")
 	}

@@ -23,6 +23,9 @@ func TestEveryWorkRunsOverEveryProtocolThatHasIt(t *testing.T) {
 	operations := map[string]int64{"barrier": clients * rounds, "join": clients, "leases": clients}
 	for _, protocol := range Protocols {
 		for _, work := range Works() {
+			if work == "jobs" || work == "submit" { // they have a test of their own
+				continue
+			}
 			t.Run(protocol+"/"+work, func(t *testing.T) {
 				options := Defaults()
 				options.Protocol, options.Endpoints, options.Duration = protocol, cluster.Endpoints(), time.Minute

@@ -32,3 +32,7 @@ func (h *histogram) millis(share float64) float64 {
 	}
 	return 0
 }
+
+func (h *histogram) detail(what string) Detail {
+	return Detail{what, h.millis(0.5), h.millis(0.99), h.millis(1)}
+}

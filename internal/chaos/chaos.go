@@ -105,6 +105,11 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	if err == nil {
 		err = r.load.AwaitService(starting)
 	}
+	var jobs *jobLoad
+	if err == nil {
+		jobs, err = r.startJobs(ctx, starting)
+		defer jobs.close()
+	}
 	if giveUp(); err != nil {
 		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
 		return result, ignoreDeadline(starting.Err())
@@ -121,9 +126,10 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	finishing, cancel := context.WithTimeout(ctx, config.Patience)
 	defer cancel()
 	history, err := r.load.Finish(finishing)
+	scheduling, agentCrashes := jobs.finish(finishing)
 	recovery := judgeRecovery(errors.Join(trouble, err), result.Faults)
 	agreement := r.judgeStates(ctx, trouble)
-	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), clients.crashes()), "")
+	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), clients.crashes(), agentCrashes), "")
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
@@ -133,7 +139,7 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	result.Findings = slices.Concat(survival, judged, []check.Finding{recovery, agreement, crashes})
+	result.Findings = slices.Concat(survival, judged, scheduling, []check.Finding{recovery, agreement, crashes})
 	return result, nil
 }
 

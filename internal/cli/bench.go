@@ -23,6 +23,9 @@ also be an etcd, a 'muster proxy' or PyTorch's own TCPStore. WORK is one of:
   wake           a write at the first endpoint wakes a waiter at the last
   leases         one lease for each client is kept alive while you break things
   failover       one client writes while you break things; "max" is the longest gap
+  jobs           one client puts while the scheduler is busy with --nodes simulated
+                 nodes and --queued waiting jobs; the cluster must have no agents
+  submit         jobs on real agents, from submission to running
 
 It exits with 1 if a lease or an acknowledged write was lost.`,
 		Example: `  muster bench put --clients 512
@@ -43,6 +46,8 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 	flags.IntVar(&options.Rounds, "rounds", options.Rounds, "barrier: how many times")
 	flags.IntVar(&options.RanksPerHost, "ranks-per-host", options.RanksPerHost, "join: ranks on each host")
 	flags.DurationVar(&options.TTL, "ttl", options.TTL, "leases: their time to live")
+	flags.IntVar(&options.Nodes, "nodes", options.Nodes, "jobs: simulated nodes, of 8 GPUs each")
+	flags.IntVar(&options.Queued, "queued", options.Queued, "jobs: how many wait")
 	flags.BoolVar(&options.Keep, "keep", false, "leave the keys that were written, below --prefix or "+options.Prefix)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
@@ -77,11 +82,15 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 
 func printBenchResult(cmd *cobra.Command, r bench.Result) error {
 	millis := func(value float64) string { return fmt.Sprintf("%.3f ms", value) }
-	return printTable(cmd, [][]string{
+	rows := [][]string{
 		{"WORK", "PROTOCOL", "CLIENTS", "OPERATIONS", "PER SECOND", "P50", "P99", "MAX", "REFUSED", "LOST"},
 		{
 			r.Work, r.Protocol, fmt.Sprint(r.Clients), fmt.Sprint(r.Operations), fmt.Sprintf("%.0f", r.PerSecond),
 			millis(r.P50Millis), millis(r.P99Millis), millis(r.MaxMillis), fmt.Sprint(r.Refused), fmt.Sprint(r.Lost),
 		},
-	})
+	}
+	for _, d := range r.Details {
+		rows = append(rows, []string{d.What, "", "", "", "", millis(d.P50Millis), millis(d.P99Millis), millis(d.MaxMillis), ""})
+	}
+	return printTable(cmd, rows)
 }
