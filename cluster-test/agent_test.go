@@ -171,3 +171,18 @@ func TestCrashedAgentLeavesNoProcesses(t *testing.T) {
 	f.open("end")
 	assert.EqualValues(t, 1, f.awaitEnd("other", pb.JobState_JOB_STATE_SUCCEEDED).GetStatus().GetAttempt())
 }
+
+func TestDevRunsJobs(t *testing.T) {
+	dev := start(t, withEnv(muster(t, "dev", "--port", "0", "--gpus", "3"), "CUDA_VISIBLE_DEVICES=4,5,6,7"))
+	endpoints := dev.waitLine(`MUSTER_ENDPOINTS=\S+`)[0]
+	job := func(args ...string) string {
+		return start(t, withEnv(muster(t, append([]string{"job"}, args...)...), endpoints)).succeed()
+	}
+	file := filepath.Join(t.TempDir(), "job.yml")
+	require.NoError(t, os.WriteFile(file, []byte("command: echo has $CUDA_VISIBLE_DEVICES\nresources: {gpus_per_instance: 3}\n"), 0o600))
+	id := strings.TrimSpace(job("submit", file))
+	job("wait", id)
+	assert.Contains(t, job("logs", id), "has 4,5,6\n")
+	dev.Signal(syscall.SIGINT)
+	dev.succeed()
+}

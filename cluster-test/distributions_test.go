@@ -89,10 +89,42 @@ func TestMPIJob(t *testing.T) {
 	}
 	f.open("fail")
 	assert.EqualValues(t, 7, f.awaitEnd("fails", pb.JobState_JOB_STATE_FAILED).GetStatus().GetExitCode())
+
+	// Ranks that are told to stop have longer than mpirun would give them, which is two seconds.
+	for id, path := range map[string]string{"system": "/usr/bin:/bin", "conda": needs.Frameworks(t, "mpi4py") + ":/usr/bin:/bin"} {
+		spec := f.scriptJob(id, 3, 1, `trap 'sleep 3; echo saved; exit 0' TERM; echo ready; gate never`)
+		spec.Distribution, spec.EnvironmentVariables["PATH"] = &pb.Distribution{Type: pb.Distribution_TYPE_MPI}, path
+		job = f.stopOnceReady(spec, 3)
+		for rank := range 3 {
+			assert.Contains(t, f.rankLog(job, rank, rank), "saved", "under the %s Open MPI", id)
+		}
+	}
+}
+
+// stopOnceReady stops a job once so many ranks have said "ready". Its grace period
+// is too long to wait for, so it must end by itself.
+func (f *fleet) stopOnceReady(spec *pb.JobSpec, ranks int) *pb.Job {
+	f.t.Helper()
+	spec.StopGraceMs = new(2 * patience.Milliseconds())
+	job := f.awaitRunning(f.submit(spec), 1)
+	for rank := range ranks {
+		f.awaitPrinted(job, rank, rank, `(ready)`)
+	}
+	_, err := f.store.StopJob(patient(f.t), spec.GetId())
+	require.NoError(f.t, err)
+	return f.awaitEnd(spec.GetId(), pb.JobState_JOB_STATE_CANCELLED)
 }
 
 func TestRayJob(t *testing.T) {
 	needs.Long(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "ray")))
-	assert.Contains(t, f.rankLog(f.runExample("ray"), 0, 0), "9592 primes, counted on a1, a2, a3")
+	const result = "9592 primes, counted on a1, a2, a3"
+	job := f.runExample("ray")
+	assert.Contains(t, f.rankLog(job, 0, 0), result)
+
+	// A command that is told to stop still has every node to work with.
+	spec := f.scriptJob("stopped", 3, 1, `trap 'python "$CODE/primes.py"; exit' TERM; echo ready; gate never`)
+	spec.Distribution, spec.EnvironmentVariables["CODE"] = &pb.Distribution{Type: pb.Distribution_TYPE_RAY}, f.workspace(job, 0).Code()
+	spec.Resources.CpusPerInstance = 1
+	assert.Contains(t, f.rankLog(f.stopOnceReady(spec, 1), 0, 0), result)
 }

@@ -146,7 +146,7 @@ func (a *agent) prepare(ctx context.Context) error {
 	memory, err := machine.MemoryBytes()
 	a.node = &pb.NodeSpec{
 		Name: a.Name, Address: a.Address.Unmap().String(), AgentId: a.dir.id, Labels: a.Labels, AllowSharing: a.AllowSharing,
-		Gpus: uint32(len(a.GPUs)), Cpus: uint32(runtime.NumCPU()), MemoryBytes: int64(memory),
+		Gpus: uint32(len(a.GPUs)), GpuModel: machine.GPUModel(ctx), Cpus: uint32(runtime.NumCPU()), MemoryBytes: int64(memory),
 	}
 	return err
 }

@@ -6,12 +6,12 @@ import (
 	"fmt"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/agent/task"
 	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 var (
-	errLeaving    = errors.New("the agent is shutting down")
 	errNodeLost   = errors.New("the cluster has given this node up for lost")
 	errUnassigned = errors.New("the job is no longer assigned to this node")
 )
@@ -83,7 +83,7 @@ func (s *session) run(ctx context.Context) {
 			}
 		}
 	}
-	s.endAll(func(at *Attempt) { at.stop(errLeaving) })
+	s.endAll(func(at *Attempt) { at.stop(task.ErrLeaving) })
 }
 
 func (s *session) endAll(end func(*Attempt)) {

@@ -22,11 +22,7 @@ func GPUs(ctx context.Context) ([]string, error) {
 	if visible, set := os.LookupEnv("CUDA_VISIBLE_DEVICES"); set {
 		return parseVisible(visible), nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
-	defer cancel()
-	cmd := exec.CommandContext(ctx, "nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader")
-	cmd.WaitDelay = time.Second
-	output, err := cmd.Output()
+	output, err := query(ctx, "uuid")
 	switch {
 	case errors.Is(err, exec.ErrNotFound):
 		return nil, nil
@@ -40,6 +36,25 @@ func GPUs(ctx context.Context) ([]string, error) {
 		}
 	}
 	return uuids, nil
+}
+
+// GPUModel returns the name of the machine's first GPU, if it has one.
+func GPUModel(ctx context.Context) string {
+	output, err := query(ctx, "name")
+	if err != nil {
+		return ""
+	}
+	first, _, _ := strings.Cut(string(output), "\n")
+	return strings.TrimSpace(first)
+}
+
+// query returns a line for each GPU.
+func query(ctx context.Context, field string) ([]byte, error) {
+	ctx, cancel := context.WithTimeout(ctx, queryTimeout)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, "nvidia-smi", "--query-gpu="+field, "--format=csv,noheader")
+	cmd.WaitDelay = time.Second
+	return cmd.Output()
 }
 
 // parseVisible stops, as CUDA does, at the first entry that names no device.

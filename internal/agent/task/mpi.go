@@ -9,11 +9,10 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
-	"time"
+	"syscall"
 
-	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -30,7 +29,8 @@ const (
 	// mpiRank is mpirun's one command. The paths in a rank's script are its own node's.
 	mpiRank = `exec /bin/bash "$MUSTER_MPI_DIR/rank$OMPI_COMM_WORLD_RANK"`
 
-	mpiCleanupTimeout = 3 * time.Second
+	// mpiBegun is the file in which each rank that begins notes its process group.
+	mpiBegun = "begun"
 )
 
 // mpiHost is a node's name for mpirun, which would start no daemon for a real
@@ -42,12 +42,11 @@ func (mpi) ranks(t *task) []int { return sequence(t.NodeRank*t.perNode(), t.perN
 func (mpi) ports(t *task) map[string]uint32 { return plain{}.ports(t) }
 
 func (d mpi) run(ctx context.Context, t *task) error {
-	store := t.Client.WithPrefix(keyrange.Join(KeyPrefix, "mpi/"+t.meetingName()))
 	if err := d.writeRankScripts(t); err != nil {
 		return err
 	}
 	if t.NodeRank != 0 {
-		if err := d.startDaemon(ctx, t, store); err != nil {
+		if err := d.startDaemon(ctx, t); err != nil {
 			return err
 		}
 		return t.runWork(ctx)
@@ -61,15 +60,10 @@ func (d mpi) run(ctx context.Context, t *task) error {
 	if err != nil {
 		return err
 	}
-	t.atEnd(func() {
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), mpiCleanupTimeout)
-		defer cancel()
-		_, _ = store.DeletePrefix(ctx, "") // or else they go with the agent's lease
-	})
-	if err := d.publishDaemons(ctx, t, store, mpirun); err != nil {
+	if err := d.publishDaemons(ctx, t, mpirun); err != nil {
 		return err
 	}
-	if err := d.startDaemon(ctx, t, store); err != nil {
+	if err := d.startDaemon(ctx, t); err != nil {
 		return err
 	}
 	if _, err := t.startWork(); err != nil {
@@ -88,8 +82,8 @@ func (d mpi) writeRankScripts(t *task) error {
 		if d.sharesHost(t) { // segments in /dev/shm are named by host and local rank, and would clash
 			env = append(env, setting("OMPI_MCA_btl_vader_backing_directory", t.scratch), setting("OMPI_MCA_btl_sm_backing_directory", t.scratch))
 		}
-		script := fmt.Sprintf("exec >>%s 2>&1\ncd %s || exit\nexport %s\nexec %s\n",
-			quote(t.Workspace.Log(rank)), quote(t.Workspace.Code()), quote(env...), quote(t.command()...))
+		script := fmt.Sprintf("echo $$ >>%s\nexec >>%s 2>&1\ncd %s || exit\nexport %s\nexec %s\n",
+			quote(filepath.Join(t.scratch, mpiBegun)), quote(t.Workspace.Log(rank)), quote(t.Workspace.Code()), quote(env...), quote(t.command()...))
 		if err := os.WriteFile(filepath.Join(t.scratch, fmt.Sprint("rank", rank)), []byte(script), 0o600); err != nil {
 			return err
 		}
@@ -126,6 +120,7 @@ func (d mpi) launcher(t *task) (process, error) {
 			"OMPI_MCA_plm=rsh", "PRTE_MCA_plm=ssh",
 			"OMPI_MCA_plm_rsh_agent=/bin/sh " + shim, "PRTE_MCA_plm_ssh_agent=/bin/sh " + shim,
 			"OMPI_MCA_plm_rsh_no_tree_spawn=1", "PRTE_MCA_plm_ssh_no_tree_spawn=1",
+			"OMPI_MCA_orte_leave_session_attached=1", "PRTE_MCA_prte_leave_session_attached=1",
 			"OMPI_MCA_if_base_do_not_resolve=1", "PRTE_MCA_prte_do_not_resolve=1",
 		},
 	}, nil
@@ -151,7 +146,7 @@ func (mpi) networkDefaults(t *task) []string {
 	}
 }
 
-func (mpi) publishDaemons(ctx context.Context, t *task, store *client.Client, mpirun *group) error {
+func (mpi) publishDaemons(ctx context.Context, t *task, mpirun *group) error {
 	commands := map[string][]byte{}
 	err := poll(ctx, func() (bool, error) {
 		for len(commands) < len(t.peers) {
@@ -177,17 +172,32 @@ func (mpi) publishDaemons(ctx context.Context, t *task, store *client.Client, mp
 	if err != nil {
 		return err
 	}
-	return store.MultiSet(ctx, commands, client.WithLease(t.Lease))
+	return t.publish(ctx, commands)
 }
 
-func (mpi) startDaemon(ctx context.Context, t *task, store *client.Client) error {
-	command, err := store.WaitGet(ctx, mpiHost(t.NodeRank))
+func (mpi) startDaemon(ctx context.Context, t *task) error {
+	command, err := t.store().WaitGet(ctx, mpiHost(t.NodeRank))
 	if err != nil {
 		return err
 	}
-	// In the foreground its output is logged, and its end is seen.
-	script := strings.Replace(string(command.Value), " --daemonize", "", 1)
-	return t.startHelper(ctx, process{
-		name: "Open MPI's daemon", command: shell(script), env: []string{setting("MUSTER_MPI_DIR", t.scratch)},
+	daemon, err := t.startHelper(ctx, process{
+		name: "Open MPI's daemon", command: shell(string(command.Value)), env: []string{setting("MUSTER_MPI_DIR", t.scratch)},
 	})
+	if err != nil {
+		return err
+	}
+	// Told to stop, mpirun and its daemons kill the ranks within seconds. Left alone, they end when the ranks have.
+	t.windDown = func(grace context.Context) {
+		begun, _ := os.ReadFile(filepath.Join(t.scratch, mpiBegun)) // there may be none yet
+		var groups []int
+		for field := range strings.FieldsSeq(string(begun)) {
+			group, _ := strconv.Atoi(field)
+			groups = append(groups, group)
+		}
+		if len(groups) > 0 {
+			daemon.InterruptGroups(syscall.SIGTERM, groups)
+			_ = daemon.Stop(grace) // the task's end tries again
+		}
+	}
+	return nil
 }

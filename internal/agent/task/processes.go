@@ -91,10 +91,10 @@ func (t *task) runWork(ctx context.Context, processes ...process) error {
 
 // startHelper starts a process that runs until the whole job is done. If it
 // fails before that, so does the task.
-func (t *task) startHelper(ctx context.Context, p process) error {
+func (t *task) startHelper(ctx context.Context, p process) (*group, error) {
 	g, err := t.start(p)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	t.serving = true
 	go func() {
@@ -103,7 +103,7 @@ func (t *task) startHelper(ctx context.Context, p process) error {
 			t.fail(err)
 		}
 	}()
-	return nil
+	return g, nil
 }
 
 func (g *group) wait(ctx context.Context) error {
@@ -152,6 +152,9 @@ func (t *task) endProcesses(kill context.Context) {
 	}
 	grace, cancel := context.WithTimeout(kill, time.Duration(t.spec.GetStopGraceMs())*time.Millisecond)
 	defer cancel()
+	if grace.Err() == nil && t.windDown != nil {
+		t.windDown(grace)
+	}
 	if grace.Err() == nil {
 		for _, g := range t.groups {
 			g.Interrupt(syscall.SIGTERM)

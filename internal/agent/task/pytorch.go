@@ -36,7 +36,7 @@ func (d pytorch) run(ctx context.Context, t *task) error {
 // runInRound joins the other nodes in a round, and runs so many ranks in it.
 func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membership.Round, localRank int) process) error {
 	cfg := membership.Config{
-		Client: t.Client.WithPrefix(KeyPrefix), RunID: t.meetingName(),
+		Client: t.Client.WithPrefix(keyPrefix), RunID: t.meetingName(),
 		MinNodes: len(t.peers), MaxNodes: len(t.peers), NodeMultiple: 1,
 		Host: t.name(), Ranks: count, NodeRank: &t.NodeRank,
 		// The agent's lease runs out first, so that the scheduler decides who is lost.

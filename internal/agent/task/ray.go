@@ -9,9 +9,12 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"time"
 
 	"github.com/gofrs/flock"
+
+	"github.com/muster/muster/internal/wake"
 )
 
 // ray starts a head on the first node and a worker on each other, and runs the
@@ -23,7 +26,8 @@ const (
 	rayDashboardPort = "ray-dashboard"
 	rayNodePort      = "ray-node"
 	rayAgentPort     = "ray-agent"
-	rayStartTimeout  = 10 * time.Minute
+	dialTimeout      = 3 * time.Second
+	rayCheckPeriod   = 5 * time.Second
 )
 
 var rayDefaults = []string{"RAY_USAGE_STATS_ENABLED=0"}
@@ -46,60 +50,96 @@ func (d ray) ports(t *task) map[string]uint32 {
 }
 
 func (d ray) run(ctx context.Context, t *task) error {
-	head := cmp.Or(t.spec.GetDistribution().GetAddress(), t.endpoint(0, rayHeadPort))
-	if !d.hasHead(t) {
-		if err := awaitListener(ctx, "Ray's head", head); err != nil {
-			return err
-		}
-	}
-	if err := d.startNode(ctx, t, head); err != nil {
-		return err
+	up := make([]string, len(t.peers))
+	for node := range up {
+		up[node] = fmt.Sprint("ray-up/", node)
 	}
 	if t.NodeRank != 0 {
-		return t.runWork(ctx)
-	}
-	for i, peer := range t.peers {
-		if err := awaitListener(ctx, "Ray on "+peer.GetNode(), t.endpoint(i, rayNodePort)); err != nil {
+		if err := t.store().Wait(ctx, up[0]); err != nil {
 			return err
 		}
 	}
-	driver := t.rankProcess(0, setting("RAY_ADDRESS", head))
-	driver.defaults = rayDefaults
-	return t.runWork(ctx, driver)
+	head := cmp.Or(t.spec.GetDistribution().GetAddress(), t.endpoint(0, rayHeadPort))
+	node, err := d.startNode(ctx, t, head)
+	if err != nil {
+		return err
+	}
+	t.serving = true
+	go d.watchNode(ctx, t)
+	if err := t.publish(ctx, map[string][]byte{up[t.NodeRank]: nil}); err != nil {
+		return err
+	}
+
+	// Ray stays up until the command has ended. The first node's goes then, and the
+	// others follow, without SIGTERM: they would wait long to take leave of the head.
+	if t.NodeRank != 0 {
+		t.windDown = func(grace context.Context) {
+			if !t.leaving {
+				_ = poll(grace, func() (bool, error) { return !listens(grace, t.endpoint(0, rayNodePort)), nil })
+				node.Interrupt(syscall.SIGKILL)
+			}
+		}
+		return t.runWork(ctx)
+	}
+	if err := t.store().Wait(ctx, up...); err != nil {
+		return err
+	}
+	command := t.rankProcess(0, setting("RAY_ADDRESS", head))
+	command.defaults = rayDefaults
+	driver, err := t.startWork(command)
+	if err != nil {
+		return err
+	}
+	t.windDown = func(grace context.Context) {
+		driver.Interrupt(syscall.SIGTERM)
+		_ = driver.Stop(grace) // the task's end tries again
+		node.Interrupt(syscall.SIGKILL)
+	}
+	return driver.wait(ctx)
 }
 
-// startNode returns once this node's raylet is up.
-func (d ray) startNode(ctx context.Context, t *task, head string) error {
+// watchNode fails the task if its raylet dies, or the job could wait for its GPUs forever.
+func (ray) watchNode(ctx context.Context, t *task) {
+	for wake.After(ctx, rayCheckPeriod) {
+		if !listens(ctx, t.endpoint(t.NodeRank, rayNodePort)) && wake.After(ctx, blameTimeout) {
+			t.fail(fmt.Errorf("the raylet on %s has died", t.name()))
+		}
+	}
+}
+
+// startNode runs "ray start", which exits once the node has joined. What it leaves running stays in its group.
+func (d ray) startNode(ctx context.Context, t *task, head string) (*group, error) {
 	// Every node uses the head's path for its temporary files. On each host that is a
 	// link to the scratch directory of the first task to make it.
 	temp := fmt.Sprintf("/tmp/muster-ray-%08x", crc32.ChecksumIEEE([]byte(t.meetingName()+t.endpoint(0, rayNodePort))))
 	if err := os.Symlink(t.scratch, temp); err == nil {
 		t.atEnd(func() { _ = os.Remove(temp) })
 	} else if _, notLink := os.Readlink(temp); notLink != nil {
-		return fmt.Errorf("make Ray's directory on %s: %w", t.name(), err)
+		return nil, fmt.Errorf("make Ray's directory on %s: %w", t.name(), err)
 	}
 	// Raylets that start together in one directory choose the same names for their sockets.
 	turn := flock.New(filepath.Join(temp, "start.lock"))
 	if _, err := turn.TryLockContext(ctx, pollPeriod); err != nil {
-		return fmt.Errorf("lock Ray's directory on %s: %w", t.name(), err)
+		return nil, fmt.Errorf("lock Ray's directory on %s: %w", t.name(), err)
 	}
 	defer turn.Close()
 
 	// Ray's workers on this node inherit the environment of "ray start".
 	node := process{name: "ray start", command: d.startCommand(t, head, temp), defaults: rayDefaults, env: t.rankEnvironment(t.NodeRank)}
 	if t.NodeRank != 0 {
-		node.log, node.rank = t.Workspace.Log(t.NodeRank), &t.NodeRank
+		node.log = t.Workspace.Log(t.NodeRank)
 	}
-	if err := t.startHelper(ctx, node); err != nil {
-		return err
+	g, err := t.start(node)
+	if err != nil {
+		return nil, err
 	}
-	return awaitListener(ctx, "Ray on "+t.name(), t.endpoint(t.NodeRank, rayNodePort))
+	return g, g.wait(ctx)
 }
 
 func (d ray) startCommand(t *task, head, temp string) []string {
 	settings := t.spec.GetDistribution()
 	words := []string{
-		"ray", "start", "--block", "--disable-usage-stats",
+		"ray", "start", "--disable-usage-stats",
 		setting("--node-ip-address", t.address()), setting("--num-gpus", len(t.GPUs)),
 		setting("--node-manager-port", t.own[rayNodePort]), setting("--dashboard-agent-listen-port", t.own[rayAgentPort]),
 		"--min-worker-port=0", "--max-worker-port=0",
@@ -121,16 +161,7 @@ func (d ray) startCommand(t *task, head, temp string) []string {
 	return shell("exec " + quote(words...) + " " + strings.TrimSpace(t.expand(more)))
 }
 
-// awaitListener waits until something takes connections at an address.
-func awaitListener(ctx context.Context, what, address string) error {
-	ctx, cancel := context.WithTimeoutCause(ctx, rayStartTimeout, fmt.Errorf("%s did not come up at %s within %v", what, address, rayStartTimeout))
-	defer cancel()
-	dialer := net.Dialer{Timeout: time.Second}
-	return poll(ctx, func() (bool, error) {
-		conn, err := dialer.DialContext(ctx, "tcp", address)
-		if err != nil {
-			return false, nil
-		}
-		return true, conn.Close()
-	})
+func listens(ctx context.Context, address string) bool {
+	conn, err := (&net.Dialer{Timeout: dialTimeout}).DialContext(ctx, "tcp", address)
+	return err == nil && conn.Close() == nil
 }

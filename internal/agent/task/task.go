@@ -6,9 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
 	"os"
-	"strconv"
 	"strings"
 	"time"
 
@@ -21,14 +19,15 @@ import (
 )
 
 const (
-	// KeyPrefix is where the tasks of a job meet.
-	KeyPrefix = "muster/jobs"
 	// MarkName is the variable by which a task's processes are known.
 	MarkName = "MUSTER_PROCESS_MARK"
 
 	maxFailureBytes = 4 << 10
 	pollPeriod      = 25 * time.Millisecond
 )
+
+// ErrLeaving is the cause of a stop that the job's other nodes have not been told of.
+var ErrLeaving = errors.New("the agent is shutting down")
 
 // A distribution is a way to start a job's processes so that they find each other.
 type distribution interface {
@@ -88,8 +87,13 @@ type task struct {
 	// fail ends the context of the distribution's run.
 	fail context.CancelCauseFunc
 
-	groups   []*group
-	serving  bool // a helper runs, which other nodes may need
+	groups  []*group
+	serving bool // a helper runs, which other nodes may need
+	// windDown, if set, has the first use of the grace period. It is for helpers
+	// whose end would take the ranks' time to save their work.
+	windDown func(grace context.Context)
+	// leaving means that this node alone was told to stop.
+	leaving  bool
 	cleanups []func()
 }
 
@@ -110,6 +114,7 @@ func Run(stop, kill context.Context, cfg Config) {
 	case err != nil:
 		t.reportFailure(err)
 	}
+	t.leaving = errors.Is(context.Cause(stop), ErrLeaving)
 	t.endProcesses(kill)
 	for i := len(t.cleanups) - 1; i >= 0; i-- {
 		t.cleanups[i]()
@@ -237,20 +242,6 @@ func clip(text string, limit int) string {
 func (t *task) name() string    { return t.peers[t.NodeRank].GetNode() }
 func (t *task) address() string { return t.peers[t.NodeRank].GetAddress() }
 func (t *task) attempt() uint32 { return t.Job.GetStatus().GetAttempt() }
-
-// meetingName is this attempt's alone, below KeyPrefix.
-func (t *task) meetingName() string {
-	return fmt.Sprintf("%s.%d.%d", t.spec.GetId(), t.Job.GetSerial(), t.attempt())
-}
-
-// endpoint returns the host:port of one of a node's ports.
-func (t *task) endpoint(node int, port string) string {
-	return hostPort(t.peers[node].GetAddress(), t.peers[node].GetStatus().GetPorts()[port])
-}
-
-func hostPort(host string, port uint32) string {
-	return net.JoinHostPort(host, strconv.Itoa(int(port)))
-}
 
 // perNode is how many ranks each node has, where all have the same.
 func (t *task) perNode() int {

@@ -84,7 +84,7 @@ func (d tensorflow) run(ctx context.Context, t *task) error {
 			continue
 		}
 		p.env = append(p.env, "CUDA_VISIBLE_DEVICES=")
-		if err := t.startHelper(ctx, p); err != nil {
+		if _, err := t.startHelper(ctx, p); err != nil {
 			return err
 		}
 	}

@@ -110,6 +110,14 @@ func (g *Group) Interrupt(sig syscall.Signal) {
 	}
 }
 
+// InterruptGroups is Interrupt for some process groups. Those that the ranks did
+// not start are left alone, so the ids may be stale.
+func (g *Group) InterruptGroups(sig syscall.Signal, groups []int) {
+	for _, r := range g.ranks {
+		r.send(order{Signal: sig, Family: true, Only: groups})
+	}
+}
+
 // Stop waits for the ranks and everything that they started to exit, and kills
 // what is left when grace ends. It fails only if something cannot be killed.
 func (g *Group) Stop(grace context.Context) error {

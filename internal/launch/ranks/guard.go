@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"slices"
 	"syscall"
 	"time"
 )
@@ -27,6 +28,8 @@ const (
 type order struct {
 	Signal syscall.Signal
 	Family bool
+	// Only, if set, narrows the family to these process groups.
+	Only []int
 }
 
 // news is from a guard: first PID or Error, and after a PID the Status.
@@ -90,11 +93,12 @@ func guard(command []string) {
 }
 
 func obey(orders *json.Decoder, rank *os.Process) {
-	signalFamily := func(signals ...syscall.Signal) {
+	signalFamily := func(only []int, signals ...syscall.Signal) {
 		// Signalling whole groups also reaches what is forked meanwhile.
 		groups := map[int]bool{}
 		for _, process := range family(os.Getpid(), rank.Pid) {
-			if process.group > 1 { // one that is being reaped may show none
+			// One that is being reaped may show no group.
+			if process.group > 1 && (only == nil || slices.Contains(only, process.group)) {
 				groups[process.group] = true
 			}
 		}
@@ -106,13 +110,13 @@ func obey(orders *json.Decoder, rank *os.Process) {
 	}
 	for next := (order{}); orders.Decode(&next) == nil; {
 		if next.Family {
-			signalFamily(next.Signal, syscall.SIGCONT) // a stopped process could not act on it
+			signalFamily(next.Only, next.Signal, syscall.SIGCONT) // a stopped process could not act on it
 		} else {
 			_ = rank.Signal(next.Signal)
 		}
 	}
 	for { // until the guard exits, since a process may fork before it is killed
-		signalFamily(syscall.SIGKILL)
+		signalFamily(nil, syscall.SIGKILL)
 		time.Sleep(sweepPeriod)
 	}
 }

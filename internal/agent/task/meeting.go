@@ -1,0 +1,50 @@
+package task
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"strconv"
+	"time"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/keyrange"
+)
+
+const (
+	// keyPrefix is where the tasks of a job meet.
+	keyPrefix = "muster/jobs"
+	// withdrawTimeout is how long a task that has ended tries to delete its keys.
+	withdrawTimeout = 3 * time.Second
+)
+
+// meetingName is this attempt's alone, below keyPrefix.
+func (t *task) meetingName() string {
+	return fmt.Sprintf("%s.%d.%d", t.spec.GetId(), t.Job.GetSerial(), t.attempt())
+}
+
+// endpoint returns the host:port of one of a node's ports.
+func (t *task) endpoint(node int, port string) string {
+	return hostPort(t.peers[node].GetAddress(), t.peers[node].GetStatus().GetPorts()[port])
+}
+
+func hostPort(host string, port uint32) string {
+	return net.JoinHostPort(host, strconv.Itoa(int(port)))
+}
+
+// store has the keys that the attempt's tasks publish.
+func (t *task) store() *client.Client {
+	return t.Client.WithPrefix(keyrange.Join(keyPrefix, "tasks/"+t.meetingName()))
+}
+
+// publish writes keys that last as long as this task.
+func (t *task) publish(ctx context.Context, values map[string][]byte) error {
+	t.atEnd(func() {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), withdrawTimeout)
+		defer cancel()
+		for key := range values {
+			_, _ = t.store().Delete(ctx, key) // or else it goes with the agent's lease
+		}
+	})
+	return t.store().MultiSet(ctx, values, client.WithLease(t.Lease))
+}
