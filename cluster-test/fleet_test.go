@@ -50,7 +50,7 @@ func startFleet(t *testing.T, env ...string) *fleet {
 func startFleetOnHosts(t *testing.T, env ...string) *fleet {
 	t.Helper()
 	hosts := startHosts(t, "h1", "h2", "h3")
-	c := startClusterOn(t, hosts)
+	c := startClusterOn(t, hosts, "--unsafe-open-jobs")
 	return c.startAgents(env, func(i int, args ...string) *exec.Cmd { return c.musterOn(hosts[i/2], args...) })
 }
 
