@@ -22,9 +22,9 @@ type pass struct {
 	pools   map[string]*pool
 	teams   map[string]*team
 	// hopeless has the shapes of jobs that could neither start nor reserve. Later
-	// ones would fare no better, so a long queue costs little.
-	hopeless map[shape]bool
-	offers   []offer
+	// ones would fare no better, so a long queue costs little. unsharable is the same for sharing.
+	hopeless, unsharable map[shape]bool
+	offers               []offer
 }
 
 type label struct{ key, value string }
@@ -63,7 +63,10 @@ func (t *team) admits(gpus int, at horizon) bool {
 }
 
 func newPass(v *View) *pass {
-	p := &pass{View: v, plan: &logpb.Plan{}, pools: map[string]*pool{}, teams: map[string]*team{}, hopeless: map[shape]bool{}}
+	p := &pass{
+		View: v, plan: &logpb.Plan{}, pools: map[string]*pool{}, teams: map[string]*team{},
+		hopeless: map[shape]bool{}, unsharable: map[shape]bool{},
+	}
 	runners := map[uint64]*runner{}
 	for _, n := range v.nodes.Scan {
 		r := &room{node: n, occupants: make([]occupant, 0, len(n.tenants))}

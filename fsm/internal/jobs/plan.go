@@ -88,6 +88,7 @@ func (p *pass) reach(j *job) {
 	}
 	clear(p.pools)
 	clear(p.hopeless)
+	clear(p.unsharable)
 }
 
 // place finds seats that a job can have at once.
@@ -95,13 +96,18 @@ func (p *pass) place(j *job) (seats []seat, shared bool) {
 	if !j.startable() || !p.teamOf(j).admits(j.shape.total, now) {
 		return nil, false
 	}
-	if !p.hopeless[j.shape] {
-		seats = choose(p.gather(p.poolOf(j).all, j.shape, now), j.shape)
+	switch pool := p.poolOf(j); {
+	case j.shape.weightless():
+		seats = choose(p.gather(pool.all, j.shape, now), j.shape)
+	case !p.hopeless[j.shape]:
+		seats = choose(p.gather(pool.openRooms(), j.shape, now), j.shape)
 	}
-	if seats != nil || !j.mayShare() {
+	if seats != nil || !j.mayShare() || p.unsharable[j.shape] {
 		return seats, false
 	}
-	return choose(p.gatherShared(j), j.shape), true
+	seats = choose(p.gatherShared(j), j.shape)
+	p.unsharable[j.shape] = seats == nil
+	return seats, true
 }
 
 // gatherShared offers all of each room that allows sharing, and what is free in the others.

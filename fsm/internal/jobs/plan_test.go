@@ -2,6 +2,7 @@ package jobs_test
 
 import (
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -149,6 +150,28 @@ func TestATeamStaysWithinItsCap(t *testing.T) {
 	l.log.Must(ops.SetTeamCap(&pb.SetTeamCap{Team: "t"}))
 	l.schedule()
 	l.expect("c starting n0:4")
+}
+
+func TestMoreEvictionsThanOnePassAllowsAllHappenOnce(t *testing.T) {
+	const nodes, gpus = 40, 8
+	l := newLab(t, slices.Repeat([]uint32{gpus}, nodes)...)
+	var spots, vips []string
+	for i := range nodes * gpus {
+		spots, vips = append(spots, fmt.Sprint("s", i)), append(vips, fmt.Sprint("v", i))
+		l.log.Must(ops.SubmitJob(spec(spots[i], 1, 1, spot)))
+	}
+	l.schedule()
+	for _, id := range vips {
+		l.log.Must(ops.SubmitJob(spec(id, 1, 1, premium)))
+	}
+	l.schedule()
+	for range 2 {
+		l.report(exited, slices.DeleteFunc(slices.Clone(spots), func(id string) bool { return l.status(id).GetState() != pb.JobState_JOB_STATE_STOPPING })...)
+	}
+	for i := range vips {
+		require.Equal(t, pb.JobState_JOB_STATE_STARTING, l.status(vips[i]).GetState())
+		require.EqualValues(t, 1, l.status(spots[i]).GetAttempt())
+	}
 }
 
 func TestWhenResourcesAreShort(t *testing.T) {
