@@ -72,6 +72,13 @@ func (s *state) applyJobCommand(cmd *pb.JobCommand) (*pb.JobResult, *pb.Error) {
 	return s.jobs.Apply(s.caller.Name(), cmd)
 }
 
+// CheckJobsAreSafe returns why the cluster takes no jobs or agents, or nil.
+func (m *Machine) CheckJobsAreSafe() *pb.Error {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.state.checkJobsAreSafe()
+}
+
 // checkJobsAreSafe looks at every member, whichever one was asked: agents trust
 // the whole store, so one open member is a way to run code on all of them.
 func (s *state) checkJobsAreSafe() *pb.Error {

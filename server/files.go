@@ -78,6 +78,9 @@ func (s *Server) StoreCode(ctx context.Context, code *pb.JobCode, fill func(io.W
 		if err := auth.Check(ctx, s, auth.AnyJobs); err != nil {
 			return err
 		}
+		if err := s.machine.CheckJobsAreSafe(); err != nil {
+			return err
+		}
 		return s.files.Put(ctx, code, fill)
 	})
 }
