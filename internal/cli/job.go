@@ -155,12 +155,17 @@ func newJobWaitCommand() *cobra.Command {
 		if err == nil {
 			err = printJobState(cmd, flags, job)
 		}
-		if status := job.GetStatus(); err == nil && status.GetState() != pb.JobState_JOB_STATE_SUCCEEDED {
-			return exitErrorf(exitNo, "job %s did not succeed: %s", args[0], status.GetReason())
-		}
-		return err
+		return cmp.Or(err, jobFailure(job))
 	})
 	return cmd
+}
+
+// jobFailure is nil for a job that has succeeded.
+func jobFailure(job *pb.Job) error {
+	if job.GetStatus().GetState() == pb.JobState_JOB_STATE_SUCCEEDED {
+		return nil
+	}
+	return exitErrorf(exitNo, "job %s did not succeed: %s", job.GetSpec().GetId(), job.GetStatus().GetReason())
 }
 
 func awaitJobEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string) (*pb.Job, error) {

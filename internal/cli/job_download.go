@@ -48,7 +48,7 @@ Running it again fetches only what is missing or has changed.`,
 		case err != nil:
 			return err
 		case done.TotalFiles == 0:
-			return exitErrorf(exitNo, "job %s has written nothing to %s", args[0], cmp.Or(opts.Content, "download"))
+			return exitErrorf(exitNo, "job %s has no such files to download", args[0])
 		case flags.json:
 			return printJSON(cmd, map[string]any{"dir": dir, "files": done.Files, "bytes": done.Bytes})
 		}

@@ -74,11 +74,24 @@ func printLogs(ctx context.Context, cmd *cobra.Command, c *client.Client, id str
 	if asJSON {
 		return c.JobLogs(ctx, id, opts, func(piece client.LogPiece) error { return printLogJSON(cmd, piece) })
 	}
-	spec := job.GetSpec()
-	alone := spec.GetResources().GetInstanceCount() == 1 && spec.GetDistribution() == nil
-	printer := logPrinter{to: cmd.OutOrStdout(), terminal: isTerminal(cmd.OutOrStdout()), labels: !alone && len(opts.Ranks) != 1}
-	defer printer.finish()
-	return c.JobLogs(ctx, id, opts, printer.print)
+	labels := !hasOneRank(job.GetSpec()) && len(opts.Ranks) != 1
+	out := logPrinter{to: cmd.OutOrStdout(), terminal: isTerminal(cmd.OutOrStdout()), labels: labels}
+	aside := logPrinter{to: cmd.ErrOrStderr(), terminal: isTerminal(cmd.ErrOrStderr())}
+	defer out.finish()
+	defer aside.finish()
+	return c.JobLogs(ctx, id, opts, func(piece client.LogPiece) error {
+		// Without labels, the agent's words could not be told from the rank's.
+		if !labels && piece.Rank == workspace.NoRank && opts.Path == "" {
+			return aside.print(piece)
+		}
+		return out.print(piece)
+	})
+}
+
+func hasOneRank(spec *pb.JobSpec) bool {
+	d := spec.GetDistribution()
+	return spec.GetResources().GetInstanceCount() == 1 &&
+		max(d.GetProcessCountPerInstance(), d.GetWorkerCount(), 1)+d.GetParameterServerCount() == 1 && d.GetType() != pb.Distribution_TYPE_EGGROLL
 }
 
 // noteIfQueued explains a silence, unless the job starts at once.

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -147,8 +148,5 @@ func followToEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id s
 		notef(cmd, "%v", err)
 	}
 	job, err := awaitJobEnd(ctx, cmd, c, id)
-	if status := job.GetStatus(); err == nil && status.GetState() != pb.JobState_JOB_STATE_SUCCEEDED {
-		return exitErrorf(exitNo, "job %s did not succeed: %s", id, status.GetReason())
-	}
-	return err
+	return cmp.Or(err, jobFailure(job))
 }

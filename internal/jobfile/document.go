@@ -14,10 +14,11 @@ import (
 // parseDocument returns the file's one document.
 func parseDocument(text []byte) (*yaml.Node, error) {
 	root, err := parseSyntax(text)
-	if err == nil {
-		// This finds repeated keys, and aliases that loop or multiply without bound.
-		err = root.Decode(new(any))
+	if err != nil {
+		return nil, explain(err, string(text))
 	}
+	// This finds repeated keys, and aliases that loop or multiply without bound.
+	err = root.Decode(new(any))
 	if many, ok := errors.AsType[*yaml.TypeError](err); ok {
 		return nil, errors.New(strings.Join(many.Errors, "; "))
 	}
@@ -25,6 +26,31 @@ func parseDocument(text []byte) (*yaml.Node, error) {
 		return nil, errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
 	}
 	return root, nil
+}
+
+// hints say what usually lies behind the parser's words, if the text has the sign of it.
+var hints = []struct{ words, sign, hint string }{
+	{"", "\u00a0", "the file has no-break spaces, as text copied from a web page does"},
+	{"cannot start any token", "```", "remove the lines of ```"},
+	{"cannot start any token", "\t", "indent with spaces, not tabs"},
+	{"tab character", "\t", "indent with spaces, not tabs"},
+	{"mapping values are not allowed", "", `check the indentation, and put a value that has ": " in quotes; comments begin with #`},
+	{"escape", `\`, `a backslash needs 'single quotes', or none`},
+	{"hexdecimal", `\`, `a backslash needs 'single quotes', or none`},
+	{"UTF-8", "", "save the file as UTF-8"},
+}
+
+func explain(err error, text string) error {
+	words, isSyntax := strings.CutPrefix(err.Error(), "yaml: ")
+	if !isSyntax {
+		return err
+	}
+	for _, h := range hints {
+		if strings.Contains(words, h.words) && strings.Contains(text, h.sign) {
+			return fmt.Errorf("%s (%s)", words, h.hint)
+		}
+	}
+	return errors.New(words)
 }
 
 func parseSyntax(text []byte) (*yaml.Node, error) {

@@ -82,7 +82,7 @@ func TestAFileSavedOnWindowsReadsTheSame(t *testing.T) {
 
 func TestJSON(t *testing.T) {
 	f := mustRead(t, "\ufeff{\r\n\t\"command\": \"ls \\/ \\ud83d\\ude00\",\r\n\t\"inputs\": {\"lr\": 1.10, \"on\": true},\r\n"+
-		"\t\"queue_settings\": {\"job_tier\": null, \"priority\": 1}, \"resources\": {\"instance_count\": 2.0}}")
+		"\t\"queue_settings\": {\"job_tier\": null, \"priority\": 1.0}, \"resources\": {\"instance_count\": 2.0}}")
 	assertSpec(t, &pb.JobSpec{
 		Command: "ls / 😀", Inputs: map[string]*pb.JobData{"lr": {Value: "1.10"}, "on": {Value: "true"}},
 		Priority: pb.Priority_PRIORITY_LOW, Resources: &pb.JobResources{InstanceCount: 2},
@@ -142,6 +142,10 @@ func TestMistakesAreNamedWithTheirLines(t *testing.T) {
 		"code: azureml:src:1":                               "a folder on this machine",
 		"services: {code: {type: vs_code}}":                 "services.code needs a command",
 		"environment_variables: [A=1]":                      "`key: value`",
+		"limits:\n\ttimeout: 1":                             "line 3: found character that cannot start any token (indent with spaces",
+		`code: "C:\Users"`:                                  "a backslash needs 'single quotes'",
+		"description: loss: low":                            `put a value that has ": " in quotes`,
+		"description: f\xfcr":                               "save the file as UTF-8",
 		"command: again":                                    `line 2: mapping key "command" already defined at line 1`,
 		"---\ncommand: again":                               "line 2: a second document",
 		"tags: &a {<<: *a}":                                 "contains itself",

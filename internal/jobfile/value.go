@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -159,11 +158,10 @@ func nearest(word string, words []string) (best string) {
 
 // fold makes TensorBoard the same as tensor_board.
 func fold(word string) string {
-	return strings.ToLower(separators.ReplaceAllString(strings.TrimSpace(word), "$1"))
+	return separators.Replace(strings.ToLower(word))
 }
 
-// separators leaves a minus sign alone.
-var separators = regexp.MustCompile(`(\pL)[-_ ]`)
+var separators = strings.NewReplacer("_", "", "-", "", " ", "")
 
 // text is a scalar as it was written, so 1e-3, 3.10 and 007 reach the job unchanged.
 func (v value) text() string {
@@ -241,7 +239,11 @@ func (v value) boolean() bool {
 
 // oneOf returns the word as it is listed, or "".
 func (v value) oneOf(words ...string) string {
-	if i := slices.IndexFunc(words, func(word string) bool { return fold(word) == fold(v.node.Value) }); i >= 0 {
+	given := fold(v.node.Value)
+	if number, ok := v.number(); ok {
+		given = fmt.Sprint(number)
+	}
+	if i := slices.IndexFunc(words, func(word string) bool { return fold(word) == given }); i >= 0 {
 		return words[i]
 	}
 	v.mustBe("one of " + strings.Join(words, ", "))
