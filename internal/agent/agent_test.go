@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -25,29 +26,37 @@ const patience = time.Minute
 
 // lab is a member and some agents, named n0, n1 and so on, with two GPUs each.
 type lab struct {
-	t        *testing.T
+	t        testing.TB
 	ctx      context.Context
+	cluster  *nodetest.Cluster
 	store    *client.Client
 	workDirs map[string]string
 }
 
-func startLab(t *testing.T, agents int, companions ...Companion) *lab {
+func startLab(t testing.TB, agents int, companions ...Companion) *lab {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
-	l := &lab{t, ctx, nodetest.Start(t, 1).Client(), map[string]string{}}
+	cluster := nodetest.Start(t, 1)
+	l := &lab{t, ctx, cluster, cluster.Client(), map[string]string{}}
 	for i := range agents {
-		cfg, registered, ended := l.config(fmt.Sprint("n", i)), make(chan struct{}, 1), make(chan error, 1)
-		cfg.Companions, cfg.Registered = companions, func() { registered <- struct{}{} }
-		l.workDirs[cfg.Name] = cfg.WorkDir
-		go func() { ended <- Run(ctx, cfg) }()
-		select {
-		case <-registered:
-		case err := <-ended:
-			require.FailNow(t, "the agent did not register", "%v", err)
-		}
-		t.Cleanup(func() { assert.NoError(t, <-ended) })
+		cfg := l.config(fmt.Sprint("n", i))
+		cfg.Companions = companions
+		l.startAgent(cfg)
 	}
 	return l
+}
+
+func (l *lab) startAgent(cfg Config) {
+	registered, ended := make(chan struct{}, 1), make(chan error, 1)
+	cfg.Registered = func() { registered <- struct{}{} }
+	l.workDirs[cfg.Name] = cfg.WorkDir
+	go func() { ended <- Run(l.ctx, cfg) }()
+	select {
+	case <-registered:
+	case err := <-ended:
+		require.FailNow(l.t, "the agent did not register", "%v", err)
+	}
+	l.t.Cleanup(func() { assert.NoError(l.t, <-ended) })
 }
 
 func (l *lab) config(name string) Config {
@@ -217,4 +226,51 @@ func TestSecondAgentIsRefused(t *testing.T) {
 	squatter := l.config("other")
 	squatter.WorkDir = l.workDirs["n0"]
 	assert.ErrorContains(t, Run(l.ctx, squatter), "another agent is using the work directory")
+}
+
+func TestAgentNeedsOnlyItsOwnPermission(t *testing.T) {
+	l := startLab(t, 0)
+	require.NoError(t, errors.Join(
+		l.store.AddUser(l.ctx, "root", "pw"), l.store.GrantRole(l.ctx, "root", "root"), l.store.AddUser(l.ctx, "nobody", "pw"),
+		l.store.AddRole(l.ctx, "agents"), l.store.GrantPermission(l.ctx, "agents", &pb.Permission{Kind: pb.Permission_KIND_AGENT}),
+		l.store.AddUser(l.ctx, "agent", "pw"), l.store.GrantRole(l.ctx, "agent", "agents"), l.store.EnableAuth(l.ctx),
+	))
+	as := func(user string) *client.Client {
+		c, err := client.New(client.Config{Endpoints: l.cluster.Endpoints(), User: user, Password: "pw"})
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = c.Close() })
+		return c
+	}
+	l.store = as("nobody")
+	require.ErrorIs(t, Run(l.ctx, l.config("n0")), client.ErrPermissionDenied)
+
+	// PyTorch's tasks meet in a round and Ray's through keys, for which Ray itself is not needed.
+	programs := t.TempDir()
+	require.NoError(t, os.WriteFile(filepath.Join(programs, "ray"), []byte("#!/bin/sh\n"), 0o700))
+	t.Setenv("PATH", programs+":"+os.Getenv("PATH"))
+	l.store = as("agent")
+	l.startAgent(l.config("n0"))
+	l.startAgent(l.config("n1"))
+	l.store = as("root")
+	for _, kind := range []pb.Distribution_Type{pb.Distribution_TYPE_PYTORCH, pb.Distribution_TYPE_RAY} {
+		spec := script(kind.String(), 2, 1, "true")
+		spec.Distribution = &pb.Distribution{Type: kind}
+		l.wait(l.start(spec), pb.JobState_JOB_STATE_SUCCEEDED)
+	}
+	keys, err := l.store.NumKeys(l.ctx)
+	require.NoError(t, err)
+	assert.Zero(t, keys, "the tasks left keys behind")
+}
+
+// BenchmarkSubmitToRunning times a PyTorch gang of three on an idle cluster, until its processes have started.
+func BenchmarkSubmitToRunning(b *testing.B) {
+	l := startLab(b, 3)
+	for i := 0; b.Loop(); i++ {
+		spec := script(fmt.Sprint("job", i), 3, 2, "true")
+		spec.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_PYTORCH, ProcessCountPerInstance: 2}
+		job := l.start(spec)
+		b.StopTimer()
+		l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
+		b.StartTimer()
+	}
 }
