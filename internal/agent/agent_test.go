@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -217,6 +218,15 @@ func TestCompanionOutlastsItsAttempt(t *testing.T) {
 		job, _ = l.store.Job(l.ctx, "short")
 		return job.GetTasks()[0].GetStatus().GetStorageNote() == "done"
 	}, patience, 5*time.Millisecond)
+}
+
+func TestNodeOnLoopbackIsToldToAdvertiseAnAddress(t *testing.T) {
+	l := startLab(t, 1)
+	remote := l.config("remote")
+	remote.Address = netip.MustParseAddr("192.0.2.1") // nothing dials it
+	l.startAgent(remote)
+	job := l.wait(l.start(script("apart", 2, 0, "true")), pb.JobState_JOB_STATE_FAILED)
+	assert.Contains(t, job.GetStatus().GetReason(), "n0 has the address 127.0.0.1, which remote at 192.0.2.1 cannot reach")
 }
 
 func TestSecondAgentIsRefused(t *testing.T) {

@@ -4,11 +4,13 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/keyrange"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 const (
@@ -21,6 +23,16 @@ const (
 // meetingName is this attempt's alone, below keyPrefix.
 func (t *task) meetingName() string {
 	return fmt.Sprintf("%s.%d.%d", t.spec.GetId(), t.Job.GetSerial(), t.attempt())
+}
+
+// checkAddresses finds a node that the others would look for on their own hosts.
+func (t *task) checkAddresses() error {
+	local := func(peer *pb.Task) bool { return net.ParseIP(peer.GetAddress()).IsLoopback() }
+	if i := slices.IndexFunc(t.peers, func(peer *pb.Task) bool { return !local(peer) }); i >= 0 && local(t.peers[t.NodeRank]) {
+		return fmt.Errorf("%s has the address %s, which %s at %s cannot reach; start its agent with --advertise-addr",
+			t.name(), t.address(), t.peers[i].GetNode(), t.peers[i].GetAddress())
+	}
+	return nil
 }
 
 // endpoint returns the host:port of one of a node's ports.

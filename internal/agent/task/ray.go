@@ -27,7 +27,7 @@ const (
 	rayNodePort      = "ray-node"
 	rayAgentPort     = "ray-agent"
 	dialTimeout      = 3 * time.Second
-	rayCheckPeriod   = 5 * time.Second
+	rayCheckPeriod   = 15 * time.Second
 )
 
 var rayDefaults = []string{"RAY_USAGE_STATS_ENABLED=0"}

@@ -127,6 +127,9 @@ func (t *task) work(ctx context.Context) (err error) {
 	if !known {
 		return fmt.Errorf("the agent of %s cannot run a distribution of %v", t.name(), kind)
 	}
+	if err := t.checkAddresses(); err != nil {
+		return err
+	}
 	if err := t.prepare(ctx, d); err != nil {
 		return fmt.Errorf("%s could not prepare the job: %w", t.name(), err)
 	}
