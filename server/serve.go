@@ -100,7 +100,7 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 	}
 	guard := s.machine.Guard(s.principal(ctx, req.GetCredential()), req)
 	if err := s.admit(ctx, &guard, !local); err != nil {
-		s.metrics.calls.Failed(pb.AsError(err))
+		_ = s.metrics.calls.Failed(pb.AsError(err))
 		return nil, err
 	}
 	response, err := s.answer(ctx, limit, req, guard, parked)

@@ -33,7 +33,7 @@ func (b Backend) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 		b.Meter.Observe(kind, Now()-began, nil)
 	}
 	if err != nil && !errors.Is(err, context.Canceled) {
-		b.Meter.Failed(pb.AsError(err))
+		_ = b.Meter.Failed(pb.AsError(err))
 	}
 	return response, err
 }

@@ -69,7 +69,7 @@ func Label(value interface{ String() string }, prefix string) string {
 func (m *Meter) Observe(kind request.Kind, took Moment, err *pb.Error) {
 	if m != nil {
 		m.byKind[kind].Observe(time.Duration(took).Seconds())
-		m.Failed(err)
+		_ = m.Failed(err)
 	}
 }
 
