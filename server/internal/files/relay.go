@@ -8,6 +8,7 @@ import (
 
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/pb/peerpb"
+	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -15,9 +16,12 @@ const (
 	// maxAgentQueries bounds the data that shares an agent's connection with its lease's renewals.
 	maxAgentQueries = 16
 	// answerPatience is how long an agent has to answer, its wait for a turn included.
-	answerPatience = 10 * time.Second
-	// searchPatience is how long the members have to find an agent.
-	searchPatience = 3 * time.Second
+	answerPatience = 30 * time.Second
+	// A query that has taken doubtAfter is followed by pings, which take no turn.
+	doubtAfter   = time.Second
+	pingPatience = 3 * time.Second
+	// hopPatience is added for the way through another member.
+	hopPatience = time.Second
 )
 
 // agent is one that is connected to this member.
@@ -113,6 +117,13 @@ func away(node string) error {
 	return pb.Errorf(pb.Code_CODE_NODE_AWAY, "the agent of node %s does not answer", node)
 }
 
+func patienceFor(query *pb.FileQuery) time.Duration {
+	if query.GetQuery() == nil {
+		return pingPatience
+	}
+	return answerPatience
+}
+
 // askAgent asks an agent that is connected here.
 func (s *Service) askAgent(ctx context.Context, query *pb.FileQuery) (*pb.FileAnswer, error) {
 	s.mu.Lock()
@@ -121,13 +132,18 @@ func (s *Service) askAgent(ctx context.Context, query *pb.FileQuery) (*pb.FileAn
 	if a == nil {
 		return nil, away(query.GetNode())
 	}
-	ctx, cancel := context.WithTimeout(ctx, answerPatience)
+	ctx, cancel := context.WithTimeout(ctx, patienceFor(query))
 	defer cancel()
 	var relayed *pb.RelayedAnswer
-	err := a.turns.with(ctx, func() (err error) {
+	var err error
+	if query.GetQuery() == nil {
 		relayed, err = a.ask(ctx, query)
-		return err
-	})
+	} else {
+		err = a.turns.with(ctx, func() (err error) {
+			relayed, err = a.ask(ctx, query)
+			return err
+		})
+	}
 	switch {
 	case err != nil:
 		return nil, away(query.GetNode())
@@ -145,12 +161,12 @@ func (s *Service) Query(ctx context.Context, query *pb.FileQuery) (answer *pb.Fi
 		route, known := s.routes[node]
 		s.mu.Unlock()
 		if known {
-			if answer, err = s.askVia(ctx, route, query); !isAway(err) {
+			if answer, err = s.askWarily(ctx, route, query); !isAway(err) {
 				return err
 			}
 		}
 		if route, err = s.search(ctx, node); err == nil {
-			answer, err = s.askVia(ctx, route, query)
+			answer, err = s.askWarily(ctx, route, query)
 		}
 		return err
 	})
@@ -159,11 +175,29 @@ func (s *Service) Query(ctx context.Context, query *pb.FileQuery) (answer *pb.Fi
 
 func isAway(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NODE_AWAY }
 
+// askWarily tells a slow disk from a machine that has gone silent.
+func (s *Service) askWarily(ctx context.Context, via Member, query *pb.FileQuery) (*pb.FileAnswer, error) {
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	go func() {
+		for wake.After(ctx, doubtAfter) && s.ping(via, query.GetNode()) {
+		}
+		giveUp()
+	}()
+	return s.askVia(ctx, via, query)
+}
+
+// ping outlasts its caller, so that the transport gives up a connection that is silent.
+func (s *Service) ping(via Member, node string) bool {
+	_, err := s.askVia(s.ctx, via, &pb.FileQuery{Node: node})
+	return !isAway(err)
+}
+
 func (s *Service) askVia(ctx context.Context, via Member, query *pb.FileQuery) (*pb.FileAnswer, error) {
 	if self, _ := s.cluster.Members(); via.ID == self.ID {
 		return s.askAgent(ctx, query)
 	}
-	answer, err := s.call(ctx, via, &peerpb.FilesCall{Call: &peerpb.FilesCall_AskAgent{AskAgent: query}}, answerPatience+searchPatience)
+	answer, err := s.call(ctx, via, &peerpb.FilesCall{Call: &peerpb.FilesCall_AskAgent{AskAgent: query}}, patienceFor(query)+hopPatience)
 	if err != nil && pb.AsError(err) == nil {
 		return nil, away(query.GetNode())
 	}
@@ -176,26 +210,29 @@ func (s *Service) search(ctx context.Context, node string) (Member, error) {
 	s.mu.Lock()
 	delete(s.routes, node)
 	s.mu.Unlock()
-	ctx, cancel := context.WithTimeout(ctx, searchPatience)
-	defer cancel()
 	self, peers := s.cluster.Members()
 	members := append([]Member{self}, peers...)
 	found := make(chan *Member, len(members))
 	for _, member := range members {
 		go func() {
-			if _, err := s.askVia(ctx, member, &pb.FileQuery{Node: node}); err != nil {
-				found <- nil
-			} else {
+			if s.ping(member, node) {
 				found <- &member
+			} else {
+				found <- nil
 			}
 		}()
 	}
 	for range members {
-		if member := <-found; member != nil {
-			s.mu.Lock()
-			defer s.mu.Unlock()
-			s.routes[node] = *member
-			return *member, nil
+		select {
+		case member := <-found:
+			if member != nil {
+				s.mu.Lock()
+				defer s.mu.Unlock()
+				s.routes[node] = *member
+				return *member, nil
+			}
+		case <-ctx.Done():
+			return Member{}, context.Cause(ctx)
 		}
 	}
 	return Member{}, away(node)
