@@ -1,0 +1,47 @@
+package cli
+
+import (
+	"encoding/json"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testbed"
+)
+
+func TestMemberCommands(t *testing.T) {
+	t.Parallel()
+	cluster := nodetest.Start(t, 1)
+	member := func(args ...string) *invocation {
+		return invoke(t, "", append(append([]string{"member"}, args...), "--timeout=30s", "--endpoints="+cluster.Endpoints()[0])...)
+	}
+	output := func(args ...string) string {
+		run := member(args...)
+		require.Equal(t, exitDone, run.wait(), run.stderr.String())
+		return run.stdout.String()
+	}
+	unused := func() string {
+		port, err := testbed.ReservePort()
+		require.NoError(t, err)
+		t.Cleanup(port.Release)
+		return "http://" + port.Addr
+	}
+	first, second := unused(), unused()
+	member("add", "b", "--learner", "--peer-urls", first).
+		prints(t, "--name b --initial-cluster m1=http://"+cluster.PeerAddress(0)+",b="+first+" --initial-cluster-state existing\n")
+	member("add", "b", "--peer-urls", second).fails(t, exitBadInput, "already has a member b")
+	member("add", "c").fails(t, exitBadInput, "--peer-urls is missing")
+	member("add", "c,d", "--peer-urls", second).fails(t, exitBadInput, "a comma")
+	member("promote", "b").fails(t, exitNo, "has not caught up")
+	member("remove", "m1").fails(t, exitNo, "the only one that votes")
+	member("remove", "c").fails(t, exitNo, `no member "c", only m1, b`)
+	assert.Regexp(t, `(?m)^m1 +\w+ +leader .*\nb +\w+ +unstarted +- +`+first, output("list"))
+
+	var moved memberJSON
+	require.NoError(t, json.Unmarshal([]byte(output("update", "b", "--peer-urls", second, "--json")), &moved))
+	assert.Equal(t, memberJSON{Name: "b", ID: moved.ID, Learner: true, ClientURLs: []string{}, PeerURLs: []string{second}}, moved)
+	member("remove", moved.ID).prints(t, "")
+	assert.NotContains(t, output("list"), moved.ID)
+}
