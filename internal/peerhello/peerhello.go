@@ -37,14 +37,16 @@ func (h Hello) Write(w io.Writer) error {
 	return binary.Write(w, binary.BigEndian, encoded{magic, h})
 }
 
-// Read consumes exactly Size bytes.
+// Read consumes exactly Size bytes, or waits for no more once they begin wrongly.
 func Read(r io.Reader) (Hello, error) {
-	var e encoded
-	if err := binary.Read(r, binary.BigEndian, &e); err != nil {
+	var opening [len(magic)]byte
+	if _, err := io.ReadFull(r, opening[:]); err != nil {
 		return Hello{}, err
 	}
-	if e.Magic != magic {
+	if opening != magic {
 		return Hello{}, errors.New("the caller is no muster member")
 	}
-	return e.Hello, nil
+	var h Hello
+	err := binary.Read(r, binary.BigEndian, &h)
+	return h, err
 }
