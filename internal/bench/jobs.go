@@ -38,6 +38,7 @@ type fleet struct {
 // jobs fills simulated nodes, queues more jobs behind them, and keeps jobs ending
 // and arriving. It times one client's puts meanwhile, and before the first job.
 func (r *run) jobs(ctx context.Context) (err error) {
+	r.Clients = 1
 	if err := r.connect(ctx, 2); err != nil {
 		return err
 	}
@@ -224,6 +225,7 @@ func (f *fleet) clear(ctx context.Context) error {
 
 // submit times jobs on real agents, one at a time, from submission until they are reported as running.
 func (r *run) submit(ctx context.Context) error {
+	r.Clients = 1
 	if err := r.connect(ctx, 1); err != nil {
 		return err
 	}

@@ -52,6 +52,8 @@ var (
 	priorityRank = map[pb.Priority]int{pb.Priority_PRIORITY_HIGH: 0, pb.Priority_PRIORITY_MEDIUM: 1, pb.Priority_PRIORITY_LOW: 2}
 )
 
+var firstSpotClass = tierRank[pb.Tier_TIER_SPOT] * len(priorityRank)
+
 func newJob(record *pb.Job, secrets map[string]string) *job {
 	spec, asked := record.GetSpec(), record.GetSpec().GetResources()
 	j := &job{
@@ -107,7 +109,7 @@ func (j *job) setTask(rank int, status *pb.TaskStatus) {
 func (j *job) id() string         { return j.Spec.GetId() }
 func (j *job) team() string       { return j.Spec.GetTeam() }
 func (j *job) state() pb.JobState { return j.Status.GetState() }
-func (j *job) spot() bool         { return j.Spec.GetTier() == pb.Tier_TIER_SPOT }
+func (j *job) spot() bool         { return j.class >= firstSpotClass }
 func (j *job) timer() timer       { return timer{j.Status.GetDeadlineMs(), j.Serial} }
 
 // active reports whether an attempt is under way, and nobody has asked it to stop.
