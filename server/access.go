@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/binary"
+	"errors"
 	"strings"
 	"time"
 
@@ -101,7 +102,7 @@ func (s *Server) login(ctx, limit context.Context, login *pb.Login) (*pb.Respons
 		if held.Err() != nil {
 			return nil, s.interrupted(wake.Ended(ctx, limit))
 		}
-		if err == pb.ErrWrongPassword && len(hash) > 0 { //nolint:errorlint // this very error
+		if errors.Is(err, pb.ErrWrongPassword) && len(hash) > 0 {
 			// An unknown name is not logged: it is often a password typed too soon.
 			s.logger.Warn("wrong password", "user", login.GetUser())
 		}
@@ -114,6 +115,9 @@ func (s *Server) login(ctx, limit context.Context, login *pb.Login) (*pb.Respons
 		User: login.GetUser(), PasswordRevision: revision, Digest: digest, IssuedUnix: now.Unix(), ExpiresUnix: expires.Unix(),
 	}}}}
 	if _, err := session.Repeat(held, issue, nil); err != nil {
+		if pb.AsError(err).GetAuthFailure() == pb.AuthFailure_AUTH_FAILURE_WRONG_PASSWORD {
+			return s.login(ctx, limit, login) // it was set anew meanwhile, perhaps to the same
+		}
 		if held.Err() != nil {
 			err = s.interrupted(wake.Ended(ctx, limit))
 		}

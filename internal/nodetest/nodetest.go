@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -108,7 +109,7 @@ func (c *Cluster) leads(n *node.Node) bool {
 	if n == nil || n.Trouble() != "" {
 		return false
 	}
-	resp, err := n.Server().Do(c.t.Context(), ops.Status(&pb.GetStatus{}))
+	resp, err := n.Server().Do(auth.AsMember(c.t.Context()), ops.Status(&pb.GetStatus{}))
 	return err == nil && resp.GetStatus().GetLeaderId() == resp.GetStatus().GetMemberId()
 }
 

@@ -102,7 +102,6 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 	require.NoError(t, err)
 	for method, name := range map[string]string{
 		etcdserverpb.Maintenance_Downgrade_FullMethodName: "Downgrade",
-		etcdserverpb.Auth_AuthEnable_FullMethodName:       "AuthEnable",
 	} {
 		err := conn.Invoke(ctx, method, &etcdserverpb.StatusRequest{}, &etcdserverpb.StatusResponse{})
 		assert.Equal(t, codes.Unimplemented, status.Code(err), method)

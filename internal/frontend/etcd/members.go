@@ -60,6 +60,9 @@ func (f *frontend) member(ctx context.Context, id uint64) (*pb.Member, error) {
 	if f.proxyID != 0 {
 		return nil, errProxyMembers
 	}
+	if err := f.require(ctx, auth.Root); err != nil {
+		return nil, err
+	}
 	resp, err := f.call(ctx, ops.ListMembers())
 	if err != nil {
 		return nil, err

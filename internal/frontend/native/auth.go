@@ -4,9 +4,17 @@ import (
 	"context"
 
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
+
+// asCaller is a backend for code that makes its own requests on a caller's behalf.
+type asCaller struct{ backend.Backend }
+
+func (b asCaller) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	return auth.Do(ctx, b.Backend, req)
+}
 
 func (s *storeService) Login(ctx context.Context, req *pb.Login) (*pb.AuthResult, error) {
 	resp, err := s.Do(ctx, auth.Login(req.GetUser(), req.GetPassword()))

@@ -31,7 +31,7 @@ func (s *storeService) pass(ctx context.Context, req *pb.BarrierRequest, gather 
 		ctx, cancel = context.WithTimeout(ctx, time.Duration(min(req.GetTimeoutMs(), foreverMillis))*time.Millisecond)
 		defer cancel()
 	}
-	state, err := barrier.Pass(ctx, s.backend, req.GetPrefix(), req.GetArrival(), gather)
+	state, err := barrier.Pass(ctx, asCaller{s.backend}, req.GetPrefix(), req.GetArrival(), gather)
 	return state, grpcerr.ToStatus(err)
 }
 

@@ -1,0 +1,48 @@
+package auth
+
+import (
+	"context"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"golang.org/x/crypto/bcrypt"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func TestVerify(t *testing.T) {
+	longest, v := strings.Repeat("p", MaxPasswordBytes), NewVerifier()
+	hash, err := Hash(t.Context(), longest)
+	require.NoError(t, err)
+	other, err := Hash(t.Context(), "other")
+	require.NoError(t, err)
+	for range 2 { // the second time it is remembered
+		assert.NoError(t, v.Verify(t.Context(), "u", hash, longest))
+	}
+	assert.Equal(t, pb.ErrWrongPassword, v.Verify(t.Context(), "u", hash, longest+"more"))
+	assert.Equal(t, pb.ErrWrongPassword, v.Verify(t.Context(), "u", other, longest))
+	assert.Equal(t, pb.ErrWrongPassword, v.Verify(t.Context(), "u", nil, ""))
+	assert.ErrorIs(t, bcrypt.CompareHashAndPassword([]byte(decoy), nil), bcrypt.ErrMismatchedHashAndPassword, "the decoy must cost a whole hash")
+}
+
+func TestHashingHasABoundedShareAndQueue(t *testing.T) {
+	defer func(real chan struct{}) { cores = real }(cores)
+	synctest.Test(t, func(t *testing.T) {
+		cores = make(chan struct{}, 2)
+		ctx, cancel := context.WithCancel(t.Context())
+		working := make(chan struct{}, maxQueued)
+		var all sync.WaitGroup
+		for range maxQueued {
+			all.Go(func() { _ = onCore(ctx, func() error { working <- struct{}{}; <-ctx.Done(); return nil }) })
+		}
+		synctest.Wait()
+		assert.Len(t, working, 2)
+		assert.Equal(t, pb.Code_CODE_BUSY, pb.AsError(onCore(ctx, nil)).GetCode())
+		cancel()
+		all.Wait()
+	})
+}
