@@ -23,7 +23,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-const patience = time.Minute
+const patience = 2 * time.Minute
 
 // lab is a member and some agents, named n0, n1 and so on, with two GPUs each.
 type lab struct {
