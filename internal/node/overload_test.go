@@ -72,8 +72,10 @@ func TestOneConnectionHasOnlySoManyCallsAndEndsWhenIdle(t *testing.T) {
 }
 
 func TestScansWaitForAClientThatTakesNoReplies(t *testing.T) {
-	const scans, reads = 300, `muster_request_duration_seconds_count{kind="read"}`
-	endpoint, ctx := startLimited(t, 1, func(*node.Config) {}), patient(t)
+	const scans, reads = 180, `muster_request_duration_seconds_count{kind="read"}`
+	endpoint := startLimited(t, 1, func(*node.Config) {})
+	ctx, cancel := context.WithTimeout(t.Context(), 4*nodetest.Patience) // the race detector is slow to copy this much
+	defer cancel()
 	other := clientOf(t, endpoint)
 	require.NoError(t, other.Set(ctx, "p/k", make([]byte, 1<<20)))
 	stream, err := musterrpc.NewStreamServiceClient(dialGRPC(t, endpoint)).Calls(ctx)
