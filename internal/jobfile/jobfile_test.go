@@ -87,8 +87,8 @@ func TestJSON(t *testing.T) {
 		Command: "ls / 😀", Inputs: map[string]*pb.JobData{"lr": {Value: "1.10"}, "on": {Value: "true"}},
 		Priority: pb.Priority_PRIORITY_LOW, Resources: &pb.JobResources{InstanceCount: 2},
 	}, f.Spec)
-	_, err := read("{\n\"command\": \"ls\",\n\n\"nmae\": \"x\"}")
-	assert.EqualError(t, err, `/lab/job.yml: line 4: unknown key "nmae"; did you mean "name"?`)
+	_, err := read("{\n\"command\": \"ls\",\n\n\"namr\": \"x\"}")
+	assert.EqualError(t, err, `/lab/job.yml: line 4: unknown key "namr"; did you mean "name"?`)
 }
 
 func TestSpellings(t *testing.T) {
