@@ -50,8 +50,10 @@ func TestManualAccessControl(t *testing.T) {
 	o.on(adminHost, "muster run --prefix vision --nnodes 1 --rdzv-id job"+child+"; muster register vision/worker here"+child)
 	const script = `from muster_rdzv.areal import MusterNameRecordRepository as R
 r = R(); r.add("%s/python", "was here"); print(r.get("%[1]s/python"))`
+	source, err := filepath.Abs(moduleRoot + "/python/src")
+	require.NoError(t, err)
 	inPython := func(team string) string {
-		return fmt.Sprintf("%sPYTHONPATH=%s/python/src %s -Bc '%s'", ana, moduleRoot, python, fmt.Sprintf(script, team))
+		return fmt.Sprintf("%sPYTHONPATH=%s %s -Bc '%s'", ana, source, python, fmt.Sprintf(script, team))
 	}
 	assert.Equal(t, "was here\n", o.on(adminHost, inPython("vision")))
 	refused(inPython("speech"), "permission denied")

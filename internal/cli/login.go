@@ -70,13 +70,14 @@ func (f *loginFlags) settleLogin() (_ *client.Config, err error) {
 
 // loginEnv returns the variables that make a child the same user.
 func (f *loginFlags) loginEnv() []string {
-	switch {
-	case f.login == nil || f.login.User == "":
+	var login client.Config
+	switch err := f.logIn(&login); {
+	case err != nil, login.User == "": // connecting reports the error
 		return nil
-	case f.login.PasswordFile != "":
-		return []string{"MUSTER_USER=" + f.login.User, "MUSTER_PASSWORD_FILE=" + f.login.PasswordFile}
+	case login.PasswordFile != "":
+		return []string{"MUSTER_USER=" + login.User, "MUSTER_PASSWORD_FILE=" + login.PasswordFile}
 	}
-	return []string{"MUSTER_USER=" + f.login.User, "MUSTER_PASSWORD=" + f.login.Password}
+	return []string{"MUSTER_USER=" + login.User, "MUSTER_PASSWORD=" + login.Password}
 }
 
 func askPassword(terminal *os.File, prompts io.Writer, prompt string) (string, error) {

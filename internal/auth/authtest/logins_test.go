@@ -164,13 +164,21 @@ func TestTurningAuthOnEndsStrangersWatchesAndGuardsOldLeases(t *testing.T) {
 	require.NoError(t, err)
 	_, err = stranger.Do(s.ctx, ops.Batch(ops.Put([]byte("a/k"), nil, int64(lease))))
 	require.NoError(t, err)
+	ana := s.as("ana") // who has had no need to log in
+	hers, err := ana.Watch(s.ctx, "a/k", client.WatchOptions{})
+	require.NoError(t, err)
+	defer hers.Close()
+	_, err = ana.Renew(s.ctx, lease)
+	require.NoError(t, err)
 
 	s.must(s.root.EnableAuth(s.ctx))
 	_, err = watcher.Next()
 	assert.ErrorIs(t, err, client.ErrUnauthenticated)
 	assert.ErrorIs(t, stranger.Set(s.ctx, "a/k", nil), client.ErrUnauthenticated, "its session is older than authentication")
 	assert.ErrorIs(t, s.as("bob").Revoke(s.ctx, lease), client.ErrPermissionDenied)
-	assert.NoError(t, s.as("ana").Revoke(s.ctx, lease))
+	assert.NoError(t, ana.Revoke(s.ctx, lease))
+	_, err = hers.Next()
+	assert.NoError(t, err)
 }
 
 func TestWritingDoesNotAllowReading(t *testing.T) {
