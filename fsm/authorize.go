@@ -2,6 +2,8 @@ package fsm
 
 import (
 	"cmp"
+	"strconv"
+	"strings"
 
 	"github.com/muster/muster/fsm/internal/access"
 	"github.com/muster/muster/fsm/internal/rendezvous"
@@ -98,7 +100,9 @@ func allowed[T any](items []T, permits func(T) *pb.Error) (kept []T) {
 func (s *state) permitsTxn(who access.Caller, scope keyrange.Scope, txn *pb.Txn) *pb.Error {
 	permitsOp := func(op *pb.Op) *pb.Error { return s.permitsOp(who, scope, op) }
 	return cmp.Or(
-		firstRefusal(txn.GetCompares(), func(c *pb.Compare) *pb.Error { return who.Read(scope.Range(c.GetKey(), c.GetEnd())) }),
+		firstRefusal(txn.GetCompares(), func(c *pb.Compare) *pb.Error {
+			return s.permitsKeys(who, who.Read, scope.Range(c.GetKey(), c.GetEnd()))
+		}),
 		firstRefusal(txn.GetSuccess(), permitsOp), firstRefusal(txn.GetFailure(), permitsOp),
 	)
 }
@@ -108,11 +112,11 @@ func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op) *p
 		if returnsValues {
 			return who.ReadWrite(scope.Range(key, end))
 		}
-		return who.Write(scope.Range(key, end))
+		return s.permitsKeys(who, who.Write, scope.Range(key, end))
 	}
 	switch op := op.GetOp().(type) {
 	case *pb.Op_Range:
-		return who.Read(scope.Range(op.Range.GetKey(), op.Range.GetEnd()))
+		return s.permitsKeys(who, who.Read, scope.Range(op.Range.GetKey(), op.Range.GetEnd()))
 	case *pb.Op_Lost:
 		return who.Read(scope.Range(op.Lost.GetKey(), op.Lost.GetEnd()))
 	case *pb.Op_QueueLength:
@@ -133,6 +137,25 @@ func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op) *p
 		return s.permitsTxn(who, scope, op.Txn)
 	}
 	return who.Root()
+}
+
+// receipts is where a client without sessions, such as the Python package, leaves
+// a write's outcome for its retry, under the id of a lease in hexadecimal.
+const receipts = ".muster/receipts/"
+
+// permitsKeys is use, but that a receipt needs no role: it is whoever's its lease is.
+func (s *state) permitsKeys(who access.Caller, use func(keyrange.Range) *pb.Error, keys keyrange.Range) *pb.Error {
+	refusal := use(keys)
+	if refusal == nil || !keys.Single {
+		return refusal
+	}
+	name, isReceipt := strings.CutPrefix(keys.Start, receipts)
+	if id, err := strconv.ParseInt(name, 16, 64); isReceipt && err == nil && name == strconv.FormatInt(id, 16) {
+		if found, gone := s.findLease(id); gone != nil || found.Owner == who.Owner() {
+			return gone
+		}
+	}
+	return refusal
 }
 
 // permitsLease covers renewing, revoking and attaching to a lease. One that no

@@ -52,11 +52,15 @@ The copy appears all at once, so an interrupted import can simply be run again.`
 			return err
 		}
 		defer c.Close()
-		if from.user != "" || from.certFile != "" {
-			notef(cmd, "warning: etcd's access control is not copied; whoever can reach muster can read and write these keys")
-		}
 		ctx, stop := signalContext(cmd)
 		defer stop()
+		if from.user != "" || from.certFile != "" {
+			asking, cancel := flags.bound(ctx)
+			defer cancel()
+			if guarded, err := c.AuthEnabled(asking); err == nil && !guarded { // the import reports a failure
+				notef(cmd, "warning: etcd's access control is not copied; whoever can reach muster can read and write these keys")
+			}
+		}
 		result, err := importer.Run(ctx, importer.Config{From: source, To: c, Patience: flags.timeout, Progress: noteImportProgress(cmd)})
 		switch {
 		case errors.Is(err, importer.ErrSourceDown):
