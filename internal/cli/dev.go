@@ -102,14 +102,7 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node
 	}
 	var registered atomic.Bool
 	devAgent.Env, devAgent.Registered = jobEnvironment(endpoints, nil), func() { registered.Store(true) }
-	running.Go(func() error {
-		err := agent.Run(ctx, devAgent)
-		if errors.Is(err, client.ErrUnauthenticated) {
-			notef(cmd, "authentication is on, so the agent here has stopped; for jobs, start 'muster agent' with a user")
-			return nil
-		}
-		return err
-	})
+	running.Go(func() error { return agent.Run(ctx, devAgent) })
 	running.Go(func() error {
 		for !registered.Load() || slices.ContainsFunc(members, func(member *node.Node) bool { return member.Trouble() != "" }) {
 			if !wake.After(ctx, 20*time.Millisecond) {

@@ -94,6 +94,9 @@ func (f *clusterFlags) bestStatus(ctx context.Context, endpoints []string) (*pb.
 	if troubled := cmp.Or(answers...); troubled != nil {
 		return troubled, nil
 	}
+	if errors.Is(errs[0], client.ErrUnauthenticated) { // as every member will say
+		return nil, errs[0]
+	}
 	return nil, errors.Join(errs...)
 }
 

@@ -37,10 +37,11 @@ func startWorld(t *testing.T) *world {
 	}
 	w.must(w.root.SetPassword(w.ctx, "spare", "changed")) // which ends its token
 
-	grant := func(user string) string {
-		return fmt.Sprint(w.do(user, `lease_grant{ttl_ms:600000}`).GetLease().GetId())
+	var names []string
+	for name, user := range map[string]string{"LEASE": "ana", "SPARE": "ana", "AGENT_LEASE": "agent"} {
+		id := w.do(user, `lease_grant{ttl_ms:600000}`).GetLease().GetId()
+		names = append(names, "$"+name, fmt.Sprint(id), "$HEX_"+name, fmt.Sprintf("%x", id))
 	}
-	names := []string{"$LEASE", grant("ana"), "$SPARE", grant("ana"), "$AGENT_LEASE", grant("agent")}
 	w.names = strings.NewReplacer(names...)
 	w.do("ana", `prefix:"a" txn{success{put{key:"k" lease:$LEASE}} success{put{key:"doomed/k"}} success{push{key:"q"}}}`)
 	w.do("ana", `prefix:"a" rendezvous_command{arrive{name:"gate" size:1 ranks:0}}`)
