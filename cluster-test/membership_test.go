@@ -184,3 +184,22 @@ func TestManualReplacesAndRestartsMembers(t *testing.T) {
 	o.destroy("a")
 	require.Equal(t, "hello\n", o.on(adminHost, "muster get greeting # until there is a leader"))
 }
+
+// The members admit a certificate only for a member's host, and were recorded with http:// URLs.
+func TestAMemberJoinsOverTLS(t *testing.T) {
+	needs.Program(t, "openssl")
+	o := newOperator(t)
+	o.follow("Running a cluster")
+	o.stop("a", "b", "c")
+	o.follow("Turning on TLS")
+	o.on(adminHost, `$ISSUE -subj /CN=d -addext subjectAltName=IP:10.0.0.4 -out d.pem -keyout d-key.pem
+JOIN=$(muster member add d --peer-urls https://10.0.0.4:2380)`)
+	o.on("d", `muster serve $JOIN --data-dir /var/lib/muster --listen-client-urls https://$IP:2379 --listen-peer-urls https://$IP:2380 \
+  --cert-file d.pem --key-file d-key.pem --trusted-ca-file trusted.pem \
+  --peer-cert-file d.pem --peer-key-file d-key.pem --peer-trusted-ca-file trusted.pem
+muster member promote d # until it has caught up`)
+	o.on(adminHost, "muster member remove a")
+	require.Contains(t, o.members["a"].wait().stderr, "was removed from the cluster")
+	o.destroy("b")
+	o.on(adminHost, "muster set greeting hello # until c and d have a leader")
+}

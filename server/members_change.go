@@ -7,6 +7,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/hashicorp/raft"
+
+	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -65,7 +68,7 @@ func (s *Server) change(ctx context.Context, roster *transport.Roster, change *p
 	member, found := roster.Find(change.GetId())
 	switch kind := change.GetKind(); {
 	case kind == pb.MemberChange_KIND_ADD, kind == pb.MemberChange_KIND_ADD_LEARNER:
-		return s.addMember(roster, change)
+		return s.addMember(ctx, roster, change)
 	case kind == pb.MemberChange_KIND_REMOVE && !found:
 		return nil
 	case !found:
@@ -83,7 +86,7 @@ func (s *Server) change(ctx context.Context, roster *transport.Roster, change *p
 	}
 }
 
-func (s *Server) addMember(roster *transport.Roster, change *pb.MemberChange) error {
+func (s *Server) addMember(ctx context.Context, roster *transport.Roster, change *pb.MemberChange) error {
 	member, err := placeMember(roster, change.GetId(), change.GetName(), change.GetPeerUrls())
 	if err != nil {
 		return err
@@ -98,7 +101,7 @@ func (s *Server) addMember(roster *transport.Roster, change *pb.MemberChange) er
 		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "a cluster has at most %d members, learners included; remove one first", maxMembers)
 	}
 	member.Learner, member.Rising = true, change.GetKind() == pb.MemberChange_KIND_ADD
-	return s.record(member, "member added as a learner")
+	return s.record(ctx, member, "member added as a learner")
 }
 
 // placeMember refuses a name or an address that is another member's.
@@ -135,7 +138,7 @@ func (s *Server) promoteMember(ctx context.Context, roster *transport.Roster, me
 	}
 	member = introduced(roster, member, standing)
 	member.Learner, member.Rising = false, false
-	return s.record(member, "member promoted to a voter")
+	return s.record(ctx, member, "member promoted to a voter")
 }
 
 func (s *Server) removeMember(ctx context.Context, roster *transport.Roster, member transport.Member) error {
@@ -162,7 +165,7 @@ func (s *Server) updateMember(ctx context.Context, roster *transport.Roster, mem
 		}
 	}
 	member.URLs = moved.URLs
-	return s.record(member, "member's peer URLs changed")
+	return s.record(ctx, member, "member's peer URLs changed")
 }
 
 // doWithout refuses unless the other voters that are well make a majority of
@@ -247,12 +250,22 @@ func introduced(roster *transport.Roster, member transport.Member, standing *pee
 }
 
 // record adds a member's record to the configuration, or replaces it.
-func (s *Server) record(member transport.Member, event string) error {
+func (s *Server) record(ctx context.Context, member transport.Member, event string) error {
 	server, put := member.Server(), s.raft.AddVoter
 	if member.Learner {
 		put = s.raft.AddNonvoter
 	}
-	return s.reconfigure(member, event, func() error { return put(server.ID, server.Address, 0, raftTimeout).Error() })
+	return s.reconfigure(member, event, func() error {
+		var committed raft.Future
+		submit := func() { committed = put(server.ID, server.Address, 0, raftTimeout) }
+		prompt := func() { s.propose(&logpb.Entry{}, nil, make(chan error, 1)) }
+		if _, known := s.transport.Roster().Find(member.ID); !known || member.ID == s.self.ID {
+			submit()
+		} else if err := s.transport.Replace(ctx, member.ID, prompt, submit); err != nil {
+			return err
+		}
+		return committed.Error()
+	})
 }
 
 func (s *Server) reconfigure(member transport.Member, event string, commit func() error) error {
@@ -298,7 +311,7 @@ func (s *Server) tend(ctx context.Context, o *office, id uint64, standing *peerp
 	return s.withSettledRoster(ctx, o, func(roster *transport.Roster) error {
 		switch member, found := roster.Find(id); {
 		case found && member.Disk == 0:
-			return s.record(introduced(roster, member, standing), "member has started for the first time")
+			return s.record(ctx, introduced(roster, member, standing), "member has started for the first time")
 		case member.Rising:
 			return s.promoteMember(ctx, roster, member)
 		default:

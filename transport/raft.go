@@ -56,7 +56,13 @@ func (t *Transport) AppendEntries(id raft.ServerID, _ raft.ServerAddress, req *r
 			size += len(entry.Data) + 1
 		}
 		var reply *peerpb.RaftReply
-		if err := t.persist(id, req.Term, func(p *peer) (err error) { reply, err = p.append(chunk); return err }); err != nil {
+		if err := t.persist(id, req.Term, func(p *peer) (err error) {
+			if !isHeartbeat(chunk) {
+				t.heedPause(id, req.Term)
+			}
+			reply, err = p.append(chunk)
+			return err
+		}); err != nil {
 			return err
 		}
 		*resp = raft.AppendEntriesResponse{
@@ -143,7 +149,12 @@ const installTimeout = 10 * time.Minute
 func (t *Transport) InstallSnapshot(id raft.ServerID, _ raft.ServerAddress, req *raft.InstallSnapshotRequest, resp *raft.InstallSnapshotResponse, data io.Reader) error {
 	var o *outbound
 	attempts := 0
-	if err := t.persist(id, req.Term, func(p *peer) (err error) { attempts++; o, err = p.connect(t.ctx, laneSnapshot); return err }); err != nil {
+	if err := t.persist(id, req.Term, func(p *peer) (err error) {
+		t.heedPause(id, req.Term)
+		attempts++
+		o, err = p.connect(t.ctx, laneSnapshot)
+		return err
+	}); err != nil {
 		return err
 	}
 	if attempts > 1 {

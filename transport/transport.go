@@ -95,6 +95,7 @@ type Transport struct {
 	// hearsay has members that the roster may be too old to hold, until this
 	// member next finds itself a voter in a new one. Guard admits their hosts.
 	hearsay atomic.Pointer[[]Member]
+	pause   atomic.Pointer[replicationPause]
 	// introduced is closed once this member may vote.
 	introduced chan struct{}
 	disowned   wake.Signal
