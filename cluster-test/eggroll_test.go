@@ -60,12 +60,17 @@ func TestEggrollRequestsCountExactlyWhileLeadersDie(t *testing.T) {
 	assert.True(t, existed)
 }
 
-// No registry has Eggroll, so even CI skips this.
-func TestEggrollClientCountsExactlyWhileLeadersDie(t *testing.T) {
+// No registry has Eggroll, so even CI skips the tests that call this.
+func eggrollPython(t *testing.T) string {
 	python := os.Getenv("EGGROLL_PYTHON")
 	if python == "" {
 		t.Skip("needs Eggroll: set EGGROLL_PYTHON to a Python 3.10 that can import eggroll and torch")
 	}
+	return python
+}
+
+func TestEggrollClientCountsExactlyWhileLeadersDie(t *testing.T) {
+	python := eggrollPython(t)
 	c := startCluster(t, 3)
 	addr, _ := c.startProxy("--listen")
 	client, finish := scriptedCounter(t, "job/count", exec.Command(python, "testdata/eggroll_count.py", addr))

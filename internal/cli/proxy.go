@@ -23,16 +23,17 @@ applies each of their writes once. 'muster run' brings its own.
 Once authentication is on, callers of --listen act by their own tokens. Callers of
 --torch can carry none, so they act as the proxy's user, within the namespace.`,
 		Example: `  muster proxy --torch 127.0.0.1:29400 --namespace job-42   # PyTorch's TCPStore
-  muster proxy --listen 127.0.0.1:4670                      # etcd's API and Eggroll's store`,
+  muster proxy --listen 127.0.0.1:4670                      # etcd's API and Eggroll's`,
 		Args: argsBetween(0, 0),
 	}
 	var cfg proxy.Config
 	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
 	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
-	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's store at this `host:port`, or with TLS at https://host:port")
+	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's at this `host:port`, or with TLS at https://host:port")
 	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "", "serve /metrics and /health, and nothing more, at this `host:port`")
 	addPortLimitFlags(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
 	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false, "let callers of --listen that have no token act as the proxy's user, within --prefix")
+	cmd.Flags().BoolVar(&cfg.AllowOpenJobs, "unsafe-open-jobs", false, "take Eggroll's jobs although other hosts can reach --listen and need no token")
 	cluster := addClusterFlags(cmd)
 	level := addLogLevelFlag(cmd, hclog.Info)
 	var port portFlags

@@ -1,4 +1,4 @@
-// Package eggrollclient sends the requests that Eggroll's Python store client
+// Package eggrollclient sends the requests that Eggroll's Python client
 // sends, for tests and fault workloads. Like that client it has one address and
 // never retries.
 package eggrollclient
@@ -55,13 +55,18 @@ func (s Store) Destroy(ctx context.Context) (bool, error) {
 }
 
 func (s Store) call(ctx context.Context, operation string, req, resp proto.Message) error {
+	return Call(ctx, s.Conn, "job/rendezvous/"+operation, req, resp)
+}
+
+// Call sends any command, by its URI below v1/cluster-manager/.
+func Call(ctx context.Context, conn grpc.ClientConnInterface, uri string, req, resp proto.Message) error {
 	arg, err := proto.Marshal(req)
 	if err != nil {
 		return err
 	}
 	id := time.Now().Format("20060102.150405.000000")
-	reply, err := eggrollpb.NewCommandServiceClient(s.Conn).Call(ctx, &eggrollpb.CommandRequest{
-		Id: id, Uri: "v1/cluster-manager/job/rendezvous/" + operation, Args: [][]byte{arg},
+	reply, err := eggrollpb.NewCommandServiceClient(conn).Call(ctx, &eggrollpb.CommandRequest{
+		Id: id, Uri: "v1/cluster-manager/" + uri, Args: [][]byte{arg},
 	})
 	if err != nil {
 		return err

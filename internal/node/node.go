@@ -96,7 +96,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	native.RegisterFiles(n.port.GRPC, n.server)
 	native.RegisterScheduler(n.port.GRPC, n.server)
 	etcd.Register(n.port, n.server, n.Trouble, cfg.Etcd)
-	eggroll.Register(n.port.GRPC, n.server)
+	eggroll.Register(n.port.GRPC, n.server, eggroll.Config{})
 	n.port.Serve(cfg.ClientListeners...)
 	n.port.ServeWithoutGRPC(cfg.httpListeners...)
 	n.port.ServeProbes(cfg.metricsListeners...)

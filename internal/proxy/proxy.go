@@ -40,6 +40,8 @@ type Config struct {
 	// LendIdentity has callers of RPCAddr that bring no token act as Store's user,
 	// confined to its prefix. TCPStore's callers always do.
 	LendIdentity bool
+	// AllowOpenJobs has RPCAddr take jobs although strangers could submit them.
+	AllowOpenJobs bool
 	// TorchAddr serves PyTorch's TCPStore, from Namespace.
 	TorchAddr, Namespace string
 	// RPCAddr serves the gRPC protocols, with TLS if it begins with https://.
@@ -133,7 +135,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	store := load.Backend{Backend: cfg.relay(), Meter: cfg.meter, Budget: load.NewBudget(cmp.Or(cfg.PendingBytes, load.DefaultPendingBytes))}
 	cfg.metrics.MustRegister(store.Budget.Metrics()...)
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
-	eggroll.Register(port.GRPC, store)
+	eggroll.Register(port.GRPC, meteredFiles{store, cfg.relay()}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
 	port.Serve(listeners...)
 	clientport.WarnOfExposure(cfg.Logger, false, listeners...)
 	cfg.Logger.Info("serving gRPC", "address", listeners[0].Addr(), "prefix", cfg.Store.Prefix())

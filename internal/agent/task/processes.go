@@ -1,6 +1,7 @@
 package task
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"io"
@@ -31,6 +32,10 @@ type process struct {
 	defaults, env []string
 	// log is the path of its log; by default the node's.
 	log string
+	// stdout and stderr, if set, are the paths of logs of one stream each.
+	stdout, stderr string
+	// dir is its working directory; by default the code's.
+	dir string
 	// rank is nil if it is none of the job's ranks.
 	rank *int
 }
@@ -54,15 +59,21 @@ type group struct {
 func (t *task) start(processes ...process) (*group, error) {
 	specs := make([]ranks.Spec, len(processes))
 	for i, p := range processes {
-		log := t.nodeLog
-		if p.log != "" {
-			var err error
-			if log, err = t.openLog(p.log); err != nil {
-				return nil, fmt.Errorf("open the log of %s on %s: %w", p.name, t.name(), err)
+		var failure error
+		open := func(path string, otherwise io.Writer) io.Writer {
+			if path == "" {
+				return otherwise
 			}
+			log, err := t.openLog(path)
+			failure = cmp.Or(failure, err)
+			return log
 		}
 		specs[i] = ranks.Spec{
-			Command: p.command, Env: t.environment(p), Dir: t.Workspace.Code(), Stdout: io.Discard, Stderr: io.Discard, Log: log,
+			Command: p.command, Env: t.environment(p), Dir: cmp.Or(p.dir, t.Workspace.Code()),
+			Stdout: open(p.stdout, io.Discard), Stderr: open(p.stderr, io.Discard), Log: open(p.log, t.nodeLog),
+		}
+		if failure != nil {
+			return nil, fmt.Errorf("open the log of %s on %s: %w", p.name, t.name(), failure)
 		}
 	}
 	g := &group{ranks.Start(specs...), processes, t.name()}

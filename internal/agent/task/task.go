@@ -47,6 +47,7 @@ var distributions = map[pb.Distribution_Type]distribution{
 	pb.Distribution_TYPE_TENSORFLOW: tensorflow{},
 	pb.Distribution_TYPE_MPI:        mpi{},
 	pb.Distribution_TYPE_RAY:        ray{},
+	pb.Distribution_TYPE_EGGROLL:    deepspeed{},
 }
 
 // Config describes a task.

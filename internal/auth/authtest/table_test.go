@@ -161,6 +161,8 @@ var rpcs = []row{
 	{eggroll + "Wait", "ana", `prefix:"a" key:"k" timeout{seconds:30}`, 0},
 	{eggroll + "NumKeys", "ana", `prefix:"a"`, 0},
 	{eggroll + "DeleteKey", "ana", `prefix:"a" key:"doomed/k"`, 0},
+	{"DsDownloadService/download_by_split", "ana", `session_id:"a-job" ranks:99`, 0},
+	{"ExtendTransferServer/getLog", "ana", `sessionId:"a-job" rank:"99"`, 0},
 	{"CommandService/call", anyone, ``, 0}, // see eggrollCommands
 }
 
@@ -170,6 +172,17 @@ var eggrollCommands = []row{
 	{"job/rendezvous/get", "ana", `StoreGetRequest prefix:"a" key:"k" timeout{seconds:30}`, 0},
 	{"job/rendezvous/add", "ana", `StoreAddRequest prefix:"a" key:"count" amount:1`, 0},
 	{"job/rendezvous/destroy", "ana", `StoreDestroyRequest prefix:"a"`, final},
+	{"job/submitJob", "ana", `SubmitJobRequest job_type:"deepspeed" world_size:99 options{key:"muster.team" value:"a"} ` +
+		`options{key:"eggroll.container.deepspeed.script.path" value:"/train.py"}`, 0},
+	{"job/queryJob", "ana", `JobId session_id:"a-job"`, 0},
+	{"job/queryJobStatus", "ana", `JobId session_id:"a-job"`, 0},
+	{"job/stopJob", "ana", `JobId session_id:"a-job"`, blocks},
+	{"job/killJob", "ana", `JobId session_id:"a-job"`, blocks},
+	{"job/downloadJob", "ana", `DsDownloadRequest session_id:"a-job" ranks:99`, 0},
+	{"job/prepareJobDownload", "ana", `DsDownloadRequest session_id:"a-job" ranks:99`, 0},
+	{"session/stopSession", "ana", `SessionMeta id:"a-job"`, blocks},
+	{"session/killSession", "ana", `SessionMeta id:"a-job"`, blocks},
+	{"resource/queryClusterResourceInfo", anyUser, `CheckResourceEnoughRequest resource_type:"VGPU_CORE" check_type:"nodeCheck"`, 0},
 }
 
 // pages are the HTTP routes that lead to no RPC.

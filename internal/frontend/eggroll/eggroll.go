@@ -1,9 +1,11 @@
-// Package eggroll serves Eggroll's rendezvous store from a backend, both as the
-// gRPC service that Eggroll declares and inside the command envelope that its
-// client really uses.
+// Package eggroll serves Eggroll's rendezvous store and job API from a backend.
+// The store is both the gRPC service that Eggroll declares and a part of the
+// command envelope that its client really uses.
 package eggroll
 
 import (
+	"context"
+
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -13,17 +15,52 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Register adds both services to server.
-func Register(server grpc.ServiceRegistrar, b backend.Backend) {
-	s := &store{backend: b}
-	eggrollpb.RegisterDeepspeedRendezvousStoreServer(server, s)
-	eggrollpb.RegisterCommandServiceServer(server, &envelope{commands: map[string]command{
-		"job/rendezvous/set":     commandOf(s.Set),
-		"job/rendezvous/get":     commandOf(s.Get),
-		"job/rendezvous/add":     commandOf(s.Add),
-		"job/rendezvous/destroy": commandOf(s.destroy),
-	}})
+// Config adjusts the job API.
+type Config struct {
+	// VetoJobs, if set, may refuse a submission that the cluster would take.
+	VetoJobs func(context.Context) error
 }
+
+// Register adds the store and the job API to server.
+func Register(server grpc.ServiceRegistrar, b backend.Files, cfg Config) {
+	j := &jobs{Config: cfg, backend: b, inline: make(chan struct{}, inlineAtOnce)}
+	eggrollpb.RegisterDsDownloadServiceServer(server, j)
+	eggrollpb.RegisterExtendTransferServerServer(server, j)
+	register(server, b, map[string]command{
+		"job/submitJob":          commandOf(j.submit),
+		"job/queryJob":           commandOf(j.query),
+		"job/queryJobStatus":     commandOf(j.queryStatus),
+		"job/stopJob":            commandOf(j.kill),
+		"job/killJob":            commandOf(j.kill),
+		"job/downloadJob":        commandOf(j.download),
+		"job/prepareJobDownload": commandOf(j.prepareDownload),
+		"session/stopSession":    commandOf(j.killSession),
+		"session/killSession":    commandOf(j.killSession),
+
+		"resource/queryClusterResourceInfo": commandOf(j.checkResources),
+	})
+}
+
+// RegisterStore adds the store alone.
+func RegisterStore(server grpc.ServiceRegistrar, b backend.Backend) {
+	register(server, b, map[string]command{})
+}
+
+func register(server grpc.ServiceRegistrar, b backend.Backend, commands map[string]command) {
+	s := &store{backend: b}
+	commands["job/rendezvous/set"] = commandOf(s.Set)
+	commands["job/rendezvous/get"] = commandOf(s.Get)
+	commands["job/rendezvous/add"] = commandOf(s.Add)
+	commands["job/rendezvous/destroy"] = commandOf(s.destroy)
+	eggrollpb.RegisterDeepspeedRendezvousStoreServer(server, s)
+	eggrollpb.RegisterCommandServiceServer(server, &envelope{commands: commands})
+}
+
+func invalid(format string, args ...any) error {
+	return pb.Errorf(pb.Code_CODE_INVALID, format, args...)
+}
+
+func notFound(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NOT_FOUND }
 
 // toStatus is this front end's one error table.
 func toStatus(err error) error {
@@ -36,6 +73,8 @@ func toStatus(err error) error {
 		code = codes.InvalidArgument
 	case pb.Code_CODE_NOT_A_NUMBER, pb.Code_CODE_CONFLICT:
 		code = codes.FailedPrecondition
+	case pb.Code_CODE_NOT_FOUND:
+		code = codes.NotFound
 	case pb.Code_CODE_NO_SPACE, pb.Code_CODE_TOO_MANY:
 		code = codes.ResourceExhausted
 	case pb.Code_CODE_UNAUTHENTICATED:
@@ -44,7 +83,7 @@ func toStatus(err error) error {
 		code = codes.PermissionDenied
 	case pb.Code_CODE_TIMEOUT:
 		code = codes.DeadlineExceeded
-	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY:
+	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY, pb.Code_CODE_NODE_AWAY:
 		code = codes.Unavailable
 	default:
 	}

@@ -1,0 +1,161 @@
+package eggroll
+
+import (
+	"context"
+	"errors"
+	"hash/crc32"
+	"strconv"
+	"time"
+
+	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/pb/eggrollpb"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// killPatience is how long a kill waits for the job's end. It covers the loss of a node.
+const killPatience = time.Minute
+
+// jobs is the job API. Eggroll's session id is the job's id.
+type jobs struct {
+	eggrollpb.UnimplementedDsDownloadServiceServer
+	eggrollpb.UnimplementedExtendTransferServerServer
+	Config
+	backend backend.Files
+	inline  chan struct{} // holds a token for each download that is being built in memory
+}
+
+func (j *jobs) do(ctx context.Context, req *pb.Request) (*pb.Job, error) {
+	resp, err := auth.Do(ctx, j.backend, req)
+	return resp.GetJobs().GetJob(), err
+}
+
+func (j *jobs) get(ctx context.Context, id string) (*pb.Job, error) {
+	return j.do(ctx, ops.GetJob(&pb.GetJob{Id: id}))
+}
+
+// query answers for an unknown job with an empty status.
+func (j *jobs) query(ctx context.Context, req *eggrollpb.JobId) (*eggrollpb.QueryJobResponse, error) {
+	job, err := j.get(ctx, req.GetSessionId())
+	if notFound(err) {
+		err = nil
+	}
+	return &eggrollpb.QueryJobResponse{SessionId: req.GetSessionId(), Status: jobStatus(job), Processors: processors(job)}, err
+}
+
+func (j *jobs) queryStatus(ctx context.Context, req *eggrollpb.JobId) (*eggrollpb.QueryJobStatusResponse, error) {
+	resp, err := j.query(ctx, req)
+	return &eggrollpb.QueryJobStatusResponse{SessionId: req.GetSessionId(), Status: resp.GetStatus()}, err
+}
+
+func (j *jobs) kill(ctx context.Context, req *eggrollpb.JobId) (*eggrollpb.JobId, error) {
+	_, err := j.end(ctx, req.GetSessionId())
+	return req, err
+}
+
+func (j *jobs) killSession(ctx context.Context, req *eggrollpb.SessionMeta) (*eggrollpb.SessionMeta, error) {
+	job, err := j.end(ctx, req.GetId())
+	return &eggrollpb.SessionMeta{Id: req.GetId(), Status: jobStatus(job)}, err
+}
+
+// end kills a job, if there is one. It waits, since the client's next query expects KILLED.
+func (j *jobs) end(ctx context.Context, id string) (*pb.Job, error) {
+	stopping, err := j.do(ctx, ops.StopJob(&pb.StopJob{Id: id, Kill: true}))
+	if notFound(err) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, killPatience)
+	defer cancel()
+	ended, err := j.do(ctx, ops.GetJob(&pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_CANCELLED}))
+	if errors.Is(err, context.DeadlineExceeded) {
+		return stopping, nil
+	}
+	return ended, err
+}
+
+// jobStatus has only NEW and ACTIVE for a live job: the client takes any other word for the end.
+func jobStatus(job *pb.Job) string {
+	switch status := job.GetStatus(); status.GetState() {
+	case pb.JobState_JOB_STATE_UNSPECIFIED:
+		return ""
+	case pb.JobState_JOB_STATE_QUEUED, pb.JobState_JOB_STATE_STARTING:
+		return "NEW"
+	case pb.JobState_JOB_STATE_RUNNING, pb.JobState_JOB_STATE_STOPPING:
+		return "ACTIVE"
+	case pb.JobState_JOB_STATE_SUCCEEDED:
+		return "FINISHED"
+	case pb.JobState_JOB_STATE_CANCELLED:
+		if status.GetAttempt() > 0 {
+			return "KILLED"
+		}
+	default:
+	}
+	return "ERROR"
+}
+
+// rank is a process that an agent has reported.
+type rank struct {
+	*pb.TaskProcess
+	id    int64
+	local int
+	task  *pb.Task
+}
+
+func ranksOf(job *pb.Job) (ranks []rank) {
+	const idsPerJob = 1_000_000
+	for _, task := range job.GetTasks() {
+		for local, process := range task.GetStatus().GetProcesses() {
+			ranks = append(ranks, rank{process, int64(job.GetSerial())*idsPerJob + int64(process.GetRank()), local, task})
+		}
+	}
+	return ranks
+}
+
+// findRank returns a rank, or an error that says which the job has.
+func findRank(job *pb.Job, ranks []rank, number int) (rank, error) {
+	for _, r := range ranks {
+		if int(r.GetRank()) == number {
+			return r, nil
+		}
+	}
+	return rank{}, pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %s has no rank %d: it is %s, with %d ranks",
+		job.GetSpec().GetId(), number, job.GetStatus().GetState().Word(), len(ranks))
+}
+
+// nodeID stands for a node's name where Eggroll has a number.
+func nodeID(name string) int64 { return int64(crc32.ChecksumIEEE([]byte(name))) }
+
+func processors(job *pb.Job) (all []*eggrollpb.Processor) {
+	for _, r := range ranksOf(job) {
+		options := map[string]string{"globalRank": strconv.Itoa(int(r.GetRank())), "localRank": strconv.Itoa(r.local)}
+		if gpus := r.task.GetGpus(); r.local < len(gpus) {
+			options["cudaVisibleDevices"] = strconv.Itoa(int(gpus[r.local]))
+		}
+		all = append(all, &eggrollpb.Processor{
+			Id: r.id, ServerNodeId: nodeID(r.task.GetNode()), Name: r.task.GetNode(), ProcessorType: "DeepSpeed",
+			Status: r.status(job.GetStatus()), CommandEndpoint: &eggrollpb.Endpoint{Host: r.task.GetAddress()},
+			Options: options, Pid: r.GetPid(),
+		})
+	}
+	return all
+}
+
+func (r rank) status(job *pb.JobStatus) string {
+	const bySignal = 128 // and above, as in a shell
+	state, exited := r.task.GetStatus().GetState(), r.ExitCode != nil
+	switch {
+	case exited && r.GetExitCode() == 0, job.GetState() == pb.JobState_JOB_STATE_SUCCEEDED:
+		return "FINISHED"
+	case !exited && state < pb.TaskState_TASK_STATE_RUNNING:
+		return "NEW"
+	case !exited && state < pb.TaskState_TASK_STATE_EXITED:
+		return "RUNNING"
+	case job.GetState() == pb.JobState_JOB_STATE_CANCELLED,
+		r.GetExitCode() > bySignal && r.GetExitCode() != job.GetExitCode():
+		return "KILLED"
+	}
+	return "ERROR"
+}

@@ -1,0 +1,94 @@
+package eggroll
+
+import (
+	"cmp"
+	"context"
+	"path"
+	"strconv"
+	"strings"
+	"time"
+
+	"google.golang.org/grpc"
+
+	"github.com/muster/muster/internal/jobfiles"
+	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/workspace"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// The codes of a GetLogResponse.
+const (
+	codeLines  = "0"
+	codeNoFile = "110"
+	codeNoRank = "111"
+)
+
+const (
+	defaultTail = 200
+	// linger is how long a stream stays open after its job's end. EggrollClient.get_log
+	// hangs unless it is the one to cancel, which it does after some 5 s.
+	linger = time.Minute
+)
+
+// GetLog follows one of a rank's logs until the job has ended.
+func (j *jobs) GetLog(stream grpc.BidiStreamingServer[eggrollpb.GetLogRequest, eggrollpb.GetLogResponse]) error {
+	req, err := stream.Recv()
+	if err != nil {
+		return err
+	}
+	ctx := stream.Context()
+	asking, stopAsking := context.WithCancel(ctx)
+	go func() {
+		defer stopAsking()
+		for err := error(nil); err == nil; {
+			_, err = stream.Recv()
+		}
+	}()
+	refuse := func(code string, err error) error {
+		return stream.Send(&eggrollpb.GetLogResponse{Code: code, Msg: strings.ToValidUTF8(err.Error(), "?")})
+	}
+
+	job, err := j.get(ctx, req.GetSessionId())
+	if notFound(err) {
+		return refuse(codeNoRank, err)
+	} else if err != nil {
+		return toStatus(err)
+	}
+	number, err := parseRank(job, cmp.Or(req.GetRank(), "0"))
+	if err != nil {
+		return refuse(codeNoRank, err)
+	}
+	name := cmp.Or(req.GetLogType(), "INFO") + ".log"
+	if path.Base(name) != name {
+		return refuse(codeNoFile, invalid("logType is %.80q, and must be the name of a file in logs/, less .log", req.GetLogType()))
+	}
+	err = jobfiles.Logs(ctx, j.backend, req.GetSessionId(), jobfiles.LogOptions{
+		Ranks: []int{number}, Path: path.Join(workspace.Dir("").Folder(number, workspace.Logs), name),
+		Tail: new(cmp.Or(max(int(req.GetStartLine()), 0), defaultTail)), Follow: true,
+	}, func(piece jobfiles.LogPiece) error {
+		resp := &eggrollpb.GetLogResponse{Code: codeLines}
+		for line := range strings.Lines(strings.ToValidUTF8(string(piece.Data), "\uFFFD")) {
+			resp.Datas = append(resp.Datas, strings.TrimRight(line, "\r\n"))
+		}
+		return stream.Send(resp)
+	})
+	if notFound(err) {
+		return refuse(codeNoFile, err)
+	} else if err == nil {
+		wake.After(asking, linger)
+	}
+	return toStatus(err)
+}
+
+// parseRank allows a rank that has yet to start.
+func parseRank(job *pb.Job, text string) (int, error) {
+	number, err := strconv.Atoi(text)
+	if err != nil {
+		return 0, invalid("the rank %.80q is not a number", text)
+	}
+	if number < 0 || number >= int(job.GetSpec().GetResources().GetTotalGpus()) {
+		_, err = findRank(job, ranksOf(job), number)
+	}
+	return number, err
+}

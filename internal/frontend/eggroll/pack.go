@@ -1,0 +1,105 @@
+package eggroll
+
+import (
+	"archive/zip"
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"math"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/muster/muster/internal/codepack"
+	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/workspace"
+)
+
+// maxLinkBytes is more than codepack allows a link's target, so that it is the one to refuse.
+const maxLinkBytes = 4 << 10
+
+// packer turns a submission's files into a job's code. The rules on names and sizes are codepack's.
+type packer struct {
+	*codepack.Writer
+	script    string
+	hasScript bool
+}
+
+func pack(to io.Writer, req *eggrollpb.SubmitJobRequest) error {
+	p := packer{Writer: codepack.NewWriter(to), script: path.Clean(req.GetOptions()[ScriptOption])}
+	// They lie among the job's files, so no file may take their names.
+	if err := errors.Join(p.Folder(workspace.Models), p.Folder(workspace.Logs), p.Folder(workspace.Result)); err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(req.GetFiles())) {
+		content := req.GetFiles()[name]
+		if err := p.File(p.note(name), 0, int64(len(content)), bytes.NewReader(content)); err != nil {
+			return fmt.Errorf("files: %w", err)
+		}
+	}
+	for _, folder := range slices.Sorted(maps.Keys(req.GetZippedFiles())) {
+		if err := p.unzip(folder, req.GetZippedFiles()[folder]); err != nil {
+			return fmt.Errorf("zipped_files[%.80q]: %w", folder, err)
+		}
+	}
+	if !p.hasScript && !path.IsAbs(p.script) {
+		return invalid("the script %.200q is not among the job's files; one that is on the nodes needs an absolute path", p.script)
+	}
+	return p.Close()
+}
+
+// note looks for the script, which may also be a folder with a __main__.py.
+func (p *packer) note(name string) string {
+	clean := path.Clean(name)
+	p.hasScript = p.hasScript || clean == p.script || clean == path.Join(p.script, "__main__.py")
+	return name
+}
+
+func (p *packer) unzip(folder string, content []byte) error {
+	if err := p.Folder(folder); err != nil {
+		return err
+	}
+	archive, err := zip.NewReader(bytes.NewReader(content), int64(len(content)))
+	if err != nil {
+		return invalid("it is no zip archive: %v", err)
+	}
+	for _, entry := range archive.File {
+		// Some tools on Windows write its separator.
+		name := strings.ReplaceAll(entry.Name, "\\", "/")
+		if !filepath.IsLocal(name) {
+			return invalid("the name %.200q leaves the job's folder", entry.Name)
+		}
+		if err := p.entry(folder+"/"+name, entry); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (p *packer) entry(name string, entry *zip.File) error {
+	if entry.Mode().IsDir() || strings.HasSuffix(name, "/") {
+		return p.Folder(name)
+	}
+	content, err := entry.Open()
+	if err != nil {
+		return invalid("cannot read %.200q: %v", entry.Name, err)
+	}
+	defer content.Close()
+	if entry.Mode()&fs.ModeSymlink != 0 {
+		target, err := io.ReadAll(io.LimitReader(content, maxLinkBytes))
+		return cmp.Or(err, p.Link(p.note(name), string(target)))
+	}
+	if err := p.File(p.note(name), entry.Mode(), int64(min(entry.UncompressedSize64, math.MaxInt64)), content); err != nil {
+		return err
+	}
+	// Only at the end are the checksum and the declared size checked.
+	if _, err := io.Copy(io.Discard, content); err != nil {
+		return invalid("%.200q is damaged: %v", entry.Name, err)
+	}
+	return nil
+}

@@ -1,0 +1,94 @@
+package eggroll
+
+import (
+	"context"
+	"io"
+	"slices"
+	"strings"
+
+	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/jobfiles"
+	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/request"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// The options of a submission that have a meaning here.
+const (
+	ScriptOption = "eggroll.container.deepspeed.script.path"
+	PythonOption = "eggroll.container.deepspeed.python.exec"
+	TeamOption   = "muster.team"
+)
+
+var strategies = map[string]pb.WhenShort{
+	"":            pb.WhenShort_WHEN_SHORT_WAITING,
+	"waiting":     pb.WhenShort_WHEN_SHORT_WAITING,
+	"throw_error": pb.WhenShort_WHEN_SHORT_THROW_ERROR,
+	"ignore":      pb.WhenShort_WHEN_SHORT_IGNORE,
+}
+
+// submit returns once every rank has started. The job does not depend on the caller's staying.
+func (j *jobs) submit(ctx context.Context, req *eggrollpb.SubmitJobRequest) (*eggrollpb.SubmitJobResponse, error) {
+	// A stranger must not have archives unpacked.
+	if err := auth.Check(ctx, j.backend, auth.AnyJobs); err != nil {
+		return nil, err
+	}
+	if j.VetoJobs != nil {
+		if err := j.VetoJobs(ctx); err != nil {
+			return nil, err
+		}
+	}
+	spec, err := specOf(req)
+	if err != nil {
+		return nil, err
+	}
+	job, err := jobfiles.Submit(ctx, j.backend, spec,
+		func(to io.Writer) error { return pack(to, req) },
+		func(ctx context.Context, spec *pb.JobSpec) (*pb.Job, error) { return j.do(ctx, ops.SubmitJob(spec)) })
+	if err != nil {
+		return nil, err
+	}
+	id := job.GetSpec().GetId()
+	if job, err = j.do(ctx, ops.GetJob(&pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_RUNNING})); err != nil {
+		return nil, err
+	}
+	if status := job.GetStatus(); status.GetState().Final() && !slices.ContainsFunc(ranksOf(job), func(r rank) bool { return r.GetPid() != 0 }) {
+		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "job %s was not started: %s", id, status.GetReason())
+	}
+	return &eggrollpb.SubmitJobResponse{SessionId: id, Processors: processors(job)}, nil
+}
+
+func specOf(req *eggrollpb.SubmitJobRequest) (*pb.JobSpec, error) {
+	strategy := req.GetResourceOptions().GetResourceExhaustedStrategy()
+	whenShort, known := strategies[strings.ToLower(strategy)]
+	switch {
+	case req.GetJobType() != "deepspeed":
+		return nil, invalid("job_type is %.80q, and must be deepspeed", req.GetJobType())
+	case req.GetWorldSize() == 0:
+		return nil, invalid("the job asks for zero ranks: world_size must be at least 1")
+	case req.GetOptions()[ScriptOption] == "":
+		return nil, invalid("the job has no script: name it in the option %s", ScriptOption)
+	case !known:
+		return nil, invalid("resource_exhausted_strategy is %.80q, and must be waiting, throw_error or ignore", strategy)
+	case strings.Contains(strings.Join(req.GetCommandArguments(), ""), "\x00"):
+		return nil, invalid("a command argument has a NUL byte")
+	}
+	for name, value := range req.GetEnvironmentVariables() {
+		if name == "" || strings.ContainsAny(name, "=\x00") || strings.Contains(value, "\x00") {
+			return nil, invalid("the environment variable %.80q needs a name without '=', and no NUL byte", name)
+		}
+	}
+	spec := &pb.JobSpec{
+		Id: req.GetSessionId(), DisplayName: req.GetName(), Team: req.GetOptions()[TeamOption],
+		EnvironmentVariables: req.GetEnvironmentVariables(),
+		Distribution:         &pb.Distribution{Type: pb.Distribution_TYPE_EGGROLL, Arguments: req.GetCommandArguments(), Options: req.GetOptions()},
+		Resources:            &pb.JobResources{TotalGpus: req.GetWorldSize()},
+		WhenShort:            whenShort,
+		QueueTimeoutMs:       1000 * int64(req.GetResourceOptions().GetTimeoutSeconds()),
+	}
+	if err := request.Validate(ops.SubmitJob(spec)); err != nil {
+		return nil, err
+	}
+	return spec, nil
+}

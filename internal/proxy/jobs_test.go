@@ -1,0 +1,45 @@
+package proxy
+
+import (
+	"net"
+	"testing"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/nodetest"
+)
+
+// listenerAt has an address and no socket.
+type listenerAt struct {
+	net.Listener
+	ip string
+}
+
+func (l listenerAt) Addr() net.Addr { return &net.TCPAddr{IP: net.ParseIP(l.ip), Port: 4670} }
+
+func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
+	cluster, ctx := nodetest.Start(t, 1), t.Context()
+	root, err := client.New(client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
+	require.NoError(t, err)
+	defer root.Close()
+	cfg, open := Config{Store: root, Logger: hclog.NewNullLogger()}, []net.Listener{listenerAt{ip: "0.0.0.0"}}
+
+	assert.Nil(t, cfg.jobVeto([]net.Listener{listenerAt{ip: "127.0.0.1"}}))
+	require.ErrorContains(t, cfg.jobVeto(open)(ctx), "--unsafe-open-jobs")
+
+	require.NoError(t, root.AddUser(ctx, "root", "secret"))
+	require.NoError(t, root.GrantRole(ctx, "root", "root"))
+	require.NoError(t, root.AddRole(ctx, "trainers"))
+	require.NoError(t, root.GrantPermission(ctx, "trainers", auth.Jobs("vision")))
+	require.NoError(t, root.GrantRole(ctx, "root", "trainers"))
+	require.NoError(t, root.EnableAuth(ctx))
+	require.NoError(t, cfg.jobVeto(open)(ctx), "callers need a token")
+	cfg.LendIdentity = true
+	require.ErrorContains(t, cfg.jobVeto(open)(ctx), "--unsafe-open-jobs")
+	cfg.AllowOpenJobs = true
+	assert.Nil(t, cfg.jobVeto(open))
+}
