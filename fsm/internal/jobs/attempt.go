@@ -151,7 +151,7 @@ func (t *Table) cancel(user string, stop *pb.StopJob) (*pb.JobResult, *pb.Error)
 	switch next := j.Status.GetNext(); {
 	case j.state() == queued:
 		t.end(edited, cancelled, reason)
-	case next != succeeded && next != timedOut && !(next == cancelled && j.Status.GetKill()):
+	case next != succeeded && next != timedOut && (next != cancelled || !j.Status.GetKill()):
 		t.stop(edited, cancelled, reason)
 	}
 	if edited.state() == stopping && stop.GetKill() && !j.Status.GetKill() {

@@ -78,6 +78,7 @@ func TestRandomHistoriesKeepEveryPromise(t *testing.T) {
 				w.agents = append(w.agents, a)
 				w.boot(a)
 			}
+			w.setCap("x", 4)
 			for range 600 {
 				w.step()
 				w.check()
@@ -100,7 +101,7 @@ func (w *world) step() {
 	case dice < 36 && len(w.plans) > 0:
 		plan := pick(w, w.plans[max(len(w.plans)-3, 0):]...)
 		w.seen["stale start"] += len(plan.GetStarts())
-		w.log.Commit(plan)
+		w.commit(plan)
 	case dice < 39 && len(w.reports) > 0:
 		w.log.Write(ops.ReportTask(pick(w, w.reports...)))
 	case dice < 40 && a.up:
@@ -119,6 +120,8 @@ func (w *world) step() {
 		w.twin = load(w, saved)
 		require.Equal(w, saved, save(w, w.twin), "a snapshot does not round-trip")
 		require.True(w, proto.Equal(w.machine.Plan(), w.twin.Plan()), "equal states gave different plans")
+	case dice < 66 && len(w.submitted) > 0:
+		w.commit(w.blindPlan())
 	case a.up:
 		w.listen(a)
 		w.work(a, 3)
@@ -174,7 +177,7 @@ func (w *world) plan() {
 	if w.plans = append(w.plans, plan); w.oneIn(4) {
 		return
 	}
-	w.log.Commit(plan)
+	w.commit(plan)
 	status := func(serial uint64) *pb.JobStatus { return w.status(fmt.Sprint("job-", serial)) }
 	for _, start := range plan.GetStarts() {
 		require.Equal(w, start.GetAttempt()+1, status(start.GetJob()).GetAttempt(), "Apply refused a fresh plan: %v", start)
@@ -183,6 +186,34 @@ func (w *world) plan() {
 		require.Equal(w, pb.JobState_JOB_STATE_STOPPING, status(eviction.GetJob()).GetState())
 	}
 	w.seen["refusal"] += len(plan.GetRefusals())
+}
+
+// blindPlan places a recent job with no regard for the state, as the stalest of plans might.
+func (w *world) blindPlan() *logpb.Plan {
+	job := w.machine.Job(pick(w, w.submitted[max(len(w.submitted)-5, 0):]...))
+	start, asks := &logpb.Plan_Start{Job: job.GetSerial(), Attempt: job.GetStatus().GetAttempt(), Shared: w.oneIn(8)}, job.GetSpec().GetResources()
+	for range asks.GetInstanceCount() {
+		seat := &logpb.Plan_Seat{Node: pick(w, w.agents...).spec.GetName()}
+		for _, gpu := range w.random.Perm(4)[:asks.GetGpusPerInstance()] {
+			seat.Gpus = append(seat.Gpus, uint32(gpu))
+		}
+		start.Seats = append(start.Seats, seat)
+	}
+	return &logpb.Plan{Starts: []*logpb.Plan_Start{start}}
+}
+
+// commit requires that a plan takes no team further past its cap.
+func (w *world) commit(plan *logpb.Plan) {
+	before := map[string]uint32{}
+	for _, team := range w.ask(ops.ListTeams()).GetTeams() {
+		before[team.GetName()] = team.GetGpusInUse()
+	}
+	w.log.Commit(plan)
+	for _, team := range w.ask(ops.ListTeams()).GetTeams() {
+		if team.GpuCap != nil {
+			require.LessOrEqual(w, team.GetGpusInUse(), max(team.GetGpuCap(), before[team.GetName()]), "a team passed its cap")
+		}
+	}
 }
 
 func (w *world) listen(a *agent) {
