@@ -68,7 +68,7 @@ func (s *state) screen(who access.Caller, req *pb.Request, response *pb.Response
 	}
 	scope := keyrange.ScopeOf(req.GetPrefix())
 	for _, key := range response.GetLease().GetKeys() {
-		if who.Read(scope.Range(key, nil)) != nil {
+		if s.permitsKeys(who, who.Read, scope.Range(key, nil)) != nil {
 			return who.Denied("read all the keys of lease %d", response.GetLease().GetId())
 		}
 	}

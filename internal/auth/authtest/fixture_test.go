@@ -7,10 +7,12 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/crypto/bcrypt"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/nodetest"
 	"github.com/muster/muster/internal/proxy"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -33,7 +35,7 @@ func startSecured(t *testing.T, size int, adjust ...func(*server.Config)) *secur
 	t.Cleanup(cancel)
 	s := &secured{Cluster: nodetest.Start(t, size, adjust...), t: t, ctx: ctx}
 	s.root = s.as("root")
-	s.must(s.root.AddUser(ctx, "root", passwordOf("root")))
+	s.addBareUser("root")
 	s.must(s.root.GrantRole(ctx, "root", "root"))
 	s.must(s.root.EnableAuth(ctx))
 	for user, team := range map[string]string{"ana": "a", "bob": "b"} {
@@ -47,8 +49,16 @@ func (s *secured) must(err error) {
 	require.NoError(s.t, err)
 }
 
+// addBareUser gives the password the cheapest hash, to keep the tests quick.
+func (s *secured) addBareUser(name string) {
+	hash, err := bcrypt.GenerateFromPassword([]byte(passwordOf(name)), bcrypt.MinCost)
+	s.must(err)
+	_, err = s.root.Do(s.ctx, auth.Command(&pb.AuthCommand{Action: pb.AuthCommand_ACTION_ADD_USER, User: name, PasswordHash: hash}))
+	s.must(err)
+}
+
 func (s *secured) addUser(name string, permissions ...*pb.Permission) {
-	s.must(s.root.AddUser(s.ctx, name, passwordOf(name)))
+	s.addBareUser(name)
 	s.must(s.root.AddRole(s.ctx, name))
 	s.must(s.root.GrantRole(s.ctx, name, name))
 	for _, p := range permissions {

@@ -145,7 +145,9 @@ def _listed(troubles: dict[str, object]) -> str:
     return "; ".join(f"{name}: {trouble}" for name, trouble in troubles.items())
 
 
-def _exchange(member: Member, path: str, request: Message, token: str, timeout: float) -> Generator[Message, None, None]:
+def _exchange(
+    member: Member, path: str, request: Message, token: str, timeout: float
+) -> Generator[Message, None, None]:
     """Yield one member's answers. Running out of them is an OSError, like anything else worth a retry."""
     with contextlib.closing(member.connect(timeout)) as connection:
         try:

@@ -18,7 +18,9 @@ class Login:
 
     @classmethod
     def from_environment(cls) -> Login:
-        user, file, token = (os.environ.get(f"MUSTER_{name}", "").strip() for name in ("USER", "PASSWORD_FILE", "TOKEN"))
+        user, file, token = (
+            os.environ.get(f"MUSTER_{name}", "").strip() for name in ("USER", "PASSWORD_FILE", "TOKEN")
+        )
         password = os.environ.get("MUSTER_PASSWORD", "").rstrip("\r\n")
         if not user:
             if not (token.isascii() and token.isprintable()):
