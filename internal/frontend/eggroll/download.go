@@ -97,7 +97,9 @@ func (j *jobs) eachZip(ctx context.Context, req *eggrollpb.DsDownloadRequest, ea
 		}
 	}
 	for _, r := range ranks {
-		write := func(to io.Writer) error { return writeZip(ctx, to, byRank[int(r.GetRank())], int(req.GetCompressLevel())) }
+		write := func(to io.Writer) error {
+			return writeZip(ctx, to, byRank[int(r.GetRank())], int(req.GetCompressLevel()))
+		}
 		if err := each(r, write); err != nil {
 			return fmt.Errorf("rank %d: %w", r.GetRank(), err)
 		}

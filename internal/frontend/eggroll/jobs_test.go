@@ -25,6 +25,7 @@ import (
 	"github.com/muster/muster/internal/eggrollclient"
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
@@ -50,7 +51,7 @@ func startLab(t *testing.T) *lab {
 	for _, name := range []string{"n0", "n1"} {
 		registered, ended := make(chan struct{}, 1), make(chan error, 1)
 		cfg := agent.Config{
-			Client: l.store, Name: name, GPUs: []string{"0", "1"}, TTL: patience, WorkDir: t.TempDir(),
+			Client: l.store, Name: name, GPUs: []string{"0", "1"}, AllowSharing: true, TTL: patience, WorkDir: t.TempDir(),
 			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Env: agent.Inheritable(os.Environ(), nil),
 			Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
 		}
@@ -208,6 +209,32 @@ func TestOneRanksFailureKillsTheOthers(t *testing.T) {
 	assert.Equal(t, "ERROR KILLED ERROR", l.await(job))
 }
 
+func TestARestartKeepsTheRanksFolder(t *testing.T) {
+	l := startLab(t)
+	job := l.submit("again", l.request(4, `echo "$MUSTER_ATTEMPT" >> logs/INFO.log; [ "$MUSTER_ATTEMPT" = 2 ] || exec sleep 600`))
+	require.Eventually(t, func() bool {
+		zips, err := job.Download(l.ctx, eggrollpb.ContentType_LOGS, 0)
+		return err == nil && unzip(t, zips[0])["INFO.log"] != ""
+	}, patience, 5*time.Millisecond)
+	for _, req := range []*pb.Request{ops.DrainNode(&pb.DrainNode{Name: "n1", Evict: true}), ops.ResumeNode("n1")} {
+		_, err := l.store.Do(l.ctx, req)
+		require.NoError(t, err)
+	}
+	assert.Equal(t, "FINISHED FINISHED FINISHED FINISHED FINISHED", l.await(job))
+	lines, err := l.log(job, &eggrollpb.GetLogRequest{})
+	require.NoError(t, err)
+	assert.Equal(t, []string{"1", "2"}, lines)
+}
+
+func TestOneAnswerHasALimit(t *testing.T) {
+	l := startLab(t)
+	job := l.submit("large", l.request(1, `dd of=models/holes bs=1048576 seek=129 count=0 < /dev/null`))
+	require.Equal(t, "FINISHED FINISHED", l.await(job))
+	uncompressed := &eggrollpb.DsDownloadRequest{SessionId: job.ID}
+	err := eggrollclient.Call(l.ctx, l.conn, "job/downloadJob", uncompressed, &eggrollpb.DownloadJobResponse{})
+	require.ErrorContains(t, err, "the zips pass 128 MiB")
+}
+
 func TestShortageStopAndKill(t *testing.T) {
 	l := startLab(t)
 	enough := func(check string, gpus int64) bool {
@@ -234,6 +261,10 @@ func TestShortageStopAndKill(t *testing.T) {
 		require.ErrorContains(t, err, "was not started: ")
 		assert.Equal(t, "ERROR", l.statuses(job))
 	}
+
+	sharing := l.request(3, `[ "$WORLD_SIZE" = 3 ]`)
+	sharing.ResourceOptions = &eggrollpb.ResourceOptions{ResourceExhaustedStrategy: "ignore"}
+	assert.Equal(t, "FINISHED FINISHED FINISHED FINISHED", l.await(l.submit("sharing", sharing)))
 
 	queue := func(id string) <-chan error {
 		returned := make(chan error, 1)
