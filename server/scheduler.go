@@ -29,11 +29,17 @@ func (s *Server) schedule(ctx context.Context, o *office) {
 			changed.Raise()
 			wake.After(ctx, retryPause)
 		}
-		// However fast jobs arrive, planning gets at most half of one core.
-		if rest := 2*took - time.Since(began); rest > time.Millisecond {
+		if rest := planPeriod(took) - time.Since(began); rest > time.Millisecond {
 			wake.After(ctx, rest)
 		}
 	}
+}
+
+// planPeriod is the least time from one pass to the next. However fast jobs arrive,
+// planning gets a twentieth of one core, so that it is seldom in a key operation's
+// way. Where that would hold jobs up for long, it gets up to half.
+func planPeriod(took time.Duration) time.Duration {
+	return min(20*took, 2*took+100*time.Millisecond)
 }
 
 // announceGuard keeps a job from slipping in ahead of the publication of a member that has just started.

@@ -11,7 +11,7 @@ import (
 // because of a change since the plan was made, and that change has woken PlanTopic.
 func (t *Table) Commit(plan *logpb.Plan) {
 	for _, start := range plan.GetStarts() {
-		if j := t.job(start.GetJob()); j != nil && j.startable() && j.Status.GetAttempt() == start.GetAttempt() {
+		if j := t.job(start.GetJob()); j != nil && j.is.startable && j.Status.GetAttempt() == start.GetAttempt() {
 			if tasks := t.admit(j, start); tasks != nil {
 				t.start(j.edit(), tasks, start.GetShared())
 			}
@@ -19,13 +19,13 @@ func (t *Table) Commit(plan *logpb.Plan) {
 	}
 	for _, eviction := range plan.GetEvictions() {
 		victim, claimant := t.job(eviction.GetJob()), t.job(eviction.GetForJob())
-		if victim != nil && victim.spot() && victim.active() && victim.Status.GetAttempt() == eviction.GetAttempt() &&
-			claimant != nil && claimant.inQueue() && !claimant.spot() {
+		if victim != nil && victim.is.evictable && victim.Status.GetAttempt() == eviction.GetAttempt() &&
+			claimant != nil && claimant.is.inQueue && !claimant.spot() {
 			t.evict(victim, fmt.Sprintf("evicted for %s job %s", claimant.Spec.GetTier().Word(), claimant.id()))
 		}
 	}
 	for _, refusal := range plan.GetRefusals() {
-		if j := t.job(refusal.GetJob()); j != nil && j.state() == queued && j.impatient() {
+		if j := t.job(refusal.GetJob()); j != nil && j.is.impatient {
 			edited := j.edit()
 			t.end(edited, failed, refusal.GetReason())
 			t.save(edited)
@@ -39,7 +39,7 @@ func (t *Table) admit(j *job, start *logpb.Plan_Start) []*pb.Task {
 	if limit, capped := t.caps.Get(j.team()); capped && j.shape.total > 0 && used+j.shape.total > limit {
 		return nil
 	}
-	if start.GetShared() && !j.mayShare() {
+	if start.GetShared() && !j.mayShare {
 		return nil
 	}
 	var tasks []*pb.Task

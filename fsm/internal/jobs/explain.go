@@ -45,7 +45,7 @@ func (v *View) explain(j *job) *pb.JobExplanation {
 		if ahead == j {
 			break
 		}
-		if position++; !ahead.impatient() {
+		if position++; !ahead.is.impatient {
 			p.consider(ahead)
 		}
 	}

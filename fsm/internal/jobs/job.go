@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"strings"
+	"unique"
 
 	"google.golang.org/protobuf/proto"
 
@@ -30,13 +31,54 @@ const (
 )
 
 type job struct {
-	*pb.Job
-	secrets map[string]string
+	// A pass reads the first fields of every job that it meets. They are together, and
+	// follow no pointer, because its time goes on cache misses.
+	is       standing
+	mayShare bool
+	class    int
+	teamKey  unique.Handle[string]
+	shapeKey unique.Handle[shape]
+	shape    shape
 
-	// The rest follows from the spec.
-	shape     shape
-	class     int
+	*pb.Job
+	secrets   map[string]string
+	labels    []label
 	specBytes int
+}
+
+// standing follows from the status, and is set when a job is stored.
+type standing struct {
+	startable bool
+	// impatient jobs would rather fail than wait for their first start.
+	impatient bool
+	// leaving jobs' processes can be counted on to go soon. Those that are long
+	// overdue cannot, and nothing is made to wait for them.
+	leaving   bool
+	evictable bool
+	// inQueue includes a job that is stopping in order to start again: otherwise its
+	// nodes would be given away one by one as its tasks exit.
+	inQueue bool
+}
+
+func (j *job) standing() standing {
+	leaving := j.state() == stopping && j.Status.GetDeadlineMs() != 0
+	return standing{
+		startable: j.state() == queued && !j.backingOff(),
+		impatient: j.Spec.GetWhenShort() == pb.WhenShort_WHEN_SHORT_THROW_ERROR && j.state() == queued && j.Status.GetAttempt() == 0,
+		leaving:   leaving,
+		evictable: j.spot() && j.active(),
+		inQueue:   j.state() == queued || (leaving && j.Status.GetNext() == queued),
+	}
+}
+
+// label is a key and its value.
+type label = unique.Handle[[2]string]
+
+func labelsOf(labels map[string]string) (all []label) {
+	for _, key := range slices.Sorted(maps.Keys(labels)) {
+		all = append(all, unique.Make([2]string{key, labels[key]}))
+	}
+	return all
 }
 
 // shape is what a job asks for, in a form that can be a map's key.
@@ -44,7 +86,7 @@ type shape struct {
 	// nodes is zero if total GPUs may be spread at will; each then has one GPU, the least on any node.
 	nodes, total int
 	each         amount
-	labels       string
+	labels       unique.Handle[string]
 }
 
 var (
@@ -56,25 +98,28 @@ var firstSpotClass = tierRank[pb.Tier_TIER_SPOT] * len(priorityRank)
 
 func newJob(record *pb.Job, secrets map[string]string) *job {
 	spec, asked := record.GetSpec(), record.GetSpec().GetResources()
+	labels := labelsOf(asked.GetNodeLabels())
 	j := &job{
-		Job: record, secrets: secrets,
+		Job: record, secrets: secrets, labels: labels, teamKey: unique.Make(spec.GetTeam()),
+		mayShare:  spec.GetWhenShort() == pb.WhenShort_WHEN_SHORT_IGNORE,
 		class:     tierRank[spec.GetTier()]*len(priorityRank) + priorityRank[spec.GetPriority()],
 		specBytes: spec.SizeVT() + (&pb.JobSpec{Secrets: secrets}).SizeVT(),
 		shape: shape{
-			nodes: int(asked.GetInstanceCount()), total: asked.GPUs(), labels: labelText(asked.GetNodeLabels()),
+			nodes: int(asked.GetInstanceCount()), total: asked.GPUs(), labels: unique.Make(labelText(labels)),
 			each: amount{gpus: int(asked.GetGpusPerInstance()), cpus: int64(asked.GetCpusPerInstance()), memory: asked.GetMemoryBytesPerInstance(), tasks: 1},
 		},
 	}
 	if j.shape.nodes == 0 {
 		j.shape.each.gpus = 1
 	}
+	j.shapeKey = unique.Make(j.shape)
 	return j
 }
 
-func labelText(labels map[string]string) string {
+func labelText(labels []label) string {
 	var pairs []string
-	for _, key := range slices.Sorted(maps.Keys(labels)) {
-		pairs = append(pairs, fmt.Sprintf("%q=%q", key, labels[key]))
+	for _, l := range labels {
+		pairs = append(pairs, fmt.Sprintf("%q=%q", l.Value()[0], l.Value()[1]))
 	}
 	return strings.Join(pairs, ", ")
 }
@@ -115,28 +160,9 @@ func (j *job) timer() timer       { return timer{j.Status.GetDeadlineMs(), j.Ser
 // active reports whether an attempt is under way, and nobody has asked it to stop.
 func (j *job) active() bool { return j.state() == starting || j.state() == running }
 
-// leaving reports whether the job's processes can be counted on to go soon. Those
-// that are long overdue cannot, and nothing is made to wait for them.
-func (j *job) leaving() bool { return j.state() == stopping && j.Status.GetDeadlineMs() != 0 }
-
-// inQueue includes a job that is stopping in order to start again: otherwise its
-// nodes would be given away one by one as its tasks exit.
-func (j *job) inQueue() bool {
-	return j.state() == queued || (j.leaving() && j.Status.GetNext() == queued)
-}
-
 func (j *job) backingOff() bool {
 	return j.state() == queued && j.Status.GetAttempt() > 0 && j.Status.GetDeadlineMs() != 0
 }
-
-func (j *job) startable() bool { return j.state() == queued && !j.backingOff() }
-
-// impatient jobs would rather fail than wait for their first start.
-func (j *job) impatient() bool {
-	return j.Spec.GetWhenShort() == pb.WhenShort_WHEN_SHORT_THROW_ERROR && j.Status.GetAttempt() == 0
-}
-
-func (j *job) mayShare() bool { return j.Spec.GetWhenShort() == pb.WhenShort_WHEN_SHORT_IGNORE }
 
 // reached reports whether every task has come as far as a state.
 func (j *job) reached(state pb.TaskState) bool {

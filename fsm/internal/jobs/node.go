@@ -11,6 +11,7 @@ import (
 
 type node struct {
 	*pb.Node
+	labels []label
 	// tenants are the tasks that have neither exited nor been lost, by job. They
 	// alone hold the node's resources.
 	tenants []tenant
@@ -25,7 +26,7 @@ type tenant struct {
 
 // edit returns a copy whose own fields may be changed.
 func (n *node) edit() *node {
-	return &node{tenants: n.tenants, Node: &pb.Node{
+	return &node{labels: n.labels, tenants: n.tenants, Node: &pb.Node{
 		Spec: n.Spec, Lease: n.Lease, Draining: n.Draining, DrainReason: n.DrainReason, Version: n.Version, SinceUnixMs: n.SinceUnixMs,
 	}}
 }
@@ -46,12 +47,7 @@ func (n *node) used() (used usage) {
 }
 
 func (n *node) matches(j *job) bool {
-	for key, want := range j.Spec.GetResources().GetNodeLabels() {
-		if value, ok := n.Spec.GetLabels()[key]; !ok || value != want {
-			return false
-		}
-	}
-	return true
+	return !slices.ContainsFunc(j.labels, func(l label) bool { return !slices.Contains(n.labels, l) })
 }
 
 func (t *Table) editNode(name string, change func(*node)) *node {
@@ -130,6 +126,7 @@ func (t *Table) register(register *pb.RegisterNode) (*pb.JobResult, *pb.Error) {
 	t.holders[lease] = name
 	n := t.editNode(name, func(n *node) {
 		n.Spec, n.Lease, n.Version, n.SinceUnixMs = spec, lease, n.Version+1, t.host.UnixMillis()
+		n.labels = labelsOf(spec.GetLabels())
 	})
 	t.host.Wake(nodeTopic(name))
 	t.host.Wake(PlanTopic)

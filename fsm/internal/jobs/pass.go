@@ -3,6 +3,7 @@ package jobs
 import (
 	"math"
 	"slices"
+	"unique"
 
 	"github.com/muster/muster/internal/pb/logpb"
 )
@@ -19,15 +20,13 @@ type pass struct {
 
 	rooms   []*room
 	byLabel map[label][]*room
-	pools   map[string]*pool
-	teams   map[string]*team
+	pools   map[unique.Handle[string]]*pool
+	teams   map[unique.Handle[string]]*team
 	// hopeless has the shapes of jobs that could neither start nor reserve. Later
 	// ones would fare no better, so a long queue costs little. unsharable is the same for sharing.
-	hopeless, unsharable map[shape]bool
+	hopeless, unsharable map[unique.Handle[shape]]bool
 	offers               []offer
 }
-
-type label struct{ key, value string }
 
 // pool is the rooms that have a job's labels.
 type pool struct {
@@ -40,6 +39,8 @@ func (p *pool) openRooms() []*room {
 	p.open = slices.DeleteFunc(p.open, func(r *room) bool { return r.closed })
 	return p.open
 }
+
+const uncapped = math.MaxInt
 
 type team struct {
 	cap     int
@@ -64,17 +65,21 @@ func (t *team) admits(gpus int, at horizon) bool {
 
 func newPass(v *View) *pass {
 	p := &pass{
-		View: v, plan: &logpb.Plan{}, pools: map[string]*pool{}, teams: map[string]*team{},
-		hopeless: map[shape]bool{}, unsharable: map[shape]bool{},
+		View: v, plan: &logpb.Plan{}, pools: map[unique.Handle[string]]*pool{}, teams: map[unique.Handle[string]]*team{},
+		hopeless: map[unique.Handle[shape]]bool{}, unsharable: map[unique.Handle[shape]]bool{},
 	}
-	runners := map[uint64]*runner{}
+	gangs, rooms := map[uint64]*runner{}, make([]room, 0, v.nodes.Len())
 	for _, n := range v.nodes.Scan {
-		r := &room{node: n, occupants: make([]occupant, 0, len(n.tenants))}
+		rooms = append(rooms, room{node: n, occupants: make([]occupant, 0, len(n.tenants))})
+		r := &rooms[len(rooms)-1]
 		for _, tenant := range n.tenants {
-			if runners[tenant.job] == nil {
-				runners[tenant.job] = p.newRunner(v.job(tenant.job))
+			runner := gangs[tenant.job]
+			if runner == nil {
+				if runner = p.newRunner(v.job(tenant.job)); runner.shape.nodes != 1 {
+					gangs[tenant.job] = runner
+				}
 			}
-			p.occupy(r, runners[tenant.job], tenant.gpus)
+			runner.occupy(r, tenant.gpus)
 		}
 		if n.usable() {
 			p.rooms = append(p.rooms, r)
@@ -87,15 +92,15 @@ func newPass(v *View) *pass {
 }
 
 func (p *pass) newRunner(j *job) *runner {
-	r, t := &runner{job: j, going: j.leaving()}, p.teamOf(j)
-	t.runners = append(t.runners, r)
+	r := &runner{job: j, team: p.teamOf(j), going: j.is.leaving}
+	r.team.runners = append(r.team.runners, r)
 	return r
 }
 
-func (p *pass) occupy(room *room, r *runner, gpus gpuSet) {
+func (r *runner) occupy(room *room, gpus gpuSet) {
 	room.occupants = append(room.occupants, occupant{r, gpus})
 	r.rooms, r.gpus = append(r.rooms, room), r.gpus+gpus.len()
-	t := p.teamOf(r.job)
+	t := r.team
 	if t.inUse += gpus.len(); r.going {
 		t.going += gpus.len()
 	} else if r.evictable() {
@@ -104,8 +109,8 @@ func (p *pass) occupy(room *room, r *runner, gpus gpuSet) {
 }
 
 // setGoing marks an evictable job as evicted, or takes that back.
-func (p *pass) setGoing(r *runner, going bool) {
-	t, gpus := p.teamOf(r.job), r.gpus
+func (r *runner) setGoing(going bool) {
+	t, gpus := r.team, r.gpus
 	if r.going = going; !going {
 		gpus = -gpus
 	}
@@ -116,13 +121,13 @@ func (p *pass) setGoing(r *runner, going bool) {
 }
 
 func (p *pass) teamOf(j *job) *team {
-	t := p.teams[j.team()]
+	t := p.teams[j.teamKey]
 	if t == nil {
-		t = &team{cap: math.MaxInt}
+		t = &team{cap: uncapped}
 		if limit, capped := p.caps.Get(j.team()); capped {
 			t.cap = limit
 		}
-		p.teams[j.team()] = t
+		p.teams[j.teamKey] = t
 	}
 	return t
 }
@@ -133,8 +138,8 @@ func (p *pass) poolOf(j *job) *pool {
 	}
 	// Any label's rooms will do to start from, and all are in the order of their names.
 	candidates := p.rooms
-	for key, value := range j.Spec.GetResources().GetNodeLabels() {
-		if labelled := p.labelled(label{key, value}); len(labelled) < len(candidates) {
+	for _, l := range j.labels {
+		if labelled := p.labelled(l); len(labelled) < len(candidates) {
 			candidates = labelled
 		}
 	}
@@ -147,8 +152,8 @@ func (p *pass) labelled(l label) []*room {
 	if p.byLabel == nil {
 		p.byLabel = map[label][]*room{}
 		for _, r := range p.rooms {
-			for key, value := range r.Spec.GetLabels() {
-				p.byLabel[label{key, value}] = append(p.byLabel[label{key, value}], r)
+			for _, has := range r.labels {
+				p.byLabel[has] = append(p.byLabel[has], r)
 			}
 		}
 	}

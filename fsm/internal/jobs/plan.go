@@ -42,26 +42,30 @@ func (v *View) Plan() *logpb.Plan {
 
 func (p *pass) consider(j *job) {
 	p.reach(j)
+	t := p.teamOf(j)
+	if t.cap == uncapped && p.hopeless[j.shapeKey] && !j.is.impatient && (!j.mayShare || p.unsharable[j.shapeKey]) {
+		return // as for most of a long queue
+	}
 	if seats, shared := p.place(j); seats != nil {
 		p.start(j, seats, shared)
 		return
 	}
-	switch t := p.teamOf(j); {
-	case j.impatient():
+	switch {
+	case j.is.impatient:
 		p.refuse(j)
 	case !t.admits(j.shape.total, j.furthest()):
 		if t.closedBy == nil && j.shape.total <= t.cap && p.possible(j) {
 			t.closedBy = j
 		}
-	case p.hopeless[j.shape] || j.shape.weightless():
+	case p.hopeless[j.shapeKey] || j.shape.weightless():
 	case p.reserve(j) != nil:
 		// A job that pauses between attempts keeps its seats, but must not stall the rest.
-		if j.startable() {
+		if j.is.startable {
 			p.hold(j, false)
 		}
 	default:
 		p.hold(j, true)
-		p.hopeless[j.shape] = true
+		p.hopeless[j.shapeKey] = true
 	}
 }
 
@@ -86,27 +90,29 @@ func (p *pass) reach(j *job) {
 	for _, t := range p.teams {
 		t.closedBy = nil
 	}
-	clear(p.pools)
+	for _, pool := range p.pools {
+		pool.open = append(pool.open[:0], pool.all...)
+	}
 	clear(p.hopeless)
 	clear(p.unsharable)
 }
 
 // place finds seats that a job can have at once.
 func (p *pass) place(j *job) (seats []seat, shared bool) {
-	if !j.startable() || !p.teamOf(j).admits(j.shape.total, now) {
+	if !j.is.startable || !p.teamOf(j).admits(j.shape.total, now) {
 		return nil, false
 	}
 	switch pool := p.poolOf(j); {
 	case j.shape.weightless():
 		seats = choose(p.gather(pool.all, j.shape, now), j.shape)
-	case !p.hopeless[j.shape]:
+	case !p.hopeless[j.shapeKey]:
 		seats = choose(p.gather(pool.openRooms(), j.shape, now), j.shape)
 	}
-	if seats != nil || !j.mayShare() || p.unsharable[j.shape] {
+	if seats != nil || !j.mayShare || p.unsharable[j.shapeKey] {
 		return seats, false
 	}
 	seats = choose(p.gatherShared(j), j.shape)
-	p.unsharable[j.shape] = seats == nil
+	p.unsharable[j.shapeKey] = seats == nil
 	return seats, true
 }
 
@@ -130,7 +136,7 @@ func (p *pass) start(j *job, seats []seat, shared bool) {
 	for _, seat := range seats {
 		gpus, _ := seat.leastLoaded(seat.gpus)
 		start.Seats = append(start.Seats, &logpb.Plan_Seat{Node: seat.name(), Gpus: gpus})
-		p.occupy(seat.room, r, setOf(gpus))
+		r.occupy(seat.room, setOf(gpus))
 		seat.measure()
 	}
 	p.plan.Starts, p.work = append(p.plan.Starts, start), p.work+len(seats)
@@ -192,13 +198,13 @@ func (p *pass) makeRoom(j *job, seats []seat) (victims []*runner) {
 	slices.SortFunc(victims, runnerOrder)
 	victims = slices.Compact(victims)
 	for _, victim := range victims {
-		p.setGoing(victim, true)
+		victim.setGoing(true)
 	}
 	victims = slices.DeleteFunc(victims, func(victim *runner) bool {
-		p.setGoing(victim, false)
+		victim.setGoing(false)
 		needed := slices.ContainsFunc(victim.rooms, func(r *room) bool { return !r.has[soon].covers(needs[r]) })
 		if needed {
-			p.setGoing(victim, true)
+			victim.setGoing(true)
 		}
 		return !needed
 	})
@@ -209,7 +215,7 @@ func (p *pass) makeRoom(j *job, seats []seat) (victims []*runner) {
 	}
 	for i := len(t.runners) - 1; !t.admits(j.shape.total, soon); i-- {
 		if r := t.runners[i]; r.evictable() && r.gpus > 0 {
-			p.setGoing(r, true)
+			r.setGoing(true)
 			victims = append(victims, r)
 		}
 	}

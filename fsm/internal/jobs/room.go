@@ -43,13 +43,14 @@ const (
 // runner is a job that holds resources.
 type runner struct {
 	*job
+	team  *team
 	rooms []*room
 	gpus  int
 	// going is set if the job is leaving, or this pass evicts it.
 	going bool
 }
 
-func (r *runner) evictable() bool { return r.spot() && r.active() && !r.going }
+func (r *runner) evictable() bool { return r.is.evictable && !r.going }
 
 type occupant struct {
 	*runner

@@ -37,7 +37,7 @@ func (t *Table) Load(record *logpb.JobRecord) error {
 	case *logpb.JobRecord_Team:
 		t.caps.Set(r.Team.GetName(), int(r.Team.GetGpuCap()))
 	case *logpb.JobRecord_Node:
-		n := &node{Node: r.Node}
+		n := &node{Node: r.Node, labels: labelsOf(r.Node.GetSpec().GetLabels())}
 		if t.nodes.Set(n.name(), n); !n.lost() {
 			t.holders[n.Lease] = n.name()
 		}

@@ -75,7 +75,7 @@ func (v *View) neverFits(j *job) string {
 	case v.nodes.Len() == 0:
 		return "the cluster has no nodes; run `muster agent` on each machine first"
 	case labelled == 0:
-		return "no node has the labels " + j.shape.labels
+		return "no node has the labels " + j.shape.labels.Value()
 	case suitable == 0:
 		return fmt.Sprintf("%s, and no node is that large: the most on any is %s, %s and %s of memory",
 			asks, count(largest.gpus, "GPU"), count(int(largest.cpus), "CPU"), bytesText(largest.memory))

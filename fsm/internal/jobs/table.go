@@ -52,7 +52,7 @@ type View struct {
 	lastSerial uint64
 	jobs       *btree.Map[uint64, *job]
 	serials    *btree.Map[string, uint64]
-	// queue has the jobs for which inQueue holds, in the order they are served.
+	// queue has the jobs that are inQueue, in the order they are served.
 	queue *btree.BTreeG[*job]
 	nodes *btree.Map[string, *node]
 	// caps and gpusInUse are by team.
@@ -166,6 +166,7 @@ func (t *Table) save(j *job) {
 }
 
 func (t *Table) index(j *job) {
+	j.is = j.standing()
 	if j.state().Final() {
 		t.ended.Set(j.timer())
 		t.endedBytes += j.SizeVT()
@@ -175,7 +176,7 @@ func (t *Table) index(j *job) {
 	if j.Status.DeadlineMs != 0 {
 		t.timers.Set(j.timer())
 	}
-	if j.inQueue() {
+	if j.is.inQueue {
 		t.queue.Set(j)
 	}
 }

@@ -66,8 +66,8 @@ func (s shape) String() string {
 			text += " each"
 		}
 	}
-	if s.labels != "" {
-		text += ", labelled " + s.labels
+	if s.labels.Value() != "" {
+		text += ", labelled " + s.labels.Value()
 	}
 	return text
 }
