@@ -63,6 +63,9 @@ func (s *state) permits(who access.Caller, req *pb.Request) *pb.Error {
 
 // screen holds back what a caller may not see of the answer to a permitted read.
 func (s *state) screen(who access.Caller, req *pb.Request, response *pb.Response) *pb.Error {
+	if result := response.GetAuth(); result != nil && req.GetAuthQuery().GetSelf() {
+		result.Users, result.Roles = s.access.Describe(who) // only here is the caller known
+	}
 	if who.IsRoot() {
 		return nil
 	}
@@ -227,6 +230,8 @@ func permitsAuthQuery(who access.Caller, q *pb.AuthQuery) *pb.Error {
 	switch q := q.GetQuery().(type) {
 	case *pb.AuthQuery_Check:
 		return who.Has(q.Check)
+	case *pb.AuthQuery_Self:
+		return nil
 	case *pb.AuthQuery_User:
 		if q.User == who.Name() {
 			return nil

@@ -60,7 +60,7 @@ func (s *Server) standing() *peerpb.Standing {
 		Leading: state == raft.Leader && sound,
 		// Raft ignores the order to campaign while it is already a candidate.
 		CanCampaign:  state == raft.Follower && sound && s.leaving.Err() == nil && s.transport.Refresh().Votes,
-		AppliedIndex: s.applied.load(), Name: s.self.Name, Disk: s.self.Disk,
+		AppliedIndex: s.applied.load(), Name: s.self.Name, Disk: s.self.Disk, Calls: s.metrics.calls.Counts(),
 	}
 	// A log that is empty after a snapshot leaves the term zero, and the choice to another.
 	var last raft.Log

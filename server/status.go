@@ -18,9 +18,10 @@ import (
 const surveyPatience = 500 * time.Millisecond
 
 func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, error) {
-	roster, reachable := s.transport.Refresh(), map[uint64]bool{}
-	for member := range s.poll(ctx, roster.Peers, surveyPatience) {
-		reachable[member.ID] = true
+	own := &pb.Activity{AppliedIndex: s.applied.load(), Calls: s.metrics.calls.Counts()}
+	roster, activity := s.transport.Refresh(), map[uint64]*pb.Activity{s.self.ID: own}
+	for member, standing := range s.poll(ctx, roster.Peers, surveyPatience) {
+		activity[member.ID] = &pb.Activity{AppliedIndex: standing.GetAppliedIndex(), Calls: standing.GetCalls()}
 	}
 	status := s.machine.Status()
 	if req.GetHash() {
@@ -33,7 +34,12 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()
 	status.QuotaBytes = s.quota(status)
 	status.Version, status.Trouble, status.Alarms = version.Version, s.trouble(), s.Alarms()
-	status.Members = s.describe(roster, func(id uint64) bool { return reachable[id] })
+	status.Members = s.describe(roster, func(id uint64) bool { return activity[id] != nil })
+	if req.GetActivity() {
+		for _, member := range status.GetMembers() {
+			member.Activity = activity[member.GetId()]
+		}
+	}
 	return &pb.Response{Revision: status.GetRevision(), Status: status}, nil
 }
 

@@ -6,6 +6,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
+	dto "github.com/prometheus/client_model/go"
 	"golang.org/x/time/rate"
 
 	"github.com/muster/muster/internal/request"
@@ -84,6 +85,24 @@ func (m *Meter) Failed(err *pb.Error) *pb.Error {
 		sometimes.Do(func() { m.logger.Warn("refusing calls", "reason", err.GetMessage()) })
 	}
 	return err
+}
+
+// Counts returns the calls so far, in each of LatencyBuckets and beyond the last.
+func (m *Meter) Counts() *pb.CallCounts {
+	if m == nil {
+		return nil
+	}
+	return &pb.CallCounts{Reads: m.counts(request.Read), Writes: m.counts(request.Write), Renewals: m.counts(request.Renewal)}
+}
+
+func (m *Meter) counts(kind request.Kind) (counts []uint64) {
+	var metric dto.Metric
+	_ = m.byKind[kind].(prometheus.Metric).Write(&metric) // a histogram's never fails
+	var below uint64
+	for _, bucket := range metric.GetHistogram().GetBucket() {
+		counts, below = append(counts, bucket.GetCumulativeCount()-below), bucket.GetCumulativeCount()
+	}
+	return append(counts, metric.GetHistogram().GetSampleCount()-below)
 }
 
 // Describe is prometheus.Collector's.

@@ -18,6 +18,7 @@ import (
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/frontend/native"
+	"github.com/muster/muster/internal/frontend/web"
 	"github.com/muster/muster/server"
 )
 
@@ -97,6 +98,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 	native.RegisterScheduler(n.port.GRPC, n.server)
 	etcd.Register(n.port, n.server, n.Trouble, cfg.Etcd)
 	eggroll.Register(n.port.GRPC, n.server, eggroll.Config{})
+	web.Register(n.port, n.server, n.Trouble)
 	n.port.Serve(cfg.ClientListeners...)
 	n.port.ServeWithoutGRPC(cfg.httpListeners...)
 	n.port.ServeProbes(cfg.metricsListeners...)

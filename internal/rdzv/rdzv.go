@@ -57,6 +57,8 @@ type Node struct {
 	Ranks     uint32  `json:"ranks"`
 	SilentMs  int64   `json:"silent_ms"`
 	Lost      bool    `json:"lost"`
+	// ClaimedRank is the node rank that it asked for, if any.
+	ClaimedRank *uint32 `json:"-"`
 }
 
 // Blocked is a key of the round, and the hosts that wait for it, longest first.
@@ -138,6 +140,9 @@ func node(n *pb.RunNode, state pb.RunState) Node {
 	shown := Node{
 		Host: n.GetOffer().GetHost(), Address: n.GetOffer().GetAddress(), Ranks: n.GetOffer().GetRanks(),
 		Role: word(n.GetRole(), "NODE_ROLE_"), Reason: n.GetReason(), SilentMs: n.GetSilentMs(), Lost: n.GetLost(),
+	}
+	if offer := n.GetOffer(); offer != nil {
+		shown.ClaimedRank = offer.NodeRank
 	}
 	switch role := n.GetRole(); {
 	case role == pb.NodeRole_NODE_ROLE_MEMBER, role == pb.NodeRole_NODE_ROLE_FINISHED:

@@ -82,6 +82,20 @@ func (t *Table) Query(q *pb.AuthQuery) (*pb.AuthResult, *pb.Error) {
 	return result, nil
 }
 
+// Describe returns a caller's own user and roles. A confined caller has none to show.
+func (t *Table) Describe(who Caller) (users []*pb.User, roles []*pb.Role) {
+	if who.user == nil || who.confined {
+		return nil, nil
+	}
+	user := who.user.describe()
+	for _, name := range user.GetRoles() {
+		if role, err := t.findRole(name); err == nil {
+			roles = append(roles, role)
+		}
+	}
+	return []*pb.User{user}, roles
+}
+
 func byName[V any](named map[string]V) []V {
 	values := make([]V, 0, len(named))
 	for _, name := range slices.Sorted(maps.Keys(named)) {

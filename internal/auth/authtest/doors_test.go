@@ -107,7 +107,9 @@ func (w *world) doorsAt(address string) (doors []door) {
 		}
 	}
 	for _, r := range pages {
-		tried[r.name], doors = true, append(doors, w.httpDoor(address, r.name, nil, r))
+		if tried[r.name] = true; r.quirks&memberOnly == 0 || address == w.Endpoints()[0] {
+			doors = append(doors, w.httpDoor(address, r.name+r.message, nil, r))
+		}
 	}
 	for _, route := range routes {
 		assert.True(w.t, tried[route], "the table does not list the route %s", route)

@@ -185,13 +185,23 @@ var eggrollCommands = []row{
 	{"resource/queryClusterResourceInfo", anyUser, `CheckResourceEnoughRequest resource_type:"VGPU_CORE" check_type:"nodeCheck"`, 0},
 }
 
-// pages are the HTTP routes that lead to no RPC.
+// pages are the HTTP routes that lead to no RPC. Their messages are queries.
 var pages = []row{
 	{"GET /health", anyone, ``, 0},
 	{"GET /livez", anyone, ``, 0},
 	{"GET /readyz", anyone, ``, 0},
 	{"GET /version", anyone, ``, 0},
 	{"GET /metrics", anyone, ``, 0},
+	{"GET /ui/", anyone, ``, memberOnly},
+	{"GET /ui/api/cluster", anyUser, ``, memberOnly},
+	{"GET /ui/api/runs", anyUser, `?prefix=a`, memberOnly},
+	{"GET /ui/api/run", "ana", `?prefix=a&id=run`, memberOnly},
+	{"GET /ui/api/trials", anyUser, `?prefix=a`, memberOnly},
+	{"GET /ui/api/trial", "ana", `?name=a/ppo/1`, memberOnly},
+	{"GET /ui/api/gpus", anyUser, ``, memberOnly},
+	{"GET /ui/api/job", "ana", `?id=a-job`, memberOnly},
+	{"GET /ui/api/keys", anyUser, `?prefix=a/`, memberOnly},
+	{"GET /ui/api/key", "ana", `?key=a/k`, memberOnly},
 }
 
 // requests must between them use every choice of every oneof in choices.
@@ -242,6 +252,7 @@ var requests = []row{
 	{"", "root", `import{begin{revision:1000}}`, 0},
 	{"", "root", `auth_command{action:ACTION_GRANT_ROLE user:"bob" role:"ana"}`, final},
 	{"", anyone, `auth_query{}`, 0},
+	{"", anyUser, `auth_query{self:true}`, 0},
 	{"", "ana", `auth_query{user:"ana"}`, 0},
 	{"", "ana", `auth_query{role:"ana"}`, 0},
 	{"", "root", `auth_query{list_users:true}`, 0},

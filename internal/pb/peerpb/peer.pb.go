@@ -898,7 +898,8 @@ type Standing struct {
 	AppliedIndex uint64 `protobuf:"varint,20,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	Name         string `protobuf:"bytes,21,opt,name=name,proto3" json:"name,omitempty"`
 	// The number drawn with its data directory.
-	Disk          uint64 `protobuf:"fixed64,22,opt,name=disk,proto3" json:"disk,omitempty"`
+	Disk          uint64         `protobuf:"fixed64,22,opt,name=disk,proto3" json:"disk,omitempty"`
+	Calls         *v1.CallCounts `protobuf:"bytes,7,opt,name=calls,proto3" json:"calls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -994,6 +995,13 @@ func (x *Standing) GetDisk() uint64 {
 		return x.Disk
 	}
 	return 0
+}
+
+func (x *Standing) GetCalls() *v1.CallCounts {
+	if x != nil {
+		return x.Calls
+	}
+	return nil
 }
 
 // Members asks with a change or none, and is answered with a list or a refusal.
@@ -1113,7 +1121,7 @@ var File_muster_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x15muster/v1/error.proto\x1a\x1fmuster/peer/v1/peer_files.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\x97\a\n" +
+	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x1fmuster/peer/v1/peer_files.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\x97\a\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05error\x18\x02 \x01(\tR\x05error\x120\n" +
@@ -1181,7 +1189,7 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"5\n" +
 	"\tReadIndex\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\x84\x02\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\xb1\x02\n" +
 	"\bStanding\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
@@ -1194,7 +1202,8 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\aleading\x18\x06 \x01(\bR\aleading\x12#\n" +
 	"\rapplied_index\x18\x14 \x01(\x04R\fappliedIndex\x12\x12\n" +
 	"\x04name\x18\x15 \x01(\tR\x04name\x12\x12\n" +
-	"\x04disk\x18\x16 \x01(\x06R\x04disk\"\x91\x01\n" +
+	"\x04disk\x18\x16 \x01(\x06R\x04disk\x12+\n" +
+	"\x05calls\x18\a \x01(\v2\x15.muster.v1.CallCountsR\x05calls\"\x91\x01\n" +
 	"\aMembers\x12/\n" +
 	"\x06change\x18\x01 \x01(\v2\x17.muster.v1.MemberChangeR\x06change\x12)\n" +
 	"\x04list\x18\x02 \x01(\v2\x15.muster.v1.MemberListR\x04list\x12*\n" +
@@ -1232,9 +1241,10 @@ var file_muster_peer_v1_peer_proto_goTypes = []any{
 	(*v1.WaitList)(nil),     // 12: muster.v1.WaitList
 	(*FilesCall)(nil),       // 13: muster.peer.v1.FilesCall
 	(*FilesReply)(nil),      // 14: muster.peer.v1.FilesReply
-	(*v1.MemberChange)(nil), // 15: muster.v1.MemberChange
-	(*v1.MemberList)(nil),   // 16: muster.v1.MemberList
-	(*v1.Error)(nil),        // 17: muster.v1.Error
+	(*v1.CallCounts)(nil),   // 15: muster.v1.CallCounts
+	(*v1.MemberChange)(nil), // 16: muster.v1.MemberChange
+	(*v1.MemberList)(nil),   // 17: muster.v1.MemberList
+	(*v1.Error)(nil),        // 18: muster.v1.Error
 }
 var file_muster_peer_v1_peer_proto_depIdxs = []int32{
 	1,  // 0: muster.peer.v1.Message.append:type_name -> muster.peer.v1.Append
@@ -1251,14 +1261,15 @@ var file_muster_peer_v1_peer_proto_depIdxs = []int32{
 	13, // 11: muster.peer.v1.Message.files_call:type_name -> muster.peer.v1.FilesCall
 	14, // 12: muster.peer.v1.Message.files_reply:type_name -> muster.peer.v1.FilesReply
 	2,  // 13: muster.peer.v1.Append.entries:type_name -> muster.peer.v1.LogEntry
-	15, // 14: muster.peer.v1.Members.change:type_name -> muster.v1.MemberChange
-	16, // 15: muster.peer.v1.Members.list:type_name -> muster.v1.MemberList
-	17, // 16: muster.peer.v1.Members.refusal:type_name -> muster.v1.Error
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	15, // 14: muster.peer.v1.Standing.calls:type_name -> muster.v1.CallCounts
+	16, // 15: muster.peer.v1.Members.change:type_name -> muster.v1.MemberChange
+	17, // 16: muster.peer.v1.Members.list:type_name -> muster.v1.MemberList
+	18, // 17: muster.peer.v1.Members.refusal:type_name -> muster.v1.Error
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_muster_peer_v1_peer_proto_init() }

@@ -3,6 +3,7 @@ package trial
 import (
 	"context"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -10,6 +11,7 @@ import (
 	"github.com/fvbommel/sortorder"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -17,44 +19,66 @@ import (
 
 // List names the trials that have keys, present or lost. below is empty, USER,
 // USER/EXPERIMENT or a whole name.
-func List(ctx context.Context, c *client.Client, below string) ([]Name, error) {
+func List(ctx context.Context, store backend.Backend, below string) ([]Name, error) {
+	names, _, err := Search(ctx, store, below, math.MaxInt)
+	return names, err
+}
+
+// Search is List that gives up after reading about so many keys' names, and says whether it got to the end.
+func Search(ctx context.Context, store backend.Backend, below string, budget int) (_ []Name, whole bool, _ error) {
 	found := map[Name]bool{}
 	note := func(key string) {
 		if name, ok := owner(key); ok && strings.HasPrefix(string(name)+"/", string(keyrange.ScopeOf([]byte(below)))) {
 			found[name] = true
 		}
 	}
-	for _, path := range []string{below, registryRoot} {
-		for next := (&client.ListOptions{Below: path, KeysOnly: true}); next != nil; {
-			page, err := c.ListPage(ctx, *next)
-			if err != nil {
-				return nil, err
+	whole = true
+	for _, path := range []string{registryRoot, below} {
+		// Each page is of the latest revision: a busy store may compact, and names need no single one.
+		for page := (ops.Page{Path: []byte(path), KeysOnly: true}); whole; whole = budget > 0 {
+			resp, err := store.Do(ctx, page.Request())
+			if path != below && denied(err) {
+				break
+			} else if err != nil {
+				return nil, false, err
 			}
-			for _, kv := range page.KVs {
-				note(kv.Key)
+			kvs := ops.First(resp).GetKvs()
+			for _, kv := range kvs {
+				note(string(kv.GetKey()))
 			}
-			if next = page.Next; next != nil {
-				next.Revision = 0 // a busy store may compact it, and names need no single one
+			if page.From = page.Next(resp).From; len(page.From) == 0 {
+				break
+			}
+			budget -= len(kvs)
+			// The rest of a section says nothing new.
+			if segments := strings.SplitAfterN(string(page.From), "/", nameSegments+2); len(segments) == nameSegments+2 {
+				page.From = keyrange.End([]byte(strings.Join(segments[:nameSegments+1], "")))
 			}
 		}
 	}
 	// Last, so that a key which expires meanwhile is seen one way or the other.
-	resp, err := c.Do(ctx, ops.Batch(ops.LostBelow([]byte(below))))
+	resp, err := store.Do(ctx, ops.Batch(ops.LostBelow([]byte(below))))
 	for _, lost := range ops.First(resp).GetLost() {
 		note(string(lost.GetKv().GetKey()))
 	}
-	return slices.SortedFunc(maps.Keys(found), func(a, b Name) int { return sortorder.NaturalCompare(string(a), string(b)) }), err
+	return slices.SortedFunc(maps.Keys(found), func(a, b Name) int { return sortorder.NaturalCompare(string(a), string(b)) }), whole, err
 }
 
+// denied is expected of the older layout's registry, which lies outside a team's prefix.
+func denied(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED }
+
 // Read describes a trial, or fails with CODE_NOT_FOUND.
-func Read(ctx context.Context, c *client.Client, name Name) (*Trial, error) {
+func Read(ctx context.Context, store backend.Backend, name Name) (*Trial, error) {
 	root := string(name) + "/"
 	steps := []*pb.Op{ops.Get(name.registryKey()), countBelow(name), ops.LostBelow([]byte(name))}
 	for _, section := range sections {
 		key, end := ops.Below([]byte(root + section))
 		steps = append(steps, ops.Get([]byte(root+section)), ops.Range(&pb.RangeOp{Key: key, End: end}))
 	}
-	resp, err := c.Do(ctx, ops.Batch(steps...))
+	resp, err := store.Do(ctx, ops.Batch(steps...))
+	if denied(err) {
+		resp, err = store.Do(ctx, ops.Batch(append([]*pb.Op{countBelow(name)}, steps[1:]...)...)) // a count finds no key
+	}
 	if err != nil {
 		return nil, err
 	}

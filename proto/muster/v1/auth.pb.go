@@ -545,6 +545,7 @@ type AuthQuery struct {
 	//	*AuthQuery_ListUsers
 	//	*AuthQuery_ListRoles
 	//	*AuthQuery_Check
+	//	*AuthQuery_Self
 	Query         isAuthQuery_Query `protobuf_oneof:"query"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -632,6 +633,15 @@ func (x *AuthQuery) GetCheck() *Permission {
 	return nil
 }
 
+func (x *AuthQuery) GetSelf() bool {
+	if x != nil {
+		if x, ok := x.Query.(*AuthQuery_Self); ok {
+			return x.Self
+		}
+	}
+	return false
+}
+
 type isAuthQuery_Query interface {
 	isAuthQuery_Query()
 }
@@ -658,6 +668,11 @@ type AuthQuery_Check struct {
 	Check *Permission `protobuf:"bytes,5,opt,name=check,proto3,oneof"`
 }
 
+type AuthQuery_Self struct {
+	// The caller's own user and roles; none while authentication is off.
+	Self bool `protobuf:"varint,6,opt,name=self,proto3,oneof"`
+}
+
 func (*AuthQuery_User) isAuthQuery_Query() {}
 
 func (*AuthQuery_Role) isAuthQuery_Query() {}
@@ -667,6 +682,8 @@ func (*AuthQuery_ListUsers) isAuthQuery_Query() {}
 func (*AuthQuery_ListRoles) isAuthQuery_Query() {}
 
 func (*AuthQuery_Check) isAuthQuery_Query() {}
+
+func (*AuthQuery_Self) isAuthQuery_Query() {}
 
 // Login exchanges a password for a token, which any member accepts as a
 // request's credential.
@@ -914,7 +931,7 @@ const file_muster_v1_auth_proto_rawDesc = "" +
 	"\x12ACTION_DELETE_ROLE\x10\t\x12\x1b\n" +
 	"\x17ACTION_GRANT_PERMISSION\x10\n" +
 	"\x12\x1c\n" +
-	"\x18ACTION_REVOKE_PERMISSION\x10\v\"\xb1\x01\n" +
+	"\x18ACTION_REVOKE_PERMISSION\x10\v\"\xc7\x01\n" +
 	"\tAuthQuery\x12\x14\n" +
 	"\x04user\x18\x01 \x01(\tH\x00R\x04user\x12\x14\n" +
 	"\x04role\x18\x02 \x01(\tH\x00R\x04role\x12\x1f\n" +
@@ -922,7 +939,8 @@ const file_muster_v1_auth_proto_rawDesc = "" +
 	"list_users\x18\x03 \x01(\bH\x00R\tlistUsers\x12\x1f\n" +
 	"\n" +
 	"list_roles\x18\x04 \x01(\bH\x00R\tlistRoles\x12-\n" +
-	"\x05check\x18\x05 \x01(\v2\x15.muster.v1.PermissionH\x00R\x05checkB\a\n" +
+	"\x05check\x18\x05 \x01(\v2\x15.muster.v1.PermissionH\x00R\x05check\x12\x14\n" +
+	"\x04self\x18\x06 \x01(\bH\x00R\x04selfB\a\n" +
 	"\x05query\"7\n" +
 	"\x05Login\x12\x12\n" +
 	"\x04user\x18\x01 \x01(\tR\x04user\x12\x1a\n" +
@@ -1012,6 +1030,7 @@ func file_muster_v1_auth_proto_init() {
 		(*AuthQuery_ListUsers)(nil),
 		(*AuthQuery_ListRoles)(nil),
 		(*AuthQuery_Check)(nil),
+		(*AuthQuery_Self)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

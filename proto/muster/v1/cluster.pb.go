@@ -25,7 +25,9 @@ const (
 type GetStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Also hash the member's whole state, which takes time on a large store.
-	Hash          bool `protobuf:"varint,1,opt,name=hash,proto3" json:"hash,omitempty"`
+	Hash bool `protobuf:"varint,1,opt,name=hash,proto3" json:"hash,omitempty"`
+	// Also give the activity of each member that answers.
+	Activity      bool `protobuf:"varint,2,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -63,6 +65,13 @@ func (*GetStatus) Descriptor() ([]byte, []int) {
 func (x *GetStatus) GetHash() bool {
 	if x != nil {
 		return x.Hash
+	}
+	return false
+}
+
+func (x *GetStatus) GetActivity() bool {
+	if x != nil {
+		return x.Activity
 	}
 	return false
 }
@@ -293,7 +302,9 @@ type Member struct {
 	// The cluster has heard from it, and takes it with no other data directory.
 	Started bool `protobuf:"varint,22,opt,name=started,proto3" json:"started,omitempty"`
 	// Other hosts can reach it, so the cluster takes no jobs while access control is off.
-	GuardsJobs    bool `protobuf:"varint,45,opt,name=guards_jobs,json=guardsJobs,proto3" json:"guards_jobs,omitempty"`
+	GuardsJobs bool `protobuf:"varint,45,opt,name=guards_jobs,json=guardsJobs,proto3" json:"guards_jobs,omitempty"`
+	// Only in a Status that was asked for it.
+	Activity      *Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -391,6 +402,128 @@ func (x *Member) GetGuardsJobs() bool {
 	return false
 }
 
+func (x *Member) GetActivity() *Activity {
+	if x != nil {
+		return x.Activity
+	}
+	return nil
+}
+
+// Activity is how far a member has come, and what it has served.
+type Activity struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	AppliedIndex  uint64                 `protobuf:"varint,1,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
+	Calls         *CallCounts            `protobuf:"bytes,2,opt,name=calls,proto3" json:"calls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Activity) Reset() {
+	*x = Activity{}
+	mi := &file_muster_v1_cluster_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Activity) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Activity) ProtoMessage() {}
+
+func (x *Activity) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_cluster_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Activity.ProtoReflect.Descriptor instead.
+func (*Activity) Descriptor() ([]byte, []int) {
+	return file_muster_v1_cluster_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Activity) GetAppliedIndex() uint64 {
+	if x != nil {
+		return x.AppliedIndex
+	}
+	return 0
+}
+
+func (x *Activity) GetCalls() *CallCounts {
+	if x != nil {
+		return x.Calls
+	}
+	return nil
+}
+
+// CallCounts has the calls that a member has answered since it started, by how long
+// they took: up to 0.125 ms, up to twice that, and so on to 8.192 s, and then the rest.
+type CallCounts struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Reads         []uint64               `protobuf:"varint,1,rep,packed,name=reads,proto3" json:"reads,omitempty"`
+	Writes        []uint64               `protobuf:"varint,2,rep,packed,name=writes,proto3" json:"writes,omitempty"`
+	Renewals      []uint64               `protobuf:"varint,3,rep,packed,name=renewals,proto3" json:"renewals,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CallCounts) Reset() {
+	*x = CallCounts{}
+	mi := &file_muster_v1_cluster_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CallCounts) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CallCounts) ProtoMessage() {}
+
+func (x *CallCounts) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_cluster_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CallCounts.ProtoReflect.Descriptor instead.
+func (*CallCounts) Descriptor() ([]byte, []int) {
+	return file_muster_v1_cluster_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CallCounts) GetReads() []uint64 {
+	if x != nil {
+		return x.Reads
+	}
+	return nil
+}
+
+func (x *CallCounts) GetWrites() []uint64 {
+	if x != nil {
+		return x.Writes
+	}
+	return nil
+}
+
+func (x *CallCounts) GetRenewals() []uint64 {
+	if x != nil {
+		return x.Renewals
+	}
+	return nil
+}
+
 // Health is a member's answer to a ping on the Calls stream.
 type Health struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -409,7 +542,7 @@ type Health struct {
 
 func (x *Health) Reset() {
 	*x = Health{}
-	mi := &file_muster_v1_cluster_proto_msgTypes[3]
+	mi := &file_muster_v1_cluster_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -421,7 +554,7 @@ func (x *Health) String() string {
 func (*Health) ProtoMessage() {}
 
 func (x *Health) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_cluster_proto_msgTypes[3]
+	mi := &file_muster_v1_cluster_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -434,7 +567,7 @@ func (x *Health) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Health.ProtoReflect.Descriptor instead.
 func (*Health) Descriptor() ([]byte, []int) {
-	return file_muster_v1_cluster_proto_rawDescGZIP(), []int{3}
+	return file_muster_v1_cluster_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Health) GetClusterId() uint64 {
@@ -491,7 +624,7 @@ type Directory struct {
 
 func (x *Directory) Reset() {
 	*x = Directory{}
-	mi := &file_muster_v1_cluster_proto_msgTypes[4]
+	mi := &file_muster_v1_cluster_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -503,7 +636,7 @@ func (x *Directory) String() string {
 func (*Directory) ProtoMessage() {}
 
 func (x *Directory) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_cluster_proto_msgTypes[4]
+	mi := &file_muster_v1_cluster_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -516,7 +649,7 @@ func (x *Directory) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Directory.ProtoReflect.Descriptor instead.
 func (*Directory) Descriptor() ([]byte, []int) {
-	return file_muster_v1_cluster_proto_rawDescGZIP(), []int{4}
+	return file_muster_v1_cluster_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Directory) GetOwnUrls() []string {
@@ -537,9 +670,10 @@ var File_muster_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\n" +
-	"\x17muster/v1/cluster.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\"\x1f\n" +
+	"\x17muster/v1/cluster.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\";\n" +
 	"\tGetStatus\x12\x12\n" +
-	"\x04hash\x18\x01 \x01(\bR\x04hash\"\xa6\x05\n" +
+	"\x04hash\x18\x01 \x01(\bR\x04hash\x12\x1a\n" +
+	"\bactivity\x18\x02 \x01(\bR\bactivity\"\xa6\x05\n" +
 	"\x06Status\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x01 \x01(\x04R\tclusterId\x12\x1b\n" +
@@ -567,7 +701,7 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"used_bytes\x18( \x01(\x03R\tusedBytes\x12\x1f\n" +
 	"\vquota_bytes\x18) \x01(\x03R\n" +
 	"quotaBytes\x12(\n" +
-	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\x86\x02\n" +
+	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\xb7\x02\n" +
 	"\x06Member\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -579,7 +713,16 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\x0fpromotes_itself\x18\x15 \x01(\bR\x0epromotesItself\x12\x18\n" +
 	"\astarted\x18\x16 \x01(\bR\astarted\x12\x1f\n" +
 	"\vguards_jobs\x18- \x01(\bR\n" +
-	"guardsJobs\"\xd0\x01\n" +
+	"guardsJobs\x12/\n" +
+	"\bactivity\x18\x06 \x01(\v2\x13.muster.v1.ActivityR\bactivity\"\\\n" +
+	"\bActivity\x12#\n" +
+	"\rapplied_index\x18\x01 \x01(\x04R\fappliedIndex\x12+\n" +
+	"\x05calls\x18\x02 \x01(\v2\x15.muster.v1.CallCountsR\x05calls\"V\n" +
+	"\n" +
+	"CallCounts\x12\x14\n" +
+	"\x05reads\x18\x01 \x03(\x04R\x05reads\x12\x16\n" +
+	"\x06writes\x18\x02 \x03(\x04R\x06writes\x12\x1a\n" +
+	"\brenewals\x18\x03 \x03(\x04R\brenewals\"\xd0\x01\n" +
 	"\x06Health\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x01 \x01(\x04R\tclusterId\x12\x1b\n" +
@@ -605,24 +748,28 @@ func file_muster_v1_cluster_proto_rawDescGZIP() []byte {
 	return file_muster_v1_cluster_proto_rawDescData
 }
 
-var file_muster_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_muster_v1_cluster_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_muster_v1_cluster_proto_goTypes = []any{
-	(*GetStatus)(nil), // 0: muster.v1.GetStatus
-	(*Status)(nil),    // 1: muster.v1.Status
-	(*Member)(nil),    // 2: muster.v1.Member
-	(*Health)(nil),    // 3: muster.v1.Health
-	(*Directory)(nil), // 4: muster.v1.Directory
-	(*Alarm)(nil),     // 5: muster.v1.Alarm
+	(*GetStatus)(nil),  // 0: muster.v1.GetStatus
+	(*Status)(nil),     // 1: muster.v1.Status
+	(*Member)(nil),     // 2: muster.v1.Member
+	(*Activity)(nil),   // 3: muster.v1.Activity
+	(*CallCounts)(nil), // 4: muster.v1.CallCounts
+	(*Health)(nil),     // 5: muster.v1.Health
+	(*Directory)(nil),  // 6: muster.v1.Directory
+	(*Alarm)(nil),      // 7: muster.v1.Alarm
 }
 var file_muster_v1_cluster_proto_depIdxs = []int32{
 	2, // 0: muster.v1.Status.members:type_name -> muster.v1.Member
-	5, // 1: muster.v1.Status.alarms:type_name -> muster.v1.Alarm
-	4, // 2: muster.v1.Health.directory:type_name -> muster.v1.Directory
-	3, // [3:3] is the sub-list for method output_type
-	3, // [3:3] is the sub-list for method input_type
-	3, // [3:3] is the sub-list for extension type_name
-	3, // [3:3] is the sub-list for extension extendee
-	0, // [0:3] is the sub-list for field type_name
+	7, // 1: muster.v1.Status.alarms:type_name -> muster.v1.Alarm
+	3, // 2: muster.v1.Member.activity:type_name -> muster.v1.Activity
+	4, // 3: muster.v1.Activity.calls:type_name -> muster.v1.CallCounts
+	6, // 4: muster.v1.Health.directory:type_name -> muster.v1.Directory
+	5, // [5:5] is the sub-list for method output_type
+	5, // [5:5] is the sub-list for method input_type
+	5, // [5:5] is the sub-list for extension type_name
+	5, // [5:5] is the sub-list for extension extendee
+	0, // [0:5] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_cluster_proto_init() }
@@ -637,7 +784,7 @@ func file_muster_v1_cluster_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_cluster_proto_rawDesc), len(file_muster_v1_cluster_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

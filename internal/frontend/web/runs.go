@@ -1,0 +1,185 @@
+package web
+
+import (
+	"cmp"
+	"context"
+	"net/url"
+	"path"
+	"slices"
+	"strings"
+
+	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/rdzv"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	maxRuns     = 10_000
+	runsPerPage = 50
+	// maxRunNodes also bounds the waits that are looked at.
+	maxRunNodes    = 1 << 16
+	maxBlockedKeys = 20
+	maxNamedHosts  = 6
+)
+
+// runStates are in the order of the list: what may need a person comes first.
+var runStates = []string{"forming", "ending", "running", "failed", "abandoned", "succeeded"}
+
+type runList struct {
+	Runs page[rdzv.Run] `json:"runs"`
+	// Unlisted were over maxRuns.
+	Unlisted int `json:"unlisted"`
+}
+
+func runsView(ctx context.Context, c *caller, query url.Values) (any, error) {
+	below, err := unescape(query, "prefix")
+	if err != nil {
+		return nil, err
+	}
+	var runs []rdzv.Run
+	unlisted := 0
+	for _, prefix := range c.paths(strings.TrimSuffix(below, "/")) {
+		found, total, err := runsAt(ctx, c, prefix)
+		if err != nil {
+			return nil, err
+		}
+		found = first(found, maxRuns-len(runs))
+		runs, unlisted = append(runs, found...), unlisted+total-len(found)
+	}
+	slices.SortStableFunc(runs, func(a, b rdzv.Run) int { return slices.Index(runStates, a.State) - slices.Index(runStates, b.State) })
+	return runList{convertPage(pageOf(runs, query, "skip", runsPerPage), escapeRun), unlisted}, nil
+}
+
+// runsAt returns the runs whose keys lie below a path, with their whole prefixes.
+func runsAt(ctx context.Context, c *caller, prefix string) ([]rdzv.Run, int, error) {
+	runs, total, err := rdzv.List(ctx, c.under(prefix), maxRuns)
+	for i := range runs {
+		runs[i].Prefix = keyrange.Join(prefix, runs[i].Prefix)
+	}
+	// The path may itself be a run's.
+	parent, segment := path.Split(prefix)
+	parent = strings.TrimSuffix(parent, "/")
+	if id, bad := url.PathUnescape(segment); bad == nil && id != "" && keyrange.Segment(id) == segment {
+		if own, missing := rdzv.Show(ctx, c.under(parent), id, 1); missing == nil {
+			own.Prefix = parent
+			runs, total = append(runs, own.Run), total+1
+		}
+	}
+	return runs, total, err
+}
+
+func escapeRun(r rdzv.Run) rdzv.Run {
+	r.Prefix, r.Namespace = escape(r.Prefix), escape(r.Namespace)
+	return r
+}
+
+type runDetail struct {
+	rdzv.Run
+	Awaited string `json:"awaited"`
+	// Seats are the grid. Bench has the first of the nodes that are not in it.
+	Seats      []seat        `json:"seats"`
+	Bench      []rdzv.Node   `json:"bench"`
+	BenchTotal int           `json:"bench_total"`
+	Blocked    []blockedKey  `json:"blocked"`
+	BlockedOn  int           `json:"blocked_on"`
+	History    []rdzv.Ending `json:"history"`
+}
+
+type blockedKey struct {
+	Key       string   `json:"key"`
+	BlockedMs int64    `json:"blocked_ms"`
+	Waits     int      `json:"waits"`
+	Hosts     []string `json:"hosts"`
+	HostCount int      `json:"host_count"`
+}
+
+func runView(ctx context.Context, c *caller, query url.Values) (any, error) {
+	prefix, err := unescape(query, "prefix")
+	if err != nil {
+		return nil, err
+	}
+	if !query.Has("id") {
+		return nil, pb.Errorf(pb.Code_CODE_INVALID, "no run is named")
+	}
+	run, err := rdzv.Show(ctx, c.under(prefix), query.Get("id"), maxRunNodes)
+	if err != nil {
+		return nil, err
+	}
+	seats, bench := seating(run)
+	run.Prefix = prefix
+	if run.Namespace != "" {
+		run.Namespace = keyrange.Join(prefix, run.Namespace)
+	}
+	slices.Reverse(run.History)
+	return runDetail{
+		Run: escapeRun(run.Run), Awaited: run.Awaited, Seats: seats, Bench: append([]rdzv.Node{}, first(bench, runsPerPage)...), BenchTotal: len(bench),
+		Blocked: each(first(run.Blocked, maxBlockedKeys), summarizeBlocked), BlockedOn: len(run.Blocked), History: run.History,
+	}, nil
+}
+
+func summarizeBlocked(b rdzv.Blocked) blockedKey {
+	key := blockedKey{
+		Key: cell(b.Key), HostCount: len(b.Hosts),
+		Hosts: each(first(b.Hosts, maxNamedHosts), func(w rdzv.Waiter) string { return w.Host }),
+	}
+	for _, host := range b.Hosts {
+		key.Waits, key.BlockedMs = key.Waits+host.Waits, max(key.BlockedMs, host.BlockedMs)
+	}
+	return key
+}
+
+// seat is a node's place in the grid. Its ranks follow those of the seat before.
+type seat struct {
+	// Host is empty for a node that has never been seen.
+	Host string `json:"host,omitempty"`
+	// State is joined, blocked, finished, awaited or lost.
+	State    string `json:"state"`
+	Ranks    uint32 `json:"ranks"`
+	SilentMs int64  `json:"silent_ms,omitempty"`
+	Waits    int    `json:"waits,omitempty"`
+}
+
+// seating lays out the round that runs or, while one forms, the least that could.
+func seating(run rdzv.Detail) (seats []seat, bench []rdzv.Node) {
+	waits := map[string]int{}
+	for _, key := range run.Blocked {
+		for _, waiter := range key.Hosts {
+			waits[waiter.Host] += waiter.Waits
+		}
+	}
+	forming, ranks := run.State == "forming", uint32(1)
+	seats = []seat{}
+	for _, n := range run.Nodes {
+		if n.NodeRank == nil && (!forming || n.Role == "sitting_out") {
+			bench = append(bench, n)
+			continue
+		}
+		// Nodes come in the order of their ranks, so a gap in the claims is a node that is missing.
+		ranks = n.Ranks
+		for forming && n.ClaimedRank != nil && len(seats) < min(int(*n.ClaimedRank), maxRunNodes) {
+			seats = append(seats, seat{State: "awaited", Ranks: ranks})
+		}
+		// Nodes may share a host, whose waits are then dealt out in order.
+		own := min(waits[n.Host], int(n.Ranks))
+		waits[n.Host] -= own
+		seats = append(seats, seat{clip(n.Host, 64), stateOf(n, own), n.Ranks, n.SilentMs, own})
+	}
+	for forming && len(seats) < min(int(run.MinNodes), maxRunNodes) {
+		seats = append(seats, seat{State: "awaited", Ranks: cmp.Or(ranks, 1)})
+	}
+	return seats, bench
+}
+
+func stateOf(n rdzv.Node, waits int) string {
+	switch {
+	case n.Role == "finished":
+		return "finished"
+	case n.Lost:
+		return "lost"
+	case n.Role == "away":
+		return "awaited"
+	case waits > 0:
+		return "blocked"
+	}
+	return "joined"
+}
