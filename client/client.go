@@ -13,6 +13,7 @@ import (
 	"cmp"
 	"context"
 	"net/netip"
+	"sync/atomic"
 	"time"
 	"unicode/utf8"
 
@@ -49,8 +50,10 @@ type Config struct {
 type Client struct {
 	link *link.Link
 	// calls is link, with the login if there is one.
-	calls              session.Link
-	writer             *session.Writer
+	calls  session.Link
+	writer *session.Writer
+	// granted is the latest lease from Grant, for KeepAlive.
+	granted            *atomic.Pointer[grant]
 	prefix             string
 	fence              *pb.Token
 	token              string
@@ -72,7 +75,7 @@ func New(config Config) (*Client, error) {
 	if config.User != "" {
 		calls = l.LogInAs(config.User, config.password)
 	}
-	return &Client{link: l, calls: calls, writer: session.NewWriter(calls), token: config.Token}, nil
+	return &Client{link: l, calls: calls, writer: session.NewWriter(calls), granted: new(atomic.Pointer[grant]), token: config.Token}, nil
 }
 
 // WithPrefix returns a view in which key k is the key prefix/k of c. It shares

@@ -34,13 +34,18 @@ type Keeper struct {
 	alarm        *time.Timer // signals changed at certainUntil
 }
 
-// KeepAlive renews a lease at once and then three times per TTL, until it is
-// lost, ctx ends, Stop is called or the client is closed.
+// KeepAlive renews a lease three times per TTL, until it is lost, ctx ends, Stop
+// is called or the client is closed. It begins at once, unless the lease is the
+// last that this client granted.
 func (c *Client) KeepAlive(ctx context.Context, id LeaseID) *Keeper {
-	return startKeeper(ctx, func(ctx context.Context) (time.Duration, error) { return c.Renew(ctx, id) })
+	var known grant
+	if latest := c.granted.Load(); latest != nil && latest.id == id {
+		known = *latest
+	}
+	return startKeeper(ctx, known, func(ctx context.Context) (time.Duration, error) { return c.Renew(ctx, id) })
 }
 
-func startKeeper(ctx context.Context, renew func(context.Context) (time.Duration, error)) *Keeper {
+func startKeeper(ctx context.Context, known grant, renew func(context.Context) (time.Duration, error)) *Keeper {
 	// The first renewal tells the TTL. Until then, assume the shortest.
 	const shortestTTL = request.MinLeaseTTLMillis * time.Millisecond
 	ctx, stop := context.WithCancel(ctx)
@@ -52,16 +57,17 @@ func startKeeper(ctx context.Context, renew func(context.Context) (time.Duration
 		certainUntil: time.Now().Add(shortestTTL),
 	}
 	k.alarm = time.AfterFunc(shortestTTL, k.changed.Raise)
-	go k.run(ctx, renew)
+	k.confirm(known.sent.Add(known.ttl))
+	go k.run(ctx, time.Until(known.sent.Add(known.ttl/renewalsPerTTL)), renew)
 	return k
 }
 
-func (k *Keeper) run(ctx context.Context, renew func(context.Context) (time.Duration, error)) {
+func (k *Keeper) run(ctx context.Context, pause time.Duration, renew func(context.Context) (time.Duration, error)) {
 	defer close(k.stopped)
-	for {
+	for wake.After(ctx, pause) {
 		sent := time.Now()
 		ttl, err := renew(ctx)
-		pause := renewalRetryPause
+		pause = renewalRetryPause
 		switch {
 		case err == nil:
 			k.confirm(sent.Add(ttl))
@@ -70,9 +76,6 @@ func (k *Keeper) run(ctx context.Context, renew func(context.Context) (time.Dura
 			k.lose()
 			return
 		case errors.Is(err, ErrClosed):
-			return
-		}
-		if !wake.After(ctx, pause) {
 			return
 		}
 	}

@@ -15,7 +15,7 @@ const scriptedTTL = 30 * time.Second
 // scriptedKeeper returns a Keeper each of whose renewals lasts until the test answers it.
 func scriptedKeeper(t *testing.T) (k *Keeper, answer func(error)) {
 	answers := make(chan error)
-	k = startKeeper(t.Context(), func(ctx context.Context) (time.Duration, error) {
+	k = startKeeper(t.Context(), grant{}, func(ctx context.Context) (time.Duration, error) {
 		select {
 		case err := <-answers:
 			return scriptedTTL, err
@@ -83,5 +83,23 @@ func TestKeeperThatIsNeverAnsweredBecomesUncertain(t *testing.T) {
 		<-k.stopped
 		<-k.Changed()
 		assert.True(t, k.Uncertain())
+	})
+}
+
+func TestKeeperOfAFreshGrantWaitsForTheFirstRenewal(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		sent, renewing := time.Now(), make(chan struct{})
+		time.Sleep(time.Second)
+		k := startKeeper(t.Context(), grant{1, sent, scriptedTTL}, func(ctx context.Context) (time.Duration, error) {
+			close(renewing)
+			<-ctx.Done()
+			return 0, ctx.Err()
+		})
+		defer k.Stop()
+		<-renewing
+		assert.Equal(t, scriptedTTL/renewalsPerTTL, time.Since(sent))
+		assert.False(t, k.Uncertain())
+		<-k.Changed()
+		assert.Equal(t, scriptedTTL, time.Since(sent))
 	})
 }

@@ -24,8 +24,21 @@ type Lease struct {
 // Grant creates a lease that ends, deleting its keys, once it has gone ttl
 // without renewal. The shortest ttl is half a second.
 func (c *Client) Grant(ctx context.Context, ttl time.Duration) (LeaseID, error) {
+	sent := time.Now()
 	resp, err := c.Do(ctx, ops.Grant(&pb.LeaseGrant{TtlMs: ttl.Milliseconds()}))
-	return LeaseID(resp.GetLease().GetId()), err
+	if err != nil {
+		return 0, err
+	}
+	id := LeaseID(resp.GetLease().GetId())
+	c.granted.Store(&grant{id, sent, time.Duration(resp.GetLease().GetTtlMs()) * time.Millisecond})
+	return id, nil
+}
+
+// grant is a lease that lasts for ttl after sent, at least.
+type grant struct {
+	id   LeaseID
+	sent time.Time
+	ttl  time.Duration
 }
 
 // Renew gives a lease its full time again, and returns that time. KeepAlive does so regularly.
@@ -36,6 +49,7 @@ func (c *Client) Renew(ctx context.Context, id LeaseID) (ttl time.Duration, err 
 
 // Revoke ends a lease now, and deletes its keys in one revision.
 func (c *Client) Revoke(ctx context.Context, id LeaseID) error {
+	c.granted.Store(nil)
 	_, err := c.Do(ctx, ops.Revoke(int64(id)))
 	return err
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
 	"time"
 
 	"github.com/muster/muster/internal/pb/logpb"
@@ -20,6 +21,8 @@ const (
 func (s *Server) sendProposals() {
 	defer s.proposals.close()
 	for s.proposals.changed.Wait(s.ctx) {
+		// On a busy machine, callers that are ready to run get to join the batch.
+		runtime.Gosched()
 		if e := s.awaitLeader(); e != nil {
 			s.sendBatch(e)
 		}

@@ -36,8 +36,8 @@ func adjust(struct{}) {
 }
 
 // percent is the GOGC for a heap. Stacks are as costly to scan as they are
-// large, so a member with many connections gets the default's room for them.
+// large, so a member with many connections gets more room.
 func percent(liveBytes, stackBytes uint64) int {
-	headroom := max(minHeadroomBytes, liveBytes/headroomDivisor, 4*stackBytes)
+	headroom := max(minHeadroomBytes, liveBytes/headroomDivisor, 8*stackBytes)
 	return int(100 * headroom / max(liveBytes+stackBytes, runtimeMinHeapBytes))
 }

@@ -21,14 +21,18 @@ const retryPause = 250 * time.Millisecond
 // do makes a call that is safe to repeat, as all of a node's are. The client
 // holds calls through an outage, but a long one can outlast its session.
 func (n *Node) do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	return repeat(ctx, func() (*pb.Response, error) { return n.cfg.Client.Do(ctx, req) })
+}
+
+func repeat[T any](ctx context.Context, call func() (T, error)) (T, error) {
 	for {
-		resp, err := n.cfg.Client.Do(ctx, req)
+		result, err := call()
 		if code := pb.AsError(err).GetCode(); code != pb.Code_CODE_SESSION_EXPIRED && code != pb.Code_CODE_RESULT_LOST {
-			return resp, err
+			return result, err
 		}
 		select {
 		case <-ctx.Done():
-			return nil, ctx.Err()
+			return result, ctx.Err()
 		case <-time.After(retryPause):
 		}
 	}
@@ -124,11 +128,11 @@ func (n *Node) sendJoin(ctx context.Context, leaseOnly bool) error {
 	for {
 		if n.leaseLost() {
 			n.dropLease()
-			resp, err := n.do(ctx, ops.Grant(&pb.LeaseGrant{TtlMs: n.cfg.TTL.Milliseconds()}))
+			lease, err := repeat(ctx, func() (client.LeaseID, error) { return n.cfg.Client.Grant(ctx, n.cfg.TTL) })
 			if err != nil {
 				return err
 			}
-			n.lease = client.LeaseID(resp.GetLease().GetId())
+			n.lease = lease
 			n.keeper = n.cfg.Client.KeepAlive(n.life, n.lease)
 		}
 		err := n.update(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
