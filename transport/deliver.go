@@ -70,18 +70,24 @@ func (in *inbound) answerVote(v *peerpb.Vote) (*peerpb.RaftReply, error) {
 	if err := in.mayVote(); err != nil {
 		return nil, err
 	}
+	// Given an id, raft refuses a candidate that it does not know for a voter. A
+	// member that missed a promotion could then keep the only fit one from winning.
+	anonymous := header(in.from)
+	anonymous.ID = nil
 	if v.GetPreVote() {
+		// Here it insists on an id, and checks only that it is a voter's.
+		for _, member := range in.Refresh().Members {
+			if !member.Learner {
+				anonymous.ID = header(member).ID
+			}
+		}
 		return in.deliver(&raft.RequestPreVoteRequest{
-			RPCHeader: header(in.from), Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
+			RPCHeader: anonymous, Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
 		}, nil)
 	}
 	if v.GetTerm() > in.raft.CurrentTerm() {
 		defer in.follower.considerVote(in.from.ID)()
 	}
-	// Given an id, raft refuses a candidate that it does not know for a voter. A
-	// member that missed a promotion could then keep the only fit one from winning.
-	anonymous := header(in.from)
-	anonymous.ID = nil
 	return in.deliver(&raft.RequestVoteRequest{
 		RPCHeader: anonymous, Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
 		LeadershipTransfer: v.GetLeadershipTransfer(),
