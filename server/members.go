@@ -155,13 +155,16 @@ func (s *Server) applyConfiguration(entry *raft.Log) {
 func (s *Server) watchMembership() {
 	for {
 		select {
-		case <-s.transport.Disowned():
-			s.fail(errWiped(s.self.Name))
+		case cause := <-s.transport.Disowned():
+			if errors.Is(cause, transport.ErrRemoved) {
+				s.fail(s.errRemoved())
+			} else {
+				s.fail(errWiped(s.self.Name))
+			}
 			return
 		case <-s.membership.doubt:
 			if s.wasRemoved() {
-				s.fail(fmt.Errorf("member %s (%016x) was removed from the cluster. To bring this host back, delete %s and run 'muster member add'",
-					s.self.Name, s.self.ID, s.config.DataDir))
+				s.fail(s.errRemoved())
 				return
 			}
 			wake.After(s.ctx, doubtPause)
@@ -182,6 +185,11 @@ func (s *Server) wasRemoved() bool {
 		return !slices.ContainsFunc(list.GetMembers(), func(m *pb.Member) bool { return m.GetId() == s.self.ID })
 	}
 	return false
+}
+
+func (s *Server) errRemoved() error {
+	return fmt.Errorf("member %s (%016x) was removed from the cluster. To bring this host back, delete %s and run 'muster member add'",
+		s.self.Name, s.self.ID, s.config.DataDir)
 }
 
 func errWiped(name string) error {

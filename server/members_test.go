@@ -6,12 +6,15 @@ import (
 	"math/rand/v2"
 	"net"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/certs/certstest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/transport"
 )
@@ -245,4 +248,51 @@ func TestAJoinerIsToldWhatIsAmiss(t *testing.T) {
 		_, err = identityIn(list, self)
 		require.ErrorContains(t, err, test[2])
 	}
+}
+
+func TestRemovedMembersThatBeginAfreshTakeNoPart(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 3)
+	c.persist(0, put("k", []byte("v")))
+	fresh, _ := c.enlist(2, addVoter)
+	c.start(fresh)
+	c.settle()
+	for _, old := range []int{1, 2} {
+		c.persist(0, changeOf(remove, c.id(old)))
+		c.stop(old)
+		c.configs[old].DataDir = t.TempDir()
+	}
+	// They are a majority of the cluster that their flags describe, and no leader can say otherwise.
+	c.stop(fresh)
+	require.Eventually(t, func() bool { return c.members[0].epoch.Load().leader == 0 }, testPatience, testPoll)
+	c.start(1)
+	c.start(2)
+	c.stops(1, "'muster member add")
+	c.stops(2, "'muster member add")
+	c.start(fresh)
+	c.persist(0, get("k"))
+	require.Equal(t, "v", c.value(0, "k"))
+}
+
+func TestARemovedMemberStopsThoughItsCertificateIsRefused(t *testing.T) {
+	t.Parallel()
+	ca := certstest.NewCA(t)
+	c := startCluster(t, 3, func(config *Config) {
+		urls, host := config.InitialCluster[2].URLs, "127.0.0.1"
+		urls[0] = strings.Replace(urls[0], host, "localhost", 1)
+		if config.Name == "m2" {
+			host = "localhost"
+		}
+		pair := ca.Issue(config.Name, host)
+		var err error
+		config.PeerGuard.TLS, err = certs.NewServer(certs.ServerOptions{CertFile: pair.CertFile, KeyFile: pair.KeyFile, CAFile: ca.File}, config.Logger)
+		require.NoError(t, err)
+	})
+	c.settle()
+	id := c.id(2)
+	c.stop(2)
+	c.persist(0, changeOf(remove, id))
+	c.settle()
+	c.start(2)
+	c.stops(2, "was removed from the cluster")
 }

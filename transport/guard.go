@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"crypto/hmac"
 	"crypto/rand"
@@ -69,7 +70,7 @@ func (g Guard) greet(ctx context.Context, raw net.Conn, addr string, hello peerh
 	answer, err := receiveAnswer(conn)
 	switch secrets := g.Secrets.Get(); {
 	case err != nil:
-		return nil, err
+		return nil, g.unproven(err)
 	case secrets == nil && answer.GetChallenge() == nil:
 		return conn, nil
 	case secrets == nil:
@@ -81,11 +82,22 @@ func (g Guard) greet(ctx context.Context, raw net.Conn, addr string, hello peerh
 		if _, err := conn.Write(slices.Concat(proof.nonce, proof.sum(secrets[0], "caller"))); err != nil {
 			return nil, err
 		}
-		if answer, err = receiveAnswer(conn); err == nil && !hmac.Equal(answer.GetProof(), proof.sum(secrets[0], "member")) {
-			err = certs.Refusal("whatever answers there does not know the cluster's secret")
+		if answer, err = receiveAnswer(conn); !hmac.Equal(answer.GetProof(), proof.sum(secrets[0], "member")) {
+			err = g.unproven(cmp.Or[error](err, errNoProof))
 		}
 		return conn, err
 	}
+}
+
+const errNoProof = certs.Refusal("whatever answers there does not know the cluster's secret")
+
+// unproven takes a refusal that came without a proof. Whoever holds the port of
+// a member that is down must not be able to stop the others.
+func (g Guard) unproven(err error) error {
+	if g.Secrets != nil && !g.checksHosts() && finalRefusal(err) != nil {
+		return errNoProof
+	}
+	return err
 }
 
 func receiveAnswer(conn *framedConn) (*peerpb.Message, error) {

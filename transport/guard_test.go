@@ -122,3 +122,14 @@ func TestAProofIsGoodOnceAndHidesTheSecret(t *testing.T) {
 	_, err = receiveAnswer(again)
 	require.ErrorContains(t, err, "is not in this member's")
 }
+
+func TestOnlyAMemberCanTellAnotherToStop(t *testing.T) {
+	secret := Guard{Secrets: secrets(t, "a")}
+	for want, port := range map[error]Guard{ErrOtherDisk: secret, errNoProof: {}} {
+		p := startGuardedPair(t, port)
+		p.follower.rosterMu.Lock()
+		p.follower.setRoster([]Member{{ID: p.leader.config.Self.ID, Disk: 5}}, nil)
+		p.follower.rosterMu.Unlock()
+		require.EqualError(t, callGuarded(p, secret), want.Error())
+	}
+}

@@ -62,10 +62,14 @@ func (t *Transport) serveConn(raw net.Conn) error {
 	accepted, err := t.config.Guard.admit(conn, hello, t.isMembersCertificate)
 	if err != nil {
 		t.refusals.Note(raw.RemoteAddr(), err)
+		if t.asksAfterRemoval(hello) {
+			err = ErrRemoved
+		}
 		return errors.Join(err, conn.send(&peerpb.Message{Error: err.Error()}))
 	}
 	if err := t.check(hello); err != nil {
-		return errors.Join(err, conn.send(&peerpb.Message{Error: err.Error()}))
+		accepted.Error = err.Error() // with the proof, if there is one
+		return errors.Join(err, conn.send(accepted))
 	}
 	if err := errors.Join(raw.SetReadDeadline(time.Time{}), conn.send(accepted)); err != nil {
 		return err

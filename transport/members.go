@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/muster/muster/internal/pb/peerpb"
@@ -15,32 +16,74 @@ import (
 // it acknowledged, so it must not pass for its former self. Each greeting names
 // the caller's disk and the one it expects, and either end refuses a mismatch.
 
-// errOtherDisk is part of the protocol: the caller knows it by its text.
-var errOtherDisk = errors.New("the cluster knows the caller by another data directory")
+// These refuse a greeting for good. They are part of the protocol: the caller knows them by their text.
+var (
+	ErrOtherDisk = errors.New("the cluster knows the caller by another data directory")
+	ErrRemoved   = errors.New("the caller was removed from the cluster")
+)
+
+// finalRefusal returns the one of them that a dial failed with, or nil.
+func finalRefusal(err error) error {
+	for _, final := range []error{ErrOtherDisk, ErrRemoved} {
+		if err.Error() == final.Error() {
+			return final
+		}
+	}
+	return nil
+}
 
 func sameDisk(recorded, actual uint64) bool { return recorded == 0 || recorded == actual }
 
 func (t *Transport) checkDisks(hello peerhello.Hello) error {
 	if !sameDisk(hello.ToDisk, t.config.Self.Disk) {
-		t.disown()
+		t.disown(ErrOtherDisk)
 		return fmt.Errorf("%s has lost its data directory", t.config.Self)
 	}
 	// A caller that is not in the roster may be a member that we have yet to hear of.
-	if caller, _ := t.Refresh().Find(hello.From); !sameDisk(caller.Disk, hello.FromDisk) {
-		return errOtherDisk
+	roster := t.Refresh()
+	if caller, _ := roster.Find(hello.From); !sameDisk(caller.Disk, hello.FromDisk) {
+		return ErrOtherDisk
+	}
+	// The record of a disk goes with its member, so removed members could begin afresh,
+	// elect each other and overwrite this one's log. A removal that has not committed
+	// could be undone by the caller as leader, but then it would know our disk.
+	if hello.ToDisk == 0 && t.hasDropped(roster, hello.From) {
+		return ErrRemoved
 	}
 	return nil
 }
 
-// disown ends this member's part in the cluster.
-func (t *Transport) disown() {
-	t.stop()
-	t.disowned.Raise()
+// hasDropped reports whether a roster that is later than this member's data
+// directory lacks one of the members that there were when that was made.
+func (t *Transport) hasDropped(roster *Roster, id uint64) bool {
+	self, _ := roster.Find(t.config.Self.ID)
+	_, found := roster.Find(id)
+	return self.Disk != 0 && !found && slices.ContainsFunc(t.config.Peers, func(m Member) bool { return m.ID == id })
 }
 
-// Disowned yields if the cluster knows this member by another data directory.
-// The transport has then stopped.
-func (t *Transport) Disowned() <-chan struct{} { return t.disowned }
+// asksAfterRemoval is for a caller whose certificate is the CA's and is refused all
+// the same, as a removed member's is. Only the leader can tell it from a newcomer.
+func (t *Transport) asksAfterRemoval(hello peerhello.Hello) bool {
+	if !t.config.Guard.checksHosts() || lane(hello.Lane) != laneMembers || hello.Cluster != t.config.Cluster || hello.To != t.config.Self.ID {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(t.ctx, controlTimeout/2)
+	defer cancel()
+	list, err := t.handler.Members(ctx, nil)
+	return err == nil && !slices.ContainsFunc(list.GetMembers(), func(m *pb.Member) bool { return m.GetId() == hello.From })
+}
+
+// disown ends this member's part in the cluster.
+func (t *Transport) disown(cause error) {
+	t.stop()
+	select {
+	case t.disowned <- cause:
+	default:
+	}
+}
+
+// Disowned yields ErrOtherDisk or ErrRemoved. The transport has then stopped.
+func (t *Transport) Disowned() <-chan error { return t.disowned }
 
 // introduce gives every member that is up the chance to disown a new directory
 // before it votes. Two wiped members of three would otherwise elect each other.

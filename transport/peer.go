@@ -81,6 +81,9 @@ func (p *peer) connect(ctx context.Context, l lane) (*outbound, error) {
 func (p *peer) call(ctx context.Context, l lane, request *peerpb.Message) (*peerpb.Message, error) {
 	o, err := p.connect(ctx, l)
 	if err != nil {
+		if cause := finalRefusal(err); cause != nil {
+			p.transport.disown(cause)
+		}
 		return nil, err
 	}
 	return o.start(request)(ctx)
@@ -93,8 +96,6 @@ func (p *peer) control(ctx context.Context, request *peerpb.Message) (*peerpb.Me
 	reply, err := p.call(bounded, laneControl, request)
 	if _, refused := errors.AsType[refusal](err); err == nil || refused {
 		p.setAbsence(nil)
-	} else if err.Error() == errOtherDisk.Error() {
-		p.transport.disown()
 	} else if ctx.Err() == nil && p.ctx.Err() == nil {
 		p.setAbsence(err)
 		p.hangUp(err)

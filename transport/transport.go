@@ -98,7 +98,7 @@ type Transport struct {
 	pause   atomic.Pointer[replicationPause]
 	// introduced is closed once this member may vote.
 	introduced chan struct{}
-	disowned   wake.Signal
+	disowned   chan error
 
 	refusals  *certs.RefusalLog
 	inboundMu sync.Mutex
@@ -112,7 +112,7 @@ type Transport struct {
 // New returns a transport that accepts nothing until Serve.
 func New(config Config) *Transport {
 	t := &Transport{
-		config: config, rpcs: make(chan raft.RPC), introduced: make(chan struct{}), disowned: wake.NewSignal(),
+		config: config, rpcs: make(chan raft.RPC), introduced: make(chan struct{}), disowned: make(chan error, 1),
 		serving: make(chan struct{}), inbound: map[inboundKey]*framedConn{},
 	}
 	t.follower.nudge, t.follower.hangups = wake.NewSignal(), wake.NewSignal()

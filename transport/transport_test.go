@@ -174,3 +174,16 @@ func TestACandidateThatLostForgetsTheWinnerOnceThatIsGone(t *testing.T) {
 	_, leader := r.LeaderWithID()
 	require.Empty(t, leader)
 }
+
+func TestAMemberThatMissedAChangeGrantsTheNewcomerItsPreVote(t *testing.T) {
+	p := startPair(t)
+	stale := raft.Configuration{Servers: []raft.Server{Member{ID: 2, URLs: []string{"http://127.0.0.1:0"}}.Server()}}
+	require.NoError(t, p.follower.raft.BootstrapCluster(stale).Error())
+	for lastTerm, want := range []bool{false, true} {
+		reply, err := p.to.control(t.Context(), &peerpb.Message{Body: &peerpb.Message_Vote{Vote: &peerpb.Vote{
+			PreVote: true, Term: 2, LastIndex: 5, LastTerm: uint64(lastTerm),
+		}}})
+		require.NoError(t, err)
+		require.Equal(t, want, reply.GetRaftReply().GetSuccess())
+	}
+}
