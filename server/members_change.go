@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -136,6 +137,9 @@ func (s *Server) promoteMember(ctx context.Context, roster *transport.Roster, me
 	case standing == nil:
 		return pb.Errorf(pb.Code_CODE_BEHIND, "member %s has not caught up with the leader, or is not running, so it cannot vote yet", member)
 	}
+	if err := s.files.HoldsAll(ctx, member.ID); err != nil {
+		return cmp.Or[error](ctx.Err(), pb.Errorf(pb.Code_CODE_BEHIND, "member %s has not caught up with the jobs' code, so it cannot vote yet: %v", member, err))
+	}
 	member = introduced(roster, member, standing)
 	member.Learner, member.Rising = false, false
 	return s.record(ctx, member, "member promoted to a voter")
@@ -148,6 +152,12 @@ func (s *Server) removeMember(ctx context.Context, roster *transport.Roster, mem
 		}
 		if err := s.doWithout(ctx, roster, member, roster.Size()-1, "removing"); err != nil {
 			return err
+		}
+		// One that is down has no copy to give, and must not hold up its own replacement.
+		if s.transport.Absence(member.ID) == nil {
+			if err := s.files.HoldsAll(ctx, s.self.ID); err != nil {
+				return cmp.Or[error](ctx.Err(), pb.Errorf(pb.Code_CODE_UNSAFE, "removing %s could lose jobs' code that the leader lacks: %v", member, err))
+			}
 		}
 	}
 	return s.reconfigure(member, "member removed", func() error { return s.raft.RemoveServer(member.Server().ID, 0, raftTimeout).Error() })

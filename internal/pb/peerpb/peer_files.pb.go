@@ -31,6 +31,7 @@ type FilesCall struct {
 	//	*FilesCall_Held
 	//	*FilesCall_ReadCode
 	//	*FilesCall_AskAgent
+	//	*FilesCall_HoldAll
 	Call          isFilesCall_Call `protobuf_oneof:"call"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -109,6 +110,15 @@ func (x *FilesCall) GetAskAgent() *v1.FileQuery {
 	return nil
 }
 
+func (x *FilesCall) GetHoldAll() bool {
+	if x != nil {
+		if x, ok := x.Call.(*FilesCall_HoldAll); ok {
+			return x.HoldAll
+		}
+	}
+	return false
+}
+
 type isFilesCall_Call interface {
 	isFilesCall_Call()
 }
@@ -132,6 +142,11 @@ type FilesCall_AskAgent struct {
 	AskAgent *v1.FileQuery `protobuf:"bytes,4,opt,name=ask_agent,json=askAgent,proto3,oneof"`
 }
 
+type FilesCall_HoldAll struct {
+	// Refused unless the member has the code of every job that has not ended, or gets it at once.
+	HoldAll bool `protobuf:"varint,5,opt,name=hold_all,json=holdAll,proto3,oneof"`
+}
+
 func (*FilesCall_Hold) isFilesCall_Call() {}
 
 func (*FilesCall_Held) isFilesCall_Call() {}
@@ -139,6 +154,8 @@ func (*FilesCall_Held) isFilesCall_Call() {}
 func (*FilesCall_ReadCode) isFilesCall_Call() {}
 
 func (*FilesCall_AskAgent) isFilesCall_Call() {}
+
+func (*FilesCall_HoldAll) isFilesCall_Call() {}
 
 // ReadCode asks for the 512 KiB at an offset.
 type ReadCode struct {
@@ -249,12 +266,13 @@ var File_muster_peer_v1_peer_files_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_files_proto_rawDesc = "" +
 	"\n" +
-	"\x1fmuster/peer/v1/peer_files.proto\x12\x0emuster.peer.v1\x1a\x15muster/v1/error.proto\x1a\x15muster/v1/files.proto\x1a\x18muster/v1/job_spec.proto\"\xd5\x01\n" +
+	"\x1fmuster/peer/v1/peer_files.proto\x12\x0emuster.peer.v1\x1a\x15muster/v1/error.proto\x1a\x15muster/v1/files.proto\x1a\x18muster/v1/job_spec.proto\"\xf2\x01\n" +
 	"\tFilesCall\x12(\n" +
 	"\x04hold\x18\x01 \x01(\v2\x12.muster.v1.JobCodeH\x00R\x04hold\x12(\n" +
 	"\x04held\x18\x02 \x01(\v2\x12.muster.v1.JobCodeH\x00R\x04held\x127\n" +
 	"\tread_code\x18\x03 \x01(\v2\x18.muster.peer.v1.ReadCodeH\x00R\breadCode\x123\n" +
-	"\task_agent\x18\x04 \x01(\v2\x14.muster.v1.FileQueryH\x00R\baskAgentB\x06\n" +
+	"\task_agent\x18\x04 \x01(\v2\x14.muster.v1.FileQueryH\x00R\baskAgent\x12\x1b\n" +
+	"\bhold_all\x18\x05 \x01(\bH\x00R\aholdAllB\x06\n" +
 	"\x04call\"J\n" +
 	"\bReadCode\x12&\n" +
 	"\x04code\x18\x01 \x01(\v2\x12.muster.v1.JobCodeR\x04code\x12\x16\n" +
@@ -311,6 +329,7 @@ func file_muster_peer_v1_peer_files_proto_init() {
 		(*FilesCall_Held)(nil),
 		(*FilesCall_ReadCode)(nil),
 		(*FilesCall_AskAgent)(nil),
+		(*FilesCall_HoldAll)(nil),
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -50,7 +50,7 @@ type archive struct {
 	wanted, verified time.Time
 }
 
-// Open opens a folder, which is made when it is first needed. It is to hold at most limit bytes.
+// Open opens a folder, which is made when it is first needed. Put keeps it within limit bytes.
 func Open(dir string, limit int64) (*Store, error) {
 	s := &Store{dir: dir, limit: limit, held: map[string]*archive{}}
 	entries, err := os.ReadDir(dir)
@@ -87,6 +87,19 @@ func (s *Store) Put(code *pb.JobCode, fill func(io.Writer) error, check func(io.
 	if err := s.reserve(code.GetBytes()); err != nil {
 		return err
 	}
+	return s.put(code, fill, check)
+}
+
+// PutBeyondLimit is Put for code that has been accepted already.
+func (s *Store) PutBeyondLimit(code *pb.JobCode, fill func(io.Writer) error) error {
+	s.mu.Lock()
+	s.used += code.GetBytes()
+	s.mu.Unlock()
+	return s.put(code, fill, nil)
+}
+
+// put takes over the bytes that were counted for the draft.
+func (s *Store) put(code *pb.JobCode, fill func(io.Writer) error, check func(io.Reader) error) error {
 	name, err := s.write(code, fill, check)
 	s.mu.Lock()
 	s.used -= code.GetBytes()

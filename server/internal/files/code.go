@@ -1,6 +1,7 @@
 package files
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -169,18 +170,26 @@ func (s *Service) obtain(ctx context.Context, code *pb.JobCode, likely uint64, m
 // fetch fails with NOT_FOUND only if every peer has answered.
 func (s *Service) fetch(code *pb.JobCode, likely uint64) error {
 	self, peers := s.cluster.Members()
+	// Else a silent peer could cost its patience for every archive of a long queue.
+	likely = cmp.Or(likely, s.lastSource.Load())
 	if i := slices.IndexFunc(peers, func(m Member) bool { return m.ID == likely }); i > 0 {
 		peers = slices.Concat(peers[i:], peers[:i])
 	}
 	failures, reason := []string{self.Name + ": " + errNoCopy.Error()}, pb.Code_CODE_NOT_FOUND
 	for _, peer := range peers {
-		err := s.store.Put(code, func(to io.Writer) error { return s.pull(peer, code, to) }, nil)
+		fill := func(to io.Writer) error { return s.pull(peer, code, to) }
+		err := s.store.Put(code, fill, nil)
+		// The limit is on new code. A job must not fail because its agent asks a member that is full.
+		if pb.AsError(err).GetCode() == pb.Code_CODE_NO_SPACE && s.needed(code) {
+			err = s.store.PutBeyondLimit(code, fill)
+		}
 		switch pb.AsError(err).GetCode() {
 		case pb.Code_CODE_NOT_FOUND, pb.Code_CODE_INVALID: // it has none, or a damaged one
 		case pb.Code_CODE_NO_SPACE:
 			return err
 		default:
 			if err == nil {
+				s.lastSource.Store(peer.ID)
 				return nil
 			}
 			reason = pb.Code_CODE_NO_QUORUM
@@ -188,6 +197,10 @@ func (s *Service) fetch(code *pb.JobCode, likely uint64) error {
 		failures = append(failures, fmt.Sprintf("%s: %v", peer.Name, err))
 	}
 	return pb.Errorf(reason, "no member has given the code %.12s (%s)", code.GetSha256(), strings.Join(failures, "; "))
+}
+
+func (s *Service) needed(code *pb.JobCode) bool {
+	return slices.ContainsFunc(s.cluster.NeededCode(), func(c *pb.JobCode) bool { return keyOf(c) == keyOf(code) })
 }
 
 func (s *Service) pull(from Member, code *pb.JobCode, to io.Writer) error {

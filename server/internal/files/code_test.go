@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -217,5 +218,41 @@ func TestRefusedUploadsLeaveNothing(t *testing.T) {
 		assert.ErrorContains(t, w.services[0].Put(t.Context(), &pb.JobCode{Sha256: "../identity", Bytes: 1}, nil), "no SHA-256")
 		assert.Empty(t, w.holders())
 		assert.Zero(t, w.services[0].store.Used())
+	})
+}
+
+func TestAFullMemberStillGetsWhatJobsNeed(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.set([]int{0})
+		_, err := w.put(0, archiveOf(t, storeBytes-4000))
+		require.ErrorContains(t, err, "only 1 of 3")
+		w.set(nil)
+		code, err := w.put(1, archiveOf(t, 8000))
+		require.NoError(t, err)
+		w.set(nil)
+		require.NoFileExists(t, w.path(0, code))
+
+		w.set(nil, code)
+		file, err := w.services[0].Open(t.Context(), code)
+		require.NoError(t, err)
+		require.NoError(t, file.Close())
+	})
+}
+
+func TestHoldsAllWaitsOnlyForCodeThatMayExist(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		w.set([]int{2, 3})
+		code, err := w.put(0, archiveOf(t, 10))
+		require.NoError(t, err)
+		lost := &pb.JobCode{Sha256: strings.Repeat("0", 64), Bytes: 1}
+		w.set([]int{0, 1}, code, lost)
+		assert.ErrorContains(t, w.services[2].HoldsAll(t.Context(), 4), "m0: cut off")
+
+		w.set(nil, code, lost)
+		require.NoError(t, w.services[2].HoldsAll(t.Context(), 4))
+		assert.FileExists(t, w.path(3, code))
+		time.Sleep(repairPause / 2)
+		w.set([]int{0}, code, lost)
+		assert.NoError(t, w.services[2].HoldsAll(t.Context(), 4), "it is known to be lost")
 	})
 }

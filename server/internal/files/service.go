@@ -9,6 +9,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -58,6 +59,8 @@ type Service struct {
 	uploads, fetches, hashings, queries slots
 	// obtaining makes one fetch serve all who wait for the same code.
 	obtaining singleflight.Group
+	// lastSource is the member that last gave a copy.
+	lastSource atomic.Uint64
 
 	ctx        context.Context
 	stop       context.CancelFunc
@@ -66,6 +69,8 @@ type Service struct {
 	mu sync.Mutex
 	// vouched has when each code was last known to be on a majority.
 	vouched map[codeKey]time.Time
+	// lost is the needed code of which the last repair found no copy at any member.
+	lost map[codeKey]bool
 	// agents are those connected here, and routes the member at which each node last answered.
 	agents map[string]*agent
 	routes map[string]Member
@@ -113,6 +118,8 @@ func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCal
 	switch call := call.GetCall().(type) {
 	case *peerpb.FilesCall_Hold:
 		err = s.obtain(ctx, call.Hold, from, recently)
+	case *peerpb.FilesCall_HoldAll:
+		err = s.holdAll(ctx)
 	case *peerpb.FilesCall_Held:
 		s.vouch(call.Held)
 	case *peerpb.FilesCall_ReadCode:
