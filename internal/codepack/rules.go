@@ -5,6 +5,7 @@ package codepack
 
 import (
 	"archive/tar"
+	"crypto/sha256"
 	"path"
 	"path/filepath"
 	"slices"
@@ -29,11 +30,14 @@ const (
 
 // contents is what an archive has held so far.
 type contents struct {
-	kinds map[string]byte
+	// kinds is by the digests of the names, each of which may pin a header of 1 MiB.
+	kinds map[[sha256.Size]byte]byte
 	bytes int64
 }
 
-func newContents() *contents { return &contents{kinds: map[string]byte{".": tar.TypeDir}} }
+func newContents() *contents {
+	return &contents{kinds: map[[sha256.Size]byte]byte{sha256.Sum256([]byte(".")): tar.TypeDir}}
+}
 
 func invalid(format string, args ...any) error {
 	return pb.Errorf(pb.Code_CODE_INVALID, format, args...)
@@ -70,7 +74,8 @@ func (c *contents) admit(entry *tar.Header) error {
 
 // record notes a name and the folders above it. So nothing lies below a link.
 func (c *contents) record(name string, kind byte) error {
-	if earlier, seen := c.kinds[name]; seen {
+	digest := sha256.Sum256([]byte(name))
+	if earlier, seen := c.kinds[digest]; seen {
 		if earlier == tar.TypeDir && kind == tar.TypeDir {
 			return nil
 		}
@@ -79,7 +84,7 @@ func (c *contents) record(name string, kind byte) error {
 	if len(c.kinds) > MaxEntries {
 		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "%q takes the code past its limit of %d files and folders", name, MaxEntries)
 	}
-	c.kinds[name] = kind
+	c.kinds[digest] = kind
 	return c.record(path.Dir(name), tar.TypeDir)
 }
 

@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path"
+	"strings"
 
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -27,7 +28,8 @@ func Unpack(archive io.Reader, dir string) error {
 	}
 	defer root.Close()
 	// Links come last. Where letter case is ignored, "A/x" could else go through a link "a".
-	var links []*tar.Header
+	type link struct{ name, target string }
+	var links []link
 	err = scan(archive, func(entry *tar.Header, content io.Reader) error {
 		if entry.Typeflag == tar.TypeDir {
 			return root.MkdirAll(entry.Name, 0o755)
@@ -36,7 +38,7 @@ func Unpack(archive io.Reader, dir string) error {
 			return err
 		}
 		if entry.Typeflag == tar.TypeSymlink {
-			links = append(links, entry)
+			links = append(links, link{strings.Clone(entry.Name), strings.Clone(entry.Linkname)}) // or they pin the header
 			return nil
 		}
 		file, err := root.OpenFile(entry.Name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, plainMode(entry.FileInfo().Mode()))
@@ -48,7 +50,7 @@ func Unpack(archive io.Reader, dir string) error {
 	})
 	for _, link := range links {
 		if err == nil {
-			err = root.Symlink(link.Linkname, link.Name)
+			err = root.Symlink(link.target, link.name)
 		}
 	}
 	return err
