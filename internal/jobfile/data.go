@@ -3,7 +3,6 @@ package jobfile
 import (
 	"maps"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -12,9 +11,6 @@ import (
 	"github.com/muster/muster/internal/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
-
-// remotePattern matches a URL, or the name of something that is registered with Azure ML.
-var remotePattern = regexp.MustCompile(`^(azureml:|git\+|[A-Za-z][A-Za-z0-9+.-]+://)`)
 
 // local resolves a path against the job file's folder.
 func (f *File) local(path string) string {
@@ -25,7 +21,7 @@ func (f *File) local(path string) string {
 }
 
 func (f *File) code(v value) {
-	if path := strings.TrimPrefix(v.slashed(), "file:"); remotePattern.MatchString(path) {
+	if path := strings.TrimPrefix(v.slashed(), "file:"); workspace.Remote.MatchString(path) {
 		v.mustBe("a folder on this machine")
 	} else if path != "" {
 		f.Code = f.local(path)
@@ -52,7 +48,7 @@ func (f *File) input(v value) *pb.JobData {
 
 // inputPath is the path as the job will see it. Only what lies in the code travels with the job.
 func (f *File) inputPath(v value) string {
-	if remotePattern.MatchString(v.node.Value) {
+	if workspace.Remote.MatchString(v.node.Value) {
 		v.warnf("%s is not fetched; the job gets %q as it stands", v.path, v.node.Value)
 		return v.text()
 	}
@@ -74,7 +70,7 @@ func output(v value) *pb.JobData {
 		"type": into(&data.Type, value.text),
 		"path": func(v value) {
 			switch path := v.slashed(); {
-			case remotePattern.MatchString(path):
+			case workspace.Remote.MatchString(path):
 				v.warnf("%s is not written to; the output stays in the job's workspace", v.path)
 			case path != "" && !filepath.IsAbs(path) && !filepath.IsLocal(path):
 				v.errorf("%s, %q, leaves the job's folder; give an absolute path on the nodes, or none", v.path, path)

@@ -12,6 +12,9 @@ import (
 // Reference matches ${{name}}, and captures the name.
 var Reference = regexp.MustCompile(`\$\{\{\s*([^{}]*?)\s*\}\}`)
 
+// Remote matches a URL, or the name of something that is registered with Azure ML.
+var Remote = regexp.MustCompile(`^(azureml:|git\+|[A-Za-z][A-Za-z0-9+.-]+://)`)
+
 // Expand replaces ${{inputs.x}} and ${{outputs.x}}, without quoting. What the
 // job does not define stays as it is.
 func (d Dir) Expand(text string, spec *pb.JobSpec) string {
@@ -33,14 +36,14 @@ func (d Dir) Expand(text string, spec *pb.JobSpec) string {
 
 // resolve makes a path in the code absolute, since the command may change directory.
 func (d Dir) resolve(path string) string {
-	if filepath.IsAbs(path) || strings.Contains(path, ":") { // the latter is a URL
+	if filepath.IsAbs(path) || Remote.MatchString(path) {
 		return path
 	}
 	return filepath.Join(d.Code(), path)
 }
 
 func (d Dir) outputPath(name string, output *pb.JobData) string {
-	if output.GetPath() == "" {
+	if output.GetPath() == "" || Remote.MatchString(output.GetPath()) {
 		return d.Output(name)
 	}
 	return d.resolve(output.GetPath())

@@ -122,6 +122,11 @@ func TestExpand(t *testing.T) {
 		Dir("/w").Expand("${{inputs.lr}} ${{ inputs.in }} ${{inputs.url}} ${{outputs.model}} ${{outputs.far}} ${{inputs.no}} ${HOME}", spec))
 }
 
+func TestOutputsWithAColonStayInTheWorkspace(t *testing.T) {
+	spec := &pb.JobSpec{Outputs: map[string]*pb.JobData{"timed": {Path: "run/10:30"}, "url": {Path: "s3://b/k"}}}
+	assert.Equal(t, "/w/code/run/10:30 /w/code/outputs/url", Dir("/w").Expand("${{outputs.timed}} ${{outputs.url}}", spec))
+}
+
 func TestListFindsWorkspacesAgain(t *testing.T) {
 	work := t.TempDir()
 	require.NoError(t, Of(work, "v1.2", 7).Prepare(0))
