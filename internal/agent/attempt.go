@@ -101,8 +101,7 @@ func (at *Attempt) run(ctx context.Context) {
 	var reporter, companions sync.WaitGroup
 	finished := make(chan struct{})
 	reporter.Go(func() { at.report(ctx, finished) })
-	// A first attempt's workspace can exist only if another cluster has used the work directory.
-	release, err := at.session.dir.use(at.Workspace, at.Assignment.GetJob().GetStatus().GetAttempt() == 1)
+	release, err := at.session.dir.use(at.Workspace, at.Assignment.GetJob().GetStatus().GetSubmittedUnixMs())
 	if err == nil && at.stopping.Err() == nil {
 		for _, companion := range at.session.Companions {
 			companions.Go(func() { companion(ctx, at) })
@@ -170,7 +169,7 @@ func (at *Attempt) report(ctx context.Context, finished <-chan struct{}) {
 		case err == nil:
 		case ctx.Err() != nil, errors.Is(err, client.ErrFenced), errors.Is(err, client.ErrNotFound):
 			return
-		case errors.Is(err, client.ErrInvalid):
+		case errors.Is(err, client.ErrInvalid), errors.Is(err, client.ErrTooLarge):
 			// Without the details it will be taken, and the GPUs will not stay held.
 			at.Update(func(s *pb.TaskStatus) {
 				s.Ports, s.Services, s.Processes, s.StorageNote = nil, nil, nil, ""

@@ -85,15 +85,7 @@ func (d *workDir) emptyTrash() error {
 	trash := filepath.Join(d.path, trashName)
 	entries, err := os.ReadDir(trash)
 	for _, entry := range entries {
-		root := filepath.Join(trash, entry.Name())
-		// Jobs leave read-only directories, as package caches do.
-		_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
-			if err == nil && entry.IsDir() {
-				_ = os.Chmod(path, 0o700) // if it matters, the removal fails
-			}
-			return nil
-		})
-		err = errors.Join(err, os.RemoveAll(root))
+		err = errors.Join(err, workspace.RemoveTree(filepath.Join(trash, entry.Name())))
 	}
 	return err
 }

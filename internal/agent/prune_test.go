@@ -33,7 +33,7 @@ func TestPruneKeepsTheNewestThatFit(t *testing.T) {
 	}
 	fresh, day, week, month := add("fresh", 100, 0), add("day", 100, 24*time.Hour), add("week", 100, 168*time.Hour), add("month", 1, 720*time.Hour)
 	busy := add("busy", 1000, 720*time.Hour)
-	_, err = d.use(busy, false)
+	_, err = d.use(busy, 1)
 	require.NoError(t, err)
 	require.NoError(t, os.Chmod(month.Code(), 0o500))
 

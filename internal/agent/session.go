@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent/task"
@@ -30,6 +31,10 @@ type session struct {
 type attemptID struct {
 	serial uint64
 	number uint32
+}
+
+func idOf(assignment *pb.TaskAssignment) attemptID {
+	return attemptID{assignment.GetJob().GetSerial(), assignment.GetJob().GetStatus().GetAttempt()}
 }
 
 func (a *agent) register(ctx context.Context) (*session, error) {
@@ -83,7 +88,40 @@ func (s *session) run(ctx context.Context) {
 			}
 		}
 	}
-	s.endAll(func(at *Attempt) { at.stop(task.ErrLeaving) })
+	s.leave(ctx)
+}
+
+// leave stops the attempts with their grace, which the cluster can still cut short.
+func (s *session) leave(ctx context.Context) {
+	ctx, allGone := context.WithCancel(context.WithoutCancel(ctx))
+	var listening sync.WaitGroup
+	defer listening.Wait()
+	defer allGone()
+	for _, at := range s.known {
+		at.stop(task.ErrLeaving)
+	}
+	listening.Go(func() {
+		for version := s.assigned.GetVersion(); ctx.Err() == nil; {
+			assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, version)
+			switch {
+			case errors.Is(err, client.ErrFenced):
+				s.endAll(func(at *Attempt) { at.kill(errNodeLost) })
+				return
+			case err != nil:
+				wake.After(ctx, retryPause)
+				continue
+			}
+			version = assigned.GetVersion()
+			for _, assignment := range assigned.GetAssignments() {
+				if at, begun := s.known[idOf(assignment)]; begun {
+					at.follow(assignment)
+				}
+			}
+		}
+	})
+	for _, at := range s.known {
+		<-at.gone
+	}
 }
 
 func (s *session) endAll(end func(*Attempt)) {
@@ -99,8 +137,7 @@ func (s *session) endAll(end func(*Attempt)) {
 func (s *session) reconcile(ctx context.Context) {
 	listed := map[attemptID]bool{}
 	for _, assignment := range s.assigned.GetAssignments() {
-		job := assignment.GetJob()
-		id := attemptID{job.GetSerial(), job.GetStatus().GetAttempt()}
+		id := idOf(assignment)
 		listed[id] = true
 		at, begun := s.known[id]
 		if !begun {

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -23,6 +24,8 @@ const (
 	lockName  = "agent.lock"
 	idName    = "agent.id"
 	trashName = "trash"
+	// stampName is the file in a workspace that says when its job was submitted.
+	stampName = "submitted"
 )
 
 var validID = regexp.MustCompile(`^[a-z2-7]{26}$`)
@@ -88,19 +91,25 @@ func (d *workDir) removeScratch() {
 	entries, _ := os.ReadDir(os.TempDir()) // a task will say what is wrong with it
 	for _, entry := range entries {
 		if strings.HasPrefix(entry.Name(), d.scratchPrefix()) {
-			_ = os.RemoveAll(filepath.Join(os.TempDir(), entry.Name()))
+			_ = workspace.RemoveTree(filepath.Join(os.TempDir(), entry.Name()))
 		}
 	}
 }
 
-// use keeps a workspace from being pruned until release, which is never nil.
-func (d *workDir) use(w workspace.Dir, fresh bool) (release func(), err error) {
-	if fresh {
+// use keeps a workspace from being pruned until release, which is never nil. If
+// it is that of another cluster's job with the same id and serial, it is emptied.
+func (d *workDir) use(w workspace.Dir, submittedMs int64) (release func(), err error) {
+	path, stamp := filepath.Join(string(w), stampName), fmt.Sprintln(submittedMs)
+	found, _ := os.ReadFile(path) // a stamp that a power cut took must not cost the job its checkpoints
+	if len(found) > 0 && string(found) != stamp {
 		err = d.discard(w)
 	}
 	d.mu.Lock()
-	defer d.mu.Unlock()
 	d.inUse[w]++
+	d.mu.Unlock()
+	if err == nil && string(found) != stamp {
+		err = cmp.Or(os.MkdirAll(string(w), 0o755), os.WriteFile(path, []byte(stamp), 0o644))
+	}
 	return func() {
 		touch(w)
 		d.mu.Lock()

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -171,11 +172,16 @@ func (t *task) endProcesses(kill context.Context) {
 			g.Interrupt(syscall.SIGTERM)
 		}
 	}
+	// Together, so that a process that cannot be killed shields no other.
+	var stopping sync.WaitGroup
 	for _, g := range t.groups {
-		for err := g.Stop(grace); err != nil; err = g.Stop(grace) {
-			t.Logger.Error("the job's GPUs stay taken", "error", err)
-		}
+		stopping.Go(func() {
+			for err := g.Stop(grace); err != nil; err = g.Stop(grace) {
+				t.Logger.Error("the job's GPUs stay taken", "error", err)
+			}
+		})
 	}
+	stopping.Wait()
 	patient := context.WithoutCancel(kill)
 	for {
 		ctx, cancel := context.WithTimeout(patient, strayTimeout)

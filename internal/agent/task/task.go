@@ -178,7 +178,7 @@ func (t *task) prepare(ctx context.Context, d distribution) (err error) {
 	if t.scratch, err = os.MkdirTemp("", t.ScratchPrefix); err != nil {
 		return err
 	}
-	t.atEnd(func() { _ = os.RemoveAll(t.scratch) })
+	t.atEnd(func() { _ = workspace.RemoveTree(t.scratch) })
 	for name, number := range d.ports(t) {
 		if t.own[name], err = t.allocate(number); err != nil {
 			return err
