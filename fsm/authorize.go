@@ -168,13 +168,18 @@ func (s *state) permitsLease(who access.Caller, id int64) *pb.Error {
 	if !exists || found.Owner == who.Owner() {
 		return nil
 	}
-	foreign := found.Owner != 0 || firstRefusal(s.keys.LeasedKeys(id), func(key string) *pb.Error {
-		return who.Write(keyrange.Range{Start: key, Single: true})
-	}) != nil
-	if keys, holdsNode := s.rendezvous.KeysOfLease(id); foreign || (holdsNode && who.Write(keys) != nil) {
+	if found.Owner != 0 || !s.mayEndAllHeld(who, id) {
 		return who.Denied("use lease %d, which is another's", id)
 	}
 	return nil
+}
+
+// mayEndAllHeld must cover whatever endLease ends.
+func (s *state) mayEndAllHeld(who access.Caller, lease int64) bool {
+	writeKey := func(key string) *pb.Error { return who.Write(keyrange.Range{Start: key, Single: true}) }
+	return firstRefusal(s.keys.LeasedKeys(lease), writeKey) == nil &&
+		firstRefusal(s.rendezvous.KeysOfLease(lease), who.Write) == nil &&
+		(!s.jobs.HoldsNode(lease) || who.Agent() == nil)
 }
 
 // permitsFence keeps a round's state, and why it ended, from strangers. A caller

@@ -143,6 +143,12 @@ func (t *Table) LeaseEnded(id int64, expired bool) {
 	}
 }
 
+// HoldsNode reports whether a lease is an agent's.
+func (t *Table) HoldsNode(lease int64) bool {
+	_, held := t.holders[lease]
+	return held
+}
+
 // lose leaves a node unusable until its agent vouches for it by registering again.
 func (t *Table) lose(name, reason string) {
 	n := t.editNode(name, func(n *node) {

@@ -20,12 +20,16 @@ func (t *Table) KeysOfRef(ref *pb.NodeRef) (keyrange.Range, bool) {
 	return t.runs[tokenOf(ref.GetRun())].keys()
 }
 
-// KeysOfLease is RunKeys for the run in which a lease holds a node, if any.
-func (t *Table) KeysOfLease(id int64) (keyrange.Range, bool) {
-	if n := t.leases[id]; n != nil {
-		return n.run.keys()
+// KeysOfLease stands for the pending barriers at which a lease holds an arrival,
+// and the run in which it holds a node.
+func (t *Table) KeysOfLease(id int64) (held []keyrange.Range) {
+	for _, b := range sortBarriers(t.barriers.byLease[id]) {
+		held = append(held, keyrange.Range{Start: string(b.Path), Single: true})
 	}
-	return keyrange.Range{}, false
+	if n := t.leases[id]; n != nil {
+		held = append(held, RunKeys(string(n.run.Prefix), n.run.Id))
+	}
+	return held
 }
 
 // KeysOfFence is RunKeys for a round's run, if that is known.
