@@ -41,8 +41,8 @@ func (g *Guard) Release(response *pb.Response) *pb.Error {
 }
 
 func (g *Guard) check(response *pb.Response) *pb.Error {
-	if q := g.req.GetAuthQuery(); q != nil && q.GetQuery() == nil {
-		return nil // anyone may ask whether authentication is on
+	if q := g.req.GetAuthQuery(); q != nil && q.GetQuery() == nil && g.req.GetFence() == nil {
+		return nil // anyone may ask whether authentication is on, but not how a round ended
 	}
 	g.machine.mu.RLock()
 	defer g.machine.mu.RUnlock()
