@@ -31,7 +31,8 @@ var jsonFormat = &runtime.JSONPb{
 }
 
 func (f *frontend) registerHTTP(port *clientport.Port) {
-	gateway := http.MaxBytesHandler(newGateway(port.Self), maxBodyBytes)
+	// Any page may have a browser post to loopback, or with its client certificate.
+	gateway := http.NewCrossOriginProtection().Handler(http.MaxBytesHandler(newGateway(port.Self), maxBodyBytes))
 	port.HTTP.Handle("/v3/", gateway)
 	port.HTTP.HandleFunc("/v3beta/", func(w http.ResponseWriter, r *http.Request) {
 		r = r.Clone(r.Context())
