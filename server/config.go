@@ -66,6 +66,8 @@ type Config struct {
 	TokenTTL time.Duration
 	// CertificateName, if set, gives the name in the verified certificate of a call's sender, or "".
 	CertificateName func(context.Context) string
+	// AwaitRoom, if set, holds a scan back for as long as its reply would have to wait.
+	AwaitRoom func(context.Context)
 	// StateCheckInterval is how often the members compare their states. The leader's value counts.
 	StateCheckInterval time.Duration
 

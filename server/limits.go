@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime"
 
 	"github.com/dustin/go-humanize"
 
@@ -66,6 +67,35 @@ func (s *Server) applyLimits() {
 	limits := s.config.Limits
 	s.hub.Limits.Watchers, s.hub.Limits.Parked = limits.Watchers, limits.Waiters
 	s.pending, s.proposals.meter = load.NewBudget(limits.PendingBytes), s.metrics.calls
+	s.scans = make(chan struct{}, scansPerCore*runtime.GOMAXPROCS(0))
+}
+
+// scansPerCore lets a few short scans pass a long one. More would only take memory.
+const scansPerCore = 4
+
+// awaitScanTurn takes a place in s.scans, unless it fails. A few bytes ask for a
+// result of any size, which must not be built faster than it is sent.
+func (s *Server) awaitScanTurn(ctx, limit context.Context, req *pb.Request) error {
+	taken, refusal := s.pending.Admit(req)
+	if refusal != nil {
+		return s.metrics.calls.Failed(refusal)
+	}
+	defer s.pending.Return(taken)
+	select {
+	case s.scans <- struct{}{}:
+	case <-ctx.Done():
+		return s.interrupted(ctx)
+	case <-limit.Done():
+		return s.interrupted(limit)
+	}
+	if s.config.AwaitRoom != nil {
+		s.config.AwaitRoom(ctx)
+	}
+	if ctx.Err() != nil {
+		<-s.scans
+		return s.interrupted(ctx)
+	}
+	return nil
 }
 
 // catchUpFor is catchUp for a caller's read, which counts as pending meanwhile.

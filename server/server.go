@@ -47,6 +47,7 @@ type Server struct {
 	jobMetrics *jobMetrics
 	files      *files.Service
 	pending    *load.Budget
+	scans      chan struct{}
 
 	epoch      atomic.Pointer[epoch]
 	hold       atomic.Pointer[hold]

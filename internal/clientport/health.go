@@ -27,7 +27,7 @@ type health struct {
 }
 
 func registerHealth(p *Port, cfg Config) {
-	h := &health{server: p.GRPC, trouble: cfg.Trouble, alarms: cfg.Alarms}
+	h := &health{server: p.GRPC.Server, trouble: cfg.Trouble, alarms: cfg.Alarms}
 	healthpb.RegisterHealthServer(p.GRPC, h)
 	p.HTTP.Handle("GET /health", h)
 }

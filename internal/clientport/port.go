@@ -69,13 +69,14 @@ type Config struct {
 // Port is one set of services on any number of sockets. Register on GRPC and
 // HTTP before calling Serve.
 type Port struct {
-	GRPC *grpc.Server
+	GRPC Server
 	HTTP *http.ServeMux
 	// Self reaches GRPC with no socket, for HTTP handlers that translate.
 	Self *grpc.ClientConn
 
 	limits    Limits
 	gate      *gate
+	ledger    *ledger
 	pipe      net.Listener
 	web       *http.Server
 	probes    *http.Server
@@ -89,7 +90,7 @@ type Port struct {
 // New returns a Port that is not yet serving.
 func New(cfg Config) *Port {
 	cfg.Limits = cfg.Limits.withDefaults()
-	p := &Port{limits: cfg.Limits, GRPC: newGRPCServer(cfg.Limits), HTTP: http.NewServeMux(), failed: make(chan error, 1)}
+	p := &Port{limits: cfg.Limits, ledger: newLedger(cfg), GRPC: Server{newGRPCServer(cfg.Limits)}, HTTP: http.NewServeMux(), failed: make(chan error, 1)}
 	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
 	p.web, p.probes = newHTTPServer(boundBodies(p.HTTP, cfg.Limits.BodyBytes), cfg.Logger), newHTTPServer(probesOf(p.HTTP), cfg.Logger)
@@ -125,7 +126,7 @@ func probesOf(all *http.ServeMux) http.Handler {
 
 func newGRPCServer(limits Limits) *grpc.Server {
 	return grpc.NewServer(
-		grpc.ForceServerCodecV2(grpccodec.Server()),
+		grpc.ForceServerCodecV2(parcelCodec{grpccodec.Server()}),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.ConnectionTimeout(greetingTimeout),
@@ -151,8 +152,8 @@ func (p *Port) Serve(listeners ...net.Listener) {
 		grpcSide, httpSide := mux.Match(cmux.HTTP2()), mux.Match(cmux.HTTP1Fast(http.MethodPatch))
 		mux.MatchWithWriters(tellNotToUseTLS)
 		// These two end when the mux does, which reports why.
-		p.serving.Go(func() { _ = p.GRPC.Serve(grpcSide) })
-		p.serving.Go(func() { _ = p.web.Serve(impatientListener{httpSide, p.limits.Idle}) })
+		p.serving.Go(func() { _ = p.GRPC.Serve(accountedListener{grpcSide, p.ledger, false}) })
+		p.serving.Go(func() { _ = p.web.Serve(p.forHTTP(httpSide)) })
 		mux.HandleError(pauseAfterAcceptError)
 		p.serving.Go(func() { p.noteEnd(mux.Serve()) })
 	}
@@ -172,11 +173,15 @@ func (p *Port) admit(listener net.Listener) net.Listener {
 	return gatedListener{boundListener{listener, p.open}, p.gate}
 }
 
+func (p *Port) forHTTP(listener net.Listener) net.Listener {
+	return accountedListener{impatientListener{listener, p.limits.Idle}, p.ledger, true}
+}
+
 func (p *Port) serveHTTP(server *http.Server, listeners []net.Listener, admit func(net.Listener) net.Listener) {
 	for _, listener := range listeners {
 		listener = admit(listener)
 		p.listeners = append(p.listeners, listener)
-		p.serving.Go(func() { p.noteEnd(server.Serve(impatientListener{listener, p.limits.Idle})) })
+		p.serving.Go(func() { p.noteEnd(server.Serve(p.forHTTP(listener))) })
 	}
 }
 

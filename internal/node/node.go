@@ -66,7 +66,7 @@ func Start(ctx context.Context, cfg Config) (_ *Node, err error) {
 		cfg.Server.Logger = hclog.NewNullLogger()
 	}
 	metrics := prometheus.NewRegistry()
-	cfg.Server.Metrics = metrics
+	cfg.Server.Metrics, cfg.Server.AwaitRoom = metrics, clientport.AwaitRoom
 	if !cfg.Security.IgnoreCertificateNames {
 		cfg.Server.CertificateName = clientport.CertificateName
 	}

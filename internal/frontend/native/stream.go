@@ -44,7 +44,7 @@ const (
 )
 
 // RegisterStreams serves StreamService.
-func RegisterStreams(server *grpc.Server, member Member) {
+func RegisterStreams(server grpc.ServiceRegistrar, member Member) {
 	musterrpc.RegisterStreamServiceServer(server, &streamService{member: member})
 }
 
