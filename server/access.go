@@ -88,11 +88,12 @@ func (s *Server) watchGuard(ctx context.Context, req *pb.WatchRequest) fsm.Guard
 }
 
 // login checks a password on this member, and puts only the token's digest in the log.
-func (s *Server) login(ctx, limit context.Context, login *pb.Login) (*pb.Response, error) {
+func (s *Server) login(ctx, limit context.Context, req *pb.Request) (*pb.Response, error) {
+	login := req.GetLogin()
 	held, release := wake.Either(ctx, limit)
 	defer release()
-	if !s.catchUp(ctx, limit) {
-		return nil, s.interrupted(wake.Ended(ctx, limit))
+	if err := s.catchUpFor(ctx, limit, req); err != nil {
+		return nil, err
 	}
 	if !s.machine.AuthEnabled() {
 		return nil, pb.ErrAuthOff
@@ -102,8 +103,9 @@ func (s *Server) login(ctx, limit context.Context, login *pb.Login) (*pb.Respons
 		if held.Err() != nil {
 			return nil, s.interrupted(wake.Ended(ctx, limit))
 		}
-		if errors.Is(err, pb.ErrWrongPassword) && len(hash) > 0 {
-			// An unknown name is not logged: it is often a password typed too soon.
+		if errors.Is(err, pb.ErrWrongPassword) && len(hash) > 0 && len(login.GetPassword()) <= auth.MaxPasswordBytes {
+			// An unknown name is often a password typed too soon. A password that is too
+			// long costs no hash, which is all that paces these lines.
 			s.logger.Warn("wrong password", "user", login.GetUser())
 		}
 		return nil, err
@@ -116,7 +118,7 @@ func (s *Server) login(ctx, limit context.Context, login *pb.Login) (*pb.Respons
 	}}}}
 	if _, err := session.Repeat(held, issue, nil); err != nil {
 		if pb.AsError(err).GetAuthFailure() == pb.AuthFailure_AUTH_FAILURE_WRONG_PASSWORD {
-			return s.login(ctx, limit, login) // it was set anew meanwhile, perhaps to the same
+			return s.login(ctx, limit, req) // it was set anew meanwhile, perhaps to the same
 		}
 		if held.Err() != nil {
 			err = s.interrupted(wake.Ended(ctx, limit))

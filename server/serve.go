@@ -86,10 +86,10 @@ func (s *Server) Read(ctx context.Context, req *pb.Request, parked func(revision
 
 // read waits for a quorum until ctx or limit ends, and for the state until ctx does.
 func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(int64)) (*pb.Response, error) {
-	if login := req.GetLogin(); login != nil {
-		return s.login(ctx, limit, login)
+	if req.GetLogin() != nil {
+		return s.login(ctx, limit, req)
 	}
-	local := req.GetSerializable() || req.GetGetStatus() != nil || req.GetListWaits() != nil
+	local := answeredLocally(req)
 	if req.GetTxn() != nil {
 		defer s.metrics.readEnded(load.Now())
 	}
@@ -110,6 +110,19 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 	return response, err
 }
 
+// answeredLocally reports whether a read may skip the quorum, and so be judged by
+// old permissions: a member that has just started does not even know that access
+// control is on. That is safe only for what shows no more than the same old state.
+func answeredLocally(req *pb.Request) bool {
+	switch req.GetBody().(type) {
+	case *pb.Request_GetStatus, *pb.Request_ListWaits: // see listWaits
+		return true
+	case *pb.Request_ChangeMembers, *pb.Request_ListMembers, *pb.Request_ReadBackup:
+		return false
+	}
+	return req.GetSerializable()
+}
+
 func (s *Server) answer(ctx, limit context.Context, req *pb.Request, guard fsm.Guard, parked func(int64)) (*pb.Response, error) {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_GetStatus:
@@ -123,6 +136,12 @@ func (s *Server) answer(ctx, limit context.Context, req *pb.Request, guard fsm.G
 		return s.readBackup(req.GetReadBackup())
 	}
 	if req.GetWait() == nil && req.GetRendezvousQuery() == nil && !fsm.JobQueryParks(req) {
+		if request.Scans(req) {
+			if err := s.awaitScanTurn(ctx, limit, req); err != nil {
+				return nil, err
+			}
+			defer func() { <-s.scans }()
+		}
 		response, _, err := s.machine.Read(req)
 		return s.outcome(ctx, response, err)
 	}

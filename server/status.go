@@ -12,6 +12,7 @@ import (
 	"github.com/muster/muster/internal/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/transport"
 )
 
 // surveyPatience is how long a status or a list of waits waits for other members.
@@ -70,8 +71,15 @@ func (s *Server) publishSelf() {
 }
 
 func (s *Server) listWaits(ctx context.Context, prefix []byte, limit uint32) *pb.Response {
+	// The others' waits are for a caller whose permission can be checked against the present.
+	var peers []transport.Member
+	patient, cancel := context.WithTimeout(s.ctx, surveyPatience)
+	defer cancel()
+	if s.catchUp(ctx, patient) {
+		peers = s.transport.Roster().Peers
+	}
 	lists := []*pb.WaitList{s.hub.Blocked(prefix, limit)}
-	for _, list := range askAll(ctx, s.transport.Roster().Peers, surveyPatience, func(id uint64) (*pb.WaitList, error) {
+	for _, list := range askAll(ctx, peers, surveyPatience, func(id uint64) (*pb.WaitList, error) {
 		return s.transport.ListWaits(ctx, id, prefix, limit)
 	}) {
 		lists = append(lists, list)

@@ -34,6 +34,8 @@ const (
 	MaxImportLeases = 1 << 22
 	// MaxWaiterBytes bounds the label of a wait.
 	MaxWaiterBytes = 256
+	// MaxLoginBytes bounds what a stranger can leave in the queue for a hash.
+	MaxLoginBytes = 4 << 10
 )
 
 // Validate returns why req can never succeed, or nil.
@@ -52,6 +54,8 @@ func Validate(req *pb.Request) *pb.Error {
 		v.memberChange(body.ChangeMembers)
 	case *pb.Request_JobCommand:
 		v.jobCommand(body.JobCommand)
+	case *pb.Request_Login:
+		v.limit("the login", body.Login.SizeVT()+len(req.GetCredential()), MaxLoginBytes)
 	case *pb.Request_Import:
 		v.importStep(body.Import)
 	}
