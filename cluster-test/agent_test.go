@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -183,6 +184,15 @@ func TestDevRunsJobs(t *testing.T) {
 	id := strings.TrimSpace(job("submit", file))
 	job("wait", id)
 	assert.Contains(t, job("logs", id), "has 4,5,6\n")
+
+	store, err := client.New(client.Config{Endpoints: strings.Split(strings.TrimPrefix(endpoints, "MUSTER_ENDPOINTS="), ",")})
+	require.NoError(t, err)
+	defer store.Close()
+	enableAuth(t, store)
+	job = func(args ...string) string {
+		return start(t, withEnv(muster(t, append([]string{"job"}, args...)...), endpoints, "MUSTER_USER=root", "MUSTER_PASSWORD="+rootPassword)).succeed()
+	}
+	job("wait", strings.TrimSpace(job("submit", file)))
 	dev.Signal(syscall.SIGINT)
 	dev.succeed()
 }

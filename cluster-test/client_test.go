@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strconv"
 	"sync/atomic"
+	"testing"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -128,4 +129,14 @@ func (c *cluster) checkWrites(store *client.Client, w *writers, unknown int64) e
 		}
 	}
 	return nil
+}
+
+const rootPassword = "the secret of root"
+
+func enableAuth(t *testing.T, store *client.Client) {
+	t.Helper()
+	ctx := patient(t)
+	require.NoError(t, store.AddUser(ctx, "root", rootPassword))
+	require.NoError(t, store.GrantRole(ctx, "root", "root"))
+	require.NoError(t, store.EnableAuth(ctx))
 }

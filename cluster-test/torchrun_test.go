@@ -1,6 +1,7 @@
 package clustertest
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -15,7 +16,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/needs"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // installPackage installs python/ as a user would, but into a directory of its own.
@@ -100,6 +103,32 @@ func TestTorchrunSurvivesRankZerosNode(t *testing.T) {
 			assert.Regexp(t, `rank 0 of 2 starts after step [1-9]`, b.Stdout())
 			assert.Regexp(t, `round \d ended: .*\ba \(rank 0\)`, c.Stderr())
 		})
+	}
+}
+
+func TestTorchrunLogsIn(t *testing.T) {
+	j := startCluster(t, 1).job(`cd /; muster set --prefix vision $NODE ran && ! muster set --prefix speech $NODE ran && echo "rank $RANK of $WORLD_SIZE"`, "--nnodes=2")
+	const password = "the secret of ana"
+	ctx, store := patient(t), j.client()
+	require.NoError(t, errors.Join(
+		store.AddUser(ctx, "ana", password), store.AddRole(ctx, "vision"), store.GrantRole(ctx, "ana", "vision"),
+		store.GrantPermission(ctx, "vision", client.PrefixPermission(pb.Permission_KIND_READWRITE, "vision")),
+	))
+	enableAuth(t, store)
+	j.write("right", password+"\n")
+	j.write("wrong", "a guess\n")
+	asAna := func(name, prefix, file string) *process {
+		return j.torchrun(name, "user=ana", "prefix="+prefix, "password_file="+filepath.Join(j.dir, file))
+	}
+	a, b, guesser, intruder := asAna("a", "vision", "right"), asAna("b", "vision", "right"), asAna("c", "vision", "wrong"), asAna("d", "speech", "right")
+	for _, node := range []*process{a, b} {
+		assert.Regexp(t, `rank \d of 2`, node.succeed())
+		assert.NotContains(t, node.Stdout()+node.Stderr(), password)
+	}
+	for node, reason := range map[*process]string{guesser: "password is wrong", intruder: "permission denied"} {
+		node.wait()
+		assert.Contains(t, node.Stderr(), reason)
+		assert.NotContains(t, node.Stdout(), "in round")
 	}
 }
 

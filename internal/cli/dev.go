@@ -1,7 +1,9 @@
 package cli
 
 import (
+	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"os"
 	"path/filepath"
@@ -18,9 +20,14 @@ import (
 	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/node"
 	"github.com/muster/muster/internal/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-const devMembers = 3
+const (
+	devMembers = 3
+	// devAgentUser names both a user and its role.
+	devAgentUser = "dev-agent"
+)
 
 const devWelcome = `A cluster of three is running. Ctrl-C stops it, and deletes its data.
 In another terminal, try:
@@ -93,7 +100,8 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node
 	for _, member := range members {
 		endpoints = append(endpoints, member.Endpoints()...)
 	}
-	if devAgent.Client, err = client.New(client.Config{Endpoints: endpoints}); err != nil {
+	password := rand.Text()
+	if devAgent.Client, err = client.New(client.Config{Endpoints: endpoints, User: devAgentUser, Password: password}); err != nil {
 		return err
 	}
 	defer devAgent.Client.Close()
@@ -102,7 +110,14 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node
 	}
 	var registered atomic.Bool
 	devAgent.Env, devAgent.Registered = jobEnvironment(endpoints, nil), func() { registered.Store(true) }
-	running.Go(func() error { return agent.Run(ctx, devAgent) })
+	running.Go(func() error {
+		if err := addAgentUser(ctx, devAgent.Client, password); ctx.Err() != nil {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		return agent.Run(ctx, devAgent)
+	})
 	running.Go(func() error {
 		for !registered.Load() || slices.ContainsFunc(members, func(member *node.Node) bool { return member.Trouble() != "" }) {
 			if !wake.After(ctx, 20*time.Millisecond) {
@@ -112,6 +127,14 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node
 		return printLine(cmd, devWelcome, programName(), strings.Join(endpoints, ","), endpoints[0])
 	})
 	return running.Wait()
+}
+
+// addAgentUser lets the agent keep its node when access control is turned on.
+func addAgentUser(ctx context.Context, c *client.Client, password string) error {
+	return cmp.Or(
+		c.AddUser(ctx, devAgentUser, password), c.AddRole(ctx, devAgentUser), c.GrantRole(ctx, devAgentUser, devAgentUser),
+		c.GrantPermission(ctx, devAgentUser, &pb.Permission{Kind: pb.Permission_KIND_AGENT}),
+	)
 }
 
 // programName is how to start this program again.
