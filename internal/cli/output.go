@@ -9,6 +9,7 @@ import (
 	"strings"
 	"text/tabwriter"
 	"unicode"
+	"unicode/utf16"
 	"unicode/utf8"
 
 	"github.com/mattn/go-isatty"
@@ -53,9 +54,30 @@ func printLine(cmd *cobra.Command, format string, args ...any) error {
 
 // printJSON writes one result as one line of JSON.
 func printJSON(cmd *cobra.Command, result any) error {
-	encoder := json.NewEncoder(cmd.OutOrStdout())
+	encoder := json.NewEncoder(inertJSON{cmd.OutOrStdout()})
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(result)
+}
+
+// inertJSON takes whole lines of JSON, and escapes what encoders leave and terminals
+// obey: DEL, the C1 controls and the marks that reorder text. The JSON means the same.
+type inertJSON struct{ to io.Writer }
+
+func (w inertJSON) Write(line []byte) (int, error) {
+	safe := make([]byte, 0, len(line))
+	for _, r := range string(line) {
+		if r == '\n' || unicode.IsGraphic(r) {
+			safe = utf8.AppendRune(safe, r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			safe = fmt.Appendf(safe, `\u%04x`, unit)
+		}
+	}
+	if _, err := w.to.Write(safe); err != nil {
+		return 0, err
+	}
+	return len(line), nil
 }
 
 // printTable writes rows in aligned columns, with each cell made printable.

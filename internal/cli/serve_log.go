@@ -54,6 +54,9 @@ func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeFiles func()
 	if len(outputs) == 0 {
 		outputs = append(outputs, cmd.ErrOrStderr())
 	}
+	if f.format == "json" {
+		outputs = everyWriter{inertJSON{outputs}}
+	}
 	return hclog.New(&hclog.LoggerOptions{Level: f.level.Level, Output: outputs, JSONFormat: f.format == "json"}), closeFiles, nil
 }
 
