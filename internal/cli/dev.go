@@ -40,6 +40,8 @@ In another terminal, try:
   %[1]s watch
   %[1]s node list
   curl http://%[3]s/health
+
+The dashboard is at http://%[3]s/ui/
 `
 
 func newDevCommand() *cobra.Command {

@@ -6,6 +6,7 @@ import (
 	"net/url"
 	"slices"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -61,6 +62,10 @@ func gpusView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		Ended:  convertPage(pageOf(ended, query, "ended", jobsPerPage/2), outlineJob),
 		Queued: convertPage(pageOf(queued, query, "queued", jobsPerPage), outlineJob),
 		Nodes:  convertPage(pageOf(nodes.GetJobs().GetNodes(), query, "nodes", nodesPerPage), showNode),
+	}
+	// A visitor is told of the teams whose jobs it may see.
+	if auth.Check(ctx, c, auth.Nodes) != nil {
+		f.Teams = slices.DeleteFunc(f.Teams, func(team *pb.Team) bool { return auth.Check(ctx, c, auth.Jobs(team.GetName())) != nil })
 	}
 	for _, use := range nodes.GetJobs().GetNodes() {
 		state, gpus := use.GetNode().Word(), use.GetNode().GetSpec().GetGpus()

@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/hex"
 	"net/url"
+	"sort"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -16,6 +17,8 @@ import (
 
 const (
 	keysPerPage = 50
+	// maxKeyBytes keeps a key short enough for a URL.
+	maxKeyBytes = 2 << 10
 	// A value's own page has so much of it.
 	maxValueText   = 64 << 10
 	maxValueBinary = 4 << 10
@@ -31,7 +34,9 @@ type keyList struct {
 
 // keyEntry is a key or, if Below is set, all the keys that go on from one slash.
 type keyEntry struct {
-	Key      string `json:"key"`
+	Key string `json:"key"`
+	// Long means that Key is only its start.
+	Long     bool   `json:"long,omitempty"`
 	Below    int64  `json:"below,omitempty"`
 	Value    string `json:"value"`
 	Bytes    int    `json:"bytes"`
@@ -71,13 +76,13 @@ func keysView(ctx context.Context, c *caller, query url.Values) (any, error) {
 				continue
 			}
 			if len(list.Entries) == keysPerPage {
-				list.Next = escape(key)
+				list.Next = escape(shortestFrom(rest.Start, key))
 				return list, nil
 			}
 			var entry keyEntry
 			if slash := strings.IndexByte(key[len(prefix):], '/'); slash >= 0 {
 				folder := keyrange.Scope(key[:len(prefix)+slash+1]).All()
-				entry.Key, rest.Start = escape(folder.Start), folder.End
+				entry, rest.Start = entryFor(folder.Start), folder.End
 				entry.Below, err = c.count(ctx, folder)
 			} else {
 				rest.Start = key + "\x00"
@@ -89,6 +94,15 @@ func keysView(ctx context.Context, c *caller, query url.Values) (any, error) {
 			list.Entries = append(list.Entries, entry)
 		}
 	}
+}
+
+func entryFor(key string) keyEntry {
+	return keyEntry{Key: escape(clip(key, maxKeyBytes)), Long: len(key) > maxKeyBytes}
+}
+
+// shortestFrom returns the shortest start of key that is not below least, which key is not.
+func shortestFrom(least, key string) string {
+	return key[:sort.Search(len(key), func(n int) bool { return key[:n] >= least })]
 }
 
 func (c *caller) read(ctx context.Context, keys keyrange.Range, op *pb.RangeOp) (*pb.OpResult, error) {
@@ -122,10 +136,9 @@ func (c *caller) firstKeys(ctx context.Context, keys keyrange.Range) ([]*pb.KeyV
 // describe has only the start of the value.
 func (c *caller) describe(ctx context.Context, kv *pb.KeyValue) (keyEntry, error) {
 	start := string(first(kv.GetValue(), maxTextBytes+1))
-	entry := keyEntry{
-		Key: escape(string(kv.GetKey())), Value: cell(start), Bytes: len(kv.GetValue()), Binary: isBinary(head(start, maxTextBytes)),
-		Version: kv.GetVersion(), Created: kv.GetCreateRevision(), Modified: kv.GetModRevision(),
-	}
+	entry := entryFor(string(kv.GetKey()))
+	entry.Value, entry.Bytes, entry.Binary = cell(start), len(kv.GetValue()), isBinary(head(start, maxTextBytes))
+	entry.Version, entry.Created, entry.Modified = kv.GetVersion(), kv.GetCreateRevision(), kv.GetModRevision()
 	if kv.GetLease() == 0 {
 		return entry, nil
 	}

@@ -1,7 +1,6 @@
 package web
 
 import (
-	"cmp"
 	"context"
 	"net/url"
 	"path"
@@ -165,7 +164,7 @@ func seating(run rdzv.Detail) (seats []seat, bench []rdzv.Node) {
 		seats = append(seats, seat{clip(n.Host, 64), stateOf(n, own), n.Ranks, n.SilentMs, own})
 	}
 	for forming && len(seats) < min(int(run.MinNodes), maxRunNodes) {
-		seats = append(seats, seat{State: "awaited", Ranks: cmp.Or(ranks, 1)})
+		seats = append(seats, seat{State: "awaited", Ranks: ranks})
 	}
 	return seats, bench
 }

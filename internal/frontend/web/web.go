@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	// answerTimeout bounds a call, from its arrival to its last byte.
+	// answerTimeout bounds the gathering of an answer.
 	answerTimeout = 10 * time.Second
 	// viewsAtOnce keeps a crowd of browsers from taking a member's cores and memory.
 	viewsAtOnce = 4
