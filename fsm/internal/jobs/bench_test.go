@@ -29,21 +29,23 @@ func BenchmarkPass(b *testing.B) {
 	for _, c := range []struct {
 		name            string
 		running, queued func(int) *pb.JobSpec
+		share           bool
 	}{
-		{"idle", nil, mixed},
-		{"full", oneGPU(), mixed},
-		{"full of spot", oneGPU(spot), mixed},
+		{"idle", nil, mixed, false},
+		{"full", oneGPU(), mixed, false},
+		{"full of spot", oneGPU(spot), mixed, false},
 		{"no two alike", oneGPU(), func(i int) *pb.JobSpec {
 			s := mixed(i)
 			s.Resources.MemoryBytesPerInstance = int64(i+1) << 20
 			return s
-		}},
-		{"all would share", oneGPU(), oneGPU(sharing)},
+		}, false},
+		{"all would share", oneGPU(), oneGPU(sharing), false},
+		{"all do share", oneGPU(), oneGPU(sharing), true},
 	} {
 		b.Run(c.name, func(b *testing.B) {
 			l := newLab(b)
 			for i := range 1000 {
-				l.register(&pb.NodeSpec{Name: fmt.Sprint("n", i), Gpus: 8, Labels: map[string]string{"pool": fmt.Sprint(i % 10)}})
+				l.register(&pb.NodeSpec{Name: fmt.Sprint("n", i), Gpus: 8, AllowSharing: c.share, Labels: map[string]string{"pool": fmt.Sprint(i % 10)}})
 			}
 			for i := 0; i < 8000 && c.running != nil; i++ {
 				l.log.Must(ops.SubmitJob(c.running(i)))
@@ -52,7 +54,7 @@ func BenchmarkPass(b *testing.B) {
 			for i := range 10_000 {
 				l.log.Must(ops.SubmitJob(c.queued(i)))
 			}
-			if c.running != nil {
+			if c.running != nil && !c.share {
 				l.schedule() // what is left has no early end
 			}
 			for b.Loop() {

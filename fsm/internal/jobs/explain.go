@@ -118,7 +118,10 @@ func (p *pass) explainCap(e *explanation, j *job) {
 			}
 		}
 	case t.closedBy == nil:
-		e.say(kind, "jobs ahead of it are promised %s of the cap of team %s", count(t.reserved, "GPU"), j.team())
+		e.say(kind, "jobs ahead of it are promised %s of the cap of team %s", count(t.reserved+t.held, "GPU"), j.team())
+		for _, holder := range t.heldFor {
+			e.blame(holder, holder.shape.total)
+		}
 	}
 }
 

@@ -47,6 +47,10 @@ type team struct {
 	runners []*runner
 	// Of the GPUs in use, going are soon free and evictable could be.
 	inUse, going, evictable, reserved int
+	// held is for the jobs that hold nodes. Without it, later jobs could use up the
+	// cap elsewhere, and so cost them their holds again and again.
+	held    int
+	heldFor []*job
 	// closedBy is the first job that the cap blocks. Later ones wait behind it.
 	closedBy *job
 }
@@ -54,13 +58,14 @@ type team struct {
 // admits reports whether the cap allows so many more GPUs at a horizon.
 func (t *team) admits(gpus int, at horizon) bool {
 	used := t.inUse - t.going + t.reserved
+	firm := used - t.evictable + t.held
 	switch at {
 	case now:
 		used = max(used, t.inUse)
 	case afterEvictions:
-		used -= t.evictable
+		used = firm
 	}
-	return gpus == 0 || (t.closedBy == nil && used+gpus <= t.cap)
+	return gpus == 0 || (t.closedBy == nil && max(used, firm)+gpus <= t.cap)
 }
 
 func newPass(v *View) *pass {

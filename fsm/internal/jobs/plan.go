@@ -88,7 +88,8 @@ func (p *pass) reach(j *job) {
 		r.heldBy, r.closed = nil, false
 	}
 	for _, t := range p.teams {
-		t.closedBy = nil
+		t.closedBy, t.held, t.heldFor = nil, 0, nil
+		t.evictable = 0 // from here on, no job evicts
 	}
 	for _, pool := range p.pools {
 		pool.open = append(pool.open[:0], pool.all...)
@@ -122,8 +123,11 @@ func (p *pass) gatherShared(j *job) []offer {
 	for _, r := range p.poolOf(j).all {
 		switch {
 		case r.Spec.GetAllowSharing() && r.has[idle].covers(j.shape.each) && r.has[vacant].tasks > 0:
-			_, uses := r.leastLoaded(min(r.has[idle].gpus, j.shape.total/max(j.shape.nodes, 1)))
-			p.offers = append(p.offers, offer{seat{r, r.has[idle].gpus}, uses*maxTasksOnNode + len(r.occupants)})
+			uses := 0
+			for _, gpu := range r.leastLoaded(min(r.has[idle].gpus, j.shape.total/max(j.shape.nodes, 1))) {
+				uses += gpu.uses
+			}
+			p.offers = append(p.offers, offer{seat{r, r.has[idle].gpus}, cost{uses, len(r.occupants)}})
 		case r.heldBy == nil && r.has[now].covers(j.shape.each):
 			p.offers = append(p.offers, offer{seat: seat{r, r.has[now].gpus}})
 		}
@@ -134,7 +138,11 @@ func (p *pass) gatherShared(j *job) []offer {
 func (p *pass) start(j *job, seats []seat, shared bool) {
 	start, r := &logpb.Plan_Start{Job: j.Serial, Attempt: j.Status.GetAttempt(), Shared: shared}, p.newRunner(j)
 	for _, seat := range seats {
-		gpus, _ := seat.leastLoaded(seat.gpus)
+		var gpus []uint32
+		for _, gpu := range seat.leastLoaded(seat.gpus) {
+			gpus = append(gpus, gpu.index)
+		}
+		slices.Sort(gpus)
 		start.Seats = append(start.Seats, &logpb.Plan_Seat{Node: seat.name(), Gpus: gpus})
 		r.occupy(seat.room, setOf(gpus))
 		seat.measure()
@@ -231,6 +239,9 @@ func (p *pass) hold(j *job, blocked bool) {
 	suits := func(r *room) bool { return r.has[idle].covers(j.shape.each) }
 	if !slices.ContainsFunc(open, suits) || (blocked && !p.possible(j)) {
 		return
+	}
+	if t := p.teamOf(j); blocked && j.shape.total > 0 {
+		t.held, t.heldFor = t.held+j.shape.total, append(t.heldFor, j)
 	}
 	for _, r := range open {
 		if suits(r) {

@@ -132,6 +132,37 @@ func TestNoMoreIsEvictedThanNeeded(t *testing.T) {
 	l.expect("young stopping n0:3", "old starting n0:0", "middle starting n0:2")
 }
 
+func TestVictimsAreChosenAcrossNodes(t *testing.T) {
+	l := newLab(t, 2, 2, 2, 2, 2, 2)
+	l.submit("dear", 1, 2, spot, high)
+	l.submit("old", 1, 2, spot)
+	l.submit("young", 1, 2, spot)
+	l.submit("wide", 2, 2, spot)
+	l.submit("cheap", 1, 2, spot, low)
+	for i, victim := range []string{"cheap", "young", "old", "wide"} {
+		l.submit(fmt.Sprint("vip", i), 1, 2)
+		require.Equal(t, fmt.Sprint("evicted for standard job vip", i), l.status(victim).GetReason(), victim)
+	}
+	l.expect("dear starting n0:0,1")
+}
+
+func TestALargeJobIsNotStarvedThroughItsTeamsCap(t *testing.T) {
+	l := newLab(t, 4, 2)
+	l.setCap("t", 5)
+	l.submit("busy", 1, 3)
+	l.submit("large", 1, 4, team("t"))
+	l.submit("within", 1, 1, team("t"))
+	l.submit("beyond", 1, 1, team("t"))
+	l.expect("large queued", "within starting n1:0", "beyond queued")
+	require.Equal(t, []string{"jobs ahead of it are promised 4 GPUs of the cap of team t", "short 0 large"}, l.why("beyond"))
+
+	l.submit("filler", 1, 1, team("t"), spot)
+	l.expect("filler starting n0:3")
+	l.report(exited, "busy")
+	l.report(exited, "filler")
+	l.expect("large starting n0:0,1,2,3", "filler queued")
+}
+
 func TestATeamStaysWithinItsCap(t *testing.T) {
 	l := newLab(t, 8)
 	l.setCap("t", 3)

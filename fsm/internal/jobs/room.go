@@ -2,6 +2,7 @@ package jobs
 
 import (
 	"cmp"
+	"math"
 	"slices"
 )
 
@@ -19,8 +20,9 @@ type room struct {
 
 	// has is what the node can offer at each horizon.
 	has [horizons]amount
-	// spotGPUs counts the whole gangs that evicting all of this node's spot jobs would stop.
-	spotGPUs int
+	// These are made when they are first needed. victims is in the order of eviction.
+	byLoad  []gpuLoad
+	victims []occupant
 }
 
 // horizon says which occupants to think of as gone.
@@ -60,15 +62,13 @@ type occupant struct {
 // measure must follow every change to the occupants or reservations.
 func (r *room) measure() {
 	var all, staying, firm usage
-	r.spotGPUs = 0
+	r.byLoad, r.victims = nil, nil
 	for _, o := range r.occupants {
 		all.add(o.shape.each, o.on)
 		if !o.going {
 			staying.add(o.shape.each, o.on)
 		}
-		if o.evictable() {
-			r.spotGPUs += o.gpus
-		} else if !o.going {
+		if !o.going && !o.evictable() {
 			firm.add(o.shape.each, o.on)
 		}
 	}
@@ -80,22 +80,43 @@ func (r *room) measure() {
 	r.has[now] = r.has[vacant].atMost(r.has[soon])
 }
 
-// leastLoaded returns the n GPUs that fewest tasks use, and how many uses they have in all.
-func (r *room) leastLoaded(n int) (gpus []uint32, uses int) {
-	load := make([]int, r.has[idle].gpus)
-	for gpu := range load {
-		gpus = append(gpus, uint32(gpu))
-		for _, o := range r.occupants {
-			load[gpu] += int(o.on >> gpu & 1)
+type gpuLoad struct {
+	index uint32
+	uses  int
+}
+
+// leastLoaded returns the n GPUs that fewest tasks use.
+func (r *room) leastLoaded(n int) []gpuLoad {
+	if r.byLoad == nil {
+		r.byLoad = make([]gpuLoad, r.has[idle].gpus)
+		for gpu := range r.byLoad {
+			r.byLoad[gpu].index = uint32(gpu)
+			for _, o := range r.occupants {
+				r.byLoad[gpu].uses += int(o.on >> gpu & 1)
+			}
 		}
+		slices.SortStableFunc(r.byLoad, func(a, b gpuLoad) int { return cmp.Compare(a.uses, b.uses) })
 	}
-	slices.SortStableFunc(gpus, func(a, b uint32) int { return cmp.Compare(load[a], load[b]) })
-	gpus = gpus[:n]
-	for _, gpu := range gpus {
-		uses += load[gpu]
+	return r.byLoad[:n]
+}
+
+// evictionCost is that of making room for need: the highest priority among the
+// victims, then the GPUs of their whole gangs, then the age of the last.
+func (r *room) evictionCost(need amount) cost {
+	if r.victims == nil {
+		r.victims = slices.DeleteFunc(slices.Clone(r.occupants), func(o occupant) bool { return !o.evictable() })
+		slices.SortFunc(r.victims, func(a, b occupant) int { return runnerOrder(b.runner, a.runner) })
 	}
-	slices.Sort(gpus)
-	return gpus, uses
+	has, stopped := r.has[soon], 0
+	c := cost{math.MinInt, has.gpus}
+	for _, o := range r.victims {
+		if has.covers(need) {
+			break
+		}
+		has, stopped = has.plus(o.shape.with(o.on.len())), stopped+o.gpus
+		c = cost{-o.class, stopped, -int(o.Serial)}
+	}
+	return c
 }
 
 // seat is a part of a gang: so many GPUs in one room.
@@ -107,22 +128,25 @@ type seat struct {
 // offer is what a room could give a job.
 type offer struct {
 	seat
-	// cost ranks offers, the lowest first.
-	cost int
+	cost cost
 }
 
-func cheaper(a, b offer) int { return cmp.Compare(a.cost, b.cost) }
+// cost ranks offers, the lowest first. Later elements break ties.
+type cost [3]int
+
+func cheaper(a, b offer) int { return slices.Compare(a.cost[:], b.cost[:]) }
 
 // offerAt is best fit: the cheapest room is that which the job leaves with the fewest GPUs.
 func (r *room) offerAt(at horizon, s shape) offer {
-	o := offer{seat: seat{r, r.has[at].gpus}, cost: r.has[at].gpus}
+	o := offer{seat: seat{r, r.has[at].gpus}, cost: cost{r.has[at].gpus}}
 	switch {
+	case at == afterEvictions && s.nodes == 0:
+		o.cost = r.evictionCost(s.with(min(o.gpus, s.total)))
 	case at == afterEvictions:
-		const outweighs = 1 << 32
-		o.cost = max(s.each.gpus-r.has[soon].gpus, 0)*outweighs + r.spotGPUs
+		o.cost = r.evictionCost(s.each)
 	case s.total == 0:
 		// It cannot break up GPUs, so it goes where it has the least company.
-		o.cost = -r.has[at].tasks
+		o.cost = cost{-r.has[at].tasks}
 	}
 	return o
 }
