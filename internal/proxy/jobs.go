@@ -42,15 +42,45 @@ func (cfg Config) jobVeto(listeners []net.Listener) func(context.Context) error 
 		return nil
 	}
 	return func(ctx context.Context) error {
-		// With no credential, this asks as any stranger would.
-		_, err := cfg.relay().Do(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_Check{Check: auth.AnyJobs}}))
-		if err == nil {
-			return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this proxy takes no jobs: other hosts can reach it at %s and need no token, "+
-				"so anyone could run code on the nodes; have it listen on loopback, or start it with --unsafe-open-jobs", open[0])
-		}
-		if code := pb.AsError(err).GetCode(); code == pb.Code_CODE_UNAUTHENTICATED || code == pb.Code_CODE_PERMISSION_DENIED {
-			return nil
-		}
-		return err
+		return refuseIfGranted(ctx, cfg.relay(), auth.AnyJobs, pb.Errorf(pb.Code_CODE_PERMISSION_DENIED,
+			"this proxy takes no jobs: other hosts can reach it at %s and need no token, "+
+				"so anyone could run code on the nodes; have it listen on loopback, or start it with --unsafe-open-jobs", open[0]))
 	}
+}
+
+// accessGuard keeps strangers from turning access control on with a password of
+// their own, which would get them past jobVeto.
+type accessGuard struct {
+	backend.Backend
+	stranger backend.Backend
+}
+
+// guardedRelay is relay, behind an accessGuard wherever jobVeto applies.
+func (cfg Config) guardedRelay(listeners []net.Listener) backend.Backend {
+	if cfg.AllowOpenJobs || clientport.OffLoopback(listeners...) == nil {
+		return cfg.relay()
+	}
+	return accessGuard{cfg.relay(), cfg.Store.WithToken(auth.Nobody)}
+}
+
+func (g accessGuard) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	if req.GetAuthCommand() != nil {
+		if err := refuseIfGranted(ctx, g.stranger, auth.Root, pb.Errorf(pb.Code_CODE_CONFLICT,
+			"access control cannot be set up through a proxy that other hosts can reach; ask a member")); err != nil {
+			return nil, err
+		}
+	}
+	return g.Backend.Do(ctx, req)
+}
+
+// refuseIfGranted asks with no credential, as any stranger would.
+func refuseIfGranted(ctx context.Context, store backend.Backend, need *pb.Permission, refusal error) error {
+	_, err := store.Do(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_Check{Check: need}}))
+	if err == nil {
+		return refusal
+	}
+	if code := pb.AsError(err).GetCode(); code == pb.Code_CODE_UNAUTHENTICATED || code == pb.Code_CODE_PERMISSION_DENIED {
+		return nil
+	}
+	return err
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/nodetest"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // listenerAt has an address and no socket.
@@ -42,4 +43,32 @@ func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
 	require.ErrorContains(t, cfg.jobVeto(open)(ctx), "--unsafe-open-jobs")
 	cfg.AllowOpenJobs = true
 	assert.Nil(t, cfg.jobVeto(open))
+}
+
+func TestStrangersCannotMakeThemselvesRootThroughAProxy(t *testing.T) {
+	cluster, ctx := nodetest.Start(t, 1), t.Context()
+	root, err := client.New(client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
+	require.NoError(t, err)
+	defer root.Close()
+	require.NoError(t, root.AddUser(ctx, "root", "secret"))
+	require.NoError(t, root.GrantRole(ctx, "root", "root"))
+	change := func(cfg Config, ip, token string, action pb.AuthCommand_Action) error {
+		req := auth.Command(&pb.AuthCommand{Action: action})
+		req.Credential = token
+		_, err := cfg.guardedRelay([]net.Listener{listenerAt{ip: ip}}).Do(ctx, req)
+		return err
+	}
+
+	for _, cfg := range []Config{{Store: root}, {Store: root, LendIdentity: true}} {
+		for _, token := range []string{"", "made-up"} {
+			require.ErrorContains(t, change(cfg, "0.0.0.0", token, pb.AuthCommand_ACTION_ENABLE), "ask a member")
+		}
+		require.ErrorContains(t, cfg.jobVeto([]net.Listener{listenerAt{ip: "0.0.0.0"}})(ctx), "--unsafe-open-jobs")
+	}
+	cfg := Config{Store: root}
+	require.NoError(t, change(cfg, "127.0.0.1", "", pb.AuthCommand_ACTION_ENABLE))
+	login, err := root.Do(ctx, auth.Login("root", "secret"))
+	require.NoError(t, err)
+	require.ErrorIs(t, change(cfg, "0.0.0.0", "", pb.AuthCommand_ACTION_DISABLE), client.ErrUnauthenticated)
+	require.NoError(t, change(cfg, "0.0.0.0", login.GetAuth().GetToken(), pb.AuthCommand_ACTION_DISABLE))
 }

@@ -132,7 +132,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	if err != nil {
 		return err
 	}
-	store := load.Backend{Backend: cfg.relay(), Meter: cfg.meter, Budget: load.NewBudget(cmp.Or(cfg.PendingBytes, load.DefaultPendingBytes))}
+	store := load.Backend{Backend: cfg.guardedRelay(listeners), Meter: cfg.meter, Budget: load.NewBudget(cmp.Or(cfg.PendingBytes, load.DefaultPendingBytes))}
 	cfg.metrics.MustRegister(store.Budget.Metrics()...)
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
 	eggroll.Register(port.GRPC, meteredFiles{store, cfg.relay()}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
