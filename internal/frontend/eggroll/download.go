@@ -146,12 +146,10 @@ func (w writerFunc) Write(data []byte) (int, error) {
 }
 
 func (j *jobs) download(ctx context.Context, req *eggrollpb.DsDownloadRequest) (*eggrollpb.DownloadJobResponse, error) {
-	select {
-	case j.inline <- struct{}{}:
-		defer func() { <-j.inline }()
-	case <-ctx.Done():
+	if j.inline.Acquire(ctx, 1) != nil {
 		return nil, backend.Interrupted(ctx, nil, false)
 	}
+	defer j.inline.Release(1)
 	resp, total := &eggrollpb.DownloadJobResponse{SessionId: req.GetSessionId()}, 0
 	return resp, j.eachZip(ctx, req, func(r rank, write func(io.Writer) error) error {
 		zipped := &eggrollpb.ContainerContent{ContainerId: r.id, CompressMethod: "zip"}

@@ -23,7 +23,7 @@ type Config struct {
 
 // Register adds the store and the job API to server.
 func Register(server grpc.ServiceRegistrar, b backend.Files, cfg Config) {
-	j := &jobs{Config: cfg, backend: b, inline: make(chan struct{}, inlineAtOnce)}
+	j := newJobs(b, cfg)
 	eggrollpb.RegisterDsDownloadServiceServer(server, j)
 	eggrollpb.RegisterExtendTransferServerServer(server, j)
 	register(server, b, map[string]command{

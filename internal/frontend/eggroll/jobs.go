@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/ops"
@@ -23,7 +25,12 @@ type jobs struct {
 	eggrollpb.UnimplementedExtendTransferServerServer
 	Config
 	backend backend.Files
-	inline  chan struct{} // holds a token for each download that is being built in memory
+	// These bound the downloads being built in memory, and the submissions being unpacked and stored.
+	inline, packing *semaphore.Weighted
+}
+
+func newJobs(b backend.Files, cfg Config) *jobs {
+	return &jobs{Config: cfg, backend: b, inline: semaphore.NewWeighted(inlineAtOnce), packing: semaphore.NewWeighted(packingAtOnce)}
 }
 
 func (j *jobs) do(ctx context.Context, req *pb.Request) (*pb.Job, error) {

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/jobfiles"
 	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/eggrollpb"
@@ -20,6 +21,9 @@ const (
 	PythonOption = "eggroll.container.deepspeed.python.exec"
 	TeamOption   = "muster.team"
 )
+
+// packingAtOnce bounds temporary files: a small zip can unpack to the whole limit on code.
+const packingAtOnce = 4
 
 var strategies = map[string]pb.WhenShort{
 	"":            pb.WhenShort_WHEN_SHORT_WAITING,
@@ -43,9 +47,7 @@ func (j *jobs) submit(ctx context.Context, req *eggrollpb.SubmitJobRequest) (*eg
 	if err != nil {
 		return nil, err
 	}
-	job, err := jobfiles.Submit(ctx, j.backend, spec,
-		func(to io.Writer) error { return pack(to, req) },
-		func(ctx context.Context, spec *pb.JobSpec) (*pb.Job, error) { return j.do(ctx, ops.SubmitJob(spec)) })
+	job, err := j.enqueue(ctx, spec, req)
 	if err != nil {
 		return nil, err
 	}
@@ -57,6 +59,16 @@ func (j *jobs) submit(ctx context.Context, req *eggrollpb.SubmitJobRequest) (*eg
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "job %s was not started: %s", id, status.GetReason())
 	}
 	return &eggrollpb.SubmitJobResponse{SessionId: id, Processors: processors(job)}, nil
+}
+
+func (j *jobs) enqueue(ctx context.Context, spec *pb.JobSpec, req *eggrollpb.SubmitJobRequest) (*pb.Job, error) {
+	if j.packing.Acquire(ctx, 1) != nil {
+		return nil, backend.Interrupted(ctx, nil, false)
+	}
+	defer j.packing.Release(1)
+	return jobfiles.Submit(ctx, j.backend, spec,
+		func(to io.Writer) error { return pack(to, req) },
+		func(ctx context.Context, spec *pb.JobSpec) (*pb.Job, error) { return j.do(ctx, ops.SubmitJob(spec)) })
 }
 
 func specOf(req *eggrollpb.SubmitJobRequest) (*pb.JobSpec, error) {
