@@ -3,6 +3,7 @@ package clustertest
 import (
 	"context"
 	"fmt"
+	"regexp"
 	"slices"
 	"testing"
 	"time"
@@ -234,7 +235,8 @@ func (v tour) keys() {
 // outages takes the leader, then the quorum, and then the page's own member. The page is never reloaded.
 func (v tour) outages() {
 	v.tab.click("Cluster")
-	assert.Regexp(v.t, `Latency, p99 [\d.]+ m?s`, v.see("healthy", "3 of 3"))
+	measured := regexp.MustCompile(`Latency, p99 [\d.]+ m?s`)
+	eventually(v.t, "the agents' renewals are measured", func() bool { return measured.MatchString(v.see("healthy", "3 of 3")) })
 	dead := v.leader()
 	if dead == v.member { // there has been an election
 		dead = v.Others(dead)[0]

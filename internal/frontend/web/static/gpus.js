@@ -64,7 +64,7 @@ export function job(j) {
       })),
       j.tasks.total > 0 && h('div',
         card('Nodes', pager(j.tasks, 'tasks'), table(['Node', 'State', 'GPUs', 'Note', ''], j.tasks.items.map((t) => [
-          h('strong', t.node), t.exit_code ? badge('failed', `exited with ${t.exit_code}`) : badge(t.state), t.gpus.join(' '), t.note,
+          h('strong', t.node), t.exit_code ? badge('failed', `exited with ${t.exit_code}`) : badge(t.state), t.gpus.join(', '), t.note,
           h('a.nowrap', {href: here({node: t.node, log: ''})}, 'Logs'),
         ]))),
         j.services.length > 0 && card('Services', '', table(['Service', 'Node', 'Address'], j.services.map((s) => [

@@ -45,9 +45,9 @@ export function run(r) {
     h('div.columns',
       suspects.length > 0 && card('Where to look', suspects.length > maxSuspects && `the first ${maxSuspects} of ${number(suspects.length)}`,
         table(['Ranks', 'Node', 'Host', 'Why'], suspects.slice(0, maxSuspects).map((s) => [
-          mono(span(s.first, s.ranks)), mono(span(s.node, s.nodes)), s.host ?? faint('not seen'), s.why]))),
+          h('span.mono.nowrap', span(s.first, s.ranks)), h('span.mono.nowrap', span(s.node, s.nodes)), s.host ?? faint('not seen'), s.why]))),
       r.blocked.length > 0 && card('Blocked on', r.blocked_on > r.blocked.length && `the oldest ${r.blocked.length} of ${count(r.blocked_on, 'key')}`,
-        table(['Key', '#For', '#Waits', 'Hosts'], r.blocked.map((b) => [mono(b.key), duration(b.blocked_ms), number(b.waits), few(b.hosts, b.host_count)])))),
+        table(['Key', '#For', '#Waits', 'Hosts'], r.blocked.map((b) => [mono(b.key), duration(b.blocked_ms), number(b.waits), h('div.wrap', few(b.hosts, b.host_count))])))),
     r.bench.length > 0 && card('Not in the round', count(r.bench_total, 'node'), table(['Host', 'Address', 'Role', 'Why'],
       r.bench.map((n) => [n.host, mono(n.address), badge(n.lost ? 'lost' : n.role), n.reason]))),
     card('Earlier rounds', '', table(['#Round', '#Nodes', '#Lasted', 'Ended because'], r.history.map((e) => [

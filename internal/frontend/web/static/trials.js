@@ -24,13 +24,13 @@ export function trials({trials: list, partial}) {
 }
 
 export function trial(t) {
-  const alive = (label, counts, total) => stat(label, `${number(counts.live)} of ${number(total)}`, counts.lost ? badge('lost', `${number(counts.lost)} lost`) : 'none lost');
+  const alive = (label, counts, total) => stat(label, `${number(counts.live)} of ${number(total)}`, counts.lost || counts.unleased ? tally({...counts, live: 0}) : 'none lost');
   const entries = (list) => list.items.map((entry) => [entry.name, mono(entry.value), liveness(entry)]);
   return [
     title(t.name, status(t.status), link('keys', {prefix: `${t.name}/`}, 'Browse its keys')),
     stats(
-      alive('Workers alive', t.workers, t.worker_list.total),
-      alive('Generation servers alive', t.servers, t.server_list.total),
+      alive('Workers known to be alive', t.workers, t.worker_list.total),
+      alive('Generation servers known to be alive', t.servers, t.server_list.total),
       t.weight_update && stat('Weights on disk', t.weight_update.name, 'the newest version'),
       t.training_samples && stat('Training samples', t.training_samples.value),
       t.model_versions.map((entry) => stat('Model version', entry.value, entry.name)),
