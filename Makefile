@@ -12,6 +12,10 @@ FRAMEWORKS_CONDA := python=3.12 tensorflow-cpu=2.19 tensorboard setuptools=80 ra
 FRAMEWORKS_PIP   := tensorflow==2.19.* tensorboard setuptools==80.* ray==2.54.* mpi4py
 TEST_CONDA   := docker-compose grpcurl
 TEST_GO      := github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
+# The servers that muster-sync is tested against. Without micromamba, SeaweedFS's weed must be on PATH.
+STORAGE_CONDA := seaweedfs=4.18
+STORAGE_GO    := github.com/fsouza/fake-gcs-server@v1.56.1
+STORAGE_NPM   := azurite@3.35.0
 LINT_CONDA   := buf=1.66.0 golangci-lint=2.12.2 ruff=0.16.9
 LINT_GO      := github.com/bufbuild/buf/cmd/buf@v1.66.0 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2
 LINT_PIP     := ruff==0.16.9
@@ -29,10 +33,13 @@ export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
 
 .NOTPARALLEL:
-.PHONY: build fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format format-data generate \
-	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd linters clean help
+.PHONY: build muster fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format format-data generate \
+	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd seaweedfs fake-gcs-server azurite linters clean help
 
-build: ## Build bin/muster
+build: muster ## Build bin/muster and bin/muster-sync
+	CGO_ENABLED=0 go build -trimpath -o bin/muster-sync ./cmd/muster-sync
+
+muster: ## Build only bin/muster
 	CGO_ENABLED=0 go build -trimpath -o bin/muster ./cmd/muster
 
 test: test-go test-cluster test-python ## Install what the tests need, and run them all
@@ -41,13 +48,13 @@ test-go: python test-programs etcd ## The in-process tests, with the race detect
 	MUSTER_TEST_LONG=1 go test -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
 
 # These run alone: they start many processes, and judge what happens within a lease or an election.
-test-cluster: python frameworks test-programs etcd ## The tests on real processes; RUN=regexp picks some
+test-cluster: python frameworks test-programs etcd seaweedfs fake-gcs-server azurite ## The tests on real processes; RUN=regexp picks some
 	MUSTER_TEST_LONG=1 go test -count=1 -timeout 45m -run '$(RUN)' ./cluster-test/...
 
-test-python: python protobuf6 build ## The Python package's tests, with bin/muster on PATH
+test-python: python protobuf6 muster ## The Python package's tests, with bin/muster on PATH
 	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
 
-bench: build etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
+bench: muster etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
 	go run ./internal/bench/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
 
 # SEED is the first seed, and JOBS how many run side by side.
@@ -107,6 +114,11 @@ help: ## List the targets
 once = @stamp="$(1)/.installed-$@"; [ "$$(cat "$$stamp" 2>/dev/null)" = "$(2)" ] || \
 	{ echo "Installing $(2) in $(1)"; set -f; $(3) && echo "$(2)" >"$$stamp"; }
 
+fake-gcs-server:
+	$(call once,$(CACHE),$(STORAGE_GO),GOBIN="$(CACHE)/bin" go install $(STORAGE_GO))
+azurite:
+	$(call once,$(CACHE),$(STORAGE_NPM),npm install --global --prefix "$(CACHE)" --ignore-scripts --no-audit --no-fund --loglevel error $(STORAGE_NPM))
+
 ifneq ($(shell command -v micromamba),)
 conda = $(call once,$(1),$(2),micromamba $$([ -d "$(1)/conda-meta" ] && echo install || echo create) \
 	--yes --quiet --prefix "$(1)" --override-channels --channel conda-forge $(2))
@@ -118,6 +130,8 @@ frameworks:
 	$(call conda,$(FRAMEWORKS),$(FRAMEWORKS_CONDA))
 test-programs:
 	$(call conda,$(TOOLS),$(TEST_CONDA))
+seaweedfs:
+	$(call conda,$(TOOLS),$(STORAGE_CONDA))
 linters:
 	$(call conda,$(TOOLS),$(LINT_CONDA))
 else

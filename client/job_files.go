@@ -38,8 +38,10 @@ func (c *Client) JobLogs(ctx context.Context, job string, opts LogOptions, each 
 
 // DownloadJob copies a job's files to dir/rank-R/, and returns how far it got. A
 // file takes its name only when it is whole, and one that is there already is skipped.
+// The job's checkpoint_storage stands in for a node that is gone.
 func (c *Client) DownloadJob(ctx context.Context, job, dir string, opts DownloadOptions) (Progress, error) {
-	return jobfiles.Download(c.ownCall(ctx), c, job, dir, opts)
+	cluster := func() uint64 { id, _, _ := c.Identity(); return id }
+	return jobfiles.Download(c.ownCall(ctx), c, cluster, job, dir, opts)
 }
 
 // ownCall hides the token of a call that the program is serving, which package

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net/netip"
 	"runtime"
+	"slices"
 	"sync"
 	"time"
 
@@ -59,7 +60,7 @@ type Config struct {
 
 	// Env is what jobs inherit; see Inheritable.
 	Env []string
-	// Companions are run for each attempt.
+	// Companions are run for each attempt, beside the one that copies to storage.
 	Companions []Companion
 	// Registered, if set, is called whenever the node has been registered.
 	Registered func()
@@ -82,6 +83,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer dir.close()
+	cfg.Companions = append(slices.Clip(cfg.Companions), (&syncers{latest: map[workspace.Dir]*syncer{}}).accompany)
 	a := &agent{Config: cfg, dir: dir}
 	ctx, cancel := context.WithCancel(ctx)
 	var chores sync.WaitGroup
@@ -124,7 +126,7 @@ func mayPass(err error) bool {
 
 // prepare ends what an earlier agent left behind, which registering vouches for.
 func (a *agent) prepare(ctx context.Context) error {
-	if err := hideFromJobs(); err != nil {
+	if err := machine.HideFromJobs(); err != nil {
 		return err
 	}
 	slow := time.AfterFunc(outagePeriod, func() { a.Logger.Warn("waiting for the killed processes of an earlier agent's jobs to go") })

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/jobfile"
 )
 
 func newJobDownloadCommand() *cobra.Command {
@@ -19,9 +20,13 @@ func newJobDownloadCommand() *cobra.Command {
 		Short: "Copy a job's files from its nodes",
 		Long: `Copy a job's files to DIR/rank-R/, and print DIR. "logs" includes what the ranks
 printed. "all", the default, adds the job's outputs and TensorBoard files.
-Running it again fetches only what is missing or has changed.`,
+Running it again fetches only what is missing or has changed.
+
+If a node is gone, its files come from the job's checkpoint_storage, with the
+credentials of this environment or of --storage.`,
 		Example: `  muster job download train
-  muster job download train models --rank 0 --output checkpoints`,
+  muster job download train models --rank 0 --output checkpoints
+  muster job download train --storage job.yml`,
 		Args: argsBetween(1, 2),
 	}
 	flags := addSchedulerFlags(cmd, 0)
@@ -29,7 +34,13 @@ Running it again fetches only what is missing or has changed.`,
 	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
 	cmd.Flags().StringVar(&opts.Node, "node", "", "only the node of this `name`, which may be one of an earlier attempt")
 	output := cmd.Flags().StringP("output", "o", "", "the `DIR` to write to (default ./ID)")
-	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
+	storageFile := cmd.Flags().String("storage", "", "reach the job's storage as the checkpoint_storage block of this `FILE` says")
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) (err error) {
+		if *storageFile != "" {
+			if opts.Storage, opts.Secrets, err = jobfile.ReadStorage(*storageFile); err != nil {
+				return err
+			}
+		}
 		if err := cmp.Or(checkRanks(cmd, opts.Ranks), reach(ctx, c)); err != nil {
 			return err
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -31,7 +32,8 @@ func newJobShowCommand() *cobra.Command {
 		case flags.json:
 			return printJobJSON(cmd, job)
 		}
-		rows := jobFacts(job)
+		cluster, _, _ := c.Identity()
+		rows := append(jobFacts(job), storageFacts(cluster, job)...)
 		for _, table := range [][][]string{taskRows(job), serviceRows(job), attemptRows(job)} {
 			if len(table) > 1 {
 				rows = append(append(rows, nil), table...)
@@ -82,6 +84,15 @@ func jobFacts(job *pb.Job) [][]string {
 		{"Started:", date(status.GetStartedUnixMs())},
 		{"Ended:", date(status.GetEndedUnixMs())},
 	}, func(row []string) bool { return row[1] == "" })
+}
+
+func storageFacts(cluster uint64, job *pb.Job) [][]string {
+	block := job.GetSpec().GetCheckpointStorage()
+	if block == nil {
+		return nil
+	}
+	root, layout := strings.TrimSuffix(storage.Config{Block: block}.String(), "/")+"/", storage.Layout{Cluster: cluster, Job: job}
+	return [][]string{{"Stored outputs:", root + layout.Outputs()}, {"Stored events:", root + layout.TensorBoard()}}
 }
 
 func pairs(values map[string]string) string {

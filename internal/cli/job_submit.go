@@ -112,6 +112,9 @@ func printDryRun(cmd *cobra.Command, file *jobfile.File) (err error) {
 			return err
 		}
 	}
+	for name := range file.Spec.GetSecrets() {
+		file.Spec.Secrets[name] = "[hidden]"
+	}
 	return printJSON(cmd, rawJSON{file.Spec})
 }
 

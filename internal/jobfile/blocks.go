@@ -50,6 +50,7 @@ func (f *File) job(top value) {
 		"queue_settings":        f.queueSettings,
 		"limits":                f.limits,
 		"services":              into(&spec.Services, named(f.service)),
+		storageKey:              f.storage,
 	}, "$schema", "compute", "environment", "identity", "properties", "is_deterministic", "notification_setting",
 		"parent_job_name", "id", "status", "creation_context", "log_files", "parameters")
 	// Inputs' paths depend on where the code is.

@@ -39,25 +39,14 @@ type File struct {
 
 // Read reads the file of the given name. Its error has a line for each mistake.
 func Read(name string, from io.Reader) (*File, error) {
-	text, err := io.ReadAll(io.LimitReader(from, maxFileBytes+1))
+	top, text, err := readDocument(name, from)
 	if err != nil {
 		return nil, err
-	}
-	if len(text) > maxFileBytes {
-		return nil, fmt.Errorf("%s: a job file may have at most 1 MiB", name)
 	}
 	f := &File{Spec: &pb.JobSpec{Resources: &pb.JobResources{InstanceCount: 1}}}
 	if f.dir, err = filepath.Abs(filepath.Dir(name)); err != nil {
 		return nil, err
 	}
-	if text, err = textfile.Decode(text); err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	root, err := parseDocument(text)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	top := value{report: &report{}, node: root, line: root.Line}
 	if isCommandJob(top) {
 		f.job(top)
 		f.checkReferences(strings.Split(string(text), "\n"))
@@ -72,6 +61,23 @@ func Read(name string, from io.Reader) (*File, error) {
 	}
 	f.Warnings = append(f.Warnings, locate(name, top.warnings)...)
 	return f, nil
+}
+
+func readDocument(name string, from io.Reader) (top value, text []byte, err error) {
+	if text, err = io.ReadAll(io.LimitReader(from, maxFileBytes+1)); err != nil {
+		return top, nil, err
+	}
+	if len(text) > maxFileBytes {
+		return top, nil, fmt.Errorf("%s: a job file may have at most 1 MiB", name)
+	}
+	if text, err = textfile.Decode(text); err != nil {
+		return top, nil, fmt.Errorf("%s: %w", name, err)
+	}
+	root, err := parseDocument(text)
+	if err != nil {
+		return top, nil, fmt.Errorf("%s: %w", name, err)
+	}
+	return value{report: &report{}, node: root, line: root.Line}, text, nil
 }
 
 func locate(name string, notes []note) (lines []string) {

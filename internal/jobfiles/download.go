@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/storage"
 	"github.com/muster/muster/internal/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -35,6 +36,9 @@ var errChanged = pb.Errorf(pb.Code_CODE_CONFLICT, "the job changed it while it w
 
 // Copy writes the file as it was listed, or fails with CODE_CONFLICT.
 func (f File) Copy(ctx context.Context, to io.Writer) error {
+	if stored := f.remote.stored; stored != nil {
+		return stored.copy(ctx, f.Node(), string(f.Info.GetPath()), to)
+	}
 	type chunk struct {
 		data []byte
 		err  error
@@ -80,6 +84,10 @@ type DownloadOptions struct {
 	// Progress and Note, if set, are called one at a time. Note is told of files that are left out.
 	Progress func(Progress)
 	Note     func(string)
+	// Storage and Secrets, as in a JobSpec, say how to reach the job's checkpoint_storage
+	// from here. By default that is as the job says, with the environment's credentials.
+	Storage *pb.CheckpointStorage
+	Secrets map[string]string
 }
 
 // Progress is how far a download has come.
@@ -90,14 +98,27 @@ type Progress struct {
 	TotalBytes int64 `json:"total_bytes"`
 }
 
-// Download copies a job's files to dir/rank-R/. It gets what it can before it
-// reports a node that is away, or a file that would not hold still.
-func Download(ctx context.Context, files backend.Files, id, dir string, opts DownloadOptions) (Progress, error) {
-	found, listErr := List(ctx, files, id, opts.Selection)
-	d := download{DownloadOptions: opts, failures: []error{listErr}, away: map[string]bool{}}
+// Download copies a job's files to dir/rank-R/, from its storage if a node no longer
+// has them. It gets what it can before it reports a node that is away, or a file
+// that would not hold still. cluster gives the cluster's id, once that has answered.
+func Download(ctx context.Context, files backend.Files, cluster func() uint64, id, dir string, opts DownloadOptions) (Progress, error) {
+	stored := &fallback{cluster: cluster, config: storage.Config{Block: opts.Storage, Secrets: opts.Secrets}, note: opts.Note}
+	defer stored.close()
+	for try := 1; ; try++ {
+		d := download{DownloadOptions: opts, away: map[string]bool{}}
+		found, err := list(ctx, files, id, opts.Selection, stored)
+		// Storage stands in for a node that has gone meanwhile when the files are listed again.
+		if done, err := d.all(ctx, dir, found, err); len(d.away) == 0 || !stored.applies() || try == 2 {
+			return done, err
+		}
+	}
+}
+
+func (d *download) all(ctx context.Context, dir string, found []File, listErr error) (Progress, error) {
+	d.failures = []error{listErr}
 	found = slices.DeleteFunc(found, func(f File) bool {
 		if problem := f.Info.GetProblem(); problem != "" {
-			notes(opts.Note).sayf("leaving out %q: %s", f.localName(), problem)
+			notes(d.Note).sayf("leaving out %q: %s", f.localName(), problem)
 			return true
 		}
 		d.done.TotalFiles++
@@ -198,6 +219,10 @@ func (d *download) save(ctx context.Context, f File) (err error) {
 	}
 	if has, err := d.root.Lstat(name); err == nil && has.Size() == f.Info.GetSize() && has.ModTime().Equal(modified) {
 		d.advance(Progress{Bytes: has.Size()})
+		return nil
+	} else if err == nil && f.remote.stored != nil && has.ModTime().After(modified) {
+		d.locked(func() { notes(d.Note).sayf("keeping %q, which is newer than the copy in storage", name) })
+		d.advance(Progress{Bytes: f.Info.GetSize()})
 		return nil
 	}
 	if err := d.root.MkdirAll(path.Dir(name), 0o755); err != nil {

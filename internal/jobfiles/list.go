@@ -49,6 +49,11 @@ func (f File) Node() string { return f.remote.node }
 // List returns a job's files by rank. If some nodes cannot be asked, it returns
 // the others' files with the error.
 func List(ctx context.Context, files backend.Files, id string, selection Selection) ([]File, error) {
+	return list(ctx, files, id, selection, nil)
+}
+
+// list asks only the nodes if stored is nil.
+func list(ctx context.Context, files backend.Files, id string, selection Selection, stored *fallback) ([]File, error) {
 	folders, known := contents[selection.Content]
 	if !known {
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "a job has no %q to download; choose models, logs, result or all", selection.Content)
@@ -63,11 +68,16 @@ func List(ctx context.Context, files backend.Files, id string, selection Selecti
 	}
 	names := map[string]string{workspace.UserLogsDir: workspace.UserLogsDir, workspace.RanksDir: ""}
 	if folders == nil {
-		maps.Copy(names, nodeFolders(job.GetSpec()))
+		maps.Copy(names, workspace.OutputFolders(job.GetSpec()))
+		names[workspace.TensorBoardDir] = workspace.TensorBoardDir
 	}
-	listings, err := listAll(ctx, remotes, slices.Sorted(maps.Keys(names))...)
+	paths := slices.Sorted(maps.Keys(names))
+	listings, err := listAll(ctx, remotes, paths...)
 	if err != nil {
 		return nil, err
+	}
+	if stored != nil {
+		stored.standIn(ctx, job, listings, paths)
 	}
 	var found []File
 	var failures []error
@@ -86,20 +96,6 @@ func List(ctx context.Context, files backend.Files, id string, selection Selecti
 	}
 	return found, noSuchRank(id, selection.Ranks, func(rank int) bool { return homes[rank] != "" })
 }
-
-// nodeFolders maps the paths that a node's ranks share to their names in a download.
-func nodeFolders(spec *pb.JobSpec) map[string]string {
-	folders := map[string]string{workspace.OutputsDir: "outputs", workspace.TensorBoardDir: workspace.TensorBoardDir}
-	for name, output := range spec.GetOutputs() {
-		at := path.Join(workspace.CodeDir, output.GetPath())
-		if !path.IsAbs(output.GetPath()) && within(at, workspace.CodeDir) && at != workspace.CodeDir && !within(at, workspace.OutputsDir) {
-			folders[at] = path.Join("outputs", name)
-		}
-	}
-	return folders
-}
-
-func within(name, folder string) bool { return name == folder || strings.HasPrefix(name, folder+"/") }
 
 // rankOf splits a path that is one rank's own into the rank and its name.
 func rankOf(file *pb.FileInfo) (rank int, name string, ok bool) {

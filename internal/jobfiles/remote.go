@@ -46,12 +46,14 @@ type remote struct {
 	task *pb.Task
 	// patience is how long to wait for an agent that is away.
 	patience time.Duration
+	// stored is set if storage stands in for the node.
+	stored *fallback
 }
 
 // remotesOf returns the named node, or else those of the latest attempt that may have the ranks.
 func remotesOf(files backend.Files, job *pb.Job, node string, ranks []int) (remotes []remote) {
 	at := func(node string, task *pb.Task) remote {
-		r := remote{files, job.GetSpec().GetId(), job.GetSerial(), node, task, agentPatience}
+		r := remote{files, job.GetSpec().GetId(), job.GetSerial(), node, task, agentPatience, nil}
 		if task.GetStatus().GetState() == pb.TaskState_TASK_STATE_LOST {
 			r.patience = 0
 		}

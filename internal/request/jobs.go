@@ -96,6 +96,9 @@ func (v *validator) jobSpec(spec *pb.JobSpec) {
 	v.within("the time limit in ms", spec.GetTimeoutMs(), maxTimeoutMillis)
 	v.within("the grace period in ms", spec.GetStopGraceMs(), maxGraceMillis)
 	v.within("max_restarts", int64(spec.GetMaxRestarts()), maxRestarts)
+	if storage := spec.GetCheckpointStorage(); storage != nil {
+		v.storage(storage, spec.GetSecrets())
+	}
 	v.resources(spec.GetResources())
 	v.distribution(spec.GetDistribution(), int64(max(spec.GetResources().GetInstanceCount(), 1)))
 	for _, name := range slices.Sorted(maps.Keys(spec.GetServices())) {

@@ -579,7 +579,8 @@ type TaskStatus struct {
 	Ports     map[string]uint32 `protobuf:"bytes,4,rep,name=ports,proto3" json:"ports,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	Services  []*ServiceAddress `protobuf:"bytes,5,rep,name=services,proto3" json:"services,omitempty"`
 	Processes []*TaskProcess    `protobuf:"bytes,6,rep,name=processes,proto3" json:"processes,omitempty"`
-	// Trouble in copying outputs to storage, which fails nothing.
+	// Trouble in copying outputs to storage, which fails nothing. It is "saved to
+	// storage" once the task has exited and the last copy is complete.
 	StorageNote   string `protobuf:"bytes,7,opt,name=storage_note,json=storageNote,proto3" json:"storage_note,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

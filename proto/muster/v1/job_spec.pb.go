@@ -231,7 +231,7 @@ func (x Distribution_Type) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Distribution_Type.Descriptor instead.
 func (Distribution_Type) EnumDescriptor() ([]byte, []int) {
-	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{4, 0}
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{5, 0}
 }
 
 // JobSpec is what to run: at most 256 KiB. It never changes after submission.
@@ -270,9 +270,11 @@ type JobSpec struct {
 	// count. Absent: three after a lost node, and none after a failure.
 	MaxRestarts *uint32 `protobuf:"varint,21,opt,name=max_restarts,json=maxRestarts,proto3,oneof" json:"max_restarts,omitempty"`
 	// From SIGTERM to SIGKILL, at most 10 minutes. Absent means 30 s.
-	StopGraceMs   *int64 `protobuf:"varint,22,opt,name=stop_grace_ms,json=stopGraceMs,proto3,oneof" json:"stop_grace_ms,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	StopGraceMs *int64 `protobuf:"varint,22,opt,name=stop_grace_ms,json=stopGraceMs,proto3,oneof" json:"stop_grace_ms,omitempty"`
+	// Absent: outputs stay on the nodes alone.
+	CheckpointStorage *CheckpointStorage `protobuf:"bytes,23,opt,name=checkpoint_storage,json=checkpointStorage,proto3" json:"checkpoint_storage,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *JobSpec) Reset() {
@@ -459,6 +461,181 @@ func (x *JobSpec) GetStopGraceMs() int64 {
 	return 0
 }
 
+func (x *JobSpec) GetCheckpointStorage() *CheckpointStorage {
+	if x != nil {
+		return x.CheckpointStorage
+	}
+	return nil
+}
+
+// CheckpointStorage is where agents copy a job's outputs. Its credentials are
+// among the job's secrets, as "checkpoint_storage." and then access_key,
+// secret_key, connection_string or credential.
+type CheckpointStorage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// shared_fs, s3, gcs, azure or hdfs.
+	Type string `protobuf:"bytes,1,opt,name=type,proto3" json:"type,omitempty"`
+	// For shared_fs.
+	HostPath    string `protobuf:"bytes,2,opt,name=host_path,json=hostPath,proto3" json:"host_path,omitempty"`
+	StoragePath string `protobuf:"bytes,3,opt,name=storage_path,json=storagePath,proto3" json:"storage_path,omitempty"`
+	// For s3 and gcs.
+	Bucket string `protobuf:"bytes,4,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	// For those and azure.
+	Prefix string `protobuf:"bytes,5,opt,name=prefix,proto3" json:"prefix,omitempty"`
+	// For s3.
+	EndpointUrl string `protobuf:"bytes,6,opt,name=endpoint_url,json=endpointUrl,proto3" json:"endpoint_url,omitempty"`
+	Region      string `protobuf:"bytes,7,opt,name=region,proto3" json:"region,omitempty"`
+	// For azure.
+	Container  string `protobuf:"bytes,8,opt,name=container,proto3" json:"container,omitempty"`
+	AccountUrl string `protobuf:"bytes,9,opt,name=account_url,json=accountUrl,proto3" json:"account_url,omitempty"`
+	// For hdfs.
+	HdfsUrl  string `protobuf:"bytes,10,opt,name=hdfs_url,json=hdfsUrl,proto3" json:"hdfs_url,omitempty"`
+	HdfsPath string `protobuf:"bytes,11,opt,name=hdfs_path,json=hdfsPath,proto3" json:"hdfs_path,omitempty"`
+	User     string `protobuf:"bytes,12,opt,name=user,proto3" json:"user,omitempty"`
+	// These name the job's folders. Empty means its experiment_name and its id.
+	Experiment string `protobuf:"bytes,13,opt,name=experiment,proto3" json:"experiment,omitempty"`
+	Trial      string `protobuf:"bytes,14,opt,name=trial,proto3" json:"trial,omitempty"`
+	// The pause between copies while the job runs. Zero means 30 s.
+	SyncPeriodMs  int64 `protobuf:"varint,15,opt,name=sync_period_ms,json=syncPeriodMs,proto3" json:"sync_period_ms,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckpointStorage) Reset() {
+	*x = CheckpointStorage{}
+	mi := &file_muster_v1_job_spec_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckpointStorage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckpointStorage) ProtoMessage() {}
+
+func (x *CheckpointStorage) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_job_spec_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckpointStorage.ProtoReflect.Descriptor instead.
+func (*CheckpointStorage) Descriptor() ([]byte, []int) {
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *CheckpointStorage) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetHostPath() string {
+	if x != nil {
+		return x.HostPath
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetStoragePath() string {
+	if x != nil {
+		return x.StoragePath
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetBucket() string {
+	if x != nil {
+		return x.Bucket
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetPrefix() string {
+	if x != nil {
+		return x.Prefix
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetEndpointUrl() string {
+	if x != nil {
+		return x.EndpointUrl
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetRegion() string {
+	if x != nil {
+		return x.Region
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetContainer() string {
+	if x != nil {
+		return x.Container
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetAccountUrl() string {
+	if x != nil {
+		return x.AccountUrl
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetHdfsUrl() string {
+	if x != nil {
+		return x.HdfsUrl
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetHdfsPath() string {
+	if x != nil {
+		return x.HdfsPath
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetUser() string {
+	if x != nil {
+		return x.User
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetExperiment() string {
+	if x != nil {
+		return x.Experiment
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetTrial() string {
+	if x != nil {
+		return x.Trial
+	}
+	return ""
+}
+
+func (x *CheckpointStorage) GetSyncPeriodMs() int64 {
+	if x != nil {
+		return x.SyncPeriodMs
+	}
+	return 0
+}
+
 // JobResources has either instance_count or total_gpus.
 type JobResources struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -478,7 +655,7 @@ type JobResources struct {
 
 func (x *JobResources) Reset() {
 	*x = JobResources{}
-	mi := &file_muster_v1_job_spec_proto_msgTypes[1]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -490,7 +667,7 @@ func (x *JobResources) String() string {
 func (*JobResources) ProtoMessage() {}
 
 func (x *JobResources) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_spec_proto_msgTypes[1]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -503,7 +680,7 @@ func (x *JobResources) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobResources.ProtoReflect.Descriptor instead.
 func (*JobResources) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{1}
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *JobResources) GetInstanceCount() uint32 {
@@ -562,7 +739,7 @@ type JobCode struct {
 
 func (x *JobCode) Reset() {
 	*x = JobCode{}
-	mi := &file_muster_v1_job_spec_proto_msgTypes[2]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -574,7 +751,7 @@ func (x *JobCode) String() string {
 func (*JobCode) ProtoMessage() {}
 
 func (x *JobCode) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_spec_proto_msgTypes[2]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -587,7 +764,7 @@ func (x *JobCode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobCode.ProtoReflect.Descriptor instead.
 func (*JobCode) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{2}
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *JobCode) GetSha256() string {
@@ -625,7 +802,7 @@ type JobData struct {
 
 func (x *JobData) Reset() {
 	*x = JobData{}
-	mi := &file_muster_v1_job_spec_proto_msgTypes[3]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -637,7 +814,7 @@ func (x *JobData) String() string {
 func (*JobData) ProtoMessage() {}
 
 func (x *JobData) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_spec_proto_msgTypes[3]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -650,7 +827,7 @@ func (x *JobData) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobData.ProtoReflect.Descriptor instead.
 func (*JobData) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{3}
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *JobData) GetValue() string {
@@ -700,7 +877,7 @@ type Distribution struct {
 
 func (x *Distribution) Reset() {
 	*x = Distribution{}
-	mi := &file_muster_v1_job_spec_proto_msgTypes[4]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -712,7 +889,7 @@ func (x *Distribution) String() string {
 func (*Distribution) ProtoMessage() {}
 
 func (x *Distribution) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_spec_proto_msgTypes[4]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -725,7 +902,7 @@ func (x *Distribution) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Distribution.ProtoReflect.Descriptor instead.
 func (*Distribution) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{4}
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Distribution) GetType() Distribution_Type {
@@ -828,7 +1005,7 @@ type RankEnvironment struct {
 
 func (x *RankEnvironment) Reset() {
 	*x = RankEnvironment{}
-	mi := &file_muster_v1_job_spec_proto_msgTypes[5]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -840,7 +1017,7 @@ func (x *RankEnvironment) String() string {
 func (*RankEnvironment) ProtoMessage() {}
 
 func (x *RankEnvironment) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_spec_proto_msgTypes[5]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -853,7 +1030,7 @@ func (x *RankEnvironment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RankEnvironment.ProtoReflect.Descriptor instead.
 func (*RankEnvironment) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{5}
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *RankEnvironment) GetVariables() map[string]string {
@@ -882,7 +1059,7 @@ type JobService struct {
 
 func (x *JobService) Reset() {
 	*x = JobService{}
-	mi := &file_muster_v1_job_spec_proto_msgTypes[6]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -894,7 +1071,7 @@ func (x *JobService) String() string {
 func (*JobService) ProtoMessage() {}
 
 func (x *JobService) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_spec_proto_msgTypes[6]
+	mi := &file_muster_v1_job_spec_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -907,7 +1084,7 @@ func (x *JobService) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobService.ProtoReflect.Descriptor instead.
 func (*JobService) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{6}
+	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *JobService) GetType() string {
@@ -956,7 +1133,7 @@ var File_muster_v1_job_spec_proto protoreflect.FileDescriptor
 
 const file_muster_v1_job_spec_proto_rawDesc = "" +
 	"\n" +
-	"\x18muster/v1/job_spec.proto\x12\tmuster.v1\"\xcb\v\n" +
+	"\x18muster/v1/job_spec.proto\x12\tmuster.v1\"\x98\f\n" +
 	"\aJobSpec\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12!\n" +
 	"\fdisplay_name\x18\x02 \x01(\tR\vdisplayName\x12'\n" +
@@ -982,7 +1159,8 @@ const file_muster_v1_job_spec_proto_rawDesc = "" +
 	"\n" +
 	"timeout_ms\x18\x14 \x01(\x03R\ttimeoutMs\x12&\n" +
 	"\fmax_restarts\x18\x15 \x01(\rH\x00R\vmaxRestarts\x88\x01\x01\x12'\n" +
-	"\rstop_grace_ms\x18\x16 \x01(\x03H\x01R\vstopGraceMs\x88\x01\x01\x1a7\n" +
+	"\rstop_grace_ms\x18\x16 \x01(\x03H\x01R\vstopGraceMs\x88\x01\x01\x12K\n" +
+	"\x12checkpoint_storage\x18\x17 \x01(\v2\x1c.muster.v1.CheckpointStorageR\x11checkpointStorage\x1a7\n" +
 	"\tTagsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\x1aM\n" +
@@ -1002,7 +1180,27 @@ const file_muster_v1_job_spec_proto_rawDesc = "" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x0f\n" +
 	"\r_max_restartsB\x10\n" +
-	"\x0e_stop_grace_ms\"\xf0\x02\n" +
+	"\x0e_stop_grace_ms\"\xb9\x03\n" +
+	"\x11CheckpointStorage\x12\x12\n" +
+	"\x04type\x18\x01 \x01(\tR\x04type\x12\x1b\n" +
+	"\thost_path\x18\x02 \x01(\tR\bhostPath\x12!\n" +
+	"\fstorage_path\x18\x03 \x01(\tR\vstoragePath\x12\x16\n" +
+	"\x06bucket\x18\x04 \x01(\tR\x06bucket\x12\x16\n" +
+	"\x06prefix\x18\x05 \x01(\tR\x06prefix\x12!\n" +
+	"\fendpoint_url\x18\x06 \x01(\tR\vendpointUrl\x12\x16\n" +
+	"\x06region\x18\a \x01(\tR\x06region\x12\x1c\n" +
+	"\tcontainer\x18\b \x01(\tR\tcontainer\x12\x1f\n" +
+	"\vaccount_url\x18\t \x01(\tR\n" +
+	"accountUrl\x12\x19\n" +
+	"\bhdfs_url\x18\n" +
+	" \x01(\tR\ahdfsUrl\x12\x1b\n" +
+	"\thdfs_path\x18\v \x01(\tR\bhdfsPath\x12\x12\n" +
+	"\x04user\x18\f \x01(\tR\x04user\x12\x1e\n" +
+	"\n" +
+	"experiment\x18\r \x01(\tR\n" +
+	"experiment\x12\x14\n" +
+	"\x05trial\x18\x0e \x01(\tR\x05trial\x12$\n" +
+	"\x0esync_period_ms\x18\x0f \x01(\x03R\fsyncPeriodMs\"\xf0\x02\n" +
 	"\fJobResources\x12%\n" +
 	"\x0einstance_count\x18\x01 \x01(\rR\rinstanceCount\x12*\n" +
 	"\x11gpus_per_instance\x18\x02 \x01(\rR\x0fgpusPerInstance\x12\x1d\n" +
@@ -1097,59 +1295,61 @@ func file_muster_v1_job_spec_proto_rawDescGZIP() []byte {
 }
 
 var file_muster_v1_job_spec_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_muster_v1_job_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_muster_v1_job_spec_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_muster_v1_job_spec_proto_goTypes = []any{
-	(Tier)(0),               // 0: muster.v1.Tier
-	(Priority)(0),           // 1: muster.v1.Priority
-	(WhenShort)(0),          // 2: muster.v1.WhenShort
-	(Distribution_Type)(0),  // 3: muster.v1.Distribution.Type
-	(*JobSpec)(nil),         // 4: muster.v1.JobSpec
-	(*JobResources)(nil),    // 5: muster.v1.JobResources
-	(*JobCode)(nil),         // 6: muster.v1.JobCode
-	(*JobData)(nil),         // 7: muster.v1.JobData
-	(*Distribution)(nil),    // 8: muster.v1.Distribution
-	(*RankEnvironment)(nil), // 9: muster.v1.RankEnvironment
-	(*JobService)(nil),      // 10: muster.v1.JobService
-	nil,                     // 11: muster.v1.JobSpec.TagsEntry
-	nil,                     // 12: muster.v1.JobSpec.InputsEntry
-	nil,                     // 13: muster.v1.JobSpec.OutputsEntry
-	nil,                     // 14: muster.v1.JobSpec.EnvironmentVariablesEntry
-	nil,                     // 15: muster.v1.JobSpec.ServicesEntry
-	nil,                     // 16: muster.v1.JobSpec.SecretsEntry
-	nil,                     // 17: muster.v1.JobResources.NodeLabelsEntry
-	nil,                     // 18: muster.v1.Distribution.OptionsEntry
-	nil,                     // 19: muster.v1.Distribution.RankEnvironmentsEntry
-	nil,                     // 20: muster.v1.RankEnvironment.VariablesEntry
-	nil,                     // 21: muster.v1.JobService.PropertiesEntry
+	(Tier)(0),                 // 0: muster.v1.Tier
+	(Priority)(0),             // 1: muster.v1.Priority
+	(WhenShort)(0),            // 2: muster.v1.WhenShort
+	(Distribution_Type)(0),    // 3: muster.v1.Distribution.Type
+	(*JobSpec)(nil),           // 4: muster.v1.JobSpec
+	(*CheckpointStorage)(nil), // 5: muster.v1.CheckpointStorage
+	(*JobResources)(nil),      // 6: muster.v1.JobResources
+	(*JobCode)(nil),           // 7: muster.v1.JobCode
+	(*JobData)(nil),           // 8: muster.v1.JobData
+	(*Distribution)(nil),      // 9: muster.v1.Distribution
+	(*RankEnvironment)(nil),   // 10: muster.v1.RankEnvironment
+	(*JobService)(nil),        // 11: muster.v1.JobService
+	nil,                       // 12: muster.v1.JobSpec.TagsEntry
+	nil,                       // 13: muster.v1.JobSpec.InputsEntry
+	nil,                       // 14: muster.v1.JobSpec.OutputsEntry
+	nil,                       // 15: muster.v1.JobSpec.EnvironmentVariablesEntry
+	nil,                       // 16: muster.v1.JobSpec.ServicesEntry
+	nil,                       // 17: muster.v1.JobSpec.SecretsEntry
+	nil,                       // 18: muster.v1.JobResources.NodeLabelsEntry
+	nil,                       // 19: muster.v1.Distribution.OptionsEntry
+	nil,                       // 20: muster.v1.Distribution.RankEnvironmentsEntry
+	nil,                       // 21: muster.v1.RankEnvironment.VariablesEntry
+	nil,                       // 22: muster.v1.JobService.PropertiesEntry
 }
 var file_muster_v1_job_spec_proto_depIdxs = []int32{
-	11, // 0: muster.v1.JobSpec.tags:type_name -> muster.v1.JobSpec.TagsEntry
-	6,  // 1: muster.v1.JobSpec.code:type_name -> muster.v1.JobCode
-	12, // 2: muster.v1.JobSpec.inputs:type_name -> muster.v1.JobSpec.InputsEntry
-	13, // 3: muster.v1.JobSpec.outputs:type_name -> muster.v1.JobSpec.OutputsEntry
-	14, // 4: muster.v1.JobSpec.environment_variables:type_name -> muster.v1.JobSpec.EnvironmentVariablesEntry
-	8,  // 5: muster.v1.JobSpec.distribution:type_name -> muster.v1.Distribution
-	15, // 6: muster.v1.JobSpec.services:type_name -> muster.v1.JobSpec.ServicesEntry
-	16, // 7: muster.v1.JobSpec.secrets:type_name -> muster.v1.JobSpec.SecretsEntry
-	5,  // 8: muster.v1.JobSpec.resources:type_name -> muster.v1.JobResources
+	12, // 0: muster.v1.JobSpec.tags:type_name -> muster.v1.JobSpec.TagsEntry
+	7,  // 1: muster.v1.JobSpec.code:type_name -> muster.v1.JobCode
+	13, // 2: muster.v1.JobSpec.inputs:type_name -> muster.v1.JobSpec.InputsEntry
+	14, // 3: muster.v1.JobSpec.outputs:type_name -> muster.v1.JobSpec.OutputsEntry
+	15, // 4: muster.v1.JobSpec.environment_variables:type_name -> muster.v1.JobSpec.EnvironmentVariablesEntry
+	9,  // 5: muster.v1.JobSpec.distribution:type_name -> muster.v1.Distribution
+	16, // 6: muster.v1.JobSpec.services:type_name -> muster.v1.JobSpec.ServicesEntry
+	17, // 7: muster.v1.JobSpec.secrets:type_name -> muster.v1.JobSpec.SecretsEntry
+	6,  // 8: muster.v1.JobSpec.resources:type_name -> muster.v1.JobResources
 	0,  // 9: muster.v1.JobSpec.tier:type_name -> muster.v1.Tier
 	1,  // 10: muster.v1.JobSpec.priority:type_name -> muster.v1.Priority
 	2,  // 11: muster.v1.JobSpec.when_short:type_name -> muster.v1.WhenShort
-	17, // 12: muster.v1.JobResources.node_labels:type_name -> muster.v1.JobResources.NodeLabelsEntry
-	3,  // 13: muster.v1.Distribution.type:type_name -> muster.v1.Distribution.Type
-	18, // 14: muster.v1.Distribution.options:type_name -> muster.v1.Distribution.OptionsEntry
-	19, // 15: muster.v1.Distribution.rank_environments:type_name -> muster.v1.Distribution.RankEnvironmentsEntry
-	20, // 16: muster.v1.RankEnvironment.variables:type_name -> muster.v1.RankEnvironment.VariablesEntry
-	21, // 17: muster.v1.JobService.properties:type_name -> muster.v1.JobService.PropertiesEntry
-	7,  // 18: muster.v1.JobSpec.InputsEntry.value:type_name -> muster.v1.JobData
-	7,  // 19: muster.v1.JobSpec.OutputsEntry.value:type_name -> muster.v1.JobData
-	10, // 20: muster.v1.JobSpec.ServicesEntry.value:type_name -> muster.v1.JobService
-	9,  // 21: muster.v1.Distribution.RankEnvironmentsEntry.value:type_name -> muster.v1.RankEnvironment
-	22, // [22:22] is the sub-list for method output_type
-	22, // [22:22] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	5,  // 12: muster.v1.JobSpec.checkpoint_storage:type_name -> muster.v1.CheckpointStorage
+	18, // 13: muster.v1.JobResources.node_labels:type_name -> muster.v1.JobResources.NodeLabelsEntry
+	3,  // 14: muster.v1.Distribution.type:type_name -> muster.v1.Distribution.Type
+	19, // 15: muster.v1.Distribution.options:type_name -> muster.v1.Distribution.OptionsEntry
+	20, // 16: muster.v1.Distribution.rank_environments:type_name -> muster.v1.Distribution.RankEnvironmentsEntry
+	21, // 17: muster.v1.RankEnvironment.variables:type_name -> muster.v1.RankEnvironment.VariablesEntry
+	22, // 18: muster.v1.JobService.properties:type_name -> muster.v1.JobService.PropertiesEntry
+	8,  // 19: muster.v1.JobSpec.InputsEntry.value:type_name -> muster.v1.JobData
+	8,  // 20: muster.v1.JobSpec.OutputsEntry.value:type_name -> muster.v1.JobData
+	11, // 21: muster.v1.JobSpec.ServicesEntry.value:type_name -> muster.v1.JobService
+	10, // 22: muster.v1.Distribution.RankEnvironmentsEntry.value:type_name -> muster.v1.RankEnvironment
+	23, // [23:23] is the sub-list for method output_type
+	23, // [23:23] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_job_spec_proto_init() }
@@ -1164,7 +1364,7 @@ func file_muster_v1_job_spec_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_job_spec_proto_rawDesc), len(file_muster_v1_job_spec_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,220 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"net/url"
+	"os"
+	"path"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/muster/muster/internal/storage"
+)
+
+const (
+	maxRefusalBytes = 64 << 10
+	maxAnswerBytes  = 512 << 20
+)
+
+// webHDFS speaks Hadoop's REST API, with simple authentication.
+type webHDFS struct {
+	nameNodes []string
+	// active counts the name nodes that have been passed over.
+	active     atomic.Uint32
+	root, user string
+	client     *http.Client
+}
+
+func openHDFS(cfg storage.Config) *webHDFS {
+	return &webHDFS{
+		nameNodes: strings.Split(cfg.Block.GetHdfsUrl(), ";"), root: "/" + cfg.Prefix(),
+		user: cmp.Or(cfg.Block.GetUser(), os.Getenv("HADOOP_USER_NAME"), os.Getenv("USER")),
+		client: &http.Client{CheckRedirect: func(req *http.Request, via []*http.Request) error {
+			// Put follows its own redirect, to send the data only to the data node.
+			if req.Method != http.MethodGet || len(via) > 3 {
+				return http.ErrUseLastResponse
+			}
+			return nil
+		}},
+	}
+}
+
+// remoteException is a refusal, by the name of its Java class.
+type remoteException struct{ Exception, Message string }
+
+func (e *remoteException) Error() string {
+	message, _, _ := strings.Cut(e.Message, "\n") // a stack trace may follow
+	return fmt.Sprintf("the server answers %s: %s", e.Exception, message)
+}
+
+func isException(err error, name string) bool {
+	refusal, ok := errors.AsType[*remoteException](err)
+	return ok && refusal.Exception == name
+}
+
+func (h *webHDFS) request(ctx context.Context, method, to string, body io.Reader) (*http.Response, error) {
+	req, err := http.NewRequestWithContext(ctx, method, to, body)
+	if err != nil {
+		return nil, err
+	}
+	req.Header.Set("Content-Type", "application/octet-stream")
+	resp, err := h.client.Do(req)
+	if err != nil || resp.StatusCode < http.StatusMultipleChoices || resp.StatusCode == http.StatusTemporaryRedirect {
+		return resp, brief(err)
+	}
+	defer resp.Body.Close()
+	var refusal struct{ RemoteException *remoteException }
+	if json.NewDecoder(io.LimitReader(resp.Body, maxRefusalBytes)).Decode(&refusal) != nil || refusal.RemoteException == nil {
+		return nil, fmt.Errorf("the server answers %s", resp.Status)
+	}
+	return nil, refusal.RemoteException
+}
+
+// ask sends an operation to the first name node that is up and not on standby.
+func (h *webHDFS) ask(ctx context.Context, method, file string, query url.Values) (resp *http.Response, err error) {
+	if h.user != "" {
+		query.Set("user.name", h.user)
+	}
+	// Hadoop takes a bare '+' for a space, and ';' for the start of a parameter.
+	escaped := strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(file))
+	first := int(h.active.Load())
+	for i := range h.nameNodes {
+		node := (first + i) % len(h.nameNodes)
+		resp, err = h.request(ctx, method, strings.TrimRight(h.nameNodes[node], "/")+"/webhdfs/v1"+escaped+"?"+query.Encode(), nil)
+		if _, refused := errors.AsType[*remoteException](err); err == nil || refused && !isException(err, "StandbyException") {
+			h.active.Store(uint32(node))
+			break
+		}
+	}
+	return resp, err
+}
+
+// askJSON leaves answer as it is if the response is empty.
+func (h *webHDFS) askJSON(ctx context.Context, method, file string, query url.Values, answer any) error {
+	resp, err := h.ask(ctx, method, file, query)
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return fmt.Errorf("the server answers %s", resp.Status)
+	}
+	if err := json.NewDecoder(io.LimitReader(resp.Body, maxAnswerBytes)).Decode(answer); !errors.Is(err, io.EOF) {
+		return err
+	}
+	return nil
+}
+
+// Put writes a draft and renames it, since HDFS shows a file while it is being written.
+func (h *webHDFS) Put(ctx context.Context, key string, _ int64, from io.Reader) error {
+	file := path.Join(h.root, key)
+	draft := path.Join(path.Dir(file), storage.DraftPrefix+rand.Text())
+	redirect, err := h.ask(ctx, http.MethodPut, draft, url.Values{"op": {"CREATE"}})
+	if err != nil {
+		return err
+	}
+	_ = redirect.Body.Close()
+	dataNode, err := redirect.Location()
+	if err != nil {
+		return fmt.Errorf("the server answers %s, and names no data node", redirect.Status)
+	}
+	if err = h.write(ctx, dataNode.String(), from); err == nil {
+		err = h.replace(ctx, draft, file)
+	}
+	if err != nil {
+		ctx, cancel := cleanUpContext(ctx)
+		defer cancel()
+		_ = h.remove(ctx, draft) // lists leave it out anyway
+	}
+	return err
+}
+
+func (h *webHDFS) write(ctx context.Context, dataNode string, from io.Reader) error {
+	created, err := h.request(ctx, http.MethodPut, dataNode, io.NopCloser(from))
+	if err != nil {
+		return err
+	}
+	defer created.Body.Close()
+	if created.StatusCode != http.StatusCreated {
+		return fmt.Errorf("the data node answers %s", created.Status)
+	}
+	return nil
+}
+
+func (h *webHDFS) replace(ctx context.Context, draft, file string) error {
+	rename := func() (bool, error) {
+		answer := struct{ Boolean bool }{true} // a name node that overwrites answers nothing
+		err := h.askJSON(ctx, http.MethodPut, draft, url.Values{"op": {"RENAME"}, "destination": {file}, "renameoptions": {"OVERWRITE"}}, &answer)
+		return answer.Boolean, err
+	}
+	renamed, err := rename()
+	if err == nil && !renamed { // an HttpFS gateway does not overwrite
+		if err = h.remove(ctx, file); err == nil {
+			renamed, err = rename()
+		}
+	}
+	if err == nil && !renamed {
+		return errors.New("the server will not rename the finished file")
+	}
+	return err
+}
+
+func (h *webHDFS) remove(ctx context.Context, file string) error {
+	return h.askJSON(ctx, http.MethodDelete, file, url.Values{"op": {"DELETE"}}, &struct{}{})
+}
+
+func (h *webHDFS) Get(ctx context.Context, key string, to io.Writer) error {
+	resp, err := h.ask(ctx, http.MethodGet, path.Join(h.root, key), url.Values{"op": {"OPEN"}})
+	if err != nil {
+		return err
+	}
+	defer resp.Body.Close()
+	if resp.StatusCode != http.StatusOK {
+		return fmt.Errorf("the server answers %s", resp.Status)
+	}
+	_, err = io.Copy(to, resp.Body)
+	return err
+}
+
+func (h *webHDFS) List(ctx context.Context, folder string) (found []storage.Object, _ error) {
+	for pending := []string{""}; len(pending) > 0; pending = pending[1:] {
+		var answer struct {
+			FileStatuses struct {
+				FileStatus []struct {
+					PathSuffix, Type         string
+					Length, ModificationTime int64
+				}
+			}
+		}
+		err := h.askJSON(ctx, http.MethodGet, path.Join(h.root, folder, pending[0]), url.Values{"op": {"LISTSTATUS"}}, &answer)
+		if err != nil && !isException(err, "FileNotFoundException") {
+			return nil, err
+		}
+		for _, entry := range answer.FileStatuses.FileStatus {
+			switch name := path.Join(pending[0], entry.PathSuffix); {
+			case entry.PathSuffix == "": // the folder is a file
+			case entry.Type == "DIRECTORY":
+				pending = append(pending, name)
+			case entry.Type == "FILE":
+				found = append(found, storage.Object{Name: name, Size: entry.Length, Stored: time.UnixMilli(entry.ModificationTime)})
+			}
+		}
+		if len(found)+len(pending) > storage.MaxFiles {
+			return nil, storage.ErrTooMany
+		}
+	}
+	return found, nil
+}
+
+func (h *webHDFS) Close() error {
+	h.client.CloseIdleConnections()
+	return nil
+}

@@ -1,0 +1,147 @@
+// Package synccli is the command line of muster-sync.
+package synccli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/jobfile"
+	"github.com/muster/muster/internal/storage"
+	"github.com/muster/muster/internal/version"
+)
+
+const (
+	exitFailed = 1
+	exitUsage  = 2
+)
+
+// program is one run of muster-sync.
+type program struct {
+	remote         storage.Opener
+	stdout, stderr io.Writer
+	file           string
+	// begun is set once the command line has been accepted.
+	begun  bool
+	config storage.Config
+}
+
+// Main runs muster-sync, and returns its exit status.
+func Main(ctx context.Context, remote storage.Opener, args []string, stdout, stderr io.Writer) int {
+	p := &program{remote: remote, stdout: stdout, stderr: stderr}
+	root := &cobra.Command{
+		Use:   "muster-sync",
+		Short: "Copy folders to and from shared_fs, S3, GCS, Azure or HDFS storage",
+		Long: `Copy folders to and from the storage that a checkpoint_storage block describes,
+in a job file or any other YAML or JSON file. Credentials come from the block or
+the environment. A PATH starts at the storage's root. Nothing is ever deleted.`,
+		Example: "  muster-sync up ./runs resnet/runs --storage job.yml",
+		Version: version.Version, SilenceUsage: true, SilenceErrors: true,
+		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
+	}
+	root.PersistentFlags().StringVarP(&p.file, "storage", "s", "", "the `FILE` that has the checkpoint_storage block (required)")
+	root.AddCommand(p.upCommand(), p.downCommand(), p.listCommand(), &cobra.Command{
+		Use: storage.ServeCommand, Hidden: true, RunE: func(*cobra.Command, []string) error { return storage.Serve(remote) },
+	})
+	root.SetArgs(args)
+	root.SetOut(stdout)
+	root.SetErr(stderr)
+	cmd, err := root.ExecuteContextC(ctx)
+	if err == nil {
+		return 0
+	}
+	for line := range strings.Lines(err.Error()) {
+		p.notef("%s", strings.TrimSuffix(line, "\n"))
+	}
+	if !p.begun {
+		p.notef("see '%s --help'", cmd.CommandPath())
+		return exitUsage
+	}
+	return exitFailed
+}
+
+func (p *program) notef(format string, args ...any) {
+	_, _ = fmt.Fprintln(p.stderr, "muster-sync:", printable(fmt.Sprintf(format, args...)))
+}
+
+// printable keeps names and servers' words from steering a terminal.
+func printable(text string) string {
+	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) || r == unicode.ReplacementChar }) {
+		return strconv.QuoteToGraphic(text)
+	}
+	return text
+}
+
+// begin reads the block, and returns a PATH as a store takes it.
+func (p *program) begin(folder string) (_ string, err error) {
+	if p.file == "" {
+		return "", errors.New("--storage must name a file that has a checkpoint_storage block")
+	}
+	if p.config.Block, p.config.Secrets, err = jobfile.ReadStorage(p.file); err != nil {
+		p.begun = true
+		return "", err
+	}
+	// "muster job show" prints paths with the root before them.
+	if below, ok := strings.CutPrefix(folder+"/", strings.TrimSuffix(p.config.String(), "/")+"/"); ok {
+		folder = below
+	}
+	clean := path.Clean(strings.TrimLeft(folder, "/"))
+	if !fs.ValidPath(clean) || strings.Contains(folder, "://") {
+		return "", fmt.Errorf("%q is not a path in %s", folder, p.config)
+	}
+	p.begun = true
+	return path.Join("/", clean)[1:], nil
+}
+
+func (p *program) open(ctx context.Context) (storage.Store, error) {
+	return storage.OpenWith(ctx, p.config, p.remote)
+}
+
+// withFiles calls use for the files below a PATH, of which there must be some.
+func (p *program) withFiles(ctx context.Context, folder string, use func(_ storage.Store, folder string, _ []storage.Object) error) error {
+	folder, err := p.begin(folder)
+	if err != nil {
+		return err
+	}
+	store, err := p.open(ctx)
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+	found, err := store.List(ctx, folder)
+	if err != nil {
+		return err
+	}
+	if len(found) == 0 {
+		return fmt.Errorf("%s has no files below %q", p.config, folder+"/")
+	}
+	return use(store, folder, found)
+}
+
+func (p *program) listCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:     "list [PATH]",
+		Short:   "Print the time, size and name of each file below PATH",
+		Example: "  muster-sync list resnet --storage job.yml",
+		Args:    cobra.MaximumNArgs(1),
+		RunE: func(cmd *cobra.Command, args []string) error {
+			return p.withFiles(cmd.Context(), strings.Join(args, ""), func(_ storage.Store, _ string, found []storage.Object) error {
+				for _, o := range found {
+					if _, err := fmt.Fprintf(p.stdout, "%s %12d %s\n", o.Stored.UTC().Format(time.RFC3339), o.Size, printable(o.Name)); err != nil {
+						return err
+					}
+				}
+				return nil
+			})
+		},
+	}
+}
