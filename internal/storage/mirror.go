@@ -120,6 +120,8 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 	if ledger, err := json.Marshal(m.sent); err == nil && tally.Files > 0 {
 		_ = os.WriteFile(m.Ledger, ledger, 0o600) // without it, files are only sent again
 	}
+	// In order, so that one outage keeps giving the same error.
+	slices.SortFunc(failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
 	return tally, cmp.Or(append(failures, context.Cause(ctx))...)
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/url"
 	"os"
 	"regexp"
@@ -70,7 +71,11 @@ func openGCS(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	client.SetRetry(gcs.WithPolicy(gcs.RetryAlways), gcs.WithMaxAttempts(tries))
+	// Uploads ignore the number of attempts, and would wait out an outage in silence.
+	client.SetRetry(gcs.WithPolicy(gcs.RetryAlways), gcs.WithMaxAttempts(tries), gcs.WithErrorFunc(func(err error) bool {
+		network, ok := errors.AsType[*net.OpError](err)
+		return (!ok || network.Op != "dial") && gcs.ShouldRetry(err)
+	}))
 	return gcsblob.OpenBucket(ctx, nil, cfg.Block.GetBucket(), &gcsblob.Options{Client: client})
 }
 
