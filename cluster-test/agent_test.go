@@ -52,7 +52,7 @@ func TestPyTorchJobOutlivesTheLeaderAndAnAgent(t *testing.T) {
 
 	dead := f.agentOf(job, 1)
 	dead.Kill()
-	job = f.awaitRunning("train", 2)
+	f.awaitRunning("train", 2)
 	assert.False(t, running(pids[0]) || running(pids[1]), "a rank of the first attempt is left")
 	f.open("second")
 	job = f.awaitEnd("train", pb.JobState_JOB_STATE_SUCCEEDED)

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -113,7 +114,7 @@ func TestTLSWithRealClients(t *testing.T) {
 
 	// Children get what their launcher was given as flags.
 	for _, launcher := range [][]string{{"run"}, {"register", "server", "up"}} {
-		args := append(launcher, c.aliceFlags("--endpoints", c.addrs[0], "--", binary(t), "get", "a", "--endpoints", c.addrs[0])...)
+		args := slices.Concat(launcher, c.aliceFlags("--endpoints", c.addrs[0], "--", binary(t), "get", "a", "--endpoints", c.addrs[0]))
 		assert.Contains(t, start(t, muster(t, args...)).succeed(), "1\n")
 	}
 	for _, protocol := range []string{"native", "etcd"} {
