@@ -97,9 +97,19 @@ func seaweedServer(t *testing.T) (_ storageServer, filerURL string) {
 		"-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms", "-volume.max=32", "-volume.minFreeSpace=0",
 		"-s3", "-s3.config=" + identities, "-s3.port.iceberg=0", fmt.Sprint("-s3.port=", s3.Number), fmt.Sprint("-filer.port=", filer.Number),
 	}
+	used := []*ports.Port{s3, filer}
 	for _, flag := range []string{"master.port", "master.port.grpc", "volume.port", "volume.port.grpc", "filer.port.grpc", "s3.port.grpc"} {
-		args = append(args, fmt.Sprintf("-%s=%d", flag, reservePort(t).Number))
+		port := reservePort(t)
+		args, used = append(args, fmt.Sprintf("-%s=%d", flag, port.Number)), append(used, port)
 	}
+	t.Cleanup(func() { // it names a socket after each port, and leaves them behind
+		for _, port := range used {
+			sockets, _ := filepath.Glob(fmt.Sprintf("/tmp/seaweedfs-*-%d.sock", port.Number))
+			for _, socket := range sockets {
+				_ = os.Remove(socket)
+			}
+		}
+	})
 	return storageServer{
 		"s3", fmt.Sprintf("type: s3, bucket: runs, prefix: /team/, endpoint_url: 'http://%s', access_key: %s, secret_key: %q", s3.Addr, s3AccessKey, s3SecretKey),
 		func() { start(t, exec.Command(program, args...)) },
