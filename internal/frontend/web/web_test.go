@@ -172,6 +172,37 @@ func TestATeamsListsHoldOnlyItsOwn(t *testing.T) {
 	}
 }
 
+func TestNoAnswerHasAStorageCredential(t *testing.T) {
+	s := startSite(t)
+	c, ctx := s.store, t.Context()
+	lease, err := c.Grant(ctx, time.Hour)
+	require.NoError(t, err)
+	_, err = c.RegisterNode(ctx, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: "127.0.0.1", Gpus: 1}, lease)
+	require.NoError(t, err)
+	for _, spec := range []*pb.JobSpec{{
+		Id: "placed", CheckpointStorage: &pb.CheckpointStorage{Type: "s3", Bucket: "b"},
+		Secrets: map[string]string{pb.SecretAccessKey: "hunter2", pb.SecretSecretKey: "hunter3"},
+	}, {
+		Id: "queued", CheckpointStorage: &pb.CheckpointStorage{Type: "azure", Container: "c"},
+		Secrets: map[string]string{pb.SecretConnectionString: "AccountKey=hunter4"},
+	}} {
+		spec.Command, spec.Resources = "true", &pb.JobResources{InstanceCount: 1, GpusPerInstance: 1}
+		job, err := c.SubmitJob(ctx, spec)
+		require.NoError(t, err)
+		assert.NotContains(t, job.String(), "hunter")
+		_, err = c.AwaitJob(ctx, &pb.GetJob{Id: "placed", Until: pb.JobState_JOB_STATE_STARTING})
+		require.NoError(t, err)
+	}
+	for path, want := range map[string]string{
+		"gpus": `"id":"queued".*"id":"placed"`, "job?id=placed": `"state":"starting"`, "job?id=queued": `"state":"queued"`,
+		"keys": `"entries"`, "cluster": `"members"`,
+	} {
+		body := s.get("/ui/api/"+path, http.StatusOK)
+		assert.Regexp(t, want, body, path)
+		assert.NotContains(t, body, "hunter", path)
+	}
+}
+
 func TestTheSearchForTrialsIsBounded(t *testing.T) {
 	s := startSite(t)
 	fill := func(format string) {
