@@ -69,19 +69,23 @@ func startHelper(ctx context.Context, cfg Config) (Store, error) {
 		return nil, err
 	}
 	defer ours.Close()
-	h := &helper{cmd: exec.Command(program, ServeCommand)}
+	// Not a pipe, which a job could open through /proc before the helper has hidden itself.
+	stdin, theirStdin, err := socketPair()
+	if err != nil {
+		_ = theirs.Close()
+		return nil, err
+	}
+	h := &helper{cmd: exec.Command(program, ServeCommand), stdin: stdin}
 	// In a group of its own it outlasts the Ctrl-C that begins an agent's last copies.
 	h.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	// Amazon's SDK reads HOME before main begins.
 	h.cmd.Env, h.cmd.ExtraFiles = []string{"HOME=" + os.Getenv("HOME")}, []*os.File{theirs}
-	stdin, err := h.cmd.StdinPipe()
-	if err == nil {
-		err = h.cmd.Start()
-	}
-	if _ = theirs.Close(); err != nil {
+	h.cmd.Stdin = theirStdin
+	err = h.cmd.Start()
+	if _, _ = theirs.Close(), theirStdin.Close(); err != nil {
+		_ = stdin.Close()
 		return nil, err
 	}
-	h.stdin = stdin
 	transport := &http.Transport{
 		Protocols: onlyHTTP2(), DialContext: func(context.Context, string, string) (net.Conn, error) { return net.FileConn(ours) },
 	}
