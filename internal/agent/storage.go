@@ -146,6 +146,17 @@ func (s *syncer) isGone() bool {
 
 // keepCopying returns after a complete pass, or when ctx ends.
 func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mirror) {
+	record := func(p pass) {
+		s.noting.Lock()
+		s.passes[index] = p
+		s.noting.Unlock()
+		s.show(nil)
+	}
+	mirror.Hung = func(err error) {
+		if ctx.Err() == nil {
+			record(pass{err: err})
+		}
+	}
 	// The first pass comes early, to show a wrong credential while someone is looking.
 	pause, backoff, gone := storage.Settle(s.period), retryPause, s.Gone()
 	for {
@@ -163,10 +174,7 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mir
 		if err != nil && ctx.Err() != nil {
 			return
 		}
-		s.noting.Lock()
-		s.passes[index] = pass{tally, err, last && err == nil}
-		s.noting.Unlock()
-		switch s.show(nil); {
+		switch record(pass{tally, err, last && err == nil}); {
 		case err != nil:
 			pause, backoff = backoff, min(2*backoff, maxSyncPause)
 		case last:

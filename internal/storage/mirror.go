@@ -45,6 +45,8 @@ type Mirror struct {
 	Grows func(name string) bool
 	// Ledger is a file that tells the next Mirror what this one has sent.
 	Ledger string
+	// Hung, if set, is told during Copy that the pass is stuck where nothing can end it, as on a dead mount.
+	Hung func(error)
 
 	mu   sync.Mutex
 	sent map[string]version
@@ -76,6 +78,8 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 		return tally, err
 	}
 	defer root.Close()
+	moved, stop := m.watch()
+	defer stop()
 	if m.sent == nil {
 		m.sent, m.failures = m.recall(ctx), map[string]int{}
 	}
@@ -83,6 +87,7 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 	if err != nil || len(due) == 0 {
 		return tally, err
 	}
+	moved()
 	store, err := m.Open(ctx)
 	if err != nil {
 		return tally, err
@@ -99,7 +104,8 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 			if pass.Err() != nil {
 				return nil
 			}
-			sent, err := send(ctx, store, root, name, m.key(name), m.Grows(name))
+			sent, err := send(ctx, store, root, name, m.key(name), m.Grows(name), moved)
+			moved()
 			m.mu.Lock()
 			defer m.mu.Unlock()
 			switch {
@@ -123,6 +129,25 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 	// In order, so that one outage keeps giving the same error.
 	slices.SortFunc(failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
 	return tally, cmp.Or(append(failures, context.Cause(ctx))...)
+}
+
+// watch calls Hung when moved has not been called for hangLimit, and never once stop has returned.
+func (m *Mirror) watch() (moved, stop func()) {
+	var mu sync.Mutex
+	limit, report := hangLimit, m.Hung
+	timer := time.AfterFunc(limit, func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if report != nil {
+			report(silentFor(limit))
+		}
+	})
+	return func() { timer.Reset(limit) }, func() {
+		mu.Lock()
+		defer mu.Unlock()
+		timer.Stop()
+		report = nil
+	}
 }
 
 func (m *Mirror) key(name string) string { return path.Join(m.To, strings.TrimPrefix(name, m.Strip)) }

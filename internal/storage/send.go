@@ -13,14 +13,14 @@ import (
 var errChanged = errors.New("it changed while it was being read")
 
 // send stores a file as it was at one moment, or not at all.
-func send(ctx context.Context, store Store, root *os.Root, name, key string, grows bool) (version, error) {
+func send(ctx context.Context, store Store, root *os.Root, name, key string, grows bool, moved func()) (version, error) {
 	file, info, err := openRegular(root, name)
 	if err != nil {
 		return version{}, err
 	}
 	defer file.Close()
 	s := &snapshot{file: file, version: versionOf(info), grows: grows, sum: xxhash.New()}
-	if err = store.Put(ctx, key, info.Size(), s); s.changed.Load() {
+	if err = store.Put(ctx, key, info.Size(), io.TeeReader(s, progress{ctx, moved})); s.changed.Load() {
 		err = errChanged
 	}
 	return s.version, err

@@ -182,6 +182,23 @@ func TestASilentStorageIsGivenUp(t *testing.T) {
 	assert.EqualError(t, store.Get(t.Context(), "a", io.Discard), "the storage has not answered for 1ms")
 }
 
+func TestADeadMountIsReportedWhileThePassHangs(t *testing.T) {
+	defer func(was time.Duration) { hangLimit = was }(hangLimit)
+	hangLimit = time.Millisecond
+	l := newLab(t)
+	l.write("a", "a")
+	m := l.mirror()
+	mount, revive := context.WithCancelCause(t.Context())
+	defer time.AfterFunc(time.Minute, func() { revive(errors.New("nothing was reported")) }).Stop()
+	m.Hung = revive
+	l.onPut = func(_ string, from io.Reader) (io.Reader, error) {
+		<-mount.Done()
+		return from, nil
+	}
+	assert.Equal(t, 1, l.copy(m, 0).Files)
+	assert.EqualError(t, context.Cause(mount), "the storage has not answered for 1ms")
+}
+
 func TestErrorsLoseTheirCredentials(t *testing.T) {
 	t.Setenv("AWS_SECRET_ACCESS_KEY", "from/env")
 	c := newCensor(Config{Secrets: map[string]string{pb.SecretConnectionString: "AccountName=lab;AccountKey=k+y=="}})
@@ -197,7 +214,7 @@ func TestTheHelperIsStartedWithNoCredential(t *testing.T) {
 	_, err := Open(t.Context(), cfg)
 	require.EqualError(t, err, "storage of type s3 needs the program muster-sync, beside muster or on PATH")
 
-	script := "#!/bin/sh\n{ echo \"$@\"; export -p; } >\"$0.seen\"\nread -r greeting\n"
+	script := "#!/bin/sh\n{ echo \"$@\"; export -p; [ -S /dev/stdin ] && echo socket; } >\"$0.seen\"\nread -r greeting\n"
 	require.NoError(t, os.WriteFile(filepath.Join(dir, helperName), []byte(script), 0o700))
 	store, err := Open(t.Context(), cfg)
 	if err == nil {
@@ -208,6 +225,7 @@ func TestTheHelperIsStartedWithNoCredential(t *testing.T) {
 	require.NoError(t, err)
 	assert.True(t, strings.HasPrefix(string(seen), "serve\n"))
 	assert.NotContains(t, string(seen), "hunter")
+	assert.True(t, strings.HasSuffix(string(seen), "\nsocket\n"), "others can open a pipe through /proc")
 }
 
 func TestPaths(t *testing.T) {

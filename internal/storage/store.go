@@ -18,8 +18,16 @@ const (
 	DraftPrefix = ".muster-partial-"
 )
 
-// stallLimit is how long a call may go without moving a byte.
-var stallLimit = 3 * time.Minute
+var (
+	// stallLimit is how long a call may go without moving a byte.
+	stallLimit = 3 * time.Minute
+	// hangLimit is longer, so only a call that could not be ended reaches it.
+	hangLimit = stallLimit + 10*time.Second
+)
+
+func silentFor(limit time.Duration) error {
+	return fmt.Errorf("the storage has not answered for %s", limit)
+}
 
 // ErrTooMany is for a list that would pass MaxFiles.
 var ErrTooMany = fmt.Errorf("there are over %d files", MaxFiles)
@@ -51,7 +59,7 @@ type Opener func(context.Context, Config) (Store, error)
 func Open(ctx context.Context, cfg Config) (Store, error) { return OpenWith(ctx, cfg, startHelper) }
 
 // OpenWith is Open for a program that has the other types itself. The store's
-// errors are one short line without credentials, and its calls do not hang.
+// errors are one short line without credentials, and its calls hang only on a dead mount.
 func OpenWith(ctx context.Context, cfg Config, remote Opener) (Store, error) {
 	if cfg.Block.GetType() == "shared_fs" {
 		remote = openSharedFS
@@ -77,7 +85,7 @@ func (g guarded) call(ctx context.Context, key string, run func(_ context.Contex
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	limit := stallLimit
-	stalled := time.AfterFunc(limit, func() { cancel(fmt.Errorf("the storage has not answered for %s", limit)) })
+	stalled := time.AfterFunc(limit, func() { cancel(silentFor(limit)) })
 	defer stalled.Stop()
 	err := run(ctx, func() { stalled.Reset(limit) })
 	if err != nil && ctx.Err() != nil {
