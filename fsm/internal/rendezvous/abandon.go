@@ -25,6 +25,7 @@ func (t *Table) AbandonAll() {
 			t.finish(r, abandoned, restoredText)
 		}
 		r.Epoch += lostEpochs
+		t.host.Wake(runTopic(r))
 		t.index(r)
 	}
 	for t.barriers.pending.Len() > 0 {

@@ -79,6 +79,8 @@ func (c *chaos) next(w *world) func(*world) (*pb.RendezvousResult, *pb.Error) {
 	case !alive && !c.oneIn(3):
 		join.Lease = w.lastLease + 1
 		return func(w *world) (*pb.RendezvousResult, *pb.Error) { w.grant(); return nil, nil }
+	case c.oneIn(200):
+		return func(w *world) (*pb.RendezvousResult, *pb.Error) { w.AbandonAll(); return nil, nil }
 	case c.oneIn(8):
 		millis := c.Int64N(4000)
 		return func(w *world) (*pb.RendezvousResult, *pb.Error) { w.pass(millis); return nil, nil }
