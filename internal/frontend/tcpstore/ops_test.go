@@ -188,6 +188,8 @@ func TestEachPartOfAMultiSetFitsARequest(t *testing.T) {
 		puts := 0
 		for _, part := range unansweredWrites(cmd) {
 			part.Prefix = make([]byte, request.MaxKeyBytes-maxKeyBytes)
+			require.LessOrEqual(t, part.SizeVT(), request.MaxBytes)
+			part.Prefix = part.Prefix[:request.MaxPrefixCopiesBytes/maxKeys]
 			require.Nil(t, request.Validate(part))
 			puts += len(part.GetTxn().GetSuccess())
 		}
