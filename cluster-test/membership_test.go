@@ -71,6 +71,7 @@ func (c *cluster) underLoad(operate func(progress func())) {
 	}
 	progress()
 	operate(progress)
+	eventually(t, "there is enough to judge", load.SlowWorkIsDone)
 }
 
 func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {

@@ -2,6 +2,7 @@ package workload
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"time"
 
@@ -71,6 +72,15 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 		check.Judge(BarriersHold, check.Barriers(h.Barriers), count(len(h.Barriers), "barriers")),
 		check.Judge(RanksUnique, check.Rounds(h.Seats), count(len(h.Seats), "places in rounds")),
 	)
+}
+
+// SlowWorkIsDone reports whether a run with native clients has yet seen enough
+// expiries, barriers and rounds to be judged. Those take time, however fast the store.
+func (r *Run) SlowWorkIsDone() bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	h := &r.history
+	return !errors.Is(errors.Join(check.LeasesEnd(h.Leases), check.Barriers(h.Barriers), check.Rounds(h.Seats)), check.ErrInconclusive)
 }
 
 func worse(a, b check.Finding) check.Finding {
