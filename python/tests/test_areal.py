@@ -77,8 +77,8 @@ def test_reset_spares_what_is_to_stay_and_what_another_replaced(connect, trial):
 def test_racers_with_one_value_have_one_winner_though_every_first_reply_is_lost(connect, trial, monkeypatch):
     exchange, seen = _gateway._exchange, set()
 
-    def lossy(member, path, request, timeout):
-        for answer in exchange(member, path, request, timeout):
+    def lossy(member, path, request, token, timeout):
+        for answer in exchange(member, path, request, token, timeout):
             if (call := (threading.get_ident(), path, str(request))) not in seen:
                 seen.add(call)
                 raise ConnectionResetError
@@ -146,11 +146,11 @@ def test_watch_names_calls_back_when_the_last_has_gone(repository, trial):
 def test_a_watch_outlives_a_stream_that_is_reset(repository, trial, monkeypatch):
     exchange, reset, gone = _gateway._exchange, threading.Event(), threading.Event()
 
-    def resetting(member, path, request, timeout):
+    def resetting(member, path, request, token, timeout):
         if path == "watch" and not reset.is_set():
             reset.set()
             _gateway._unwrap({"error": {"code": 13, "message": "stream terminated by RST_STREAM"}}, failed=False)
-        yield from exchange(member, path, request, timeout)
+        yield from exchange(member, path, request, token, timeout)
 
     monkeypatch.setattr(_gateway, "_exchange", resetting)
     repository.add(trial, "up")
