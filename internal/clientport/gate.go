@@ -21,6 +21,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/oneconn"
 )
 
 const (
@@ -139,7 +140,7 @@ func (g *gate) turnAway(conn net.Conn) {
 		return
 	}
 	time.AfterFunc(refusalTimeout, func() { _ = kept.Close() })
-	_ = g.refuser.Serve(&singleListener{kept, conn.LocalAddr()}) // it returns at once, and serves in the background
+	_ = g.refuser.Serve(oneconn.Listener(kept)) // it returns at once, and serves in the background
 }
 
 // counted returns nil if there is no room, and else a connection that counts until it is closed.
@@ -160,19 +161,3 @@ func (c *countedConn) Close() error {
 	c.uncount()
 	return c.Conn.Close()
 }
-
-// singleListener yields one connection.
-type singleListener struct {
-	conn net.Conn
-	addr net.Addr
-}
-
-func (l *singleListener) Accept() (conn net.Conn, err error) {
-	if conn, l.conn = l.conn, nil; conn == nil {
-		return nil, net.ErrClosed
-	}
-	return conn, nil
-}
-
-func (l *singleListener) Close() error   { return nil }
-func (l *singleListener) Addr() net.Addr { return l.addr }

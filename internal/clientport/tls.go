@@ -16,6 +16,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/oneconn"
 )
 
 // HTTPS stands before the host:port of an address that has TLS.
@@ -101,7 +102,7 @@ func tellToUseTLS(conn net.Conn) {
 	}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
-	_ = server.Serve(&oneCaller{conn, conn.LocalAddr()}) // it returns once it has accepted
+	_ = server.Serve(oneconn.Listener(conn)) // it returns once it has accepted
 	<-closed
 }
 
@@ -115,22 +116,6 @@ func answerUseTLS(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("Grpc-Status", strconv.Itoa(int(codes.FailedPrecondition)))
 	w.Header().Set("Grpc-Message", certs.UseTLS)
 }
-
-// oneCaller is a listener that yields one connection.
-type oneCaller struct {
-	conn net.Conn
-	addr net.Addr
-}
-
-func (l *oneCaller) Accept() (conn net.Conn, err error) {
-	if conn, l.conn = l.conn, nil; conn == nil {
-		return nil, net.ErrClosed
-	}
-	return conn, nil
-}
-
-func (l *oneCaller) Addr() net.Addr { return l.addr }
-func (l *oneCaller) Close() error   { return nil }
 
 // tellNotToUseTLS is a matcher that matches nothing. Any answer in the clear
 // lets a TLS client name the mistake, which a closed connection does not.

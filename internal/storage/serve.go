@@ -14,6 +14,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/internal/machine"
+	"github.com/muster/muster/internal/oneconn"
 )
 
 // Serve is the helper's side of Open. It takes over the process.
@@ -50,7 +51,7 @@ func Serve(remote Opener) error {
 		return json.NewEncoder(w).Encode(found)
 	})
 	// Serve returns at the second Accept, and leaves the connection running.
-	_ = (&http.Server{Handler: routes, Protocols: onlyHTTP2()}).Serve(&oneConn{conn, conn.LocalAddr()})
+	_ = (&http.Server{Handler: routes, Protocols: onlyHTTP2()}).Serve(oneconn.Listener(conn))
 	_, _ = io.Copy(io.Discard, os.Stdin)
 	s.calls.Lock()
 	return nil
@@ -77,19 +78,3 @@ func (s *server) route(routes *http.ServeMux, verb string, call func(_ Store, ke
 		}
 	})
 }
-
-// oneConn is a listener that has one connection to give.
-type oneConn struct {
-	conn net.Conn
-	addr net.Addr
-}
-
-func (l *oneConn) Accept() (conn net.Conn, _ error) {
-	if conn, l.conn = l.conn, nil; conn == nil {
-		return nil, net.ErrClosed
-	}
-	return conn, nil
-}
-
-func (l *oneConn) Close() error   { return nil }
-func (l *oneConn) Addr() net.Addr { return l.addr }
