@@ -10,8 +10,8 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -6,8 +6,8 @@ import (
 	"os"
 	"time"
 
-	"github.com/muster/muster/internal/barrier"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/barrier"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

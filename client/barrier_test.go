@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 func TestBarriers(t *testing.T) {

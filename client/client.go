@@ -20,11 +20,11 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client/internal/link"
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/session"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -6,8 +6,8 @@ import (
 	"io"
 	"sync"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/codepack"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/job/codepack"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

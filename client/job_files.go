@@ -6,8 +6,8 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/muster/muster/internal/codepack"
-	"github.com/muster/muster/internal/jobfiles"
+	"github.com/muster/muster/internal/job/codepack"
+	"github.com/muster/muster/internal/job/jobfiles"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

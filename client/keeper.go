@@ -6,8 +6,8 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 const (

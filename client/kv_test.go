@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 // TestTypedMethods runs each case on one cluster of three, below a prefix of its own.

@@ -4,7 +4,7 @@ import (
 	"context"
 	"iter"
 
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 )
 
 // ListOptions select keys to list. The zero value is all below the client's prefix.

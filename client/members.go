@@ -3,8 +3,8 @@ package client
 import (
 	"context"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,9 +7,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

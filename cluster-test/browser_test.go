@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // browser is a tab of headless Chromium. It fails the test if a page throws,

@@ -14,7 +14,7 @@ import (
 
 	"github.com/muster/muster/internal/chaos"
 	"github.com/muster/muster/internal/chaos/workload"
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // chaosRun is "muster chaos" in a directory of its own, which is its TMPDIR too.

@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // cluster is a testbed cluster whose waits fail the test.

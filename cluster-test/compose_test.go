@@ -13,8 +13,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // composeService is a service as "docker compose config" prints it.

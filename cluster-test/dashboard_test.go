@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/rdzv"
 	"github.com/muster/muster/internal/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"

@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // sayPlace is the arguments of a "muster run" whose ranks print their place.

@@ -14,9 +14,9 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/chaos/fault"
-	"github.com/muster/muster/internal/diskfault"
-	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testbed/diskfault"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 func (c *cluster) orderDisks(order diskfault.Order, members ...*testbed.Member) {

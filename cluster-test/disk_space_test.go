@@ -10,8 +10,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/needs"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

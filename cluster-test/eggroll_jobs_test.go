@@ -14,10 +14,10 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
-	"github.com/muster/muster/internal/eggrollclient"
 	"github.com/muster/muster/internal/frontend/eggroll"
-	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/testbed/eggrollclient"
+	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -12,9 +12,9 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/muster/muster/internal/needs"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // etcdUser keeps one connection, one watch stream and one keep-alive stream. Any

@@ -11,9 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/needs"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 func TestSIGTERMHandsOverWithNoFailedCall(t *testing.T) {

@@ -24,7 +24,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // fillEtcd writes about 8 MiB: keys of several versions, odd bytes, and a lease.

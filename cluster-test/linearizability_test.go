@@ -16,7 +16,7 @@ import (
 	"github.com/muster/muster/internal/chaos/fault"
 	"github.com/muster/muster/internal/chaos/report"
 	"github.com/muster/muster/internal/chaos/schedule"
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // faultLength outlasts an election, so that both sides of a cut have time to act.

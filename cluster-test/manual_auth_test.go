@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 func TestManualAccessControl(t *testing.T) {

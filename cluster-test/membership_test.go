@@ -18,7 +18,7 @@ import (
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/chaos/schedule"
 	"github.com/muster/muster/internal/chaos/workload"
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

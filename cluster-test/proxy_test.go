@@ -14,9 +14,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/muster/muster/internal/needs"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/torchclient"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/testbed/torchclient"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // startProxy starts "muster proxy" with flags, the last of which takes the address.

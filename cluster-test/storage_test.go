@@ -17,9 +17,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/jobfile"
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/job/jobfile"
 	"github.com/muster/muster/internal/storage"
+	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

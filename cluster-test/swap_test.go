@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // musterAsEtcd returns the path of a link to muster that is named etcd.

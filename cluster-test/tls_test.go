@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/certs/certstest"
-	"github.com/muster/muster/internal/needs"
+	"github.com/muster/muster/internal/testkit/certstest"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // tlsCluster has mutual TLS on both ports, from one CA and one set of files.

@@ -6,9 +6,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/fsm"
-	"github.com/muster/muster/internal/fsmtest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/testkit/fsmtest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

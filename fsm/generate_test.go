@@ -3,7 +3,7 @@ package fsm_test
 import (
 	"pgregory.net/rapid"
 
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -6,8 +6,8 @@ import (
 
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/lease"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/pb/logpb"
-	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

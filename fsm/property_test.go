@@ -11,9 +11,9 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/muster/muster/fsm"
-	"github.com/muster/muster/internal/fsmtest"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/testkit/fsmtest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -3,7 +3,7 @@ package fsm
 import (
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/txn"
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -2,7 +2,7 @@ package fsm
 
 import (
 	"github.com/muster/muster/fsm/internal/rendezvous"
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

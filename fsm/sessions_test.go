@@ -7,9 +7,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/fsm/internal/sessions"
-	"github.com/muster/muster/internal/fsmtest"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/testkit/fsmtest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

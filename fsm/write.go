@@ -5,8 +5,8 @@ import (
 	"slices"
 
 	"github.com/muster/muster/fsm/internal/txn"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

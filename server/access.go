@@ -10,12 +10,12 @@ import (
 	"time"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/logpb"
-	"github.com/muster/muster/internal/session"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

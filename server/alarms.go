@@ -10,8 +10,8 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

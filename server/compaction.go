@@ -4,7 +4,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

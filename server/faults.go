@@ -8,7 +8,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
-	"github.com/muster/muster/internal/diskfault"
+	"github.com/muster/muster/internal/testbed/diskfault"
 	"github.com/muster/muster/server/internal/disk"
 )
 

@@ -11,12 +11,12 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/codepack"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/codestore"
 	"github.com/muster/muster/server/internal/files"

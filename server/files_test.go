@@ -9,8 +9,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/codepack"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/job/codepack"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -10,9 +10,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backup"
-	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

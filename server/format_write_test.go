@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/crypto/bcrypt"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

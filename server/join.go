@@ -8,7 +8,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/disk"
 	"github.com/muster/muster/transport"

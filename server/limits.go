@@ -9,7 +9,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/muster/muster/internal/load"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -10,8 +10,8 @@ import (
 
 	"github.com/hashicorp/raft"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/transport"
 )

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/certs/certstest"
+	"github.com/muster/muster/internal/testkit/certstest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/transport"
 )

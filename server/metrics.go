@@ -7,8 +7,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/load"
-	"github.com/muster/muster/internal/request"
 )
 
 // Where etcd has a metric of the same meaning it lends its name, so that

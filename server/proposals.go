@@ -7,11 +7,11 @@ import (
 	"time"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/load"
 	"github.com/muster/muster/internal/pb/logpb"
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/session"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

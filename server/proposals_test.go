@@ -7,9 +7,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/pb/logpb"
-	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

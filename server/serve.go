@@ -4,12 +4,12 @@ import (
 	"context"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/load"
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/session"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -18,10 +18,10 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/load"
-	"github.com/muster/muster/internal/session"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/disk"

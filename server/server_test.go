@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/pb/logpb"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -8,8 +8,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/version"
-	"github.com/muster/muster/internal/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/transport"

@@ -4,9 +4,9 @@ import (
 	"context"
 	"sync"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

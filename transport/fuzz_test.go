@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/peerhello"
+	"github.com/muster/muster/internal/wire/peerhello"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -16,7 +16,7 @@ import (
 
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/peerhello"
+	"github.com/muster/muster/internal/wire/peerhello"
 )
 
 const nonceBytes = 32

@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/certs/certstest"
 	"github.com/muster/muster/internal/pb/peerpb"
+	"github.com/muster/muster/internal/testkit/certstest"
 )
 
 func secrets(t *testing.T, letters ...string) *certs.Secrets {

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/peerhello"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/wire/peerhello"
 )
 
 const (

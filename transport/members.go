@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/peerhello"
+	"github.com/muster/muster/internal/wire/peerhello"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

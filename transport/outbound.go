@@ -7,7 +7,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/peerhello"
+	"github.com/muster/muster/internal/wire/peerhello"
 )
 
 // outbound is one dialled connection, on which replies find their calls by id.

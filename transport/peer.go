@@ -8,8 +8,8 @@ import (
 
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/peerhello"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/wire/peerhello"
 )
 
 // peer is another member, as this one calls it. Of its Member only the id and

@@ -18,7 +18,7 @@ import (
 
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -12,7 +12,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/muster/muster/internal/pb/peerpb"
-	"github.com/muster/muster/internal/peerhello"
+	"github.com/muster/muster/internal/wire/peerhello"
 )
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }

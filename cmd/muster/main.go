@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/muster/muster/internal/cli"
-	"github.com/muster/muster/internal/heap"
+	"github.com/muster/muster/internal/plumbing/heap"
 )
 
 func main() {

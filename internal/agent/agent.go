@@ -15,10 +15,10 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/agent/machine"
+	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/machine"
-	"github.com/muster/muster/internal/wake"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -12,8 +12,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent/task"
-	"github.com/muster/muster/internal/wake"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -10,8 +10,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/muster/muster/internal/wake"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 const (

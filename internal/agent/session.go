@@ -8,7 +8,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent/task"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

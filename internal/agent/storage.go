@@ -12,9 +12,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/storage"
-	"github.com/muster/muster/internal/wake"
-	"github.com/muster/muster/internal/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -16,7 +16,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/muster/muster/internal/agent/task"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -11,10 +11,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/backup"
-	"github.com/muster/muster/internal/fsmtest"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/testkit/fsmtest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

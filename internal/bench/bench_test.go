@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 func TestEveryWorkRunsOverEveryProtocolThatHasIt(t *testing.T) {

@@ -12,9 +12,9 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 // refusalPause follows a write that the server has shed.

@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 // The works here are meant to run while someone else breaks the cluster.

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -3,7 +3,7 @@ package bench
 import (
 	"context"
 
-	"github.com/muster/muster/internal/torchclient"
+	"github.com/muster/muster/internal/testbed/torchclient"
 )
 
 // tcpConn is for one caller at a time. Its calls take no context: the run's ends the connection.

@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/certs/certstest"
+	"github.com/muster/muster/internal/testkit/certstest"
 )
 
 func newServer(t *testing.T, options certs.ServerOptions) (*certs.Server, *bytes.Buffer) {

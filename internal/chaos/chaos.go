@@ -16,8 +16,8 @@ import (
 	"github.com/muster/muster/internal/chaos/fault"
 	"github.com/muster/muster/internal/chaos/schedule"
 	"github.com/muster/muster/internal/chaos/workload"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/wake"
 )
 
 // The promises that a run is held to, beside those of its workloads.

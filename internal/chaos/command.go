@@ -12,7 +12,7 @@ import (
 
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 // stopGrace is how long a command has between SIGTERM and SIGKILL.

@@ -17,8 +17,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -8,8 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/wake"
 )
 
 // leaderPoll is how often each member is asked who leads.

@@ -18,8 +18,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/agent"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/machine"
+	"github.com/muster/muster/internal/agent/machine"
+	"github.com/muster/muster/internal/api/keyrange"
 )
 
 const maxNodeGPUs = 64

@@ -3,7 +3,7 @@ package cli
 import (
 	"testing"
 
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 func TestBarrierCommand(t *testing.T) {

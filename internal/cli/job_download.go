@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/jobfile"
+	"github.com/muster/muster/internal/job/jobfile"
 )
 
 func newJobDownloadCommand() *cobra.Command {

@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

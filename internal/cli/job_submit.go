@@ -13,11 +13,11 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/codepack"
-	"github.com/muster/muster/internal/jobfile"
-	"github.com/muster/muster/internal/jobfiles"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/job/codepack"
+	"github.com/muster/muster/internal/job/jobfile"
+	"github.com/muster/muster/internal/job/jobfiles"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -14,9 +14,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 // invocation is one run of the command line.

@@ -10,11 +10,11 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/registry/register"
-	"github.com/muster/muster/internal/request"
 )
 
 type registerFlags struct {

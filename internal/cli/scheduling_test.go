@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

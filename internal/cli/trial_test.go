@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/nodetest"
 	"github.com/muster/muster/internal/registry/trial"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 func TestTrialCommands(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
 )
 
 // leaseFlags put a written key under a lease.

@@ -21,7 +21,7 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/muster/muster/internal/load"
-	"github.com/muster/muster/internal/oneconn"
+	"github.com/muster/muster/internal/plumbing/oneconn"
 )
 
 const (

@@ -22,8 +22,8 @@ import (
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
-	"github.com/muster/muster/internal/grpccodec"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/wire/grpccodec"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -16,7 +16,7 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/oneconn"
+	"github.com/muster/muster/internal/plumbing/oneconn"
 )
 
 // HTTPS stands before the host:port of an address that has TLS.

@@ -19,7 +19,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/certs/certstest"
+	"github.com/muster/muster/internal/testkit/certstest"
 )
 
 type whoAmI struct {

@@ -8,10 +8,10 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/importer"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,7 +13,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
 )

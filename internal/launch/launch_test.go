@@ -12,7 +12,7 @@ import (
 
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 // stuckTerminal takes no output until the test ends.

@@ -4,8 +4,8 @@ import (
 	"context"
 	"errors"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -18,9 +18,9 @@ import (
 	"google.golang.org/grpc/connectivity"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/node"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

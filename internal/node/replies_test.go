@@ -15,7 +15,7 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/internal/node"
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 const (

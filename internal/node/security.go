@@ -12,10 +12,10 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/transport"
 )
 

@@ -5,8 +5,8 @@ import (
 	"io"
 	"net"
 
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/load"
 	pb "github.com/muster/muster/proto/muster/v1"

@@ -14,13 +14,13 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/keyrange"
 	"github.com/muster/muster/internal/load"
 )
 

@@ -13,8 +13,8 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/muster/muster/internal/machine"
-	"github.com/muster/muster/internal/oneconn"
+	"github.com/muster/muster/internal/agent/machine"
+	"github.com/muster/muster/internal/plumbing/oneconn"
 )
 
 // Serve is the helper's side of Open. It takes over the process.

@@ -8,7 +8,7 @@ import (
 	"net/http"
 	"strconv"
 
-	"github.com/muster/muster/internal/peerhello"
+	"github.com/muster/muster/internal/wire/peerhello"
 )
 
 // errUnsignedRequest marks the HTTP requests in which etcd does not name the

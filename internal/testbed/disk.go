@@ -9,8 +9,8 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/muster/muster/internal/diskfault"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/testbed/diskfault"
 )
 
 func (m *Member) attachDisk(cmd *exec.Cmd) error {

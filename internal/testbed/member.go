@@ -13,7 +13,7 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/muster/muster/internal/diskfault"
+	"github.com/muster/muster/internal/testbed/diskfault"
 )
 
 // Member is one member of a cluster, through all its restarts.

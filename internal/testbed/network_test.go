@@ -18,8 +18,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/needs"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // TestMain lets the test binary stand in for the children that the tests need.

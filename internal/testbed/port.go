@@ -1,6 +1,6 @@
 package testbed
 
-import "github.com/muster/muster/internal/ports"
+import "github.com/muster/muster/internal/plumbing/ports"
 
 // Port is a port that no other test will take.
 type Port = ports.Port

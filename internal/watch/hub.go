@@ -8,7 +8,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/fsm"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

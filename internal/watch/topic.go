@@ -1,6 +1,6 @@
 package watch
 
-import "github.com/muster/muster/internal/wake"
+import "github.com/muster/muster/internal/plumbing/wake"
 
 // Subscribe returns a signal that each entry which wakes a topic raises, until
 // cancel. Loading a snapshot does not raise it.

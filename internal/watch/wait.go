@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/muster/muster/fsm"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -5,7 +5,7 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/muster/muster/internal/session"
+	"github.com/muster/muster/internal/api/session"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -11,9 +11,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -5,9 +5,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/session"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

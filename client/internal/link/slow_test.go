@@ -9,9 +9,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/session"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -11,7 +11,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

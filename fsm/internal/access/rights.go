@@ -5,7 +5,7 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -10,8 +10,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/fsm"
-	"github.com/muster/muster/internal/fsmtest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/testkit/fsmtest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -5,7 +5,7 @@ import (
 	"iter"
 	"slices"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/pb/logpb"
 )
 

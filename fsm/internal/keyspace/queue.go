@@ -3,7 +3,7 @@ package keyspace
 import (
 	"slices"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 )
 
 // A queue is a slice that only grows at its end and shrinks at its front, so a

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"unsafe"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/tidwall/btree"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -1,7 +1,7 @@
 package sessions
 
 import (
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -6,7 +6,7 @@ import (
 	"slices"
 
 	"github.com/muster/muster/fsm/internal/keyspace"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

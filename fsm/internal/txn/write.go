@@ -2,7 +2,7 @@ package txn
 
 import (
 	"github.com/muster/muster/fsm/internal/keyspace"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,10 +13,10 @@ import (
 
 	"google.golang.org/grpc"
 
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/request"
-	"github.com/muster/muster/internal/workspace"
 )
 
 // startName is where a rank's folder has startScript.

@@ -4,7 +4,7 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
 )
 
 func setting(name string, value any) string { return fmt.Sprint(name, "=", value) }

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 const (

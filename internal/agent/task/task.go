@@ -13,8 +13,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/ports"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/ports"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

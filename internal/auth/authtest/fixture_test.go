@@ -13,8 +13,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/nodetest"
 	"github.com/muster/muster/internal/proxy"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )

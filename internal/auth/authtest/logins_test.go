@@ -18,8 +18,8 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )

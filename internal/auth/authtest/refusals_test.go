@@ -14,9 +14,9 @@ import (
 	"google.golang.org/protobuf/encoding/prototext"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/nodetest"
 	"github.com/muster/muster/internal/proxy"
-	"github.com/muster/muster/internal/torchclient"
+	"github.com/muster/muster/internal/testbed/torchclient"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

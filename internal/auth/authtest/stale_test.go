@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

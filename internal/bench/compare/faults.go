@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/internal/bench"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/wake"
 )
 
 var kill, freeze = (*testbed.Member).Kill, (*testbed.Member).Pause

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/bench"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 // burst is how long a rate is measured for.

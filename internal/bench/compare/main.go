@@ -13,7 +13,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/muster/muster/internal/heap"
+	"github.com/muster/muster/internal/plumbing/heap"
 )
 
 // settings are what every trial needs to know.

@@ -14,8 +14,8 @@ import (
 	"github.com/prometheus/procfs"
 
 	"github.com/muster/muster/internal/bench"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/wake"
 )
 
 func (c cluster) start(name string, env []string, command ...string) (*testbed.Process, error) {

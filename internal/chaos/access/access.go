@@ -6,7 +6,7 @@ package access
 import (
 	"context"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -8,9 +8,9 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/grpc"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

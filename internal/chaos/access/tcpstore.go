@@ -7,9 +7,9 @@ import (
 	"fmt"
 	"strings"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/torchclient"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/testbed/torchclient"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -5,9 +5,9 @@ import (
 	"time"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/diskfault"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testbed/diskfault"
 )
 
 var diskFaults = []Fault{

@@ -5,9 +5,9 @@ import (
 	"os"
 	"time"
 
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

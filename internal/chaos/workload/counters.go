@@ -7,9 +7,9 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
-	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/workload"
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/chaos/access"
-	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

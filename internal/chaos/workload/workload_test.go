@@ -11,15 +11,15 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/chaos/workload"
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/needs"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -16,10 +16,10 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/jobfiles"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/job/jobfiles"
+	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/pb/eggrollpb"
-	"github.com/muster/muster/internal/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -15,10 +15,10 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
-	"github.com/muster/muster/internal/eggrollclient"
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/pb/eggrollpb"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/testbed/eggrollclient"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -21,12 +21,12 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent"
-	"github.com/muster/muster/internal/codepack"
-	"github.com/muster/muster/internal/eggrollclient"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/eggroll"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/testbed/eggrollclient"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )

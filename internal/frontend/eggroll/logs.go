@@ -10,10 +10,10 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/muster/muster/internal/jobfiles"
+	"github.com/muster/muster/internal/job/jobfiles"
+	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/pb/eggrollpb"
-	"github.com/muster/muster/internal/wake"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -3,8 +3,8 @@ package eggroll
 import (
 	"context"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 )
 

@@ -8,10 +8,10 @@ import (
 
 	"google.golang.org/grpc/peer"
 
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -6,12 +6,12 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/jobfiles"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/job/jobfiles"
 	"github.com/muster/muster/internal/pb/eggrollpb"
-	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

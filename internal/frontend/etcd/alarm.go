@@ -8,7 +8,7 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

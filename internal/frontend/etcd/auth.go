@@ -11,8 +11,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

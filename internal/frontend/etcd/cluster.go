@@ -9,7 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -19,7 +19,7 @@ import (
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/node"
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {

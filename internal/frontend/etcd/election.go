@@ -3,7 +3,7 @@ package etcd
 import (
 	"context"
 
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/pb/recipepb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

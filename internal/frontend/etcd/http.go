@@ -17,9 +17,9 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/pb/recipepb"
-	"github.com/muster/muster/internal/request"
 )
 
 // maxBodyBytes leaves room for the largest request in base64.

@@ -10,9 +10,9 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,8 +9,8 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/ops"
 	"github.com/muster/muster/internal/pb/recipepb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

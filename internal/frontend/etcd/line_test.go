@@ -13,11 +13,11 @@ import (
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/nodetest"
 	"github.com/muster/muster/internal/pb/recipepb"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

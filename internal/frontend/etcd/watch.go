@@ -11,8 +11,8 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/wake"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 const (

@@ -15,8 +15,8 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -3,9 +3,9 @@ package native
 import (
 	"context"
 
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/grpcerr"
+	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -5,9 +5,9 @@ import (
 	"math"
 	"time"
 
-	"github.com/muster/muster/internal/barrier"
-	"github.com/muster/muster/internal/grpcerr"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/barrier"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

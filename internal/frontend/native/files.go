@@ -8,8 +8,8 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/grpcerr"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

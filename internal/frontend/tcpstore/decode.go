@@ -8,7 +8,7 @@ import (
 	"fmt"
 	"io"
 
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/request"
 )
 
 // The first three limits are those of PyTorch's own server.

@@ -14,10 +14,10 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/torchclient"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/testbed/torchclient"
+	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/muster/muster/internal/nodetest"
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/request"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 func TestValues(t *testing.T) {

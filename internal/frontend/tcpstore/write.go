@@ -4,8 +4,8 @@ import (
 	"context"
 	"net"
 
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/load"
-	"github.com/muster/muster/internal/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,9 +7,9 @@ import (
 	"strings"
 	"time"
 
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

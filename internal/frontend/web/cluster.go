@@ -5,8 +5,8 @@ import (
 	"fmt"
 	"net/url"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/load"
-	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -6,8 +6,8 @@ import (
 	"net/url"
 	"slices"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

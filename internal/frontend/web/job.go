@@ -13,8 +13,8 @@ import (
 
 	"github.com/fvbommel/sortorder"
 
-	"github.com/muster/muster/internal/ops"
-	"github.com/muster/muster/internal/workspace"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/job/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

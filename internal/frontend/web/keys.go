@@ -10,8 +10,8 @@ import (
 	"strings"
 	"unicode/utf8"
 
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

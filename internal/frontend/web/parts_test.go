@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/rdzv"
 )
 

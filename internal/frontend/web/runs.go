@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/muster/muster/internal/keyrange"
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/rdzv"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

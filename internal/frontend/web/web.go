@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sync/semaphore"
 	"google.golang.org/grpc/metadata"
 
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/backend"
 	"github.com/muster/muster/internal/clientport"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -13,7 +13,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/muster/muster/internal/textfile"
+	"github.com/muster/muster/internal/plumbing/textfile"
 )
 
 // namedContainers bounds the containers in a message.

@@ -11,8 +11,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/machine"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/agent/machine"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -17,7 +17,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/nodetest"
+	"github.com/muster/muster/internal/testkit/nodetest"
 )
 
 func TestExpandIPBracketsIPv6WhereItIsAHost(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 	"github.com/fvbommel/sortorder"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/keyrange"
-	"github.com/muster/muster/internal/ops"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

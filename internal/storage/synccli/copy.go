@@ -18,9 +18,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/storage"
-	"github.com/muster/muster/internal/wake"
-	"github.com/muster/muster/internal/workspace"
 )
 
 func (p *program) upCommand() *cobra.Command {

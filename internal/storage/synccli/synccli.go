@@ -15,7 +15,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/jobfile"
+	"github.com/muster/muster/internal/job/jobfile"
 	"github.com/muster/muster/internal/storage"
 	"github.com/muster/muster/internal/version"
 )

@@ -18,7 +18,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/muster/muster/internal/codepack"
+	"github.com/muster/muster/internal/job/codepack"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -12,7 +12,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
 
-	"github.com/muster/muster/internal/diskfault"
+	"github.com/muster/muster/internal/testbed/diskfault"
 )
 
 // lastSyncWait is how long a power cut waits for a sync to interrupt.

@@ -10,7 +10,7 @@ import (
 	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/diskfault"
+	"github.com/muster/muster/internal/testbed/diskfault"
 )
 
 // A torn append leaves stray sectors past the log's end. Later appends stop

@@ -20,8 +20,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/backend"
-	"github.com/muster/muster/internal/codepack"
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/pb/peerpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/codestore"

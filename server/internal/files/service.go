@@ -15,7 +15,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"golang.org/x/sync/singleflight"
 
-	"github.com/muster/muster/internal/backend"
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/pb/peerpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/internal/codestore"

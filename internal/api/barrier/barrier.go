@@ -1,0 +1,78 @@
+// Package barrier takes a caller through a barrier: it arrives, waits, and at
+// the deadline finds out who is absent. The client and StoreService share it.
+package barrier
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// rollCallTimeout is how long after the deadline the absent may take to be named.
+const rollCallTimeout = 5 * time.Second
+
+// Pass returns the barrier once it is open, with its values if gather is set.
+//
+// If ctx's deadline comes first, the error is a CODE_TIMEOUT that names the
+// absent, and the barrier that lists them is returned with it. The arrival stands.
+func Pass(ctx context.Context, store backend.Backend, prefix []byte, arrival *pb.ArriveAtBarrier, gather bool) (*pb.Barrier, error) {
+	do := func(ctx context.Context, req *pb.Request) (*pb.Barrier, error) {
+		req.Prefix = prefix
+		resp, err := store.Do(ctx, req)
+		return resp.GetRendezvous().GetBarrier(), err
+	}
+	arrive := func(ctx context.Context) (*pb.Barrier, error) {
+		return do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}}))
+	}
+	await := func(ctx context.Context) (*pb.Barrier, error) {
+		return do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitBarrier{
+			AwaitBarrier: &pb.AwaitBarrier{Name: arrival.GetName(), Values: gather, Round: arrival.GetRound()},
+		}}))
+	}
+
+	state, err := arrive(ctx)
+	// A long outage can outlast the session, and an arrival is safe to repeat.
+	for pb.AsError(err).GetCode() == pb.Code_CODE_SESSION_EXPIRED && ctx.Err() == nil {
+		state, err = arrive(ctx)
+	}
+	arrived := err == nil
+	if arrived && (gather || !isOpen(state)) {
+		state, err = await(ctx)
+	}
+	if !errors.Is(err, context.DeadlineExceeded) {
+		return state, err
+	}
+
+	rollCall, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollCallTimeout)
+	defer cancel()
+	// Or else a very short timeout would name the caller itself.
+	if !arrived {
+		if pb.AsError(err).GetCode() != pb.Code_CODE_TIMEOUT {
+			return nil, err
+		}
+		if _, err := arrive(rollCall); err != nil {
+			return nil, err
+		}
+	}
+	switch state, err = do(rollCall, ops.GetBarrier(arrival.GetName())); {
+	case err != nil:
+		return nil, fmt.Errorf("barrier %q timed out, and the absent cannot be named: %w", arrival.GetName(), err)
+	case isOpen(state), state.GetFailure() != "":
+		return await(rollCall) // it was settled just now
+	}
+	return state, timeout{pb.Errorf(pb.Code_CODE_TIMEOUT, "barrier %q timed out with %d of %d ranks present: %s",
+		arrival.GetName(), state.GetArrived(), state.GetSize(), state.GetSummary())}
+}
+
+func isOpen(state *pb.Barrier) bool { return state.GetArrived() == state.GetSize() }
+
+// timeout matches the context's error too, as a backend's errors do.
+type timeout struct{ failure *pb.Error }
+
+func (e timeout) Error() string   { return e.failure.Error() }
+func (e timeout) Unwrap() []error { return []error{e.failure, context.DeadlineExceeded} }

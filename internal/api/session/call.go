@@ -1,0 +1,83 @@
+// Package session is the sending half of exactly-once: it numbers writes and
+// sends them until each has a final answer. The client uses it for its own
+// writes, and a member for those of callers that have no session.
+package session
+
+import (
+	"context"
+	"time"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/plumbing/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// maxPause bounds the pause between attempts.
+const maxPause = 100 * time.Millisecond
+
+// Link is a way to the cluster.
+type Link interface {
+	// Send queues a call after those sent before it, renewals aside. It neither
+	// blocks nor calls reply itself. Each call gets one final reply: if the link fails, that is
+	// CODE_RETRY, with OutcomeUnknown if the call may have got through. Once ctx
+	// has ended, the link may refuse the call in the same way.
+	Send(ctx context.Context, call *pb.Call, reply func(*pb.Reply))
+	// Trouble is why calls are not being answered, or nil.
+	Trouble() *pb.Error
+}
+
+// Retry is the reply of a link that could not get a call answered.
+func Retry(outcomeUnknown bool, reason string) *pb.Reply {
+	return &pb.Reply{Error: &pb.Error{Code: pb.Code_CODE_RETRY, Message: reason, OutcomeUnknown: outcomeUnknown}}
+}
+
+// IsRenewal reports whether a call renews a lease, and has no order to keep.
+func IsRenewal(call *pb.Call) bool {
+	return call.GetSequence() == 0 && call.GetRequest().GetLeaseRenew() != nil
+}
+
+func retryable(reply *pb.Reply) bool {
+	code := reply.GetError().GetCode()
+	return code == pb.Code_CODE_RETRY || code == pb.Code_CODE_BUSY
+}
+
+// Repeat sends a request that is safe to repeat until it is answered or ctx ends.
+// A wait resumes from the revision at which it first parked.
+func Repeat(ctx context.Context, link Link, req *pb.Request) (*pb.Response, error) {
+	for failures := 0; ctx.Err() == nil; {
+		// Each attempt has its own, since a link that fails can deliver an
+		// interim reply after the final one.
+		replies := make(chan *pb.Reply, 2)
+		link.Send(ctx, &pb.Call{Request: req}, func(reply *pb.Reply) { replies <- reply })
+		reply := receive(ctx, replies)
+		if revision := reply.GetParkedRevision(); revision > 0 {
+			req, failures = resumed(req, revision), 0
+			reply = receive(ctx, replies)
+		}
+		if reply != nil && !retryable(reply) {
+			return backend.Result(reply)
+		}
+		failures++
+		wake.After(ctx, wake.Backoff(failures, maxPause))
+	}
+	return nil, backend.Interrupted(ctx, link.Trouble(), false)
+}
+
+func receive(ctx context.Context, replies <-chan *pb.Reply) *pb.Reply {
+	select {
+	case reply := <-replies:
+		return reply
+	case <-ctx.Done():
+		return nil
+	}
+}
+
+func resumed(req *pb.Request, revision int64) *pb.Request {
+	wait := req.GetWait()
+	req = backend.Envelope(req)
+	req.Body = &pb.Request_Wait{Wait: &pb.Wait{
+		Keys: wait.GetKeys(), ReturnValues: wait.GetReturnValues(), Queues: wait.GetQueues(),
+		AtLeast: wait.AtLeast, Waiter: wait.GetWaiter(), SinceRevision: revision,
+	}}
+	return req
+}

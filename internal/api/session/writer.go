@@ -1,0 +1,276 @@
+package session
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/plumbing/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// windowBytes bounds the writes in flight. Each counts as at least
+	// minWriteBytes, so there are at most 32,768.
+	windowBytes   = 128 << 20
+	minWriteBytes = 4 << 10
+	// Results of this size are acknowledged even if no write follows.
+	idleAcknowledgeBytes = 64 << 10
+)
+
+// Writer applies writes once each, in the order they were started.
+//
+// It sends without waiting for answers. When one is refused, it stops, lets
+// those in flight be answered, and sends the unanswered ones again in order.
+type Writer struct {
+	link   Link
+	window *semaphore.Weighted
+
+	// mu is held while sending, which keeps the order.
+	mu    sync.Mutex
+	token *pb.Token
+	// queue runs from the oldest unanswered write. Those before queue[sent] have
+	// been sent since the last restart.
+	queue                  []*write
+	sent                   int
+	inFlight               int
+	numbered, acknowledged uint64
+	unacknowledgedBytes    int
+	// draining holds sending back until nothing is in flight.
+	draining, expired, closed bool
+	failures                  int
+}
+
+type write struct {
+	ctx context.Context
+	// req is nil once the caller has given up; a no-op then fills the slot.
+	req      *pb.Request
+	weight   int64
+	sequence uint64
+	// ambiguous says that an attempt may have been applied without our hearing.
+	ambiguous bool
+	reply     *pb.Reply
+	done      chan struct{}
+}
+
+// NewWriter opens its session when the first write comes.
+func NewWriter(link Link) *Writer {
+	return &Writer{link: link, window: semaphore.NewWeighted(windowBytes)}
+}
+
+// Start is backend.Backend's Start, for a valid write. The end of limit counts
+// like the end of ctx.
+func (w *Writer) Start(ctx, limit context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
+	interrupted := func(outcomeUnknown bool) error {
+		return backend.Interrupted(wake.Ended(ctx, limit), w.link.Trouble(), outcomeUnknown)
+	}
+	wr := &write{ctx: ctx, req: req, weight: int64(max(req.SizeVT(), minWriteBytes)), done: make(chan struct{})}
+	if !w.admit(ctx, limit, wr.weight) {
+		return backend.Failed(interrupted(false))
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.closed {
+		w.window.Release(wr.weight)
+		return backend.Failed(closedError(false))
+	}
+	w.queue = append(w.queue, wr)
+	w.pump()
+	return func() (*pb.Response, error) {
+		select {
+		case <-wr.done:
+		case <-ctx.Done():
+		case <-limit.Done():
+		}
+		select {
+		case <-wr.done:
+		default:
+			if w.abandon(wr) {
+				return nil, interrupted(true)
+			}
+		}
+		if wr.reply.GetResponse() == nil && wr.reply.GetError() == nil { // a no-op took its place
+			return nil, interrupted(false)
+		}
+		return backend.Result(wr.reply)
+	}
+}
+
+func (w *Writer) admit(ctx, limit context.Context, weight int64) bool {
+	if ctx.Err() == nil && w.window.TryAcquire(weight) {
+		return true
+	}
+	ctx, release := wake.Either(ctx, limit)
+	defer release()
+	return w.window.Acquire(ctx, weight) == nil
+}
+
+func closedError(outcomeUnknown bool) *pb.Error {
+	return &pb.Error{Code: pb.Code_CODE_CLOSED, Message: "closed before the write was answered", OutcomeUnknown: outcomeUnknown}
+}
+
+// abandon resolves a write, or reports that it is on its way and may yet be applied.
+func (w *Writer) abandon(wr *write) (outcomeUnknown bool) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	wr.req = nil
+	if wr.sequence == 0 {
+		wr.resolve(&pb.Reply{})
+		w.trim()
+	}
+	return wr.reply == nil
+}
+
+func (wr *write) resolve(reply *pb.Reply) {
+	if wr.reply == nil {
+		wr.reply = reply
+		close(wr.done)
+	}
+}
+
+// pump sends what can be sent.
+func (w *Writer) pump() {
+	if w.draining || w.closed || w.sent == len(w.queue) {
+		return
+	}
+	if w.token == nil {
+		w.open()
+		return
+	}
+	for ; w.sent < len(w.queue); w.sent++ {
+		if wr := w.queue[w.sent]; wr.reply == nil {
+			w.send(wr)
+		}
+	}
+}
+
+func (w *Writer) open() {
+	w.inFlight++
+	w.draining = true
+	// Only a user may open a session. The first write's sender answers for it.
+	credential, call := w.queue[0].req.GetCredential(), &pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}
+	if credential != "" {
+		call.Request = &pb.Request{Credential: credential}
+	}
+	w.link.Send(context.Background(), call, func(reply *pb.Reply) {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if w.token = reply.GetResponse().GetSession(); w.token != nil {
+			w.failures = 0
+		} else if reply.GetError() != nil && !retryable(reply) {
+			// Without a session, no write has been sent that could have been applied.
+			for _, wr := range w.queue {
+				if wr.req.GetCredential() == credential {
+					wr.resolve(reply)
+				}
+			}
+			w.failures = 0
+			w.trim()
+		}
+		w.landed()
+	})
+}
+
+func (w *Writer) send(wr *write) {
+	if wr.sequence == 0 {
+		w.numbered++
+		wr.sequence = w.numbered
+	}
+	ctx := wr.ctx
+	if wr.req == nil || ctx.Err() != nil {
+		wr.req, ctx = nil, context.Background()
+	}
+	call := &pb.Call{Request: wr.req, Session: w.token, Sequence: wr.sequence, Acknowledged: w.acknowledged}
+	w.inFlight++
+	w.link.Send(ctx, call, func(reply *pb.Reply) { w.answered(wr, reply) })
+}
+
+func (w *Writer) answered(wr *write, reply *pb.Reply) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	switch {
+	case retryable(reply):
+		wr.ambiguous = wr.ambiguous || reply.GetError().GetOutcomeUnknown()
+		w.draining = true
+	case reply.GetError().GetCode() == pb.Code_CODE_SESSION_EXPIRED:
+		w.draining, w.expired = true, true
+	default:
+		w.failures = 0
+		w.unacknowledgedBytes += reply.SizeVT()
+		wr.resolve(reply)
+		w.trim()
+	}
+	w.landed()
+}
+
+// trim drops the answered writes at the front, whose results can then be forgotten.
+func (w *Writer) trim() {
+	for len(w.queue) > 0 && w.queue[0].reply != nil {
+		w.acknowledged = max(w.acknowledged, w.queue[0].sequence)
+		w.window.Release(w.queue[0].weight)
+		w.queue[0] = nil
+		w.queue, w.sent = w.queue[1:], max(w.sent-1, 0)
+	}
+}
+
+// landed notes that a call is no longer in flight.
+func (w *Writer) landed() {
+	if w.inFlight--; w.inFlight > 0 || w.closed {
+		return
+	}
+	switch {
+	case w.draining:
+		w.failures++
+		time.AfterFunc(wake.Backoff(w.failures, maxPause), w.restart)
+	case w.unacknowledgedBytes >= idleAcknowledgeBytes:
+		w.unacknowledgedBytes = 0
+		w.link.Send(context.Background(), &pb.Call{Session: w.token, Acknowledged: w.acknowledged}, func(*pb.Reply) {})
+	}
+}
+
+func (w *Writer) restart() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.expired {
+		w.forgetSession()
+	}
+	w.draining, w.sent = false, 0
+	w.pump()
+}
+
+// forgetSession moves to a new session the writes that are known not to have
+// been applied. The fate of the others went with the old one.
+func (w *Writer) forgetSession() {
+	for _, wr := range w.queue {
+		if wr.ambiguous {
+			wr.resolve(&pb.Reply{Error: &pb.Error{
+				Code: pb.Code_CODE_SESSION_EXPIRED, Message: "the session expired before the write was answered", OutcomeUnknown: true,
+			}})
+		} else if wr.req == nil {
+			wr.resolve(&pb.Reply{})
+		}
+		wr.sequence = 0
+	}
+	w.trim()
+	w.token, w.expired, w.numbered, w.acknowledged = nil, false, 0, 0
+}
+
+// Close fails the unanswered writes and, until ctx ends, tries to end the session.
+func (w *Writer) Close(ctx context.Context) {
+	w.mu.Lock()
+	token := w.token
+	w.closed, w.token = true, nil
+	for _, wr := range w.queue {
+		wr.resolve(&pb.Reply{Error: closedError(wr.sequence != 0)})
+	}
+	w.trim()
+	w.mu.Unlock()
+	if token != nil && w.link.Trouble() == nil {
+		replies := make(chan *pb.Reply, 1)
+		w.link.Send(ctx, &pb.Call{Kind: pb.Call_KIND_CLOSE_SESSION, Session: token}, func(reply *pb.Reply) { replies <- reply })
+		receive(ctx, replies)
+	}
+}

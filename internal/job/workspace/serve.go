@@ -1,0 +1,165 @@
+package workspace
+
+import (
+	"context"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/muster/muster/internal/api/backend"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// pageFiles bounds a page of a list, as backend.ChunkBytes bounds its paths.
+const pageFiles = 1000
+
+// Relay passes on the cluster's queries about a node's files.
+type Relay interface {
+	ServeFiles(ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error)) error
+}
+
+// Serve answers for the workspaces in workDir until ctx ends, or the cluster refuses the agent.
+func Serve(ctx context.Context, relay Relay, node, workDir string) error {
+	return relay.ServeFiles(ctx, node, func(query *pb.FileQuery) (*pb.FileAnswer, error) {
+		return Of(workDir, query.GetJob(), query.GetSerial()).Answer(query)
+	})
+}
+
+// Answer lists or reads. No name or link takes it out of the workspace.
+func (d Dir) Answer(query *pb.FileQuery) (*pb.FileAnswer, error) {
+	if query.GetQuery() == nil {
+		return &pb.FileAnswer{}, nil
+	}
+	name := path.Clean(string(query.GetPath()))
+	if !filepath.IsLocal(name) {
+		return nil, pb.Errorf(pb.Code_CODE_INVALID, "the path %q leaves the job's workspace", query.GetPath())
+	}
+	root, err := os.OpenRoot(string(d))
+	if err != nil {
+		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "node %s has no workspace of job %s: %s", query.GetNode(), query.GetJob(), cause(err))
+	}
+	defer root.Close()
+	if list := query.GetList(); list != nil {
+		l := lister{root: root, after: strings.Split(string(list.GetAfter()), "/"), page: &pb.FileAnswer{}}
+		l.visit(name)
+		return l.page, nil
+	}
+	answer, err := read(root, name, query.GetRead())
+	if err != nil {
+		code := pb.Code_CODE_INVALID
+		if errors.Is(err, fs.ErrNotExist) {
+			code = pb.Code_CODE_NOT_FOUND
+		}
+		return nil, pb.Errorf(code, "cannot read %q on node %s: %s", name, query.GetNode(), cause(err))
+	}
+	return answer, nil
+}
+
+// cause leaves out the node's own paths.
+func cause(err error) string {
+	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
+		err = pathError.Err
+	}
+	return err.Error()
+}
+
+var errIrregular = errors.New("it is no regular file")
+
+// open does not wait for a writer if the job has put a pipe there.
+func open(root *os.Root, name string) (*os.File, error) {
+	return root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+}
+
+func read(root *os.Root, name string, req *pb.ReadFile) (*pb.FileAnswer, error) {
+	file, err := open(root, name)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, errIrregular
+	}
+	data := make([]byte, max(min(int64(req.GetLength()), backend.ChunkBytes, info.Size()-req.GetOffset()), 0))
+	n, err := file.ReadAt(data, req.GetOffset())
+	if err != nil && !errors.Is(err, io.EOF) {
+		return nil, err
+	}
+	// Looking again shows the reader a write that overlapped.
+	if info, err = file.Stat(); err != nil {
+		return nil, err
+	}
+	return &pb.FileAnswer{Files: []*pb.FileInfo{describe(name, info)}, Data: data[:n]}, nil
+}
+
+func describe(name string, info fs.FileInfo) *pb.FileInfo {
+	return &pb.FileInfo{
+		Path: []byte(name), Size: info.Size(), ModifiedUnixNs: info.ModTime().UnixNano(), Executable: info.Mode()&0o100 != 0,
+	}
+}
+
+// lister walks depth first, in the order of names. fs.WalkDir would refuse those that are not UTF-8.
+type lister struct {
+	root      *os.Root
+	after     []string
+	page      *pb.FileAnswer
+	pathBytes int
+}
+
+func (l *lister) visit(name string) {
+	parts := strings.Split(name, "/")
+	done := name != "." && slices.Compare(parts, l.after) <= 0
+	if onTheWay := len(parts) < len(l.after) && slices.Equal(parts, l.after[:len(parts)]); l.page.More || done && !onTheWay {
+		return
+	}
+	info, err := l.root.Lstat(name)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return
+	case err != nil:
+	case info.IsDir():
+		if err = l.visitFolder(name); err == nil {
+			return
+		}
+	case info.Mode()&fs.ModeSymlink != 0:
+		// A link to a file stands for the file. One to a folder could make a loop.
+		if info, err = l.root.Stat(name); err != nil || !info.Mode().IsRegular() {
+			err = errors.New("it is a link, and not a relative one to a file in the workspace")
+		}
+	case !info.Mode().IsRegular():
+		err = errIrregular
+	}
+	switch {
+	case done:
+	case len(l.page.Files) == pageFiles || l.pathBytes > backend.ChunkBytes:
+		l.page.More = true
+	case err != nil:
+		l.page.Files = append(l.page.Files, &pb.FileInfo{Path: []byte(name), Problem: cause(err)})
+	default:
+		l.page.Files = append(l.page.Files, describe(name, info))
+	}
+	l.pathBytes += len(name)
+}
+
+func (l *lister) visitFolder(name string) error {
+	folder, err := open(l.root, name)
+	if err != nil {
+		return err
+	}
+	names, err := folder.Readdirnames(0)
+	_ = folder.Close()
+	slices.Sort(names)
+	for _, child := range names {
+		l.visit(path.Join(name, child))
+	}
+	return err
+}
