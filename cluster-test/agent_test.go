@@ -33,6 +33,7 @@ func running(pid int) bool {
 }
 
 func TestPyTorchJobOutlivesTheLeaderAndAnAgent(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	python := needs.Torch(t)
 	f := startFleet(t)
@@ -64,6 +65,7 @@ func TestPyTorchJobOutlivesTheLeaderAndAnAgent(t *testing.T) {
 }
 
 func TestJobsRunOnWithoutTheClusterUntilTheirNodeIsLost(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	f := startFleet(t)
 	job := f.awaitRunning(f.submit(f.scriptJob("steady", 1, 1, `echo "pid $$ of $MUSTER_ATTEMPT"; gate ping; echo pong; gate end`)), 1)
@@ -94,6 +96,7 @@ func TestJobsRunOnWithoutTheClusterUntilTheirNodeIsLost(t *testing.T) {
 }
 
 func TestPremiumJobEvictsSpotJobsAndGetsTheirGPUs(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	f := startFleet(t)
 	// Making a directory is the claim on a GPU, which fails if it is in use.
@@ -131,6 +134,7 @@ func TestPremiumJobEvictsSpotJobsAndGetsTheirGPUs(t *testing.T) {
 }
 
 func TestCrashedAgentLeavesNoProcesses(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	if runtime.GOOS != "linux" {
 		t.Skip("only on Linux can processes that leave their group be found")
@@ -174,6 +178,7 @@ func TestCrashedAgentLeavesNoProcesses(t *testing.T) {
 }
 
 func TestDevRunsJobs(t *testing.T) {
+	t.Parallel()
 	dev := start(t, withEnv(muster(t, "dev", "--port", "0", "--gpus", "3"), "CUDA_VISIBLE_DEVICES=4,5,6,7"))
 	endpoints := dev.waitLine(`MUSTER_ENDPOINTS=\S+`)[0]
 	job := func(args ...string) string {

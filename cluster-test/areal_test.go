@@ -51,6 +51,7 @@ func (c *cluster) killEachInTurn(script nameScript) {
 
 // AReaL is in no registry, so this is run by hand: see docs/registry.md.
 func TestAReaLsOwnEtcdRepository(t *testing.T) {
+	t.Parallel()
 	source := os.Getenv("AREAL_PATH")
 	if source == "" {
 		t.Skip("needs AREAL_PATH, a checkout of AReaL")
@@ -71,6 +72,7 @@ func TestAReaLsOwnEtcdRepository(t *testing.T) {
 }
 
 func TestAReaLRepositoryKeepsCallsWatchesAndLeasesWhileMembersFail(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	c := startCluster(t, 3)
 	script := startNameScript(t, needs.Program(t, "python3"), "steady", strings.Join(c.Endpoints(), ","))
@@ -89,6 +91,7 @@ func TestAReaLRepositoryKeepsCallsWatchesAndLeasesWhileMembersFail(t *testing.T)
 }
 
 func TestAReaLRepositoryHasOneWinnerIn200RacesWhileLeadersDie(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	const batches, races = 4, 50
 	c := startCluster(t, 3)

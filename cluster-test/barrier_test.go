@@ -26,6 +26,7 @@ func (c *cluster) waitArrived(member *testbed.Member, name string, ranks int) {
 // The leader dies with five of eight ranks at the barrier, and the fifth has not
 // heard that its arrival, or the add before it, counted.
 func TestBarrierSurvivesItsLeader(t *testing.T) {
+	t.Parallel()
 	const size = 8
 	c := startCluster(t, 3)
 	ctx, witness := patient(t), c.leader()
@@ -71,6 +72,7 @@ func TestBarrierSurvivesItsLeader(t *testing.T) {
 }
 
 func TestKilledCallerFailsTheBarrier(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 1)
 	waiter := start(t, c.muster("barrier", "sync", "--rank", "0", "--size", "3"))
 	victim := start(t, c.muster("barrier", "sync", "--rank", "1", "--size", "3", "--ttl", "3s", "--node-name", "gpu1"))
@@ -82,6 +84,7 @@ func TestKilledCallerFailsTheBarrier(t *testing.T) {
 }
 
 func TestBarrierInAJobBelongsToItsRound(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(fmt.Sprintf(`muster=%q
 		if [ $MUSTER_ROUND = 2 ]; then exec "$muster" barrier sync --value "$NODE"; fi
 		if [ $NODE = b ]; then gate never; fi

@@ -28,6 +28,9 @@ func newChaosRun(t *testing.T) chaosRun { return chaosRun{t, t.TempDir()} }
 // file writes an executable file, and returns its path.
 func (c chaosRun) file(name, text string) string {
 	path := filepath.Join(c.dir, name)
+	// A child that another test forked meanwhile would hold the file open, and it could not be run.
+	syscall.ForkLock.RLock()
+	defer syscall.ForkLock.RUnlock()
 	require.NoError(c.t, os.WriteFile(path, []byte(text), 0o700))
 	return path
 }
@@ -65,6 +68,7 @@ func verdicts(t *testing.T, stdout string) map[string]string {
 }
 
 func TestChaosPasses(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	c := newChaosRun(t)
 	ended := run(t, c.command("[{fault: kill-leader, after: 3s}, {fault: drop-client-replies, after: 2s}]"))
@@ -76,6 +80,7 @@ func TestChaosPasses(t *testing.T) {
 }
 
 func TestChaosJudgesACommand(t *testing.T) {
+	t.Parallel()
 	const twoFaults = "[{fault: kill-leader, after: 200ms, for: 200ms}, {fault: delay, after: 1s, for: 200ms}]"
 	for name, tc := range map[string]struct {
 		flags  []string
@@ -111,6 +116,7 @@ func TestChaosJudgesACommand(t *testing.T) {
 }
 
 func TestChaosDoesNotPassACommandThatMetNoFault(t *testing.T) {
+	t.Parallel()
 	ended := run(t, newChaosRun(t).command("[{fault: kill-all, after: 5m}]", "--json", "--", "echo", "hello"))
 	assert.Equal(t, 1, ended.status)
 	assert.Equal(t, "inconclusive", verdicts(t, ended.stdout)[chaos.Survives])
@@ -118,6 +124,7 @@ func TestChaosDoesNotPassACommandThatMetNoFault(t *testing.T) {
 }
 
 func TestInterruptedChaosLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
 	c := newChaosRun(t)
 	p := start(t, c.command("[{fault: pause-all, after: 0, for: 5m}]", "--", "sh", "-c", "echo pid $$; exec sleep 600"))
 	pid, err := strconv.Atoi(p.waitLine(`^pid (\d+)`)[1])
@@ -131,6 +138,7 @@ func TestInterruptedChaosLeavesNothingBehind(t *testing.T) {
 }
 
 func TestChaosFailsAServerThatNeverServes(t *testing.T) {
+	t.Parallel()
 	for name, script := range map[string]string{"exits": "exit 0", "hangs": "exec sleep 600"} {
 		t.Run(name, func(t *testing.T) {
 			c := newChaosRun(t)
@@ -144,6 +152,7 @@ func TestChaosFailsAServerThatNeverServes(t *testing.T) {
 
 // The planted bug is below a real server: each start wipes its data directory.
 func TestChaosCatchesAServerThatForgets(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	c := newChaosRun(t)
 	server := c.file("server", "#!/bin/sh\n"+`rm -rf "${2#--data-dir=}"; exec "$SERVER" serve "$@"`)
@@ -158,6 +167,7 @@ func TestChaosCatchesAServerThatForgets(t *testing.T) {
 }
 
 func TestChaosCatchesAMemberThatCannotRestart(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	c := newChaosRun(t)
 	server := c.file("server", "#!/bin/sh\n"+`[ -e "${2#--data-dir=}" ] && exit 1; exec "$SERVER" serve "$@"`)
@@ -172,6 +182,7 @@ func TestChaosCatchesAMemberThatCannotRestart(t *testing.T) {
 // A real etcd checks the checkers. Its leases are left out: it does not promise
 // muster's bounds, and does lose leases when it is frozen.
 func TestChaosAcceptsARealEtcd(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	const steps = `
 - {fault: isolate-leader-silently, for: 5s}

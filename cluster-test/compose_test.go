@@ -46,6 +46,7 @@ func composeServices(t *testing.T) map[string]composeService {
 }
 
 func TestComposeKeepsDataAndPublishesOnLoopback(t *testing.T) {
+	t.Parallel()
 	dockerfile, err := os.ReadFile(filepath.Join(moduleRoot, "Dockerfile"))
 	require.NoError(t, err)
 	volumes, ports := map[string]bool{}, map[string]bool{}
@@ -90,6 +91,7 @@ func (c container) healthy() bool {
 }
 
 func TestComposeMembersFormACluster(t *testing.T) {
+	t.Parallel()
 	services := composeServices(t)
 	names := slices.Sorted(maps.Keys(services))
 	hosts := startHosts(t, append(slices.Clone(names), "outside")...)

@@ -13,11 +13,13 @@ import (
 
 // This follows "A damaged member" in docs/operations.md.
 func TestDamagedMemberIsRefusedAndRebuilt(t *testing.T) {
+	t.Parallel()
 	for name, flags := range map[string][]string{
 		"from the log":    {"--log-store", "bolt"},
 		"from a snapshot": {"--log-store", "wal", "--snapshot-count", "10"},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			const keys, value = 30, "a precious value"
 			c := startCluster(t, 3, flags...)
 			for i := range keys {

@@ -34,6 +34,7 @@ type tour struct {
 }
 
 func TestDashboard(t *testing.T) {
+	t.Parallel()
 	v := tour{tab: startBrowser(t), fleet: startFleet(t)}
 	v.member = v.Others(v.leader())[0]
 	v.tab.do(chromedp.Navigate("http://" + v.member.Endpoint + "/ui"))

@@ -23,6 +23,7 @@ func placesIn(output string) []string {
 }
 
 func TestRunFindsItsPlace(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 1)
 	for name, test := range map[string]struct {
 		flags, shared []string
@@ -86,6 +87,7 @@ func TestRunFindsItsPlace(t *testing.T) {
 }
 
 func TestRunRefusesToGuessItsPlace(t *testing.T) {
+	t.Parallel()
 	for setting, want := range map[string]string{
 		"JOB_COMPLETION_INDEX=2":        "Kubernetes makes this node 2, but does not say of how many; give --nnodes",
 		"PHILLY_RUNTIME_CONFIG=missing": "read PHILLY_RUNTIME_CONFIG: open missing",
@@ -97,6 +99,7 @@ func TestRunRefusesToGuessItsPlace(t *testing.T) {
 }
 
 func TestRunUnderMpirun(t *testing.T) {
+	t.Parallel()
 	const tasks = 3
 	mpirun, c := needs.Program(t, "mpirun"), startCluster(t, 1)
 	args := slices.Concat([]string{"--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", fmt.Sprint(tasks), binary(t)},

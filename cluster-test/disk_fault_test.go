@@ -38,8 +38,10 @@ func (c *cluster) inject(name string) fault.Injected {
 var lostBytes = regexp.MustCompile(`lost_bytes=[1-9]`)
 
 func TestAcknowledgedWritesSurvivePowerCuts(t *testing.T) {
+	t.Parallel()
 	for _, size := range []int{1, 3} {
 		t.Run(fmt.Sprint(size, " members"), func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, size, "--snapshot-count=100")
 			bytesWereLost := func() bool {
 				return slices.ContainsFunc(c.Members, func(m *testbed.Member) bool { return lostBytes.MatchString(m.Log()) })
@@ -64,8 +66,10 @@ func TestAcknowledgedWritesSurvivePowerCuts(t *testing.T) {
 }
 
 func TestLostWriteCheckCatchesASkippedSync(t *testing.T) {
+	t.Parallel()
 	for _, size := range []int{1, 3} {
 		t.Run(fmt.Sprint(size, " members"), func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, size)
 			w := c.startWriters(c.client())
 			c.waitWrites(w, 5)
@@ -80,9 +84,11 @@ func TestLostWriteCheckCatchesASkippedSync(t *testing.T) {
 }
 
 func TestFullDiskStopsAMemberAndLosesNothing(t *testing.T) {
+	t.Parallel()
 	for _, logStore := range logStores {
 		for _, size := range []int{1, 3} {
 			t.Run(fmt.Sprintf("%s on %d", logStore, size), func(t *testing.T) {
+				t.Parallel()
 				c := startCluster(t, size, logStoreFlag(t, logStore))
 				w := c.startWriters(c.client())
 				c.waitWrites(w, 10)
@@ -104,6 +110,7 @@ func TestFullDiskStopsAMemberAndLosesNothing(t *testing.T) {
 
 // Raft's own answer to a term that it cannot save is a panic.
 func TestFullDiskDuringAnElectionStopsAMemberCleanly(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	leader := c.leader()
 	full := c.Others(leader)[0]
@@ -121,8 +128,10 @@ func TestFullDiskDuringAnElectionStopsAMemberCleanly(t *testing.T) {
 }
 
 func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
+	t.Parallel()
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, 3, logStoreFlag(t, logStore))
 			w := c.startWriters(c.client())
 			for _, name := range []string{"crash-saving-snapshot", "crash-installing-snapshot", "crash-after-install"} {
@@ -147,6 +156,7 @@ func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
 }
 
 func TestEveryDiskFaultStrikesAnIdleCluster(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	c := startCluster(t, 3)
 	for _, f := range fault.All() {
@@ -159,6 +169,7 @@ func TestEveryDiskFaultStrikesAnIdleCluster(t *testing.T) {
 }
 
 func TestRenewedLeasesSurviveAStalledLeaderDisk(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	const holders, ttl, stall = 100, 5 * time.Second, 15 * time.Second
 	c := startCluster(t, 3)

@@ -19,8 +19,10 @@ const mebibyte = 1 << 20
 
 // Nothing is injected here: the kernel runs out, on a tmpfs that only the test's own host sees.
 func TestMemberOnARealFullDiskStopsAndComesBack(t *testing.T) {
+	t.Parallel()
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
+			t.Parallel()
 			flag := logStoreFlag(t, logStore)
 			host := startHosts(t, "small")
 			c := startClusterOn(t, host, flag)
@@ -69,6 +71,7 @@ func TestMemberOnARealFullDiskStopsAndComesBack(t *testing.T) {
 }
 
 func TestDiskUseFallsBackAfterABurst(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	// At rest there is the segment being written, and perhaps the one before it.
 	const burst, atRest = 500 * mebibyte, 66 * mebibyte

@@ -29,6 +29,7 @@ func (f *fleet) runExample(name string) *pb.Job {
 }
 
 func TestPyTorchJob(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	f := startFleet(t, pathWith(filepath.Dir(needs.Torch(t))))
 	job := f.runExample("pytorch")
@@ -39,6 +40,7 @@ func TestPyTorchJob(t *testing.T) {
 }
 
 func TestTensorFlowJob(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "tensorflow")))
 	job := f.runExample("tensorflow")
@@ -70,6 +72,7 @@ func TestTensorFlowJob(t *testing.T) {
 }
 
 func TestMPIJob(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "mpi4py")))
 	job := f.runExample("mpi")
@@ -116,6 +119,7 @@ func (f *fleet) stopOnceReady(spec *pb.JobSpec, ranks int) *pb.Job {
 }
 
 func TestRayJob(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "ray")))
 	const result = "9592 primes, counted on a1, a2, a3"

@@ -32,9 +32,11 @@ func logStoreFlag(t *testing.T, logStore string) string {
 // SIGKILL keeps the page cache, so this shows that nothing is acknowledged
 // before it is written; it cannot show that it was synced.
 func TestAcknowledgedWritesSurviveKillingEveryMember(t *testing.T) {
+	t.Parallel()
 	for _, logStore := range logStores {
 		for _, size := range []int{1, 3} {
 			t.Run(fmt.Sprintf("%s on %d", logStore, size), func(t *testing.T) {
+				t.Parallel()
 				// The first kill finds only a log; later ones, snapshots too.
 				c := startCluster(t, size, logStoreFlag(t, logStore), "--snapshot-count=150")
 				var rounds []*writers
@@ -58,6 +60,7 @@ func TestAcknowledgedWritesSurviveKillingEveryMember(t *testing.T) {
 }
 
 func TestCleanRestartKeepsEveryKindOfState(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	store, ctx := c.client(), patient(t)
 	lease, err := store.Grant(ctx, time.Hour)
@@ -91,8 +94,10 @@ func TestCleanRestartKeepsEveryKindOfState(t *testing.T) {
 }
 
 func TestMemberCatchesUpBySnapshot(t *testing.T) {
+	t.Parallel()
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, 3, logStoreFlag(t, logStore), "--snapshot-count=50")
 			behind := c.Others(c.leader())[0]
 			behind.Kill()
@@ -120,8 +125,10 @@ func TestMemberCatchesUpBySnapshot(t *testing.T) {
 // The old leader's log ends in entries that never committed, and the entries
 // that replaced them are gone from the new leader's log.
 func TestDeposedLeaderWithUncommittedTailCatchesUpBySnapshot(t *testing.T) {
+	t.Parallel()
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, 3, logStoreFlag(t, logStore), "--snapshot-count=20")
 			old := c.leader()
 			tied := c.client(old)
@@ -150,6 +157,7 @@ func TestDeposedLeaderWithUncommittedTailCatchesUpBySnapshot(t *testing.T) {
 }
 
 func TestIdleClusterWritesNothing(t *testing.T) {
+	t.Parallel()
 	// Twenty ticks of cluster time, were it running.
 	const quiet = 2 * time.Second
 	c := startCluster(t, 3)

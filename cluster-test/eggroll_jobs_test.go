@@ -29,6 +29,7 @@ func startEggrollFleet(t *testing.T) (*fleet, string) {
 }
 
 func TestEggrollJobMakesASubgroupAfterTheLeadersDeath(t *testing.T) {
+	t.Parallel()
 	f, addr := startEggrollFleet(t)
 	dial := func(addr string) *grpc.ClientConn {
 		conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDisableRetry())
@@ -78,6 +79,7 @@ func TestEggrollJobMakesASubgroupAfterTheLeadersDeath(t *testing.T) {
 }
 
 func TestEggrollClientRunsJobs(t *testing.T) {
+	t.Parallel()
 	python := eggrollPython(t)
 	f, addr := startEggrollFleet(t)
 	assert.Contains(t, start(t, exec.Command(python, "testdata/eggroll_jobs.py", addr, f.dir)).succeed(), "all done\n")

@@ -17,6 +17,7 @@ import (
 )
 
 func TestEggrollRequestsCountExactlyWhileLeadersDie(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	addr, _ := c.startProxy("--listen")
 	conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDisableRetry())
@@ -70,6 +71,7 @@ func eggrollPython(t *testing.T) string {
 }
 
 func TestEggrollClientCountsExactlyWhileLeadersDie(t *testing.T) {
+	t.Parallel()
 	python := eggrollPython(t)
 	c := startCluster(t, 3)
 	addr, _ := c.startProxy("--listen")

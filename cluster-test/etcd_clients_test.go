@@ -23,6 +23,7 @@ func onMemberAndProxy(t *testing.T, test func(t *testing.T, addr string)) {
 }
 
 func TestEtcdctl(t *testing.T) {
+	t.Parallel()
 	program := needs.Program(t, "etcdctl")
 	onMemberAndProxy(t, func(t *testing.T, addr string) {
 		command := func(line string) *exec.Cmd {
@@ -79,6 +80,7 @@ func TestEtcdctl(t *testing.T) {
 }
 
 func TestEtcdPythonClients(t *testing.T) {
+	t.Parallel()
 	for _, module := range []string{"etcd3", "etcd3gw"} {
 		t.Run(module, func(t *testing.T) {
 			python := needs.SystemPython(t, module)
@@ -94,6 +96,7 @@ func TestEtcdPythonClients(t *testing.T) {
 var clusterNames = regexp.MustCompile(`"(cluster_id|member_id|raft_term)": ?"\d+"|[ \x{a0}]`)
 
 func TestEtcdAndMusterAnswerCurlAlike(t *testing.T) {
+	t.Parallel()
 	curl := needs.Program(t, "curl")
 	const leader = `{"name":"ZQ==","key":"ZS8xZg==","rev":"9","lease":"31"}`
 	// In base64, a is YQ==, e is ZQ==, l is bA==, and l/1f is bC8xZg==.

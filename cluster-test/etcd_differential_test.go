@@ -300,6 +300,7 @@ func (d *differential) compareEvents() {
 }
 
 func TestEtcdAndMusterAnswerARandomProgramAlike(t *testing.T) {
+	t.Parallel()
 	d := startDifferential(t)
 	for range *etcdSteps {
 		d.step()

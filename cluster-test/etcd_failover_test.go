@@ -87,6 +87,7 @@ func (u *etcdUser) finish(t *testing.T) {
 }
 
 func TestEtcdClientOfAProxyNoticesNoMembersDeath(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	addr, _ := c.startProxy("--listen")
 	user := startEtcdUser(t, addr, "key")
@@ -103,6 +104,7 @@ func TestEtcdClientOfAProxyNoticesNoMembersDeath(t *testing.T) {
 }
 
 func TestPythonEtcd3CountsThroughAProxyWhileLeadersDie(t *testing.T) {
+	t.Parallel()
 	python := needs.SystemPython(t, "etcd3")
 	c := startCluster(t, 3)
 	addr, _ := c.startProxy("--listen")
@@ -112,8 +114,10 @@ func TestPythonEtcd3CountsThroughAProxyWhileLeadersDie(t *testing.T) {
 }
 
 func TestEtcdPutInFlightDuringAnElectionIsAppliedOnce(t *testing.T) {
+	t.Parallel()
 	for name, committed := range map[string]bool{"sent to a frozen leader": false, "committed unheard": true} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, 3)
 			ctx, key, leader := patient(t), []byte("key"), c.leader()
 			follower := c.Others(leader)[0]
@@ -150,6 +154,7 @@ func TestEtcdPutInFlightDuringAnElectionIsAppliedOnce(t *testing.T) {
 }
 
 func TestEtcdWatchResumedOnALaggingMemberDoesNotGoBack(t *testing.T) {
+	t.Parallel()
 	const half = 200
 	c := startCluster(t, 3)
 	ctx, leader := patient(t), c.leader()

@@ -28,6 +28,7 @@ func examplePaths(t *testing.T, secretFile string) *strings.Replacer {
 }
 
 func TestSystemdAcceptsTheUnit(t *testing.T) {
+	t.Parallel()
 	analyze, unit := needs.Program(t, "systemd-analyze"), filepath.Join(t.TempDir(), "muster.service")
 	text := strings.ReplaceAll(readRepoFile(t, "examples/systemd/muster.service"), "/usr/local/bin/muster", binary(t))
 	require.NoError(t, os.WriteFile(unit, []byte(text), 0o600))
@@ -37,6 +38,7 @@ func TestSystemdAcceptsTheUnit(t *testing.T) {
 }
 
 func TestTheUnitsCommandFormsAClusterAndSaysItIsReady(t *testing.T) {
+	t.Parallel()
 	unit, settings := readRepoFile(t, "examples/systemd/muster.service"), readRepoFile(t, "examples/systemd/muster.env")
 	hosts := startHosts(t, "a", "b", "c")
 	var members []*process
@@ -97,6 +99,7 @@ type kubernetesObject struct {
 }
 
 func TestTheStatefulSetsPodsFormAClusterAndPassTheirProbes(t *testing.T) {
+	t.Parallel()
 	objects := map[string]kubernetesObject{}
 	for file := yaml.NewDecoder(strings.NewReader(readRepoFile(t, "examples/kubernetes/muster.yaml"))); ; {
 		var object kubernetesObject

@@ -17,6 +17,7 @@ import (
 )
 
 func TestSIGTERMHandsOverWithNoFailedCall(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	w := c.startWriters(c.client(), c.client(), c.client())
 	handedOver := 0
@@ -39,6 +40,7 @@ func TestSIGTERMHandsOverWithNoFailedCall(t *testing.T) {
 }
 
 func TestFiveMembersOutliveTwoAndNameTheMissingAtThree(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	c := startCluster(t, 5)
 	w := c.startWriters(c.client(), c.client())
@@ -72,6 +74,7 @@ func TestFiveMembersOutliveTwoAndNameTheMissingAtThree(t *testing.T) {
 }
 
 func TestAddWhoseReplyIsLostCountsOnce(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	store, ctx := c.client(), patient(t)
 	_, err := store.Add(ctx, "counter", 1)
@@ -100,6 +103,7 @@ func TestAddWhoseReplyIsLostCountsOnce(t *testing.T) {
 }
 
 func TestClusterOutlivesItsLeadersHostBeingUnplugged(t *testing.T) {
+	t.Parallel()
 	c := startClusterOn(t, startHosts(t, "one", "two", "three"))
 	w := c.startWriters(c.client(), c.client(), c.client())
 	c.waitWrites(w, 20)

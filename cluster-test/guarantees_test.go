@@ -11,6 +11,7 @@ import (
 )
 
 func TestGuaranteesNameTestsThatExist(t *testing.T) {
+	t.Parallel()
 	const name = `((?:Test|Fuzz)[A-Z]\w*)`
 	checkout, defined := os.DirFS(moduleRoot), map[string]bool{}
 	require.NoError(t, fs.WalkDir(checkout, ".", func(path string, _ fs.DirEntry, err error) error {

@@ -102,6 +102,7 @@ func startGate(t *testing.T, server string) *gate {
 }
 
 func TestImportSurvivesAKillAndACompaction(t *testing.T) {
+	t.Parallel()
 	addr := startReferenceEtcd(t)
 	etcd, gate := clientv3To(t, addr), startGate(t, addr)
 	lease := fillEtcd(t, etcd)
@@ -163,6 +164,7 @@ func selfSigned(t *testing.T) (certFile, keyFile string, config *tls.Config) {
 }
 
 func TestImportFromAnEtcdWithTLSAndAPassword(t *testing.T) {
+	t.Parallel()
 	cert, key, config := selfSigned(t)
 	url := "https://" + freeAddr(t)
 	start(t, exec.Command(needs.Program(t, "etcd"), append(loneEtcdFlags(t.TempDir(), url, freeAddr(t)),

@@ -35,6 +35,7 @@ func (c *cluster) passClusterTime(d time.Duration, among ...*testbed.Member) {
 }
 
 func TestRenewedLeasesSurviveAPausedLeader(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	const holders = 100
 	c := startCluster(t, 3)
@@ -77,6 +78,7 @@ func TestRenewedLeasesSurviveAPausedLeader(t *testing.T) {
 // No term lasts as long as the lease, so a new leader that refilled leases
 // would keep this one for ever.
 func TestDeadHoldersLeaseExpiresAcrossElections(t *testing.T) {
+	t.Parallel()
 	const term = holderTTL / 3
 	c := startCluster(t, 3)
 	store, ctx := c.client(), patient(t)

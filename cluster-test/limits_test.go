@@ -15,6 +15,7 @@ import (
 )
 
 func TestManualEmptiesAFullStoreAndRaisesItsQuota(t *testing.T) {
+	t.Parallel()
 	const fill = "head -c 70000 /dev/zero | muster set --prefix trial1 large --file -"
 	o := newOperator(t)
 	o.on(adminHost, "export ETCD_QUOTA_BACKEND_BYTES=64KiB")
@@ -35,6 +36,7 @@ func TestManualEmptiesAFullStoreAndRaisesItsQuota(t *testing.T) {
 }
 
 func TestIdleConnectionsCannotTakeAMembersFiles(t *testing.T) {
+	t.Parallel()
 	const files = 256
 	clients, peers := freeAddr(t), freeAddr(t)
 	member := start(t, withEnv(exec.Command("sh", "-c", fmt.Sprintf(`ulimit -n %d && exec "$@"`, files), "sh", binary(t), "serve",
@@ -69,6 +71,7 @@ func TestIdleConnectionsCannotTakeAMembersFiles(t *testing.T) {
 }
 
 func TestAFullStoreRefusesAProxysClients(t *testing.T) {
+	t.Parallel()
 	c, metrics := startCluster(t, 1, "--quota-backend-bytes=1KiB"), freeAddr(t)
 	addr, proxy := c.startProxy("--listen-metrics="+metrics, "--namespace=job", "--torch")
 	refused, reader := dialTorch(t, addr), dialTorch(t, addr)

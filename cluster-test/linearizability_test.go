@@ -23,12 +23,14 @@ import (
 const faultLength = 1500 * time.Millisecond
 
 func TestLinearizableThroughFailover(t *testing.T) {
+	t.Parallel()
 	steps, err := schedule.Parse([]byte("[{fault: kill-leader, after: 2s}, {fault: isolate-leader-silently, after: 2s}]"), false)
 	require.NoError(t, err)
 	passChaos(t, chaos.Config{Members: 3, Seed: 1, Schedule: steps})
 }
 
 func TestLinearizableUnderEveryFault(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	for name, config := range map[string]chaos.Config{
 		"three members": {Members: 3, Seed: 2},

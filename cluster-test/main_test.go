@@ -2,11 +2,14 @@ package clustertest
 
 import (
 	"context"
+	"flag"
 	"fmt"
 	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -22,10 +25,16 @@ const patience = 2 * time.Minute
 // moduleRoot is the checkout, seen from this package.
 const moduleRoot = ".."
 
+const testsPerCore = 3
+
 var binaryDir string
 
 func TestMain(m *testing.M) {
-	var err error
+	// A test spends most of its time waiting for a lease or an election. -parallel overrides this.
+	err := flag.Set("test.parallel", strconv.Itoa(testsPerCore*runtime.GOMAXPROCS(0)))
+	if err != nil {
+		panic(err)
+	}
 	if binaryDir, err = os.MkdirTemp("", "muster-cluster-test"); err != nil {
 		panic(err)
 	}

@@ -14,6 +14,7 @@ import (
 )
 
 func TestManualAccessControl(t *testing.T) {
+	t.Parallel()
 	needs.Program(t, "openssl")
 	needs.Program(t, "etcdctl")
 	python := needs.Program(t, "python3")

@@ -23,6 +23,7 @@ head -c 1500000 /dev/urandom | base64 -w0 | muster set large --file -`)
 func (o *operator) contents() string { return o.on(adminHost, "muster ls --values --json --timeout 0") }
 
 func TestManualBacksUpAndRestores(t *testing.T) {
+	t.Parallel()
 	o := newOperator(t)
 	o.follow("Running a cluster")
 	saved := o.fill()
@@ -39,6 +40,7 @@ func TestManualBacksUpAndRestores(t *testing.T) {
 }
 
 func TestManualRecoversFromOneSurvivor(t *testing.T) {
+	t.Parallel()
 	o := newOperator(t)
 	o.follow("Running a cluster")
 	held := o.fill()
@@ -56,6 +58,7 @@ func TestManualRecoversFromOneSurvivor(t *testing.T) {
 }
 
 func TestManualClearsAnAlarm(t *testing.T) {
+	t.Parallel()
 	needs.Program(t, "curl")
 	o := newOperator(t)
 	o.follow("Running a cluster")
@@ -92,6 +95,7 @@ curl -s 10.0.0.3:2379/v3/kv/range -d '{"key":"YQ=="}'`)
 }
 
 func TestManualSavesWithEtcdctl(t *testing.T) {
+	t.Parallel()
 	needs.Program(t, "etcdctl")
 	o := newOperator(t)
 	o.follow("Running a cluster")

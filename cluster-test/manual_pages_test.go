@@ -46,6 +46,7 @@ func procedures(t *testing.T) map[string][]string {
 }
 
 func TestEveryProcedureOfTheManualIsFollowed(t *testing.T) {
+	t.Parallel()
 	files, err := filepath.Glob("*_test.go")
 	require.NoError(t, err)
 	followed := map[string]bool{
@@ -66,6 +67,7 @@ func TestEveryProcedureOfTheManualIsFollowed(t *testing.T) {
 }
 
 func TestManualRunsACluster(t *testing.T) {
+	t.Parallel()
 	o := newOperator(t)
 	require.Contains(t, o.follow("Running a cluster"), "Leader:")
 	o.on(adminHost, "muster set greeting hello")

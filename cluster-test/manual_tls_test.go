@@ -9,6 +9,7 @@ import (
 )
 
 func TestManualTLS(t *testing.T) {
+	t.Parallel()
 	needs.Program(t, "openssl")
 	needs.Program(t, "curl")
 	o := newOperator(t)

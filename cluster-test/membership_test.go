@@ -75,6 +75,7 @@ func (c *cluster) underLoad(operate func(progress func())) {
 }
 
 func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3, "--snapshot-count=100")
 	torch, _ := c.startProxy("--namespace=job", "--torch")
 	rank := dialTorch(t, torch)
@@ -99,6 +100,7 @@ func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {
 }
 
 func TestRollingRestartUnderLoad(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3, "--snapshot-count=100")
 	c.underLoad(func(progress func()) {
 		for _, m := range c.Members {
@@ -114,6 +116,7 @@ func TestRollingRestartUnderLoad(t *testing.T) {
 }
 
 func TestLinearizableThroughChangesOfMembers(t *testing.T) {
+	t.Parallel()
 	steps, err := schedule.Parse([]byte(`[{fault: replace-leader, for: 1s}, {fault: wipe-follower, after: 0s, for: 1s},
 		{fault: crash-changing-members, after: 0s, for: 1s}, {fault: replace-follower, after: 0s, for: 1s}]`), false)
 	require.NoError(t, err)
@@ -121,6 +124,7 @@ func TestLinearizableThroughChangesOfMembers(t *testing.T) {
 }
 
 func TestEtcdctlChangesMembers(t *testing.T) {
+	t.Parallel()
 	program := needs.Program(t, "etcdctl")
 	c := startCluster(t, 3)
 	command := func(line string) *exec.Cmd {
@@ -164,6 +168,7 @@ func TestEtcdctlChangesMembers(t *testing.T) {
 }
 
 func TestManualReplacesAndRestartsMembers(t *testing.T) {
+	t.Parallel()
 	o := newOperator(t)
 	o.follow("Running a cluster")
 	o.on(adminHost, "muster set greeting hello")
@@ -188,6 +193,7 @@ func TestManualReplacesAndRestartsMembers(t *testing.T) {
 
 // The members admit a certificate only for a member's host, and were recorded with http:// URLs.
 func TestAMemberJoinsOverTLS(t *testing.T) {
+	t.Parallel()
 	needs.Program(t, "openssl")
 	o := newOperator(t)
 	o.follow("Running a cluster")

@@ -44,6 +44,7 @@ func scrape(t *testing.T, addr string) string {
 }
 
 func TestEachAlertFiresOnItsFaultAndNotBefore(t *testing.T) {
+	t.Parallel()
 	promtool, dir := needs.Program(t, "promtool"), filepath.Join(moduleRoot, "examples/prometheus")
 	start(t, exec.Command(promtool, "test", "rules", filepath.Join(dir, "alerts_test.yml"))).succeed()
 	assert.ElementsMatch(t, allMatches(`alert: (\w+)`, readRepoFile(t, "examples/prometheus/alerts.yml")),
@@ -51,6 +52,7 @@ func TestEachAlertFiresOnItsFaultAndNotBefore(t *testing.T) {
 }
 
 func TestAlertsAndTheManualNameTheMetricsThatAreExported(t *testing.T) {
+	t.Parallel()
 	c, metrics, profiles := startCluster(t, 3), freeAddr(t), freeAddr(t)
 	start(t, c.muster("proxy", "--namespace=job", "--torch=127.0.0.1:0", "--listen=https://127.0.0.1:0", "--auto-tls",
 		"--listen-metrics="+metrics, "--listen-pprof="+profiles)).waitLine("serving TCPStore")

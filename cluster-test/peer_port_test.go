@@ -22,6 +22,7 @@ func writeSecrets(t *testing.T, file string, letters ...string) {
 }
 
 func TestAccessControlNeedsAGuardedPeerPort(t *testing.T) {
+	t.Parallel()
 	etcdctl, host, dir := needs.Program(t, "etcdctl"), startHosts(t, "a")[0], t.TempDir()
 	secret := filepath.Join(dir, "secret")
 	writeSecrets(t, secret, "a")
@@ -55,6 +56,7 @@ func TestAccessControlNeedsAGuardedPeerPort(t *testing.T) {
 }
 
 func TestAMemberJoinsOnlyWithTheClustersSecret(t *testing.T) {
+	t.Parallel()
 	dir, clients, peers := t.TempDir(), []string{freeAddr(t), freeAddr(t)}, []string{freeAddr(t), freeAddr(t)}
 	serve := func(i int, flags ...string) *process {
 		name := fmt.Sprint("m", i)

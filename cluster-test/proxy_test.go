@@ -118,6 +118,7 @@ func meet(t *testing.T, addr string, n, size int) *errgroup.Group {
 }
 
 func TestProxyBarrierOfThousandsOutlivesTheLeader(t *testing.T) {
+	t.Parallel()
 	const size = 4096
 	var files syscall.Rlimit
 	require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files))
@@ -143,6 +144,7 @@ func TestProxyBarrierOfThousandsOutlivesTheLeader(t *testing.T) {
 }
 
 func TestProxyShortOfFilesSaysSoAndStillFailsOver(t *testing.T) {
+	t.Parallel()
 	const limit, size = 64, 100
 	c := startCluster(t, 3)
 	proxy := start(t, withEnv(exec.Command("sh", "-c", fmt.Sprintf(`ulimit -n %d && exec "$@"`, limit), "sh",
@@ -161,6 +163,7 @@ func TestProxyShortOfFilesSaysSoAndStillFailsOver(t *testing.T) {
 }
 
 func TestProxyStartsBeforeItsClusterAndFlushesAtSIGTERM(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 1)
 	c.KillAll()
 	addr, proxy := c.startProxy("--prefix=team", "--namespace=a/b", "--torch")
@@ -173,6 +176,7 @@ func TestProxyStartsBeforeItsClusterAndFlushesAtSIGTERM(t *testing.T) {
 }
 
 func TestProxyNamesTheWritesItCouldNotFinish(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	proxy := start(t, muster(t, "proxy", "--endpoints", freeAddr(t), "--namespace=job", "--torch=127.0.0.1:0"))
 	require.NoError(t, dialTorch(t, proxy.proxyAddr()).Set("k", []byte("lost")))
@@ -183,6 +187,7 @@ func TestProxyNamesTheWritesItCouldNotFinish(t *testing.T) {
 }
 
 func TestProxyRefusesBadFlags(t *testing.T) {
+	t.Parallel()
 	taken := start(t, muster(t, "proxy", "--endpoints", freeAddr(t), "--listen=127.0.0.1:0")).proxyAddr()
 	for flags, want := range map[string]string{
 		"":                                   "nothing to serve",

@@ -24,6 +24,7 @@ func (c *cluster) waitShown(pattern string, flags ...string) (shown string) {
 }
 
 func TestRdzvShowsARunsLife(t *testing.T) {
+	t.Parallel()
 	const prefix = "--prefix=team"
 	j := startCluster(t, 3).job(`if [ $MUSTER_ROUND = 1 ] && [ $NODE = b ]; then printf 'out of \033[31mmemory\n'; exit 3; fi; gate end`,
 		prefix, "--nnodes", "2", "--max-restarts", "1")

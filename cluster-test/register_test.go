@@ -65,6 +65,7 @@ func awaitKey(t *testing.T, store *client.Client, key string) client.KeyValue {
 }
 
 func TestKilledRegistrationExpiresAndStaysLost(t *testing.T) {
+	t.Parallel()
 	const ttl = 2 * time.Second
 	c := startCluster(t, 3, "--snapshot-count=16")
 	store := c.client()
@@ -109,6 +110,7 @@ func TestKilledRegistrationExpiresAndStaysLost(t *testing.T) {
 }
 
 func TestHealthyRegistrationStaysThroughKillsAndPausesOfTheLeader(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	health := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	defer health.Close()
@@ -130,6 +132,7 @@ func TestHealthyRegistrationStaysThroughKillsAndPausesOfTheLeader(t *testing.T) 
 }
 
 func TestRegister(t *testing.T) {
+	t.Parallel()
 	shared := startCluster(t, 1)
 	store := shared.client()
 	test := func(name string, body func(t *testing.T, c *cluster)) {

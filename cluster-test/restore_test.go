@@ -74,6 +74,7 @@ func (l listeners) requireToldToResync(t *testing.T) {
 }
 
 func TestClientsFromBeforeARestoreOrRecoveryAreToldToResync(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	native, file := c.client(), filepath.Join(t.TempDir(), "backup")
 	count := func() int64 {
@@ -122,6 +123,7 @@ func TestClientsFromBeforeARestoreOrRecoveryAreToldToResync(t *testing.T) {
 }
 
 func TestAFlippedByteIsReportedAndNeverServed(t *testing.T) {
+	t.Parallel()
 	const inSnapshot, inLog = "kept in a snapshot", "kept in the log"
 	c := startCluster(t, 1, "--snapshot-count", "20")
 	member, native := c.Members[0], c.client()
@@ -189,6 +191,7 @@ func flipBit(t *testing.T, root, text string, meanwhile func()) {
 }
 
 func TestEtcdctlSavesThroughAProxyAndEtcdsOwnFileIsRefused(t *testing.T) {
+	t.Parallel()
 	save := func(addr string) string {
 		file := filepath.Join(t.TempDir(), "backup.db")
 		start(t, exec.Command(needs.Program(t, "etcdctl"), "--endpoints", addr, "--dial-timeout", patience.String(), "snapshot", "save", file)).succeed()

@@ -19,6 +19,7 @@ func (j *job) awaitRunState(state string) {
 }
 
 func TestJoinTimeoutNamesTheAbsent(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	j := startCluster(t, 1).job(`true`, "--nnodes", "4", "--join-timeout", "5s")
 	a, c := j.node("a", "--node-rank", "0"), j.node("c", "--node-rank", "2")
@@ -29,6 +30,7 @@ func TestJoinTimeoutNamesTheAbsent(t *testing.T) {
 }
 
 func TestSpareReplacesANodeThatAlwaysFails(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`gate spare; [ $NODE != bad ] || exit 1; gate end; echo "$NODE is rank $RANK"`, "--nnodes", "2", "--max-restarts", "2")
 	bad, good := j.node("bad"), j.node("good")
 	bad.rankPID(1)
@@ -45,6 +47,7 @@ func TestSpareReplacesANodeThatAlwaysFails(t *testing.T) {
 }
 
 func TestJobGrowsOnceHoweverShortTheLastCall(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`[ $WORLD_SIZE = 2 ] || exec sleep 600`, "--nnodes", "1:2", "--last-call", "0s")
 	a := j.node("a")
 	a.rankPID(1)
@@ -53,6 +56,7 @@ func TestJobGrowsOnceHoweverShortTheLastCall(t *testing.T) {
 }
 
 func TestUnhealthyNodeSitsOut(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`true`, "--nnodes", "2")
 	sick := j.node("a", "--health-check", "echo checking; echo GPU 3 fell off the bus; exit 4")
 	sick.waitLine(`this node sits out: its health check exited with status 4: GPU 3 fell off the bus`)
@@ -63,6 +67,7 @@ func TestUnhealthyNodeSitsOut(t *testing.T) {
 }
 
 func TestNodeThatOutlastsItsLeaseIsFenced(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	j := startCluster(t, 1).job(printStore+`gate end`, "--nnodes", "2", "--max-restarts", "1", "--store", "local")
 	a, b := j.nodeApart("a"), j.node("b", "--node-ttl", "3s")
@@ -92,6 +97,7 @@ func TestNodeThatOutlastsItsLeaseIsFenced(t *testing.T) {
 }
 
 func TestRankThatStopsFirstIsNamed(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	// Rank 0 has exited, which is no stall; rank 2 hangs after its first step.
 	j := startCluster(t, 1).job(`[ $RANK != 0 ] || exit 0
@@ -105,6 +111,7 @@ func TestRankThatStopsFirstIsNamed(t *testing.T) {
 }
 
 func TestRelaunchWaitsForADeadJobsLeases(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	j := startCluster(t, 1).job(`[ $NODE = new ] || sleep 600`)
 	dead := j.node("dead", "--node-ttl", "3s")
@@ -114,6 +121,7 @@ func TestRelaunchWaitsForADeadJobsLeases(t *testing.T) {
 }
 
 func TestRelaunchStaysTogetherWhileADeadJobsLeasesExpireOneByOne(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	j := startCluster(t, 1).job(`[ ${NODE#new} != $NODE ] || sleep 600`, "--nnodes", "2")
 	first, second := j.node("a", "--node-ttl", "3s"), j.node("b", "--node-ttl", "10m")
@@ -130,6 +138,7 @@ func TestRelaunchStaysTogetherWhileADeadJobsLeasesExpireOneByOne(t *testing.T) {
 }
 
 func TestSurvivorsWaitForNeitherALastCallNorADeadNodesLease(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0; [ $NODE = b ] || exec sleep 600; gate killed; exit 1`,
 		"--nnodes", "2:3", "--last-call", "1h", "--join-timeout", "1h", "--node-ttl", "1h")
@@ -142,6 +151,7 @@ func TestSurvivorsWaitForNeitherALastCallNorADeadNodesLease(t *testing.T) {
 }
 
 func TestNodeThatIsSlowToStopKeepsItsPlace(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0; [ $NODE = slow ] || { gate fail; exit 1; }
 		trap '' TERM; echo ready; sleep 600`, "--nnodes", "2", "--max-restarts", "1", "--shutdown-grace", "6s")

@@ -37,6 +37,7 @@ func requireSum(t *testing.T, store *torchclient.Client, want int64) {
 }
 
 func TestRunNeedsNoClusterForOneNode(t *testing.T) {
+	t.Parallel()
 	logs, scratch := t.TempDir(), t.TempDir()
 	cmd := muster(t, "run", "--nproc_per_node=2", "--rdzv-id", "../x", "--log-dir", logs, "sh", "-c", `echo out $RANK; echo err >&2`)
 	ended := run(t, withEnv(cmd, "TMPDIR="+scratch))
@@ -52,6 +53,7 @@ func TestRunNeedsNoClusterForOneNode(t *testing.T) {
 }
 
 func TestRunGivesRanksTorchrunsEnvironment(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`[ $RANK != 2 ] || env`, "--nnodes", "2", "--max-restarts", "5")
 	a := j.node("a", "--node-rank", "1", "--nproc-per-node", "2")
 	z := j.node("z", "--node-rank", "0")
@@ -65,6 +67,7 @@ func TestRunGivesRanksTorchrunsEnvironment(t *testing.T) {
 }
 
 func TestRunLeavesTheUsersSettingsAlone(t *testing.T) {
+	t.Parallel()
 	show := func(settings ...string) string {
 		cmd := muster(t, "run", "--nproc-per-node", "2", "sh", "-c", `[ $RANK = 1 ] || echo $OMP_NUM_THREADS $GLOO_SOCKET_IFNAME`)
 		cmd.Env = append([]string{"PATH=" + os.Getenv("PATH")}, settings...)
@@ -75,6 +78,7 @@ func TestRunLeavesTheUsersSettingsAlone(t *testing.T) {
 }
 
 func TestRunServesTheStoreUntilEveryNodeHasFinished(t *testing.T) {
+	t.Parallel()
 	for _, address := range []string{"127.0.0.1", "::1"} {
 		t.Run(address, func(t *testing.T) {
 			probe, err := net.Listen("tcp", net.JoinHostPort(address, "0"))
@@ -97,6 +101,7 @@ func TestRunServesTheStoreUntilEveryNodeHasFinished(t *testing.T) {
 }
 
 func TestRunKeepsJobsAndRoundsApart(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 1)
 	j := c.job(printStore+`gate end$MUSTER_ROUND; [ $MUSTER_ROUND = 2 ]`, "--max-restarts", "1")
 	other := c.job(printStore+`gate end`, "--rdzv-id", "job/round-1")
@@ -120,6 +125,7 @@ func TestRunKeepsJobsAndRoundsApart(t *testing.T) {
 }
 
 func TestRunReportsTheFirstFailureOnEveryNode(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`[ $RANK = 3 ] || exec sleep 600; gate fail; printf 'loading\nout of memory\033[2J\377\n'; exit 9`,
 		"--nnodes", "2", "--nproc-per-node", "2")
 	a, b := j.node("a"), j.node("b")
@@ -134,6 +140,7 @@ func TestRunReportsTheFirstFailureOnEveryNode(t *testing.T) {
 }
 
 func TestRunPassesSignalsOn(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(printStore+`trap 'echo poked' USR1; trap 'echo saving; gate saved; exit' TERM; echo ready; gate never`, "--nnodes", "2")
 	a, b := j.node("a"), j.node("b")
 	a.waitLine(`ready`)
@@ -151,6 +158,7 @@ func TestRunPassesSignalsOn(t *testing.T) {
 }
 
 func TestRunBlamesAStoppedNodeAndNotThePeerThatMissedIt(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`if [ $NODE = b ]; then gate stopping; exit 1; fi
 		trap 'touch "$DIR/stopping"; gate saved; exit' TERM; echo ready; gate never`, "--nnodes", "2")
 	a, b := j.node("a"), j.node("b")
@@ -162,6 +170,7 @@ func TestRunBlamesAStoppedNodeAndNotThePeerThatMissedIt(t *testing.T) {
 }
 
 func TestRunOutlastsTheReaderOfItsOutput(t *testing.T) {
+	t.Parallel()
 	reader, writer, err := os.Pipe()
 	require.NoError(t, err)
 	defer writer.Close()
@@ -172,6 +181,7 @@ func TestRunOutlastsTheReaderOfItsOutput(t *testing.T) {
 }
 
 func TestRunLeavesNoProcessBehind(t *testing.T) {
+	t.Parallel()
 	const stubborn = `trap '' TERM INT; sh -c 'sleep 600 & echo grandchild $!'; sleep 600`
 	for name, stop := range map[string]struct {
 		grace   string
@@ -195,6 +205,7 @@ func TestRunLeavesNoProcessBehind(t *testing.T) {
 }
 
 func TestRunOutlastsTheCluster(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	c := startCluster(t, 3)
 	j := c.job(`gate end; [ $NODE = good ]`, "--cluster-timeout", "5s", "--node-ttl", "2s")
@@ -222,6 +233,7 @@ func TestRunOutlastsTheCluster(t *testing.T) {
 }
 
 func TestRunLeavesRanksRunningWhenEveryLeaseExpires(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	j := startCluster(t, 1).job(`gate end`, "--node-ttl", "2s")
 	a := j.node("a")
@@ -235,6 +247,7 @@ func TestRunLeavesRanksRunningWhenEveryLeaseExpires(t *testing.T) {
 }
 
 func TestRunRefusesBadInput(t *testing.T) {
+	t.Parallel()
 	for args, want := range map[string]string{
 		"--nnodes 3:2 --rdzv-id x true":                   "MIN at most MAX",
 		"--nnodes two --rdzv-id x true":                   `--nnodes "two"`,
@@ -260,6 +273,7 @@ func TestRunRefusesBadInput(t *testing.T) {
 }
 
 func TestRunNamesBothSidesOfADisagreement(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`true`, "--nnodes", "2")
 	a := j.node("a", "--node-rank", "0")
 	a.waitLine(`waiting for the round to form`)

@@ -11,6 +11,7 @@ import (
 )
 
 func TestLargeJobIsNotStarvedOnRealAgents(t *testing.T) {
+	t.Parallel()
 	f := startFleet(t)
 	const gpus = 3 * gpusPerAgent
 	for i := range gpus {
@@ -35,6 +36,7 @@ func TestLargeJobIsNotStarvedOnRealAgents(t *testing.T) {
 }
 
 func TestClusterOpenToOtherHostsRefusesAgents(t *testing.T) {
+	t.Parallel()
 	hosts := startHosts(t, "h1")
 	ended := run(t, startClusterOn(t, hosts).musterOn(hosts[0], "agent", "--work-dir", t.TempDir()))
 	require.NotZero(t, ended.status)

@@ -63,6 +63,7 @@ func (r *register) requireFresh(m *testbed.Member, response *pb.Response, err er
 // A reply proves only that its sender followed the leader when the request was
 // sent. Here a deposed leader is handed such replies after a read has arrived.
 func TestDeposedLeaderIsNotFooledByDelayedReplies(t *testing.T) {
+	t.Parallel()
 	r := &register{cluster: startCluster(t, 3)}
 	for _, round := range []struct {
 		// paused: the leader wakes to find the read and the replies waiting.
@@ -110,6 +111,7 @@ func TestDeposedLeaderIsNotFooledByDelayedReplies(t *testing.T) {
 // The delay keeps the news of the last commit from the followers, so the next
 // leader holds an acknowledged write that it does not know to be committed.
 func TestNewLeaderDoesNotReadBeforeItHasCaughtUp(t *testing.T) {
+	t.Parallel()
 	r := &register{cluster: startCluster(t, 3)}
 	for range 2 {
 		old := r.leader()
@@ -136,6 +138,7 @@ func TestNewLeaderDoesNotReadBeforeItHasCaughtUp(t *testing.T) {
 
 // The follower can still ask the leader how far to read, but gets no entries.
 func TestLaggingFollowerWaitsBeforeItReads(t *testing.T) {
+	t.Parallel()
 	r := &register{cluster: startCluster(t, 3)}
 	follower := r.Others(r.leader())[0]
 	store, probe := r.client(r.Others(follower)...), r.probe(follower)
@@ -161,6 +164,7 @@ func TestLaggingFollowerWaitsBeforeItReads(t *testing.T) {
 
 // After a restart the whole log is committed, and none of it applied.
 func TestRestartedMembersDoNotReadBeforeReplay(t *testing.T) {
+	t.Parallel()
 	r := &register{cluster: startCluster(t, 3)}
 	store := r.client()
 	for range 200 {

@@ -24,6 +24,7 @@ import (
 )
 
 func TestMusterLinksNoCloudSDK(t *testing.T) {
+	t.Parallel()
 	info, err := buildinfo.ReadFile(binary(t))
 	require.NoError(t, err)
 	require.NotEmpty(t, info.Deps)

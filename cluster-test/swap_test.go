@@ -36,6 +36,7 @@ func loneEtcdFlags(dir, clientURL, peerAddr string) []string {
 }
 
 func TestServeKnowsEveryFlagThatEtcdLists(t *testing.T) {
+	t.Parallel()
 	help := run(t, exec.Command(needs.Program(t, "etcd"), "--help"))
 	args := []string{}
 	for _, match := range regexp.MustCompile(`(?m)^  (--[a-z0-9-]+)`).FindAllStringSubmatch(help.stdout+help.stderr, -1) {
@@ -64,6 +65,7 @@ func modificationTimes(t *testing.T, dir string) map[string]time.Time {
 
 // It follows docs/migrating.md, under a client that is never told.
 func TestALeaseHolderAndAWatcherCarryOnAcrossTheSwap(t *testing.T) {
+	t.Parallel()
 	realEtcd, link := needs.Program(t, "etcd"), musterAsEtcd(t)
 	addr, oldDir, oldPeer := freeAddr(t), t.TempDir(), freeAddr(t)
 	etcd := start(t, exec.Command(realEtcd, loneEtcdFlags(oldDir, "http://"+addr, oldPeer)...))
@@ -112,6 +114,7 @@ func TestALeaseHolderAndAWatcherCarryOnAcrossTheSwap(t *testing.T) {
 }
 
 func TestServeTellsSystemdThatItHasStarted(t *testing.T) {
+	t.Parallel()
 	// A socket's path must be shorter than that of a test's own directory may be.
 	dir, err := os.MkdirTemp("", "notify")
 	require.NoError(t, err)

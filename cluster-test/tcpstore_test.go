@@ -13,12 +13,14 @@ import (
 )
 
 func TestTorchClientRunsEveryOperation(t *testing.T) {
+	t.Parallel()
 	python := needs.Torch(t)
 	addr, _ := startCluster(t, 3).startProxy("--namespace=job", "--torch")
 	assert.Contains(t, start(t, exec.Command(python, "testdata/tcpstore_ops.py", addr)).succeed(), "all passed")
 }
 
 func TestTorchClientCountsExactlyWhileLeadersDie(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	python := needs.Torch(t)
 	c := startCluster(t, 3)
@@ -30,6 +32,7 @@ func TestTorchClientCountsExactlyWhileLeadersDie(t *testing.T) {
 }
 
 func TestStockTorchrunOutlivesLeadersThroughProxies(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	python := needs.Torch(t)
 	c := startCluster(t, 3)

@@ -95,6 +95,7 @@ func (c *tlsCluster) curl(args ...string) *exec.Cmd {
 }
 
 func TestTLSWithRealClients(t *testing.T) {
+	t.Parallel()
 	c := startTLSCluster(t, 1)
 	proxy := start(t, c.muster("proxy", "--listen", "https://127.0.0.1:0",
 		"--cert-file", c.member.CertFile, "--key-file", c.member.KeyFile, "--trusted-ca-file", c.trusted))
@@ -127,6 +128,7 @@ func TestTLSWithRealClients(t *testing.T) {
 
 // The commands have no timeout, so each must fail by itself.
 func TestTLSMistakesAreNamedWithoutWaiting(t *testing.T) {
+	t.Parallel()
 	c, other := startTLSCluster(t, 1), certstest.NewCA(t)
 	stranger := other.Issue("alice")
 	for cause, settings := range map[string][]string{
@@ -153,6 +155,7 @@ func (c *tlsCluster) python(script string) *exec.Cmd {
 }
 
 func TestTLSUnderTorchrun(t *testing.T) {
+	t.Parallel()
 	python, c := needs.Torch(t), startTLSCluster(t, 1)
 	site, err := installPackage()
 	require.NoError(t, err)
@@ -164,6 +167,7 @@ func TestTLSUnderTorchrun(t *testing.T) {
 }
 
 func TestTLSMovesToANewCAUnderLoad(t *testing.T) {
+	t.Parallel()
 	c, ctx := startTLSCluster(t, 3), patient(t)
 	store, err := client.New(client.Config{Endpoints: c.addrs, TLS: client.TLS{CAFile: c.trusted, CertFile: c.alice.CertFile, KeyFile: c.alice.KeyFile}})
 	require.NoError(t, err)
@@ -225,6 +229,7 @@ for i in itertools.count():
 }
 
 func TestTLSCarriesLoginsJobsAndBackups(t *testing.T) {
+	t.Parallel()
 	c, dir := startTLSCluster(t, 3), t.TempDir()
 	start(t, c.muster("agent", "--name", "gpu1", "--work-dir", t.TempDir())).waitLine("registered")
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "job.yml"), []byte("command: cat job.yml\ncode: .\n"), 0o600))

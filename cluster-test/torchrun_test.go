@@ -82,10 +82,12 @@ func requireDead(t *testing.T, pid int) {
 }
 
 func TestTorchrunSurvivesRankZerosNode(t *testing.T) {
+	t.Parallel()
 	// The nodes may start far apart, so no training begins until all three are in one round.
 	script := `[ $WORLD_SIZE = 3 ] || gate killed; echo "trainer $$ of $WORLD_SIZE"; ` + resumableTraining(t)
 	for name, withLeader := range map[string]bool{"alone": false, "with the leader": true} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			j := startCluster(t, 3).job(script, "--nnodes=2:3")
 			j.write("steps", "1000000")
 			a, b, c := j.torchrun("a", "node_rank=0"), j.torchrun("b", "node_rank=1"), j.torchrun("c", "node_rank=2")
@@ -107,6 +109,7 @@ func TestTorchrunSurvivesRankZerosNode(t *testing.T) {
 }
 
 func TestTorchrunLogsIn(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`cd /; muster set --prefix vision $NODE ran && ! muster set --prefix speech $NODE ran && echo "rank $RANK of $WORLD_SIZE"`, "--nnodes=2")
 	const password = "the secret of ana"
 	ctx, store := patient(t), j.client()
@@ -133,6 +136,7 @@ func TestTorchrunLogsIn(t *testing.T) {
 }
 
 func TestTorchrunGrowsForFreeAndKeepsASpare(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`echo "rank $RANK of $WORLD_SIZE after $TORCHELASTIC_RESTART_COUNT of $TORCHELASTIC_MAX_RESTARTS"; gate end`,
 		"--nnodes=1:2", "--nproc-per-node=2", "--max-restarts=0")
 	a := j.torchrun("a", "last_call_timeout=0")
@@ -149,6 +153,7 @@ func TestTorchrunGrowsForFreeAndKeepsASpare(t *testing.T) {
 }
 
 func TestTorchrunReplacesANodeThatAlwaysFails(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`echo "$NODE is rank $RANK after $TORCHELASTIC_RESTART_COUNT"
 		if [ $NODE = b ]; then gate "spare$MUSTER_ROUND"; echo "ECC error" >&2; exit 7; fi`, "--nnodes=2", "--max-restarts=2")
 	a, b := j.torchrun("a"), j.torchrun("b")
@@ -166,6 +171,7 @@ func TestTorchrunReplacesANodeThatAlwaysFails(t *testing.T) {
 }
 
 func TestTorchrunEndsWithTheFirstFailureOnEveryNode(t *testing.T) {
+	t.Parallel()
 	// Rank 2 fails first but is slow to exit, and rank 3 is slow to stop.
 	j := startCluster(t, 1).job(`case $RANK in
 		2) gate ready0; gate ready3; echo "out of memory" >&2; touch "$DIR/broken"; gate noticed; exit 3;;
@@ -183,6 +189,7 @@ func TestTorchrunEndsWithTheFirstFailureOnEveryNode(t *testing.T) {
 }
 
 func TestTorchrunNamesAFrozenRankAndChecksHealth(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0
 		echo "under way" >&2; while :; do touch "$MUSTER_PROGRESS_FILE"; sleep 0.1; done`, "--nnodes=1", "--max-restarts=1", "--tee=2")
 	a := j.torchrun("a", "progress_timeout=4", fmt.Sprintf("health_check=echo checked >>%q", filepath.Join(j.dir, "checks")))
@@ -198,6 +205,7 @@ func TestTorchrunNamesAFrozenRankAndChecksHealth(t *testing.T) {
 }
 
 func TestTorchrunStopsAFencedNodesWorkers(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`gate end`, "--nnodes=1:2")
 	a := j.torchrunVia(j.HostEndpoints(), "a", "last_call=0")
 	a.rankPID(1)
@@ -215,6 +223,7 @@ func TestTorchrunStopsAFencedNodesWorkers(t *testing.T) {
 }
 
 func TestTorchrunLeavesNothingBehind(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(`trap 'echo "saved in round $MUSTER_ROUND"; exit 0' TERM; echo "ready in round $MUSTER_ROUND"; gate never`, "--nnodes=1:2")
 	a := j.torchrun("a", "last_call=0")
 	a.rankPID(1)

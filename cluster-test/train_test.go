@@ -67,9 +67,11 @@ func gatedTraining(t *testing.T) string {
 }
 
 func TestTrainingSurvivesKilledLeaders(t *testing.T) {
+	t.Parallel()
 	script := gatedTraining(t)
 	for _, store := range []string{"rank0", "local"} {
 		t.Run(store, func(t *testing.T) {
+			t.Parallel()
 			j := startCluster(t, 3).job(script, "--nnodes", "2", "--store", store)
 			trainThroughFaults(t, j, j.node("a", "--nproc-per-node", "2"), j.node("b"),
 				(*testbed.Member).Kill, func(*testbed.Member) { j.restart() })
@@ -78,9 +80,11 @@ func TestTrainingSurvivesKilledLeaders(t *testing.T) {
 }
 
 func TestTrainingSurvivesUnpluggedLeaders(t *testing.T) {
+	t.Parallel()
 	script := gatedTraining(t)
 	for _, store := range []string{"rank0", "local"} {
 		t.Run(store, func(t *testing.T) {
+			t.Parallel()
 			hosts := startHosts(t, "store1", "store2", "store3", "gpu1", "gpu2")
 			// As on Debian, a host's own name is a loopback address, and it knows no other.
 			for _, host := range hosts[3:] {
@@ -111,9 +115,11 @@ func finishSoon(j *job, rank0 *process) {
 }
 
 func TestTrainingSurvivesRankZerosNode(t *testing.T) {
+	t.Parallel()
 	script := resumableTraining(t)
 	for name, withLeader := range map[string]bool{"alone": false, "with the leader": true} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			j := startCluster(t, 3).job(script, "--nnodes", "2:3", "--max-restarts", "1")
 			j.write("steps", "1000000")
 			a, b, c := j.node("a"), j.node("b"), j.node("c")
@@ -131,6 +137,7 @@ func TestTrainingSurvivesRankZerosNode(t *testing.T) {
 }
 
 func TestTrainingGrowsWhenANodeArrives(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(resumableTraining(t), "--nnodes", "1:2", "--max-restarts", "0", "--last-call", "0s")
 	j.write("steps", "1000000")
 	a := j.node("a")
@@ -142,6 +149,7 @@ func TestTrainingGrowsWhenANodeArrives(t *testing.T) {
 }
 
 func TestFixedJobSurvivesANodeCutFromTheStore(t *testing.T) {
+	t.Parallel()
 	const ttl = 3 * time.Second
 	j := startCluster(t, 1).job(execPython(t, "examples/train.py")+" --step-seconds 0.05", "--nnodes", "2", "--store", "local")
 	a, b := j.nodeApart("a"), j.node("b", "--node-ttl", ttl.String())
@@ -155,6 +163,7 @@ func TestFixedJobSurvivesANodeCutFromTheStore(t *testing.T) {
 }
 
 func TestTwentyRestartsWithASlowRank(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 3).job(execPython(t, "cluster-test/testdata/restarts.py")+" 20", "--nnodes", "2", "--max-restarts", "20")
 	a, b := j.node("a"), j.node("b")
 	for round := 1; round <= 21; round++ {
@@ -166,6 +175,7 @@ func TestTwentyRestartsWithASlowRank(t *testing.T) {
 }
 
 func TestFrozenRankIsNamed(t *testing.T) {
+	t.Parallel()
 	j := startCluster(t, 1).job(execPython(t, "cluster-test/testdata/progress.py"),
 		"--nnodes", "2", "--max-restarts", "1", "--progress-timeout", "5s")
 	a, b := j.node("a"), j.node("b")
@@ -179,6 +189,7 @@ func TestFrozenRankIsNamed(t *testing.T) {
 }
 
 func TestSubgroupFormsAfterAGarbageCollection(t *testing.T) {
+	t.Parallel()
 	script := execPython(t, "cluster-test/testdata/collected_store.py")
 	output := startCluster(t, 1).job(script, "--nproc-per-node", "2").node("a").succeed()
 	assert.Equal(t, []string{"3", "3"}, allMatches(`sum (\d+)`, output))

@@ -15,6 +15,7 @@ import (
 )
 
 func TestPastTheHistoryLimitAWatchFailsAndAWaitRecovers(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3, "--history-bytes=1048576")
 	ctx, away := patient(t), c.Others(c.leader())[0]
 	cutOff, writer := c.client(away), c.client(c.Others(away)...)
@@ -50,6 +51,7 @@ func TestPastTheHistoryLimitAWatchFailsAndAWaitRecovers(t *testing.T) {
 }
 
 func TestOneOfAHundredWatchersStopsReading(t *testing.T) {
+	t.Parallel()
 	needs.Long(t)
 	const watchers, writes, perStep, historyBytes = 100, 100_000, 1000, 4 << 20
 	c := startCluster(t, 1, fmt.Sprint("--history-bytes=", historyBytes))
