@@ -11,3 +11,5 @@ plugins:
     opt:
       - module=github.com/muster/muster
       - features=marshal+unmarshal+size
+    # Only muster's own messages lie on paths where reflection costs too much.
+    types: [muster.v1, muster.log.v1, muster.peer.v1]

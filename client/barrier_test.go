@@ -13,12 +13,12 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestBarriers(t *testing.T) {
 	t.Parallel()
-	root := nodetest.Start(t, 3).Client()
+	root := membertest.Start(t, 3).Client()
 	for name, check := range map[string]func(context.Context, *testing.T, *client.Client){
 		"the absent are named": checkAbsentAreNamed,
 		"gather":               checkGather,
@@ -27,7 +27,7 @@ func TestBarriers(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)
+			ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
 			defer cancel()
 			check(ctx, t, root.WithPrefix(name))
 		})
@@ -44,7 +44,7 @@ func arrive(ctx context.Context, t *testing.T, c *client.Client, arrivals ...cli
 	require.Eventually(t, func() bool {
 		resp, _ := c.Do(ctx, ops.GetBarrier("sync"))
 		return int(resp.GetRendezvous().GetBarrier().GetArrived()) == len(arrivals)
-	}, nodetest.Patience, nodetest.Poll)
+	}, membertest.Patience, membertest.Poll)
 	return &waiting
 }
 

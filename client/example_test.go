@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 )
 
 // exampleClient starts a member for one example. A real program calls
@@ -18,15 +18,15 @@ func exampleClient() (c *client.Client, ctx context.Context, stop func()) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	dir, err := os.MkdirTemp("", "muster-example-")
 	orPanic(err)
-	configs, err := node.Loopback(ctx, 1, 0, dir)
+	configs, err := member.Loopback(ctx, 1, 0, dir)
 	orPanic(err)
-	member, err := node.Start(ctx, configs[0])
+	running, err := member.Start(ctx, configs[0])
 	orPanic(err)
-	c, err = client.New(client.Config{Endpoints: member.Endpoints()})
+	c, err = client.New(client.Config{Endpoints: running.Endpoints()})
 	orPanic(err)
 	return c, ctx, func() {
 		cancel()
-		orPanic(errors.Join(c.Close(), member.Close(), os.RemoveAll(dir)))
+		orPanic(errors.Join(c.Close(), running.Close(), os.RemoveAll(dir)))
 	}
 }
 

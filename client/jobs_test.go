@@ -9,7 +9,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )
@@ -19,11 +19,11 @@ func oneGPUJob(id string) *pb.JobSpec {
 }
 
 func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
-	ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
 	defer cancel()
-	cluster := nodetest.Start(t, 3)
+	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
-	lease, err := c.Grant(ctx, 2*nodetest.Patience)
+	lease, err := c.Grant(ctx, 2*membertest.Patience)
 	require.NoError(t, err)
 	news, err := c.RegisterNode(ctx, &pb.NodeSpec{Name: "n", Gpus: 1}, lease)
 	require.NoError(t, err)
@@ -67,7 +67,7 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 }
 
 func TestOneOpenMemberClosesTheWholeClusterToJobs(t *testing.T) {
-	cluster := nodetest.Start(t, 3, func(config *server.Config) { config.GuardsJobs = config.Name == "m1" })
+	cluster := membertest.Start(t, 3, func(config *server.Config) { config.GuardsJobs = config.Name == "m1" })
 	for member := range 3 {
 		for _, req := range []*pb.Request{ops.SubmitJob(oneGPUJob("a")), ops.RegisterNode(&pb.NodeSpec{Name: "n"}, 1)} {
 			_, err := cluster.Server(member).Do(t.Context(), req)

@@ -14,13 +14,13 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 // TestTypedMethods runs each case on one cluster of three, below a prefix of its own.
 func TestTypedMethods(t *testing.T) {
 	t.Parallel()
-	root := nodetest.Start(t, 3).Client()
+	root := membertest.Start(t, 3).Client()
 	for name, check := range map[string]func(context.Context, *testing.T, *client.Client){
 		"set and get":         checkSetAndGet,
 		"several keys":        checkSeveralKeys,
@@ -39,7 +39,7 @@ func TestTypedMethods(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)
+			ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
 			defer cancel()
 			check(ctx, t, root.WithPrefix(name))
 		})
@@ -354,9 +354,9 @@ func checkKeptLeaseOutlivesAnother(ctx context.Context, t *testing.T, c *client.
 
 func TestWatcherAndKeeperOutlastTheLossOfAQuorum(t *testing.T) {
 	t.Parallel()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
 	defer cancel()
-	cluster := nodetest.Start(t, 3)
+	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
 	watcher, err := c.Watch(ctx, "k", client.WatchOptions{})
 	require.NoError(t, err)
@@ -369,9 +369,9 @@ func TestWatcherAndKeeperOutlastTheLossOfAQuorum(t *testing.T) {
 	leader := cluster.Leader()
 	cluster.Stop((leader + 1) % 3)
 	cluster.Stop(leader)
-	require.Eventually(t, keeper.Uncertain, nodetest.Patience, nodetest.Poll)
+	require.Eventually(t, keeper.Uncertain, membertest.Patience, membertest.Poll)
 	cluster.Restart(leader)
-	require.Eventually(t, func() bool { return !keeper.Uncertain() }, nodetest.Patience, nodetest.Poll)
+	require.Eventually(t, func() bool { return !keeper.Uncertain() }, membertest.Patience, membertest.Poll)
 	require.NoError(t, c.Set(ctx, "k", []byte("after"), client.WithLease(id)), "an outage ends no lease")
 
 	var values []string

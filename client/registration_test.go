@@ -10,13 +10,13 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestRegistration(t *testing.T) {
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	root := cluster.Client()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
 	defer cancel()
 	register := func(t *testing.T) (*client.Client, *client.Registration) {
 		c := root.WithPrefix(t.Name())

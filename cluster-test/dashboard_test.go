@@ -15,7 +15,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/rdzv"
+	"github.com/muster/muster/internal/runview"
 	"github.com/muster/muster/internal/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -96,10 +96,10 @@ func (r playedRun) join(ctx context.Context, node int) error {
 	return err
 }
 
-func (r playedRun) await(state string) (run rdzv.Detail) {
+func (r playedRun) await(state string) (run runview.Detail) {
 	eventually(r.t, "the run is "+state, func() bool {
 		var err error
-		run, err = rdzv.Show(patient(r.t), r.store, r.joins[0].GetId(), 1)
+		run, err = runview.Show(patient(r.t), r.store, r.joins[0].GetId(), 1)
 		return err == nil && run.State == state
 	})
 	return run

@@ -14,8 +14,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/chaos"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/chaos/schedule"
 	"github.com/muster/muster/internal/chaos/workload"
 	"github.com/muster/muster/internal/testkit/needs"
@@ -50,9 +50,9 @@ func (u unfailing) Do(ctx context.Context, req *pb.Request) (*pb.Response, error
 // operate does its work and calls progress between its steps.
 func (c *cluster) underLoad(operate func(progress func())) {
 	t, calls := c.t, new(atomic.Int64)
-	var clients []access.Client
+	var clients []driver.Client
 	for range 3 {
-		clients = append(clients, access.Client{Protocol: access.Native, Route: "to any member", Store: unfailing{c.client(), t, calls}})
+		clients = append(clients, driver.Client{Protocol: driver.Native, Route: "to any member", Store: unfailing{c.client(), t, calls}})
 	}
 	load, err := workload.Start(t.Context(), workload.Config{Clients: clients, Seed: 1})
 	require.NoError(t, err)

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/rdzv"
+	"github.com/muster/muster/internal/runview"
 )
 
 // waitShown waits until "muster rdzv show job" matches a pattern, and returns its output.
@@ -58,7 +58,7 @@ func TestRdzvShowsARunsLife(t *testing.T) {
 		assert.Regexp(t, "(?m)^"+line+"$", shown)
 	}
 	t.Log("\n" + shown)
-	var detail rdzv.Detail
+	var detail runview.Detail
 	require.NoError(t, json.Unmarshal([]byte(j.waitShown(`"blocked":\[{"key":"/nccl/id"`, prefix, "--json")), &detail))
 	assert.Equal(t, "rank_failed", detail.History[0].Cause)
 	assert.EqualValues(t, 2, *detail.Nodes[1].FirstRank)

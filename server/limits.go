@@ -8,7 +8,7 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -27,7 +27,7 @@ type Limits struct {
 
 // DefaultLimits has etcd's quota.
 var DefaultLimits = Limits{
-	QuotaBytes: 2 << 30, Leases: 1 << 22, PendingBytes: load.DefaultPendingBytes,
+	QuotaBytes: 2 << 30, Leases: 1 << 22, PendingBytes: metering.DefaultPendingBytes,
 	Watchers: watch.DefaultLimits.Watchers, Waiters: watch.DefaultLimits.Parked,
 }
 
@@ -66,7 +66,7 @@ func (s *Server) spaceAlarms() []*pb.Alarm {
 func (s *Server) applyLimits() {
 	limits := s.config.Limits
 	s.hub.Limits.Watchers, s.hub.Limits.Parked = limits.Watchers, limits.Waiters
-	s.pending, s.proposals.meter = load.NewBudget(limits.PendingBytes), s.metrics.calls
+	s.pending, s.proposals.meter = metering.NewBudget(limits.PendingBytes), s.metrics.calls
 	s.scans = make(chan struct{}, scansPerCore*runtime.GOMAXPROCS(0))
 }
 

@@ -8,7 +8,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 )
 
 // Where etcd has a metric of the same meaning it lends its name, so that
@@ -17,7 +17,7 @@ type metrics struct {
 	leaderChanges, proposalsFailed, snapshots prometheus.Counter
 	snapshotsFailed, snapshotsLoaded          prometheus.Counter
 	syncSeconds, snapshotSeconds              prometheus.Histogram
-	calls                                     *load.Meter
+	calls                                     *metering.Meter
 
 	backups     prometheus.Counter
 	stateChecks *prometheus.CounterVec
@@ -36,9 +36,9 @@ func newMetrics(logger hclog.Logger) *metrics {
 		snapshots:       counter("muster_snapshots_saved_total", "Snapshots that this member has saved."),
 		snapshotsFailed: counter("muster_snapshots_failed_total", "Snapshots that this member could not save."),
 		snapshotsLoaded: counter("muster_snapshots_loaded_total", "Snapshots that this member has loaded, from its disk or from the leader."),
-		syncSeconds:     histogram("etcd_disk_wal_fsync_duration_seconds", "How long appends to the log took, with their sync.", load.LatencyBuckets),
+		syncSeconds:     histogram("etcd_disk_wal_fsync_duration_seconds", "How long appends to the log took, with their sync.", metering.LatencyBuckets),
 		snapshotSeconds: histogram("muster_snapshot_duration_seconds", "How long snapshots took to save.", prometheus.ExponentialBuckets(0.01, 4, 8)),
-		calls:           load.NewMeter(logger),
+		calls:           metering.NewMeter(logger),
 		backups:         counter("muster_backups_served_total", "Backups that this member has sent to their end."),
 		stateChecks: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "muster_state_checks_total", Help: "Comparisons of the members' states that this member has led, by result.",
@@ -52,7 +52,9 @@ func newMetrics(logger hclog.Logger) *metrics {
 
 func (m *metrics) appended(took time.Duration) { m.syncSeconds.Observe(took.Seconds()) }
 
-func (m *metrics) readEnded(began load.Moment) { m.calls.Observe(request.Read, load.Now()-began, nil) }
+func (m *metrics) readEnded(began metering.Moment) {
+	m.calls.Observe(request.Read, metering.Now()-began, nil)
+}
 
 // lag is how many entries are known to be committed and are not yet applied here.
 func (s *Server) lag() int64 {
@@ -71,8 +73,8 @@ func (s *Server) registerMetrics() error {
 			err = errors.Join(err, registry.Register(collector))
 		}
 	}
-	gauge := func(name, help string, value func() int64) { register(load.Gauge(name, help, value)) }
-	flag := func(name, help string, holds func() bool) { register(load.Flag(name, help, holds)) }
+	gauge := func(name, help string, value func() int64) { register(metering.Gauge(name, help, value)) }
+	flag := func(name, help string, holds func() bool) { register(metering.Flag(name, help, holds)) }
 	m := s.metrics
 	register(m.leaderChanges, m.proposalsFailed, m.snapshots, m.snapshotsFailed, m.snapshotsLoaded, m.syncSeconds, m.snapshotSeconds, m.calls, stateMetrics{s})
 	register(s.jobMetrics, m.backups, m.stateChecks)

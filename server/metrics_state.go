@@ -7,7 +7,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -35,12 +35,12 @@ func (s stateMetrics) Collect(to chan<- prometheus.Metric) {
 	tally := s.machine.Tally()
 	for number := range pb.RunState_name {
 		if state := pb.RunState(number); state != 0 {
-			report(runsMetric, prometheus.GaugeValue, tally.Runs[state], load.Label(state, "RUN_STATE_"))
+			report(runsMetric, prometheus.GaugeValue, tally.Runs[state], metering.Label(state, "RUN_STATE_"))
 		}
 	}
 	for number := range pb.RoundEnding_Cause_name {
 		if cause := pb.RoundEnding_Cause(number); cause != 0 {
-			report(roundsMetric, prometheus.CounterValue, tally.RoundsEnded[cause], load.Label(cause, "CAUSE_"))
+			report(roundsMetric, prometheus.CounterValue, tally.RoundsEnded[cause], metering.Label(cause, "CAUSE_"))
 		}
 	}
 	report(nodesMetric, prometheus.GaugeValue, tally.RunNodes)

@@ -9,7 +9,7 @@ import (
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/api/session"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -35,7 +35,7 @@ type proposal struct {
 	command *logpb.Command
 	size    int
 	reply   func(*pb.Reply)
-	began   load.Moment
+	began   metering.Moment
 }
 
 type flight struct {
@@ -67,7 +67,7 @@ type proposalQueue struct {
 	origin uint64
 	// changed is raised when there may be a batch to send.
 	changed wake.Signal
-	meter   *load.Meter
+	meter   *metering.Meter
 
 	mu sync.Mutex
 	// renewals go first: behind a backlog of writes, a healthy lease could expire.
@@ -86,7 +86,7 @@ func (q *proposalQueue) init(origin uint64) {
 
 // add follows session.Link's rules.
 func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply func(*pb.Reply)) {
-	p := proposal{ctx, command, command.SizeVT() + commandOverhead, reply, load.Now()}
+	p := proposal{ctx, command, command.SizeVT() + commandOverhead, reply, metering.Now()}
 	line := &q.writes
 	if session.IsRenewal(command.GetCall()) {
 		line = &q.renewals
@@ -175,7 +175,7 @@ func (q *proposalQueue) remove(id uint64, applied bool) []proposal {
 
 func (q *proposalQueue) resolve(result fsm.BatchResult) {
 	if result.Origin == q.origin {
-		now := load.Now()
+		now := metering.Now()
 		for i, p := range q.remove(result.ID, true) {
 			q.observe(p, now, result.Replies[i])
 			p.reply(result.Replies[i])
@@ -183,7 +183,7 @@ func (q *proposalQueue) resolve(result fsm.BatchResult) {
 	}
 }
 
-func (q *proposalQueue) observe(p proposal, now load.Moment, reply *pb.Reply) {
+func (q *proposalQueue) observe(p proposal, now metering.Moment, reply *pb.Reply) {
 	switch call := p.command.GetCall(); {
 	case session.IsRenewal(call):
 		q.meter.Observe(request.Renewal, now-p.began, reply.GetError())

@@ -8,7 +8,7 @@ import (
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -91,7 +91,7 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 	}
 	local := answeredLocally(req)
 	if req.GetTxn() != nil {
-		defer s.metrics.readEnded(load.Now())
+		defer s.metrics.readEnded(metering.Now())
 	}
 	if !local {
 		if err := s.catchUpFor(ctx, limit, req); err != nil {

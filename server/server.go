@@ -20,7 +20,7 @@ import (
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -46,7 +46,7 @@ type Server struct {
 	metrics    *metrics
 	jobMetrics *jobMetrics
 	files      *files.Service
-	pending    *load.Budget
+	pending    *metering.Budget
 	scans      chan struct{}
 
 	epoch      atomic.Pointer[epoch]

@@ -9,11 +9,11 @@ import (
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/muster/muster/internal/cli"
-	"github.com/muster/muster/internal/plumbing/heap"
+	"github.com/muster/muster/internal/plumbing/gcpace"
 )
 
 func main() {
-	heap.Pace()
+	gcpace.Start()
 	// The JSON gateway would copy a bad request's text to stderr, raw and whatever the log flags say.
 	grpclog.SetLoggerV2(grpclog.NewLoggerV2(io.Discard, io.Discard, io.Discard))
 	os.Exit(cli.Main(context.Background(), cli.Arguments(os.Args), os.Stdin, os.Stdout, os.Stderr))

@@ -19,7 +19,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/job/workspace"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -29,7 +29,7 @@ const patience = 2 * time.Minute
 type lab struct {
 	t        testing.TB
 	ctx      context.Context
-	cluster  *nodetest.Cluster
+	cluster  *membertest.Cluster
 	store    *client.Client
 	workDirs map[string]string
 }
@@ -37,7 +37,7 @@ type lab struct {
 func startLab(t testing.TB, agents int, companions ...Companion) *lab {
 	ctx, cancel := context.WithTimeout(t.Context(), patience)
 	t.Cleanup(cancel)
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	l := &lab{t, ctx, cluster, cluster.Client(), map[string]string{}}
 	for i := range agents {
 		cfg := l.config(fmt.Sprint("n", i))

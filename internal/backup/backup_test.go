@@ -14,7 +14,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/backup"
 	"github.com/muster/muster/internal/testkit/fsmtest"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -97,7 +97,7 @@ func TestSaveReplacesAFileOnlyWithAWholeBackup(t *testing.T) {
 }
 
 func TestSaveOutlivesItsMember(t *testing.T) {
-	cluster := nodetest.Start(t, 3)
+	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
 	require.NoError(t, c.Set(t.Context(), "large", make([]byte, 3<<20)))
 	stopped := false

@@ -9,11 +9,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestEveryWorkRunsOverEveryProtocolThatHasIt(t *testing.T) {
-	cluster := nodetest.Start(t, 3)
+	cluster := membertest.Start(t, 3)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	proxy := tcpstore.Serve(listener, tcpstore.Config{Store: cluster.Client().WithPrefix("proxy"), Logger: hclog.NewNullLogger()})
@@ -55,7 +55,7 @@ func TestEveryWorkRunsOverEveryProtocolThatHasIt(t *testing.T) {
 }
 
 func TestLeasesThatEndAreCountedAsLost(t *testing.T) {
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	for _, protocol := range []string{Native, Etcd} {
 		r := &run{Options: Options{Protocol: protocol, Endpoints: cluster.Endpoints()}}
 		require.NoError(t, r.connect(t.Context(), 1))

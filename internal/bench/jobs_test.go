@@ -11,11 +11,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/agent"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestJobsLeavesNothingBehindAndSubmitNeedsRealAgents(t *testing.T) {
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	store, options := cluster.Client(), Defaults()
 	options.Endpoints, options.Duration, options.Count, options.Nodes, options.Queued = cluster.Endpoints(), time.Minute, 3, 12, 50
 	result, err := Run(t.Context(), "jobs", options)

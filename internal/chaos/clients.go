@@ -13,7 +13,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/chaos/access"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/testbed"
 )
 
@@ -27,7 +27,7 @@ var (
 
 // clients is every way into the cluster that a run uses.
 type clients struct {
-	all     []access.Client
+	all     []driver.Client
 	closers []io.Closer
 	proxies []*testbed.Process
 }
@@ -35,45 +35,45 @@ type clients struct {
 // connect returns clients to be closed, even with an error.
 func (r *run) connect(ctx context.Context) (*clients, error) {
 	c, endpoints := &clients{}, r.cluster.Endpoints()
-	protocols := []access.Protocol{access.Native, access.Etcd}
+	protocols := []driver.Protocol{driver.Native, driver.Etcd}
 	if r.Etcd {
 		protocols = protocols[1:]
 	}
 	if r.Command != nil {
-		return c, c.add(access.Client{Protocol: protocols[0], Route: "to any member"}, endpoints...)
+		return c, c.add(driver.Client{Protocol: protocols[0], Route: "to any member"}, endpoints...)
 	}
 	var err error
 	for host := range hosts {
 		// Each host starts at another member.
 		turned := slices.Concat(endpoints[host:], endpoints[:host])
-		err = errors.Join(err, c.add(access.Client{Protocol: protocols[0], Route: "to any member"}, turned...))
+		err = errors.Join(err, c.add(driver.Client{Protocol: protocols[0], Route: "to any member"}, turned...))
 		if !r.Etcd {
 			err = errors.Join(err, c.addProxy(ctx, r.Config, turned))
 		}
 	}
 	if !r.Etcd {
-		err = errors.Join(err, c.add(access.Client{Protocol: access.Etcd, Route: "to any member"}, endpoints...))
+		err = errors.Join(err, c.add(driver.Client{Protocol: driver.Etcd, Route: "to any member"}, endpoints...))
 	}
 	for _, m := range r.cluster.Members {
 		for _, protocol := range protocols {
-			err = errors.Join(err, c.add(access.Client{Protocol: protocol, Route: "to " + m.Name, Tied: true}, m.Endpoint))
+			err = errors.Join(err, c.add(driver.Client{Protocol: protocol, Route: "to " + m.Name, Tied: true}, m.Endpoint))
 		}
 	}
 	return c, err
 }
 
-func (c *clients) add(way access.Client, endpoints ...string) (err error) {
+func (c *clients) add(way driver.Client, endpoints ...string) (err error) {
 	var store interface {
-		access.Store
+		driver.Store
 		io.Closer
 	}
 	switch way.Protocol {
-	case access.Native:
+	case driver.Native:
 		store, err = client.New(client.Config{Endpoints: endpoints, FixedEndpoints: way.Tied})
-	case access.Etcd:
-		store, err = access.DialEtcd(endpoints...)
-	case access.TCPStore:
-		store = access.DialTCPStore(endpoints[0])
+	case driver.Etcd:
+		store, err = driver.DialEtcd(endpoints...)
+	case driver.TCPStore:
+		store = driver.DialTCPStore(endpoints[0])
 	}
 	if err != nil {
 		return err
@@ -86,7 +86,7 @@ func (c *clients) add(way access.Client, endpoints ...string) (err error) {
 func (c *clients) addProxy(ctx context.Context, config Config, endpoints []string) error {
 	name := fmt.Sprint("proxy", len(c.proxies)+1)
 	cmd := exec.Command(config.Binary, "proxy", "--endpoints="+strings.Join(endpoints, ","),
-		"--listen=127.0.0.1:0", "--torch=127.0.0.1:0", "--namespace="+access.Namespace)
+		"--listen=127.0.0.1:0", "--torch=127.0.0.1:0", "--namespace="+driver.Namespace)
 	cmd.Env = testbed.Environ()
 	log := filepath.Join(config.Dir, name+".log")
 	proxy, err := testbed.StartProcess(cmd, log, log)
@@ -100,8 +100,8 @@ func (c *clients) addProxy(ctx context.Context, config Config, endpoints []strin
 		return fmt.Errorf("%w\n%s", err, testbed.Tail(proxy.Output()))
 	}
 	return errors.Join(
-		c.add(access.Client{Protocol: access.TCPStore, Route: "through " + name}, torch[1]),
-		c.add(access.Client{Protocol: access.Etcd, Route: "through " + name}, rpc[1]),
+		c.add(driver.Client{Protocol: driver.TCPStore, Route: "through " + name}, torch[1]),
+		c.add(driver.Client{Protocol: driver.Etcd, Route: "through " + name}, rpc[1]),
 	)
 }
 

@@ -8,11 +8,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestUsersAndRoles(t *testing.T) {
-	t.Setenv("MUSTER_ENDPOINTS", nodetest.Start(t, 1).Endpoints()[0])
+	t.Setenv("MUSTER_ENDPOINTS", membertest.Start(t, 1).Endpoints()[0])
 	expect := func(status int, stdin, line string) string {
 		t.Helper()
 		var printed bytes.Buffer

@@ -3,11 +3,11 @@ package cli
 import (
 	"testing"
 
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestBarrierCommand(t *testing.T) {
-	muster := commandsFor(t, nodetest.Start(t, 1).Endpoints())
+	muster := commandsFor(t, membertest.Start(t, 1).Endpoints())
 	t.Setenv("RANK", "")
 	t.Setenv("MUSTER_FENCE", "")
 	t.Setenv("WORLD_SIZE", "6")

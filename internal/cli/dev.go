@@ -18,7 +18,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent"
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -72,7 +72,7 @@ func newDevCommand() *cobra.Command {
 			return err
 		}
 		defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
-		configs, err := node.Loopback(ctx, devMembers, int(*port), dir)
+		configs, err := member.Loopback(ctx, devMembers, int(*port), dir)
 		if err != nil {
 			return usageErrorf(cmd, "%w with --port", err)
 		}
@@ -80,7 +80,7 @@ func newDevCommand() *cobra.Command {
 		for i := range configs {
 			configs[i].Server.Logger = log.Named(configs[i].Server.Name)
 		}
-		members, err := node.StartAll(ctx, configs)
+		members, err := member.StartAll(ctx, configs)
 		if err != nil {
 			return err
 		}
@@ -88,7 +88,7 @@ func newDevCommand() *cobra.Command {
 			Name: "dev", GPUs: offered, AllowSharing: true, TTL: agent.DefaultTTL, WorkDir: filepath.Join(dir, "agent"),
 			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: log.Named("agent"),
 		}
-		if err := errors.Join(runDevCluster(ctx, cmd, members, devAgent), node.CloseAll(members)); err != nil {
+		if err := errors.Join(runDevCluster(ctx, cmd, members, devAgent), member.CloseAll(members)); err != nil {
 			return exitError{err, exitNo}
 		}
 		return nil
@@ -96,19 +96,19 @@ func newDevCommand() *cobra.Command {
 	return cmd
 }
 
-func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node, devAgent agent.Config) (err error) {
+func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*member.Member, devAgent agent.Config) (err error) {
 	running, ctx := errgroup.WithContext(ctx)
 	var endpoints []string
-	for _, member := range members {
-		endpoints = append(endpoints, member.Endpoints()...)
+	for _, m := range members {
+		endpoints = append(endpoints, m.Endpoints()...)
 	}
 	password := rand.Text()
 	if devAgent.Client, err = client.New(client.Config{Endpoints: endpoints, User: devAgentUser, Password: password}); err != nil {
 		return err
 	}
 	defer devAgent.Client.Close()
-	for _, member := range members {
-		running.Go(func() error { return member.Wait(ctx) })
+	for _, m := range members {
+		running.Go(func() error { return m.Wait(ctx) })
 	}
 	var registered atomic.Bool
 	devAgent.Env, devAgent.Registered = jobEnvironment(endpoints, nil), func() { registered.Store(true) }
@@ -121,7 +121,7 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*node.Node
 		return agent.Run(ctx, devAgent)
 	})
 	running.Go(func() error {
-		for !registered.Load() || slices.ContainsFunc(members, func(member *node.Node) bool { return member.Trouble() != "" }) {
+		for !registered.Load() || slices.ContainsFunc(members, func(m *member.Member) bool { return m.Trouble() != "" }) {
 			if !wake.After(ctx, 20*time.Millisecond) {
 				return nil
 			}

@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestImportRefusesBadFlagsWithoutShowingAPassword(t *testing.T) {
@@ -33,8 +33,8 @@ func TestImportRefusesBadFlagsWithoutShowingAPassword(t *testing.T) {
 // The source here is a member, which speaks etcd's API. cluster-test has the real etcd.
 func TestImportCopiesOnceAndSaysWhat(t *testing.T) {
 	t.Parallel()
-	source := nodetest.Start(t, 1)
-	from, to := source.Endpoints()[0], commandsFor(t, nodetest.Start(t, 1).Endpoints())
+	source := membertest.Start(t, 1)
+	from, to := source.Endpoints()[0], commandsFor(t, membertest.Start(t, 1).Endpoints())
 	to("import", "--from", from).prints(t, "imported and checked revision 1: 0 keys (0 B), 0 leases\n")
 
 	commandsFor(t, source.Endpoints())("set", "k", "v").prints(t, "")

@@ -17,7 +17,7 @@ import (
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/job/jobfile"
-	"github.com/muster/muster/internal/job/jobfiles"
+	"github.com/muster/muster/internal/job/transfer"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -128,7 +128,7 @@ func submitJobFile(ctx context.Context, cmd *cobra.Command, c *client.Client, fi
 	}
 	slow := time.AfterFunc(2*time.Second, func() { notef(cmd, "sending the code in %s", file.Code) })
 	defer slow.Stop()
-	return jobfiles.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, to, file.Code) }, c.SubmitJob)
+	return transfer.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, to, file.Code) }, c.SubmitJob)
 }
 
 // reach fails soon if there is no cluster, for a command whose work may rightly take long.

@@ -16,7 +16,7 @@ import (
 
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 // invocation is one run of the command line.
@@ -46,12 +46,12 @@ func (b *lockedBuffer) String() string {
 // await waits until the buffer holds text, and returns all that it holds.
 func (b *lockedBuffer) await(t *testing.T, text string) string {
 	t.Helper()
-	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Contains(t, b.String(), text) }, nodetest.Patience, nodetest.Poll)
+	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Contains(t, b.String(), text) }, membertest.Patience, membertest.Poll)
 	return b.String()
 }
 
 func invoke(t *testing.T, stdin string, args ...string) *invocation {
-	ctx, interrupt := context.WithTimeout(t.Context(), 2*nodetest.Patience)
+	ctx, interrupt := context.WithTimeout(t.Context(), 2*membertest.Patience)
 	run, status := &invocation{interrupt: interrupt}, make(chan int)
 	go func() { status <- Main(ctx, args, strings.NewReader(stdin), &run.stdout, &run.stderr) }()
 	run.wait = sync.OnceValue(func() int { return <-status })
@@ -80,7 +80,7 @@ func commandsFor(t *testing.T, endpoints []string) func(args ...string) *invocat
 
 func TestKeyCommands(t *testing.T) {
 	t.Parallel()
-	muster := commandsFor(t, nodetest.Start(t, 1).Endpoints())
+	muster := commandsFor(t, membertest.Start(t, 1).Endpoints())
 	watch := muster("watch", "--prefix=trial1", "--from-revision=2")
 	wait, get := muster("wait", "trial1/a", "trial1/n"), muster("get", "--wait", "trial10/a")
 
@@ -117,7 +117,7 @@ func TestKeyCommands(t *testing.T) {
 
 func TestLeasedKeyGoesByItself(t *testing.T) {
 	t.Parallel()
-	muster := commandsFor(t, nodetest.Start(t, 1).Endpoints())
+	muster := commandsFor(t, membertest.Start(t, 1).Endpoints())
 	muster("set", "--ttl=2s", "k", "v").prints(t, "")
 	muster("watch", "--from-revision=2", "--json", "k").stdout.await(t, `{"deleted":true,"key":"k","mod_revision":3}`)
 }
@@ -125,7 +125,7 @@ func TestLeasedKeyGoesByItself(t *testing.T) {
 func TestAnyBytesSurviveAndStayText(t *testing.T) {
 	t.Parallel()
 	const key, value = "bell\a\x1b[2J", "\xef\xbb\xbfa\r\n\x00\xff"
-	endpoints := nodetest.Start(t, 1).Endpoints()
+	endpoints := membertest.Start(t, 1).Endpoints()
 	muster := commandsFor(t, endpoints)
 	invoke(t, value, "set", "--endpoints", endpoints[0], "--timeout=30s", "--file=-", key).prints(t, "")
 	muster("get", "--raw", key).prints(t, value)
@@ -137,7 +137,7 @@ func TestAnyBytesSurviveAndStayText(t *testing.T) {
 
 func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 	t.Parallel()
-	endpoints := nodetest.Start(t, 1).Endpoints()
+	endpoints := membertest.Start(t, 1).Endpoints()
 	muster := commandsFor(t, endpoints)
 	muster("set", "k", "text").prints(t, "")
 	for message, args := range map[string][]string{
@@ -167,7 +167,7 @@ func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 
 func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	t.Parallel()
-	cluster := nodetest.Start(t, 3)
+	cluster := membertest.Start(t, 3)
 	muster, leader := commandsFor(t, cluster.Endpoints()), cluster.Leader()
 	run := muster("status", "--json")
 	require.Equal(t, exitDone, run.wait(), run.stderr.String())
@@ -184,7 +184,7 @@ func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	assert.Regexp(t, fmt.Sprintf(`(?s)degraded.*\nm%d +\w+ +unreachable`, stopped[0]+1), run.stdout.String())
 
 	cluster.Stop(stopped[1])
-	require.Eventually(t, func() bool { return cluster.Server(leader).Health().GetTrouble() != "" }, nodetest.Patience, nodetest.Poll)
+	require.Eventually(t, func() bool { return cluster.Server(leader).Health().GetTrouble() != "" }, membertest.Patience, membertest.Poll)
 	for _, run := range []*invocation{muster("status"), muster("set", "--timeout=4s", "k", "v"), muster("wait", "--timeout=4s", "k")} {
 		run.fails(t, exitNoCluster, "no quorum")
 		for _, member := range stopped {

@@ -8,12 +8,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestMemberCommands(t *testing.T) {
 	t.Parallel()
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	member := func(args ...string) *invocation {
 		return invoke(t, "", append(append([]string{"member"}, args...), "--timeout=30s", "--endpoints="+cluster.Endpoints()[0])...)
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/rdzv"
+	"github.com/muster/muster/internal/runview"
 )
 
 // mostHostsNamed bounds the hosts in one row of blocked keys; --json has them all.
@@ -41,7 +41,7 @@ func newRdzvListCommand() *cobra.Command {
 	flags := addClientFlags(cmd, defaultTimeout)
 	limit := cmd.Flags().Uint32("limit", 1000, "list at most this many runs")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
-		runs, total, err := rdzv.List(ctx, c, *limit)
+		runs, total, err := runview.List(ctx, c, *limit)
 		switch {
 		case err != nil:
 			return err
@@ -74,7 +74,7 @@ func newRdzvShowCommand() *cobra.Command {
 	flags := addClientFlags(cmd, defaultTimeout)
 	limit := cmd.Flags().Uint32("limit", 10_000, "look at no more than this many nodes, and this many waits")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
-		run, err := rdzv.Show(ctx, c, args[0], *limit)
+		run, err := runview.Show(ctx, c, args[0], *limit)
 		switch {
 		case errors.Is(err, client.ErrNotFound):
 			return fmt.Errorf("%w; 'muster rdzv list' shows each run's id and --prefix", err)
@@ -91,7 +91,7 @@ func newRdzvShowCommand() *cobra.Command {
 	return cmd
 }
 
-func runRows(runs []rdzv.Run) [][]string {
+func runRows(runs []runview.Run) [][]string {
 	rows := [][]string{{"ID", "PREFIX", "STATE", "FOR", "ROUND", "NODES", "WAITING", "RANKS", "RESTARTS"}}
 	for _, run := range runs {
 		rows = append(rows, []string{
@@ -103,7 +103,7 @@ func runRows(runs []rdzv.Run) [][]string {
 	return rows
 }
 
-func printRun(cmd *cobra.Command, run rdzv.Detail) error {
+func printRun(cmd *cobra.Command, run runview.Detail) error {
 	round := "none yet"
 	if run.Round > 0 {
 		round = fmt.Sprintf("%d, with world size %d", run.Round, run.WorldSize)
@@ -134,7 +134,7 @@ func printRun(cmd *cobra.Command, run rdzv.Detail) error {
 	return printLastLines(cmd, run.History)
 }
 
-func nodeRows(nodes []rdzv.Node) [][]string {
+func nodeRows(nodes []runview.Node) [][]string {
 	rows := [][]string{{"NODE", "HOST", "ADDRESS", "RANKS", "HEARTBEAT", "ROLE"}}
 	for _, n := range nodes {
 		place, ranks, heartbeat, role := "-", "-", elapsed(n.SilentMs)+" ago", strings.ReplaceAll(n.Role, "_", " ")
@@ -155,7 +155,7 @@ func nodeRows(nodes []rdzv.Node) [][]string {
 	return rows
 }
 
-func blockedRows(keys []rdzv.Blocked) [][]string {
+func blockedRows(keys []runview.Blocked) [][]string {
 	rows := [][]string{{"BLOCKED ON KEY", "FOR", "HOSTS"}}
 	for _, blocked := range keys {
 		var hosts []string
@@ -173,7 +173,7 @@ func blockedRows(keys []rdzv.Blocked) [][]string {
 	return rows
 }
 
-func endingRows(history []rdzv.Ending) [][]string {
+func endingRows(history []runview.Ending) [][]string {
 	rows := [][]string{{"ROUND", "NODES", "LASTED", "ENDED BECAUSE"}}
 	for _, e := range history {
 		rows = append(rows, []string{fmt.Sprint(e.Round), fmt.Sprint(e.Nodes), elapsed(e.LastedMs), e.Summary})
@@ -182,7 +182,7 @@ func endingRows(history []rdzv.Ending) [][]string {
 }
 
 // printLastLines quotes the rank that was first to fail in the latest round that has one.
-func printLastLines(cmd *cobra.Command, history []rdzv.Ending) error {
+func printLastLines(cmd *cobra.Command, history []runview.Ending) error {
 	for i := len(history) - 1; i >= 0; i-- {
 		if e := history[i]; len(e.Failures) > 0 && e.Failures[0].LastLines != "" {
 			const margin = "\n  | "
@@ -193,7 +193,7 @@ func printLastLines(cmd *cobra.Command, history []rdzv.Ending) error {
 	return nil
 }
 
-func nodeRange(run rdzv.Run) string {
+func nodeRange(run runview.Run) string {
 	if run.MinNodes == run.MaxNodes {
 		return fmt.Sprint(run.MaxNodes)
 	}

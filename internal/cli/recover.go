@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/server"
 )
 
@@ -52,7 +52,7 @@ the highest term, and then at the highest index.`,
 		}
 		defer survivor.Close()
 		if peerURLs != nil {
-			survivor.Self.URLs = node.URLs(peerURLs)
+			survivor.Self.URLs = member.URLs(peerURLs)
 		}
 		shown := survivorJSONOf(survivor)
 		warnOfLosses(cmd, survivor, shown.Others)

@@ -19,7 +19,7 @@ import (
 
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 )
 
 // elasticRestarts is the default of --max-restarts for a job of varying size,
@@ -220,18 +220,18 @@ func startEmbedded(ctx context.Context) (endpoints []string, stop func(), err er
 	if err != nil {
 		return nil, nil, err
 	}
-	var members []*node.Node
+	var members []*member.Member
 	stop = func() {
-		_ = node.CloseAll(members) // its data is of no more use
+		_ = member.CloseAll(members) // its data is of no more use
 		_ = os.RemoveAll(dir)
 	}
-	configs, err := node.Loopback(ctx, 1, 0, dir)
+	configs, err := member.Loopback(ctx, 1, 0, dir)
 	if err == nil {
-		members, err = node.StartAll(ctx, configs)
+		members, err = member.StartAll(ctx, configs)
 	}
 	if err != nil {
 		stop()
 		return nil, nil, err
 	}
-	return node.URLs(members[0].Endpoints()), stop, nil
+	return member.URLs(members[0].Endpoints()), stop, nil
 }

@@ -9,13 +9,13 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func TestJobNodeAndTeamCommands(t *testing.T) {
 	t.Parallel()
-	cluster, ctx := nodetest.Start(t, 1), t.Context()
+	cluster, ctx := membertest.Start(t, 1), t.Context()
 	muster := func(args ...string) *invocation {
 		return invoke(t, "", append([]string{args[0], args[1], "--endpoints=" + cluster.Endpoints()[0], "--timeout=30s"}, args[2:]...)...)
 	}

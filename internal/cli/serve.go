@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/internal/version"
 )
 
@@ -48,7 +48,7 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 
 // settle gathers the settings from all their sources, opens the log, says there
 // what has no effect, and serves profiles. closeLog ends those too.
-func (f *memberFlags) settle(cmd *cobra.Command) (cfg node.Config, closeLog func(), err error) {
+func (f *memberFlags) settle(cmd *cobra.Command) (cfg member.Config, closeLog func(), err error) {
 	var notes []string
 	ctx := cmd.Context()
 	if path := configFilePath(cmd.Flags()); path == "" {
@@ -88,23 +88,23 @@ func (f *memberFlags) settle(cmd *cobra.Command) (cfg node.Config, closeLog func
 	return cfg, func() { stopProfiles(); closeOnlyLog() }, nil
 }
 
-func serveMember(cmd *cobra.Command, cfg node.Config) error {
+func serveMember(cmd *cobra.Command, cfg member.Config) error {
 	ctx, stop := signalContext(cmd)
 	defer stop()
-	member, err := node.Start(ctx, cfg)
+	running, err := member.Start(ctx, cfg)
 	if err != nil {
 		return err
 	}
 	log := cfg.Server.Logger
-	log.Info("listening for clients", "endpoints", strings.Join(member.Endpoints(), ","),
+	log.Info("listening for clients", "endpoints", strings.Join(running.Endpoints(), ","),
 		"name", cfg.Server.Name, "data_dir", cfg.Server.DataDir, "version", version.Version)
 	// etcd's systemd units have Type=notify.
 	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
 		log.Warn("cannot tell systemd that the member has started", "error", err)
 	}
-	failure := member.Wait(ctx)
+	failure := running.Wait(ctx)
 	log.Info("stopping")
-	if err := errors.Join(failure, member.Close()); err != nil {
+	if err := errors.Join(failure, running.Close()); err != nil {
 		return exitError{err, exitNo}
 	}
 	return nil

@@ -18,7 +18,7 @@ import (
 
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/server"
 )
 
@@ -82,8 +82,8 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 }
 
 // config fills in the defaults that depend on other flags, and refuses contradictions.
-func (f *memberFlags) config() (node.Config, error) {
-	cfg := node.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.urlList, ListenMetrics: f.listenMetrics.urlList, Etcd: f.etcd, Port: f.portLimits}
+func (f *memberFlags) config() (member.Config, error) {
+	cfg := member.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.urlList, ListenMetrics: f.listenMetrics.urlList, Etcd: f.etcd, Port: f.portLimits}
 	switch {
 	case f.server.Name == "":
 		return cfg, errors.New("--name is empty")
@@ -112,7 +112,7 @@ func (f *memberFlags) config() (node.Config, error) {
 	if advertised == nil && !slices.ContainsFunc(f.listenClients, hasFreePort) {
 		advertised = f.listenClients.named()
 	}
-	cfg.Server.ClientURLs = node.URLs(advertised)
+	cfg.Server.ClientURLs = member.URLs(advertised)
 
 	own, err := f.ownPeerAddresses()
 	if err != nil {
@@ -120,7 +120,7 @@ func (f *memberFlags) config() (node.Config, error) {
 	}
 	cfg.Server.InitialCluster = f.initialCluster.peers()
 	if f.initialCluster == nil {
-		cfg.Server.InitialCluster = []server.Peer{{Name: f.server.Name, URLs: node.URLs(own)}}
+		cfg.Server.InitialCluster = []server.Peer{{Name: f.server.Name, URLs: member.URLs(own)}}
 	}
 	switch {
 	case f.listenPeers != nil:
@@ -193,7 +193,7 @@ func (f *memberFlags) ownPeerAddresses() (urlList, error) {
 type urlList []string
 
 func (l *urlList) Type() string   { return "urls" }
-func (l *urlList) String() string { return strings.Join(node.URLs(*l), ",") }
+func (l *urlList) String() string { return strings.Join(member.URLs(*l), ",") }
 
 func (l *urlList) Set(list string) error {
 	*l = nil
@@ -261,7 +261,7 @@ func (l *peerList) Type() string { return "members" }
 func (l *peerList) String() string {
 	entries := make([]string, len(*l))
 	for i, entry := range *l {
-		entries[i] = entry.name + "=" + node.URLs([]string{entry.address})[0]
+		entries[i] = entry.name + "=" + member.URLs([]string{entry.address})[0]
 	}
 	return strings.Join(entries, ",")
 }
@@ -301,7 +301,7 @@ func (l *peerList) addressesOf(name string) (addresses urlList) {
 func (l *peerList) peers() (peers []server.Peer) {
 	for _, entry := range *l {
 		if !slices.ContainsFunc(peers, func(peer server.Peer) bool { return peer.Name == entry.name }) {
-			peers = append(peers, server.Peer{Name: entry.name, URLs: node.URLs(l.addressesOf(entry.name))})
+			peers = append(peers, server.Peer{Name: entry.name, URLs: member.URLs(l.addressesOf(entry.name))})
 		}
 	}
 	return peers

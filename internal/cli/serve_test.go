@@ -13,22 +13,22 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/server"
 )
 
 // memberConfig reads `muster serve` flags and starts nothing.
-func memberConfig(line string) (node.Config, error) {
+func memberConfig(line string) (member.Config, error) {
 	cfg, _, err := memberConfigAndLog(line)
 	return cfg, err
 }
 
-func memberConfigAndLog(line string) (node.Config, string, error) {
+func memberConfigAndLog(line string) (member.Config, string, error) {
 	cmd, log := &cobra.Command{}, &strings.Builder{}
 	cmd.SetErr(log)
 	flags := addMemberFlags(cmd)
 	if err := cmd.ParseFlags(allowSingleDash(strings.Fields("serve " + line))[1:]); err != nil {
-		return node.Config{}, "", err
+		return member.Config{}, "", err
 	}
 	cfg, closeLog, err := flags.settle(cmd)
 	if err == nil {

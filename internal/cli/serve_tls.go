@@ -13,7 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 )
 
 // portFlags are etcd's TLS flags for one port.
@@ -115,7 +115,7 @@ func (f *protocolFlags) apply(options *certs.ServerOptions) error {
 type securityFlags struct {
 	clients, peers portFlags
 	protocol       protocolFlags
-	node.Security
+	member.Security
 }
 
 func addSecurityFlags(flags *pflag.FlagSet) *securityFlags {
@@ -134,7 +134,7 @@ func addSecurityFlags(flags *pflag.FlagSet) *securityFlags {
 }
 
 // settle needs the addresses of cfg.
-func (f *securityFlags) settle(cfg *node.Config) (err error) {
+func (f *securityFlags) settle(cfg *member.Config) (err error) {
 	cfg.Security = f.Security
 	// As in etcd. A CA that merely opens the port may sign any name, root included.
 	cfg.Security.IgnoreCertificateNames = !f.clients.certAuth
@@ -150,7 +150,7 @@ func (f *securityFlags) settle(cfg *node.Config) (err error) {
 		}
 	}
 	if i := slices.IndexFunc(peers, func(url string) bool { return isHTTPS(url) != isHTTPS(peers[0]) }); i >= 0 {
-		return fmt.Errorf("the peer URLs %s mix http and https; members speak TLS to all their peers or to none", node.URLs([]string{peers[0], peers[i]}))
+		return fmt.Errorf("the peer URLs %s mix http and https; members speak TLS to all their peers or to none", member.URLs([]string{peers[0], peers[i]}))
 	}
 	cfg.Security.PeerTLS, err = f.peers.settle(&f.protocol, "--listen-peer-urls", cfg.ListenPeers...)
 	return err

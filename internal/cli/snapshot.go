@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/backup"
-	"github.com/muster/muster/internal/node"
+	"github.com/muster/muster/internal/member"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )
@@ -150,15 +150,15 @@ leaps ahead and history is dropped, so watches and waits from before are told to
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
 		Args: argsBetween(1, 1),
 	}
-	var member memberFlags
+	var given memberFlags
 	var options server.RestoreOptions
 	flags := cmd.Flags()
-	flags.StringVar(&member.server.Name, "name", "default", "this member's name in --initial-cluster")
-	flags.StringVar(&member.server.DataDir, "data-dir", "", "the `directory` to fill (default NAME.muster)")
-	flags.Var(&member.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
-	flags.Var(&member.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
-	flags.StringVar(&member.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others restored from the same file")
-	flags.StringVar(&member.server.LogStore, "log-store", "", `how the log is kept: "wal" (the default) or "bolt"`)
+	flags.StringVar(&given.server.Name, "name", "default", "this member's name in --initial-cluster")
+	flags.StringVar(&given.server.DataDir, "data-dir", "", "the `directory` to fill (default NAME.muster)")
+	flags.Var(&given.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
+	flags.Var(&given.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
+	flags.StringVar(&given.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others restored from the same file")
+	flags.StringVar(&given.server.LogStore, "log-store", "", `how the log is kept: "wal" (the default) or "bolt"`)
 	flags.BoolVar(&options.Bare, "skip-hash-check", false, skipHashUsage)
 	flags.Int64Var(&options.RevisionLeap, "bump-revision", 0, "raise the revision by this `amount` (default: past any that the old cluster can have reached)")
 	compacted := flags.Bool("mark-compacted", true, "drop history, which is always done")
@@ -167,7 +167,7 @@ leaps ahead and history is dropped, so watches and waits from before are told to
 	flags.Lookup("wal-dir").Hidden, flags.Lookup("initial-memory-map-size").Hidden = true, true
 	asJSON := flags.Bool("json", false, "print the result as JSON")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		config, err := member.restoreConfig()
+		config, err := given.restoreConfig()
 		switch {
 		case err != nil:
 			return usageErrorf(cmd, "%w", err)
@@ -202,7 +202,7 @@ func (f *memberFlags) restoreConfig() (server.Config, error) {
 	config.DataDir = cmp.Or(config.DataDir, config.Name+".muster")
 	own, err := f.ownPeerAddresses()
 	if config.InitialCluster = f.initialCluster.peers(); f.initialCluster == nil {
-		config.InitialCluster = []server.Peer{{Name: config.Name, URLs: node.URLs(own)}}
+		config.InitialCluster = []server.Peer{{Name: config.Name, URLs: member.URLs(own)}}
 	}
 	return config, err
 }

@@ -11,14 +11,14 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func TestNoListingLetsUsersTextActOnATerminal(t *testing.T) {
 	t.Parallel()
 	const hostile = "evil\x1b[2J\a\r\x7f\u009b2J\u202e\U000e0041"
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	c, ctx := cluster.Client(), t.Context()
 	must := func(_ any, err error) {
 		t.Helper()

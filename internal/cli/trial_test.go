@@ -11,12 +11,12 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/registry/trial"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestTrialCommands(t *testing.T) {
 	t.Parallel()
-	cluster, ctx := nodetest.Start(t, 1), t.Context()
+	cluster, ctx := membertest.Start(t, 1), t.Context()
 	muster := func(args ...string) *invocation {
 		return invoke(t, "", append(append([]string{"trial"}, args...), "--timeout=30s", "--endpoints="+cluster.Endpoints()[0])...)
 	}

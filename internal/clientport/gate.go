@@ -20,7 +20,7 @@ import (
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc/codes"
 
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	"github.com/muster/muster/internal/plumbing/oneconn"
 )
 
@@ -61,7 +61,7 @@ func newGate(cfg Config, probes http.Handler) *gate {
 	files := fileLimit()
 	spare := min(spareFiles, files/2)
 	g := &gate{most: int64(cfg.Limits.Connections), mostRefusing: spare / 4, logger: cfg.Logger}
-	g.logRefusal.Interval, g.logShortage.Interval = load.LogPeriod, load.LogPeriod
+	g.logRefusal.Interval, g.logShortage.Interval = metering.LogPeriod, metering.LogPeriod
 	remedy := "raise --max-connections"
 	if files-spare < g.most {
 		g.most, remedy = files-spare, fmt.Sprintf("it may open %d files: %s", files, raiseFileLimit)
@@ -76,8 +76,8 @@ func newGate(cfg Config, probes http.Handler) *gate {
 	g.refuser.Protocols.SetUnencryptedHTTP2(true) // TLS, if any, lies below
 	g.refused = prometheus.NewCounter(prometheus.CounterOpts{Name: "muster_connections_refused_total", Help: "Connections that came over the limit."})
 	cfg.Metrics.MustRegister(g.refused,
-		load.Gauge("muster_connections", "Open connections of gRPC and HTTP clients.", g.open.Load),
-		load.Gauge("muster_connections_limit", "The most connections that --max-connections and the open-file limit allow.", func() int64 { return g.most }))
+		metering.Gauge("muster_connections", "Open connections of gRPC and HTTP clients.", g.open.Load),
+		metering.Gauge("muster_connections_limit", "The most connections that --max-connections and the open-file limit allow.", func() int64 { return g.most }))
 	return g
 }
 

@@ -13,7 +13,7 @@ import (
 	"golang.org/x/time/rate"
 	"google.golang.org/grpc/peer"
 
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 )
 
 const (
@@ -48,11 +48,11 @@ type ledger struct {
 func newLedger(cfg Config) *ledger {
 	most := max(cfg.Limits.ReplyBytes, shares)
 	l := &ledger{most: most, room: semaphore.NewWeighted(most), logger: cfg.Logger, debtors: map[*account]struct{}{}}
-	l.logDrop.Interval = load.LogPeriod
+	l.logDrop.Interval = metering.LogPeriod
 	l.dropped = prometheus.NewCounter(prometheus.CounterOpts{
 		Name: "muster_connections_dropped_total", Help: "Connections that were closed because they did not take their replies.",
 	})
-	cfg.Metrics.MustRegister(l.dropped, load.Gauge("muster_unsent_reply_bytes", "Large replies that clients have yet to take.", func() int64 {
+	cfg.Metrics.MustRegister(l.dropped, metering.Gauge("muster_unsent_reply_bytes", "Large replies that clients have yet to take.", func() int64 {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		return l.encoded + l.backlog

@@ -9,7 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 )
 
 // Limits bound what a Port's callers can make it hold. Zero stands for the default.
@@ -45,7 +45,7 @@ var errBodies = errors.New("muster: too many large HTTP requests are under way; 
 // boundBodies charges for a body as it arrives, since a length that is only
 // announced would let a few idle callers take the whole budget.
 func boundBodies(next http.Handler, mostBytes int64) http.Handler {
-	budget := load.NewBudget(mostBytes)
+	budget := metering.NewBudget(mostBytes)
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch used := budget.Used(); {
 		case r.ContentLength >= 0 && r.ContentLength <= freeBodyBytes:
@@ -64,7 +64,7 @@ func boundBodies(next http.Handler, mostBytes int64) http.Handler {
 
 type chargedBody struct {
 	io.ReadCloser
-	budget *load.Budget
+	budget *metering.Budget
 	read   int64
 	taken  atomic.Int64
 }

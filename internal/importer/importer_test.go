@@ -11,7 +11,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/importer"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -26,8 +26,8 @@ func must(t *testing.T, b backend.Backend, req *pb.Request) *pb.Response {
 }
 
 // filled has several pages of keys, of which the last is under lease 7.
-func filled(t *testing.T, size int) *nodetest.Cluster {
-	source := nodetest.Start(t, size)
+func filled(t *testing.T, size int) *membertest.Cluster {
+	source := membertest.Start(t, size)
 	var puts []*pb.Op
 	for i := range 300 {
 		puts = append(puts, ops.Put(fmt.Appendf(nil, "key/%03d", i), []byte("v"), 0))
@@ -41,7 +41,7 @@ func filled(t *testing.T, size int) *nodetest.Cluster {
 func importing(t *testing.T, from []string, to backend.Backend, meanwhile func()) (importer.Result, error) {
 	due := false
 	return importer.Run(t.Context(), importer.Config{
-		From: importer.Source{Endpoints: from}, To: to, Patience: nodetest.Patience,
+		From: importer.Source{Endpoints: from}, To: to, Patience: membertest.Patience,
 		Progress: func(p importer.Progress) {
 			if due {
 				meanwhile()
@@ -52,7 +52,7 @@ func importing(t *testing.T, from []string, to backend.Backend, meanwhile func()
 }
 
 func TestCarriesOnWhenAMemberOfEitherSideGoes(t *testing.T) {
-	source, target := filled(t, 3), nodetest.Start(t, 3)
+	source, target := filled(t, 3), membertest.Start(t, 3)
 	to := target.Client()
 	result, err := importing(t, source.Endpoints(), to, func() {
 		source.Stop(0)
@@ -64,7 +64,7 @@ func TestCarriesOnWhenAMemberOfEitherSideGoes(t *testing.T) {
 }
 
 func TestALeaseThatEndsDuringTheCopyTakesItsKeysAfterIt(t *testing.T) {
-	source, to := filled(t, 1), nodetest.Start(t, 1).Client()
+	source, to := filled(t, 1), membertest.Start(t, 1).Client()
 	result, err := importing(t, source.Endpoints(), to, func() { must(t, source.Server(0), ops.Revoke(7)) })
 	require.NoError(t, err)
 	require.Equal(t, importer.Result{Revision: 2, Keys: 301, Bytes: 2406, SourceRevision: 3}, result)
@@ -73,7 +73,7 @@ func TestALeaseThatEndsDuringTheCopyTakesItsKeysAfterIt(t *testing.T) {
 }
 
 func TestALeaseKeepsTheTimeItHadLeft(t *testing.T) {
-	source, to := nodetest.Start(t, 1), nodetest.Start(t, 1).Client()
+	source, to := membertest.Start(t, 1), membertest.Start(t, 1).Client()
 	// Only an import can age a lease without waiting.
 	id := must(t, source.Server(0), ops.BeginImport(1)).GetImportId()
 	must(t, source.Server(0), ops.StageImport(id, &pb.Import_Chunk{Leases: []*pb.Lease{{Id: -7, TtlMs: 9_000_000, RemainingMs: 3_000_000}}}))
@@ -87,7 +87,7 @@ func TestALeaseKeepsTheTimeItHadLeft(t *testing.T) {
 }
 
 func TestGivesUpOnASourceThatKeepsCompacting(t *testing.T) {
-	source, to := filled(t, 1), nodetest.Start(t, 1).Client()
+	source, to := filled(t, 1), membertest.Start(t, 1).Client()
 	_, err := importing(t, source.Endpoints(), to, func() {
 		revision := must(t, source.Server(0), ops.Batch(ops.Put([]byte("k"), nil, 0))).GetRevision()
 		must(t, source.Server(0), &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: revision}}})
@@ -98,7 +98,7 @@ func TestGivesUpOnASourceThatKeepsCompacting(t *testing.T) {
 
 func TestMixesNoTwoClusters(t *testing.T) {
 	first, second := filled(t, 1), filled(t, 1)
-	_, err := importing(t, append(first.Endpoints(), second.Endpoints()...), nodetest.Start(t, 1).Client(), func() { first.Stop(0) })
+	_, err := importing(t, append(first.Endpoints(), second.Endpoints()...), membertest.Start(t, 1).Client(), func() { first.Stop(0) })
 	require.ErrorContains(t, err, "another etcd cluster")
 }
 
@@ -128,7 +128,7 @@ func TestTheCheckFindsAWrongCopy(t *testing.T) {
 			}
 		},
 	} {
-		_, err := importing(t, source.Endpoints(), garbling{nodetest.Start(t, 1).Client(), change}, func() {})
+		_, err := importing(t, source.Endpoints(), garbling{membertest.Start(t, 1).Client(), change}, func() {})
 		require.ErrorIs(t, err, importer.ErrMismatch)
 		require.ErrorContains(t, err, message)
 	}

@@ -12,7 +12,7 @@ import (
 
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 // stuckTerminal takes no output until the test ends.
@@ -32,7 +32,7 @@ func TestStuckTerminalDoesNotKeepANodeFromStopping(t *testing.T) {
 	terminal := stuckTerminal{t, sync.OnceFunc(cancel)}
 	err := launch.Run(ctx, launch.Config{
 		Node: membership.Config{
-			Client: nodetest.Start(t, 1).Client(), RunID: "job", MinNodes: 1, MaxNodes: 1, Host: "gpu1", Ranks: 2,
+			Client: membertest.Start(t, 1).Client(), RunID: "job", MinNodes: 1, MaxNodes: 1, Host: "gpu1", Ranks: 2,
 			TTL: time.Minute, JoinTimeout: time.Minute, ClusterTimeout: time.Minute, Notify: func(string) {},
 		},
 		Command: []string{"yes"}, Env: os.Environ(), Stdout: terminal, Stderr: terminal,

@@ -8,13 +8,13 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // meteredFiles adds transfers, which the members bound, to a metered backend.
 type meteredFiles struct {
-	load.Backend
+	metering.Backend
 	files backend.Files
 }
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -23,7 +23,7 @@ type listenerAt struct {
 func (l listenerAt) Addr() net.Addr { return &net.TCPAddr{IP: net.ParseIP(l.ip), Port: 4670} }
 
 func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
-	cluster, ctx := nodetest.Start(t, 1), t.Context()
+	cluster, ctx := membertest.Start(t, 1), t.Context()
 	root, err := client.New(client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
 	require.NoError(t, err)
 	defer root.Close()
@@ -46,7 +46,7 @@ func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
 }
 
 func TestStrangersCannotMakeThemselvesRootThroughAProxy(t *testing.T) {
-	cluster, ctx := nodetest.Start(t, 1), t.Context()
+	cluster, ctx := membertest.Start(t, 1), t.Context()
 	root, err := client.New(client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
 	require.NoError(t, err)
 	defer root.Close()

@@ -21,7 +21,7 @@ import (
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 )
 
 const (
@@ -54,14 +54,14 @@ type Config struct {
 	PendingBytes int64
 
 	metrics *prometheus.Registry
-	meter   *load.Meter
+	meter   *metering.Meter
 }
 
 // Run serves until ctx ends. It listens whether or not the cluster can be reached.
 func Run(ctx context.Context, cfg Config) (err error) {
 	var failed <-chan error
-	cfg.metrics, cfg.meter = prometheus.NewRegistry(), load.NewMeter(cfg.Logger)
-	cfg.metrics.MustRegister(cfg.meter, load.Flag("muster_proxy_connected", "Whether the proxy has a member that can serve.", func() bool { return cfg.trouble() == "" }))
+	cfg.metrics, cfg.meter = prometheus.NewRegistry(), metering.NewMeter(cfg.Logger)
+	cfg.metrics.MustRegister(cfg.meter, metering.Flag("muster_proxy_connected", "Whether the proxy has a member that can serve.", func() bool { return cfg.trouble() == "" }))
 	if cfg.RPCAddr != "" || cfg.MetricsAddr != "" {
 		port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: cfg.metrics, Limits: cfg.Port, Logger: cfg.Logger})
 		defer port.Close()
@@ -132,7 +132,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	if err != nil {
 		return err
 	}
-	store := load.Backend{Backend: cfg.guardedRelay(listeners), Meter: cfg.meter, Budget: load.NewBudget(cmp.Or(cfg.PendingBytes, load.DefaultPendingBytes))}
+	store := metering.Backend{Backend: cfg.guardedRelay(listeners), Meter: cfg.meter, Budget: metering.NewBudget(cmp.Or(cfg.PendingBytes, metering.DefaultPendingBytes))}
 	cfg.metrics.MustRegister(store.Budget.Metrics()...)
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
 	eggroll.Register(port.GRPC, meteredFiles{store, cfg.relay()}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
@@ -166,10 +166,10 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	host, _ := os.Hostname() // only a label
 	cfg.Logger.Info("serving TCPStore", "address", listeners[0].Addr(), "prefix", store.Prefix())
 	// It has no budget: these clients cannot be refused, and each has one call at a time.
-	metered := load.Backend{Backend: store, Meter: cfg.meter}
+	metered := metering.Backend{Backend: store, Meter: cfg.meter}
 	server := tcpstore.Serve(listeners[0], tcpstore.Config{Store: metered, Meter: cfg.meter, Logger: cfg.Logger, Waiter: host})
 	cfg.metrics.MustRegister(
-		load.Gauge("muster_tcpstore_connections", "Connected TCPStore clients.", func() int64 { connections, _ := server.Counts(); return connections }),
-		load.Gauge("muster_tcpstore_writes_pending", "Their writes that the cluster has yet to confirm.", func() int64 { _, writes := server.Counts(); return writes }))
+		metering.Gauge("muster_tcpstore_connections", "Connected TCPStore clients.", func() int64 { connections, _ := server.Counts(); return connections }),
+		metering.Gauge("muster_tcpstore_writes_pending", "Their writes that the cluster has yet to confirm.", func() int64 { _, writes := server.Counts(); return writes }))
 	return server, nil
 }

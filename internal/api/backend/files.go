@@ -12,7 +12,7 @@ import (
 const ChunkBytes = 512 << 10
 
 // Files is a backend that also moves jobs' code, logs and outputs. Package
-// jobfiles builds uploads of folders, logs and downloads on it.
+// transfer builds uploads of folders, logs and downloads on it.
 type Files interface {
 	Backend
 

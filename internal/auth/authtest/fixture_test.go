@@ -14,7 +14,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/proxy"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )
@@ -22,7 +22,7 @@ import (
 // secured is a cluster with authentication on. The users ana and bob each have a
 // role of the same name, for the prefix and team "a" and "b".
 type secured struct {
-	*nodetest.Cluster
+	*membertest.Cluster
 	t    *testing.T
 	ctx  context.Context
 	root *client.Client
@@ -31,9 +31,9 @@ type secured struct {
 func passwordOf(user string) string { return "the secret of " + user }
 
 func startSecured(t *testing.T, size int, adjust ...func(*server.Config)) *secured {
-	ctx, cancel := context.WithTimeout(t.Context(), 4*nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 4*membertest.Patience)
 	t.Cleanup(cancel)
-	s := &secured{Cluster: nodetest.Start(t, size, adjust...), t: t, ctx: ctx}
+	s := &secured{Cluster: membertest.Start(t, size, adjust...), t: t, ctx: ctx}
 	s.root = s.as("root")
 	s.addBareUser("root")
 	s.must(s.root.GrantRole(ctx, "root", "root"))
@@ -93,7 +93,7 @@ func (s *secured) dial(address string) *grpc.ClientConn {
 
 func (s *secured) eventually(condition func() bool) {
 	s.t.Helper()
-	require.Eventually(s.t, condition, nodetest.Patience, nodetest.Poll)
+	require.Eventually(s.t, condition, membertest.Patience, membertest.Poll)
 }
 
 // startProxy fills in the two addresses. Its TCPStore has the namespace "job".

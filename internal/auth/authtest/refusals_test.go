@@ -16,7 +16,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/proxy"
 	"github.com/muster/muster/internal/testbed/torchclient"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -87,11 +87,11 @@ func (w *world) knock(d door, token string, patience time.Duration) string {
 }
 
 func (w *world) expect(d door, token string, answer *regexp.Regexp, caller string) {
-	assert.Regexp(w.t, answer, w.knock(d, token, nodetest.Patience), "%s, by %s", d.label, caller)
+	assert.Regexp(w.t, answer, w.knock(d, token, membertest.Patience), "%s, by %s", d.label, caller)
 }
 
 func (w *world) expectAdmitted(d door, user string) {
-	patience := nodetest.Patience
+	patience := membertest.Patience
 	if d.quirks&blocks != 0 {
 		patience = 200 * time.Millisecond
 	}

@@ -13,7 +13,7 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/muster/muster/internal/plumbing/heap"
+	"github.com/muster/muster/internal/plumbing/gcpace"
 )
 
 // settings are what every trial needs to know.
@@ -24,7 +24,7 @@ type settings struct {
 }
 
 func main() {
-	heap.Pace() // as in "muster bench", whose load this process makes
+	gcpace.Start() // as in "muster bench", whose load this process makes
 	log.SetFlags(log.Ltime)
 	if err := compare(); err != nil {
 		log.Fatal(err)

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -48,17 +48,17 @@ func (r *Run) startBarriers() {
 	}
 }
 
-func (r *Run) arrive(ctx context.Context, client access.Client, name string, rank int) check.Arrival {
+func (r *Run) arrive(ctx context.Context, client driver.Client, name string, rank int) check.Arrival {
 	arrival := check.Arrival{Client: client.String()}
 	sent := &pb.ArriveAtBarrier{Name: name, Size: barrierSize, Ranks: []uint32{uint32(rank)}, Host: fmt.Sprint("host", rank)}
-	if client.Protocol == access.Native {
+	if client.Protocol == driver.Native {
 		arrival.Value = fmt.Sprint(name, ".", rank)
 		sent.Values = [][]byte{[]byte(arrival.Value)}
 	}
 	o := r.call(ctx, client, under(barrierPrefix, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: sent}})))
 	arrival.Called = o.Called
 	// TCPStore's one call both arrives and waits.
-	if o.Err == nil && client.Protocol == access.Native {
+	if o.Err == nil && client.Protocol == driver.Native {
 		await := &pb.RendezvousQuery_AwaitBarrier{AwaitBarrier: &pb.AwaitBarrier{Name: name, Values: true}}
 		o = r.call(ctx, client, under(barrierPrefix, ops.Ask(&pb.RendezvousQuery{Query: await})))
 	}

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -21,11 +21,11 @@ const (
 // tally is a way to count over some protocols.
 type tally struct {
 	key []byte
-	in  []access.Protocol
+	in  []driver.Protocol
 	// exact adds have no deadline, so an unknown outcome is a failure, and excuses no gap.
 	exact bool
 	// add adds one, and returns the sum.
-	add func(r *Run, client access.Client, key []byte) (check.Operation, int64)
+	add func(r *Run, client driver.Client, key []byte) (check.Operation, int64)
 	// read returns the count that a key holds.
 	read func(*pb.KeyValue) int64
 }
@@ -33,7 +33,7 @@ type tally struct {
 var tallies = []tally{
 	{
 		key: []byte("adds"), in: notEtcd, exact: true,
-		add: func(r *Run, client access.Client, key []byte) (check.Operation, int64) {
+		add: func(r *Run, client driver.Client, key []byte) (check.Operation, int64) {
 			o := r.call(r.ctx, client, under(counterPrefix, ops.Batch(ops.Add(key, 1, pb.AddOp_ENCODING_DECIMAL))))
 			return o, ops.First(o.Response).GetSum()
 		},
@@ -45,7 +45,7 @@ var tallies = []tally{
 	{
 		// etcd has no add, but a key's version counts its puts.
 		key: []byte("puts"), in: etcd,
-		add: func(r *Run, client access.Client, key []byte) (check.Operation, int64) {
+		add: func(r *Run, client driver.Client, key []byte) (check.Operation, int64) {
 			o := r.callWithin(callTimeout, client, under(counterPrefix, ops.Batch(ops.Put(key, nil, 0), ops.Get(key))))
 			if o.Err != nil {
 				return o, 0

@@ -7,15 +7,15 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/chaos/access"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/chaos/workload"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // failing is a store that answers some requests with one error.
 type failing struct {
-	access.Store
+	driver.Store
 	when   func(*pb.Request) bool
 	with   *pb.Error
 	struck atomic.Bool
@@ -38,10 +38,10 @@ func TestErrorsThatNoFaultExplainsFailTheRun(t *testing.T) {
 		"a write under a live lease is refused": {when: isSighting, with: &pb.Error{Code: pb.Code_CODE_INVALID, Message: "planted"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			store.Store = nodetest.Start(t, 1).Server(0)
-			run, err := workload.Start(t.Context(), workload.Config{Clients: []access.Client{{Store: store, Protocol: access.Native}}})
+			store.Store = membertest.Start(t, 1).Server(0)
+			run, err := workload.Start(t.Context(), workload.Config{Clients: []driver.Client{{Store: store, Protocol: driver.Native}}})
 			require.NoError(t, err)
-			require.Eventually(t, store.struck.Load, nodetest.Patience, nodetest.Poll)
+			require.Eventually(t, store.struck.Load, membertest.Patience, membertest.Poll)
 			_, err = run.Finish(t.Context())
 			require.ErrorContains(t, err, "planted")
 		})

@@ -8,8 +8,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 )
 
 // The promises that a history is held to.
@@ -65,7 +65,7 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 		check.Judge(LeasesLast, check.LeasesLast(h.Leases), count(renewals, "renewals")),
 		check.Judge(LeasesEnd, check.LeasesEnd(h.Leases), count(expiries, "expiries")),
 	}
-	if len(r.roaming(access.Native)) == 0 {
+	if len(r.roaming(driver.Native)) == 0 {
 		return findings
 	}
 	return append(findings,

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -53,7 +53,7 @@ func (r *Run) watchForStalls() *atomic.Int64 {
 }
 
 // grant returns nil if the run stops first.
-func (r *Run) grant(client access.Client, ttl time.Duration) (*check.Lease, error) {
+func (r *Run) grant(client driver.Client, ttl time.Duration) (*check.Lease, error) {
 	o := r.insist(r.working, callTimeout, client, ops.Grant(&pb.LeaseGrant{TtlMs: ttl.Milliseconds()}))
 	switch {
 	case o.Outcome() != check.Answered:
@@ -66,9 +66,9 @@ func (r *Run) grant(client access.Client, ttl time.Duration) (*check.Lease, erro
 
 // underLease makes a call that fails if the lease has ended, and reports whether
 // the lease is alive and the run goes on. Any other refusal is an error.
-func (r *Run) underLease(client access.Client, lease *check.Lease, req *pb.Request, acknowledged *[]check.Span) (bool, error) {
+func (r *Run) underLease(client driver.Client, lease *check.Lease, req *pb.Request, acknowledged *[]check.Span) (bool, error) {
 	timeout := keptTTL
-	if client.Protocol == access.Etcd {
+	if client.Protocol == driver.Etcd {
 		timeout = etcdRenewalTimeout
 	}
 	o := r.insist(r.working, timeout, client, req)
@@ -83,7 +83,7 @@ func (r *Run) underLease(client access.Client, lease *check.Lease, req *pb.Reque
 	return o.Err == nil && r.working.Err() == nil, nil
 }
 
-func (r *Run) keepLease(client access.Client, stalled *atomic.Int64) error {
+func (r *Run) keepLease(client driver.Client, stalled *atomic.Int64) error {
 	lease, err := r.grant(client, keptTTL)
 	if lease == nil {
 		return err
@@ -100,7 +100,7 @@ func (r *Run) keepLease(client access.Client, stalled *atomic.Int64) error {
 }
 
 // dropLease renews a lease so many times, and then writes under it until it is gone.
-func (r *Run) dropLease(client access.Client, renewals int) error {
+func (r *Run) dropLease(client driver.Client, renewals int) error {
 	lease, err := r.grant(client, shortTTL)
 	if lease == nil {
 		return err

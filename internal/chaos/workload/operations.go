@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/chaos/access"
+	"github.com/muster/muster/internal/chaos/driver"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -24,18 +24,18 @@ var (
 
 // The protocols that can express an operation.
 var (
-	native      = []access.Protocol{access.Native}
-	etcd        = []access.Protocol{access.Etcd}
-	torch       = []access.Protocol{access.TCPStore}
-	notTorch    = []access.Protocol{access.Native, access.Etcd}
-	notEtcd     = []access.Protocol{access.Native, access.TCPStore}
-	anyProtocol = []access.Protocol{access.Native, access.Etcd, access.TCPStore}
+	native      = []driver.Protocol{driver.Native}
+	etcd        = []driver.Protocol{driver.Etcd}
+	torch       = []driver.Protocol{driver.TCPStore}
+	notTorch    = []driver.Protocol{driver.Native, driver.Etcd}
+	notEtcd     = []driver.Protocol{driver.Native, driver.TCPStore}
+	anyProtocol = []driver.Protocol{driver.Native, driver.Etcd, driver.TCPStore}
 )
 
 // operation is one thing that a user can ask of the store.
 type operation struct {
 	name          string
-	in            []access.Protocol
+	in            []driver.Protocol
 	request       func(*caller) *pb.Request
 	blocks, paged bool
 }
@@ -69,7 +69,7 @@ var operations = []operation{
 	{name: "delete", in: anyProtocol, request: func(c *caller) *pb.Request { return ops.Batch(ops.Delete(c.key())) }},
 	{name: "delete-prefix", in: notTorch, request: func(c *caller) *pb.Request {
 		op := ops.DeleteBelow(directory)
-		op.GetDelete().Queues = c.client.Protocol == access.Native
+		op.GetDelete().Queues = c.client.Protocol == driver.Native
 		return ops.Batch(op)
 	}},
 	{name: "list", in: notTorch, paged: true, request: func(*caller) *pb.Request { return ops.Batch(readAll()) }},
@@ -93,17 +93,17 @@ var operations = []operation{
 }
 
 var audit = operation{name: "audit", request: func(c *caller) *pb.Request {
-	if c.client.Protocol == access.Etcd {
+	if c.client.Protocol == driver.Etcd {
 		return ops.Batch(readAll())
 	}
 	return ops.Batch(readAll(), ops.QueueLength(queue))
 }}
 
-func (op operation) fullName(protocol access.Protocol) string {
+func (op operation) fullName(protocol driver.Protocol) string {
 	return string(protocol) + " " + op.name
 }
 
-func operationsOf(protocol access.Protocol) []operation {
+func operationsOf(protocol driver.Protocol) []operation {
 	return slices.DeleteFunc(slices.Clone(operations), func(op operation) bool { return !slices.Contains(op.in, protocol) })
 }
 
@@ -111,7 +111,7 @@ func operationsOf(protocol access.Protocol) []operation {
 type caller struct {
 	id     int
 	name   string
-	client access.Client
+	client driver.Client
 	random *rand.Rand
 	prefix int64
 	values int
@@ -119,7 +119,7 @@ type caller struct {
 	written map[string][]byte
 }
 
-func newCaller(id int, client access.Client) *caller {
+func newCaller(id int, client driver.Client) *caller {
 	return &caller{id: id, name: fmt.Sprintf("#%d %s", id, client), client: client, written: map[string][]byte{}}
 }
 

@@ -10,8 +10,8 @@ import (
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -89,7 +89,7 @@ func (r *Run) perform(c *caller, op operation, timeout time.Duration) (o check.O
 
 // readInPages answers a request for a whole prefix two keys at a time. The
 // pages together must look like one read.
-func (r *Run) readInPages(timeout time.Duration, client access.Client, whole *pb.Request) check.Operation {
+func (r *Run) readInPages(timeout time.Duration, client driver.Client, whole *pb.Request) check.Operation {
 	called, all := r.Now(), &pb.OpResult{}
 	for page := (ops.Page{Size: 2}); ; {
 		req := page.Request()

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -28,7 +28,7 @@ var runSettings = &pb.RunSettings{
 
 // startRounds keeps one run forming and ending rounds.
 func (r *Run) startRounds() {
-	clients := r.roaming(access.Native)
+	clients := r.roaming(driver.Native)
 	for i := 0; i < runNodes && len(clients) > 0; i++ {
 		r.loop(func(random *rand.Rand) error {
 			offer := &pb.NodeOffer{Host: fmt.Sprint("host", i), Address: "127.0.0.1", Ranks: 1 + random.Uint32N(3)}
@@ -45,7 +45,7 @@ func (r *Run) startRounds() {
 // held until the workload stops.
 type node struct {
 	*Run
-	client access.Client
+	client driver.Client
 	random *rand.Rand
 	offer  *pb.NodeOffer
 	lease  int64

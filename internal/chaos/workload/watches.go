@@ -7,8 +7,8 @@ import (
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -26,10 +26,10 @@ type watcher struct {
 
 // startWatchers starts a roaming and a tied watch for each protocol that has them.
 func (r *Run) startWatchers() {
-	started := map[access.Client]bool{}
+	started := map[driver.Client]bool{}
 	for _, client := range r.config.Clients {
-		kind := access.Client{Protocol: client.Protocol, Tied: client.Tied}
-		if started[kind] || client.Protocol == access.TCPStore {
+		kind := driver.Client{Protocol: client.Protocol, Tied: client.Tied}
+		if started[kind] || client.Protocol == driver.TCPStore {
 			continue
 		}
 		started[kind] = true

@@ -13,8 +13,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -30,7 +30,7 @@ const (
 type Config struct {
 	// Clients are shared out among the workloads. The first reads the store before
 	// and after, and so must be neither tied nor TCPStore's.
-	Clients []access.Client
+	Clients []driver.Client
 	Seed    uint64
 	// Teams is how many teams of callers there are, if more than the least.
 	Teams int
@@ -74,7 +74,7 @@ type Sample struct {
 }
 
 type pulse struct {
-	client access.Client
+	client driver.Client
 	called atomic.Int64
 }
 
@@ -175,13 +175,13 @@ func (r *Run) record(change func()) {
 }
 
 // roaming returns the clients that can move between members and speak one of these protocols.
-func (r *Run) roaming(protocols ...access.Protocol) []access.Client {
-	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c access.Client) bool {
+func (r *Run) roaming(protocols ...driver.Protocol) []driver.Client {
+	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c driver.Client) bool {
 		return c.Tied || !slices.Contains(protocols, c.Protocol)
 	})
 }
 
-func (r *Run) newPulse(client access.Client) *pulse {
+func (r *Run) newPulse(client driver.Client) *pulse {
 	p := &pulse{client: client}
 	r.pulses = append(r.pulses, p)
 	return p
@@ -194,8 +194,8 @@ func (p *pulse) note(o check.Operation) {
 }
 
 // call makes one call and times it.
-func (r *Run) call(ctx context.Context, client access.Client, req *pb.Request) check.Operation {
-	o := check.Operation{Request: req, Terse: client.Protocol == access.TCPStore, Called: r.Now()}
+func (r *Run) call(ctx context.Context, client driver.Client, req *pb.Request) check.Operation {
+	o := check.Operation{Request: req, Terse: client.Protocol == driver.TCPStore, Called: r.Now()}
 	o.Response, o.Err = client.Do(ctx, req)
 	o.Returned = r.Now()
 
@@ -211,14 +211,14 @@ func (r *Run) call(ctx context.Context, client access.Client, req *pb.Request) c
 }
 
 // callWithin is call with a deadline.
-func (r *Run) callWithin(timeout time.Duration, client access.Client, req *pb.Request) check.Operation {
+func (r *Run) callWithin(timeout time.Duration, client driver.Client, req *pb.Request) check.Operation {
 	ctx, cancel := context.WithTimeout(r.ctx, timeout)
 	defer cancel()
 	return r.call(ctx, client, req)
 }
 
 // insist repeats a call that is safe to repeat until it is answered, or ctx ends.
-func (r *Run) insist(ctx context.Context, timeout time.Duration, client access.Client, req *pb.Request) check.Operation {
+func (r *Run) insist(ctx context.Context, timeout time.Duration, client driver.Client, req *pb.Request) check.Operation {
 	for {
 		if o := r.callWithin(timeout, client, req); o.Outcome() == check.Answered || !wake.After(ctx, failurePause) {
 			return o
@@ -227,7 +227,7 @@ func (r *Run) insist(ctx context.Context, timeout time.Duration, client access.C
 }
 
 func under(prefix string, req *pb.Request) *pb.Request {
-	req.Prefix = []byte(access.Root + prefix)
+	req.Prefix = []byte(driver.Root + prefix)
 	return req
 }
 

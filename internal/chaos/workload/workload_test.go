@@ -14,21 +14,21 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/chaos/access"
 	"github.com/muster/muster/internal/chaos/check"
+	"github.com/muster/muster/internal/chaos/driver"
 	"github.com/muster/muster/internal/chaos/workload"
 	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/testkit/needs"
-	"github.com/muster/muster/internal/testkit/nodetest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // judge runs the workloads until enough is true, and returns the findings by promise.
-func judge(t *testing.T, clients []access.Client, enough func(*workload.Run) bool) map[string]check.Finding {
+func judge(t *testing.T, clients []driver.Client, enough func(*workload.Run) bool) map[string]check.Finding {
 	t.Helper()
 	run, err := workload.Start(t.Context(), workload.Config{Clients: clients})
 	require.NoError(t, err)
-	require.Eventually(t, func() bool { return enough(run) }, 4*nodetest.Patience, nodetest.Poll)
+	require.Eventually(t, func() bool { return enough(run) }, 4*membertest.Patience, membertest.Poll)
 	history, err := run.Finish(t.Context())
 	require.NoError(t, err)
 	findings := map[string]check.Finding{}
@@ -40,13 +40,13 @@ func judge(t *testing.T, clients []access.Client, enough func(*workload.Run) boo
 
 func TestSoundStorePassesOverEveryProtocol(t *testing.T) {
 	t.Parallel()
-	member := nodetest.Start(t, 1)
-	etcd, err := access.DialEtcd(member.Endpoints()...)
+	member := membertest.Start(t, 1)
+	etcd, err := driver.DialEtcd(member.Endpoints()...)
 	require.NoError(t, err)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
-	proxy := tcpstore.Serve(listener, tcpstore.Config{Store: member.Client().WithPrefix(access.Namespace)})
-	torch := access.DialTCPStore(listener.Addr().String())
+	proxy := tcpstore.Serve(listener, tcpstore.Config{Store: member.Client().WithPrefix(driver.Namespace)})
+	torch := driver.DialTCPStore(listener.Addr().String())
 	t.Cleanup(func() {
 		assert.NoError(t, etcd.Close())
 		assert.NoError(t, torch.Close())
@@ -59,10 +59,10 @@ func TestSoundStorePassesOverEveryProtocol(t *testing.T) {
 		}
 		return nil
 	}}}
-	findings := judge(t, []access.Client{
-		{Store: sightings, Protocol: access.Native},
-		{Store: etcd, Protocol: access.Etcd},
-		{Store: torch, Protocol: access.TCPStore},
+	findings := judge(t, []driver.Client{
+		{Store: sightings, Protocol: driver.Native},
+		{Store: etcd, Protocol: driver.Etcd},
+		{Store: torch, Protocol: driver.TCPStore},
 	}, func(run *workload.Run) bool {
 		// Two holders write every 100 ms, for longer than a lease and its grace.
 		return run.Writes() >= 2000 && sightings.strikes.Load() >= 2*55
@@ -74,7 +74,7 @@ func TestSoundStorePassesOverEveryProtocol(t *testing.T) {
 }
 
 func TestAShortRunIsNoPass(t *testing.T) {
-	clients := []access.Client{{Store: nodetest.Start(t, 1).Server(0), Protocol: access.Native}}
+	clients := []driver.Client{{Store: membertest.Start(t, 1).Server(0), Protocol: driver.Native}}
 	var findings []check.Finding
 	for _, finding := range judge(t, clients, func(*workload.Run) bool { return true }) {
 		findings = append(findings, finding)
@@ -152,7 +152,7 @@ func loneStep(req *pb.Request) *pb.Op {
 }
 
 // isSighting tells the write by which a holder sees whether its lease is alive.
-func isSighting(req *pb.Request) bool { return string(req.GetPrefix()) == access.Root+"leases" }
+func isSighting(req *pb.Request) bool { return string(req.GetPrefix()) == driver.Root+"leases" }
 
 // withTTL grants the short leases for another time than was asked.
 func withTTL(millis int64) func(context.Context, *buggy, *pb.Request) *pb.Response {
@@ -276,8 +276,8 @@ func TestPlantedBugsAreCaught(t *testing.T) {
 				needs.Long(t)
 			}
 			t.Parallel()
-			store := &buggy{Backend: nodetest.Start(t, 1).Server(0), bug: planted}
-			findings := judge(t, []access.Client{{Store: store, Protocol: access.Native}},
+			store := &buggy{Backend: membertest.Start(t, 1).Server(0), bug: planted}
+			findings := judge(t, []driver.Client{{Store: store, Protocol: driver.Native}},
 				func(*workload.Run) bool { return store.strikes.Load() >= planted.strikes })
 			for promise, says := range planted.caught {
 				assert.Equal(t, check.Fail, findings[promise].Verdict, "%s", findings[promise])

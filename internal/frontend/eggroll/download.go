@@ -17,7 +17,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/job/jobfiles"
+	"github.com/muster/muster/internal/job/transfer"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -78,15 +78,15 @@ func (j *jobs) eachZip(ctx context.Context, req *eggrollpb.DsDownloadRequest, ea
 	if err != nil {
 		return err
 	}
-	selection := jobfiles.Selection{Content: folders[req.GetContentType()]}
+	selection := transfer.Selection{Content: folders[req.GetContentType()]}
 	for _, number := range req.GetRanks() {
 		selection.Ranks = append(selection.Ranks, int(number))
 	}
-	files, err := jobfiles.List(ctx, j.backend, req.GetSessionId(), selection)
+	files, err := transfer.List(ctx, j.backend, req.GetSessionId(), selection)
 	if err != nil {
 		return err
 	}
-	byRank := map[int][]jobfiles.File{}
+	byRank := map[int][]transfer.File{}
 	for _, file := range files {
 		inFolder := true
 		if selection.Content != "" {
@@ -107,7 +107,7 @@ func (j *jobs) eachZip(ctx context.Context, req *eggrollpb.DsDownloadRequest, ea
 	return nil
 }
 
-func writeZip(ctx context.Context, to io.Writer, files []jobfiles.File, level int) error {
+func writeZip(ctx context.Context, to io.Writer, files []transfer.File, level int) error {
 	archive := zip.NewWriter(to)
 	compressor, err := flate.NewWriter(nil, level)
 	if err != nil {

@@ -18,14 +18,14 @@ import (
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	"github.com/muster/muster/internal/testbed/eggrollclient"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // start connects to the client port of a new member.
-func start(t *testing.T) (*nodetest.Cluster, *grpc.ClientConn) {
+func start(t *testing.T) (*membertest.Cluster, *grpc.ClientConn) {
 	t.Helper()
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	conn, err := grpc.NewClient(cluster.Endpoints()[0], grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
 	require.NoError(t, err)
@@ -75,7 +75,7 @@ func TestGetBlocksThroughADestroy(t *testing.T) {
 		resp, _ := cluster.Server(0).Do(ctx, &pb.Request{Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{}}})
 		blocked := resp.GetWaits().GetBlocked()
 		return len(blocked) == 1 && blocked[0].GetWaiter() == "127.0.0.1"
-	}, nodetest.Patience, nodetest.Poll)
+	}, membertest.Patience, membertest.Poll)
 	_, err := store.Destroy(ctx)
 	require.NoError(t, err)
 	require.NoError(t, store.Set(ctx, "k", []byte("v")))

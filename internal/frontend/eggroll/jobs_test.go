@@ -26,7 +26,7 @@ import (
 	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	"github.com/muster/muster/internal/testbed/eggrollclient"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )
@@ -339,7 +339,7 @@ func TestBadSubmissionsStartNothing(t *testing.T) {
 }
 
 func TestAMemberThatStrangersCanReachTakesNoJobs(t *testing.T) {
-	cluster := nodetest.Start(t, 1, func(cfg *server.Config) { cfg.GuardsJobs = true })
+	cluster := membertest.Start(t, 1, func(cfg *server.Config) { cfg.GuardsJobs = true })
 	conn, err := grpc.NewClient(cluster.Endpoints()[0], grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(t, err)
 	defer conn.Close()

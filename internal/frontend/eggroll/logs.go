@@ -10,7 +10,7 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/muster/muster/internal/job/jobfiles"
+	"github.com/muster/muster/internal/job/transfer"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	"github.com/muster/muster/internal/plumbing/wake"
@@ -63,10 +63,10 @@ func (j *jobs) GetLog(stream grpc.BidiStreamingServer[eggrollpb.GetLogRequest, e
 	if path.Base(name) != name {
 		return refuse(codeNoFile, invalid("logType is %.80q, and must be the name of a file in logs/, less .log", req.GetLogType()))
 	}
-	err = jobfiles.Logs(ctx, j.backend, req.GetSessionId(), jobfiles.LogOptions{
+	err = transfer.Logs(ctx, j.backend, req.GetSessionId(), transfer.LogOptions{
 		Ranks: []int{number}, Path: path.Join(workspace.Dir("").Folder(number, workspace.Logs), name),
 		Tail: new(cmp.Or(max(int(req.GetStartLine()), 0), defaultTail)), Follow: true,
-	}, func(piece jobfiles.LogPiece) error {
+	}, func(piece transfer.LogPiece) error {
 		resp := &eggrollpb.GetLogResponse{Code: codeLines}
 		for line := range strings.Lines(strings.ToValidUTF8(string(piece.Data), "\uFFFD")) {
 			resp.Datas = append(resp.Datas, strings.TrimRight(line, "\r\n"))

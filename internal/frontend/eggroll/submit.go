@@ -10,7 +10,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/job/jobfiles"
+	"github.com/muster/muster/internal/job/transfer"
 	"github.com/muster/muster/internal/pb/eggrollpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -66,7 +66,7 @@ func (j *jobs) enqueue(ctx context.Context, spec *pb.JobSpec, req *eggrollpb.Sub
 		return nil, backend.Interrupted(ctx, nil, false)
 	}
 	defer j.packing.Release(1)
-	return jobfiles.Submit(ctx, j.backend, spec,
+	return transfer.Submit(ctx, j.backend, spec,
 		func(to io.Writer) error { return pack(to, req) },
 		func(ctx context.Context, spec *pb.JobSpec) (*pb.Job, error) { return j.do(ctx, ops.SubmitJob(spec)) })
 }

@@ -18,14 +18,14 @@ import (
 
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/node"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
-	c := nodetest.Start(t, 3)
+	c := membertest.Start(t, 3)
 	ctx, client := patient(t), connect(t, c.Endpoints()[0])
-	require.Eventually(t, func() bool { return client.Sync(ctx) == nil && len(client.Endpoints()) == 3 }, nodetest.Patience, nodetest.Poll)
+	require.Eventually(t, func() bool { return client.Sync(ctx) == nil && len(client.Endpoints()) == 3 }, membertest.Patience, membertest.Poll)
 	list, err := client.MemberList(ctx)
 	require.NoError(t, err)
 	require.NoError(t, pipeline(ctx, c.Server(0), 200, putKey(150, []byte("v"))))
@@ -56,16 +56,16 @@ func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
 			whole[hash.GetHash()] = err == nil
 		}
 		return len(whole) == 1 && !whole[0]
-	}, nodetest.Patience, 10*nodetest.Poll)
+	}, membertest.Patience, 10*membertest.Poll)
 }
 
 func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {
-	configs, err := node.Loopback(t.Context(), 3, 0, t.TempDir())
+	configs, err := member.Loopback(t.Context(), 3, 0, t.TempDir())
 	require.NoError(t, err)
 	for _, absent := range configs[1:] {
 		defer clientport.CloseAll(slices.Concat(absent.ClientListeners, absent.Server.PeerListeners))
 	}
-	alone, err := node.Start(t.Context(), configs[0])
+	alone, err := member.Start(t.Context(), configs[0])
 	require.NoError(t, err)
 	defer alone.Close()
 	list, err := connect(t, alone.Endpoints()...).MemberList(patient(t), clientv3.WithSerializable())
@@ -74,11 +74,11 @@ func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {
 	for _, m := range list.Members {
 		urls = append(urls, m.ClientURLs...)
 	}
-	assert.Equal(t, node.URLs(alone.Endpoints()), urls, "a client that syncs its endpoints would have none left")
+	assert.Equal(t, member.URLs(alone.Endpoints()), urls, "a client that syncs its endpoints would have none left")
 }
 
 func TestAProxyPosesAsAClusterOfOne(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	ctx, addr := patient(t), serve(t, c.Client(), etcd.Config{ProxyAddress: "0.0.0.0:2379"})
 	client := connect(t, addr)
 	require.NoError(t, client.Sync(ctx))
@@ -92,7 +92,7 @@ func TestAProxyPosesAsAClusterOfOne(t *testing.T) {
 }
 
 func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	// A client that has a password carries on without it.
 	client, err := clientv3.New(clientv3.Config{Endpoints: c.Endpoints(), Username: "root", Password: "unused", Logger: zap.NewNop()})
 	require.NoError(t, err)
@@ -112,7 +112,7 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 }
 
 func TestAMemberWithoutAQuorum(t *testing.T) {
-	c := nodetest.Start(t, 3)
+	c := membertest.Start(t, 3)
 	ctx, addr := patient(t), c.Endpoints()[0]
 	conn, strict := dial(t, addr), clientv3.WithRequireLeader(ctx)
 	kv, key := etcdserverpb.NewKVClient(conn), []byte("k")
@@ -127,7 +127,7 @@ func TestAMemberWithoutAQuorum(t *testing.T) {
 		watchStream{demanding, t}.create(allKeys(0))
 		_, err := demanding.Recv()
 		return err == nil
-	}, nodetest.Patience, nodetest.Poll)
+	}, membertest.Patience, membertest.Poll)
 
 	c.Stop(1)
 	c.Stop(2)

@@ -19,7 +19,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -29,7 +29,7 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func patient(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 4*nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 4*membertest.Patience)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -48,13 +48,13 @@ func serve(t *testing.T, b backend.Backend, cfg etcd.Config) string {
 }
 
 // onMemberAndProxy runs a test before each kind of backend.
-func onMemberAndProxy(t *testing.T, cfg etcd.Config, test func(t *testing.T, c *nodetest.Cluster, addr string)) {
+func onMemberAndProxy(t *testing.T, cfg etcd.Config, test func(t *testing.T, c *membertest.Cluster, addr string)) {
 	t.Run("member", func(t *testing.T) {
-		c := nodetest.Start(t, 1)
+		c := membertest.Start(t, 1)
 		test(t, c, serve(t, c.Server(0), cfg))
 	})
 	t.Run("proxy", func(t *testing.T) {
-		c := nodetest.Start(t, 1)
+		c := membertest.Start(t, 1)
 		test(t, c, serve(t, c.Client(), cfg))
 	})
 }

@@ -17,11 +17,11 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestRangeStreamIsOneRevisionInSmallParts(t *testing.T) {
-	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		ctx, kv := patient(t), etcdserverpb.NewKVClient(dial(t, addr))
 		require.NoError(t, pipeline(ctx, c.Server(0), 199, putKey(199, make([]byte, 20<<10))))
 		for _, limit := range []int64{0, 32, 199, 200, 201} {
@@ -50,7 +50,7 @@ func TestRangeStreamIsOneRevisionInSmallParts(t *testing.T) {
 }
 
 func TestLimitsFollowTheConfig(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	ctx, client := patient(t), connect(t, serve(t, c.Server(0), etcd.Config{MaxRequestBytes: 16 << 20, MaxTxnOps: 2}))
 	get := clientv3.OpGet("k")
 
@@ -72,7 +72,7 @@ func TestLimitsFollowTheConfig(t *testing.T) {
 }
 
 func TestIntendedDifferencesOfReads(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	ctx, client := patient(t), connect(t, c.Endpoints()...)
 	for _, key := range []string{"d", "c", "b", "a"} {
 		_, err := client.Put(ctx, key, "")
@@ -97,7 +97,7 @@ func TestIntendedDifferencesOfReads(t *testing.T) {
 }
 
 func TestAMissingLeaseIsReportedBeforeAMissingKey(t *testing.T) {
-	client := connect(t, nodetest.Start(t, 1).Endpoints()...)
+	client := connect(t, membertest.Start(t, 1).Endpoints()...)
 	_, err := client.Put(patient(t), "absent", "", clientv3.WithIgnoreValue(), clientv3.WithLease(7))
 	assert.ErrorIs(t, err, rpctypes.ErrLeaseNotFound)
 }

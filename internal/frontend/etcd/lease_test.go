@@ -12,12 +12,12 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
-	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const renewals, leases = 5000, 50
 		ctx := patient(t)
 		require.NoError(t, pipeline(ctx, c.Server(0), leases, func(i int) *pb.Request {
@@ -48,7 +48,7 @@ func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
 }
 
 func TestALeaseThatIsNotRenewedTakesItsKeysInOneRevision(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	ctx, client := patient(t), connect(t, c.Endpoints()...)
 	var lease *clientv3.LeaseGrantResponse
 	var written *clientv3.TxnResponse
@@ -57,7 +57,7 @@ func TestALeaseThatIsNotRenewedTakesItsKeysInOneRevision(t *testing.T) {
 		var err error
 		written, err = client.Txn(ctx).Then(clientv3.OpPut("b", "", clientv3.WithLease(lease.ID)), clientv3.OpPut("a", "", clientv3.WithLease(lease.ID))).Commit()
 		return err == nil
-	}, nodetest.Patience, nodetest.Poll)
+	}, membertest.Patience, membertest.Poll)
 
 	events := (<-client.Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(written.Header.Revision+1))).Events
 	require.Len(t, events, 2)

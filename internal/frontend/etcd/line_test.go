@@ -17,7 +17,7 @@ import (
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/pb/recipepb"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -34,11 +34,11 @@ func awaitLine(t *testing.T, client *clientv3.Client, name string, length int64)
 	require.Eventually(t, func() bool {
 		line, err := client.Get(t.Context(), name+"/", clientv3.WithPrefix(), clientv3.WithCountOnly())
 		return err == nil && line.Count == length
-	}, nodetest.Patience, nodetest.Poll)
+	}, membertest.Patience, membertest.Poll)
 }
 
 func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
-	c := nodetest.Start(t, 3)
+	c := membertest.Start(t, 3)
 	const each = 10
 	var holders atomic.Int32
 	var group errgroup.Group
@@ -83,7 +83,7 @@ func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
 }
 
 func TestAWaiterThatLostItsLeaseOrGaveUpGetsNothing(t *testing.T) {
-	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
 		ctx, client, name := patient(t), connect(t, addr), []byte("name")
 		locks, elections := recipepb.NewLockClient(client.ActiveConnection()), recipepb.NewElectionClient(client.ActiveConnection())
 		held, err := locks.Lock(ctx, &recipepb.LockRequest{Name: name})
@@ -129,7 +129,7 @@ func (b failingReads) Do(ctx context.Context, req *pb.Request) (*pb.Response, er
 }
 
 func TestALockCallThatFailsTakesBackOnlyItsOwnKey(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	ctx, client := patient(t), connect(t, c.Endpoints()...)
 	holder := newSession(t, client)
 	mutex := concurrency.NewMutex(holder, "name")
@@ -162,7 +162,7 @@ func (b *slowToLeave) Do(ctx context.Context, req *pb.Request) (*pb.Response, er
 }
 
 func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	ctx, client := patient(t), connect(t, c.Endpoints()...)
 	mutex := concurrency.NewMutex(newSession(t, client), "name")
 	require.NoError(t, mutex.Lock(ctx))
@@ -179,7 +179,7 @@ func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
 	awaitLine(t, client, "name", 2)
 	giveUp()
 	require.Error(t, first.Wait())
-	require.Eventually(t, func() bool { return slow.writes.Load() == 2 }, nodetest.Patience, nodetest.Poll)
+	require.Eventually(t, func() bool { return slow.writes.Load() == 2 }, membertest.Patience, membertest.Poll)
 
 	assert.NoError(t, mutex.Unlock(ctx))
 	_, err := recipepb.NewLockClient(client.ActiveConnection()).Lock(ctx, lock)
@@ -190,7 +190,7 @@ func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
 }
 
 func TestObserveFollowsLeadersOfBothKinds(t *testing.T) {
-	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
 		ctx, client, name := patient(t), connect(t, addr), []byte("name")
 		elections := recipepb.NewElectionClient(client.ActiveConnection())
 		observed, err := elections.Observe(ctx, &recipepb.LeaderRequest{Name: name})

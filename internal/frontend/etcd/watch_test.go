@@ -15,7 +15,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
 )
@@ -57,7 +57,7 @@ func allKeys(start int64) *etcdserverpb.WatchCreateRequest {
 }
 
 func TestProgressIsLevelWithEveryWatcherOfTheStream(t *testing.T) {
-	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const history, writes, busy = 2000, 8000, 4
 		const last = 1 + history + writes
 		ctx, value := patient(t), make([]byte, 1000)
@@ -108,7 +108,7 @@ func TestProgressIsLevelWithEveryWatcherOfTheStream(t *testing.T) {
 }
 
 func TestPipelinedRequestsAreAnsweredInOrder(t *testing.T) {
-	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const rounds = 400
 		stream := openWatchStream(t, dial(t, addr))
 		go func() {
@@ -144,7 +144,7 @@ func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T)
 		t.Run(kind, func(t *testing.T) {
 			// The stalled one watches 32 MiB go by, more than history and every buffer hold together.
 			const rounds, smallWrites, largeWrites, largeBytes = 16, 50, 32, 64 << 10
-			c := nodetest.Start(t, 1, func(cfg *server.Config) { cfg.HistoryBytes = 8 << 20 })
+			c := membertest.Start(t, 1, func(cfg *server.Config) { cfg.HistoryBytes = 8 << 20 })
 			ctx, addr := patient(t), c.Endpoints()[0]
 			if kind == "proxy" {
 				addr = serve(t, c.Client(), etcd.Config{})
@@ -187,7 +187,7 @@ func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T)
 
 func TestProgressNotifyAndFragments(t *testing.T) {
 	cfg := etcd.Config{ProgressInterval: 20 * time.Millisecond, MaxRequestBytes: 512 << 10}
-	onMemberAndProxy(t, cfg, func(t *testing.T, c *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, cfg, func(t *testing.T, c *membertest.Cluster, addr string) {
 		ctx, client := patient(t), connect(t, addr)
 		quiet := client.Watch(ctx, "quiet", clientv3.WithProgressNotify())
 		require.NoError(t, pipeline(ctx, c.Server(0), 10, putKey(10, make([]byte, 300<<10))))
@@ -215,7 +215,7 @@ func TestProgressNotifyAndFragments(t *testing.T) {
 }
 
 func TestAWatcherOfTheFutureGetsNoProgressUntilThen(t *testing.T) {
-	c := nodetest.Start(t, 1)
+	c := membertest.Start(t, 1)
 	stream := openWatchStream(t, dial(t, c.Endpoints()[0]))
 	stream.create(allKeys(4))
 	require.True(t, stream.next().GetCreated())
@@ -226,7 +226,7 @@ func TestAWatcherOfTheFutureGetsNoProgressUntilThen(t *testing.T) {
 }
 
 func TestAWatchOfAKeyThatIsTooLongIsRefusedAlone(t *testing.T) {
-	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *nodetest.Cluster, addr string) {
+	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
 		stream := openWatchStream(t, dial(t, addr))
 		stream.create(&etcdserverpb.WatchCreateRequest{Key: make([]byte, 65<<10), WatchId: 7})
 		assert.Contains(t, stream.next().GetCancelReason(), "over the limit of 65536")

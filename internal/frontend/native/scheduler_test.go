@@ -12,15 +12,15 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 
 func TestSchedulerService(t *testing.T) {
-	ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
 	defer cancel()
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	agent := cluster.Client()
 	lease, err := agent.Grant(ctx, time.Hour)
 	require.NoError(t, err)

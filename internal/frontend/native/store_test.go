@@ -13,7 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
@@ -21,7 +21,7 @@ import (
 
 // TestStoreService talks to a follower, so that every write is forwarded.
 func TestStoreService(t *testing.T) {
-	cluster := nodetest.Start(t, 3)
+	cluster := membertest.Start(t, 3)
 	conn, err := grpc.NewClient(cluster.Endpoints()[(cluster.Leader()+1)%3], grpc.WithTransportCredentials(insecure.NewCredentials()))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
@@ -30,7 +30,7 @@ func TestStoreService(t *testing.T) {
 		"barriers": checkBarriers,
 	} {
 		t.Run(name, func(t *testing.T) {
-			ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)
+			ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
 			defer cancel()
 			check(ctx, t, musterrpc.NewStoreServiceClient(conn), []byte(name))
 		})

@@ -8,11 +8,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestBarrierAcrossProxies(t *testing.T) {
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	here, there := serve(t, cluster.Client().WithPrefix("job")), serve(t, cluster.Client().WithPrefix("job"))
 	first := here.raw().send(opBarrier, "/b", 5)
 	here.waitBlocked(1)

@@ -13,12 +13,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func TestEverythingStallsThroughAnOutage(t *testing.T) {
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	p := serve(t, cluster.Client().WithPrefix("job"))
 	waiter, rank := p.raw().send(opWait, 1, "/last"), p.raw().send(opBarrier, "/b", 3)
 	p.waitBlocked(2)
@@ -60,7 +60,7 @@ func TestNoReplyOvertakesAnUncommittedWrite(t *testing.T) {
 		require.NoError(t, r.SetReadDeadline(time.Now().Add(30*time.Millisecond)))
 		_, err := r.Read(make([]byte, 1))
 		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-		require.NoError(t, r.SetReadDeadline(time.Now().Add(nodetest.Patience)))
+		require.NoError(t, r.SetReadDeadline(time.Now().Add(membertest.Patience)))
 	}
 	p.raw().send(opSet, "/k", "v", opWait, 0, opCancelWait).expect(cancelled)
 	release()
@@ -85,7 +85,7 @@ func TestPendingWritesAreBoundedAndKeepTheirOrder(t *testing.T) {
 }
 
 func TestAFailedWriteClosesItsConnectionAndIsLogged(t *testing.T) {
-	store := nodetest.Start(t, 1).Client().WithPrefix("job")
+	store := membertest.Start(t, 1).Client().WithPrefix("job")
 	fenced := serve(t, store.WithFence(&pb.Token{Incarnation: 1, Serial: 1}))
 	fenced.raw().send(opSet, "/late", "v").expectClosed()
 	fenced.waitLog(`because a write failed`)
@@ -175,7 +175,7 @@ func TestShutdownFinishesWhatWasSent(t *testing.T) {
 }
 
 func TestShutdownSaysWhatItGaveUp(t *testing.T) {
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	p := serve(t, cluster.Client())
 	cluster.Stop(0)
 	p.raw().send(opSet, "/a", "", opSet, "/b", "")

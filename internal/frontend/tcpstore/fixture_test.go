@@ -17,7 +17,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/testbed/torchclient"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -33,7 +33,7 @@ type proxy struct {
 // start serves one namespace of a new one-member cluster.
 func start(t *testing.T) *proxy {
 	t.Helper()
-	return serve(t, nodetest.Start(t, 1).Client().WithPrefix("job"))
+	return serve(t, membertest.Start(t, 1).Client().WithPrefix("job"))
 }
 
 func serve(t *testing.T, store backend.Backend) *proxy {
@@ -53,7 +53,7 @@ func serveOn(t *testing.T, listener net.Listener, store backend.Backend) *proxy 
 	p := &proxy{t: t, addr: listener.Addr().String(), store: &spy{Backend: store}, log: &logBuffer{}}
 	p.Server = Serve(listener, Config{Store: p.store, Logger: hclog.New(&hclog.LoggerOptions{Output: p.log}), Waiter: "here"})
 	t.Cleanup(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), nodetest.Patience)
+		ctx, cancel := context.WithTimeout(context.Background(), membertest.Patience)
 		defer cancel()
 		assert.NoError(t, p.Shutdown(ctx))
 		assert.Empty(t, p.barriers.watches)
@@ -68,14 +68,14 @@ func (p *proxy) dial() *torchclient.Client {
 	p.t.Helper()
 	c, err := torchclient.Dial(p.t.Context(), p.addr)
 	require.NoError(p.t, err)
-	c.Timeout = nodetest.Patience
+	c.Timeout = membertest.Patience
 	p.t.Cleanup(func() { _ = c.Close() })
 	return c
 }
 
 func (p *proxy) eventually(what string, condition func() bool) {
 	p.t.Helper()
-	require.Eventually(p.t, condition, nodetest.Patience, nodetest.Poll, what)
+	require.Eventually(p.t, condition, membertest.Patience, membertest.Poll, what)
 }
 
 func (p *proxy) waitLog(text string) {
@@ -116,7 +116,7 @@ func (p *proxy) connect() raw {
 	p.t.Helper()
 	socket, err := new(net.Dialer).DialContext(p.t.Context(), "tcp", p.addr)
 	require.NoError(p.t, err)
-	require.NoError(p.t, socket.SetDeadline(time.Now().Add(2*nodetest.Patience)))
+	require.NoError(p.t, socket.SetDeadline(time.Now().Add(2*membertest.Patience)))
 	p.t.Cleanup(func() { _ = socket.Close() })
 	return raw{socket, p.t}
 }

@@ -15,7 +15,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestValues(t *testing.T) {
@@ -148,7 +148,7 @@ func (l distantListener) Accept() (net.Conn, error) {
 func (distantConn) RemoteAddr() net.Addr { return &net.TCPAddr{IP: net.IPv4(192, 0, 2, 7), Port: 1} }
 
 func TestARemoteClientWaitsUnderItsOwnAddress(t *testing.T) {
-	p := serveOn(t, distantListener{listen(t)}, nodetest.Start(t, 1).Client())
+	p := serveOn(t, distantListener{listen(t)}, membertest.Start(t, 1).Client())
 	p.raw().send(opWait, 1, "/k")
 	p.raw().send(opBarrier, "/b", 2)
 	for _, blocked := range p.waitBlocked(2) {
@@ -157,7 +157,7 @@ func TestARemoteClientWaitsUnderItsOwnAddress(t *testing.T) {
 }
 
 func TestNamespacesDoNotMeet(t *testing.T) {
-	store := nodetest.Start(t, 1).Client()
+	store := membertest.Start(t, 1).Client()
 	one, ten := serve(t, store.WithPrefix("job1")).raw(), serve(t, store.WithPrefix("job10")).raw()
 	ten.send(opSet, "/k", "v").send(opQueuePush, "/q", "v").send(opAdd, "init/", 1).expect(1)
 	one.send(opGetNumKeys).expect(0).send(opListKeys).expect(0).send(opQueueLen, "/q").expect(0)

@@ -19,7 +19,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 )
 
 const (
@@ -37,7 +37,7 @@ type Config struct {
 	Store backend.Backend
 	// Logger may be nil, and so may Meter, which is told of the writes.
 	Logger hclog.Logger
-	Meter  *load.Meter
+	Meter  *metering.Meter
 	// Waiter names this host in the waits of its own clients. Those of a remote
 	// client carry that client's address.
 	Waiter string

@@ -5,7 +5,7 @@ import (
 	"net"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -56,7 +56,7 @@ func (c *conn) takeTurn(cmd *command, bytes int, start func() outcome) (commit o
 		defer s.unfinishedWrites.Add(-1)
 		defer c.writeBudget.Release(cost)
 
-		began := load.Now()
+		began := metering.Now()
 		<-previous.started
 		wait := func() (*pb.Response, error) { return nil, net.ErrClosed }
 		if !c.writeFailed.Load() {
@@ -111,10 +111,10 @@ func (c *conn) flush(ctx context.Context, last writeTurn) error {
 	return nil
 }
 
-func (s *Server) observeWrite(began load.Moment, err error) {
+func (s *Server) observeWrite(began metering.Moment, err error) {
 	var failure *pb.Error
 	if err != nil {
 		failure = pb.AsError(err)
 	}
-	s.Meter.Observe(request.Write, load.Now()-began, failure)
+	s.Meter.Observe(request.Write, metering.Now()-began, failure)
 }

@@ -6,7 +6,7 @@ import (
 	"net/url"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/load"
+	"github.com/muster/muster/internal/metering"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -52,7 +52,7 @@ func clusterView(ctx context.Context, c *caller, _ url.Values) (any, error) {
 	}
 	return cluster{
 		ID: fmt.Sprintf("%016x", s.GetClusterId()), Version: s.GetVersion(), Trouble: s.GetTrouble(), Term: s.GetTerm(), Revision: s.GetRevision(),
-		Keys: s.GetKeys(), Leases: s.GetLeases(), UsedBytes: s.GetUsedBytes(), QuotaBytes: s.GetQuotaBytes(), Bounds: load.LatencyBuckets,
+		Keys: s.GetKeys(), Leases: s.GetLeases(), UsedBytes: s.GetUsedBytes(), QuotaBytes: s.GetQuotaBytes(), Bounds: metering.LatencyBuckets,
 		Alarms: each(s.GetAlarms(), func(a *pb.Alarm) string { return a.Name() + ": " + a.GetDetail() }),
 		Members: each(s.GetMembers(), func(m *pb.Member) member {
 			applied := m.GetActivity().GetAppliedIndex()

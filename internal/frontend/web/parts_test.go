@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/rdzv"
+	"github.com/muster/muster/internal/runview"
 )
 
 func randomText(random *rand.Rand, pieces ...string) string {
@@ -68,7 +68,7 @@ func TestAServiceLinksOnlyToAHostAndPort(t *testing.T) {
 }
 
 func TestAFormingRunHasASeatForEachMissingNode(t *testing.T) {
-	seats, bench := seating(rdzv.Detail{Run: rdzv.Run{State: "forming", MinNodes: 5}, Nodes: []rdzv.Node{
+	seats, bench := seating(runview.Detail{Run: runview.Run{State: "forming", MinNodes: 5}, Nodes: []runview.Node{
 		{Host: "a", Role: "waiting", Ranks: 8, ClaimedRank: new(uint32(1))},
 		{Host: "b", Role: "sitting_out", Ranks: 8, ClaimedRank: new(uint32(2))},
 		{Host: "c", Role: "away", Ranks: 8, ClaimedRank: new(uint32(3))},

@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/rdzv"
+	"github.com/muster/muster/internal/runview"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -25,7 +25,7 @@ const (
 var runStates = []string{"forming", "ending", "running", "failed", "abandoned", "succeeded"}
 
 type runList struct {
-	Runs page[rdzv.Run] `json:"runs"`
+	Runs page[runview.Run] `json:"runs"`
 	// Unlisted were over maxRuns.
 	Unlisted int `json:"unlisted"`
 }
@@ -35,7 +35,7 @@ func runsView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	var runs []rdzv.Run
+	var runs []runview.Run
 	unlisted := 0
 	for _, prefix := range c.paths(strings.TrimSuffix(below, "/")) {
 		found, total, err := runsAt(ctx, c, prefix)
@@ -45,13 +45,13 @@ func runsView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		found = first(found, maxRuns-len(runs))
 		runs, unlisted = append(runs, found...), unlisted+total-len(found)
 	}
-	slices.SortStableFunc(runs, func(a, b rdzv.Run) int { return slices.Index(runStates, a.State) - slices.Index(runStates, b.State) })
+	slices.SortStableFunc(runs, func(a, b runview.Run) int { return slices.Index(runStates, a.State) - slices.Index(runStates, b.State) })
 	return runList{convertPage(pageOf(runs, query, "skip", runsPerPage), escapeRun), unlisted}, nil
 }
 
 // runsAt returns the runs whose keys lie below a path, with their whole prefixes.
-func runsAt(ctx context.Context, c *caller, prefix string) ([]rdzv.Run, int, error) {
-	runs, total, err := rdzv.List(ctx, c.under(prefix), maxRuns)
+func runsAt(ctx context.Context, c *caller, prefix string) ([]runview.Run, int, error) {
+	runs, total, err := runview.List(ctx, c.under(prefix), maxRuns)
 	for i := range runs {
 		runs[i].Prefix = keyrange.Join(prefix, runs[i].Prefix)
 	}
@@ -59,7 +59,7 @@ func runsAt(ctx context.Context, c *caller, prefix string) ([]rdzv.Run, int, err
 	parent, segment := path.Split(prefix)
 	parent = strings.TrimSuffix(parent, "/")
 	if id, bad := url.PathUnescape(segment); bad == nil && id != "" && keyrange.Segment(id) == segment {
-		if own, missing := rdzv.Show(ctx, c.under(parent), id, 1); missing == nil {
+		if own, missing := runview.Show(ctx, c.under(parent), id, 1); missing == nil {
 			own.Prefix = parent
 			runs, total = append(runs, own.Run), total+1
 		}
@@ -67,21 +67,21 @@ func runsAt(ctx context.Context, c *caller, prefix string) ([]rdzv.Run, int, err
 	return runs, total, err
 }
 
-func escapeRun(r rdzv.Run) rdzv.Run {
+func escapeRun(r runview.Run) runview.Run {
 	r.Prefix, r.Namespace = escape(r.Prefix), escape(r.Namespace)
 	return r
 }
 
 type runDetail struct {
-	rdzv.Run
+	runview.Run
 	Awaited string `json:"awaited"`
 	// Seats are the grid. Bench has the first of the nodes that are not in it.
-	Seats      []seat        `json:"seats"`
-	Bench      []rdzv.Node   `json:"bench"`
-	BenchTotal int           `json:"bench_total"`
-	Blocked    []blockedKey  `json:"blocked"`
-	BlockedOn  int           `json:"blocked_on"`
-	History    []rdzv.Ending `json:"history"`
+	Seats      []seat           `json:"seats"`
+	Bench      []runview.Node   `json:"bench"`
+	BenchTotal int              `json:"bench_total"`
+	Blocked    []blockedKey     `json:"blocked"`
+	BlockedOn  int              `json:"blocked_on"`
+	History    []runview.Ending `json:"history"`
 }
 
 type blockedKey struct {
@@ -100,7 +100,7 @@ func runView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	if !query.Has("id") {
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "no run is named")
 	}
-	run, err := rdzv.Show(ctx, c.under(prefix), query.Get("id"), maxRunNodes)
+	run, err := runview.Show(ctx, c.under(prefix), query.Get("id"), maxRunNodes)
 	if err != nil {
 		return nil, err
 	}
@@ -111,15 +111,15 @@ func runView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	}
 	slices.Reverse(run.History)
 	return runDetail{
-		Run: escapeRun(run.Run), Awaited: run.Awaited, Seats: seats, Bench: append([]rdzv.Node{}, first(bench, runsPerPage)...), BenchTotal: len(bench),
+		Run: escapeRun(run.Run), Awaited: run.Awaited, Seats: seats, Bench: append([]runview.Node{}, first(bench, runsPerPage)...), BenchTotal: len(bench),
 		Blocked: each(first(run.Blocked, maxBlockedKeys), summarizeBlocked), BlockedOn: len(run.Blocked), History: run.History,
 	}, nil
 }
 
-func summarizeBlocked(b rdzv.Blocked) blockedKey {
+func summarizeBlocked(b runview.Blocked) blockedKey {
 	key := blockedKey{
 		Key: cell(b.Key), HostCount: len(b.Hosts),
-		Hosts: each(first(b.Hosts, maxNamedHosts), func(w rdzv.Waiter) string { return w.Host }),
+		Hosts: each(first(b.Hosts, maxNamedHosts), func(w runview.Waiter) string { return w.Host }),
 	}
 	for _, host := range b.Hosts {
 		key.Waits, key.BlockedMs = key.Waits+host.Waits, max(key.BlockedMs, host.BlockedMs)
@@ -139,7 +139,7 @@ type seat struct {
 }
 
 // seating lays out the round that runs or, while one forms, the least that could.
-func seating(run rdzv.Detail) (seats []seat, bench []rdzv.Node) {
+func seating(run runview.Detail) (seats []seat, bench []runview.Node) {
 	waits := map[string]int{}
 	for _, key := range run.Blocked {
 		for _, waiter := range key.Hosts {
@@ -169,7 +169,7 @@ func seating(run rdzv.Detail) (seats []seat, bench []rdzv.Node) {
 	return seats, bench
 }
 
-func stateOf(n rdzv.Node, waits int) string {
+func stateOf(n runview.Node, waits int) string {
 	switch {
 	case n.Role == "finished":
 		return "finished"

@@ -15,7 +15,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -27,7 +27,7 @@ type site struct {
 
 func startSite(t *testing.T) *site {
 	t.Parallel()
-	cluster := nodetest.Start(t, 1)
+	cluster := membertest.Start(t, 1)
 	return &site{t: t, store: cluster.Client(), address: cluster.Endpoints()[0]}
 }
 

@@ -17,17 +17,17 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // drive takes so many nodes through a job, and returns their results. Each calls
 // play in place of running ranks.
 func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, play func(*membership.Round)) []error {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
 	defer cancel()
 	cfg.Client, cfg.RunID, cfg.Ranks, cfg.Notify = c.WithPrefix("team"), "job", 2, func(string) {}
-	cfg.TTL, cfg.JoinTimeout, cfg.ClusterTimeout = nodetest.Patience, time.Hour, time.Hour
+	cfg.TTL, cfg.JoinTimeout, cfg.ClusterTimeout = membertest.Patience, time.Hour, time.Hour
 	results := make([]error, nodes)
 	var driving sync.WaitGroup
 	for i := range nodes {
@@ -52,7 +52,7 @@ func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
 	const nodes, restarts = 12, 10
 	var mu sync.Mutex
 	ranks := map[uint64][]uint32{}
-	c := nodetest.Start(t, 1).Client()
+	c := membertest.Start(t, 1).Client()
 	results := drive(t, c, nodes, membership.Config{MinNodes: nodes, MaxNodes: nodes, MaxRestarts: restarts}, func(r *membership.Round) {
 		mu.Lock()
 		ranks[r.GetRound()] = append(ranks[r.GetRound()], r.GetNodeRank())
@@ -78,7 +78,7 @@ func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
 }
 
 func TestAnyOutputFitsInAReport(t *testing.T) {
-	results := drive(t, nodetest.Start(t, 1).Client(), 1, membership.Config{MinNodes: 1, MaxNodes: 1}, func(r *membership.Round) {
+	results := drive(t, membertest.Start(t, 1).Client(), 1, membership.Config{MinNodes: 1, MaxNodes: 1}, func(r *membership.Round) {
 		r.Fail(membership.Failure{What: strings.Repeat("語", 1000), LastLines: strings.Repeat("\xff語", 5000) + "the end"})
 	})
 	var failure *membership.JobError
@@ -89,7 +89,7 @@ func TestAnyOutputFitsInAReport(t *testing.T) {
 func TestFrozenRankIsNamedWhenAnotherNodeNoticesTheStall(t *testing.T) {
 	cfg := membership.Config{MinNodes: 2, MaxNodes: 2, ProgressTimeout: 200 * time.Millisecond}
 	watching := make(chan struct{})
-	c := nodetest.Start(t, 1).Client()
+	c := membertest.Start(t, 1).Client()
 	results := drive(t, c, 2, cfg, func(r *membership.Round) {
 		if r.GetNodeRank() == 0 {
 			<-watching
@@ -124,9 +124,9 @@ func ended(r *membership.Round) bool {
 }
 
 func TestEachJoinOffersANewPort(t *testing.T) {
-	ctx, cancel := context.WithTimeout(t.Context(), nodetest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
 	defer cancel()
-	c := nodetest.Start(t, 1).Client()
+	c := membertest.Start(t, 1).Client()
 	offered := func() uint32 {
 		resp, _ := c.Do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
 		for _, n := range resp.GetRendezvous().GetRun().GetNodes() {
@@ -139,7 +139,7 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 	start := func(host string) *membership.Node {
 		return membership.New(membership.Config{
 			Client: c, RunID: "job", MinNodes: 1, MaxNodes: 1, MaxRestarts: 1, Host: host, Ranks: 1, Notify: func(string) {},
-			TTL: nodetest.Patience, JoinTimeout: time.Hour, ClusterTimeout: time.Hour,
+			TTL: membertest.Patience, JoinTimeout: time.Hour, ClusterTimeout: time.Hour,
 		})
 	}
 	member, spare := start("member"), start("spare")
@@ -155,9 +155,9 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 	defer cancel()
 
 	var first uint32
-	require.Eventually(t, func() bool { first = offered(); return first != 0 }, nodetest.Patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { first = offered(); return first != 0 }, membertest.Patience, 10*time.Millisecond)
 	round.Fail(membership.Failure{What: "broke"})
 	_, err = member.Next(ctx)
 	require.NoError(t, err)
-	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, nodetest.Patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, membertest.Patience, 10*time.Millisecond)
 }

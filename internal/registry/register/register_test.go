@@ -17,7 +17,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestExpandIPBracketsIPv6WhereItIsAHost(t *testing.T) {
@@ -57,8 +57,8 @@ func TestTheKeyFollowsTheCommandThoughNobodyReadsTheMessages(t *testing.T) {
 		}
 	}))
 	defer server.Close()
-	store := nodetest.Start(t, 1).Client()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*nodetest.Patience)
+	store := membertest.Start(t, 1).Client()
+	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
 	defer cancel()
 	watcher, err := store.Watch(ctx, "key", client.WatchOptions{})
 	require.NoError(t, err)

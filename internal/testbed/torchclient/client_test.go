@@ -10,13 +10,13 @@ import (
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/testbed/torchclient"
-	"github.com/muster/muster/internal/testkit/nodetest"
+	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestEveryCall(t *testing.T) {
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0")
 	require.NoError(t, err)
-	server := tcpstore.Serve(listener, tcpstore.Config{Store: nodetest.Start(t, 1).Client()})
+	server := tcpstore.Serve(listener, tcpstore.Config{Store: membertest.Start(t, 1).Client()})
 	defer func() { assert.NoError(t, server.Shutdown(t.Context())) }()
 	c, err := torchclient.Dial(t.Context(), listener.Addr().String())
 	require.NoError(t, err)
@@ -30,7 +30,7 @@ func TestEveryCall(t *testing.T) {
 	c.Timeout = time.Millisecond
 	require.ErrorIs(t, c.Wait("a"), torchclient.ErrTimeout)
 	require.ErrorIs(t, c.Barrier("gate", 2), torchclient.ErrTimeout)
-	c.Timeout = nodetest.Patience
+	c.Timeout = membertest.Patience
 	require.NoError(t, c.Barrier("gate", 2))
 
 	require.NoError(t, c.MultiSet([]string{"a", "b"}, [][]byte{[]byte("1"), nil}))

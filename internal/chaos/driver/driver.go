@@ -1,0 +1,49 @@
+// Package driver lets one workload speak three protocols. It carries native
+// requests over etcd's API or TCPStore's, as far as each can express them, and
+// brings the answers back in native terms. It shares no code with the front ends.
+package driver
+
+import (
+	"context"
+
+	"github.com/muster/muster/internal/api/backend"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Protocol is what a client speaks.
+type Protocol string
+
+// The protocols.
+const (
+	Native   Protocol = "native"
+	Etcd     Protocol = "etcd"
+	TCPStore Protocol = "TCPStore"
+)
+
+// Store is the part of backend.Backend that a workload needs. It is safe for
+// concurrent use.
+type Store interface {
+	Do(ctx context.Context, req *pb.Request) (*pb.Response, error)
+	OpenWatch(ctx context.Context, req *pb.WatchRequest) backend.WatchStream
+}
+
+// Client is one way into a cluster.
+type Client struct {
+	Store
+	Protocol Protocol
+	// Route says where it connects, such as "to m2".
+	Route string
+	// Tied clients stay with one member when it is cut off, deposed or behind.
+	// The others move to one that can serve.
+	Tied bool
+}
+
+func (c Client) String() string { return string(c.Protocol) + " " + c.Route }
+
+// notSent is the error of a call that never left this process.
+func notSent(cause error) error { return pb.Errorf(pb.Code_CODE_UNREACHABLE, "not sent: %v", cause) }
+
+// unanswered is the error of a call that may have been applied, or may yet be.
+func unanswered(cause error) error {
+	return &pb.Error{Code: pb.Code_CODE_TIMEOUT, Message: cause.Error(), OutcomeUnknown: true}
+}

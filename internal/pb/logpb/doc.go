@@ -1,0 +1,3 @@
+// Package logpb is generated from proto/muster/log: what a member stores in its
+// log and its snapshots.
+package logpb
