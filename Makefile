@@ -90,8 +90,8 @@ format: linters ## Format Go and Python
 generate: linters ## Regenerate the Go code for proto/
 	buf generate
 
-format-data: ## Write server/testdata/format1 afresh; never once that format is released
-	go test ./server -count=1 -run TestWriteFormatData -write-format
+format-data: ## Write internal/server/testdata/format1 afresh; never once that format is released
+	go test ./internal/server -count=1 -run TestWriteFormatData -write-format
 
 check-generated: linters ## Fail if "make generate" has work to do, or a generated file has no source
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && buf generate --output "$$fresh" && \

@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/server"
+	"github.com/muster/muster/internal/server"
 )
 
 type survivorJSON struct {

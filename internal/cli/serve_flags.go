@@ -19,7 +19,7 @@ import (
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/server"
+	"github.com/muster/muster/internal/server"
 )
 
 const (

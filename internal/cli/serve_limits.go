@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/server"
+	"github.com/muster/muster/internal/server"
 )
 
 func addLimitFlags(flags *pflag.FlagSet, limits *server.Limits) {

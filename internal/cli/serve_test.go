@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/server"
+	"github.com/muster/muster/internal/server"
 )
 
 // memberConfig reads `muster serve` flags and starts nothing.

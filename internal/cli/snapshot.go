@@ -12,8 +12,8 @@ import (
 
 	"github.com/muster/muster/internal/backup"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/server"
 	pb "github.com/muster/muster/proto/muster/v1"
-	"github.com/muster/muster/server"
 )
 
 const (

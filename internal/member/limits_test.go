@@ -19,11 +19,11 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/server"
 	"github.com/muster/muster/internal/testbed/eggrollclient"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
-	"github.com/muster/muster/server"
 )
 
 // startLimited starts the first member of a cluster, which has a quorum only if it is alone.

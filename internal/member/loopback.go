@@ -10,7 +10,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/server"
+	"github.com/muster/muster/internal/server"
 )
 
 // Loopback opens the sockets of a whole cluster on this machine, and returns its

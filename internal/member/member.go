@@ -19,7 +19,7 @@ import (
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/frontend/native"
 	"github.com/muster/muster/internal/frontend/web"
-	"github.com/muster/muster/server"
+	"github.com/muster/muster/internal/server"
 )
 
 // Config describes a member.

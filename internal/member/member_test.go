@@ -24,11 +24,11 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/server"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
-	"github.com/muster/muster/server"
 )
 
 // TestMain holds every member and client of these tests to leaving no goroutine behind.

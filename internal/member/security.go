@@ -16,7 +16,7 @@ import (
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/plumbing/wake"
-	"github.com/muster/muster/transport"
+	"github.com/muster/muster/internal/transport"
 )
 
 const (

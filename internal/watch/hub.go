@@ -7,7 +7,7 @@ import (
 	"io"
 	"sync"
 
-	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

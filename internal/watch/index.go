@@ -1,6 +1,6 @@
 package watch
 
-import "github.com/muster/muster/fsm"
+import "github.com/muster/muster/internal/fsm"
 
 type watcherSet = map[*Watcher]struct{}
 

@@ -10,8 +10,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/testkit/fsmtest"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"

@@ -5,8 +5,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -14,9 +14,9 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/proxy"
+	"github.com/muster/muster/internal/server"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
-	"github.com/muster/muster/server"
 )
 
 // secured is a cluster with authentication on. The users ana and bob each have a

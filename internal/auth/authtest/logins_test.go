@@ -20,8 +20,8 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/server"
 	pb "github.com/muster/muster/proto/muster/v1"
-	"github.com/muster/muster/server"
 )
 
 func put(key string) *pb.Request { return ops.Batch(ops.Put([]byte(key), nil, 0)) }

@@ -25,10 +25,10 @@ import (
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/server"
 	"github.com/muster/muster/internal/testbed/eggrollclient"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
-	"github.com/muster/muster/server"
 )
 
 const patience = 2 * time.Minute

@@ -3,7 +3,7 @@ package fsmtest
 import (
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/pb/logpb"
 )
 

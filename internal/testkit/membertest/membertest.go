@@ -14,8 +14,8 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/server"
 	pb "github.com/muster/muster/proto/muster/v1"
-	"github.com/muster/muster/server"
 )
 
 const (

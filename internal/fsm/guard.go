@@ -1,0 +1,104 @@
+package fsm
+
+import (
+	"github.com/muster/muster/internal/fsm/internal/access"
+	"github.com/muster/muster/internal/pb/logpb"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Guard holds a read, wait or watch to its caller's permissions for as long as
+// it lasts. A check that passes after the state was read vouches for what was
+// read. While nothing changes, or authentication is off, a check is one atomic load.
+// A Guard is for one goroutine at a time.
+type Guard struct {
+	machine   *Machine
+	principal *logpb.Principal
+	req       *pb.Request
+	// caller passed the last check, at this version of the access table.
+	caller  access.Caller
+	version uint64
+}
+
+// Guard returns the guard of a valid request that is not a write.
+func (m *Machine) Guard(principal *logpb.Principal, req *pb.Request) Guard {
+	return Guard{machine: m, principal: principal, req: req}
+}
+
+// Check returns why the caller may not make the request now, or nil.
+func (g *Guard) Check() *pb.Error {
+	if g.machine.accessVersion.Load() == g.version {
+		return nil
+	}
+	return g.check(nil)
+}
+
+// Release is the last check. It takes out of the response what the caller may not see.
+func (g *Guard) Release(response *pb.Response) *pb.Error {
+	if !g.machine.AuthEnabled() || g.req.GetTxn() != nil {
+		return g.Check()
+	}
+	return g.check(response)
+}
+
+func (g *Guard) check(response *pb.Response) *pb.Error {
+	if q := g.req.GetAuthQuery(); q != nil && q.GetQuery() == nil && g.req.GetFence() == nil {
+		return nil // anyone may ask whether authentication is on, but not how a round ended
+	}
+	g.machine.mu.RLock()
+	defer g.machine.mu.RUnlock()
+	s := g.machine.state
+	who, err := s.access.Reidentify(g.principal, g.caller)
+	if err != nil {
+		return err
+	}
+	who = confined(who, g.req)
+	if err := s.authorize(who, g.req); err != nil {
+		return err
+	}
+	g.caller, g.version = who, s.access.Version()
+	if response == nil {
+		return nil
+	}
+	return s.screen(who, g.req, response)
+}
+
+func confined(who access.Caller, req *pb.Request) access.Caller {
+	if req.GetConfined() {
+		return who.Confine(req.GetPrefix())
+	}
+	return who
+}
+
+// AuthEnabled reports whether authentication is on. It takes no lock.
+func (m *Machine) AuthEnabled() bool { return m.accessVersion.Load() != 0 }
+
+// Knows reports whether a principal would be let in.
+func (m *Machine) Knows(principal *logpb.Principal) bool {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	_, err := m.state.access.Identify(principal)
+	return err == nil
+}
+
+// Password returns a user's hash, which is empty if there is no such user or
+// password, and the revision that set it.
+func (m *Machine) Password(user string) (hash []byte, revision uint64) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.state.access.Password(user)
+}
+
+// applyCommand identifies a call's sender. A stranger's write is refused under
+// its sequence number, so that those who share its session are not held up.
+func (s *state) applyCommand(command *logpb.Command) *pb.Reply {
+	principal, call := command.GetPrincipal(), command.GetCall()
+	s.caller, s.stranger = s.access.Identify(principal)
+	switch {
+	case s.stranger != nil && (principal.GetRenewable() || call.GetSession() == nil || call.GetKind() == pb.Call_KIND_OPEN_SESSION):
+		return &pb.Reply{Error: s.stranger}
+	case s.stranger == nil && principal.GetWithheld():
+		return &pb.Reply{Error: pb.Errorf(pb.Code_CODE_RETRY, "the member did not yet know the caller")}
+	}
+	s.caller = confined(s.caller, call.GetRequest())
+	return s.applyCall(call, command.GetSessionSecret())
+}

@@ -1,0 +1,169 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"sync"
+	"time"
+
+	"github.com/muster/muster/internal/fsm"
+	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/plumbing/wake"
+)
+
+const (
+	// maxEntriesInFlight lets one entry be synced while another is replicated.
+	// It also bounds the tail that a deposed leader must later give up.
+	maxEntriesInFlight = 2
+	// entryBytes is passed only by an entry of one batch.
+	entryBytes = 8 << 20
+	// maxSubmittedBytes bounds the batches that await an entry.
+	maxSubmittedBytes = 256 << 20
+	tickInterval      = 100 * time.Millisecond
+)
+
+// office is one term of leadership. It merges all members' batches into entries.
+type office struct {
+	term uint64
+	// established is closed once an entry of this term has been applied. Only
+	// then are the commit index and cluster time known to be current.
+	established chan struct{}
+	arrived     wake.Signal
+
+	mu        sync.Mutex
+	submitted []submission
+	bytes     int
+	over      bool
+}
+
+type submission struct {
+	batch  []byte
+	refuse func(error)
+}
+
+func newOffice(term uint64) *office {
+	return &office{term: term, established: make(chan struct{}), arrived: wake.NewSignal()}
+}
+
+// submit queues a batch. refuse, which must not block, is called if it may not have committed.
+func (o *office) submit(batch []byte, refuse func(error)) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	switch {
+	case o.over:
+		refuse(errNotLeader)
+	case o.bytes+len(batch) > maxSubmittedBytes:
+		refuse(errors.New("the leader has too many writes waiting"))
+	default:
+		o.submitted, o.bytes = append(o.submitted, submission{batch, refuse}), o.bytes+len(batch)
+		o.arrived.Raise()
+	}
+}
+
+func (o *office) take() []submission {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	var taken []submission
+	size := 0
+	for len(o.submitted) > 0 && (size == 0 || size+len(o.submitted[0].batch) <= entryBytes) {
+		taken, size = append(taken, o.submitted[0]), size+len(o.submitted[0].batch)
+		o.submitted[0], o.submitted = submission{}, o.submitted[1:]
+	}
+	o.bytes -= size
+	return taken
+}
+
+func (o *office) resign() {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	for _, s := range o.submitted {
+		s.refuse(errNotLeader)
+	}
+	o.submitted, o.over = nil, true
+}
+
+// lead proposes entries until ctx ends: at once when there are batches, and on a
+// tick while something waits for time to pass.
+func (s *Server) lead(ctx context.Context, o *office) {
+	defer o.resign()
+	settled := make(chan error, maxEntriesInFlight)
+	if !s.establish(ctx, settled) {
+		return
+	}
+	s.transport.Refresh()
+	close(o.established)
+	s.goroutines.Go(func() { s.tendMembers(ctx, o) })
+
+	clock := newClusterClock(o.term, s.machine.Position().TimeMillis, time.Now())
+	tick := time.NewTimer(tickInterval)
+	defer tick.Stop()
+	for inFlight, tickDue := 0, true; ; {
+		if inFlight < maxEntriesInFlight {
+			position := s.machine.Position()
+			if batches := o.take(); len(batches) > 0 || (tickDue && position.HasDeadlines) {
+				s.propose(&logpb.Entry{Stamp: clock.stamp(time.Now(), position)}, batches, settled)
+				inFlight, tickDue = inFlight+1, false
+				tick.Reset(tickInterval)
+				continue
+			}
+		}
+		select {
+		case <-o.arrived:
+		case <-settled:
+			inFlight--
+		case <-tick.C:
+			tickDue = true
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// establish commits the term's first entry.
+func (s *Server) establish(ctx context.Context, settled chan error) bool {
+	for {
+		s.propose(&logpb.Entry{Incarnation: rand.Uint64() | 1, Stamp: &logpb.Stamp{UnixMs: time.Now().UnixMilli()}}, nil, settled)
+		select {
+		case err := <-settled:
+			if err == nil {
+				return true
+			}
+		case <-ctx.Done():
+		}
+		if !wake.After(ctx, retryPause) {
+			return false
+		}
+	}
+}
+
+// propose sends the entry's fate to settled, which must have room.
+func (s *Server) propose(entry *logpb.Entry, batches []submission, settled chan<- error) {
+	entry.HistoryLimitBytes = s.config.HistoryBytes
+	entry.QuotaBytes, entry.MaxLeases = s.config.Limits.quota(), s.config.Limits.Leases
+	for _, submitted := range batches {
+		entry.Batches = append(entry.Batches, submitted.batch)
+	}
+	settle := func(err error) {
+		if err != nil {
+			for _, submitted := range batches {
+				submitted.refuse(err)
+			}
+		}
+		settled <- err
+	}
+	data, err := fsm.EncodeEntry(entry)
+	if err != nil {
+		settle(err)
+		return
+	}
+	if !s.unsettled.TryAcquire(1) { // Close is waiting
+		settle(errNotLeader)
+		return
+	}
+	future := s.raft.Apply(data, 0)
+	go func() {
+		defer s.unsettled.Release(1)
+		settle(future.Error())
+	}()
+}

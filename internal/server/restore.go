@@ -1,0 +1,88 @@
+package server
+
+import (
+	"fmt"
+
+	"github.com/muster/muster/internal/backup"
+	"github.com/muster/muster/internal/fsm"
+	"github.com/muster/muster/internal/server/internal/disk"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// RestoreOptions say what to restore.
+type RestoreOptions struct {
+	File string
+	// Bare accepts a file without its closing SHA-256.
+	Bare bool
+	// RevisionLeap is added to the revision. Zero leaps past any revision that
+	// the old cluster can have reached.
+	RevisionLeap int64
+}
+
+// Backup describes a backup file.
+type Backup struct {
+	backup.File
+	// State has the fields that the state machine knows.
+	State *pb.Status
+}
+
+// InspectBackup checks a file by loading all of it.
+func InspectBackup(options RestoreOptions) (Backup, error) {
+	_, described, err := loadBackup(options)
+	return described, err
+}
+
+func loadBackup(options RestoreOptions) (*fsm.Machine, Backup, error) {
+	machine := fsm.New()
+	file, err := backup.Read(options.File, options.Bare, machine.Restore)
+	return machine, Backup{file, machine.Status()}, err
+}
+
+// Restore makes a new data directory for one member of a new cluster. Of the
+// config it uses the name, directory, log store, initial cluster and token.
+//
+// The cluster's id depends on the file too. So the old cluster's members are
+// refused, and so is one that was restored from another file, or not at all.
+func Restore(config Config, options RestoreOptions) (restored Backup, cluster uint64, err error) {
+	if options.RevisionLeap < 0 || options.RevisionLeap > fsm.MaxLeap {
+		return restored, 0, fmt.Errorf("the revision can be raised by 1 to %d", int64(fsm.MaxLeap))
+	}
+	identity, err := config.identity()
+	if err != nil {
+		return restored, 0, err
+	}
+	machine, restored, err := loadBackup(options)
+	if err != nil {
+		return restored, 0, err
+	}
+	machine.BeginAnew(options.RevisionLeap)
+	// The hash, unlike the file's digest, also tells apart leaps, and versions of muster that restore differently.
+	hash, err := machine.Snapshot().Hash()
+	if err != nil {
+		return restored, 0, err
+	}
+	identity.ClusterID = digest("restored", []string{fmt.Sprint(identity.ClusterID, restored.Digest, hash)})
+	store, err := disk.Open(disk.Options{Dir: config.DataDir, LogStore: config.LogStore, Identity: identity, Purpose: disk.Restore})
+	if err != nil {
+		return restored, 0, err
+	}
+	defer store.Close()
+	return restored, identity.ClusterID, rewrite(store, disk.Restore, store.Identity, machine)
+}
+
+// rewrite has a directory begin with the machine's state, and the identity's members.
+func rewrite(store *disk.Store, purpose disk.Rewrite, identity disk.Identity, machine *fsm.Machine) error {
+	identity.Joined = true
+	history := disk.History{Identity: identity, Index: machine.Position().Index, Save: machine.Snapshot().Save}
+	for _, stored := range identity.Members {
+		member, err := transportMember(stored)
+		if err != nil {
+			return err
+		}
+		history.Configuration.Servers = append(history.Configuration.Servers, member.Server())
+	}
+	if err := store.Rewrite(purpose, history); err != nil {
+		return err
+	}
+	return store.Close()
+}
