@@ -1,8 +1,6 @@
 package clustertest
 
 import (
-	"errors"
-	"io/fs"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -13,18 +11,13 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// procedures returns the sh blocks of the operator's pages, by the heading above them.
-func procedures(t *testing.T) map[string][]string {
+// shellBlocks returns the sh blocks of some pages, by the heading above them.
+func shellBlocks(t *testing.T, pages ...string) map[string][]string {
 	t.Helper()
 	blocks := map[string][]string{}
-	for _, page := range []string{"operations.md", "security.md"} {
-		text, err := os.ReadFile(filepath.Join(moduleRoot, "docs", page))
-		if errors.Is(err, fs.ErrNotExist) {
-			continue
-		}
-		require.NoError(t, err)
+	for _, page := range pages {
 		var heading, fence, indent, block string
-		for line := range strings.Lines(string(text)) {
+		for line := range strings.Lines(readRepoFile(t, page)) {
 			bare := strings.TrimSpace(line)
 			switch {
 			case fence == "" && strings.HasPrefix(bare, "```"):
@@ -43,6 +36,12 @@ func procedures(t *testing.T) map[string][]string {
 		}
 	}
 	return blocks
+}
+
+// procedures returns the commands of the operator's pages.
+func procedures(t *testing.T) map[string][]string {
+	t.Helper()
+	return shellBlocks(t, "docs/operations.md", "docs/tls.md", "docs/security.md", "docs/monitoring.md", "docs/data-directory.md")
 }
 
 func TestEveryProcedureOfTheManualIsFollowed(t *testing.T) {

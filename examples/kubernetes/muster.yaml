@@ -4,7 +4,7 @@
 #   kubectl create secret generic muster-peers --from-literal=secret="$(openssl rand -hex 32)"
 #   kubectl apply -f muster.yaml
 #
-# Clients are let in without TLS or a login until you turn those on: see docs/operations.md.
+# Clients are let in without TLS or a login until you turn those on: see docs/tls.md and docs/security.md.
 # A change of replicas is no change of members. That takes "muster member".
 apiVersion: v1
 kind: Service

@@ -62,13 +62,13 @@ groups:
         expr: max by (job) (muster_alarm{job="muster", kind="corrupt"}) == 1
         labels: {severity: critical}
         annotations:
-          summary: "The members' states differ. See Alarms in docs/operations.md."
+          summary: "The members' states differ. See Alarms in docs/monitoring.md."
 
       - alert: MusterStoreFull
         expr: max by (job) (muster_alarm{job="muster", kind="nospace"}) == 1
         labels: {severity: critical}
         annotations:
-          summary: "The store refuses to grow. See A full store in docs/operations.md."
+          summary: "The store refuses to grow. See A full store in docs/monitoring.md."
 
       - alert: MusterStoreNearlyFull
         expr: max by (job) (etcd_mvcc_db_total_size_in_bytes{job="muster"} / (etcd_server_quota_backend_bytes{job="muster"} > 0)) > 0.8

@@ -28,7 +28,7 @@ func (s *Server) heedAlarms() {
 	var refusal *pb.Error
 	for _, alarm := range s.machine.Alarms() {
 		if alarm.GetMemberId() == s.self.ID {
-			refusal = pb.Errorf(pb.Code_CODE_CORRUPT, `member %s serves no clients while it has a CORRUPT alarm; see "Alarms" in docs/operations.md`, s.self.Name)
+			refusal = pb.Errorf(pb.Code_CODE_CORRUPT, `member %s serves no clients while it has a CORRUPT alarm; see "Alarms" in docs/monitoring.md`, s.self.Name)
 		}
 	}
 	s.corrupt.Store(refusal)
