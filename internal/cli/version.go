@@ -1,21 +1,25 @@
 package cli
 
 import (
-	"runtime"
-
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/version"
 )
 
 func newVersionCommand() *cobra.Command {
-	return &cobra.Command{
-		Use:     "version",
-		Short:   "Print this program's version",
-		Example: "  muster version",
-		Args:    argsBetween(0, 0),
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			return printLine(cmd, "muster %s (%s, %s/%s)", version.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
-		},
+	cmd := &cobra.Command{
+		Use:   "version",
+		Short: "Print this program's version, commit and platform",
+		Example: `  muster version
+  muster version --json`,
+		Args: argsBetween(0, 0),
 	}
+	asJSON := cmd.Flags().Bool("json", false, "print the result as a line of JSON")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if *asJSON {
+			return printJSON(cmd, version.Current())
+		}
+		return printLine(cmd, "muster %s", version.Current())
+	}
+	return cmd
 }
