@@ -4,11 +4,13 @@ COPY go.mod go.sum ./
 RUN go mod download
 COPY . .
 ARG TARGETOS TARGETARCH
-RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -o /image/usr/local/bin/muster ./cmd/muster \
+RUN CGO_ENABLED=0 GOOS=$TARGETOS GOARCH=$TARGETARCH go build -trimpath -ldflags='-s -w' -o /image/usr/local/bin/ ./cmd/... \
     && mkdir /empty
 
 FROM scratch
 COPY --from=build /image/ /
+# The roots that the clouds' storage is checked against.
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
 # A new volume takes its owner from this directory.
 COPY --from=build --chown=65532:65532 /empty /var/lib/muster
 USER 65532:65532

@@ -64,7 +64,7 @@ spec:
                 matchLabels: {app: muster}
       containers:
         - name: muster
-          image: muster
+          image: registry.invalid/muster  # where you pushed it
           args:
             - serve
             - --name=$(POD)
