@@ -18,6 +18,19 @@ def test_finds_the_program_on_path(tmp_path):
     assert find_binary() == str(tmp_path / "muster")
 
 
+def test_the_packages_own_program_comes_before_path(monkeypatch, tmp_path):
+    record = tmp_path / "env/lib/muster_rdzv-1.dist-info/RECORD"
+    own, other = tmp_path / "env/bin/muster", tmp_path / "muster"
+    for file in record, own, other:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch(0o755)
+    record.write_text("../bin/muster,,\n")
+    monkeypatch.setattr("muster_rdzv._binary.__file__", str(tmp_path / "env/lib/muster_rdzv/_binary.py"))
+    assert find_binary() == str(own)
+    own.unlink()
+    assert find_binary() == str(other)
+
+
 def test_the_variable_wins_and_may_be_relative(monkeypatch, tmp_path):
     (tmp_path / "muster").touch(0o755)
     (tmp_path / "other").touch(0o755)
