@@ -3,7 +3,7 @@
 # What the tests and checks need beyond Go. Add a name here and the next run installs it.
 # With micromamba, all of it comes from conda-forge. Without, the *_PIP and *_GO lists stand in.
 PYTHON_CONDA := python=3.12 pytorch-cpu=2.13 numpy pip setuptools pytest mypy=1.20
-PYTHON_PIP   := torch==2.13.* numpy setuptools pytest mypy==1.20.*
+PYTHON_PIP   := torch==2.13.* numpy setuptools wheel pytest mypy==1.20.*
 # AReaL's protobuf cannot share an environment with torch's.
 AREAL_CONDA  := python=3.12 protobuf=6
 AREAL_PIP    := protobuf==6.*
@@ -19,12 +19,20 @@ STORAGE_NPM   := azurite@3.35.0
 LINT_CONDA   := buf=1.66.0 golangci-lint=2.12.2 ruff=0.16.9
 LINT_GO      := github.com/bufbuild/buf/cmd/buf@v1.66.0 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2
 LINT_PIP     := ruff==0.16.9
+# What "make dist" builds wheels with.
+PACKAGING_CONDA := python=3.12 pip setuptools=84 wheel=0.48
+PACKAGING_PIP   := setuptools==84.* wheel==0.48.*
+# If one of these cannot be installed, the tests that need it are skipped.
+OPTIONAL := frameworks test-programs seaweedfs fake-gcs-server azurite
+# The same goes for these, which the system must provide. .ci/run lists Debian's packages.
+SYSTEM_PROGRAMS := chromium curl git ip nsenter openssl pgrep promtool systemd-analyze weed /usr/bin/mpirun
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/muster
 TORCH := $(CACHE)/torch
 TOOLS := $(CACHE)/tools
 AREAL := $(CACHE)/protobuf6
 FRAMEWORKS := $(CACHE)/frameworks
+PACKAGING := $(CACHE)/packaging
 
 SHELL := bash
 export PATH := $(CURDIR)/bin:$(CACHE)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
@@ -33,7 +41,7 @@ export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
 
 .NOTPARALLEL:
-.PHONY: build muster fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format format-data generate \
+.PHONY: build muster dist packaging c-compiler test-needs fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format format-data generate \
 	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd seaweedfs fake-gcs-server azurite linters clean help
 
 build: muster ## Build bin/muster and bin/muster-sync
@@ -42,9 +50,24 @@ build: muster ## Build bin/muster and bin/muster-sync
 muster: ## Build only bin/muster
 	CGO_ENABLED=0 go build -trimpath -o bin/muster ./cmd/muster
 
-test: test-go test-cluster test-python ## Install what the tests need, and run them all
+PLATFORMS := linux/amd64 linux/arm64 darwin/amd64 darwin/arm64
+DIST := dist
+dist: $(if $(DIST_PYTHON),,packaging) ## Build the archives, wheels and checksums of PLATFORMS in DIST
+	.ci/dist "$(or $(DIST_PYTHON),$(PACKAGING)/bin/python)" "$(DIST)" $(PLATFORMS)
 
-test-go: python test-programs etcd ## The in-process tests, with the race detector
+test: test-needs test-go test-cluster test-python ## Install what the tests need, and run them all
+
+# All is installed, and what is missing is said, before any test begins. The tests of installing reuse what build compiles.
+test-needs: c-compiler python protobuf6 etcd $(OPTIONAL) build
+	@skip() { echo "Note: the tests that need $$1 will be skipped." >&2; }; \
+	[ "$$(id -u)" = 0 ] || skip "root, for network namespaces,"; \
+	for program in $(SYSTEM_PROGRAMS); do command -v "$$program" >/dev/null || skip "the program $$program"; done; \
+	/usr/bin/python3 -c 'import etcd3, etcd3gw' 2>/dev/null || skip "Debian's python3-etcd3 and python3-etcd3gw"
+
+c-compiler:
+	@[ "$$(go env CGO_ENABLED)" = 1 ] || { echo "The race detector needs Go, a C compiler (on Debian, gcc and libc6-dev), and CGO_ENABLED unset." >&2; exit 1; }
+
+test-go: c-compiler python test-programs etcd ## The in-process tests, with the race detector
 	MUSTER_TEST_LONG=1 go test -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
 
 # These run alone: they start many processes, and judge what happens within a lease or an election.
@@ -104,15 +127,16 @@ check-tidy: ## Fail if "go mod tidy" has work to do
 check-darwin: ## Fail if the code or its tests do not compile for macOS
 	GOOS=darwin GOARCH=arm64 go vet ./...
 
-clean: ## Remove bin/; the cache of installed programs stays
-	rm -rf bin
+clean: ## Remove bin/ and dist/; the cache of installed programs stays
+	rm -rf bin dist
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
 
 # $(call once,DIR,NAMES,COMMAND) runs COMMAND unless DIR already has exactly those NAMES.
 once = @stamp="$(1)/.installed-$@"; [ "$$(cat "$$stamp" 2>/dev/null)" = "$(2)" ] || \
-	{ echo "Installing $(2) in $(1)"; set -f; $(3) && echo "$(2)" >"$$stamp"; }
+	{ echo "Installing $(2) in $(1)"; set -f; $(3) && echo "$(2)" >"$$stamp"; } \
+	$(if $(filter $@,$(OPTIONAL)),|| echo "Note: $@ could not be installed; the tests that need it will be skipped." >&2)
 
 fake-gcs-server:
 	$(call once,$(CACHE),$(STORAGE_GO),GOBIN="$(CACHE)/bin" go install $(STORAGE_GO))
@@ -134,8 +158,11 @@ seaweedfs:
 	$(call conda,$(TOOLS),$(STORAGE_CONDA))
 linters:
 	$(call conda,$(TOOLS),$(LINT_CONDA))
+packaging:
+	$(call conda,$(PACKAGING),$(PACKAGING_CONDA))
 else
-pip = { [ -x "$(1)/bin/pip" ] || python3 -m venv "$(1)"; } && "$(1)/bin/pip" install --quiet $(2)
+pip = { [ -x "$(1)/bin/pip" ] || python3 -m venv "$(1)" || \
+	! echo "This needs micromamba or a Python 3 with venv (on Debian: python3-venv)." >&2; } && "$(1)/bin/pip" install --quiet $(2)
 go-install = printf '%s\n' $(1) | GOBIN="$(TOOLS)/bin" xargs -n 1 go install
 python:
 	$(call once,$(TORCH),$(PYTHON_PIP),$(call pip,$(TORCH),$(PYTHON_PIP)))
@@ -147,4 +174,6 @@ test-programs:
 	$(call once,$(TOOLS),$(TEST_GO),$(call go-install,$(TEST_GO)))
 linters:
 	$(call once,$(TOOLS),$(LINT_GO) $(LINT_PIP),$(call go-install,$(LINT_GO)) && $(call pip,$(TOOLS),$(LINT_PIP)))
+packaging:
+	$(call once,$(PACKAGING),$(PACKAGING_PIP),$(call pip,$(PACKAGING),$(PACKAGING_PIP)))
 endif
