@@ -34,7 +34,10 @@ type AbsentError struct {
 	cause  error
 }
 
+// Error names the absent.
 func (e *AbsentError) Error() string { return e.cause.Error() }
+
+// Unwrap returns the timeout.
 func (e *AbsentError) Unwrap() error { return e.cause }
 
 // AbsentRanks is a range of ranks, both ends included.

@@ -1,12 +1,3 @@
-// Package client is the Go client of a muster cluster.
-//
-// Every call is linearizable, and a write is applied at most once. When a
-// member dies, falls silent or loses its quorum, the client moves to another and
-// its calls, waits and watches carry on there. A call is therefore held until
-// its context ends: give it a deadline.
-//
-// A Client is safe for concurrent use. All its callers share one batched
-// stream, so one Client for each process is best.
 package client
 
 import (
@@ -53,11 +44,11 @@ type Client struct {
 	calls  session.Link
 	writer *session.Writer
 	// granted is the latest lease from Grant, for KeepAlive.
-	granted            *atomic.Pointer[grant]
-	prefix             string
-	fence              *pb.Token
-	token              string
-	confined, relaying bool
+	granted  *atomic.Pointer[grant]
+	prefix   string
+	fence    *pb.Token
+	token    string
+	confined bool
 }
 
 var _ backend.Backend = (*Client)(nil)

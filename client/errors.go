@@ -28,8 +28,10 @@ var (
 	ErrFenced = sentinel(pb.Code_CODE_FENCED, "the round has ended")
 	// ErrConflict means that the call contradicts another's, as by a barrier's size.
 	ErrConflict = sentinel(pb.Code_CODE_CONFLICT, "conflicts with another caller")
-	// ErrNotFound means that there is no such barrier or run.
-	ErrNotFound = sentinel(pb.Code_CODE_NOT_FOUND, "no such barrier or run")
+	// ErrNotFound means that there is no such barrier, run, job, node, member or file.
+	ErrNotFound = sentinel(pb.Code_CODE_NOT_FOUND, "not found")
+	// ErrNodeAway means that the agent that has a job's files is connected to no member.
+	ErrNodeAway = sentinel(pb.Code_CODE_NODE_AWAY, "the node's agent does not answer")
 	// ErrUnsafe means that a change of members would have cost the cluster its quorum or its leader.
 	ErrUnsafe = sentinel(pb.Code_CODE_UNSAFE, "the change would lose the quorum")
 	// ErrBehind means that a learner has not caught up.

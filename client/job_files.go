@@ -9,18 +9,7 @@ import (
 	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/job/transfer"
 	pb "github.com/muster/muster/proto/muster/v1"
-)
-
-// ErrNodeAway means that the agent that has a job's files is connected to no member.
-var ErrNodeAway = sentinel(pb.Code_CODE_NODE_AWAY, "the node's agent does not answer")
-
-// The arguments of JobLogs and DownloadJob.
-type (
-	LogOptions      = transfer.LogOptions
-	LogPiece        = transfer.LogPiece
-	DownloadOptions = transfer.DownloadOptions
-	Progress        = transfer.Progress
-	Selection       = transfer.Selection
+	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 
 // SubmitFolder is SubmitJob for a job whose code is a local folder. What its
@@ -29,26 +18,89 @@ func (c *Client) SubmitFolder(ctx context.Context, spec *pb.JobSpec, folder stri
 	return transfer.Submit(ctx, c, spec, func(to io.Writer) error { return codepack.Pack(ctx, to, folder) }, c.SubmitJob)
 }
 
+// LogOptions choose among a job's logs. The zero value is all that its latest attempt's nodes have.
+type LogOptions struct {
+	// Ranks, unless empty, keeps to these ranks.
+	Ranks []int
+	// Node keeps to one node, which may be one of an earlier attempt.
+	Node string
+	// Path is a file in the workspace to read instead, such as user_logs/service_NAME.txt.
+	Path string
+	// Tail, if set, begins with the last so many lines of each log.
+	Tail *int
+	// Follow waits for the job to start, and goes on through its restarts until it has ended.
+	Follow bool
+	// Note, if set, is told of what does not stop the reading.
+	Note func(string)
+}
+
+// LogPiece is the next bytes of one log, as the job wrote them. It ends with a
+// line unless that is very long, or its end is slow to come.
+type LogPiece struct {
+	Node string
+	// Rank is -1 for output that is no one rank's.
+	Rank int
+	Data []byte
+}
+
 // JobLogs passes a job's output to each, one log after another or as it is
 // written. A change of member loses and repeats nothing. If a node is away, the
 // error is ErrNodeAway and comes after the other nodes' logs.
 func (c *Client) JobLogs(ctx context.Context, job string, opts LogOptions, each func(LogPiece) error) error {
-	return transfer.Logs(c.ownCall(ctx), c, job, opts, each)
+	return transfer.Logs(ownCall(ctx), c, job, transfer.LogOptions(opts), func(piece transfer.LogPiece) error {
+		return each(LogPiece(piece))
+	})
+}
+
+// DownloadOptions choose among a job's files. The zero value is all that its latest attempt's nodes have.
+type DownloadOptions struct {
+	// Content is "models", "logs" (with user_logs), "result", or "all", which adds outputs and tensorboard.
+	Content string
+	// Ranks and Node are as in LogOptions.
+	Ranks []int
+	Node  string
+	// Progress and Note, if set, are called one at a time. Note is told of files that are left out.
+	Progress func(DownloadProgress)
+	Note     func(string)
+	// Storage and Secrets, as in a JobSpec, say how to reach the job's checkpoint_storage
+	// from here. By default that is as the job says, with the environment's credentials.
+	Storage *pb.CheckpointStorage
+	Secrets map[string]string
+}
+
+// DownloadProgress is how far a download has come.
+type DownloadProgress struct {
+	Files      int   `json:"files"`
+	TotalFiles int   `json:"total_files"`
+	Bytes      int64 `json:"bytes"`
+	TotalBytes int64 `json:"total_bytes"`
 }
 
 // DownloadJob copies a job's files to dir/rank-R/, and returns how far it got. A
 // file takes its name only when it is whole, and one that is there already is skipped.
 // The job's checkpoint_storage stands in for a node that is gone.
-func (c *Client) DownloadJob(ctx context.Context, job, dir string, opts DownloadOptions) (Progress, error) {
+func (c *Client) DownloadJob(ctx context.Context, job, dir string, opts DownloadOptions) (DownloadProgress, error) {
+	chosen := transfer.DownloadOptions{
+		Selection: transfer.Selection{Content: opts.Content, Ranks: opts.Ranks, Node: opts.Node},
+		Note:      opts.Note, Storage: opts.Storage, Secrets: opts.Secrets,
+	}
+	if opts.Progress != nil {
+		chosen.Progress = func(p transfer.Progress) { opts.Progress(DownloadProgress(p)) }
+	}
 	cluster := func() uint64 { id, _, _ := c.Identity(); return id }
-	return transfer.Download(c.ownCall(ctx), c, cluster, job, dir, opts)
+	done, err := transfer.Download(ownCall(ctx), c, cluster, job, dir, chosen)
+	return DownloadProgress(done), err
 }
 
 // ownCall hides the token of a call that the program is serving, which package
-// package transfer would take for a front end's caller's.
-func (c *Client) ownCall(ctx context.Context) context.Context {
-	if c.relaying {
-		return ctx
-	}
-	return metadata.NewIncomingContext(ctx, nil)
+// transfer would take for a front end's caller's.
+func ownCall(ctx context.Context) context.Context { return metadata.NewIncomingContext(ctx, nil) }
+
+// QueryFiles lists or reads a job's files on one node.
+func (c *Client) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
+	err = c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) (err error) {
+		answer, err = files.QueryFiles(ctx, query)
+		return err
+	})
+	return answer, err
 }

@@ -45,7 +45,8 @@ func (c *Client) WaitJob(ctx context.Context, id string) (*pb.Job, error) {
 	return c.AwaitJob(ctx, &pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_SUCCEEDED})
 }
 
-// AwaitJob returns a job once it has changed or reached a state, or has ended.
+// AwaitJob is WaitJob with conditions: it returns a job once that is past
+// get.AfterVersion and has reached get.Until, or has ended.
 func (c *Client) AwaitJob(ctx context.Context, get *pb.GetJob) (*pb.Job, error) {
 	result, err := c.schedule(ctx, ops.GetJob(get))
 	return result.GetJob(), err

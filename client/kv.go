@@ -176,12 +176,6 @@ func (c *Client) NumKeys(ctx context.Context) (int64, error) {
 	return result.GetCount(), err
 }
 
-// Status returns one member's view of the cluster. It needs no quorum.
-func (c *Client) Status(ctx context.Context) (*pb.Status, error) {
-	resp, err := c.Do(ctx, ops.Status(&pb.GetStatus{}))
-	return resp.GetStatus(), err
-}
-
 func (c *Client) doOp(ctx context.Context, op *pb.Op) (*pb.OpResult, error) {
 	resp, err := c.Do(ctx, ops.Batch(op))
 	return ops.First(resp), err

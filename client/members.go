@@ -8,6 +8,12 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+// Status returns one member's view of the cluster. It needs no quorum.
+func (c *Client) Status(ctx context.Context) (*pb.Status, error) {
+	resp, err := c.Do(ctx, ops.Status(&pb.GetStatus{}))
+	return resp.GetStatus(), err
+}
+
 // A change of members that is already in effect succeeds, so after a failure any
 // but AddMember and AddLearner can simply be made again. Each returns the members after it.
 

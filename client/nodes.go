@@ -51,23 +51,3 @@ func (c *Client) RemoveTeamCap(ctx context.Context, team string) error {
 	_, err := c.schedule(ctx, ops.SetTeamCap(&pb.SetTeamCap{Team: team}))
 	return err
 }
-
-// RegisterNode is for agents. With a new lease, the caller vouches that no
-// process of an earlier task is left on the node.
-func (c *Client) RegisterNode(ctx context.Context, spec *pb.NodeSpec, lease LeaseID) (*pb.Assignments, error) {
-	result, err := c.schedule(ctx, ops.RegisterNode(spec, int64(lease)))
-	return result.GetAssignments(), err
-}
-
-// AwaitAssignments is for agents. It returns a node's tasks once their version is
-// above afterVersion, or ErrFenced once the node is no longer under the lease.
-func (c *Client) AwaitAssignments(ctx context.Context, node string, lease LeaseID, afterVersion uint64) (*pb.Assignments, error) {
-	result, err := c.schedule(ctx, ops.AwaitAssignments(node, int64(lease), afterVersion))
-	return result.GetAssignments(), err
-}
-
-// ReportTask is for agents, and is safe to repeat.
-func (c *Client) ReportTask(ctx context.Context, report *pb.ReportTask) error {
-	_, err := c.schedule(ctx, ops.ReportTask(report))
-	return err
-}

@@ -22,7 +22,7 @@ type session struct {
 	*agent
 	lease    client.LeaseID
 	keeper   *client.Keeper
-	assigned *pb.Assignments
+	assigned *pb.TaskAssignments
 	// known has each attempt for as long as it is assigned or has processes, so
 	// that none starts twice.
 	known map[attemptID]*Attempt

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/crypto/bcrypt"
 
 	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -82,10 +83,10 @@ func NewVerifier() *Verifier { return &Verifier{key: rand.Text()} }
 // decoy makes a user who has no hash as slow to refuse as one who has.
 const decoy = "$2a$10$" + "......................" + "..............................."
 
-// Verify returns pb.ErrWrongPassword unless password has that hash, which may be empty.
+// Verify returns request.ErrWrongPassword unless password has that hash, which may be empty.
 func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, password string) error {
 	if len(password) > MaxPasswordBytes {
-		return pb.ErrWrongPassword
+		return request.ErrWrongPassword
 	}
 	if len(hash) == 0 {
 		hash = []byte(decoy)
@@ -100,7 +101,7 @@ func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, passwor
 			return nil
 		}
 		if bcrypt.CompareHashAndPassword(hash, []byte(password)) != nil {
-			return pb.ErrWrongPassword
+			return request.ErrWrongPassword
 		}
 		v.right.Store(user, sum)
 		return nil

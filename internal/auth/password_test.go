@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/crypto/bcrypt"
 
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -23,9 +24,9 @@ func TestVerify(t *testing.T) {
 	for range 2 { // the second time it is remembered
 		assert.NoError(t, v.Verify(t.Context(), "u", hash, longest))
 	}
-	assert.Equal(t, pb.ErrWrongPassword, v.Verify(t.Context(), "u", hash, longest+"more"))
-	assert.Equal(t, pb.ErrWrongPassword, v.Verify(t.Context(), "u", other, longest))
-	assert.Equal(t, pb.ErrWrongPassword, v.Verify(t.Context(), "u", nil, ""))
+	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", hash, longest+"more"))
+	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", other, longest))
+	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", nil, ""))
 	assert.ErrorIs(t, bcrypt.CompareHashAndPassword([]byte(decoy), nil), bcrypt.ErrMismatchedHashAndPassword, "the decoy must cost a whole hash")
 }
 

@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/metering"
 	"github.com/muster/muster/internal/testkit/certstest"
 )
 
@@ -103,7 +104,7 @@ func TestAHalfWrittenPairKeepsTheOldOne(t *testing.T) {
 	live, next := ca.Issue("old", "127.0.0.1"), ca.IssueUntil(time.Now().Add(time.Hour), "new", "127.0.0.1")
 	server, log := newServer(t, certs.ServerOptions{CertFile: live.CertFile, KeyFile: live.KeyFile})
 	metrics := prometheus.NewRegistry()
-	server.Register(metrics, "client")
+	metering.RegisterExpiries(metrics, "client", server.Expiries())
 	expect := func(want certstest.Pair) {
 		t.Helper()
 		name, err := meet(t, server, newClient(t, ca, certstest.Pair{}))

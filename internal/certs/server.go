@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"github.com/prometheus/client_golang/prometheus"
 )
 
 // ServerOptions describe the TLS of one port.
@@ -118,24 +117,19 @@ func (s *Server) Client() *Client {
 	return &Client{base: base, cas: s.cas, pair: cmp.Or(s.caller, s.pair)}
 }
 
-// Register adds the expiry of each file to a registry, under the port's name.
-// A scrape reads the files too, so it shows what the next handshake will use.
-func (s *Server) Register(metrics prometheus.Registerer, port string) {
+// Expiries tells when the "server" certificate expires and, where there is one, the
+// "client" certificate and the first "ca". Asking reads the files, so the answer
+// is about what the next handshake will use.
+func (s *Server) Expiries() map[string]func() time.Time {
 	if s == nil {
-		return
+		return nil
 	}
-	gauge := func(kind string, expiry func() time.Time) {
-		metrics.MustRegister(prometheus.NewGaugeFunc(prometheus.GaugeOpts{
-			Name:        "muster_certificate_expiry_timestamp_seconds",
-			Help:        "When a certificate in use expires. For a file of CAs, the first of them to do so.",
-			ConstLabels: prometheus.Labels{"port": port, "kind": kind},
-		}, func() float64 { return float64(expiry().Unix()) }))
-	}
-	gauge("server", func() time.Time { return s.pair.Get().Leaf.NotAfter })
+	expiries := map[string]func() time.Time{"server": func() time.Time { return s.pair.Get().Leaf.NotAfter }}
 	if s.caller != nil {
-		gauge("client", func() time.Time { return s.caller.Get().Leaf.NotAfter })
+		expiries["client"] = func() time.Time { return s.caller.Get().Leaf.NotAfter }
 	}
 	if s.cas != nil {
-		gauge("ca", func() time.Time { return s.cas.Get().expiry })
+		expiries["ca"] = func() time.Time { return s.cas.Get().expiry }
 	}
+	return expiries
 }

@@ -68,7 +68,7 @@ credentials of this environment or of --storage.`,
 	return cmd
 }
 
-func describeProgress(p client.Progress) string {
+func describeProgress(p client.DownloadProgress) string {
 	return fmt.Sprintf("%d of %d files, %s of %s", p.Files, p.TotalFiles, humanize.IBytes(uint64(p.Bytes)), humanize.IBytes(uint64(p.TotalBytes)))
 }
 
@@ -80,7 +80,7 @@ type progressMeter struct {
 	shownAfter      time.Duration
 }
 
-func (m *progressMeter) show(p client.Progress) {
+func (m *progressMeter) show(p client.DownloadProgress) {
 	period, elapsed := 5*time.Second, time.Since(m.began)
 	if m.terminal {
 		period = 100 * time.Millisecond

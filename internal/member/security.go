@@ -15,6 +15,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/metering"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/transport"
 )
@@ -57,8 +58,8 @@ func (s Security) load(logger hclog.Logger, metrics prometheus.Registerer) (clie
 		return nil, guard, fmt.Errorf("cannot load the cluster's secret: %w", err)
 	}
 	guard.AnyHost = s.PeerAnyHost
-	clients.Register(metrics, "client")
-	guard.TLS.Register(metrics, "peer")
+	metering.RegisterExpiries(metrics, "client", clients.Expiries())
+	metering.RegisterExpiries(metrics, "peer", guard.TLS.Expiries())
 	return clients, guard, nil
 }
 

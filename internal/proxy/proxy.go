@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/certs"
@@ -112,9 +113,17 @@ func (cfg Config) trouble() string {
 // relay is the store as the callers of RPCAddr see it.
 func (cfg Config) relay() *client.Client {
 	if cfg.LendIdentity {
-		return cfg.Store.Relaying().Confined()
+		return cfg.Store.Confined()
 	}
-	return cfg.Store.Relaying().WithToken(auth.Nobody)
+	return cfg.Store.WithToken(auth.Nobody)
+}
+
+// viewOfCaller is relay for a transfer, which has no request to hold the caller's credential.
+func (cfg Config) viewOfCaller(ctx context.Context) backend.Files {
+	if credential := auth.Credential(ctx); credential != "" {
+		return cfg.Store.WithToken(credential)
+	}
+	return cfg.relay()
 }
 
 func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err error) {
@@ -127,7 +136,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 			return err
 		}
 	}
-	secure.Register(cfg.metrics, "client")
+	metering.RegisterExpiries(cfg.metrics, "client", secure.Expiries())
 	listeners, err := clientport.ListenWithTLS(ctx, "gRPC clients", secure, cfg.RPCAddr)
 	if err != nil {
 		return err
@@ -135,7 +144,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	store := metering.Backend{Backend: cfg.guardedRelay(listeners), Meter: cfg.meter, Budget: metering.NewBudget(cmp.Or(cfg.PendingBytes, metering.DefaultPendingBytes))}
 	cfg.metrics.MustRegister(store.Budget.Metrics()...)
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
-	eggroll.Register(port.GRPC, meteredFiles{store, cfg.relay()}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
+	eggroll.Register(port.GRPC, meteredFiles{store, cfg.viewOfCaller}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
 	port.Serve(listeners...)
 	clientport.WarnOfExposure(cfg.Logger, false, listeners...)
 	cfg.Logger.Info("serving gRPC", "address", listeners[0].Addr(), "prefix", cfg.Store.Prefix())

@@ -11,6 +11,7 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/fsm"
@@ -96,14 +97,14 @@ func (s *Server) login(ctx, limit context.Context, req *pb.Request) (*pb.Respons
 		return nil, err
 	}
 	if !s.machine.AuthEnabled() {
-		return nil, pb.ErrAuthOff
+		return nil, request.ErrAuthOff
 	}
 	hash, revision := s.machine.Password(login.GetUser())
 	if err := s.passwords.Verify(held, login.GetUser(), hash, login.GetPassword()); err != nil {
 		if held.Err() != nil {
 			return nil, s.interrupted(wake.Ended(ctx, limit))
 		}
-		if errors.Is(err, pb.ErrWrongPassword) && len(hash) > 0 && len(login.GetPassword()) <= auth.MaxPasswordBytes {
+		if errors.Is(err, request.ErrWrongPassword) && len(hash) > 0 && len(login.GetPassword()) <= auth.MaxPasswordBytes {
 			// An unknown name is often a password typed too soon. A password that is too
 			// long costs no hash, which is all that paces these lines.
 			s.logger.Warn("wrong password", "user", login.GetUser())

@@ -48,18 +48,18 @@ func TestDownload(t *testing.T) {
 	}
 	require.NoError(t, os.Symlink(l.nodes["b"].workDir, a.Folder(0, workspace.Models)+"/out"))
 
-	download := func(selection client.Selection) (files map[string]string, notes []string) {
+	download := func(selection client.DownloadOptions) (files map[string]string, notes []string) {
 		dir := t.TempDir()
 		done, err := l.user.DownloadJob(l.ctx, "job", dir, client.DownloadOptions{
-			Selection: selection, Note: func(note string) { notes = append(notes, note) },
+			Content: selection.Content, Ranks: selection.Ranks, Node: selection.Node, Note: func(note string) { notes = append(notes, note) },
 		})
 		require.NoError(t, err)
 		files = filesIn(t, dir)
 		size := int64(len(strings.Join(slices.Collect(maps.Values(files)), "")))
-		assert.Equal(t, client.Progress{Files: len(files), TotalFiles: len(files), Bytes: size, TotalBytes: size}, done)
+		assert.Equal(t, client.DownloadProgress{Files: len(files), TotalFiles: len(files), Bytes: size, TotalBytes: size}, done)
 		return files, notes
 	}
-	files, notes := download(client.Selection{})
+	files, notes := download(client.DownloadOptions{})
 	assert.Equal(t, map[string]string{
 		"rank-0/models/deep/w.pt": "weights", "rank-0/outputs/plots/p.png": "plot", "rank-0/tensorboard/events": "events",
 		"rank-1/logs/INFO.log": "info", "rank-2/result/r.json": "{}", "rank-2/outputs/model/m": "model",
@@ -69,16 +69,16 @@ func TestDownload(t *testing.T) {
 	require.Len(t, notes, 1)
 	assert.Contains(t, notes[0], `leaving out "rank-0/models/out": it is a link`)
 
-	files, _ = download(client.Selection{Content: "result"})
+	files, _ = download(client.DownloadOptions{Content: "result"})
 	assert.Equal(t, map[string]string{"rank-2/result/r.json": "{}"}, files)
-	files, _ = download(client.Selection{Content: "logs", Ranks: []int{1}})
+	files, _ = download(client.DownloadOptions{Content: "logs", Ranks: []int{1}})
 	assert.Equal(t, map[string]string{"rank-1/logs/INFO.log": "info", "rank-1/user_logs/std_log_process_1.txt": ""}, files)
-	files, _ = download(client.Selection{Content: "models", Node: "b"})
+	files, _ = download(client.DownloadOptions{Content: "models", Node: "b"})
 	assert.Contains(t, files, "rank-0/models/stale.pt")
 
 	l.lose("a")
 	dir := t.TempDir()
-	_, err := l.user.DownloadJob(l.ctx, "job", dir, client.DownloadOptions{Selection: client.Selection{Content: "result"}})
+	_, err := l.user.DownloadJob(l.ctx, "job", dir, client.DownloadOptions{Content: "result"})
 	assert.ErrorIs(t, err, client.ErrNodeAway)
 	assert.Len(t, filesIn(t, dir), 1)
 }
@@ -92,8 +92,8 @@ func TestADownloadedFileIsWholeWhateverHappensMidway(t *testing.T) {
 	l.append(source, weights)
 	download := func(ctx context.Context, dir string, midway func()) error {
 		_, err := l.user.DownloadJob(ctx, "job", dir, client.DownloadOptions{
-			Selection: client.Selection{Content: "models"},
-			Progress: func(p client.Progress) {
+			Content: "models",
+			Progress: func(p client.DownloadProgress) {
 				if p.Bytes == backend.ChunkBytes {
 					assert.NoFileExists(t, filepath.Join(dir, name))
 					midway()

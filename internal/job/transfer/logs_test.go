@@ -38,7 +38,7 @@ func (s *transcript) of(rank int) string {
 
 func (l *lab) logs(from backend.Files, id string, opts client.LogOptions) (map[int]string, error) {
 	read := transcript{ranks: map[int]string{}}
-	err := transfer.Logs(l.ctx, from, id, opts, read.add)
+	err := transfer.Logs(l.ctx, from, id, transfer.LogOptions(opts), func(piece transfer.LogPiece) error { return read.add(client.LogPiece(piece)) })
 	return read.ranks, err
 }
 

@@ -33,7 +33,7 @@ func TestStorageStandsInForOnlyTheNodeThatIsGone(t *testing.T) {
 	store("b", 2, storage.DraftPrefix+"X", "half")
 	store("b", 0, "last.pt", "of an earlier attempt")
 	download := func(dir string) map[string]string {
-		_, err := l.user.DownloadJob(l.ctx, "train", dir, client.DownloadOptions{Selection: client.Selection{Content: "models"}})
+		_, err := l.user.DownloadJob(l.ctx, "train", dir, client.DownloadOptions{Content: "models"})
 		require.NoError(t, err)
 		return filesIn(t, dir)
 	}

@@ -273,6 +273,7 @@ func (AuthCommand_Action) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_auth_proto_rawDescGZIP(), []int{3, 0}
 }
 
+// Permission is one thing that a role allows.
 type Permission struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kind  Permission_Kind        `protobuf:"varint,1,opt,name=kind,proto3,enum=muster.v1.Permission_Kind" json:"kind,omitempty"`
@@ -343,6 +344,7 @@ func (x *Permission) GetTeam() string {
 	return ""
 }
 
+// User is an account, and the roles that it holds.
 type User struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -404,6 +406,7 @@ func (x *User) GetNoPassword() bool {
 	return false
 }
 
+// Role is a named set of permissions.
 type Role struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -739,6 +742,7 @@ func (x *Login) GetPassword() string {
 	return ""
 }
 
+// AuthResult answers an AuthQuery, an AuthCommand or a Login.
 type AuthResult struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Enabled bool                   `protobuf:"varint,1,opt,name=enabled,proto3" json:"enabled,omitempty"`

@@ -77,6 +77,7 @@ func (x *ReadBackup) GetOffset() int64 {
 	return 0
 }
 
+// BackupPiece answers a ReadBackup.
 type BackupPiece struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"fixed64,1,opt,name=id,proto3" json:"id,omitempty"`

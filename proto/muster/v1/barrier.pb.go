@@ -278,6 +278,7 @@ func (x *DeleteBarrier) GetName() string {
 	return ""
 }
 
+// Barrier is how far a barrier has come.
 type Barrier struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Size  uint32                 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`

@@ -775,6 +775,7 @@ func (x *Call) GetCredential() string {
 	return ""
 }
 
+// Reply answers the Call with the same id.
 type Reply struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Id       uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -844,6 +845,7 @@ func (x *Reply) GetParkedRevision() int64 {
 	return 0
 }
 
+// CallBatch is what a client sends on the Calls stream.
 type CallBatch struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Calls []*Call                `protobuf:"bytes,1,rep,name=calls,proto3" json:"calls,omitempty"`
@@ -905,6 +907,7 @@ func (x *CallBatch) GetPing() bool {
 	return false
 }
 
+// ReplyBatch is what a member sends on the Calls stream.
 type ReplyBatch struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Replies       []*Reply               `protobuf:"bytes,1,rep,name=replies,proto3" json:"replies,omitempty"`

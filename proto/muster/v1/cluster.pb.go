@@ -76,6 +76,7 @@ func (x *GetStatus) GetActivity() bool {
 	return false
 }
 
+// Status is one member's view of the cluster.
 type Status struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	ClusterId uint64                 `protobuf:"varint,1,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`
@@ -286,6 +287,7 @@ func (x *Status) GetAlarms() []*Alarm {
 	return nil
 }
 
+// Member is one server of the cluster.
 type Member struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Id       uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`

@@ -17,6 +17,7 @@ func AsError(err error) *Error {
 	return found
 }
 
+// Error is the message, with a warning if the outcome is unknown.
 func (x *Error) Error() string {
 	if x.GetOutcomeUnknown() {
 		return x.GetMessage() + " (the write may or may not have been applied)"

@@ -21,6 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Code is the kind of an Error. A later release may add codes.
 type Code int32
 
 const (
@@ -39,7 +40,7 @@ const (
 	Code_CODE_FENCED Code = 9
 	// The request contradicts what others have asked for.
 	Code_CODE_CONFLICT Code = 10
-	// No such run, round or barrier.
+	// No such run, round, barrier, job, node, member or file.
 	Code_CODE_NOT_FOUND Code = 11
 	// The member has no leader, or cannot make progress.
 	Code_CODE_NO_QUORUM Code = 12

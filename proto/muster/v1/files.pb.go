@@ -74,6 +74,7 @@ func (x *PutCodeRequest) GetData() []byte {
 	return nil
 }
 
+// PutCodeResponse answers the first PutCodeRequest, and the last.
 type PutCodeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The cluster does not have the code: send the data. Otherwise a majority of
@@ -120,6 +121,7 @@ func (x *PutCodeResponse) GetSendData() bool {
 	return false
 }
 
+// GetCodeRequest asks for a job's archive from an offset on.
 type GetCodeRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Job           string                 `protobuf:"bytes,1,opt,name=job,proto3" json:"job,omitempty"`
@@ -172,6 +174,7 @@ func (x *GetCodeRequest) GetOffset() int64 {
 	return 0
 }
 
+// GetCodeResponse is the next piece of the archive.
 type GetCodeResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Data          []byte                 `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
@@ -382,6 +385,7 @@ func (x *ListFiles) GetAfter() []byte {
 	return nil
 }
 
+// ReadFile asks for a piece of the file at the path.
 type ReadFile struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Offset int64                  `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
@@ -435,6 +439,7 @@ func (x *ReadFile) GetLength() uint32 {
 	return 0
 }
 
+// FileAnswer answers a FileQuery.
 type FileAnswer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A page of the list, or the file that was read, as it was just afterwards.
@@ -497,6 +502,7 @@ func (x *FileAnswer) GetData() []byte {
 	return nil
 }
 
+// FileInfo describes one file of a workspace.
 type FileInfo struct {
 	state          protoimpl.MessageState `protogen:"open.v1"`
 	Path           []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`

@@ -21,6 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// JobState is where a job stands in its life.
 type JobState int32
 
 const (
@@ -247,6 +248,7 @@ func (x *Job) GetHistory() []*JobAttempt {
 	return nil
 }
 
+// JobStatus is the part of a job that changes.
 type JobStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	State JobState               `protobuf:"varint,1,opt,name=state,proto3,enum=muster.v1.JobState" json:"state,omitempty"`
@@ -429,6 +431,7 @@ func (x *JobStatus) GetDeadlineMs() int64 {
 	return 0
 }
 
+// JobAttempt is an attempt that has ended.
 type JobAttempt struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Number        uint32                 `protobuf:"varint,1,opt,name=number,proto3" json:"number,omitempty"`
@@ -665,6 +668,7 @@ func (x *TaskStatus) GetStorageNote() string {
 	return ""
 }
 
+// ServiceAddress is where one of a job's services listens.
 type ServiceAddress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -735,6 +739,7 @@ func (x *ServiceAddress) GetFailure() string {
 	return ""
 }
 
+// TaskProcess is the process of one rank.
 type TaskProcess struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Rank  uint32                 `protobuf:"varint,1,opt,name=rank,proto3" json:"rank,omitempty"`
@@ -910,6 +915,7 @@ func (x *NodeSpec) GetAgentId() string {
 	return ""
 }
 
+// Node is a machine that an agent has registered.
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Spec  *NodeSpec              `protobuf:"bytes,1,opt,name=spec,proto3" json:"spec,omitempty"`
@@ -1075,6 +1081,7 @@ func (x *NodeUse) GetJobs() []string {
 	return nil
 }
 
+// Team is a team's GPU cap, and its use of GPUs.
 type Team struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`

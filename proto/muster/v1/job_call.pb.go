@@ -427,7 +427,7 @@ type JobResult struct {
 	Explanation   *JobExplanation        `protobuf:"bytes,3,opt,name=explanation,proto3" json:"explanation,omitempty"`
 	Nodes         []*NodeUse             `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	Teams         []*Team                `protobuf:"bytes,5,rep,name=teams,proto3" json:"teams,omitempty"`
-	Assignments   *Assignments           `protobuf:"bytes,6,opt,name=assignments,proto3" json:"assignments,omitempty"`
+	Assignments   *TaskAssignments       `protobuf:"bytes,6,opt,name=assignments,proto3" json:"assignments,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -497,7 +497,7 @@ func (x *JobResult) GetTeams() []*Team {
 	return nil
 }
 
-func (x *JobResult) GetAssignments() *Assignments {
+func (x *JobResult) GetAssignments() *TaskAssignments {
 	if x != nil {
 		return x.Assignments
 	}
@@ -620,6 +620,7 @@ func (x *DrainNode) GetEvict() bool {
 	return false
 }
 
+// ResumeNode lets a drained node take jobs again.
 type ResumeNode struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -963,10 +964,10 @@ func (x *AwaitAssignments) GetAfterVersion() uint64 {
 	return 0
 }
 
-// Assignments is every task of a node that has not been reported as exited. The
-// version rises when one is added, when all its peers are ready, and when it is
-// to be stopped or killed.
-type Assignments struct {
+// TaskAssignments is every task of a node that has not been reported as exited.
+// The version rises when one is added, when all its peers are ready, and when it
+// is to be stopped or killed.
+type TaskAssignments struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Version       uint64                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	Assignments   []*TaskAssignment      `protobuf:"bytes,2,rep,name=assignments,proto3" json:"assignments,omitempty"`
@@ -974,20 +975,20 @@ type Assignments struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Assignments) Reset() {
-	*x = Assignments{}
+func (x *TaskAssignments) Reset() {
+	*x = TaskAssignments{}
 	mi := &file_muster_v1_job_call_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Assignments) String() string {
+func (x *TaskAssignments) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Assignments) ProtoMessage() {}
+func (*TaskAssignments) ProtoMessage() {}
 
-func (x *Assignments) ProtoReflect() protoreflect.Message {
+func (x *TaskAssignments) ProtoReflect() protoreflect.Message {
 	mi := &file_muster_v1_job_call_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -999,19 +1000,19 @@ func (x *Assignments) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Assignments.ProtoReflect.Descriptor instead.
-func (*Assignments) Descriptor() ([]byte, []int) {
+// Deprecated: Use TaskAssignments.ProtoReflect.Descriptor instead.
+func (*TaskAssignments) Descriptor() ([]byte, []int) {
 	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{11}
 }
 
-func (x *Assignments) GetVersion() uint64 {
+func (x *TaskAssignments) GetVersion() uint64 {
 	if x != nil {
 		return x.Version
 	}
 	return 0
 }
 
-func (x *Assignments) GetAssignments() []*TaskAssignment {
+func (x *TaskAssignments) GetAssignments() []*TaskAssignment {
 	if x != nil {
 		return x.Assignments
 	}
@@ -1233,6 +1234,7 @@ func (x *ListJobs) GetExperimentName() string {
 	return ""
 }
 
+// JobList is a page of jobs.
 type JobList struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Jobs  []*Job                 `protobuf:"bytes,1,rep,name=jobs,proto3" json:"jobs,omitempty"`
@@ -1286,6 +1288,7 @@ func (x *JobList) GetNext() uint64 {
 	return 0
 }
 
+// ExplainJob asks why a job waits.
 type ExplainJob struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1418,6 +1421,7 @@ func (x *JobExplanation) GetInTheWayTotal() uint32 {
 	return 0
 }
 
+// ListNodes lists the nodes by name, lost ones too.
 type ListNodes struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1651,14 +1655,14 @@ const file_muster_v1_job_call_proto_rawDesc = "" +
 	"\n" +
 	"list_teams\x18\x05 \x01(\v2\x14.muster.v1.ListTeamsH\x00R\tlistTeams\x12J\n" +
 	"\x11await_assignments\x18\x06 \x01(\v2\x1b.muster.v1.AwaitAssignmentsH\x00R\x10awaitAssignmentsB\a\n" +
-	"\x05query\"\x9d\x02\n" +
+	"\x05query\"\xa1\x02\n" +
 	"\tJobResult\x12 \n" +
 	"\x03job\x18\x01 \x01(\v2\x0e.muster.v1.JobR\x03job\x12&\n" +
 	"\x04jobs\x18\x02 \x01(\v2\x12.muster.v1.JobListR\x04jobs\x12;\n" +
 	"\vexplanation\x18\x03 \x01(\v2\x19.muster.v1.JobExplanationR\vexplanation\x12(\n" +
 	"\x05nodes\x18\x04 \x03(\v2\x12.muster.v1.NodeUseR\x05nodes\x12%\n" +
-	"\x05teams\x18\x05 \x03(\v2\x0f.muster.v1.TeamR\x05teams\x128\n" +
-	"\vassignments\x18\x06 \x01(\v2\x16.muster.v1.AssignmentsR\vassignments\"-\n" +
+	"\x05teams\x18\x05 \x03(\v2\x0f.muster.v1.TeamR\x05teams\x12<\n" +
+	"\vassignments\x18\x06 \x01(\v2\x1a.muster.v1.TaskAssignmentsR\vassignments\"-\n" +
 	"\aStopJob\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04kill\x18\x02 \x01(\bR\x04kill\"M\n" +
@@ -1690,8 +1694,8 @@ const file_muster_v1_job_call_proto_rawDesc = "" +
 	"\x10AwaitAssignments\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x03R\x05lease\x12#\n" +
-	"\rafter_version\x18\x03 \x01(\x04R\fafterVersion\"d\n" +
-	"\vAssignments\x12\x18\n" +
+	"\rafter_version\x18\x03 \x01(\x04R\fafterVersion\"h\n" +
+	"\x0fTaskAssignments\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12;\n" +
 	"\vassignments\x18\x02 \x03(\v2\x19.muster.v1.TaskAssignmentR\vassignments\"\xea\x01\n" +
 	"\x0eTaskAssignment\x12 \n" +
@@ -1776,7 +1780,7 @@ var file_muster_v1_job_call_proto_goTypes = []any{
 	(*RegisterNode)(nil),            // 9: muster.v1.RegisterNode
 	(*ReportTask)(nil),              // 10: muster.v1.ReportTask
 	(*AwaitAssignments)(nil),        // 11: muster.v1.AwaitAssignments
-	(*Assignments)(nil),             // 12: muster.v1.Assignments
+	(*TaskAssignments)(nil),         // 12: muster.v1.TaskAssignments
 	(*TaskAssignment)(nil),          // 13: muster.v1.TaskAssignment
 	(*GetJob)(nil),                  // 14: muster.v1.GetJob
 	(*ListJobs)(nil),                // 15: muster.v1.ListJobs
@@ -1817,10 +1821,10 @@ var file_muster_v1_job_call_proto_depIdxs = []int32{
 	18, // 16: muster.v1.JobResult.explanation:type_name -> muster.v1.JobExplanation
 	26, // 17: muster.v1.JobResult.nodes:type_name -> muster.v1.NodeUse
 	27, // 18: muster.v1.JobResult.teams:type_name -> muster.v1.Team
-	12, // 19: muster.v1.JobResult.assignments:type_name -> muster.v1.Assignments
+	12, // 19: muster.v1.JobResult.assignments:type_name -> muster.v1.TaskAssignments
 	28, // 20: muster.v1.RegisterNode.spec:type_name -> muster.v1.NodeSpec
 	29, // 21: muster.v1.ReportTask.status:type_name -> muster.v1.TaskStatus
-	13, // 22: muster.v1.Assignments.assignments:type_name -> muster.v1.TaskAssignment
+	13, // 22: muster.v1.TaskAssignments.assignments:type_name -> muster.v1.TaskAssignment
 	25, // 23: muster.v1.TaskAssignment.job:type_name -> muster.v1.Job
 	21, // 24: muster.v1.TaskAssignment.secrets:type_name -> muster.v1.TaskAssignment.SecretsEntry
 	30, // 25: muster.v1.GetJob.until:type_name -> muster.v1.JobState

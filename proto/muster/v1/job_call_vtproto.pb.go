@@ -916,7 +916,7 @@ func (m *AwaitAssignments) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	return len(dAtA) - i, nil
 }
 
-func (m *Assignments) MarshalVT() (dAtA []byte, err error) {
+func (m *TaskAssignments) MarshalVT() (dAtA []byte, err error) {
 	if m == nil {
 		return nil, nil
 	}
@@ -929,12 +929,12 @@ func (m *Assignments) MarshalVT() (dAtA []byte, err error) {
 	return dAtA[:n], nil
 }
 
-func (m *Assignments) MarshalToVT(dAtA []byte) (int, error) {
+func (m *TaskAssignments) MarshalToVT(dAtA []byte) (int, error) {
 	size := m.SizeVT()
 	return m.MarshalToSizedBufferVT(dAtA[:size])
 }
 
-func (m *Assignments) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
+func (m *TaskAssignments) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	if m == nil {
 		return 0, nil
 	}
@@ -1918,7 +1918,7 @@ func (m *AwaitAssignments) SizeVT() (n int) {
 	return n
 }
 
-func (m *Assignments) SizeVT() (n int) {
+func (m *TaskAssignments) SizeVT() (n int) {
 	if m == nil {
 		return 0
 	}
@@ -3058,7 +3058,7 @@ func (m *JobResult) UnmarshalVT(dAtA []byte) error {
 				return io.ErrUnexpectedEOF
 			}
 			if m.Assignments == nil {
-				m.Assignments = &Assignments{}
+				m.Assignments = &TaskAssignments{}
 			}
 			if err := m.Assignments.UnmarshalVT(dAtA[iNdEx:postIndex]); err != nil {
 				return err
@@ -3996,7 +3996,7 @@ func (m *AwaitAssignments) UnmarshalVT(dAtA []byte) error {
 	}
 	return nil
 }
-func (m *Assignments) UnmarshalVT(dAtA []byte) error {
+func (m *TaskAssignments) UnmarshalVT(dAtA []byte) error {
 	l := len(dAtA)
 	iNdEx := 0
 	for iNdEx < l {
@@ -4019,10 +4019,10 @@ func (m *Assignments) UnmarshalVT(dAtA []byte) error {
 		fieldNum := int32(wire >> 3)
 		wireType := int(wire & 0x7)
 		if wireType == 4 {
-			return fmt.Errorf("proto: Assignments: wiretype end group for non-group")
+			return fmt.Errorf("proto: TaskAssignments: wiretype end group for non-group")
 		}
 		if fieldNum <= 0 {
-			return fmt.Errorf("proto: Assignments: illegal tag %d (wire type %d)", fieldNum, wire)
+			return fmt.Errorf("proto: TaskAssignments: illegal tag %d (wire type %d)", fieldNum, wire)
 		}
 		switch fieldNum {
 		case 1:

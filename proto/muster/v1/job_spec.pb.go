@@ -75,6 +75,7 @@ func (Tier) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_job_spec_proto_rawDescGZIP(), []int{0}
 }
 
+// Priority orders the jobs of one tier.
 type Priority int32
 
 const (
@@ -851,6 +852,7 @@ func (x *JobData) GetType() string {
 	return ""
 }
 
+// Distribution says which processes a job starts on its nodes, and how they find each other.
 type Distribution struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Type  Distribution_Type      `protobuf:"varint,1,opt,name=type,proto3,enum=muster.v1.Distribution_Type" json:"type,omitempty"`
@@ -996,6 +998,7 @@ func (x *Distribution) GetRankEnvironments() map[uint32]*RankEnvironment {
 	return nil
 }
 
+// RankEnvironment has the variables of one rank.
 type RankEnvironment struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Variables     map[string]string      `protobuf:"bytes,1,rep,name=variables,proto3" json:"variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`

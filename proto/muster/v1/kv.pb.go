@@ -330,6 +330,7 @@ func (x *Txn) GetFailure() []*Op {
 	return nil
 }
 
+// TxnResult says which branch of a Txn ran, and what came of it.
 type TxnResult struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Succeeded bool                   `protobuf:"varint,1,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
@@ -556,6 +557,7 @@ func (*Compare_Lease) isCompare_Target() {}
 
 func (*Compare_Present) isCompare_Target() {}
 
+// Op is one step of a Txn.
 type Op struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Op:
@@ -1479,6 +1481,7 @@ func (x *LostOp) GetEnd() []byte {
 	return nil
 }
 
+// LostKey is a key that went with its lease.
 type LostKey struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its last version, with at most the first 1,024 bytes of the value.
@@ -1680,6 +1683,7 @@ func (x *Wait) GetWaiter() string {
 	return ""
 }
 
+// WaitResult answers a Wait.
 type WaitResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// With return_values, in the order of the keys; empty for a queue.
@@ -1771,6 +1775,7 @@ func (x *ListWaits) GetLimit() uint32 {
 	return 0
 }
 
+// WaitList answers a ListWaits.
 type WaitList struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Blocked []*WaitList_Blocked    `protobuf:"bytes,1,rep,name=blocked,proto3" json:"blocked,omitempty"`

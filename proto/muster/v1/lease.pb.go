@@ -21,6 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// LeaseGrant creates a lease.
 type LeaseGrant struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Zero lets the cluster choose.
@@ -74,6 +75,7 @@ func (x *LeaseGrant) GetTtlMs() int64 {
 	return 0
 }
 
+// LeaseRevoke ends a lease now.
 type LeaseRevoke struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -172,6 +174,7 @@ func (x *LeaseRenew) GetId() int64 {
 	return 0
 }
 
+// LeaseGet looks a lease up, without renewing it.
 type LeaseGet struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -225,6 +228,7 @@ func (x *LeaseGet) GetKeys() bool {
 	return false
 }
 
+// ListLeases lists the live leases.
 type ListLeases struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -261,6 +265,7 @@ func (*ListLeases) Descriptor() ([]byte, []int) {
 	return file_muster_v1_lease_proto_rawDescGZIP(), []int{4}
 }
 
+// Lease describes a live lease.
 type Lease struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -329,6 +334,7 @@ func (x *Lease) GetKeys() [][]byte {
 	return nil
 }
 
+// LeaseList answers a ListLeases.
 type LeaseList struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Leases        []*Lease               `protobuf:"bytes,1,rep,name=leases,proto3" json:"leases,omitempty"`

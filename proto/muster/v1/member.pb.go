@@ -196,6 +196,7 @@ func (x *MemberChange) GetPeerUrls() []string {
 	return nil
 }
 
+// MemberList has the members that the cluster has agreed on.
 type MemberList struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	ClusterId     uint64                 `protobuf:"varint,1,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`

@@ -21,6 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// RunState is where a run stands. The last three are final.
 type RunState int32
 
 const (
@@ -81,6 +82,7 @@ func (RunState) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{0}
 }
 
+// NodeRole is a node's part in its run just now.
 type NodeRole int32
 
 const (
@@ -779,6 +781,7 @@ func (x *RunSettings) GetJoinTimeoutMs() int64 {
 	return 0
 }
 
+// NodeOffer is what a node brings to a round.
 type NodeOffer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// For people to read, and for ordering nodes that have no node_rank.
@@ -993,6 +996,7 @@ func (x *ReportRound) GetLeaving() bool {
 	return false
 }
 
+// RankFailure is a rank that exited badly, or stopped making progress.
 type RankFailure struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kind  RankFailure_Kind       `protobuf:"varint,1,opt,name=kind,proto3,enum=muster.v1.RankFailure_Kind" json:"kind,omitempty"`
@@ -1381,6 +1385,7 @@ func (x *Assignment) GetOutlastsLeases() bool {
 	return false
 }
 
+// RoundEnding says why a round ended.
 type RoundEnding struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Round uint64                 `protobuf:"varint,1,opt,name=round,proto3" json:"round,omitempty"`
@@ -1540,6 +1545,7 @@ func (x *ListRuns) GetLimit() uint32 {
 	return 0
 }
 
+// RunList answers a ListRuns.
 type RunList struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Runs  []*Run                 `protobuf:"bytes,1,rep,name=runs,proto3" json:"runs,omitempty"`
@@ -1647,6 +1653,7 @@ func (x *GetRun) GetNodeLimit() uint32 {
 	return 0
 }
 
+// Run describes a run for those who look on.
 type Run struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
@@ -1828,6 +1835,7 @@ func (x *Run) GetHistory() []*RoundEnding {
 	return nil
 }
 
+// RunNode is one node of a Run.
 type RunNode struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Offer *NodeOffer             `protobuf:"bytes,1,opt,name=offer,proto3" json:"offer,omitempty"`

@@ -21,6 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// SetRequest is the argument of Set.
 type SetRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -90,6 +91,7 @@ func (x *SetRequest) GetLease() int64 {
 	return 0
 }
 
+// SetResponse answers Set and MultiSet.
 type SetResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -134,6 +136,7 @@ func (x *SetResponse) GetRevision() int64 {
 	return 0
 }
 
+// MultiSetRequest is the argument of MultiSet.
 type MultiSetRequest struct {
 	state         protoimpl.MessageState   `protogen:"open.v1"`
 	Prefix        []byte                   `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -194,6 +197,7 @@ func (x *MultiSetRequest) GetLease() int64 {
 	return 0
 }
 
+// GetRequest is the argument of Get.
 type GetRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -255,6 +259,7 @@ func (x *GetRequest) GetWait() bool {
 	return false
 }
 
+// GetResponse answers Get.
 type GetResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -307,6 +312,7 @@ func (x *GetResponse) GetKv() *KeyValue {
 	return nil
 }
 
+// MultiGetRequest is the argument of MultiGet.
 type MultiGetRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -359,6 +365,7 @@ func (x *MultiGetRequest) GetKeys() [][]byte {
 	return nil
 }
 
+// MultiGetResponse answers MultiGet.
 type MultiGetResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Revision int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -412,6 +419,7 @@ func (x *MultiGetResponse) GetKvs() []*KeyValue {
 	return nil
 }
 
+// AddRequest is the argument of Add.
 type AddRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -472,6 +480,7 @@ func (x *AddRequest) GetDelta() int64 {
 	return 0
 }
 
+// AddResponse answers Add.
 type AddResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -524,6 +533,7 @@ func (x *AddResponse) GetSum() int64 {
 	return 0
 }
 
+// AppendRequest is the argument of Append.
 type AppendRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -584,6 +594,7 @@ func (x *AppendRequest) GetValue() []byte {
 	return nil
 }
 
+// AppendResponse answers Append.
 type AppendResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -636,6 +647,7 @@ func (x *AppendResponse) GetLength() int64 {
 	return 0
 }
 
+// CompareAndSetRequest is the argument of CompareAndSet.
 type CompareAndSetRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -754,6 +766,7 @@ func (*CompareAndSetRequest_Expected) isCompareAndSetRequest_Condition() {}
 
 func (*CompareAndSetRequest_Absent) isCompareAndSetRequest_Condition() {}
 
+// CompareAndSetResponse answers CompareAndSet.
 type CompareAndSetResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Revision int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -815,6 +828,7 @@ func (x *CompareAndSetResponse) GetCurrent() *KeyValue {
 	return nil
 }
 
+// WaitRequest is the argument of Wait.
 type WaitRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -867,6 +881,7 @@ func (x *WaitRequest) GetKeys() [][]byte {
 	return nil
 }
 
+// WaitResponse answers Wait.
 type WaitResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -911,6 +926,7 @@ func (x *WaitResponse) GetRevision() int64 {
 	return 0
 }
 
+// NumKeysRequest is the argument of NumKeys.
 type NumKeysRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -955,6 +971,7 @@ func (x *NumKeysRequest) GetPrefix() []byte {
 	return nil
 }
 
+// NumKeysResponse answers NumKeys.
 type NumKeysResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -1007,6 +1024,7 @@ func (x *NumKeysResponse) GetCount() int64 {
 	return 0
 }
 
+// DeleteRequest is the argument of Delete.
 type DeleteRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -1059,6 +1077,7 @@ func (x *DeleteRequest) GetKey() []byte {
 	return nil
 }
 
+// DeletePrefixRequest is the argument of DeletePrefix.
 type DeletePrefixRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Required, so that a forgotten field cannot empty the store.
@@ -1104,6 +1123,7 @@ func (x *DeletePrefixRequest) GetPrefix() []byte {
 	return nil
 }
 
+// DeleteResponse answers Delete and DeletePrefix.
 type DeleteResponse struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Revision int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -1157,6 +1177,7 @@ func (x *DeleteResponse) GetDeleted() int64 {
 	return 0
 }
 
+// ListRequest is the argument of List.
 type ListRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -1299,6 +1320,7 @@ func (x *ListResponse) GetNextKey() []byte {
 	return nil
 }
 
+// TxnRequest is the argument of Txn.
 type TxnRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -1351,6 +1373,7 @@ func (x *TxnRequest) GetTxn() *Txn {
 	return nil
 }
 
+// TxnResponse answers Txn.
 type TxnResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -1403,6 +1426,7 @@ func (x *TxnResponse) GetResult() *TxnResult {
 	return nil
 }
 
+// BarrierRequest is the argument of Barrier and Gather.
 type BarrierRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Prefix  []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -1465,6 +1489,7 @@ func (x *BarrierRequest) GetTimeoutMs() int64 {
 	return 0
 }
 
+// NamedBarrierRequest is the argument of GetBarrier and DeleteBarrier.
 type NamedBarrierRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`

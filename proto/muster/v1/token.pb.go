@@ -21,7 +21,8 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Token names a session or a round. No token is ever issued twice.
+// Token names a session, a run, a round or an import. No token is ever issued
+// twice. A round's is its fence. What a Login returns is a string, and no Token.
 type Token struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Drawn afresh whenever a cluster's history begins. A session's is its own,

@@ -182,6 +182,7 @@ func (x *WatchResponse) GetEvents() []*Event {
 	return nil
 }
 
+// Event is one change to a key.
 type Event struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Deleted bool                   `protobuf:"varint,1,opt,name=deleted,proto3" json:"deleted,omitempty"`

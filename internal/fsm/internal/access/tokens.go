@@ -4,6 +4,7 @@ import (
 	"crypto/sha256"
 	"sort"
 
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -27,9 +28,9 @@ func (t *Table) Issue(issued *logpb.IssuedToken) *pb.Error {
 	u := t.users[issued.GetUser()]
 	switch {
 	case !t.enabled:
-		return pb.ErrAuthOff
+		return request.ErrAuthOff
 	case u == nil || u.record.GetPasswordRevision() != issued.GetPasswordRevision() || len(issued.GetDigest()) != sha256.Size:
-		return pb.ErrWrongPassword
+		return request.ErrWrongPassword
 	case t.tokens[digest(issued.GetDigest())] != nil:
 		return nil
 	}

@@ -74,8 +74,8 @@ func (j *job) hasBeen(state pb.JobState) bool {
 	return j.state() >= state
 }
 
-func (v *View) assignments(n *node) *pb.Assignments {
-	all := &pb.Assignments{Version: n.Version}
+func (v *View) assignments(n *node) *pb.TaskAssignments {
+	all := &pb.TaskAssignments{Version: n.Version}
 	for _, tenant := range n.tenants {
 		j := v.job(tenant.job)
 		all.Assignments = append(all.Assignments, &pb.TaskAssignment{Job: j.Job, NodeRank: uint32(tenant.rank), AllReady: j.reached(taskReady), Secrets: j.secrets})

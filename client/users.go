@@ -2,106 +2,11 @@ package client
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"os"
-	"strings"
-	"unicode/utf8"
-
-	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
-
-// checkLogin quotes nothing, since any of it may be a secret.
-func (c Config) checkLogin() error {
-	switch hasPassword := c.Password != "" || c.PasswordFile != ""; {
-	case c.User != "" && c.Token != "":
-		return errors.New("give a user or a token, not both")
-	case c.Password != "" && c.PasswordFile != "":
-		return errors.New("give a password or a password file, not both")
-	case (c.User != "") != hasPassword:
-		return errors.New("a user and a password must be given together")
-	case !utf8.ValidString(c.User) || !utf8.ValidString(c.Token):
-		return errors.New("the user's name or the token is not UTF-8")
-	case !hasPassword:
-		return nil
-	}
-	_, err := c.password()
-	return err
-}
-
-func (c Config) password() (string, error) {
-	password := c.Password
-	if c.PasswordFile != "" {
-		text, err := os.ReadFile(c.PasswordFile)
-		if err != nil {
-			return "", fmt.Errorf("cannot read the password: %w", err)
-		}
-		password = strings.TrimRight(strings.TrimPrefix(string(text), "\ufeff"), "\r\n")
-	}
-	if password == "" || !utf8.ValidString(password) {
-		return "", errors.New("the password is empty, or is not UTF-8")
-	}
-	return password, nil
-}
-
-// WithToken returns a view that acts by a token from Login, and not as c's own user.
-func (c *Client) WithToken(token string) *Client {
-	view := *c
-	view.token = token
-	return &view
-}
-
-// Confined returns a view that is fit to serve callers who have no credential.
-// Whatever its user may do, it can use only the keys below its prefix, the
-// leases that it granted itself, and the jobs of the user's own teams.
-func (c *Client) Confined() *Client {
-	view := *c
-	view.confined = true
-	return &view
-}
-
-// Relaying returns a view for a proxy. A transfer of files, which has no request to
-// hold a credential, goes by that of the incoming gRPC call in its context.
-func (c *Client) Relaying() *Client {
-	view := *c
-	view.relaying = true
-	return &view
-}
-
-// identity is what goes with a request that came with the given credential, or with none.
-func (c *Client) identity(given string) (credential string, confined bool) {
-	if given != "" {
-		return given, false
-	}
-	return c.token, c.confined
-}
-
-// vouch puts the view's identity in the metadata of a gRPC call.
-func (c *Client) vouch(ctx context.Context) context.Context {
-	var given string
-	if c.relaying {
-		given = auth.Credential(ctx)
-	}
-	credential, confined := c.identity(given)
-	if credential != "" {
-		ctx = metadata.AppendToOutgoingContext(ctx, auth.Header, credential)
-	}
-	if confined {
-		ctx = metadata.AppendToOutgoingContext(ctx, auth.ConfinedHeader, "true")
-	}
-	return ctx
-}
-
-// Login returns a token, which every member accepts until it expires, or the user's
-// password changes. A client that has a Config.User needs none.
-func (c *Client) Login(ctx context.Context, user, password string) (token string, err error) {
-	response, err := c.Do(ctx, auth.Login(user, password))
-	return response.GetAuth().GetToken(), err
-}
 
 func (c *Client) queryAuth(ctx context.Context, q *pb.AuthQuery) (*pb.AuthResult, error) {
 	response, err := c.Do(ctx, auth.Query(q))

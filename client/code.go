@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"io"
-	"sync"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/job/codepack"
@@ -61,54 +60,5 @@ func (c *Client) GetCode(ctx context.Context, job string, to io.Writer) error {
 			}
 		}
 		return err
-	})
-}
-
-// QueryFiles lists or reads a job's files on one node.
-func (c *Client) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
-	err = c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) (err error) {
-		answer, err = files.QueryFiles(ctx, query)
-		return err
-	})
-	return answer, err
-}
-
-// maxAnswers bounds the queries that ServeFiles works on at once.
-const maxAnswers = 32
-
-// ServeFiles is for agents. It answers the queries about a node's files, through
-// whichever member is in use, until ctx ends or the cluster refuses it.
-func (c *Client) ServeFiles(ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
-	// Answers are not waited for: one may be stuck on a disk.
-	answering := make(chan struct{}, maxAnswers)
-	return c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
-		stream, err := files.ServeFiles(ctx)
-		if err != nil {
-			return err
-		}
-		var sending sync.Mutex
-		send := func(relayed *pb.RelayedAnswer) {
-			sending.Lock()
-			defer sending.Unlock()
-			_ = stream.Send(relayed) // a failure shows in Recv
-		}
-		send(&pb.RelayedAnswer{Node: node})
-		for {
-			relayed, err := stream.Recv()
-			if err != nil {
-				return err
-			}
-			select {
-			case answering <- struct{}{}:
-				go func() {
-					result, err := answer(relayed.GetQuery())
-					send(&pb.RelayedAnswer{Id: relayed.GetId(), Answer: result, Error: backend.AsError(err)})
-					<-answering
-				}()
-			default:
-				busy := pb.Errorf(pb.Code_CODE_BUSY, "node %s is answering %d queries about its files already", node, maxAnswers)
-				send(&pb.RelayedAnswer{Id: relayed.GetId(), Error: busy})
-			}
-		}
 	})
 }

@@ -2,7 +2,7 @@
 // versions:
 // 	protoc-gen-go v1.36.12
 // 	protoc        (unknown)
-// source: muster/v1/job_service.proto
+// source: muster/v1/scheduler_service.proto
 
 package musterrpc
 
@@ -21,11 +21,11 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-var File_muster_v1_job_service_proto protoreflect.FileDescriptor
+var File_muster_v1_scheduler_service_proto protoreflect.FileDescriptor
 
-const file_muster_v1_job_service_proto_rawDesc = "" +
+const file_muster_v1_scheduler_service_proto_rawDesc = "" +
 	"\n" +
-	"\x1bmuster/v1/job_service.proto\x12\tmuster.v1\x1a\x13muster/v1/job.proto\x1a\x18muster/v1/job_call.proto\x1a\x18muster/v1/job_spec.proto2\xf0\x04\n" +
+	"!muster/v1/scheduler_service.proto\x12\tmuster.v1\x1a\x13muster/v1/job.proto\x1a\x18muster/v1/job_call.proto\x1a\x18muster/v1/job_spec.proto2\xf0\x04\n" +
 	"\x10SchedulerService\x12/\n" +
 	"\tSubmitJob\x12\x12.muster.v1.JobSpec\x1a\x0e.muster.v1.Job\x12+\n" +
 	"\x06GetJob\x12\x11.muster.v1.GetJob\x1a\x0e.muster.v1.Job\x123\n" +
@@ -43,7 +43,7 @@ const file_muster_v1_job_service_proto_rawDesc = "" +
 	"\n" +
 	"SetTeamCap\x12\x15.muster.v1.SetTeamCap\x1a\x14.muster.v1.JobResultB;Z9github.com/muster/muster/proto/muster/v1/musterrpcb\x06proto3"
 
-var file_muster_v1_job_service_proto_goTypes = []any{
+var file_muster_v1_scheduler_service_proto_goTypes = []any{
 	(*v1.JobSpec)(nil),        // 0: muster.v1.JobSpec
 	(*v1.GetJob)(nil),         // 1: muster.v1.GetJob
 	(*v1.ListJobs)(nil),       // 2: muster.v1.ListJobs
@@ -60,7 +60,7 @@ var file_muster_v1_job_service_proto_goTypes = []any{
 	(*v1.JobExplanation)(nil), // 13: muster.v1.JobExplanation
 	(*v1.JobResult)(nil),      // 14: muster.v1.JobResult
 }
-var file_muster_v1_job_service_proto_depIdxs = []int32{
+var file_muster_v1_scheduler_service_proto_depIdxs = []int32{
 	0,  // 0: muster.v1.SchedulerService.SubmitJob:input_type -> muster.v1.JobSpec
 	1,  // 1: muster.v1.SchedulerService.GetJob:input_type -> muster.v1.GetJob
 	2,  // 2: muster.v1.SchedulerService.ListJobs:input_type -> muster.v1.ListJobs
@@ -90,25 +90,25 @@ var file_muster_v1_job_service_proto_depIdxs = []int32{
 	0,  // [0:0] is the sub-list for field type_name
 }
 
-func init() { file_muster_v1_job_service_proto_init() }
-func file_muster_v1_job_service_proto_init() {
-	if File_muster_v1_job_service_proto != nil {
+func init() { file_muster_v1_scheduler_service_proto_init() }
+func file_muster_v1_scheduler_service_proto_init() {
+	if File_muster_v1_scheduler_service_proto != nil {
 		return
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
-			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_job_service_proto_rawDesc), len(file_muster_v1_job_service_proto_rawDesc)),
+			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_scheduler_service_proto_rawDesc), len(file_muster_v1_scheduler_service_proto_rawDesc)),
 			NumEnums:      0,
 			NumMessages:   0,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
-		GoTypes:           file_muster_v1_job_service_proto_goTypes,
-		DependencyIndexes: file_muster_v1_job_service_proto_depIdxs,
+		GoTypes:           file_muster_v1_scheduler_service_proto_goTypes,
+		DependencyIndexes: file_muster_v1_scheduler_service_proto_depIdxs,
 	}.Build()
-	File_muster_v1_job_service_proto = out.File
-	file_muster_v1_job_service_proto_goTypes = nil
-	file_muster_v1_job_service_proto_depIdxs = nil
+	File_muster_v1_scheduler_service_proto = out.File
+	file_muster_v1_scheduler_service_proto_goTypes = nil
+	file_muster_v1_scheduler_service_proto_depIdxs = nil
 }

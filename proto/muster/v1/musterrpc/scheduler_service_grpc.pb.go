@@ -2,7 +2,7 @@
 // versions:
 // - protoc-gen-go-grpc v1.6.2
 // - protoc             (unknown)
-// source: muster/v1/job_service.proto
+// source: muster/v1/scheduler_service.proto
 
 package musterrpc
 
@@ -512,5 +512,5 @@ var SchedulerService_ServiceDesc = grpc.ServiceDesc{
 		},
 	},
 	Streams:  []grpc.StreamDesc{},
-	Metadata: "muster/v1/job_service.proto",
+	Metadata: "muster/v1/scheduler_service.proto",
 }
