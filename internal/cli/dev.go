@@ -5,12 +5,10 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"io"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
-	"sync/atomic"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
@@ -18,16 +16,13 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent"
-	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/devcluster"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-const (
-	devMembers = 3
-	// devAgentUser names both a user and its role.
-	devAgentUser = "dev-agent"
-)
+// devAgentUser names both a user and its role.
+const devAgentUser = "dev-agent"
 
 const devWelcome = `A cluster of three is running. Ctrl-C stops it, and deletes its data.
 In another terminal, try:
@@ -48,14 +43,18 @@ func newDevCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "dev",
 		Short: "Run a throwaway cluster of three on this machine",
-		Long:  "Run three members and an agent on loopback until Ctrl-C, with their data in a temporary directory.",
+		Long: `Run three members and an agent on loopback until Ctrl-C, with their data in a
+temporary directory. Each member is a process, and one that you kill starts again.`,
 		Example: `  muster dev
   muster dev --gpus 4   # for jobs that ask for GPUs, even if there are none
-  muster dev --port 0   # beside another cluster`,
+  muster dev --port 0   # beside another cluster
+  kill -9 "$(cat muster-leader.pid)"   # in another terminal`,
 		Args: argsBetween(0, 0),
 	}
+	cmd.AddCommand(newDevMemberCommand())
 	port := cmd.Flags().Uint16("port", 2379, "the first of six `port`s in a row; 0 takes any free ones")
 	gpus := cmd.Flags().Int("gpus", 0, "how many GPUs the agent offers (default: this machine's)")
+	pidFile := cmd.Flags().String("leader-pid-file", "muster-leader.pid", "keep the leader's process id in this `file`; empty for none")
 	level := addLogLevelFlag(cmd, hclog.Off)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		ctx, stop := signalContext(cmd)
@@ -67,28 +66,28 @@ func newDevCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
+		program, err := os.Executable()
+		if err != nil {
+			return err
+		}
 		dir, err := os.MkdirTemp("", "muster-dev-")
 		if err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
-		configs, err := member.Loopback(ctx, devMembers, int(*port), dir)
+		cluster, err := devcluster.New(ctx, devcluster.Config{
+			Command: []string{program, "dev", "member", "--log-level", level.String()}, Dir: dir, FirstPort: int(*port),
+			Log: cmd.ErrOrStderr(), Notef: func(format string, args ...any) { notef(cmd, format, args...) },
+		})
 		if err != nil {
 			return usageErrorf(cmd, "%w with --port", err)
 		}
-		log := level.logger(cmd)
-		for i := range configs {
-			configs[i].Server.Logger = log.Named(configs[i].Server.Name)
-		}
-		members, err := member.StartAll(ctx, configs)
-		if err != nil {
-			return err
-		}
+		defer cluster.Close()
 		devAgent := agent.Config{
 			Name: "dev", GPUs: offered, AllowSharing: true, TTL: agent.DefaultTTL, WorkDir: filepath.Join(dir, "agent"),
-			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: log.Named("agent"),
+			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: level.logger(cmd).Named("agent"),
 		}
-		if err := errors.Join(runDevCluster(ctx, cmd, members, devAgent), member.CloseAll(members)); err != nil {
+		if err := runDevCluster(ctx, cmd, cluster, devAgent, *pidFile); err != nil {
 			return exitError{err, exitNo}
 		}
 		return nil
@@ -96,24 +95,45 @@ func newDevCommand() *cobra.Command {
 	return cmd
 }
 
-func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*member.Member, devAgent agent.Config) (err error) {
-	running, ctx := errgroup.WithContext(ctx)
-	var endpoints []string
-	for _, m := range members {
-		endpoints = append(endpoints, m.Endpoints()...)
+// newDevMemberCommand is "muster serve" for as long as its standard input is open.
+func newDevMemberCommand() *cobra.Command {
+	cmd := &cobra.Command{Use: "member", Short: "Run one of the members of 'muster dev'", Hidden: true, Args: argsBetween(0, 0)}
+	flags := addMemberFlags(cmd)
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		ctx, stop := context.WithCancel(cmd.Context())
+		go func() {
+			defer stop()
+			_, _ = io.Copy(io.Discard, cmd.InOrStdin())
+		}()
+		cmd.SetContext(ctx)
+		cfg, closeLog, err := flags.settle(cmd)
+		if err != nil {
+			return err
+		}
+		defer closeLog()
+		cfg.Server.Logger = cfg.Server.Logger.Named(cfg.Server.Name)
+		return serveMember(cmd, cfg)
 	}
-	password := rand.Text()
-	if devAgent.Client, err = client.New(client.Config{Endpoints: endpoints, User: devAgentUser, Password: password}); err != nil {
+	return cmd
+}
+
+func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.Cluster, devAgent agent.Config, pidFile string) error {
+	endpoints, password := cluster.Endpoints(), rand.Text()
+	store, err := client.New(client.Config{Endpoints: endpoints, User: devAgentUser, Password: password})
+	if err != nil {
 		return err
 	}
-	defer devAgent.Client.Close()
-	for _, m := range members {
-		running.Go(func() error { return m.Wait(ctx) })
-	}
-	var registered atomic.Bool
-	devAgent.Env, devAgent.Registered = jobEnvironment(endpoints, nil), func() { registered.Store(true) }
+	defer store.Close()
+	registered := wake.NewSignal()
+	devAgent.Client, devAgent.Env, devAgent.Registered = store, jobEnvironment(endpoints, nil), registered.Raise
+
+	// The members outlast the agent, which reports to them as it stops its jobs.
+	membersCtx, stopMembers := context.WithCancel(context.WithoutCancel(ctx))
+	running, ctx := errgroup.WithContext(ctx)
+	running.Go(func() error { return cluster.Run(membersCtx) })
 	running.Go(func() error {
-		if err := addAgentUser(ctx, devAgent.Client, password); ctx.Err() != nil {
+		defer stopMembers()
+		if err := addAgentUser(ctx, store, password); ctx.Err() != nil {
 			return nil
 		} else if err != nil {
 			return err
@@ -121,12 +141,14 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, members []*member.Me
 		return agent.Run(ctx, devAgent)
 	})
 	running.Go(func() error {
-		for !registered.Load() || slices.ContainsFunc(members, func(m *member.Member) bool { return m.Trouble() != "" }) {
-			if !wake.After(ctx, 20*time.Millisecond) {
-				return nil
-			}
+		if !registered.Wait(ctx) || !devcluster.AwaitReady(ctx, store) {
+			return nil
 		}
-		return printLine(cmd, devWelcome, programName(), strings.Join(endpoints, ","), endpoints[0])
+		if err := printLine(cmd, devWelcome, programName(), strings.Join(endpoints, ","), endpoints[0]); err != nil {
+			return err
+		}
+		cluster.FollowLeader(ctx, store, pidFile)
+		return nil
 	})
 	return running.Wait()
 }

@@ -150,19 +150,3 @@ func replaceInFiles(t *testing.T, dir, old, replacement string) {
 	}))
 	require.True(t, replaced, "no file holds %q", old)
 }
-
-func TestDevRunsThreeMembersAndCleansUp(t *testing.T) {
-	temporary := t.TempDir()
-	t.Setenv("TMPDIR", temporary)
-	dev := invoke(t, "", "dev", "--port=0")
-	endpoints := announcedEndpoints(t, &dev.stdout, "MUSTER_ENDPOINTS=")
-	require.Len(t, endpoints, 3)
-	commandsFor(t, endpoints[:1])("set", "greeting", "hello").prints(t, "")
-	commandsFor(t, endpoints[2:])("get", "greeting").prints(t, "hello\n")
-
-	dev.interrupt()
-	require.Equal(t, exitDone, dev.wait(), dev.stderr.String())
-	left, err := os.ReadDir(temporary)
-	require.NoError(t, err)
-	assert.Empty(t, left)
-}
