@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/netip"
 	"os"
 	"path"
 	"path/filepath"
@@ -20,6 +19,7 @@ import (
 	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/agent/machine"
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 const maxNodeGPUs = 64
@@ -27,10 +27,10 @@ const maxNodeGPUs = 64
 // agentFlags are the flags of "muster agent".
 type agentFlags struct {
 	*clusterFlags
-	cfg                agent.Config
-	gpus               int
-	address, keepBytes string
-	passEnv            []string
+	cfg       agent.Config
+	gpus      int
+	keepBytes string
+	passEnv   []string
 }
 
 func newAgentCommand() *cobra.Command {
@@ -44,17 +44,16 @@ SIGINT or SIGTERM stops them, each with its grace period, and the scheduler star
 them elsewhere. To let them finish first, use "muster node drain".`,
 		Example: `  muster agent --endpoints a:2379,b:2379,c:2379
   muster agent --name gpu7 --label gpu=h100 --work-dir /scratch/muster --pass-env 'HF_*'`,
-		Args: argsBetween(0, 0),
+		Args: cmdtree.Args(0, 0),
 	}
 	f := &agentFlags{clusterFlags: addClusterFlags(cmd)}
 	level := addLogLevelFlag(cmd, hclog.Info)
 	flags, cfg := cmd.Flags(), &f.cfg
-	_ = flags.MarkHidden("prefix") // nodes belong to the whole cluster
-	flags.StringVar(&cfg.Name, "name", "", "what to call this node (default: its host name)")
+	flags.StringVar(&cfg.Name, "name", "", "this node's `name` (default: its host name)")
 	flags.IntVar(&f.gpus, "gpus", 0, "how many GPUs to offer (default: those in $CUDA_VISIBLE_DEVICES, else all that nvidia-smi lists)")
 	flags.StringToStringVar(&cfg.Labels, "label", nil, "a `name=value` that jobs can ask for; may be repeated")
 	flags.BoolVar(&cfg.AllowSharing, "allow-sharing", false, "let jobs that ignore a shortage share GPUs that are in use")
-	flags.StringVar(&f.address, "advertise-addr", "", "the `IP` address at which other nodes reach this one (default: the one that reaches the cluster)")
+	addAdvertiseFlag(flags, &cfg.Address)
 	flags.DurationVar(&cfg.TTL, "node-ttl", agent.DefaultTTL, "how long this node may go unheard before it counts as lost")
 	flags.StringVar(&cfg.WorkDir, "work-dir", "", "the `directory` for the jobs' workspaces (default ~/.muster/agents/NAME)")
 	flags.DurationVar(&cfg.KeepFor, "keep-for", agent.DefaultKeepFor, "how long to keep a workspace after its job has left")
@@ -81,21 +80,16 @@ them elsewhere. To let them finish first, use "muster node drain".`,
 // config checks the flags, and returns all of a configuration but its Client and Logger.
 func (f *agentFlags) config(ctx context.Context, cmd *cobra.Command) (cfg agent.Config, err error) {
 	cfg = f.cfg
-	if f.address != "" {
-		cfg.Address, err = netip.ParseAddr(strings.Trim(f.address, "[]"))
-	}
 	keepBytes, badSize := humanize.ParseBytes(f.keepBytes)
 	badPattern := func(pattern string) bool { _, err := path.Match(pattern, ""); return err != nil }
 	if problem := cmp.Or(
-		unless(f.prefix == "", "an agent takes no --prefix: nodes belong to the whole cluster"),
 		within("--gpus", f.gpus, 0, maxNodeGPUs),
-		unless(err == nil && !cfg.Address.IsUnspecified(), "--advertise-addr %q is not the IP address of a host", f.address),
 		unless(cfg.TTL >= time.Second, "--node-ttl must be at least 1s"),
 		unless(cfg.KeepFor >= 0, "--keep-for cannot be negative"),
 		unless(badSize == nil && int64(keepBytes) >= 0, "--keep-bytes %q is not a size, such as 500GiB", f.keepBytes),
 		unless(!slices.ContainsFunc(f.passEnv, badPattern), "--pass-env %q has a malformed pattern", f.passEnv),
 	); problem != "" {
-		return cfg, usageErrorf(cmd, "%s", problem)
+		return cfg, cmdtree.Usagef(cmd, "%s", problem)
 	}
 	cfg.KeepBytes, cfg.Env = int64(keepBytes), jobEnvironment(f.endpointsOrDefault(), f.passEnv)
 
@@ -131,7 +125,7 @@ func offeredGPUs(ctx context.Context, cmd *cobra.Command, count int) ([]string, 
 	case len(found) >= count:
 		return found[:count], nil
 	case len(found) > 0:
-		return nil, usageErrorf(cmd, "--gpus is %d, but this machine shows only %d", count, len(found))
+		return nil, cmdtree.Usagef(cmd, "--gpus is %d, but this machine shows only %d", count, len(found))
 	}
 	for i := range count {
 		found = append(found, strconv.Itoa(i))

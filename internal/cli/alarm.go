@@ -8,6 +8,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -32,15 +33,11 @@ func alarmsJSONOf(status *pb.Status) []alarmJSON {
 }
 
 func newAlarmCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "alarm list|disarm",
+	return cmdtree.Group(&cobra.Command{
+		Use:     "alarm",
 		Short:   "List the cluster's alarms, or clear them",
 		Example: "  muster alarm list\n  muster alarm disarm",
-		Args:    cobra.NoArgs,
-		RunE:    func(cmd *cobra.Command, _ []string) error { return usageErrorf(cmd, "say what to do: list or disarm") },
-	}
-	cmd.AddCommand(newAlarmListCommand(), newAlarmDisarmCommand())
-	return cmd
+	}, newAlarmListCommand(), newAlarmDisarmCommand())
 }
 
 func newAlarmListCommand() *cobra.Command {
@@ -48,14 +45,16 @@ func newAlarmListCommand() *cobra.Command {
 		Use:     "list",
 		Short:   "Print each alarm on a line",
 		Example: "  muster alarm list --json",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
 	flags := addClientFlags(cmd, defaultTimeout)
-	cmd.Flags().Lookup("prefix").Hidden = true
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		status, err := currentStatus(ctx, c)
 		if err != nil {
 			return err
+		}
+		if len(status.GetAlarms()) == 0 {
+			notef(cmd, "there are no alarms")
 		}
 		return printAlarms(cmd, alarmsJSONOf(status), flags.json)
 	})
@@ -70,16 +69,15 @@ func newAlarmDisarmCommand() *cobra.Command {
 once it is cleared, that member serves clients again, until the next comparison raises it anew.
 NOSPACE clears by itself when there is room.`,
 		Example: "  muster alarm disarm",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
 	flags := addClientFlags(cmd, defaultTimeout)
-	cmd.Flags().Lookup("prefix").Hidden = true
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		status, err := currentStatus(ctx, c)
 		if err != nil {
 			return err
 		}
-		cleared := []alarmJSON{}
+		var cleared []alarmJSON
 		for _, alarm := range status.GetAlarms() {
 			if alarm.GetKind() != pb.Alarm_KIND_CORRUPT {
 				notef(cmd, "%s stays until its cause has gone", alarm.Name())
@@ -109,7 +107,7 @@ func currentStatus(ctx context.Context, c *client.Client) (*pb.Status, error) {
 
 func printAlarms(cmd *cobra.Command, alarms []alarmJSON, asJSON bool) error {
 	if asJSON {
-		return printJSON(cmd, alarms)
+		return printEachJSON(cmd, alarms)
 	}
 	var rows [][]string
 	for _, alarm := range alarms {

@@ -7,39 +7,33 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
-// accessGroup returns a command that only holds others.
-func accessGroup(use, short, example string, commands ...*cobra.Command) *cobra.Command {
-	cmd := &cobra.Command{Use: use, Short: short, Example: example, Args: cobra.NoArgs}
-	var names []string
-	for _, sub := range commands {
-		names = append(names, sub.Name())
-	}
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		return usageErrorf(cmd, "say what to do: %s", strings.Join(names, ", "))
-	}
-	cmd.AddCommand(commands...)
-	return cmd
-}
-
-// accessCommand returns a command that takes as many arguments as use has words after the first.
-func accessCommand(use, short, example string) (*cobra.Command, *clientFlags) {
+// accessCommand returns a command that takes as many arguments as use has words after
+// the first. known completes those that name something that exists.
+func accessCommand(use, short, example string, known ...nameSource) (*cobra.Command, *clientFlags) {
 	count := len(strings.Fields(use)) - 1
-	cmd := &cobra.Command{Use: use, Short: short, Example: "  " + example, Args: argsBetween(count, count)}
-	return cmd, addClientFlags(cmd, defaultTimeout)
+	cmd := &cobra.Command{Use: use, Short: short, Example: "  " + example, Args: cmdtree.Args(count, count)}
+	flags := addClientFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, known...)
+	return cmd, flags
 }
 
 // accessChange is accessCommand for one that has no flags of its own and prints nothing.
-func accessChange(use, short, example string, action clientAction) *cobra.Command {
-	cmd, flags := accessCommand(use, short, example)
+func accessChange(use, short, example string, action clientAction, known ...nameSource) *cobra.Command {
+	cmd, flags := accessCommand(use, short, example, known...)
+	hideJSON(cmd)
 	cmd.RunE = flags.run(action)
 	return cmd
 }
 
 func newAuthCommand() *cobra.Command {
-	return accessGroup("auth", "Turn authentication on or off, or get a token",
-		"  muster user add root --role root\n  muster auth enable",
+	return cmdtree.Group(&cobra.Command{
+		Use:     "auth",
+		Short:   "Turn authentication on or off, or get a token",
+		Example: "  muster user add root --role root\n  muster auth enable",
+	},
 		accessChange("enable", "Refuse all but users from now on; the user root must hold the role root", "muster auth enable",
 			func(ctx context.Context, c *client.Client, _ []string) error { return c.EnableAuth(ctx) }),
 		accessChange("disable", "Let anyone do anything; users and roles are kept", "muster auth disable --user root",
@@ -70,7 +64,7 @@ func newAuthTokenCommand() *cobra.Command {
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) (err error) {
 		login := *flags.login
 		if login.User == "" {
-			return usageErrorf(cmd, "say whose token, with --user")
+			return cmdtree.Usagef(cmd, "say whose token, with --user")
 		}
 		if login.PasswordFile != "" {
 			if login.Password, err = readText(login.PasswordFile); err != nil {

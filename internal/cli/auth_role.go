@@ -10,6 +10,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -23,12 +24,15 @@ const permissionsHelp = `A permission is one of:
   nodes                       drain and resume nodes, and see and stop every job`
 
 func newRoleCommand() *cobra.Command {
-	return accessGroup("role", "Manage roles and their permissions",
-		"  muster role add vision\n  muster role grant vision readwrite vision",
+	return cmdtree.Group(&cobra.Command{
+		Use:     "role",
+		Short:   "Manage roles and their permissions",
+		Example: "  muster role add vision\n  muster role grant vision readwrite vision",
+	},
 		accessChange("add ROLE", "Add a role, with no permissions yet", "muster role add vision",
 			func(ctx context.Context, c *client.Client, args []string) error { return c.AddRole(ctx, args[0]) }),
 		accessChange("delete ROLE", "Delete a role, and take it from every user", "muster role delete vision",
-			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteRole(ctx, args[0]) }),
+			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteRole(ctx, args[0]) }, roleNames),
 		newPermissionCommand("grant", "Give a role a permission", (*client.Client).GrantPermission),
 		newPermissionCommand("revoke", "Take a permission from a role; on keys, both reading and writing", (*client.Client).RevokePermission),
 		newRoleListCommand(), newRoleShowCommand(),
@@ -43,19 +47,28 @@ func newPermissionCommand(verb, short string, change func(*client.Client, contex
 		Example: fmt.Sprintf(`  muster role %[1]s vision readwrite vision
   muster role %[1]s vision read config/dataset --exact
   muster role %[1]s vision jobs vision`, verb),
-		Args: argsBetween(2, 3),
+		Args: cmdtree.Args(2, 3),
 	}
 	flags := addClientFlags(cmd, defaultTimeout)
+	hideJSON(cmd)
+	cmd.ValidArgsFunction = cmdtree.Positions(
+		flags.complete(roleNames), cmdtree.Words("read", "write", "readwrite", "jobs", "agent", "nodes"),
+		func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+			switch args[1] {
+			case "agent", "nodes":
+				return cmdtree.Nothing(cmd, args, typed)
+			case "jobs":
+				return flags.complete(teamNames)(cmd, args, typed)
+			}
+			return flags.complete(keyPaths)(cmd, args, typed)
+		})
 	exact := cmd.Flags().Bool("exact", false, "PATH is one key")
 	end := cmd.Flags().String("end", "", "PATH is the first key of a range that stops short of this `key`")
-	cmd.MarkFlagsMutuallyExclusive("exact", "end")
+	cmdtree.Exclusive(cmd, "exact", "end")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
-		if flags.prefix != "" {
-			return usageErrorf(cmd, "a permission takes its whole path as an argument, and no --prefix")
-		}
 		permission, err := parsePermission(args[1], args[2:], *exact, *end)
 		if err != nil {
-			return usageErrorf(cmd, "%w", err)
+			return cmdtree.Usagef(cmd, "%w", err)
 		}
 		return change(c, ctx, args[0], permission)
 	})
@@ -94,7 +107,6 @@ func parsePermission(name string, subject []string, exact bool, end string) (*pb
 
 func newRoleListCommand() *cobra.Command {
 	cmd, flags := accessCommand("list", "List the roles and their permissions", "muster role list")
-	cmd.Aliases = []string{"ls"}
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		roles, err := c.Roles(ctx)
 		if err != nil {
@@ -106,7 +118,7 @@ func newRoleListCommand() *cobra.Command {
 }
 
 func newRoleShowCommand() *cobra.Command {
-	cmd, flags := accessCommand("show ROLE", "Show a role's permissions", "muster role show vision")
+	cmd, flags := accessCommand("show ROLE", "Show a role's permissions", "muster role show vision", roleNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		role, err := c.Role(ctx, args[0])
 		if err != nil {
@@ -119,16 +131,25 @@ func newRoleShowCommand() *cobra.Command {
 
 func printRoles(cmd *cobra.Command, asJSON bool, roles ...*pb.Role) error {
 	type permission struct {
-		Kind string `json:"kind"`
-		Key  string `json:"key,omitempty"`
-		End  string `json:"end,omitempty"`
-		Team string `json:"team,omitempty"`
+		Kind      string  `json:"kind"`
+		Key       *string `json:"key,omitempty"`
+		KeyBase64 []byte  `json:"key_base64,omitempty"`
+		End       *string `json:"end,omitempty"`
+		EndBase64 []byte  `json:"end_base64,omitempty"`
+		Team      string  `json:"team,omitempty"`
 	}
 	rows := [][]string{{"ROLE", "PERMISSION", "ON"}}
 	for _, role := range roles {
 		permissions := []permission{}
 		for _, p := range role.GetPermissions() {
-			permissions = append(permissions, permission{kindName(p.GetKind()), string(p.GetKey()), string(p.GetEnd()), p.GetTeam()})
+			shown := permission{Kind: kindName(p.GetKind()), Team: p.GetTeam()}
+			if len(p.GetKey()) > 0 {
+				shown.Key, shown.KeyBase64 = textOrBytes(p.GetKey())
+			}
+			if len(p.GetEnd()) > 0 {
+				shown.End, shown.EndBase64 = textOrBytes(p.GetEnd())
+			}
+			permissions = append(permissions, shown)
 			rows = append(rows, []string{role.GetName(), kindName(p.GetKind()), subjectOf(p)})
 		}
 		if role.GetName() == "root" {

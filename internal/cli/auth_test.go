@@ -45,7 +45,7 @@ r     read        the key k
 r     write       from m to before p
 r     jobs        team a
 `, expect(exitDone, "", "role list"))
-	assert.JSONEq(t, `{"name":"u","password":false,"roles":["r"]}`, expect(exitDone, "", "user show u --json"))
+	assert.JSONEq(t, `{"name":"u","has_password":false,"roles":["r"]}`, expect(exitDone, "", "user show u --json"))
 	expect(exitDone, "", "user delete u")
 	expect(exitNo, "", "user show u")
 }

@@ -2,37 +2,49 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"io"
+	"os"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func newUserCommand() *cobra.Command {
-	return accessGroup("user", "Manage users and the roles that they hold",
-		"  muster user add ana --role vision\n  muster user list",
+	return cmdtree.Group(&cobra.Command{
+		Use:     "user",
+		Short:   "Manage users and the roles that they hold",
+		Example: "  muster user add ana --role vision\n  muster user list",
+	},
 		newUserAddCommand(), newUserPasswdCommand(),
 		accessChange("delete USER", "Delete a user, which ends the user's tokens and watches", "muster user delete ana",
-			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteUser(ctx, args[0]) }),
+			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteUser(ctx, args[0]) }, userNames),
 		accessChange("grant USER ROLE", "Give a user a role", "muster user grant ana vision",
 			func(ctx context.Context, c *client.Client, args []string) error {
 				return c.GrantRole(ctx, args[0], args[1])
-			}),
+			}, userNames, roleNames),
 		accessChange("revoke USER ROLE", "Take a role from a user", "muster user revoke ana vision",
 			func(ctx context.Context, c *client.Client, args []string) error {
 				return c.RevokeRole(ctx, args[0], args[1])
-			}),
+			}, userNames, roleNames),
 		newUserListCommand(), newUserShowCommand(),
 	)
 }
 
 func newUserAddCommand() *cobra.Command {
 	cmd, flags := accessCommand("add USER", "Add a user", "muster user add ana --role vision --new-password-file ana.password")
+	hideJSON(cmd)
 	chosen := addNewPasswordFlags(cmd)
-	roles := cmd.Flags().StringSlice("role", nil, "also give the user these `roles`")
+	roles := cmd.Flags().StringSlice("role", nil, "also give the user these comma-separated `roles`")
+	cmdtree.CompleteFlag(cmd, "role", cmdtree.List(flags.complete(roleNames)))
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		if err := c.AddUser(ctx, args[0], chosen.password); err != nil {
 			return err
@@ -48,7 +60,8 @@ func newUserAddCommand() *cobra.Command {
 }
 
 func newUserPasswdCommand() *cobra.Command {
-	cmd, flags := accessCommand("passwd USER", "Change a user's password, which ends the user's tokens", "muster user passwd ana")
+	cmd, flags := accessCommand("passwd USER", "Change a user's password, which ends the user's tokens", "muster user passwd ana", userNames)
+	hideJSON(cmd)
 	chosen := addNewPasswordFlags(cmd)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		return c.SetPassword(ctx, args[0], chosen.password)
@@ -58,7 +71,6 @@ func newUserPasswdCommand() *cobra.Command {
 
 func newUserListCommand() *cobra.Command {
 	cmd, flags := accessCommand("list", "List the users", "muster user list")
-	cmd.Aliases = []string{"ls"}
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		users, err := c.Users(ctx)
 		if err != nil {
@@ -70,7 +82,7 @@ func newUserListCommand() *cobra.Command {
 }
 
 func newUserShowCommand() *cobra.Command {
-	cmd, flags := accessCommand("show USER", "Show a user's roles", "muster user show ana")
+	cmd, flags := accessCommand("show USER", "Show a user's roles", "muster user show ana", userNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		user, err := c.User(ctx, args[0])
 		if err != nil {
@@ -91,7 +103,7 @@ func printUsers(cmd *cobra.Command, asJSON bool, users ...*pb.User) error {
 		if !asJSON {
 			rows = append(rows, []string{user.GetName(), password, strings.Join(user.GetRoles(), ", ")})
 		} else if err := printJSON(cmd, map[string]any{
-			"name": user.GetName(), "password": !user.GetNoPassword(), "roles": append([]string{}, user.GetRoles()...),
+			"name": user.GetName(), "has_password": !user.GetNoPassword(), "roles": append([]string{}, user.GetRoles()...),
 		}); err != nil {
 			return err
 		}
@@ -100,4 +112,53 @@ func printUsers(cmd *cobra.Command, asJSON bool, users ...*pb.User) error {
 		return nil
 	}
 	return printTable(cmd, rows)
+}
+
+// newPasswordFlags say what a user's password is to be.
+type newPasswordFlags struct {
+	file     string
+	none     bool
+	password string
+}
+
+// addNewPasswordFlags has the password read before the command's timeout starts.
+func addNewPasswordFlags(cmd *cobra.Command) *newPasswordFlags {
+	f := &newPasswordFlags{}
+	cmd.Flags().StringVar(&f.file, "new-password-file", "", "the `file` with the new password (default: ask, or read stdin if it is no terminal)")
+	cmd.Flags().BoolVar(&f.none, "no-password", false, "know the user by a client certificate alone")
+	cmdtree.Exclusive(cmd, "new-password-file", "no-password")
+	cmd.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
+		if strings.Contains(args[0], ":") {
+			return cmdtree.Usagef(cmd, "anyone on this host can read a command line: give only the name, and the password in --new-password-file or on stdin")
+		}
+		if f.none {
+			return nil
+		}
+		if f.password, err = f.read(cmd, args[0]); err == nil && f.password == "" {
+			return cmdtree.Usagef(cmd, "the new password is empty; for a user without one, give --no-password")
+		}
+		return err
+	}
+	return f
+}
+
+func (f *newPasswordFlags) read(cmd *cobra.Command, user string) (string, error) {
+	if f.file != "" {
+		text, err := readText(f.file)
+		return strings.TrimRight(text, "\r\n"), err
+	}
+	terminal, ok := cmd.InOrStdin().(*os.File)
+	if !ok || !term.IsTerminal(int(terminal.Fd())) {
+		text, err := io.ReadAll(io.LimitReader(cmd.InOrStdin(), 2*auth.MaxPasswordBytes))
+		return strings.TrimRight(strings.TrimPrefix(string(text), "\ufeff"), "\r\n"), err
+	}
+	first, err := askPassword(terminal, cmd.ErrOrStderr(), "New password for "+safetext.Cell(user))
+	if err != nil {
+		return "", err
+	}
+	second, err := askPassword(terminal, cmd.ErrOrStderr(), "Once more")
+	if err == nil && second != first {
+		err = errors.New("the two passwords differ")
+	}
+	return first, err
 }

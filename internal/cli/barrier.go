@@ -10,6 +10,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -47,16 +49,17 @@ stays open. With --value, print every rank's value, one a line.
 In a rank of a job, the barrier belongs to the job's round, so that each restart
 has its own and the absent are named with their hosts.`,
 		Example: `  muster barrier data-ready --prefix trial1 --rank 3 --size 80 --timeout 5m
-  muster barrier hosts --value "$(hostname -i)"    # under muster run`,
-		Args:                  argsBetween(1, 1),
+  muster barrier hosts --value "$(hostname -i)"   # under muster run
+  muster barrier data-ready --prefix trial1 --delete`,
+		Args:                  cmdtree.Args(1, 1),
 		DisableFlagsInUseLine: true,
 	}
-	b := &barrierCommand{Command: cmd, clientFlags: addClientFlags(cmd, 10*time.Minute)}
+	b := &barrierCommand{Command: cmd, clientFlags: addKeyFlags(cmd, 10*time.Minute)}
 	flags := cmd.Flags()
 	flags.IntSliceVar(&b.arrival.Ranks, "rank", nil, "the `rank` that arrives, from 0; may be repeated (default $RANK)")
 	flags.IntVar(&b.arrival.Size, "size", 0, "how many ranks the barrier waits for (default $WORLD_SIZE)")
 	flags.StringArrayVar(&b.values, "value", nil, "gather this `text`; give one for each --rank")
-	flags.StringVar(&b.arrival.Host, "node-name", "", "what to call this caller in errors (default: its host name)")
+	flags.StringVar(&b.arrival.Host, "node-name", "", "this caller's `name` in errors (default: its host name)")
 	flags.DurationVar(&b.ttl, "ttl", 30*time.Second, "fail the barrier for all if this caller goes unheard for so long; 0 means never")
 	flags.BoolVar(&b.global, "global", false, "in a rank of a job, use a barrier that does not belong to the round")
 	flags.BoolVar(&b.delete, "delete", false, "do not arrive, but free the name for another use")
@@ -91,7 +94,7 @@ func (b *barrierCommand) act(ctx context.Context, c *client.Client, args []strin
 		return printJSON(b.Command, barrierJSONOf(nil, values))
 	}
 	for _, value := range values {
-		if err := printLine(b.Command, "%s", printable(string(value))); err != nil {
+		if err := printLine(b.Command, "%s", safetext.Cell(string(value))); err != nil {
 			return err
 		}
 	}
@@ -105,9 +108,9 @@ func (b *barrierCommand) complete() error {
 		switch value := os.Getenv(variable); {
 		case b.Flags().Changed(flag):
 		case value == "":
-			return usageErrorf(b.Command, "give --%s, or set %s", flag, variable)
+			return cmdtree.Usagef(b.Command, "give --%s, or set %s", flag, variable)
 		case b.Flags().Set(flag, value) != nil:
-			return usageErrorf(b.Command, "there is no --%s, and %s is %q, which is not a number", flag, variable, value)
+			return cmdtree.Usagef(b.Command, "there is no --%s, and %s is %q, which is not a number", flag, variable, value)
 		}
 	}
 	for _, value := range b.values {

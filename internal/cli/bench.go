@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/bench"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 func newBenchCommand() *cobra.Command {
@@ -31,12 +32,13 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 		Example: `  muster bench put --clients 512
   muster bench get --protocol etcd --endpoints 127.0.0.1:2379 --json
   muster bench barrier --protocol tcpstore --endpoints 127.0.0.1:29500 --clients 8192`,
-		Args:      argsBetween(1, 1),
-		ValidArgs: bench.Works(),
+		Args:              cmdtree.Args(1, 1),
+		ValidArgsFunction: cmdtree.Positions(cmdtree.Words(bench.Works()...)),
 	}
-	cluster, options, flags := addClusterFlags(cmd), bench.Defaults(), cmd.Flags()
-	asJSON := flags.Bool("json", false, "print the result as a line of JSON")
-	flags.StringVar(&options.Protocol, "protocol", options.Protocol, "what to speak: "+strings.Join(bench.Protocols, ", "))
+	cluster, options, flags := addPrefixedFlags(cmd), bench.Defaults(), cmd.Flags()
+	asJSON := flags.Bool("json", false, jsonUsage)
+	flags.StringVar(&options.Protocol, "protocol", options.Protocol, "the `protocol` to speak: "+strings.Join(bench.Protocols, ", "))
+	cmdtree.CompleteFlag(cmd, "protocol", cmdtree.Words(bench.Protocols...))
 	flags.IntVar(&options.Clients, "clients", options.Clients, "callers, ranks, hosts or leases")
 	flags.IntVar(&options.Connections, "connections", options.Connections, "connections that the clients share; over tcpstore each has its own")
 	flags.DurationVar(&options.Duration, "duration", options.Duration, "how long to run, at most "+bench.MaxDuration.String())

@@ -13,6 +13,8 @@ import (
 	"github.com/muster/muster/internal/chaos"
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/chaos/schedule"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
 // A run's history is kept in memory, and a command's is the smaller by far.
@@ -42,6 +44,9 @@ if every check passes: one that is inconclusive does not.`,
   muster chaos --schedule faults.yaml
   muster chaos --server-binary etcd
   muster chaos -- muster run --nnodes 1 --nproc-per-node 2 -- python train.py`,
+		ValidArgsFunction:     cmdtree.Files,
+		Args:                  cobra.ArbitraryArgs,
+		DisableFlagsInUseLine: true,
 	}
 	f, flags := &chaosFlags{}, cmd.Flags()
 	flags.DurationVar(&f.duration, "duration", 30*time.Second, "how long a schedule to draw; recoveries come on top")
@@ -49,13 +54,15 @@ if every check passes: one that is inconclusive does not.`,
 	flags.StringVar(&f.file, "schedule", "", "read the schedule from this YAML `file`")
 	flags.BoolVar(&f.list, "list-faults", false, "list the faults that a schedule can name")
 	flags.IntVar(&f.config.Members, "members", 3, "the size of the cluster: 3 or 5")
-	flags.StringVar(&f.config.LogStore, "log-store", "", `how members keep their log: "wal" (default) or "bolt"`)
+	addLogStoreFlag(cmd, &f.config.LogStore, ` "wal"`)
+	cmdtree.CompleteFlag(cmd, "members", cmdtree.Words("3", "5"))
 	flags.StringVar(&f.server, "server-binary", "", "test this etcd `program` in place of muster")
 	flags.DurationVar(&f.config.Patience, "recovery-timeout", chaos.DefaultPatience, "fail if the cluster takes longer to start, or to recover from a fault")
 	flags.StringVar(&f.page, "report", "muster-chaos.html", "write the report to this `file`; empty for none")
-	flags.BoolVar(&f.json, "json", false, "print the verdict as a line of JSON")
+	flags.BoolVar(&f.json, "json", false, jsonUsage)
 	flags.DurationVar(&f.command.Timeout, "timeout", 10*time.Minute, "how long COMMAND may go on after the last fault")
 	flags.BoolVar(&f.command.Service, "service", false, "COMMAND is not meant to end, and survives if it outlasts the faults")
+	cmdtree.Exclusive(cmd, "list-faults", "json")
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if f.list {
@@ -79,19 +86,17 @@ if every check passes: one that is inconclusive does not.`,
 func (f *chaosFlags) check(cmd *cobra.Command, args []string) error {
 	switch given := cmd.Flags().Changed; {
 	case len(args) > 0 && cmd.ArgsLenAtDash() != 0:
-		return usageErrorf(cmd, "unexpected argument %q; put -- before a command", args[0])
+		return cmdtree.Usagef(cmd, "unexpected argument %q; put -- before a command", args[0])
 	case len(args) == 0 && (cmd.ArgsLenAtDash() == 0 || given("timeout") || given("service")):
-		return usageErrorf(cmd, "give a command after --; without one, --timeout and --service do not apply")
+		return cmdtree.Usagef(cmd, "give a command after --; without one, --timeout and --service do not apply")
 	case f.config.Members != 3 && f.config.Members != 5:
-		return usageErrorf(cmd, "--members is %d, but must be 3 or 5", f.config.Members)
-	case f.config.LogStore != "" && f.config.LogStore != "wal" && f.config.LogStore != "bolt":
-		return usageErrorf(cmd, `--log-store %q is unknown: choose "wal" or "bolt"`, f.config.LogStore)
+		return cmdtree.Usagef(cmd, "--members is %d, but must be 3 or 5", f.config.Members)
 	case f.config.LogStore != "" && f.server != "":
-		return usageErrorf(cmd, "--log-store is muster's, and does not go with --server-binary")
+		return cmdtree.Usagef(cmd, "--log-store is muster's, and does not go with --server-binary")
 	case f.file != "" && given("duration"):
-		return usageErrorf(cmd, "--schedule sets its own length, so leave out --duration")
+		return cmdtree.Usagef(cmd, "--schedule sets its own length, so leave out --duration")
 	case f.duration <= 0 || f.config.Patience <= 0 || f.command.Timeout <= 0:
-		return usageErrorf(cmd, "--duration, --recovery-timeout and --timeout must be more than zero")
+		return cmdtree.Usagef(cmd, "--duration, --recovery-timeout and --timeout must be more than zero")
 	}
 	return nil
 }
@@ -128,7 +133,7 @@ func (f *chaosFlags) resolve(cmd *cobra.Command, args []string) (err error) {
 		f.duration = c.Schedule.Length()
 	}
 	if f.duration > limit {
-		return usageErrorf(cmd, "a run of %v is longer than the limit of %v; for more, run one seed after another", f.duration, limit)
+		return cmdtree.Usagef(cmd, "a run of %v is longer than the limit of %v; for more, run one seed after another", f.duration, limit)
 	}
 	if f.file == "" {
 		c.Schedule = schedule.Draw(c.Seed, f.duration, chaos.Faults(c.Etcd))
@@ -154,7 +159,7 @@ func (f *chaosFlags) run(cmd *cobra.Command, args []string) (err error) {
 		return err
 	}
 	notef(cmd, "seed %d: %d faults on %d members, over %v and their recoveries", f.config.Seed, len(f.config.Schedule), f.config.Members, f.duration)
-	f.config.Notify = func(event chaos.Event) { cmd.PrintErrln(escapeControls(event.String())) }
+	f.config.Notify = func(event chaos.Event) { cmd.PrintErrln(safetext.Lines(event.String())) }
 	result, err := chaos.Run(ctx, f.config)
 	if err != nil {
 		return errors.Join(err, os.RemoveAll(f.config.Dir))

@@ -13,6 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/chaos"
 	"github.com/muster/muster/internal/chaos/report"
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
 // checkPage finds out before the run whether the report can be written, and changes nothing.
@@ -68,7 +69,7 @@ func (f *chaosFlags) print(cmd *cobra.Command, result *chaos.Result) error {
 	for _, found := range result.Findings {
 		fmt.Fprintln(&text, strings.TrimSpace(fmt.Sprintf("%-12s  %-32s  %s", found.Verdict, found.Promise, abridge(found.Detail))))
 	}
-	return printLine(cmd, "%s", escapeControls(fmt.Sprintf("%s%s: %s", &text, strings.ToUpper(result.Verdict().String()), result.Summary())))
+	return printLine(cmd, "%s", safetext.Lines(fmt.Sprintf("%s%s: %s", &text, strings.ToUpper(result.Verdict().String()), result.Summary())))
 }
 
 // abridge keeps a finding's first line, and the end of the log that may follow it.

@@ -2,13 +2,14 @@ package cli
 
 import (
 	"context"
-	"fmt"
 	"sync"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -29,9 +30,18 @@ type clientAction func(ctx context.Context, c *client.Client, args []string) err
 
 // run makes a RunE of action, whose context ends at a signal or at --timeout.
 func (f *clientFlags) run(action clientAction) func(*cobra.Command, []string) error {
+	return f.runInSteps(func(ctx context.Context, c *client.Client, args []string) error {
+		ctx, cancel := f.bound(ctx)
+		defer cancel()
+		return action(ctx, c, args)
+	})
+}
+
+// runInSteps is run for long work, which applies --timeout to each of its steps by itself.
+func (f *clientFlags) runInSteps(action clientAction) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		if f.timeout < 0 {
-			return usageErrorf(cmd, "--timeout %v is negative", f.timeout)
+			return cmdtree.Usagef(cmd, "--timeout %v is negative", f.timeout)
 		}
 		c, err := f.connect()
 		if err != nil {
@@ -40,23 +50,7 @@ func (f *clientFlags) run(action clientAction) func(*cobra.Command, []string) er
 		defer c.Close()
 		ctx, stop := signalContext(cmd)
 		defer stop()
-		ctx, cancel := f.bound(ctx)
-		defer cancel()
 		return withAdvice(action(ctx, c, args))
-	}
-}
-
-// withAdvice adds what to do next to an error that is the cluster's fault.
-func withAdvice(err error) error {
-	switch pb.AsError(err).GetCode() {
-	case pb.Code_CODE_UNREACHABLE:
-		return fmt.Errorf("%w\nCheck --endpoints or MUSTER_ENDPOINTS, and for TLS --cacert, --cert and --key; 'muster dev' starts a cluster on this machine", err)
-	case pb.Code_CODE_NO_QUORUM:
-		return fmt.Errorf("%w\nA majority of the members must run and reach each other; see 'muster status'", err)
-	case pb.Code_CODE_UNAUTHENTICATED:
-		return fmt.Errorf("%w\nCheck --user and --password-file, or MUSTER_USER, MUSTER_PASSWORD and MUSTER_TOKEN", err)
-	default:
-		return err
 	}
 }
 
@@ -85,4 +79,15 @@ func noteOutages(cmd *cobra.Command, c *client.Client) (stop func()) {
 		close(done)
 		noting.Wait()
 	}
+}
+
+// reach fails soon if there is no cluster, for a command whose work may rightly take long.
+func reach(ctx context.Context, c *client.Client) error {
+	ctx, cancel := context.WithTimeout(ctx, defaultTimeout)
+	defer cancel()
+	_, err := c.Do(ctx, ops.JobQuery(&pb.JobQuery{Query: &pb.JobQuery_ListTeams{ListTeams: &pb.ListTeams{}}}))
+	if exitStatus(err) != exitNoCluster {
+		return nil // the work itself will say what else is wrong
+	}
+	return err
 }

@@ -17,6 +17,8 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/devcluster"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -49,7 +51,7 @@ temporary directory. Each member is a process, and one that you kill starts agai
   muster dev --gpus 4   # for jobs that ask for GPUs, even if there are none
   muster dev --port 0   # beside another cluster
   kill -9 "$(cat muster-leader.pid)"   # in another terminal`,
-		Args: argsBetween(0, 0),
+		Args: cmdtree.Args(0, 0),
 	}
 	cmd.AddCommand(newDevMemberCommand())
 	port := cmd.Flags().Uint16("port", 2379, "the first of six `port`s in a row; 0 takes any free ones")
@@ -60,7 +62,7 @@ temporary directory. Each member is a process, and one that you kill starts agai
 		ctx, stop := signalContext(cmd)
 		defer stop()
 		if problem := within("--gpus", *gpus, 0, maxNodeGPUs); problem != "" {
-			return usageErrorf(cmd, "%s", problem)
+			return cmdtree.Usagef(cmd, "%s", problem)
 		}
 		offered, err := offeredGPUs(ctx, cmd, *gpus)
 		if err != nil {
@@ -80,7 +82,7 @@ temporary directory. Each member is a process, and one that you kill starts agai
 			Log: cmd.ErrOrStderr(), Notef: func(format string, args ...any) { notef(cmd, format, args...) },
 		})
 		if err != nil {
-			return usageErrorf(cmd, "%w with --port", err)
+			return cmdtree.Usagef(cmd, "%w with --port", err)
 		}
 		defer cluster.Close()
 		devAgent := agent.Config{
@@ -97,7 +99,7 @@ temporary directory. Each member is a process, and one that you kill starts agai
 
 // newDevMemberCommand is "muster serve" for as long as its standard input is open.
 func newDevMemberCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "member", Short: "Run one of the members of 'muster dev'", Hidden: true, Args: argsBetween(0, 0)}
+	cmd := &cobra.Command{Use: "member", Short: "Run one of the members of 'muster dev'", Hidden: true, Args: cmdtree.Args(0, 0)}
 	flags := addMemberFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		ctx, stop := context.WithCancel(cmd.Context())
@@ -166,5 +168,5 @@ func programName() string {
 	if strings.Contains(os.Args[0], "go-build") {
 		return "go run ./cmd/muster"
 	}
-	return printable(os.Args[0])
+	return safetext.Cell(os.Args[0])
 }

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/spf13/cobra"
-
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -31,11 +31,6 @@ func exitErrorf(status int, format string, args ...any) error {
 	return exitError{fmt.Errorf(format, args...), status}
 }
 
-// usageErrorf reports a mistake in the command line, and says where help is.
-func usageErrorf(cmd *cobra.Command, format string, args ...any) error {
-	return exitErrorf(exitBadInput, "%w\nRun '%s --help' for examples.", fmt.Errorf(format, args...), cmd.CommandPath())
-}
-
 // exitStatus is the command line's one error table.
 func exitStatus(err error) int {
 	if err == nil {
@@ -43,6 +38,9 @@ func exitStatus(err error) int {
 	}
 	if chosen, ok := errors.AsType[exitError](err); ok {
 		return chosen.status
+	}
+	if cmdtree.IsUsage(err) {
+		return exitBadInput
 	}
 	if errors.Is(err, context.Canceled) {
 		return exitInterrupted
@@ -55,5 +53,24 @@ func exitStatus(err error) int {
 		return exitNoCluster
 	default:
 		return exitBadInput
+	}
+}
+
+// timedOut reports that --timeout passed while the cluster was healthy.
+func timedOut(err error) bool {
+	return errors.Is(err, client.ErrTimeout) && errors.Is(err, context.DeadlineExceeded)
+}
+
+// withAdvice adds what to do next to an error that is the cluster's fault.
+func withAdvice(err error) error {
+	switch pb.AsError(err).GetCode() {
+	case pb.Code_CODE_UNREACHABLE:
+		return fmt.Errorf("%w\nCheck --endpoints or MUSTER_ENDPOINTS, and for TLS --cacert, --cert and --key; 'muster dev' starts a cluster on this machine", err)
+	case pb.Code_CODE_NO_QUORUM:
+		return fmt.Errorf("%w\nA majority of the members must run and reach each other; see 'muster status'", err)
+	case pb.Code_CODE_UNAUTHENTICATED:
+		return fmt.Errorf("%w\nCheck --user and --password-file, or MUSTER_USER, MUSTER_PASSWORD and MUSTER_TOKEN", err)
+	default:
+		return err
 	}
 }

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -13,7 +14,9 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/importer"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 const (
@@ -32,28 +35,18 @@ users and roles are not copied. Stop etcd's writers first: later writes are left
 The copy appears all at once, so an interrupted import can simply be run again.`,
 		Example: `  muster import --from etcd1:2379,etcd2:2379 --endpoints m1:2379,m2:2379,m3:2379
   muster import --from https://etcd1:2379 --from-cacert ca.pem --from-user root --from-password-file password.txt`,
-		Args: argsBetween(0, 0),
+		Args: cmdtree.Args(0, 0),
 	}
 	flags, from := addClientFlags(cmd, importStepTimeout), addSourceFlags(cmd)
 	cmd.Flags().Lookup("timeout").Usage = "give up on any one step after this long; 0 means never"
-	cmd.Flags().Lookup("prefix").Hidden = true
-	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		source, err := from.source()
-		switch {
-		case err != nil:
-			return usageErrorf(cmd, "%w", err)
-		case flags.prefix != "":
-			return usageErrorf(cmd, "an import fills the whole keyspace, so it takes no --prefix")
-		case flags.timeout < 0:
-			return usageErrorf(cmd, "--timeout %v is negative", flags.timeout)
+	var source importer.Source
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) (err error) {
+		if source, err = from.source(); err != nil {
+			return cmdtree.Usagef(cmd, "%w", err)
 		}
-		c, err := flags.connect()
-		if err != nil {
-			return err
-		}
-		defer c.Close()
-		ctx, stop := signalContext(cmd)
-		defer stop()
+		return nil
+	}
+	cmd.RunE = flags.runInSteps(func(ctx context.Context, c *client.Client, _ []string) error {
 		if from.user != "" || from.certFile != "" {
 			asking, cancel := flags.bound(ctx)
 			defer cancel()
@@ -68,10 +61,10 @@ The copy appears all at once, so an interrupted import can simply be run again.`
 		case errors.Is(err, importer.ErrMismatch):
 			return exitError{err, exitNo}
 		case err != nil:
-			return withAdvice(err)
+			return err
 		}
 		return printImport(cmd, result, flags.json)
-	}
+	})
 	return cmd
 }
 
@@ -120,7 +113,7 @@ func addSourceFlags(cmd *cobra.Command) *sourceFlags {
 	flags.StringVar(&f.certFile, "from-cert", "", "show etcd the certificate in this PEM `file`")
 	flags.StringVar(&f.keyFile, "from-key", "", "the PEM `file` with that certificate's key")
 	flags.StringVar(&f.user, "from-user", "", "log in to etcd under this `name`")
-	flags.StringVar(&f.passwordFile, "from-password-file", "", "the `file` with that user's password (default: $"+passwordVariable+" holds the password)")
+	flags.StringVar(&f.passwordFile, "from-password-file", "", "the `file` with that user's password (default: the password is $"+passwordVariable+")")
 	return f
 }
 
@@ -191,10 +184,4 @@ func (f *sourceFlags) password() (password string, err error) {
 		return "", errors.New("--from-user needs a password, in --from-password-file or " + passwordVariable)
 	}
 	return password, nil
-}
-
-// readText reads a file without the byte order mark that some editors add.
-func readText(path string) (string, error) {
-	text, err := os.ReadFile(path)
-	return strings.TrimPrefix(string(text), "\uFEFF"), err
 }

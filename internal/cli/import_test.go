@@ -22,7 +22,7 @@ func TestImportRefusesBadFlagsWithoutShowingAPassword(t *testing.T) {
 		"asks for TLS":              {"--from=http://127.0.0.1:1", "--from-cacert=ca.pem"},
 		"holds no PEM":              {"--from=127.0.0.1:1", "--from-cacert=import.go"},
 		"a certificate and its key": {"--from=127.0.0.1:1", "--from-cert=import.go"},
-		"so it takes no --prefix":   {"--from=127.0.0.1:1", "--prefix=p"},
+		"unknown flag: --prefix":    {"--from=127.0.0.1:1", "--prefix=p"},
 	} {
 		run := invoke(t, "", append([]string{"import"}, args...)...)
 		run.fails(t, exitBadInput, message)

@@ -6,27 +6,22 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/protobuf/encoding/protojson"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func newJobCommand() *cobra.Command {
-	cmd := &cobra.Command{
+	return cmdtree.Group(&cobra.Command{
 		Use:   "job",
 		Short: "Queue jobs for the agents' nodes, and follow them",
 		Example: `  muster job submit train.yml
   muster job list
   muster job why job-7`,
-		Args: cobra.NoArgs,
-		RunE: needSubcommand,
-	}
-	cmd.AddCommand(
+	},
 		newJobSubmitCommand(),
 		newJobListCommand(),
 		newJobShowCommand(),
@@ -37,29 +32,6 @@ func newJobCommand() *cobra.Command {
 		newJobKillCommand(),
 		newJobDownloadCommand(),
 	)
-	return cmd
-}
-
-func needSubcommand(cmd *cobra.Command, _ []string) error {
-	var names []string
-	for _, sub := range cmd.Commands() {
-		names = append(names, sub.Name())
-	}
-	return usageErrorf(cmd, "say what to do: %s", strings.Join(names, ", "))
-}
-
-// addSchedulerFlags is addClientFlags for what belongs to the whole cluster, whatever the prefix.
-func addSchedulerFlags(cmd *cobra.Command, timeout time.Duration) *clientFlags {
-	flags := addClientFlags(cmd, timeout)
-	_ = cmd.Flags().MarkHidden("prefix") // it has just been added
-	return flags
-}
-
-// rawJSON is a message in the JSON of the native API, with its schema's field names.
-type rawJSON struct{ proto.Message }
-
-func (m rawJSON) MarshalJSON() ([]byte, error) {
-	return protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}.Marshal(m.Message)
 }
 
 // jobJSON puts what scripts ask for most before the whole job.
@@ -80,22 +52,23 @@ func printJobJSON(cmd *cobra.Command, job *pb.Job) error {
 
 func newJobListCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "list",
-		Aliases: []string{"ls"},
-		Short:   "List jobs, oldest first",
+		Use:   "list",
+		Short: "List jobs, oldest first",
 		Example: `  muster job list
   muster job list --state queued,running --team vision`,
-		Args: argsBetween(0, 0),
+		Args: cmdtree.Args(0, 0),
 	}
-	flags, filter := addSchedulerFlags(cmd, defaultTimeout), &pb.ListJobs{}
+	flags, filter := addClientFlags(cmd, defaultTimeout), &pb.ListJobs{}
 	states := cmd.Flags().StringSlice("state", nil, "only jobs in these `states`: "+strings.Join(jobStateWords(), ", "))
-	cmd.Flags().StringVar(&filter.Team, "team", "", "only this team's jobs")
-	cmd.Flags().StringVar(&filter.ExperimentName, "experiment", "", "only jobs with this experiment_name")
+	cmd.Flags().StringVar(&filter.Team, "team", "", "only the jobs of this `team`")
+	cmd.Flags().StringVar(&filter.ExperimentName, "experiment", "", "only the jobs whose experiment_name is this `name`")
+	cmdtree.CompleteFlag(cmd, "state", cmdtree.List(cmdtree.Words(jobStateWords()...)))
+	cmdtree.CompleteFlag(cmd, "team", flags.complete(teamNames))
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		for _, word := range *states {
 			at := slices.Index(jobStateWords(), strings.ToLower(word))
 			if at < 0 {
-				return usageErrorf(cmd, "there is no state %q; choose from %s", word, strings.Join(jobStateWords(), ", "))
+				return cmdtree.Usagef(cmd, "there is no state %q; choose from %s", word, strings.Join(jobStateWords(), ", "))
 			}
 			filter.States = append(filter.States, pb.JobState_JOB_STATE_QUEUED+pb.JobState(at))
 		}
@@ -139,17 +112,16 @@ func jobRow(job *pb.Job) []string {
 	}
 }
 
-func age(unixMillis int64) string { return elapsed(max(time.Now().UnixMilli()-unixMillis, 0)) }
-
 func newJobWaitCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "wait ID",
 		Short:   "Wait until a job has ended",
 		Long:    "Wait until a job has ended, and print its state. Exit with 0 if it succeeded, and with 1 if it did not or --timeout passed.",
 		Example: `  muster job wait "$(muster job submit train.yml)"`,
-		Args:    argsBetween(1, 1),
+		Args:    cmdtree.Args(1, 1),
 	}
-	flags := addSchedulerFlags(cmd, 0)
+	flags := addClientFlags(cmd, 0)
+	flags.completeArgs(cmd, jobIDs)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := awaitJobEnd(ctx, cmd, c, args[0])
 		if err == nil {
@@ -201,14 +173,10 @@ func newJobKillCommand() *cobra.Command {
 }
 
 func cancelsJob(cancel func(*client.Client, context.Context, string) (*pb.Job, error), cmd *cobra.Command) *cobra.Command {
-	cmd.Args, cmd.Long = argsBetween(1, 1), cmd.Short+". Print its state. A job that has ended is left as it is."
-	flags := addSchedulerFlags(cmd, defaultTimeout)
-	wait := cmd.Flags().Bool("wait", false, "return only when its processes are gone; --timeout then defaults to never")
-	cmd.PreRun = func(*cobra.Command, []string) {
-		if *wait && !cmd.Flags().Changed("timeout") {
-			flags.timeout = 0
-		}
-	}
+	cmd.Args, cmd.Long = cmdtree.Args(1, 1), cmd.Short+". Print its state. A job that has ended is left as it is."
+	flags := addClientFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, unfinishedJobIDs)
+	wait := flags.addWaitFlag(cmd, "return only when its processes are gone")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := cancel(c, ctx, args[0])
 		if err == nil && *wait {

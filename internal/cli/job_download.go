@@ -12,29 +12,33 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/job/jobfile"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
 func newJobDownloadCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "download ID [models|logs|result|all]",
 		Short: "Copy a job's files from its nodes",
-		Long: `Copy a job's files to DIR/rank-R/, and print DIR. "logs" includes what the ranks
-printed. "all", the default, adds the job's outputs and TensorBoard files.
-Running it again fetches only what is missing or has changed.
+		Long: `Copy a job's files to rank-R/ in --output, and print that directory.
+"logs" includes what the ranks printed. "all", the default, adds the job's outputs
+and TensorBoard files. Running it again fetches only what is missing or has changed.
 
 If a node is gone, its files come from the job's checkpoint_storage, with the
 credentials of this environment or of --storage.`,
 		Example: `  muster job download train
   muster job download train models --rank 0 --output checkpoints
   muster job download train --storage job.yml`,
-		Args: argsBetween(1, 2),
+		Args: cmdtree.Args(1, 2),
 	}
-	flags := addSchedulerFlags(cmd, 0)
+	flags := addClientFlags(cmd, 0)
+	cmd.ValidArgsFunction = cmdtree.Positions(flags.complete(jobIDs), cmdtree.Words("models", "logs", "result", "all"))
 	var opts client.DownloadOptions
 	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
 	cmd.Flags().StringVar(&opts.Node, "node", "", "only the node of this `name`, which may be one of an earlier attempt")
-	output := cmd.Flags().StringP("output", "o", "", "the `DIR` to write to (default ./ID)")
-	storageFile := cmd.Flags().String("storage", "", "reach the job's storage as the checkpoint_storage block of this `FILE` says")
+	cmdtree.CompleteFlag(cmd, "node", flags.complete(nodeNames))
+	output := cmd.Flags().StringP("output", "o", "", "the `directory` to write to (default ./ID)")
+	storageFile := cmd.Flags().String("storage", "", "reach the job's storage as the checkpoint_storage block of this `file` says")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) (err error) {
 		if *storageFile != "" {
 			if opts.Storage, opts.Secrets, err = jobfile.ReadStorage(*storageFile); err != nil {
@@ -63,7 +67,7 @@ credentials of this environment or of --storage.`,
 		case flags.json:
 			return printJSON(cmd, map[string]any{"dir": dir, "files": done.Files, "bytes": done.Bytes})
 		}
-		return printLine(cmd, "%s", printable(dir))
+		return printLine(cmd, "%s", safetext.Cell(dir))
 	})
 	return cmd
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -25,14 +27,16 @@ its rank, unless the job has just one or just one is asked for.`,
 		Example: `  muster job logs train --follow
   muster job logs train --rank 0 --tail 50
   muster job logs train --service board`,
-		Args: argsBetween(1, 1),
+		Args: cmdtree.Args(1, 1),
 	}
-	flags := addSchedulerFlags(cmd, 0)
+	flags := addClientFlags(cmd, 0)
+	flags.completeArgs(cmd, jobIDs)
 	var opts client.LogOptions
 	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "go on until the job has ended")
 	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
 	cmd.Flags().StringVar(&opts.Node, "node", "", "only the node of this `name`, which may be one of an earlier attempt")
-	tail := cmd.Flags().Uint("tail", 0, "begin with the last `N` lines of each log")
+	cmdtree.CompleteFlag(cmd, "node", flags.complete(nodeNames))
+	tail := cmd.Flags().Uint("tail", 0, "begin with this `number` of last lines of each log (default: all)")
 	service := cmd.Flags().String("service", "", "print the log of the service of this `name` instead")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		if err := checkRanks(cmd, opts.Ranks); err != nil {
@@ -54,7 +58,7 @@ its rank, unless the job has just one or just one is asked for.`,
 
 func checkRanks(cmd *cobra.Command, ranks []int) error {
 	if i := slices.IndexFunc(ranks, func(rank int) bool { return rank < 0 }); i >= 0 {
-		return usageErrorf(cmd, "--rank %d is negative", ranks[i])
+		return cmdtree.Usagef(cmd, "--rank %d is negative", ranks[i])
 	}
 	return nil
 }
@@ -138,7 +142,7 @@ func (p *logPrinter) midLine() bool { return p.ending != 0 && p.ending != '\n' }
 func (p *logPrinter) print(piece client.LogPiece) error {
 	label := fmt.Sprintf("[rank%d]: ", piece.Rank)
 	if piece.Rank == workspace.NoRank {
-		label = fmt.Sprintf("[%s]: ", printable(piece.Node))
+		label = fmt.Sprintf("[%s]: ", safetext.Cell(piece.Node))
 	}
 	var out []byte
 	if label != p.label && p.midLine() {
@@ -155,7 +159,7 @@ func (p *logPrinter) print(piece client.LogPiece) error {
 			out = append(out, label...)
 		}
 		if p.terminal {
-			text = []byte(escapeControls(string(colourPattern.ReplaceAll(text, nil))))
+			text = []byte(safetext.Lines(string(colourPattern.ReplaceAll(text, nil))))
 		}
 		if out, p.ending = append(out, text...), ending; end >= 0 {
 			out = append(out, ending)

@@ -4,14 +4,12 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -21,9 +19,10 @@ func newJobShowCommand() *cobra.Command {
 		Use:     "show ID",
 		Short:   "Show a job: its state, nodes, GPUs, services and earlier attempts",
 		Example: "  muster job show job-7",
-		Args:    argsBetween(1, 1),
+		Args:    cmdtree.Args(1, 1),
 	}
-	flags := addSchedulerFlags(cmd, defaultTimeout)
+	flags := addClientFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, jobIDs)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := c.Job(ctx, args[0])
 		switch {
@@ -33,13 +32,8 @@ func newJobShowCommand() *cobra.Command {
 			return printJobJSON(cmd, job)
 		}
 		cluster, _, _ := c.Identity()
-		rows := append(jobFacts(job), storageFacts(cluster, job)...)
-		for _, table := range [][][]string{taskRows(job), serviceRows(job), attemptRows(job)} {
-			if len(table) > 1 {
-				rows = append(append(rows, nil), table...)
-			}
-		}
-		return printTable(cmd, rows)
+		facts := append(jobFacts(job), storageFacts(cluster, job)...)
+		return printTable(cmd, withTables(facts, taskRows(job), serviceRows(job), attemptRows(job)))
 	})
 	return cmd
 }
@@ -63,7 +57,7 @@ func jobFacts(job *pb.Job) [][]string {
 	if spec.GetTimeoutMs() > 0 {
 		timeLimit = elapsed(spec.GetTimeoutMs())
 	}
-	return slices.DeleteFunc([][]string{
+	return [][]string{
 		{"Job:", spec.GetId()},
 		{"Name:", spec.GetDisplayName()},
 		{"Experiment:", spec.GetExperimentName()},
@@ -83,7 +77,7 @@ func jobFacts(job *pb.Job) [][]string {
 		{"Submitted:", date(status.GetSubmittedUnixMs())},
 		{"Started:", date(status.GetStartedUnixMs())},
 		{"Ended:", date(status.GetEndedUnixMs())},
-	}, func(row []string) bool { return row[1] == "" })
+	}
 }
 
 func storageFacts(cluster uint64, job *pb.Job) [][]string {
@@ -93,21 +87,6 @@ func storageFacts(cluster uint64, job *pb.Job) [][]string {
 	}
 	root, layout := strings.TrimSuffix(storage.Config{Block: block}.String(), "/")+"/", storage.Layout{Cluster: cluster, Job: job}
 	return [][]string{{"Stored outputs:", root + layout.Outputs()}, {"Stored events:", root + layout.TensorBoard()}}
-}
-
-func pairs(values map[string]string) string {
-	var all []string
-	for _, key := range slices.Sorted(maps.Keys(values)) {
-		all = append(all, key+"="+values[key])
-	}
-	return strings.Join(all, ",")
-}
-
-func date(unixMillis int64) string {
-	if unixMillis == 0 {
-		return ""
-	}
-	return time.UnixMilli(unixMillis).Format("2006-01-02 15:04:05 MST")
 }
 
 func taskRows(job *pb.Job) [][]string {
@@ -147,23 +126,15 @@ func attemptRows(job *pb.Job) [][]string {
 	return rows
 }
 
-// few is a cell for a list that may be long; --json has all of it.
-func few(names []string) string {
-	const most = 4
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ","), len(names)-most)
-	}
-	return cmp.Or(strings.Join(names, ","), "-")
-}
-
 func newJobWhyCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "why ID",
 		Short:   "Give every reason that a job waits, its GPU shortfall, and the jobs in its way",
 		Example: "  muster job why job-7",
-		Args:    argsBetween(1, 1),
+		Args:    cmdtree.Args(1, 1),
 	}
-	flags := addSchedulerFlags(cmd, defaultTimeout)
+	flags := addClientFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, jobIDs)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		why, err := c.ExplainJob(ctx, args[0])
 		switch {

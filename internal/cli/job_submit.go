@@ -18,6 +18,7 @@ import (
 	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/job/jobfile"
 	"github.com/muster/muster/internal/job/transfer"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -31,12 +32,14 @@ print its id. The folder that "code" names is sent along, without what its
 		Example: `  muster job submit job.yml
   muster job submit job.yml --name retry-2 --follow
   muster job submit job.yml --dry-run`,
-		Args: argsBetween(1, 1),
+		Args:              cmdtree.Args(1, 1),
+		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
-	flags := addSchedulerFlags(cmd, 0)
+	flags := addClientFlags(cmd, 0)
 	name := cmd.Flags().String("name", "", "the job's `id`, in place of the file's name key")
 	follow := cmd.Flags().BoolP("follow", "f", false, "print the job's logs until it ends, and exit 1 unless it succeeds")
 	dryRun := cmd.Flags().Bool("dry-run", false, "check the file and its code, and print the job as JSON without submitting it")
+	cmdtree.Exclusive(cmd, "dry-run", "follow")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		file, err := readJobFile(cmd, args[0], *name)
 		if err != nil {
@@ -66,15 +69,12 @@ print its id. The folder that "code" names is sent along, without what its
 }
 
 func readJobFile(cmd *cobra.Command, path, name string) (*jobfile.File, error) {
-	from := cmd.InOrStdin()
-	if path != "-" {
-		opened, err := os.Open(path)
-		if err != nil {
-			return nil, err
-		}
-		defer opened.Close()
-		from = opened
-	} else {
+	from, err := openInput(cmd, path)
+	if err != nil {
+		return nil, err
+	}
+	defer from.Close()
+	if path == "-" {
 		path = "stdin"
 	}
 	file, err := jobfile.Read(path, from)
@@ -129,17 +129,6 @@ func submitJobFile(ctx context.Context, cmd *cobra.Command, c *client.Client, fi
 	slow := time.AfterFunc(2*time.Second, func() { notef(cmd, "sending the code in %s", file.Code) })
 	defer slow.Stop()
 	return transfer.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, to, file.Code) }, c.SubmitJob)
-}
-
-// reach fails soon if there is no cluster, for a command whose work may rightly take long.
-func reach(ctx context.Context, c *client.Client) error {
-	ctx, cancel := context.WithTimeout(ctx, defaultTimeout)
-	defer cancel()
-	_, err := c.Do(ctx, ops.JobQuery(&pb.JobQuery{Query: &pb.JobQuery_ListTeams{ListTeams: &pb.ListTeams{}}}))
-	if exitStatus(err) != exitNoCluster {
-		return nil // the work itself will say what else is wrong
-	}
-	return err
 }
 
 func followToEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string, asJSON bool) error {

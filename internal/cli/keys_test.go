@@ -10,12 +10,12 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/spf13/cobra"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/testkit/membertest"
 )
 
@@ -132,7 +132,7 @@ func TestAnyBytesSurviveAndStayText(t *testing.T) {
 	muster("ls", "--values").prints(t, `"bell\a\x1b[2J"`+"\t"+`"\ufeffa\r\n\x00\xff"`+"\n")
 	muster("ls", "--values", "--json").prints(t,
 		`{"key":"bell\u0007\u001b[2J","value_base64":"77u/YQ0KAP8=","create_revision":2,"mod_revision":2,"version":1}`+"\n")
-	assert.Equal(t, "é \"q\" \\ \\x1b[2J\\r\n\t\\xff\\u202e\ufffd", escapeControls("é \"q\" \\ \x1b[2J\r\n\t\xff\u202e\ufffd"))
+	assert.Equal(t, "é \"q\" \\ \\x1b[2J\\r\n\t\\xff\\u202e\ufffd", safetext.Lines("é \"q\" \\ \x1b[2J\r\n\t\xff\u202e\ufffd"))
 }
 
 func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
@@ -213,17 +213,4 @@ func TestEndpointsComeFromTheFlagThenTheEnvironment(t *testing.T) {
 	t.Setenv("MUSTER_ENDPOINTS", "a:1, http://b:2\r")
 	assert.Equal(t, []string{"a:1", "http://b:2"}, (&clusterFlags{}).endpointsOrDefault())
 	assert.Equal(t, []string{"c:3"}, (&clusterFlags{endpoints: []string{"c:3"}}).endpointsOrDefault())
-}
-
-func TestEveryCommandHasAnExample(t *testing.T) {
-	var check func(*cobra.Command)
-	check = func(cmd *cobra.Command) {
-		if cmd.Runnable() {
-			assert.Contains(t, cmd.Example, cmd.CommandPath())
-		}
-		for _, sub := range cmd.Commands() {
-			check(sub)
-		}
-	}
-	check(newRootCommand())
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -20,21 +22,11 @@ import (
 const changeTimeout = 15 * time.Second
 
 func newMemberCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "member list|add|promote|remove|update",
+	return cmdtree.Group(&cobra.Command{
+		Use:     "member",
 		Short:   "List and change the members, while the cluster serves",
 		Example: "  muster member remove c\n  muster member add d --peer-urls http://10.0.0.4:2380",
-		Args:    argsBetween(0, 0),
-		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
-	cmd.AddCommand(newMemberListCommand(), newMemberAddCommand(), newMemberPromoteCommand(), newMemberRemoveCommand(), newMemberUpdateCommand())
-	return cmd
-}
-
-func addMemberCommandFlags(cmd *cobra.Command) *clientFlags {
-	flags := addClientFlags(cmd, changeTimeout)
-	cmd.Flags().Lookup("prefix").Hidden = true // accepted like everywhere, and of no effect
-	return flags
+	}, newMemberListCommand(), newMemberAddCommand(), newMemberPromoteCommand(), newMemberRemoveCommand(), newMemberUpdateCommand())
 }
 
 func newMemberListCommand() *cobra.Command {
@@ -43,9 +35,9 @@ func newMemberListCommand() *cobra.Command {
 		Short:   "List the members that the cluster has agreed on",
 		Long:    "List the members that the cluster has agreed on. This needs a quorum; 'muster status' does not.",
 		Example: "  muster member list",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
-	flags := addMemberCommandFlags(cmd)
+	flags := addClientFlags(cmd, changeTimeout)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		list, err := c.Members(ctx)
 		if err != nil {
@@ -55,12 +47,7 @@ func newMemberListCommand() *cobra.Command {
 		if !flags.json {
 			return printTable(cmd, memberRows(members))
 		}
-		for _, member := range members {
-			if err := printJSON(cmd, member); err != nil {
-				return err
-			}
-		}
-		return nil
+		return printEachJSON(cmd, members)
 	})
 	return cmd
 }
@@ -74,13 +61,13 @@ func newMemberAddCommand() *cobra.Command {
 It begins as a learner, which counts in no majority, so a mistake here cannot stop
 the cluster. Once it has caught up it becomes a voter, unless --learner was given.`,
 		Example: "  muster member add d --peer-urls http://10.0.0.4:2380",
-		Args:    argsBetween(1, 1),
+		Args:    cmdtree.Args(1, 1),
 	}
-	flags, peerURLs := addMemberCommandFlags(cmd), addPeerURLsFlag(cmd)
+	flags, peerURLs := addClientFlags(cmd, changeTimeout), addPeerURLsFlag(cmd)
 	learner := cmd.Flags().Bool("learner", false, "stay a learner until 'muster member promote'")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		if args[0] == "" {
-			return usageErrorf(cmd, "the name is empty")
+			return cmdtree.Usagef(cmd, "the name is empty")
 		}
 		add := c.AddMember
 		if *learner {
@@ -106,19 +93,14 @@ the cluster. Once it has caught up it becomes a voter, unless --learner was give
 			}{memberJSONOf(ops.FindMember(list.GetMembers(), id), 0), strings.Join(initial, ",")})
 		}
 		notef(cmd, "added %s (%016x). On an empty data directory, give its 'muster serve' these flags:", args[0], id)
-		return printLine(cmd, "--name %s --initial-cluster %s --initial-cluster-state existing", printable(args[0]), printable(strings.Join(initial, ",")))
+		return printLine(cmd, "--name %s --initial-cluster %s --initial-cluster-state existing", safetext.Cell(args[0]), safetext.Cell(strings.Join(initial, ",")))
 	})
 	return cmd
 }
 
 func addPeerURLsFlag(cmd *cobra.Command) func() []string {
-	urls := cmd.Flags().StringSlice("peer-urls", nil, "where the other members reach it, as comma-separated `URLs`")
-	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
-		if len(*urls) == 0 {
-			return usageErrorf(cmd, "--peer-urls is missing")
-		}
-		return nil
-	}
+	urls := cmd.Flags().StringSlice("peer-urls", nil, "where the other members reach it, as comma-separated `urls`")
+	cmdtree.Require(cmd, func([]string) bool { return len(splitList(strings.Join(*urls, ","))) > 0 }, "--peer-urls is missing")
 	return func() []string { return splitList(strings.Join(*urls, ",")) }
 }
 
@@ -128,6 +110,7 @@ func newMemberPromoteCommand() *cobra.Command {
 		Short:   "Make a learner a voter",
 		Long:    "Make a learner a voter. Exit with 1 if it has not caught up, and with 0 if it already votes.",
 		Example: "  muster member promote d",
+		Args:    cmdtree.Args(1, 1),
 	})
 }
 
@@ -138,6 +121,7 @@ func newMemberRemoveCommand() *cobra.Command {
 		Long: `Remove a member for good. It stops by itself; a leader hands over first.
 Exit with 1 if too few of the others are up to keep a quorum.`,
 		Example: "  muster member remove c",
+		Args:    cmdtree.Args(1, 1),
 	})
 }
 
@@ -147,6 +131,7 @@ func newMemberUpdateCommand() *cobra.Command {
 		Short:   "Change where the others look for a member",
 		Long:    "Change where the others look for a member. Then restart it with --listen-peer-urls to match.",
 		Example: "  muster member update c --peer-urls http://10.0.1.3:2380",
+		Args:    cmdtree.Args(1, 1),
 	}
 	peerURLs := addPeerURLsFlag(cmd)
 	return changingAMember("updated", func(c *client.Client, ctx context.Context, id uint64) (*pb.MemberList, error) {
@@ -156,8 +141,8 @@ func newMemberUpdateCommand() *cobra.Command {
 
 // changingAMember makes cmd do change to the member that its argument names.
 func changingAMember(done string, change func(*client.Client, context.Context, uint64) (*pb.MemberList, error), cmd *cobra.Command) *cobra.Command {
-	flags := addMemberCommandFlags(cmd)
-	cmd.Args = argsBetween(1, 1)
+	flags := addClientFlags(cmd, changeTimeout)
+	flags.completeArgs(cmd, memberNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		list, err := c.Members(ctx)
 		if err != nil {

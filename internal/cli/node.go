@@ -9,20 +9,17 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func newNodeCommand() *cobra.Command {
-	cmd := &cobra.Command{
+	return cmdtree.Group(&cobra.Command{
 		Use:   "node",
 		Short: "List the machines that run jobs, and take them out of service",
 		Example: `  muster node list
   muster node drain gpu7 --reason "fan failure"`,
-		Args: cobra.NoArgs,
-		RunE: needSubcommand,
-	}
-	cmd.AddCommand(newNodeListCommand(), newNodeDrainCommand(), newNodeResumeCommand(), newNodeRemoveCommand())
-	return cmd
+	}, newNodeListCommand(), newNodeDrainCommand(), newNodeResumeCommand(), newNodeRemoveCommand())
 }
 
 type nodeJSON struct {
@@ -72,12 +69,11 @@ func nodeState(node *pb.Node) string {
 func newNodeListCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "list",
-		Aliases: []string{"ls"},
 		Short:   "List the nodes, what is free on them, and their jobs",
 		Example: "  muster node list",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
-	flags := addSchedulerFlags(cmd, defaultTimeout)
+	flags := addClientFlags(cmd, defaultTimeout)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		nodes, err := c.Nodes(ctx)
 		if err != nil {
@@ -98,10 +94,11 @@ func newNodeDrainCommand() *cobra.Command {
 		Long:  "Keep new jobs off a node until it is resumed, even if its agent restarts. Its jobs run on, unless --evict is given.",
 		Example: `  muster node drain gpu7 --reason "driver upgrade"
   muster node drain gpu7 --evict`,
-		Args: argsBetween(1, 1),
+		Args: cmdtree.Args(1, 1),
 	}
-	flags, drain := addSchedulerFlags(cmd, defaultTimeout), &pb.DrainNode{}
-	cmd.Flags().StringVar(&drain.Reason, "reason", "", "a note for 'muster node list'")
+	flags, drain := addClientFlags(cmd, defaultTimeout), &pb.DrainNode{}
+	flags.completeArgs(cmd, nodeNames)
+	cmd.Flags().StringVar(&drain.Reason, "reason", "", "a `note` for 'muster node list'")
 	cmd.Flags().BoolVar(&drain.Evict, "evict", false, "also stop its jobs gracefully and queue them again, at no cost in restarts")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		drain.Name = args[0]
@@ -127,8 +124,11 @@ func newNodeRemoveCommand() *cobra.Command {
 }
 
 func changesNode(change func(*client.Client, context.Context, string) error, cmd *cobra.Command) *cobra.Command {
-	cmd.Args = argsBetween(1, 1)
-	cmd.RunE = addSchedulerFlags(cmd, defaultTimeout).run(func(ctx context.Context, c *client.Client, args []string) error {
+	cmd.Args = cmdtree.Args(1, 1)
+	flags := addClientFlags(cmd, defaultTimeout)
+	hideJSON(cmd)
+	flags.completeArgs(cmd, nodeNames)
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		return change(c, ctx, args[0])
 	})
 	return cmd

@@ -5,48 +5,25 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strconv"
+	"slices"
 	"strings"
 	"text/tabwriter"
-	"unicode"
-	"unicode/utf16"
 	"unicode/utf8"
 
 	"github.com/mattn/go-isatty"
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/encoding/protojson"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
-
-// printable returns users' text fit for one cell of one line: as it is, or
-// quoted as in Go if it has anything that a terminal would obey or hide.
-func printable(text string) string {
-	hidden := func(r rune) bool { return !unicode.IsGraphic(r) }
-	if !utf8.ValidString(text) || strings.ContainsFunc(text, hidden) || strings.HasPrefix(text, `"`) {
-		return strconv.QuoteToGraphic(text)
-	}
-	return text
-}
-
-// escapeControls is printable for running text: it keeps lines and tabs, and adds no quotes.
-func escapeControls(text string) string {
-	var safe strings.Builder
-	for len(text) > 0 {
-		r, size := utf8.DecodeRuneInString(text)
-		char := text[:size]
-		if r == utf8.RuneError || !unicode.IsGraphic(r) && r != '\n' && r != '\t' {
-			char = strings.Trim(strconv.QuoteToGraphic(char), `"`)
-		}
-		safe.WriteString(char)
-		text = text[size:]
-	}
-	return safe.String()
-}
 
 func isTerminal(w io.Writer) bool {
 	file, ok := w.(*os.File)
 	return ok && isatty.IsTerminal(file.Fd())
 }
 
-// printLine writes one line of results. Users' text must have been through printable.
+// printLine writes one line of results. Users' text must have been through safetext.
 func printLine(cmd *cobra.Command, format string, args ...any) error {
 	_, err := fmt.Fprintf(cmd.OutOrStdout(), format+"\n", args...)
 	return err
@@ -54,43 +31,57 @@ func printLine(cmd *cobra.Command, format string, args ...any) error {
 
 // printJSON writes one result as one line of JSON.
 func printJSON(cmd *cobra.Command, result any) error {
-	encoder := json.NewEncoder(inertJSON{cmd.OutOrStdout()})
+	encoder := json.NewEncoder(safetext.JSON(cmd.OutOrStdout()))
 	encoder.SetEscapeHTML(false)
 	return encoder.Encode(result)
 }
 
-// inertJSON takes whole lines of JSON, and escapes what encoders leave and terminals
-// obey: DEL, the C1 controls and the marks that reorder text. The JSON means the same.
-type inertJSON struct{ to io.Writer }
-
-func (w inertJSON) Write(line []byte) (int, error) {
-	safe := make([]byte, 0, len(line))
-	for _, r := range string(line) {
-		if r == '\n' || unicode.IsGraphic(r) {
-			safe = utf8.AppendRune(safe, r)
-			continue
-		}
-		for _, unit := range utf16.AppendRune(nil, r) {
-			safe = fmt.Appendf(safe, `\u%04x`, unit)
-		}
-	}
-	if _, err := w.to.Write(safe); err != nil {
-		return 0, err
-	}
-	return len(line), nil
-}
-
-// printTable writes rows in aligned columns, with each cell made printable.
+// printTable writes rows in aligned columns, with each cell made safe.
 func printTable(cmd *cobra.Command, rows [][]string) error {
 	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 	for _, row := range rows {
 		cells := make([]string, len(row))
 		for i, cell := range row {
-			cells[i] = printable(cell)
+			cells[i] = safetext.Cell(cell)
 		}
 		if _, err := fmt.Fprintln(table, strings.Join(cells, "\t")); err != nil {
 			return err
 		}
 	}
 	return table.Flush()
+}
+
+// printEachJSON writes a list, as a line of JSON for each item.
+func printEachJSON[T any](cmd *cobra.Command, items []T) error {
+	for _, item := range items {
+		if err := printJSON(cmd, item); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// withTables returns the facts that have a value, and then the tables that have more than a heading.
+func withTables(facts [][]string, tables ...[][]string) [][]string {
+	rows := slices.DeleteFunc(facts, func(fact []string) bool { return fact[1] == "" })
+	for _, table := range tables {
+		if len(table) > 1 {
+			rows = append(append(rows, nil), table...)
+		}
+	}
+	return rows
+}
+
+// rawJSON is a message in the JSON of the native API, with its schema's field names.
+type rawJSON struct{ proto.Message }
+
+func (m rawJSON) MarshalJSON() ([]byte, error) {
+	return protojson.MarshalOptions{UseProtoNames: true, EmitDefaultValues: true}.Marshal(m.Message)
+}
+
+func textOrBytes(data []byte) (*string, []byte) {
+	if utf8.Valid(data) {
+		return new(string(data)), nil
+	}
+	return nil, data
 }

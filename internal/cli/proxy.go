@@ -7,7 +7,9 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/proxy"
 )
 
@@ -24,7 +26,8 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 --torch can carry none, so they act as the proxy's user, within the namespace.`,
 		Example: `  muster proxy --torch 127.0.0.1:29400 --namespace job-42   # PyTorch's TCPStore
   muster proxy --listen 127.0.0.1:4670                      # etcd's API and Eggroll's`,
-		Args: argsBetween(0, 0),
+		Args:                  cmdtree.Args(0, 0),
+		DisableFlagsInUseLine: true,
 	}
 	var cfg proxy.Config
 	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
@@ -34,28 +37,31 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 	addPortLimitFlags(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
 	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false, "let callers of --listen that have no token act as the proxy's user, within --prefix")
 	cmd.Flags().BoolVar(&cfg.AllowOpenJobs, "unsafe-open-jobs", false, "take Eggroll's jobs although other hosts can reach --listen and need no token")
-	cluster := addClusterFlags(cmd)
+	cluster := addPrefixedFlags(cmd)
 	level := addLogLevelFlag(cmd, hclog.Info)
 	var port portFlags
 	var protocol protocolFlags
-	port.add(cmd.Flags(), "client")
-	protocol.add(cmd.Flags())
+	cmdtree.Section(cmd.Flags(), "Flags for TLS on --listen", func(flags *pflag.FlagSet) {
+		port.add(flags, "client")
+		protocol.add(flags)
+	})
+	completeTLSVersions(cmd)
 	profiles := addPprofFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		switch {
 		case cfg.TorchAddr == "" && cfg.RPCAddr == "":
-			return usageErrorf(cmd, "nothing to serve: give --torch, --listen or both")
+			return cmdtree.Usagef(cmd, "nothing to serve: give --torch, --listen or both")
 		case cfg.LendIdentity && cfg.RPCAddr == "":
-			return usageErrorf(cmd, "--lend-identity applies only to --listen")
+			return cmdtree.Usagef(cmd, "--lend-identity applies only to --listen")
 		case cfg.TorchAddr != "" && cfg.Namespace == "":
-			return usageErrorf(cmd, "--torch needs a --namespace, since every PyTorch job uses the same keys")
+			return cmdtree.Usagef(cmd, "--torch needs a --namespace, since every PyTorch job uses the same keys")
 		case cfg.TorchAddr == "" && cfg.Namespace != "":
-			return usageErrorf(cmd, "--namespace applies only to --torch; to confine --listen, use --prefix")
+			return cmdtree.Usagef(cmd, "--namespace applies only to --torch; to confine --listen, use --prefix")
 		}
 		cfg.RPCAddr = strings.TrimPrefix(cfg.RPCAddr, "http://")
 		if cfg.TLS, err = port.settle(&protocol, "--listen", cfg.RPCAddr); err != nil {
-			return usageErrorf(cmd, "%w", err)
+			return cmdtree.Usagef(cmd, "%w", err)
 		}
 		if cfg.Store, err = cluster.connect(); err != nil {
 			return err

@@ -6,11 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/runview"
 )
 
@@ -18,27 +19,22 @@ import (
 const mostHostsNamed = 8
 
 func newRdzvCommand() *cobra.Command {
-	cmd := &cobra.Command{
+	return cmdtree.Group(&cobra.Command{
 		Use:   "rdzv",
-		Short: "Show jobs: who is there, who is awaited, and why rounds ended",
+		Short: "Show training runs: who is there, who is awaited, and why rounds ended",
 		Example: `  muster rdzv list
-  muster rdzv show my-job`,
-		Args: cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error { return usageErrorf(cmd, "say what to do: list or show") },
-	}
-	cmd.AddCommand(newRdzvListCommand(), newRdzvShowCommand())
-	return cmd
+  muster rdzv show llama`,
+	}, newRdzvListCommand(), newRdzvShowCommand())
 }
 
 func newRdzvListCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "list",
-		Aliases: []string{"ls"},
 		Short:   "List the runs at or below the prefix",
 		Example: "  muster rdzv list",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
 	limit := cmd.Flags().Uint32("limit", 1000, "list at most this many runs")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		runs, total, err := runview.List(ctx, c, *limit)
@@ -54,12 +50,7 @@ func newRdzvListCommand() *cobra.Command {
 		if !flags.json {
 			return printTable(cmd, runRows(runs))
 		}
-		for _, run := range runs {
-			if err := printJSON(cmd, run); err != nil {
-				return err
-			}
-		}
-		return nil
+		return printEachJSON(cmd, runs)
 	})
 	return cmd
 }
@@ -69,9 +60,10 @@ func newRdzvShowCommand() *cobra.Command {
 		Use:     "show ID",
 		Short:   "Show a run's nodes, the keys they are blocked on, and its earlier rounds",
 		Example: "  muster rdzv show llama",
-		Args:    argsBetween(1, 1),
+		Args:    cmdtree.Args(1, 1),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, runIDs)
 	limit := cmd.Flags().Uint32("limit", 10_000, "look at no more than this many nodes, and this many waits")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		run, err := runview.Show(ctx, c, args[0], *limit)
@@ -108,8 +100,7 @@ func printRun(cmd *cobra.Command, run runview.Detail) error {
 	if run.Round > 0 {
 		round = fmt.Sprintf("%d, with world size %d", run.Round, run.WorldSize)
 	}
-	var rows [][]string
-	for _, row := range [][]string{
+	facts := [][]string{
 		{"Run:", run.ID},
 		{"State:", run.State + " for " + elapsed(run.StateMs)},
 		{"Outcome:", run.Outcome},
@@ -118,16 +109,8 @@ func printRun(cmd *cobra.Command, run runview.Detail) error {
 		{"Nodes:", fmt.Sprint(run.RoundNodes, " of ", nodeRange(run.Run))},
 		{"Restarts:", fmt.Sprint(run.Restarts, " of ", run.MaxRestarts)},
 		{"Keys:", run.Namespace},
-	} {
-		if row[1] != "" {
-			rows = append(rows, row)
-		}
 	}
-	for _, table := range [][][]string{nodeRows(run.Nodes), blockedRows(run.Blocked), endingRows(run.History)} {
-		if len(table) > 1 {
-			rows = append(append(rows, nil), table...)
-		}
-	}
+	rows := withTables(facts, nodeRows(run.Nodes), blockedRows(run.Blocked), endingRows(run.History))
 	if err := printTable(cmd, rows); err != nil {
 		return err
 	}
@@ -186,7 +169,7 @@ func printLastLines(cmd *cobra.Command, history []runview.Ending) error {
 	for i := len(history) - 1; i >= 0; i-- {
 		if e := history[i]; len(e.Failures) > 0 && e.Failures[0].LastLines != "" {
 			const margin = "\n  | "
-			lines := strings.ReplaceAll(escapeControls(e.Failures[0].LastLines), "\n", margin)
+			lines := strings.ReplaceAll(safetext.Lines(e.Failures[0].LastLines), "\n", margin)
 			return printLine(cmd, "\nThe last lines of rank %d in round %d:%s%s", e.Failures[0].Rank, e.Round, margin, lines)
 		}
 	}
@@ -198,13 +181,4 @@ func nodeRange(run runview.Run) string {
 		return fmt.Sprint(run.MaxNodes)
 	}
 	return fmt.Sprint(run.MinNodes, ":", run.MaxNodes)
-}
-
-// elapsed writes a time to a tenth of a second, or from a minute on to a second.
-func elapsed(millis int64) string {
-	d := time.Duration(millis) * time.Millisecond
-	if d < time.Minute {
-		return fmt.Sprintf("%.1fs", d.Seconds())
-	}
-	return d.Round(time.Second).String()
 }

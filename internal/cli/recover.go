@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/server"
 )
 
@@ -35,16 +36,16 @@ even if they were acknowledged. Runs that were under way are abandoned, and watc
 before are told to read again. Of several survivors, take the one whose log --dry-run shows to end in
 the highest term, and then at the highest index.`,
 		Example: "  muster recover --data-dir /var/lib/muster --dry-run\n  muster recover --data-dir /var/lib/muster",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
 	var peerURLs urlList
 	dataDir := cmd.Flags().String("data-dir", "", "the survivor's data `directory`")
 	dryRun := cmd.Flags().Bool("dry-run", false, "only say what the directory holds, and what could be lost")
 	cmd.Flags().Var(&peerURLs, "initial-advertise-peer-urls", "where new members will reach this one (default: where the old ones did)")
-	asJSON := cmd.Flags().Bool("json", false, "print the result as JSON")
+	asJSON := cmd.Flags().Bool("json", false, jsonUsage)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *dataDir == "" {
-			return usageErrorf(cmd, "name the survivor's directory with --data-dir")
+			return cmdtree.Usagef(cmd, "name the survivor's directory with --data-dir")
 		}
 		survivor, err := server.OpenSurvivor(*dataDir)
 		if err != nil {

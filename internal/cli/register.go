@@ -14,6 +14,7 @@ import (
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/registry/register"
 )
 
@@ -33,18 +34,26 @@ func newRegisterCommand() *cobra.Command {
 The key comes back if its lease was lost. {ip} in VALUE becomes the address from which
 this host reaches the cluster. Signals are passed on, and the exit status is COMMAND's.`,
 		Example: `  muster register --unique $USER/ppo/trial1/gen_servers '{ip}:30000' \
-    --health http://127.0.0.1:30000/health -- python -m sglang.launch_server --host 0.0.0.0 --port 30000 ...`,
+    --health http://127.0.0.1:30000/health -- python -m sglang.launch_server --host 0.0.0.0 --port 30000`,
+		Args:                  cobra.ArbitraryArgs,
 		DisableFlagsInUseLine: true,
 	}
-	f, flags := &registerFlags{clusterFlags: addClusterFlags(cmd)}, cmd.Flags()
+	f, flags := &registerFlags{clusterFlags: addPrefixedFlags(cmd)}, cmd.Flags()
 	flags.DurationVar(&f.cfg.TTL, "ttl", 10*time.Second, "how long the key outlives this process or its host")
 	flags.BoolVar(&f.unique, "unique", false, "add a random last segment to KEY")
-	flags.StringVar(&f.health.URL, "health", "", "keep the key only while a GET of this `URL` is answered with 2xx")
+	flags.StringVar(&f.health.URL, "health", "", "keep the key only while a GET of this `url` is answered with 2xx")
 	flags.IntVar(&f.health.Tolerated, "health-failures", 3, "how many health checks in a row may fail before the next failure removes the key")
 	flags.DurationVar(&f.health.Interval, "health-interval", time.Second, "the pause between health checks")
 	flags.DurationVar(&f.health.Timeout, "health-timeout", 5*time.Second, "how long one health check may take")
 	flags.DurationVar(&f.cfg.ShutdownGrace, "shutdown-grace", 30*time.Second, "how long COMMAND has to exit after a signal, before it is killed")
 	flags.DurationVar(&f.clusterTimeout, "cluster-timeout", time.Minute, "how long to wait for the cluster before COMMAND is started")
+	cmdtree.Require(cmd, func([]string) bool { return cmd.ArgsLenAtDash() == 2 }, "give KEY and VALUE, then -- and the command")
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if len(args) >= 2 {
+			return cmdtree.Files(cmd, args, typed)
+		}
+		return cmdtree.Positions(f.complete(keyNames))(cmd, args, typed)
+	}
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		cfg, err := f.config(cmd, args)
@@ -77,7 +86,6 @@ func (f *registerFlags) config(cmd *cobra.Command, args []string) (register.Conf
 	target, err := url.Parse(f.health.URL)
 	tuned := cmd.Flags().Changed("health-failures") || cmd.Flags().Changed("health-interval") || cmd.Flags().Changed("health-timeout")
 	if problem := cmp.Or(
-		unless(cmd.ArgsLenAtDash() == 2, "give KEY and VALUE, then -- and the command; usage: %s", cmd.UseLine()),
 		unless(cfg.TTL >= shortestTTL, "--ttl must be at least %v", shortestTTL),
 		unless(!checked || err == nil && (target.Scheme == "http" || target.Scheme == "https") && target.Hostname() != "",
 			"--health %q is not a URL such as http://127.0.0.1:8000/health", f.health.URL),
@@ -85,10 +93,10 @@ func (f *registerFlags) config(cmd *cobra.Command, args []string) (register.Conf
 		unless(f.health.Tolerated >= 0 && cfg.ShutdownGrace >= 0, "--health-failures and --shutdown-grace cannot be negative"),
 		unless(min(f.health.Interval, f.health.Timeout, f.clusterTimeout) > 0, "--health-interval, --health-timeout and --cluster-timeout must be positive"),
 	); problem != "" {
-		return cfg, usageErrorf(cmd, "%s", problem)
+		return cfg, cmdtree.Usagef(cmd, "%s", problem)
 	}
 	if cfg.Key, cfg.Value = args[0], args[1]; cfg.Key == "" {
-		return cfg, usageErrorf(cmd, "KEY is empty")
+		return cfg, cmdtree.Usagef(cmd, "KEY is empty")
 	}
 	if f.unique {
 		cfg.Key = register.Unique(cfg.Key)

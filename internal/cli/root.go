@@ -14,100 +14,51 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/version"
 )
 
 // Main runs one command line and returns its exit status.
 func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	root := newRootCommand()
-	root.SetArgs(append([]string{}, allowSingleDash(allowNegativeAddend(args))...)) // given nil, cobra reads os.Args
 	root.SetIn(stdin)
 	root.SetOut(stdout)
 	root.SetErr(stderr)
-	cmd, err := root.ExecuteContextC(ctx)
+	cmd, err := cmdtree.Execute(ctx, root, rewriteArguments(args))
 	if err != nil && err.Error() != "" {
 		notef(cmd, "%v", err)
 	}
 	return exitStatus(err)
 }
 
+// rewriteArguments spells out what people type and the flag parser would refuse.
+func rewriteArguments(args []string) []string { return allowSingleDash(allowNegativeAddend(args)) }
+
 func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "muster",
 		Short: "A rendezvous store for training jobs that stays up when a machine dies",
+		Long: `A rendezvous store for training jobs that stays up when a machine dies.
+
+Exit status: 0 done, 1 the answer is no, 2 bad usage or input, 3 no cluster to serve it.`,
 		Example: `  muster dev                  # a cluster of three on this machine
-  muster set greeting hello   # in another terminal`,
-		Version:       version.Version,
-		SilenceErrors: true,
-		SilenceUsage:  true,
+  muster set greeting hello   # in another terminal
+  muster run --nproc-per-node 2 -- python train.py`,
+		Version: version.Version,
 	}
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return usageErrorf(cmd, "%v", err) })
-	addGroup(root, "Jobs",
-		newJobCommand(),
-		newNodeCommand(),
-		newTeamCommand(),
-		newRunCommand(),
-		newRdzvCommand(),
-		newBarrierCommand(),
-		newSidecarCommand(),
-		newProxyCommand(),
-		newAgentCommand(),
-	)
-	addGroup(root, "Registry",
-		newRegisterCommand(),
-		newTrialCommand(),
-	)
-	addGroup(root, "Cluster",
-		newServeCommand(),
-		newDevCommand(),
-		newStatusCommand(),
-		newMemberCommand(),
-		newAlarmCommand(),
-		newSnapshotCommand(),
-		newRecoverCommand(),
-		newImportCommand(),
-		newBenchCommand(),
-		newChaosCommand(),
-		newVersionCommand(),
-	)
-	addGroup(root, "Access",
-		newUserCommand(),
-		newRoleCommand(),
-		newAuthCommand(),
-	)
-	addGroup(root, "Keys",
-		newSetCommand(),
-		newGetCommand(),
-		newAddCommand(),
-		newCASCommand(),
-		newWaitCommand(),
-		newCountCommand(),
-		newDelCommand(),
-		newLsCommand(),
-		newWatchCommand(),
-	)
-	return root
-}
-
-func addGroup(root *cobra.Command, title string, commands ...*cobra.Command) {
-	root.AddGroup(&cobra.Group{ID: title, Title: title + ":"})
-	for _, cmd := range commands {
-		cmd.GroupID = title
-	}
-	root.AddCommand(commands...)
-}
-
-// argsBetween is cobra.RangeArgs with an error that shows the usage line.
-func argsBetween(least, most int) cobra.PositionalArgs {
-	return func(cmd *cobra.Command, args []string) error {
-		switch {
-		case len(args) < least:
-			return usageErrorf(cmd, "too few arguments; usage: %s", cmd.UseLine())
-		case len(args) > most:
-			return usageErrorf(cmd, "unexpected argument %q; usage: %s", args[most], cmd.UseLine())
-		}
-		return nil
-	}
+	cmdtree.Heading(root, "Run a cluster", newDevCommand(), newServeCommand(), newStatusCommand())
+	cmdtree.Heading(root, "Train", newRunCommand(), newRdzvCommand(), newBarrierCommand(), newProxyCommand(), newSidecarCommand())
+	cmdtree.Heading(root, "Read and write keys",
+		newSetCommand(), newGetCommand(), newAddCommand(), newCASCommand(), newDelCommand(),
+		newLsCommand(), newCountCommand(), newWaitCommand(), newWatchCommand())
+	cmdtree.Heading(root, "Register servers and workers", newRegisterCommand(), newTrialCommand())
+	cmdtree.Heading(root, "Queue jobs", newJobCommand(), newAgentCommand(), newNodeCommand(), newTeamCommand())
+	cmdtree.Heading(root, "Maintain a cluster", newMemberCommand(), newSnapshotCommand(), newAlarmCommand(), newRecoverCommand(), newImportCommand())
+	cmdtree.Heading(root, "Control access", newAuthCommand(), newUserCommand(), newRoleCommand())
+	cmdtree.Heading(root, "Test a cluster", newChaosCommand(), newBenchCommand())
+	root.AddCommand(newVersionCommand())
+	return cmdtree.Finish(root)
 }
 
 // signalContext ends at the first SIGINT or SIGTERM. A second one has its usual
@@ -121,5 +72,5 @@ func signalContext(cmd *cobra.Command) (context.Context, context.CancelFunc) {
 // notef tells the user something on stderr, in the command's name.
 func notef(cmd *cobra.Command, format string, args ...any) {
 	message := strings.TrimSpace(fmt.Sprintf(format, args...))
-	cmd.PrintErrf("%s: %s\n", cmd.CommandPath(), escapeControls(message))
+	cmd.PrintErrf("%s: %s\n", cmd.CommandPath(), safetext.Lines(message))
 }

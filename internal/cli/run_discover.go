@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/launch/discover"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 // discover sets the flags that were left out from the scheduler's environment, and
@@ -29,7 +30,7 @@ func (f *nodeFlags) discover(cmd *cobra.Command) (rankEnv func(localRank int) []
 	case place == nil:
 		return nil, nil
 	case place.Nodes == 0 && !given("nnodes"):
-		return nil, usageErrorf(cmd, "%s makes this node %d, but does not say of how many; give --nnodes, which is 1 if each is a job of its own",
+		return nil, cmdtree.Usagef(cmd, "%s makes this node %d, but does not say of how many; give --nnodes, which is 1 if each is a job of its own",
 			place.Scheduler, place.NodeRank)
 	}
 

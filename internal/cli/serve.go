@@ -9,6 +9,7 @@ import (
 
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/version"
 )
 
@@ -29,7 +30,7 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
   muster serve --name a --data-dir /var/lib/muster \
     --listen-client-urls http://10.0.0.1:2379 --listen-peer-urls http://10.0.0.1:2380 \
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
-		Args: argsBetween(0, 0),
+		Args: cmdtree.Args(0, 0),
 	}
 	// Scripts read etcd's version from the first line.
 	cmd.Version = version.Version
@@ -38,7 +39,7 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		cfg, closeLog, err := flags.settle(cmd)
 		if err != nil {
-			return usageErrorf(cmd, "%w", err)
+			return cmdtree.Usagef(cmd, "%w", err)
 		}
 		defer closeLog()
 		return serveMember(cmd, cfg)

@@ -9,6 +9,9 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
 // logFlags say where and how a member logs.
@@ -20,8 +23,10 @@ type logFlags struct {
 
 func addLogFlags(cmd *cobra.Command) *logFlags {
 	f := &logFlags{level: addLogLevelFlag(cmd, hclog.Info)}
-	cmd.Flags().StringVar(&f.format, "log-format", "console", `"console" or "json"`)
-	cmd.Flags().StringSliceVar(&f.outputs, "log-outputs", []string{"stderr"}, "where to log: stderr, stdout, or files to append to")
+	cmd.Flags().StringVar(&f.format, "log-format", "console", "the `format` of the log: console or json")
+	cmdtree.CompleteFlag(cmd, "log-format", cmdtree.Words("console", "json"))
+	cmd.Flags().StringSliceVar(&f.outputs, "log-outputs", []string{"stderr"}, "the `places` to log to: stderr, stdout, or files to append to")
+	cmdtree.CompleteFlag(cmd, "log-outputs", cmdtree.Files)
 	return f
 }
 
@@ -55,7 +60,7 @@ func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeFiles func()
 		outputs = append(outputs, cmd.ErrOrStderr())
 	}
 	if f.format == "json" {
-		outputs = everyWriter{inertJSON{outputs}}
+		outputs = everyWriter{safetext.JSON(outputs)}
 	}
 	return hclog.New(&hclog.LoggerOptions{Level: f.level.Level, Output: outputs, JSONFormat: f.format == "json"}), closeFiles, nil
 }

@@ -9,11 +9,12 @@ import (
 	"strings"
 	"time"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 // portFlags are etcd's TLS flags for one port.
@@ -65,8 +66,6 @@ func (f *portFlags) settle(common *protocolFlags, where string, addresses ...str
 	return &options, common.apply(&options)
 }
 
-func isHTTPS(address string) bool { return strings.HasPrefix(address, clientport.HTTPS) }
-
 // splitNames splits at commas alone, since a common name may have spaces.
 func splitNames(list string) (names []string) {
 	for name := range strings.SplitSeq(list, ",") {
@@ -88,6 +87,12 @@ func (f *protocolFlags) add(flags *pflag.FlagSet) {
 	flags.StringVar(&f.maxVersion, "tls-max-version", "", "the newest `version` to speak (default TLS1.3)")
 	flags.StringVar(&f.suites, "cipher-suites", "", "the comma-separated `suites` of TLS 1.2 to allow (default: Go's)")
 	flags.Uint8Var(&f.selfSignedYears, "self-signed-cert-validity", 1, "the `years` for which a self-signed certificate is valid")
+}
+
+func completeTLSVersions(cmd *cobra.Command) {
+	for _, name := range []string{"tls-min-version", "tls-max-version"} {
+		cmdtree.CompleteFlag(cmd, name, cmdtree.Words("TLS1.2", "TLS1.3"))
+	}
 }
 
 func (f *protocolFlags) apply(options *certs.ServerOptions) error {

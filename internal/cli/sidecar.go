@@ -11,6 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/launch"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/version"
 )
 
@@ -20,7 +22,7 @@ func newSidecarCommand() *cobra.Command {
 		Short:   "Be a node for the torchrun back end, which speaks to it on stdin and stdout",
 		Example: "  muster sidecar --protocol 1 --rdzv-id my-job --nnodes 2:3",
 		Hidden:  true,
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
 	flags := addNodeFlags(cmd)
 	protocol := cmd.Flags().Int("protocol", 0, "the `version` of the messages")
@@ -60,7 +62,7 @@ func runSidecar(cmd *cobra.Command, flags *nodeFlags) (err error) {
 func sendResult(cmd *cobra.Command, err error) error {
 	result := launch.SidecarResult{Status: exitStatus(jobResult(err))}
 	if err != nil {
-		result.Message = escapeControls(err.Error())
+		result.Message = safetext.Lines(err.Error())
 	}
 	_ = printJSON(cmd, launch.SidecarEvent{Result: &result}) // it may have gone
 	return exitErrorf(result.Status, "")

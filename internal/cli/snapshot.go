@@ -10,8 +10,11 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/backup"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/server"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -22,17 +25,11 @@ const (
 )
 
 func newSnapshotCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "snapshot save|status|restore",
+	return cmdtree.Group(&cobra.Command{
+		Use:     "snapshot",
 		Short:   "Back the cluster up, check a backup, or restore one",
 		Example: "  muster snapshot save backup.snap\n  muster snapshot status backup.snap",
-		Args:    cobra.NoArgs,
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			return usageErrorf(cmd, "say what to do: save, status or restore")
-		},
-	}
-	cmd.AddCommand(newSnapshotSaveCommand(), newSnapshotStatusCommand(), newSnapshotRestoreCommand())
-	return cmd
+	}, newSnapshotSaveCommand(), newSnapshotStatusCommand(), newSnapshotRestoreCommand())
 }
 
 type backupJSON struct {
@@ -48,26 +45,13 @@ func newSnapshotSaveCommand() *cobra.Command {
 		Short: "Write the whole state of a running cluster to a file",
 		Long: `Write the whole state of a running cluster to a file, with every write acknowledged by now.
 The cluster goes on serving. FILE is replaced only once the backup is on disk and has been read back.`,
-		Example: "  muster snapshot save /backups/muster-$(date +%F).snap",
-		Args:    argsBetween(1, 1),
+		Example:           "  muster snapshot save /backups/muster-$(date +%F).snap",
+		Args:              cmdtree.Args(1, 1),
+		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
 	flags := addClientFlags(cmd, backupStepTimeout)
 	cmd.Flags().Lookup("timeout").Usage = "give up after this long without progress; 0 means never"
-	cmd.Flags().Lookup("prefix").Hidden = true
-	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		switch {
-		case cmd.Flags().Changed("prefix"):
-			return usageErrorf(cmd, "a backup holds the whole keyspace, so it takes no --prefix")
-		case flags.timeout < 0:
-			return usageErrorf(cmd, "--timeout %v is negative", flags.timeout)
-		}
-		c, err := flags.connect()
-		if err != nil {
-			return err
-		}
-		defer c.Close()
-		ctx, stop := signalContext(cmd)
-		defer stop()
+	cmd.RunE = flags.runInSteps(func(ctx context.Context, c *client.Client, args []string) error {
 		var revision int64
 		do := func(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 			ctx, cancel := flags.bound(ctx)
@@ -79,12 +63,12 @@ The cluster goes on serving. FILE is replaced only once the backup is on disk an
 		file, err := backup.Save(ctx, do, args[0], noteBackupProgress(cmd))
 		switch {
 		case err != nil:
-			return withAdvice(err)
+			return err
 		case flags.json:
 			return printJSON(cmd, backupJSON{args[0], file.Size, fmt.Sprintf("%x", file.Digest), revision})
 		}
-		return printLine(cmd, "saved revision %d in %s (%s)", revision, printable(args[0]), humanize.IBytes(uint64(file.Size)))
-	}
+		return printLine(cmd, "saved revision %d in %s (%s)", revision, safetext.Cell(args[0]), humanize.IBytes(uint64(file.Size)))
+	})
 	return cmd
 }
 
@@ -105,10 +89,11 @@ func newSnapshotStatusCommand() *cobra.Command {
 		Short: "Check a backup, and say what it holds",
 		Long: `Check a backup by loading all of it, and say what it holds. It needs no cluster.
 Exit with 2 if the file is damaged or is no backup.`,
-		Example: "  muster snapshot status backup.snap",
-		Args:    argsBetween(1, 1),
+		Example:           "  muster snapshot status backup.snap",
+		Args:              cmdtree.Args(1, 1),
+		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
-	asJSON := cmd.Flags().Bool("json", false, "print the result as JSON")
+	asJSON := cmd.Flags().Bool("json", false, jsonUsage)
 	bare := cmd.Flags().Bool("skip-hash-check", false, skipHashUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		found, err := server.InspectBackup(server.RestoreOptions{File: args[0], Bare: *bare})
@@ -148,31 +133,32 @@ Keys and leases come back as they were saved. Runs that were under way are aband
 leaps ahead and history is dropped, so watches and waits from before are told to read again.`,
 		Example: `  muster snapshot restore backup.snap --name a --data-dir /var/lib/muster \
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
-		Args: argsBetween(1, 1),
+		Args:              cmdtree.Args(1, 1),
+		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
 	var given memberFlags
 	var options server.RestoreOptions
 	flags := cmd.Flags()
-	flags.StringVar(&given.server.Name, "name", "default", "this member's name in --initial-cluster")
+	flags.StringVar(&given.server.Name, "name", "default", "this member's `name` in --initial-cluster")
 	flags.StringVar(&given.server.DataDir, "data-dir", "", "the `directory` to fill (default NAME.muster)")
 	flags.Var(&given.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
 	flags.Var(&given.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
-	flags.StringVar(&given.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "sets this cluster apart from others restored from the same file")
-	flags.StringVar(&given.server.LogStore, "log-store", "", `how the log is kept: "wal" (the default) or "bolt"`)
+	flags.StringVar(&given.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "a `word` that sets this cluster apart from others restored from the same file")
+	addLogStoreFlag(cmd, &given.server.LogStore, ` "wal"`)
 	flags.BoolVar(&options.Bare, "skip-hash-check", false, skipHashUsage)
 	flags.Int64Var(&options.RevisionLeap, "bump-revision", 0, "raise the revision by this `amount` (default: past any that the old cluster can have reached)")
 	compacted := flags.Bool("mark-compacted", true, "drop history, which is always done")
 	walDir := flags.String("wal-dir", "", "")
 	flags.Uint64("initial-memory-map-size", 0, "")
 	flags.Lookup("wal-dir").Hidden, flags.Lookup("initial-memory-map-size").Hidden = true, true
-	asJSON := flags.Bool("json", false, "print the result as JSON")
+	asJSON := flags.Bool("json", false, jsonUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		config, err := given.restoreConfig()
 		switch {
 		case err != nil:
-			return usageErrorf(cmd, "%w", err)
+			return cmdtree.Usagef(cmd, "%w", err)
 		case !*compacted:
-			return usageErrorf(cmd, "a restore always drops history, or watchers from before would miss that it happened")
+			return cmdtree.Usagef(cmd, "a restore always drops history, or watchers from before would miss that it happened")
 		case *walDir != "":
 			notef(cmd, "warning: --wal-dir is ignored; the log is kept in --data-dir")
 		}
@@ -188,7 +174,7 @@ leaps ahead and history is dropped, so watches and waits from before are told to
 			})
 		}
 		return printLine(cmd, "restored revision %d (%d keys) in %s, for member %s of the new cluster %016x",
-			restored.State.GetRevision(), restored.State.GetKeys(), printable(config.DataDir), printable(config.Name), cluster)
+			restored.State.GetRevision(), restored.State.GetKeys(), safetext.Cell(config.DataDir), safetext.Cell(config.Name), cluster)
 	}
 	return cmd
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -40,15 +41,15 @@ type statusJSON struct {
 
 func newStatusCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "status",
-		Short: "Show the members, the leader and the cluster's health",
+		Use:        "status",
+		Short:      "Show the members, the leader and the cluster's health",
+		SuggestFor: []string{"health", "endpoint"},
 		Long: `Show the members, the leader and the cluster's health, as one member sees them.
 Exit with 3 if no endpoint can serve.`,
-		Example: "  muster status --endpoints 10.0.0.1:2379,10.0.0.2:2379,10.0.0.3:2379",
-		Args:    argsBetween(0, 0),
+		Example: "  muster status\n  muster status --endpoints 10.0.0.1:2379,10.0.0.2:2379,10.0.0.3:2379",
+		Args:    cmdtree.Args(0, 0),
 	}
 	flags := addClientFlags(cmd, defaultTimeout)
-	cmd.Flags().Lookup("prefix").Hidden = true // accepted like everywhere, and of no effect
 	cmd.RunE = flags.run(func(ctx context.Context, _ *client.Client, _ []string) error {
 		status, err := flags.bestStatus(ctx, flags.endpointsOrDefault())
 		if err != nil {

@@ -8,30 +8,26 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 func newTeamCommand() *cobra.Command {
-	cmd := &cobra.Command{
+	return cmdtree.Group(&cobra.Command{
 		Use:   "team",
 		Short: "Show and cap the GPUs that each team's jobs hold",
 		Example: `  muster team cap vision 32
   muster team list`,
-		Args: cobra.NoArgs,
-		RunE: needSubcommand,
-	}
-	cmd.AddCommand(newTeamListCommand(), newTeamCapCommand())
-	return cmd
+	}, newTeamListCommand(), newTeamCapCommand())
 }
 
 func newTeamListCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "list",
-		Aliases: []string{"ls"},
 		Short:   "List the teams that have a cap or hold GPUs",
 		Example: "  muster team list",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
-	flags := addSchedulerFlags(cmd, defaultTimeout)
+	flags := addClientFlags(cmd, defaultTimeout)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		teams, err := c.Teams(ctx)
 		if err != nil {
@@ -68,15 +64,18 @@ func newTeamCapCommand() *cobra.Command {
 		Long:  `Bound the GPUs that a team's jobs hold at once. No running job is stopped. Jobs that name no team belong to "default".`,
 		Example: `  muster team cap vision 32
   muster team cap vision none`,
-		Args: argsBetween(2, 2),
+		Args: cmdtree.Args(2, 2),
 	}
-	cmd.RunE = addSchedulerFlags(cmd, defaultTimeout).run(func(ctx context.Context, c *client.Client, args []string) error {
+	flags := addClientFlags(cmd, defaultTimeout)
+	hideJSON(cmd)
+	cmd.ValidArgsFunction = cmdtree.Positions(flags.complete(teamNames), cmdtree.Words("none"))
+	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		if args[1] == "none" {
 			return c.RemoveTeamCap(ctx, args[0])
 		}
 		gpus, err := strconv.ParseUint(args[1], 10, 32)
 		if err != nil {
-			return usageErrorf(cmd, `%q is neither a number of GPUs nor "none"`, args[1])
+			return cmdtree.Usagef(cmd, `%q is neither a number of GPUs nor "none"`, args[1])
 		}
 		return c.SetTeamCap(ctx, args[0], uint32(gpus))
 	})

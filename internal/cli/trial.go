@@ -12,20 +12,17 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/registry/trial"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func newTrialCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "trial list|show|clear",
+	return cmdtree.Group(&cobra.Command{
+		Use:     "trial",
 		Short:   "Inspect and clear AReaL's trials",
 		Example: "  muster trial list\n  muster trial show alice/ppo/trial1",
-		Args:    argsBetween(0, 0),
-		RunE:    func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
-	}
-	cmd.AddCommand(newTrialListCommand(), newTrialShowCommand(), newTrialClearCommand())
-	return cmd
+	}, newTrialListCommand(), newTrialShowCommand(), newTrialClearCommand())
 }
 
 func newTrialListCommand() *cobra.Command {
@@ -33,9 +30,10 @@ func newTrialListCommand() *cobra.Command {
 		Use:     "list [USER[/EXPERIMENT]]",
 		Short:   "List trials, with how many of their workers and servers are alive",
 		Example: "  muster trial list\n  muster trial list alice/ppo",
-		Args:    argsBetween(0, 1),
+		Args:    cmdtree.Args(0, 1),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, trialNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		names, err := trial.List(ctx, c, strings.TrimSuffix(strings.Join(args, ""), "/"))
 		if err != nil {
@@ -57,12 +55,7 @@ func newTrialListCommand() *cobra.Command {
 
 func printTrials(cmd *cobra.Command, trials []*trial.Trial, asJSON bool) error {
 	if asJSON {
-		for _, t := range trials {
-			if err := printJSON(cmd, t); err != nil {
-				return err
-			}
-		}
-		return nil
+		return printEachJSON(cmd, trials)
 	}
 	if len(trials) == 0 {
 		notef(cmd, "there are no trials")
@@ -107,9 +100,10 @@ func newTrialShowCommand() *cobra.Command {
 		Use:     "show USER/EXPERIMENT/TRIAL",
 		Short:   "Show a trial's status, workers, generation servers and model versions",
 		Example: "  muster trial show alice/ppo/trial1\n  muster trial show --json alice/ppo/trial1 | jq '.workers[] | select(.liveness == \"lost\")'",
-		Args:    argsBetween(1, 1),
+		Args:    cmdtree.Args(1, 1),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, trialNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		name, err := trial.ParseName(args[0])
 		if err != nil {
@@ -208,9 +202,10 @@ func newTrialClearCommand() *cobra.Command {
 		Long: `Delete a trial's keys in one revision, forget its lost workers, and print the number of keys.
 Clearing trial1 never touches trial10.`,
 		Example: "  muster trial clear alice/ppo/trial1",
-		Args:    argsBetween(1, 1),
+		Args:    cmdtree.Args(1, 1),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, trialNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		name, err := trial.ParseName(args[0])
 		if err != nil {

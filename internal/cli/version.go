@@ -3,6 +3,7 @@ package cli
 import (
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/version"
 )
 
@@ -12,7 +13,7 @@ func newVersionCommand() *cobra.Command {
 		Short: "Print this program's version, commit and platform",
 		Example: `  muster version
   muster version --json`,
-		Args: argsBetween(0, 0),
+		Args: cmdtree.Args(0, 0),
 	}
 	asJSON := cmd.Flags().Bool("json", false, "print the result as a line of JSON")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {

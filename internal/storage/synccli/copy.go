@@ -3,7 +3,6 @@ package synccli
 import (
 	"context"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -19,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/storage"
 )
@@ -32,12 +32,13 @@ when it is whole. With --every, go on through outages until SIGINT or SIGTERM, a
 then copy once more; a second signal ends that.`,
 		Example: `  muster-sync up ./runs resnet/runs --storage job.yml
   muster-sync up ./runs resnet/runs --storage job.yml --every 30s`,
-		Args: cobra.ExactArgs(2),
+		Args:              cmdtree.Args(2, 2),
+		ValidArgsFunction: cmdtree.Positions(cmdtree.Directories),
 	}
-	period := cmd.Flags().Duration("every", 0, "keep copying, with this pause in between")
+	period := cmd.Flags().Duration("every", 0, "keep copying, with this pause in between (default: copy once)")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if *period < 0 {
-			return errors.New("--every cannot be negative")
+			return cmdtree.Usagef(cmd, "--every cannot be negative")
 		}
 		to, err := p.begin(args[1])
 		if err != nil {
@@ -109,10 +110,11 @@ func (p *program) keepCopying(ctx context.Context, mirror *storage.Mirror, perio
 
 func (p *program) downCommand() *cobra.Command {
 	return &cobra.Command{
-		Use:     "down PATH DIR",
-		Short:   "Copy the new and changed files below PATH to DIR",
-		Example: "  muster-sync down resnet/runs ./runs --storage job.yml",
-		Args:    cobra.ExactArgs(2),
+		Use:               "down PATH DIR",
+		Short:             "Copy the new and changed files below PATH to DIR",
+		Example:           "  muster-sync down resnet/runs ./runs --storage job.yml",
+		Args:              cmdtree.Args(2, 2),
+		ValidArgsFunction: cmdtree.Positions(cmdtree.Nothing, cmdtree.Directories),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return p.withFiles(cmd.Context(), args[0], func(store storage.Store, folder string, found []storage.Object) error {
 				return p.down(cmd.Context(), store, folder, found, args[1])

@@ -3,19 +3,18 @@ package synccli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"io/fs"
 	"path"
-	"strconv"
 	"strings"
 	"time"
-	"unicode"
 
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/job/jobfile"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/storage"
 	"github.com/muster/muster/internal/version"
 )
@@ -30,64 +29,62 @@ type program struct {
 	remote         storage.Opener
 	stdout, stderr io.Writer
 	file           string
-	// begun is set once the command line has been accepted.
+	// begun is set once the command line and the block have been accepted.
 	begun  bool
 	config storage.Config
 }
 
-// Main runs muster-sync, and returns its exit status.
-func Main(ctx context.Context, remote storage.Opener, args []string, stdout, stderr io.Writer) int {
-	p := &program{remote: remote, stdout: stdout, stderr: stderr}
+func (p *program) rootCommand() *cobra.Command {
 	root := &cobra.Command{
 		Use:   "muster-sync",
 		Short: "Copy folders to and from shared_fs, S3, GCS, Azure or HDFS storage",
 		Long: `Copy folders to and from the storage that a checkpoint_storage block describes,
 in a job file or any other YAML or JSON file. Credentials come from the block or
-the environment. A PATH starts at the storage's root. Nothing is ever deleted.`,
+the environment. A PATH starts at the storage's root. Nothing is ever deleted.
+
+Exit status: 0 done, 1 failed, 2 bad usage or input.`,
 		Example: "  muster-sync up ./runs resnet/runs --storage job.yml",
-		Version: version.Version, SilenceUsage: true, SilenceErrors: true,
-		CompletionOptions: cobra.CompletionOptions{HiddenDefaultCmd: true},
+		Version: version.Version,
 	}
-	root.PersistentFlags().StringVarP(&p.file, "storage", "s", "", "the `FILE` that has the checkpoint_storage block (required)")
-	root.AddCommand(p.upCommand(), p.downCommand(), p.listCommand(), &cobra.Command{
-		Use: storage.ServeCommand, Hidden: true, RunE: func(*cobra.Command, []string) error { return storage.Serve(remote) },
+	for _, cmd := range []*cobra.Command{p.upCommand(), p.downCommand(), p.listCommand()} {
+		cmd.Flags().StringVarP(&p.file, "storage", "s", "", "the `file` that has the checkpoint_storage block (required)")
+		cmdtree.Require(cmd, func([]string) bool { return p.file != "" }, "--storage must name a file that has a checkpoint_storage block")
+		root.AddCommand(cmd)
+	}
+	root.AddCommand(&cobra.Command{
+		Use: storage.ServeCommand, Hidden: true,
+		RunE: func(*cobra.Command, []string) error {
+			p.begun = true
+			return storage.Serve(p.remote)
+		},
 	})
-	root.SetArgs(args)
+	return cmdtree.Finish(root)
+}
+
+// Main runs muster-sync, and returns its exit status.
+func Main(ctx context.Context, remote storage.Opener, args []string, stdout, stderr io.Writer) int {
+	p := &program{remote: remote, stdout: stdout, stderr: stderr}
+	root := p.rootCommand()
 	root.SetOut(stdout)
 	root.SetErr(stderr)
-	cmd, err := root.ExecuteContextC(ctx)
+	_, err := cmdtree.Execute(ctx, root, args)
 	if err == nil {
 		return 0
 	}
-	for line := range strings.Lines(err.Error()) {
-		p.notef("%s", strings.TrimSuffix(line, "\n"))
-	}
+	p.notef("%v", err)
 	if !p.begun {
-		p.notef("see '%s --help'", cmd.CommandPath())
 		return exitUsage
 	}
 	return exitFailed
 }
 
 func (p *program) notef(format string, args ...any) {
-	_, _ = fmt.Fprintln(p.stderr, "muster-sync:", printable(fmt.Sprintf(format, args...)))
-}
-
-// printable keeps names and servers' words from steering a terminal.
-func printable(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !unicode.IsGraphic(r) || r == unicode.ReplacementChar }) {
-		return strconv.QuoteToGraphic(text)
-	}
-	return text
+	_, _ = fmt.Fprintln(p.stderr, "muster-sync:", safetext.Lines(fmt.Sprintf(format, args...)))
 }
 
 // begin reads the block, and returns a PATH as a store takes it.
 func (p *program) begin(folder string) (_ string, err error) {
-	if p.file == "" {
-		return "", errors.New("--storage must name a file that has a checkpoint_storage block")
-	}
 	if p.config.Block, p.config.Secrets, err = jobfile.ReadStorage(p.file); err != nil {
-		p.begun = true
 		return "", err
 	}
 	// "muster job show" prints paths with the root before them.
@@ -132,11 +129,12 @@ func (p *program) listCommand() *cobra.Command {
 		Use:     "list [PATH]",
 		Short:   "Print the time, size and name of each file below PATH",
 		Example: "  muster-sync list resnet --storage job.yml",
-		Args:    cobra.MaximumNArgs(1),
+		Args:    cmdtree.Args(0, 1),
+		Aliases: []string{"ls"},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return p.withFiles(cmd.Context(), strings.Join(args, ""), func(_ storage.Store, _ string, found []storage.Object) error {
 				for _, o := range found {
-					if _, err := fmt.Fprintf(p.stdout, "%s %12d %s\n", o.Stored.UTC().Format(time.RFC3339), o.Size, printable(o.Name)); err != nil {
+					if _, err := fmt.Fprintf(p.stdout, "%s %12d %s\n", o.Stored.UTC().Format(time.RFC3339), o.Size, safetext.Cell(o.Name)); err != nil {
 						return err
 					}
 				}

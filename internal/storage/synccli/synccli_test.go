@@ -5,12 +5,16 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/spf13/cobra"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/testkit/helptest"
 )
 
 func TestUpListAndDown(t *testing.T) {
@@ -48,5 +52,14 @@ func TestUpListAndDown(t *testing.T) {
 	assert.Regexp(t, `^1 .* no such file`, run(ctx, "up", from+"2", "runs"))
 	assert.Regexp(t, `^1 .* would lie inside`, run(ctx, "up", host, "runs"))
 	assert.Regexp(t, `^2 .* is not a path in`, run(ctx, "list", "../x"))
-	assert.Regexp(t, `(?s)^2 .*see 'muster-sync up --help'`, run(ctx, "up", from))
+	assert.Regexp(t, `(?s)^2 .*Run 'muster-sync up --help'`, run(ctx, "up", from))
+}
+
+func TestHelpIsWholeAndItsExamplesParse(t *testing.T) {
+	helptest.Check(t, func() *cobra.Command { return new(program).rootCommand() }, slices.Clone)
+}
+
+func TestAFileWithoutStorageIsBadInput(t *testing.T) {
+	var output strings.Builder
+	assert.Equal(t, exitUsage, Main(t.Context(), nil, []string{"list", "--storage", os.DevNull}, &output, &output), output.String())
 }

@@ -7,6 +7,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
 func newWatchCommand() *cobra.Command {
@@ -18,9 +20,10 @@ A line has the revision, "set" or "del", the key and any value, with tabs betwee
 The watch carries on through a failover, with no gap or repeat.`,
 		Example: `  muster watch --prefix trial1
   muster watch --from-revision 120 --json phase`,
-		Args: argsBetween(0, 1),
+		Args: cmdtree.Args(0, 1),
 	}
-	flags := addClientFlags(cmd, 0)
+	flags := addKeyFlags(cmd, 0)
+	flags.completeArgs(cmd, keyNames)
 	var opts client.WatchOptions
 	cmd.Flags().Int64Var(&opts.StartRevision, "from-revision", 0, "start at this `revision`, which may be past, instead of now")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
@@ -53,9 +56,9 @@ func printChanges(cmd *cobra.Command, flags *clientFlags, watcher *client.Watche
 				keyJSON
 			}{event.Deleted, keyJSONOf(event.KeyValue, true)})
 		case event.Deleted:
-			err = printLine(cmd, "%d\tdel\t%s", event.ModRevision, printable(event.Key))
+			err = printLine(cmd, "%d\tdel\t%s", event.ModRevision, safetext.Cell(event.Key))
 		default:
-			err = printLine(cmd, "%d\tset\t%s\t%s", event.ModRevision, printable(event.Key), printable(string(event.Value)))
+			err = printLine(cmd, "%d\tset\t%s\t%s", event.ModRevision, safetext.Cell(event.Key), safetext.Cell(string(event.Value)))
 		}
 		if err != nil {
 			return err

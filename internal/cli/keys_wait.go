@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 // mostKeysNamed bounds the keys in a message; --json has them all.
@@ -24,9 +25,10 @@ func newWaitCommand() *cobra.Command {
 		Short:   "Wait until keys exist",
 		Long:    "Wait until each key has been seen to exist. At --timeout, name the keys still missing and exit with 1.",
 		Example: "  muster wait --prefix trial1 --timeout 10m ready/0 ready/1 ready/2",
-		Args:    argsBetween(1, math.MaxInt),
+		Args:    cmdtree.Args(1, math.MaxInt),
 	}
-	flags := addClientFlags(cmd, 0)
+	flags := addKeyFlags(cmd, 0)
+	cmd.ValidArgsFunction = flags.complete(keyNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, keys []string) error {
 		stopNoting := noteOutages(cmd, c)
 		err := c.Wait(ctx, keys...)

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"math"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
@@ -15,6 +14,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 // leaseFlags put a written key under a lease.
@@ -27,7 +27,7 @@ func addLeaseFlags(cmd *cobra.Command) *leaseFlags {
 	f := &leaseFlags{}
 	cmd.Flags().DurationVar(&f.ttl, "ttl", 0, "delete the key after this long, by a new lease")
 	cmd.Flags().Int64Var(&f.id, "lease", 0, "delete the key when the lease with this `id` ends")
-	cmd.MarkFlagsMutuallyExclusive("ttl", "lease")
+	cmdtree.Exclusive(cmd, "ttl", "lease")
 	return f
 }
 
@@ -40,26 +40,26 @@ func (f *leaseFlags) lease(ctx context.Context, c *client.Client) (client.LeaseI
 
 func newSetCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "set KEY VALUE",
-		Short: "Write a key",
+		Use:        "set KEY VALUE",
+		Short:      "Write a key",
+		SuggestFor: []string{"put"},
 		Example: `  muster set --prefix trial1 master 10.0.0.7:29500
   muster set --ttl 30s maintenance yes
   muster set config --file config.json`,
-		Args: argsBetween(1, 2),
+		Args: cmdtree.Args(1, 2),
 	}
-	flags, leasing := addClientFlags(cmd, defaultTimeout), addLeaseFlags(cmd)
+	flags, leasing := addKeyFlags(cmd, defaultTimeout), addLeaseFlags(cmd)
+	flags.completeArgs(cmd, keyNames)
 	file := cmd.Flags().String("file", "", "take the value from this `file`, byte for byte; - is stdin")
+	cmdtree.Require(cmd, func(args []string) bool { return (*file != "") != (len(args) == 2) }, "give either a VALUE or --file")
 	var value []byte
 	// Before the timeout starts, since a pipe may be slow.
 	cmd.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
-		switch {
-		case (*file != "") == (len(args) == 2):
-			return usageErrorf(cmd, "give either a VALUE or --file")
-		case *file != "":
-			value, err = readValue(cmd, *file)
-		default:
+		if *file == "" {
 			value = []byte(args[1])
+			return nil
 		}
+		value, err = readValue(cmd, *file)
 		return err
 	}
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
@@ -80,15 +80,11 @@ func newSetCommand() *cobra.Command {
 }
 
 func readValue(cmd *cobra.Command, path string) ([]byte, error) {
-	source := cmd.InOrStdin()
-	if path != "-" {
-		file, err := os.Open(path)
-		if err != nil {
-			return nil, err
-		}
-		defer file.Close()
-		source = file
+	source, err := openInput(cmd, path)
+	if err != nil {
+		return nil, err
 	}
+	defer source.Close()
 	value, err := io.ReadAll(io.LimitReader(source, request.MaxValueBytes+1))
 	if len(value) > request.MaxValueBytes {
 		return nil, fmt.Errorf("the value in %q is over the limit of %d bytes; store it elsewhere, and its address here", path, request.MaxValueBytes)
@@ -103,13 +99,14 @@ func newAddCommand() *cobra.Command {
 		Long:  "Add N to a counter kept as decimal text, and print the sum. A missing key counts as 0.",
 		Example: `  rank=$(( $(muster add --prefix trial1 arrived 1) - 1 ))
   muster add free-slots -1`,
-		Args: argsBetween(2, 2),
+		Args: cmdtree.Args(2, 2),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, keyNames)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		delta, err := strconv.ParseInt(args[1], 10, 64)
 		if err != nil {
-			return usageErrorf(cmd, "N is %s, which is no whole number from %d to %d", quoted(args[1]), math.MinInt64, math.MaxInt64)
+			return cmdtree.Usagef(cmd, "N is %s, which is no whole number from %d to %d", quoted(args[1]), math.MinInt64, math.MaxInt64)
 		}
 		sum, err := c.Add(ctx, args[0], delta)
 		if err != nil {
@@ -139,14 +136,13 @@ func newCASCommand() *cobra.Command {
 Either way, print the value that the key is left with. Exit with 1 if it was not written.`,
 		Example: `  muster cas phase loading training
   muster cas --absent leader "$(hostname)"   # one caller wins, and all print its name`,
-		Args: argsBetween(2, 3),
+		Args: cmdtree.Args(2, 3),
 	}
-	flags, leasing := addClientFlags(cmd, defaultTimeout), addLeaseFlags(cmd)
+	flags, leasing := addKeyFlags(cmd, defaultTimeout), addLeaseFlags(cmd)
+	flags.completeArgs(cmd, keyNames)
 	absent := cmd.Flags().Bool("absent", false, "require that the key does not exist")
+	cmdtree.Require(cmd, func(args []string) bool { return *absent == (len(args) == 2) }, "give either KEY OLD NEW or --absent KEY NEW")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
-		if *absent != (len(args) == 2) {
-			return usageErrorf(cmd, "give either KEY OLD NEW or --absent KEY NEW")
-		}
 		lease, err := leasing.lease(ctx, c)
 		if err != nil {
 			return err
@@ -187,24 +183,25 @@ func reportSwap(cmd *cobra.Command, flags *clientFlags, current client.KeyValue,
 
 func newDelCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "del KEY",
-		Short: "Delete a key, or everything below a prefix",
+		Use:        "del KEY",
+		Short:      "Delete a key, or everything below a prefix",
+		SuggestFor: []string{"delete", "remove", "rm"},
 		Long: `Delete a key, and exit with 1 if there was none.
 With --all and no KEY, delete everything below --prefix, and print the number of keys.`,
 		Example: `  muster del greeting
   muster del --all --prefix trial1   # leaves trial10 alone`,
-		Args: argsBetween(0, 1),
+		Args: cmdtree.Args(0, 1),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, keyNames)
 	all := cmd.Flags().Bool("all", false, "delete everything below --prefix")
+	cmdtree.Require(cmd, func(args []string) bool { return *all != (len(args) == 1) }, "give either a KEY or --all")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		switch {
-		case *all == (len(args) == 1):
-			return usageErrorf(cmd, "give either a KEY or --all")
 		case !*all:
 			return deleteKey(ctx, cmd, flags, c, args[0])
 		case c.Prefix() == "":
-			return usageErrorf(cmd, "--all needs a --prefix, so that an unset variable cannot empty the store")
+			return cmdtree.Usagef(cmd, "--all needs a --prefix, so that an unset variable cannot empty the store")
 		}
 		deleted, err := c.DeletePrefix(ctx, "")
 		if err != nil {

@@ -5,6 +5,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 // logLevel is the value of --log-level.
@@ -13,6 +15,7 @@ type logLevel struct{ hclog.Level }
 func addLogLevelFlag(cmd *cobra.Command, level hclog.Level) *logLevel {
 	flag := &logLevel{level}
 	cmd.Flags().Var(flag, "log-level", "least severity to log: trace, debug, info, warn, error or off")
+	cmdtree.CompleteFlag(cmd, "log-level", cmdtree.Words("trace", "debug", "info", "warn", "error", "off"))
 	return flag
 }
 

@@ -2,12 +2,13 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
 func newGetCommand() *cobra.Command {
@@ -18,17 +19,13 @@ func newGetCommand() *cobra.Command {
 		Example: `  muster get greeting
   master=$(muster get --prefix trial1 --wait --timeout 10m master)
   muster get --raw config > config.json`,
-		Args: argsBetween(1, 1),
+		Args: cmdtree.Args(1, 1),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
-	wait := cmd.Flags().Bool("wait", false, "wait for a missing key, for good unless --timeout is given")
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, keyNames)
+	wait := flags.addWaitFlag(cmd, "wait for a missing key")
 	raw := cmd.Flags().Bool("raw", false, "add no newline")
-	cmd.MarkFlagsMutuallyExclusive("raw", "json")
-	cmd.PreRun = func(cmd *cobra.Command, _ []string) {
-		if *wait && !cmd.Flags().Changed("timeout") {
-			flags.timeout = 0
-		}
-	}
+	cmdtree.Exclusive(cmd, "raw", "json")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		get := c.Get
 		if *wait {
@@ -52,19 +49,14 @@ func newGetCommand() *cobra.Command {
 	return cmd
 }
 
-// timedOut reports that --timeout passed while the cluster was healthy.
-func timedOut(err error) bool {
-	return errors.Is(err, client.ErrTimeout) && errors.Is(err, context.DeadlineExceeded)
-}
-
 func newCountCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "count",
 		Short:   "Print the number of keys",
 		Example: "  muster count --prefix trial1/workers",
-		Args:    argsBetween(0, 0),
+		Args:    cmdtree.Args(0, 0),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, _ []string) error {
 		count, err := c.NumKeys(ctx)
 		if err != nil {
@@ -77,20 +69,20 @@ func newCountCommand() *cobra.Command {
 
 func newLsCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:   "ls [PATH]",
-		Short: "List keys",
+		Use:        "ls [PATH]",
+		Short:      "List keys",
+		SuggestFor: []string{"list", "keys"},
 		Long: `List the keys in order, one a line, all as of one revision. With PATH, list those below it.
 --timeout applies to each page of keys.`,
 		Example: `  muster ls
   muster ls --prefix trial1 --values workers`,
-		Args: argsBetween(0, 1),
+		Args: cmdtree.Args(0, 1),
 	}
-	flags := addClientFlags(cmd, defaultTimeout)
+	flags := addKeyFlags(cmd, defaultTimeout)
+	flags.completeArgs(cmd, keyPaths)
 	values := cmd.Flags().Bool("values", false, "print each value too, after a tab")
-	cmd.RunE = flags.run(func(_ context.Context, c *client.Client, args []string) error {
-		// A long list, or a pager that is slow to read it, is no reason to time out.
-		listing, stop := signalContext(cmd)
-		defer stop()
+	// A long list, or a pager that is slow to read it, is no reason to time out.
+	cmd.RunE = flags.runInSteps(func(listing context.Context, c *client.Client, args []string) error {
 		next := &client.ListOptions{Below: strings.TrimSuffix(strings.Join(args, ""), "/"), KeysOnly: !*values}
 		for next != nil {
 			ctx, cancel := flags.bound(listing)
@@ -116,8 +108,8 @@ func printListed(cmd *cobra.Command, flags *clientFlags, kv client.KeyValue, wit
 	case flags.json:
 		return printJSON(cmd, keyJSONOf(kv, withValue))
 	case withValue:
-		return printLine(cmd, "%s\t%s", printable(kv.Key), printable(string(kv.Value)))
+		return printLine(cmd, "%s\t%s", safetext.Cell(kv.Key), safetext.Cell(string(kv.Value)))
 	default:
-		return printLine(cmd, "%s", printable(kv.Key))
+		return printLine(cmd, "%s", safetext.Cell(kv.Key))
 	}
 }

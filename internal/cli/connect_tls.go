@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -55,6 +56,11 @@ func (f *credentialFlags) keepsToEndpoints() bool {
 // clientConfig is how every command configures a client.
 func (f *credentialFlags) clientConfig(endpoints []string) (client.Config, error) {
 	config := client.Config{Endpoints: endpoints, FixedEndpoints: f.keepsToEndpoints(), TLS: f.tlsOptions()}
+	for _, name := range []string{skipVerifyVariable, fixedEndpointsVariable} {
+		if _, err := strconv.ParseBool(cmp.Or(variable(name), "false")); err != nil {
+			return config, fmt.Errorf("%s is %q; set it to true or false", name, variable(name))
+		}
+	}
 	if (config.TLS.CertFile == "") != (config.TLS.KeyFile == "") {
 		return config, errors.New("--cert and --key, or MUSTER_CERT and MUSTER_KEY, must be given together")
 	}

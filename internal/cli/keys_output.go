@@ -1,13 +1,12 @@
 package cli
 
 import (
-	"fmt"
 	"io"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
 // keyJSON is a key as --json shows it. JSON strings cannot hold arbitrary bytes,
@@ -32,18 +31,11 @@ func keyJSONOf(kv client.KeyValue, withValue bool) keyJSON {
 	return shown
 }
 
-func textOrBytes(data []byte) (*string, []byte) {
-	if utf8.Valid(data) {
-		return new(string(data)), nil
-	}
-	return nil, data
-}
-
 // printValue writes a bare value: exactly to a file or pipe, and defused to a terminal.
 func printValue(cmd *cobra.Command, value []byte, ending string) error {
 	text := string(value)
 	if isTerminal(cmd.OutOrStdout()) {
-		text = escapeControls(text)
+		text = safetext.Lines(text)
 	}
 	_, err := io.WriteString(cmd.OutOrStdout(), text+ending)
 	return err
@@ -55,13 +47,4 @@ func (f *clientFlags) printNumber(cmd *cobra.Command, field string, n int64) err
 		return printJSON(cmd, map[string]int64{field: n})
 	}
 	return printLine(cmd, "%d", n)
-}
-
-// quoted names a key or value in a message, cut short if it is long.
-func quoted[T string | []byte](text T) string {
-	const most = 80
-	if len(text) > most {
-		return fmt.Sprintf("%q... (%d bytes)", text[:most], len(text))
-	}
-	return fmt.Sprintf("%q", text)
 }

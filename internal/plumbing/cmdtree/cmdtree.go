@@ -1,0 +1,108 @@
+// Package cmdtree gives the commands of muster and muster-sync one manner: how they
+// report a mistake in the command line, lay out their help, and complete in a shell.
+package cmdtree
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+)
+
+// Help lists commands in the order in which they were added, which is that of their use.
+func init() { cobra.EnableCommandSorting = false }
+
+// Finish completes a tree that has all its own commands. It adds "completion" and "help".
+func Finish(root *cobra.Command) *cobra.Command {
+	root.SilenceErrors, root.SilenceUsage = true, true
+	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return Usagef(cmd, "%w", err) })
+	root.SetUsageFunc(printUsage)
+	root.AddCommand(newCompletionCommand(root.Name()))
+	root.InitDefaultHelpCmd()
+	help, _, _ := root.Find([]string{"help"})
+	help.Use, help.Short, help.Long = "help [COMMAND...]", "Explain a command, with examples", ""
+	help.Example = fmt.Sprintf("  %s help %s", root.Name(), root.Commands()[0].Name())
+	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
+	completePaths(root)
+	return root
+}
+
+// Execute runs a command line, and returns the command that it named.
+func Execute(ctx context.Context, root *cobra.Command, args []string) (*cobra.Command, error) {
+	root.SetArgs(append([]string{}, args...)) // given nil, cobra reads os.Args
+	if len(args) > 0 && len(args[0]) < 5 {
+		root.SuggestionsMinimumDistance = 1 // two letters turn a short word into any other
+	}
+	cmd, err := root.ExecuteContextC(ctx)
+	if cmd == root && err != nil && !IsUsage(err) {
+		err = Usagef(root, "%s", strings.TrimSpace(err.Error())) // an unknown command
+	}
+	return cmd, err
+}
+
+type usageError struct{ error }
+
+func (e usageError) Unwrap() error { return e.error }
+
+// Usagef reports a mistake in the command line, and says where help is.
+func Usagef(cmd *cobra.Command, format string, args ...any) error {
+	return usageError{fmt.Errorf("%w\nRun '%s --help' for examples.", fmt.Errorf(format, args...), cmd.CommandPath())}
+}
+
+// IsUsage reports whether err comes from Usagef.
+func IsUsage(err error) bool {
+	_, is := errors.AsType[usageError](err)
+	return is
+}
+
+// Args is cobra.RangeArgs with an error that shows the usage line.
+func Args(least, most int) cobra.PositionalArgs {
+	return func(cmd *cobra.Command, args []string) error {
+		switch {
+		case len(args) < least:
+			return Usagef(cmd, "too few arguments; usage: %s", cmd.UseLine())
+		case len(args) > most:
+			return Usagef(cmd, "unexpected argument %q; usage: %s", args[most], cmd.UseLine())
+		}
+		return nil
+	}
+}
+
+// Require makes it a mistake to run cmd unless ok, which sees the flags parsed and the arguments counted.
+func Require(cmd *cobra.Command, ok func(args []string) bool, complaint string) {
+	cmd.Args = cobra.MatchAll(cmd.Args, func(cmd *cobra.Command, args []string) error {
+		if !ok(args) {
+			return Usagef(cmd, "%s", complaint)
+		}
+		return nil
+	})
+}
+
+// Exclusive makes it a mistake to give both flags.
+func Exclusive(cmd *cobra.Command, one, other string) {
+	given := cmd.Flags().Changed
+	Require(cmd, func([]string) bool { return !given(one) || !given(other) }, fmt.Sprintf("give --%s or --%s, but not both", one, other))
+}
+
+// Group makes cmd a command that only holds others.
+func Group(cmd *cobra.Command, commands ...*cobra.Command) *cobra.Command {
+	var names []string
+	for _, sub := range commands {
+		if names = append(names, sub.Name()); sub.Name() == "list" {
+			sub.Aliases = []string{"ls"}
+		}
+	}
+	cmd.AddCommand(commands...)
+	// The flags are those of the command that was meant, so the mistake is not in them.
+	cmd.FParseErrWhitelist.UnknownFlags = true
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if len(args) > 0 {
+			return Usagef(cmd, "unknown command %q; choose from %s", args[0], strings.Join(names, ", "))
+		}
+		return Usagef(cmd, "say what to do: %s", strings.Join(names, ", "))
+	}
+	cmd.Run = func(*cobra.Command, []string) {} // cobra checks the arguments only of what can run
+	return cmd
+}
