@@ -24,7 +24,8 @@ func addPortLimitFlags(flags *pflag.FlagSet, limits *clientport.Limits, pendingB
 	*limits, *pendingBytes = clientport.DefaultLimits, server.DefaultLimits.PendingBytes
 	flags.Var(limitFlag[int]{&limits.Connections}, "max-connections", "the most connections of gRPC and HTTP clients, if the open-file limit allows")
 	flags.Var(limitFlag[int]{&limits.Streams}, "max-concurrent-streams", "the most gRPC calls under way on one connection")
-	flags.Var((*byteSize)(&limits.ReplyBytes), "max-reply-bytes", "memory for large replies that clients have yet to take")
+	flags.Var((*byteSize)(&limits.CallBytes), "max-call-bytes", "memory for the open gRPC calls of all connections, at 16 KiB and its request for each")
+	flags.Var((*byteSize)(&limits.ReplyBytes), "max-reply-bytes", "memory for replies that clients have yet to take")
 	flags.Var((*byteSize)(pendingBytes), "max-pending-bytes", "memory for calls that await a quorum or their turn")
 }
 

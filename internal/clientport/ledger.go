@@ -50,7 +50,7 @@ func newLedger(cfg Config) *ledger {
 	l := &ledger{most: most, room: semaphore.NewWeighted(most), logger: cfg.Logger, debtors: map[*account]struct{}{}}
 	l.logDrop.Interval = metering.LogPeriod
 	l.dropped = prometheus.NewCounter(prometheus.CounterOpts{
-		Name: "muster_connections_dropped_total", Help: "Connections that were closed because they did not take their replies.",
+		Name: "muster_connections_dropped_total", Help: "Connections that were closed for what they made the server hold.",
 	})
 	cfg.Metrics.MustRegister(l.dropped, metering.Gauge("muster_unsent_reply_bytes", "Large replies that clients have yet to take.", func() int64 {
 		l.mu.Lock()

@@ -20,19 +20,21 @@ type Limits struct {
 	Streams int
 	// BodyBytes bounds the HTTP bodies of all requests under way, beyond freeBodyBytes of each.
 	BodyBytes int64
-	// ReplyBytes bounds the large replies that are being sent, and apart from them those that wait to be.
+	// CallBytes bounds the open gRPC calls. An eighth as much is for requests as they arrive.
+	CallBytes int64
+	// ReplyBytes bounds each of three: the large replies that are being sent, those that wait to be, and all others.
 	ReplyBytes int64
 	// Idle ends a gRPC connection that has no call, and an HTTP one that takes none of its answer.
 	Idle time.Duration
 }
 
-// DefaultLimits lets each of 100,000 ranks have a connection, or all of them share one.
-var DefaultLimits = Limits{Connections: 1 << 17, Streams: 1 << 17, BodyBytes: 256 << 20, ReplyBytes: 1 << 30, Idle: 10 * time.Minute}
+// DefaultLimits lets each of 100,000 ranks have a connection, or all of them share one, and five calls.
+var DefaultLimits = Limits{Connections: 1 << 17, Streams: 1 << 17, BodyBytes: 256 << 20, CallBytes: 8 << 30, ReplyBytes: 1 << 30, Idle: 10 * time.Minute}
 
 func (l Limits) withDefaults() Limits {
 	d := DefaultLimits
 	return Limits{
-		Connections: cmp.Or(l.Connections, d.Connections), Streams: cmp.Or(l.Streams, d.Streams),
+		Connections: cmp.Or(l.Connections, d.Connections), Streams: cmp.Or(l.Streams, d.Streams), CallBytes: cmp.Or(l.CallBytes, d.CallBytes),
 		BodyBytes: cmp.Or(l.BodyBytes, d.BodyBytes), ReplyBytes: cmp.Or(l.ReplyBytes, d.ReplyBytes), Idle: cmp.Or(l.Idle, d.Idle),
 	}
 }

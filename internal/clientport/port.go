@@ -19,6 +19,7 @@ import (
 	"github.com/soheilhy/cmux"
 	"golang.org/x/net/netutil"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/experimental"
 	"google.golang.org/grpc/keepalive"
 	"google.golang.org/grpc/reflection"
 
@@ -77,6 +78,7 @@ type Port struct {
 	limits    Limits
 	gate      *gate
 	ledger    *ledger
+	pools     *pools
 	pipe      net.Listener
 	web       *http.Server
 	probes    *http.Server
@@ -91,6 +93,7 @@ type Port struct {
 func New(cfg Config) *Port {
 	cfg.Limits = cfg.Limits.withDefaults()
 	p := &Port{limits: cfg.Limits, ledger: newLedger(cfg), GRPC: Server{newGRPCServer(cfg.Limits)}, HTTP: http.NewServeMux(), failed: make(chan error, 1)}
+	p.pools = newPools(cfg, p.ledger.dropped)
 	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
 	p.web, p.probes = newHTTPServer(boundBodies(p.HTTP, cfg.Limits.BodyBytes), cfg.Logger), newHTTPServer(probesOf(p.HTTP), cfg.Logger)
@@ -126,13 +129,15 @@ func probesOf(all *http.ServeMux) http.Handler {
 
 func newGRPCServer(limits Limits) *grpc.Server {
 	return grpc.NewServer(
-		grpc.ForceServerCodecV2(parcelCodec{grpccodec.Server()}),
+		grpc.ForceServerCodecV2(accountingCodec{grpccodec.Server()}),
+		experimental.BufferPool(grpccodec.Buffers),
+		grpc.InTapHandle(openCall),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.ConnectionTimeout(greetingTimeout),
 		grpc.StaticStreamWindowSize(streamWindowBytes),
 		grpc.StaticConnWindowSize(connectionWindowBytes),
-		grpc.ReadBufferSize(readBufferBytes),
+		grpc.ReadBufferSize(0), // meteredConn has the buffer
 		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingAfter, Timeout: pingTimeout, MaxConnectionIdle: limits.Idle}),
 		grpc.MaxConcurrentStreams(uint32(min(limits.Streams, math.MaxInt32))),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
@@ -152,7 +157,7 @@ func (p *Port) Serve(listeners ...net.Listener) {
 		grpcSide, httpSide := mux.Match(cmux.HTTP2()), mux.Match(cmux.HTTP1Fast(http.MethodPatch))
 		mux.MatchWithWriters(tellNotToUseTLS)
 		// These two end when the mux does, which reports why.
-		p.serving.Go(func() { _ = p.GRPC.Serve(accountedListener{grpcSide, p.ledger, false}) })
+		p.serving.Go(func() { _ = p.GRPC.Serve(accountedListener{meteredListener{grpcSide, p.pools}, p.ledger, false}) })
 		p.serving.Go(func() { _ = p.web.Serve(p.forHTTP(httpSide)) })
 		mux.HandleError(pauseAfterAcceptError)
 		p.serving.Go(func() { p.noteEnd(mux.Serve()) })

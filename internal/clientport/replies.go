@@ -10,34 +10,54 @@ import (
 	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/wire/grpccodec"
 )
 
-// Server is a gRPC server whose large replies go through its port's ledger.
+// Server is a gRPC server whose calls count against its port's pools, and whose
+// large replies go through its ledger.
 type Server struct{ *grpc.Server }
 
-// RegisterService wraps the handlers, since an interceptor would allocate for every call.
+// RegisterService wraps the handlers, since an interceptor would allocate more for every call.
 func (s Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 	wrapped := *service
 	wrapped.Methods, wrapped.Streams = slices.Clone(service.Methods), slices.Clone(service.Streams)
 	for i, method := range service.Methods {
-		wrapped.Methods[i].Handler = func(impl any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (any, error) {
-			reply, err := method.Handler(impl, ctx, decode, intercept)
+		wrapped.Methods[i].Handler = func(impl any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor) (reply any, err error) {
+			call := CallOf(ctx)
+			if err := call.beginHandler(service.ServiceName); err != nil {
+				return nil, err
+			}
+			defer func() { call.endHandler(err) }()
+			reply, err = method.Handler(impl, ctx, func(into any) error { return call.receive(decode, into) }, intercept)
 			if err != nil {
 				return nil, err
 			}
-			return admitReply(ctx, reply)
+			return admitReply(ctx, call, reply)
 		}
 	}
 	for i, method := range service.Streams {
-		wrapped.Streams[i].Handler = func(impl any, stream grpc.ServerStream) error { return method.Handler(impl, accountedStream{stream}) }
+		wrapped.Streams[i].Handler = func(impl any, stream grpc.ServerStream) (err error) {
+			call := CallOf(stream.Context())
+			if err := call.beginHandler(service.ServiceName); err != nil {
+				return err
+			}
+			defer func() { call.endHandler(err) }()
+			return method.Handler(impl, accountedStream{stream, call})
+		}
 	}
 	s.Server.RegisterService(&wrapped, impl)
 }
 
-type accountedStream struct{ grpc.ServerStream }
+type accountedStream struct {
+	grpc.ServerStream
+	call *Call
+}
+
+func (s accountedStream) RecvMsg(into any) error { return s.call.receive(s.ServerStream.RecvMsg, into) }
 
 func (s accountedStream) SendMsg(reply any) error {
-	reply, err := admitReply(s.Context(), reply)
+	reply, err := admitReply(s.Context(), s.call, reply)
 	if err != nil {
 		return err
 	}
@@ -45,7 +65,7 @@ func (s accountedStream) SendMsg(reply any) error {
 }
 
 // admitReply returns a small reply as it is, and a large one as a parcel once there is room.
-func admitReply(ctx context.Context, reply any) (any, error) {
+func admitReply(ctx context.Context, call *Call, reply any) (any, error) {
 	var size int
 	switch reply := reply.(type) {
 	case interface{ SizeVT() int }:
@@ -53,6 +73,7 @@ func admitReply(ctx context.Context, reply any) (any, error) {
 	case proto.Message:
 		size = proto.Size(reply)
 	}
+	call.queue(size)
 	if size < largeBytes {
 		return reply, nil
 	}
@@ -84,9 +105,18 @@ func (p *parcel) Put(*[]byte) {
 	p.release()
 }
 
-type parcelCodec struct{ encoding.CodecV2 }
+// accountingCodec knows a parcel for a reply, and a Call for a request.
+type accountingCodec struct{ encoding.CodecV2 }
 
-func (c parcelCodec) Marshal(from any) (mem.BufferSlice, error) {
+func (c accountingCodec) Unmarshal(data mem.BufferSlice, into any) error {
+	if call, isCall := into.(*Call); isCall {
+		into = call.into
+		defer call.decoded(data.Len())
+	}
+	return c.CodecV2.Unmarshal(data, into)
+}
+
+func (c accountingCodec) Marshal(from any) (mem.BufferSlice, error) {
 	p, isParcel := from.(*parcel)
 	if !isParcel {
 		return c.CodecV2.Marshal(from)
@@ -97,6 +127,6 @@ func (c parcelCodec) Marshal(from any) (mem.BufferSlice, error) {
 		return nil, err
 	}
 	defer parts.Free()
-	p.reply, p.encoded = nil, parts.MaterializeToBuffer(mem.DefaultBufferPool())
+	p.reply, p.encoded = nil, parts.MaterializeToBuffer(grpccodec.Buffers)
 	return mem.BufferSlice{mem.NewBuffer(new(p.encoded.ReadOnlyData()), p)}, nil
 }

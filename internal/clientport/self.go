@@ -23,6 +23,8 @@ func newPipe() (net.Listener, *grpc.ClientConn) {
 		grpc.WithContextDialer(func(ctx context.Context, _ string) (net.Conn, error) { return pipe.DialContext(ctx) }),
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithUnaryInterceptor(nameCall), grpc.WithStreamInterceptor(nameStream),
+		// Left to itself, gRPC would let 16 MiB gather for each HTTP client that reads slowly.
+		grpc.WithStaticStreamWindowSize(largeBytes), grpc.WithStaticConnWindowSize(connectionWindowBytes),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
 	)
 	if err != nil {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"sync"
 
+	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -15,11 +16,16 @@ const (
 	replyOverhead  = 128
 	// replyBatchBytes is passed only by a batch of one reply.
 	replyBatchBytes = 1 << 20
+	// A reply of less than this is never put off, since a refusal would save little.
+	putOffBytes = 1 << 10
 )
+
+var errPutOff = pb.Errorf(pb.Code_CODE_BUSY, "clients have yet to take too many replies (--max-reply-bytes); try again later")
 
 // outbox holds a stream's replies, so that neither Apply nor another client
 // ever waits for this one to read.
 type outbox struct {
+	call            *clientport.Call
 	filled, drained wake.Signal
 
 	mu       sync.Mutex
@@ -28,14 +34,19 @@ type outbox struct {
 	pongDue  bool
 	expected int
 	finished bool
+	// idle means that the next reply will be taken at once. That one is not held
+	// against the port, or one value for ten thousand clients would pass for ten thousand.
+	idle bool
 }
 
 type sizedReply struct {
-	reply *pb.Reply
-	size  int
+	reply      *pb.Reply
+	size, held int
 }
 
-func newOutbox() *outbox { return &outbox{filled: wake.NewSignal(), drained: wake.NewSignal()} }
+func newOutbox(call *clientport.Call) *outbox {
+	return &outbox{call: call, filled: wake.NewSignal(), drained: wake.NewSignal(), idle: true}
+}
 
 func (o *outbox) update(change func()) {
 	o.mu.Lock()
@@ -51,10 +62,22 @@ func (o *outbox) expect() {
 	o.expected++
 }
 
-func (o *outbox) add(reply *pb.Reply) {
-	size := reply.SizeVT() + replyOverhead
+func (o *outbox) add(reply *pb.Reply) { o.put(reply, false) }
+
+// addRead is add for the answer to a read, which the client can ask for again.
+func (o *outbox) addRead(reply *pb.Reply) { o.put(reply, true) }
+
+func (o *outbox) put(reply *pb.Reply, repeatable bool) {
+	size, held := reply.SizeVT()+replyOverhead, 0
 	o.update(func() {
-		o.replies, o.bytes = append(o.replies, sizedReply{reply, size}), o.bytes+size
+		if !o.idle {
+			if repeatable && size >= putOffBytes && o.call.PutOff() {
+				reply = &pb.Reply{Id: reply.GetId(), Error: errPutOff}
+				size = reply.SizeVT() + replyOverhead
+			}
+			held = o.call.Hold(size)
+		}
+		o.replies, o.bytes, o.idle = append(o.replies, sizedReply{reply, size, held}), o.bytes+size, false
 		if reply.GetParkedRevision() == 0 {
 			o.expected--
 		}
@@ -74,16 +97,18 @@ func (o *outbox) take(ctx context.Context) (replies []*pb.Reply, pong, more bool
 		if ctx.Err() != nil || (o.finished && o.expected == 0) {
 			return nil, false, false
 		}
+		o.idle = true
 		o.mu.Unlock()
 		o.filled.Wait(ctx)
 		o.mu.Lock()
 	}
-	size := 0
+	size, held := 0, 0
 	for len(o.replies) > 0 && (size == 0 || size+o.replies[0].size <= replyBatchBytes) {
-		replies, size = append(replies, o.replies[0].reply), size+o.replies[0].size
+		replies, size, held = append(replies, o.replies[0].reply), size+o.replies[0].size, held+o.replies[0].held
 		o.replies[0], o.replies = sizedReply{}, o.replies[1:]
 	}
-	pong, o.pongDue, o.bytes = o.pongDue, false, o.bytes-size
+	o.call.Release(held)
+	pong, o.pongDue, o.bytes, o.idle = o.pongDue, false, o.bytes-size, false
 	o.drained.Raise()
 	return replies, pong, true
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/api/session"
+	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
@@ -35,6 +36,8 @@ const (
 	maxReads = 1 << 18
 	// maxScans bounds those of them whose results are being built.
 	maxScans = 32
+	// scanOverhead is about the stack of a scan that awaits its turn.
+	scanOverhead = 4 << 10
 	// Clients ping every minPingMillis, or less often once that would make more
 	// than maxPingsPerSecond. maxPingMillis lets a launcher leave a silent member
 	// well within its lease.
@@ -74,7 +77,8 @@ func (s *streamService) run(directions ...func() error) error {
 func (s *streamService) Calls(stream musterrpc.StreamService_CallsServer) error {
 	s.streams.Add(1)
 	defer s.streams.Add(-1)
-	c := &callStream{service: s, stream: stream, outbox: newOutbox(), scans: make(chan struct{}, maxScans), reads: map[uint64]context.CancelFunc{}}
+	call := clientport.CallOf(stream.Context())
+	c := &callStream{service: s, stream: stream, call: call, outbox: newOutbox(call), scans: make(chan struct{}, maxScans), reads: map[uint64]context.CancelFunc{}}
 	return s.run(c.receive, c.send)
 }
 
@@ -87,6 +91,7 @@ func (s *streamService) health() *pb.Health {
 type callStream struct {
 	service *streamService
 	stream  musterrpc.StreamService_CallsServer
+	call    *clientport.Call
 	outbox  *outbox
 	scans   chan struct{}
 
@@ -129,14 +134,19 @@ func (c *callStream) dispatch(ctx context.Context, call *pb.Call) {
 		return
 	}
 	req.Credential = cmp.Or(req.GetCredential(), call.GetCredential())
+	scans := request.Scans(req)
+	if scans && len(c.scans) == maxScans && c.call.PutOff() {
+		c.outbox.add(&pb.Reply{Id: id, Error: errPutOff})
+		return
+	}
 	ctx, refusal := c.beginRead(ctx, id)
 	if refusal != nil {
 		c.outbox.add(&pb.Reply{Id: id, Error: refusal})
 		return
 	}
 	go func() {
-		if request.Scans(req) {
-			defer c.awaitScanTurn(ctx)()
+		if scans {
+			defer c.awaitScanTurn(ctx, req)()
 			if ctx.Err() != nil {
 				c.endRead(id)
 				c.outbox.add(&pb.Reply{Id: id, Error: session.Retry(false, "the caller gave up").GetError()})
@@ -151,14 +161,15 @@ func (c *callStream) dispatch(ctx context.Context, call *pb.Call) {
 		if reply.GetError().GetCode() == pb.Code_CODE_CLOSED {
 			reply.Error = session.Retry(false, err.Error()).GetError()
 		}
-		c.outbox.add(reply)
+		c.outbox.addRead(reply)
 	}()
 }
 
 // awaitScanTurn returns once ctx has ended or the scan may run. A few bytes ask
 // for a result of any size, so not reading the stream is not enough: one batch of
 // scans from a client that takes no replies could fill the memory.
-func (c *callStream) awaitScanTurn(ctx context.Context) (done func()) {
+func (c *callStream) awaitScanTurn(ctx context.Context, req *pb.Request) (done func()) {
+	defer c.call.Release(c.call.Hold(req.SizeVT() + scanOverhead))
 	select {
 	case c.scans <- struct{}{}:
 		c.outbox.awaitRoom(ctx)

@@ -12,6 +12,10 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
+// Buffers gives none of more than twice the size that is asked for, up to 1 MiB. gRPC's
+// own pool gives 1 MiB for 33 KiB, far more than a limit has counted.
+var Buffers, _ = mem.NewBinaryTieredBufferPool(11, 12, 13, 14, 15, 16, 17, 18, 19, 20) // it fails only for sizes that no machine has
+
 type generated interface {
 	SizeVT() int
 	MarshalToSizedBufferVT([]byte) (int, error)
@@ -42,17 +46,26 @@ func Client() encoding.CodecV2 {
 }
 
 func (c codec) Marshal(from any) (mem.BufferSlice, error) {
-	message, ok := from.(generated)
-	if !ok {
-		return c.CodecV2.Marshal(from)
+	switch message := from.(type) {
+	case generated:
+		data, pool := bufferFor(message.SizeVT())
+		_, err := message.MarshalToSizedBufferVT(*data)
+		return mem.BufferSlice{mem.NewBuffer(data, pool)}, err
+	case proto.Message:
+		data, pool := bufferFor(proto.Size(message))
+		encoded, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend((*data)[:0], message)
+		*data = encoded
+		return mem.BufferSlice{mem.NewBuffer(data, pool)}, err
 	}
-	size, pool := message.SizeVT(), mem.DefaultBufferPool()
+	return c.CodecV2.Marshal(from)
+}
+
+func bufferFor(size int) (*[]byte, mem.BufferPool) {
+	pool := Buffers
 	if mem.IsBelowBufferPoolingThreshold(size) {
 		pool = mem.NopBufferPool{}
 	}
-	data := pool.Get(size)
-	_, err := message.MarshalToSizedBufferVT(*data)
-	return mem.BufferSlice{mem.NewBuffer(data, pool)}, err
+	return pool.Get(size), pool
 }
 
 func (c codec) Unmarshal(data mem.BufferSlice, into any) error {
@@ -60,7 +73,7 @@ func (c codec) Unmarshal(data mem.BufferSlice, into any) error {
 	if !ok {
 		return fmt.Errorf("%T is no protobuf message", into)
 	}
-	buffer := data.MaterializeToBuffer(mem.DefaultBufferPool())
+	buffer := data.MaterializeToBuffer(Buffers)
 	defer buffer.Free()
 	return c.unmarshal(buffer.ReadOnlyData(), message)
 }
