@@ -27,9 +27,7 @@ func TestBarriers(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
-			defer cancel()
-			check(ctx, t, root.WithPrefix(name))
+			check(membertest.Context(t), t, root.WithPrefix(name))
 		})
 	}
 }

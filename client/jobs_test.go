@@ -1,7 +1,6 @@
 package client_test
 
 import (
-	"context"
 	"fmt"
 	"testing"
 
@@ -19,8 +18,7 @@ func oneGPUJob(id string) *pb.JobSpec {
 }
 
 func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
-	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
-	defer cancel()
+	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
 	lease, err := c.Grant(ctx, 2*membertest.Patience)

@@ -39,9 +39,7 @@ func TestTypedMethods(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
-			defer cancel()
-			check(ctx, t, root.WithPrefix(name))
+			check(membertest.Context(t), t, root.WithPrefix(name))
 		})
 	}
 }
@@ -354,8 +352,7 @@ func checkKeptLeaseOutlivesAnother(ctx context.Context, t *testing.T, c *client.
 
 func TestWatcherAndKeeperOutlastTheLossOfAQuorum(t *testing.T) {
 	t.Parallel()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
-	defer cancel()
+	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
 	watcher, err := c.Watch(ctx, "k", client.WatchOptions{})

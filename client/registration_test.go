@@ -16,8 +16,7 @@ import (
 func TestRegistration(t *testing.T) {
 	cluster := membertest.Start(t, 1)
 	root := cluster.Client()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
-	defer cancel()
+	ctx := membertest.Context(t)
 	register := func(t *testing.T) (*client.Client, *client.Registration) {
 		c := root.WithPrefix(t.Name())
 		r := c.NewRegistration(time.Minute)

@@ -35,8 +35,7 @@ type lab struct {
 }
 
 func startLab(t testing.TB, agents int, companions ...Companion) *lab {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
+	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 1)
 	l := &lab{t, ctx, cluster, cluster.Client(), map[string]string{}}
 	for i := range agents {
@@ -246,10 +245,7 @@ func TestAgentNeedsOnlyItsOwnPermission(t *testing.T) {
 		l.store.AddUser(l.ctx, "agent", "pw"), l.store.GrantRole(l.ctx, "agent", "agents"), l.store.EnableAuth(l.ctx),
 	))
 	as := func(user string) *client.Client {
-		c, err := client.New(client.Config{Endpoints: l.cluster.Endpoints(), User: user, Password: "pw"})
-		require.NoError(t, err)
-		t.Cleanup(func() { _ = c.Close() })
-		return c
+		return membertest.Connect(t, client.Config{Endpoints: l.cluster.Endpoints(), User: user, Password: "pw"})
 	}
 	l.store = as("nobody")
 	require.ErrorIs(t, Run(l.ctx, l.config("n0")), client.ErrPermissionDenied)

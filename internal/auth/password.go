@@ -5,8 +5,10 @@ import (
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
+	"fmt"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 
@@ -23,6 +25,9 @@ const (
 	// maxQueued bounds the passwords that await a core.
 	maxQueued = 4096
 )
+
+// HashCost is bcrypt's cost for new passwords. Only tests change it.
+var HashCost = bcrypt.DefaultCost
 
 // Hashing is slow by design, so a process gives it a quarter of its cores, or one.
 var (
@@ -50,7 +55,7 @@ func Hash(ctx context.Context, password string) (hash []byte, err error) {
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "a password must have from 1 to %d bytes", MaxPasswordBytes)
 	}
 	err = onCore(ctx, func() (err error) {
-		hash, err = bcrypt.GenerateFromPassword([]byte(password), bcrypt.DefaultCost)
+		hash, err = bcrypt.GenerateFromPassword([]byte(password), HashCost)
 		return err
 	})
 	return hash, err
@@ -81,7 +86,7 @@ type Verifier struct {
 func NewVerifier() *Verifier { return &Verifier{key: rand.Text()} }
 
 // decoy makes a user who has no hash as slow to refuse as one who has.
-const decoy = "$2a$10$" + "......................" + "..............................."
+func decoy() []byte { return fmt.Appendf(nil, "$2a$%02d$%s", HashCost, strings.Repeat(".", 53)) }
 
 // Verify returns request.ErrWrongPassword unless password has that hash, which may be empty.
 func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, password string) error {
@@ -89,7 +94,7 @@ func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, passwor
 		return request.ErrWrongPassword
 	}
 	if len(hash) == 0 {
-		hash = []byte(decoy)
+		hash = decoy()
 	}
 	mac := hmac.New(sha256.New, []byte(v.key))
 	mac.Write(slices.Concat(hash, []byte(password)))

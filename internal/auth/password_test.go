@@ -27,7 +27,12 @@ func TestVerify(t *testing.T) {
 	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", hash, longest+"more"))
 	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", other, longest))
 	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", nil, ""))
-	assert.ErrorIs(t, bcrypt.CompareHashAndPassword([]byte(decoy), nil), bcrypt.ErrMismatchedHashAndPassword, "the decoy must cost a whole hash")
+	assert.ErrorIs(t, bcrypt.CompareHashAndPassword(decoy(), nil), bcrypt.ErrMismatchedHashAndPassword, "the decoy must cost a whole hash")
+	for _, hashed := range [][]byte{hash, decoy()} {
+		cost, err := bcrypt.Cost(hashed)
+		require.NoError(t, err)
+		assert.Equal(t, bcrypt.DefaultCost, cost)
+	}
 }
 
 func TestHashingHasABoundedShareAndQueue(t *testing.T) {

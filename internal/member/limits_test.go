@@ -39,14 +39,11 @@ func startLimited(t *testing.T, size int, limit func(*member.Config)) (endpoint 
 }
 
 func clientOf(t *testing.T, endpoint string) *client.Client {
-	c, err := client.New(client.Config{Endpoints: []string{endpoint}})
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = c.Close() })
-	return c
+	return membertest.Connect(t, client.Config{Endpoints: []string{endpoint}})
 }
 
 func postJSON(t *testing.T, endpoint, path string, body io.Reader) (code int, answer string) {
-	req, err := http.NewRequestWithContext(patient(t), http.MethodPost, "http://"+endpoint+path, body)
+	req, err := http.NewRequestWithContext(membertest.Context(t), http.MethodPost, "http://"+endpoint+path, body)
 	require.NoError(t, err)
 	req.Close = true
 	resp, err := http.DefaultClient.Do(req)
@@ -80,8 +77,8 @@ func awaitMetric(t *testing.T, endpoint, series string, want float64) {
 func TestAFullStoreRefusesOnEveryFrontEndAndResumes(t *testing.T) {
 	const quota = 64 << 10
 	cluster := membertest.Start(t, 3, func(cfg *server.Config) { cfg.Limits.QuotaBytes = quota })
-	endpoint, ctx := cluster.Endpoints()[(cluster.Leader()+1)%3], patient(t)
-	c, conn := clientOf(t, endpoint), dialGRPC(t, endpoint)
+	endpoint, ctx := cluster.Endpoints()[(cluster.Leader()+1)%3], membertest.Context(t)
+	c, conn := clientOf(t, endpoint), membertest.Dial(t, endpoint)
 	kv, maintenance := etcdserverpb.NewKVClient(conn), etcdserverpb.NewMaintenanceClient(conn)
 	lease, err := c.Grant(ctx, time.Minute)
 	require.NoError(t, err)
@@ -121,7 +118,7 @@ func TestAFullStoreRefusesOnEveryFrontEndAndResumes(t *testing.T) {
 
 func TestWatchesWaitsAndLeasesAreRefusedPastTheirLimits(t *testing.T) {
 	endpoint := startLimited(t, 1, func(cfg *member.Config) { cfg.Server.Limits = server.Limits{Watchers: 1, Waiters: 1, Leases: 1} })
-	ctx, c, conn := patient(t), clientOf(t, endpoint), dialGRPC(t, endpoint)
+	ctx, c, conn := membertest.Context(t), clientOf(t, endpoint), membertest.Dial(t, endpoint)
 
 	watcher, err := c.Watch(ctx, "k", client.WatchOptions{})
 	require.NoError(t, err)
@@ -161,9 +158,9 @@ func TestWatchesWaitsAndLeasesAreRefusedPastTheirLimits(t *testing.T) {
 func TestAMemberWithoutAQuorumHoldsOnlySoManyCalls(t *testing.T) {
 	const calls, held = 20, 3
 	endpoint := startLimited(t, 3, func(cfg *member.Config) { cfg.Server.Limits.PendingBytes = held*(4<<10) + 1000 })
-	ctx, cancel := context.WithCancel(patient(t))
+	ctx, cancel := context.WithCancel(membertest.Context(t))
 	defer cancel()
-	kv, answers := etcdserverpb.NewKVClient(dialGRPC(t, endpoint)), make(chan error, calls)
+	kv, answers := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint)), make(chan error, calls)
 	for i := range calls {
 		go func() {
 			_, err := kv.Range(ctx, &etcdserverpb.RangeRequest{Key: fmt.Append(nil, i)})

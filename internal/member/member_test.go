@@ -1,7 +1,6 @@
 package member_test
 
 import (
-	"context"
 	"io"
 	"net"
 	"net/http"
@@ -14,9 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
@@ -34,20 +31,6 @@ import (
 // TestMain holds every member and client of these tests to leaving no goroutine behind.
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
-func patient(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-func dialGRPC(t *testing.T, endpoint string) *grpc.ClientConn {
-	t.Helper()
-	conn, err := grpc.NewClient(endpoint, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
-	return conn
-}
-
 func dialTCP(t *testing.T, address string) net.Conn {
 	t.Helper()
 	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", address)
@@ -59,7 +42,7 @@ func dialTCP(t *testing.T, address string) net.Conn {
 
 func httpGet(t *testing.T, endpoint, path string) (code int, body string) {
 	t.Helper()
-	req, err := http.NewRequestWithContext(patient(t), http.MethodGet, "http://"+endpoint+path, nil)
+	req, err := http.NewRequestWithContext(membertest.Context(t), http.MethodGet, "http://"+endpoint+path, nil)
 	require.NoError(t, err)
 	req.Close = true
 	resp, err := http.DefaultClient.Do(req)
@@ -75,13 +58,13 @@ func TestHealthAndMetricsFollowTheQuorum(t *testing.T) {
 	cluster := membertest.Start(t, 3)
 	leader := cluster.Leader()
 	endpoint := cluster.Endpoints()[leader]
-	health := healthpb.NewHealthClient(dialGRPC(t, endpoint))
-	verdicts, err := health.Watch(patient(t), &healthpb.HealthCheckRequest{Service: "muster.v1.StoreService"})
+	health := healthpb.NewHealthClient(membertest.Dial(t, endpoint))
+	verdicts, err := health.Watch(membertest.Context(t), &healthpb.HealthCheckRequest{Service: "muster.v1.StoreService"})
 	require.NoError(t, err)
 	verdict, err := verdicts.Recv()
 	require.NoError(t, err)
 	assert.Equal(t, healthpb.HealthCheckResponse_SERVING, verdict.GetStatus())
-	_, err = health.Check(patient(t), &healthpb.HealthCheckRequest{Service: "unheard.Of"})
+	_, err = health.Check(membertest.Context(t), &healthpb.HealthCheckRequest{Service: "unheard.Of"})
 	assert.Equal(t, codes.NotFound, status.Code(err))
 
 	code, body := httpGet(t, endpoint, "/health")
@@ -109,7 +92,7 @@ func TestStrayBytesCloseOnlyTheirOwnConnection(t *testing.T) {
 	const http2Preface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 	cluster := membertest.Start(t, 3)
 	c, leader := cluster.Client(), cluster.Leader()
-	watcher, err := c.Watch(patient(t), "k", client.WatchOptions{})
+	watcher, err := c.Watch(membertest.Context(t), "k", client.WatchOptions{})
 	require.NoError(t, err)
 
 	for name, stray := range map[string]string{
@@ -129,7 +112,7 @@ func TestStrayBytesCloseOnlyTheirOwnConnection(t *testing.T) {
 		}
 	}
 
-	require.NoError(t, c.Set(patient(t), "k", []byte("still here")))
+	require.NoError(t, c.Set(membertest.Context(t), "k", []byte("still here")))
 	events, err := watcher.Next()
 	require.NoError(t, err)
 	assert.Equal(t, "still here", string(events[0].Value))
@@ -146,7 +129,7 @@ func TestCloseEndsEveryKindOfConnection(t *testing.T) {
 		require.NoError(t, err)
 		stalled = append(stalled, conn)
 	}
-	store, waited := musterrpc.NewStoreServiceClient(dialGRPC(t, endpoint)), make(chan error)
+	store, waited := musterrpc.NewStoreServiceClient(membertest.Dial(t, endpoint)), make(chan error)
 	go func() {
 		_, err := store.Wait(t.Context(), &pb.WaitRequest{Keys: [][]byte{[]byte("never")}})
 		waited <- err
@@ -184,7 +167,7 @@ func TestGrpcurlNeedsOnlyReflection(t *testing.T) {
 	program := needs.Program(t, "grpcurl")
 	endpoint := membertest.Start(t, 1).Endpoints()[0]
 	grpcurl := func(data, verb string) (string, error) {
-		output, err := exec.CommandContext(patient(t), program, "-plaintext", "-d", data, endpoint, verb).CombinedOutput()
+		output, err := exec.CommandContext(membertest.Context(t), program, "-plaintext", "-d", data, endpoint, verb).CombinedOutput()
 		return string(output), err
 	}
 
@@ -205,9 +188,9 @@ func TestFieldsOfAnotherSchemaNeverReachTheLog(t *testing.T) {
 	c := membertest.Start(t, 1).Client()
 	req := ops.Batch(ops.Put([]byte("k"), []byte("v"), 0))
 	req.ProtoReflect().SetUnknown([]byte{0x08, 0x01}) // the prefix's number, as an integer
-	_, err := c.Do(patient(t), req)
+	_, err := c.Do(membertest.Context(t), req)
 	require.NoError(t, err)
-	kv, err := c.Get(patient(t), "k")
+	kv, err := c.Get(membertest.Context(t), "k")
 	require.NoError(t, err)
 	assert.Equal(t, "v", string(kv.Value))
 }
@@ -217,10 +200,10 @@ func TestTextThatCannotBeEncodedIsRefusedByTheClient(t *testing.T) {
 	write := ops.Batch(ops.Put([]byte("k"), nil, 0))
 	write.Credential = "\xff"
 	for _, req := range []*pb.Request{write, ops.Wait(&pb.Wait{Waiter: "\xff"})} {
-		_, err := c.Do(patient(t), req)
+		_, err := c.Do(membertest.Context(t), req)
 		require.ErrorIs(t, err, client.ErrInvalid)
 	}
-	_, err := c.OpenWatch(patient(t), &pb.WatchRequest{Key: []byte("k"), Credential: "\xff"}).Recv()
+	_, err := c.OpenWatch(membertest.Context(t), &pb.WatchRequest{Key: []byte("k"), Credential: "\xff"}).Recv()
 	require.ErrorIs(t, err, client.ErrInvalid)
-	require.NoError(t, c.Set(patient(t), "k", nil))
+	require.NoError(t, c.Set(membertest.Context(t), "k", nil))
 }

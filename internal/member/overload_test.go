@@ -26,14 +26,14 @@ import (
 )
 
 func TestAConnectionOverTheLimitIsToldWhy(t *testing.T) {
-	endpoint, ctx := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.Connections = 1 }), patient(t)
+	endpoint, ctx := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.Connections = 1 }), membertest.Context(t)
 	first := clientOf(t, endpoint)
 	require.NoError(t, first.Set(ctx, "k", nil))
 
-	_, err := musterrpc.NewStoreServiceClient(dialGRPC(t, endpoint)).Get(ctx, &pb.GetRequest{Key: []byte("k")})
+	_, err := musterrpc.NewStoreServiceClient(membertest.Dial(t, endpoint)).Get(ctx, &pb.GetRequest{Key: []byte("k")})
 	assert.Equal(t, codes.ResourceExhausted, status.Code(err))
 	assert.ErrorContains(t, err, "--max-connections")
-	_, err = etcdserverpb.NewKVClient(dialGRPC(t, endpoint)).Range(ctx, &etcdserverpb.RangeRequest{Key: []byte("k")})
+	_, err = etcdserverpb.NewKVClient(membertest.Dial(t, endpoint)).Range(ctx, &etcdserverpb.RangeRequest{Key: []byte("k")})
 	assert.Equal(t, rpctypes.ErrTooManyRequests, rpctypes.Error(err))
 	code, answer := postJSON(t, endpoint, "/v3/kv/range", strings.NewReader(`{"key": "aw=="}`))
 	assert.Equal(t, http.StatusTooManyRequests, code)
@@ -49,7 +49,7 @@ func TestAConnectionOverTheLimitIsToldWhy(t *testing.T) {
 
 func TestOneConnectionHasOnlySoManyCallsAndEndsWhenIdle(t *testing.T) {
 	endpoint := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.Streams, cfg.Port.Idle = 2, time.Second })
-	ctx, conn := patient(t), dialGRPC(t, endpoint)
+	ctx, conn := membertest.Context(t), membertest.Dial(t, endpoint)
 	store, answers := musterrpc.NewStoreServiceClient(conn), make(chan error)
 	const calls = 6
 	for range calls {
@@ -74,11 +74,10 @@ func TestOneConnectionHasOnlySoManyCallsAndEndsWhenIdle(t *testing.T) {
 func TestScansWaitForAClientThatTakesNoReplies(t *testing.T) {
 	const scans, reads = 180, `muster_request_duration_seconds_count{kind="read"}`
 	endpoint := startLimited(t, 1, func(*member.Config) {})
-	ctx, cancel := context.WithTimeout(t.Context(), 4*membertest.Patience) // the race detector is slow to copy this much
-	defer cancel()
+	ctx := membertest.Context(t)
 	other := clientOf(t, endpoint)
 	require.NoError(t, other.Set(ctx, "p/k", make([]byte, 1<<20)))
-	stream, err := musterrpc.NewStreamServiceClient(dialGRPC(t, endpoint)).Calls(ctx)
+	stream, err := musterrpc.NewStreamServiceClient(membertest.Dial(t, endpoint)).Calls(ctx)
 	require.NoError(t, err)
 	batch := &pb.CallBatch{}
 	for id := range uint64(scans) {
@@ -132,7 +131,7 @@ func TestLargeHTTPBodiesShareABudget(t *testing.T) {
 }
 
 func TestAnHTTPClientThatStopsReadingIsDropped(t *testing.T) {
-	endpoint, ctx := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.Idle = 500 * time.Millisecond }), patient(t)
+	endpoint, ctx := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.Idle = 500 * time.Millisecond }), membertest.Context(t)
 	c, deaf := clientOf(t, endpoint), dialTCP(t, endpoint)
 	const watch = `{"create_request": {"key": "aw=="}}`
 	_, err := fmt.Fprintf(deaf, "POST /v3/watch HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\n\r\n%s", len(watch), watch)
@@ -154,7 +153,7 @@ func TestMalformedJSONOnAStreamIsNamed(t *testing.T) {
 		}
 
 		// Requests and answers take turns, until a request is malformed.
-		ctx, cancel := context.WithCancel(patient(t))
+		ctx, cancel := context.WithCancel(membertest.Context(t))
 		defer cancel()
 		later, more := io.Pipe()
 		defer more.Close()

@@ -12,7 +12,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/internal/testkit/membertest"
@@ -29,15 +28,13 @@ var largeRange = &etcdserverpb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("
 
 func startWithLargeValue(t *testing.T, valueBytes int) (endpoint string) {
 	endpoint = startLimited(t, 1, func(cfg *member.Config) { cfg.Port.ReplyBytes = replyRoom })
-	require.NoError(t, clientOf(t, endpoint).Set(patient(t), "k", make([]byte, valueBytes)))
+	require.NoError(t, clientOf(t, endpoint).Set(membertest.Context(t), "k", make([]byte, valueBytes)))
 	return endpoint
 }
 
 // askWithoutReading makes calls on a connection of their own, until one fails.
 func askWithoutReading(ctx context.Context, t *testing.T, endpoint string, calls int) {
-	conn, err := grpc.NewClient(endpoint, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(64<<10))
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
+	conn := membertest.Dial(t, endpoint, grpc.WithStaticStreamWindowSize(64<<10))
 	for range calls {
 		stream, err := conn.NewStream(ctx, &grpc.StreamDesc{}, etcdserverpb.KV_Range_FullMethodName)
 		if err != nil || stream.SendMsg(largeRange) != nil {
@@ -53,16 +50,16 @@ func awaitAtLeast(t *testing.T, endpoint, series string, least float64) {
 
 func TestAClientThatAsksForMuchAndReadsNothingLosesItsConnection(t *testing.T) {
 	endpoint := startWithLargeValue(t, largeValueBytes)
-	askWithoutReading(patient(t), t, endpoint, 200)
+	askWithoutReading(membertest.Context(t), t, endpoint, 200)
 	awaitAtLeast(t, endpoint, droppedMetric, 1)
 	assert.LessOrEqual(t, metricAt(t, endpoint, unsentMetric), float64(2*replyRoom))
-	_, err := etcdserverpb.NewKVClient(dialGRPC(t, endpoint)).Range(patient(t), largeRange)
+	_, err := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint)).Range(membertest.Context(t), largeRange)
 	require.NoError(t, err)
 }
 
 func TestStalledClientsKeepTheirRoomOnlyUntilAnotherNeedsIt(t *testing.T) {
 	endpoint := startWithLargeValue(t, replyRoom/4)
-	ctx, giveUp := context.WithCancel(patient(t))
+	ctx, giveUp := context.WithCancel(membertest.Context(t))
 	defer giveUp()
 	for range 4 {
 		askWithoutReading(ctx, t, endpoint, 1)
@@ -71,7 +68,7 @@ func TestStalledClientsKeepTheirRoomOnlyUntilAnotherNeedsIt(t *testing.T) {
 	require.NoError(t, clientOf(t, endpoint).Set(ctx, "small", nil))
 	assert.Zero(t, metricAt(t, endpoint, droppedMetric))
 
-	_, err := etcdserverpb.NewKVClient(dialGRPC(t, endpoint)).Range(ctx, largeRange)
+	_, err := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint)).Range(ctx, largeRange)
 	require.NoError(t, err)
 	assert.Positive(t, metricAt(t, endpoint, droppedMetric))
 
@@ -82,10 +79,10 @@ func TestStalledClientsKeepTheirRoomOnlyUntilAnotherNeedsIt(t *testing.T) {
 }
 
 func TestReadersOfMoreThanThereIsRoomForTakeTurns(t *testing.T) {
-	endpoint, ctx := startWithLargeValue(t, largeValueBytes), patient(t)
+	endpoint, ctx := startWithLargeValue(t, largeValueBytes), membertest.Context(t)
 	var readers sync.WaitGroup
 	for range 4 * replyRoom / largeValueBytes {
-		kv := etcdserverpb.NewKVClient(dialGRPC(t, endpoint))
+		kv := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint))
 		readers.Go(func() {
 			resp, err := kv.Range(ctx, largeRange)
 			if assert.NoError(t, err) {
@@ -111,7 +108,7 @@ func TestUnreadHTTPAnswersAreBoundedInSum(t *testing.T) {
 
 func TestAnotherSitesPageCannotPostToTheGateway(t *testing.T) {
 	endpoint := startLimited(t, 1, func(*member.Config) {})
-	req, err := http.NewRequestWithContext(patient(t), http.MethodPost, "http://"+endpoint+"/v3/kv/put", strings.NewReader(`{"key": "aw=="}`))
+	req, err := http.NewRequestWithContext(membertest.Context(t), http.MethodPost, "http://"+endpoint+"/v3/kv/put", strings.NewReader(`{"key": "aw=="}`))
 	require.NoError(t, err)
 	req.Close = true
 	req.Header.Set("Origin", "https://example.com")

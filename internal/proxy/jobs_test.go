@@ -24,9 +24,7 @@ func (l listenerAt) Addr() net.Addr { return &net.TCPAddr{IP: net.ParseIP(l.ip),
 
 func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
 	cluster, ctx := membertest.Start(t, 1), t.Context()
-	root, err := client.New(client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
-	require.NoError(t, err)
-	defer root.Close()
+	root := membertest.Connect(t, client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
 	cfg, open := Config{Store: root, Logger: hclog.NewNullLogger()}, []net.Listener{listenerAt{ip: "0.0.0.0"}}
 
 	assert.Nil(t, cfg.jobVeto([]net.Listener{listenerAt{ip: "127.0.0.1"}}))
@@ -47,9 +45,7 @@ func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
 
 func TestStrangersCannotMakeThemselvesRootThroughAProxy(t *testing.T) {
 	cluster, ctx := membertest.Start(t, 1), t.Context()
-	root, err := client.New(client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
-	require.NoError(t, err)
-	defer root.Close()
+	root := membertest.Connect(t, client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
 	require.NoError(t, root.AddUser(ctx, "root", "secret"))
 	require.NoError(t, root.GrantRole(ctx, "root", "root"))
 	change := func(cfg Config, ip, token string, action pb.AuthCommand_Action) error {

@@ -27,6 +27,7 @@ import (
 
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
@@ -84,7 +85,7 @@ func (r row) is(method protoreflect.MethodDescriptor) bool {
 
 // doorsAt returns the RPCs, routes and Eggroll commands of a member or a proxy.
 func (w *world) doorsAt(address string) (doors []door) {
-	conn := w.dial(address)
+	conn := membertest.Dial(w.t, address)
 	methods, routes := w.methods(conn), w.routesInSource()
 	for _, method := range methods {
 		assert.True(w.t, slices.ContainsFunc(rpcs, func(r row) bool { return r.is(method) }), "the table does not list the RPC %s", nameOf(method))
@@ -209,7 +210,7 @@ func (w *world) eggrollDoors(conn *grpc.ClientConn) (doors []door) {
 
 // requestDoors tries each Request by the member's session, and by a client's own.
 func (w *world) requestDoors() (doors []door) {
-	unary, stream, used := musterrpc.NewStoreServiceClient(w.dial(w.Endpoints()[0])), w.Client(), map[protoreflect.FullName]bool{}
+	unary, stream, used := musterrpc.NewStoreServiceClient(membertest.Dial(w.t, w.Endpoints()[0])), w.Client(), map[protoreflect.FullName]bool{}
 	for _, r := range requests {
 		req := w.parse("muster.v1.Request", r.message, "").(*pb.Request)
 		noteFields(req.ProtoReflect(), used)

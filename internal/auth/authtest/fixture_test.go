@@ -7,12 +7,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
-	"golang.org/x/crypto/bcrypt"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/proxy"
 	"github.com/muster/muster/internal/server"
 	"github.com/muster/muster/internal/testkit/membertest"
@@ -31,11 +27,10 @@ type secured struct {
 func passwordOf(user string) string { return "the secret of " + user }
 
 func startSecured(t *testing.T, size int, adjust ...func(*server.Config)) *secured {
-	ctx, cancel := context.WithTimeout(t.Context(), 4*membertest.Patience)
-	t.Cleanup(cancel)
+	ctx := membertest.Context(t)
 	s := &secured{Cluster: membertest.Start(t, size, adjust...), t: t, ctx: ctx}
 	s.root = s.as("root")
-	s.addBareUser("root")
+	s.must(s.root.AddUser(ctx, "root", passwordOf("root")))
 	s.must(s.root.GrantRole(ctx, "root", "root"))
 	s.must(s.root.EnableAuth(ctx))
 	for user, team := range map[string]string{"ana": "a", "bob": "b"} {
@@ -49,16 +44,8 @@ func (s *secured) must(err error) {
 	require.NoError(s.t, err)
 }
 
-// addBareUser gives the password the cheapest hash, to keep the tests quick.
-func (s *secured) addBareUser(name string) {
-	hash, err := bcrypt.GenerateFromPassword([]byte(passwordOf(name)), bcrypt.MinCost)
-	s.must(err)
-	_, err = s.root.Do(s.ctx, auth.Command(&pb.AuthCommand{Action: pb.AuthCommand_ACTION_ADD_USER, User: name, PasswordHash: hash}))
-	s.must(err)
-}
-
 func (s *secured) addUser(name string, permissions ...*pb.Permission) {
-	s.addBareUser(name)
+	s.must(s.root.AddUser(s.ctx, name, passwordOf(name)))
 	s.must(s.root.AddRole(s.ctx, name))
 	s.must(s.root.GrantRole(s.ctx, name, name))
 	for _, p := range permissions {
@@ -72,23 +59,13 @@ func (s *secured) as(user string) *client.Client {
 
 func (s *secured) connect(config client.Config) *client.Client {
 	config.Endpoints = s.Endpoints()
-	c, err := client.New(config)
-	s.must(err)
-	s.t.Cleanup(func() { _ = c.Close() })
-	return c
+	return membertest.Connect(s.t, config)
 }
 
 func (s *secured) token(user string) string {
 	token, err := s.root.Login(s.ctx, user, passwordOf(user))
 	s.must(err)
 	return token
-}
-
-func (s *secured) dial(address string) *grpc.ClientConn {
-	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy())
-	s.must(err)
-	s.t.Cleanup(func() { _ = conn.Close() })
-	return conn
 }
 
 func (s *secured) eventually(condition func() bool) {

@@ -11,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -26,10 +25,7 @@ import (
 func start(t *testing.T) (*membertest.Cluster, *grpc.ClientConn) {
 	t.Helper()
 	cluster := membertest.Start(t, 1)
-	conn, err := grpc.NewClient(cluster.Endpoints()[0], grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
+	conn := membertest.Dial(t, cluster.Endpoints()[0])
 	return cluster, conn
 }
 

@@ -17,7 +17,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent"
@@ -44,8 +43,7 @@ type lab struct {
 
 func startLab(t *testing.T) *lab {
 	cluster, conn := start(t)
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
-	t.Cleanup(cancel)
+	ctx := membertest.Context(t)
 	l := &lab{t, ctx, conn, cluster.Client(), filepath.Join(t.TempDir(), "python")}
 	require.NoError(t, os.WriteFile(l.python, []byte("#!/bin/sh\nshift 2\nexec sh \"$@\"\n"), 0o700))
 	for _, name := range []string{"n0", "n1"} {
@@ -340,10 +338,8 @@ func TestBadSubmissionsStartNothing(t *testing.T) {
 
 func TestAMemberThatStrangersCanReachTakesNoJobs(t *testing.T) {
 	cluster := membertest.Start(t, 1, func(cfg *server.Config) { cfg.GuardsJobs = true })
-	conn, err := grpc.NewClient(cluster.Endpoints()[0], grpc.WithTransportCredentials(insecure.NewCredentials()))
-	require.NoError(t, err)
-	defer conn.Close()
+	conn := membertest.Dial(t, cluster.Endpoints()[0])
 	l := &lab{conn: conn}
-	_, err = l.job("open").Submit(t.Context(), l.request(1, "true"))
+	_, err := l.job("open").Submit(t.Context(), l.request(1, "true"))
 	require.ErrorContains(t, err, "--unsafe-open-jobs")
 }

@@ -24,7 +24,7 @@ import (
 
 func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
 	c := membertest.Start(t, 3)
-	ctx, client := patient(t), connect(t, c.Endpoints()[0])
+	ctx, client := membertest.Context(t), connect(t, c.Endpoints()[0])
 	require.Eventually(t, func() bool { return client.Sync(ctx) == nil && len(client.Endpoints()) == 3 }, membertest.Patience, membertest.Poll)
 	list, err := client.MemberList(ctx)
 	require.NoError(t, err)
@@ -68,7 +68,7 @@ func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {
 	alone, err := member.Start(t.Context(), configs[0])
 	require.NoError(t, err)
 	defer alone.Close()
-	list, err := connect(t, alone.Endpoints()...).MemberList(patient(t), clientv3.WithSerializable())
+	list, err := connect(t, alone.Endpoints()...).MemberList(membertest.Context(t), clientv3.WithSerializable())
 	require.NoError(t, err)
 	var urls []string
 	for _, m := range list.Members {
@@ -79,7 +79,7 @@ func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {
 
 func TestAProxyPosesAsAClusterOfOne(t *testing.T) {
 	c := membertest.Start(t, 1)
-	ctx, addr := patient(t), serve(t, c.Client(), etcd.Config{ProxyAddress: "0.0.0.0:2379"})
+	ctx, addr := membertest.Context(t), serve(t, c.Client(), etcd.Config{ProxyAddress: "0.0.0.0:2379"})
 	client := connect(t, addr)
 	require.NoError(t, client.Sync(ctx))
 	assert.Equal(t, []string{"http://" + addr}, client.Endpoints())
@@ -97,7 +97,7 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 	client, err := clientv3.New(clientv3.Config{Endpoints: c.Endpoints(), Username: "root", Password: "unused", Logger: zap.NewNop()})
 	require.NoError(t, err)
 	defer client.Close()
-	ctx, conn := patient(t), client.ActiveConnection()
+	ctx, conn := membertest.Context(t), client.ActiveConnection()
 	_, err = client.Get(ctx, "k")
 	require.NoError(t, err)
 	for method, name := range map[string]string{
@@ -113,7 +113,7 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 
 func TestAMemberWithoutAQuorum(t *testing.T) {
 	c := membertest.Start(t, 3)
-	ctx, addr := patient(t), c.Endpoints()[0]
+	ctx, addr := membertest.Context(t), c.Endpoints()[0]
 	conn, strict := dial(t, addr), clientv3.WithRequireLeader(ctx)
 	kv, key := etcdserverpb.NewKVClient(conn), []byte("k")
 	_, err := kv.Put(ctx, &etcdserverpb.PutRequest{Key: key})

@@ -13,7 +13,6 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
@@ -27,12 +26,6 @@ import (
 // tests are for what such a comparison cannot see.
 
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
-
-func patient(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 4*membertest.Patience)
-	t.Cleanup(cancel)
-	return ctx
-}
 
 // serve puts a front end before any backend, and returns its host:port.
 func serve(t *testing.T, b backend.Backend, cfg etcd.Config) string {
@@ -62,12 +55,7 @@ func onMemberAndProxy(t *testing.T, cfg etcd.Config, test func(t *testing.T, c *
 // dial fixes the windows, which would otherwise grow to hide a reader that has stopped.
 func dial(t *testing.T, addr string) *grpc.ClientConn {
 	t.Helper()
-	conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()),
-		grpc.WithStaticStreamWindowSize(64<<10), grpc.WithStaticConnWindowSize(4<<20),
-		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)))
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
-	return conn
+	return membertest.Dial(t, addr, grpc.WithStaticStreamWindowSize(64<<10), grpc.WithStaticConnWindowSize(4<<20))
 }
 
 func connect(t *testing.T, addrs ...string) *clientv3.Client {
@@ -106,7 +94,7 @@ func putKey(keys int, value []byte) func(int) *pb.Request {
 
 func memberStatus(t *testing.T, b backend.Backend) *pb.Status {
 	t.Helper()
-	resp, err := b.Do(patient(t), ops.Status(&pb.GetStatus{}))
+	resp, err := b.Do(membertest.Context(t), ops.Status(&pb.GetStatus{}))
 	require.NoError(t, err)
 	return resp.GetStatus()
 }

@@ -22,7 +22,7 @@ import (
 
 func TestRangeStreamIsOneRevisionInSmallParts(t *testing.T) {
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
-		ctx, kv := patient(t), etcdserverpb.NewKVClient(dial(t, addr))
+		ctx, kv := membertest.Context(t), etcdserverpb.NewKVClient(dial(t, addr))
 		require.NoError(t, pipeline(ctx, c.Server(0), 199, putKey(199, make([]byte, 20<<10))))
 		for _, limit := range []int64{0, 32, 199, 200, 201} {
 			_, err := c.Server(0).Do(ctx, ops.Batch(ops.Put([]byte("k0199"), nil, 0)))
@@ -51,7 +51,7 @@ func TestRangeStreamIsOneRevisionInSmallParts(t *testing.T) {
 
 func TestLimitsFollowTheConfig(t *testing.T) {
 	c := membertest.Start(t, 1)
-	ctx, client := patient(t), connect(t, serve(t, c.Server(0), etcd.Config{MaxRequestBytes: 16 << 20, MaxTxnOps: 2}))
+	ctx, client := membertest.Context(t), connect(t, serve(t, c.Server(0), etcd.Config{MaxRequestBytes: 16 << 20, MaxTxnOps: 2}))
 	get := clientv3.OpGet("k")
 
 	_, err := client.Put(ctx, "k", strings.Repeat("v", 4<<20))
@@ -73,7 +73,7 @@ func TestLimitsFollowTheConfig(t *testing.T) {
 
 func TestIntendedDifferencesOfReads(t *testing.T) {
 	c := membertest.Start(t, 1)
-	ctx, client := patient(t), connect(t, c.Endpoints()...)
+	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	for _, key := range []string{"d", "c", "b", "a"} {
 		_, err := client.Put(ctx, key, "")
 		require.NoError(t, err)
@@ -98,6 +98,6 @@ func TestIntendedDifferencesOfReads(t *testing.T) {
 
 func TestAMissingLeaseIsReportedBeforeAMissingKey(t *testing.T) {
 	client := connect(t, membertest.Start(t, 1).Endpoints()...)
-	_, err := client.Put(patient(t), "absent", "", clientv3.WithIgnoreValue(), clientv3.WithLease(7))
+	_, err := client.Put(membertest.Context(t), "absent", "", clientv3.WithIgnoreValue(), clientv3.WithLease(7))
 	assert.ErrorIs(t, err, rpctypes.ErrLeaseNotFound)
 }

@@ -19,7 +19,7 @@ import (
 func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const renewals, leases = 5000, 50
-		ctx := patient(t)
+		ctx := membertest.Context(t)
 		require.NoError(t, pipeline(ctx, c.Server(0), leases, func(i int) *pb.Request {
 			return ops.Grant(&pb.LeaseGrant{Id: int64(i + 1), TtlMs: int64(1000+i+1) * 1000})
 		}))
@@ -49,7 +49,7 @@ func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
 
 func TestALeaseThatIsNotRenewedTakesItsKeysInOneRevision(t *testing.T) {
 	c := membertest.Start(t, 1)
-	ctx, client := patient(t), connect(t, c.Endpoints()...)
+	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	var lease *clientv3.LeaseGrantResponse
 	var written *clientv3.TxnResponse
 	require.Eventually(t, func() bool { // a starved machine can outlast the lease

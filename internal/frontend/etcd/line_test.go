@@ -42,7 +42,7 @@ func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
 	const each = 10
 	var holders atomic.Int32
 	var group errgroup.Group
-	ctx, addrs := patient(t), append(c.Endpoints(), serve(t, c.Client(), etcd.Config{}))
+	ctx, addrs := membertest.Context(t), append(c.Endpoints(), serve(t, c.Client(), etcd.Config{}))
 	for _, addr := range addrs {
 		client := connect(t, addr)
 		hold := func() error {
@@ -84,7 +84,7 @@ func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
 
 func TestAWaiterThatLostItsLeaseOrGaveUpGetsNothing(t *testing.T) {
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
-		ctx, client, name := patient(t), connect(t, addr), []byte("name")
+		ctx, client, name := membertest.Context(t), connect(t, addr), []byte("name")
 		locks, elections := recipepb.NewLockClient(client.ActiveConnection()), recipepb.NewElectionClient(client.ActiveConnection())
 		held, err := locks.Lock(ctx, &recipepb.LockRequest{Name: name})
 		require.NoError(t, err)
@@ -130,7 +130,7 @@ func (b failingReads) Do(ctx context.Context, req *pb.Request) (*pb.Response, er
 
 func TestALockCallThatFailsTakesBackOnlyItsOwnKey(t *testing.T) {
 	c := membertest.Start(t, 1)
-	ctx, client := patient(t), connect(t, c.Endpoints()...)
+	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	holder := newSession(t, client)
 	mutex := concurrency.NewMutex(holder, "name")
 	require.NoError(t, mutex.Lock(ctx))
@@ -163,7 +163,7 @@ func (b *slowToLeave) Do(ctx context.Context, req *pb.Request) (*pb.Response, er
 
 func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
 	c := membertest.Start(t, 1)
-	ctx, client := patient(t), connect(t, c.Endpoints()...)
+	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	mutex := concurrency.NewMutex(newSession(t, client), "name")
 	require.NoError(t, mutex.Lock(ctx))
 	slow := &slowToLeave{Backend: c.Server(0), resume: make(chan struct{}), left: make(chan struct{})}
@@ -191,7 +191,7 @@ func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
 
 func TestObserveFollowsLeadersOfBothKinds(t *testing.T) {
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
-		ctx, client, name := patient(t), connect(t, addr), []byte("name")
+		ctx, client, name := membertest.Context(t), connect(t, addr), []byte("name")
 		elections := recipepb.NewElectionClient(client.ActiveConnection())
 		observed, err := elections.Observe(ctx, &recipepb.LeaderRequest{Name: name})
 		require.NoError(t, err)

@@ -27,7 +27,7 @@ type watchStream struct {
 
 func openWatchStream(t *testing.T, conn *grpc.ClientConn) watchStream {
 	t.Helper()
-	stream, err := etcdserverpb.NewWatchClient(conn).Watch(patient(t))
+	stream, err := etcdserverpb.NewWatchClient(conn).Watch(membertest.Context(t))
 	require.NoError(t, err)
 	return watchStream{stream, t}
 }
@@ -60,7 +60,7 @@ func TestProgressIsLevelWithEveryWatcherOfTheStream(t *testing.T) {
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const history, writes, busy = 2000, 8000, 4
 		const last = 1 + history + writes
-		ctx, value := patient(t), make([]byte, 1000)
+		ctx, value := membertest.Context(t), make([]byte, 1000)
 		require.NoError(t, pipeline(ctx, c.Server(0), history, putKey(10, value)))
 		stream := openWatchStream(t, dial(t, addr))
 		seen := [busy]int64{1, 1, 1 + history/2, 1 + history}
@@ -127,7 +127,7 @@ func TestPipelinedRequestsAreAnsweredInOrder(t *testing.T) {
 			}
 		}
 		// All are in place, and go on although the client has closed its half.
-		require.NoError(t, pipeline(patient(t), c.Server(0), 1, putKey(1, nil)))
+		require.NoError(t, pipeline(membertest.Context(t), c.Server(0), 1, putKey(1, nil)))
 		notified := map[int64]bool{}
 		for range rounds {
 			response := stream.next()
@@ -145,7 +145,7 @@ func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T)
 			// The stalled one watches 32 MiB go by, more than history and every buffer hold together.
 			const rounds, smallWrites, largeWrites, largeBytes = 16, 50, 32, 64 << 10
 			c := membertest.Start(t, 1, func(cfg *server.Config) { cfg.HistoryBytes = 8 << 20 })
-			ctx, addr := patient(t), c.Endpoints()[0]
+			ctx, addr := membertest.Context(t), c.Endpoints()[0]
 			if kind == "proxy" {
 				addr = serve(t, c.Client(), etcd.Config{})
 			}
@@ -188,7 +188,7 @@ func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T)
 func TestProgressNotifyAndFragments(t *testing.T) {
 	cfg := etcd.Config{ProgressInterval: 20 * time.Millisecond, MaxRequestBytes: 512 << 10}
 	onMemberAndProxy(t, cfg, func(t *testing.T, c *membertest.Cluster, addr string) {
-		ctx, client := patient(t), connect(t, addr)
+		ctx, client := membertest.Context(t), connect(t, addr)
 		quiet := client.Watch(ctx, "quiet", clientv3.WithProgressNotify())
 		require.NoError(t, pipeline(ctx, c.Server(0), 10, putKey(10, make([]byte, 300<<10))))
 		for revision := int64(0); revision < 11; {
@@ -220,7 +220,7 @@ func TestAWatcherOfTheFutureGetsNoProgressUntilThen(t *testing.T) {
 	stream.create(allKeys(4))
 	require.True(t, stream.next().GetCreated())
 	stream.requestProgress()
-	require.NoError(t, pipeline(patient(t), c.Server(0), 2, putKey(1, nil)))
+	require.NoError(t, pipeline(membertest.Context(t), c.Server(0), 2, putKey(1, nil)))
 	stream.requestProgress()
 	assert.EqualValues(t, 3, stream.next().GetHeader().GetRevision())
 }

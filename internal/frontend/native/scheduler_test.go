@@ -1,14 +1,11 @@
 package native_test
 
 import (
-	"context"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
@@ -18,17 +15,14 @@ import (
 )
 
 func TestSchedulerService(t *testing.T) {
-	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
-	defer cancel()
+	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 1)
 	agent := cluster.Client()
 	lease, err := agent.Grant(ctx, time.Hour)
 	require.NoError(t, err)
 	_, err = agent.RegisterNode(ctx, &pb.NodeSpec{Name: "n", Gpus: 2}, lease)
 	require.NoError(t, err)
-	conn, err := grpc.NewClient(cluster.Endpoints()[0], grpc.WithTransportCredentials(insecure.NewCredentials()))
-	require.NoError(t, err)
-	defer conn.Close()
+	conn := membertest.Dial(t, cluster.Endpoints()[0])
 	scheduler := musterrpc.NewSchedulerServiceClient(conn)
 	ok := func(_ any, err error) { t.Helper(); require.NoError(t, err) }
 

@@ -6,9 +6,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/api/ops"
@@ -22,17 +20,13 @@ import (
 // TestStoreService talks to a follower, so that every write is forwarded.
 func TestStoreService(t *testing.T) {
 	cluster := membertest.Start(t, 3)
-	conn, err := grpc.NewClient(cluster.Endpoints()[(cluster.Leader()+1)%3], grpc.WithTransportCredentials(insecure.NewCredentials()))
-	require.NoError(t, err)
-	t.Cleanup(func() { _ = conn.Close() })
+	conn := membertest.Dial(t, cluster.Endpoints()[(cluster.Leader()+1)%3])
 	for name, check := range map[string]func(context.Context, *testing.T, musterrpc.StoreServiceClient, []byte){
 		"keys": checkKeys, "cas": checkCompareAndSet, "pages": checkPages, "leases": checkLeases, "refusals": checkRefusals,
 		"barriers": checkBarriers,
 	} {
 		t.Run(name, func(t *testing.T) {
-			ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
-			defer cancel()
-			check(ctx, t, musterrpc.NewStoreServiceClient(conn), []byte(name))
+			check(membertest.Context(t), t, musterrpc.NewStoreServiceClient(conn), []byte(name))
 		})
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -21,10 +22,7 @@ func (l *lab) login(user string, may *pb.Permission) *client.Client {
 	require.NoError(l.t, l.user.AddRole(l.ctx, user))
 	require.NoError(l.t, l.user.GrantPermission(l.ctx, user, may))
 	require.NoError(l.t, l.user.GrantRole(l.ctx, user, user))
-	c, err := client.New(client.Config{Endpoints: l.Endpoints(), User: user, Password: "password"})
-	require.NoError(l.t, err)
-	l.t.Cleanup(func() { _ = c.Close() })
-	return c
+	return membertest.Connect(l.t, client.Config{Endpoints: l.Endpoints(), User: user, Password: "password"})
 }
 
 func TestFilesAreForThoseWhoMaySeeTheJob(t *testing.T) {

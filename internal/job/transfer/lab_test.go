@@ -33,8 +33,7 @@ type node struct {
 }
 
 func newLab(t *testing.T) *lab {
-	ctx, cancel := context.WithTimeout(t.Context(), 4*membertest.Patience)
-	t.Cleanup(cancel)
+	ctx := membertest.Context(t)
 	l := &lab{Cluster: membertest.Start(t, 3), t: t, ctx: ctx, nodes: map[string]*node{}}
 	l.user = l.Client()
 	for _, name := range []string{"a", "b"} {

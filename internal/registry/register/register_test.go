@@ -58,8 +58,7 @@ func TestTheKeyFollowsTheCommandThoughNobodyReadsTheMessages(t *testing.T) {
 	}))
 	defer server.Close()
 	store := membertest.Start(t, 1).Client()
-	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
-	defer cancel()
+	ctx := membertest.Context(t)
 	watcher, err := store.Watch(ctx, "key", client.WatchOptions{})
 	require.NoError(t, err)
 	requireNext := func(deleted bool) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/crypto/bcrypt"
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
@@ -24,6 +25,9 @@ const (
 	// Poll is how often to look meanwhile.
 	Poll = 10 * time.Millisecond
 )
+
+// Under the race detector a password at its real cost takes over a second.
+func init() { auth.HashCost = bcrypt.MinCost }
 
 // Cluster is a set of members, numbered from 0 and named from m1.
 type Cluster struct {
@@ -89,10 +93,7 @@ func (c *Cluster) Server(i int) *server.Server { return c.members[i].Server() }
 // Client returns a new client of the whole cluster.
 func (c *Cluster) Client() *client.Client {
 	c.t.Helper()
-	connected, err := client.New(client.Config{Endpoints: c.Endpoints()})
-	require.NoError(c.t, err)
-	c.t.Cleanup(func() { _ = connected.Close() }) // the test may have closed it
-	return connected
+	return Connect(c.t, client.Config{Endpoints: c.Endpoints()})
 }
 
 // Leader waits until a running member leads, and returns its number.
