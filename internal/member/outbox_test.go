@@ -35,7 +35,7 @@ func TestOutboxesAreBoundedInSum(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			endpoint := startWithLargeValue(t, largeValueBytes)
-			ctx, giveUp := context.WithCancel(patient(t))
+			ctx, giveUp := context.WithCancel(membertest.Context(t))
 			defer giveUp()
 			before := liveBytes()
 			for range 3 {
@@ -64,7 +64,7 @@ func TestOutboxesAreBoundedInSum(t *testing.T) {
 }
 
 func TestGoClientsThatReadMoreThanThereIsRoomForAskAgain(t *testing.T) {
-	endpoint, ctx := startWithLargeValue(t, largeValueBytes), patient(t)
+	endpoint, ctx := startWithLargeValue(t, largeValueBytes), membertest.Context(t)
 	var readers sync.WaitGroup
 	for range 4 {
 		c := clientOf(t, endpoint)
