@@ -59,7 +59,7 @@ func (c *Client) ServeFiles(ctx context.Context, node string, answer func(*pb.Fi
 			case answering <- struct{}{}:
 				go func() {
 					result, err := answer(relayed.GetQuery())
-					send(&pb.RelayedAnswer{Id: relayed.GetId(), Answer: result, Error: backend.AsError(err)})
+					send(&pb.RelayedAnswer{Id: relayed.GetId(), Answer: result, Error: backend.Sendable(err)})
 					<-answering
 				}()
 			default:

@@ -91,7 +91,7 @@ func (r playedRun) each(act func(ctx context.Context, node int) error) {
 }
 
 func (r playedRun) join(ctx context.Context, node int) error {
-	resp, err := r.store.Do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: r.joins[node]}}))
+	resp, err := r.store.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: r.joins[node]}}))
 	r.joins[node].Ref = resp.GetRendezvous().GetView().GetRef()
 	return err
 }
@@ -109,7 +109,7 @@ func (r playedRun) await(state string) (run runview.Detail) {
 func (r playedRun) restart(missing func(node int) bool) {
 	r.await("running")
 	report := func(ctx context.Context, i int, failures ...*pb.RankFailure) error {
-		_, err := r.store.Do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{
+		_, err := r.store.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{
 			Report: &pb.ReportRound{Ref: r.joins[i].GetRef(), Round: 1, Failures: failures},
 		}}))
 		return err

@@ -15,9 +15,9 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/agent/machine"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/plumbing/machine"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -60,11 +60,12 @@ type Config struct {
 
 	// Env is what jobs inherit; see Inheritable.
 	Env []string
-	// Companions are run for each attempt, beside the one that copies to storage.
-	Companions []Companion
 	// Registered, if set, is called whenever the node has been registered.
 	Registered func()
 	Logger     hclog.Logger
+
+	// companions are run for each attempt, beside the one that copies to storage.
+	companions []companion
 }
 
 type agent struct {
@@ -83,7 +84,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer dir.close()
-	cfg.Companions = append(slices.Clip(cfg.Companions), (&syncers{latest: map[workspace.Dir]*syncer{}}).accompany)
+	cfg.companions = append(slices.Clip(cfg.companions), (&syncers{latest: map[workspace.Dir]*syncer{}}).accompany)
 	a := &agent{Config: cfg, dir: dir}
 	ctx, cancel := context.WithCancel(ctx)
 	var chores sync.WaitGroup

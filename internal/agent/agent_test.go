@@ -34,13 +34,13 @@ type lab struct {
 	workDirs map[string]string
 }
 
-func startLab(t testing.TB, agents int, companions ...Companion) *lab {
+func startLab(t testing.TB, agents int, companions ...companion) *lab {
 	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 1)
 	l := &lab{t, ctx, cluster, cluster.Client(), map[string]string{}}
 	for i := range agents {
 		cfg := l.config(fmt.Sprint("n", i))
-		cfg.Companions = companions
+		cfg.companions = companions
 		l.startAgent(cfg)
 	}
 	return l
@@ -202,8 +202,8 @@ func TestServicesAreListedAndFailAlone(t *testing.T) {
 
 func TestCompanionOutlastsItsAttempt(t *testing.T) {
 	jobEnded := make(chan struct{})
-	l := startLab(t, 1, func(ctx context.Context, at *Attempt) {
-		<-at.Gone()
+	l := startLab(t, 1, func(ctx context.Context, at *attempt) {
+		<-at.gone
 		select {
 		case <-jobEnded:
 		case <-ctx.Done():

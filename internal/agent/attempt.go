@@ -17,13 +17,13 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// A Companion works on an attempt's workspace, during the attempt and after it.
+// A companion works on an attempt's workspace, during the attempt and after it.
 // It holds no GPUs, and the workspace is kept until it returns. ctx ends when the
 // agent is told to leave, which waits for it: what it does after that must be bounded.
-type Companion func(ctx context.Context, at *Attempt)
+type companion func(ctx context.Context, at *attempt)
 
-// Attempt is this node's task in one attempt of a job.
-type Attempt struct {
+// attempt is this node's task in one attempt of a job.
+type attempt struct {
 	// Assignment is as it was at the start.
 	Assignment *pb.TaskAssignment
 	Workspace  workspace.Dir
@@ -35,16 +35,16 @@ type Attempt struct {
 	stop              context.CancelCauseFunc
 	hurry             context.CancelFunc
 	allReady          chan []*pb.Task
-	gone              chan struct{}
+	gone              chan struct{} // closed when no process is left on this node
 
 	mu      sync.Mutex
 	status  *pb.TaskStatus
 	changed wake.Signal
 }
 
-func newAttempt(ctx context.Context, s *session, assignment *pb.TaskAssignment) *Attempt {
+func newAttempt(ctx context.Context, s *session, assignment *pb.TaskAssignment) *attempt {
 	job := assignment.GetJob()
-	at := &Attempt{
+	at := &attempt{
 		Assignment: assignment, Workspace: workspace.Of(s.dir.path, job.GetSpec().GetId(), job.GetSerial()),
 		session: s, log: s.Logger.With("job", job.GetSpec().GetId(), "attempt", job.GetStatus().GetAttempt()),
 		allReady: make(chan []*pb.Task, 1), gone: make(chan struct{}), status: &pb.TaskStatus{}, changed: wake.NewSignal(),
@@ -54,24 +54,21 @@ func newAttempt(ctx context.Context, s *session, assignment *pb.TaskAssignment) 
 	return at
 }
 
-// Gone is closed when the attempt has no process left on this node.
-func (at *Attempt) Gone() <-chan struct{} { return at.gone }
-
 // Update changes the task's status, which the cluster is told soon after.
-func (at *Attempt) Update(change func(*pb.TaskStatus)) {
+func (at *attempt) Update(change func(*pb.TaskStatus)) {
 	at.mu.Lock()
 	defer at.mu.Unlock()
 	change(at.status)
 	at.changed.Raise()
 }
 
-func (at *Attempt) kill(why error) {
+func (at *attempt) kill(why error) {
 	at.hurry()
 	at.stop(why)
 }
 
 // follow acts on the latest form of the assignment.
-func (at *Attempt) follow(assignment *pb.TaskAssignment) {
+func (at *attempt) follow(assignment *pb.TaskAssignment) {
 	status := assignment.GetJob().GetStatus()
 	if status.GetState() == pb.JobState_JOB_STATE_STOPPING {
 		if status.GetKill() {
@@ -86,7 +83,7 @@ func (at *Attempt) follow(assignment *pb.TaskAssignment) {
 	}
 }
 
-func (at *Attempt) awaitReady(ctx context.Context) ([]*pb.Task, error) {
+func (at *attempt) awaitReady(ctx context.Context) ([]*pb.Task, error) {
 	select {
 	case tasks := <-at.allReady:
 		return tasks, nil
@@ -97,14 +94,14 @@ func (at *Attempt) awaitReady(ctx context.Context) ([]*pb.Task, error) {
 
 // run runs the task and its companions. Once ctx has ended nothing more is
 // reported, so the task is lost with the node, and its job restarts.
-func (at *Attempt) run(ctx context.Context) {
+func (at *attempt) run(ctx context.Context) {
 	var reporter, companions sync.WaitGroup
 	finished := make(chan struct{})
 	reporter.Go(func() { at.report(ctx, finished) })
 	release, err := at.session.dir.use(at.Workspace, at.Assignment.GetJob().GetStatus().GetSubmittedUnixMs())
 	if err == nil && at.stopping.Err() == nil {
-		for _, companion := range at.session.Companions {
-			companions.Go(func() { companion(ctx, at) })
+		for _, accompany := range at.session.companions {
+			companions.Go(func() { accompany(ctx, at) })
 		}
 		err = at.runTask()
 	}
@@ -127,7 +124,7 @@ func (at *Attempt) run(ctx context.Context) {
 	reporter.Wait()
 }
 
-func (at *Attempt) runTask() error {
+func (at *attempt) runTask() error {
 	s, job, rank := at.session, at.Assignment.GetJob(), int(at.Assignment.GetNodeRank())
 	var gpus []string
 	for _, index := range job.GetTasks()[rank].GetGpus() {
@@ -145,7 +142,7 @@ func (at *Attempt) runTask() error {
 }
 
 // report keeps the cluster told of the latest status, until finished is closed and it has the last.
-func (at *Attempt) report(ctx context.Context, finished <-chan struct{}) {
+func (at *attempt) report(ctx context.Context, finished <-chan struct{}) {
 	s, job := at.session, at.Assignment.GetJob()
 	for {
 		select {

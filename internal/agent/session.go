@@ -25,7 +25,7 @@ type session struct {
 	assigned *pb.TaskAssignments
 	// known has each attempt for as long as it is assigned or has processes, so
 	// that none starts twice.
-	known map[attemptID]*Attempt
+	known map[attemptID]*attempt
 }
 
 type attemptID struct {
@@ -43,7 +43,7 @@ func (a *agent) register(ctx context.Context) (*session, error) {
 		return nil, err
 	}
 	// The lease must outlast ctx: it is all that keeps the GPUs taken while the tasks stop.
-	s := &session{agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease), known: map[attemptID]*Attempt{}}
+	s := &session{agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease), known: map[attemptID]*attempt{}}
 	if s.assigned, err = a.Client.RegisterNode(ctx, a.node, lease); err != nil {
 		s.revoke(ctx)
 		return nil, fmt.Errorf("register node %q: %w", a.Name, err)
@@ -75,13 +75,13 @@ func (s *session) run(ctx context.Context) {
 		case errors.Is(err, client.ErrFenced):
 			// There is no grace, since their jobs may be running elsewhere by now.
 			s.Logger.Warn("the cluster has given this node up for lost; killing its jobs", "error", err)
-			s.endAll(func(at *Attempt) { at.kill(errNodeLost) })
+			s.endAll(func(at *attempt) { at.kill(errNodeLost) })
 			return
 		case ctx.Err() == nil:
 			s.Logger.Warn("could not read the node's assignments; trying again", "error", err)
 			select {
 			case <-s.keeper.Lost():
-				s.endAll(func(at *Attempt) { at.kill(errNodeLost) })
+				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
 				return
 			default:
 				wake.After(ctx, retryPause)
@@ -105,7 +105,7 @@ func (s *session) leave(ctx context.Context) {
 			assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, version)
 			switch {
 			case errors.Is(err, client.ErrFenced):
-				s.endAll(func(at *Attempt) { at.kill(errNodeLost) })
+				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
 				return
 			case err != nil:
 				wake.After(ctx, retryPause)
@@ -124,7 +124,7 @@ func (s *session) leave(ctx context.Context) {
 	}
 }
 
-func (s *session) endAll(end func(*Attempt)) {
+func (s *session) endAll(end func(*attempt)) {
 	for _, at := range s.known {
 		end(at)
 	}

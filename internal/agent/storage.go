@@ -43,7 +43,7 @@ type syncers struct {
 
 // syncer works for one attempt.
 type syncer struct {
-	*Attempt
+	*attempt
 	period time.Duration
 	cancel context.CancelCauseFunc
 	ended  chan struct{}
@@ -61,8 +61,8 @@ type pass struct {
 	complete bool
 }
 
-// accompany is a Companion.
-func (all *syncers) accompany(leaving context.Context, at *Attempt) {
+// accompany is a companion.
+func (all *syncers) accompany(leaving context.Context, at *attempt) {
 	block := at.Assignment.GetJob().GetSpec().GetCheckpointStorage()
 	if block == nil {
 		return
@@ -71,7 +71,7 @@ func (all *syncers) accompany(leaving context.Context, at *Attempt) {
 	defer cancel(nil)
 	mirrors := mirrorsOf(at)
 	s := &syncer{
-		Attempt: at, period: cmp.Or(time.Duration(block.GetSyncPeriodMs())*time.Millisecond, defaultSyncPeriod),
+		attempt: at, period: cmp.Or(time.Duration(block.GetSyncPeriodMs())*time.Millisecond, defaultSyncPeriod),
 		cancel: cancel, ended: make(chan struct{}), passes: make([]pass, len(mirrors)),
 	}
 	defer all.takeOver(s)()
@@ -83,7 +83,7 @@ func (all *syncers) accompany(leaving context.Context, at *Attempt) {
 	copied, stopped := context.WithCancel(context.Background())
 	go func() { copying.Wait(); stopped() }()
 
-	<-at.Gone()
+	<-at.gone
 	s.show(nil)
 	limit, parting := lastSyncLimit, leavingSyncLimit
 	defer time.AfterFunc(limit, func() { cancel(fmt.Errorf("gave up after %s", limit)) }).Stop()
@@ -120,7 +120,7 @@ func (all *syncers) takeOver(s *syncer) (release func()) {
 }
 
 // mirrorsOf gives event files a mirror of their own, so that no checkpoint holds them up.
-func mirrorsOf(at *Attempt) []*storage.Mirror {
+func mirrorsOf(at *attempt) []*storage.Mirror {
 	job, dir := at.Assignment.GetJob(), string(at.Workspace)
 	cfg := storage.Config{Block: job.GetSpec().GetCheckpointStorage(), Secrets: at.Assignment.GetSecrets()}
 	open := func(ctx context.Context) (storage.Store, error) { return storage.Open(ctx, cfg) }
@@ -133,15 +133,6 @@ func mirrorsOf(at *Attempt) []*storage.Mirror {
 		Open: open, Dir: dir, Grows: workspace.Grows, Ledger: filepath.Join(dir, "synced-tensorboard.json"), To: layout.TensorBoard(),
 		Folders: []string{workspace.TensorBoardDir}, Strip: workspace.TensorBoardDir,
 	}}
-}
-
-func (s *syncer) isGone() bool {
-	select {
-	case <-s.Gone():
-		return true
-	default:
-		return false
-	}
 }
 
 // keepCopying returns after a complete pass, or when ctx ends.
@@ -158,7 +149,7 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mir
 		}
 	}
 	// The first pass comes early, to show a wrong credential while someone is looking.
-	pause, backoff, gone := storage.Settle(s.period), retryPause, s.Gone()
+	pause, backoff, gone := storage.Settle(s.period), retryPause, s.gone
 	for {
 		select {
 		case <-time.After(pause):
@@ -166,7 +157,7 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mir
 		case <-ctx.Done():
 			return
 		}
-		last, settle := s.isGone(), storage.Settle(s.period)
+		last, settle := wake.Closed(s.gone), storage.Settle(s.period)
 		if last {
 			gone, settle = nil, 0
 		}
@@ -207,7 +198,7 @@ func (s *syncer) show(end error) {
 		note = fmt.Sprint("not all saved to storage: ", end)
 	case trouble != nil:
 		note = fmt.Sprintf("storage is failing, and will be tried again: %.1000s", trouble)
-	case s.isGone():
+	case wake.Closed(s.gone):
 		note = savingNote
 	}
 	if note == s.note {

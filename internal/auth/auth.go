@@ -40,7 +40,6 @@ func AsMember(ctx context.Context) context.Context { return context.WithValue(ct
 // What Check can ask for. None may be changed.
 var (
 	Root    = &pb.Permission{Kind: pb.Permission_KIND_ROOT}
-	AnyUser = &pb.Permission{Kind: pb.Permission_KIND_USER}
 	Agent   = &pb.Permission{Kind: pb.Permission_KIND_AGENT}
 	Nodes   = &pb.Permission{Kind: pb.Permission_KIND_NODES}
 	AnyJobs = Jobs("")

@@ -59,7 +59,7 @@ func Defaults() Options {
 
 // The bounds of a run.
 const (
-	MaxClients  = 1 << 20
+	maxClients  = 1 << 20
 	MaxDuration = time.Hour
 	// grace is what set-up and checking may take on top of the duration.
 	grace = 2 * time.Minute
@@ -150,8 +150,8 @@ func (o Options) check(work string) error {
 		return fmt.Errorf("the %s protocol has no %s", o.Protocol, work)
 	case len(o.Endpoints) == 0:
 		return errors.New("no endpoints were given")
-	case o.Clients < 1 || o.Clients > MaxClients:
-		return fmt.Errorf("the number of clients must be from 1 to %d", MaxClients)
+	case o.Clients < 1 || o.Clients > maxClients:
+		return fmt.Errorf("the number of clients must be from 1 to %d", maxClients)
 	case o.Duration <= 0 || o.Duration > MaxDuration:
 		return fmt.Errorf("the duration must be positive and at most %v", MaxDuration)
 	case min(o.Connections, o.Keys, o.Rounds, o.RanksPerHost) < 1 || o.TTL < time.Second:

@@ -54,7 +54,7 @@ func (r *run) join(ctx context.Context) error {
 
 func (r *run) joinAndPass(ctx context.Context, c nativeConn, host int, lease client.LeaseID) error {
 	name := fmt.Sprint("host", host)
-	response, err := c.Do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+	response, err := c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 		Id: "job", Lease: int64(lease),
 		Settings: &pb.RunSettings{MinNodes: uint32(r.Clients), MaxNodes: uint32(r.Clients), LocalStore: true, JoinTimeoutMs: grace.Milliseconds()},
 		Offer:    &pb.NodeOffer{Host: name, Address: "127.0.0.1", Port: 1, Ranks: uint32(r.RanksPerHost)},
@@ -62,7 +62,7 @@ func (r *run) joinAndPass(ctx context.Context, c nativeConn, host int, lease cli
 	view := response.GetRendezvous().GetView()
 	for err == nil && view.GetState() == pb.RunState_RUN_STATE_FORMING {
 		await := &pb.AwaitView{Ref: view.GetRef(), AfterEpoch: view.GetEpoch()}
-		response, err = c.Do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: await}}))
+		response, err = c.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: await}}))
 		view = response.GetRendezvous().GetView()
 	}
 	if err != nil {

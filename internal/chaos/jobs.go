@@ -24,8 +24,8 @@ import (
 
 // The promises that the scheduler and its agents are held to.
 const (
-	JobsRunOnce   = "no job is lost or started twice"
-	GPUsExclusive = "no GPU is given twice"
+	jobsRunOnce   = "no job is lost or started twice"
+	gpusExclusive = "no GPU is given twice"
 )
 
 const (
@@ -173,8 +173,8 @@ func (l *jobLoad) finish(ctx context.Context) (_ []check.Finding, crashes error)
 		once, exclusive = check.JobsRunOnce(l.jobs, ledger), check.GPUsExclusive(ledger)
 	}
 	return []check.Finding{
-		check.Judge(JobsRunOnce, once, fmt.Sprintf("%d jobs, with %d restarts and %d evictions", len(l.jobs), restarts, evictions)),
-		check.Judge(GPUsExclusive, exclusive, fmt.Sprint(len(ledger), " sightings of tasks")),
+		check.Judge(jobsRunOnce, once, fmt.Sprintf("%d jobs, with %d restarts and %d evictions", len(l.jobs), restarts, evictions)),
+		check.Judge(gpusExclusive, exclusive, fmt.Sprint(len(ledger), " sightings of tasks")),
 	}, crashes
 }
 

@@ -17,9 +17,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/agent"
-	"github.com/muster/muster/internal/agent/machine"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/machine"
 )
 
 const maxNodeGPUs = 64

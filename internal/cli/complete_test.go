@@ -79,7 +79,7 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 	for _, id := range []string{"llama", "l$(id)"} {
 		lease, err := c.Grant(ctx, time.Hour)
 		require.NoError(t, err)
-		must(c.Do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+		must(c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 			Id: id, Lease: int64(lease), Offer: &pb.NodeOffer{Host: "h", Address: "10.0.0.1", Ranks: 1},
 			Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
 		}}})))

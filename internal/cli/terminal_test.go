@@ -27,7 +27,7 @@ func TestNoListingLetsUsersTextActOnATerminal(t *testing.T) {
 	lease, err := c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
 	must(nil, c.Set(ctx, "u/e/"+hostile+"/status/"+hostile, []byte(hostile)))
-	must(c.Do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+	must(c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 		Id: hostile, Lease: int64(lease), Unfit: hostile, Offer: &pb.NodeOffer{Host: hostile, Address: hostile, Ranks: 1},
 		Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
 	}}})))

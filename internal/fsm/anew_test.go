@@ -24,12 +24,12 @@ func anew(t *testing.T, saved []byte, leap, unixMillis int64) (*fsm.Machine, *fs
 func TestANewHistoryKeepsDataAndEndsWhatClientsHeld(t *testing.T) {
 	old, log := start(t)
 	log.Must(grant(1), grant(2), ops.Batch(ops.Put([]byte("leased"), []byte("v"), 2), ops.Put([]byte("plain"), []byte("w"), 0)))
-	view := log.Must(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+	view := log.Must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 		Id: "run", Lease: 1, Settings: &pb.RunSettings{MinNodes: 1, MaxNodes: 1, JoinTimeoutMs: 60_000}, Offer: &pb.NodeOffer{Host: "h", Ranks: 1},
 	}}})).GetRendezvous().GetView()
 	fence := view.GetAssignment().GetFence()
 	require.NotNil(t, fence)
-	log.Must(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: &pb.ArriveAtBarrier{Name: "half", Size: 2, Ranks: []uint32{0}}}}))
+	log.Must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: &pb.ArriveAtBarrier{Name: "half", Size: 2, Ranks: []uint32{0}}}}))
 	log.Must(&pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT}}}})
 	log.Advance(9000)
 
@@ -42,7 +42,7 @@ func TestANewHistoryKeepsDataAndEndsWhatClientsHeld(t *testing.T) {
 
 	// The node had heard of changes to its run that are now lost.
 	ahead := &pb.AwaitView{Ref: view.GetRef(), AfterEpoch: view.GetEpoch() + 1000}
-	response, _, err := machine.Read(ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: ahead}}))
+	response, _, err := machine.Read(ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: ahead}}))
 	require.Nil(t, err)
 	require.Equal(t, pb.RunState_RUN_STATE_ABANDONED, response.GetRendezvous().GetView().GetState())
 	_, _, err = machine.Read(ops.GetBarrier("half"))

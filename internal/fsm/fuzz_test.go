@@ -40,13 +40,13 @@ func variedHistory(f *testing.F) (entries []fsmtest.Entry, snapshots [][]byte) {
 	log.Must(&pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: 6}}})
 
 	join := func(lease int64, host string, ref *pb.NodeRef) *pb.NodeView {
-		return log.Must(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+		return log.Must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 			Id: "job", Lease: lease, Ref: ref, Offer: &pb.NodeOffer{Host: host, Address: "10.0.0.1", Port: 1, Ranks: 2},
 			Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, MaxRestarts: 2, LastCallMs: 100, JoinTimeoutMs: 9000},
 		}}})).GetRendezvous().GetView()
 	}
 	arrive := func(arrival *pb.ArriveAtBarrier) {
-		log.Must(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}}))
+		log.Must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}}))
 	}
 	join(1, "a", nil)
 	view := join(2, "b", nil)
@@ -55,7 +55,7 @@ func variedHistory(f *testing.F) (entries []fsmtest.Entry, snapshots [][]byte) {
 	arrive(&pb.ArriveAtBarrier{Name: "open", Size: 2, Ranks: []uint32{0, 1}, Values: [][]byte{{1}, {2}}})
 	arrive(&pb.ArriveAtBarrier{Name: "in-round", Size: 4, Ranks: []uint32{1}, Round: view.GetAssignment().GetFence()})
 	snapshots = append(snapshots, save(f, machine))
-	log.Must(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: &pb.ReportRound{
+	log.Must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: &pb.ReportRound{
 		Ref: view.GetRef(), Round: 1, Failures: []*pb.RankFailure{{Rank: 2, What: "exit 1"}},
 	}}}))
 	join(2, "b", view.GetRef())

@@ -17,7 +17,7 @@ const smallQuota = 32 << 10
 func push(item string) *pb.Request { return ops.Batch(ops.Push([]byte("queue"), []byte(item))) }
 
 func join(run string, lease int64) *pb.Request {
-	return ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+	return ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 		Id: run, Lease: lease, Offer: &pb.NodeOffer{Host: "host", Ranks: 1},
 		Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 60_000},
 	}}})

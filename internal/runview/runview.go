@@ -94,14 +94,14 @@ type Failure struct {
 
 // List returns at most limit runs, and how many there are.
 func List(ctx context.Context, store backend.Backend, limit uint32) (runs []Run, total int, err error) {
-	resp, err := store.Do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_ListRuns{ListRuns: &pb.ListRuns{Limit: limit}}}))
+	resp, err := store.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_ListRuns{ListRuns: &pb.ListRuns{Limit: limit}}}))
 	list := resp.GetRendezvous().GetRuns()
 	return each(list.GetRuns(), outline), int(list.GetTotal()), err
 }
 
 // Show returns the latest run with this id, with at most limit nodes and limit waits.
 func Show(ctx context.Context, store backend.Backend, id string, limit uint32) (Detail, error) {
-	resp, err := store.Do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: id, NodeLimit: limit}}}))
+	resp, err := store.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: id, NodeLimit: limit}}}))
 	if err != nil {
 		return Detail{}, err
 	}

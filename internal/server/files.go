@@ -54,7 +54,7 @@ func (s *Server) withFiles(ctx context.Context, work func(context.Context) error
 	case s.leaving.Err() != nil:
 		return pb.Errorf(pb.Code_CODE_CLOSED, "member %s is shutting down", s.self.Name)
 	case pb.AsError(err) == nil:
-		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.self.Name, backend.AsError(err))
+		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.self.Name, backend.Sendable(err))
 	default:
 		return err
 	}
@@ -64,7 +64,7 @@ func (s *Server) withFiles(ctx context.Context, work func(context.Context) error
 func (s *Server) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (*pb.JobCode, error) {
 	code, err := codepack.Name(io.NewSectionReader(archive, 0, size))
 	if err != nil {
-		return nil, backend.AsError(err)
+		return nil, backend.Sendable(err)
 	}
 	return code, s.StoreCode(ctx, code, func(to io.Writer) error {
 		_, err := io.Copy(to, io.NewSectionReader(archive, 0, size))

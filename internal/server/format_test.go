@@ -136,7 +136,7 @@ func requirePassingContents(l lone) {
 		plain := &pb.RangeOp{Key: []byte(half + "/plain")}
 		plain.Revision = ops.Found(ops.First(l.must(ops.Batch(ops.Range(plain))))).GetCreateRevision()
 		require.Equal(t, "old", string(ops.Found(ops.First(l.must(ops.Batch(ops.Range(plain))))).GetValue()))
-		run := l.must(ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: half}}})).GetRendezvous().GetRun()
+		run := l.must(ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: half}}})).GetRendezvous().GetRun()
 		require.Equal(t, pb.RunState_RUN_STATE_RUNNING, run.GetState())
 		require.EqualValues(t, 2, l.must(ops.GetBarrier(half)).GetRendezvous().GetBarrier().GetSize())
 		require.Len(t, l.must(ops.GetJob(&pb.GetJob{Id: half})).GetJobs().GetJob().GetTasks(), 1)

@@ -113,11 +113,11 @@ func writeKeys(l lone, half string) {
 }
 
 func writeRun(l lone, half string) {
-	l.must(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+	l.must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 		Id: half, Lease: l.grant(), Offer: &pb.NodeOffer{Host: "host", Ranks: 2},
 		Settings: &pb.RunSettings{MinNodes: 1, MaxNodes: 1, JoinTimeoutMs: formatTTLMillis},
 	}}}))
-	l.must(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: &pb.ArriveAtBarrier{
+	l.must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: &pb.ArriveAtBarrier{
 		Name: half, Size: 2, Ranks: []uint32{1}, Values: [][]byte{[]byte("value")},
 	}}}))
 }

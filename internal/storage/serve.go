@@ -13,7 +13,7 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/muster/muster/internal/agent/machine"
+	"github.com/muster/muster/internal/plumbing/machine"
 	"github.com/muster/muster/internal/plumbing/oneconn"
 )
 

@@ -13,7 +13,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/muster/muster/internal/agent/machine"
+	"github.com/muster/muster/internal/plumbing/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -3,6 +3,7 @@ package backend
 import (
 	"context"
 	"errors"
+	"strings"
 
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -40,3 +41,14 @@ func Result(reply *pb.Reply) (*pb.Response, error) {
 func Failed(err error) (wait func() (*pb.Response, error)) {
 	return func() (*pb.Response, error) { return nil, err }
 }
+
+// Sendable turns any error into one that can be sent, with the code that it has, if any.
+func Sendable(err error) *pb.Error {
+	if err == nil {
+		return nil
+	}
+	return &pb.Error{Code: pb.AsError(err).GetCode(), Message: strings.ToValidUTF8(err.Error(), "?")}
+}
+
+// HasCode reports whether a backend's error has a code.
+func HasCode(err error, code pb.Code) bool { return pb.AsError(err).GetCode() == code }

@@ -3,7 +3,6 @@ package backend
 import (
 	"context"
 	"io"
-	"strings"
 
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -32,12 +31,4 @@ type Files interface {
 type AgentStream interface {
 	Send(*pb.RelayedQuery) error
 	Recv() (*pb.RelayedAnswer, error)
-}
-
-// AsError turns any error into one that can be sent, with the code that it has, if any.
-func AsError(err error) *pb.Error {
-	if err == nil {
-		return nil
-	}
-	return &pb.Error{Code: pb.AsError(err).GetCode(), Message: strings.ToValidUTF8(err.Error(), "?")}
 }

@@ -27,10 +27,10 @@ func Pass(ctx context.Context, store backend.Backend, prefix []byte, arrival *pb
 		return resp.GetRendezvous().GetBarrier(), err
 	}
 	arrive := func(ctx context.Context) (*pb.Barrier, error) {
-		return do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}}))
+		return do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}}))
 	}
 	await := func(ctx context.Context) (*pb.Barrier, error) {
-		return do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitBarrier{
+		return do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitBarrier{
 			AwaitBarrier: &pb.AwaitBarrier{Name: arrival.GetName(), Values: gather, Round: arrival.GetRound()},
 		}}))
 	}

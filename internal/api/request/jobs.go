@@ -11,24 +11,26 @@ import (
 )
 
 const (
-	// MaxJobSpecBytes bounds an encoded JobSpec.
-	MaxJobSpecBytes = 256 << 10
+	// maxJobSpecBytes bounds an encoded JobSpec.
+	maxJobSpecBytes = 256 << 10
 	// MaxNodes bounds the nodes of a cluster, and so those of a job.
 	MaxNodes = 4096
 	// MaxNodeGPUs lets a set of a node's GPUs be one word.
 	MaxNodeGPUs = 64
-	// MaxTaskStatusBytes bounds an agent's report.
-	MaxTaskStatusBytes = 16 << 10
+	// MaxProcessesOnNode bounds the ranks that a job has on one node.
+	MaxProcessesOnNode = 1024
+	// MaxRestarts bounds a job's max_restarts.
+	MaxRestarts = 1000
+	// maxTaskStatusBytes bounds an agent's report.
+	maxTaskStatusBytes = 16 << 10
 
-	maxNodeSpecBytes   = 16 << 10
-	maxNoteBytes       = 1 << 10
-	maxLabels          = 64
-	maxRestarts        = 1000
-	maxGraceMillis     = 10 * 60 * 1000
-	maxTimeoutMillis   = 10 * 365 * 24 * 60 * 60 * 1000
-	maxProcessesOnNode = 1024
-	maxMemoryBytes     = 1 << 50
-	maxPort            = 65535
+	maxNodeSpecBytes = 16 << 10
+	maxNoteBytes     = 1 << 10
+	maxLabels        = 64
+	maxGraceMillis   = 10 * 60 * 1000
+	maxTimeoutMillis = 10 * 365 * 24 * 60 * 60 * 1000
+	maxMemoryBytes   = 1 << 50
+	maxPort          = 65535
 )
 
 // Names become parts of paths, keys and command lines.
@@ -64,7 +66,7 @@ func (v *validator) jobCommand(cmd *pb.JobCommand) {
 		v.nodeSpec(cmd.RegisterNode.GetSpec())
 	case *pb.JobCommand_ReportTask:
 		status := cmd.ReportTask.GetStatus()
-		v.limit("the task's status", status.SizeVT(), MaxTaskStatusBytes)
+		v.limit("the task's status", status.SizeVT(), maxTaskStatusBytes)
 		v.within("the task's state", int64(status.GetState()), int64(pb.TaskState_TASK_STATE_EXITED))
 	}
 	// Text that is not UTF-8 could be neither saved nor sent back.
@@ -74,7 +76,7 @@ func (v *validator) jobCommand(cmd *pb.JobCommand) {
 }
 
 func (v *validator) jobSpec(spec *pb.JobSpec) {
-	v.limit("the job's description", spec.SizeVT(), MaxJobSpecBytes)
+	v.limit("the job's description", spec.SizeVT(), maxJobSpecBytes)
 	if spec.GetId() != "" {
 		v.name("the job's id", spec.GetId())
 	}
@@ -95,7 +97,7 @@ func (v *validator) jobSpec(spec *pb.JobSpec) {
 	v.within("the queue timeout in ms", spec.GetQueueTimeoutMs(), maxTimeoutMillis)
 	v.within("the time limit in ms", spec.GetTimeoutMs(), maxTimeoutMillis)
 	v.within("the grace period in ms", spec.GetStopGraceMs(), maxGraceMillis)
-	v.within("max_restarts", int64(spec.GetMaxRestarts()), maxRestarts)
+	v.within("max_restarts", int64(spec.GetMaxRestarts()), MaxRestarts)
 	if storage := spec.GetCheckpointStorage(); storage != nil {
 		v.storage(storage, spec.GetSecrets())
 	}
@@ -126,9 +128,9 @@ func (v *validator) resources(r *pb.JobResources) {
 
 func (v *validator) distribution(d *pb.Distribution, nodes int64) {
 	v.known("distribution", pb.Distribution_Type_name, int32(d.GetType()))
-	v.within("process_count_per_instance", int64(d.GetProcessCountPerInstance()), maxProcessesOnNode)
-	v.within("worker_count", int64(d.GetWorkerCount()), nodes*maxProcessesOnNode)
-	v.within("parameter_server_count", int64(d.GetParameterServerCount()), nodes*maxProcessesOnNode)
+	v.within("process_count_per_instance", int64(d.GetProcessCountPerInstance()), MaxProcessesOnNode)
+	v.within("worker_count", int64(d.GetWorkerCount()), nodes*MaxProcessesOnNode)
+	v.within("parameter_server_count", int64(d.GetParameterServerCount()), nodes*MaxProcessesOnNode)
 	v.within("the distribution's port", int64(d.GetPort()), maxPort)
 	v.within("dashboard_port", int64(d.GetDashboardPort()), maxPort)
 }

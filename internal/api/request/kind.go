@@ -27,13 +27,8 @@ func KindOf(req *pb.Request) Kind {
 		if AnyOp(body.Txn, mutates) {
 			return Write
 		}
-	case *pb.Request_Compact, *pb.Request_LeaseGrant, *pb.Request_LeaseRevoke, *pb.Request_RendezvousCommand, *pb.Request_Import:
-		return Write
-	case *pb.Request_JobCommand:
-		return Write
-	case *pb.Request_SetAlarm:
-		return Write
-	case *pb.Request_AuthCommand:
+	case *pb.Request_Compact, *pb.Request_LeaseGrant, *pb.Request_LeaseRevoke, *pb.Request_Import,
+		*pb.Request_RendezvousCommand, *pb.Request_JobCommand, *pb.Request_AuthCommand, *pb.Request_SetAlarm:
 		return Write
 	case *pb.Request_LeaseRenew:
 		return Renewal

@@ -18,8 +18,8 @@ const (
 	MaxBytes = 24 << 20
 	// MaxResultBytes bounds the keys and values in one response.
 	MaxResultBytes = 1 << 30
-	// MaxOps bounds a transaction's compares and ops together, and a wait's keys.
-	MaxOps = 1 << 18
+	// maxOps bounds a transaction's compares and ops together, and a wait's keys.
+	maxOps = 1 << 18
 	// MaxPrefixCopiesBytes bounds what a prefix adds to a request, once it stands before every key.
 	MaxPrefixCopiesBytes = 256 << 20
 	// MaxDepth bounds the nesting of transactions.
@@ -32,10 +32,10 @@ const (
 	MaxImportBytes = 8 << 30
 	// MaxImportLeases bounds the leases of one import.
 	MaxImportLeases = 1 << 22
-	// MaxWaiterBytes bounds the label of a wait.
-	MaxWaiterBytes = 256
-	// MaxLoginBytes bounds what a stranger can leave in the queue for a hash.
-	MaxLoginBytes = 4 << 10
+	// maxWaiterBytes bounds the label of a wait.
+	maxWaiterBytes = 256
+	// maxLoginBytes bounds what a stranger can leave in the queue for a hash.
+	maxLoginBytes = 4 << 10
 )
 
 // Validate returns why req can never succeed, or nil.
@@ -55,7 +55,7 @@ func Validate(req *pb.Request) *pb.Error {
 	case *pb.Request_JobCommand:
 		v.jobCommand(body.JobCommand)
 	case *pb.Request_Login:
-		v.limit("the login", body.Login.SizeVT()+len(req.GetCredential()), MaxLoginBytes)
+		v.limit("the login", body.Login.SizeVT()+len(req.GetCredential()), maxLoginBytes)
 	case *pb.Request_Import:
 		v.importStep(body.Import)
 	}
@@ -113,8 +113,8 @@ func (v *validator) limit(what string, size, limit int) {
 }
 
 func (v *validator) count(n int) {
-	if v.ops += n; v.ops > MaxOps {
-		v.fail(pb.Code_CODE_TOO_LARGE, "the request has more than %d keys or operations", MaxOps)
+	if v.ops += n; v.ops > maxOps {
+		v.fail(pb.Code_CODE_TOO_LARGE, "the request has more than %d keys or operations", maxOps)
 	}
 }
 
@@ -165,7 +165,7 @@ func (v *validator) ttl(millis int64) {
 
 func (v *validator) wait(wait *pb.Wait) {
 	v.count(len(wait.GetKeys()))
-	v.limit("the waiter's name", len(wait.GetWaiter()), MaxWaiterBytes)
+	v.limit("the waiter's name", len(wait.GetWaiter()), maxWaiterBytes)
 	for _, key := range wait.GetKeys() {
 		v.key(key)
 	}

@@ -130,13 +130,13 @@ func TestOpenWaitsAndWatchesEndWithTheirPermission(t *testing.T) {
 			watcher, err := ana.Watch(s.ctx, "k", client.WatchOptions{})
 			require.NoError(t, err)
 			defer watcher.Close()
-			_, err = ana.Do(s.ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{
+			_, err = ana.Do(s.ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{
 				Arrive: &pb.ArriveAtBarrier{Name: "gate", Size: 2, Ranks: []uint32{0}},
 			}}))
 			require.NoError(t, err)
 			var open sync.WaitGroup
 			open.Go(func() {
-				_, err := ana.Do(s.ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitBarrier{AwaitBarrier: &pb.AwaitBarrier{Name: "gate"}}}))
+				_, err := ana.Do(s.ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitBarrier{AwaitBarrier: &pb.AwaitBarrier{Name: "gate"}}}))
 				assert.ErrorIs(t, err, c.want)
 			})
 			open.Go(func() { assert.ErrorIs(t, ana.Wait(s.ctx, "k"), c.want) })

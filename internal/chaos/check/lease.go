@@ -11,9 +11,9 @@ const (
 	clockSlack = 10 * time.Millisecond
 	// maxServedStep is the most that cluster time is sure to advance between two writes.
 	maxServedStep = 250 * time.Millisecond
-	// Overstay is how much service a lease may outlast its TTL by: 3 s of grace
+	// overstay is how much service a lease may outlast its TTL by: 3 s of grace
 	// after an outage, and 2 s for what elections take from cluster time.
-	Overstay = 5 * time.Second
+	overstay = 5 * time.Second
 
 	minRenewals = 3
 )
@@ -74,13 +74,13 @@ func LeasesLast(leases []Lease) error {
 }
 
 // LeasesEnd requires that a lease which was never renewed ended within its TTL
-// and Overstay, counted in the time during which its holder was being served.
+// and overstay, counted in the time during which its holder was being served.
 // One that was renewed and dropped gets that twice over, since a fault may hold
 // back a copy of a renewal until the lease has nearly run out.
 func LeasesEnd(leases []Lease) error {
 	ended := 0
 	for _, l := range leases {
-		limit, which := l.TTL+Overstay, "nobody renewed"
+		limit, which := l.TTL+overstay, "nobody renewed"
 		if !l.Untouched {
 			limit, which = 2*limit, "its holder had dropped"
 		}

@@ -55,12 +55,12 @@ func (r *Run) arrive(ctx context.Context, client driver.Client, name string, ran
 		arrival.Value = fmt.Sprint(name, ".", rank)
 		sent.Values = [][]byte{[]byte(arrival.Value)}
 	}
-	o := r.call(ctx, client, under(barrierPrefix, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: sent}})))
+	o := r.call(ctx, client, under(barrierPrefix, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: sent}})))
 	arrival.Called = o.Called
 	// TCPStore's one call both arrives and waits.
 	if o.Err == nil && client.Protocol == driver.Native {
 		await := &pb.RendezvousQuery_AwaitBarrier{AwaitBarrier: &pb.AwaitBarrier{Name: name, Values: true}}
-		o = r.call(ctx, client, under(barrierPrefix, ops.Ask(&pb.RendezvousQuery{Query: await})))
+		o = r.call(ctx, client, under(barrierPrefix, ops.RendezvousQuery(&pb.RendezvousQuery{Query: await})))
 	}
 	arrival.Returned, arrival.Err = o.Returned, o.Err
 	for _, value := range o.Response.GetRendezvous().GetBarrier().GetValues() {

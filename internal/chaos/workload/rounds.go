@@ -88,7 +88,7 @@ func (n *node) sit() (err error) {
 		err = n.leave()
 	} else {
 		report := &pb.ReportRound{Ref: seat.Node, Round: seat.Assignment.GetRound(), Failures: failures}
-		err = n.follow(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
+		err = n.follow(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
 	}
 	seat.Returned = n.Now()
 	seat.WroteLate = err == nil && n.write(seat.Assignment)
@@ -108,12 +108,12 @@ func (n *node) write(round *pb.Assignment) bool {
 
 func (n *node) join() error {
 	join := &pb.JoinRun{Id: "run", Settings: runSettings, Offer: n.offer, Lease: n.lease, Ref: n.view.GetRef()}
-	return n.follow(ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: join}}))
+	return n.follow(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: join}}))
 }
 
 func (n *node) await() error {
 	await := &pb.AwaitView{Ref: n.view.GetRef(), AfterEpoch: n.view.GetEpoch()}
-	return n.follow(ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: await}}))
+	return n.follow(ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: await}}))
 }
 
 // follow makes a call whose answer is the node's new view.

@@ -19,7 +19,7 @@ import (
 const (
 	ScriptOption = "eggroll.container.deepspeed.script.path"
 	PythonOption = "eggroll.container.deepspeed.python.exec"
-	TeamOption   = "muster.team"
+	teamOption   = "muster.team"
 )
 
 // packingAtOnce bounds temporary files: a small zip can unpack to the whole limit on code.
@@ -92,7 +92,7 @@ func specOf(req *eggrollpb.SubmitJobRequest) (*pb.JobSpec, error) {
 		}
 	}
 	spec := &pb.JobSpec{
-		Id: req.GetSessionId(), DisplayName: req.GetName(), Team: req.GetOptions()[TeamOption],
+		Id: req.GetSessionId(), DisplayName: req.GetName(), Team: req.GetOptions()[teamOption],
 		EnvironmentVariables: req.GetEnvironmentVariables(),
 		Distribution:         &pb.Distribution{Type: pb.Distribution_TYPE_EGGROLL, Arguments: req.GetCommandArguments(), Options: req.GetOptions()},
 		Resources:            &pb.JobResources{TotalGpus: req.GetWorldSize()},

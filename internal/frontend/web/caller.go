@@ -38,7 +38,7 @@ func identify(ctx context.Context, store backend.Files, trouble func() string) (
 		brief, cancel := context.WithTimeout(ctx, quorumPatience)
 		defer cancel()
 		resp, err := auth.Do(brief, store, self())
-		if err == nil || is(err, pb.Code_CODE_UNAUTHENTICATED) {
+		if err == nil || backend.HasCode(err, pb.Code_CODE_UNAUTHENTICATED) {
 			return c.being(resp.GetAuth()), err
 		}
 		c.stale = cmp.Or(trouble(), "the member could not confirm its state with a quorum")

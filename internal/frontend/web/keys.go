@@ -10,6 +10,7 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -143,7 +144,7 @@ func (c *caller) describe(ctx context.Context, kv *pb.KeyValue) (keyEntry, error
 		return entry, nil
 	}
 	resp, err := c.Do(ctx, &pb.Request{Body: &pb.Request_LeaseGet{LeaseGet: &pb.LeaseGet{Id: kv.GetLease()}}})
-	if is(err, pb.Code_CODE_LEASE_NOT_FOUND) { // it ended just now
+	if backend.HasCode(err, pb.Code_CODE_LEASE_NOT_FOUND) { // it ended just now
 		err = nil
 	}
 	entry.Lease = &lease{strconv.FormatInt(kv.GetLease(), 10), resp.GetLease().GetTtlMs(), resp.GetLease().GetRemainingMs()}

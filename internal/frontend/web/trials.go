@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/registry/trial"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -48,7 +49,7 @@ func trialsView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	list.Trials = convertPage(pageOf(names, query, "skip", trialsPerPage), func(name trial.Name) trialOutline {
 		t, failure := trial.Read(ctx, c, name)
 		if failure != nil {
-			if !is(failure, pb.Code_CODE_NOT_FOUND) { // else it was cleared just now
+			if !backend.HasCode(failure, pb.Code_CODE_NOT_FOUND) { // else it was cleared just now
 				err = failure
 			}
 			t = &trial.Trial{Name: name}

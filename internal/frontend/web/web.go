@@ -6,7 +6,6 @@ import (
 	"context"
 	"embed"
 	"encoding/json"
-	"errors"
 	"io/fs"
 	"net/http"
 	"net/url"
@@ -138,5 +137,3 @@ func statusOf(err error) int {
 	}
 	return http.StatusOK
 }
-
-func is(err error, code pb.Code) bool { return errors.Is(err, &pb.Error{Code: code}) }

@@ -131,7 +131,7 @@ func TestATeamsListsHoldOnlyItsOwn(t *testing.T) {
 	for _, team := range []string{"ours", "theirs"} {
 		s.set("RUNNING", team+"/ppo/1/status/w", "shared/"+team)
 		for prefix, id := range map[string]string{team: "below", "": team} {
-			must(c.WithPrefix(prefix).Do(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+			must(c.WithPrefix(prefix).Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 				Id: id, Lease: int64(grant()), Offer: &pb.NodeOffer{Host: "h", Ranks: 1}, Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
 			}}})))
 		}

@@ -143,7 +143,7 @@ func TestLimitsAreSums(t *testing.T) {
 	c := newContents()
 	require.NoError(t, c.admit(&tar.Header{Typeflag: tar.TypeReg, Name: "a", Size: MaxBytes}))
 	assert.ErrorContains(t, c.admit(&tar.Header{Typeflag: tar.TypeReg, Name: "b", Size: 1}), "past its limit")
-	for i := range MaxEntries - 1 {
+	for i := range maxEntries - 1 {
 		require.NoError(t, c.admit(&tar.Header{Typeflag: tar.TypeDir, Name: fmt.Sprint(i)}))
 	}
 	assert.ErrorContains(t, c.admit(&tar.Header{Typeflag: tar.TypeDir, Name: "more"}), "100000 files and folders")

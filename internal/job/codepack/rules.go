@@ -21,8 +21,8 @@ const (
 	MaxBytes = 256 << 20
 	// MaxArchiveBytes leaves room for the headers of code that does not compress.
 	MaxArchiveBytes = MaxBytes + 16<<20
-	// MaxEntries bounds the files, folders and links.
-	MaxEntries = 100_000
+	// maxEntries bounds the files, folders and links.
+	maxEntries = 100_000
 
 	maxPathBytes = 1024
 	maxNameBytes = 255
@@ -81,8 +81,8 @@ func (c *contents) record(name string, kind byte) error {
 		}
 		return invalid("the name %q is used twice, or for both a folder and something else", name)
 	}
-	if len(c.kinds) > MaxEntries {
-		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "%q takes the code past its limit of %d files and folders", name, MaxEntries)
+	if len(c.kinds) > maxEntries {
+		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "%q takes the code past its limit of %d files and folders", name, maxEntries)
 	}
 	c.kinds[digest] = kind
 	return c.record(path.Dir(name), tar.TypeDir)

@@ -13,7 +13,7 @@ import (
 )
 
 // maxTarBytes bounds the work that headers and padding can cause, which MaxBytes does not count.
-const maxTarBytes = MaxBytes + MaxEntries*(4<<10)
+const maxTarBytes = MaxBytes + maxEntries*(4<<10)
 
 // Check reads a whole archive, and returns the error that Unpack would.
 func Check(archive io.Reader) error {

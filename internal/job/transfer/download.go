@@ -195,16 +195,16 @@ func (d *download) get(ctx context.Context, f File) error {
 	switch {
 	case err == nil:
 		d.advance(Progress{Files: 1})
-	case is(err, pb.Code_CODE_NOT_FOUND): // as a job deletes its older checkpoints
+	case backend.HasCode(err, pb.Code_CODE_NOT_FOUND): // as a job deletes its older checkpoints
 		d.locked(func() { notes(d.Note).sayf("leaving out %q: %v", f.localName(), err) })
 		d.advance(Progress{TotalFiles: -1, TotalBytes: -f.Info.GetSize()})
-	case is(err, pb.Code_CODE_NODE_AWAY):
+	case backend.HasCode(err, pb.Code_CODE_NODE_AWAY):
 		d.locked(func() {
 			if !d.away[f.Node()] {
 				d.away[f.Node()], d.failures = true, append(d.failures, err)
 			}
 		})
-	case is(err, pb.Code_CODE_CONFLICT), is(err, pb.Code_CODE_INVALID):
+	case backend.HasCode(err, pb.Code_CODE_CONFLICT), backend.HasCode(err, pb.Code_CODE_INVALID):
 		d.locked(func() { d.failures = append(d.failures, fmt.Errorf("cannot download %q: %w", f.localName(), err)) })
 	default:
 		return err

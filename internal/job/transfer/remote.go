@@ -81,15 +81,13 @@ func (r remote) runs(rank int) bool {
 
 // unborn reports whether err only means that the task has yet to make its workspace.
 func (r remote) unborn(err error) bool {
-	return is(err, pb.Code_CODE_NOT_FOUND) && r.task != nil &&
+	return backend.HasCode(err, pb.Code_CODE_NOT_FOUND) && r.task != nil &&
 		r.task.GetStatus().GetState() == pb.TaskState_TASK_STATE_ASSIGNED
 }
 
-func is(err error, code pb.Code) bool { return pb.AsError(err).GetCode() == code }
-
 // nodesFault reports whether the other nodes may still be worth asking.
 func nodesFault(err error) bool {
-	return is(err, pb.Code_CODE_NODE_AWAY) || is(err, pb.Code_CODE_NOT_FOUND)
+	return backend.HasCode(err, pb.Code_CODE_NODE_AWAY) || backend.HasCode(err, pb.Code_CODE_NOT_FOUND)
 }
 
 func (r remote) ask(ctx context.Context, query *pb.FileQuery) (*pb.FileAnswer, error) {
@@ -99,7 +97,7 @@ func (r remote) ask(ctx context.Context, query *pb.FileQuery) (*pb.FileAnswer, e
 		if since.IsZero() {
 			since = time.Now()
 		}
-		if !is(err, pb.Code_CODE_NODE_AWAY) || time.Since(since) >= r.patience {
+		if !backend.HasCode(err, pb.Code_CODE_NODE_AWAY) || time.Since(since) >= r.patience {
 			return answer, err
 		}
 		if !wake.After(ctx, retryPause) {

@@ -1,7 +1,6 @@
 package workspace
 
 import (
-	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -47,18 +46,4 @@ func (d Dir) outputPath(name string, output *pb.JobData) string {
 		return d.Output(name)
 	}
 	return d.resolve(output.GetPath())
-}
-
-// PrepareOutputs makes each output's folder or, for a uri_file, the folder above it.
-func (d Dir) PrepareOutputs(spec *pb.JobSpec) error {
-	for name, output := range spec.GetOutputs() {
-		folder := d.outputPath(name, output)
-		if output.GetType() == "uri_file" {
-			folder = filepath.Dir(folder)
-		}
-		if err := os.MkdirAll(folder, 0o755); err != nil {
-			return err
-		}
-	}
-	return nil
 }

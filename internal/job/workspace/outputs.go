@@ -1,7 +1,9 @@
 package workspace
 
 import (
+	"os"
 	"path"
+	"path/filepath"
 	"strings"
 
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -26,4 +28,18 @@ func Within(name, folder string) bool { return name == folder || strings.HasPref
 func Grows(name string) bool {
 	inRank := strings.SplitN(name, "/", 4)
 	return Within(name, UserLogsDir) || Within(name, TensorBoardDir) || len(inRank) == 4 && inRank[0] == RanksDir && inRank[2] == Logs
+}
+
+// PrepareOutputs makes each output's folder or, for a uri_file, the folder above it.
+func (d Dir) PrepareOutputs(spec *pb.JobSpec) error {
+	for name, output := range spec.GetOutputs() {
+		folder := d.outputPath(name, output)
+		if output.GetType() == "uri_file" {
+			folder = filepath.Dir(folder)
+		}
+		if err := os.MkdirAll(folder, 0o755); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -1,11 +1,19 @@
 package workspace
 
 import (
+	"errors"
+	"io/fs"
 	"os"
+	"path"
+	"slices"
 	"strings"
 
+	"github.com/muster/muster/internal/api/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
+
+// pageFiles bounds a page of a list, as backend.ChunkBytes bounds its paths.
+const pageFiles = 1000
 
 // Walk returns what a download would list at or below a path of root. It stops soon after most files.
 func Walk(root *os.Root, name string, most int) (files []*pb.FileInfo) {
@@ -16,4 +24,61 @@ func Walk(root *os.Root, name string, most int) (files []*pb.FileInfo) {
 			return files
 		}
 	}
+}
+
+// lister walks depth first, in the order of names. fs.WalkDir would refuse those that are not UTF-8.
+type lister struct {
+	root      *os.Root
+	after     []string
+	page      *pb.FileAnswer
+	pathBytes int
+}
+
+func (l *lister) visit(name string) {
+	parts := strings.Split(name, "/")
+	done := name != "." && slices.Compare(parts, l.after) <= 0
+	if onTheWay := len(parts) < len(l.after) && slices.Equal(parts, l.after[:len(parts)]); l.page.More || done && !onTheWay {
+		return
+	}
+	info, err := l.root.Lstat(name)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return
+	case err != nil:
+	case info.IsDir():
+		if err = l.visitFolder(name); err == nil {
+			return
+		}
+	case info.Mode()&fs.ModeSymlink != 0:
+		// A link to a file stands for the file. One to a folder could make a loop.
+		if info, err = l.root.Stat(name); err != nil || !info.Mode().IsRegular() {
+			err = errors.New("it is a link, and not a relative one to a file in the workspace")
+		}
+	case !info.Mode().IsRegular():
+		err = errIrregular
+	}
+	switch {
+	case done:
+	case len(l.page.Files) == pageFiles || l.pathBytes > backend.ChunkBytes:
+		l.page.More = true
+	case err != nil:
+		l.page.Files = append(l.page.Files, &pb.FileInfo{Path: []byte(name), Problem: cause(err)})
+	default:
+		l.page.Files = append(l.page.Files, describe(name, info))
+	}
+	l.pathBytes += len(name)
+}
+
+func (l *lister) visitFolder(name string) error {
+	folder, err := open(l.root, name)
+	if err != nil {
+		return err
+	}
+	names, err := folder.Readdirnames(0)
+	_ = folder.Close()
+	slices.Sort(names)
+	for _, child := range names {
+		l.visit(path.Join(name, child))
+	}
+	return err
 }

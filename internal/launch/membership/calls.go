@@ -3,16 +3,13 @@ package membership
 import (
 	"context"
 	"errors"
-	"fmt"
-	"net"
-	"net/netip"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/agent/machine"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -30,10 +27,8 @@ func repeat[T any](ctx context.Context, call func() (T, error)) (T, error) {
 		if code := pb.AsError(err).GetCode(); code != pb.Code_CODE_SESSION_EXPIRED && code != pb.Code_CODE_RESULT_LOST {
 			return result, err
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.After(ctx, retryPause) {
 			return result, ctx.Err()
-		case <-time.After(retryPause):
 		}
 	}
 }
@@ -63,7 +58,7 @@ func (n *Node) await(ctx context.Context, interrupt <-chan struct{}) error {
 		}
 		cancel()
 	}()
-	err := n.update(wait, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{
+	err := n.update(wait, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{
 		AwaitView: &pb.AwaitView{Ref: n.view.GetRef(), AfterEpoch: n.view.GetEpoch()},
 	}}))
 	if wait.Err() != nil {
@@ -75,7 +70,7 @@ func (n *Node) await(ctx context.Context, interrupt <-chan struct{}) error {
 func (n *Node) report(ctx context.Context, report *pb.ReportRound) error {
 	report = proto.CloneOf(report)
 	report.Ref = n.view.GetRef()
-	err := n.update(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
+	err := n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
 	if err == nil && n.view.GetState() != pb.RunState_RUN_STATE_RUNNING {
 		n.answered = report.GetRound()
 	}
@@ -135,7 +130,7 @@ func (n *Node) sendJoin(ctx context.Context, leaseOnly bool) error {
 			n.lease = lease
 			n.keeper = n.cfg.Client.KeepAlive(n.life, n.lease)
 		}
-		err := n.update(ctx, ops.Command(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+		err := n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 			Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),
 			Ref: n.view.GetRef(), Unfit: n.unfit, LeaseOnly: leaseOnly,
 		}}}))
@@ -160,16 +155,7 @@ func (n *Node) settings() *pb.RunSettings {
 }
 
 // leaseLost is also true before the first lease.
-func (n *Node) leaseLost() bool { return n.keeper == nil || closed(n.keeper.Lost()) }
-
-func closed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
-}
+func (n *Node) leaseLost() bool { return n.keeper == nil || wake.Closed(n.keeper.Lost()) }
 
 func (n *Node) dropLease() {
 	if n.keeper == nil {
@@ -182,56 +168,4 @@ func (n *Node) dropLease() {
 		_ = n.cfg.Client.Revoke(ctx, n.lease) // or else it expires
 	}
 	n.keeper = nil
-}
-
-var loopback = netip.MustParseAddr("127.0.0.1")
-
-// locate settles the node's address, and finds its interface.
-func (n *Node) locate(ctx context.Context) (err error) {
-	switch {
-	case n.cfg.Address.IsValid():
-	case n.cfg.MaxNodes == 1:
-		n.cfg.Address = loopback
-	default:
-		if n.cfg.Address, err = n.cfg.Client.LocalAddr(ctx); err != nil {
-			return err
-		}
-	}
-	n.cfg.Address = n.cfg.Address.Unmap()
-	n.iface, _, err = machine.InterfaceWith(n.cfg.Address)
-	return err
-}
-
-// listen opens the port that the node offers. Each round has its own, so that
-// no straggler of one can reach the store of the next.
-func (n *Node) listen(ctx context.Context) (err error) {
-	if n.listener == nil {
-		host := n.cfg.Address.String()
-		switch {
-		case n.cfg.LocalStore:
-			host = loopback.String()
-		case n.iface == "":
-			host = ""
-		}
-		if n.listener, err = new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(host, "0")); err != nil {
-			return fmt.Errorf("open a port for the ranks' store: %w", err)
-		}
-	}
-	n.offer = &pb.NodeOffer{
-		Host:    n.cfg.Host,
-		Address: n.cfg.Address.String(),
-		Port:    uint32(n.listener.Addr().(*net.TCPAddr).Port),
-		Ranks:   uint32(n.cfg.Ranks),
-	}
-	if n.cfg.NodeRank != nil {
-		n.offer.NodeRank = new(uint32(*n.cfg.NodeRank))
-	}
-	return nil
-}
-
-func (n *Node) closeListener() {
-	if n.listener != nil {
-		_ = n.listener.Close()
-		n.listener = nil
-	}
 }

@@ -128,7 +128,7 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 	defer cancel()
 	c := membertest.Start(t, 1).Client()
 	offered := func() uint32 {
-		resp, _ := c.Do(ctx, ops.Ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
+		resp, _ := c.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
 		for _, n := range resp.GetRendezvous().GetRun().GetNodes() {
 			if n.GetRole() == pb.NodeRole_NODE_ROLE_WAITING && n.GetOffer().GetHost() == "spare" {
 				return n.GetOffer().GetPort()

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -79,7 +80,7 @@ func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
 		every(ctx, min(max(timeout/10, 10*time.Millisecond), time.Second), func() {
 			since, trouble := n.contact.state()
 			switch {
-			case closed(r.decided) || closed(r.ended):
+			case wake.Closed(r.decided) || wake.Closed(r.ended):
 				stop()
 			case p.overdue(timeout, max(timeout, n.cfg.JoinTimeout)) && trouble == nil && time.Since(since) >= timeout:
 				if stalls := r.stalls(); len(stalls) > 0 {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -151,7 +152,7 @@ func (r *Round) Fail(failures ...Failure) {
 	for i, f := range failures {
 		reports[i] = r.describe(pb.RankFailure_KIND_EXITED, f)
 	}
-	r.conclude(&pb.ReportRound{Failures: reports, Leaving: len(reports) == 0 && !closed(r.ended)})
+	r.conclude(&pb.ReportRound{Failures: reports, Leaving: len(reports) == 0 && !wake.Closed(r.ended)})
 }
 
 func (r *Round) describe(kind pb.RankFailure_Kind, f Failure) *pb.RankFailure {
@@ -182,7 +183,7 @@ func (r *Round) standIn() (known bool, result error) {
 	n, failures := r.node, r.verdict.GetFailures()
 	lastChance := int(r.GetRestarts()) >= n.cfg.MaxRestarts
 	switch {
-	case closed(r.ended) && r.ending != nil:
+	case wake.Closed(r.ended) && r.ending != nil:
 		return lastChance && r.ending.GetCause() != pb.RoundEnding_CAUSE_GROWTH, n.failure(r.ending.GetSummary(), r.ending.GetFailures())
 	case len(failures) > 0:
 		first := failures[0]
@@ -198,7 +199,7 @@ func (r *Round) follow(ctx context.Context) error {
 	// That every lease ran out shows only that the cluster heard nothing. The
 	// ranks may be well, and could not be restarted.
 	if r.GetOutlastsLeases() && (forgotten(err) || err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ABANDONED) {
-		if !closed(r.decided) {
+		if !wake.Closed(r.decided) {
 			n.notifyf("the cluster has given this run up and closed its store; the ranks are left running")
 		}
 		select {
@@ -236,7 +237,7 @@ func (r *Round) followWhileRunning(ctx context.Context) (err error) {
 		switch {
 		case n.leaseLost():
 			err = n.sendJoin(ctx, true) // takes the node's seat back, if it still has one
-		case closed(unreported):
+		case wake.Closed(unreported):
 			unreported = nil
 			err = n.report(ctx, r.verdict)
 		default:

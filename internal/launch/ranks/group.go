@@ -9,6 +9,8 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 const (
@@ -47,7 +49,7 @@ func (g *Group) Done() <-chan struct{} { return g.done }
 
 // Succeeded reports whether every rank has exited with status 0.
 func (g *Group) Succeeded() bool {
-	return !slices.ContainsFunc(g.ranks, func(r *rank) bool { return !closed(r.exited) || r.failure != nil })
+	return !slices.ContainsFunc(g.ranks, func(r *rank) bool { return !wake.Closed(r.exited) || r.failure != nil })
 }
 
 // Failures returns the ranks that have failed. It waits a moment for those that
@@ -68,7 +70,7 @@ func (g *Group) Failures() []Failure {
 
 func (g *Group) failures() (failures []Failure) {
 	for _, r := range g.ranks {
-		if closed(r.exited) && r.failure != nil {
+		if wake.Closed(r.exited) && r.failure != nil {
 			failures = append(failures, *r.failure)
 		}
 	}
@@ -79,7 +81,7 @@ func (g *Group) failures() (failures []Failure) {
 // stopped, and what it wrote last.
 func (g *Group) Inspect(index int) (exited, frozen bool, lastLines string) {
 	r := g.ranks[index]
-	return closed(r.exited), r.frozen(), r.output.lastLines()
+	return wake.Closed(r.exited), r.frozen(), r.output.lastLines()
 }
 
 // Process returns a rank's process id, which is zero if it could not be started,
@@ -88,7 +90,7 @@ func (g *Group) Process(index int) (pid int, status *int) {
 	r := g.ranks[index]
 	<-r.started
 	switch {
-	case !closed(r.exited):
+	case !wake.Closed(r.exited):
 		return r.pid, nil
 	case r.failure != nil:
 		return r.pid, &r.failure.Status

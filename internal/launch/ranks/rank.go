@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 const (
@@ -192,14 +194,5 @@ func (r *rank) send(o order) {
 }
 
 func (r *rank) frozen() bool {
-	return closed(r.started) && !closed(r.exited) && slices.ContainsFunc(family(r.guard, r.pid), func(k kin) bool { return k.stopped })
-}
-
-func closed(c <-chan struct{}) bool {
-	select {
-	case <-c:
-		return true
-	default:
-		return false
-	}
+	return wake.Closed(r.started) && !wake.Closed(r.exited) && slices.ContainsFunc(family(r.guard, r.pid), func(k kin) bool { return k.stopped })
 }

@@ -64,3 +64,13 @@ func Backoff(failures int, limit time.Duration) time.Duration {
 	}
 	return min(time.Millisecond<<min(failures-2, 20), limit)
 }
+
+// Closed reports whether a channel that is only ever closed has been.
+func Closed(c <-chan struct{}) bool {
+	select {
+	case <-c:
+		return true
+	default:
+		return false
+	}
+}

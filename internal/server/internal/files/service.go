@@ -129,7 +129,7 @@ func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCal
 	default:
 		err = errors.New("the call is unknown to this member")
 	}
-	return &peerpb.FilesReply{Answer: answer, Error: backend.AsError(err)}
+	return &peerpb.FilesReply{Answer: answer, Error: backend.Sendable(err)}
 }
 
 // call returns a *pb.Error only if the peer has answered.
