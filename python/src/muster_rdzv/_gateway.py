@@ -16,6 +16,7 @@ from collections.abc import Generator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
+from muster_rdzv._errors import RefusedError
 from muster_rdzv._login import Login
 from muster_rdzv._tls import TLS, Contexts, HandshakeError, explain
 
@@ -28,10 +29,6 @@ _STALE_TOKEN = ("user name is empty", "invalid auth token")
 _LONGEST_ATTEMPT = 8.0
 _RETRY_PAUSE = 0.05
 _LONGEST_PAUSE = 1.0
-
-
-class RefusedError(ValueError):
-    """The cluster has answered that it will not do this."""
 
 
 class UnauthenticatedError(RefusedError):

@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable
 
-from muster_rdzv._gateway import RefusedError
+from muster_rdzv._errors import RefusedError
 from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
 
 # The gateway grants no shorter lease.

@@ -10,7 +10,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from muster_rdzv._gateway import Gateway, Message, RefusedError, parse_endpoints
+from muster_rdzv._errors import RefusedError
+from muster_rdzv._gateway import Gateway, Message, parse_endpoints
 from muster_rdzv._tls import TLS
 
 logger = logging.getLogger("muster_rdzv")

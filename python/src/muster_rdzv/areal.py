@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from muster_rdzv._gateway import RefusedError
+from muster_rdzv._errors import RefusedError
 from muster_rdzv._lease import Lease
 from muster_rdzv._store import TIDY_TIMEOUT, Store, logger
 from muster_rdzv._tls import TLS

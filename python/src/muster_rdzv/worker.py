@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from types import TracebackType
 
-from muster_rdzv._gateway import RefusedError
+from muster_rdzv._errors import RefusedError
 from muster_rdzv._lease import Lease
 from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
 from muster_rdzv._tls import TLS
