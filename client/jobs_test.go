@@ -18,6 +18,7 @@ func oneGPUJob(id string) *pb.JobSpec {
 }
 
 func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
+	t.Parallel()
 	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
@@ -65,6 +66,7 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 }
 
 func TestOneOpenMemberClosesTheWholeClusterToJobs(t *testing.T) {
+	t.Parallel()
 	cluster := membertest.Start(t, 3, func(config *server.Config) { config.GuardsJobs = config.Name == "m1" })
 	for member := range 3 {
 		for _, req := range []*pb.Request{ops.SubmitJob(oneGPUJob("a")), ops.RegisterNode(&pb.NodeSpec{Name: "n"}, 1)} {

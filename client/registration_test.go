@@ -14,6 +14,7 @@ import (
 )
 
 func TestRegistration(t *testing.T) {
+	t.Parallel()
 	cluster := membertest.Start(t, 1)
 	root := cluster.Client()
 	ctx := membertest.Context(t)

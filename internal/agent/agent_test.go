@@ -62,7 +62,7 @@ func (l *lab) startAgent(cfg Config) {
 func (l *lab) config(name string) Config {
 	return Config{
 		Client: l.store, Name: name, GPUs: []string{"GPU-a", "GPU-b"}, TTL: patience, WorkDir: l.t.TempDir(),
-		KeepFor: DefaultKeepFor, KeepBytes: DefaultKeepBytes, Env: Inheritable(os.Environ(), nil), Logger: hclog.NewNullLogger(),
+		KeepFor: DefaultKeepFor, KeepBytes: DefaultKeepBytes, Env: Inheritable(os.Environ(), []string{"GORACE"}), Logger: hclog.NewNullLogger(),
 	}
 }
 
@@ -124,6 +124,7 @@ func TestJobGetsItsGPUsAndInputsButNoCredentials(t *testing.T) {
 }
 
 func TestFailureNamesItsRankAndEndsTheOthers(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 2)
 	for _, kind := range []pb.Distribution_Type{pb.Distribution_TYPE_NONE, pb.Distribution_TYPE_PYTORCH, pb.Distribution_TYPE_TENSORFLOW} {
 		spec := script(kind.String(), 2, 1, `[ $NODE_RANK = 1 ] || sleep 600; printf 'out of \xff luck\n'; exit 9`)
@@ -135,6 +136,7 @@ func TestFailureNamesItsRankAndEndsTheOthers(t *testing.T) {
 }
 
 func TestStopIsGracefulAndThenKills(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 1)
 	const stubborn = `trap 'echo >told' TERM; (trap '' TERM; echo $BASHPID; exec sleep 600) & while :; do wait; done`
 	for id, grace := range map[string]time.Duration{"killed": 10 * time.Minute, "overdue": 50 * time.Millisecond} {
@@ -159,6 +161,7 @@ func TestStopIsGracefulAndThenKills(t *testing.T) {
 }
 
 func TestTensorFlowTasksShareANodesGPUs(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 2)
 	spec := script("tf", 2, 2, `echo "[$CUDA_VISIBLE_DEVICES] $TF_CONFIG"; sleep 600`)
 	spec.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_TENSORFLOW, WorkerCount: 3, ParameterServerCount: 1}
@@ -178,6 +181,7 @@ func TestTensorFlowTasksShareANodesGPUs(t *testing.T) {
 }
 
 func TestServicesAreListedAndFailAlone(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 2)
 	spec := script("served", 2, 0, `until [ -e end ]; do sleep 0.02; done`)
 	spec.Services = map[string]*pb.JobService{
@@ -201,6 +205,7 @@ func TestServicesAreListedAndFailAlone(t *testing.T) {
 }
 
 func TestCompanionOutlastsItsAttempt(t *testing.T) {
+	t.Parallel()
 	jobEnded := make(chan struct{})
 	l := startLab(t, 1, func(ctx context.Context, at *attempt) {
 		<-at.gone
@@ -220,6 +225,7 @@ func TestCompanionOutlastsItsAttempt(t *testing.T) {
 }
 
 func TestNodeOnLoopbackIsToldToAdvertiseAnAddress(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 1)
 	remote := l.config("remote")
 	remote.Address = netip.MustParseAddr("192.0.2.1") // nothing dials it
@@ -229,6 +235,7 @@ func TestNodeOnLoopbackIsToldToAdvertiseAnAddress(t *testing.T) {
 }
 
 func TestSecondAgentIsRefused(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 1)
 	assert.ErrorIs(t, Run(l.ctx, l.config("n0")), client.ErrConflict)
 	assert.ErrorIs(t, Run(l.ctx, l.config("no spaces")), client.ErrInvalid)

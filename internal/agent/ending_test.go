@@ -34,6 +34,7 @@ func (l *lab) awaitDeath(pid int) {
 }
 
 func TestAStatusOverTheLimitStillFreesTheGPUs(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 1)
 	spec := script("wordy", 1, 2, "sleep 600")
 	spec.Services = map[string]*pb.JobService{"web": {Type: string(make([]byte, 20<<10)), Command: "sleep 600"}}
@@ -43,6 +44,7 @@ func TestAStatusOverTheLimitStillFreesTheGPUs(t *testing.T) {
 }
 
 func TestAServiceThatWillNotDieShieldsNoRank(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 1)
 	spec := script("stuck", 1, 2, deaf)
 	spec.Services = map[string]*pb.JobService{"web": {Type: "custom", Command: "echo $PPID >guard; sleep 600"}}
@@ -63,6 +65,7 @@ func TestAServiceThatWillNotDieShieldsNoRank(t *testing.T) {
 }
 
 func TestALeavingAgentStillHearsTheCluster(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 0)
 	all := l.ctx
 	var leave context.CancelFunc
@@ -94,6 +97,7 @@ func TestALeavingAgentStillHearsTheCluster(t *testing.T) {
 }
 
 func TestReadOnlyTemporaryFilesAreDeleted(t *testing.T) {
+	t.Parallel()
 	l := startLab(t, 1)
 	job := l.start(script("cache", 1, 0, `mkdir -p $TMPDIR/a/b && chmod 500 $TMPDIR/a && echo $TMPDIR`))
 	assert.NoDirExists(t, l.line(l.workspace(l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED), 0).Log(0)))

@@ -48,6 +48,7 @@ func (l *lab) awaitNote(job *pb.Job, prefix string) (note string) {
 }
 
 func TestAnEvictedOrStoppedJobIsSavedAndAnOutageHoldsNoGPUs(t *testing.T) {
+	t.Parallel()
 	l, host := startLab(t, 1), filepath.Join(t.TempDir(), "mount")
 	spot := savesOnSignal("spot", host)
 	spot.Tier = pb.Tier_TIER_SPOT
@@ -67,6 +68,7 @@ func TestAnEvictedOrStoppedJobIsSavedAndAnOutageHoldsNoGPUs(t *testing.T) {
 }
 
 func TestTheNextAttemptTakesOverALastCopy(t *testing.T) {
+	t.Parallel()
 	l, host := startLab(t, 1), filepath.Join(t.TempDir(), "mount")
 	spec := savesOnSignal("again", host)
 	spec.MaxRestarts = new(uint32(1))

@@ -97,6 +97,7 @@ func TestSaveReplacesAFileOnlyWithAWholeBackup(t *testing.T) {
 }
 
 func TestSaveOutlivesItsMember(t *testing.T) {
+	t.Parallel()
 	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
 	require.NoError(t, c.Set(t.Context(), "large", make([]byte, 3<<20)))

@@ -36,7 +36,7 @@ func TestJobsLeavesNothingBehindAndSubmitNeedsRealAgents(t *testing.T) {
 	go func() {
 		ended <- agent.Run(ctx, agent.Config{
 			Client: store, Name: "real", TTL: time.Minute, WorkDir: t.TempDir(), KeepFor: time.Hour, KeepBytes: 1 << 30,
-			Env: agent.Inheritable(os.Environ(), nil), Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
+			Env: agent.Inheritable(os.Environ(), []string{"GORACE"}), Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
 		})
 	}()
 	defer func() { stop(); assert.NoError(t, <-ended) }()

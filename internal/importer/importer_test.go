@@ -52,6 +52,7 @@ func importing(t *testing.T, from []string, to backend.Backend, meanwhile func()
 }
 
 func TestCarriesOnWhenAMemberOfEitherSideGoes(t *testing.T) {
+	t.Parallel()
 	source, target := filled(t, 3), membertest.Start(t, 3)
 	to := target.Client()
 	result, err := importing(t, source.Endpoints(), to, func() {
@@ -64,6 +65,7 @@ func TestCarriesOnWhenAMemberOfEitherSideGoes(t *testing.T) {
 }
 
 func TestALeaseThatEndsDuringTheCopyTakesItsKeysAfterIt(t *testing.T) {
+	t.Parallel()
 	source, to := filled(t, 1), membertest.Start(t, 1).Client()
 	result, err := importing(t, source.Endpoints(), to, func() { must(t, source.Server(0), ops.Revoke(7)) })
 	require.NoError(t, err)
@@ -73,6 +75,7 @@ func TestALeaseThatEndsDuringTheCopyTakesItsKeysAfterIt(t *testing.T) {
 }
 
 func TestALeaseKeepsTheTimeItHadLeft(t *testing.T) {
+	t.Parallel()
 	source, to := membertest.Start(t, 1), membertest.Start(t, 1).Client()
 	// Only an import can age a lease without waiting.
 	id := must(t, source.Server(0), ops.BeginImport(1)).GetImportId()
@@ -87,6 +90,7 @@ func TestALeaseKeepsTheTimeItHadLeft(t *testing.T) {
 }
 
 func TestGivesUpOnASourceThatKeepsCompacting(t *testing.T) {
+	t.Parallel()
 	source, to := filled(t, 1), membertest.Start(t, 1).Client()
 	_, err := importing(t, source.Endpoints(), to, func() {
 		revision := must(t, source.Server(0), ops.Batch(ops.Put([]byte("k"), nil, 0))).GetRevision()
@@ -97,6 +101,7 @@ func TestGivesUpOnASourceThatKeepsCompacting(t *testing.T) {
 }
 
 func TestMixesNoTwoClusters(t *testing.T) {
+	t.Parallel()
 	first, second := filled(t, 1), filled(t, 1)
 	_, err := importing(t, append(first.Endpoints(), second.Endpoints()...), membertest.Start(t, 1).Client(), func() { first.Stop(0) })
 	require.ErrorContains(t, err, "another etcd cluster")
@@ -115,6 +120,7 @@ func (g garbling) Do(ctx context.Context, req *pb.Request) (*pb.Response, error)
 }
 
 func TestTheCheckFindsAWrongCopy(t *testing.T) {
+	t.Parallel()
 	source := filled(t, 1)
 	for message, change := range map[string]func(*pb.Import_Chunk){
 		"in the 32 keys": func(chunk *pb.Import_Chunk) {

@@ -75,6 +75,7 @@ func awaitMetric(t *testing.T, endpoint, series string, want float64) {
 }
 
 func TestAFullStoreRefusesOnEveryFrontEndAndResumes(t *testing.T) {
+	t.Parallel()
 	const quota = 64 << 10
 	cluster := membertest.Start(t, 3, func(cfg *server.Config) { cfg.Limits.QuotaBytes = quota })
 	endpoint, ctx := cluster.Endpoints()[(cluster.Leader()+1)%3], membertest.Context(t)
@@ -117,6 +118,7 @@ func TestAFullStoreRefusesOnEveryFrontEndAndResumes(t *testing.T) {
 }
 
 func TestWatchesWaitsAndLeasesAreRefusedPastTheirLimits(t *testing.T) {
+	t.Parallel()
 	endpoint := startLimited(t, 1, func(cfg *member.Config) { cfg.Server.Limits = server.Limits{Watchers: 1, Waiters: 1, Leases: 1} })
 	ctx, c, conn := membertest.Context(t), clientOf(t, endpoint), membertest.Dial(t, endpoint)
 
@@ -156,6 +158,7 @@ func TestWatchesWaitsAndLeasesAreRefusedPastTheirLimits(t *testing.T) {
 }
 
 func TestAMemberWithoutAQuorumHoldsOnlySoManyCalls(t *testing.T) {
+	t.Parallel()
 	const calls, held = 20, 3
 	endpoint := startLimited(t, 3, func(cfg *member.Config) { cfg.Server.Limits.PendingBytes = held*(4<<10) + 1000 })
 	ctx, cancel := context.WithCancel(membertest.Context(t))

@@ -185,6 +185,7 @@ func TestGrpcurlNeedsOnlyReflection(t *testing.T) {
 }
 
 func TestFieldsOfAnotherSchemaNeverReachTheLog(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1).Client()
 	req := ops.Batch(ops.Put([]byte("k"), []byte("v"), 0))
 	req.ProtoReflect().SetUnknown([]byte{0x08, 0x01}) // the prefix's number, as an integer
@@ -196,6 +197,7 @@ func TestFieldsOfAnotherSchemaNeverReachTheLog(t *testing.T) {
 }
 
 func TestTextThatCannotBeEncodedIsRefusedByTheClient(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1).Client()
 	write := ops.Batch(ops.Put([]byte("k"), nil, 0))
 	write.Credential = "\xff"

@@ -18,6 +18,7 @@ func readBackup(id uint64, offset int64) *pb.Request {
 }
 
 func TestABackupIsOfOneMomentWhileWritesGoOn(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	c.persist(c.leader(), put("a large one", bytes.Repeat([]byte("x"), 3*backupPieceBytes)))
 	revision := c.persist(c.leader(), put("z", []byte("before"))).GetRevision()
@@ -36,6 +37,7 @@ func TestABackupIsOfOneMomentWhileWritesGoOn(t *testing.T) {
 }
 
 func TestBackupsAreBoundedAndReadInOrder(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 1)
 	c.persist(0, put("k", make([]byte, backupPieceBytes)))
 	var id uint64
@@ -55,6 +57,7 @@ func TestBackupsAreBoundedAndReadInOrder(t *testing.T) {
 }
 
 func TestOnlyTheSameRestoreGivesTheSameCluster(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 1)
 	save := func() RestoreOptions {
 		c.persist(0, add("counter"))
@@ -83,8 +86,10 @@ func TestOnlyTheSameRestoreGivesTheSameCluster(t *testing.T) {
 }
 
 func TestRecoveryReplaysTheLogBehindASnapshot(t *testing.T) {
+	t.Parallel()
 	for _, store := range []string{"wal", "bolt"} {
 		t.Run(store, func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, 3, func(config *Config) { config.LogStore = store })
 			c.persist(0, put("k", []byte("in the snapshot")))
 			require.NoError(t, c.members[0].takeSnapshot(minTrailingEntries))
@@ -111,6 +116,7 @@ func TestRecoveryReplaysTheLogBehindASnapshot(t *testing.T) {
 }
 
 func TestOnlyRootSavesBackupsAndSetsAlarms(t *testing.T) {
+	t.Parallel()
 	member := startLone(t, loneConfig(t.TempDir()))
 	writeUser(member, "root")
 	writeUser(member, "alice")

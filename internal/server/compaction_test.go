@@ -25,6 +25,7 @@ func TestRetentionKeepsAllThatItPromises(t *testing.T) {
 }
 
 func TestEachLeaderCompactsByAge(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3, func(config *Config) { config.HistoryAge = 200 * time.Millisecond })
 	for range 2 {
 		leader := c.leader()

@@ -16,8 +16,10 @@ import (
 )
 
 func TestAnyMemberServesAnyCall(t *testing.T) {
+	t.Parallel()
 	for _, size := range []int{1, 3, 5} {
 		t.Run(fmt.Sprint(size), func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, size)
 			for n := 1; n <= 50; n++ {
 				c.do(n%size, add("counter"))
@@ -29,6 +31,7 @@ func TestAnyMemberServesAnyCall(t *testing.T) {
 }
 
 func TestPipelinedAddsApplyOnceAndInOrderWhileLeadersGo(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	total := int64(0)
 	for range 4 {
@@ -56,6 +59,7 @@ func TestPipelinedAddsApplyOnceAndInOrderWhileLeadersGo(t *testing.T) {
 }
 
 func TestLargestValuesReachAFollowerThatWasAway(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	away := c.follower()
 	c.stop(away)
@@ -68,8 +72,10 @@ func TestLargestValuesReachAFollowerThatWasAway(t *testing.T) {
 }
 
 func TestFollowerCatchesUpBySnapshotAndRestartsFromIt(t *testing.T) {
+	t.Parallel()
 	for _, logStore := range []string{"wal", "bolt"} {
 		t.Run(logStore, func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, 3, func(config *Config) { config.SnapshotCount, config.LogStore = 20, logStore })
 			away := c.follower()
 			missedFrom := c.members[away].raft.LastIndex()
@@ -98,6 +104,7 @@ func TestFollowerCatchesUpBySnapshotAndRestartsFromIt(t *testing.T) {
 }
 
 func TestWaitAndWatchOnAFollowerWake(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	follower := c.members[c.follower()]
 	watch := follower.OpenWatch(c.ctx, &pb.WatchRequest{Key: []byte("a")})
@@ -134,6 +141,7 @@ func TestWaitAndWatchOnAFollowerWake(t *testing.T) {
 }
 
 func TestNoQuorumNamesTheMissingMembers(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	c.do(0, put("k", []byte("v")))
 	c.stop(1)
@@ -159,6 +167,7 @@ func TestNoQuorumNamesTheMissingMembers(t *testing.T) {
 }
 
 func TestHandOverLeavesAnotherLeader(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3)
 	for i := range c.members {
 		c.do(i, add("counter"))
@@ -171,6 +180,7 @@ func TestHandOverLeavesAnotherLeader(t *testing.T) {
 }
 
 func TestCredentialsNeverReachTheLog(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 1)
 	req := put("k", []byte("public"))
 	req.Credential = "secret"
@@ -184,6 +194,7 @@ func TestCredentialsNeverReachTheLog(t *testing.T) {
 }
 
 func TestMembersOfAnotherClusterAreRefused(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3, func(config *Config) { config.ClusterToken = config.Name })
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		m := c.members[0]

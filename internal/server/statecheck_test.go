@@ -26,6 +26,7 @@ func (c *testCluster) awaitChecked() {
 }
 
 func TestEqualStatesRaiseNoAlarmAndAnIdleClusterIsNotChecked(t *testing.T) {
+	t.Parallel()
 	c := startCluster(t, 3, checkOften)
 	for i := range 60 {
 		c.persist(i%3, add("counter"))
@@ -41,8 +42,10 @@ func TestEqualStatesRaiseNoAlarmAndAnIdleClusterIsNotChecked(t *testing.T) {
 }
 
 func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
+	t.Parallel()
 	for _, role := range []string{"follower", "leader"} {
 		t.Run(role, func(t *testing.T) {
+			t.Parallel()
 			c := startCluster(t, 3, checkOften)
 			odd := c.leader()
 			if role == "follower" {

@@ -27,6 +27,7 @@ import (
 func put(key string) *pb.Request { return ops.Batch(ops.Put([]byte(key), nil, 0)) }
 
 func TestATokenWorksOnEveryMemberUntilItIsEnded(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 3, func(c *server.Config) { c.SnapshotCount = 4 })
 	ana, bob := s.token("ana"), s.token("bob")
 	everywhere := func(token, key string, want error) {
@@ -59,10 +60,16 @@ func TestATokenWorksOnEveryMemberUntilItIsEnded(t *testing.T) {
 }
 
 func TestATokenExpiresButItsWatchGoesOn(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1, func(c *server.Config) { c.TokenTTL = 3 * time.Second })
-	ana := s.root.WithToken(s.token("ana"))
-	watcher, err := ana.Watch(s.ctx, "a/k", client.WatchOptions{})
-	require.NoError(t, err)
+	var ana *client.Client
+	var watcher *client.Watcher
+	s.eventually(func() bool { // a starved machine can outlast the token
+		var err error
+		ana = s.root.WithToken(s.token("ana"))
+		watcher, err = ana.Watch(s.ctx, "a/k", client.WatchOptions{})
+		return err == nil
+	})
 	defer watcher.Close()
 	s.eventually(func() bool {
 		return pb.AsError(ana.Set(s.ctx, "a/other", nil)).GetCode() == pb.Code_CODE_UNAUTHENTICATED
@@ -76,6 +83,7 @@ func TestATokenExpiresButItsWatchGoesOn(t *testing.T) {
 }
 
 func TestTheClientLogsInAgainWithoutReorderingItsWrites(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	file := filepath.Join(t.TempDir(), "password")
 	s.must(os.WriteFile(file, []byte("\ufeff"+passwordOf("ana")+"\r\n"), 0o600))
@@ -113,6 +121,7 @@ func TestTheClientLogsInAgainWithoutReorderingItsWrites(t *testing.T) {
 }
 
 func TestOpenWaitsAndWatchesEndWithTheirPermission(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		change func(s *secured) error
 		want   error
@@ -125,6 +134,7 @@ func TestOpenWaitsAndWatchesEndWithTheirPermission(t *testing.T) {
 		"user deleted":     {func(s *secured) error { return s.root.DeleteUser(s.ctx, "ana") }, client.ErrUnauthenticated},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
 			s := startSecured(t, 1)
 			ana := s.as("ana").WithPrefix("a")
 			watcher, err := ana.Watch(s.ctx, "k", client.WatchOptions{})
@@ -154,6 +164,7 @@ func TestOpenWaitsAndWatchesEndWithTheirPermission(t *testing.T) {
 }
 
 func TestTurningAuthOnEndsStrangersWatchesAndGuardsOldLeases(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	s.must(s.root.DisableAuth(s.ctx))
 	stranger := s.Client()
@@ -182,6 +193,7 @@ func TestTurningAuthOnEndsStrangersWatchesAndGuardsOldLeases(t *testing.T) {
 }
 
 func TestWritingDoesNotAllowReading(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	s.addUser("writer", client.PrefixPermission(pb.Permission_KIND_WRITE, "a"))
 	s.addUser("reader", client.PrefixPermission(pb.Permission_KIND_READ, "a"))
@@ -210,6 +222,7 @@ func (s *secured) relay(call *pb.Call) *pb.Reply {
 }
 
 func TestASessionServesOnlyWhoeverOpenedIt(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	ana, bob := s.token("ana"), s.token("bob")
 	open := func(token string) *pb.Token {
@@ -241,6 +254,7 @@ func (b *lockedBuffer) Write(p []byte) (int, error) {
 }
 
 func TestNoSecretReachesTheDiskOrTheLog(t *testing.T) {
+	t.Parallel()
 	var logged lockedBuffer
 	s := startSecured(t, 1, func(c *server.Config) {
 		c.Logger = hclog.New(&hclog.LoggerOptions{Level: hclog.Trace, Output: &logged})
@@ -285,6 +299,7 @@ func (s *secured) etcd(user string) *clientv3.Client {
 }
 
 func TestEtcdsClientRefreshesItsToken(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	ana := s.etcd("ana")
 	ctx, cancel := context.WithCancel(s.ctx)
@@ -308,6 +323,7 @@ func TestEtcdsClientRefreshesItsToken(t *testing.T) {
 }
 
 func TestEtcdsErrors(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	root, ctx := s.etcd("root"), s.ctx
 	failure := func(_ any, err error) error { return err }

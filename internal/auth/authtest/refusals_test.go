@@ -115,6 +115,7 @@ func (w *world) proxyDoors(cfg proxy.Config) []door {
 }
 
 func TestEveryCallRefusesStrangers(t *testing.T) {
+	t.Parallel()
 	w := startWorld(t)
 	doors := slices.Concat(w.requestDoors(), w.doorsAt(w.Endpoints()[0]), w.proxyDoors(proxy.Config{Store: w.root}))
 	t.Logf("%d ways in", len(doors))
@@ -155,6 +156,7 @@ func TestEveryCallRefusesStrangers(t *testing.T) {
 }
 
 func TestListsShowOnlyOnesOwn(t *testing.T) {
+	t.Parallel()
 	w := startWorld(t)
 	for user, jobs := range map[string]int{"ana": 1, "bob": 0, "operator": 1} {
 		assert.Len(t, w.do(user, `job_query{list_jobs{}}`).GetJobs().GetJobs().GetJobs(), jobs, user)
@@ -175,6 +177,7 @@ func TestListsShowOnlyOnesOwn(t *testing.T) {
 }
 
 func TestALentIdentityStaysInItsNamespace(t *testing.T) {
+	t.Parallel()
 	w := startWorld(t)
 	for _, d := range w.proxyDoors(proxy.Config{Store: w.root.WithPrefix("lent"), LendIdentity: true}) {
 		onKeys := strings.Contains(d.name, "/Range") // which the prefix confines
@@ -190,6 +193,7 @@ func TestALentIdentityStaysInItsNamespace(t *testing.T) {
 }
 
 func TestTCPStoreActsAsItsProxy(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	add := func(store *client.Client) error {
 		torch, err := torchclient.Dial(s.ctx, s.startProxy(proxy.Config{Store: store.WithPrefix("a")}).TorchAddr)

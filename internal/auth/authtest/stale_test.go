@@ -16,6 +16,7 @@ import (
 
 // A member that has restarted without a quorum has applied none of its log.
 func TestAMemberThatHasNotCaughtUpChangesNoMembersForAStranger(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 3)
 	for member := range 3 {
 		s.Stop(member)
@@ -44,6 +45,7 @@ func TestAMemberThatHasNotCaughtUpChangesNoMembersForAStranger(t *testing.T) {
 }
 
 func TestAnOldLeaseGoesByTheNodeOrArrivalThatItHolds(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	s.addUser("agent", &pb.Permission{Kind: pb.Permission_KIND_AGENT})
 	s.must(s.root.DisableAuth(s.ctx))
@@ -70,6 +72,7 @@ func TestAnOldLeaseGoesByTheNodeOrArrivalThatItHolds(t *testing.T) {
 }
 
 func TestAskingWhetherAuthIsOnTellsNothingOfARound(t *testing.T) {
+	t.Parallel()
 	w := startWorld(t)
 	req := w.parse("muster.v1.Request", `fence{$FENCE} auth_query{}`, "").(*pb.Request)
 	_, err := w.Client().Do(w.ctx, req)
@@ -79,6 +82,7 @@ func TestAskingWhetherAuthIsOnTellsNothingOfARound(t *testing.T) {
 }
 
 func TestALargeLoginJoinsNoQueue(t *testing.T) {
+	t.Parallel()
 	s := startSecured(t, 1)
 	_, err := s.Server(0).Do(s.ctx, auth.Login(strings.Repeat("x", 1<<20), "guess"))
 	assert.Equal(t, pb.Code_CODE_TOO_LARGE, pb.AsError(err).GetCode())

@@ -50,7 +50,7 @@ func startLab(t *testing.T) *lab {
 		registered, ended := make(chan struct{}, 1), make(chan error, 1)
 		cfg := agent.Config{
 			Client: l.store, Name: name, GPUs: []string{"0", "1"}, AllowSharing: true, TTL: patience, WorkDir: t.TempDir(),
-			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Env: agent.Inheritable(os.Environ(), nil),
+			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Env: agent.Inheritable(os.Environ(), []string{"GORACE"}),
 			Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
 		}
 		go func() { ended <- agent.Run(ctx, cfg) }()

@@ -23,6 +23,7 @@ import (
 )
 
 func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 3)
 	ctx, client := membertest.Context(t), connect(t, c.Endpoints()[0])
 	require.Eventually(t, func() bool { return client.Sync(ctx) == nil && len(client.Endpoints()) == 3 }, membertest.Patience, membertest.Poll)
@@ -78,6 +79,7 @@ func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {
 }
 
 func TestAProxyPosesAsAClusterOfOne(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	ctx, addr := membertest.Context(t), serve(t, c.Client(), etcd.Config{ProxyAddress: "0.0.0.0:2379"})
 	client := connect(t, addr)
@@ -92,6 +94,7 @@ func TestAProxyPosesAsAClusterOfOne(t *testing.T) {
 }
 
 func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	// A client that has a password carries on without it.
 	client, err := clientv3.New(clientv3.Config{Endpoints: c.Endpoints(), Username: "root", Password: "unused", Logger: zap.NewNop()})
@@ -112,6 +115,7 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 }
 
 func TestAMemberWithoutAQuorum(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 3)
 	ctx, addr := membertest.Context(t), c.Endpoints()[0]
 	conn, strict := dial(t, addr), clientv3.WithRequireLeader(ctx)

@@ -43,10 +43,12 @@ func serve(t *testing.T, b backend.Backend, cfg etcd.Config) string {
 // onMemberAndProxy runs a test before each kind of backend.
 func onMemberAndProxy(t *testing.T, cfg etcd.Config, test func(t *testing.T, c *membertest.Cluster, addr string)) {
 	t.Run("member", func(t *testing.T) {
+		t.Parallel()
 		c := membertest.Start(t, 1)
 		test(t, c, serve(t, c.Server(0), cfg))
 	})
 	t.Run("proxy", func(t *testing.T) {
+		t.Parallel()
 		c := membertest.Start(t, 1)
 		test(t, c, serve(t, c.Client(), cfg))
 	})

@@ -21,6 +21,7 @@ import (
 )
 
 func TestRangeStreamIsOneRevisionInSmallParts(t *testing.T) {
+	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		ctx, kv := membertest.Context(t), etcdserverpb.NewKVClient(dial(t, addr))
 		require.NoError(t, pipeline(ctx, c.Server(0), 199, putKey(199, make([]byte, 20<<10))))
@@ -50,6 +51,7 @@ func TestRangeStreamIsOneRevisionInSmallParts(t *testing.T) {
 }
 
 func TestLimitsFollowTheConfig(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	ctx, client := membertest.Context(t), connect(t, serve(t, c.Server(0), etcd.Config{MaxRequestBytes: 16 << 20, MaxTxnOps: 2}))
 	get := clientv3.OpGet("k")
@@ -72,6 +74,7 @@ func TestLimitsFollowTheConfig(t *testing.T) {
 }
 
 func TestIntendedDifferencesOfReads(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	for _, key := range []string{"d", "c", "b", "a"} {
@@ -97,6 +100,7 @@ func TestIntendedDifferencesOfReads(t *testing.T) {
 }
 
 func TestAMissingLeaseIsReportedBeforeAMissingKey(t *testing.T) {
+	t.Parallel()
 	client := connect(t, membertest.Start(t, 1).Endpoints()...)
 	_, err := client.Put(membertest.Context(t), "absent", "", clientv3.WithIgnoreValue(), clientv3.WithLease(7))
 	assert.ErrorIs(t, err, rpctypes.ErrLeaseNotFound)

@@ -17,6 +17,7 @@ import (
 )
 
 func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
+	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const renewals, leases = 5000, 50
 		ctx := membertest.Context(t)
@@ -48,6 +49,7 @@ func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
 }
 
 func TestALeaseThatIsNotRenewedTakesItsKeysInOneRevision(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	var lease *clientv3.LeaseGrantResponse

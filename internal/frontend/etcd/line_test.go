@@ -38,6 +38,7 @@ func awaitLine(t *testing.T, client *clientv3.Client, name string, length int64)
 }
 
 func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 3)
 	const each = 10
 	var holders atomic.Int32
@@ -83,6 +84,7 @@ func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
 }
 
 func TestAWaiterThatLostItsLeaseOrGaveUpGetsNothing(t *testing.T) {
+	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
 		ctx, client, name := membertest.Context(t), connect(t, addr), []byte("name")
 		locks, elections := recipepb.NewLockClient(client.ActiveConnection()), recipepb.NewElectionClient(client.ActiveConnection())
@@ -129,6 +131,7 @@ func (b failingReads) Do(ctx context.Context, req *pb.Request) (*pb.Response, er
 }
 
 func TestALockCallThatFailsTakesBackOnlyItsOwnKey(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	holder := newSession(t, client)
@@ -162,6 +165,7 @@ func (b *slowToLeave) Do(ctx context.Context, req *pb.Request) (*pb.Response, er
 }
 
 func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
 	mutex := concurrency.NewMutex(newSession(t, client), "name")
@@ -190,6 +194,7 @@ func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
 }
 
 func TestObserveFollowsLeadersOfBothKinds(t *testing.T) {
+	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
 		ctx, client, name := membertest.Context(t), connect(t, addr), []byte("name")
 		elections := recipepb.NewElectionClient(client.ActiveConnection())

@@ -57,6 +57,7 @@ func allKeys(start int64) *etcdserverpb.WatchCreateRequest {
 }
 
 func TestProgressIsLevelWithEveryWatcherOfTheStream(t *testing.T) {
+	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const history, writes, busy = 2000, 8000, 4
 		const last = 1 + history + writes
@@ -88,7 +89,9 @@ func TestProgressIsLevelWithEveryWatcherOfTheStream(t *testing.T) {
 			response := stream.next()
 			for _, event := range response.GetEvents() {
 				seen[response.GetWatchId()]++
-				require.Equal(t, seen[response.GetWatchId()], event.GetKv().GetModRevision(), "a gap or a repeat")
+				if want, got := seen[response.GetWatchId()], event.GetKv().GetModRevision(); got != want {
+					t.Fatalf("a gap or a repeat: revision %d in the place of %d", got, want)
+				}
 			}
 			if response.GetWatchId() != -1 {
 				require.True(t, response.GetCreated() || len(response.GetEvents()) > 0, "progress that nobody asked for")
@@ -108,6 +111,7 @@ func TestProgressIsLevelWithEveryWatcherOfTheStream(t *testing.T) {
 }
 
 func TestPipelinedRequestsAreAnsweredInOrder(t *testing.T) {
+	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const rounds = 400
 		stream := openWatchStream(t, dial(t, addr))
@@ -140,6 +144,7 @@ func TestPipelinedRequestsAreAnsweredInOrder(t *testing.T) {
 }
 
 func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T) {
+	t.Parallel()
 	for _, kind := range []string{"member", "proxy"} {
 		t.Run(kind, func(t *testing.T) {
 			// The stalled one watches 32 MiB go by, more than history and every buffer hold together.
@@ -165,8 +170,9 @@ func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T)
 				for _, other := range others {
 					for version := round * smallWrites; version < (round+1)*smallWrites; {
 						for _, event := range other.next().GetEvents() {
-							version++
-							require.Equal(t, version, event.GetKv().GetVersion())
+							if version++; event.GetKv().GetVersion() != version {
+								t.Fatalf("version %d in the place of %d", event.GetKv().GetVersion(), version)
+							}
 						}
 					}
 				}
@@ -186,6 +192,7 @@ func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T)
 }
 
 func TestProgressNotifyAndFragments(t *testing.T) {
+	t.Parallel()
 	cfg := etcd.Config{ProgressInterval: 20 * time.Millisecond, MaxRequestBytes: 512 << 10}
 	onMemberAndProxy(t, cfg, func(t *testing.T, c *membertest.Cluster, addr string) {
 		ctx, client := membertest.Context(t), connect(t, addr)
@@ -215,6 +222,7 @@ func TestProgressNotifyAndFragments(t *testing.T) {
 }
 
 func TestAWatcherOfTheFutureGetsNoProgressUntilThen(t *testing.T) {
+	t.Parallel()
 	c := membertest.Start(t, 1)
 	stream := openWatchStream(t, dial(t, c.Endpoints()[0]))
 	stream.create(allKeys(4))
@@ -226,6 +234,7 @@ func TestAWatcherOfTheFutureGetsNoProgressUntilThen(t *testing.T) {
 }
 
 func TestAWatchOfAKeyThatIsTooLongIsRefusedAlone(t *testing.T) {
+	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, _ *membertest.Cluster, addr string) {
 		stream := openWatchStream(t, dial(t, addr))
 		stream.create(&etcdserverpb.WatchCreateRequest{Key: make([]byte, 65<<10), WatchId: 7})

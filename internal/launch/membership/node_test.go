@@ -49,6 +49,7 @@ func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, pla
 }
 
 func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
+	t.Parallel()
 	const nodes, restarts = 12, 10
 	var mu sync.Mutex
 	ranks := map[uint64][]uint32{}
@@ -78,6 +79,7 @@ func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
 }
 
 func TestAnyOutputFitsInAReport(t *testing.T) {
+	t.Parallel()
 	results := drive(t, membertest.Start(t, 1).Client(), 1, membership.Config{MinNodes: 1, MaxNodes: 1}, func(r *membership.Round) {
 		r.Fail(membership.Failure{What: strings.Repeat("語", 1000), LastLines: strings.Repeat("\xff語", 5000) + "the end"})
 	})
@@ -87,6 +89,7 @@ func TestAnyOutputFitsInAReport(t *testing.T) {
 }
 
 func TestFrozenRankIsNamedWhenAnotherNodeNoticesTheStall(t *testing.T) {
+	t.Parallel()
 	cfg := membership.Config{MinNodes: 2, MaxNodes: 2, ProgressTimeout: 200 * time.Millisecond}
 	watching := make(chan struct{})
 	c := membertest.Start(t, 1).Client()
@@ -124,6 +127,7 @@ func ended(r *membership.Round) bool {
 }
 
 func TestEachJoinOffersANewPort(t *testing.T) {
+	t.Parallel()
 	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
 	defer cancel()
 	c := membertest.Start(t, 1).Client()

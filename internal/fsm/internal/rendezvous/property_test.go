@@ -1,6 +1,7 @@
 package rendezvous
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -15,11 +16,12 @@ import (
 )
 
 func encode(t require.TestingT, records []*logpb.RendezvousRecord) (encoded []string) {
+	var failure error
 	for _, record := range records {
 		bytes, err := record.MarshalVT()
-		require.NoError(t, err)
-		encoded = append(encoded, string(bytes))
+		encoded, failure = append(encoded, string(bytes)), cmp.Or(failure, err)
 	}
+	require.NoError(t, failure)
 	return encoded
 }
 
@@ -158,8 +160,10 @@ func TestRandomHistories(t *testing.T) {
 			c, w := newChaos(seed), newWorld(t, 0, 0, 0)
 			twin := w.restored()
 			handedOut := map[proto.Message]proto.Message{}
+			before := w.Freeze()
+			encodedBefore := encode(t, before)
 			for range 400 {
-				before, epochs := w.Freeze(), w.epochs()
+				epochs := w.epochs()
 				if c.oneIn(20) {
 					twin = w.restored()
 					for _, record := range before {
@@ -174,10 +178,13 @@ func TestRandomHistories(t *testing.T) {
 
 				require.True(t, proto.Equal(result, twinResult) && proto.Equal(err, twinErr), "replicas answered differently")
 				require.Equal(t, w.host, twin.host)
-				requireSameRecords(t, w.Freeze(), twin.Freeze())
+				after := w.Freeze()
+				encodedAfter := encode(t, after)
+				require.Equal(t, encodedAfter, encode(t, twin.Freeze()))
 				if err != nil {
-					requireSameRecords(t, before, w.Freeze())
+					require.Equal(t, encodedBefore, encodedAfter)
 				}
+				before, encodedBefore = after, encodedAfter
 				for topic, epoch := range w.epochs() {
 					require.Equal(t, epoch != epochs[topic], slices.Contains(w.woken, topic))
 				}
