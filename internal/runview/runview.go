@@ -6,11 +6,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -96,7 +96,7 @@ type Failure struct {
 func List(ctx context.Context, store backend.Backend, limit uint32) (runs []Run, total int, err error) {
 	resp, err := store.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_ListRuns{ListRuns: &pb.ListRuns{Limit: limit}}}))
 	list := resp.GetRendezvous().GetRuns()
-	return each(list.GetRuns(), outline), int(list.GetTotal()), err
+	return lists.Map(list.GetRuns(), outline), int(list.GetTotal()), err
 }
 
 // Show returns the latest run with this id, with at most limit nodes and limit waits.
@@ -129,9 +129,9 @@ func outline(run *pb.Run) Run {
 }
 
 func detail(run *pb.Run, waits *pb.WaitList) Detail {
-	nodes := each(run.GetNodes(), func(n *pb.RunNode) Node { return node(n, run.GetState()) })
+	nodes := lists.Map(run.GetNodes(), func(n *pb.RunNode) Node { return node(n, run.GetState()) })
 	return Detail{
-		Run: outline(run), Awaited: run.GetAwaited(), Nodes: nodes, History: each(run.GetHistory(), ending),
+		Run: outline(run), Awaited: run.GetAwaited(), Nodes: nodes, History: lists.Map(run.GetHistory(), ending),
 		Blocked: byKey(waits.GetBlocked(), nodes), UnlistedWaits: waits.GetTotal() - int64(len(waits.GetBlocked())),
 	}
 }
@@ -156,7 +156,7 @@ func node(n *pb.RunNode, state pb.RunState) Node {
 func ending(e *pb.RoundEnding) Ending {
 	return Ending{
 		Round: e.GetRound(), Nodes: e.GetNodes(), LastedMs: e.GetLastedMs(), Cause: word(e.GetCause(), "CAUSE_"), Summary: e.GetSummary(),
-		Failures: each(e.GetFailures(), func(f *pb.RankFailure) Failure {
+		Failures: lists.Map(e.GetFailures(), func(f *pb.RankFailure) Failure {
 			return Failure{f.GetRank(), f.GetHost(), f.GetWhat(), f.GetLastLines()}
 		}),
 	}
@@ -195,13 +195,4 @@ func hostsByAddress(nodes []Node) map[string]string {
 
 func word(value fmt.Stringer, prefix string) string {
 	return strings.ToLower(strings.TrimPrefix(value.String(), prefix))
-}
-
-// each never returns nil, so that JSON has a list.
-func each[From, To any](list []From, convert func(From) To) []To {
-	converted := slices.Grow([]To{}, len(list))
-	for _, item := range list {
-		converted = append(converted, convert(item))
-	}
-	return converted
 }

@@ -3,7 +3,6 @@ package storage
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"fmt"
 	"io"
 	"os"
@@ -13,6 +12,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/wholefile"
 )
 
 // sharedFS is a folder below host_path. No name or link leads out of host_path.
@@ -33,32 +33,10 @@ func openSharedFS(_ context.Context, cfg Config) (Store, error) {
 func (s sharedFS) Close() error { return s.root.Close() }
 
 func (s sharedFS) Put(_ context.Context, key string, _ int64, from io.Reader) error {
-	return WriteWhole(s.root, path.Join(s.prefix, key), func(to io.Writer) error {
+	return wholefile.Write(s.root, path.Join(s.prefix, key), wholefile.Attributes{}, func(to io.Writer) error {
 		_, err := io.CopyBuffer(struct{ io.Writer }{to}, from, make([]byte, copyBytes))
 		return err
 	})
-}
-
-// WriteWhole gives a file its name only once write has succeeded and the file is on disk.
-func WriteWhole(root *os.Root, name string, write func(io.Writer) error) error {
-	if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
-		return err
-	}
-	draft := path.Join(path.Dir(name), DraftPrefix+rand.Text())
-	file, err := root.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666)
-	if err != nil {
-		return err
-	}
-	if err = write(file); err == nil {
-		err = file.Sync()
-	}
-	if err = cmp.Or(err, file.Close()); err == nil {
-		err = root.Rename(draft, name)
-	}
-	if err != nil {
-		_ = root.Remove(draft) // the first error says more
-	}
-	return err
 }
 
 func (s sharedFS) Get(_ context.Context, key string, to io.Writer) error {

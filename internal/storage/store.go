@@ -9,13 +9,15 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/muster/muster/internal/plumbing/wholefile"
 )
 
 const (
 	// MaxFiles bounds a list, and the files that one Mirror copies.
 	MaxFiles = 1_000_000
 	// DraftPrefix begins the name of a file that is still being written, where renaming is what commits.
-	DraftPrefix = ".muster-partial-"
+	DraftPrefix = wholefile.DraftPrefix
 )
 
 var (

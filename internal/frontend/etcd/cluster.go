@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -37,7 +38,7 @@ func (s *clusterService) MemberList(ctx context.Context, r *etcdserverpb.MemberL
 	if err != nil {
 		return nil, err
 	}
-	list.Members = etcdMembers(resp.GetStatus().GetMembers())
+	list.Members = lists.Map(resp.GetStatus().GetMembers(), etcdMember)
 	return list, nil
 }
 

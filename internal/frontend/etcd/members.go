@@ -10,6 +10,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -19,7 +20,7 @@ func (s *clusterService) MemberAdd(ctx context.Context, r *etcdserverpb.MemberAd
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.MemberAddResponse{Header: s.header(0), Member: etcdMember(ops.FindMember(members, change.GetId())), Members: etcdMembers(members)}, nil
+	return &etcdserverpb.MemberAddResponse{Header: s.header(0), Member: etcdMember(ops.FindMember(members, change.GetId())), Members: lists.Map(members, etcdMember)}, nil
 }
 
 func (s *clusterService) MemberRemove(ctx context.Context, r *etcdserverpb.MemberRemoveRequest) (*etcdserverpb.MemberRemoveResponse, error) {
@@ -29,12 +30,12 @@ func (s *clusterService) MemberRemove(ctx context.Context, r *etcdserverpb.Membe
 		return nil, err
 	}
 	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_REMOVE, Id: member.GetId()})
-	return &etcdserverpb.MemberRemoveResponse{Header: s.header(0), Members: etcdMembers(members)}, err
+	return &etcdserverpb.MemberRemoveResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
 func (s *clusterService) MemberUpdate(ctx context.Context, r *etcdserverpb.MemberUpdateRequest) (*etcdserverpb.MemberUpdateResponse, error) {
 	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_UPDATE, Id: r.GetID(), PeerUrls: r.GetPeerURLs()})
-	return &etcdserverpb.MemberUpdateResponse{Header: s.header(0), Members: etcdMembers(members)}, err
+	return &etcdserverpb.MemberUpdateResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
 func (s *clusterService) MemberPromote(ctx context.Context, r *etcdserverpb.MemberPromoteRequest) (*etcdserverpb.MemberPromoteResponse, error) {
@@ -46,7 +47,7 @@ func (s *clusterService) MemberPromote(ctx context.Context, r *etcdserverpb.Memb
 		return nil, rpctypes.ErrGRPCMemberNotLearner
 	}
 	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_PROMOTE, Id: r.GetID()})
-	return &etcdserverpb.MemberPromoteResponse{Header: s.header(0), Members: etcdMembers(members)}, err
+	return &etcdserverpb.MemberPromoteResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
 func (s *maintenanceService) MoveLeader(ctx context.Context, r *etcdserverpb.MoveLeaderRequest) (*etcdserverpb.MoveLeaderResponse, error) {
@@ -107,12 +108,4 @@ func memberStatus(change *pb.MemberChange, err error) error {
 
 func etcdMember(m *pb.Member) *etcdserverpb.Member {
 	return &etcdserverpb.Member{ID: m.GetId(), Name: m.GetName(), PeerURLs: m.GetPeerUrls(), ClientURLs: m.GetClientUrls(), IsLearner: m.GetLearner()}
-}
-
-func etcdMembers(members []*pb.Member) []*etcdserverpb.Member {
-	converted := make([]*etcdserverpb.Member, len(members))
-	for i, member := range members {
-		converted[i] = etcdMember(member)
-	}
-	return converted
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -64,7 +65,7 @@ func (c *caller) being(self *pb.AuthResult) *caller {
 			}
 		}
 	}
-	c.readable = first(merge(ranges), maxRanges)
+	c.readable = lists.First(merge(ranges), maxRanges)
 	return c
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/metering"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -53,8 +54,8 @@ func clusterView(ctx context.Context, c *caller, _ url.Values) (any, error) {
 	return cluster{
 		ID: fmt.Sprintf("%016x", s.GetClusterId()), Version: s.GetVersion(), Trouble: s.GetTrouble(), Term: s.GetTerm(), Revision: s.GetRevision(),
 		Keys: s.GetKeys(), Leases: s.GetLeases(), UsedBytes: s.GetUsedBytes(), QuotaBytes: s.GetQuotaBytes(), Bounds: metering.LatencyBuckets,
-		Alarms: each(s.GetAlarms(), func(a *pb.Alarm) string { return a.Name() + ": " + a.GetDetail() }),
-		Members: each(s.GetMembers(), func(m *pb.Member) member {
+		Alarms: lists.Map(s.GetAlarms(), func(a *pb.Alarm) string { return a.Name() + ": " + a.GetDetail() }),
+		Members: lists.Map(s.GetMembers(), func(m *pb.Member) member {
 			applied := m.GetActivity().GetAppliedIndex()
 			return member{
 				ID: fmt.Sprintf("%016x", m.GetId()), Name: m.GetName(), URLs: append([]string{}, m.GetClientUrls()...),

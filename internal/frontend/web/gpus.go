@@ -8,6 +8,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -57,7 +58,7 @@ func gpusView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		return nil, err
 	}
 	f := fleet{
-		GPUs: map[string]uint32{}, NodeStates: map[string]int{}, Teams: append([]*pb.Team{}, first(teams.GetJobs().GetTeams(), maxTeams)...),
+		GPUs: map[string]uint32{}, NodeStates: map[string]int{}, Teams: append([]*pb.Team{}, lists.First(teams.GetJobs().GetTeams(), maxTeams)...),
 		Placed: convertPage(pageOf(placed, query, "placed", jobsPerPage), outlineJob),
 		Ended:  convertPage(pageOf(ended, query, "ended", jobsPerPage/2), outlineJob),
 		Queued: convertPage(pageOf(queued, query, "queued", jobsPerPage), outlineJob),

@@ -15,6 +15,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -70,7 +71,7 @@ func outlineJob(job *pb.Job) jobOutline {
 		Services: []service{}, Why: []string{},
 	}
 	for _, task := range job.GetTasks() {
-		for _, s := range first(task.GetStatus().GetServices(), maxServices-len(o.Services)) {
+		for _, s := range lists.First(task.GetStatus().GetServices(), maxServices-len(o.Services)) {
 			shown := service{Name: s.GetName(), Node: task.GetNode(), Address: s.GetAddress(), Failure: s.GetFailure()}
 			if s.GetFailure() == "" && s.GetType() != "ssh" && task.GetStatus().GetState() < pb.TaskState_TASK_STATE_EXITED {
 				shown.URL = serviceURL(s.GetAddress())
@@ -93,7 +94,7 @@ func serviceURL(address string) string {
 func (c *caller) explain(ctx context.Context, job *jobOutline) error {
 	resp, err := c.Do(ctx, ops.ExplainJob(job.ID))
 	why := resp.GetJobs().GetExplanation()
-	job.Position, job.Why = why.GetPosition(), each(first(why.GetReasons(), maxReasons), (*pb.JobExplanation_Reason).GetMessage)
+	job.Position, job.Why = why.GetPosition(), lists.Map(lists.First(why.GetReasons(), maxReasons), (*pb.JobExplanation_Reason).GetMessage)
 	return err
 }
 
@@ -139,8 +140,8 @@ func jobView(ctx context.Context, c *caller, query url.Values) (any, error) {
 			note := strings.Trim(status.GetFailure()+"; "+status.GetStorageNote(), "; ")
 			return task{t.GetNode(), status.GetState().Word(), append([]uint32{}, t.GetGpus()...), status.GetExitCode(), note}
 		}),
-		History: each(job.GetHistory(), func(a *pb.JobAttempt) attempt {
-			return attempt{a.GetNumber(), first(a.GetNodes(), maxNamedHosts), len(a.GetNodes()), a.GetReason(), a.GetEndedUnixMs()}
+		History: lists.Map(job.GetHistory(), func(a *pb.JobAttempt) attempt {
+			return attempt{a.GetNumber(), lists.First(a.GetNodes(), maxNamedHosts), len(a.GetNodes()), a.GetReason(), a.GetEndedUnixMs()}
 		}),
 	}
 	slices.Reverse(detail.History)
@@ -191,10 +192,10 @@ func (l *logTail) fetch(ctx context.Context, c *caller, job *pb.Job) error {
 		return cmp.Or(ahead(ofRank(a), ofRank(b)), sortorder.NaturalCompare(string(a.GetPath()), string(b.GetPath())))
 	})
 	file := files[max(0, slices.IndexFunc(files, func(f *pb.FileInfo) bool { return nameOf(f) == l.File }))]
-	l.Files, l.File, l.Bytes = each(first(files, maxLogFiles), nameOf), nameOf(file), file.GetSize()
+	l.Files, l.File, l.Bytes = lists.Map(lists.First(files, maxLogFiles), nameOf), nameOf(file), file.GetSize()
 	read := &pb.ReadFile{Offset: max(0, l.Bytes-logTailBytes), Length: logTailBytes}
 	tail, err := ask(&pb.FileQuery{Path: file.GetPath(), Query: &pb.FileQuery_Read{Read: read}})
-	data := first(tail.GetData(), logTailBytes)
+	data := lists.First(tail.GetData(), logTailBytes)
 	if l.Cut = read.GetOffset() > 0; l.Cut { // begin with a whole line, if there is one
 		data = data[bytes.IndexByte(bytes.TrimSuffix(data, []byte("\n")), '\n')+1:]
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/plumbing/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -136,7 +137,7 @@ func (c *caller) firstKeys(ctx context.Context, keys keyrange.Range) ([]*pb.KeyV
 
 // describe has only the start of the value.
 func (c *caller) describe(ctx context.Context, kv *pb.KeyValue) (keyEntry, error) {
-	start := string(first(kv.GetValue(), maxTextBytes+1))
+	start := string(lists.First(kv.GetValue(), maxTextBytes+1))
 	entry := entryFor(string(kv.GetKey()))
 	entry.Value, entry.Bytes, entry.Binary = cell(start), len(kv.GetValue()), isBinary(head(start, maxTextBytes))
 	entry.Version, entry.Created, entry.Modified = kv.GetVersion(), kv.GetCreateRevision(), kv.GetModRevision()
@@ -173,7 +174,7 @@ func keyView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		return nil, ops.NotFound([]byte(key))
 	}
 	entry, err := c.describe(ctx, kv)
-	value := head(string(first(kv.GetValue(), maxValueText+1)), maxValueText)
+	value := head(string(lists.First(kv.GetValue(), maxValueText+1)), maxValueText)
 	if entry.Value, entry.Binary = value, isBinary(value); entry.Binary {
 		value = value[:min(len(value), maxValueBinary)]
 		entry.Value = hex.Dump([]byte(value))

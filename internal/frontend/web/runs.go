@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/plumbing/lists"
 	"github.com/muster/muster/internal/runview"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -42,7 +43,7 @@ func runsView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		found = first(found, maxRuns-len(runs))
+		found = lists.First(found, maxRuns-len(runs))
 		runs, unlisted = append(runs, found...), unlisted+total-len(found)
 	}
 	slices.SortStableFunc(runs, func(a, b runview.Run) int { return slices.Index(runStates, a.State) - slices.Index(runStates, b.State) })
@@ -111,15 +112,15 @@ func runView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	}
 	slices.Reverse(run.History)
 	return runDetail{
-		Run: escapeRun(run.Run), Awaited: run.Awaited, Seats: seats, Bench: append([]runview.Node{}, first(bench, runsPerPage)...), BenchTotal: len(bench),
-		Blocked: each(first(run.Blocked, maxBlockedKeys), summarizeBlocked), BlockedOn: len(run.Blocked), History: run.History,
+		Run: escapeRun(run.Run), Awaited: run.Awaited, Seats: seats, Bench: append([]runview.Node{}, lists.First(bench, runsPerPage)...), BenchTotal: len(bench),
+		Blocked: lists.Map(lists.First(run.Blocked, maxBlockedKeys), summarizeBlocked), BlockedOn: len(run.Blocked), History: run.History,
 	}, nil
 }
 
 func summarizeBlocked(b runview.Blocked) blockedKey {
 	key := blockedKey{
 		Key: cell(b.Key), HostCount: len(b.Hosts),
-		Hosts: each(first(b.Hosts, maxNamedHosts), func(w runview.Waiter) string { return w.Host }),
+		Hosts: lists.Map(lists.First(b.Hosts, maxNamedHosts), func(w runview.Waiter) string { return w.Host }),
 	}
 	for _, host := range b.Hosts {
 		key.Waits, key.BlockedMs = key.Waits+host.Waits, max(key.BlockedMs, host.BlockedMs)

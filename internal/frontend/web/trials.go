@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/plumbing/lists"
 	"github.com/muster/muster/internal/registry/trial"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -101,7 +102,7 @@ func trialView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		WorkerList:    convertPage(pageOf(t.Workers, query, "workers", workersPerPage), showWorker),
 		ServerList:    convertPage(pageOf(t.GenServers, query, "servers", workersPerPage), showEntry),
 		OtherLost:     convertPage(pageOf(t.OtherLost, query, "lost", workersPerPage), showEntry),
-		ModelVersions: each(first(t.ModelVersions, workersPerPage), showEntry), OtherKeys: t.OtherKeys,
+		ModelVersions: lists.Map(lists.First(t.ModelVersions, workersPerPage), showEntry), OtherKeys: t.OtherKeys,
 		TrainingSamples: showOptional(t.TrainingSamples), WeightUpdate: showOptional(t.WeightUpdate),
 	}, nil
 }

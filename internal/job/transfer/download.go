@@ -3,13 +3,10 @@ package transfer
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"os"
-	"path"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -20,6 +17,7 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/plumbing/wholefile"
 	"github.com/muster/muster/internal/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -212,7 +210,7 @@ func (d *download) get(ctx context.Context, f File) error {
 	return nil
 }
 
-func (d *download) save(ctx context.Context, f File) (err error) {
+func (d *download) save(ctx context.Context, f File) error {
 	name, modified := f.localName(), time.Unix(0, f.Info.GetModifiedUnixNs())
 	if !filepath.IsLocal(f.Name) {
 		return pb.Errorf(pb.Code_CODE_INVALID, "the name leaves the rank's folder")
@@ -225,31 +223,15 @@ func (d *download) save(ctx context.Context, f File) (err error) {
 		d.advance(Progress{Bytes: f.Info.GetSize()})
 		return nil
 	}
-	if err := d.root.MkdirAll(path.Dir(name), 0o755); err != nil {
-		return err
-	}
-	draft, mode := path.Join(path.Dir(name), ".partial-"+rand.Text()), fs.FileMode(0o666)
-	if f.Info.GetExecutable() {
-		mode = 0o777
-	}
-	file, err := d.root.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	counted := &counter{download: d}
+	err := wholefile.Write(d.root, name, wholefile.Attributes{Executable: f.Info.GetExecutable(), Modified: modified}, func(to io.Writer) error {
+		counted.to = to
+		return f.Copy(ctx, counted)
+	})
 	if err != nil {
-		return err
+		d.advance(Progress{Bytes: -counted.bytes})
 	}
-	counted := &counter{to: file, download: d}
-	defer func() {
-		if err != nil {
-			_ = d.root.Remove(draft) // the first error says more
-			d.advance(Progress{Bytes: -counted.bytes})
-		}
-	}()
-	if err = f.Copy(ctx, counted); err == nil {
-		err = file.Sync()
-	}
-	if err = cmp.Or(err, file.Close(), d.root.Chtimes(draft, modified, modified)); err != nil {
-		return err
-	}
-	return d.root.Rename(draft, name)
+	return err
 }
 
 type counter struct {

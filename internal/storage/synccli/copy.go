@@ -20,6 +20,7 @@ import (
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/plumbing/wholefile"
 	"github.com/muster/muster/internal/storage"
 )
 
@@ -140,7 +141,7 @@ func (p *program) down(ctx context.Context, store storage.Store, folder string, 
 			continue
 		}
 		group.Go(func() error {
-			if err := storage.WriteWhole(root, o.Name, func(to io.Writer) error { return store.Get(ctx, path.Join(folder, o.Name), to) }); err != nil {
+			if err := wholefile.Write(root, o.Name, wholefile.Attributes{}, func(to io.Writer) error { return store.Get(ctx, path.Join(folder, o.Name), to) }); err != nil {
 				return fmt.Errorf("cannot copy %q: %w", o.Name, err)
 			}
 			files.Add(1)

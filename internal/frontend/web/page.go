@@ -3,9 +3,9 @@ package web
 import (
 	"net/url"
 	"strconv"
-)
 
-func first[T any](items []T, most int) []T { return items[:min(len(items), most)] }
+	"github.com/muster/muster/internal/plumbing/lists"
+)
 
 // page is a part of a list.
 type page[T any] struct {
@@ -19,20 +19,11 @@ type page[T any] struct {
 func pageOf[T any](items []T, query url.Values, name string, size int) page[T] {
 	skip, _ := strconv.Atoi(query.Get(name)) // anything else is the first page
 	skip = max(0, min(skip, len(items)-1)) / size * size
-	return page[T]{append([]T{}, first(items[skip:], size)...), skip, size, len(items)}
+	return page[T]{append([]T{}, lists.First(items[skip:], size)...), skip, size, len(items)}
 }
 
 func convertPage[From, To any](p page[From], convert func(From) To) page[To] {
-	return page[To]{each(p.Items, convert), p.Skip, p.Size, p.Total}
-}
-
-// each never returns nil, so that JSON has a list.
-func each[From, To any](items []From, convert func(From) To) []To {
-	converted := make([]To, len(items))
-	for i, item := range items {
-		converted[i] = convert(item)
-	}
-	return converted
+	return page[To]{lists.Map(p.Items, convert), p.Skip, p.Size, p.Total}
 }
 
 // ahead orders those of which something is true before the rest.
