@@ -7,15 +7,14 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
+	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+// The other bounds are those that the cluster enforces.
 const (
-	maxInstances = 10_000
-	maxProcesses = 1024
-	maxGPUs      = 64
-	maxCPUs      = 1 << 16
-	maxRestarts  = 1000
+	maxTensorFlowTasks = 10_000
+	maxCPUs            = 1 << 16
 )
 
 // homes has the block of each key that people put elsewhere.
@@ -109,8 +108,8 @@ func (f *File) environment(v value) {
 func (f *File) resources(v value) {
 	r := f.Spec.Resources
 	v.block(keys{
-		"instance_count":      countInto(&r.InstanceCount, 1, maxInstances),
-		"gpus_per_instance":   countInto(&r.GpusPerInstance, 0, maxGPUs),
+		"instance_count":      countInto(&r.InstanceCount, 1, request.MaxNodes),
+		"gpus_per_instance":   countInto(&r.GpusPerInstance, 0, request.MaxNodeGPUs),
 		"cpus_per_instance":   countInto(&r.CpusPerInstance, 0, maxCPUs),
 		"memory_per_instance": into(&r.MemoryBytesPerInstance, value.bytes),
 		"node_labels":         into(&r.NodeLabels, value.texts),
@@ -142,11 +141,11 @@ func (f *File) distribution(v value) {
 		}
 	}
 	only([]pb.Distribution_Type{pb.Distribution_TYPE_PYTORCH, pb.Distribution_TYPE_MPI}, keys{
-		"process_count_per_instance": countInto(&d.ProcessCountPerInstance, 1, maxProcesses),
+		"process_count_per_instance": countInto(&d.ProcessCountPerInstance, 1, request.MaxProcessesOnNode),
 	})
 	only([]pb.Distribution_Type{pb.Distribution_TYPE_TENSORFLOW}, keys{
-		"worker_count":           countInto(&d.WorkerCount, 1, maxInstances),
-		"parameter_server_count": countInto(&d.ParameterServerCount, 0, maxInstances),
+		"worker_count":           countInto(&d.WorkerCount, 1, maxTensorFlowTasks),
+		"parameter_server_count": countInto(&d.ParameterServerCount, 0, maxTensorFlowTasks),
 	})
 	only([]pb.Distribution_Type{pb.Distribution_TYPE_RAY}, keys{
 		"port":                        into(&d.Port, value.port),
@@ -188,7 +187,7 @@ func (f *File) queueSettings(v value) {
 func (f *File) limits(v value) {
 	v.block(keys{
 		"timeout":      into(&f.Spec.TimeoutMs, value.milliseconds),
-		"max_restarts": func(v value) { f.Spec.MaxRestarts = new(v.count(0, maxRestarts)) },
+		"max_restarts": func(v value) { f.Spec.MaxRestarts = new(v.count(0, request.MaxRestarts)) },
 		"stop_grace":   func(v value) { f.Spec.StopGraceMs = new(v.milliseconds()) },
 	}, "job_limits_type")
 }
