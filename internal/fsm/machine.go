@@ -1,6 +1,9 @@
 // Package fsm is the replicated state machine: keys, leases, sessions, rounds
 // and jobs. It is deterministic. It has no clock, I/O or randomness of its own:
 // whatever it needs of those arrives in log entries.
+//
+// Start at [Machine.Apply] for writes and [Machine.Read] for reads. Each kind of
+// state has a package in internal/, and the files here join them.
 package fsm
 
 import (

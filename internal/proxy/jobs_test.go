@@ -1,12 +1,14 @@
 package proxy
 
 import (
+	"io"
 	"net"
 	"testing"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/auth"
@@ -67,4 +69,24 @@ func TestStrangersCannotMakeThemselvesRootThroughAProxy(t *testing.T) {
 	require.NoError(t, err)
 	require.ErrorIs(t, change(cfg, "0.0.0.0", "", pb.AuthCommand_ACTION_DISABLE), client.ErrUnauthenticated)
 	require.NoError(t, change(cfg, "0.0.0.0", login.GetAuth().GetToken(), pb.AuthCommand_ACTION_DISABLE))
+}
+
+func TestATransferGoesByItsCallersToken(t *testing.T) {
+	t.Parallel()
+	cluster, ctx := membertest.Start(t, 1), t.Context()
+	root := membertest.Connect(t, client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
+	require.NoError(t, root.AddUser(ctx, "root", "secret"))
+	require.NoError(t, root.GrantRole(ctx, "root", "root"))
+	require.NoError(t, root.EnableAuth(ctx))
+	token, err := root.Login(ctx, "root", "secret")
+	require.NoError(t, err)
+	fetch := func(cfg Config, token string) error {
+		incoming := metadata.NewIncomingContext(ctx, metadata.Pairs(auth.Header, token))
+		return meteredFiles{files: cfg.viewOfCaller}.GetCode(incoming, "missing", io.Discard)
+	}
+
+	assert.ErrorIs(t, fetch(Config{Store: root}, ""), client.ErrUnauthenticated)
+	assert.ErrorIs(t, fetch(Config{Store: root}, token), client.ErrNotFound)
+	assert.ErrorIs(t, fetch(Config{Store: root, LendIdentity: true}, "made-up"), client.ErrUnauthenticated)
+	assert.ErrorIs(t, fetch(Config{Store: root, LendIdentity: true}, ""), client.ErrNotFound)
 }

@@ -1,6 +1,9 @@
 // Package server is one member of a muster cluster: Raft, the paths that
 // writes, reads and waits take, and the leader's duties. It has no client port;
 // front ends call it.
+//
+// Begin at [Start] and [Server.Do]. A write goes through proposals.go, forward.go,
+// lead.go and apply.go, in that order; a read goes through read.go.
 package server
 
 import (

@@ -125,7 +125,7 @@ func TestAProofIsGoodOnceAndHidesTheSecret(t *testing.T) {
 
 func TestOnlyAMemberCanTellAnotherToStop(t *testing.T) {
 	secret := Guard{Secrets: secrets(t, "a")}
-	for want, port := range map[error]Guard{ErrOtherDisk: secret, errNoProof: {}} {
+	for want, port := range map[error]Guard{errOtherDisk: secret, errNoProof: {}} {
 		p := startGuardedPair(t, port)
 		p.follower.rosterMu.Lock()
 		p.follower.setRoster([]Member{{ID: p.leader.config.Self.ID, Disk: 5}}, nil)

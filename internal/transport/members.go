@@ -18,13 +18,13 @@ import (
 
 // These refuse a greeting for good. They are part of the protocol: the caller knows them by their text.
 var (
-	ErrOtherDisk = errors.New("the cluster knows the caller by another data directory")
+	errOtherDisk = errors.New("the cluster knows the caller by another data directory")
 	ErrRemoved   = errors.New("the caller was removed from the cluster")
 )
 
 // finalRefusal returns the one of them that a dial failed with, or nil.
 func finalRefusal(err error) error {
-	for _, final := range []error{ErrOtherDisk, ErrRemoved} {
+	for _, final := range []error{errOtherDisk, ErrRemoved} {
 		if err.Error() == final.Error() {
 			return final
 		}
@@ -36,13 +36,13 @@ func sameDisk(recorded, actual uint64) bool { return recorded == 0 || recorded =
 
 func (t *Transport) checkDisks(hello peerhello.Hello) error {
 	if !sameDisk(hello.ToDisk, t.config.Self.Disk) {
-		t.disown(ErrOtherDisk)
+		t.disown(errOtherDisk)
 		return fmt.Errorf("%s has lost its data directory", t.config.Self)
 	}
 	// A caller that is not in the roster may be a member that we have yet to hear of.
 	roster := t.Refresh()
 	if caller, _ := roster.Find(hello.From); !sameDisk(caller.Disk, hello.FromDisk) {
-		return ErrOtherDisk
+		return errOtherDisk
 	}
 	// The record of a disk goes with its member, so removed members could begin afresh,
 	// elect each other and overwrite this one's log. A removal that has not committed
@@ -82,7 +82,7 @@ func (t *Transport) disown(cause error) {
 	}
 }
 
-// Disowned yields ErrOtherDisk or ErrRemoved. The transport has then stopped.
+// Disowned yields errOtherDisk or ErrRemoved. The transport has then stopped.
 func (t *Transport) Disowned() <-chan error { return t.disowned }
 
 // introduce gives every member that is up the chance to disown a new directory

@@ -157,7 +157,7 @@ func (t *Transport) setRoster(members []Member, servers []raft.Server) {
 	for _, member := range members {
 		if member.ID == t.config.Self.ID {
 			if next.Votes = !member.Learner; !sameDisk(member.Disk, t.config.Self.Disk) {
-				t.disown(ErrOtherDisk)
+				t.disown(errOtherDisk)
 			}
 			continue
 		}

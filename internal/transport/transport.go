@@ -1,6 +1,7 @@
 // Package transport connects the members of a cluster: it carries raft's RPCs,
-// forwarded writes, read confirmations and commit notices. It exists for the
-// server package; programs use the client package.
+// forwarded writes, read confirmations and commit notices. Start at raft.go for
+// what raft calls, at calls.go for what the server does, and at inbound.go for
+// the other end.
 //
 // Each member dials each other on several lanes, one connection for each, so
 // that a large entry never delays a heartbeat.
