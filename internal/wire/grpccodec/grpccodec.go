@@ -48,24 +48,26 @@ func Client() encoding.CodecV2 {
 func (c codec) Marshal(from any) (mem.BufferSlice, error) {
 	switch message := from.(type) {
 	case generated:
-		data, pool := bufferFor(message.SizeVT())
-		_, err := message.MarshalToSizedBufferVT(*data)
-		return mem.BufferSlice{mem.NewBuffer(data, pool)}, err
+		return encode(message.SizeVT(), func(into []byte) error {
+			_, err := message.MarshalToSizedBufferVT(into)
+			return err
+		})
 	case proto.Message:
-		data, pool := bufferFor(proto.Size(message))
-		encoded, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend((*data)[:0], message)
-		*data = encoded
-		return mem.BufferSlice{mem.NewBuffer(data, pool)}, err
+		return encode(proto.Size(message), func(into []byte) error {
+			_, err := proto.MarshalOptions{UseCachedSize: true}.MarshalAppend(into[:0], message)
+			return err
+		})
 	}
 	return c.CodecV2.Marshal(from)
 }
 
-func bufferFor(size int) (*[]byte, mem.BufferPool) {
-	pool := Buffers
+func encode(size int, fill func(into []byte) error) (mem.BufferSlice, error) {
 	if mem.IsBelowBufferPoolingThreshold(size) {
-		pool = mem.NopBufferPool{}
+		data := make(mem.SliceBuffer, size)
+		return mem.BufferSlice{data}, fill(data)
 	}
-	return pool.Get(size), pool
+	data := Buffers.Get(size)
+	return mem.BufferSlice{mem.NewBuffer(data, Buffers)}, fill(*data)
 }
 
 func (c codec) Unmarshal(data mem.BufferSlice, into any) error {
