@@ -142,7 +142,7 @@ func TestImportSurvivesASnapshotAtAnyStep(t *testing.T) {
 				_, err := restored.Apply(entry.Index, entry.Term, entry.Data)
 				require.NoError(t, err)
 			}
-			requireSame(t, hashed(t, original), hashed(t, restored))
+			requireSame(t, original.HashedStatus(), restored.HashedStatus())
 			require.NotNil(t, restored.History().CheckWatch(50))
 		}
 	})

@@ -143,9 +143,7 @@ func TestOldestLostKeysMakeRoomAlikeOnARestoredReplica(t *testing.T) {
 		assert.Len(t, names, 279, "16 MiB of them")
 		assert.Equal(t, "b/newest", names[0])
 		assert.Empty(t, replica.lost("z"))
-		status, err := replica.HashedStatus()
-		require.NoError(t, err)
-		hashes = append(hashes, status.GetStateHash())
+		hashes = append(hashes, replica.Snapshot().Hash())
 	}
 	assert.Equal(t, hashes[0], hashes[1])
 }

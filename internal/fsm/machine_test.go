@@ -29,7 +29,7 @@ func current(t *testing.T, machine *fsm.Machine) *pb.KeyValue {
 	return ops.Found(ops.First(response))
 }
 
-func save(t testing.TB, machine *fsm.Machine) []byte {
+func save(t require.TestingT, machine *fsm.Machine) []byte {
 	var saved bytes.Buffer
 	require.NoError(t, machine.Snapshot().Save(&saved))
 	return saved.Bytes()

@@ -82,12 +82,6 @@ func TestAgreesWithANaiveModel(t *testing.T) {
 	})
 }
 
-func hashed(t require.TestingT, machine *fsm.Machine) *pb.Status {
-	status, err := machine.HashedStatus()
-	require.NoError(t, err)
-	return status
-}
-
 func TestSnapshotAndReplayEqualReplayAlone(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		original := fsm.New()
@@ -99,7 +93,7 @@ func TestSnapshotAndReplayEqualReplayAlone(t *testing.T) {
 		for step := range steps {
 			g := generator{t, original.History().Revision}
 			if step == cut {
-				snapshot, atCut = original.Snapshot(), hashed(t, original)
+				snapshot, atCut = original.Snapshot(), original.HashedStatus()
 			}
 			log.TimeMillis += g.number(0, 250)
 			if g.number(0, 15) == 15 {
@@ -114,7 +108,7 @@ func TestSnapshotAndReplayEqualReplayAlone(t *testing.T) {
 		require.NoError(t, snapshot.Save(&saved))
 		restored, replayed := fsm.New(), fsm.New()
 		require.NoError(t, restored.Restore(&saved))
-		requireSame(t, atCut, hashed(t, restored))
+		requireSame(t, atCut, restored.HashedStatus())
 
 		for _, entry := range log.Entries {
 			fromSnapshot, err := restored.Apply(entry.Index, entry.Term, entry.Data)
@@ -129,7 +123,8 @@ func TestSnapshotAndReplayEqualReplayAlone(t *testing.T) {
 				requireSame(t, reply, fromSnapshot.Batches[0].Replies[i])
 			}
 		}
-		requireSame(t, hashed(t, original), hashed(t, replayed))
-		requireSame(t, hashed(t, original), hashed(t, restored))
+		requireSame(t, original.HashedStatus(), replayed.HashedStatus())
+		requireSame(t, original.HashedStatus(), restored.HashedStatus())
+		require.Equal(t, save(t, original), save(t, restored), "one build chooses the same words, too")
 	})
 }

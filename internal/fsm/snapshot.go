@@ -6,8 +6,7 @@ import (
 	"iter"
 	"slices"
 
-	"github.com/cespare/xxhash/v2"
-
+	"github.com/muster/muster/internal/fsm/internal/canon"
 	"github.com/muster/muster/internal/fsm/internal/keyspace"
 	"github.com/muster/muster/internal/fsm/internal/snapfile"
 	"github.com/muster/muster/internal/pb/logpb"
@@ -48,35 +47,30 @@ func (m *Machine) Snapshot() *Snapshot {
 	}}
 }
 
-// Save streams the snapshot to w. Equal states give equal bytes.
-func (s *Snapshot) Save(w io.Writer) error {
-	return snapfile.Write(w, func(yield func(*logpb.Record) bool) {
-		for _, part := range s.parts {
-			for record := range part {
-				if !yield(record) {
-					return
-				}
+func (s *Snapshot) records(yield func(*logpb.Record) bool) {
+	for _, part := range s.parts {
+		for record := range part {
+			if !yield(record) {
+				return
 			}
 		}
-	})
+	}
 }
+
+// Save streams the snapshot to w. In one build, equal states give equal bytes.
+func (s *Snapshot) Save(w io.Writer) error { return snapfile.Write(w, s.records) }
 
 // Status is what Machine.Status said of the state.
 func (s *Snapshot) Status() *pb.Status { return s.status }
 
-// Hash is equal for equal states.
-func (s *Snapshot) Hash() (uint64, error) {
-	digest := xxhash.New()
-	err := s.Save(digest)
-	return digest.Sum64(), err
-}
+// Hash is equal for equal states in every build, however it words its errors and reasons.
+func (s *Snapshot) Hash() uint64 { return canon.Hash(s.records) }
 
 // HashedStatus is Machine.Status with the hash of the state that it describes.
-func (m *Machine) HashedStatus() (*pb.Status, error) {
+func (m *Machine) HashedStatus() *pb.Status {
 	snapshot := m.Snapshot()
-	hash, err := snapshot.Hash()
-	snapshot.status.StateHash = hash
-	return snapshot.status, err
+	snapshot.status.StateHash = snapshot.Hash()
+	return snapshot.status
 }
 
 // Restore replaces the state with a saved one, unless that would move it

@@ -131,8 +131,8 @@ func (c *testCluster) requireSameState() {
 	require.Eventually(c.t, func() bool {
 		states := map[[2]uint64]bool{}
 		for _, member := range c.members {
-			status, err := member.machine.HashedStatus()
-			states[[2]uint64{status.GetAppliedIndex(), status.GetStateHash()}] = err == nil
+			status := member.machine.HashedStatus()
+			states[[2]uint64{status.GetAppliedIndex(), status.GetStateHash()}] = true
 		}
 		return len(states) == 1
 	}, testPatience, testPoll)

@@ -57,10 +57,7 @@ func Restore(config Config, options RestoreOptions) (restored Backup, cluster ui
 	}
 	machine.BeginAnew(options.RevisionLeap)
 	// The hash, unlike the file's digest, also tells apart leaps, and versions of muster that restore differently.
-	hash, err := machine.Snapshot().Hash()
-	if err != nil {
-		return restored, 0, err
-	}
+	hash := machine.Snapshot().Hash()
 	identity.ClusterID = digest("restored", []string{fmt.Sprint(identity.ClusterID, restored.Digest, hash)})
 	store, err := disk.Open(disk.Options{Dir: config.DataDir, LogStore: config.LogStore, Identity: identity, Purpose: disk.Restore})
 	if err != nil {

@@ -76,12 +76,8 @@ func (s *Server) reportHashes() {
 			continue
 		}
 		began := time.Now()
-		hash, err := frozen.Hash()
+		hash := frozen.Hash()
 		c.hashTook.Store(int64(time.Since(began)))
-		if err != nil {
-			s.logger.Error("cannot hash the state", "error", err)
-			continue
-		}
 		report := &logpb.StateHash{MemberId: s.self.ID, Index: index, Hash: hash}
 		s.proposeStateCheck(s.ctx, &logpb.StateCheck{Step: &logpb.StateCheck_Report{Report: report}})
 	}

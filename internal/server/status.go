@@ -26,10 +26,7 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	}
 	status := s.machine.Status()
 	if req.GetHash() {
-		var err error
-		if status, err = s.machine.HashedStatus(); err != nil {
-			return nil, pb.Errorf(pb.Code_CODE_UNSPECIFIED, "cannot hash the state: %v", err)
-		}
+		status = s.machine.HashedStatus()
 	}
 	status.ClusterId, status.MemberId, status.Term = s.Identity()
 	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()

@@ -10,6 +10,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/fsm/internal/canon"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -143,6 +144,22 @@ func (j *job) edit() *job {
 	edited := *j
 	edited.Job = &pb.Job{Spec: j.Spec, Serial: j.Serial, Owner: j.Owner, Status: proto.CloneOf(j.Status), Tasks: j.Tasks, History: j.History}
 	return &edited
+}
+
+// endedCost is what a job counts for against maxEndedBytes. It is not canon.Size of
+// the whole, since each of a large job's tasks may report after its end.
+func (j *job) endedCost() int {
+	cost := j.Spec.SizeVT() + len(j.Owner) + canon.Size(j.Status)
+	for _, task := range j.Tasks {
+		cost += task.SizeVT()
+	}
+	for _, attempt := range j.History {
+		cost += canon.ProseBytes
+		for _, name := range attempt.GetNodes() {
+			cost += len(name)
+		}
+	}
+	return cost
 }
 
 func (j *job) setTask(rank int, status *pb.TaskStatus) {

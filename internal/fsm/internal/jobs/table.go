@@ -169,7 +169,7 @@ func (t *Table) index(j *job) {
 	j.is = j.standing()
 	if j.state().Final() {
 		t.ended.Set(j.timer())
-		t.endedBytes += j.SizeVT()
+		t.endedBytes += j.endedCost()
 		return
 	}
 	t.liveBytes += j.specBytes
@@ -184,7 +184,7 @@ func (t *Table) index(j *job) {
 func (t *Table) unindex(j *job) {
 	if j.state().Final() {
 		t.ended.Delete(j.timer())
-		t.endedBytes -= j.SizeVT()
+		t.endedBytes -= j.endedCost()
 		return
 	}
 	t.liveBytes -= j.specBytes

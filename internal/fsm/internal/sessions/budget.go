@@ -1,10 +1,16 @@
 package sessions
 
 import (
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/fsm/internal/canon"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+// Apply enforces these, so changing one changes what an old log means.
 const (
 	sessionBudgetBytes = 64 << 20
 	tableBudgetBytes   = 256 << 20
@@ -35,6 +41,10 @@ func unrepeatable(op *pb.Op) bool { return op.GetAdd() != nil || op.GetPop() != 
 
 // keepable is what a retry of req will be told.
 func keepable(req *pb.Request, reply *pb.Reply) result {
+	if words := reply.GetError().GetMessage(); len(words) > canon.ProseBytes { // it must not outgrow what it counts for
+		reply = proto.CloneOf(reply)
+		reply.Error.Message = strings.ToValidUTF8(words[:canon.ProseBytes], "") + "..."
+	}
 	r := measure(reply)
 	if r.bytes > largeScanBytes && request.AnyOp(req.GetTxn(), scans) && !request.AnyOp(req.GetTxn(), unrepeatable) {
 		return measure(refusal(pb.Code_CODE_RESULT_LOST,
@@ -45,5 +55,8 @@ func keepable(req *pb.Request, reply *pb.Reply) result {
 
 func measure(reply *pb.Reply) result {
 	const overhead = 256
-	return result{reply, overhead + reply.SizeVT()}
+	if reply.GetResponse().GetTxn() != nil { // it has no prose, and no time for reflection
+		return result{reply, overhead + reply.SizeVT()}
+	}
+	return result{reply, overhead + canon.Size(reply)}
 }
