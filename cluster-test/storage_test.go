@@ -62,7 +62,7 @@ func storageFile(t *testing.T, block string) string {
 func openStorage(t *testing.T, block string) storage.Store {
 	parsed, secrets, err := jobfile.ReadStorage(storageFile(t, block))
 	require.NoError(t, err)
-	store, err := storage.Open(t.Context(), storage.Config{Block: parsed, Secrets: secrets})
+	store, err := storage.Open(t.Context(), storage.Config{Block: parsed, Secrets: secrets, Trusted: true})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, store.Close()) })
 	return store
@@ -100,8 +100,12 @@ func TestEveryStorage(t *testing.T) {
 	s3, filerURL := seaweedServer(t)
 	hdfs := hdfsServer(t, "hdfs", false)
 	servers := []storageServer{sharedFSServer(t), s3, gcsServer(t), azure, hdfs, hdfsServer(t, "httpfs", true)}
-	// These two have their credentials from the environment.
-	credentials := []string{"AWS_ACCESS_KEY_ID=" + s3AccessKey, "AWS_SECRET_ACCESS_KEY=" + s3SecretKey, "AZURE_STORAGE_KEY=" + azureKey}
+	// These two have their credentials from the environment, which must name their servers.
+	s3URL := strings.Split(s3.block, "'")[1]
+	credentials := []string{
+		"AWS_ACCESS_KEY_ID=" + s3AccessKey, "AWS_SECRET_ACCESS_KEY=" + s3SecretKey, "AZURE_STORAGE_KEY=" + azureKey,
+		"MUSTER_TRUSTED_STORAGE_URLS=" + s3URL + "," + accountURL,
+	}
 	keyless, _, _ := strings.Cut(s3.block, ", access_key")
 	account := "type: azure, container: runs, account_url: " + accountURL
 	jobs := append(slices.Clone(servers), storageServer{name: "s3-env", block: keyless}, storageServer{name: "azure-env", block: account})

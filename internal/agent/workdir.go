@@ -24,6 +24,9 @@ const (
 	lockName  = "agent.lock"
 	idName    = "agent.id"
 	trashName = "trash"
+	// formatName is the file that holds format, the version of the directory's layout and of its workspaces'.
+	formatName = "format"
+	format     = "1"
 	// stampName is the file in a workspace that says when its job was submitted.
 	stampName = "submitted"
 )
@@ -54,11 +57,28 @@ func openWorkDir(path string) (_ *workDir, err error) {
 	} else if !locked {
 		return nil, fmt.Errorf("another agent is using the work directory %s; give each its own", path)
 	}
-	if d.id, err = loadID(filepath.Join(path, idName)); err != nil {
+	if err = checkFormat(path); err == nil {
+		d.id, err = loadID(filepath.Join(path, idName))
+	}
+	if err != nil {
 		d.close()
 		return nil, err
 	}
 	return d, nil
+}
+
+func checkFormat(dir string) error {
+	path := filepath.Join(dir, formatName)
+	saved, err := os.ReadFile(path)
+	switch found := strings.TrimSpace(string(saved)); {
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		return err
+	case found == "":
+		return os.WriteFile(path, []byte(format+"\n"), 0o644)
+	case found != format:
+		return fmt.Errorf("the work directory %s has format %.20q and this version of muster reads format %s; run a newer one, or give another --work-dir", dir, found, format)
+	}
+	return nil
 }
 
 func loadID(path string) (string, error) {

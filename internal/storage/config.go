@@ -19,6 +19,8 @@ import (
 type Config struct {
 	Block   *pb.CheckpointStorage
 	Secrets map[string]string
+	// Trusted says that the block comes from whoever runs this process, not from a job's submitter.
+	Trusted bool
 }
 
 // String is where the keys begin, for people.

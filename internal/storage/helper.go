@@ -24,6 +24,8 @@ import (
 // so that a stream that is cut short cannot be taken for a whole one.
 const (
 	helperName = "muster-sync"
+	// helperProtocol must rise with any change to the greeting, the block in it, or the calls.
+	helperProtocol = 1
 	// ServeCommand is the helper's one argument.
 	ServeCommand = "serve"
 	// helperParting is how long a helper has to remove its drafts.
@@ -34,8 +36,9 @@ const (
 
 // greeting has the environment too: until the helper has hidden itself, any job could read the one it starts with.
 type greeting struct {
-	Config  Config
-	Environ []string
+	Protocol int
+	Config   Config
+	Environ  []string
 }
 
 func onlyHTTP2() *http.Protocols {
@@ -89,7 +92,7 @@ func startHelper(ctx context.Context, cfg Config) (Store, error) {
 	transport := &http.Transport{
 		Protocols: onlyHTTP2(), DialContext: func(context.Context, string, string) (net.Conn, error) { return net.FileConn(ours) },
 	}
-	if err = json.NewEncoder(stdin).Encode(greeting{cfg, os.Environ()}); err == nil {
+	if err = json.NewEncoder(stdin).Encode(greeting{helperProtocol, cfg, os.Environ()}); err == nil {
 		h.conn, err = transport.NewClientConn(ctx, "http", helperName+":80")
 	}
 	if err != nil {

@@ -34,7 +34,7 @@ func Serve(remote Opener) error {
 		name, value, _ := strings.Cut(setting, "=")
 		_ = os.Setenv(name, value) // a malformed one is of no use to anyone
 	}
-	s := &server{open: sync.OnceValues(func() (Store, error) { return remote(context.Background(), hello.Config) })}
+	s := &server{open: sync.OnceValues(func() (Store, error) { return hello.open(remote) })}
 	routes := http.NewServeMux()
 	s.route(routes, "put", func(store Store, key string, _ io.Writer, r *http.Request) error {
 		size, _ := strconv.ParseInt(r.URL.Query().Get("size"), 10, 64)
@@ -55,6 +55,13 @@ func Serve(remote Opener) error {
 	_, _ = io.Copy(io.Discard, os.Stdin)
 	s.calls.Lock()
 	return nil
+}
+
+func (g greeting) open(remote Opener) (Store, error) {
+	if g.Protocol != helperProtocol {
+		return nil, fmt.Errorf("%s speaks protocol %d, and muster %d; install both from one release", helperName, helperProtocol, g.Protocol)
+	}
+	return remote(context.Background(), g.Config)
 }
 
 type server struct {

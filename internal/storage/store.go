@@ -63,6 +63,9 @@ func Open(ctx context.Context, cfg Config) (Store, error) { return OpenWith(ctx,
 // OpenWith is Open for a program that has the other types itself. The store's
 // errors are one short line without credentials, and its calls hang only on a dead mount.
 func OpenWith(ctx context.Context, cfg Config, remote Opener) (Store, error) {
+	if err := cfg.checkTrust(); err != nil {
+		return nil, err
+	}
 	if cfg.Block.GetType() == "shared_fs" {
 		remote = openSharedFS
 	}

@@ -100,7 +100,8 @@ type Progress struct {
 // has them. It gets what it can before it reports a node that is away, or a file
 // that would not hold still. cluster gives the cluster's id, once that has answered.
 func Download(ctx context.Context, files backend.Files, cluster func() uint64, id, dir string, opts DownloadOptions) (Progress, error) {
-	stored := &fallback{cluster: cluster, config: storage.Config{Block: opts.Storage, Secrets: opts.Secrets}, note: opts.Note}
+	given := storage.Config{Block: opts.Storage, Secrets: opts.Secrets, Trusted: opts.Storage != nil}
+	stored := &fallback{cluster: cluster, config: given, note: opts.Note}
 	defer stored.close()
 	for try := 1; ; try++ {
 		d := download{DownloadOptions: opts, away: map[string]bool{}}

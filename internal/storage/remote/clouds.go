@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/url"
 	"os"
-	"regexp"
 	"strings"
 
 	gcs "cloud.google.com/go/storage"
@@ -87,8 +86,6 @@ func openAzure(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	return azureblob.OpenBucket(ctx, client, nil)
 }
 
-var azureHost = regexp.MustCompile(`\.blob\.core\.(windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)$`)
-
 func azureClient(cfg storage.Config) (*container.Client, error) {
 	options := &container.ClientOptions{}
 	options.Retry.MaxRetries = tries - 1
@@ -104,8 +101,8 @@ func azureClient(cfg storage.Config) (*container.Client, error) {
 		return nil, err
 	}
 	at := account.JoinPath(cfg.Block.GetContainer()).String()
-	// A job chooses the URL. The environment's key only signs, but its tokens would be handed over.
-	ownHost := account.Scheme == "https" && azureHost.MatchString(account.Hostname())
+	// The environment's key only signs, but its tokens would be handed over.
+	ownHost := cfg.AtAzure()
 	credential := cmp.Or(cfg.Secrets[pb.SecretCredential], os.Getenv("AZURE_STORAGE_KEY"))
 	if ownHost {
 		credential = cmp.Or(credential, os.Getenv("AZURE_STORAGE_SAS_TOKEN"))

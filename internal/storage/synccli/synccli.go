@@ -63,7 +63,7 @@ Exit status: 0 done, 1 failed, 2 bad usage or input.`,
 
 // Main runs muster-sync, and returns its exit status.
 func Main(ctx context.Context, remote storage.Opener, args []string, stdout, stderr io.Writer) int {
-	p := &program{remote: remote, stdout: stdout, stderr: stderr}
+	p := &program{remote: remote, stdout: stdout, stderr: stderr, config: storage.Config{Trusted: true}}
 	root := p.rootCommand()
 	root.SetOut(stdout)
 	root.SetErr(stderr)

@@ -1,0 +1,12 @@
+package storage
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestAHelperOfAnotherReleaseSaysSo(t *testing.T) {
+	_, err := greeting{Protocol: helperProtocol + 1}.open(openSharedFS)
+	require.ErrorContains(t, err, "muster-sync speaks protocol 1, and muster 2")
+}
