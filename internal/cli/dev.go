@@ -35,27 +35,33 @@ In another terminal, try:
   %[1]s get greeting
   %[1]s add visitors 1
   %[1]s watch
-  %[1]s node list
   curl http://%[3]s/health
 
 The dashboard is at http://%[3]s/ui/
 `
+
+const devAgentNotice = "Its agent runs jobs as you, for anyone on this machine; --no-agent leaves it out."
 
 func newDevCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "dev",
 		Short: "Run a throwaway cluster of three on this machine",
 		Long: `Run three members and an agent on loopback until Ctrl-C, with their data in a
-temporary directory. Each member is a process, and one that you kill starts again.`,
+temporary directory. Each member is a process, and one that you kill starts again.
+
+The agent runs jobs as you, for anyone on this machine. On a shared one, give --no-agent.`,
 		Example: `  muster dev
-  muster dev --gpus 4   # for jobs that ask for GPUs, even if there are none
-  muster dev --port 0   # beside another cluster
+  muster dev --no-agent   # the store alone, which runs no jobs
+  muster dev --gpus 4     # for jobs that ask for GPUs, even if there are none
+  muster dev --port 0     # beside another cluster
   kill -9 "$(cat muster-leader.pid)"   # in another terminal`,
 		Args: cmdtree.Args(0, 0),
 	}
 	cmd.AddCommand(newDevMemberCommand())
 	port := cmd.Flags().Uint16("port", 2379, "the first of six `port`s in a row; 0 takes any free ones")
 	gpus := cmd.Flags().Int("gpus", 0, "how many GPUs the agent offers (default: this machine's)")
+	noAgent := cmd.Flags().Bool("no-agent", false, "run no agent, and so no jobs")
+	cmdtree.Exclusive(cmd, "no-agent", "gpus")
 	pidFile := cmd.Flags().String("leader-pid-file", "muster-leader.pid", "keep the leader's process id in this `file`; empty for none")
 	level := addLogLevelFlag(cmd, hclog.Off)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
@@ -64,9 +70,11 @@ temporary directory. Each member is a process, and one that you kill starts agai
 		if problem := within("--gpus", *gpus, 0, maxNodeGPUs); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
 		}
-		offered, err := offeredGPUs(ctx, cmd, *gpus)
-		if err != nil {
-			return err
+		var offered []string
+		if !*noAgent {
+			if offered, err = offeredGPUs(ctx, cmd, *gpus); err != nil {
+				return err
+			}
 		}
 		program, err := os.Executable()
 		if err != nil {
@@ -85,9 +93,12 @@ temporary directory. Each member is a process, and one that you kill starts agai
 			return cmdtree.Usagef(cmd, "%w with --port", err)
 		}
 		defer cluster.Close()
-		devAgent := agent.Config{
+		devAgent := &agent.Config{
 			Name: "dev", GPUs: offered, AllowSharing: true, TTL: agent.DefaultTTL, WorkDir: filepath.Join(dir, "agent"),
 			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: level.logger(cmd).Named("agent"),
+		}
+		if *noAgent {
+			devAgent = nil
 		}
 		if err := runDevCluster(ctx, cmd, cluster, devAgent, *pidFile); err != nil {
 			return exitError{err, exitNo}
@@ -119,34 +130,44 @@ func newDevMemberCommand() *cobra.Command {
 	return cmd
 }
 
-func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.Cluster, devAgent agent.Config, pidFile string) error {
-	endpoints, password := cluster.Endpoints(), rand.Text()
-	store, err := client.New(client.Config{Endpoints: endpoints, User: devAgentUser, Password: password})
+// runDevCluster runs no agent if devAgent is nil.
+func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.Cluster, devAgent *agent.Config, pidFile string) error {
+	endpoints, welcome := cluster.Endpoints(), devWelcome
+	login := client.Config{Endpoints: endpoints}
+	if devAgent != nil {
+		login.User, login.Password, welcome = devAgentUser, rand.Text(), welcome+devAgentNotice+"\n"
+	}
+	store, err := client.New(login)
 	if err != nil {
 		return err
 	}
 	defer store.Close()
-	registered := wake.NewSignal()
-	devAgent.Client, devAgent.Env, devAgent.Registered = store, jobEnvironment(endpoints, nil), registered.Raise
 
 	// The members outlast the agent, which reports to them as it stops its jobs.
 	membersCtx, stopMembers := context.WithCancel(context.WithoutCancel(ctx))
 	running, ctx := errgroup.WithContext(ctx)
 	running.Go(func() error { return cluster.Run(membersCtx) })
+	agentSettled := wake.NewSignal()
 	running.Go(func() error {
 		defer stopMembers()
-		if err := addAgentUser(ctx, store, password); ctx.Err() != nil {
+		if devAgent == nil {
+			agentSettled.Raise()
+			<-ctx.Done()
+			return nil
+		}
+		if err := addAgentUser(ctx, store, login.Password); ctx.Err() != nil {
 			return nil
 		} else if err != nil {
 			return err
 		}
-		return agent.Run(ctx, devAgent)
+		devAgent.Client, devAgent.Env, devAgent.Registered = store, jobEnvironment(endpoints, nil), agentSettled.Raise
+		return agent.Run(ctx, *devAgent)
 	})
 	running.Go(func() error {
-		if !registered.Wait(ctx) || !devcluster.AwaitReady(ctx, store) {
+		if !agentSettled.Wait(ctx) || !devcluster.AwaitReady(ctx, store) {
 			return nil
 		}
-		if err := printLine(cmd, devWelcome, programName(), strings.Join(endpoints, ","), endpoints[0]); err != nil {
+		if err := printLine(cmd, welcome, programName(), strings.Join(endpoints, ","), endpoints[0]); err != nil {
 			return err
 		}
 		cluster.FollowLeader(ctx, store, pidFile)

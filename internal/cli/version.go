@@ -15,7 +15,7 @@ func newVersionCommand() *cobra.Command {
   muster version --json`,
 		Args: cmdtree.Args(0, 0),
 	}
-	asJSON := cmd.Flags().Bool("json", false, "print the result as a line of JSON")
+	asJSON := cmd.Flags().Bool("json", false, jsonUsage)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *asJSON {
 			return printJSON(cmd, version.Current())

@@ -36,13 +36,13 @@ func Section(flags *pflag.FlagSet, title string, add func(*pflag.FlagSet)) {
 func printUsage(cmd *cobra.Command) error {
 	var text strings.Builder
 	usage := cmd.UseLine()
-	if cmd.HasSubCommands() {
+	if cmd.HasAvailableSubCommands() {
 		usage = cmd.CommandPath() + " COMMAND"
 	}
 	fmt.Fprintf(&text, "Usage:\n  %s\n\nExamples:\n%s\n", usage, cmd.Example)
 	listCommands(&text, cmd)
 	listFlags(&text, cmd)
-	if cmd.HasSubCommands() {
+	if cmd.HasAvailableSubCommands() {
 		fmt.Fprintf(&text, "\nRun '%s --help' for a command's flags and examples.\n", usage)
 	}
 	_, err := io.WriteString(cmd.OutOrStderr(), text.String())
