@@ -79,3 +79,14 @@ func TestDevsMembersEndWhenItIsKilled(t *testing.T) {
 	dev.Signal(syscall.SIGKILL)
 	eventually(t, "the members are gone", func() bool { return !slices.ContainsFunc(members, running) })
 }
+
+func TestDevWithoutAnAgentHasNoNodeAndNoUser(t *testing.T) {
+	t.Parallel()
+	dev := start(t, withEnv(muster(t, "dev", "--port=0", "--no-agent", "--leader-pid-file="), "TMPDIR="+t.TempDir()))
+	endpoints := dev.waitLine(`MUSTER_ENDPOINTS=\S+`)[0]
+	for _, group := range []string{"node", "user"} {
+		assert.Empty(t, start(t, withEnv(muster(t, group, "list", "--json", "--timeout=0"), endpoints)).succeed())
+	}
+	dev.Signal(syscall.SIGINT)
+	dev.succeed()
+}

@@ -18,6 +18,7 @@ import (
 
 	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/machine"
 )
@@ -47,7 +48,7 @@ them elsewhere. To let them finish first, use "muster node drain".`,
 		Args: cmdtree.Args(0, 0),
 	}
 	f := &agentFlags{clusterFlags: addClusterFlags(cmd)}
-	level := addLogLevelFlag(cmd, hclog.Info)
+	level := serverflags.AddLogLevel(cmd, hclog.Info)
 	flags, cfg := cmd.Flags(), &f.cfg
 	flags.StringVar(&cfg.Name, "name", "", "this node's `name` (default: its host name)")
 	flags.IntVar(&f.gpus, "gpus", 0, "how many GPUs to offer (default: those in $CUDA_VISIBLE_DEVICES, else all that nvidia-smi lists)")
@@ -67,7 +68,7 @@ them elsewhere. To let them finish first, use "muster node drain".`,
 		if err != nil {
 			return err
 		}
-		cfg.Logger = level.logger(cmd)
+		cfg.Logger = level.Logger(cmd)
 		if cfg.Client, err = f.connect(); err != nil {
 			return err
 		}

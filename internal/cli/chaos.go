@@ -13,6 +13,7 @@ import (
 	"github.com/muster/muster/internal/chaos"
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/chaos/schedule"
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/safetext"
 )
@@ -54,7 +55,7 @@ if every check passes: one that is inconclusive does not.`,
 	flags.StringVar(&f.file, "schedule", "", "read the schedule from this YAML `file`")
 	flags.BoolVar(&f.list, "list-faults", false, "list the faults that a schedule can name")
 	flags.IntVar(&f.config.Members, "members", 3, "the size of the cluster: 3 or 5")
-	addLogStoreFlag(cmd, &f.config.LogStore, ` "wal"`)
+	serverflags.AddLogStore(cmd, &f.config.LogStore, ` "wal"`)
 	cmdtree.CompleteFlag(cmd, "members", cmdtree.Words("3", "5"))
 	flags.StringVar(&f.server, "server-binary", "", "test this etcd `program` in place of muster")
 	flags.DurationVar(&f.config.Patience, "recovery-timeout", chaos.DefaultPatience, "fail if the cluster takes longer to start, or to recover from a fault")

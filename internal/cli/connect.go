@@ -50,7 +50,7 @@ func (f *clientFlags) runInSteps(action clientAction) func(*cobra.Command, []str
 		defer c.Close()
 		ctx, stop := signalContext(cmd)
 		defer stop()
-		return withAdvice(action(ctx, c, args))
+		return withListing(cmd, withAdvice(action(ctx, c, args)))
 	}
 }
 

@@ -9,11 +9,11 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
 const (
-	defaultEndpoint = "127.0.0.1:2379"
 	// defaultTimeout outlasts an election, and suits any command that does not wait.
 	defaultTimeout = 5 * time.Second
 
@@ -32,7 +32,7 @@ func addClusterFlags(cmd *cobra.Command) *clusterFlags {
 	f := &clusterFlags{}
 	cmdtree.Section(cmd.Flags(), "Flags for reaching the cluster", func(flags *pflag.FlagSet) {
 		flags.StringSliceVar(&f.endpoints, "endpoints", nil,
-			"the `members` to talk to, as comma-separated host:port or URLs (default $MUSTER_ENDPOINTS, else "+defaultEndpoint+")")
+			"the `members` to talk to, as comma-separated host:port or URLs (default $MUSTER_ENDPOINTS, else "+serverflags.DefaultEndpoint+")")
 		f.add(flags)
 	})
 	return f
@@ -49,9 +49,9 @@ func addPrefixedFlags(cmd *cobra.Command) *clusterFlags {
 // namedEndpoints returns what the flag or the environment names, which may be nothing.
 func (f *clusterFlags) namedEndpoints() []string {
 	if len(f.endpoints) > 0 {
-		return splitList(strings.Join(f.endpoints, ","))
+		return serverflags.SplitList(strings.Join(f.endpoints, ","))
 	}
-	return splitList(os.Getenv("MUSTER_ENDPOINTS"))
+	return serverflags.SplitList(os.Getenv("MUSTER_ENDPOINTS"))
 }
 
 // endpointsOrDefault is namedEndpoints, or else the member that a bare `muster serve` starts.
@@ -59,7 +59,7 @@ func (f *clusterFlags) endpointsOrDefault() []string {
 	if named := f.namedEndpoints(); len(named) > 0 {
 		return named
 	}
-	return []string{defaultEndpoint}
+	return []string{serverflags.DefaultEndpoint}
 }
 
 // path returns --prefix without the closing slash that people add from habit.

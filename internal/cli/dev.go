@@ -16,6 +16,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent"
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/devcluster"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/safetext"
@@ -63,7 +64,7 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 	noAgent := cmd.Flags().Bool("no-agent", false, "run no agent, and so no jobs")
 	cmdtree.Exclusive(cmd, "no-agent", "gpus")
 	pidFile := cmd.Flags().String("leader-pid-file", "muster-leader.pid", "keep the leader's process id in this `file`; empty for none")
-	level := addLogLevelFlag(cmd, hclog.Off)
+	level := serverflags.AddLogLevel(cmd, hclog.Off)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		ctx, stop := signalContext(cmd)
 		defer stop()
@@ -95,7 +96,7 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 		defer cluster.Close()
 		devAgent := &agent.Config{
 			Name: "dev", GPUs: offered, AllowSharing: true, TTL: agent.DefaultTTL, WorkDir: filepath.Join(dir, "agent"),
-			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: level.logger(cmd).Named("agent"),
+			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: level.Logger(cmd).Named("agent"),
 		}
 		if *noAgent {
 			devAgent = nil
@@ -111,7 +112,7 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 // newDevMemberCommand is "muster serve" for as long as its standard input is open.
 func newDevMemberCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "member", Short: "Run one of the members of 'muster dev'", Hidden: true, Args: cmdtree.Args(0, 0)}
-	flags := addMemberFlags(cmd)
+	flags := serverflags.AddMember(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		ctx, stop := context.WithCancel(cmd.Context())
 		go func() {
@@ -119,7 +120,7 @@ func newDevMemberCommand() *cobra.Command {
 			_, _ = io.Copy(io.Discard, cmd.InOrStdin())
 		}()
 		cmd.SetContext(ctx)
-		cfg, closeLog, err := flags.settle(cmd)
+		cfg, closeLog, err := flags.Settle(cmd)
 		if err != nil {
 			return err
 		}

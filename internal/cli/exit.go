@@ -4,6 +4,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
@@ -73,4 +77,14 @@ func withAdvice(err error) error {
 	default:
 		return err
 	}
+}
+
+// withListing says where the names are, if a command of one of these groups was given an unknown one.
+func withListing(cmd *cobra.Command, err error) error {
+	group := cmd.Parent()
+	if slices.Contains([]string{"job", "node", "user", "role"}, group.Name()) &&
+		errors.Is(err, client.ErrNotFound) && strings.HasPrefix(err.Error(), "there is no "+group.Name()+" ") {
+		return fmt.Errorf("%w; '%s list' has those there are", err, group.CommandPath())
+	}
+	return err
 }

@@ -32,6 +32,12 @@ func TestMistakesSayWhatToDoNext(t *testing.T) {
 	t.Parallel()
 	for line, advice := range map[string]string{
 		"put k v":                  "Did you mean this?\n\tset",
+		"help job lst":             `there is no command "job lst"`,
+		"--json status":            "flags go after the command",
+		"set k v --ttl 5":          `--ttl "5" is not a duration, such as`,
+		"agent --gpus all":         `--gpus "all" is not a whole number`,
+		"dev --port 70000":         "out of range",
+		"dev --no-agent --gpus 1":  "but not both",
 		"nonsense":                 "Run 'muster --help'",
 		"member":                   "say what to do: list, add,",
 		"job lst --json":           `unknown command "lst"; choose from submit, list,`,

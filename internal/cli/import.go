@@ -15,6 +15,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/importer"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
@@ -123,7 +124,7 @@ func (f *sourceFlags) source() (source importer.Source, err error) {
 		return source, errors.New("anyone on this host can read a command line: give the name in --from-user, and the password in --from-password-file or " + passwordVariable)
 	}
 	secure, plain := f.caFile+f.certFile+f.keyFile != "", false
-	for _, endpoint := range splitList(f.endpoints) {
+	for _, endpoint := range serverflags.SplitList(f.endpoints) {
 		address, https := strings.CutPrefix(strings.TrimSuffix(endpoint, "/"), "https://")
 		address, http := strings.CutPrefix(address, "http://")
 		if _, port, err := net.SplitHostPort(address); err != nil || port == "" || strings.Contains(address, "/") {

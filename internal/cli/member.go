@@ -13,6 +13,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -100,8 +101,8 @@ the cluster. Once it has caught up it becomes a voter, unless --learner was give
 
 func addPeerURLsFlag(cmd *cobra.Command) func() []string {
 	urls := cmd.Flags().StringSlice("peer-urls", nil, "where the other members reach it, as comma-separated `urls`")
-	cmdtree.Require(cmd, func([]string) bool { return len(splitList(strings.Join(*urls, ","))) > 0 }, "--peer-urls is missing")
-	return func() []string { return splitList(strings.Join(*urls, ",")) }
+	cmdtree.Require(cmd, func([]string) bool { return len(serverflags.SplitList(strings.Join(*urls, ","))) > 0 }, "--peer-urls is missing")
+	return func() []string { return serverflags.SplitList(strings.Join(*urls, ",")) }
 }
 
 func newMemberPromoteCommand() *cobra.Command {

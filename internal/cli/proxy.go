@@ -7,8 +7,8 @@ import (
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
-	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/proxy"
 )
@@ -34,19 +34,13 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
 	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's at this `host:port`, or with TLS at https://host:port")
 	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "", "serve /metrics and /health, and nothing more, at this `host:port`")
-	addPortLimitFlags(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
+	serverflags.AddPortLimits(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
 	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false, "let callers of --listen that have no token act as the proxy's user, within --prefix")
 	cmd.Flags().BoolVar(&cfg.AllowOpenJobs, "unsafe-open-jobs", false, "take Eggroll's jobs although other hosts can reach --listen and need no token")
 	cluster := addPrefixedFlags(cmd)
-	level := addLogLevelFlag(cmd, hclog.Info)
-	var port portFlags
-	var protocol protocolFlags
-	cmdtree.Section(cmd.Flags(), "Flags for TLS on --listen", func(flags *pflag.FlagSet) {
-		port.add(flags, "client")
-		protocol.add(flags)
-	})
-	completeTLSVersions(cmd)
-	profiles := addPprofFlag(cmd)
+	level := serverflags.AddLogLevel(cmd, hclog.Info)
+	port := serverflags.AddProxyTLS(cmd)
+	profiles := serverflags.AddPprof(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		switch {
@@ -60,17 +54,17 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 			return cmdtree.Usagef(cmd, "--namespace applies only to --torch; to confine --listen, use --prefix")
 		}
 		cfg.RPCAddr = strings.TrimPrefix(cfg.RPCAddr, "http://")
-		if cfg.TLS, err = port.settle(&protocol, "--listen", cfg.RPCAddr); err != nil {
+		if cfg.TLS, err = port.Options(cfg.RPCAddr); err != nil {
 			return cmdtree.Usagef(cmd, "%w", err)
 		}
 		if cfg.Store, err = cluster.connect(); err != nil {
 			return err
 		}
 		defer func() { _ = cfg.Store.Close() }()
-		cfg.Logger = level.logger(cmd)
+		cfg.Logger = level.Logger(cmd)
 		ctx, stop := signalContext(cmd)
 		defer stop()
-		stopProfiles, err := profiles.serve(ctx, cfg.Logger)
+		stopProfiles, err := profiles.Serve(ctx, cfg.Logger)
 		if err != nil {
 			return err
 		}

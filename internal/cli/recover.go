@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/server"
@@ -38,7 +39,7 @@ the highest term, and then at the highest index.`,
 		Example: "  muster recover --data-dir /var/lib/muster --dry-run\n  muster recover --data-dir /var/lib/muster",
 		Args:    cmdtree.Args(0, 0),
 	}
-	var peerURLs urlList
+	var peerURLs serverflags.URLList
 	dataDir := cmd.Flags().String("data-dir", "", "the survivor's data `directory`")
 	dryRun := cmd.Flags().Bool("dry-run", false, "only say what the directory holds, and what could be lost")
 	cmd.Flags().Var(&peerURLs, "initial-advertise-peer-urls", "where new members will reach this one (default: where the old ones did)")

@@ -9,11 +9,13 @@ import (
 	"io"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"strings"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/version"
@@ -33,7 +35,9 @@ func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io
 }
 
 // rewriteArguments spells out what people type and the flag parser would refuse.
-func rewriteArguments(args []string) []string { return allowSingleDash(allowNegativeAddend(args)) }
+func rewriteArguments(args []string) []string {
+	return serverflags.AllowSingleDash(allowNegativeAddend(args))
+}
 
 func newRootCommand() *cobra.Command {
 	root := &cobra.Command{
@@ -73,4 +77,13 @@ func signalContext(cmd *cobra.Command) (context.Context, context.CancelFunc) {
 func notef(cmd *cobra.Command, format string, args ...any) {
 	message := strings.TrimSpace(fmt.Sprintf(format, args...))
 	cmd.PrintErrf("%s: %s\n", cmd.CommandPath(), safetext.Lines(message))
+}
+
+// Arguments returns the arguments for Main, given those of the process. Under
+// the name etcd, the program is `muster serve`.
+func Arguments(process []string) []string {
+	if filepath.Base(process[0]) == "etcd" {
+		return append([]string{"serve"}, process[1:]...)
+	}
+	return process[1:]
 }

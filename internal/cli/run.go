@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -76,26 +74,16 @@ func jobResult(err error) error {
 	return withAdvice(err)
 }
 
-// checkCommand finds a mistyped command before it costs the other nodes a restart.
-func checkCommand(cmd *cobra.Command, command []string) error {
-	if len(command) == 0 {
-		return cmdtree.Usagef(cmd, "there is no command to run; usage: %s", cmd.UseLine())
-	}
-	_, err := exec.LookPath(command[0])
-	if err != nil && strings.HasSuffix(command[0], ".py") {
-		return fmt.Errorf("%w; name the interpreter too, as in: python %s", err, command[0])
-	}
-	return err
-}
-
 // attach sets cfg.Client. A job of one node that names no cluster gets a member
 // of its own.
 func (f *nodeFlags) attach(ctx context.Context, cfg *membership.Config) (endpoints []string, disconnect func(), err error) {
 	endpoints, stopMember := f.endpointsOrDefault(), func() {}
 	if len(f.namedEndpoints()) == 0 && cfg.MaxNodes == 1 {
-		if endpoints, stopMember, err = startEmbedded(ctx); err != nil {
+		embedded, stop, err := member.StartTemporary(ctx)
+		if err != nil {
 			return nil, nil, fmt.Errorf("start the embedded member: %w", err)
 		}
+		endpoints, stopMember = member.URLs(embedded.Endpoints()), func() { _ = stop() } // its data is of no more use
 	}
 	connected, err := f.newClient(endpoints)
 	if err != nil {
@@ -107,25 +95,4 @@ func (f *nodeFlags) attach(ctx context.Context, cfg *membership.Config) (endpoin
 		_ = connected.Close()
 		stopMember()
 	}, nil
-}
-
-func startEmbedded(ctx context.Context) (endpoints []string, stop func(), err error) {
-	dir, err := os.MkdirTemp("", "muster-run-")
-	if err != nil {
-		return nil, nil, err
-	}
-	var members []*member.Member
-	stop = func() {
-		_ = member.CloseAll(members) // its data is of no more use
-		_ = os.RemoveAll(dir)
-	}
-	configs, err := member.Loopback(ctx, 1, 0, dir)
-	if err == nil {
-		members, err = member.StartAll(ctx, configs)
-	}
-	if err != nil {
-		stop()
-		return nil, nil, err
-	}
-	return member.URLs(members[0].Endpoints()), stop, nil
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
@@ -28,11 +29,11 @@ type nodeFlags struct {
 	cfg                        membership.Config
 	nnodes, store, healthCheck string
 	nodeRank                   int
-	level                      *logLevel
+	level                      *serverflags.LogLevel
 }
 
 func addNodeFlags(cmd *cobra.Command) *nodeFlags {
-	f := &nodeFlags{clusterFlags: addPrefixedFlags(cmd), level: addLogLevelFlag(cmd, hclog.Warn)}
+	f := &nodeFlags{clusterFlags: addPrefixedFlags(cmd), level: serverflags.AddLogLevel(cmd, hclog.Warn)}
 	flags, cfg := cmd.Flags(), &f.cfg
 	flags.SetNormalizeFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
 		return pflag.NormalizedName(strings.ReplaceAll(name, "_", "-")) // torchrun takes both
@@ -100,7 +101,7 @@ func (f *nodeFlags) config(cmd *cobra.Command) (cfg membership.Config, err error
 		cfg.HealthCheck = launch.ShellCheck(f.healthCheck, cfg.JoinTimeout)
 	}
 	cfg.Notify = func(message string) { notef(cmd, "%s", message) }
-	cfg.Logger = f.level.logger(cmd)
+	cfg.Logger = f.level.Logger(cmd)
 	if cfg.Host == "" {
 		cfg.Host, err = os.Hostname()
 	}

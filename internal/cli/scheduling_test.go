@@ -76,5 +76,5 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	require.NoError(t, c.Revoke(ctx, lease))
 	assert.Contains(t, output("node", "list"), "lost for")
 	output("node", "remove", "gpu1")
-	muster("node", "drain", "gpu1").fails(t, exitNo, `there is no node "gpu1"`)
+	muster("node", "drain", "gpu1").fails(t, exitNo, `there is no node "gpu1"; 'muster node list' has`)
 }

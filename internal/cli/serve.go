@@ -2,11 +2,14 @@ package cli
 
 import (
 	"errors"
+	"fmt"
 	"strings"
+	"syscall"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
@@ -17,7 +20,7 @@ func newServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run one member of a cluster",
-		Long: `Run one member of a cluster. With no flags, it is a cluster of one on ` + defaultEndpoint + `.
+		Long: `Run one member of a cluster. With no flags, it is a cluster of one on ` + serverflags.DefaultEndpoint + `.
 
 The flags are etcd's. Each can also be set by a variable, such as ETCD_DATA_DIR for
 --data-dir; the flag wins. The --initial-* flags count only for a new data directory.
@@ -35,9 +38,9 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 	// Scripts read etcd's version from the first line.
 	cmd.Version = version.Version
 	cmd.SetVersionTemplate("etcd Version: " + etcd.ServerVersion + "\nmuster Version: {{.Version}}\n")
-	flags := addMemberFlags(cmd)
+	flags := serverflags.AddMember(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		cfg, closeLog, err := flags.settle(cmd)
+		cfg, closeLog, err := flags.Settle(cmd)
 		if err != nil {
 			return cmdtree.Usagef(cmd, "%w", err)
 		}
@@ -47,53 +50,13 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 	return cmd
 }
 
-// settle gathers the settings from all their sources, opens the log, says there
-// what has no effect, and serves profiles. closeLog ends those too.
-func (f *memberFlags) settle(cmd *cobra.Command) (cfg member.Config, closeLog func(), err error) {
-	var notes []string
-	ctx := cmd.Context()
-	if path := configFilePath(cmd.Flags()); path == "" {
-		notes, err = setFromEtcdVariables(cmd.Flags())
-	} else {
-		if overridden := givenSettings(cmd.Flags()); len(overridden) > 0 {
-			notes = append(notes, "the configuration file is the only source of settings, as in etcd; ignoring "+strings.Join(overridden, ", "))
-		}
-		fresh := &cobra.Command{}
-		fresh.SetOut(cmd.OutOrStdout())
-		fresh.SetErr(cmd.ErrOrStderr())
-		cmd, f = fresh, addMemberFlags(fresh)
-		err = setFromConfigFile(cmd.Flags(), path)
-	}
-	if err != nil {
-		return cfg, nil, err
-	}
-	ignored, err := judgeForeignFlags(cmd.Flags())
-	if err != nil {
-		return cfg, nil, err
-	}
-	if cfg, err = f.config(); err != nil {
-		return cfg, nil, err
-	}
-	if cfg.Server.Logger, closeLog, err = f.log.open(cmd); err != nil {
-		return cfg, nil, err
-	}
-	for _, note := range append(notes, ignored...) {
-		cfg.Server.Logger.Warn(note)
-	}
-	stopProfiles, err := f.pprof.serve(ctx, cfg.Server.Logger)
-	if err != nil {
-		closeLog()
-		return cfg, nil, err
-	}
-	closeOnlyLog := closeLog
-	return cfg, func() { stopProfiles(); closeOnlyLog() }, nil
-}
-
 func serveMember(cmd *cobra.Command, cfg member.Config) error {
 	ctx, stop := signalContext(cmd)
 	defer stop()
 	running, err := member.Start(ctx, cfg)
-	if err != nil {
+	if errors.Is(err, syscall.EADDRINUSE) {
+		return fmt.Errorf("%w\nThe flags --listen-client-urls and --listen-peer-urls choose the ports", err)
+	} else if err != nil {
 		return err
 	}
 	log := cfg.Server.Logger

@@ -2,101 +2,20 @@ package cli
 
 import (
 	"bytes"
+	"encoding/json"
 	"io/fs"
+	"net/http"
 	"os"
 	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
 
-	"github.com/spf13/cobra"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/testbed"
 )
-
-// memberConfig reads `muster serve` flags and starts nothing.
-func memberConfig(line string) (member.Config, error) {
-	cfg, _, err := memberConfigAndLog(line)
-	return cfg, err
-}
-
-func memberConfigAndLog(line string) (member.Config, string, error) {
-	cmd, log := &cobra.Command{}, &strings.Builder{}
-	cmd.SetErr(log)
-	flags := addMemberFlags(cmd)
-	if err := cmd.ParseFlags(allowSingleDash(strings.Fields("serve " + line))[1:]); err != nil {
-		return member.Config{}, "", err
-	}
-	cfg, closeLog, err := flags.settle(cmd)
-	if err == nil {
-		closeLog()
-	}
-	return cfg, log.String(), err
-}
-
-func TestServeDefaultsToALoneMemberOnLoopback(t *testing.T) {
-	cfg, err := memberConfig("")
-	require.NoError(t, err)
-	assert.Equal(t, []string{"127.0.0.1:2379"}, cfg.ListenClients)
-	assert.Equal(t, []string{"127.0.0.1:2380"}, cfg.ListenPeers)
-	assert.Equal(t, []server.Peer{{Name: "default", URLs: []string{"http://127.0.0.1:2380"}}}, cfg.Server.InitialCluster)
-	assert.Equal(t, "default.muster", cfg.Server.DataDir)
-}
-
-func TestServeTakesEtcdVariablesUnlessAFlagIsGiven(t *testing.T) {
-	t.Setenv("ETCD_NAME", "ignored")
-	t.Setenv("ETCD_INITIAL_CLUSTER", "a=http://[::1]:1,b=http://[::1]:2/,a=http://localhost:3\r")
-	t.Setenv("ETCD_LISTEN_CLIENT_URLS", "http://0.0.0.0:4")
-	t.Setenv("ETCD_HISTORY_BYTES", "2MiB")
-	cfg, err := memberConfig("--name a")
-	require.NoError(t, err)
-	assert.Equal(t, []server.Peer{
-		{Name: "a", URLs: []string{"http://[::1]:1", "http://localhost:3"}}, {Name: "b", URLs: []string{"http://[::1]:2"}},
-	}, cfg.Server.InitialCluster)
-	assert.Equal(t, []string{"[::1]:1", "localhost:3"}, cfg.ListenPeers)
-	assert.EqualValues(t, 2<<20, cfg.Server.HistoryBytes)
-	hostname, err := os.Hostname()
-	require.NoError(t, err)
-	assert.Equal(t, []string{"http://" + hostname + ":4"}, cfg.Server.ClientURLs)
-
-	t.Setenv("ETCD_SNAPSHOT_COUNT", "many")
-	_, err = memberConfig("--name a")
-	require.ErrorContains(t, err, "ETCD_SNAPSHOT_COUNT")
-}
-
-func TestServeRefusesBadFlagsByName(t *testing.T) {
-	for line, message := range map[string]string{
-		"--listen-client-urls https://a:1":                     "needs --cert-file and --key-file",
-		"--initial-cluster default=https://a:1":                "needs --peer-cert-file",
-		"--listen-peer-urls a:1":                               "not of the form http://HOST:PORT",
-		"--listen-peer-urls http://a:1/raft":                   "not of the form http://HOST:PORT",
-		"--advertise-client-urls http://a":                     "needs a port",
-		"--initial-cluster=":                                   "at least one member",
-		"--initial-cluster http://a:1":                         "NAME=http://HOST:PORT",
-		"--initial-cluster a=http://a:1":                       `--name "default" is not in`,
-		"--initial-cluster a=http://a:1,b=http://a:1":          `both "a" and "b"`,
-		"--name a --initial-cluster a=http://a:1,b=http://b:1": "--listen-peer-urls",
-		"--initial-cluster-state old":                          `"old" is unknown`,
-		"--log-store paper":                                    `"paper" is unknown`,
-		"--history-bytes lots":                                 "positive size",
-		"--auto-compaction-retention soon":                     `"soon" is neither`,
-		"--auto-compaction-retention -5m":                      `"-5m" is neither`,
-		"--auto-compaction-mode daily":                         `"daily" is unknown`,
-		"--max-txn-ops 0":                                      "at least 1",
-		"--log-format xml":                                     `"xml" is unknown`,
-		"--log-outputs /no/such/dir/log":                       "/no/such/dir/log",
-		"-label a":                                             "unknown flag: --label",
-
-		"--auto-compaction-mode revision --auto-compaction-retention 1h":                "no number of revisions",
-		"--initial-cluster default=http://a:1 --initial-advertise-peer-urls http://a:2": "says http://a:2",
-	} {
-		_, err := memberConfig(line)
-		assert.ErrorContains(t, err, message, line)
-	}
-}
 
 func serveIn(t *testing.T, dir string, flags ...string) *invocation {
 	return invoke(t, "", append([]string{
@@ -149,4 +68,63 @@ func replaceInFiles(t *testing.T, dir, old, replacement string) {
 		return os.WriteFile(path, bytes.ReplaceAll(data, []byte(old), []byte(replacement)), 0o600)
 	}))
 	require.True(t, replaced, "no file holds %q", old)
+}
+
+func TestServeStartsNoEmptyStoreBesideEtcdsDefaultDirectory(t *testing.T) {
+	t.Chdir(t.TempDir())
+	require.NoError(t, os.MkdirAll("default.etcd/member/snap", 0o700))
+	serveIn(t, "").fails(t, exitBadInput, "default.etcd: it holds etcd's data")
+	assert.NoDirExists(t, "default.muster")
+}
+
+func TestServeAsExistingNeedsItsDirectoryOrAClusterToJoin(t *testing.T) {
+	t.Parallel()
+	dir := filepath.Join(t.TempDir(), "data")
+	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, exitBadInput, "names no other through which to join")
+	assert.NoDirExists(t, dir)
+	for _, state := range []string{"new", "existing"} {
+		member := serveIn(t, dir, "--initial-cluster-state="+state)
+		member.stderr.await(t, "listening for clients")
+		member.interrupt()
+		member.prints(t, "")
+	}
+}
+
+func TestServeLogsAndListensWhereEtcdsFlagsSay(t *testing.T) {
+	t.Parallel()
+	reserve := func() string {
+		port, err := testbed.ReservePort()
+		require.NoError(t, err)
+		t.Cleanup(port.Release)
+		return "http://" + port.Addr
+	}
+	metrics, web, logFile := reserve(), reserve(), filepath.Join(t.TempDir(), "log")
+	member := serveIn(t, t.TempDir(), "--listen-metrics-urls", metrics, "--listen-client-http-urls", web,
+		"--log-format=json", "--log-outputs", logFile+",stdout")
+	member.stdout.await(t, "listening for clients")
+
+	status := func(method, url string) int {
+		req, err := http.NewRequestWithContext(t.Context(), method, url, strings.NewReader(`{"key":"aw=="}`))
+		require.NoError(t, err)
+		req.Close = true
+		resp, err := http.DefaultClient.Do(req)
+		require.NoError(t, err)
+		defer resp.Body.Close()
+		return resp.StatusCode
+	}
+	assert.Equal(t, http.StatusOK, status(http.MethodPost, web+"/v3/kv/put"))
+	assert.Equal(t, http.StatusNotFound, status(http.MethodPost, metrics+"/v3/kv/put"))
+	for _, path := range []string{"/metrics", "/health?serializable=true", "/livez"} {
+		assert.Equal(t, http.StatusOK, status(http.MethodGet, metrics+path), path)
+	}
+
+	member.interrupt()
+	require.Equal(t, exitDone, member.wait())
+	logged, err := os.ReadFile(logFile)
+	require.NoError(t, err)
+	assert.Equal(t, member.stdout.String(), string(logged))
+	assert.Empty(t, member.stderr.String())
+	for line := range strings.Lines(string(logged)) {
+		assert.True(t, json.Valid([]byte(line)), line)
+	}
 }

@@ -1,9 +1,7 @@
 package cli
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -12,7 +10,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/backup"
-	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/server"
@@ -136,15 +134,9 @@ leaps ahead and history is dropped, so watches and waits from before are told to
 		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
-	var given memberFlags
+	given := serverflags.AddRestored(cmd)
 	var options server.RestoreOptions
 	flags := cmd.Flags()
-	flags.StringVar(&given.server.Name, "name", "default", "this member's `name` in --initial-cluster")
-	flags.StringVar(&given.server.DataDir, "data-dir", "", "the `directory` to fill (default NAME.muster)")
-	flags.Var(&given.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
-	flags.Var(&given.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
-	flags.StringVar(&given.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "a `word` that sets this cluster apart from others restored from the same file")
-	addLogStoreFlag(cmd, &given.server.LogStore, ` "wal"`)
 	flags.BoolVar(&options.Bare, "skip-hash-check", false, skipHashUsage)
 	flags.Int64Var(&options.RevisionLeap, "bump-revision", 0, "raise the revision by this `amount` (default: past any that the old cluster can have reached)")
 	compacted := flags.Bool("mark-compacted", true, "drop history, which is always done")
@@ -153,7 +145,7 @@ leaps ahead and history is dropped, so watches and waits from before are told to
 	flags.Lookup("wal-dir").Hidden, flags.Lookup("initial-memory-map-size").Hidden = true, true
 	asJSON := flags.Bool("json", false, jsonUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		config, err := given.restoreConfig()
+		config, err := given.Config()
 		switch {
 		case err != nil:
 			return cmdtree.Usagef(cmd, "%w", err)
@@ -177,18 +169,4 @@ leaps ahead and history is dropped, so watches and waits from before are told to
 			restored.State.GetRevision(), restored.State.GetKeys(), safetext.Cell(config.DataDir), safetext.Cell(config.Name), cluster)
 	}
 	return cmd
-}
-
-// restoreConfig gives the flags that restore shares with serve the same defaults.
-func (f *memberFlags) restoreConfig() (server.Config, error) {
-	config := f.server
-	if config.Name == "" {
-		return config, errors.New("--name is empty")
-	}
-	config.DataDir = cmp.Or(config.DataDir, config.Name+".muster")
-	own, err := f.ownPeerAddresses()
-	if config.InitialCluster = f.initialCluster.peers(); f.initialCluster == nil {
-		config.InitialCluster = []server.Peer{{Name: config.Name, URLs: member.URLs(own)}}
-	}
-	return config, err
 }

@@ -6,9 +6,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 )
 
 // Help lists commands in the order in which they were added, which is that of their use.
@@ -17,13 +19,19 @@ func init() { cobra.EnableCommandSorting = false }
 // Finish completes a tree that has all its own commands. It adds "completion" and "help".
 func Finish(root *cobra.Command) *cobra.Command {
 	root.SilenceErrors, root.SilenceUsage = true, true
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error { return Usagef(cmd, "%w", err) })
+	root.SetFlagErrorFunc(flagError)
 	root.SetUsageFunc(printUsage)
 	root.AddCommand(newCompletionCommand(root.Name()))
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Use, help.Short, help.Long = "help [COMMAND...]", "Explain a command, with examples", ""
 	help.Example = fmt.Sprintf("  %s help %s", root.Name(), root.Commands()[0].Name())
+	help.Args = func(_ *cobra.Command, args []string) error {
+		if _, rest, _ := root.Find(args); len(rest) > 0 {
+			return Usagef(root, "there is no command %q", strings.Join(args, " "))
+		}
+		return nil
+	}
 	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
 	completePaths(root)
 	return root
@@ -40,6 +48,28 @@ func Execute(ctx context.Context, root *cobra.Command, args []string) (*cobra.Co
 		err = Usagef(root, "%s", strings.TrimSpace(err.Error())) // an unknown command
 	}
 	return cmd, err
+}
+
+// flagError says what to type, where the flag parser would name the Go function that failed.
+func flagError(cmd *cobra.Command, err error) error {
+	if bad, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
+		switch flag, kind := bad.GetFlag(), bad.GetFlag().Value.Type(); {
+		case kind == "duration":
+			return Usagef(cmd, "--%s %q is not a duration, such as 500ms, 30s or 1h30m", flag.Name, bad.GetValue())
+		case errors.Is(err, strconv.ErrRange):
+			return Usagef(cmd, "--%s %q is out of range", flag.Name, bad.GetValue())
+		case errors.Is(err, strconv.ErrSyntax) && kind == "bool":
+			return Usagef(cmd, "--%s %q is neither true nor false", flag.Name, bad.GetValue())
+		case errors.Is(err, strconv.ErrSyntax) && strings.HasPrefix(kind, "uint"):
+			return Usagef(cmd, "--%s %q is not a whole number from 0 up", flag.Name, bad.GetValue())
+		case errors.Is(err, strconv.ErrSyntax):
+			return Usagef(cmd, "--%s %q is not a whole number", flag.Name, bad.GetValue())
+		}
+	}
+	if !cmd.HasParent() {
+		return Usagef(cmd, "%w; flags go after the command", err)
+	}
+	return Usagef(cmd, "%w", err)
 }
 
 type usageError struct{ error }

@@ -1,4 +1,4 @@
-package cli
+package serverflags
 
 import (
 	"context"
@@ -21,16 +21,17 @@ const (
 	pprofReadTimeout = 10 * time.Second
 )
 
-// pprofAddress is where Go's profiles are served, if anywhere. They have a socket
+// PprofAddress is where Go's profiles are served, if anywhere. They have a socket
 // of their own, because whoever can ask for them sees the stacks and can slow the process.
-type pprofAddress string
+type PprofAddress string
 
-func addPprofFlag(cmd *cobra.Command) *pprofAddress {
-	return (*pprofAddress)(cmd.Flags().String("listen-pprof", "", "serve Go's profiles under /debug/pprof/ at this `host:port`, to anyone who can reach it"))
+// AddPprof adds --listen-pprof.
+func AddPprof(cmd *cobra.Command) *PprofAddress {
+	return (*PprofAddress)(cmd.Flags().String("listen-pprof", "", "serve Go's profiles under /debug/pprof/ at this `host:port`, to anyone who can reach it"))
 }
 
-// serve serves in the background until stop is called.
-func (a *pprofAddress) serve(ctx context.Context, log hclog.Logger) (stop func(), err error) {
+// Serve serves in the background until stop is called.
+func (a *PprofAddress) Serve(ctx context.Context, log hclog.Logger) (stop func(), err error) {
 	if *a == "" {
 		return func() {}, nil
 	}

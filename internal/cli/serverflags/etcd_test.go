@@ -1,8 +1,6 @@
-package cli
+package serverflags
 
 import (
-	"encoding/json"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -13,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/testbed"
 )
 
 func TestServeActsOnEtcdsFlagsWithOneDashOrTwo(t *testing.T) {
@@ -33,7 +30,7 @@ func TestServeActsOnEtcdsFlagsWithOneDashOrTwo(t *testing.T) {
 }
 
 func TestEachForeignFlagIsNamedAndDocumented(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/migrating.md")
+	manual, err := os.ReadFile("../../../docs/migrating.md")
 	require.NoError(t, err)
 	for _, group := range foreignFlags {
 		for _, name := range group.names() {
@@ -124,64 +121,5 @@ func TestAConfigFileIsRefusedByKeyAndLine(t *testing.T) {
 		t.Setenv("ETCD_CONFIG_FILE", configFile(t, text))
 		_, err := memberConfig("")
 		assert.ErrorContains(t, err, message, text)
-	}
-}
-
-func TestServeStartsNoEmptyStoreBesideEtcdsDefaultDirectory(t *testing.T) {
-	t.Chdir(t.TempDir())
-	require.NoError(t, os.MkdirAll("default.etcd/member/snap", 0o700))
-	serveIn(t, "").fails(t, exitBadInput, "default.etcd: it holds etcd's data")
-	assert.NoDirExists(t, "default.muster")
-}
-
-func TestServeAsExistingNeedsItsDirectoryOrAClusterToJoin(t *testing.T) {
-	t.Parallel()
-	dir := filepath.Join(t.TempDir(), "data")
-	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, exitBadInput, "names no other through which to join")
-	assert.NoDirExists(t, dir)
-	for _, state := range []string{"new", "existing"} {
-		member := serveIn(t, dir, "--initial-cluster-state="+state)
-		member.stderr.await(t, "listening for clients")
-		member.interrupt()
-		member.prints(t, "")
-	}
-}
-
-func TestServeLogsAndListensWhereEtcdsFlagsSay(t *testing.T) {
-	t.Parallel()
-	reserve := func() string {
-		port, err := testbed.ReservePort()
-		require.NoError(t, err)
-		t.Cleanup(port.Release)
-		return "http://" + port.Addr
-	}
-	metrics, web, logFile := reserve(), reserve(), filepath.Join(t.TempDir(), "log")
-	member := serveIn(t, t.TempDir(), "--listen-metrics-urls", metrics, "--listen-client-http-urls", web,
-		"--log-format=json", "--log-outputs", logFile+",stdout")
-	member.stdout.await(t, "listening for clients")
-
-	status := func(method, url string) int {
-		req, err := http.NewRequestWithContext(t.Context(), method, url, strings.NewReader(`{"key":"aw=="}`))
-		require.NoError(t, err)
-		req.Close = true
-		resp, err := http.DefaultClient.Do(req)
-		require.NoError(t, err)
-		defer resp.Body.Close()
-		return resp.StatusCode
-	}
-	assert.Equal(t, http.StatusOK, status(http.MethodPost, web+"/v3/kv/put"))
-	assert.Equal(t, http.StatusNotFound, status(http.MethodPost, metrics+"/v3/kv/put"))
-	for _, path := range []string{"/metrics", "/health?serializable=true", "/livez"} {
-		assert.Equal(t, http.StatusOK, status(http.MethodGet, metrics+path), path)
-	}
-
-	member.interrupt()
-	require.Equal(t, exitDone, member.wait())
-	logged, err := os.ReadFile(logFile)
-	require.NoError(t, err)
-	assert.Equal(t, member.stdout.String(), string(logged))
-	assert.Empty(t, member.stderr.String())
-	for line := range strings.Lines(string(logged)) {
-		assert.True(t, json.Valid([]byte(line)), line)
 	}
 }

@@ -1,4 +1,4 @@
-package cli
+package serverflags
 
 import (
 	"cmp"
@@ -6,30 +6,23 @@ import (
 	"fmt"
 	"maps"
 	"os"
-	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
 
+	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"go.yaml.in/yaml/v3"
 )
 
-// Arguments returns the arguments for Main, given those of the process. Under
-// the name etcd, the program is `muster serve`.
-func Arguments(process []string) []string {
-	if filepath.Base(process[0]) == "etcd" {
-		return append([]string{"serve"}, process[1:]...)
-	}
-	return process[1:]
-}
-
-// allowSingleDash lets `muster serve` take -name for --name, as etcd does.
-func allowSingleDash(args []string) []string {
+// AllowSingleDash lets `muster serve` take -name for --name, as etcd does.
+func AllowSingleDash(args []string) []string {
 	if len(args) == 0 || args[0] != "serve" {
 		return args
 	}
-	args, flags := slices.Clone(args), newServeCommand().Flags()
+	serve := &cobra.Command{}
+	AddMember(serve)
+	args, flags := slices.Clone(args), serve.Flags()
 	for i := 1; i < len(args) && strings.HasPrefix(args[i], "-"); i++ {
 		name := strings.TrimLeft(args[i], "-")
 		if len(name) > 1 {

@@ -1,6 +1,7 @@
-package cli
+package serverflags
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -16,13 +17,13 @@ import (
 
 // logFlags say where and how a member logs.
 type logFlags struct {
-	level   *logLevel
+	level   *LogLevel
 	format  string
 	outputs []string
 }
 
 func addLogFlags(cmd *cobra.Command) *logFlags {
-	f := &logFlags{level: addLogLevelFlag(cmd, hclog.Info)}
+	f := &logFlags{level: AddLogLevel(cmd, hclog.Info)}
 	cmd.Flags().StringVar(&f.format, "log-format", "console", "the `format` of the log: console or json")
 	cmdtree.CompleteFlag(cmd, "log-format", cmdtree.Words("console", "json"))
 	cmd.Flags().StringSliceVar(&f.outputs, "log-outputs", []string{"stderr"}, "the `places` to log to: stderr, stdout, or files to append to")
@@ -73,4 +74,32 @@ func (writers everyWriter) Write(line []byte) (int, error) {
 		_, _ = w.Write(line)
 	}
 	return len(line), nil
+}
+
+// LogLevel is the value of --log-level.
+type LogLevel struct{ hclog.Level }
+
+// AddLogLevel adds --log-level, with level as its default.
+func AddLogLevel(cmd *cobra.Command, level hclog.Level) *LogLevel {
+	flag := &LogLevel{level}
+	cmd.Flags().Var(flag, "log-level", "least severity to log: trace, debug, info, warn, error or off")
+	cmdtree.CompleteFlag(cmd, "log-level", cmdtree.Words("trace", "debug", "info", "warn", "error", "off"))
+	return flag
+}
+
+func (l *LogLevel) Type() string { return "level" }
+
+func (l *LogLevel) Set(name string) error {
+	if name == "panic" || name == "fatal" { // etcd has these too
+		name = "error"
+	}
+	if l.Level = hclog.LevelFromString(name); l.Level == hclog.NoLevel {
+		return errors.New("choose trace, debug, info, warn, error or off")
+	}
+	return nil
+}
+
+// Logger logs to the command's stderr.
+func (l *LogLevel) Logger(cmd *cobra.Command) hclog.Logger {
+	return hclog.New(&hclog.LoggerOptions{Level: l.Level, Output: cmd.ErrOrStderr()})
 }

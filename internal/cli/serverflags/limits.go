@@ -1,4 +1,4 @@
-package cli
+package serverflags
 
 import (
 	"errors"
@@ -19,8 +19,8 @@ func addLimitFlags(flags *pflag.FlagSet, limits *server.Limits) {
 	flags.Var(limitFlag[int]{&limits.Waiters}, "max-waiters", "the most waits parked on this member")
 }
 
-// addPortLimitFlags adds those that a proxy has too.
-func addPortLimitFlags(flags *pflag.FlagSet, limits *clientport.Limits, pendingBytes *int64) {
+// AddPortLimits adds those that a proxy has too.
+func AddPortLimits(flags *pflag.FlagSet, limits *clientport.Limits, pendingBytes *int64) {
 	*limits, *pendingBytes = clientport.DefaultLimits, server.DefaultLimits.PendingBytes
 	flags.Var(limitFlag[int]{&limits.Connections}, "max-connections", "the most connections of gRPC and HTTP clients, if the open-file limit allows")
 	flags.Var(limitFlag[int]{&limits.Streams}, "max-concurrent-streams", "the most gRPC calls under way on one connection")

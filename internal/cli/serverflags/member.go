@@ -1,4 +1,6 @@
-package cli
+// Package serverflags turns the settings of a member, and those that a proxy shares
+// with it, into a configuration. They are etcd's: its flags, its ETCD_* variables and its file.
+package serverflags
 
 import (
 	"cmp"
@@ -7,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -20,16 +23,18 @@ import (
 )
 
 const (
+	// DefaultEndpoint is where a member listens for clients, and where they look, unless told otherwise.
+	DefaultEndpoint    = "127.0.0.1:2379"
 	defaultPeerAddress = "127.0.0.1:2380"
 	// minProgressInterval is etcd's floor too. A file gives nanoseconds, so a slip there is a tiny number.
 	minProgressInterval = 100 * time.Millisecond
 )
 
-// memberFlags are the flags of `muster serve`.
-type memberFlags struct {
+// Member is the flags of `muster serve`.
+type Member struct {
 	server                          server.Config
-	listenClients, advertiseClients urlList
-	listenPeers, advertisePeers     urlList
+	listenClients, advertiseClients URLList
+	listenPeers, advertisePeers     URLList
 	initialCluster                  peerList
 	listenHTTP, listenMetrics       optionalURLs
 	initialState                    string
@@ -39,13 +44,14 @@ type memberFlags struct {
 	etcd                            etcd.Config
 	log                             *logFlags
 	security                        *securityFlags
-	pprof                           *pprofAddress
+	pprof                           *PprofAddress
 }
 
-func addMemberFlags(cmd *cobra.Command) *memberFlags {
+// AddMember adds them to cmd.
+func AddMember(cmd *cobra.Command) *Member {
 	flags := cmd.Flags()
-	f := &memberFlags{listenClients: urlList{defaultEndpoint}, maxRequestBytes: etcd.DefaultMaxRequestBytes, log: addLogFlags(cmd)}
-	f.pprof = addPprofFlag(cmd)
+	f := &Member{listenClients: URLList{DefaultEndpoint}, maxRequestBytes: etcd.DefaultMaxRequestBytes, log: addLogFlags(cmd)}
+	f.pprof = AddPprof(cmd)
 	cmdtree.Section(flags, "Flags for security", func(flags *pflag.FlagSet) { f.security = addSecurityFlags(flags) })
 	completeTLSVersions(cmd)
 	f.server.HistoryBytes = server.DefaultHistoryBytes
@@ -64,7 +70,7 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags.Var((*seconds)(&f.server.TokenTTL), "auth-token-ttl", "how many `seconds` a login lasts")
 	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", server.DefaultSnapshotCount, "log `entries` between snapshots, at most")
 	flags.DurationVar(&f.server.StateCheckInterval, "corrupt-check-time", server.DefaultStateCheckInterval, "how often the members compare their states, if those have changed")
-	addLogStoreFlag(cmd, &f.server.LogStore, `: as the data directory has it, and "wal" in a new one`)
+	AddLogStore(cmd, &f.server.LogStore, `: as the data directory has it, and "wal" in a new one`)
 	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes", "memory for past revisions, which watches resume from")
 	flags.Var((*byteSize)(&f.server.CodeStoreBytes), "code-store-bytes", "disk space for the code of jobs")
 	flags.Var(&f.listenHTTP, "listen-client-http-urls", "where else to listen for HTTP clients")
@@ -78,15 +84,15 @@ func addMemberFlags(cmd *cobra.Command) *memberFlags {
 	flags.String(configFileFlag, "", "etcd's YAML or JSON `file`, which replaces all other flags and variables")
 	cmdtree.Section(flags, "Flags for limits", func(flags *pflag.FlagSet) {
 		addLimitFlags(flags, &f.server.Limits)
-		addPortLimitFlags(flags, &f.portLimits, &f.server.Limits.PendingBytes)
+		AddPortLimits(flags, &f.portLimits, &f.server.Limits.PendingBytes)
 	})
 	addForeignFlags(flags)
 	return f
 }
 
 // config fills in the defaults that depend on other flags, and refuses contradictions.
-func (f *memberFlags) config() (member.Config, error) {
-	cfg := member.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.urlList, ListenMetrics: f.listenMetrics.urlList, Etcd: f.etcd, Port: f.portLimits}
+func (f *Member) config() (member.Config, error) {
+	cfg := member.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.URLList, ListenMetrics: f.listenMetrics.URLList, Etcd: f.etcd, Port: f.portLimits}
 	switch {
 	case f.server.Name == "":
 		return cfg, errors.New("--name is empty")
@@ -150,7 +156,7 @@ func defaultDataDir(name string) string {
 	return name + ".muster"
 }
 
-func (f *memberFlags) setRetention(cfg *server.Config) error {
+func (f *Member) setRetention(cfg *server.Config) error {
 	retention := cmp.Or(f.retention, "0")
 	count, err := strconv.ParseUint(retention, 10, 63)
 	switch f.compactionMode {
@@ -172,7 +178,7 @@ func (f *memberFlags) setRetention(cfg *server.Config) error {
 }
 
 // ownPeerAddresses returns where the other members reach this one.
-func (f *memberFlags) ownPeerAddresses() (urlList, error) {
+func (f *Member) ownPeerAddresses() (URLList, error) {
 	listed := f.initialCluster.addressesOf(f.server.Name)
 	switch {
 	case f.initialCluster != nil && listed == nil:
@@ -186,6 +192,48 @@ func (f *memberFlags) ownPeerAddresses() (urlList, error) {
 	case f.listenPeers != nil:
 		return f.listenPeers.named(), nil
 	default:
-		return urlList{defaultPeerAddress}, nil
+		return URLList{defaultPeerAddress}, nil
 	}
+}
+
+// Settle gathers the settings from all their sources, opens the log, says there
+// what has no effect, and serves profiles. closeLog ends those too.
+func (f *Member) Settle(cmd *cobra.Command) (cfg member.Config, closeLog func(), err error) {
+	var notes []string
+	ctx := cmd.Context()
+	if path := configFilePath(cmd.Flags()); path == "" {
+		notes, err = setFromEtcdVariables(cmd.Flags())
+	} else {
+		if overridden := givenSettings(cmd.Flags()); len(overridden) > 0 {
+			notes = append(notes, "the configuration file is the only source of settings, as in etcd; ignoring "+strings.Join(overridden, ", "))
+		}
+		fresh := &cobra.Command{}
+		fresh.SetOut(cmd.OutOrStdout())
+		fresh.SetErr(cmd.ErrOrStderr())
+		cmd, f = fresh, AddMember(fresh)
+		err = setFromConfigFile(cmd.Flags(), path)
+	}
+	if err != nil {
+		return cfg, nil, err
+	}
+	ignored, err := judgeForeignFlags(cmd.Flags())
+	if err != nil {
+		return cfg, nil, err
+	}
+	if cfg, err = f.config(); err != nil {
+		return cfg, nil, err
+	}
+	if cfg.Server.Logger, closeLog, err = f.log.open(cmd); err != nil {
+		return cfg, nil, err
+	}
+	for _, note := range append(notes, ignored...) {
+		cfg.Server.Logger.Warn(note)
+	}
+	stopProfiles, err := f.pprof.Serve(ctx, cfg.Server.Logger)
+	if err != nil {
+		closeLog()
+		return cfg, nil, err
+	}
+	closeOnlyLog := closeLog
+	return cfg, func() { stopProfiles(); closeOnlyLog() }, nil
 }

@@ -1,4 +1,4 @@
-package cli
+package serverflags
 
 import (
 	"cmp"
@@ -16,15 +16,15 @@ import (
 	"github.com/muster/muster/internal/server"
 )
 
-// urlList is a flag of comma-separated URLs, kept as host:port, with https:// before those that have TLS.
-type urlList []string
+// URLList is a flag of comma-separated URLs, kept as host:port, with https:// before those that have TLS.
+type URLList []string
 
-func (l *urlList) Type() string   { return "urls" }
-func (l *urlList) String() string { return strings.Join(member.URLs(*l), ",") }
+func (l *URLList) Type() string   { return "urls" }
+func (l *URLList) String() string { return strings.Join(member.URLs(*l), ",") }
 
-func (l *urlList) Set(list string) error {
+func (l *URLList) Set(list string) error {
 	*l = nil
-	for _, raw := range splitList(list) {
+	for _, raw := range SplitList(list) {
 		address, err := addressOf(raw)
 		if err != nil {
 			return err
@@ -37,18 +37,18 @@ func (l *urlList) Set(list string) error {
 	return nil
 }
 
-// optionalURLs is a urlList that may be empty.
-type optionalURLs struct{ urlList }
+// optionalURLs is a URLList that may be empty.
+type optionalURLs struct{ URLList }
 
 func (l *optionalURLs) Set(list string) error {
-	if l.urlList = nil; len(splitList(list)) == 0 {
+	if l.URLList = nil; len(SplitList(list)) == 0 {
 		return nil
 	}
-	return l.urlList.Set(list)
+	return l.URLList.Set(list)
 }
 
 // named puts this machine's name in place of "every interface", which nobody can dial.
-func (l *urlList) named() urlList {
+func (l *URLList) named() URLList {
 	named := slices.Clone(*l)
 	hostname, _ := os.Hostname()
 	for i, address := range named {
@@ -95,7 +95,7 @@ func (l *peerList) String() string {
 
 func (l *peerList) Set(list string) error {
 	*l = nil
-	for _, entry := range splitList(list) {
+	for _, entry := range SplitList(list) {
 		name, raw, found := strings.Cut(entry, "=")
 		if !found || name == "" {
 			return fmt.Errorf("%q is not of the form NAME=http://HOST:PORT", entry)
@@ -116,7 +116,7 @@ func (l *peerList) Set(list string) error {
 	return nil
 }
 
-func (l *peerList) addressesOf(name string) (addresses urlList) {
+func (l *peerList) addressesOf(name string) (addresses URLList) {
 	for _, entry := range *l {
 		if entry.name == name {
 			addresses = append(addresses, entry.address)

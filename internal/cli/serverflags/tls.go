@@ -1,4 +1,4 @@
-package cli
+package serverflags
 
 import (
 	"cmp"
@@ -45,7 +45,7 @@ func (f *portFlags) add(flags *pflag.FlagSet, who string) {
 // more than the port does. where names the flag that has the port's addresses.
 func (f *portFlags) settle(common *protocolFlags, where string, addresses ...string) (*certs.ServerOptions, error) {
 	options, flag := f.options, "--"+f.prefix
-	options.AllowedNames, options.AllowedHosts = splitNames(f.allowedCN), splitList(f.hosts)
+	options.AllowedNames, options.AllowedHosts = splitNames(f.allowedCN), SplitList(f.hosts)
 	checks := f.certAuth || options.CRLFile+f.allowedCN+f.hosts != ""
 	switch secure := slices.ContainsFunc(addresses, isHTTPS); {
 	case !secure && (checks || f.auto || options.CertFile+options.KeyFile+options.CAFile+options.CallerCertFile != ""):
@@ -104,7 +104,7 @@ func (f *protocolFlags) apply(options *certs.ServerOptions) error {
 	if f.selfSignedYears == 0 {
 		return errors.New("--self-signed-cert-validity must be at least 1")
 	}
-	for _, name := range splitList(f.suites) {
+	for _, name := range SplitList(f.suites) {
 		safe := tls.CipherSuites()
 		// etcd also takes the ChaCha20 suites' older names, which lack the hash.
 		i := slices.IndexFunc(safe, func(suite *tls.CipherSuite) bool { return suite.Name == name || suite.Name == name+"_SHA256" })
@@ -159,4 +159,26 @@ func (f *securityFlags) settle(cfg *member.Config) (err error) {
 	}
 	cfg.Security.PeerTLS, err = f.peers.settle(&f.protocol, "--listen-peer-urls", cfg.ListenPeers...)
 	return err
+}
+
+// ProxyTLS is the flags for TLS on a proxy's --listen, which are those of a member's client port.
+type ProxyTLS struct {
+	port     portFlags
+	protocol protocolFlags
+}
+
+// AddProxyTLS adds them to cmd.
+func AddProxyTLS(cmd *cobra.Command) *ProxyTLS {
+	f := &ProxyTLS{}
+	cmdtree.Section(cmd.Flags(), "Flags for TLS on --listen", func(flags *pflag.FlagSet) {
+		f.port.add(flags, "client")
+		f.protocol.add(flags)
+	})
+	completeTLSVersions(cmd)
+	return f
+}
+
+// Options returns nil if address has no TLS.
+func (f *ProxyTLS) Options(address string) (*certs.ServerOptions, error) {
+	return f.port.settle(&f.protocol, "--listen", address)
 }
