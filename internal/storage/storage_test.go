@@ -208,7 +208,7 @@ func TestErrorsLoseTheirCredentials(t *testing.T) {
 
 // The stand-in for muster-sync shows what other processes could read of it.
 func TestTheHelperIsStartedWithNoCredential(t *testing.T) {
-	cfg, dir := Config{&pb.CheckpointStorage{Type: "s3"}, map[string]string{pb.SecretSecretKey: "hunter2"}}, t.TempDir()
+	cfg, dir := Config{Block: &pb.CheckpointStorage{Type: "s3"}, Secrets: map[string]string{pb.SecretSecretKey: "hunter2"}}, t.TempDir()
 	t.Setenv("PATH", dir)
 	t.Setenv("AWS_SECRET_ACCESS_KEY", "hunter3")
 	_, err := Open(t.Context(), cfg)
