@@ -3,9 +3,10 @@ package server
 import (
 	"archive/zip"
 	"bytes"
-	"io"
+	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -13,12 +14,13 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/backup"
+	"github.com/muster/muster/internal/fsm"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // testdata has a folder for each format version, with a data directory for each
-// log store and a backup of each. Once a version is released, its folder must
-// never be written again: these tests stand for its users' data.
+// log store, and a backup and the state hash of each. Once a version is released,
+// its folder must never be written again: these tests stand for its users' data.
 const currentFormat = "testdata/format1"
 
 var logStores = []string{"wal", "bolt"}
@@ -57,19 +59,21 @@ func unzip(t *testing.T, path string) (dir string) {
 	return dir
 }
 
-// backupOf is a backup of what a stopped member's snapshot and log lead to.
-func backupOf(t *testing.T, dir string) []byte {
+// stateOf is what a stopped member's snapshot and log lead to.
+func stateOf(t *testing.T, dir string) *fsm.Snapshot {
 	survivor, err := OpenSurvivor(dir)
 	require.NoError(t, err)
 	defer survivor.Close()
-	return encodeBackup(t, survivor.machine.Snapshot().Save)
+	return survivor.machine.Snapshot()
 }
 
-func encodeBackup(t *testing.T, save func(io.Writer) error) []byte {
+func encodeBackup(t *testing.T, state *fsm.Snapshot) []byte {
 	var file bytes.Buffer
-	require.NoError(t, backup.Write(&file, save))
+	require.NoError(t, backup.Write(&file, state.Save))
 	return file.Bytes()
 }
+
+func hashLine(state *fsm.Snapshot) string { return fmt.Sprintf("%016x\n", state.Hash()) }
 
 func TestDataOfEveryFormatOpens(t *testing.T) {
 	backups, err := filepath.Glob("testdata/format*/*.snap")
@@ -77,15 +81,18 @@ func TestDataOfEveryFormatOpens(t *testing.T) {
 	require.NotEmpty(t, backups)
 	for _, path := range backups {
 		t.Run(path, func(t *testing.T) {
-			dir := unzip(t, path[:len(path)-len(".snap")]+".zip")
+			stem := strings.TrimSuffix(path, ".snap")
+			dir := unzip(t, stem+".zip")
 			machine, _, err := loadBackup(RestoreOptions{File: path})
 			require.NoError(t, err)
-			loaded := encodeBackup(t, machine.Snapshot().Save)
-			require.True(t, bytes.Equal(loaded, backupOf(t, dir)), "the log no longer leads to the state that it did")
+			hash, err := os.ReadFile(stem + ".hash")
+			require.NoError(t, err)
+			require.Equal(t, string(hash), hashLine(machine.Snapshot()), "members of that release would take this build for corrupt")
+			require.Equal(t, string(hash), hashLine(stateOf(t, dir)), "the log no longer leads to the state that it did")
 			if filepath.Dir(path) == currentFormat {
 				saved, err := os.ReadFile(path)
 				require.NoError(t, err)
-				require.True(t, bytes.Equal(saved, loaded), "loading and saving the backup changes it")
+				require.True(t, bytes.Equal(saved, encodeBackup(t, machine.Snapshot())), "loading and saving the backup changes it")
 			}
 
 			member := startLone(t, loneConfig(dir))

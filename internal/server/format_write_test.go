@@ -43,7 +43,8 @@ func TestWriteFormatData(t *testing.T) {
 		writeFormatContents(member)
 		require.NoError(t, member.Close())
 
-		file := backupOf(t, config.DataDir)
+		state := stateOf(t, config.DataDir)
+		file := encodeBackup(t, state)
 		requireEveryKindOfRecord(t, file)
 		var zipped bytes.Buffer
 		archive := zip.NewWriter(&zipped)
@@ -51,6 +52,7 @@ func TestWriteFormatData(t *testing.T) {
 		require.NoError(t, archive.Close())
 		require.NoError(t, os.WriteFile(filepath.Join(target, store+".zip"), zipped.Bytes(), 0o600))
 		require.NoError(t, os.WriteFile(filepath.Join(target, store+".snap"), file, 0o600))
+		require.NoError(t, os.WriteFile(filepath.Join(target, store+".hash"), []byte(hashLine(state)), 0o600))
 	}
 }
 
