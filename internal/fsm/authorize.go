@@ -78,7 +78,7 @@ func (s *state) screen(who access.Caller, req *pb.Request, response *pb.Response
 	if list := response.GetLeases(); list != nil {
 		list.Leases = allowed(list.Leases, func(l *pb.Lease) *pb.Error { return s.permitsLease(who, l.GetId()) })
 	}
-	return screenJobs(who, response.GetJobs())
+	return s.screenJobs(who, response.GetJobs())
 }
 
 func firstRefusal[T any](items []T, permits func(T) *pb.Error) *pb.Error {

@@ -2,6 +2,7 @@ package fsm
 
 import (
 	"cmp"
+	"slices"
 
 	"github.com/muster/muster/internal/fsm/internal/access"
 	"github.com/muster/muster/internal/fsm/internal/jobs"
@@ -55,9 +56,24 @@ func permitsJob(who access.Caller, job *pb.Job) *pb.Error {
 	return who.Jobs(job.GetSpec().GetTeam())
 }
 
-func screenJobs(who access.Caller, result *pb.JobResult) *pb.Error {
+// withheld is no job's id, and no team's name.
+const withheld = "-"
+
+// screenJobs need not look into reasons, which name only jobs of the same team.
+func (s *state) screenJobs(who access.Caller, result *pb.JobResult) *pb.Error {
+	if result == nil || who.Nodes() == nil {
+		return nil
+	}
 	if list := result.GetJobs(); list != nil {
-		list.Jobs = allowed(list.Jobs, func(job *pb.Job) *pb.Error { return permitsJob(who, job) })
+		list.Jobs = slices.DeleteFunc(list.Jobs, func(job *pb.Job) bool { return !who.InTeam(job.GetSpec().GetTeam()) })
+	}
+	for _, use := range result.GetNodes() {
+		use.Jobs = slices.DeleteFunc(use.Jobs, func(id string) bool { return !who.InTeam(s.jobs.Job(id).GetSpec().GetTeam()) })
+	}
+	for _, obstacle := range result.GetExplanation().GetInTheWay() {
+		if !who.InTeam(obstacle.GetTeam()) {
+			obstacle.Id, obstacle.Team = withheld, withheld
+		}
 	}
 	if job := result.GetJob(); job != nil { // its id may have changed hands meanwhile
 		return permitsJob(who, job)

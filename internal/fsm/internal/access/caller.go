@@ -133,8 +133,11 @@ func (c Caller) Nodes() *pb.Error {
 
 // Jobs allows using a team's jobs.
 func (c Caller) Jobs(team string) *pb.Error {
-	return c.require(c.rights().teams[team], `use the jobs of team %.256q, which needs the permission "jobs" for that team`, team)
+	return c.require(c.InTeam(team), `use the jobs of team %.256q, which needs the permission "jobs" for that team`, team)
 }
+
+// InTeam is Jobs for a long list: it words no refusal.
+func (c Caller) InTeam(team string) bool { return c.rights().teams[team] || c.IsRoot() }
 
 // AnyJobs allows whoever may use some team's jobs.
 func (c Caller) AnyJobs() *pb.Error {

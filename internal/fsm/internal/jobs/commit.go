@@ -1,8 +1,6 @@
 package jobs
 
 import (
-	"fmt"
-
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -21,7 +19,7 @@ func (t *Table) Commit(plan *logpb.Plan) {
 		victim, claimant := t.job(eviction.GetJob()), t.job(eviction.GetForJob())
 		if victim != nil && victim.is.evictable && victim.Status.GetAttempt() == eviction.GetAttempt() &&
 			claimant != nil && claimant.is.inQueue && !claimant.spot() {
-			t.evict(victim, fmt.Sprintf("evicted for %s job %s", claimant.Spec.GetTier().Word(), claimant.id()))
+			t.evict(victim, victim.evictedFor(claimant))
 		}
 	}
 	for _, refusal := range plan.GetRefusals() {

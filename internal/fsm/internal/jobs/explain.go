@@ -88,7 +88,7 @@ func (p *pass) shortages(j *job) *explanation {
 	p.explainCap(e, j)
 	suitable := slices.DeleteFunc(slices.Clone(p.poolOf(j).all), func(r *room) bool { return !r.has[idle].covers(j.shape.each) })
 	if !enough(p.gather(suitable, j.shape, now), j.shape) {
-		explainHolds(e, suitable)
+		explainHolds(e, j, suitable)
 		if !enough(p.gather(suitable, j.shape, vacant), j.shape) {
 			explainResources(e, j.shape, suitable)
 		}
@@ -125,7 +125,7 @@ func (p *pass) explainCap(e *explanation, j *job) {
 	}
 }
 
-func explainHolds(e *explanation, suitable []*room) {
+func explainHolds(e *explanation, j *job, suitable []*room) {
 	var holders []*job
 	held := 0
 	for _, r := range suitable {
@@ -138,13 +138,12 @@ func explainHolds(e *explanation, suitable []*room) {
 		}
 	}
 	slices.SortFunc(holders, queueOrder)
-	var ids []string
-	for _, holder := range slices.Compact(holders) {
-		ids = append(ids, holder.id())
+	holders = slices.Compact(holders)
+	for _, holder := range holders {
 		e.blame(holder, holder.shape.total)
 	}
 	if held > 0 {
-		e.say(pb.JobExplanation_Reason_KIND_HELD, "capacity on %d of the %s that would suit it is held for %s, ahead of it in the queue", held, count(len(suitable), "node"), some(ids))
+		e.say(pb.JobExplanation_Reason_KIND_HELD, "capacity on %d of the %s that would suit it is held for %s, ahead of it in the queue", held, count(len(suitable), "node"), j.mention(holders))
 	}
 }
 
@@ -234,14 +233,14 @@ func (p *pass) explainReservation(e *explanation, j *job) {
 		waitsFor = append(waitsFor, t.runners...)
 	}
 	slices.SortFunc(waitsFor, runnerOrder)
-	var ids []string
+	var going []*job
 	for _, r := range slices.Compact(waitsFor) {
 		if r.going {
-			ids = append(ids, r.id())
+			going = append(going, r.job)
 			e.blame(r.job, r.gpus)
 		}
 	}
-	if len(ids) > 0 {
-		e.say(pb.JobExplanation_Reason_KIND_EVICTING, "room is reserved for it, and waits for %s to stop", some(ids))
+	if len(going) > 0 {
+		e.say(pb.JobExplanation_Reason_KIND_EVICTING, "room is reserved for it, and waits for %s to stop", j.mention(going))
 	}
 }

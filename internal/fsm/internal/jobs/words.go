@@ -25,6 +25,37 @@ func some(names []string) string {
 	return strings.Join(names, "")
 }
 
+// mention is for text about j, which all of its team may read. So it names only
+// that team's jobs, and counts the rest.
+func (j *job) mention(others []*job) string {
+	var names []string
+	for _, other := range others {
+		if other.teamKey == j.teamKey {
+			names = append(names, other.id())
+		}
+	}
+	strangers := "a job of another team"
+	switch n := len(others) - len(names); {
+	case n == 0:
+		return some(names)
+	case n > 1:
+		strangers = fmt.Sprint(n, " jobs of other teams")
+	}
+	if len(names) == 0 {
+		return strangers
+	}
+	return some(names) + ", and " + strangers
+}
+
+// evictedFor keeps to the rule of mention.
+func (j *job) evictedFor(claimant *job) string {
+	tier := claimant.Spec.GetTier().Word()
+	if claimant.teamKey != j.teamKey {
+		return fmt.Sprintf("evicted for a %s job of another team", tier)
+	}
+	return fmt.Sprintf("evicted for %s job %s", tier, claimant.id())
+}
+
 func bytesText(n int64) string {
 	if n >= 10<<30 || (n > 0 && n%(1<<30) == 0) {
 		return fmt.Sprint(n>>30, " GiB")
