@@ -64,6 +64,14 @@ groups:
         annotations:
           summary: "The members' states differ. See Alarms in docs/monitoring.md."
 
+      - alert: MusterStatesNotCompared
+        expr: >-
+          sum by (job) (increase(muster_state_checks_total{job="muster", result="incomplete"}[1h])) > 2
+          unless sum by (job) (increase(muster_state_checks_total{job="muster", result="equal"}[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Some member keeps reporting no hash of its state, so corruption there would go unseen."
+
       - alert: MusterStoreFull
         expr: max by (job) (muster_alarm{job="muster", kind="nospace"}) == 1
         labels: {severity: critical}
@@ -90,6 +98,26 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refuses calls. Its log names the limit."
 
+      - alert: MusterShortOfCallMemory
+        expr: rate(muster_calls_refused_total{job=~"muster|muster-proxy"}[2m]) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses calls at --max-call-bytes, or puts off reads at --max-reply-bytes."
+
+      - alert: MusterPausesConnections
+        expr: muster_connections_paused{job=~"muster|muster-proxy"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no room for arriving requests, so their connections wait. See --max-call-bytes."
+
+      - alert: MusterDropsConnections
+        expr: increase(muster_connections_dropped_total{job=~"muster|muster-proxy"}[5m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} closes connections that make it hold too much. Its log names them."
+
       - alert: MusterRefusesConnections
         expr: increase(muster_connections_refused_total{job=~"muster|muster-proxy"}[5m]) > 0
         labels: {severity: warning}
@@ -109,6 +137,20 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is near its open-file limit."
+
+      - alert: MusterManyOpenCalls
+        expr: muster_call_bytes{job=~"muster|muster-proxy"} / muster_call_bytes_limit{job=~"muster|muster-proxy"} > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is near --max-call-bytes."
+
+      - alert: MusterManyPendingCalls
+        expr: muster_pending_bytes{job=~"muster|muster-proxy"} / muster_pending_bytes_limit{job=~"muster|muster-proxy"} > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is near --max-pending-bytes."
 
       - alert: MusterManyLeases
         expr: max by (job) (muster_leases{job="muster"} / muster_leases_limit{job="muster"}) > 0.8
@@ -131,17 +173,34 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} is near --max-waiters."
 
+      # A member that restarts counts old rounds again, as it replays its log.
       - alert: MusterRoundsLoseNodes
-        expr: max by (job) (increase(muster_rounds_ended_total{job="muster", cause="node_lost"}[30m])) > 5
+        expr: >-
+          max by (job) (increase(muster_rounds_ended_total{job="muster", cause="node_lost"}[30m])
+          and resets(muster_rounds_ended_total{job="muster", cause="node_lost"}[30m]) == 0) > 5
         labels: {severity: warning}
         annotations:
           summary: "Many rounds have ended for a lost node. Run muster rdzv list."
+
+      - alert: MusterNodeLost
+        expr: max by (job) (muster_nodes{job="muster", state="lost"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A node has no agent. Run muster node list, and remove the node if it is gone for good."
 
       - alert: MusterCertificateExpires
         expr: muster_certificate_expiry_timestamp_seconds{job=~"muster|muster-proxy"} - time() < 14 * 86400
         labels: {severity: warning}
         annotations:
           summary: "A {{ $labels.kind }} certificate of {{ $labels.instance }} expires within two weeks."
+
+      - alert: MusterProxyDown
+        expr: up{job="muster-proxy"} == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The proxy {{ $labels.instance }} does not answer."
 
       - alert: MusterProxyCutOff
         expr: muster_proxy_connected{job="muster-proxy"} == 0
