@@ -228,10 +228,6 @@ func (c *Call) PutOff() bool {
 	if c == nil || !c.conn.pools.of[forReplies].crowded() {
 		return false
 	}
-	pools := c.conn.pools
-	pools.refused.Inc()
-	pools.logReads.Do(func() {
-		pools.logger.Warn("putting off reads, since clients have yet to take many replies (--max-reply-bytes)", "remote", c.conn.RemoteAddr())
-	})
+	c.conn.pools.putOff(c.conn)
 	return true
 }

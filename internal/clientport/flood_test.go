@@ -55,6 +55,14 @@ func (*target) UnaryCall(_ context.Context, req *testpb.SimpleRequest) (*testpb.
 	return &testpb.SimpleResponse{Payload: &testpb.Payload{Body: make([]byte, req.GetResponseSize())}}, nil
 }
 
+// EmptyCall stands for a read that may be put off.
+func (*target) EmptyCall(ctx context.Context, req *testpb.Empty) (*testpb.Empty, error) {
+	if CallOf(ctx).PutOff() {
+		return nil, status.Error(codes.ResourceExhausted, "put off")
+	}
+	return req, nil
+}
+
 func (*target) FullDuplexCall(stream testpb.TestService_FullDuplexCallServer) error {
 	for {
 		req, err := stream.Recv()
@@ -366,6 +374,26 @@ func TestSmallRepliesAreBoundedInSum(t *testing.T) {
 	s.holdsAtMost("queued_reply_bytes", 8*mib)
 	s.logged("the most replies queued, and there are too many (--max-reply-bytes)")
 	s.servesSmallCalls()
+}
+
+func TestUntakenRepliesKeepTheirRoomOnlyUntilAnotherNeedsIt(t *testing.T) {
+	s, request := startTarget(t), framed(&testpb.SimpleRequest{ResponseSize: 60 << 10})
+	for _, replies := range []int{80, 8} { // over the limit alone, and far from it
+		r := s.dialRudely()
+		for range replies {
+			r.send(r.open(answers), request, true)
+		}
+	}
+	s.awaitAtLeast("queued_reply_bytes", 88*60<<10)
+	reader, ctx := testpb.NewTestServiceClient(s.dial()), s.patient()
+	read := func() error {
+		_, err := reader.EmptyCall(ctx, &testpb.Empty{})
+		return err
+	}
+	require.ErrorContains(t, read(), "put off")
+	require.Eventually(t, func() bool { return read() == nil }, patience, poll)
+	assert.Equal(t, 1.0, s.metric("connections_dropped_total"))
+	s.logged("others' reads are put off (--max-reply-bytes)")
 }
 
 func TestEveryWayForACallToEndGivesItsRoomBack(t *testing.T) {

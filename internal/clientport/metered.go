@@ -58,6 +58,8 @@ type meteredConn struct {
 	turnMark  int64
 	// target is what received must reach by the next look. It is zero until a look.
 	received, target int64
+	// taken is the bytes of replies that have gone out, and takenTarget is their target.
+	taken, takenTarget int64
 }
 
 func (p *pools) meter(conn net.Conn) *meteredConn {
@@ -193,6 +195,24 @@ func (c *meteredConn) stalled(contended bool) bool {
 	return behind || (!c.turnBegan.IsZero() && time.Since(c.turnBegan) > longestTurn)
 }
 
+// hoards reports whether the connection has enough replies queued to be the reason that reads are put off.
+func (c *meteredConn) hoards() bool {
+	return c.held[forReplies].Load() > c.pools.of[forReplies].limit/shares
+}
+
+// sitsOnReplies is stalled for the room of replies.
+func (c *meteredConn) sitsOnReplies() bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.hoards() || !c.pools.of[forReplies].crowded() {
+		c.takenTarget = 0
+		return false
+	}
+	behind := c.taken < c.takenTarget
+	c.takenTarget = c.taken + largeBytes
+	return behind
+}
+
 func (c *meteredConn) Write(p []byte) (int, error) {
 	c.beginWrite(p)
 	defer c.endWrite()
@@ -219,6 +239,7 @@ func (c *meteredConn) noteSent(head *frameHead) {
 	switch call := c.calls[head.stream()]; {
 	case call == nil:
 	case head.is(http2.FrameData):
+		c.taken += int64(head.length())
 		call.sent(int64(head.length()))
 	case head.is(http2.FrameRSTStream), head.is(http2.FrameHeaders) && head.has(http2.FlagHeadersEndStream):
 		delete(c.calls, head.stream())

@@ -63,6 +63,8 @@ type pools struct {
 	logPause rate.Sometimes
 	logCalls rate.Sometimes
 	logReads rate.Sometimes
+	// replyLookDue is lookDue for dropHoarders.
+	replyLookDue atomic.Bool
 
 	// mu comes before a connection's lock.
 	mu   sync.Mutex
@@ -187,4 +189,27 @@ func (p *pools) dropStalled() {
 	if contended || p.paused.Load() > 0 {
 		p.lookSoon()
 	}
+}
+
+// putOff notes a read of c's that found replies crowded.
+func (p *pools) putOff(c *meteredConn) {
+	p.refused.Inc()
+	p.logReads.Do(func() {
+		p.logger.Warn("putting off reads, since clients have yet to take many replies (--max-reply-bytes)", "remote", c.RemoteAddr())
+	})
+	if !c.hoards() && p.replyLookDue.CompareAndSwap(false, true) {
+		time.AfterFunc(stallTime, p.dropHoarders)
+	}
+}
+
+// dropHoarders keeps one connection that stays under the ceiling from having everyone's reads put off for good.
+func (p *pools) dropHoarders() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for c := range p.open {
+		if c.sitsOnReplies() {
+			p.drop(c, forReplies, "it does not take its replies, and others' reads are put off (--max-reply-bytes)")
+		}
+	}
+	p.replyLookDue.Store(false)
 }
