@@ -16,6 +16,8 @@ const (
 	// headerOverhead and replyOverhead are what gRPC spends on keeping one, however short.
 	headerOverhead = 64
 	replyOverhead  = 256
+	// holdOverhead is about the nested structs of a reply that is not yet encoded, however short.
+	holdOverhead = 384
 	// prefixBytes come before each message.
 	prefixBytes = 5
 )
@@ -206,7 +208,7 @@ func (c *Call) Hold(bytes int) (held int) {
 	if c == nil {
 		return 0
 	}
-	weight := min(int64(bytes), c.conn.pools.of[forReplies].ceiling/shares)
+	weight := min(int64(bytes+holdOverhead), c.conn.pools.of[forReplies].ceiling/shares)
 	c.conn.mu.Lock()
 	defer c.conn.unlockAndShed()
 	c.charge(forReplies, weight)
