@@ -4,7 +4,8 @@ from pathlib import Path
 
 import muster_rdzv
 import pytest
-from muster_rdzv import BinaryNotFoundError, find_binary
+from muster_rdzv import BinaryNotFoundError
+from muster_rdzv._binary import find_binary
 
 
 @pytest.fixture(autouse=True)

@@ -28,9 +28,9 @@ class _Finder:
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
             if module.__name__ == _TARGET:  # a loader may serve other modules too
-                from muster_rdzv.areal import patch
+                from muster_rdzv.areal import _patch
 
-                patch(module)
+                _patch(module)
 
         spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec

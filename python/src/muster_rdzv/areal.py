@@ -19,7 +19,7 @@ from muster_rdzv._lease import Lease
 from muster_rdzv._store import TIDY_TIMEOUT, Store, logger
 from muster_rdzv._tls import TLS
 
-__all__ = ["MusterNameRecordRepository", "NameEntryExistsError", "NameEntryNotFoundError", "patch"]
+__all__ = ["MusterNameRecordRepository", "NameEntryExistsError", "NameEntryNotFoundError"]
 
 
 class NameEntryExistsError(Exception):
@@ -179,7 +179,7 @@ def _normalise(name: str) -> str:
     return posixpath.normpath(name)
 
 
-def patch(name_resolve: ModuleType) -> None:
+def _patch(name_resolve: ModuleType) -> None:
     """Make ``areal.utils.name_resolve`` use muster, whatever type it is configured with.
 
     The members are those of ``MUSTER_ENDPOINTS``, or else the configuration's ``etcd3_addr``, which may be a list.
