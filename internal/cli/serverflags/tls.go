@@ -28,13 +28,14 @@ type portFlags struct {
 
 // add takes "client" or "peer".
 func (f *portFlags) add(flags *pflag.FlagSet, who string) {
+	naming := ", and on a member take a certificate's common name for its caller's user"
 	if who == "peer" {
-		f.prefix = "peer-"
+		f.prefix, naming = "peer-", ""
 	}
 	flags.StringVar(&f.options.CertFile, f.prefix+"cert-file", "", "the `file` with the certificate shown to "+who+"s; like every TLS file, it may be replaced at any time")
 	flags.StringVar(&f.options.KeyFile, f.prefix+"key-file", "", "the `file` with that certificate's key")
 	flags.StringVar(&f.options.CAFile, f.prefix+"trusted-ca-file", "", "require of "+who+"s a certificate from a CA in this `file`")
-	flags.BoolVar(&f.certAuth, f.prefix+"client-cert-auth", false, "refuse to start without --"+f.prefix+"trusted-ca-file")
+	flags.BoolVar(&f.certAuth, f.prefix+"client-cert-auth", false, "refuse to start without --"+f.prefix+"trusted-ca-file"+naming)
 	flags.StringVar(&f.options.CRLFile, who+"-crl-file", "", "refuse the "+who+" certificates that this `file` revokes")
 	flags.StringVar(&f.allowedCN, who+"-cert-allowed-cn", "", "admit only "+who+"s whose certificate has one of these comma-separated common `names`")
 	flags.StringVar(&f.hosts, who+"-cert-allowed-hostname", "", "admit only "+who+"s whose certificate is valid for one of these comma-separated `hosts`")
