@@ -3,12 +3,15 @@ package devcluster
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"time"
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/plumbing/wholefile"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -78,8 +81,13 @@ func writePID(path string, pid int64) error {
 	case pid == 0:
 		return os.Remove(path)
 	}
-	if err := os.WriteFile(path+".new", fmt.Appendln(nil, pid), 0o600); err != nil {
+	folder, err := os.OpenRoot(filepath.Dir(path))
+	if err != nil {
 		return err
 	}
-	return os.Rename(path+".new", path)
+	defer folder.Close()
+	return wholefile.Write(folder, filepath.Base(path), wholefile.Attributes{}, func(to io.Writer) error {
+		_, err := fmt.Fprintln(to, pid)
+		return err
+	})
 }
