@@ -7,8 +7,10 @@ import (
 	"errors"
 	"io"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"strings"
+	"syscall"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
@@ -68,6 +70,11 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		ctx, stop := signalContext(cmd)
 		defer stop()
+		// Closing the terminal must leave no data, and no file that names a dead process.
+		if !signal.Ignored(syscall.SIGHUP) { // or nohup would be undone
+			ctx, stop = signal.NotifyContext(ctx, syscall.SIGHUP)
+			defer stop()
+		}
 		if problem := within("--gpus", *gpus, 0, maxNodeGPUs); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
 		}
