@@ -56,7 +56,7 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 		Example: `  muster dev
   muster dev --no-agent   # the store alone, which runs no jobs
   muster dev --gpus 4     # for jobs that ask for GPUs, even if there are none
-  muster dev --port 0     # beside another cluster
+  muster dev --port 0 --leader-pid-file other.pid   # beside another one
   kill -9 "$(cat muster-leader.pid)"   # in another terminal`,
 		Args: cmdtree.Args(0, 0),
 	}
@@ -75,7 +75,7 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 			ctx, stop = signal.NotifyContext(ctx, syscall.SIGHUP)
 			defer stop()
 		}
-		if problem := within("--gpus", *gpus, 0, maxNodeGPUs); problem != "" {
+		if problem := cmp.Or(within("--gpus", *gpus, 0, maxNodeGPUs), within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
 		}
 		var offered []string

@@ -27,6 +27,8 @@ import (
 
 const (
 	size = 3
+	// MaxFirstPort leaves room for the whole row.
+	MaxFirstPort = 1<<16 - 2*size
 	// restartDelay leaves time to look at a cluster that is a member short.
 	restartDelay = 5 * time.Second
 	// stopTime is how long a member has to stop before it is killed.
