@@ -71,7 +71,7 @@ func (c *cluster) underLoad(operate func(progress func())) {
 	}
 	progress()
 	operate(progress)
-	eventually(t, "there is enough to judge", load.SlowWorkIsDone)
+	eventually(t, "there is enough to judge", load.HasEnough)
 }
 
 func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {

@@ -128,7 +128,7 @@ func TestREADMEsRecipesWorkAsTyped(t *testing.T) {
 	keepAReaLsNames(t, term, next("Replace etcd for AReaL"))
 
 	verdict := term.enter(next("Break it"))
-	assert.Regexp(t, `(?m)^PASS: 3 members of muster, .* [1-9]\d* faults`, verdict)
+	assert.Regexp(t, `(?m)^PASS: 3 members of muster, .* [1-9]\d* faults?`, verdict)
 	assert.FileExists(t, filepath.Join(user.clone, "muster-chaos.html"))
 
 	assert.Empty(t, slices.Concat(slices.Collect(maps.Values(unread))...), "the README has commands that no test types")

@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/dustin/go-humanize/english"
+
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/chaos/fault"
 	"github.com/muster/muster/internal/chaos/schedule"
@@ -120,6 +122,9 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	defer command.stop()
 	trouble := r.play(ctx, command.running)
 	survival := command.finish(ctx, r.journal)
+	if trouble == nil {
+		r.awaitEnough(ctx, jobs)
+	}
 	result.Length, result.Samples = r.load.Now(), r.load.Samples()
 	result.Faults, result.Events = r.journal.close()
 
@@ -228,6 +233,18 @@ func (r *run) awaitWrites(ctx context.Context, f fault.Fault, enough int64) erro
 	return nil
 }
 
+// awaitEnough keeps the load going until every check has something to judge, so
+// that the verdict does not depend on the machine's speed.
+func (r *run) awaitEnough(ctx context.Context, jobs *jobLoad) {
+	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	for !r.load.HasEnough() || !jobs.hasEnough() {
+		if !wake.After(ctx, 100*time.Millisecond) {
+			return // the checks will say what is lacking
+		}
+	}
+}
+
 func judgeRecovery(err error, episodes []Episode) check.Finding {
 	if err == nil && len(episodes) == 0 {
 		err = fmt.Errorf("%w: the run ended before its first fault", check.ErrInconclusive)
@@ -236,7 +253,7 @@ func judgeRecovery(err error, episodes []Episode) check.Finding {
 	for _, e := range episodes {
 		slowest = max(slowest, e.Recovered-e.Mended)
 	}
-	return check.Judge(Recovers, err, fmt.Sprintf("%d faults, the slowest recovery %v", len(episodes), slowest.Round(time.Millisecond)))
+	return check.Judge(Recovers, err, fmt.Sprintf("%s, the slowest recovery %v", english.Plural(len(episodes), "fault", ""), slowest.Round(time.Millisecond)))
 }
 
 func (r *run) judgeStates(ctx context.Context, trouble error) check.Finding {

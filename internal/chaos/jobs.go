@@ -13,6 +13,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/dustin/go-humanize/english"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client"
@@ -150,6 +151,20 @@ func (l *jobLoad) crashes() (err error) {
 	return err
 }
 
+func (l *jobLoad) sightings() ([]check.Sighting, error) {
+	text, _ := os.ReadFile(l.ledger) // without it, no job has run
+	return check.ParseLedger(string(text))
+}
+
+// hasEnough asks only after the GPUs, since each submitter sees two jobs through in any case.
+func (l *jobLoad) hasEnough() bool {
+	if l == nil {
+		return true
+	}
+	ledger, err := l.sightings()
+	return err != nil || !errors.Is(check.GPUsExclusive(ledger), check.ErrInconclusive)
+}
+
 // finish waits for the live jobs until ctx ends, judges them, and stops the agents.
 func (l *jobLoad) finish(ctx context.Context) (_ []check.Finding, crashes error) {
 	if l == nil {
@@ -162,8 +177,7 @@ func (l *jobLoad) finish(ctx context.Context) (_ []check.Finding, crashes error)
 	if crashes = l.failure; crashes == nil {
 		crashes = l.crashes()
 	}
-	text, _ := os.ReadFile(l.ledger) // without it, no job has run
-	ledger, err := check.ParseLedger(string(text))
+	ledger, err := l.sightings()
 	var restarts, evictions uint32
 	for _, job := range l.jobs {
 		restarts, evictions = restarts+job.Ended.GetStatus().GetRestarts(), evictions+job.Ended.GetStatus().GetEvictions()
@@ -173,7 +187,8 @@ func (l *jobLoad) finish(ctx context.Context) (_ []check.Finding, crashes error)
 		once, exclusive = check.JobsRunOnce(l.jobs, ledger), check.GPUsExclusive(ledger)
 	}
 	return []check.Finding{
-		check.Judge(jobsRunOnce, once, fmt.Sprintf("%d jobs, with %d restarts and %d evictions", len(l.jobs), restarts, evictions)),
+		check.Judge(jobsRunOnce, once, fmt.Sprintf("%d jobs, with %s and %s",
+			len(l.jobs), english.Plural(int(restarts), "restart", ""), english.Plural(int(evictions), "eviction", ""))),
 		check.Judge(gpusExclusive, exclusive, fmt.Sprint(len(ledger), " sightings of tasks")),
 	}, crashes
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/dustin/go-humanize"
+	"github.com/dustin/go-humanize/english"
 
 	"github.com/muster/muster/internal/chaos/check"
 	"github.com/muster/muster/internal/chaos/fault"
@@ -85,8 +86,9 @@ func (r *Result) Subject() string {
 // Summary is the run's size in one line.
 func (r *Result) Summary() string {
 	answered, unknown := r.Calls()
-	return fmt.Sprintf("%s: %s calls answered and %s of unknown outcome, %d faults and %d changes of leader in %v", r.Subject(),
-		humanize.Comma(int64(answered)), humanize.Comma(int64(unknown)), len(r.Faults), max(len(r.Leaders())-1, 0), r.Length.Round(time.Second))
+	return fmt.Sprintf("%s: %s calls answered and %s of unknown outcome, %s and %s of leader in %v", r.Subject(),
+		humanize.Comma(int64(answered)), humanize.Comma(int64(unknown)), english.Plural(len(r.Faults), "fault", ""),
+		english.Plural(max(len(r.Leaders())-1, 0), "change", ""), r.Length.Round(time.Second))
 }
 
 func (r *Result) countSnapshots(cluster *testbed.Cluster) {

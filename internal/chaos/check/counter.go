@@ -43,6 +43,13 @@ func Counters(counters []Counter) error {
 		if c.Final == nil {
 			return fmt.Errorf("%w: the counter %q could not be read at the end", ErrInconclusive, c.Name)
 		}
+	}
+	return EnoughAdds(counters)
+}
+
+// EnoughAdds is the part of Counters that can be asked while the adds go on.
+func EnoughAdds(counters []Counter) error {
+	for _, c := range counters {
 		if len(c.Adds) < minAdds {
 			return tooFew(fmt.Sprintf("adds to %q were acknowledged", c.Name), len(c.Adds), minAdds)
 		}

@@ -38,12 +38,6 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 		return []check.Finding{counted}
 	}
 
-	var kinds []string
-	for _, client := range r.config.Clients {
-		for _, op := range operationsOf(client.Protocol) {
-			kinds = append(kinds, op.fullName(client.Protocol))
-		}
-	}
 	for _, o := range h.Operations {
 		if o.Outcome() == check.Answered {
 			answered++
@@ -58,7 +52,7 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 	findings := []check.Finding{
 		worse(
 			check.Judge(Linearizable, check.Linearizable(h.Operations, limit), count(answered, "calls")),
-			check.Judge(Linearizable, cmp.Or(check.RevisionsAdvance(h.Operations), check.Enough(h.Operations, kinds, minOfEachKind)), ""),
+			check.Judge(Linearizable, cmp.Or(check.RevisionsAdvance(h.Operations), r.enoughOfEachKind(h)), ""),
 		),
 		counted,
 		check.Judge(WatchesWhole, check.Watches(h), count(len(h.Watches), "watches of ")+count(int(h.After.Revision-h.Before.Revision), "revisions")),
@@ -74,13 +68,29 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 	)
 }
 
-// SlowWorkIsDone reports whether a run with native clients has yet seen enough
-// expiries, barriers and rounds to be judged. Those take time, however fast the store.
-func (r *Run) SlowWorkIsDone() bool {
+func (r *Run) enoughOfEachKind(h *check.History) error {
+	var kinds []string
+	for _, client := range r.config.Clients {
+		for _, op := range operationsOf(client.Protocol) {
+			kinds = append(kinds, op.fullName(client.Protocol))
+		}
+	}
+	return check.Enough(h.Operations, kinds, minOfEachKind)
+}
+
+// HasEnough reports whether the run has yet done enough work to be judged.
+func (r *Run) HasEnough() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	h := &r.history
-	return !errors.Is(errors.Join(check.LeasesEnd(h.Leases), check.Barriers(h.Barriers), check.Rounds(h.Seats)), check.ErrInconclusive)
+	lack := check.EnoughAdds(h.Counters)
+	if !r.config.Light {
+		lack = errors.Join(lack, r.enoughOfEachKind(h), check.LeasesEnd(h.Leases))
+		if len(r.roaming(driver.Native)) > 0 {
+			lack = errors.Join(lack, check.Barriers(h.Barriers), check.Rounds(h.Seats))
+		}
+	}
+	return !errors.Is(lack, check.ErrInconclusive)
 }
 
 func worse(a, b check.Finding) check.Finding {

@@ -53,20 +53,11 @@ func TestSoundStorePassesOverEveryProtocol(t *testing.T) {
 		assert.NoError(t, proxy.Shutdown(context.Background()))
 	})
 
-	sightings := &buggy{Backend: member.Client(), bug: bug{do: func(_ context.Context, b *buggy, req *pb.Request) *pb.Response {
-		if isSighting(req) {
-			b.strikes.Add(1)
-		}
-		return nil
-	}}}
 	findings := judge(t, []driver.Client{
-		{Store: sightings, Protocol: driver.Native},
+		{Store: member.Client(), Protocol: driver.Native},
 		{Store: etcd, Protocol: driver.Etcd},
 		{Store: torch, Protocol: driver.TCPStore},
-	}, func(run *workload.Run) bool {
-		// Two holders write every 100 ms, for longer than a lease and its grace.
-		return run.Writes() >= 2000 && sightings.strikes.Load() >= 2*55
-	})
+	}, func(run *workload.Run) bool { return run.Writes() >= 2000 && run.HasEnough() })
 	require.Len(t, findings, 7)
 	for _, finding := range findings {
 		assert.Equal(t, check.Pass, finding.Verdict, "%s", finding)
