@@ -179,7 +179,7 @@ func TestCrashedAgentLeavesNoProcesses(t *testing.T) {
 
 func TestDevRunsJobs(t *testing.T) {
 	t.Parallel()
-	dev := start(t, withEnv(muster(t, "dev", "--port", "0", "--gpus", "3"), "CUDA_VISIBLE_DEVICES=4,5,6,7"))
+	dev := start(t, withEnv(muster(t, "dev", "--port", "0", "--gpus", "3", "--leader-pid-file="), "CUDA_VISIBLE_DEVICES=4,5,6,7"))
 	endpoints := dev.waitLine(`MUSTER_ENDPOINTS=\S+`)[0]
 	job := func(args ...string) string {
 		return start(t, withEnv(muster(t, append([]string{"job"}, args...)...), endpoints)).succeed()

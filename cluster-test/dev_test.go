@@ -3,6 +3,7 @@ package clustertest
 import (
 	"fmt"
 	"os"
+	"os/signal"
 	"path/filepath"
 	"slices"
 	"strconv"
@@ -56,6 +57,22 @@ func TestDevRestartsAKilledLeaderAndCleansUp(t *testing.T) {
 
 	dev.Signal(syscall.SIGINT)
 	dev.succeed()
+	left, err := os.ReadDir(dir)
+	require.NoError(t, err)
+	assert.Empty(t, left)
+}
+
+func TestDevCleansUpWhenItsTerminalCloses(t *testing.T) {
+	t.Parallel()
+	if signal.Ignored(syscall.SIGHUP) {
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP) // or the child would inherit nohup's wish
+	}
+	dir := t.TempDir()
+	dev, _ := startDev(t, dir)
+	_, leader := leaderOfDev(dev)
+	dev.Signal(syscall.SIGHUP)
+	dev.succeed()
+	assert.False(t, running(leader))
 	left, err := os.ReadDir(dir)
 	require.NoError(t, err)
 	assert.Empty(t, left)
