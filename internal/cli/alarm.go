@@ -21,7 +21,7 @@ type alarmJSON struct {
 func (a alarmJSON) String() string { return a.Kind + ": " + a.Detail }
 
 func alarmJSONOf(alarm *pb.Alarm) alarmJSON {
-	return alarmJSON{alarm.Name(), fmt.Sprintf("%016x", alarm.GetMemberId()), alarm.GetDetail()}
+	return alarmJSON{alarm.Word(), fmt.Sprintf("%016x", alarm.GetMemberId()), alarm.GetDetail()}
 }
 
 func alarmsJSONOf(status *pb.Status) []alarmJSON {
@@ -80,7 +80,7 @@ NOSPACE clears by itself when there is room.`,
 		var cleared []alarmJSON
 		for _, alarm := range status.GetAlarms() {
 			if alarm.GetKind() != pb.Alarm_KIND_CORRUPT {
-				notef(cmd, "%s stays until its cause has gone", alarm.Name())
+				notef(cmd, "%s stays until its cause has gone", alarm.Word())
 				continue
 			}
 			if _, err := c.Do(ctx, &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarm, Clear: true}}}); err != nil {

@@ -41,7 +41,7 @@ func (h *health) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}{Health: "true"}
 	w.Header().Set("Content-Type", "application/json")
 	if alarm := h.alarm(r.URL.Query()["exclude"]); alarm != nil {
-		verdict.Health, verdict.Reason, verdict.Detail = "false", "ALARM "+alarm.Name(), alarm.GetDetail()
+		verdict.Health, verdict.Reason, verdict.Detail = "false", "ALARM "+alarm.Word(), alarm.GetDetail()
 		w.WriteHeader(http.StatusServiceUnavailable)
 	} else if trouble := h.trouble(); trouble != "" && r.URL.Query().Get("serializable") != "true" {
 		verdict.Health, verdict.Reason, verdict.Detail = "false", "RAFT NO LEADER", trouble
@@ -56,7 +56,7 @@ func (h *health) alarm(excluded []string) *pb.Alarm {
 		return nil
 	}
 	for _, alarm := range h.alarms() {
-		if !slices.Contains(excluded, alarm.Name()) {
+		if !slices.Contains(excluded, alarm.Word()) {
 			return alarm
 		}
 	}

@@ -52,7 +52,7 @@ func (s *Server) watchAlarms() {
 	for wake.After(s.ctx, alarmNoticeInterval) {
 		var current []string
 		for _, alarm := range s.Alarms() {
-			name := fmt.Sprintf("%s/%x", alarm.Name(), alarm.GetMemberId())
+			name := fmt.Sprintf("%s/%x", alarm.Word(), alarm.GetMemberId())
 			if current = append(current, name); !slices.Contains(known, name) {
 				s.logger.Error("alarm raised", "alarm", name, "detail", alarm.GetDetail())
 			}
@@ -75,7 +75,7 @@ func (s *Server) registerAlarmMetrics(registry prometheus.Registerer) (err error
 	for _, kind := range []*pb.Alarm{{Kind: pb.Alarm_KIND_NOSPACE}, {Kind: pb.Alarm_KIND_CORRUPT}} {
 		options := prometheus.GaugeOpts{
 			Name: "muster_alarm", Help: "Whether the cluster has an alarm of this kind.",
-			ConstLabels: prometheus.Labels{"kind": strings.ToLower(kind.Name())},
+			ConstLabels: prometheus.Labels{"kind": strings.ToLower(kind.Word())},
 		}
 		err = errors.Join(err, registry.Register(prometheus.NewGaugeFunc(options, func() float64 {
 			if slices.ContainsFunc(s.Alarms(), func(a *pb.Alarm) bool { return a.GetKind() == kind.GetKind() }) {

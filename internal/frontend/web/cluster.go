@@ -54,7 +54,7 @@ func clusterView(ctx context.Context, c *caller, _ url.Values) (any, error) {
 	return cluster{
 		ID: fmt.Sprintf("%016x", s.GetClusterId()), Version: s.GetVersion(), Trouble: s.GetTrouble(), Term: s.GetTerm(), Revision: s.GetRevision(),
 		Keys: s.GetKeys(), Leases: s.GetLeases(), UsedBytes: s.GetUsedBytes(), QuotaBytes: s.GetQuotaBytes(), Bounds: metering.LatencyBuckets,
-		Alarms: lists.Map(s.GetAlarms(), func(a *pb.Alarm) string { return a.Name() + ": " + a.GetDetail() }),
+		Alarms: lists.Map(s.GetAlarms(), func(a *pb.Alarm) string { return a.Word() + ": " + a.GetDetail() }),
 		Members: lists.Map(s.GetMembers(), func(m *pb.Member) member {
 			applied := m.GetActivity().GetAppliedIndex()
 			return member{
