@@ -68,9 +68,9 @@ c-compiler:
 	@[ "$$(go env CGO_ENABLED)" = 1 ] || { echo "The race detector needs Go, a C compiler (on Debian, gcc and libc6-dev), and CGO_ENABLED unset." >&2; exit 1; }
 
 test-go: c-compiler python test-programs etcd ## The in-process tests, with the race detector
-	MUSTER_TEST_LONG=1 go test -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
+	MUSTER_TEST_LONG=1 go test -count=1 -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
 
-# These run alone: they start many processes, and judge what happens within a lease or an election.
+# Nothing else runs beside these: they start many processes, and judge what happens within a lease or an election.
 test-cluster: python frameworks test-programs etcd seaweedfs fake-gcs-server azurite ## The tests on real processes; RUN=regexp picks some
 	MUSTER_TEST_LONG=1 go test -count=1 -timeout 45m -run '$(RUN)' ./cluster-test/...
 
