@@ -72,13 +72,20 @@ func flagError(cmd *cobra.Command, err error) error {
 	return Usagef(cmd, "%w", err)
 }
 
-type usageError struct{ error }
+type usageError struct {
+	mistake error
+	command string
+}
 
-func (e usageError) Unwrap() error { return e.error }
+func (e usageError) Error() string {
+	return fmt.Sprintf("%v\nRun '%s --help' for examples.", e.mistake, e.command)
+}
+
+func (e usageError) Unwrap() error { return e.mistake }
 
 // Usagef reports a mistake in the command line, and says where help is.
 func Usagef(cmd *cobra.Command, format string, args ...any) error {
-	return usageError{fmt.Errorf("%w\nRun '%s --help' for examples.", fmt.Errorf(format, args...), cmd.CommandPath())}
+	return usageError{fmt.Errorf(format, args...), cmd.CommandPath()}
 }
 
 // IsUsage reports whether err comes from Usagef.

@@ -30,7 +30,7 @@ func isolated(t *testing.T, settings ...string) bool {
 	require.NoError(t, err)
 	defer network.Close()
 	cmd := network.Hosts[0].Command(os.Args[0], "-test.v", "-test.timeout=2m", "-test.run=^"+t.Name()+"$")
-	cmd.Env = append(settings, mark+"=1", "PATH="+os.Getenv("PATH"), "HOME="+t.TempDir())
+	cmd.Env = append([]string{mark + "=1", "PATH=" + os.Getenv("PATH"), "HOME=" + t.TempDir()}, settings...)
 	output, err := cmd.CombinedOutput()
 	require.NoError(t, err, "%s", output)
 	require.Contains(t, string(output), "--- PASS: "+t.Name())
