@@ -88,5 +88,11 @@ func TestATransferGoesByItsCallersToken(t *testing.T) {
 	assert.ErrorIs(t, fetch(Config{Store: root}, ""), client.ErrUnauthenticated)
 	assert.ErrorIs(t, fetch(Config{Store: root}, token), client.ErrNotFound)
 	assert.ErrorIs(t, fetch(Config{Store: root, LendIdentity: true}, "made-up"), client.ErrUnauthenticated)
+
+	// A lent identity is never root: it has only the teams that its user was granted by name.
+	assert.ErrorIs(t, fetch(Config{Store: root, LendIdentity: true}, ""), client.ErrPermissionDenied)
+	require.NoError(t, root.AddRole(ctx, "vision"))
+	require.NoError(t, root.GrantPermission(ctx, "vision", &pb.Permission{Kind: pb.Permission_KIND_JOBS, Team: "vision"}))
+	require.NoError(t, root.GrantRole(ctx, "root", "vision"))
 	assert.ErrorIs(t, fetch(Config{Store: root, LendIdentity: true}, ""), client.ErrNotFound)
 }
