@@ -73,6 +73,10 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 		batch = batch.Then(client.OpSet(key, []byte("RUNNING")))
 	}
 	must(c.Txn(ctx, batch))
+	for _, id := range []string{"old", "new"} {
+		must(c.SubmitJob(ctx, &pb.JobSpec{Id: id, Command: "train", Resources: &pb.JobResources{InstanceCount: 1}}))
+	}
+	must(c.KillJob(ctx, "old")) // before there is a node: once placed, it would end only on its agent's word
 	lease, err := c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
 	must(c.RegisterNode(ctx, &pb.NodeSpec{Name: "gpu1", AgentId: "1", Address: "10.0.0.1"}, lease))
@@ -84,10 +88,6 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 			Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
 		}}})))
 	}
-	for _, id := range []string{"old", "new"} {
-		must(c.SubmitJob(ctx, &pb.JobSpec{Id: id, Command: "train", Resources: &pb.JobResources{InstanceCount: 1}}))
-	}
-	must(c.KillJob(ctx, "old"))
 	must(nil, cmp.Or(c.SetTeamCap(ctx, "vision", 8), c.AddUser(ctx, "ana", ""), c.AddRole(ctx, "readers")))
 
 	for line, want := range map[string]string{

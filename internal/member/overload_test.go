@@ -102,7 +102,8 @@ func TestScansWaitForAClientThatTakesNoReplies(t *testing.T) {
 }
 
 func TestLargeHTTPBodiesShareABudget(t *testing.T) {
-	endpoint := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.BodyBytes = 100 << 10 })
+	const budget, free = 100 << 10, 16 << 10
+	endpoint := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.BodyBytes = budget })
 	put := func(size int) string { return `{"key": "aw==", "value": "` + strings.Repeat("A", size) + `"}` }
 	large := put(80 << 10)
 	code := func(body string) int {
@@ -114,11 +115,12 @@ func TestLargeHTTPBodiesShareABudget(t *testing.T) {
 	stalled := dialTCP(t, endpoint)
 	_, err := fmt.Fprintf(stalled, "POST /v3/kv/put HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\n\r\n%s", len(large), large[:len(large)-1])
 	require.NoError(t, err)
-	// This one asks first, so it takes nothing from the stalled one while that is being read.
+	// This one asks first, so it takes nothing from the stalled one. It fits until all of that has been read.
+	room := budget - (len(large) - 1 - free) + free
 	require.Eventually(t, func() bool {
 		asking := dialTCP(t, endpoint)
 		defer asking.Close()
-		_, _ = fmt.Fprintf(asking, "POST /v3/kv/put HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\nExpect: 100-continue\r\n\r\n", len(large))
+		_, _ = fmt.Fprintf(asking, "POST /v3/kv/put HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\nExpect: 100-continue\r\n\r\n", room+1)
 		line, _ := bufio.NewReader(asking).ReadString('\n')
 		return strings.Contains(line, "429")
 	}, membertest.Patience, membertest.Poll)

@@ -49,10 +49,11 @@ func newLab(t *testing.T) *lab {
 
 func (l *lab) serve(name string, through *client.Client) {
 	ctx, cancel := context.WithCancel(l.ctx)
+	n := l.nodes[name]
 	var serving sync.WaitGroup
-	serving.Go(func() { _ = workspace.Serve(ctx, through, name, l.nodes[name].workDir) })
-	l.nodes[name].stop = func() { cancel(); serving.Wait() }
-	l.t.Cleanup(l.nodes[name].stop)
+	serving.Go(func() { _ = workspace.Serve(ctx, through, name, n.workDir) })
+	n.stop = func() { cancel(); serving.Wait() }
+	l.t.Cleanup(n.stop)
 }
 
 func specOf(id string) *pb.JobSpec {
