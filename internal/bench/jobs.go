@@ -81,8 +81,9 @@ func (r *run) jobs(ctx context.Context) (err error) {
 		return err
 	})
 	stop()
+	err = cmp.Or(load.Wait(), err)
 	r.details = []Detail{idle.detail("puts before the first job"), passes.detail("a pass over the whole queue")}
-	return cmp.Or(load.Wait(), err)
+	return err
 }
 
 func (r *run) putFor(ctx context.Context, length time.Duration, latencies *histogram) (puts int64, err error) {
