@@ -73,10 +73,6 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 		batch = batch.Then(client.OpSet(key, []byte("RUNNING")))
 	}
 	must(c.Txn(ctx, batch))
-	for _, id := range []string{"old", "new"} {
-		must(c.SubmitJob(ctx, &pb.JobSpec{Id: id, Command: "train", Resources: &pb.JobResources{InstanceCount: 1}}))
-	}
-	must(c.KillJob(ctx, "old")) // before there is a node: once placed, it would end only on its agent's word
 	lease, err := c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
 	must(c.RegisterNode(ctx, &pb.NodeSpec{Name: "gpu1", AgentId: "1", Address: "10.0.0.1"}, lease))
@@ -88,6 +84,11 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 			Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
 		}}})))
 	}
+	must(c.DrainNode(ctx, &pb.DrainNode{Name: "gpu1"})) // a job that is placed ends only on its agent's word
+	for _, id := range []string{"old", "new"} {
+		must(c.SubmitJob(ctx, &pb.JobSpec{Id: id, Command: "train", Resources: &pb.JobResources{InstanceCount: 1}}))
+	}
+	must(c.KillJob(ctx, "old"))
 	must(nil, cmp.Or(c.SetTeamCap(ctx, "vision", 8), c.AddUser(ctx, "ana", ""), c.AddRole(ctx, "readers")))
 
 	for line, want := range map[string]string{

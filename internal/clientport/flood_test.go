@@ -273,8 +273,13 @@ func TestUnfinishedRequestsKeepTheirRoomOnlyUntilAnotherNeedsIt(t *testing.T) {
 
 func TestManyConnectionsWithUnfinishedRequestsArePaused(t *testing.T) {
 	s, request := startTarget(t), framed(sized(2*mib))
-	for range 32 {
-		r := s.dialRudely()
+	// All connect first, since an even share is larger while there are fewer.
+	senders := make([]*rude, 32)
+	for i := range senders {
+		senders[i] = s.dialRudely()
+		senders[i].flush()
+	}
+	for _, r := range senders {
 		go r.send(r.open(answers), request[:len(request)-1], false)
 	}
 	s.awaitAtLeast("connections_paused", 16)
