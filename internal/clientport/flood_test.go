@@ -9,6 +9,7 @@ import (
 	"runtime"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -41,11 +42,12 @@ const (
 // target is a Port with low limits, and the service on it.
 type target struct {
 	testpb.UnimplementedTestServiceServer
-	t        *testing.T
-	address  string
-	metrics  *prometheus.Registry
-	letGo    chan struct{}
-	baseline int64
+	t         *testing.T
+	address   string
+	metrics   *prometheus.Registry
+	letGo     chan struct{}
+	lingering atomic.Int64
+	baseline  int64
 
 	mu  sync.Mutex
 	log strings.Builder
@@ -82,6 +84,7 @@ func (*target) StreamingInputCall(stream testpb.TestService_StreamingInputCallSe
 
 // CacheableUnaryCall keeps its request even if the caller gives up.
 func (s *target) CacheableUnaryCall(_ context.Context, req *testpb.SimpleRequest) (*testpb.SimpleResponse, error) {
+	s.lingering.Add(1)
 	<-s.letGo
 	return &testpb.SimpleResponse{Payload: req.GetPayload()}, nil
 }
@@ -357,10 +360,12 @@ func TestACallThatWasResetCountsUntilItsHandlerReturns(t *testing.T) {
 	for i := range 64 {
 		stream := r.open(lingers)
 		r.send(stream, request, true)
-		require.Eventually(t, func() bool { return s.metric("call_bytes") > float64(min(i+1, 16)*mib) }, patience, poll)
+		// A request is counted a moment before its handler has it, and a reset in between ends the call.
+		require.Eventually(t, func() bool { return s.lingering.Load() >= int64(min(i+1, 16)) }, patience, poll)
 		_ = r.WriteRSTStream(stream, http2.ErrCodeCancel)
 	}
 	r.flush()
+	assert.Greater(t, s.metric("call_bytes"), float64(16*mib))
 	s.holdsAtMost("call_bytes", 18*mib)
 	letGo()
 	s.awaitNothingHeld()
