@@ -35,7 +35,7 @@ type storageServer struct {
 	// block is the body of a checkpoint_storage block, in YAML's flow style.
 	block string
 	start func()
-	// ready makes the bucket, and reports whether that worked.
+	// ready makes the bucket, and reports whether it is there.
 	ready func() bool
 }
 
@@ -72,11 +72,12 @@ func reservePort(t *testing.T) *ports.Port {
 	return port
 }
 
+// answersWell takes "already exists" for success, since an agent's upload can be the first to make a bucket.
 func answersWell(t *testing.T, method, at, body string) bool {
 	req, err := http.NewRequestWithContext(patient(t), method, at, strings.NewReader(body))
 	require.NoError(t, err)
 	resp, err := http.DefaultClient.Do(req)
-	return err == nil && resp.Body.Close() == nil && resp.StatusCode < http.StatusMultipleChoices
+	return err == nil && resp.Body.Close() == nil && (resp.StatusCode < http.StatusMultipleChoices || resp.StatusCode == http.StatusConflict)
 }
 
 func sharedFSServer(t *testing.T) storageServer {
