@@ -90,6 +90,20 @@ func TestServeAsExistingNeedsItsDirectoryOrAClusterToJoin(t *testing.T) {
 	}
 }
 
+func TestServeSaysWhyItCannotJoinAndStopsWhenInterrupted(t *testing.T) {
+	t.Parallel()
+	absent, err := testbed.ReservePort()
+	require.NoError(t, err)
+	t.Cleanup(absent.Release)
+	dir, self := filepath.Join(t.TempDir(), "data"), "http://127.0.0.1:0"
+	member := serveIn(t, dir, "--name=b", "--initial-cluster-state=existing", "--initial-advertise-peer-urls="+self,
+		"--initial-cluster=a=http://"+absent.Addr+",b="+self)
+	assert.Contains(t, member.stderr.await(t, "waiting for the cluster to join"), absent.Addr)
+	member.interrupt()
+	assert.Equal(t, exitInterrupted, member.wait())
+	assert.NoDirExists(t, dir)
+}
+
 func TestServeLogsAndListensWhereEtcdsFlagsSay(t *testing.T) {
 	t.Parallel()
 	reserve := func() string {

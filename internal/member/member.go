@@ -87,7 +87,7 @@ func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 	}
 	cfg.Server.GuardsJobs = cfg.Server.GuardsJobs || (cfg.openToStrangers() && !cfg.Security.AllowOpenJobs)
 	cfg.Server.CanEnableAuth = cfg.objectionToAuth
-	if m.server, err = server.Start(cfg.Server); err != nil {
+	if m.server, err = server.Start(ctx, cfg.Server); err != nil {
 		return nil, err
 	}
 

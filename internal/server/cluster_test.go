@@ -71,7 +71,7 @@ func (c *testCluster) start(i int) *Server {
 	require.NoError(c.t, err)
 	config := c.configs[i]
 	config.PeerListeners = []net.Listener{listener}
-	c.members[i], err = Start(config)
+	c.members[i], err = Start(c.ctx, config)
 	require.NoError(c.t, err)
 	return c.members[i]
 }

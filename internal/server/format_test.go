@@ -36,7 +36,7 @@ func loneConfig(dir string) Config {
 }
 
 func startLone(t *testing.T, config Config) lone {
-	s, err := Start(config)
+	s, err := Start(t.Context(), config)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Close()) })
 	require.True(t, s.catchUp(t.Context(), t.Context()))

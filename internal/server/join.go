@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/server/internal/disk"
@@ -14,9 +15,16 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+const (
+	// joinTime outlasts an outage of the others, or a network that comes up after its host.
+	joinTime = 2 * time.Minute
+	// joinRound is how long a new member asks before it logs why it has no answer.
+	joinRound = 5 * time.Second
+)
+
 // join finds the identity of a member that was added to a running cluster, by
 // asking the others in the initial cluster. flags is the identity that they describe.
-func (s *Server) join(flags disk.Identity) (disk.Identity, error) {
+func (s *Server) join(ctx context.Context, flags disk.Identity) (disk.Identity, error) {
 	var self transport.Member
 	var others []transport.Member
 	for _, listed := range flags.Members {
@@ -34,16 +42,23 @@ func (s *Server) join(flags disk.Identity) (disk.Identity, error) {
 		return flags, errors.New("it holds no member, and --initial-cluster names no other through which to join. " +
 			"Correct --data-dir, or use --initial-cluster-state=new if the whole cluster is new")
 	}
-	list, err := s.inquire(others)
-	if err != nil {
-		return flags, fmt.Errorf("it holds no member, and no member of the cluster to join has answered in %v: %w", holdTime, err)
+	for deadline := time.Now().Add(joinTime); ; {
+		list, err := s.inquire(ctx, others)
+		switch {
+		case err == nil:
+			return identityIn(list, self)
+		case ctx.Err() != nil:
+			return flags, fmt.Errorf("it holds no member, and stopped waiting for the cluster to join: %w", ctx.Err())
+		case time.Now().After(deadline):
+			return flags, fmt.Errorf("it holds no member, and no member of the cluster to join has answered in %v: %w", joinTime, err)
+		}
+		s.logger.Warn("the data directory holds no member; waiting for the cluster to join", "cause", err)
 	}
-	return identityIn(list, self)
 }
 
 // inquire returns the first answer, or why each member gave none.
-func (s *Server) inquire(members []transport.Member) (*pb.MemberList, error) {
-	ctx, cancel := context.WithTimeout(s.ctx, holdTime)
+func (s *Server) inquire(ctx context.Context, members []transport.Member) (*pb.MemberList, error) {
+	ctx, cancel := context.WithTimeout(ctx, joinRound)
 	defer cancel()
 	lists, failures := make([]*pb.MemberList, len(members)), make([]error, len(members))
 	var asking sync.WaitGroup

@@ -196,7 +196,7 @@ func TestWipedMembersTakeNoPart(t *testing.T) {
 	c.configs[2].DataDir = t.TempDir()
 	joining := c.configs[2]
 	joining.Existing = true
-	_, err := Start(joining)
+	_, err := Start(c.ctx, joining)
 	require.ErrorContains(t, err, "'muster member remove m2'")
 
 	// Two of them would be a majority.

@@ -79,8 +79,9 @@ type Server struct {
 }
 
 // Start opens the data directory and joins the cluster. It does not wait for a
-// quorum: calls are held until there is one.
-func Start(config Config) (*Server, error) {
+// quorum: calls are held until there is one. ctx ends only a new member's wait
+// to be told who it is.
+func Start(ctx context.Context, config Config) (*Server, error) {
 	s := &Server{config: config.withDefaults(), machine: fsm.New(), passwords: auth.NewVerifier(), failed: make(chan error, 1)}
 	s.logger, s.hub, s.metrics = s.config.Logger, watch.NewHub(s.machine), newMetrics(s.config.Logger)
 	s.applyLimits()
@@ -95,7 +96,7 @@ func Start(config Config) (*Server, error) {
 	s.checks.marked, s.checks.reported = wake.NewSignal(), wake.NewSignal()
 	s.epoch.Store(s.newEpoch(0, 0, nil))
 
-	if err := s.open(); err != nil {
+	if err := s.open(ctx); err != nil {
 		for _, listener := range config.PeerListeners {
 			_ = listener.Close()
 		}
@@ -114,7 +115,7 @@ func Start(config Config) (*Server, error) {
 	return s, nil
 }
 
-func (s *Server) open() error {
+func (s *Server) open(ctx context.Context) error {
 	identity, err := s.config.identity()
 	if err != nil {
 		return err
@@ -124,7 +125,7 @@ func (s *Server) open() error {
 	}
 	var join func() (disk.Identity, error)
 	if s.config.Existing {
-		join = func() (disk.Identity, error) { return s.join(identity) }
+		join = func() (disk.Identity, error) { return s.join(ctx, identity) }
 	}
 	s.disk, err = disk.Open(disk.Options{
 		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Join: join, Logger: s.logger,

@@ -211,14 +211,14 @@ func TestBadConfigurationsAreNamed(t *testing.T) {
 		"not of the form":               {{"a", []string{"127.0.0.1:1"}}},
 		"has no peer URL":               {{Name: "a"}},
 	} {
-		_, err := Start(Config{Name: "a", DataDir: t.TempDir(), InitialCluster: cluster})
+		_, err := Start(t.Context(), Config{Name: "a", DataDir: t.TempDir(), InitialCluster: cluster})
 		require.ErrorContains(t, err, want)
 	}
 
 	dir := t.TempDir()
-	first, err := Start(Config{Name: "a", DataDir: dir, InitialCluster: []Peer{a}})
+	first, err := Start(t.Context(), Config{Name: "a", DataDir: dir, InitialCluster: []Peer{a}})
 	require.NoError(t, err)
 	require.NoError(t, first.Close())
-	_, err = Start(Config{Name: "b", DataDir: dir, InitialCluster: []Peer{b}})
+	_, err = Start(t.Context(), Config{Name: "b", DataDir: dir, InitialCluster: []Peer{b}})
 	require.ErrorContains(t, err, `belongs to member "a", not "b"`)
 }
