@@ -16,7 +16,7 @@ import (
 	"time"
 	"unicode/utf8"
 
-	"golang.org/x/sync/errgroup"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/muster/muster/internal/job/workspace"
 )
@@ -95,15 +95,17 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 	defer store.Close()
 
 	var failures []error
-	var group errgroup.Group
-	group.SetLimit(FilesAtOnce)
+	var copies sync.WaitGroup
+	turns := semaphore.NewWeighted(FilesAtOnce)
 	pass, enough := context.WithCancel(ctx)
 	defer enough()
 	for _, name := range due {
-		group.Go(func() error {
-			if pass.Err() != nil {
-				return nil
-			}
+		// A file that has its turn is tried, even if later ones fail first and end the pass.
+		if turns.Acquire(pass, 1) != nil {
+			break
+		}
+		copies.Go(func() {
+			defer turns.Release(1)
 			sent, err := send(ctx, store, root, name, m.key(name), m.Grows(name), moved)
 			moved()
 			m.mu.Lock()
@@ -119,10 +121,9 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 					enough()
 				}
 			}
-			return nil
 		})
 	}
-	_ = group.Wait() // they return no errors
+	copies.Wait()
 	if ledger, err := json.Marshal(m.sent); err == nil && tally.Files > 0 {
 		_ = os.WriteFile(m.Ledger, ledger, 0o600) // without it, files are only sent again
 	}

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -146,6 +147,31 @@ func TestFilesThatAlwaysFailBlockNoOthers(t *testing.T) {
 		assert.LessOrEqual(t, int(tried.Swap(0)), maxFailures+FilesAtOnce)
 	}
 	assert.Contains(t, l.stored(), "good")
+}
+
+// Which copy runs first is up to the scheduler, hence the many passes.
+func TestAPassThatGivesUpSkipsOnlyItsLastFiles(t *testing.T) {
+	l := newLab(t)
+	var keys []string
+	for i := range 3 * maxFailures {
+		name := fmt.Sprintf("%02d", i)
+		l.write(name, "")
+		keys = append(keys, "to/"+name)
+	}
+	for range 200 {
+		var tried []string
+		var mu sync.Mutex
+		l.onPut = func(key string, _ io.Reader) (io.Reader, error) {
+			mu.Lock()
+			defer mu.Unlock()
+			tried = append(tried, key)
+			return nil, errors.New("refused")
+		}
+		_, err := l.mirror().Copy(t.Context(), 0)
+		require.ErrorContains(t, err, "refused")
+		require.GreaterOrEqual(t, len(tried), maxFailures)
+		require.ElementsMatch(t, keys[:len(tried)], tried)
+	}
 }
 
 func TestNoLinkLeadsOut(t *testing.T) {
