@@ -8,6 +8,7 @@ linters:
     - depguard
     - durationcheck
     - errorlint
+    - forbidigo
     - gocritic
     - misspell
     - nolintlint
@@ -35,6 +36,9 @@ linters:
           deny:
             - { pkg: github.com/muster/muster/internal/server, desc: a front end is written against backend.Backend }
             - { pkg: github.com/muster/muster/internal/frontend, desc: front ends do not import each other }
+    forbidigo:
+      forbid:
+        - { pattern: '^synctest\.Test$', msg: "use bubble.Test, which does not crash the race detector" }
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/testkit/bubble"
 )
 
 const scriptedTTL = 30 * time.Second
@@ -31,7 +33,7 @@ func scriptedKeeper(t *testing.T) (k *Keeper, answer func(error)) {
 }
 
 func TestKeeperIsUncertainOneTTLAfterSendingItsLastConfirmedRenewal(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		k, answer := scriptedKeeper(t)
 		start := time.Now()
 		time.Sleep(100 * time.Millisecond)
@@ -54,7 +56,7 @@ func TestKeeperIsUncertainOneTTLAfterSendingItsLastConfirmedRenewal(t *testing.T
 }
 
 func TestKeeperRenewsThreeTimesPerTTLAndIsLostOnlyWhenTold(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		k, answer := scriptedKeeper(t)
 		start := time.Now()
 		for range 4 {
@@ -77,7 +79,7 @@ func TestKeeperRenewsThreeTimesPerTTLAndIsLostOnlyWhenTold(t *testing.T) {
 }
 
 func TestKeeperThatIsNeverAnsweredBecomesUncertain(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		k, answer := scriptedKeeper(t)
 		answer(ErrClosed)
 		<-k.stopped
@@ -87,7 +89,7 @@ func TestKeeperThatIsNeverAnsweredBecomesUncertain(t *testing.T) {
 }
 
 func TestKeeperOfAFreshGrantWaitsForTheFirstRenewal(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		sent, renewing := time.Now(), make(chan struct{})
 		time.Sleep(time.Second)
 		k := startKeeper(t.Context(), grant{1, sent, scriptedTTL}, func(ctx context.Context) (time.Duration, error) {

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/crypto/bcrypt"
 
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/testkit/bubble"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -37,7 +38,7 @@ func TestVerify(t *testing.T) {
 
 func TestHashingHasABoundedShareAndQueue(t *testing.T) {
 	defer func(real chan struct{}) { cores = real }(cores)
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		cores = make(chan struct{}, 2)
 		ctx, cancel := context.WithCancel(t.Context())
 		working := make(chan struct{}, maxQueued)

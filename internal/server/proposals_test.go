@@ -2,7 +2,6 @@ package server
 
 import (
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -10,6 +9,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/testkit/bubble"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -32,7 +32,7 @@ func TestARenewalPassesAFullQueueOfWrites(t *testing.T) {
 }
 
 func TestFailuresCountAsLackOfProgressOnlyWhileCallersKeepTrying(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var q proposalQueue
 		q.init(1)
 		began := time.Now()

@@ -12,6 +12,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/fsm"
+	"github.com/muster/muster/internal/testkit/bubble"
 	"github.com/muster/muster/internal/testkit/fsmtest"
 	"github.com/muster/muster/internal/watch"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -26,7 +27,7 @@ type bench struct {
 }
 
 func run(t *testing.T, test func(b bench)) {
-	synctest.Test(t, func(t *testing.T) { test(newBench(t)) })
+	bubble.Test(t, func(t *testing.T) { test(newBench(t)) })
 }
 
 func newBench(t *testing.T) bench {

@@ -15,6 +15,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/fsm"
+	"github.com/muster/muster/internal/testkit/bubble"
 	"github.com/muster/muster/internal/testkit/fsmtest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -74,7 +75,7 @@ func (l *cruelLink) deliver() {
 func TestWritesApplyOnceInOrderOrSaySo(t *testing.T) {
 	outcomes := map[string]int{}
 	for seed := range uint64(60) {
-		synctest.Test(t, func(t *testing.T) {
+		bubble.Test(t, func(t *testing.T) {
 			machine := fsm.New()
 			link := &cruelLink{random: rand.New(rand.NewPCG(seed, 0)), log: fsmtest.New(t, machine), endsSessions: seed%2 == 1}
 			writer := session.NewWriter(link)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/testkit/bubble"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -28,7 +29,7 @@ func (s *stalledUploads) PutCode(context.Context, io.ReaderAt, int64) (*pb.JobCo
 }
 
 func TestFewSubmissionsAreUnpackedAtOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		store := &stalledUploads{fail: make(chan struct{})}
 		defer close(store.fail)
 		j, req := newJobs(store, Config{}), &eggrollpb.SubmitJobRequest{Options: map[string]string{ScriptOption: "/train.py"}}

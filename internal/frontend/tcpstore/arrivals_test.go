@@ -8,11 +8,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/testkit/bubble"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func TestRanksThatArriveBehindAnAddShareTheNext(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		var (
 			a      arrivals
 			ranks  sync.WaitGroup

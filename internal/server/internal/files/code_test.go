@@ -24,6 +24,7 @@ import (
 	"github.com/muster/muster/internal/job/codepack"
 	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/internal/server/internal/codestore"
+	"github.com/muster/muster/internal/testkit/bubble"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -71,7 +72,7 @@ const storeBytes = 3 * backend.ChunkBytes
 
 // inWorld has three voters and a learner.
 func inWorld(t *testing.T, test func(*testing.T, *world)) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		w := &world{t: t}
 		for i := range 4 {
 			w.members = append(w.members, Member{ID: uint64(i + 1), Name: fmt.Sprint("m", i), Votes: i < 3})
