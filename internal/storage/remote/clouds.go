@@ -43,7 +43,7 @@ func openS3(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 		return nil, err
 	}
 	client := s3.NewFromConfig(loaded, func(o *s3.Options) {
-		o.APIOptions = append(o.APIOptions, letAbortsFinish)
+		o.APIOptions = append(o.APIOptions, leaveNoParts)
 		if o.BaseEndpoint != nil { // other makers' servers have no host for each bucket, and may lack the newer checksums
 			o.UsePathStyle, o.RequestChecksumCalculation = true, aws.RequestChecksumCalculationWhenRequired
 		}
@@ -51,15 +51,21 @@ func openS3(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	return s3blob.OpenBucket(ctx, client, cfg.Block.GetBucket(), &s3blob.Options{RequestChecksumCalculation: client.Options().RequestChecksumCalculation})
 }
 
-// letAbortsFinish frees the parts of an abandoned upload, which S3 would keep and
-// charge for. gocloud abandons by ending the context that the abort would use.
-func letAbortsFinish(stack *middleware.Stack) error {
-	if stack.ID() != "AbortMultipartUpload" {
+// leaveNoParts frees the parts of an abandoned upload, which S3 would keep and charge
+// for. gocloud abandons by ending the context of every request, the abort included.
+func leaveNoParts(stack *middleware.Stack) error {
+	var outlast func(context.Context) (context.Context, context.CancelFunc)
+	switch stack.ID() {
+	case "CreateMultipartUpload", "UploadPart": // the abort needs the id from one, and must come after the other
+		outlast = inFlightContext
+	case "AbortMultipartUpload":
+		outlast = cleanUpContext
+	default:
 		return nil
 	}
-	return stack.Initialize.Add(middleware.InitializeMiddlewareFunc("LetAbortsFinish",
+	return stack.Initialize.Add(middleware.InitializeMiddlewareFunc("LeaveNoParts",
 		func(ctx context.Context, in middleware.InitializeInput, next middleware.InitializeHandler) (middleware.InitializeOutput, middleware.Metadata, error) {
-			ctx, cancel := cleanUpContext(ctx)
+			ctx, cancel := outlast(ctx)
 			defer cancel()
 			return next.HandleInitialize(ctx, in)
 		}), middleware.Before)

@@ -24,6 +24,9 @@ const (
 	minPartBytes = 8 << 20
 	maxParts     = 9000
 	partsAtOnce  = 2
+	// Together these fit in the time that muster-sync is given to end.
+	inFlightTime = 2 * time.Second
+	cleanUpTime  = 3 * time.Second
 )
 
 // Open is a storage.Opener.
@@ -50,7 +53,20 @@ func Open(ctx context.Context, cfg storage.Config) (storage.Store, error) {
 
 // cleanUpContext is for removing what a failed upload has left, though ctx may have ended.
 func cleanUpContext(ctx context.Context) (context.Context, context.CancelFunc) {
-	return context.WithTimeout(context.WithoutCancel(ctx), 3*time.Second)
+	return context.WithTimeout(context.WithoutCancel(ctx), cleanUpTime)
+}
+
+// inFlightContext lets a request that begins before ctx ends go on for inFlightTime after.
+func inFlightContext(ctx context.Context) (context.Context, context.CancelFunc) {
+	if ctx.Err() != nil {
+		return ctx, func() {}
+	}
+	request, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(inFlightTime, cancel) })
+	return request, func() {
+		stop()
+		cancel()
+	}
 }
 
 // bucket is an object store, where an upload that is not completed leaves no object.
