@@ -55,11 +55,14 @@ func (s *Server) untilLeaderless() time.Duration {
 
 func (s *Server) standing() *peerpb.Standing {
 	state, sound := s.raft.State(), !s.diskStalled()
+	fit, leaderless := sound && s.leaving.Err() == nil && s.transport.Refresh().Votes, s.untilLeaderless() == 0
 	standing := &peerpb.Standing{
-		Term: s.raft.CurrentTerm(), LastIndex: s.raft.LastIndex(), Leaderless: s.untilLeaderless() == 0,
+		Term: s.raft.CurrentTerm(), LastIndex: s.raft.LastIndex(), Leaderless: leaderless,
 		Leading: state == raft.Leader && sound,
 		// Raft ignores the order to campaign while it is already a candidate.
-		CanCampaign:  state == raft.Follower && sound && s.leaving.Err() == nil && s.transport.Refresh().Votes,
+		CanCampaign: fit && state == raft.Follower,
+		// One that was ordered to campaign and lost takes the winner's entries, yet stays a candidate until its timer ends.
+		Follows:      fit && (state == raft.Follower || state == raft.Candidate && !leaderless),
 		AppliedIndex: s.applied.load(), Name: s.self.Name, Disk: s.self.Disk, Calls: s.metrics.calls.Counts(),
 	}
 	// A log that is empty after a snapshot leaves the term zero, and the choice to another.

@@ -186,7 +186,7 @@ func (s *Server) doWithout(ctx context.Context, roster *transport.Roster, member
 	if member.ID == s.self.ID {
 		self = 0
 	}
-	well := s.awaitStandings(ctx, others, quorum-self, (*peerpb.Standing).GetCanCampaign)
+	well := s.awaitStandings(ctx, others, quorum-self, (*peerpb.Standing).GetFollows)
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}

@@ -898,8 +898,10 @@ type Standing struct {
 	AppliedIndex uint64 `protobuf:"varint,20,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	Name         string `protobuf:"bytes,21,opt,name=name,proto3" json:"name,omitempty"`
 	// The number drawn with its data directory.
-	Disk          uint64         `protobuf:"fixed64,22,opt,name=disk,proto3" json:"disk,omitempty"`
-	Calls         *v1.CallCounts `protobuf:"bytes,7,opt,name=calls,proto3" json:"calls,omitempty"`
+	Disk  uint64         `protobuf:"fixed64,22,opt,name=disk,proto3" json:"disk,omitempty"`
+	Calls *v1.CallCounts `protobuf:"bytes,7,opt,name=calls,proto3" json:"calls,omitempty"`
+	// It is a sound voter that takes a leader's entries, whether or not it can campaign.
+	Follows       bool `protobuf:"varint,23,opt,name=follows,proto3" json:"follows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1002,6 +1004,13 @@ func (x *Standing) GetCalls() *v1.CallCounts {
 		return x.Calls
 	}
 	return nil
+}
+
+func (x *Standing) GetFollows() bool {
+	if x != nil {
+		return x.Follows
+	}
+	return false
 }
 
 // Members asks with a change or none, and is answered with a list or a refusal.
@@ -1189,7 +1198,7 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"5\n" +
 	"\tReadIndex\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\xb1\x02\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\xcb\x02\n" +
 	"\bStanding\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
@@ -1203,7 +1212,8 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\rapplied_index\x18\x14 \x01(\x04R\fappliedIndex\x12\x12\n" +
 	"\x04name\x18\x15 \x01(\tR\x04name\x12\x12\n" +
 	"\x04disk\x18\x16 \x01(\x06R\x04disk\x12+\n" +
-	"\x05calls\x18\a \x01(\v2\x15.muster.v1.CallCountsR\x05calls\"\x91\x01\n" +
+	"\x05calls\x18\a \x01(\v2\x15.muster.v1.CallCountsR\x05calls\x12\x18\n" +
+	"\afollows\x18\x17 \x01(\bR\afollows\"\x91\x01\n" +
 	"\aMembers\x12/\n" +
 	"\x06change\x18\x01 \x01(\v2\x17.muster.v1.MemberChangeR\x06change\x12)\n" +
 	"\x04list\x18\x02 \x01(\v2\x15.muster.v1.MemberListR\x04list\x12*\n" +
