@@ -55,7 +55,7 @@ func (s *Server) untilLeaderless() time.Duration {
 
 func (s *Server) standing() *peerpb.Standing {
 	state, sound := s.raft.State(), !s.diskStalled()
-	fit, leaderless := sound && s.leaving.Err() == nil && s.transport.Refresh().Votes, s.untilLeaderless() == 0
+	fit, leaderless := state != raft.Leader && sound && s.leaving.Err() == nil && s.transport.Refresh().Votes, s.untilLeaderless() == 0
 	standing := &peerpb.Standing{
 		Term: s.raft.CurrentTerm(), LastIndex: s.raft.LastIndex(), Leaderless: leaderless,
 		Leading: state == raft.Leader && sound,

@@ -216,16 +216,19 @@ func (s *Server) moveLeader(ctx context.Context, heir transport.Member) error {
 	}
 	// Writes wait while the heir catches up, so it must be close.
 	committed := s.raft.CommitIndex()
-	ready := s.awaitStandings(ctx, []transport.Member{heir}, 1, func(standing *peerpb.Standing) bool {
-		return standing.GetCanCampaign() && standing.GetLastIndex() >= committed
-	})
+	standing := s.awaitStandings(ctx, []transport.Member{heir}, 1, func(standing *peerpb.Standing) bool {
+		return standing.GetFollows() && standing.GetLastIndex() >= committed
+	})[heir.ID]
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
-	if len(ready) == 0 {
+	if standing == nil {
 		return pb.Errorf(pb.Code_CODE_UNSAFE, "member %s is not up, or has not caught up, and cannot lead", heir)
 	}
-	s.handTo(heir)
+	// One that is still a candidate has its turn when the change is sent again.
+	if standing.GetCanCampaign() {
+		s.handTo(heir)
+	}
 	wake.After(ctx, raftTimeout) // ctx ends with this member's office
 	return errNotLeader
 }

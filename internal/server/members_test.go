@@ -7,10 +7,13 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"github.com/hashicorp/raft"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/certs"
@@ -170,6 +173,35 @@ func TestChangesThatWouldLoseTheQuorumAreRefused(t *testing.T) {
 	c.persist(leader, changeOf(remove, c.id(up)))
 	c.stops(up, "was removed from the cluster")
 	c.refused(leader, changeOf(remove, c.id(leader)), pb.Code_CODE_UNSAFE, "the only one that votes")
+}
+
+// loseACampaign has both followers campaign at once, until one takes the other's entries as a candidate.
+func (c *testCluster) loseACampaign() (loser int) {
+	c.t.Helper()
+	for {
+		leader := c.leader()
+		var campaigns sync.WaitGroup
+		for _, i := range []int{(leader + 1) % 3, (leader + 2) % 3} {
+			campaigns.Go(func() { assert.NoError(c.t, c.members[i].transport.Campaign()) })
+		}
+		campaigns.Wait()
+		c.persist(leader, add("n"))
+		if loser = slices.IndexFunc(c.members, func(s *Server) bool { return s.raft.State() == raft.Candidate }); loser >= 0 {
+			return loser
+		}
+	}
+}
+
+func TestAMemberThatLostACampaignCountsAsUp(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 3)
+	c.settle()
+	for range 3 { // how long it stays a candidate is random
+		loser := c.loseACampaign()
+		require.Equal(t, c.id(loser), c.persist(loser, changeOf(moveLeader, c.id(loser))).GetMembers().GetLeaderId())
+	}
+	loser := c.loseACampaign()
+	require.Len(t, c.persist(loser, changeOf(remove, c.id((loser+1)%3))).GetMembers().GetMembers(), 2)
 }
 
 func TestAMemberMovesToAnotherAddress(t *testing.T) {
