@@ -168,6 +168,10 @@ func (v tour) trials() {
 
 	v.tab.click("Trials")
 	v.see("vision/ppo/trial1 4 live 1 live", "speech/grpo/"+markupShown+" "+markupShown)
+	// An answer can come after the address has changed, and before the page is told so.
+	v.tab.eval(`history.replaceState(null, '', '#/run')`)
+	v.must(nil, v.store.Set(ctx, "speech/grpo/"+markup+"/experiment_status", []byte("COMPLETE")))
+	v.see("speech/grpo/" + markupShown + " COMPLETE")
 	v.tab.click("trial1")
 	v.see("4 of 4", markupShown+" RUNNING 10.0.0.10:9000 live", "5f1c09ab 10.0.0.20:30000 live")
 	v.must(nil, doomed.Abandon(ctx))

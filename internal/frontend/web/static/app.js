@@ -1,6 +1,6 @@
 // Routes, polls, signs in, and says how far the page can be believed.
 import {h, repaint, show, visible} from './dom.js';
-import {address, badge, duration, empty, link, outside, route, title} from './parts.js';
+import {address, badge, duration, empty, followAddress, link, outside, route, title} from './parts.js';
 import {cluster, health, sample} from './cluster.js';
 import {run, runs} from './runs.js';
 import {trial, trials} from './trials.js';
@@ -25,8 +25,8 @@ class Feed {
   async poll() {
     if (!document.hidden || !this.answer) await this.fetch();
     if (this.stopped) return;
+    this.timer = setTimeout(() => this.poll(), pollMs); // first, so that a view that throws cannot freeze the page
     render();
-    this.timer = setTimeout(() => this.poll(), pollMs);
   }
 
   async fetch() {
@@ -63,7 +63,7 @@ let refusal = '';
 
 function navigate() {
   if (page !== pulse) page?.stop();
-  const {name, query} = route();
+  const {name, query} = followAddress();
   const same = page?.path.split('?')[0] === name;
   page = name === 'cluster' || !views.has(name) ? pulse : new Feed(`${name}?${new URLSearchParams(query)}`);
   tip.hidden = true;

@@ -21,9 +21,14 @@ export function duration(ms) {
 export const ago = (when) => h('time', {title: new Date(when).toLocaleString()}, `${duration(Date.now() - new Date(when))} ago`);
 export const few = (names, total) => (names ?? []).join(', ') + (total > names?.length ? ` and ${number(total - names.length)} more` : '');
 
-export function route() {
+// The address changes before "hashchange" tells of it. Until then the data is the old page's, and so is the route.
+let followed;
+export const route = () => followed;
+
+export function followAddress() {
   const [, name, query] = location.hash.match(/^#?\/?([^?]*)\??(.*)$/s);
-  return {name: name || 'cluster', query: Object.fromEntries(new URLSearchParams(query))};
+  followed = {name: name || 'cluster', query: Object.fromEntries(new URLSearchParams(query))};
+  return followed;
 }
 
 export function address(name, query = {}) {
