@@ -118,8 +118,8 @@ func (f *fleet) stopOnceReady(spec *pb.JobSpec, ranks int) *pb.Job {
 	return f.awaitEnd(spec.GetId(), pb.JobState_JOB_STATE_CANCELLED)
 }
 
+// This runs alone: Ray gives a node 30 s to start, which takes it several seconds of CPU.
 func TestRayJob(t *testing.T) {
-	t.Parallel()
 	needs.Long(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "ray")))
 	const result = "9592 primes, counted on a1, a2, a3"

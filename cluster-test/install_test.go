@@ -44,13 +44,13 @@ func newNewcomer(t *testing.T) *newcomer {
 // setUp runs a step of an installation in dir. It has no time limit, since it may have everything to compile.
 func (n *newcomer) setUp(dir, program string, args ...string) string {
 	n.t.Helper()
-	var stderr strings.Builder
-	cmd := exec.CommandContext(n.t.Context(), needs.Program(n.t, program), args...)
-	cmd.Dir, cmd.Stderr = dir, &stderr
+	cmd := exec.Command(needs.Program(n.t, program), args...)
+	cmd.Dir = dir
 	cmd.Env = append([]string{"HOME=" + n.home, "PATH=" + os.Getenv("PATH"), "TMPDIR=" + n.t.TempDir()}, n.goSettings...)
-	stdout, err := cmd.Output()
-	require.NoError(n.t, err, "%s\n%s%s", cmd, stdout, &stderr)
-	return strings.TrimSpace(string(stdout))
+	step := start(n.t, cmd)
+	_, err := step.Wait(n.t.Context())
+	require.NoError(n.t, err)
+	return strings.TrimSpace(step.succeed())
 }
 
 // use returns a command that runs at home with nothing on its PATH, so that it can find no other muster.

@@ -24,7 +24,8 @@ type Config struct {
 	Binary string
 	// Etcd says that Binary is etcd itself, which takes no subcommand and has no native API.
 	Etcd bool
-	// Direct leaves out the relays, which a benchmark must not measure. Links and disks then have no faults.
+	// Direct leaves out the relays, which a benchmark must not measure. Links and disks then have no faults,
+	// and the members compete for the CPU with their load, in the caller's session.
 	Direct bool
 	// Dir holds the members' data and logs.
 	Dir string

@@ -144,6 +144,9 @@ func (m *Member) Restart() error {
 	if err := m.attachDisk(cmd); err != nil {
 		return err
 	}
+	if !m.cluster.config.Direct {
+		Apart(cmd)
+	}
 	process, err := StartProcess(cmd, m.LogPath, m.LogPath)
 	if disk := m.disk.Load(); disk != nil {
 		disk.Started()

@@ -15,6 +15,9 @@ var errNoNamespaces = errors.New("network namespaces need Linux")
 // reaches it: only Linux can signal a child when its parent dies.
 func tieToParent(*exec.Cmd) {}
 
+// Apart returns cmd as it is: only Linux shares the CPU out by session.
+func Apart(cmd *exec.Cmd) *exec.Cmd { return cmd }
+
 func signalGroup(leader *os.Process, signal syscall.Signal) { _ = leader.Signal(signal) }
 
 func unshare(*exec.Cmd) error { return errNoNamespaces }
