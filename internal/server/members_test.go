@@ -204,6 +204,26 @@ func TestAMemberThatLostACampaignCountsAsUp(t *testing.T) {
 	require.Len(t, c.persist(loser, changeOf(remove, c.id((loser+1)%3))).GetMembers().GetMembers(), 2)
 }
 
+func TestSnapshotsSucceedWhileTheMembersChange(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 1)
+	c.persist(0, put("k", nil))
+	changing, done := context.WithCancel(c.ctx)
+	var snapshots sync.WaitGroup
+	defer snapshots.Wait()
+	defer done()
+	snapshots.Go(func() {
+		for changing.Err() == nil && !t.Failed() {
+			assert.NoError(t, c.members[0].takeSnapshot(minTrailingEntries))
+		}
+	})
+	_, url := c.newSocket()
+	for id := range uint64(100) {
+		c.persist(0, changeOf(addLearner, id+1, url))
+		c.persist(0, changeOf(remove, id+1))
+	}
+}
+
 func TestAMemberMovesToAnotherAddress(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3)

@@ -2,6 +2,7 @@ package server
 
 import (
 	"errors"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -72,7 +73,11 @@ func (s *Server) takeSnapshot(trailingEntries uint64) error {
 		return err
 	}
 	began := time.Now()
-	if err := s.raft.Snapshot().Error(); err != nil {
+	err := s.raft.Snapshot().Error()
+	for overtaken(err) && time.Since(began) < snapshotRetryPause && wake.After(s.ctx, retryPause) {
+		err = s.raft.Snapshot().Error()
+	}
+	if err != nil {
 		return err
 	}
 	saved, err := s.disk.Snapshots.List()
@@ -84,4 +89,10 @@ func (s *Server) takeSnapshot(trailingEntries uint64) error {
 	s.metrics.snapshotSeconds.Observe(time.Since(began).Seconds())
 	s.logger.Info("snapshot saved", "index", saved[0].Index, "bytes", saved[0].Size, "took", time.Since(began).Round(time.Millisecond))
 	return nil
+}
+
+// overtaken reports that a change of members committed just as the snapshot
+// began, which is no failure. Raft has no error value for it.
+func overtaken(err error) bool {
+	return err != nil && strings.HasPrefix(err.Error(), "cannot take snapshot now")
 }
