@@ -36,6 +36,8 @@ PACKAGING := $(CACHE)/packaging
 
 SHELL := bash
 export PATH := $(CURDIR)/bin:$(CACHE)/bin:$(TORCH)/bin:$(TOOLS)/bin:$(PATH)
+# Its entries name files by their full paths, and mislead it in another checkout.
+export GOLANGCI_LINT_CACHE := $(CACHE)/lint$(CURDIR)
 export MUSTER_TEST_PYTHON := $(TORCH)/bin/python
 export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
