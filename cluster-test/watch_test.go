@@ -1,9 +1,11 @@
 package clustertest
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -55,7 +57,11 @@ func TestOneOfAHundredWatchersStopsReading(t *testing.T) {
 	needs.Long(t)
 	const watchers, writes, perStep, historyBytes = 100, 100_000, 1000, 4 << 20
 	c := startCluster(t, 1, fmt.Sprint("--history-bytes=", historyBytes))
-	store, ctx := c.client(), patient(t)
+	// The watches last through every step, and patience is for one step.
+	ctx, giveUp := context.WithCancel(t.Context())
+	hung := time.AfterFunc(patience, giveUp)
+	defer hung.Stop()
+	store := c.client()
 	all := make([]*client.Watcher, watchers)
 	for i := range all {
 		var err error
@@ -85,6 +91,7 @@ func TestOneOfAHundredWatchersStopsReading(t *testing.T) {
 			step.Go(func() error { return readTo(w, done, done+perStep) })
 		}
 		require.NoError(t, step.Wait())
+		hung.Reset(patience)
 	}
 	require.Less(t, c.statusOf(c.Members[0]).GetHistoryBytes(), int64(2*historyBytes), "history was kept for the slow one")
 	if err := readTo(all[0], 0, writes); err != nil {
