@@ -37,7 +37,7 @@ type process struct {
 func start(t *testing.T, cmd *exec.Cmd) *process {
 	t.Helper()
 	dir := t.TempDir()
-	started, err := testbed.StartProcess(testbed.Apart(withEnv(cmd)), filepath.Join(dir, "stdout"), filepath.Join(dir, "stderr"))
+	started, err := testbed.StartProcess(withEnv(cmd), filepath.Join(dir, "stdout"), filepath.Join(dir, "stderr"))
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		started.Kill()

@@ -89,7 +89,7 @@ func (c *clients) addProxy(ctx context.Context, config Config, endpoints []strin
 		"--listen=127.0.0.1:0", "--torch=127.0.0.1:0", "--namespace="+driver.Namespace)
 	cmd.Env = testbed.Environ()
 	log := filepath.Join(config.Dir, name+".log")
-	proxy, err := testbed.StartProcess(testbed.Apart(cmd), log, log)
+	proxy, err := testbed.StartProcess(cmd, log, log)
 	if err != nil {
 		return err
 	}

@@ -113,7 +113,7 @@ func (l *jobLoad) startAgent(i int, endpoints string) error {
 	// The jobs never touch their GPUs, so these need not exist.
 	cmd.Env = append(testbed.Environ(), "CUDA_VISIBLE_DEVICES=0,1")
 	log := filepath.Join(l.Dir, name+".log")
-	started, err := testbed.StartProcess(testbed.Apart(cmd), log, log)
+	started, err := testbed.StartProcess(cmd, log, log)
 	if err == nil {
 		l.agents[i] = started
 	}

@@ -144,10 +144,7 @@ func (m *Member) Restart() error {
 	if err := m.attachDisk(cmd); err != nil {
 		return err
 	}
-	if !m.cluster.config.Direct {
-		Apart(cmd)
-	}
-	process, err := StartProcess(cmd, m.LogPath, m.LogPath)
+	process, err := startProcess(cmd, m.LogPath, m.LogPath, m.cluster.config.Direct)
 	if disk := m.disk.Load(); disk != nil {
 		disk.Started()
 	}

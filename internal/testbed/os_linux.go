@@ -10,22 +10,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func tieToParent(cmd *exec.Cmd) {
+func tieToParent(cmd *exec.Cmd, shareCPU bool) {
 	if cmd.SysProcAttr == nil {
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
 	cmd.SysProcAttr.Pdeathsig = syscall.SIGKILL
-	cmd.SysProcAttr.Setpgid = !cmd.SysProcAttr.Setsid // a session's leader already leads a group
-}
-
-// Apart gives cmd a session of its own. Linux shares the CPU out among sessions
-// first, and every rank of a job has one: a few could starve a cluster that shared one.
-func Apart(cmd *exec.Cmd) *exec.Cmd {
-	if cmd.SysProcAttr == nil {
-		cmd.SysProcAttr = &syscall.SysProcAttr{}
-	}
-	cmd.SysProcAttr.Setsid = true
-	return cmd
+	// Linux shares the CPU out among sessions first, and every rank of a job has
+	// one: a few could starve a cluster that shared one.
+	cmd.SysProcAttr.Setsid = !shareCPU
+	cmd.SysProcAttr.Setpgid = shareCPU // a session's leader already leads a group
 }
 
 func signalGroup(leader *os.Process, signal syscall.Signal) { _ = syscall.Kill(-leader.Pid, signal) }

@@ -13,10 +13,7 @@ var errNoNamespaces = errors.New("network namespaces need Linux")
 
 // tieToParent leaves the child in the terminal's process group, where Ctrl-C
 // reaches it: only Linux can signal a child when its parent dies.
-func tieToParent(*exec.Cmd) {}
-
-// Apart returns cmd as it is: only Linux shares the CPU out by session.
-func Apart(cmd *exec.Cmd) *exec.Cmd { return cmd }
+func tieToParent(*exec.Cmd, bool) {}
 
 func signalGroup(leader *os.Process, signal syscall.Signal) { _ = leader.Signal(signal) }
 

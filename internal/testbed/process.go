@@ -21,7 +21,18 @@ type Process struct {
 
 // StartProcess starts cmd and appends its output to the named files, which may
 // be the same. Files, unlike pipes, never make a child or its reaper wait.
+// Where Linux shares the CPU out by session, the child has a share to itself.
 func StartProcess(cmd *exec.Cmd, stdout, stderr string) (*Process, error) {
+	return startProcess(cmd, stdout, stderr, false)
+}
+
+// StartSharingCPU is StartProcess for a child that competes for the CPU with
+// its parent, as all parts of a benchmark do.
+func StartSharingCPU(cmd *exec.Cmd, stdout, stderr string) (*Process, error) {
+	return startProcess(cmd, stdout, stderr, true)
+}
+
+func startProcess(cmd *exec.Cmd, stdout, stderr string, shareCPU bool) (*Process, error) {
 	const flags = os.O_WRONLY | os.O_CREATE | os.O_APPEND
 	out, err := os.OpenFile(stdout, flags, 0o600)
 	if err != nil {
@@ -34,7 +45,7 @@ func StartProcess(cmd *exec.Cmd, stdout, stderr string) (*Process, error) {
 	}
 	defer errOut.Close()
 	cmd.Stdout, cmd.Stderr = out, errOut
-	tieToParent(cmd)
+	tieToParent(cmd, shareCPU)
 
 	p := &Process{cmd: cmd, stdout: stdout, stderr: stderr, done: make(chan struct{})}
 	started := make(chan error)

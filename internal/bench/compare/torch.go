@@ -21,7 +21,7 @@ import (
 func (c cluster) start(name string, env []string, command ...string) (*testbed.Process, error) {
 	cmd, log := exec.Command(command[0], command[1:]...), filepath.Join(c.dir, name+".log")
 	cmd.Env = slices.Concat(testbed.Environ(), env, []string{"PYTHONUNBUFFERED=1", "OMP_NUM_THREADS=1"})
-	return testbed.StartProcess(cmd, log, log)
+	return testbed.StartSharingCPU(cmd, log, log)
 }
 
 const serveTCPStore = `
