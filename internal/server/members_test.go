@@ -206,7 +206,12 @@ func TestAMemberThatLostACampaignCountsAsUp(t *testing.T) {
 
 func TestSnapshotsSucceedWhileTheMembersChange(t *testing.T) {
 	t.Parallel()
-	c := startCluster(t, 1)
+	c := startCluster(t, 1, func(config *Config) {
+		config.Logger = hclog.New(&hclog.LoggerOptions{Output: t.Output(), Exclude: func(level hclog.Level, message string, _ ...any) bool {
+			assert.False(t, level == hclog.Error && strings.Contains(message, "take snapshot"), "logged as an error: %s", message)
+			return false
+		}})
+	})
 	c.persist(0, put("k", nil))
 	changing, done := context.WithCancel(c.ctx)
 	var snapshots sync.WaitGroup

@@ -14,7 +14,8 @@ func (l raftLogger) Warn(msg string, args ...any) { l.Debug(msg, args...) }
 func (l raftLogger) Error(msg string, args ...any) {
 	switch msg {
 	case "failed to make requestVote RPC", "failed to heartbeat to", "failed to appendEntries to",
-		"failed to get log": // a snapshot follows; damage is reported by the data directory
+		"failed to take snapshot", // takeSnapshot tries again, and its caller reports a real failure
+		"failed to get log":       // a snapshot follows; damage is reported by the data directory
 		l.Debug(msg, args...)
 	default:
 		l.Logger.Error(msg, args...)

@@ -22,6 +22,8 @@ const (
 	// Raft cannot resume with a follower whose stale log ends past the snapshot it is sent.
 	minTrailingEntries = 16
 	snapshotRetryPause = 5 * time.Second
+	// A snapshot that changes of members keep overtaking has failed after overtakenPatience.
+	overtakenPatience = 5 * time.Second
 )
 
 // snapshotTrigger counts what has been applied since the last snapshot.
@@ -74,7 +76,7 @@ func (s *Server) takeSnapshot(trailingEntries uint64) error {
 	}
 	began := time.Now()
 	err := s.raft.Snapshot().Error()
-	for overtaken(err) && time.Since(began) < snapshotRetryPause && wake.After(s.ctx, retryPause) {
+	for overtaken(err) && time.Since(began) < overtakenPatience && wake.After(s.ctx, retryPause) {
 		err = s.raft.Snapshot().Error()
 	}
 	if err != nil {
