@@ -73,8 +73,8 @@ test-go: c-compiler python test-programs etcd ## The in-process tests, with the 
 	MUSTER_TEST_LONG=1 go test -count=1 -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
 
 # Nothing else runs beside these: they start many processes, and judge what happens within a lease or an election.
-test-cluster: python frameworks test-programs etcd seaweedfs fake-gcs-server azurite ## The tests on real processes; RUN=regexp picks some
-	MUSTER_TEST_LONG=1 go test -count=1 -timeout 45m -run '$(RUN)' ./cluster-test/...
+test-cluster: c-compiler python frameworks test-programs etcd seaweedfs fake-gcs-server azurite ## The tests on real processes, with the race detector; RUN=regexp picks some
+	MUSTER_TEST_LONG=1 go test -count=1 -race -timeout 45m -run '$(RUN)' ./cluster-test/...
 
 test-python: python protobuf6 muster ## The Python package's tests, with bin/muster on PATH
 	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
