@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/client"
 )
@@ -48,15 +49,18 @@ func TestIdleConnectionsCannotTakeAMembersFiles(t *testing.T) {
 	defer early.Close()
 	require.NoError(t, early.Set(patient(t), "k", nil))
 
-	var idlers []net.Conn
-	for range files {
-		for _, addr := range []string{clients, peers} {
-			idler, err := net.Dial("tcp", addr)
-			require.NoError(t, err)
-			defer idler.Close()
-			idlers = append(idlers, idler)
-		}
+	// They dial at once. In turn, on a busy machine, the first are dropped for their silence before the last have come.
+	idlers := make([]net.Conn, 2*files)
+	var dialling errgroup.Group
+	for i := range idlers {
+		dialling.Go(func() (err error) {
+			if idlers[i], err = net.Dial("tcp", []string{clients, peers}[i%2]); err == nil {
+				t.Cleanup(func() { _ = idlers[i].Close() })
+			}
+			return err
+		})
 	}
+	require.NoError(t, dialling.Wait())
 	member.waitLine(`refusing connections.*may open 256 files.*ulimit -n`)
 	for range 30 {
 		require.NoError(t, early.Set(patient(t), "k", nil))
