@@ -52,8 +52,8 @@ func TestPastTheHistoryLimitAWatchFailsAndAWaitRecovers(t *testing.T) {
 	require.Equal(t, oldest, events[0].ModRevision)
 }
 
+// This runs alone: ten million events pass through this process, and every other test would queue behind them.
 func TestOneOfAHundredWatchersStopsReading(t *testing.T) {
-	t.Parallel()
 	needs.Long(t)
 	const watchers, writes, perStep, historyBytes = 100, 100_000, 1000, 4 << 20
 	c := startCluster(t, 1, fmt.Sprint("--history-bytes=", historyBytes))
