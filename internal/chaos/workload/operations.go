@@ -117,6 +117,8 @@ type caller struct {
 	values int
 	// written is what it last wrote to each key, so that some swaps succeed.
 	written map[string][]byte
+	// latency is how long its last answer took, of those that wait for no other caller.
+	latency time.Duration
 }
 
 func newCaller(id int, client driver.Client) *caller {

@@ -26,7 +26,8 @@ const (
 	teamSize    = 5
 	unknownCost = callsPerPrefix / 2
 
-	waitTimeout = 100 * time.Millisecond
+	// maxParked is how long a blocking call waits for its keys, beyond what an answer takes.
+	maxParked = 100 * time.Millisecond
 	// One call in so many is abandoned within milliseconds, often in mid-flight.
 	abandonOneIn = 100
 	// maxPause, between a caller's calls, leaves processor time for the members.
@@ -58,14 +59,18 @@ func (r *Run) startRegisters() {
 			if random.IntN(abandonOneIn) == 0 {
 				timeout = upTo(random, maxPause)
 			} else if op.blocks {
-				timeout = waitTimeout
+				timeout = min(maxParked+2*c.latency, callTimeout)
 			}
 			o := r.perform(c, op, timeout)
 			pulse.note(o)
 			if o.Outcome() == check.Unknown {
 				spent.Add(unknownCost)
 			}
-			if o.Outcome() != check.Answered && !op.blocks {
+			switch {
+			case op.blocks:
+			case o.Outcome() == check.Answered:
+				c.latency = o.Returned - o.Called
+			default:
 				time.Sleep(failurePause)
 			}
 			time.Sleep(upTo(random, pause))
