@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/runview"
 	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -35,6 +36,7 @@ type tour struct {
 
 func TestDashboard(t *testing.T) {
 	t.Parallel()
+	needs.Long(t)
 	v := tour{tab: startBrowser(t), fleet: startFleet(t)}
 	v.member = v.Others(v.leader())[0]
 	v.tab.do(chromedp.Navigate("http://" + v.member.Endpoint + "/ui"))

@@ -76,6 +76,7 @@ func (c *cluster) underLoad(operate func(progress func())) {
 
 func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {
 	t.Parallel()
+	needs.Long(t)
 	c := startCluster(t, 3, "--snapshot-count=100")
 	torch, _ := c.startProxy("--namespace=job", "--torch")
 	rank := dialTorch(t, torch)
@@ -101,6 +102,7 @@ func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {
 
 func TestRollingRestartUnderLoad(t *testing.T) {
 	t.Parallel()
+	needs.Long(t)
 	c := startCluster(t, 3, "--snapshot-count=100")
 	c.underLoad(func(progress func()) {
 		for _, m := range c.Members {
@@ -117,6 +119,7 @@ func TestRollingRestartUnderLoad(t *testing.T) {
 
 func TestLinearizableThroughChangesOfMembers(t *testing.T) {
 	t.Parallel()
+	needs.Long(t)
 	steps, err := schedule.Parse([]byte(`[{fault: replace-leader, for: 1s}, {fault: wipe-follower, after: 0s, for: 1s},
 		{fault: crash-changing-members, after: 0s, for: 1s}, {fault: replace-follower, after: 0s, for: 1s}]`), false)
 	require.NoError(t, err)

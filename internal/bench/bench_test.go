@@ -10,9 +10,11 @@ import (
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 func TestEveryWorkRunsOverEveryProtocolThatHasIt(t *testing.T) {
+	needs.Long(t)
 	cluster := membertest.Start(t, 3)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)

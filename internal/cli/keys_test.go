@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // invocation is one run of the command line.
@@ -167,6 +168,7 @@ func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 
 func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	t.Parallel()
+	needs.Long(t)
 	cluster := membertest.Start(t, 3)
 	muster, leader := commandsFor(t, cluster.Endpoints()), cluster.Leader()
 	run := muster("status", "--json")

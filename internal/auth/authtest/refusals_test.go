@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/proxy"
 	"github.com/muster/muster/internal/testbed/torchclient"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -116,6 +117,7 @@ func (w *world) proxyDoors(cfg proxy.Config) []door {
 
 func TestEveryCallRefusesStrangers(t *testing.T) {
 	t.Parallel()
+	needs.Long(t)
 	w := startWorld(t)
 	doors := slices.Concat(w.requestDoors(), w.doorsAt(w.Endpoints()[0]), w.proxyDoors(proxy.Config{Store: w.root}))
 	t.Logf("%d ways in", len(doors))

@@ -20,6 +20,7 @@ import (
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
@@ -116,6 +117,7 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 
 func TestAMemberWithoutAQuorum(t *testing.T) {
 	t.Parallel()
+	needs.Long(t)
 	c := membertest.Start(t, 3)
 	ctx, addr := membertest.Context(t), c.Endpoints()[0]
 	conn, strict := dial(t, addr), clientv3.WithRequireLeader(ctx)
