@@ -129,13 +129,14 @@ func (b *browser) fill(name, text string) {
 	b.do(chromedp.SendKeys(chromedp.CSS("[name="+name+"]"), text))
 }
 
-// shoot saves the page, light and dark, in MUSTER_TEST_SCREENSHOTS if that names a directory.
+// shoot saves the page, light and dark, in the directory MUSTER_TEST_SCREENSHOTS, if that is set.
 func (b *browser) shoot(name string) {
 	b.t.Helper()
 	dir := os.Getenv("MUSTER_TEST_SCREENSHOTS")
 	if dir == "" {
 		return
 	}
+	require.NoError(b.t, os.MkdirAll(dir, 0o750))
 	for _, scheme := range []string{"dark", "light"} {
 		_, err := chromedp.Call(b.ctx, emulation.SetEmulatedMedia, emulation.SetEmulatedMediaParams{
 			Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: scheme}},
