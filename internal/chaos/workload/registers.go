@@ -26,7 +26,7 @@ const (
 	teamSize    = 5
 	unknownCost = callsPerPrefix / 2
 
-	// maxParked is how long a blocking call waits for its keys, beyond what an answer takes.
+	// maxParked is how long a blocking call waits for its keys, on top of twice its caller's last latency.
 	maxParked = 100 * time.Millisecond
 	// One call in so many is abandoned within milliseconds, often in mid-flight.
 	abandonOneIn = 100
