@@ -6,6 +6,7 @@ import (
 
 	"github.com/hashicorp/raft"
 
+	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/internal/plumbing/wake"
 )
@@ -64,6 +65,7 @@ func (s *Server) standing() *peerpb.Standing {
 		// One that was ordered to campaign and lost takes the winner's entries, yet stays a candidate until its timer ends.
 		Follows:      fit && (state == raft.Follower || state == raft.Candidate && !leaderless),
 		AppliedIndex: s.applied.load(), Name: s.self.Name, Disk: s.self.Disk, Calls: s.metrics.calls.Counts(),
+		MaxVersion: fsm.MaxVersion,
 	}
 	// A log that is empty after a snapshot leaves the term zero, and the choice to another.
 	var last raft.Log

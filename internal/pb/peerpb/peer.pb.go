@@ -901,7 +901,9 @@ type Standing struct {
 	Disk  uint64         `protobuf:"fixed64,22,opt,name=disk,proto3" json:"disk,omitempty"`
 	Calls *v1.CallCounts `protobuf:"bytes,7,opt,name=calls,proto3" json:"calls,omitempty"`
 	// It is a sound voter that takes a leader's entries, whether or not it can campaign.
-	Follows       bool `protobuf:"varint,23,opt,name=follows,proto3" json:"follows,omitempty"`
+	Follows bool `protobuf:"varint,23,opt,name=follows,proto3" json:"follows,omitempty"`
+	// The highest cluster version that it supports. Unset means 1.
+	MaxVersion    uint32 `protobuf:"varint,24,opt,name=max_version,json=maxVersion,proto3" json:"max_version,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1011,6 +1013,13 @@ func (x *Standing) GetFollows() bool {
 		return x.Follows
 	}
 	return false
+}
+
+func (x *Standing) GetMaxVersion() uint32 {
+	if x != nil {
+		return x.MaxVersion
+	}
+	return 0
 }
 
 // Members asks with a change or none, and is answered with a list or a refusal.
@@ -1198,7 +1207,7 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"5\n" +
 	"\tReadIndex\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\xcb\x02\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\xec\x02\n" +
 	"\bStanding\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
@@ -1213,7 +1222,9 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x04name\x18\x15 \x01(\tR\x04name\x12\x12\n" +
 	"\x04disk\x18\x16 \x01(\x06R\x04disk\x12+\n" +
 	"\x05calls\x18\a \x01(\v2\x15.muster.v1.CallCountsR\x05calls\x12\x18\n" +
-	"\afollows\x18\x17 \x01(\bR\afollows\"\x91\x01\n" +
+	"\afollows\x18\x17 \x01(\bR\afollows\x12\x1f\n" +
+	"\vmax_version\x18\x18 \x01(\rR\n" +
+	"maxVersion\"\x91\x01\n" +
 	"\aMembers\x12/\n" +
 	"\x06change\x18\x01 \x01(\v2\x17.muster.v1.MemberChangeR\x06change\x12)\n" +
 	"\x04list\x18\x02 \x01(\v2\x15.muster.v1.MemberListR\x04list\x12*\n" +

@@ -921,6 +921,13 @@ func (m *Standing) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.MaxVersion != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.MaxVersion))
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0xc0
+	}
 	if m.Follows {
 		i--
 		if m.Follows {
@@ -1633,6 +1640,9 @@ func (m *Standing) SizeVT() (n int) {
 	}
 	if m.Follows {
 		n += 3
+	}
+	if m.MaxVersion != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.MaxVersion))
 	}
 	n += len(m.unknownFields)
 	return n
@@ -3725,6 +3735,25 @@ func (m *Standing) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.Follows = bool(v != 0)
+		case 24:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field MaxVersion", wireType)
+			}
+			m.MaxVersion = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.MaxVersion |= uint32(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
 		default:
 			iNdEx = preIndex
 			skippy, err := protohelpers.Skip(dAtA[iNdEx:])

@@ -1,0 +1,4 @@
+package fsm
+
+// MaxVersion is the highest cluster version that this build supports.
+const MaxVersion = 2
