@@ -188,12 +188,12 @@ func (s *Server) wasRemoved() bool {
 }
 
 func (s *Server) errRemoved() error {
-	return fmt.Errorf("member %s (%016x) was removed from the cluster. To bring this host back, delete %s and run 'muster member add'",
-		s.self.Name, s.self.ID, s.config.DataDir)
+	return permanent(fmt.Errorf("member %s (%016x) was removed from the cluster. To bring this host back, delete %s and run 'muster member add'",
+		s.self.Name, s.self.ID, s.config.DataDir))
 }
 
 func errWiped(name string) error {
-	return fmt.Errorf("member %[1]s has run before with another data directory, and without it cannot take part under its old identity. "+
+	return permanent(fmt.Errorf("member %[1]s has run before with another data directory, and without it cannot take part under its old identity. "+
 		"If --data-dir is wrong or not mounted, put that right. If the data is lost, run 'muster member remove %[1]s' and "+
-		"'muster member add %[1]s', and start it on an empty directory with --initial-cluster-state=existing", name)
+		"'muster member add %[1]s', and start it on an empty directory with --initial-cluster-state=existing", name))
 }
