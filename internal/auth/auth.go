@@ -59,6 +59,17 @@ func Check(ctx context.Context, b backend.Backend, need *pb.Permission) error {
 	return err
 }
 
+// Enabled asks the cluster whether access control is on. It needs a quorum.
+func Enabled(ctx context.Context, b backend.Backend) (bool, error) {
+	req := Query(&pb.AuthQuery{Query: &pb.AuthQuery_Self{Self: true}})
+	req.Credential = Nobody
+	resp, err := b.Do(ctx, req)
+	if backend.HasCode(err, pb.Code_CODE_UNAUTHENTICATED) {
+		return true, nil
+	}
+	return resp.GetAuth().GetEnabled(), err
+}
+
 // Do runs a request in the name of the caller of an incoming gRPC call, unless
 // it has a credential of its own. It takes the request over.
 func Do(ctx context.Context, b backend.Backend, req *pb.Request) (*pb.Response, error) {

@@ -37,6 +37,7 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 	serverflags.AddPortLimits(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
 	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false, "let callers of --listen that have no token act as the proxy's user, within --prefix")
 	cmd.Flags().BoolVar(&cfg.AllowOpenJobs, "unsafe-open-jobs", false, "take Eggroll's jobs although other hosts can reach --listen and need no token")
+	serverflags.AddHostWhitelist(cmd.Flags(), &cfg.HostWhitelist)
 	cluster := addPrefixedFlags(cmd)
 	level := serverflags.AddLogLevel(cmd, hclog.Info)
 	port := serverflags.AddProxyTLS(cmd)

@@ -101,11 +101,15 @@ func (g *gate) refuse(probes http.Handler) http.Handler {
 	})
 }
 
-// tooManyRequests has the form of the JSON gateway's errors.
 func tooManyRequests(w http.ResponseWriter, message string) {
+	writeError(w, http.StatusTooManyRequests, codes.ResourceExhausted, message)
+}
+
+// writeError has the form of the JSON gateway's errors.
+func writeError(w http.ResponseWriter, status int, code codes.Code, message string) {
 	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(http.StatusTooManyRequests)
-	_ = json.NewEncoder(w).Encode(map[string]any{"code": int(codes.ResourceExhausted), "message": message}) // it fails only if the caller has gone
+	w.WriteHeader(status)
+	_ = json.NewEncoder(w).Encode(map[string]any{"code": int(code), "message": message}) // it fails only if the caller has gone
 }
 
 type gatedListener struct {

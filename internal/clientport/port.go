@@ -65,6 +65,7 @@ type Config struct {
 	Metrics *prometheus.Registry
 	Logger  hclog.Logger
 	Limits  Limits
+	Hosts   Hosts
 }
 
 // Port is one set of services on any number of sockets. Register on GRPC and
@@ -96,12 +97,13 @@ func New(cfg Config) *Port {
 	p.pools = newPools(cfg, p.ledger.dropped)
 	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
-	p.web, p.probes = newHTTPServer(boundBodies(p.HTTP, cfg.Limits.BodyBytes), cfg.Logger), newHTTPServer(probesOf(p.HTTP), cfg.Logger)
+	p.web = newHTTPServer(cfg.Hosts.Guard(boundBodies(p.HTTP, cfg.Limits.BodyBytes)), cfg.Logger)
+	p.probes = newHTTPServer(cfg.Hosts.Guard(probesOf(p.HTTP)), cfg.Logger)
 	p.gate = newGate(cfg, p.probes.Handler)
 	reflection.Register(p.GRPC)
 	registerHealth(p, cfg)
 	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	p.HTTP.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
+	p.HTTP.Handle("GET "+metricsPath, promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
 	return p
 }
 
@@ -116,7 +118,10 @@ func newHTTPServer(handler http.Handler, logger hclog.Logger) *http.Server {
 	}
 }
 
-var probePaths = []string{"/metrics", "/health", "/livez", "/readyz"}
+// metricsPath asks for no credential, even under access control.
+const metricsPath = "/metrics"
+
+var probePaths = []string{metricsPath, "/health", "/livez", "/readyz"}
 
 // probesOf serves what a monitor needs, and nothing that reads or writes keys.
 func probesOf(all *http.ServeMux) http.Handler {

@@ -91,7 +91,11 @@ func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 		return nil, err
 	}
 
-	m.port = clientport.New(clientport.Config{Trouble: m.Trouble, Alarms: m.server.Alarms, Metrics: metrics, Limits: cfg.Port, Logger: cfg.Server.Logger.Named("clients")})
+	m.port = clientport.New(clientport.Config{
+		Trouble: m.Trouble, Alarms: m.server.Alarms, Metrics: metrics, Limits: cfg.Port,
+		Hosts:  clientport.Hosts{Names: cfg.hostNames(), AccessControlled: m.accessControlled},
+		Logger: cfg.Server.Logger.Named("clients"),
+	})
 	native.RegisterStreams(m.port.GRPC, m.server)
 	native.RegisterStore(m.port.GRPC, m.server)
 	native.RegisterFiles(m.port.GRPC, m.server)

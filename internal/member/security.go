@@ -13,6 +13,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/metering"
@@ -40,6 +41,8 @@ type Security struct {
 	AllowOpenPeerPort bool
 	// AllowOpenJobs lets the cluster take jobs and agents although strangers could submit them.
 	AllowOpenJobs bool
+	// HostWhitelist adds to the names by which plain HTTP may reach the member.
+	HostWhitelist []string
 }
 
 // load reads the files for the first time.
@@ -61,6 +64,28 @@ func (s Security) load(logger hclog.Logger, metrics prometheus.Registerer) (clie
 	metering.RegisterExpiries(metrics, "client", clients.Expiries())
 	metering.RegisterExpiries(metrics, "peer", guard.TLS.Expiries())
 	return clients, guard, nil
+}
+
+// hostNames returns the names that the operator has given this member.
+func (cfg *Config) hostNames() []string {
+	names := slices.Concat(cfg.Security.HostWhitelist, cfg.Server.ClientURLs, cfg.ListenClients, cfg.ListenHTTP, cfg.ListenMetrics)
+	for _, peer := range cfg.Server.InitialCluster {
+		if peer.Name == cfg.Server.Name {
+			names = append(names, peer.URLs...)
+		}
+	}
+	return names
+}
+
+// accessControlled asks the cluster before it says no, since this member may be
+// behind, and the callers that it would then refuse do not try again.
+func (m *Member) accessControlled(ctx context.Context) (bool, error) {
+	if m.server.AuthEnabled() {
+		return true, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, catchUpPatience)
+	defer cancel()
+	return auth.Enabled(ctx, m.server)
 }
 
 // openPeerPorts returns the addresses at which a stranger on the network could pose as a member.

@@ -50,6 +50,8 @@ type Config struct {
 	TLS     *certs.ServerOptions
 	// MetricsAddr serves metrics and health alone.
 	MetricsAddr string
+	// HostWhitelist adds to the names by which plain HTTP may reach RPCAddr and MetricsAddr.
+	HostWhitelist []string
 	// Port and PendingBytes bound what the callers at RPCAddr can make the proxy hold.
 	Port         clientport.Limits
 	PendingBytes int64
@@ -64,7 +66,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	cfg.metrics, cfg.meter = prometheus.NewRegistry(), metering.NewMeter(cfg.Logger)
 	cfg.metrics.MustRegister(cfg.meter, metering.Flag("muster_proxy_connected", "Whether the proxy has a member that can serve.", func() bool { return cfg.trouble() == "" }))
 	if cfg.RPCAddr != "" || cfg.MetricsAddr != "" {
-		port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: cfg.metrics, Limits: cfg.Port, Logger: cfg.Logger})
+		port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: cfg.metrics, Limits: cfg.Port, Hosts: cfg.hosts(), Logger: cfg.Logger})
 		defer port.Close()
 		if err := errors.Join(cfg.serveRPC(ctx, port), cfg.serveMetrics(ctx, port)); err != nil {
 			return err

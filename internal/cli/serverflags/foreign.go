@@ -26,7 +26,6 @@ type foreignGroup struct {
 var foreignFlags = []foreignGroup{
 	{refused: true, why: "etcd has dropped it too; use --trusted-ca-file and --peer-trusted-ca-file", values: "ca-file peer-ca-file"},
 	{refused: true, why: "muster issues tokens of its own, and takes no JWT", values: "auth-token", harmless: "simple"},
-	{refused: true, why: "muster does not check the Host header", values: "host-whitelist", harmless: "*"},
 	{refused: true, why: "it would act at every start; stop the member and run 'muster recover' once", switches: "force-new-cluster"},
 	{
 		refused: true, why: "muster does not discover members, and would start alone; list them in --initial-cluster",

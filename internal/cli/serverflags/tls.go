@@ -136,6 +136,7 @@ func addSecurityFlags(flags *pflag.FlagSet) *securityFlags {
 	flags.StringVar(&f.PeerSecretFile, "peer-secret-file", "", "require members to prove the secret in this `file` to each other")
 	flags.BoolVar(&f.AllowOpenPeerPort, "unsafe-open-peer-port", false, "allow access control although the peer port takes anyone for a member")
 	flags.BoolVar(&f.AllowOpenJobs, "unsafe-open-jobs", false, "take jobs and agents although other hosts can reach this member and access control is off")
+	AddHostWhitelist(flags, &f.HostWhitelist)
 	return f
 }
 
