@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 	"time"
 
@@ -37,6 +38,9 @@ type statusJSON struct {
 	QuotaBytes   int64        `json:"quota_bytes"`
 	Members      []memberJSON `json:"members"`
 	Alarms       []alarmJSON  `json:"alarms"`
+	// ClusterVersion cannot rise until the members in VersionHeldBy are upgraded, or answer.
+	ClusterVersion uint32   `json:"cluster_version"`
+	VersionHeldBy  []string `json:"cluster_version_held_by"`
 }
 
 func newStatusCommand() *cobra.Command {
@@ -134,6 +138,9 @@ func statusJSONOf(status *pb.Status) statusJSON {
 		UsedBytes:    status.GetUsedBytes(),
 		QuotaBytes:   status.GetQuotaBytes(),
 		Alarms:       alarmsJSONOf(status),
+
+		ClusterVersion: max(status.GetClusterVersion(), 1),
+		VersionHeldBy:  []string{},
 	}
 	for _, member := range status.GetMembers() {
 		leads := member.GetId() == status.GetLeaderId()
@@ -142,6 +149,9 @@ func statusJSONOf(status *pb.Status) statusJSON {
 		}
 		if member.GetId() == status.GetMemberId() {
 			shown.ReportedBy = member.GetName()
+		}
+		if member.GetHoldsVersionBack() {
+			shown.VersionHeldBy = append(shown.VersionHeldBy, cmp.Or(member.GetName(), fmt.Sprintf("%016x", member.GetId())))
 		}
 		shown.Members = append(shown.Members, memberJSONOf(member, status.GetLeaderId()))
 	}
@@ -168,6 +178,10 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 	if status.QuotaBytes > 0 {
 		size += " of " + humanize.IBytes(uint64(status.QuotaBytes))
 	}
+	version := fmt.Sprint(status.ClusterVersion)
+	if len(status.VersionHeldBy) > 0 {
+		version += ", until these members are upgraded and running: " + strings.Join(status.VersionHeldBy, ", ")
+	}
 	summary := [][]string{
 		{"Health:", fmt.Sprintf("%s; %s reaches %d of %d members", health, status.ReportedBy, reachable, len(status.Members))},
 		{"Leader:", fmt.Sprintf("%s, in term %d", cmp.Or(status.Leader, "none"), status.Term)},
@@ -177,6 +191,7 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 		{"Size:", size},
 		{"Leases:", fmt.Sprint(status.Leases)},
 		{"Cluster:", fmt.Sprintf("%s, muster %s", status.ClusterID, status.Version)},
+		{"Version:", version},
 	}
 	for _, alarm := range status.Alarms {
 		summary = append(summary, []string{"Alarm:", alarm.String()})

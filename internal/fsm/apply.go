@@ -21,6 +21,8 @@ type Applied struct {
 	AccessChanged bool
 	// Published says that a member announced its client URLs.
 	Published bool
+	// VersionRaised says that this is the first entry of a higher cluster version.
+	VersionRaised bool
 	// StateChecks are the entry's steps in the comparison of states.
 	StateChecks   []*logpb.StateCheck
 	AlarmsChanged bool
@@ -50,6 +52,9 @@ func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
 		return applied, nil
 	}
 	s.applied, s.tokensIssued = applied, 0
+	if format := uint32(data[0]); format > s.version {
+		s.version, applied.VersionRaised = format, true
+	}
 	s.begin(index, term, entry)
 	for _, batch := range batches {
 		applied.Batches = append(applied.Batches, s.applyBatch(batch))
@@ -60,6 +65,7 @@ func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
 		m.accessVersion.Store(version)
 		applied.AccessChanged = true
 	}
+	m.version.Store(s.version)
 	s.applied, applied.Revision = nil, s.keys.Revision
 	return applied, nil
 }

@@ -7,14 +7,11 @@ import (
 	"github.com/muster/muster/internal/pb/logpb"
 )
 
-// entryFormat is an entry's first byte. It must rise whenever an entry gains
-// anything that an older Apply would treat differently.
-const entryFormat = 1
-
-// EncodeEntry returns what Apply takes.
-func EncodeEntry(entry *logpb.Entry) ([]byte, error) {
+// EncodeEntry returns what Apply takes. An entry's first byte is its format, which is the cluster version that it was
+// written for. The first entry of a higher format raises the cluster version.
+func EncodeEntry(version uint32, entry *logpb.Entry) ([]byte, error) {
 	data := make([]byte, 1+entry.SizeVT())
-	data[0] = entryFormat
+	data[0] = byte(version)
 	_, err := entry.MarshalToSizedBufferVT(data)
 	return data, err
 }
@@ -23,8 +20,8 @@ func (m *Machine) decodeEntry(data []byte) (*logpb.Entry, []*logpb.Batch, error)
 	if len(data) == 0 {
 		return nil, nil, errors.New("it is empty")
 	}
-	if data[0] != entryFormat {
-		return nil, nil, fmt.Errorf("it has format %d and this version of muster reads format %d; run a newer one", data[0], entryFormat)
+	if data[0] < 1 || data[0] > MaxVersion {
+		return nil, nil, fmt.Errorf("it has format %d and this version of muster reads formats 1 to %d; upgrade muster", data[0], MaxVersion)
 	}
 	return m.decoder.Decode(data[1:])
 }

@@ -86,7 +86,7 @@ func FuzzApply(f *testing.F) {
 			variants = append(variants, &logpb.Entry{Stamp: decoded.GetStamp(), Batches: [][]byte{encoded}})
 		}
 		for _, variant := range variants {
-			data, err := fsm.EncodeEntry(variant)
+			data, err := fsm.EncodeEntry(fsm.MaxVersion, variant)
 			require.NoError(f, err)
 			f.Add(uint8(i), data)
 		}
@@ -128,7 +128,7 @@ func FuzzSnapshotRecord(f *testing.F) {
 	_, snapshots := variedHistory(f)
 	records := make([][]*logpb.Record, len(snapshots))
 	for i, saved := range snapshots {
-		require.NoError(f, snapfile.Read(bytes.NewReader(saved), func(record *logpb.Record) error {
+		require.NoError(f, snapfile.Read(bytes.NewReader(saved), fsm.MaxVersion, func(record *logpb.Record) error {
 			for _, variant := range append(extremes(record), record) {
 				encoded, err := variant.MarshalVT()
 				require.NoError(f, err)
@@ -150,7 +150,7 @@ func FuzzSnapshotRecord(f *testing.F) {
 			changed = slices.Insert(changed, at, record)
 		}
 		var saved bytes.Buffer
-		require.NoError(t, snapfile.Write(&saved, slices.Values(changed)))
+		require.NoError(t, snapfile.Write(&saved, fsm.MaxVersion, slices.Values(changed)))
 		requireLoadedOrRefused(t, saved.Bytes())
 	})
 }

@@ -33,7 +33,7 @@ func (r *lostRig) apply(elapsedMillis int64, call *pb.Call) *pb.Reply {
 	batch, err := (&logpb.Batch{Commands: []*logpb.Command{{Body: &logpb.Command_Call{Call: call}}}}).MarshalVT()
 	require.NoError(r.t, err)
 	now := r.Position().TimeMillis + elapsedMillis
-	data, err := EncodeEntry(&logpb.Entry{
+	data, err := EncodeEntry(MaxVersion, &logpb.Entry{
 		Incarnation: 1, Batches: [][]byte{batch}, Stamp: &logpb.Stamp{Term: 1, TimeMs: now, UnixMs: lostEpochMillis + now},
 	})
 	require.NoError(r.t, err)

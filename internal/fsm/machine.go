@@ -30,6 +30,8 @@ type Machine struct {
 	state *state
 	// accessVersion is the access table's, to be read without mu.
 	accessVersion atomic.Uint64
+	// version is the state's, to be read without mu.
+	version atomic.Uint32
 	// decoder is Apply's alone.
 	decoder entries.Decoder
 }
@@ -37,6 +39,8 @@ type Machine struct {
 type state struct {
 	index, term uint64
 	incarnation uint64
+	// version is the cluster version, which decides the rules that Apply follows.
+	version uint32
 	// now is cluster time in milliseconds.
 	now int64
 
@@ -73,6 +77,7 @@ func New() *Machine { return &Machine{state: newState()} }
 
 func newState() *state {
 	s := &state{keys: keyspace.New(), leases: lease.NewTable(), sessions: sessions.NewTable(), access: access.NewTable()}
+	s.version = 1
 	s.rendezvous = rendezvous.New(rendezvousHost{s})
 	s.jobs = jobs.New(jobsHost{rendezvousHost{s}})
 	return s
@@ -108,6 +113,6 @@ func (s *state) status() *pb.Status {
 		Revision: s.keys.Revision, CompactedRevision: s.keys.Compacted,
 		Keys: int64(s.keys.Len()), DataBytes: s.keys.DataBytes(), HistoryBytes: s.keys.HistoryBytes(),
 		Leases: int64(s.leases.Len()), Sessions: int64(s.sessions.Len()),
-		UsedBytes: s.size(), QuotaBytes: s.limits.quotaBytes,
+		UsedBytes: s.size(), QuotaBytes: s.limits.quotaBytes, ClusterVersion: s.version,
 	}
 }

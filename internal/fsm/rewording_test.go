@@ -17,8 +17,8 @@ import (
 // edited is the machine of a member whose Apply left each record so.
 func edited(t *testing.T, machine *fsm.Machine, edit func(*logpb.Record)) *fsm.Machine {
 	var saved bytes.Buffer
-	require.NoError(t, snapfile.Write(&saved, func(yield func(*logpb.Record) bool) {
-		require.NoError(t, snapfile.Read(bytes.NewReader(save(t, machine)), func(record *logpb.Record) error {
+	require.NoError(t, snapfile.Write(&saved, machine.Version(), func(yield func(*logpb.Record) bool) {
+		require.NoError(t, snapfile.Read(bytes.NewReader(save(t, machine)), fsm.MaxVersion, func(record *logpb.Record) error {
 			edit(record)
 			yield(record)
 			return nil

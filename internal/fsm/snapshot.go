@@ -29,6 +29,9 @@ func (m *Machine) Snapshot() *Snapshot {
 		Revision: s.keys.Revision, CompactedRevision: s.keys.Compacted, ImportedRevision: s.keys.Imported,
 		RestoredRevision: s.keys.Restored, LeapDue: s.leapDue,
 	}}}}
+	if s.version > 1 {
+		head[0].GetHeader().ClusterVersion = s.version
+	}
 	for _, member := range s.members {
 		head = append(head, &logpb.Record{Record: &logpb.Record_Member{Member: member}})
 	}
@@ -58,7 +61,9 @@ func (s *Snapshot) records(yield func(*logpb.Record) bool) {
 }
 
 // Save streams the snapshot to w. In one build, equal states give equal bytes.
-func (s *Snapshot) Save(w io.Writer) error { return snapfile.Write(w, s.records) }
+func (s *Snapshot) Save(w io.Writer) error {
+	return snapfile.Write(w, s.status.GetClusterVersion(), s.records)
+}
 
 // Status is what Machine.Status said of the state.
 func (s *Snapshot) Status() *pb.Status { return s.status }
@@ -77,7 +82,7 @@ func (m *Machine) HashedStatus() *pb.Status {
 // backwards. On an error the state is unchanged.
 func (m *Machine) Restore(r io.Reader) error {
 	loader := loader{state: newState()}
-	if err := snapfile.Read(r, loader.load); err != nil {
+	if err := snapfile.Read(r, MaxVersion, loader.load); err != nil {
 		return err
 	}
 	if loader.keys == nil {
@@ -89,6 +94,7 @@ func (m *Machine) Restore(r io.Reader) error {
 	if loader.state.index > m.state.index {
 		m.state = loader.state
 		m.accessVersion.Store(m.state.access.Version())
+		m.version.Store(m.state.version)
 	}
 	return nil
 }
@@ -108,6 +114,9 @@ func (l *loader) load(record *logpb.Record) error {
 		s.index, s.term = r.Header.GetAppliedIndex(), r.Header.GetAppliedTerm()
 		s.incarnation, s.now = r.Header.GetIncarnation(), r.Header.GetTimeMs()
 		s.leapDue = r.Header.GetLeapDue()
+		if s.version = max(r.Header.GetClusterVersion(), 1); s.version > MaxVersion {
+			return errors.New("its cluster version is above its format")
+		}
 		l.keys = keyspace.NewLoader(r.Header)
 	case *logpb.Record_Member:
 		s.members = append(s.members, r.Member)

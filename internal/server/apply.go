@@ -48,6 +48,9 @@ func (a applier) apply(entry *raft.Log) {
 		if applied.Published {
 			a.notePublished()
 		}
+		if applied.VersionRaised {
+			a.logger.Info("cluster version raised", "version", a.machine.Version(), "index", entry.Index)
+		}
 		for _, batch := range applied.Batches {
 			a.proposals.resolve(batch)
 		}

@@ -21,7 +21,7 @@ import (
 // testdata has a folder for each format version, with a data directory for each
 // log store, and a backup and the state hash of each. Once a version is released,
 // its folder must never be written again: these tests stand for its users' data.
-const currentFormat = "testdata/format1"
+const currentFormat = "testdata/format2"
 
 var logStores = []string{"wal", "bolt"}
 
@@ -89,11 +89,10 @@ func TestDataOfEveryFormatOpens(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, string(hash), hashLine(machine.Snapshot()), "members of that release would take this build for corrupt")
 			require.Equal(t, string(hash), hashLine(stateOf(t, dir)), "the log no longer leads to the state that it did")
-			if filepath.Dir(path) == currentFormat {
-				saved, err := os.ReadFile(path)
-				require.NoError(t, err)
-				require.True(t, bytes.Equal(saved, encodeBackup(t, machine.Snapshot())), "loading and saving the backup changes it")
-			}
+			require.Equal(t, filepath.Dir(path), fmt.Sprint("testdata/format", machine.Version()))
+			saved, err := os.ReadFile(path)
+			require.NoError(t, err)
+			require.True(t, bytes.Equal(saved, encodeBackup(t, machine.Snapshot())), "loading and saving the backup changes it")
 
 			member := startLone(t, loneConfig(dir))
 			requireLastingContents(member)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/muster/muster/internal/fsm"
@@ -30,6 +31,9 @@ type office struct {
 	// then are the commit index and cluster time known to be current.
 	established chan struct{}
 	arrived     wake.Signal
+	// version is the format of this term's entries, once it is established. It runs ahead of the state
+	// machine's from when the leader decides to raise that, so that no entry of a lower format follows.
+	version atomic.Uint32
 
 	mu        sync.Mutex
 	submitted []submission
@@ -88,11 +92,17 @@ func (o *office) resign() {
 func (s *Server) lead(ctx context.Context, o *office) {
 	defer o.resign()
 	settled := make(chan error, maxEntriesInFlight)
-	if !s.establish(ctx, settled) {
+	if !s.establish(ctx, o, settled) {
+		return
+	}
+	o.version.Store(s.machine.Version())
+	// A new or restored cluster has its version before its first call. No other waits for that: a member may be down.
+	if len(s.machine.Status().GetMembers()) == 0 && s.raiseVersion(ctx, o) && !s.establish(ctx, o, settled) {
 		return
 	}
 	s.transport.Refresh()
 	close(o.established)
+	s.goroutines.Go(func() { s.tendVersion(ctx, o) })
 	s.goroutines.Go(func() { s.tendMembers(ctx, o) })
 
 	clock := newClusterClock(o.term, s.machine.Position().TimeMillis, time.Now())
@@ -100,9 +110,10 @@ func (s *Server) lead(ctx context.Context, o *office) {
 	defer tick.Stop()
 	for inFlight, tickDue := 0, true; ; {
 		if inFlight < maxEntriesInFlight {
-			position := s.machine.Position()
-			if batches := o.take(); len(batches) > 0 || (tickDue && position.HasDeadlines) {
-				s.propose(&logpb.Entry{Stamp: clock.stamp(time.Now(), position)}, batches, settled)
+			position, version := s.machine.Position(), o.version.Load()
+			batches := o.take()
+			if len(batches) > 0 || (tickDue && position.HasDeadlines) || (inFlight == 0 && version > s.machine.Version()) {
+				s.proposeAt(o.version.Load(), &logpb.Entry{Stamp: clock.stamp(time.Now(), position)}, batches, settled)
 				inFlight, tickDue = inFlight+1, false
 				tick.Reset(tickInterval)
 				continue
@@ -121,9 +132,10 @@ func (s *Server) lead(ctx context.Context, o *office) {
 }
 
 // establish commits the term's first entry.
-func (s *Server) establish(ctx context.Context, settled chan error) bool {
+func (s *Server) establish(ctx context.Context, o *office, settled chan error) bool {
 	for {
-		s.propose(&logpb.Entry{Incarnation: rand.Uint64() | 1, Stamp: &logpb.Stamp{UnixMs: time.Now().UnixMilli()}}, nil, settled)
+		entry := &logpb.Entry{Incarnation: rand.Uint64() | 1, Stamp: &logpb.Stamp{UnixMs: time.Now().UnixMilli()}}
+		s.proposeAt(max(o.version.Load(), s.machine.Version()), entry, nil, settled)
 		select {
 		case err := <-settled:
 			if err == nil {
@@ -139,6 +151,11 @@ func (s *Server) establish(ctx context.Context, settled chan error) bool {
 
 // propose sends the entry's fate to settled, which must have room.
 func (s *Server) propose(entry *logpb.Entry, batches []submission, settled chan<- error) {
+	s.proposeAt(s.machine.Version(), entry, batches, settled)
+}
+
+// proposeAt is propose for an entry of the given format.
+func (s *Server) proposeAt(version uint32, entry *logpb.Entry, batches []submission, settled chan<- error) {
 	entry.HistoryLimitBytes = s.config.HistoryBytes
 	entry.QuotaBytes, entry.MaxLeases = s.config.Limits.quota(), s.config.Limits.Leases
 	for _, submitted := range batches {
@@ -152,7 +169,7 @@ func (s *Server) propose(entry *logpb.Entry, batches []submission, settled chan<
 		}
 		settled <- err
 	}
-	data, err := fsm.EncodeEntry(entry)
+	data, err := fsm.EncodeEntry(version, entry)
 	if err != nil {
 		settle(err)
 		return

@@ -7,6 +7,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/metering"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -16,6 +17,8 @@ var (
 	nodesMetric   = prometheus.NewDesc("muster_run_nodes", "Nodes that are in a run, under a live lease.", nil, nil)
 	roundsMetric  = prometheus.NewDesc("muster_rounds_ended_total", "Rounds that have ended, by cause.", []string{"cause"}, nil)
 	expiredMetric = prometheus.NewDesc("etcd_debugging_server_lease_expired_total", "Leases that have run out.", nil, nil)
+	versionMetric = prometheus.NewDesc("muster_cluster_version", "The version that all members work by.", nil, nil)
+	highestMetric = prometheus.NewDesc("muster_cluster_version_supported", "The highest cluster version that this member supports.", nil, nil)
 	peerMetric    = prometheus.NewDesc("muster_peer_reachable", "Whether another member answered this one just now.", []string{"peer"}, nil)
 )
 
@@ -23,7 +26,7 @@ var (
 type stateMetrics struct{ *Server }
 
 func (stateMetrics) Describe(to chan<- *prometheus.Desc) {
-	for _, metric := range []*prometheus.Desc{runsMetric, nodesMetric, roundsMetric, expiredMetric, peerMetric} {
+	for _, metric := range []*prometheus.Desc{runsMetric, nodesMetric, roundsMetric, expiredMetric, versionMetric, highestMetric, peerMetric} {
 		to <- metric
 	}
 }
@@ -45,6 +48,8 @@ func (s stateMetrics) Collect(to chan<- prometheus.Metric) {
 	}
 	report(nodesMetric, prometheus.GaugeValue, tally.RunNodes)
 	report(expiredMetric, prometheus.CounterValue, tally.LeasesExpired)
+	report(versionMetric, prometheus.GaugeValue, int(s.machine.Version()))
+	report(highestMetric, prometheus.GaugeValue, fsm.MaxVersion)
 
 	response, _ := s.status(s.ctx, &pb.GetStatus{}) // only a hash can fail
 	for _, member := range response.GetStatus().GetMembers() {

@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/transport"
@@ -21,7 +22,9 @@ const surveyPatience = 500 * time.Millisecond
 func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, error) {
 	own := &pb.Activity{AppliedIndex: s.applied.load(), Calls: s.metrics.calls.Counts()}
 	roster, activity := s.transport.Refresh(), map[uint64]*pb.Activity{s.self.ID: own}
+	versions := map[uint64]uint32{s.self.ID: fsm.MaxVersion}
 	for member, standing := range s.poll(ctx, roster.Peers, surveyPatience) {
+		versions[member.ID] = max(standing.GetMaxVersion(), 1)
 		activity[member.ID] = &pb.Activity{AppliedIndex: standing.GetAppliedIndex(), Calls: standing.GetCalls()}
 	}
 	status := s.machine.Status()
@@ -33,6 +36,7 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	status.QuotaBytes = s.quota(status)
 	status.Version, status.Trouble, status.Alarms = version.Version, s.trouble(), s.Alarms()
 	status.Members = s.describe(roster, func(id uint64) bool { return activity[id] != nil })
+	s.describeVersions(status, versions)
 	if req.GetActivity() {
 		for _, member := range status.GetMembers() {
 			member.Activity = activity[member.GetId()]
@@ -53,6 +57,7 @@ func clientURLs(published []*pb.Member, id uint64) []string {
 func (s *Server) publication() *logpb.Command {
 	return &logpb.Command{Body: &logpb.Command_Publish{Publish: &pb.Member{
 		Id: s.self.ID, Name: s.self.Name, ClientUrls: s.config.ClientURLs, GuardsJobs: s.config.GuardsJobs,
+		MaxVersion: fsm.MaxVersion,
 	}}}
 }
 

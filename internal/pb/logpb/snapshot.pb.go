@@ -344,9 +344,11 @@ type Header struct {
 	// The revision that the latest restore or recovery leapt to.
 	RestoredRevision int64 `protobuf:"varint,25,opt,name=restored_revision,json=restoredRevision,proto3" json:"restored_revision,omitempty"`
 	// The cluster's first entry has yet to finish that leap.
-	LeapDue       bool `protobuf:"varint,26,opt,name=leap_due,json=leapDue,proto3" json:"leap_due,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	LeapDue bool `protobuf:"varint,26,opt,name=leap_due,json=leapDue,proto3" json:"leap_due,omitempty"`
+	// Unset at version 1.
+	ClusterVersion uint32 `protobuf:"varint,27,opt,name=cluster_version,json=clusterVersion,proto3" json:"cluster_version,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Header) Reset() {
@@ -440,6 +442,13 @@ func (x *Header) GetLeapDue() bool {
 		return x.LeapDue
 	}
 	return false
+}
+
+func (x *Header) GetClusterVersion() uint32 {
+	if x != nil {
+		return x.ClusterVersion
+	}
+	return 0
 }
 
 type Lease struct {
@@ -958,7 +967,7 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x06access\x18# \x01(\v2\x1b.muster.log.v1.AccessRecordH\x00R\x06access\x12,\n" +
 	"\x03job\x18- \x01(\v2\x18.muster.log.v1.JobRecordH\x00R\x03job\x12(\n" +
 	"\x05alarm\x18\x19 \x01(\v2\x10.muster.v1.AlarmH\x00R\x05alarmB\b\n" +
-	"\x06record\"\xcb\x02\n" +
+	"\x06record\"\xf4\x02\n" +
 	"\x06Header\x12#\n" +
 	"\rapplied_index\x18\x01 \x01(\x04R\fappliedIndex\x12!\n" +
 	"\fapplied_term\x18\x02 \x01(\x04R\vappliedTerm\x12 \n" +
@@ -968,7 +977,8 @@ const file_muster_log_v1_snapshot_proto_rawDesc = "" +
 	"\x12compacted_revision\x18\x06 \x01(\x03R\x11compactedRevision\x12+\n" +
 	"\x11imported_revision\x18\a \x01(\x03R\x10importedRevision\x12+\n" +
 	"\x11restored_revision\x18\x19 \x01(\x03R\x10restoredRevision\x12\x19\n" +
-	"\bleap_due\x18\x1a \x01(\bR\aleapDue\"\x9c\x01\n" +
+	"\bleap_due\x18\x1a \x01(\bR\aleapDue\x12'\n" +
+	"\x0fcluster_version\x18\x1b \x01(\rR\x0eclusterVersion\"\x9c\x01\n" +
 	"\x05Lease\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x03R\x02id\x12\x15\n" +
 	"\x06ttl_ms\x18\x02 \x01(\x03R\x05ttlMs\x12\x1d\n" +

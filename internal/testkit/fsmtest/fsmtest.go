@@ -23,6 +23,7 @@ type Entry struct {
 
 // Log applies entries at once. Its exported fields shape the next one.
 type Log struct {
+	Version      uint32
 	Term         uint64
 	TimeMillis   int64
 	HistoryLimit int64
@@ -38,8 +39,11 @@ type Log struct {
 }
 
 // New begins a cluster's history and opens a session.
-func New(t require.TestingT, target Applier) *Log {
-	l := &Log{t: t, target: target, Term: 1}
+func New(t require.TestingT, target Applier) *Log { return NewAtVersion(t, target, fsm.MaxVersion) }
+
+// NewAtVersion is New for a cluster that stays at a version until Log.Version is raised.
+func NewAtVersion(t require.TestingT, target Applier, version uint32) *Log {
+	l := &Log{t: t, target: target, Version: version, Term: 1}
 	l.Append(&logpb.Entry{Incarnation: 0xC0FFEE})
 	l.Session = l.Open()
 	return l
@@ -47,7 +51,7 @@ func New(t require.TestingT, target Applier) *Log {
 
 // Resume is New for a machine that was restored at a position.
 func Resume(t require.TestingT, target Applier, from fsm.Position, first *logpb.Entry) *Log {
-	l := &Log{t: t, target: target, Term: 1, TimeMillis: from.TimeMillis, Entries: make([]Entry, from.Index)}
+	l := &Log{t: t, target: target, Version: fsm.MaxVersion, Term: 1, TimeMillis: from.TimeMillis, Entries: make([]Entry, from.Index)}
 	l.Append(first)
 	l.Session = l.Open()
 	return l
@@ -62,7 +66,7 @@ func (l *Log) Append(entry *logpb.Entry, calls ...*pb.Call) *fsm.Applied {
 	encoded, err := batch.MarshalVT()
 	require.NoError(l.t, err)
 	entry.Batches = [][]byte{encoded}
-	data, err := fsm.EncodeEntry(entry)
+	data, err := fsm.EncodeEntry(l.Version, entry)
 	require.NoError(l.t, err)
 	index := uint64(len(l.Entries) + 1)
 	l.Entries = append(l.Entries, Entry{index, l.Term, data})

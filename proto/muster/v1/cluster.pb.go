@@ -103,11 +103,13 @@ type Status struct {
 	Trouble string    `protobuf:"bytes,17,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	Members []*Member `protobuf:"bytes,18,rep,name=members,proto3" json:"members,omitempty"`
 	// What counts against the quota, and the quota in force; zero if there is none.
-	UsedBytes     int64    `protobuf:"varint,40,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
-	QuotaBytes    int64    `protobuf:"varint,41,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
-	Alarms        []*Alarm `protobuf:"bytes,25,rep,name=alarms,proto3" json:"alarms,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	UsedBytes  int64    `protobuf:"varint,40,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
+	QuotaBytes int64    `protobuf:"varint,41,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
+	Alarms     []*Alarm `protobuf:"bytes,25,rep,name=alarms,proto3" json:"alarms,omitempty"`
+	// The version that all members work by. A member that leaves it zero knows only version 1.
+	ClusterVersion uint32 `protobuf:"varint,19,opt,name=cluster_version,json=clusterVersion,proto3" json:"cluster_version,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Status) Reset() {
@@ -287,6 +289,13 @@ func (x *Status) GetAlarms() []*Alarm {
 	return nil
 }
 
+func (x *Status) GetClusterVersion() uint32 {
+	if x != nil {
+		return x.ClusterVersion
+	}
+	return 0
+}
+
 // Member is one server of the cluster.
 type Member struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -305,6 +314,11 @@ type Member struct {
 	Started bool `protobuf:"varint,22,opt,name=started,proto3" json:"started,omitempty"`
 	// Other hosts can reach it, so the cluster takes no jobs while access control is off.
 	GuardsJobs bool `protobuf:"varint,45,opt,name=guards_jobs,json=guardsJobs,proto3" json:"guards_jobs,omitempty"`
+	// The highest cluster version that it supports: as it answered just now, or else as it
+	// last published. Zero if it has said neither.
+	MaxVersion uint32 `protobuf:"varint,23,opt,name=max_version,json=maxVersion,proto3" json:"max_version,omitempty"`
+	// Only in a Status: the cluster version cannot rise until this member is upgraded, or answers.
+	HoldsVersionBack bool `protobuf:"varint,24,opt,name=holds_version_back,json=holdsVersionBack,proto3" json:"holds_version_back,omitempty"`
 	// Only in a Status that was asked for it.
 	Activity      *Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -400,6 +414,20 @@ func (x *Member) GetStarted() bool {
 func (x *Member) GetGuardsJobs() bool {
 	if x != nil {
 		return x.GuardsJobs
+	}
+	return false
+}
+
+func (x *Member) GetMaxVersion() uint32 {
+	if x != nil {
+		return x.MaxVersion
+	}
+	return 0
+}
+
+func (x *Member) GetHoldsVersionBack() bool {
+	if x != nil {
+		return x.HoldsVersionBack
 	}
 	return false
 }
@@ -675,7 +703,7 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\x17muster/v1/cluster.proto\x12\tmuster.v1\x1a\x15muster/v1/alarm.proto\";\n" +
 	"\tGetStatus\x12\x12\n" +
 	"\x04hash\x18\x01 \x01(\bR\x04hash\x12\x1a\n" +
-	"\bactivity\x18\x02 \x01(\bR\bactivity\"\xa6\x05\n" +
+	"\bactivity\x18\x02 \x01(\bR\bactivity\"\xcf\x05\n" +
 	"\x06Status\x12\x1d\n" +
 	"\n" +
 	"cluster_id\x18\x01 \x01(\x04R\tclusterId\x12\x1b\n" +
@@ -703,7 +731,8 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"used_bytes\x18( \x01(\x03R\tusedBytes\x12\x1f\n" +
 	"\vquota_bytes\x18) \x01(\x03R\n" +
 	"quotaBytes\x12(\n" +
-	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\"\xb7\x02\n" +
+	"\x06alarms\x18\x19 \x03(\v2\x10.muster.v1.AlarmR\x06alarms\x12'\n" +
+	"\x0fcluster_version\x18\x13 \x01(\rR\x0eclusterVersion\"\x86\x03\n" +
 	"\x06Member\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
@@ -715,7 +744,10 @@ const file_muster_v1_cluster_proto_rawDesc = "" +
 	"\x0fpromotes_itself\x18\x15 \x01(\bR\x0epromotesItself\x12\x18\n" +
 	"\astarted\x18\x16 \x01(\bR\astarted\x12\x1f\n" +
 	"\vguards_jobs\x18- \x01(\bR\n" +
-	"guardsJobs\x12/\n" +
+	"guardsJobs\x12\x1f\n" +
+	"\vmax_version\x18\x17 \x01(\rR\n" +
+	"maxVersion\x12,\n" +
+	"\x12holds_version_back\x18\x18 \x01(\bR\x10holdsVersionBack\x12/\n" +
 	"\bactivity\x18\x06 \x01(\v2\x13.muster.v1.ActivityR\bactivity\"\\\n" +
 	"\bActivity\x12#\n" +
 	"\rapplied_index\x18\x01 \x01(\x04R\fappliedIndex\x12+\n" +

@@ -130,6 +130,13 @@ func (m *Status) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 			dAtA[i] = 0xca
 		}
 	}
+	if m.ClusterVersion != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.ClusterVersion))
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0x98
+	}
 	if len(m.Members) > 0 {
 		for iNdEx := len(m.Members) - 1; iNdEx >= 0; iNdEx-- {
 			size, err := m.Members[iNdEx].MarshalToSizedBufferVT(dAtA[:i])
@@ -282,6 +289,25 @@ func (m *Member) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		dAtA[i] = 0x2
 		i--
 		dAtA[i] = 0xe8
+	}
+	if m.HoldsVersionBack {
+		i--
+		if m.HoldsVersionBack {
+			dAtA[i] = 1
+		} else {
+			dAtA[i] = 0
+		}
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0xc0
+	}
+	if m.MaxVersion != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.MaxVersion))
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0xb8
 	}
 	if m.Started {
 		i--
@@ -717,6 +743,9 @@ func (m *Status) SizeVT() (n int) {
 			n += 2 + l + protohelpers.SizeOfVarint(uint64(l))
 		}
 	}
+	if m.ClusterVersion != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.ClusterVersion))
+	}
 	if len(m.Alarms) > 0 {
 		for _, e := range m.Alarms {
 			l = e.SizeVT()
@@ -772,6 +801,12 @@ func (m *Member) SizeVT() (n int) {
 		n += 3
 	}
 	if m.Started {
+		n += 3
+	}
+	if m.MaxVersion != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.MaxVersion))
+	}
+	if m.HoldsVersionBack {
 		n += 3
 	}
 	if m.GuardsJobs {
@@ -1375,6 +1410,25 @@ func (m *Status) UnmarshalVT(dAtA []byte) error {
 				return err
 			}
 			iNdEx = postIndex
+		case 19:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field ClusterVersion", wireType)
+			}
+			m.ClusterVersion = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.ClusterVersion |= uint32(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
 		case 25:
 			if wireType != 2 {
 				return fmt.Errorf("proto: wrong wireType = %d for field Alarms", wireType)
@@ -1729,6 +1783,45 @@ func (m *Member) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.Started = bool(v != 0)
+		case 23:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field MaxVersion", wireType)
+			}
+			m.MaxVersion = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.MaxVersion |= uint32(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+		case 24:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field HoldsVersionBack", wireType)
+			}
+			var v int
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				v |= int(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+			m.HoldsVersionBack = bool(v != 0)
 		case 45:
 			if wireType != 0 {
 				return fmt.Errorf("proto: wrong wireType = %d for field GuardsJobs", wireType)

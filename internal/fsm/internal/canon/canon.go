@@ -56,6 +56,10 @@ var prose = map[protoreflect.FullName]bool{
 	"muster.v1.RunNode.reason":                true,
 }
 
+// published is left out of the form. A member publishes it while others are still of a build that does not know
+// it. Those keep it in their state and snapshots, as an unknown field, but do not hash it.
+const published protoreflect.FullName = "muster.v1.Member.max_version"
+
 // Hash is the XXH64 of the records' forms.
 func Hash(records iter.Seq[*logpb.Record]) uint64 {
 	f := form{digest: xxhash.New()}
@@ -97,7 +101,7 @@ func (f *form) bytes(data []byte) {
 func (f *form) message(message protoreflect.Message) {
 	fields := make([]protoreflect.FieldDescriptor, 0, 16)
 	for all, i := message.Descriptor().Fields(), 0; i < all.Len(); i++ {
-		if message.Has(all.Get(i)) {
+		if message.Has(all.Get(i)) && all.Get(i).FullName() != published {
 			fields = append(fields, all.Get(i))
 		}
 	}

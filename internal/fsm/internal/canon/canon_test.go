@@ -105,6 +105,10 @@ func sample(field protoreflect.FieldDescriptor, n int) protoreflect.Value {
 func TestEveryFieldCountsButTheWordsOfProse(t *testing.T) {
 	for _, p := range everyPath() {
 		unset, one, other := p.record(0), p.record(1), p.record(2)
+		if p.last().FullName() == published {
+			assert.Equal(t, hashOf(unset), hashOf(one), "a member of the first release does not hash %s", p)
+			continue
+		}
 		assert.NotEqual(t, hashOf(unset), hashOf(one), "%s", p)
 		if prose[p.last().FullName()] {
 			assert.Equal(t, hashOf(one), hashOf(other), "%s", p)

@@ -26,14 +26,13 @@ import (
 
 const (
 	magic       = "MUSTSNAP"
-	version     = 1
 	bufferBytes = 256 << 10
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// Write streams records to w.
-func Write(w io.Writer, records iter.Seq[*logpb.Record]) error {
+// Write streams records to w, as a snapshot of the given format.
+func Write(w io.Writer, version uint32, records iter.Seq[*logpb.Record]) error {
 	out := bufio.NewWriterSize(w, bufferBytes)
 	var checksum uint32
 	// chunk collects the bytes up to the next checksum.
@@ -72,15 +71,15 @@ func appendRecord(chunk []byte, record *logpb.Record) ([]byte, error) {
 	return chunk, err
 }
 
-// Read passes each record to load, once its checksum has held.
-func Read(r io.Reader, load func(*logpb.Record) error) error {
+// Read passes each record to load, once its checksum has held. It refuses a format above maxVersion.
+func Read(r io.Reader, maxVersion uint32, load func(*logpb.Record) error) error {
 	in := reader{source: bufio.NewReaderSize(r, bufferBytes)}
 	head, err := in.take(len(magic) + 4)
 	if err != nil || string(head[:len(magic)]) != magic {
 		return errors.New("not a muster snapshot")
 	}
-	if found := binary.BigEndian.Uint32(head[len(magic):]); found != version {
-		return fmt.Errorf("the snapshot has format %d and this version of muster reads format %d; run a newer one", found, version)
+	if found := binary.BigEndian.Uint32(head[len(magic):]); found < 1 || found > maxVersion {
+		return fmt.Errorf("the snapshot has format %d and this version of muster reads formats 1 to %d; upgrade muster", found, maxVersion)
 	}
 	for number := 1; ; number++ {
 		record, err := in.record()

@@ -1,0 +1,109 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/muster/muster/internal/fsm"
+	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/transport"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// The cluster version is the least of the highest versions that the members support, learners included. It never falls.
+//
+// What a member has published is not enough to raise it: the member may have been rolled back since, and be down
+// or not yet have published again. So the leader asks every member, and one that does not answer holds it back.
+
+// versionPause is how often the leader asks, while the version is below its own highest.
+const versionPause = 250 * time.Millisecond
+
+// tendVersion raises the cluster version as far as this build can, or until the term ends.
+func (s *Server) tendVersion(ctx context.Context, o *office) {
+	for o.version.Load() < fsm.MaxVersion {
+		if s.raiseVersion(ctx, o) {
+			o.arrived.Raise()
+		} else if !wake.After(ctx, versionPause) {
+			return
+		}
+	}
+}
+
+// raiseVersion reports whether every member supports a higher version. If so, the term's next entry has that format.
+func (s *Server) raiseVersion(ctx context.Context, o *office) bool {
+	roster, current := s.transport.Refresh(), o.version.Load()
+	least, answered := uint32(fsm.MaxVersion), map[uint64]bool{s.self.ID: true}
+	if least <= current {
+		return false
+	}
+	for member, standing := range s.poll(ctx, roster.Peers, surveyPatience) {
+		least, answered[member.ID] = min(least, standing.GetMaxVersion()), true
+	}
+	// The roster is read again, since a member may have been added meanwhile.
+	silent := func(member transport.Member) bool { return !answered[member.ID] }
+	if least <= current || slices.ContainsFunc(s.transport.Refresh().Members, silent) {
+		return false
+	}
+	o.version.Store(least)
+	return true
+}
+
+// ClusterVersion is the cluster version, as far as this member has applied the log.
+func (s *Server) ClusterVersion() uint32 { return s.machine.Version() }
+
+// publishedVersion is zero for a member that has published nothing.
+func (s *Server) publishedVersion(id uint64) uint32 {
+	for _, member := range *s.membership.published.Load() {
+		if member.GetId() == id {
+			return max(member.GetMaxVersion(), 1)
+		}
+	}
+	return 0
+}
+
+// describeVersions completes a status. answers has the highest version of each member that answered just now.
+func (s *Server) describeVersions(status *pb.Status, answers map[uint64]uint32) {
+	highest := uint32(0)
+	for _, member := range status.GetMembers() {
+		if member.MaxVersion = answers[member.GetId()]; member.GetMaxVersion() == 0 {
+			member.MaxVersion = s.publishedVersion(member.GetId())
+		}
+		highest = max(highest, member.GetMaxVersion())
+	}
+	current := status.GetClusterVersion()
+	for _, member := range status.GetMembers() {
+		member.HoldsVersionBack = highest > current && answers[member.GetId()] <= current
+	}
+}
+
+// requireVersion refuses a feature that the cluster's version does not have yet, and names the members to upgrade.
+// It does not block, so a caller that can should first catch up: a member that has just started is at version 1.
+func (s *Server) requireVersion(version uint32, feature string) *pb.Error {
+	current := s.machine.Version()
+	if current >= version {
+		return nil
+	}
+	var old, absent []string
+	for _, member := range s.transport.Roster().Peers {
+		if published := s.publishedVersion(member.ID); published != 0 && published < version {
+			old = append(old, member.String())
+		} else if published == 0 || s.transport.Absence(member.ID) != nil {
+			absent = append(absent, member.String())
+		}
+	}
+	var steps []string
+	if len(old) > 0 {
+		steps = append(steps, "upgrade muster on "+strings.Join(old, ", "))
+	}
+	if len(absent) > 0 {
+		steps = append(steps, "start or remove "+strings.Join(absent, ", "))
+	}
+	if len(steps) == 0 {
+		steps = []string{"it is about to be raised, so try again"}
+	}
+	return &pb.Error{Code: pb.Code_CODE_CONFLICT, Message: fmt.Sprintf(
+		"%s needs cluster version %d, and the cluster is at version %d; %s", feature, version, current, strings.Join(steps, ", and "))}
+}
