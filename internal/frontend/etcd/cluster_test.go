@@ -145,7 +145,7 @@ func TestAMemberWithoutAQuorum(t *testing.T) {
 	})
 	held.Go(func() error {
 		_, err := kv.DeleteRange(ctx, &etcdserverpb.DeleteRangeRequest{Key: []byte("absent")})
-		assert.ErrorIs(t, err, rpctypes.ErrGRPCDeadlineExceeded, "a write that may yet be applied must not invite a retry")
+		assert.Equal(t, codes.Unknown, status.Code(err), "a write that may yet be applied must not invite a retry")
 		return nil
 	})
 	_, err = demanding.Recv()

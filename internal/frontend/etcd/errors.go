@@ -52,6 +52,11 @@ var authErrors = map[pb.AuthFailure]error{
 	pb.AuthFailure_AUTH_FAILURE_BAD_PERMISSION:      rpctypes.ErrGRPCInvalidAuthMgmt,
 }
 
+// errOutcomeUnknown answers a write that may have been applied, or may yet be. It has etcd's text for that case,
+// under a code after which clients do not send the write again. clientv3 resends any call after DeadlineExceeded or
+// Canceled. After etcd's own Unavailable it resends grants and revocations, and gRPC's retry policies any write.
+var errOutcomeUnknown = status.Error(codes.Unknown, rpctypes.ErrTimeoutDueToConnectionLost.Error())
+
 // errStaleStream has a client open another stream, which is the only way for it to bring a new token.
 var errStaleStream = status.Error(codes.Unavailable, "muster: the stream's credential is no longer valid")
 
@@ -77,11 +82,10 @@ func toStatus(err error) error {
 	}
 	known := cmp.Or(authErrors[failure.GetAuthFailure()], etcdErrors[failure.GetCode()])
 	switch {
+	case failure.GetOutcomeUnknown():
+		return errOutcomeUnknown
 	case errors.Is(err, context.Canceled):
 		return rpctypes.ErrGRPCCanceled
-	case failure.GetOutcomeUnknown():
-		// Never Unavailable: retry policies resend on that, and the write could apply twice.
-		return rpctypes.ErrGRPCDeadlineExceeded
 	case known != nil:
 		return known
 	case failure.GetCode() == pb.Code_CODE_UNAUTHENTICATED:

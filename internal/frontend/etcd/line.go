@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/api/ops"
@@ -71,12 +73,18 @@ func (f *frontend) reachFront(ctx context.Context, sent proto.Message, name, val
 	results := resp.GetTxn().GetResults()
 	own := ops.Found(results[len(results)-1])
 	stands, revision, err := f.awaitFront(ctx, name, own)
-	if made := !resp.GetTxn().GetSucceeded() && own.GetVersion() == 1; made && err != nil {
+	changed := !resp.GetTxn().GetSucceeded()
+	if made := changed && own.GetVersion() == 1; made && err != nil {
 		leave := &pb.Txn{Compares: createdAt(key, own.GetCreateRevision()), Success: []*pb.Op{ops.Delete(key)}}
 		if callersLease {
 			leave = unlessFirst(name, own, leave)
 		}
-		_, _ = f.do(tidying, ops.Txn(leave)) // failing that, it goes with its lease
+		left, failure := f.do(tidying, ops.Txn(leave)) // failing that, it goes with its lease
+		spared := callersLease && left.GetTxn().GetSucceeded()
+		changed = failure != nil || spared
+	}
+	if changed && status.Code(err) == codes.Unavailable {
+		err = errOutcomeUnknown // Unavailable would say that the call left no trace
 	}
 	if !stands {
 		own = nil

@@ -12,6 +12,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.etcd.io/etcd/client/v3/concurrency"
 	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/request"
@@ -146,6 +148,18 @@ func TestALockCallThatFailsTakesBackOnlyItsOwnKey(t *testing.T) {
 	require.NoError(t, err)
 	require.Len(t, line.Kvs, 1)
 	assert.Equal(t, mutex.Key(), string(line.Kvs[0].Key))
+}
+
+func TestALockCallThatFailsAndLeavesItsKeyInvitesNoRetry(t *testing.T) {
+	t.Parallel()
+	c := membertest.Start(t, 1)
+	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
+	locks := recipepb.NewLockClient(dial(t, serve(t, failingReads{c.Server(0)}, etcd.Config{})))
+	_, err := locks.Lock(ctx, &recipepb.LockRequest{Name: []byte("name"), Lease: int64(newSession(t, client).Lease())})
+	assert.Equal(t, codes.Unknown, status.Code(err))
+	line, err := client.Get(ctx, "name/", clientv3.WithPrefix())
+	require.NoError(t, err)
+	assert.Len(t, line.Kvs, 1, "a key at the front is kept")
 }
 
 // slowToLeave holds a backend's second write, which takes a caller out of the line.

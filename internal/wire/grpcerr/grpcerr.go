@@ -50,10 +50,12 @@ func ToStatus(err error) error {
 	}
 	code, listed := table[failure.GetCode()]
 	switch {
+	case failure.GetOutcomeUnknown():
+		// Clients repeat a call after Unavailable, DeadlineExceeded or Canceled, which could apply it twice.
+		code = codes.Unknown
 	case errors.Is(err, context.Canceled):
 		code = codes.Canceled
-	case !listed, code == codes.Unavailable && failure.GetOutcomeUnknown():
-		// Clients repeat a call after Unavailable, which could apply it twice.
+	case !listed:
 		code = codes.Unknown
 	}
 	detailed, detailErr := status.New(code, err.Error()).WithDetails(failure)
