@@ -59,3 +59,15 @@ var (
 )
 
 func sentinel(code pb.Code, message string) error { return &pb.Error{Code: code, Message: message} }
+
+// permanent reports whether every repeat of a failed call would fail too. A refused
+// password or permission is not permanent, since an administrator may put it right.
+func permanent(err error) bool {
+	switch failure := pb.AsError(err); failure.GetCode() {
+	case pb.Code_CODE_CLOSED, pb.Code_CODE_FENCED, pb.Code_CODE_INVALID, pb.Code_CODE_TOO_LARGE:
+		return true
+	default:
+		// A client that has a password logs in again, so this token was given to it.
+		return failure.GetAuthFailure() == pb.AuthFailure_AUTH_FAILURE_BAD_TOKEN
+	}
+}

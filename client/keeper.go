@@ -22,12 +22,14 @@ const (
 // The lease is uncertain when a whole TTL has passed here since the last
 // confirmed renewal was sent. It may have ended, if this client is cut off, or
 // be intact, if the cluster is down; the Keeper goes on trying. It is lost when
-// the cluster says that it has ended, and that is final.
+// the cluster says that it has ended, or will never take a renewal from this
+// view of the client again, and that is final.
 type Keeper struct {
 	stop    context.CancelFunc
 	stopped chan struct{}
 	lost    chan struct{}
 	changed wake.Signal
+	cause   error // set before lost is closed
 
 	mu           sync.Mutex
 	certainUntil time.Time
@@ -72,10 +74,10 @@ func (k *Keeper) run(ctx context.Context, pause time.Duration, renew func(contex
 		case err == nil:
 			k.confirm(sent.Add(ttl))
 			pause = time.Until(sent.Add(ttl / renewalsPerTTL))
-		case errors.Is(err, ErrLeaseNotFound):
-			k.lose()
-			return
 		case errors.Is(err, ErrClosed):
+			return
+		case errors.Is(err, ErrLeaseNotFound), permanent(err):
+			k.lose(err)
 			return
 		}
 	}
@@ -95,15 +97,26 @@ func (k *Keeper) confirm(until time.Time) {
 	k.alarm.Reset(until.Sub(now))
 }
 
-func (k *Keeper) lose() {
+func (k *Keeper) lose(cause error) {
+	k.cause = cause
 	close(k.lost)
 	if !k.alarm.Stop() {
 		k.changed.Raise() // it was uncertain, and no longer is
 	}
 }
 
-// Lost is closed once the cluster has said that the lease has ended.
+// Lost is closed once the lease has ended, or can no longer be renewed. Err says which.
 func (k *Keeper) Lost() <-chan struct{} { return k.lost }
+
+// Err is nil until Lost is closed, and then the cause. ErrLeaseNotFound means
+// that the lease has ended. After any other, such as ErrFenced for a round that
+// is over or ErrUnauthenticated for a token that has ended, it runs out by itself.
+func (k *Keeper) Err() error {
+	if !wake.Closed(k.lost) {
+		return nil
+	}
+	return k.cause
+}
 
 // Uncertain reports whether the lease may have ended unbeknown to this client.
 // It reads the clock, so it is right even just after the process was paused. A

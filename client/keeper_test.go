@@ -105,3 +105,14 @@ func TestKeeperOfAFreshGrantWaitsForTheFirstRenewal(t *testing.T) {
 		assert.Equal(t, scriptedTTL, time.Since(sent))
 	})
 }
+
+func TestKeeperOutlastsARefusalThatCanBePutRight(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
+		k, answer := scriptedKeeper(t)
+		for _, err := range []error{ErrPermissionDenied, ErrUnauthenticated, nil} {
+			answer(err)
+			require.NoError(t, k.Err())
+		}
+		assert.False(t, k.Uncertain())
+	})
+}

@@ -20,6 +20,8 @@ import (
 // written again. One that somebody else has written is left to them while it
 // exists, so a worker that was paused does not displace its successor.
 //
+// It gives its keys up once the view's round or token has ended; Set then says why.
+//
 // It is safe for concurrent use.
 type Registration struct {
 	client *Client
@@ -169,10 +171,7 @@ func (r *Registration) write(ctx context.Context, u *upkeep, txn Txn, key string
 func (r *Registration) guard(ctx context.Context, u *upkeep, key string) {
 	for {
 		err := r.restoreOnce(ctx, u, key)
-		if errors.Is(err, ErrClosed) || errors.Is(err, ErrFenced) {
-			return
-		}
-		if err != nil && !wake.After(ctx, renewalRetryPause) {
+		if err != nil && (permanent(err) || !wake.After(ctx, renewalRetryPause)) {
 			return
 		}
 	}

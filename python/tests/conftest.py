@@ -46,10 +46,8 @@ class Member:
         return json.loads(self.muster(*args, "--json") or "{}")
 
 
-@pytest.fixture(scope="session")
-def member(tmp_path_factory):
+def serve(home):
     program = need("muster on PATH", shutil.which("muster"))
-    home = tmp_path_factory.mktemp("member")
     log = home / "log"
     command = [program, "serve", "--listen-client-urls=http://127.0.0.1:0", "--listen-peer-urls=http://127.0.0.1:0"]
     with log.open("w") as output, subprocess.Popen(command, cwd=home, env={}, stderr=output) as process:
@@ -57,6 +55,17 @@ def member(tmp_path_factory):
             yield Member(program, eventually(lambda: re.search(r"endpoints=(\S+) ", log.read_text()))[1])
         finally:
             process.kill()
+
+
+@pytest.fixture(scope="session")
+def member(tmp_path_factory):
+    yield from serve(tmp_path_factory.mktemp("member"))
+
+
+@pytest.fixture
+def own_member(tmp_path):
+    """A member that a test may spoil for others."""
+    yield from serve(tmp_path)
 
 
 @pytest.fixture

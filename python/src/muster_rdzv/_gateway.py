@@ -35,6 +35,10 @@ class UnauthenticatedError(RefusedError):
     """The cluster does not know who is calling."""
 
 
+class NoLoginError(UnauthenticatedError):
+    """The cluster does not know who is calling, and this process has no user to log in as. No retry can help."""
+
+
 @dataclasses.dataclass
 class Member:
     """The way to one member."""
@@ -94,7 +98,7 @@ class Gateway:
 
     def _log_in(self, deadline: float) -> None:
         if not self.login.user:
-            raise UnauthenticatedError(
+            raise NoLoginError(
                 "authentication is on, and this process has no valid credential; "
                 "set MUSTER_USER, and MUSTER_PASSWORD_FILE or MUSTER_PASSWORD"
             )

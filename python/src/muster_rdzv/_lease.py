@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 from muster_rdzv._errors import RefusedError
+from muster_rdzv._gateway import NoLoginError
 from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
 
 # The gateway grants no shorter lease.
@@ -92,6 +93,9 @@ class Lease:
                     finally:
                         self._lock.release()
                 pause = self._ttl / 3
+            except NoLoginError as error:
+                logger.error("a lease can no longer be renewed, and its keys will go: %s", error)
+                return
             except (ConnectionError, RefusedError) as error:
                 logger.warning("keeping a lease: %s", error)
                 pause = _RETRY_PAUSE

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from muster_rdzv._errors import RefusedError
 from muster_rdzv._gateway import Gateway, Message, parse_endpoints
-from muster_rdzv._tls import TLS
+from muster_rdzv._tls import TLS, HandshakeError
 
 logger = logging.getLogger("muster_rdzv")
 
@@ -174,6 +174,8 @@ class Store:
             try:
                 # Even a wait of no time looks once.
                 entry, revision = self.within(max(deadline - time.monotonic(), _WATCH_SILENCE))._read(key)
+            except HandshakeError:
+                raise  # these settings have never worked, so this is no outage
             except ConnectionError as error:
                 logger.warning("waiting for %r: %s", key, error)
                 outage = error
