@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -42,25 +41,20 @@ func TestTheUnitsCommandFormsAClusterAndSaysItIsReady(t *testing.T) {
 	unit, settings := readRepoFile(t, "examples/systemd/muster.service"), readRepoFile(t, "examples/systemd/muster.env")
 	hosts := startHosts(t, "a", "b", "c")
 	var members []*process
+	var managers []notifySocket
 	for _, host := range hosts {
 		paths := examplePaths(t, "peer-secret")
 		// What the operator edits: the name, and the addresses to listen on.
 		own := strings.NewReplacer("NAME=a", "NAME="+host.Name, "URLS=http://10.0.0.1", "URLS=http://"+host.IP,
 			"10.0.0.", strings.TrimSuffix(hosts[0].IP, "1")).Replace(settings)
-		systemd, err := net.ListenPacket("unixgram", filepath.Join(binaryDir, "notify-"+host.Name)) // a socket's path must be short
-		require.NoError(t, err)
-		defer os.Remove(systemd.LocalAddr().String())
-		defer systemd.Close()
-
+		systemd := listenAsSystemd(t)
 		command := strings.Fields(paths.Replace(allMatches(`(?m)^ExecStart=(.*)`, unit)[0]))
-		variables := append(allMatches(`(?m)^(\w+=.*)`, paths.Replace(own)), "NOTIFY_SOCKET="+systemd.LocalAddr().String())
+		variables := append(allMatches(`(?m)^(\w+=.*)`, paths.Replace(own)), systemd.variable())
 		members = append(members, start(t, withEnv(host.Command(command[0], command[1:]...), variables...)))
-		deadline, _ := patient(t).Deadline()
-		require.NoError(t, systemd.SetDeadline(deadline))
-		notice := make([]byte, 64)
-		n, _, err := systemd.ReadFrom(notice)
-		require.NoError(t, err)
-		require.Equal(t, "READY=1", string(notice[:n]))
+		managers = append(managers, systemd)
+	}
+	for _, systemd := range managers {
+		systemd.awaitReady()
 	}
 	start(t, withEnv(hosts[0].Command(binary(t), "set", "k", "v", "--endpoints", hosts[2].IP+":2379"))).succeed()
 	for _, member := range members {

@@ -19,6 +19,7 @@ const (
 	exitNo          = 1 // missing, mismatch, timed out, failed
 	exitBadInput    = 2
 	exitNoCluster   = 3
+	exitPermanent   = 78  // EX_CONFIG; only for a member under systemd
 	exitInterrupted = 130 // as a shell reports Ctrl-C
 )
 

@@ -31,6 +31,10 @@ func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io
 	if err != nil && err.Error() != "" {
 		notef(cmd, "%v", err)
 	}
+	flushStderr(cmd)
+	if preventsRestart(cmd, err) {
+		return exitPermanent
+	}
 	return exitStatus(err)
 }
 
@@ -51,13 +55,13 @@ Exit status: 0 done, 1 the answer is no, 2 bad usage or input, 3 no cluster to s
   muster run --nproc-per-node 2 -- python train.py`,
 		Version: version.Version,
 	}
-	cmdtree.Heading(root, "Run a cluster", newDevCommand(), newServeCommand(), newStatusCommand())
-	cmdtree.Heading(root, "Train", newRunCommand(), newRdzvCommand(), newBarrierCommand(), newProxyCommand(), newSidecarCommand())
+	cmdtree.Heading(root, "Run a cluster", newDevCommand(), withQueuedStderr(newServeCommand()), newStatusCommand())
+	cmdtree.Heading(root, "Train", newRunCommand(), newRdzvCommand(), newBarrierCommand(), withQueuedStderr(newProxyCommand()), newSidecarCommand())
 	cmdtree.Heading(root, "Read and write keys",
 		newSetCommand(), newGetCommand(), newAddCommand(), newCASCommand(), newDelCommand(),
 		newLsCommand(), newCountCommand(), newWaitCommand(), newWatchCommand())
 	cmdtree.Heading(root, "Register servers and workers", newRegisterCommand(), newTrialCommand())
-	cmdtree.Heading(root, "Queue jobs", newJobCommand(), newAgentCommand(), newNodeCommand(), newTeamCommand())
+	cmdtree.Heading(root, "Queue jobs", newJobCommand(), withQueuedStderr(newAgentCommand()), newNodeCommand(), newTeamCommand())
 	cmdtree.Heading(root, "Maintain a cluster", newMemberCommand(), newSnapshotCommand(), newAlarmCommand(), newRecoverCommand(), newImportCommand())
 	cmdtree.Heading(root, "Control access", newAuthCommand(), newUserCommand(), newRoleCommand())
 	cmdtree.Heading(root, "Test a cluster", newChaosCommand(), newBenchCommand())

@@ -1,12 +1,12 @@
 package cli
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
 	"syscall"
 
-	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/cli/serverflags"
@@ -62,11 +62,12 @@ func serveMember(cmd *cobra.Command, cfg member.Config) error {
 	log := cfg.Server.Logger
 	log.Info("listening for clients", "endpoints", strings.Join(running.Endpoints(), ","),
 		"name", cfg.Server.Name, "data_dir", cfg.Server.DataDir, "version", version.Version)
-	// etcd's systemd units have Type=notify.
-	if _, err := daemon.SdNotify(false, daemon.SdNotifyReady); err != nil {
-		log.Warn("cannot tell systemd that the member has started", "error", err)
+	serving, stopServing := context.WithCancel(ctx)
+	if underSystemd() {
+		go notifyOnceJoined(serving, running.Server(), log)
 	}
-	failure := running.Wait(ctx)
+	failure := running.Wait(serving)
+	stopServing()
 	log.Info("stopping")
 	if err := errors.Join(failure, running.Close()); err != nil {
 		return exitError{err, exitNo}

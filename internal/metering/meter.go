@@ -10,6 +10,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/plumbing/logqueue"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -21,6 +22,11 @@ var LatencyBuckets = prometheus.ExponentialBuckets(0.000125, 2, 17)
 
 // refusals are the codes of calls that met a limit.
 var refusals = []pb.Code{pb.Code_CODE_TOO_LARGE, pb.Code_CODE_TOO_MANY, pb.Code_CODE_NO_SPACE, pb.Code_CODE_BUSY}
+
+// droppedLogLines belongs to the process. It is exported with the Meter, which a member and a proxy each have.
+var droppedLogLines = prometheus.NewCounterFunc(prometheus.CounterOpts{
+	Name: "muster_log_lines_dropped_total", Help: "Log lines that a stalled or failing output did not take.",
+}, func() float64 { return float64(logqueue.Dropped()) })
 
 var epoch = time.Now()
 
@@ -109,12 +115,14 @@ func (m *Meter) counts(kind request.Kind) (counts []uint64) {
 func (m *Meter) Describe(to chan<- *prometheus.Desc) {
 	m.durations.Describe(to)
 	m.errors.Describe(to)
+	droppedLogLines.Describe(to)
 }
 
 // Collect is prometheus.Collector's.
 func (m *Meter) Collect(to chan<- prometheus.Metric) {
 	m.durations.Collect(to)
 	m.errors.Collect(to)
+	droppedLogLines.Collect(to)
 }
 
 // Gauge is a metric that is read when it is asked for.

@@ -4,14 +4,17 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"slices"
 	"strings"
+	"sync"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/logqueue"
 	"github.com/muster/muster/internal/plumbing/safetext"
 )
 
@@ -31,13 +34,14 @@ func addLogFlags(cmd *cobra.Command) *logFlags {
 	return f
 }
 
-func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeFiles func(), err error) {
+// open returns a logger that never blocks. closeLog waits briefly for the lines that are still to be written.
+func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeLog func(), err error) {
 	if !slices.Contains([]string{"", "console", "json"}, f.format) {
 		return nil, nil, fmt.Errorf(`--log-format %q is unknown: choose "console" or "json"`, f.format)
 	}
-	var outputs everyWriter
+	var outputs []io.Writer
 	var files []*os.File
-	closeFiles = func() {
+	closeFiles := func() {
 		for _, file := range files {
 			_ = file.Close()
 		}
@@ -49,7 +53,7 @@ func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeFiles func()
 		case "stdout":
 			outputs = append(outputs, cmd.OutOrStdout())
 		default:
-			file, err := os.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
+			file, err := openLogFile(name)
 			if err != nil {
 				closeFiles()
 				return nil, nil, fmt.Errorf("--log-outputs: %w", err)
@@ -60,20 +64,46 @@ func (f *logFlags) open(cmd *cobra.Command) (log hclog.Logger, closeFiles func()
 	if len(outputs) == 0 {
 		outputs = append(outputs, cmd.ErrOrStderr())
 	}
-	if f.format == "json" {
-		outputs = everyWriter{safetext.JSON(outputs)}
+	asJSON := f.format == "json"
+	output, flush := queueEach(outputs, asJSON)
+	if asJSON {
+		output = safetext.JSON(output)
 	}
-	return hclog.New(&hclog.LoggerOptions{Level: f.level.Level, Output: outputs, JSONFormat: f.format == "json"}), closeFiles, nil
+	log = hclog.New(&hclog.LoggerOptions{Level: f.level.Level, Output: output, JSONFormat: asJSON})
+	return log, func() { flush(); closeFiles() }, nil
 }
 
-// everyWriter, unlike io.MultiWriter, lets no full disk silence the other outputs.
-type everyWriter []io.Writer
-
-func (writers everyWriter) Write(line []byte) (int, error) {
-	for _, w := range writers {
-		_, _ = w.Write(line)
+func openLogFile(name string) (*os.File, error) {
+	access := os.O_WRONLY
+	if info, err := os.Stat(name); err == nil && info.Mode()&fs.ModeNamedPipe != 0 {
+		access = os.O_RDWR // opening it only for writing would wait for a reader
 	}
-	return len(line), nil
+	return os.OpenFile(name, access|os.O_CREATE|os.O_APPEND, 0o644)
+}
+
+// queueEach gives each output a queue of its own, so that one that is stalled or full silences no other.
+func queueEach(outputs []io.Writer, asJSON bool) (_ io.Writer, flush func()) {
+	var all []io.Writer
+	var made []*logqueue.Queue
+	for _, output := range outputs {
+		// A stderr that is queued already stays open for the command's last words.
+		queue, queued := output.(*logqueue.Queue)
+		if !queued {
+			queue = logqueue.New(output)
+			made = append(made, queue)
+		}
+		if asJSON {
+			queue.UseJSON()
+		}
+		all = append(all, queue)
+	}
+	return io.MultiWriter(all...), func() {
+		var closing sync.WaitGroup
+		for _, queue := range made {
+			closing.Go(queue.Close)
+		}
+		closing.Wait()
+	}
 }
 
 // LogLevel is the value of --log-level.
