@@ -29,6 +29,15 @@ func TestLinearizableThroughFailover(t *testing.T) {
 	passChaos(t, chaos.Config{Members: 3, Seed: 1, Schedule: steps})
 }
 
+// A member gives its callers up after 7 s, and etcd's Go client then decides whether to send their writes again.
+func TestLinearizableThroughOutagesLongerThanACallIsHeld(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	steps, err := schedule.Parse([]byte("[{fault: pause-followers, for: 9s}, {fault: cut-to-leader-silently, for: 9s}]"), false)
+	require.NoError(t, err)
+	passChaos(t, chaos.Config{Members: 3, Seed: 1, Schedule: steps})
+}
+
 func TestLinearizableUnderEveryFault(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)

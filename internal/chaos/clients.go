@@ -58,7 +58,9 @@ func (r *run) connect(ctx context.Context) (*clients, error) {
 		for _, protocol := range protocols {
 			err = errors.Join(err, c.add(driver.Client{Protocol: protocol, Route: "to " + m.Name, Tied: true}, m.Endpoint))
 		}
+		err = errors.Join(err, c.add(driver.Client{Protocol: driver.Etcd, Route: "to " + m.Name, Tied: true, Patient: true}, m.Endpoint))
 	}
+	err = errors.Join(err, c.add(driver.Client{Protocol: driver.Etcd, Route: "to each member in turn", Patient: true}, endpoints...))
 	return c, err
 }
 
@@ -71,7 +73,11 @@ func (c *clients) add(way driver.Client, endpoints ...string) (err error) {
 	case driver.Native:
 		store, err = client.New(client.Config{Endpoints: endpoints, FixedEndpoints: way.Tied})
 	case driver.Etcd:
-		store, err = driver.DialEtcd(endpoints...)
+		dial := driver.DialEtcd
+		if way.Patient {
+			dial = driver.DialClientv3
+		}
+		store, err = dial(endpoints...)
 	case driver.TCPStore:
 		store = driver.DialTCPStore(endpoints[0])
 	}
@@ -99,10 +105,14 @@ func (c *clients) addProxy(ctx context.Context, config Config, endpoints []strin
 	if err := errors.Join(torchErr, rpcErr); err != nil {
 		return fmt.Errorf("%w\n%s", err, testbed.Tail(proxy.Output()))
 	}
-	return errors.Join(
+	err = errors.Join(
 		c.add(driver.Client{Protocol: driver.TCPStore, Route: "through " + name}, torch[1]),
 		c.add(driver.Client{Protocol: driver.Etcd, Route: "through " + name}, rpc[1]),
 	)
+	if len(c.proxies) > 1 {
+		return err
+	}
+	return errors.Join(err, c.add(driver.Client{Protocol: driver.Etcd, Route: "through " + name, Patient: true}, rpc[1]))
 }
 
 func (c *clients) crashes() (err error) {

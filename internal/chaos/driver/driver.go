@@ -36,9 +36,17 @@ type Client struct {
 	// Tied clients stay with one member when it is cut off, deposed or behind.
 	// The others move to one that can serve.
 	Tied bool
+	// Patient clients give a call far longer than a member holds it. So it is the member that gives up
+	// in an outage, and the client's library that decides whether to send the call again.
+	Patient bool
 }
 
-func (c Client) String() string { return string(c.Protocol) + " " + c.Route }
+func (c Client) String() string {
+	if c.Patient {
+		return "patient " + string(c.Protocol) + " " + c.Route
+	}
+	return string(c.Protocol) + " " + c.Route
+}
 
 // notSent is the error of a call that never left this process.
 func notSent(cause error) error { return pb.Errorf(pb.Code_CODE_UNREACHABLE, "not sent: %v", cause) }

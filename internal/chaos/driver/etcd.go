@@ -10,6 +10,8 @@ import (
 
 	etcd "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/connectivity"
@@ -23,6 +25,11 @@ import (
 // redialPause is short, so that a member that is back is soon found.
 const redialPause = 100 * time.Millisecond
 
+var redialSoon = grpc.WithConnectParams(grpc.ConnectParams{
+	Backoff:           backoff.Config{BaseDelay: redialPause, Multiplier: 1, MaxDelay: redialPause},
+	MinConnectTimeout: 5 * time.Second,
+})
+
 // refusals are the errors that the state must explain. No other error is taken
 // as a promise that the call had no effect.
 var refusals = map[string]pb.Code{
@@ -33,24 +40,35 @@ var refusals = map[string]pb.Code{
 	rpctypes.ErrDuplicateKey.Error():  pb.Code_CODE_INVALID,
 }
 
-// EtcdStore speaks etcd's KV, Lease and Watch services. It repeats no call, and
-// turns to its next endpoint when one fails.
+// EtcdStore speaks etcd's KV, Lease and Watch services.
 type EtcdStore struct {
 	conns []*grpc.ClientConn
 	turn  atomic.Uint64
+	// library owns the one connection of a store from DialClientv3.
+	library *clientv3.Client
 }
 
-// DialEtcd returns a store on the given host:ports, without waiting for them.
+// DialClientv3 returns a store whose calls go through etcd's own Go client, which spreads them over
+// the given host:ports and resends them by its default rules.
+func DialClientv3(endpoints ...string) (*EtcdStore, error) {
+	library, err := clientv3.New(clientv3.Config{Endpoints: endpoints, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{redialSoon}})
+	if err != nil {
+		return nil, err
+	}
+	// The rules are an interceptor on this connection, and treat every call as they do a Put. clientv3.Lease
+	// would also resend a grant whose connection broke, which no server can make safe.
+	return &EtcdStore{conns: []*grpc.ClientConn{library.ActiveConnection()}, library: library}, nil
+}
+
+// DialEtcd returns a store on the given host:ports, without waiting for them. It repeats no call,
+// and turns to its next endpoint when one fails.
 func DialEtcd(endpoints ...string) (*EtcdStore, error) {
 	s := &EtcdStore{}
 	for _, endpoint := range endpoints {
 		conn, err := grpc.NewClient("passthrough:///"+endpoint,
 			grpc.WithTransportCredentials(insecure.NewCredentials()),
 			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
-			grpc.WithConnectParams(grpc.ConnectParams{
-				Backoff:           backoff.Config{BaseDelay: redialPause, Multiplier: 1, MaxDelay: redialPause},
-				MinConnectTimeout: 5 * time.Second,
-			}))
+			redialSoon)
 		if err != nil {
 			return nil, errors.Join(err, s.Close())
 		}
@@ -62,6 +80,9 @@ func DialEtcd(endpoints ...string) (*EtcdStore, error) {
 
 // Close hangs up.
 func (s *EtcdStore) Close() (err error) {
+	if s.library != nil {
+		return s.library.Close()
+	}
 	for _, conn := range s.conns {
 		err = errors.Join(err, conn.Close())
 	}

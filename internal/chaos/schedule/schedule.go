@@ -11,9 +11,9 @@ import (
 const (
 	minCalm, maxCalm     = 200 * time.Millisecond, 1500 * time.Millisecond
 	minLength, maxLength = 200 * time.Millisecond, 3 * time.Second
-	// One fault in so many outlasts the leases that clients keep renewing.
+	// One fault in so many outlasts the leases that clients keep renewing, and the 7 s for which a member holds a call.
 	longOneIn  = 8
-	longLength = 6 * time.Second
+	longLength = 9 * time.Second
 )
 
 // Step is one fault. It begins After the cluster has recovered from the step

@@ -18,10 +18,10 @@ const (
 	maxAddPause   = 20 * time.Millisecond
 )
 
-// tally is a way to count over some protocols.
+// tally is a way to count for some of the clients.
 type tally struct {
-	key []byte
-	in  []driver.Protocol
+	key     []byte
+	clients func(*Run) []driver.Client
 	// exact adds have no deadline, so an unknown outcome is a failure, and excuses no gap.
 	exact bool
 	// add adds one, and returns the sum.
@@ -32,7 +32,8 @@ type tally struct {
 
 var tallies = []tally{
 	{
-		key: []byte("adds"), in: notEtcd, exact: true,
+		key: []byte("adds"), exact: true,
+		clients: func(r *Run) []driver.Client { return r.roaming(notEtcd...) },
 		add: func(r *Run, client driver.Client, key []byte) (check.Operation, int64) {
 			o := r.call(r.ctx, client, under(counterPrefix, ops.Batch(ops.Add(key, 1, pb.AddOp_ENCODING_DECIMAL))))
 			return o, ops.First(o.Response).GetSum()
@@ -43,23 +44,26 @@ var tallies = []tally{
 		},
 	},
 	{
-		// etcd has no add, but a key's version counts its puts.
-		key: []byte("puts"), in: etcd,
-		add: func(r *Run, client driver.Client, key []byte) (check.Operation, int64) {
-			o := r.callWithin(callTimeout, client, under(counterPrefix, ops.Batch(ops.Put(key, nil, 0), ops.Get(key))))
-			if o.Err != nil {
-				return o, 0
-			}
-			return o, ops.Found(o.Response.GetTxn().GetResults()[1]).GetVersion()
-		},
-		read: (*pb.KeyValue).GetVersion,
+		key: []byte("puts"), add: countPut, read: (*pb.KeyValue).GetVersion,
+		clients: func(r *Run) []driver.Client { return r.roaming(etcd...) },
 	},
+	// These have a counter of their own, since each unknown outcome of the others would excuse a put that was resent.
+	{key: []byte("patient puts"), add: countPut, read: (*pb.KeyValue).GetVersion, clients: (*Run).patient},
+}
+
+// countPut is for etcd, which has no add. A key's version counts its puts.
+func countPut(r *Run, client driver.Client, key []byte) (check.Operation, int64) {
+	o := r.callWithin(timeoutOf(client), client, under(counterPrefix, ops.Batch(ops.Put(key, nil, 0), ops.Get(key))))
+	if o.Err != nil {
+		return o, 0
+	}
+	return o, ops.Found(o.Response.GetTxn().GetResults()[1]).GetVersion()
 }
 
 // talliesInUse is in the order of the history's counters.
 func (r *Run) talliesInUse() (used []tally) {
 	for _, t := range tallies {
-		if len(r.roaming(t.in...)) > 0 {
+		if len(t.clients(r)) > 0 {
 			used = append(used, t)
 		}
 	}
@@ -72,7 +76,7 @@ func (r *Run) startCounters() {
 	for i, t := range used {
 		counter := &r.history.Counters[i]
 		counter.Name = string(t.key)
-		for _, client := range r.roaming(t.in...) {
+		for _, client := range t.clients(r) {
 			pulse, name := r.newPulse(client), client.String()
 			r.loop(func(random *rand.Rand) error {
 				o, sum := t.add(r, client, t.key)

@@ -55,7 +55,7 @@ func (r *Run) startRegisters() {
 		choices, pulse, spent := operationsOf(c.client.Protocol), r.newPulse(c.client), &r.teams[id/teamSize].spent
 		r.loop(func(random *rand.Rand) error {
 			c.random, c.prefix = random, r.prefix(id/teamSize, spent.Add(1))
-			op, timeout := choices[random.IntN(len(choices))], callTimeout
+			op, timeout := choices[random.IntN(len(choices))], timeoutOf(c.client)
 			if random.IntN(abandonOneIn) == 0 {
 				timeout = upTo(random, maxPause)
 			} else if op.blocks {

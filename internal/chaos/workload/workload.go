@@ -21,6 +21,8 @@ import (
 
 const (
 	callTimeout = 2 * time.Second
+	// patientTimeout outlasts a long fault, and leaves a client's library the time to resend a call.
+	patientTimeout = 30 * time.Second
 	// failurePause keeps a client whose calls fail at once from spinning.
 	failurePause = 50 * time.Millisecond
 	pollPause    = 10 * time.Millisecond
@@ -174,11 +176,22 @@ func (r *Run) record(change func()) {
 	change()
 }
 
-// roaming returns the clients that can move between members and speak one of these protocols.
+// roaming returns the clients that soon leave a member that cannot serve, and speak one of these protocols.
 func (r *Run) roaming(protocols ...driver.Protocol) []driver.Client {
 	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c driver.Client) bool {
-		return c.Tied || !slices.Contains(protocols, c.Protocol)
+		return c.Tied || c.Patient || !slices.Contains(protocols, c.Protocol)
 	})
+}
+
+func (r *Run) patient() []driver.Client {
+	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c driver.Client) bool { return !c.Patient })
+}
+
+func timeoutOf(client driver.Client) time.Duration {
+	if client.Patient {
+		return patientTimeout
+	}
+	return callTimeout
 }
 
 func (r *Run) newPulse(client driver.Client) *pulse {
