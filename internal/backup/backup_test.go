@@ -3,9 +3,12 @@ package backup_test
 import (
 	"bytes"
 	"context"
+	"crypto/sha256"
+	"fmt"
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -18,15 +21,15 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-func backupOf(t *testing.T, valueBytes int) (file, snapshot []byte) {
+func backupOf(t *testing.T, valueBytes int, code ...backup.Archive) (file, snapshot []byte) {
 	machine := fsm.New()
 	fsmtest.New(t, machine).Must(ops.Batch(ops.Put([]byte("k"), bytes.Repeat([]byte("v"), valueBytes), 0)))
 	var whole, bare bytes.Buffer
-	require.NoError(t, backup.Write(&whole, machine.Snapshot().Save))
+	require.NoError(t, backup.Write(&whole, machine.Snapshot().Save, code...))
 	require.NoError(t, machine.Snapshot().Save(&bare))
-	size, err := backup.Size(machine.Snapshot().Save)
+	size, err := backup.SnapshotSize(machine.Snapshot().Save)
 	require.NoError(t, err)
-	require.EqualValues(t, whole.Len(), size)
+	require.EqualValues(t, whole.Len(), backup.Size(size, code...))
 	require.Equal(t, 32, whole.Len()%512, "etcdctl requires this")
 	return whole.Bytes(), bare.Bytes()
 }
@@ -54,6 +57,49 @@ func TestEveryFlippedByteAndEveryCutIsReported(t *testing.T) {
 			require.Error(t, read(content[:i], bare), "cut at %d", i)
 		}
 	}
+}
+
+func archiveOf(content string) backup.Archive {
+	return backup.Archive{
+		Code: &pb.JobCode{Sha256: fmt.Sprintf("%x", sha256.Sum256([]byte(content))), Bytes: int64(len(content))},
+		Open: func() (io.ReadCloser, error) { return io.NopCloser(strings.NewReader(content)), nil },
+	}
+}
+
+func TestCodeFollowsTheSnapshotAndIsVerified(t *testing.T) {
+	// Every amount of padding is tried.
+	for size := range 512 {
+		var file bytes.Buffer
+		archive := archiveOf(strings.Repeat("x", 1+size))
+		require.NoError(t, backup.Write(&file, func(io.Writer) error { return nil }, archive))
+		require.EqualValues(t, backup.Size(0, archive), file.Len())
+		require.Equal(t, 32, file.Len()%512, "etcdctl requires this")
+	}
+	contents := []string{"one job's code", "another's"}
+	file, snapshot := backupOf(t, 10, archiveOf(contents[0]), archiveOf(contents[1]))
+	require.True(t, bytes.HasPrefix(file, snapshot), "a reader that knows nothing of code must find the snapshot")
+	path := filepath.Join(t.TempDir(), "file")
+	require.NoError(t, os.WriteFile(path, file, 0o600))
+	found, err := backup.Read(path, false, fsm.New().Restore)
+	require.NoError(t, err)
+	require.Len(t, found.Code, len(contents))
+	for i, archive := range found.Code {
+		var content strings.Builder
+		require.NoError(t, archive.Copy(&content))
+		require.Equal(t, contents[i], content.String())
+	}
+
+	read, codeEnd := reader(t), bytes.Index(file, []byte(contents[1]))+len(contents[1])
+	for i := range file {
+		flipped := bytes.Clone(file)
+		flipped[i] ^= 0x10
+		// Up to the padding, the damage is found even without the closing SHA-256.
+		require.Error(t, read(flipped, i < codeEnd), "byte %d flipped", i)
+	}
+
+	damaged := archiveOf(contents[0])
+	damaged.Open = archiveOf(strings.ToUpper(contents[0])).Open
+	require.ErrorIs(t, backup.Write(io.Discard, fsm.New().Snapshot().Save, damaged), backup.ErrDamaged)
 }
 
 func TestOtherFilesAreNamed(t *testing.T) {

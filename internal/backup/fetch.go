@@ -18,6 +18,7 @@ const maxAttempts = 5
 type Do func(context.Context, *pb.Request) (*pb.Response, error)
 
 // Fetch passes a new backup to take, piece by piece, with the bytes that are to follow.
+// A piece is empty while the member gathers the jobs' code.
 func Fetch(ctx context.Context, do Do, take func(piece []byte, left int64) error) error {
 	for next := (&pb.ReadBackup{}); ; {
 		response, err := do(ctx, &pb.Request{Body: &pb.Request_ReadBackup{ReadBackup: next}})
@@ -62,6 +63,7 @@ func Save(ctx context.Context, do Do, path string, progress func(done, size int6
 	if err := os.Rename(part.Name(), path); err != nil {
 		return file, err
 	}
+	file.Code = nil // it would be read under the old name
 	dir, err := os.Open(filepath.Dir(path))
 	if err != nil {
 		return file, err

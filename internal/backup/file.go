@@ -2,10 +2,15 @@
 // save" write, and the fetching of one from a cluster. The file is:
 //
 //	a snapshot of the state machine
-//	zeros, up to a multiple of 512 bytes
+//	for each archive of jobs' code: its SHA-256, its size, its bytes
+//	zeros
+//	if there is code, a footer: the offsets at which the code starts and ends, "MUSTCODE"
 //	the SHA-256 of all that
 //
-// etcdctl keeps only a file whose size has that form.
+// Sizes and offsets are big-endian and have 64 bits. The zeros put the last
+// SHA-256 at a multiple of 512 bytes, because etcdctl keeps only a file whose size
+// has that form. A reader that knows nothing of code stops at the snapshot's end,
+// so the code needs no new format version.
 package backup
 
 import (
@@ -36,24 +41,47 @@ func (c *counter) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-func (c counter) padding() int64 { return -int64(c) & (blockBytes - 1) }
+func padding(size int64) int64 { return -size & (blockBytes - 1) }
 
-// Size is how many bytes Write would write.
-func Size(save func(io.Writer) error) (int64, error) {
+// SnapshotSize is how many bytes save writes.
+func SnapshotSize(save func(io.Writer) error) (int64, error) {
 	var size counter
 	err := save(&size)
-	return int64(size) + size.padding() + sha256.Size, err
+	return int64(size), err
 }
 
-// Write makes a backup of the snapshot that save writes.
-func Write(w io.Writer, save func(io.Writer) error) error {
+// Size is how many bytes Write would write, given the size of the snapshot.
+func Size(snapshot int64, code ...Archive) int64 {
+	size := snapshot
+	for _, archive := range code {
+		size += headerBytes + archive.Code.GetBytes()
+	}
+	if len(code) > 0 {
+		size += footerBytes
+	}
+	return size + padding(size) + sha256.Size
+}
+
+// Write makes a backup of the snapshot that save writes, and of its jobs' code.
+func Write(w io.Writer, save func(io.Writer) error, code ...Archive) error {
 	var size counter
 	digest := sha256.New()
 	out := io.MultiWriter(w, digest, &size)
 	if err := save(out); err != nil {
 		return err
 	}
-	if _, err := out.Write(make([]byte, size.padding())); err != nil {
+	codeStart := int64(size)
+	for _, archive := range code {
+		if err := archive.write(out); err != nil {
+			return err
+		}
+	}
+	var footer []byte
+	if len(code) > 0 {
+		footer, _ = binary.Append(nil, binary.BigEndian, codeFooter{codeStart, int64(size), codeMagic}) // its size is fixed
+	}
+	zeros := make([]byte, padding(int64(size)+int64(len(footer))))
+	if _, err := out.Write(append(zeros, footer...)); err != nil {
 		return err
 	}
 	_, err := w.Write(digest.Sum(nil))
@@ -64,11 +92,13 @@ func Write(w io.Writer, save func(io.Writer) error) error {
 type File struct {
 	Size   int64
 	Digest Digest
+	// Code has been verified, and is read from the file again when it is opened.
+	Code []Archive
 }
 
 // Read checks a backup, and then has load read its snapshot. With bare set it
 // does without the SHA-256, which a snapshot out of a data directory lacks; the
-// snapshot's own checksums still hold.
+// checksums of the snapshot and of each archive still hold.
 func Read(path string, bare bool, load func(io.Reader) error) (File, error) {
 	f, err := os.Open(path)
 	if err != nil {
@@ -95,6 +125,9 @@ func read(f *os.File, bare bool, load func(io.Reader) error) (File, error) {
 	}
 	file := File{Size: info.Size()}
 	if file.Digest, err = checksum(f, file.Size, bare); err != nil {
+		return file, err
+	}
+	if file.Code, err = readCode(f, file.Size); err != nil {
 		return file, err
 	}
 	return file, load(io.NewSectionReader(f, 0, file.Size))

@@ -99,6 +99,7 @@ func warnOfLosses(cmd *cobra.Command, s *server.Survivor, others []string) {
 		notef(cmd, "warning: the new cluster leaves out %s. Keep them stopped and wipe their directories: "+
 			"a majority of them could go on as the old cluster", strings.Join(others, ", "))
 	}
+	warnOfMissingCode(cmd, s.Self.Name, s.WithoutCode)
 	for _, alarm := range s.State.GetAlarms() {
 		notef(cmd, "warning: the new cluster forgets this alarm: %v", alarmJSONOf(alarm))
 	}

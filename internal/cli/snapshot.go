@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -41,8 +42,9 @@ func newSnapshotSaveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "save FILE",
 		Short: "Write the whole state of a running cluster to a file",
-		Long: `Write the whole state of a running cluster to a file, with every write acknowledged by now.
-The cluster goes on serving. FILE is replaced only once the backup is on disk and has been read back.`,
+		Long: `Write the whole state of a running cluster to a file, with every write acknowledged by now and
+the code of every job that has not ended. The cluster goes on serving.
+FILE is replaced only once the backup is on disk and has been read back.`,
 		Example:           "  muster snapshot save /backups/muster-$(date +%F).snap",
 		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
@@ -98,18 +100,40 @@ Exit with 2 if the file is damaged or is no backup.`,
 		if err != nil {
 			return err
 		}
+		warnOfMissingCode(cmd, "the backup", found.WithoutCode)
+		var codeBytes int64
+		for _, archive := range found.Code {
+			codeBytes += archive.Code.GetBytes()
+		}
 		file := backupJSON{args[0], found.Size, fmt.Sprintf("%x", found.Digest), found.State.GetRevision()}
 		if *asJSON {
 			return printJSON(cmd, struct {
 				backupJSON
-				Keys   int64 `json:"keys"`
-				Leases int64 `json:"leases"`
-			}{file, found.State.GetKeys(), found.State.GetLeases()})
+				Keys         int64    `json:"keys"`
+				Leases       int64    `json:"leases"`
+				CodeArchives int      `json:"code_archives"`
+				CodeBytes    int64    `json:"code_bytes"`
+				WithoutCode  []string `json:"jobs_without_code"`
+			}{file, found.State.GetKeys(), found.State.GetLeases(), len(found.Code), codeBytes, append([]string{}, found.WithoutCode...)})
 		}
 		return printTable(cmd, append(stateRows(found.State),
+			[]string{"Code archives:", fmt.Sprintf("%d (%s)", len(found.Code), humanize.IBytes(uint64(codeBytes)))},
 			[]string{"Size:", humanize.IBytes(uint64(file.Bytes))}, []string{"SHA-256:", file.SHA256}))
 	}
 	return cmd
+}
+
+// warnOfMissingCode names the first few of the jobs.
+func warnOfMissingCode(cmd *cobra.Command, holder string, jobs []string) {
+	const maxNamed = 10
+	if len(jobs) == 0 {
+		return
+	}
+	named := safetext.Cell(strings.Join(jobs[:min(len(jobs), maxNamed)], ", "))
+	if len(jobs) > maxNamed {
+		named += fmt.Sprintf(" and %d more", len(jobs)-maxNamed)
+	}
+	notef(cmd, "warning: %s lacks the code of these jobs, which will fail unless they are submitted again: %s", holder, named)
 }
 
 func stateRows(state *pb.Status) [][]string {
@@ -127,8 +151,8 @@ func newSnapshotRestoreCommand() *cobra.Command {
 		Long: `Make a new data directory from a backup, for one member of a new cluster. Run it for each member,
 with the same file, --initial-cluster and token, and then start them. The flags are etcdutl's.
 
-Keys and leases come back as they were saved. Runs that were under way are abandoned. The revision
-leaps ahead and history is dropped, so watches and waits from before are told to read again.`,
+Keys, leases and jobs come back as they were saved. Runs that were under way are abandoned. The
+revision leaps ahead and history is dropped, so watches and waits from before are told to read again.`,
 		Example: `  muster snapshot restore backup.snap --name a --data-dir /var/lib/muster \
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
 		Args:              cmdtree.Args(1, 1),
@@ -159,6 +183,7 @@ leaps ahead and history is dropped, so watches and waits from before are told to
 		if err != nil {
 			return err
 		}
+		warnOfMissingCode(cmd, "the backup", restored.WithoutCode)
 		if *asJSON {
 			return printJSON(cmd, map[string]any{
 				"data_dir": config.DataDir, "cluster_id": fmt.Sprintf("%016x", cluster),

@@ -26,6 +26,8 @@ type Survivor struct {
 	// State is what the whole log leads to. That includes a tail that may never
 	// have committed, since it cannot be told from one that did.
 	State *pb.Status
+	// WithoutCode has the ids of the jobs that have not ended, and whose code the directory lacks.
+	WithoutCode []string
 
 	store   *disk.Store
 	machine *fsm.Machine
@@ -44,6 +46,8 @@ func OpenSurvivor(dataDir string) (*Survivor, error) {
 		_ = store.Close()
 		return nil, fmt.Errorf("data directory %s: %w", dataDir, err)
 	}
+	jobs := s.machine.Snapshot().JobsWithCode()
+	s.WithoutCode = lackingCode(jobs, soundCodeIn(dataDir, jobs))
 	return s, nil
 }
 

@@ -1,10 +1,16 @@
 package server
 
 import (
+	"errors"
 	"fmt"
+	"io"
+	"path/filepath"
+	"slices"
 
 	"github.com/muster/muster/internal/backup"
 	"github.com/muster/muster/internal/fsm"
+	"github.com/muster/muster/internal/job/codepack"
+	"github.com/muster/muster/internal/server/internal/codestore"
 	"github.com/muster/muster/internal/server/internal/disk"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -24,6 +30,8 @@ type Backup struct {
 	backup.File
 	// State has the fields that the state machine knows.
 	State *pb.Status
+	// WithoutCode has the ids of the jobs that have not ended, and whose code is not in the file.
+	WithoutCode []string
 }
 
 // InspectBackup checks a file by loading all of it.
@@ -35,7 +43,39 @@ func InspectBackup(options RestoreOptions) (Backup, error) {
 func loadBackup(options RestoreOptions) (*fsm.Machine, Backup, error) {
 	machine := fsm.New()
 	file, err := backup.Read(options.File, options.Bare, machine.Restore)
-	return machine, Backup{file, machine.Status()}, err
+	if err != nil {
+		return nil, Backup{}, err
+	}
+	jobs := machine.Snapshot().JobsWithCode()
+	// A snapshot that is still in its data directory has the code nearby.
+	if dataDir, found := disk.DirOfSnapshot(options.File); found && options.Bare {
+		file.Code = soundCodeIn(dataDir, jobs)
+	}
+	return machine, Backup{File: file, State: machine.Status(), WithoutCode: lackingCode(jobs, file.Code)}, nil
+}
+
+// soundCodeIn lists as much of the jobs' code as a data directory has undamaged.
+func soundCodeIn(dataDir string, jobs []*pb.JobSpec) (code []backup.Archive) {
+	for _, job := range oneForEachArchive(slices.Clone(jobs)) {
+		archive := backup.ArchiveAt(job.GetCode(), filepath.Join(dataDir, codeDir, job.GetCode().GetSha256()), 0)
+		if codepack.Validate(archive.Code) == nil && archive.Copy(io.Discard) == nil {
+			code = append(code, archive)
+		}
+	}
+	return code
+}
+
+func lackingCode(jobs []*pb.JobSpec, code []backup.Archive) (ids []string) {
+	held := map[string]bool{}
+	for _, archive := range code {
+		held[archive.Code.GetSha256()] = true
+	}
+	for _, job := range jobs {
+		if !held[job.GetCode().GetSha256()] {
+			ids = append(ids, job.GetId())
+		}
+	}
+	return ids
 }
 
 // Restore makes a new data directory for one member of a new cluster. Of the
@@ -51,9 +91,14 @@ func Restore(config Config, options RestoreOptions) (restored Backup, cluster ui
 	if err != nil {
 		return restored, 0, err
 	}
-	machine, restored, err := loadBackup(options)
+	// Reading a large backup takes long, and the directory must not be served if we are killed meanwhile.
+	undo, err := disk.BeginRestore(config.DataDir)
 	if err != nil {
 		return restored, 0, err
+	}
+	machine, restored, err := loadBackup(options)
+	if err != nil {
+		return restored, 0, errors.Join(err, undo())
 	}
 	machine.BeginAnew(options.RevisionLeap)
 	// The hash, unlike the file's digest, also tells apart leaps, and versions of muster that restore differently.
@@ -64,7 +109,23 @@ func Restore(config Config, options RestoreOptions) (restored Backup, cluster ui
 		return restored, 0, err
 	}
 	defer store.Close()
+	if err := restoreCode(config.DataDir, restored.Code); err != nil {
+		return restored, 0, fmt.Errorf("cannot restore the jobs' code in %s: %w", config.DataDir, err)
+	}
 	return restored, identity.ClusterID, rewrite(store, disk.Restore, store.Identity, machine)
+}
+
+func restoreCode(dataDir string, code []backup.Archive) error {
+	store, err := codestore.Open(filepath.Join(dataDir, codeDir), 0)
+	if err != nil {
+		return err
+	}
+	for _, archive := range code {
+		if err := store.PutBeyondLimit(archive.Code, archive.Copy); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // rewrite has a directory begin with the machine's state, and the identity's members.

@@ -45,6 +45,8 @@ const (
 	snapshotDir  = "snapshots" // raft chooses this name
 )
 
+var errNoDir = errors.New("no data directory was named: pass --data-dir")
+
 // Options says which directory to open, and what to make of it if it is new.
 type Options struct {
 	Dir string
@@ -86,7 +88,7 @@ type Store struct {
 // Open locks the directory, sets it up if it is new, and verifies it.
 func Open(opts Options) (*Store, error) {
 	if opts.Dir == "" {
-		return nil, errors.New("no data directory was named: pass --data-dir")
+		return nil, errNoDir
 	}
 	if opts.LogStore != "" && opts.LogStore != WAL && opts.LogStore != Bolt {
 		return nil, fmt.Errorf("there is no log store %q: choose %s or %s", opts.LogStore, WAL, Bolt)
@@ -105,13 +107,11 @@ func Open(opts Options) (*Store, error) {
 }
 
 func (s *Store) open(opts Options) error {
-	// Before the lock file is made: these two leave no trace.
-	switch isNew := !exists(s.path(identityFile)); {
-	case isNew && (exists(s.path("member", "snap")) || exists(s.path("member", "wal"))):
-		return errEtcdData
-	case isNew && opts.Purpose == Recover:
-		return errors.New("it holds no member; correct --data-dir")
-	case isNew && opts.Join != nil:
+	// Before the lock file is made, so that a refusal leaves no trace.
+	if _, err := s.admit(opts.Purpose); err != nil {
+		return err
+	}
+	if opts.Join != nil && !exists(s.path(identityFile)) {
 		var err error
 		if opts.Identity, err = opts.Join(); err != nil {
 			return err
@@ -125,8 +125,14 @@ func (s *Store) open(opts Options) error {
 	} else if !locked {
 		return ErrInUse
 	}
-	if err := s.admit(opts.Purpose); err != nil {
+	// Another process may have changed the directory before the lock was ours.
+	if _, err := s.admit(opts.Purpose); err != nil {
 		return err
+	}
+	if opts.Purpose == Restore {
+		if err := s.resetForRestore(); err != nil {
+			return err
+		}
 	}
 	if !exists(s.path(identityFile)) {
 		if err := s.create(manifest{opts.Identity, cmp.Or(opts.LogStore, WAL)}); err != nil {

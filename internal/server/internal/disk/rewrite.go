@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
+	"slices"
 
 	"github.com/hashicorp/raft"
 )
@@ -24,29 +26,98 @@ const (
 
 const unfinishedFile = "unfinished"
 
-// admit is the part of opening a locked directory that concerns rewrites.
-func (s *Store) admit(purpose Rewrite) error {
-	unfinished, err := os.ReadFile(s.path(unfinishedFile))
-	marked := !errors.Is(err, os.ErrNotExist)
+// unfinished returns the rewrite that the directory is marked with, or "".
+func (s *Store) unfinished() (Rewrite, error) {
+	mark, err := os.ReadFile(s.path(unfinishedFile))
 	switch {
-	case marked && err != nil:
+	case err == nil && len(mark) == 0:
+		return "", damaged("its %s file is empty", unfinishedFile)
+	case !errors.Is(err, os.ErrNotExist):
+		return Rewrite(mark), err
+	case exists(s.path(unfinishedFile+partialSuffix)) && !s.holdsData():
+		// A restore got no further than its first write. A recovery that did has changed nothing.
+		return Restore, nil
+	}
+	return "", nil
+}
+
+func (s *Store) holdsData() bool {
+	return slices.ContainsFunc([]string{identityFile, voteFile, boltLogFile, walDir, snapshotDir},
+		func(name string) bool { return exists(s.path(name)) })
+}
+
+// admit refuses a directory that is not fit for the purpose, and reports whether
+// it is marked. It changes nothing.
+func (s *Store) admit(purpose Rewrite) (marked bool, err error) {
+	switch unfinished, err := s.unfinished(); {
+	case err != nil:
+		return false, err
+	case unfinished != "" && unfinished != purpose:
+		return true, fmt.Errorf("'muster %s' was cut short in it, or is still running; run that again", unfinished)
+	case unfinished != "":
+		return true, nil
+	}
+	switch isNew := !exists(s.path(identityFile)); {
+	case isNew && (exists(s.path("member", "snap")) || exists(s.path("member", "wal"))):
+		return false, errEtcdData
+	case isNew && purpose == Recover:
+		return false, errors.New("it holds no member; correct --data-dir")
+	case purpose == Restore && s.holdsData():
+		return false, errors.New("it holds a member's data, which a restore never overwrites; move it aside or choose another --data-dir")
+	}
+	return false, nil
+}
+
+// BeginRestore marks a directory, so that from now on it opens only for a
+// restore. undo leaves the directory as it was, and may be called until Open is.
+func BeginRestore(dir string) (undo func() error, err error) {
+	if dir == "" {
+		return nil, errNoDir
+	}
+	s := &Store{dir: dir}
+	if undo, err = s.beginRestore(); err != nil {
+		return nil, s.explain(err)
+	}
+	return undo, nil
+}
+
+func (s *Store) beginRestore() (undo func() error, err error) {
+	if marked, err := s.admit(Restore); marked || err != nil {
+		return func() error { return nil }, err
+	}
+	unmark := func() error { return os.Remove(s.path(unfinishedFile)) }
+	dir := filepath.Clean(s.dir)
+	if exists(dir) {
+		return unmark, s.replaceFile(unfinishedFile, []byte(Restore))
+	}
+	// The directory appears with its mark in it, since an empty one would be served.
+	draft := &Store{dir: filepath.Join(filepath.Dir(dir), "."+filepath.Base(dir)+".restore")}
+	if err := os.MkdirAll(draft.dir, 0o700); err != nil {
+		return nil, err
+	}
+	if err := draft.replaceFile(unfinishedFile, []byte(Restore)); err != nil {
+		return nil, err
+	}
+	if err := os.Rename(draft.dir, dir); err != nil {
+		return nil, err
+	}
+	return func() error { return errors.Join(unmark(), os.Remove(dir)) }, syncPath(filepath.Dir(dir))
+}
+
+// resetForRestore has a locked directory set up anew, whatever an earlier restore left in it.
+func (s *Store) resetForRestore() error {
+	if err := s.replaceFile(unfinishedFile, []byte(Restore)); err != nil || !exists(s.path(identityFile)) {
 		return err
-	case marked && Rewrite(unfinished) != purpose:
-		return fmt.Errorf("'muster %s' was cut short in it; run that again", unfinished)
-	case purpose != Restore:
-		return nil
-	case marked && exists(s.path(identityFile)):
-		// Beside a draft, the data counts as a set-up to be done again.
-		return os.Rename(s.path(identityFile), s.path(draftFile))
-	case marked:
-		return nil
 	}
-	for _, name := range []string{identityFile, voteFile, boltLogFile, walDir, snapshotDir} {
-		if exists(s.path(name)) {
-			return errors.New("it holds a member's data, which a restore never overwrites; move it aside or choose another --data-dir")
-		}
-	}
-	return s.replaceFile(unfinishedFile, []byte(purpose))
+	// Beside a draft, the data counts as a set-up to be done again.
+	return os.Rename(s.path(identityFile), s.path(draftFile))
+}
+
+// DirOfSnapshot returns the data directory in which path is a snapshot's state, if it is one.
+func DirOfSnapshot(path string) (dir string, found bool) {
+	path, err := filepath.Abs(path)
+	snapshots := filepath.Dir(filepath.Dir(path))
+	return filepath.Dir(snapshots), err == nil && filepath.Base(path) == stateFile && filepath.Base(snapshots) == snapshotDir
 }
 
 // History is what a rewritten directory starts from.

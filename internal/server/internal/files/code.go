@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -130,6 +131,40 @@ func (s *Service) Open(ctx context.Context, code *pb.JobCode) (*os.File, error) 
 	return s.store.Unverified(code)
 }
 
+// Gather is Open for a reader that will call Unverified later. It reports false,
+// and no error, if no member has the code.
+func (s *Service) Gather(ctx context.Context, code *pb.JobCode) (found bool, err error) {
+	err = s.obtain(ctx, code, 0, 0)
+	if nowhere(err) || pb.AsError(err).GetCode() == pb.Code_CODE_NO_QUORUM && s.isLost(code) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// Unverified opens this member's copy, for a reader that will check it.
+func (s *Service) Unverified(code *pb.JobCode) (*os.File, error) { return s.store.Unverified(code) }
+
+// Keep treats the code as needed until ctx ends, whatever becomes of its jobs.
+func (s *Service) Keep(ctx context.Context, code *pb.JobCode) {
+	own := &pb.JobCode{Sha256: code.GetSha256(), Bytes: code.GetBytes()}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.kept[own] = struct{}{}
+	context.AfterFunc(ctx, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.kept, own)
+	})
+}
+
+// neededCode is that of the jobs that have not ended, and what is kept.
+func (s *Service) neededCode() []*pb.JobCode {
+	ofJobs := s.cluster.NeededCode()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.AppendSeq(slices.Clip(ofJobs), maps.Keys(s.kept))
+}
+
 var errNoCopy = errors.New("no sound copy")
 
 // check verifies the local copy, unless that was done within maxAge.
@@ -200,7 +235,7 @@ func (s *Service) fetch(code *pb.JobCode, likely uint64) error {
 }
 
 func (s *Service) needed(code *pb.JobCode) bool {
-	return slices.ContainsFunc(s.cluster.NeededCode(), func(c *pb.JobCode) bool { return keyOf(c) == keyOf(code) })
+	return slices.ContainsFunc(s.neededCode(), func(c *pb.JobCode) bool { return keyOf(c) == keyOf(code) })
 }
 
 func (s *Service) pull(from Member, code *pb.JobCode, to io.Writer) error {

@@ -257,3 +257,34 @@ func TestHoldsAllWaitsOnlyForCodeThatMayExist(t *testing.T) {
 		assert.NoError(t, w.services[2].HoldsAll(t.Context(), 4), "it is known to be lost")
 	})
 }
+
+func TestKeptCodeOutlastsItsJob(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		code, err := w.put(0, archiveOf(t, 10))
+		require.NoError(t, err)
+		ctx, release := context.WithCancel(t.Context())
+		w.services[1].Keep(ctx, code)
+		time.Sleep(2 * keepTime)
+		assert.Equal(t, []int{1}, w.holders())
+		release()
+		time.Sleep(2 * keepTime)
+		assert.Empty(t, w.holders())
+	})
+}
+
+func TestGatherGivesUpOnlyOnCodeThatNoMemberHas(t *testing.T) {
+	inWorld(t, func(t *testing.T, w *world) {
+		lost := &pb.JobCode{Sha256: strings.Repeat("0", 64), Bytes: 1}
+		w.set([]int{1}, lost)
+		_, err := w.services[0].Gather(t.Context(), lost)
+		assert.ErrorContains(t, err, "m1: cut off")
+
+		w.set(nil, lost)
+		time.Sleep(2 * tendPeriod)
+		w.set([]int{1}, lost)
+		time.Sleep(3 * repairPause)
+		found, err := w.services[0].Gather(t.Context(), lost)
+		assert.NoError(t, err, "the member that is away has said that it has none")
+		assert.False(t, found)
+	})
+}

@@ -69,8 +69,10 @@ type Service struct {
 	mu sync.Mutex
 	// vouched has when each code was last known to be on a majority.
 	vouched map[codeKey]time.Time
-	// lost is the needed code of which the last repair found no copy at any member.
+	// lost is the needed code of which a repair found no copy at any member, and none has been found since.
 	lost map[codeKey]bool
+	// kept has an entry for each call of Keep that is in force.
+	kept map[*pb.JobCode]struct{}
 	// agents are those connected here, and routes the member at which each node last answered.
 	agents map[string]*agent
 	routes map[string]Member
@@ -83,6 +85,7 @@ func New(cluster Cluster, store *codestore.Store, logger hclog.Logger) *Service 
 		uploads: make(slots, maxUploads), fetches: make(slots, maxFetches),
 		hashings: make(slots, maxHashings), queries: make(slots, maxQueries),
 		vouched: map[codeKey]time.Time{}, agents: map[string]*agent{}, routes: map[string]Member{},
+		kept: map[*pb.JobCode]struct{}{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	return s

@@ -66,7 +66,7 @@ func (t *tender) round(ctx context.Context) {
 // wantNeeded puts off the collection of the jobs' code, and returns what is missing or due to be verified.
 func (s *Service) wantNeeded() (doubtful []*pb.JobCode) {
 	seen := map[codeKey]bool{} // the jobs of a sweep share their code
-	for _, code := range s.cluster.NeededCode() {
+	for _, code := range s.neededCode() {
 		if !seen[keyOf(code)] && time.Since(s.store.Want(code)) >= scrubPeriod {
 			doubtful = append(doubtful, code)
 		}
@@ -82,7 +82,8 @@ func (t *tender) repair(ctx context.Context, doubtful []*pb.JobCode) {
 		if time.Since(last) < repairPause {
 			failed[keyOf(code)], lost[keyOf(code)] = last, t.isLost(code)
 		} else if err := t.obtain(ctx, code, 0, scrubPeriod); err != nil && ctx.Err() == nil {
-			lost[keyOf(code)] = nowhere(err)
+			// A member that has gone down since it had no copy has none now.
+			lost[keyOf(code)] = nowhere(err) || t.isLost(code)
 			if failed[keyOf(code)] = time.Now(); !again {
 				t.logger.Warn("this member lacks a job's code, and will keep trying", "cause", err)
 			}
@@ -103,7 +104,7 @@ func (s *Service) isLost(code *pb.JobCode) bool {
 }
 
 // HoldsAll fails unless a member has the code of every job that has not ended, or
-// gets it within a second. Code that no member has, as after a restore, does not count.
+// gets it within a second. Code that no member has does not count.
 func (s *Service) HoldsAll(ctx context.Context, member uint64) error {
 	if len(s.cluster.NeededCode()) == 0 {
 		return nil
