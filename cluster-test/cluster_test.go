@@ -1,6 +1,7 @@
 package clustertest
 
 import (
+	"cmp"
 	"os/exec"
 	"strings"
 	"testing"
@@ -34,7 +35,7 @@ func startClusterOn(t *testing.T, hosts []*testbed.Host, flags ...string) *clust
 // the test, and a test that failed shows the members' logs.
 func startConfigured(t *testing.T, config testbed.Config) *cluster {
 	t.Helper()
-	config.Binary, config.Dir = binary(t), t.TempDir()
+	config.Binary, config.Dir = cmp.Or(config.Binary, binary(t)), t.TempDir()
 	config.Env = append(config.Env, "GORACE=halt_on_error=1")
 	started, err := testbed.Start(patient(t), config)
 	require.NoError(t, err)

@@ -84,6 +84,7 @@ func (c *Cluster) newMember(host *Host) (*Member, error) {
 		DataDir: filepath.Join(c.config.Dir, name),
 		LogPath: filepath.Join(c.config.Dir, name+".log"),
 		Host:    host,
+		Binary:  c.config.Binary,
 		cluster: c,
 	}
 	c.Members = append(c.Members, m)

@@ -28,6 +28,8 @@ type Member struct {
 	PeerAddr string
 	// Host is nil on loopback.
 	Host *Host
+	// Binary is what the member runs at its next start. At first it is the Config's.
+	Binary string
 
 	cluster        *Cluster
 	peerListenAddr string
@@ -115,7 +117,7 @@ func (m *Member) Command() *exec.Cmd {
 	if m.joined {
 		args = append(args, "--initial-cluster-state=existing")
 	}
-	cmd := command(config.Binary, slices.Concat(args, []string{
+	cmd := command(m.Binary, slices.Concat(args, []string{
 		"--name=" + m.Name,
 		"--data-dir=" + m.DataDir,
 		"--listen-client-urls=http://" + m.ListenAddr,
