@@ -38,6 +38,12 @@ type Config struct {
 	// Existing says that the cluster has run before. With a new data directory the
 	// member joins it, having been added, through the others in InitialCluster.
 	Existing bool
+	// Unprecedented says that the cluster cannot have run before, as when a test has
+	// just drawn its ports. A lone founder then does not listen for former peers.
+	Unprecedented bool
+	// ElectionTimeout, if set, is how long a leader may be silent before it is replaced, and
+	// HeartbeatInterval how often it speaks at least. Otherwise both follow what the members observe.
+	ElectionTimeout, HeartbeatInterval time.Duration
 	// ClientURLs are where clients are told to find this member.
 	ClientURLs []string
 	// PeerListeners pass to the server, even if Start fails. A lone member needs none.
@@ -86,6 +92,8 @@ func (c Config) withDefaults() Config {
 	c.HistoryBytes = cmp.Or(c.HistoryBytes, DefaultHistoryBytes)
 	c.SnapshotCount = cmp.Or(c.SnapshotCount, DefaultSnapshotCount)
 	c.StateCheckInterval = cmp.Or(c.StateCheckInterval, DefaultStateCheckInterval)
+	c.ElectionTimeout = cmp.Or(c.ElectionTimeout, MinHeartbeatsPerTimeout*c.HeartbeatInterval)
+	c.HeartbeatInterval = cmp.Or(c.HeartbeatInterval, c.ElectionTimeout/MinHeartbeatsPerTimeout)
 	c.Limits = c.Limits.withDefaults()
 	c.Logger = cmp.Or(c.Logger, hclog.NewNullLogger())
 	return c

@@ -9,25 +9,19 @@ import (
 	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/transport"
 )
 
-const (
-	// leaderSilence is how long a follower hears nothing before it asks around.
-	// Heartbeats come every 60 to 120 ms.
-	leaderSilence = 200 * time.Millisecond
-	// pollPatience is how long it waits for answers, the leader's included.
-	pollPatience = 50 * time.Millisecond
-	maxPollPause = 50 * time.Millisecond
-	// stallLimit is how long a leader's append may take before it falls silent.
-	stallLimit = time.Second
-)
-
-func (s *Server) diskStalled() bool { return s.disk.AppendingFor() > stallLimit }
+const maxPollPause = 50 * time.Millisecond
 
 // watchLeader replaces a dead leader without waiting for raft's timers, which
 // take over a second. It only picks who campaigns and when; the election is raft's.
 func (s *Server) watchLeader() {
-	for polls := 0; s.ctx.Err() == nil; {
+	for polls, ledTerm := 0, s.raft.CurrentTerm(); s.ctx.Err() == nil; {
+		if e := s.epoch.Load(); e.leader != 0 {
+			ledTerm = e.term
+		}
+		s.setElectionTimeout(s.raft.CurrentTerm() - ledTerm)
 		pause := s.untilLeaderless()
 		if pause > 0 {
 			polls = 0
@@ -49,23 +43,25 @@ func (s *Server) watchLeader() {
 // untilLeaderless is how much more silence it takes; none if the leader has hung up.
 func (s *Server) untilLeaderless() time.Duration {
 	if s.raft.State() == raft.Leader {
-		return leaderSilence
+		return transport.MinSilence
 	}
-	return max(leaderSilence-time.Since(s.transport.HeardAt()), 0)
+	return s.transport.UntilLeaderless()
 }
 
 func (s *Server) standing() *peerpb.Standing {
 	state, sound := s.raft.State(), !s.diskStalled()
 	fit, leaderless := state != raft.Leader && sound && s.leaving.Err() == nil && s.transport.Refresh().Votes, s.untilLeaderless() == 0
 	standing := &peerpb.Standing{
-		Term: s.raft.CurrentTerm(), LastIndex: s.raft.LastIndex(), Leaderless: leaderless,
-		Leading: state == raft.Leader && sound,
+		Term: s.raft.CurrentTerm(), LastIndex: s.raft.LastIndex(),
+		// Until an append ends, the log's length is not known and raft cannot vote.
+		Leaderless: leaderless && s.disk.AppendingFor() == 0 && s.transport.Introduced(),
+		Leading:    state == raft.Leader && sound,
 		// Raft ignores the order to campaign while it is already a candidate.
 		CanCampaign: fit && state == raft.Follower,
 		// One that was ordered to campaign and lost takes the winner's entries, yet stays a candidate until its timer ends.
 		Follows:      fit && (state == raft.Follower || state == raft.Candidate && !leaderless),
 		AppliedIndex: s.applied.load(), Name: s.self.Name, Disk: s.self.Disk, Calls: s.metrics.calls.Counts(),
-		MaxVersion: fsm.MaxVersion,
+		MaxVersion: fsm.MaxVersion, SyncNanos: int64(s.disk.SyncTime()),
 	}
 	// A log that is empty after a snapshot leaves the term zero, and the choice to another.
 	var last raft.Log
@@ -82,7 +78,7 @@ func (s *Server) campaignIfBest() {
 	}
 	own := s.standing()
 	agreeing, best := 1, own.GetCanCampaign()
-	for member, other := range s.poll(s.ctx, roster.Voters, pollPatience) {
+	for member, other := range s.poll(s.ctx, roster.Voters, s.pollPatience()) {
 		if other.GetLeading() || other.GetTerm() > own.GetTerm() {
 			return
 		}

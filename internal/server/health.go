@@ -5,11 +5,13 @@ import (
 	"strings"
 	"time"
 
+	"github.com/muster/muster/internal/transport"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // patience is how long a member goes without a leader, or without progress,
-// before it sends its clients elsewhere. An ordinary election is well inside it.
+// before it sends its clients elsewhere, not counting the allowance for slow machines.
+// An ordinary election is well inside it.
 const patience = time.Second
 
 // Health is cheap enough to ask for every ping.
@@ -40,10 +42,16 @@ func (s *Server) trouble() string {
 }
 
 func (s *Server) quorumTrouble() string {
-	overdue := func(since time.Time) bool { return !since.IsZero() && time.Since(since) > patience }
+	overdue := func(since time.Time) bool {
+		// The first comparison spares a healthy member the second, which takes locks.
+		return !since.IsZero() && time.Since(since) > patience && time.Since(since) > patience+s.allowance()
+	}
 	e := s.epoch.Load()
 	writes, writesSince := s.proposals.backlog()
-	switch {
+	switch awaited := s.transport.Awaited(); {
+	case len(awaited) > 0:
+		return fmt.Sprintf("no quorum: member %s has a new data directory, and forms a cluster only once every initial member has answered; it awaits %s",
+			s.self.Name, nameAll(awaited))
 	case e.leader == 0 && (e.term == 0 || overdue(e.began)):
 		return s.explain("has no leader")
 	case s.diskStalled():
@@ -58,19 +66,27 @@ func (s *Server) quorumTrouble() string {
 
 // explain names the members that are missing, if any are.
 func (s *Server) explain(symptom string) string {
-	var missing []string
+	var missing []transport.Member
 	roster := s.transport.Roster()
 	for _, peer := range roster.Voters {
 		if s.transport.Absence(peer.ID) != nil {
-			missing = append(missing, fmt.Sprintf("%s (%s)", peer, peer.Addrs[0]))
+			missing = append(missing, peer)
 		}
 	}
 	text := fmt.Sprintf("member %s %s", s.self.Name, symptom)
 	if len(missing) > 0 {
-		text += " and cannot reach " + strings.Join(missing, ", ")
+		text += " and cannot reach " + nameAll(missing)
 	}
 	if members := roster.Size(); members-len(missing) < roster.Quorum() {
 		text = fmt.Sprintf("no quorum: %s; %d of the %d members must be up and connected", text, roster.Quorum(), members)
 	}
 	return text
+}
+
+func nameAll(members []transport.Member) string {
+	names := make([]string, len(members))
+	for i, member := range members {
+		names[i] = fmt.Sprintf("%s (%s)", member, member.Addrs[0])
+	}
+	return strings.Join(names, ", ")
 }

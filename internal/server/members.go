@@ -156,7 +156,9 @@ func (s *Server) watchMembership() {
 	for {
 		select {
 		case cause := <-s.transport.Disowned():
-			if errors.Is(cause, transport.ErrRemoved) {
+			if lost, ok := errors.AsType[transport.LostEntriesError](cause); ok {
+				s.fail(s.errOldDirectory(lost))
+			} else if errors.Is(cause, transport.ErrRemoved) {
 				s.fail(s.errRemoved())
 			} else {
 				s.fail(errWiped(s.self.Name))
@@ -190,6 +192,12 @@ func (s *Server) wasRemoved() bool {
 func (s *Server) errRemoved() error {
 	return permanent(fmt.Errorf("member %s (%016x) was removed from the cluster. To bring this host back, delete %s and run 'muster member add'",
 		s.self.Name, s.self.ID, s.config.DataDir))
+}
+
+func (s *Server) errOldDirectory(lost transport.LostEntriesError) error {
+	return permanent(fmt.Errorf("data directory %s: it is an old copy, or has lost writes: %[2]w. "+
+		"If --data-dir is wrong, put that right. Otherwise run 'muster member remove %[3]s' and "+
+		"'muster member add %[3]s', and start it on an empty directory with --initial-cluster-state=existing", s.config.DataDir, lost, s.self.Name))
 }
 
 func errWiped(name string) error {

@@ -160,7 +160,7 @@ func (s *Server) removeMember(ctx context.Context, roster *transport.Roster, mem
 			}
 		}
 	}
-	return s.reconfigure(member, "member removed", func() error { return s.raft.RemoveServer(member.Server().ID, 0, raftTimeout).Error() })
+	return s.reconfigure(member, "member removed", func() error { return s.raft.RemoveServer(member.Server().ID, 0, s.electionTimeout()).Error() })
 }
 
 func (s *Server) updateMember(ctx context.Context, roster *transport.Roster, member transport.Member, urls []string) error {
@@ -229,13 +229,13 @@ func (s *Server) moveLeader(ctx context.Context, heir transport.Member) error {
 	if standing.GetCanCampaign() {
 		s.handTo(heir)
 	}
-	wake.After(ctx, raftTimeout) // ctx ends with this member's office
+	wake.After(ctx, s.electionTimeout()) // ctx ends with this member's office
 	return errNotLeader
 }
 
 // awaitStandings polls until enough members are fit, or for a second, and returns those that are.
 func (s *Server) awaitStandings(ctx context.Context, members []transport.Member, enough int, fit func(*peerpb.Standing) bool) map[uint64]*peerpb.Standing {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, patience+s.allowance())
 	defer cancel()
 	found := map[uint64]*peerpb.Standing{}
 	for pause := time.Duration(0); len(found) < enough && wake.After(ctx, pause); pause = retryPause {
@@ -270,7 +270,7 @@ func (s *Server) record(ctx context.Context, member transport.Member, event stri
 	}
 	return s.reconfigure(member, event, func() error {
 		var committed raft.Future
-		submit := func() { committed = put(server.ID, server.Address, 0, raftTimeout) }
+		submit := func() { committed = put(server.ID, server.Address, 0, s.electionTimeout()) }
 		prompt := func() { s.propose(&logpb.Entry{}, nil, make(chan error, 1)) }
 		if _, known := s.transport.Roster().Find(member.ID); !known || member.ID == s.self.ID {
 			submit()

@@ -262,7 +262,7 @@ func TestWipedMembersTakeNoPart(t *testing.T) {
 	wiped := []*Server{c.start(1), c.start(2)}
 	for i, s := range wiped {
 		c.stops(i+1, "cannot take part under its old identity")
-		require.EqualValues(t, 1, s.raft.LastIndex(), "it took an entry")
+		require.Zero(t, s.raft.LastIndex(), "it took an entry")
 	}
 }
 

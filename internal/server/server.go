@@ -7,6 +7,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -52,9 +53,11 @@ type Server struct {
 	pending    *metering.Budget
 	scans      chan struct{}
 
-	epoch      atomic.Pointer[epoch]
-	hold       atomic.Pointer[hold]
-	applied    appliedIndex
+	epoch   atomic.Pointer[epoch]
+	hold    atomic.Pointer[hold]
+	applied appliedIndex
+	// reloading orders the changes to raft's settings.
+	reloading  sync.Mutex
 	proposals  proposalQueue
 	reads      readQueue
 	snapshots  snapshotTrigger
@@ -103,6 +106,7 @@ func Start(ctx context.Context, config Config) (*Server, error) {
 		return nil, errors.Join(err, s.release())
 	}
 	s.transport.Serve(s.raft, peerHandler{s})
+	s.disk.KeepHeld(s.transport.Held)
 	for _, duty := range []func(){
 		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk, s.watchMembership, s.compactOnSchedule,
 		s.checkStates, s.reportHashes, s.watchAlarms, s.tendCode,
@@ -146,8 +150,12 @@ func (s *Server) open(ctx context.Context) error {
 	}
 	config := s.transportConfig()
 	config.Cluster, config.Self, config.Peers, config.Listeners = s.disk.Identity.ClusterID, s.self, peers, s.config.PeerListeners
+	config.SyncVote, config.Held = s.disk.SyncVote, s.disk.Held()
+	if config.Found, err = s.founder(voters); err != nil {
+		return err
+	}
 	s.transport = transport.New(config)
-	if err := s.startRaft(voters); err != nil {
+	if err := s.startRaft(); err != nil {
 		return fmt.Errorf("cannot start from the data directory %s: %w", s.config.DataDir, err)
 	}
 	return s.registerMetrics()
@@ -155,7 +163,23 @@ func (s *Server) open(ctx context.Context) error {
 
 // transportConfig has what holds even before the member has an identity.
 func (s *Server) transportConfig() transport.Config {
-	return transport.Config{Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger}
+	return transport.Config{
+		Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger, Unprecedented: s.config.Unprecedented,
+		ElectionTimeout: s.config.ElectionTimeout, HeartbeatInterval: s.config.HeartbeatInterval,
+	}
+}
+
+// founder returns what writes a new cluster's first entry, or nil if this member has a cluster already.
+func (s *Server) founder(voters raft.Configuration) (func(), error) {
+	last, err := s.disk.Log.LastIndex()
+	snapshots, listErr := s.disk.Snapshots.List()
+	if err = cmp.Or(err, listErr); err != nil || last > 1 || len(snapshots) > 0 || s.disk.Identity.Joined {
+		return nil, err
+	}
+	return func() {
+		// It is refused if the entry is there, or a leader has spoken and will send it. The disk reports its own failures.
+		_ = s.raft.BootstrapCluster(voters).Error()
+	}, nil
 }
 
 // loadMembers reads those that there were when the data directory was made.
@@ -180,14 +204,10 @@ func (s *Server) loadMembers() (voters raft.Configuration, peers []transport.Mem
 	return voters, peers, nil
 }
 
-// raftTimeout is long enough for a saturated machine. Failover rarely waits for
-// it: see watchLeader.
-const raftTimeout = 600 * time.Millisecond
-
-func (s *Server) startRaft(voters raft.Configuration) error {
+func (s *Server) startRaft() (err error) {
 	config := raft.DefaultConfig()
 	config.LocalID, config.Logger = s.self.Server().ID, newRaftLogger(s.logger)
-	config.HeartbeatTimeout, config.ElectionTimeout, config.LeaderLeaseTimeout = raftTimeout, raftTimeout, raftTimeout
+	config.HeartbeatTimeout, config.ElectionTimeout, config.LeaderLeaseTimeout = s.raftTimeout(), s.raftTimeout(), s.raftTimeout()
 	// Commit notices do this timer's job, unless one is lost.
 	config.CommitTimeout = 250 * time.Millisecond
 	// Raft counts entries, whose sizes vary a millionfold; takeSnapshots counts bytes too.
@@ -195,14 +215,7 @@ func (s *Server) startRaft(voters raft.Configuration) error {
 	config.MaxAppendEntries, config.NoLegacyTelemetry = 256, true
 
 	d := s.disk
-	begun, err := raft.HasExistingState(d.Log, d.Stable, d.Snapshots)
-	if err == nil && !begun && !d.Identity.Joined {
-		err = raft.BootstrapCluster(config, d.Log, d.Stable, d.Snapshots, s.transport, voters)
-	}
-	if err != nil {
-		return err
-	}
-	s.raft, err = raft.NewRaft(config, applier{s}, d.Log, termStore{d.Stable}, d.Snapshots, s.transport)
+	s.raft, err = raft.NewRaft(config, applier{s}, d.Log, d.Stable, d.Snapshots, s.transport)
 	// Raft settles for an older snapshot if the latest does not load, and hides why.
 	if cause := s.failure.Load(); cause != nil {
 		return *cause

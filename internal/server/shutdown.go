@@ -15,10 +15,10 @@ const (
 )
 
 // HandOver passes leadership on, if this member has it, and then sends clients
-// elsewhere. It takes two seconds at most. Calls under way go on until Close.
+// elsewhere. It takes two seconds at most, or longer on slow machines. Calls under way go on until Close.
 func (s *Server) HandOver() {
 	defer s.leave()
-	ctx, cancel := context.WithTimeout(s.leaving, handOverTimeout)
+	ctx, cancel := context.WithTimeout(s.leaving, handOverTimeout+s.allowance())
 	defer cancel()
 	if s.epoch.Load().office != nil && !s.abdicate(ctx) {
 		s.logger.Warn("no other member took over in time")
@@ -44,7 +44,7 @@ func (s *Server) abdicate(ctx context.Context) bool {
 		}
 		select {
 		case <-e.ctx.Done():
-		case <-time.After(raftTimeout / 2):
+		case <-time.After(s.electionTimeout() / 2):
 		case <-ctx.Done():
 		}
 	}

@@ -69,11 +69,7 @@ func (s *Server) takeSnapshots() {
 func (s *Server) takeSnapshot(trailingEntries uint64) error {
 	s.snapshots.taking.Lock()
 	defer s.snapshots.taking.Unlock()
-	config := s.raft.ReloadableConfig()
-	config.TrailingLogs = trailingEntries
-	if err := s.raft.ReloadConfig(config); err != nil {
-		return err
-	}
+	s.reload(func(config *raft.ReloadableConfig) { config.TrailingLogs = trailingEntries })
 	began := time.Now()
 	err := s.raft.Snapshot().Error()
 	for overtaken(err) && time.Since(began) < overtakenPatience && wake.After(s.ctx, retryPause) {

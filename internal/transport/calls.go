@@ -2,6 +2,7 @@ package transport
 
 import (
 	"context"
+	"time"
 
 	"github.com/muster/muster/internal/pb/peerpb"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -36,6 +37,7 @@ func (t *Transport) AnnounceCommit(term, index uint64) {
 	for _, p := range t.Roster().peers {
 		p.committed.Store(committed)
 		p.announce.Raise()
+		p.noteCommittedMatch()
 	}
 }
 
@@ -60,10 +62,26 @@ func (t *Transport) Term(ctx context.Context, of uint64) (uint64, error) {
 	return reply.GetTerm(), err
 }
 
-// Standing asks a peer how it stands.
+// Standing asks a peer how it stands, and learns from the answer about its log, its disk and the way to it.
 func (t *Transport) Standing(ctx context.Context, of uint64) (*peerpb.Standing, error) {
-	reply, err := t.control(ctx, of, &peerpb.Message{Body: &peerpb.Message_Standing{Standing: &peerpb.Standing{}}})
-	return reply.GetStanding(), err
+	p, err := t.peer(of)
+	if err != nil {
+		return nil, err
+	}
+	// The time of a dial is no round trip.
+	dialled, began := p.isConnected(laneControl), time.Now()
+	reply, err := p.control(ctx, &peerpb.Message{Body: &peerpb.Message_Standing{Standing: &peerpb.Standing{}}})
+	if err != nil {
+		return nil, err
+	}
+	if dialled {
+		p.roundTrips.Add(time.Since(began))
+	}
+	standing := reply.GetStanding()
+	p.syncTime.Store(standing.GetSyncNanos())
+	// A snapshot is applied a moment before raft counts it as part of the log.
+	p.noteHeld(min(standing.GetAppliedIndex(), standing.GetLastIndex()))
+	return standing, nil
 }
 
 // ListWaits asks a peer for the waits parked on it.

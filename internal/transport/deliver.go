@@ -54,7 +54,7 @@ func (in *inbound) answerRaft(request *peerpb.Message) (*peerpb.RaftReply, error
 		if isHeartbeat(body.Append) {
 			return in.heartbeat(in.from, body.Append.GetTerm())
 		}
-		return in.append(in.from, body.Append)
+		return in.durably(in.append(in.from, body.Append))
 	case *peerpb.Message_Vote:
 		return in.answerVote(body.Vote)
 	case *peerpb.Message_TimeoutNow:
@@ -88,10 +88,18 @@ func (in *inbound) answerVote(v *peerpb.Vote) (*peerpb.RaftReply, error) {
 	if v.GetTerm() > in.raft.CurrentTerm() {
 		defer in.follower.considerVote(in.from.ID)()
 	}
-	return in.deliver(&raft.RequestVoteRequest{
+	return in.durably(in.deliver(&raft.RequestVoteRequest{
 		RPCHeader: anonymous, Term: v.GetTerm(), LastLogIndex: v.GetLastIndex(), LastLogTerm: v.GetLastTerm(),
 		LeadershipTransfer: v.GetLeadershipTransfer(),
-	}, nil)
+	}, nil))
+}
+
+// durably holds back a promise until the term and vote that it was made in are on disk.
+func (in *inbound) durably(reply *peerpb.RaftReply, err error) (*peerpb.RaftReply, error) {
+	if err == nil && reply.GetSuccess() {
+		err = in.config.SyncVote()
+	}
+	return reply, err
 }
 
 func (in *inbound) install(s *peerpb.InstallSnapshot) (*peerpb.RaftReply, error) {

@@ -70,7 +70,10 @@ func FuzzPeerConnection(f *testing.F) {
 	f.Add([]byte("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n\r\n"))
 
 	self, logger := Member{ID: 2, Name: "b", Addrs: []string{"127.0.0.1:0"}}, hclog.NewNullLogger()
-	member := New(Config{Cluster: 7, Self: self, Peers: []Member{{ID: 1, Name: "a", Addrs: self.Addrs}}, Logger: logger})
+	member := New(Config{
+		Cluster: 7, Self: self, Peers: []Member{{ID: 1, Name: "a", Addrs: self.Addrs}}, Logger: logger,
+		SyncVote: func() error { return nil },
+	})
 	config, store := raft.DefaultConfig(), raft.NewInmemStore()
 	config.LocalID, config.Logger = self.Server().ID, logger
 	_, unconnected := raft.NewInmemTransport("")

@@ -62,6 +62,7 @@ func (t *Transport) serveConn(raw net.Conn) error {
 	accepted, err := t.config.Guard.admit(conn, hello, t.isMembersCertificate)
 	if err != nil {
 		t.refusals.Note(raw.RemoteAddr(), err)
+		t.heedFormerPeer(hello)
 		if t.asksAfterRemoval(hello) {
 			err = ErrRemoved
 		}
@@ -82,6 +83,9 @@ func (t *Transport) serveConn(raw net.Conn) error {
 	defer t.register(inboundKey{hello.From, lane(hello.Lane)}, conn)()
 	for {
 		request, err := conn.receive()
+		if err == nil {
+			err = t.checkHeld(hello.From, request)
+		}
 		if err != nil {
 			return err
 		}
@@ -195,7 +199,7 @@ func (in *inbound) answer(request *peerpb.Message) (*peerpb.Message, error) {
 		waits := in.handler.ListWaits(body.ListWaits.GetPrefix(), body.ListWaits.GetLimit())
 		return &peerpb.Message{Body: &peerpb.Message_WaitList{WaitList: waits}}, nil
 	case *peerpb.Message_ReadIndex:
-		ctx, cancel := context.WithTimeout(in.ctx, controlTimeout/2)
+		ctx, cancel := context.WithTimeout(in.ctx, in.config.controlTimeout()/2)
 		defer cancel()
 		index, err := in.handler.ReadIndex(ctx, in.from.ID, body.ReadIndex.GetTerm())
 		return &peerpb.Message{Body: &peerpb.Message_ReadIndex{ReadIndex: &peerpb.ReadIndex{Index: index}}}, err
@@ -209,7 +213,7 @@ func (in *inbound) reply(request, reply *peerpb.Message, err error) {
 	if err != nil {
 		reply = &peerpb.Message{Error: err.Error()}
 	}
-	reply.Id = request.GetId()
+	reply.Id, reply.Held = request.GetId(), in.heldBy(in.from.ID)
 	if in.conn.send(reply) != nil {
 		_ = in.conn.Close() // which ends the read loop
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
 
 	"github.com/muster/muster/internal/pb/peerpb"
 	"github.com/muster/muster/internal/wire/peerhello"
@@ -67,7 +66,7 @@ func (t *Transport) asksAfterRemoval(hello peerhello.Hello) bool {
 	if !t.config.Guard.checksHosts() || lane(hello.Lane) != laneMembers || hello.Cluster != t.config.Cluster || hello.To != t.config.Self.ID {
 		return false
 	}
-	ctx, cancel := context.WithTimeout(t.ctx, controlTimeout/2)
+	ctx, cancel := context.WithTimeout(t.ctx, t.config.controlTimeout()/2)
 	defer cancel()
 	list, err := t.handler.Members(ctx, nil)
 	return err == nil && !slices.ContainsFunc(list.GetMembers(), func(m *pb.Member) bool { return m.GetId() == hello.From })
@@ -82,32 +81,8 @@ func (t *Transport) disown(cause error) {
 	}
 }
 
-// Disowned yields errOtherDisk or ErrRemoved. The transport has then stopped.
+// Disowned yields errOtherDisk, ErrRemoved or a LostEntriesError. The transport has then stopped.
 func (t *Transport) Disowned() <-chan error { return t.disowned }
-
-// introduce gives every member that is up the chance to disown a new directory
-// before it votes. Two wiped members of three would otherwise elect each other.
-func (t *Transport) introduce() {
-	defer close(t.introduced)
-	roster := t.Roster()
-	if self, _ := roster.Find(t.config.Self.ID); self.Disk != 0 {
-		return
-	}
-	var calls sync.WaitGroup
-	for _, voter := range roster.Voters {
-		calls.Go(func() { _, _ = t.Term(t.ctx, voter.ID) })
-	}
-	calls.Wait()
-}
-
-// mayVote waits for introduce, which takes controlTimeout at most.
-func (t *Transport) mayVote() error {
-	select {
-	case <-t.introduced:
-	case <-t.ctx.Done():
-	}
-	return t.ctx.Err()
-}
 
 // Members has a peer put a change, or with nil only the question of who the
 // members are, to the leader. An error that is a *pb.Error is the leader's answer.

@@ -31,8 +31,10 @@ func newOutbound(ctx context.Context) *outbound {
 }
 
 // run dials and then delivers replies until the connection fails.
-func (o *outbound) run(guard Guard, addr string, hello peerhello.Hello) {
-	conn, err := guard.dial(o.ctx, addr, hello)
+func (o *outbound) run(config *Config, addr string, hello peerhello.Hello) {
+	dialling, cancel := context.WithTimeoutCause(o.ctx, config.controlTimeout(), errSilent)
+	conn, err := config.Guard.dial(dialling, addr, hello)
+	cancel()
 	if err != nil {
 		o.fail(err)
 		return
@@ -55,8 +57,6 @@ func (o *outbound) run(guard Guard, addr string, hello peerhello.Hello) {
 // dial returns once the peer has accepted the greeting: the kernel accepts
 // connections even for a frozen process.
 func (g Guard) dial(ctx context.Context, addr string, hello peerhello.Hello) (*framedConn, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, controlTimeout, errSilent)
-	defer cancel()
 	raw, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
@@ -94,7 +94,7 @@ func (o *outbound) start(request *peerpb.Message) (wait func(context.Context) (*
 	id := o.lastID
 	o.pending[id] = replies
 	o.mu.Unlock()
-	o.send(&peerpb.Message{Id: id, Body: request.GetBody()})
+	o.send(&peerpb.Message{Id: id, Held: request.GetHeld(), Body: request.GetBody()})
 	return func(ctx context.Context) (*peerpb.Message, error) {
 		defer o.forget(id)
 		select {

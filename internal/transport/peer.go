@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/pb/peerpb"
+	"github.com/muster/muster/internal/plumbing/recent"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/wire/peerhello"
 )
@@ -31,12 +33,24 @@ type peer struct {
 
 	committed atomic.Pointer[peerpb.Committed]
 	announce  wake.Signal
+
+	// matched is the last entry that it acknowledged to this member as leader, and held
+	// a committed index that its log is known to have reached. See witness.go.
+	matched atomic.Pointer[position]
+	held    atomic.Uint64
+
+	// These are what probe has measured.
+	roundTrips recent.Median
+	syncTime   atomic.Int64
 }
 
 func (t *Transport) newPeer(member Member) *peer {
 	p := &peer{Member: member, transport: t, announce: wake.NewSignal()}
+	p.held.Store(max(t.config.Held[member.ID], t.heldBy(member.ID)))
 	if p.ctx, p.stop = context.WithCancel(t.ctx); p.ctx.Err() == nil {
 		t.goroutines.Go(p.sendNotices)
+		t.goroutines.Go(p.probe)
+		t.goroutines.Go(p.sendHeartbeats)
 	}
 	return p
 }
@@ -72,10 +86,17 @@ func (p *peer) connect(ctx context.Context, l lane) (*outbound, error) {
 		o = newOutbound(p.ctx)
 		p.lanes[l] = o
 		addr, hello := p.greeting(l)
-		t.goroutines.Go(func() { o.run(t.config.Guard, addr, hello) })
+		t.goroutines.Go(func() { o.run(&t.config, addr, hello) })
 	}
 	p.mu.Unlock()
 	return o, o.awaitReady(ctx)
+}
+
+func (p *peer) isConnected(l lane) bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	o := p.lanes[l]
+	return o != nil && o.ctx.Err() == nil && wake.Closed(o.ready)
 }
 
 func (p *peer) call(ctx context.Context, l lane, request *peerpb.Message) (*peerpb.Message, error) {
@@ -86,12 +107,14 @@ func (p *peer) call(ctx context.Context, l lane, request *peerpb.Message) (*peer
 		}
 		return nil, err
 	}
-	return o.start(request)(ctx)
+	request.Held = p.held.Load()
+	reply, err := o.start(request)(ctx)
+	return reply, cmp.Or(err, p.transport.checkHeld(p.ID, reply))
 }
 
 // control makes a call on the control lane, and learns from it whether the peer is there.
 func (p *peer) control(ctx context.Context, request *peerpb.Message) (*peerpb.Message, error) {
-	bounded, cancel := context.WithTimeoutCause(ctx, controlTimeout, errSilent)
+	bounded, cancel := context.WithTimeoutCause(ctx, p.transport.config.controlTimeout(), errSilent)
 	defer cancel()
 	reply, err := p.call(bounded, laneControl, request)
 	if _, refused := errors.AsType[refusal](err); err == nil || refused {

@@ -60,7 +60,9 @@ func (t *Transport) AppendEntries(id raft.ServerID, _ raft.ServerAddress, req *r
 			if !isHeartbeat(chunk) {
 				t.heedPause(id, req.Term)
 			}
-			reply, err = p.append(chunk)
+			if reply, err = p.append(chunk); reply.GetSuccess() && !isHeartbeat(chunk) {
+				p.noteMatch(position{req.Term, previousIndex})
+			}
 			return err
 		}); err != nil {
 			return err
@@ -94,19 +96,15 @@ func (p *peer) append(chunk *peerpb.Append) (*peerpb.RaftReply, error) {
 // is a member. Raft sleeps up to ten seconds after failures, however soon the
 // peer is back, so it is shown none.
 func (t *Transport) persist(to raft.ServerID, term uint64, attempt func(*peer) error) error {
-	select {
-	case <-t.serving:
-	case <-t.ctx.Done():
-	}
-	for t.ctx.Err() == nil {
-		if t.raft.State() != raft.Leader || t.raft.CurrentTerm() != term {
+	for t.awaitServing(t.ctx) {
+		if !t.leads(term) {
 			return raft.ErrLeadershipLost
 		}
 		p, err := t.peer(MemberID(to))
 		if err != nil {
 			return err
 		}
-		if !t.config.Stalled() && attempt(p) == nil {
+		if t.mayLead() && attempt(p) == nil {
 			return nil
 		}
 		wake.After(t.ctx, redialPause)
@@ -114,11 +112,30 @@ func (t *Transport) persist(to raft.ServerID, term uint64, attempt func(*peer) e
 	return raft.ErrTransportShutdown
 }
 
+func (t *Transport) leads(term uint64) bool {
+	return t.raft.State() == raft.Leader && t.raft.CurrentTerm() == term
+}
+
+// mayLead keeps a leader silent while its disk is stuck, and until its vote for itself is on that disk.
+func (t *Transport) mayLead() bool { return !t.config.Stalled() && t.config.SyncVote() == nil }
+
+// vote does not wait for this member's own vote to reach the disk: mayLead does.
 func (t *Transport) vote(id raft.ServerID, vote *peerpb.Vote) (term uint64, granted bool, err error) {
 	if err := t.mayVote(); err != nil {
 		return 0, false, err
 	}
-	reply, err := t.control(t.ctx, MemberID(id), &peerpb.Message{Body: &peerpb.Message_Vote{Vote: vote}})
+	// Raft's timer does not know that this member is still writing its vote, or has just given it.
+	if vote.GetPreVote() && t.UntilLeaderless() > 0 {
+		return vote.GetTerm(), false, nil
+	}
+	p, err := t.peer(MemberID(id))
+	if err != nil {
+		return 0, false, err
+	}
+	// The answer waits for the voter's disk. If the voter is gone, probe ends the call sooner.
+	ctx, cancel := context.WithTimeout(t.ctx, bulkTimeout)
+	defer cancel()
+	reply, err := p.call(ctx, laneControl, &peerpb.Message{Body: &peerpb.Message_Vote{Vote: vote}})
 	return reply.GetRaftReply().GetTerm(), reply.GetRaftReply().GetSuccess(), err
 }
 
@@ -140,6 +157,16 @@ func (t *Transport) RequestPreVote(id raft.ServerID, _ raft.ServerAddress, req *
 func (t *Transport) TimeoutNow(id raft.ServerID, _ raft.ServerAddress, _ *raft.TimeoutNowRequest, _ *raft.TimeoutNowResponse) error {
 	_, err := t.control(t.ctx, MemberID(id), &peerpb.Message{Body: &peerpb.Message_TimeoutNow{TimeoutNow: &peerpb.TimeoutNow{}}})
 	return err
+}
+
+// sendHeartbeats adds to raft's own, whose interval is fixed at a tenth to a fifth of its timeout.
+func (p *peer) sendHeartbeats() {
+	t := p.transport
+	for t.config.HeartbeatInterval > 0 && t.awaitServing(p.ctx) && wake.After(p.ctx, t.config.HeartbeatInterval) {
+		if term := t.raft.CurrentTerm(); t.leads(term) && t.mayLead() {
+			_, _ = p.append(&peerpb.Append{Term: term}) // raft's own heartbeats act on the answers
+		}
+	}
 }
 
 // installTimeout is how long a peer may take to load a snapshot it has received.

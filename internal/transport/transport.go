@@ -40,9 +40,8 @@ const (
 )
 
 const (
-	// controlTimeout bounds a dial and a call on the control lane. A peer that
-	// misses it is taken for gone, and all its lanes are dialled again.
-	controlTimeout = time.Second
+	// minControlTimeout is the least that Config.controlTimeout can be.
+	minControlTimeout = time.Second
 	// bulkTimeout bounds the writing of one frame, and an append.
 	bulkTimeout = 30 * time.Second
 	// redialPause is how often raft's calls try a peer that is away.
@@ -60,8 +59,22 @@ type Config struct {
 	// Stalled reports that this member's disk is stuck. A leader then sends
 	// nothing, so that the others replace it.
 	Stalled func() bool
-	Logger  hclog.Logger
+	// SyncVote returns once raft's term and vote are on disk.
+	SyncVote func() error
+	// Held is what Transport.Held returned before this member last stopped.
+	Held map[uint64]uint64
+	// Found is set for an initial member that has yet to take part in a cluster. It is called once one may be formed.
+	Found func()
+	// Unprecedented says that the cluster cannot have run before, so that a lone founder need not listen for former peers.
+	Unprecedented bool
+	// ElectionTimeout and HeartbeatInterval are zero unless the operator chose them.
+	ElectionTimeout, HeartbeatInterval time.Duration
+	Logger                             hclog.Logger
 }
+
+// controlTimeout bounds a dial and a call on the control lane. A peer that
+// misses it is taken for gone, and all its lanes are dialled again.
+func (c *Config) controlTimeout() time.Duration { return max(minControlTimeout, c.ElectionTimeout) }
 
 // Handler answers what peers ask beyond raft's own RPCs.
 type Handler interface {
@@ -99,6 +112,7 @@ type Transport struct {
 	pause   atomic.Pointer[replicationPause]
 	// introduced is closed once this member may vote.
 	introduced chan struct{}
+	awaited    atomic.Pointer[[]Member]
 	disowned   chan error
 
 	refusals  *certs.RefusalLog
@@ -135,6 +149,15 @@ func (t *Transport) Serve(r *raft.Raft, handler Handler) {
 	}
 	t.goroutines.Go(t.introduce)
 	t.goroutines.Go(t.nudgeRaft)
+}
+
+// awaitServing reports whether Serve has been called and ctx is still live.
+func (t *Transport) awaitServing(ctx context.Context) bool {
+	select {
+	case <-t.serving:
+	case <-ctx.Done():
+	}
+	return ctx.Err() == nil
 }
 
 // Close ends every call and connection. Call it before raft's Shutdown, which

@@ -1,8 +1,10 @@
 package transport
 
 import (
+	"errors"
 	"io"
 	"net"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -22,10 +24,11 @@ const patience, pause = time.Minute, time.Millisecond
 // pair is a real raft follower that never times out, and a leader played by the test.
 type pair struct {
 	*testing.T
-	follower *Transport
-	leader   *Transport
-	to       *peer
-	log      raft.LogStore
+	follower  *Transport
+	leader    *Transport
+	to        *peer
+	log       raft.LogStore
+	syncFails *atomic.Bool
 }
 
 func startPair(t *testing.T) pair { return startGuardedPair(t, Guard{}) }
@@ -36,10 +39,20 @@ func startGuardedPair(t *testing.T, guard Guard) pair {
 	a := Member{ID: 1, Name: "a", Addrs: []string{"127.0.0.1:0"}}
 	b := Member{ID: 2, Name: "b", Addrs: []string{listener.Addr().String()}}
 	logger := hclog.NewNullLogger()
+	syncFails := new(atomic.Bool)
 	p := pair{
-		T:        t,
-		leader:   New(Config{Cluster: 7, Self: a, Peers: []Member{b}, Logger: logger}),
-		follower: New(Config{Cluster: 7, Self: b, Peers: []Member{a}, Listeners: []net.Listener{listener}, Guard: guard, Logger: logger}),
+		syncFails: syncFails,
+		T:         t,
+		leader:    New(Config{Cluster: 7, Self: a, Peers: []Member{b}, Logger: logger}),
+		follower: New(Config{
+			Cluster: 7, Self: b, Peers: []Member{a}, Listeners: []net.Listener{listener}, Guard: guard, Logger: logger,
+			SyncVote: func() error {
+				if syncFails.Load() {
+					return errors.New("the disk is full")
+				}
+				return nil
+			},
+		}),
 	}
 	p.to = p.leader.Roster().peers[b.ID]
 	config, store := raft.DefaultConfig(), raft.NewInmemStore()
@@ -47,7 +60,7 @@ func startGuardedPair(t *testing.T, guard Guard) pair {
 	p.log = store
 	r, err := raft.NewRaft(config, &raft.MockFSM{}, store, store, raft.NewInmemSnapshotStore(), p.follower)
 	require.NoError(t, err)
-	p.follower.Serve(r, nil)
+	p.follower.Serve(r, idleHandler{})
 	t.Cleanup(func() {
 		require.NoError(t, p.leader.Close())
 		require.NoError(t, r.Shutdown().Error())
@@ -185,5 +198,67 @@ func TestAMemberThatMissedAChangeGrantsTheNewcomerItsPreVote(t *testing.T) {
 		}}})
 		require.NoError(t, err)
 		require.Equal(t, want, reply.GetRaftReply().GetSuccess())
+	}
+}
+
+func TestAVoteIsGrantedOnlyOnceItIsOnDisk(t *testing.T) {
+	p := startPair(t)
+	request := func() (*peerpb.Message, error) {
+		return p.to.control(t.Context(), &peerpb.Message{Body: &peerpb.Message_Vote{Vote: &peerpb.Vote{Term: 2}}})
+	}
+	p.syncFails.Store(true)
+	_, err := request()
+	require.ErrorContains(t, err, "the disk is full")
+
+	p.syncFails.Store(false)
+	reply, err := request()
+	require.NoError(t, err)
+	require.True(t, reply.GetRaftReply().GetSuccess())
+}
+
+func TestAMemberThatIsWritingItsVoteAsksForNoPreVote(t *testing.T) {
+	f := startPair(t).follower
+	defer f.follower.considerVote(1)()
+	// The other end listens nowhere, so asking would be an error.
+	_, granted, err := f.vote(serverID(1), &peerpb.Vote{Term: 2, PreVote: true})
+	require.NoError(t, err)
+	require.False(t, granted)
+}
+
+func TestOnlyCommittedEntriesCountAsHeld(t *testing.T) {
+	p := startPair(t)
+	p.to.noteMatch(position{term: 2, index: 9})
+	p.leader.AnnounceCommit(2, 7)
+	require.Equal(t, map[uint64]uint64{2: 7}, p.leader.Held())
+	// A later leader may have replaced entries 8 and 9.
+	p.leader.AnnounceCommit(4, 12)
+	require.Equal(t, map[uint64]uint64{2: 7}, p.leader.Held())
+
+	_, err := p.to.append(&peerpb.Append{Term: 4, Entries: []*peerpb.LogEntry{{Term: 4}}})
+	require.Error(t, err)
+	require.EqualError(t, <-p.follower.Disowned(), "its log ends at entry 0, but member a knows that it had reached entry 7")
+	require.Zero(t, p.follower.raft.LastIndex())
+}
+
+func TestALeaderKeepsToTheHeartbeatIntervalWhateverRaftsOwn(t *testing.T) {
+	p := startPair(t)
+	self := Member{ID: 1, Name: "a", URLs: []string{"http://127.0.0.1:0"}}
+	learner := Member{ID: 2, Name: "b", URLs: []string{"http://" + p.to.Addrs[0]}, Learner: true}
+	leader := New(Config{
+		Cluster: 7, Self: self, Logger: hclog.NewNullLogger(), HeartbeatInterval: time.Millisecond,
+		Stalled: func() bool { return false }, SyncVote: func() error { return nil },
+	})
+	config, store := raft.DefaultConfig(), raft.NewInmemStore()
+	config.LocalID, config.Logger = self.Server().ID, hclog.NewNullLogger()
+	config.HeartbeatTimeout, config.ElectionTimeout, config.CommitTimeout = time.Hour, time.Hour, time.Hour
+	r, err := raft.NewRaft(config, &raft.MockFSM{}, store, store, raft.NewInmemSnapshotStore(), leader)
+	require.NoError(t, err)
+	defer func() { require.NoError(t, errors.Join(leader.Close(), r.Shutdown().Error())) }()
+	require.NoError(t, r.BootstrapCluster(raft.Configuration{Servers: []raft.Server{self.Server(), learner.Server()}}).Error())
+	leader.Serve(r, nil)
+	require.NoError(t, leader.Campaign())
+	for range 10 {
+		last := p.follower.HeardAt()
+		require.Eventually(t, func() bool { return p.follower.HeardAt().After(last) }, patience, pause)
 	}
 }

@@ -41,8 +41,8 @@ var foreignFlags = []foreignGroup{
 	{why: "etcd's v2 API is not served", values: "v2-deprecation experimental-enable-v2v3", switches: "enable-v2"},
 	{why: "the JSON gateway is always on, and sends no CORS headers", values: "cors", switches: "enable-grpc-gateway"},
 	{
-		why: "muster has its own timing for elections and connections",
-		values: `heartbeat-interval election-timeout raft-read-timeout raft-write-timeout
+		why: "muster has its own rules for elections and connections",
+		values: `raft-read-timeout raft-write-timeout
 			grpc-keepalive-min-time grpc-keepalive-interval grpc-keepalive-timeout`,
 		switches: "initial-election-tick-advance pre-vote socket-reuse-port socket-reuse-address",
 	},

@@ -68,6 +68,8 @@ func AddMember(cmd *cobra.Command) *Member {
 	cmdtree.CompleteFlag(cmd, "initial-cluster-state", cmdtree.Words("new", "existing"))
 	f.server.TokenTTL = server.DefaultTokenTTL
 	flags.Var((*seconds)(&f.server.TokenTTL), "auth-token-ttl", "how many `seconds` a login lasts")
+	flags.Var((*milliseconds)(&f.server.ElectionTimeout), "election-timeout", "how many `milliseconds` a leader may be silent before it is replaced (default: 200, and more on a slow network)")
+	flags.Var((*milliseconds)(&f.server.HeartbeatInterval), "heartbeat-interval", "the most `milliseconds` between a leader's heartbeats (default: 120, or a fifth of --election-timeout)")
 	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", server.DefaultSnapshotCount, "log `entries` between snapshots, at most")
 	flags.DurationVar(&f.server.StateCheckInterval, "corrupt-check-time", server.DefaultStateCheckInterval, "how often the members compare their states, if those have changed")
 	AddLogStore(cmd, &f.server.LogStore, `: as the data directory has it, and "wal" in a new one`)
@@ -100,6 +102,9 @@ func (f *Member) config() (member.Config, error) {
 		return cfg, fmt.Errorf(`--initial-cluster-state %q is unknown: choose "new" or "existing"`, f.initialState)
 	case f.etcd.MaxTxnOps < 1:
 		return cfg, fmt.Errorf("--max-txn-ops %d must be at least 1", f.etcd.MaxTxnOps)
+	case f.server.ElectionTimeout > 0 && f.server.ElectionTimeout < server.MinHeartbeatsPerTimeout*f.server.HeartbeatInterval:
+		return cfg, fmt.Errorf("--election-timeout %d must be at least %d times --heartbeat-interval %d",
+			f.server.ElectionTimeout.Milliseconds(), server.MinHeartbeatsPerTimeout, f.server.HeartbeatInterval.Milliseconds())
 	case f.server.StateCheckInterval < 0:
 		return cfg, fmt.Errorf("--corrupt-check-time %v is negative", f.server.StateCheckInterval)
 	case f.etcd.ProgressInterval < 0:

@@ -45,6 +45,23 @@ func (s *seconds) Set(text string) error {
 	return nil
 }
 
+// milliseconds is the value of etcd's two timing flags.
+type milliseconds time.Duration
+
+func (m *milliseconds) Type() string { return "milliseconds" }
+func (m *milliseconds) String() string {
+	return strconv.FormatInt(time.Duration(*m).Milliseconds(), 10)
+}
+
+func (m *milliseconds) Set(text string) error {
+	count, err := strconv.ParseUint(text, 10, 32)
+	if err != nil || count < 1 || count > 50_000 { // etcd's bounds
+		return errors.New("give a whole number of milliseconds, from 1 to 50000")
+	}
+	*m = milliseconds(time.Duration(count) * time.Millisecond)
+	return nil
+}
+
 // logStore is the value of --log-store.
 type logStore string
 

@@ -28,6 +28,9 @@ type Message struct {
 	// Zero for a notice, which gets no reply.
 	Id    uint64 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Error string `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	// A committed index that the sender knows the receiver's log to have reached.
+	// A receiver whose log ends earlier has lost entries, and stops.
+	Held uint64 `protobuf:"varint,15,opt,name=held,proto3" json:"held,omitempty"`
 	// Types that are valid to be assigned to Body:
 	//
 	//	*Message_Append
@@ -94,6 +97,13 @@ func (x *Message) GetError() string {
 		return x.Error
 	}
 	return ""
+}
+
+func (x *Message) GetHeld() uint64 {
+	if x != nil {
+		return x.Held
+	}
+	return 0
 }
 
 func (x *Message) GetBody() isMessage_Body {
@@ -903,7 +913,9 @@ type Standing struct {
 	// It is a sound voter that takes a leader's entries, whether or not it can campaign.
 	Follows bool `protobuf:"varint,23,opt,name=follows,proto3" json:"follows,omitempty"`
 	// The highest cluster version that it supports. Unset means 1.
-	MaxVersion    uint32 `protobuf:"varint,24,opt,name=max_version,json=maxVersion,proto3" json:"max_version,omitempty"`
+	MaxVersion uint32 `protobuf:"varint,24,opt,name=max_version,json=maxVersion,proto3" json:"max_version,omitempty"`
+	// How long a sync usually takes on its disk.
+	SyncNanos     int64 `protobuf:"varint,25,opt,name=sync_nanos,json=syncNanos,proto3" json:"sync_nanos,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1018,6 +1030,13 @@ func (x *Standing) GetFollows() bool {
 func (x *Standing) GetMaxVersion() uint32 {
 	if x != nil {
 		return x.MaxVersion
+	}
+	return 0
+}
+
+func (x *Standing) GetSyncNanos() int64 {
+	if x != nil {
+		return x.SyncNanos
 	}
 	return 0
 }
@@ -1139,10 +1158,11 @@ var File_muster_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x1fmuster/peer/v1/peer_files.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\x97\a\n" +
+	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x1fmuster/peer/v1/peer_files.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\xab\a\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
-	"\x05error\x18\x02 \x01(\tR\x05error\x120\n" +
+	"\x05error\x18\x02 \x01(\tR\x05error\x12\x12\n" +
+	"\x04held\x18\x0f \x01(\x04R\x04held\x120\n" +
 	"\x06append\x18\x03 \x01(\v2\x16.muster.peer.v1.AppendH\x00R\x06append\x12*\n" +
 	"\x04vote\x18\x04 \x01(\v2\x14.muster.peer.v1.VoteH\x00R\x04vote\x12L\n" +
 	"\x10install_snapshot\x18\x05 \x01(\v2\x1f.muster.peer.v1.InstallSnapshotH\x00R\x0finstallSnapshot\x12=\n" +
@@ -1207,7 +1227,7 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"5\n" +
 	"\tReadIndex\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\xec\x02\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\x8b\x03\n" +
 	"\bStanding\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
@@ -1224,7 +1244,9 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05calls\x18\a \x01(\v2\x15.muster.v1.CallCountsR\x05calls\x12\x18\n" +
 	"\afollows\x18\x17 \x01(\bR\afollows\x12\x1f\n" +
 	"\vmax_version\x18\x18 \x01(\rR\n" +
-	"maxVersion\"\x91\x01\n" +
+	"maxVersion\x12\x1d\n" +
+	"\n" +
+	"sync_nanos\x18\x19 \x01(\x03R\tsyncNanos\"\x91\x01\n" +
 	"\aMembers\x12/\n" +
 	"\x06change\x18\x01 \x01(\v2\x17.muster.v1.MemberChangeR\x06change\x12)\n" +
 	"\x04list\x18\x02 \x01(\v2\x15.muster.v1.MemberListR\x04list\x12*\n" +

@@ -60,6 +60,11 @@ func (m *Message) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		}
 		i -= size
 	}
+	if m.Held != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.Held))
+		i--
+		dAtA[i] = 0x78
+	}
 	if len(m.Error) > 0 {
 		i -= len(m.Error)
 		copy(dAtA[i:], m.Error)
@@ -921,6 +926,13 @@ func (m *Standing) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i -= len(m.unknownFields)
 		copy(dAtA[i:], m.unknownFields)
 	}
+	if m.SyncNanos != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.SyncNanos))
+		i--
+		dAtA[i] = 0x1
+		i--
+		dAtA[i] = 0xc8
+	}
 	if m.MaxVersion != 0 {
 		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.MaxVersion))
 		i--
@@ -1193,6 +1205,9 @@ func (m *Message) SizeVT() (n int) {
 	}
 	if vtmsg, ok := m.Body.(interface{ SizeVT() int }); ok {
 		n += vtmsg.SizeVT()
+	}
+	if m.Held != 0 {
+		n += 1 + protohelpers.SizeOfVarint(uint64(m.Held))
 	}
 	n += len(m.unknownFields)
 	return n
@@ -1643,6 +1658,9 @@ func (m *Standing) SizeVT() (n int) {
 	}
 	if m.MaxVersion != 0 {
 		n += 2 + protohelpers.SizeOfVarint(uint64(m.MaxVersion))
+	}
+	if m.SyncNanos != 0 {
+		n += 2 + protohelpers.SizeOfVarint(uint64(m.SyncNanos))
 	}
 	n += len(m.unknownFields)
 	return n
@@ -2264,6 +2282,25 @@ func (m *Message) UnmarshalVT(dAtA []byte) error {
 				}
 			}
 			m.Body = &Message_Term{Term: v}
+		case 15:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field Held", wireType)
+			}
+			m.Held = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.Held |= uint64(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
 		case 20:
 			if wireType != 2 {
 				return fmt.Errorf("proto: wrong wireType = %d for field Members", wireType)
@@ -3750,6 +3787,25 @@ func (m *Standing) UnmarshalVT(dAtA []byte) error {
 				b := dAtA[iNdEx]
 				iNdEx++
 				m.MaxVersion |= uint32(b&0x7F) << shift
+				if b < 0x80 {
+					break
+				}
+			}
+		case 25:
+			if wireType != 0 {
+				return fmt.Errorf("proto: wrong wireType = %d for field SyncNanos", wireType)
+			}
+			m.SyncNanos = 0
+			for shift := uint(0); ; shift += 7 {
+				if shift >= 64 {
+					return protohelpers.ErrIntOverflow
+				}
+				if iNdEx >= l {
+					return io.ErrUnexpectedEOF
+				}
+				b := dAtA[iNdEx]
+				iNdEx++
+				m.SyncNanos |= int64(b&0x7F) << shift
 				if b < 0x80 {
 					break
 				}

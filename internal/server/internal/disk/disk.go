@@ -150,7 +150,7 @@ func (s *Store) open(opts Options) error {
 	if s.votes, err = openVotes(s.path(voteFile), s.fail); err != nil {
 		return err
 	}
-	snapshots, err := openSnapshots(s.dir, s.logger.Named("snapshots"), s.fail)
+	snapshots, err := openSnapshots(s.dir, s.logger.Named("snapshots"), s.votes, s.fail)
 	if err != nil {
 		return err
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -11,8 +12,12 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// markInterval is how far the high-water mark may trail the log.
-const markInterval = time.Second
+// The high-water mark may trail the log by markInterval, or on a slow disk by the
+// time of markSyncs syncs, so that a vote seldom has to wait for its write.
+const (
+	markInterval = time.Second
+	markSyncs    = 40
+)
 
 // epoch lets a monotonic time fit in an atomic integer.
 var epoch = time.Now()
@@ -43,6 +48,7 @@ type checkedLog struct {
 	// markMu keeps a mark that was read before a truncation from being written after it.
 	markMu      sync.Mutex
 	stopMarking func()
+	held        atomic.Pointer[func() map[uint64]uint64]
 
 	mu          sync.RWMutex // never held across I/O
 	first, last uint64       // both 0 when the log is empty
@@ -141,9 +147,14 @@ func (l *checkedLog) StoreLogs(entries []*raft.Log) error {
 		}
 		stored[i], last = seal(*entry, entryVersion), entry.Index
 	}
+	if err := l.votes.flush(); err != nil {
+		return err
+	}
+	began := time.Now()
 	if err := l.raw.StoreLogs(stored); err != nil {
 		return l.writeFailed(fmt.Errorf("appending to the log: %w", err))
 	}
+	l.votes.syncs.Add(time.Since(began))
 	if l.appended != nil {
 		l.appended(l.appendingFor())
 	}
@@ -233,13 +244,11 @@ func (l *checkedLog) startMarking() {
 	l.stopMarking = func() { close(stop); <-stopped }
 	go func() {
 		defer close(stopped)
-		ticker := time.NewTicker(markInterval)
-		defer ticker.Stop()
 		for {
 			select {
 			case <-stop:
 				return
-			case <-ticker.C:
+			case <-time.After(max(markInterval, markSyncs*l.votes.syncs.Get())):
 				_ = l.raiseMark() // the vote store has reported it
 			}
 		}
@@ -249,10 +258,16 @@ func (l *checkedLog) startMarking() {
 func (l *checkedLog) raiseMark() error {
 	l.markMu.Lock()
 	defer l.markMu.Unlock()
-	if _, last := l.bounds(); last > l.votes.read().HighWater {
-		return l.votes.setHighWater(last)
+	_, last := l.bounds()
+	saved := l.votes.read()
+	held := saved.Held
+	if source := l.held.Load(); source != nil {
+		held = (*source)()
 	}
-	return nil
+	if last <= saved.HighWater && maps.Equal(held, saved.Held) {
+		return nil
+	}
+	return l.votes.update(func(v *votes) { v.HighWater, v.Held = max(last, saved.HighWater), held })
 }
 
 func (l *checkedLog) close() (err error) {

@@ -27,6 +27,7 @@ const (
 
 // snapshotStore is raft's file store, with its metadata checked and no falling back.
 type snapshotStore struct {
+	votes *voteStore
 	files *raft.FileSnapshotStore
 	dir   string
 	fail  func(error) error
@@ -37,12 +38,12 @@ type quietLogger struct{ hclog.Logger }
 
 func (l quietLogger) Info(msg string, args ...any) { l.Debug(msg, args...) }
 
-func openSnapshots(dataDir string, logger hclog.Logger, fail func(error) error) (*snapshotStore, error) {
+func openSnapshots(dataDir string, logger hclog.Logger, votes *voteStore, fail func(error) error) (*snapshotStore, error) {
 	files, err := raft.NewFileSnapshotStoreWithLogger(dataDir, keptSnapshots, quietLogger{logger})
 	if err != nil {
 		return nil, err
 	}
-	s := &snapshotStore{files: files, dir: filepath.Join(dataDir, snapshotDir), fail: fail}
+	s := &snapshotStore{files: files, dir: filepath.Join(dataDir, snapshotDir), votes: votes, fail: fail}
 	names, err := os.ReadDir(s.dir)
 	if err != nil {
 		return nil, err
@@ -88,6 +89,9 @@ func metaSum(meta *raft.SnapshotMeta) uint32 {
 func (s *snapshotStore) Create(version raft.SnapshotVersion, index, term uint64, configuration raft.Configuration,
 	configurationIndex uint64, transport raft.Transport,
 ) (raft.SnapshotSink, error) {
+	if err := s.votes.flush(); err != nil {
+		return nil, err
+	}
 	sink, err := s.files.Create(version, index, term, configuration, configurationIndex, transport)
 	if err != nil {
 		return nil, err
