@@ -25,7 +25,7 @@ PACKAGING_PIP   := setuptools==84.* wheel==0.48.*
 # If one of these cannot be installed, the tests that need it are skipped.
 OPTIONAL := frameworks test-programs seaweedfs fake-gcs-server azurite
 # The same goes for these, which the system must provide. .ci/run lists Debian's packages.
-SYSTEM_PROGRAMS := chromium curl dh_bash-completion fish git ip nsenter openssl pgrep promtool systemd-analyze weed /usr/bin/mpirun
+SYSTEM_PROGRAMS := chromium curl dh_bash-completion fish git ip nsenter openssl pgrep promtool strace systemd-analyze weed /usr/bin/mpirun
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/muster
 TORCH := $(CACHE)/torch

@@ -12,18 +12,19 @@ func TestElectionsBackOffUntilThereIsALeader(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3)
 	c.settle()
-	c.stop(1)
-	c.stop(2)
-	s := c.members[0]
+	leader, follower := c.leader(), c.follower()
+	c.stop(3 - leader - follower)
+	c.stop(leader)
+	s := c.members[follower]
 	timeout := func() time.Duration { return s.raft.ReloadableConfig().ElectionTimeout }
 	require.Eventually(t, func() bool {
-		if s.raft.State() != raft.Leader {
-			_ = s.transport.Campaign()
+		if s.raft.State() == raft.Follower {
+			_ = s.transport.Campaign() // which raises the term, and cannot win
 		}
-		return timeout() >= minRaftTimeout<<maxDoublings
-	}, testPatience, 100*time.Millisecond)
+		return timeout() >= 2*s.electionTimeout()
+	}, testPatience, testPoll)
 
-	c.start(1)
-	c.persist(0, add("n"))
+	c.start(leader)
+	c.persist(follower, add("n"))
 	require.Eventually(t, func() bool { return timeout() < 2*s.electionTimeout() }, testPatience, testPoll)
 }

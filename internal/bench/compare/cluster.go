@@ -30,21 +30,25 @@ type experiment = func(ctx context.Context, s side) ([]float64, error)
 
 // onCluster makes a trial's run of an experiment that is the same for muster and etcd.
 func onCluster(do func(c cluster) ([]float64, error)) experiment {
-	return func(ctx context.Context, s side) ([]float64, error) { return s.withCluster(ctx, s.peer, do) }
+	return func(ctx context.Context, s side) ([]float64, error) { return s.withCluster(ctx, s.config(s.peer), do) }
 }
 
 // onMuster is onCluster for a trial whose peer is not etcd.
 func onMuster(do func(c cluster) ([]float64, error)) experiment {
-	return func(ctx context.Context, s side) ([]float64, error) { return s.withCluster(ctx, false, do) }
+	return func(ctx context.Context, s side) ([]float64, error) { return s.withCluster(ctx, s.config(false), do) }
 }
 
-func (s side) withCluster(ctx context.Context, etcd bool, do func(c cluster) ([]float64, error)) ([]float64, error) {
-	ctx, cancel := context.WithTimeout(ctx, trialLimit)
-	defer cancel()
+func (s side) config(etcd bool) testbed.Config {
 	config := testbed.Config{Binary: s.muster, Flags: []string{"--log-store=" + s.logStore}, Dir: s.dir, Size: 3, Direct: true}
 	if etcd {
 		config.Binary, config.Flags, config.Etcd = s.etcd, nil, true
 	}
+	return config
+}
+
+func (s side) withCluster(ctx context.Context, config testbed.Config, do func(c cluster) ([]float64, error)) ([]float64, error) {
+	ctx, cancel := context.WithTimeout(ctx, trialLimit)
+	defer cancel()
 	members, err := testbed.Start(ctx, config)
 	if err != nil {
 		return nil, err

@@ -1,5 +1,7 @@
 package main
 
+import "time"
+
 var trials = []trial{
 	{name: "put-512", peer: "etcd", run: onCluster(putCost(512)), figures: []figure{
 		atLeast("etcd API put, 512 clients", "/s", 1.8),
@@ -31,6 +33,15 @@ var trials = []trial{
 	}},
 	{name: "gap-frozen", peer: "etcd", run: onCluster(writeGap(freeze)), figures: []figure{
 		atMost("Longest gap in writes, leader frozen", " ms", 0.3),
+	}},
+	{name: "resume-sync-150", peer: "etcd", run: machines{sync: 150 * time.Millisecond}.writesResume, figures: []figure{
+		atMost("Writes resume, leader killed, 150 ms more for each sync", " ms", 1),
+	}},
+	{name: "resume-sync-400", peer: "etcd", run: machines{sync: 400 * time.Millisecond}.writesResume, figures: []figure{
+		atMost("Writes resume, leader killed, 400 ms more for each sync", " ms", 1),
+	}},
+	{name: "resume-distant", peer: "etcd", run: machines{roundTrip: 80 * time.Millisecond}.writesResume, figures: []figure{
+		atMost("Writes resume, leader killed, members 80 ms apart", " ms", 1),
 	}},
 	{name: "wake", peer: "etcd", run: onCluster(followerWakes), figures: []figure{
 		atMost("A waiter on a follower wakes", " ms", 2),
