@@ -2,6 +2,8 @@ package client_test
 
 import (
 	"context"
+	"runtime/pprof"
+	"strings"
 	"testing"
 	"time"
 
@@ -42,4 +44,30 @@ func TestKeeperEndsWithTheCauseWhenNoRenewalCanPass(t *testing.T) {
 	require.NoError(t, root.GrantRole(ctx, "root", "root"))
 	require.NoError(t, root.EnableAuth(ctx))
 	assert.ErrorIs(t, awaitLoss(ctx, t, root.WithToken("ended").KeepAlive(ctx, lease)), client.ErrUnauthenticated)
+}
+
+// It is not parallel, since it looks at all goroutines.
+func TestRegistrationStopsRestoringItsKeysOnceItsTokenHasEnded(t *testing.T) {
+	cluster, ctx := membertest.Start(t, 1), membertest.Context(t)
+	root := membertest.Connect(t, client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
+	for _, user := range []string{"root", "worker"} {
+		require.NoError(t, root.AddUser(ctx, user, "secret"))
+		require.NoError(t, root.GrantRole(ctx, user, "root"))
+	}
+	require.NoError(t, root.EnableAuth(ctx))
+	token, err := root.Login(ctx, "worker", "secret")
+	require.NoError(t, err)
+	guarded := func() bool {
+		var stacks strings.Builder
+		_ = pprof.Lookup("goroutine").WriteTo(&stacks, 1)
+		return strings.Contains(stacks.String(), "(*Registration).guard")
+	}
+	registration := root.WithToken(token).NewRegistration(time.Minute)
+	require.NoError(t, registration.Set(ctx, "key", nil))
+	require.Eventually(t, guarded, membertest.Patience, membertest.Poll)
+
+	require.NoError(t, root.DeleteUser(ctx, "worker"))
+	require.Eventually(t, func() bool { return !guarded() }, membertest.Patience, membertest.Poll)
+	assert.ErrorIs(t, registration.Set(ctx, "key", nil), client.ErrUnauthenticated)
+	assert.ErrorIs(t, registration.Close(ctx), client.ErrUnauthenticated)
 }
