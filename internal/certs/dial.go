@@ -26,6 +26,8 @@ type Client struct {
 	base *tls.Config
 	cas  *Reloading[authorities]
 	pair *Reloading[*tls.Certificate]
+	// open is set between peers, where the end that was called is given data too.
+	open *openConns
 }
 
 // NewClient fails unless the files are good now.
@@ -59,14 +61,23 @@ func (c *Client) Handshake(ctx context.Context, raw net.Conn, address string, pr
 	host, _, _ := net.SplitHostPort(address)
 	config.ServerName, config.NextProtos = cmp.Or(config.ServerName, host), protocols
 	conn := tls.Client(raw, config)
-	return Conn{conn}, Explain(conn.HandshakeContext(ctx))
+	if err := conn.HandshakeContext(ctx); err != nil {
+		return Conn{conn, func() {}}, Explain(err)
+	}
+	return Conn{conn, c.open.add(raw, conn.ConnectionState())}, nil
 }
 
 // Conn is a connection that was dialled.
-type Conn struct{ *tls.Conn }
+type Conn struct {
+	*tls.Conn
+	unwatch func()
+}
 
 // Close skips TLS's goodbye, which a frozen server could hold up for seconds.
-func (c Conn) Close() error { return c.NetConn().Close() }
+func (c Conn) Close() error {
+	c.unwatch()
+	return c.NetConn().Close()
+}
 
 // Refusal is a failure to connect that trying again will not cure, until a
 // file or a setting changes.

@@ -32,7 +32,7 @@ var errPlain = errors.New("the caller does not speak TLS")
 // TLS is passed to tellPlain, to be told so in its own protocol.
 func (s *Server) Listen(plain net.Listener, tellPlain func(net.Conn), protocols ...string) net.Listener {
 	config := &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return s.config(protocols), nil }}
-	return &listener{plain, config, tellPlain, s.refusals}
+	return &listener{plain, config, tellPlain, s.refusals, s.open}
 }
 
 type listener struct {
@@ -40,6 +40,7 @@ type listener struct {
 	config    *tls.Config
 	tellPlain func(net.Conn)
 	refusals  *RefusalLog
+	open      *openConns
 }
 
 func (l *listener) Accept() (net.Conn, error) {
@@ -61,6 +62,10 @@ type serverConn struct {
 	// tls and caller are set by a handshake that succeeds.
 	tls    *tls.Conn
 	caller atomic.Pointer[Caller]
+
+	mu      sync.Mutex
+	closed  bool
+	unwatch func()
 }
 
 func (c *serverConn) shakeHands() error {
@@ -92,7 +97,21 @@ func (c *serverConn) shakeHands() error {
 	}
 	c.tls = secured
 	c.caller.Store(caller)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.closed {
+		c.unwatch = c.listener.open.add(c.Conn, caller.State)
+	}
 	return nil
+}
+
+func (c *serverConn) Close() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed = true; c.unwatch != nil {
+		c.unwatch()
+	}
+	return c.Conn.Close()
 }
 
 func (c *serverConn) Read(p []byte) (int, error) {

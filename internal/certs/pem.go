@@ -93,11 +93,24 @@ type revocations map[revoked]bool
 
 type revoked struct{ issuer, serial string }
 
-func (r revocations) check(chain []*x509.Certificate) error {
-	if i := slices.IndexFunc(chain, func(cert *x509.Certificate) bool {
-		return r[revoked{cert.Issuer.String(), cert.SerialNumber.String()}]
-	}); i >= 0 {
-		return fmt.Errorf("the certificate of %q is revoked", chain[i].Subject.CommonName)
+// chainLink is what a check needs of a certificate.
+type chainLink struct {
+	id   revoked
+	name string
+}
+
+func linksOf(chains [][]*x509.Certificate) (links []chainLink) {
+	for _, cert := range slices.Concat(chains...) {
+		links = append(links, chainLink{revoked{cert.Issuer.String(), cert.SerialNumber.String()}, cert.Subject.CommonName})
+	}
+	return links
+}
+
+func (r revocations) check(chain []chainLink) error {
+	for _, link := range chain {
+		if r[link.id] {
+			return fmt.Errorf("the certificate of %q is revoked", link.name)
+		}
 	}
 	return nil
 }

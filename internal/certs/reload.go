@@ -1,5 +1,6 @@
 // Package certs is TLS for both ends of a connection, from files that may change
-// at any time. Each handshake reads them anew, so nothing has to watch them.
+// at any time. Each handshake reads them anew, and open connections are checked
+// against the revocation list and the clock.
 package certs
 
 import (

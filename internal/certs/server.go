@@ -39,6 +39,7 @@ type Server struct {
 	cas          *Reloading[authorities]
 	revoked      *Reloading[revocations]
 	refusals     *RefusalLog
+	open         *openConns
 }
 
 // NewServer fails unless the files are good now.
@@ -61,6 +62,7 @@ func NewServer(options ServerOptions, logger hclog.Logger) (_ *Server, err error
 	if s.revoked, err = loadRevocations(logger, options.CRLFile); err != nil {
 		return nil, fmt.Errorf("cannot load the revocation list: %w", err)
 	}
+	s.open = &openConns{revoked: s.revoked, logger: logger, conns: map[*verifiedConn]struct{}{}}
 	if expiry := s.pair.Get().Leaf.NotAfter; time.Now().After(expiry) {
 		logger.Error("the certificate has expired, and callers will refuse it until it is replaced", "file", options.CertFile, "expiry", expiry)
 	}
@@ -102,7 +104,7 @@ func (s *Server) admit(state tls.ConnectionState) error {
 }
 
 func (s *Server) checkRevocation(state tls.ConnectionState) error {
-	return s.revoked.Get().check(slices.Concat(state.VerifiedChains...))
+	return s.revoked.Get().check(linksOf(state.VerifiedChains))
 }
 
 // ValidForAny reports whether a certificate is for one of the hosts.
@@ -114,7 +116,7 @@ func ValidForAny(cert *x509.Certificate, hosts []string) bool {
 func (s *Server) Client() *Client {
 	base := s.baseConfig()
 	base.InsecureSkipVerify, base.VerifyConnection = s.options.SelfSigned > 0, s.checkRevocation
-	return &Client{base: base, cas: s.cas, pair: cmp.Or(s.caller, s.pair)}
+	return &Client{base: base, cas: s.cas, pair: cmp.Or(s.caller, s.pair), open: s.open}
 }
 
 // Expiries tells when the "server" certificate expires and, where there is one, the

@@ -55,8 +55,13 @@ func (g Guard) listen(listener net.Listener) net.Listener {
 }
 
 // greet is the caller's half: it returns once the peer has accepted it.
-func (g Guard) greet(ctx context.Context, raw net.Conn, addr string, hello peerhello.Hello) (*framedConn, error) {
+func (g Guard) greet(ctx context.Context, raw net.Conn, addr string, hello peerhello.Hello) (_ *framedConn, err error) {
 	conn, proof := newFramedConn(raw), transcript{hello: hello}
+	defer func() {
+		if err != nil {
+			_ = conn.Close() // or TLS would go on watching its certificate
+		}
+	}()
 	if g.TLS != nil {
 		secured, err := g.TLS.Client().Handshake(ctx, raw, addr)
 		if err != nil {
