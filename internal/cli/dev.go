@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"io"
+	"net"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -21,6 +22,7 @@ import (
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/devcluster"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/origin"
 	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -43,7 +45,7 @@ In another terminal, try:
 The dashboard is at http://%[3]s/ui/
 `
 
-const devAgentNotice = "Its agent runs jobs as you, for anyone on this machine; --no-agent leaves it out."
+const devAgentNotice = "Its agent runs jobs as you; --no-agent leaves it out."
 
 func newDevCommand() *cobra.Command {
 	cmd := &cobra.Command{
@@ -52,7 +54,7 @@ func newDevCommand() *cobra.Command {
 		Long: `Run three members and an agent on loopback until Ctrl-C, with their data in a
 temporary directory. Each member is a process, and one that you kill starts again.
 
-The agent runs jobs as you, for anyone on this machine. On a shared one, give --no-agent.`,
+The agent runs jobs as you, so the members refuse this machine's other users.`,
 		Example: `  muster dev
   muster dev --no-agent   # the store alone, which runs no jobs
   muster dev --gpus 4     # for jobs that ask for GPUs, even if there are none
@@ -77,6 +79,9 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 		}
 		if problem := cmp.Or(within("--gpus", *gpus, 0, maxNodeGPUs), within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
+		}
+		if err := origin.CanCheckUsers(); err != nil {
+			return cmdtree.Usagef(cmd, "cannot keep other users out: %w; use 'muster serve', and turn on access control", err)
 		}
 		var offered []string
 		if !*noAgent {
@@ -116,7 +121,7 @@ The agent runs jobs as you, for anyone on this machine. On a shared one, give --
 	return cmd
 }
 
-// newDevMemberCommand is "muster serve" for as long as its standard input is open.
+// newDevMemberCommand is "muster serve" on inherited sockets, for as long as its standard input is open.
 func newDevMemberCommand() *cobra.Command {
 	cmd := &cobra.Command{Use: "member", Short: "Run one of the members of 'muster dev'", Hidden: true, Args: cmdtree.Args(0, 0)}
 	flags := serverflags.AddMember(cmd)
@@ -132,6 +137,12 @@ func newDevMemberCommand() *cobra.Command {
 			return err
 		}
 		defer closeLog()
+		clients, peers, err := devcluster.InheritedSockets()
+		if err != nil {
+			return err
+		}
+		cfg.ListenClients, cfg.ClientListeners = nil, []net.Listener{clients}
+		cfg.ListenPeers, cfg.Server.PeerListeners = nil, []net.Listener{peers}
 		cfg.Server.Logger = cfg.Server.Logger.Named(cfg.Server.Name)
 		return serveMember(cmd, cfg)
 	}

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/http"
 	"slices"
-	"strconv"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -70,10 +69,7 @@ func newGate(cfg Config, probes http.Handler) *gate {
 		}
 	}
 	g.refusal = fmt.Sprintf("muster: this server has reached its limit of %d connections; %s", g.most, remedy)
-	g.refuser = newHTTPServer(g.refuse(probes), cfg.Logger)
-	g.refuser.Protocols = new(http.Protocols)
-	g.refuser.Protocols.SetHTTP1(true)
-	g.refuser.Protocols.SetUnencryptedHTTP2(true) // TLS, if any, lies below
+	g.refuser = newRefuser(g.refuse(probes), cfg.Logger)
 	g.refused = prometheus.NewCounter(prometheus.CounterOpts{Name: "muster_connections_refused_total", Help: "Connections that came over the limit."})
 	cfg.Metrics.MustRegister(g.refused,
 		metering.Gauge("muster_connections", "Open connections of gRPC and HTTP clients.", g.open.Load),
@@ -85,14 +81,12 @@ func (g *gate) refuse(probes http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Connection", "close")
 		switch {
-		case strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc"):
+		case isGRPC(r):
 			message := g.refusal
 			if strings.HasPrefix(r.URL.Path, "/etcdserverpb.") {
 				message = rpctypes.ErrTooManyRequests.Error()
 			}
-			w.Header().Set("Content-Type", "application/grpc")
-			w.Header().Set("Grpc-Status", strconv.Itoa(int(codes.ResourceExhausted)))
-			w.Header().Set("Grpc-Message", message)
+			writeGRPCError(w, codes.ResourceExhausted, message)
 		case r.Method == http.MethodGet && slices.Contains(probePaths, r.URL.Path):
 			probes.ServeHTTP(w, r)
 		default:

@@ -24,6 +24,8 @@ import (
 	"google.golang.org/grpc/reflection"
 
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/plumbing/origin"
 	"github.com/muster/muster/internal/wire/grpccodec"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -66,6 +68,8 @@ type Config struct {
 	Logger  hclog.Logger
 	Limits  Limits
 	Hosts   Hosts
+	// OwnerOnly refuses this machine's other users, except on the sockets of ServeProbes.
+	OwnerOnly bool
 }
 
 // Port is one set of services on any number of sockets. Register on GRPC and
@@ -77,6 +81,8 @@ type Port struct {
 	Self *grpc.ClientConn
 
 	limits    Limits
+	ownerOnly bool
+	logger    hclog.Logger
 	gate      *gate
 	ledger    *ledger
 	pools     *pools
@@ -94,16 +100,17 @@ type Port struct {
 func New(cfg Config) *Port {
 	cfg.Limits = cfg.Limits.withDefaults()
 	p := &Port{limits: cfg.Limits, ledger: newLedger(cfg), GRPC: Server{newGRPCServer(cfg.Limits)}, HTTP: http.NewServeMux(), failed: make(chan error, 1)}
+	p.ownerOnly, p.logger = cfg.OwnerOnly, cfg.Logger
 	p.pools = newPools(cfg, p.ledger.dropped)
 	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
-	p.web = newHTTPServer(cfg.Hosts.Guard(boundBodies(p.HTTP, cfg.Limits.BodyBytes)), cfg.Logger)
+	p.web = newHTTPServer(cfg.Hosts.Guard(origin.Handler(boundBodies(p.HTTP, cfg.Limits.BodyBytes))), cfg.Logger)
 	p.probes = newHTTPServer(cfg.Hosts.Guard(probesOf(p.HTTP)), cfg.Logger)
 	p.gate = newGate(cfg, p.probes.Handler)
 	reflection.Register(p.GRPC)
 	registerHealth(p, cfg)
 	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
-	p.HTTP.Handle("GET "+metricsPath, promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
+	p.HTTP.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
 	return p
 }
 
@@ -180,7 +187,11 @@ func (p *Port) ServeProbes(listeners ...net.Listener) {
 }
 
 func (p *Port) admit(listener net.Listener) net.Listener {
-	return gatedListener{boundListener{listener, p.open}, p.gate}
+	listener = boundListener{listener, p.open}
+	if p.ownerOnly {
+		listener = &ownerOnlyListener{Listener: listener, logger: p.logger, refusals: certs.NewRefusalLog(p.logger)}
+	}
+	return gatedListener{listener, p.gate}
 }
 
 func (p *Port) forHTTP(listener net.Listener) net.Listener {

@@ -6,7 +6,6 @@ import (
 	"log"
 	"net"
 	"net/http"
-	"strconv"
 	"strings"
 	"time"
 
@@ -17,6 +16,7 @@ import (
 
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/plumbing/oneconn"
+	"github.com/muster/muster/internal/plumbing/origin"
 )
 
 // HTTPS stands before the host:port of an address that has TLS.
@@ -71,20 +71,21 @@ func CertificateName(ctx context.Context) string {
 	return ""
 }
 
-// withName replaces whatever name an HTTP caller has put in its own headers.
-func withName(ctx context.Context) context.Context {
+// withCaller replaces whatever name and origin an HTTP caller has put in its own headers.
+func withCaller(ctx context.Context) context.Context {
 	headers, _ := metadata.FromOutgoingContext(ctx)
 	headers = metadata.Join(headers)
 	headers.Set(nameHeader, CertificateName(ctx))
+	origin.Forward(ctx, headers)
 	return metadata.NewOutgoingContext(ctx, headers)
 }
 
 func nameCall(ctx context.Context, method string, req, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, opts ...grpc.CallOption) error {
-	return invoke(withName(ctx), method, req, reply, conn, opts...)
+	return invoke(withCaller(ctx), method, req, reply, conn, opts...)
 }
 
 func nameStream(ctx context.Context, desc *grpc.StreamDesc, conn *grpc.ClientConn, method string, open grpc.Streamer, opts ...grpc.CallOption) (grpc.ClientStream, error) {
-	return open(withName(ctx), desc, conn, method, opts...)
+	return open(withCaller(ctx), desc, conn, method, opts...)
 }
 
 // tellToUseTLS fails a plain caller's requests with an error that it shows and does not retry.
@@ -112,9 +113,7 @@ func answerUseTLS(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, certs.UseTLS, http.StatusBadRequest)
 		return
 	}
-	w.Header().Set("Content-Type", "application/grpc")
-	w.Header().Set("Grpc-Status", strconv.Itoa(int(codes.FailedPrecondition)))
-	w.Header().Set("Grpc-Message", certs.UseTLS)
+	writeGRPCError(w, codes.FailedPrecondition, certs.UseTLS)
 }
 
 // tellNotToUseTLS is a matcher that matches nothing. Any answer in the clear

@@ -21,7 +21,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/plumbing/ports"
 	"github.com/muster/muster/internal/plumbing/wake"
 )
 
@@ -37,8 +36,8 @@ const (
 
 // Config describes a cluster.
 type Config struct {
-	// Command takes the flags of "muster serve", and runs a member until its
-	// standard input closes. So no member outlives this process, however that ends.
+	// Command takes the flags of "muster serve", and runs a member on InheritedSockets until
+	// its standard input closes. So no member outlives this process, however that ends.
 	Command []string
 	// Dir is where the members' data directories go.
 	Dir string
@@ -52,48 +51,51 @@ type Config struct {
 
 // Cluster is three members on loopback.
 type Cluster struct {
-	config   Config
-	members  []*member
-	reserved []*ports.Port
+	config  Config
+	members []*member
 }
 
 type member struct {
 	name, clientAddr, peerAddr string
+	sockets                    []*os.File   // the client port and the peer port
 	pid                        atomic.Int64 // 0 while it is down
 }
 
-// New chooses the members' ports, and fails if one is taken. Close gives them up.
+// New opens the members' ports, and fails if one is taken. Close gives them up.
 func New(ctx context.Context, config Config) (*Cluster, error) {
-	c := &Cluster{config: config}
-	addrs := make([]string, 2*size)
-	for i := range addrs {
-		if config.FirstPort != 0 {
+	addrs := slices.Repeat([]string{"127.0.0.1:0"}, 2*size)
+	if config.FirstPort != 0 {
+		for i := range addrs {
 			addrs[i] = net.JoinHostPort("127.0.0.1", strconv.Itoa(config.FirstPort+i))
-			continue
 		}
-		port, err := ports.Reserve()
-		if err != nil {
-			c.Close()
-			return nil, err
-		}
-		c.reserved, addrs[i] = append(c.reserved, port), port.Addr
 	}
-	sockets, err := clientport.Listen(ctx, "a member", addrs...)
+	listeners, err := clientport.Listen(ctx, "a member", addrs...)
 	if err != nil {
-		c.Close()
 		return nil, err
 	}
-	clientport.CloseAll(sockets)
-	for i := range size {
-		c.members = append(c.members, &member{name: fmt.Sprintf("m%d", i+1), clientAddr: addrs[2*i], peerAddr: addrs[2*i+1]})
+	defer clientport.CloseAll(listeners) // their copies stay open
+	c := &Cluster{config: config}
+	for pair := range slices.Chunk(listeners, 2) {
+		m := &member{name: fmt.Sprintf("m%d", len(c.members)+1), clientAddr: pair[0].Addr().String(), peerAddr: pair[1].Addr().String()}
+		c.members = append(c.members, m)
+		for _, listener := range pair {
+			socket, err := listener.(*net.TCPListener).File()
+			if err != nil {
+				c.Close()
+				return nil, err
+			}
+			m.sockets = append(m.sockets, socket)
+		}
 	}
 	return c, nil
 }
 
 // Close gives up the ports.
 func (c *Cluster) Close() {
-	for _, port := range c.reserved {
-		port.Release()
+	for _, m := range c.members {
+		for _, socket := range m.sockets {
+			_ = socket.Close()
+		}
 	}
 }
 
@@ -126,7 +128,9 @@ func (c *Cluster) keepRunning(ctx context.Context, m *member) error {
 			return fmt.Errorf("member %s: %w", m.name, err)
 		}
 		c.config.Notef("%s is down, and starts again in %v", m.name, restartDelay)
-		if !wake.After(ctx, restartDelay) {
+		stopHangingUp := hangUpOnCallers(m.sockets)
+		again := wake.After(ctx, restartDelay)
+		if stopHangingUp(); !again {
 			return nil
 		}
 	}
@@ -138,13 +142,14 @@ func (c *Cluster) runOnce(ctx context.Context, m *member) error {
 		peers = append(peers, peer.name+"=http://"+peer.peerAddr)
 	}
 	cmd := exec.CommandContext(ctx, c.config.Command[0], slices.Concat(c.config.Command[1:], []string{
-		"--name", m.name, "--data-dir", filepath.Join(c.config.Dir, m.name),
+		"--name", m.name, "--data-dir", filepath.Join(c.config.Dir, m.name), "--owner-only",
 		"--listen-client-urls", "http://" + m.clientAddr, "--initial-cluster", strings.Join(peers, ","),
 	})...)
 	// ETCD_* variables are meant for the user's own members.
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(setting string) bool { return strings.HasPrefix(setting, "ETCD_") })
 	// Ctrl-C must not reach the members, which the agent needs while it stops its jobs.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	cmd.ExtraFiles = m.sockets
 	stdin, err := cmd.StdinPipe()
 	if err != nil {
 		return err

@@ -87,22 +87,30 @@ func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 	}
 	cfg.Server.GuardsJobs = cfg.Server.GuardsJobs || (cfg.openToStrangers() && !cfg.Security.AllowOpenJobs)
 	cfg.Server.CanEnableAuth = cfg.objectionToAuth
+	guardJobs, err := cfg.guardLoopback()
+	if err != nil {
+		return nil, err
+	}
 	if m.server, err = server.Start(ctx, cfg.Server); err != nil {
 		return nil, err
 	}
 
 	m.port = clientport.New(clientport.Config{
-		Trouble: m.Trouble, Alarms: m.server.Alarms, Metrics: metrics, Limits: cfg.Port,
+		Trouble: m.Trouble, Alarms: m.server.Alarms, Metrics: metrics, Limits: cfg.Port, OwnerOnly: cfg.Security.OwnerOnly,
 		Hosts:  clientport.Hosts{Names: cfg.hostNames(), AccessControlled: m.accessControlled},
 		Logger: cfg.Server.Logger.Named("clients"),
 	})
-	native.RegisterStreams(m.port.GRPC, m.server)
-	native.RegisterStore(m.port.GRPC, m.server)
-	native.RegisterFiles(m.port.GRPC, m.server)
-	native.RegisterScheduler(m.port.GRPC, m.server)
-	etcd.Register(m.port, m.server, m.Trouble, cfg.Etcd)
-	eggroll.Register(m.port.GRPC, m.server, eggroll.Config{})
-	web.Register(m.port, m.server, m.Trouble)
+	store := jobGuard{Server: m.server}
+	if guardJobs {
+		store.accessControlled = m.accessControlled
+	}
+	native.RegisterStreams(m.port.GRPC, store)
+	native.RegisterStore(m.port.GRPC, store)
+	native.RegisterFiles(m.port.GRPC, store)
+	native.RegisterScheduler(m.port.GRPC, store)
+	etcd.Register(m.port, store, m.Trouble, cfg.Etcd)
+	eggroll.Register(m.port.GRPC, store, eggroll.Config{})
+	web.Register(m.port, store, m.Trouble)
 	m.port.Serve(cfg.ClientListeners...)
 	m.port.ServeWithoutGRPC(cfg.httpListeners...)
 	m.port.ServeProbes(cfg.metricsListeners...)

@@ -41,6 +41,8 @@ type Security struct {
 	AllowOpenPeerPort bool
 	// AllowOpenJobs lets the cluster take jobs and agents although strangers could submit them.
 	AllowOpenJobs bool
+	// OwnerOnly refuses every connection of this machine's other users, but root's.
+	OwnerOnly bool
 	// HostWhitelist adds to the names by which plain HTTP may reach the member.
 	HostWhitelist []string
 }

@@ -6,7 +6,8 @@ import (
 	"os"
 )
 
-// StartTemporary starts a cluster of one on free loopback ports. stop ends it, and deletes its data.
+// StartTemporary starts a cluster of one on free loopback ports, for this user alone.
+// stop ends it, and deletes its data.
 func StartTemporary(ctx context.Context) (lone *Member, stop func() error, err error) {
 	dir, err := os.MkdirTemp("", "muster-run-")
 	if err != nil {
@@ -14,6 +15,7 @@ func StartTemporary(ctx context.Context) (lone *Member, stop func() error, err e
 	}
 	configs, err := Loopback(ctx, 1, 0, dir)
 	if err == nil {
+		configs[0].Security.OwnerOnly = true
 		lone, err = Start(ctx, configs[0])
 	}
 	if err != nil {

@@ -135,7 +135,8 @@ func addSecurityFlags(flags *pflag.FlagSet) *securityFlags {
 	flags.BoolVar(&f.PeerAnyHost, "peer-skip-client-san-verification", false, "admit any certificate of the peers' CA, even one that is for no member's host")
 	flags.StringVar(&f.PeerSecretFile, "peer-secret-file", "", "require members to prove the secret in this `file` to each other")
 	flags.BoolVar(&f.AllowOpenPeerPort, "unsafe-open-peer-port", false, "allow access control although the peer port takes anyone for a member")
-	flags.BoolVar(&f.AllowOpenJobs, "unsafe-open-jobs", false, "take jobs and agents although other hosts can reach this member and access control is off")
+	flags.BoolVar(&f.AllowOpenJobs, "unsafe-open-jobs", false, "take jobs and agents from other hosts and users although access control is off")
+	flags.BoolVar(&f.OwnerOnly, "owner-only", false, "on loopback, refuse every connection of this machine's other users, but root's")
 	AddHostWhitelist(flags, &f.HostWhitelist)
 	return f
 }

@@ -1,0 +1,106 @@
+package member
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/session"
+	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/plumbing/origin"
+	"github.com/muster/muster/internal/server"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// Loopback keeps out other hosts, but not this machine's other users. This file
+// keeps those from posing as a member, and from running code through an agent.
+
+// guardLoopback gives the peer ports that have no other guard to this user alone.
+// It reports whether the client port needs a jobGuard.
+func (cfg *Config) guardLoopback() (guardJobs bool, _ error) {
+	guardPeers := !cfg.Server.PeerGuard.KeepsStrangersOut() && !cfg.Security.AllowOpenPeerPort
+	guardJobs = !cfg.Server.GuardsJobs && !cfg.Security.AllowOpenJobs && !cfg.Security.OwnerOnly
+	if open := clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.Server.PeerListeners)...); open != nil && cfg.Security.OwnerOnly {
+		return false, fmt.Errorf("--owner-only needs loopback addresses, since other hosts do not say who calls; this member listens on %s", open[0])
+	}
+	if err := origin.CanCheckUsers(); err != nil && cfg.Security.OwnerOnly {
+		return false, fmt.Errorf("cannot keep other users out: %w; start a cluster with 'muster serve', and turn on access control", err)
+	} else if err != nil {
+		if guardPeers && len(clientport.OffLoopback(cfg.Server.PeerListeners...)) < len(cfg.Server.PeerListeners) {
+			cfg.Server.Logger.Warn("INSECURE: any user of this machine can pose as a member; "+guardAdvice, "cause", err)
+		}
+		return guardJobs, nil // which then refuses everyone's
+	}
+	refusals := certs.NewRefusalLog(cfg.Server.Logger.Named("peer-port"))
+	for i, listener := range cfg.Server.PeerListeners {
+		if guardPeers && clientport.OffLoopback(listener) == nil {
+			cfg.Server.PeerListeners[i] = origin.WithoutOtherUsers(listener, func(remote net.Addr, cause error) {
+				refusals.Note(remote, fmt.Errorf("%w; to run members as different users, %s", cause, guardAdvice))
+			})
+		}
+	}
+	return guardJobs, nil
+}
+
+// jobGuard is the server as the front ends see it. While access control is off,
+// it refuses other users the writes that could run code. Their other keys are
+// their own affair, as they are on etcd.
+type jobGuard struct {
+	*server.Server
+	// accessControlled is nil where nobody is to be refused.
+	accessControlled func(context.Context) (bool, error)
+}
+
+func (g jobGuard) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	if refusal := g.check(ctx, req); refusal != nil {
+		return nil, refusal
+	}
+	return g.Server.Do(ctx, req)
+}
+
+func (g jobGuard) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
+	if refusal := g.check(ctx, req); refusal != nil {
+		return backend.Failed(refusal)
+	}
+	return g.Server.Start(ctx, req)
+}
+
+// Relay blocks only for another user's call on a member that takes access control to be off.
+func (g jobGuard) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) {
+	switch refusal := g.check(ctx, call.GetRequest()); {
+	case refusal == nil:
+		g.Server.Relay(ctx, call, reply)
+	case refusal.GetCode() != pb.Code_CODE_PERMISSION_DENIED:
+		go reply(session.Retry(false, refusal.GetMessage()))
+	default:
+		// A no-op takes the call's place in its session, whose later writes would wait for its number.
+		noOp := &pb.Call{Session: call.GetSession(), Sequence: call.GetSequence(), Acknowledged: call.GetAcknowledged()}
+		g.Server.Relay(ctx, noOp, func(outcome *pb.Reply) {
+			if outcome.GetError() == nil && outcome.GetResponse() == nil {
+				outcome = &pb.Reply{Error: refusal}
+			}
+			reply(outcome)
+		})
+	}
+}
+
+func (g jobGuard) check(ctx context.Context, req *pb.Request) *pb.Error {
+	if g.accessControlled == nil || !auth.CanRunCode(req) || g.AuthEnabled() {
+		return nil
+	}
+	otherUser := clientport.CheckUser(ctx)
+	if otherUser == nil {
+		return nil
+	}
+	if controlled, err := g.accessControlled(ctx); err != nil {
+		return pb.Errorf(pb.Code_CODE_NO_QUORUM, "%v, and it is unknown whether access control is on: %v", otherUser, err)
+	} else if controlled {
+		return nil
+	}
+	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this call could run code on the nodes, access control is off, and %v; "+
+		"have the member's user or root turn it on with 'muster auth enable', or start the member with --unsafe-open-jobs", otherUser)
+}

@@ -1,0 +1,116 @@
+package origin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"sync"
+)
+
+// A lookup returns the user whose socket is at the remote end.
+type lookup func(Ends) (uid uint32, err error)
+
+var errNoSocket = errors.New("no open socket on this machine is at that address")
+
+// workingLookup is the first of this system's that is right about a connection
+// of the process to itself. Sandboxes and small kernels lack some.
+var workingLookup = sync.OnceValues(func() (lookup, error) {
+	var failures error
+	for _, find := range lookups {
+		err := tryOnSelf(find)
+		if err == nil {
+			return find, nil
+		}
+		failures = errors.Join(failures, err)
+	}
+	return nil, fmt.Errorf("this system does not tell which of its users has opened a connection: %w", failures)
+})
+
+func tryOnSelf(find lookup) error {
+	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", "127.0.0.1:0")
+	if err != nil {
+		return err
+	}
+	defer listener.Close()
+	conn, err := new(net.Dialer).DialContext(context.Background(), "tcp", listener.Addr().String())
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	uid, err := find(parse(conn.RemoteAddr().String(), conn.LocalAddr().String()))
+	if err == nil && int(uid) != os.Geteuid() {
+		return fmt.Errorf("it takes uid %d for uid %d", os.Geteuid(), uid)
+	}
+	return err
+}
+
+// CanCheckUsers returns why CheckUser would refuse every caller on this machine, or nil.
+func CanCheckUsers() error {
+	_, err := workingLookup()
+	return err
+}
+
+// CheckUser returns an error if the caller is on this machine, and is neither this
+// process's user nor root, who could become that user anyway. Other hosts pass.
+func (e Ends) CheckUser() error {
+	if !e.withinMachine() {
+		return nil
+	}
+	find, err := workingLookup()
+	if err != nil {
+		return err
+	}
+	switch uid, err := find(e); {
+	case err != nil:
+		return fmt.Errorf("the user of the caller at %s is unknown: %w", e.Remote, err)
+	case uid != 0 && int(uid) != os.Geteuid():
+		return fmt.Errorf("the caller is another user of this machine (uid %d, not %d)", uid, os.Geteuid())
+	}
+	return nil
+}
+
+func (e Ends) withinMachine() bool {
+	remote := e.Remote.Addr()
+	if !remote.IsValid() {
+		return false
+	}
+	if remote.IsLoopback() || e.Local.Addr().IsLoopback() || remote == e.Local.Addr() {
+		return true
+	}
+	own, _ := net.InterfaceAddrs() // where they cannot be listed, the cases above are the usual ones
+	return slices.ContainsFunc(own, func(address net.Addr) bool {
+		prefix, _ := netip.ParsePrefix(address.String())
+		return prefix.Addr() == remote
+	})
+}
+
+// WithoutOtherUsers returns a listener that closes the connections that CheckUser
+// refuses. refused, if not nil, is told of each.
+func WithoutOtherUsers(listener net.Listener, refused func(remote net.Addr, cause error)) net.Listener {
+	return ownersListener{listener, refused}
+}
+
+type ownersListener struct {
+	net.Listener
+	refused func(net.Addr, error)
+}
+
+func (l ownersListener) Accept() (net.Conn, error) {
+	for {
+		conn, err := l.Listener.Accept()
+		if err != nil {
+			return nil, err
+		}
+		if err = OfConn(conn).CheckUser(); err == nil {
+			return conn, nil
+		}
+		if l.refused != nil {
+			l.refused(conn.RemoteAddr(), err)
+		}
+		_ = conn.Close()
+	}
+}
