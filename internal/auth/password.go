@@ -6,11 +6,9 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
-	"runtime"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 
 	"golang.org/x/crypto/bcrypt"
 
@@ -19,42 +17,18 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-const (
-	// MaxPasswordBytes is all that bcrypt takes.
-	MaxPasswordBytes = 72
-	// maxQueued bounds the passwords that await a core.
-	maxQueued = 4096
-)
+// MaxPasswordBytes is all that bcrypt takes.
+const MaxPasswordBytes = 72
 
 // HashCost is bcrypt's cost for new passwords. Only tests change it.
 var HashCost = bcrypt.DefaultCost
-
-// Hashing is slow by design, so a process gives it a quarter of its cores, or one.
-var (
-	cores  = make(chan struct{}, max(1, runtime.GOMAXPROCS(0)/4))
-	queued atomic.Int64
-)
-
-func onCore(ctx context.Context, work func() error) error {
-	defer queued.Add(-1)
-	if queued.Add(1) > maxQueued {
-		return pb.Errorf(pb.Code_CODE_BUSY, "%d logins are already waiting", maxQueued)
-	}
-	select {
-	case cores <- struct{}{}:
-		defer func() { <-cores }()
-		return work()
-	case <-ctx.Done():
-		return backend.Interrupted(ctx, nil, false)
-	}
-}
 
 // Hash returns what the cluster keeps of a password.
 func Hash(ctx context.Context, password string) (hash []byte, err error) {
 	if password == "" || len(password) > MaxPasswordBytes {
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "a password must have from 1 to %d bytes", MaxPasswordBytes)
 	}
-	err = onCore(ctx, func() (err error) {
+	err = hashing.run(ctx, "", func() (err error) {
 		hash, err = bcrypt.GenerateFromPassword([]byte(password), HashCost)
 		return err
 	})
@@ -101,7 +75,7 @@ func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, passwor
 	sum := mac.Sum(nil)
 	// A right password queues like any other, or not being answered at once
 	// would tell a guesser enough.
-	return onCore(ctx, func() error {
+	return hashing.run(ctx, user, func() error {
 		if known, ok := v.right.Load(user); ok && hmac.Equal(known.([]byte), sum) {
 			return nil
 		}

@@ -1,19 +1,14 @@
 package auth
 
 import (
-	"context"
 	"strings"
-	"sync"
 	"testing"
-	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/crypto/bcrypt"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/testkit/bubble"
-	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func TestVerify(t *testing.T) {
@@ -34,22 +29,4 @@ func TestVerify(t *testing.T) {
 		require.NoError(t, err)
 		assert.Equal(t, bcrypt.DefaultCost, cost)
 	}
-}
-
-func TestHashingHasABoundedShareAndQueue(t *testing.T) {
-	defer func(real chan struct{}) { cores = real }(cores)
-	bubble.Test(t, func(t *testing.T) {
-		cores = make(chan struct{}, 2)
-		ctx, cancel := context.WithCancel(t.Context())
-		working := make(chan struct{}, maxQueued)
-		var all sync.WaitGroup
-		for range maxQueued {
-			all.Go(func() { _ = onCore(ctx, func() error { working <- struct{}{}; <-ctx.Done(); return nil }) })
-		}
-		synctest.Wait()
-		assert.Len(t, working, 2)
-		assert.Equal(t, pb.Code_CODE_BUSY, pb.AsError(onCore(ctx, nil)).GetCode())
-		cancel()
-		all.Wait()
-	})
 }
