@@ -19,8 +19,9 @@ type waiter struct {
 	began  time.Time
 	signal wake.Signal
 	// missing has the waiter's place in line for each stored key not yet seen.
-	missing map[string]*list.Element
-	seen    map[string]*fsm.Version
+	missing  map[string]*list.Element
+	seen     map[string]*fsm.Version
+	sawQueue bool
 }
 
 // keyWaits is the line of waiters for one key, oldest first.
@@ -135,7 +136,9 @@ func (h *Hub) satisfy(w *waiter, key string, version *fsm.Version) {
 	}
 }
 
+// note records that a key was seen. A queue has no version.
 func (w *waiter) note(key string, version *fsm.Version) {
+	w.sawQueue = w.sawQueue || version == nil
 	if w.seen != nil {
 		w.seen[key] = version
 	}
@@ -193,7 +196,7 @@ func (h *Hub) offerAgainLater(queue string, waits *keyWaits) {
 }
 
 func (w *waiter) result(scope keyrange.Scope) (*pb.WaitResult, *pb.Error) {
-	result := &pb.WaitResult{}
+	result := &pb.WaitResult{SawQueue: w.sawQueue}
 	if w.seen == nil {
 		return result, nil
 	}

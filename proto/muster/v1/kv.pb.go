@@ -1687,7 +1687,9 @@ func (x *Wait) GetWaiter() string {
 type WaitResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// With return_values, in the order of the keys; empty for a queue.
-	Kvs           []*KeyValue `protobuf:"bytes,1,rep,name=kvs,proto3" json:"kvs,omitempty"`
+	Kvs []*KeyValue `protobuf:"bytes,1,rep,name=kvs,proto3" json:"kvs,omitempty"`
+	// At least one of the keys was seen as a queue with items, and not as a value.
+	SawQueue      bool `protobuf:"varint,2,opt,name=saw_queue,json=sawQueue,proto3" json:"saw_queue,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1727,6 +1729,13 @@ func (x *WaitResult) GetKvs() []*KeyValue {
 		return x.Kvs
 	}
 	return nil
+}
+
+func (x *WaitResult) GetSawQueue() bool {
+	if x != nil {
+		return x.SawQueue
+	}
+	return false
 }
 
 // ListWaits asks every reachable member for the waits parked below the prefix.
@@ -2017,10 +2026,11 @@ const file_muster_v1_kv_proto_rawDesc = "" +
 	"\bat_least\x18\x04 \x01(\x03H\x00R\aatLeast\x88\x01\x01\x12%\n" +
 	"\x0esince_revision\x18\x05 \x01(\x03R\rsinceRevision\x12\x16\n" +
 	"\x06waiter\x18\x06 \x01(\tR\x06waiterB\v\n" +
-	"\t_at_least\"3\n" +
+	"\t_at_least\"P\n" +
 	"\n" +
 	"WaitResult\x12%\n" +
-	"\x03kvs\x18\x01 \x03(\v2\x13.muster.v1.KeyValueR\x03kvs\"!\n" +
+	"\x03kvs\x18\x01 \x03(\v2\x13.muster.v1.KeyValueR\x03kvs\x12\x1b\n" +
+	"\tsaw_queue\x18\x02 \x01(\bR\bsawQueue\"!\n" +
 	"\tListWaits\x12\x14\n" +
 	"\x05limit\x18\x01 \x01(\rR\x05limit\"\xab\x01\n" +
 	"\bWaitList\x125\n" +
