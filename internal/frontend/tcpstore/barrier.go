@@ -13,10 +13,9 @@ import (
 // is a write like any other, so cancelling the wait does not take it back.
 func (c *conn) barrier(cmd *command) error {
 	key, size := cmd.keys[0], cmd.number
-	commit, err := c.takeTurn(cmd, cmd.size, func() outcome {
+	commit, err := c.takeTurn(cmd, cmd.size, func() (*pb.Response, error) {
 		s := c.server
-		arrival, err := s.arrivals.count(key, func(add *pb.Request) (*pb.Response, error) { return s.Store.Start(s.writing, add)() })
-		return func() (*pb.Response, error) { return arrival, err }
+		return s.arrivals.count(key, func(add *pb.Request) (*pb.Response, error) { return s.Store.Start(s.writing, add)() })
 	})
 	if err != nil {
 		return err

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -41,6 +42,12 @@ type conn struct {
 	// These two are the reader's alone.
 	lastWrite writeTurn
 	parked    *parkedWait
+	// held is set by a parked wait, and is the reader's once that has ended.
+	held *heldClaim
+
+	// openBatch is the batch that further unanswered writes may join, if any.
+	batchMu   sync.Mutex
+	openBatch *batch
 
 	writeBudget *semaphore.Weighted
 	writeFailed atomic.Bool
@@ -63,6 +70,7 @@ func newConn(s *Server, socket net.Conn) *conn {
 func (c *conn) serve() {
 	c.end(c.runCommands())
 	c.cancelWait()
+	c.releaseClaim()
 }
 
 func (c *conn) runCommands() error {
@@ -71,6 +79,9 @@ func (c *conn) runCommands() error {
 	if err := readGreeting(in); errors.Is(err, os.ErrDeadlineExceeded) {
 		return fmt.Errorf("it sent no VALIDATE within %v: %w", greetingTimeout, err)
 	} else if err != nil {
+		return err
+	}
+	if err := c.passGate(in); err != nil {
 		return err
 	}
 	_ = c.socket.SetReadDeadline(time.Time{})
@@ -118,11 +129,16 @@ func (c *conn) run(cmd *command) error {
 		// committed. This one it reports as a timeout, which promises nothing,
 		// so it is sent even while they are stalled. The next reply waits for them.
 		c.cancelWait()
+		c.releaseClaim()
 		return replyCancelled.writeTo(c.socket)
 	}
 	if err := c.outlastWait(); err != nil {
 		return err
 	}
+	if cmd.op == opQueuePop && !c.server.stopping() {
+		return c.pop(cmd)
+	}
+	c.releaseClaim()
 	switch cmd.op {
 	case opValidate:
 		return nil
@@ -131,6 +147,9 @@ func (c *conn) run(cmd *command) error {
 	}
 	if c.server.stopping() {
 		return net.ErrClosed
+	}
+	if answer, ok := c.server.signals.answer(cmd); ok {
+		return answer.writeTo(c.socket)
 	}
 	switch cmd.op {
 	case opWait:

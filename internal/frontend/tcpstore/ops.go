@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -14,6 +13,10 @@ import (
 // atomicSetBytes is how much of a MULTI_SET's keys and values go into one
 // transaction. The rest of a request's limit is room for their encoding.
 const atomicSetBytes = request.MaxBytes - 4<<20
+
+// reservedKeys begins the keys that the server keeps for itself in a namespace. They
+// sort after all of PyTorch's, which are "init/" or begin with "/".
+const reservedKeys = "~muster/"
 
 // unansweredWrites translates a write that has no reply.
 func unansweredWrites(cmd *command) []*pb.Request {
@@ -53,22 +56,18 @@ func (c *conn) answer(cmd *command) (reply, error) {
 		return numberReply(ops.First(resp).GetSum()), err
 	case opDeleteKey:
 		resp, err := c.write(cmd, ops.Batch(ops.Delete(cmd.keys[0])))
-		return numberReply(ops.First(resp).GetCount()), err
-	case opQueuePop:
-		resp, err := c.write(cmd, ops.Batch(ops.Pop(cmd.keys[0])))
-		result := ops.First(resp)
-		if result.GetCount() == 0 {
-			return numberReply(0), err
+		if err == nil {
+			c.server.signals.deleted(cmd.keys[0], resp.GetRevision())
 		}
-		return numberReply(result.GetCount(), result.GetItem()), err
+		return numberReply(ops.First(resp).GetCount()), err
 	case opQueueLen:
 		resp, err := c.read(ops.Batch(ops.QueueLength(cmd.keys[0])))
 		return numberReply(ops.First(resp).GetCount()), err
 	case opGetNumKeys:
-		resp, err := c.read(ops.Batch(ops.Count()))
+		resp, err := c.read(ops.Batch(ops.Range(&pb.RangeOp{End: []byte(reservedKeys), CountOnly: true})))
 		return numberReply(ops.First(resp).GetCount()), err
 	case opListKeys:
-		resp, err := c.read(ops.Batch(ops.Range(&pb.RangeOp{End: []byte(keyrange.ToEnd), KeysOnly: true})))
+		resp, err := c.read(ops.Batch(ops.Range(&pb.RangeOp{End: []byte(reservedKeys), KeysOnly: true})))
 		var keys [][]byte
 		for _, kv := range ops.First(resp).GetKvs() {
 			keys = append(keys, kv.GetKey())
@@ -152,8 +151,17 @@ func (c *conn) wait(cmd *command) {
 		if len(cmd.keys) == 0 {
 			return nil
 		}
-		_, err := c.server.Store.Do(ctx, ops.Wait(&pb.Wait{Keys: cmd.keys, Queues: true, Waiter: c.waiter}))
-		return err
+		wait := ops.Wait(&pb.Wait{Keys: cmd.keys, Queues: true, Waiter: c.waiter})
+		for {
+			resp, err := c.server.Store.Do(ctx, wait)
+			if err != nil || len(cmd.keys) > 1 || !resp.GetWait().GetSawQueue() {
+				return err
+			}
+			// This may be the first half of a blocking pop.
+			if claimed, err := c.claimForWaiter(ctx, cmd.keys[0]); claimed || err != nil {
+				return err
+			}
+		}
 	})
 }
 

@@ -41,6 +41,8 @@ type Config struct {
 	// Waiter names this host in the waits of its own clients. Those of a remote
 	// client carry that client's address.
 	Waiter string
+	// Gate, if set, must admit every client on another host.
+	Gate Gate
 }
 
 // Server serves one listener.
@@ -49,6 +51,8 @@ type Server struct {
 	listener net.Listener
 	barriers barriers
 	arrivals arrivals
+	claims   *claims
+	signals  signals
 
 	// Shutdown ends serving at once, and writing when its own context ends.
 	serving, writing         context.Context
@@ -67,6 +71,8 @@ func Serve(l net.Listener, cfg Config) *Server {
 	}
 	s := &Server{Config: cfg, listener: l, conns: map[*conn]struct{}{}}
 	s.barriers = barriers{server: s, watches: map[string][]*countWatch{}}
+	s.claims = newClaims(s)
+	s.signals = signals{server: s, byKey: map[string]*signal{}}
 	s.serving, s.stopServing = context.WithCancel(context.Background())
 	s.writing, s.stopWriting = context.WithCancel(context.Background())
 	s.goroutines.Go(s.accept)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/metering"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -15,63 +16,88 @@ const (
 	maxPendingWrites = 1024
 )
 
-// writeTurn is a write's place in its connection's order. Writes start one after
-// another, which is the order the backend applies them in, and then overlap.
-type writeTurn struct {
-	started chan struct{}
-	// settled closes when this write and all before it have committed or failed.
-	settled chan struct{}
-}
+// writeTurn is a write's place in its connection's order. It is closed when that
+// write and all before it have committed or failed.
+//
+// A turn begins only when the one before it has committed. Otherwise a value
+// could be refused, and the key that announces it be applied. The writes that
+// arrive meanwhile are sent together, as one batch.
+type writeTurn chan struct{}
 
 // noWrite is the turn before a connection's first.
 var noWrite = func() writeTurn {
-	past := make(chan struct{})
+	past := make(writeTurn)
 	close(past)
-	return writeTurn{started: past, settled: past}
+	return past
 }()
 
 // outcome waits for a write to end.
 type outcome = func() (*pb.Response, error)
 
-// enqueue gives req the connection's next turn. The caller must call commit,
-// from any goroutine; it outlives the connection. A failed write is logged and
-// closes the connection, and commit then returns net.ErrClosed.
-func (c *conn) enqueue(cmd *command, req *pb.Request) (commit outcome, err error) {
-	return c.takeTurn(cmd, req.SizeVT(), func() outcome { return c.server.Store.Start(c.server.writing, req) })
+// pendingWrite is a write that has been read and has not ended.
+type pendingWrite struct {
+	cmd   *command
+	cost  int64
+	began metering.Moment
 }
 
-// takeTurn is enqueue for any write whose place in the backend's order is fixed once start returns.
-func (c *conn) takeTurn(cmd *command, bytes int, start func() outcome) (commit outcome, err error) {
-	s := c.server
+// admit waits until the connection's budget has room for a write.
+func (c *conn) admit(cmd *command, bytes int) (pendingWrite, error) {
 	cost := int64(min(max(bytes, writeBudgetBytes/maxPendingWrites), writeBudgetBytes))
-	if err := c.writeBudget.Acquire(s.writing, cost); err != nil {
+	if err := c.writeBudget.Acquire(c.server.writing, cost); err != nil {
+		return pendingWrite{}, err
+	}
+	c.server.unfinishedWrites.Add(1)
+	return pendingWrite{cmd: cmd, cost: cost, began: metering.Now()}, nil
+}
+
+// finish ends a write. A failure is logged, and closes the connection.
+func (c *conn) finish(w pendingWrite, err error) {
+	s := c.server
+	s.observeWrite(w.began, err)
+	if err != nil && !c.writeFailed.Swap(true) {
+		if s.writing.Err() == nil {
+			s.Logger.Error("closing a TCPStore connection because a write failed",
+				"client", c.socket.RemoteAddr(), "write", w.cmd.String(), "error", err)
+		}
+		c.close()
+	}
+	c.writeBudget.Release(w.cost)
+	s.unfinishedWrites.Add(-1)
+}
+
+// nextTurn also closes the open batch, so that no later write can overtake the turn.
+func (c *conn) nextTurn() (previous, turn writeTurn) {
+	c.batchMu.Lock()
+	c.openBatch = nil
+	c.batchMu.Unlock()
+	previous, c.lastWrite = c.lastWrite, make(writeTurn)
+	return previous, c.lastWrite
+}
+
+// send makes one write, unless an earlier write of the connection has failed.
+func (c *conn) send(req *pb.Request) (*pb.Response, error) {
+	if c.writeFailed.Load() {
+		return nil, net.ErrClosed
+	}
+	return c.server.Store.Start(c.server.writing, req)()
+}
+
+// takeTurn gives write the connection's next turn. The caller must call commit, from
+// any goroutine; it outlives the connection. If the write fails, commit returns net.ErrClosed.
+func (c *conn) takeTurn(cmd *command, bytes int, write outcome) (commit outcome, err error) {
+	pending, err := c.admit(cmd, bytes)
+	if err != nil {
 		return nil, err
 	}
-	s.unfinishedWrites.Add(1)
-	previous, turn := c.lastWrite, writeTurn{started: make(chan struct{}), settled: make(chan struct{})}
-	c.lastWrite = turn
-
-	return func() (*pb.Response, error) {
-		defer close(turn.settled)
-		defer s.unfinishedWrites.Add(-1)
-		defer c.writeBudget.Release(cost)
-
-		began := metering.Now()
-		<-previous.started
-		wait := func() (*pb.Response, error) { return nil, net.ErrClosed }
-		if !c.writeFailed.Load() {
-			wait = start()
+	previous, turn := c.nextTurn()
+	return func() (resp *pb.Response, err error) {
+		defer close(turn)
+		<-previous
+		if err = net.ErrClosed; !c.writeFailed.Load() {
+			resp, err = write()
 		}
-		close(turn.started)
-		resp, err := wait()
-		s.observeWrite(began, err)
-		<-previous.settled
-
-		if err != nil && !c.writeFailed.Swap(true) && s.writing.Err() == nil {
-			s.Logger.Error("closing a TCPStore connection because a write failed", "client", c.socket.RemoteAddr(), "write", cmd.String(), "error", err)
-		}
-		if c.writeFailed.Load() {
-			c.close()
+		if c.finish(pending, err); err != nil {
 			return nil, net.ErrClosed
 		}
 		return resp, nil
@@ -80,28 +106,91 @@ func (c *conn) takeTurn(cmd *command, bytes int, start func() outcome) (commit o
 
 // write runs req behind the connection's earlier writes, and waits for it.
 func (c *conn) write(cmd *command, req *pb.Request) (*pb.Response, error) {
-	commit, err := c.enqueue(cmd, req)
+	commit, err := c.takeTurn(cmd, req.SizeVT(), func() (*pb.Response, error) { return c.send(req) })
 	if err != nil {
 		return nil, err
 	}
 	return commit()
 }
 
+// batch is a run of writes that have no reply, and share one turn.
+type batch struct{ writes []batchedWrite }
+
+type batchedWrite struct {
+	pendingWrite
+	req *pb.Request
+}
+
 func (c *conn) writeUnanswered(cmd *command) error {
 	for _, req := range unansweredWrites(cmd) {
-		commit, err := c.enqueue(cmd, req)
+		pending, err := c.admit(cmd, req.SizeVT())
 		if err != nil {
 			return err
 		}
-		c.server.goroutines.Go(func() { _, _ = commit() })
+		c.server.signals.sending(cmd)
+		if write := (batchedWrite{pending, req}); !c.joinBatch(write) {
+			c.startBatch(write)
+		}
 	}
 	return nil
+}
+
+func (c *conn) joinBatch(write batchedWrite) bool {
+	c.batchMu.Lock()
+	defer c.batchMu.Unlock()
+	if c.openBatch != nil {
+		c.openBatch.writes = append(c.openBatch.writes, write)
+	}
+	return c.openBatch != nil
+}
+
+func (c *conn) startBatch(first batchedWrite) {
+	b := &batch{writes: []batchedWrite{first}}
+	previous, turn := c.nextTurn()
+	c.batchMu.Lock()
+	c.openBatch = b
+	c.batchMu.Unlock()
+	c.server.goroutines.Go(func() {
+		defer close(turn)
+		<-previous
+		c.batchMu.Lock()
+		if c.openBatch == b {
+			c.openBatch = nil
+		}
+		c.batchMu.Unlock()
+		c.commitBatch(b.writes)
+	})
+}
+
+// commitBatch sends writes as one transaction. If the cluster refuses that, each
+// half is sent in turn, so that the writes before the one at fault are applied.
+func (c *conn) commitBatch(writes []batchedWrite) {
+	var steps []*pb.Op
+	for _, w := range writes {
+		steps = append(steps, w.req.GetTxn().GetSuccess()...)
+	}
+	resp, err := c.send(ops.Batch(steps...))
+	if err != nil && len(writes) > 1 && notApplied(err) {
+		c.commitBatch(writes[:len(writes)/2])
+		c.commitBatch(writes[len(writes)/2:])
+		return
+	}
+	for _, w := range writes {
+		c.server.signals.sent(w.cmd, resp)
+		c.finish(w.pendingWrite, err)
+	}
+}
+
+// notApplied reports whether a write that failed is known to have had no effect.
+func notApplied(err error) bool {
+	failure := pb.AsError(err)
+	return !failure.GetOutcomeUnknown() && failure.GetCode() != pb.Code_CODE_RESULT_LOST
 }
 
 // flush returns nil once the writes up to last have committed.
 func (c *conn) flush(ctx context.Context, last writeTurn) error {
 	select {
-	case <-last.settled:
+	case <-last:
 	case <-ctx.Done():
 		return ctx.Err()
 	}

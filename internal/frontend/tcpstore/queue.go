@@ -1,0 +1,121 @@
+package tcpstore
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/muster/muster/internal/api/ops"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// claimHold is how long a woken client has to send its QUEUE_POP. PyTorch's blocking
+// pop sends it at once, but a plain wait on a queue looks the same and sends none.
+const claimHold = 2 * time.Second
+
+// heldClaim is the claim of a client that has been woken. Whoever stops its timer owns it.
+type heldClaim struct {
+	queue, key []byte
+	expiry     *time.Timer
+}
+
+// claimForWaiter reports whether the client may be woken, or the queue is empty again.
+func (c *conn) claimForWaiter(ctx context.Context, queue []byte) (wake bool, err error) {
+	claims := c.server.claims
+	key, err := claims.acquire(ctx, queue)
+	if key != nil {
+		c.held = &heldClaim{queue: queue, key: key, expiry: time.AfterFunc(claimHold, func() { claims.release(key) })}
+	}
+	// A store that is too full for a claim must still let its queues be drained.
+	// Any other failure comes again with the pop, and is reported there.
+	return key != nil || err != nil, ctx.Err()
+}
+
+// takeClaim returns the key of the client's claim if it is on queue, and releases any other.
+func (c *conn) takeClaim(queue []byte) []byte {
+	held := c.held
+	if held == nil || !bytes.Equal(held.queue, queue) || !held.expiry.Stop() {
+		c.releaseClaim()
+		return nil
+	}
+	c.held = nil
+	return held.key
+}
+
+func (c *conn) releaseClaim() {
+	if c.held != nil && c.held.expiry.Stop() {
+		c.server.claims.releaseLater(c.held.key)
+	}
+	c.held = nil
+}
+
+// pop answers a QUEUE_POP. A pop can stall for a whole outage. If its client has
+// gone by then, the item returns to the end of the queue.
+func (c *conn) pop(cmd *command) error {
+	popped, err := c.popItem(cmd)
+	if err != nil {
+		return err
+	}
+	if popped.GetCount() == 0 {
+		return numberReply(0).writeTo(c.socket)
+	}
+	if err = io.EOF; !hungUp(c.socket) {
+		err = numberReply(popped.GetCount(), popped.GetItem()).writeTo(c.socket)
+	}
+	if err != nil {
+		_, _ = c.write(cmd, ops.Batch(ops.Push(cmd.keys[0], popped.GetItem()))) // a failure is logged
+	}
+	return err
+}
+
+// popItem takes no item that another client has claimed. It returns nil if the queue is empty.
+func (c *conn) popItem(cmd *command) (*pb.OpResult, error) {
+	queue, s := cmd.keys[0], c.server
+	for claim := c.takeClaim(queue); ; {
+		txn := &pb.Txn{Success: []*pb.Op{ops.Pop(queue)}}
+		if claim == nil {
+			key, end := claimsOn(queue)
+			txn.Compares = []*pb.Compare{{Key: key, End: end, Target: &pb.Compare_Version{}}}
+		} else {
+			txn.Compares = []*pb.Compare{{Key: claim, Target: &pb.Compare_Present{Present: true}}}
+			txn.Success = append(txn.Success, ops.Delete(claim))
+		}
+		resp, err := c.write(cmd, ops.Txn(txn))
+		if err != nil || resp.GetTxn().GetSucceeded() {
+			return ops.First(resp), err
+		}
+		switch claim, err = s.claims.acquire(s.serving, queue); {
+		case s.stopping():
+			if claim != nil {
+				s.claims.releaseLater(claim)
+			}
+			return nil, net.ErrClosed
+		case err != nil: // see claimForWaiter
+			resp, err = c.write(cmd, ops.Batch(ops.Pop(queue)))
+			return ops.First(resp), err
+		case claim == nil:
+			return nil, nil
+		}
+	}
+}
+
+// hungUp reports whether the peer has closed the socket, and left nothing to read.
+func hungUp(socket net.Conn) (closed bool) {
+	system, ok := socket.(syscall.Conn)
+	if !ok {
+		return false
+	}
+	raw, err := system.SyscallConn()
+	if err != nil {
+		return true
+	}
+	err = raw.Control(func(fd uintptr) {
+		n, _, err := syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
+		closed = n == 0 && err == nil || errors.Is(err, syscall.ECONNRESET)
+	})
+	return closed || err != nil
+}
