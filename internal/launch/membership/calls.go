@@ -129,6 +129,7 @@ func (n *Node) sendJoin(ctx context.Context, leaseOnly bool) error {
 			}
 			n.lease = lease
 			n.keeper = n.cfg.Client.KeepAlive(n.life, n.lease)
+			n.publishHost(ctx)
 		}
 		err := n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 			Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),

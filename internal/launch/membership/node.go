@@ -99,6 +99,7 @@ type Node struct {
 	offer    *pb.NodeOffer
 	iface    string       // the interface that has cfg.Address, if any does
 	listener net.Listener // offered for the next round
+	token    string       // see hostRecord
 	unfit    string
 	answered uint64 // the latest round whose end was reported on
 	told     struct {

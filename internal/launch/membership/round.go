@@ -67,13 +67,18 @@ func (n *Node) begin() (_ *Round, err error) {
 	if n.cfg.LocalStore {
 		r.StoreHost, r.StorePort = loopback.String(), int(n.offer.GetPort())
 	}
+	lasting, stop := context.WithCancel(n.life)
 	if n.cfg.LocalStore || a.GetNodeRank() == 0 {
-		store := n.cfg.Client.WithPrefix(a.GetNamespace()).WithFence(a.GetFence()).Confined()
-		r.proxy = tcpstore.Serve(n.listener, tcpstore.Config{Store: store, Logger: n.cfg.Logger, Waiter: n.cfg.Host})
-		n.listener = nil
+		r.serveStore(lasting)
+	}
+	if token := n.token; n.sharesStore() {
+		n.tasks.Go(func() { r.keepIntroduced(lasting, token) })
 	}
 	n.closeListener()
-	r.release = sync.OnceFunc(r.cleanUp)
+	r.release = sync.OnceFunc(func() {
+		stop()
+		r.cleanUp()
+	})
 
 	n.round, n.told.status = r, ""
 	n.notifyf("round %d of run %q: this is node %d of %d, with %s of %d; the store is at %s",
@@ -86,6 +91,20 @@ func (n *Node) begin() (_ *Round, err error) {
 		}
 	})
 	return r, nil
+}
+
+// serveStore takes over the port that the node offered.
+func (r *Round) serveStore(ctx context.Context) {
+	n := r.node
+	store := n.cfg.Client.WithPrefix(r.GetNamespace()).WithFence(r.GetFence()).Confined()
+	cfg := tcpstore.Config{Store: store, Logger: n.cfg.Logger, Waiter: n.cfg.Host}
+	if n.sharesStore() {
+		g := newGate()
+		n.tasks.Go(func() { g.load(ctx, n, r.Assignment) })
+		cfg.Gate = g
+	}
+	r.proxy = tcpstore.Serve(n.listener, cfg)
+	n.listener = nil
 }
 
 // Rank returns the global rank of one of this node's ranks.

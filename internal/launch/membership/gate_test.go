@@ -1,0 +1,74 @@
+package membership
+
+import (
+	"context"
+	"net/netip"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/testkit/membertest"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+var (
+	stranger   = netip.MustParseAddr("203.0.113.9")
+	translated = netip.MustParseAddr("203.0.113.7")
+)
+
+// loadGate forms a round of two nodes that open no port, and returns the first one's gate.
+func loadGate(t *testing.T, c *client.Client, afterJoining func(second *Node)) (g *gate, second *Node, news []string) {
+	ctx := membertest.Context(t)
+	var nodes []*Node
+	for _, address := range []string{"192.0.2.1", "192.0.2.2"} {
+		n := New(Config{
+			Client: c, RunID: "job", MinNodes: 2, MaxNodes: 2, Address: netip.MustParseAddr(address),
+			TTL: time.Hour, JoinTimeout: time.Hour, Notify: func(message string) { news = append(news, message) },
+		})
+		t.Cleanup(n.Close)
+		n.offer = &pb.NodeOffer{Host: "host at " + address, Address: address, Port: 1, Ranks: 1}
+		require.NoError(t, n.sendJoin(ctx, false))
+		nodes = append(nodes, n)
+	}
+	afterJoining(nodes[1])
+	g = newGate()
+	g.load(ctx, nodes[0], nodes[1].view.GetAssignment())
+	return g, nodes[1], news
+}
+
+func TestTheGateAdmitsWhatAHostAdvertisesOrIntroduces(t *testing.T) {
+	t.Parallel()
+	cluster := membertest.Start(t, 1)
+	g, second, news := loadGate(t, cluster.Client().WithPrefix("team"), func(*Node) {})
+	assert.Empty(t, news)
+	cluster.Stop(0)
+
+	ctx := membertest.Context(t)
+	require.NoError(t, g.Admit(ctx, second.cfg.Address))
+	early := make(chan error, 1)
+	go func() { early <- g.Admit(ctx, translated) }()
+	require.NoError(t, g.Introduce(ctx, translated, second.token))
+	require.NoError(t, <-early)
+
+	require.ErrorContains(t, g.Introduce(ctx, stranger, "a guess"), "no host of the round")
+	hasty, cancel := context.WithTimeout(ctx, 10*time.Millisecond)
+	defer cancel()
+	require.Error(t, g.Admit(hasty, stranger))
+	cluster.Restart(0)
+}
+
+func TestTheGateStaysOpenForALauncherThatPublishesNothing(t *testing.T) {
+	t.Parallel()
+	c := membertest.Start(t, 1).Client()
+	g, _, news := loadGate(t, c, func(second *Node) {
+		deleted, err := c.Delete(t.Context(), string(second.hostKey()))
+		require.NoError(t, err)
+		require.True(t, deleted)
+	})
+	require.NoError(t, g.Admit(t.Context(), stranger))
+	require.Len(t, news, 1)
+	assert.Contains(t, news[0], "host at 192.0.2.2 has not published its addresses")
+}

@@ -1,0 +1,110 @@
+package membership
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/netip"
+	"strconv"
+	"time"
+
+	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/plumbing/machine"
+	"github.com/muster/muster/internal/plumbing/wake"
+)
+
+const (
+	// maxHostAddresses bounds a host's record. The address that it dials from needs no place in it.
+	maxHostAddresses = 64
+	// introductionPeriod is how soon a host's new address, or its NAT's, is let in.
+	introductionPeriod  = 30 * time.Second
+	introductionTimeout = 10 * time.Second
+	// A NAT may draw each connection's address from a pool. A host behind one goes on until,
+	// for each address that it has seen, so many introductions in a row have shown no new one.
+	samplesPerAddress = 16
+	maxIntroductions  = 2048
+)
+
+// hostRecord is how node 0 knows a node's ranks from strangers. It is kept as JSON, in
+// a key under the node's lease that only those who may read the run can read.
+type hostRecord struct {
+	// Host and Address are those of the node's offer.
+	Host    string `json:"host"`
+	Address string `json:"address"`
+	// Owned are the addresses of the host's interfaces.
+	Owned []netip.Addr `json:"owned"`
+	// Token lets the node introduce the address that it dials from.
+	Token string `json:"token"`
+}
+
+// hostsPath is where a run's records lie, beside the namespaces of its rounds.
+func hostsPath(runID string) string { return keyrange.Segment(runID) + "/hosts" }
+
+func (n *Node) hostKey() []byte {
+	return fmt.Appendf(nil, "%s/%x", hostsPath(n.cfg.RunID), int64(n.lease))
+}
+
+// sharesStore reports whether the ranks' store is open to other hosts.
+func (n *Node) sharesStore() bool { return !n.cfg.LocalStore && !n.cfg.Address.IsLoopback() }
+
+// publishHost comes before the first join under a lease, so that a member of a round
+// has no record only if its launcher is too old to write one.
+func (n *Node) publishHost(ctx context.Context) {
+	if !n.sharesStore() {
+		return
+	}
+	if n.token == "" {
+		n.token = rand.Text()
+	}
+	owned := machine.Addresses()
+	record, _ := json.Marshal(hostRecord{ // it has nothing that could fail to encode
+		Host: n.offer.GetHost(), Address: n.offer.GetAddress(), Owned: owned[:min(len(owned), maxHostAddresses)], Token: n.token,
+	})
+	// A failure that matters comes again with the join. Node 0 reports a missing record.
+	_, _ = n.do(ctx, ops.Batch(ops.Put(n.hostKey(), record, int64(n.lease))))
+}
+
+// keepIntroduced shows node 0 from which addresses this host's connections reach it. It
+// needs no cluster, so the ranks of a node that is cut off from that still get in.
+func (r *Round) keepIntroduced(ctx context.Context, token string) {
+	store := net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort))
+	seen := map[netip.Addr]bool{}
+	for failures, pause := 0, time.Duration(0); wake.After(ctx, pause); {
+		switch gated, err := introduce(ctx, store, token, seen); {
+		case err != nil: // the ranks report a store that they cannot reach
+			failures++
+			pause = min(time.Duration(failures)*retryPause, introductionPeriod)
+		case !gated:
+			return
+		default:
+			failures, pause = 0, introductionPeriod
+		}
+	}
+}
+
+// introduce makes one introduction, and more if that shows a NAT's address that is not in seen.
+func introduce(ctx context.Context, store, token string, seen map[netip.Addr]bool) (gated bool, err error) {
+	for made, due := 0, 1; made < min(due, maxIntroductions); made++ {
+		attempt, cancel := context.WithTimeout(ctx, introductionTimeout)
+		address, err := tcpstore.Introduce(attempt, store, token)
+		cancel()
+		if err != nil {
+			clear(seen) // the pool may not have been covered
+			return false, err
+		}
+		if !address.IsValid() {
+			return false, nil
+		}
+		if !seen[address] {
+			seen[address] = true
+			if iface, _, _ := machine.InterfaceWith(address); iface == "" {
+				due = made + 1 + samplesPerAddress*len(seen)
+			}
+		}
+	}
+	return true, nil
+}
