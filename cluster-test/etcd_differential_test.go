@@ -34,6 +34,7 @@ var (
 type etcdSide struct {
 	name      string
 	conn      *grpc.ClientConn
+	operator  *grpc.ClientConn // for the calls on the whole cluster, which a proxy with a prefix refuses
 	watch     etcdserverpb.Watch_WatchClient
 	keepAlive etcdserverpb.Lease_LeaseKeepAliveClient
 	// events holds what each watcher has got since they were last compared.
@@ -56,9 +57,13 @@ type differential struct {
 func startDifferential(t *testing.T) *differential {
 	d := &differential{etcdProgram: &etcdProgram{Rand: rand.New(rand.NewPCG(*etcdSeed, 0)), revision: 1}, t: t, outcomes: map[string]int{}}
 	reference := startReferenceEtcd(t)
-	proxy, _ := startCluster(t, 1).startProxy("--prefix=team", "--listen")
-	for _, side := range [][2]string{{"etcd", reference}, {"a member", startCluster(t, 1).Endpoints()[0]}, {"a proxy", proxy}} {
+	member, behindProxy := startCluster(t, 1).Endpoints()[0], startCluster(t, 1)
+	proxy, _ := behindProxy.startProxy("--prefix=team", "--listen")
+	for _, side := range [][3]string{
+		{"etcd", reference, reference}, {"a member", member, member}, {"a proxy", proxy, behindProxy.Endpoints()[0]},
+	} {
 		s := &etcdSide{name: side[0], conn: bareConn(t, side[1]), events: map[int64][]*mvccpb.Event{}, notices: make(chan *etcdserverpb.WatchResponse)}
+		s.operator = bareConn(t, side[2])
 		var err error
 		s.watch, err = etcdserverpb.NewWatchClient(s.conn).Watch(t.Context())
 		require.NoError(t, err)
@@ -125,8 +130,11 @@ func agree[Answer proto.Message](d *differential, what string, req proto.Message
 func (d *differential) call(method string, req, answerType proto.Message) error {
 	d.t.Helper()
 	answer, err := agree(d, method, req, func(s *etcdSide) (proto.Message, error) {
-		answer := proto.Clone(answerType)
-		return answer, s.conn.Invoke(patient(d.t), method, req, answer)
+		answer, conn := proto.Clone(answerType), s.conn
+		if method == etcdserverpb.KV_Compact_FullMethodName || method == etcdserverpb.Maintenance_HashKV_FullMethodName {
+			conn = s.operator
+		}
+		return answer, conn.Invoke(patient(d.t), method, req, answer)
 	})
 	d.revision = max(d.revision, answer.(interface {
 		GetHeader() *etcdserverpb.ResponseHeader

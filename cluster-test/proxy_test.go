@@ -193,8 +193,9 @@ func TestProxyRefusesBadFlags(t *testing.T) {
 		"":                                   "nothing to serve",
 		"--torch=127.0.0.1:0":                "--torch needs a --namespace",
 		"--listen=127.0.0.1:0 --namespace=n": "--namespace applies only to --torch",
-		"--namespace=n --torch=29500":        "cannot listen for TCPStore clients on 29500",
-		"--namespace=n --torch=" + taken:     taken + ": address already in use",
+		"--namespace=n --torch=:0 --torch-allow=gpu1": `"gpu1" is neither an IP address nor a CIDR network`,
+		"--namespace=n --torch=29500":                 "cannot listen for TCPStore clients on 29500",
+		"--namespace=n --torch=" + taken:              taken + ": address already in use",
 	} {
 		ended := run(t, muster(t, append([]string{"proxy", "--endpoints", freeAddr(t)}, strings.Fields(flags)...)...))
 		assert.Equal(t, 2, ended.status, flags)

@@ -32,6 +32,7 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 	var cfg proxy.Config
 	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
 	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
+	allowed := cmd.Flags().StringSlice("torch-allow", nil, "let these other hosts use --torch, as IP `addresses` or CIDR networks")
 	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's at this `host:port`, or with TLS at https://host:port")
 	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "", "serve /metrics and /health, and nothing more, at this `host:port`")
 	serverflags.AddPortLimits(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
@@ -53,14 +54,20 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 			return cmdtree.Usagef(cmd, "--torch needs a --namespace, since every PyTorch job uses the same keys")
 		case cfg.TorchAddr == "" && cfg.Namespace != "":
 			return cmdtree.Usagef(cmd, "--namespace applies only to --torch; to confine --listen, use --prefix")
+		case cfg.TorchAddr == "" && len(*allowed) > 0:
+			return cmdtree.Usagef(cmd, "--torch-allow applies only to --torch")
+		}
+		if cfg.TorchNetworks, err = proxy.ParseNetworks(*allowed); err != nil {
+			return cmdtree.Usagef(cmd, "--torch-allow: %w", err)
 		}
 		cfg.RPCAddr = strings.TrimPrefix(cfg.RPCAddr, "http://")
 		if cfg.TLS, err = port.Options(cfg.RPCAddr); err != nil {
 			return cmdtree.Usagef(cmd, "%w", err)
 		}
-		if cfg.Store, err = cluster.connect(); err != nil {
+		if cfg.Cluster, err = cluster.newClient(cluster.endpointsOrDefault()); err != nil {
 			return err
 		}
+		cfg.Store = cfg.Cluster.WithPrefix(cluster.path())
 		defer func() { _ = cfg.Store.Close() }()
 		cfg.Logger = level.Logger(cmd)
 		ctx, stop := signalContext(cmd)

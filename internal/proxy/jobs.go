@@ -15,19 +15,31 @@ import (
 // meteredFiles adds transfers, which the members bound, to a metered backend.
 type meteredFiles struct {
 	metering.Backend
-	files func(context.Context) backend.Files
+	files func(context.Context) (backend.Files, error)
 }
 
 func (m meteredFiles) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (*pb.JobCode, error) {
-	return m.files(ctx).PutCode(ctx, archive, size)
+	files, err := m.files(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return files.PutCode(ctx, archive, size)
 }
 
 func (m meteredFiles) GetCode(ctx context.Context, job string, to io.Writer) error {
-	return m.files(ctx).GetCode(ctx, job, to)
+	files, err := m.files(ctx)
+	if err != nil {
+		return err
+	}
+	return files.GetCode(ctx, job, to)
 }
 
 func (m meteredFiles) QueryFiles(ctx context.Context, query *pb.FileQuery) (*pb.FileAnswer, error) {
-	return m.files(ctx).QueryFiles(ctx, query)
+	files, err := m.files(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return files.QueryFiles(ctx, query)
 }
 
 // jobVeto is the members' rule for a port that other hosts can reach. They cannot

@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"time"
 
@@ -36,8 +37,11 @@ const (
 // Config says what a proxy serves, and where. An empty address is not served.
 type Config struct {
 	// Store is confined to the proxy's prefix, if it has one.
-	Store  *client.Client
-	Logger hclog.Logger
+	Store *client.Client
+	// Cluster is Store without its prefix. With it, callers of RPCAddr can use a lease
+	// that was not granted through the prefix, if all its keys lie there.
+	Cluster *client.Client
+	Logger  hclog.Logger
 	// LendIdentity has callers of RPCAddr that bring no token act as Store's user,
 	// confined to its prefix. TCPStore's callers always do.
 	LendIdentity bool
@@ -45,6 +49,8 @@ type Config struct {
 	AllowOpenJobs bool
 	// TorchAddr serves PyTorch's TCPStore, from Namespace.
 	TorchAddr, Namespace string
+	// TorchNetworks has the other hosts that may use it. Without any, it must be on loopback.
+	TorchNetworks []netip.Prefix
 	// RPCAddr serves the gRPC protocols, with TLS if it begins with https://.
 	RPCAddr string
 	TLS     *certs.ServerOptions
@@ -121,11 +127,15 @@ func (cfg Config) relay() *client.Client {
 }
 
 // viewOfCaller is relay for a transfer, which has no request to hold the caller's credential.
-func (cfg Config) viewOfCaller(ctx context.Context) backend.Files {
+func (cfg Config) viewOfCaller(ctx context.Context) (backend.Files, error) {
+	view := cfg.relay()
 	if credential := auth.Credential(ctx); credential != "" {
-		return cfg.Store.WithToken(credential)
+		view = cfg.Store.WithToken(credential)
 	}
-	return cfg.relay()
+	if prefix := cfg.Store.Prefix(); prefix != "" {
+		return view.Confined(), checkJobsHaveOwners(ctx, cfg.Store, prefix)
+	}
+	return view, nil
 }
 
 func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err error) {
@@ -143,7 +153,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	if err != nil {
 		return err
 	}
-	store := metering.Backend{Backend: cfg.guardedRelay(listeners), Meter: cfg.meter, Budget: metering.NewBudget(cmp.Or(cfg.PendingBytes, metering.DefaultPendingBytes))}
+	store := metering.Backend{Backend: cfg.confine(cfg.guardedRelay(listeners)), Meter: cfg.meter, Budget: metering.NewBudget(cmp.Or(cfg.PendingBytes, metering.DefaultPendingBytes))}
 	cfg.metrics.MustRegister(store.Budget.Metrics()...)
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
 	eggroll.Register(port.GRPC, meteredFiles{store, cfg.viewOfCaller}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
@@ -170,15 +180,19 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	if err != nil {
 		return nil, err
 	}
-	if open := clientport.OffLoopback(listeners...); open != nil {
-		cfg.Logger.Warn("INSECURE: TCPStore has no TLS and no login: anyone who can reach this port can read and write the namespace, and so run code in the job", "address", open[0])
+	if open := clientport.OffLoopback(listeners...); open != nil && len(cfg.TorchNetworks) == 0 {
+		_ = listeners[0].Close()
+		return nil, fmt.Errorf("other hosts can reach --torch at %s, and TCPStore has no login, so any of them could run code "+
+			"in the job: listen on loopback, or name the job's hosts with --torch-allow", open[0])
 	}
 	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace)).Confined()
 	host, _ := os.Hostname() // only a label
 	cfg.Logger.Info("serving TCPStore", "address", listeners[0].Addr(), "prefix", store.Prefix())
 	// It has no budget: these clients cannot be refused, and each has one call at a time.
 	metered := metering.Backend{Backend: store, Meter: cfg.meter}
-	server := tcpstore.Serve(listeners[0], tcpstore.Config{Store: metered, Meter: cfg.meter, Logger: cfg.Logger, Waiter: host})
+	server := tcpstore.Serve(listeners[0], tcpstore.Config{
+		Store: metered, Meter: cfg.meter, Logger: cfg.Logger, Waiter: host, Gate: allowedNetworks(cfg.TorchNetworks),
+	})
 	cfg.metrics.MustRegister(
 		metering.Gauge("muster_tcpstore_connections", "Connected TCPStore clients.", func() int64 { connections, _ := server.Counts(); return connections }),
 		metering.Gauge("muster_tcpstore_writes_pending", "Their writes that the cluster has yet to confirm.", func() int64 { _, writes := server.Counts(); return writes }))
