@@ -4,8 +4,12 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -14,6 +18,7 @@ import (
 
 	"github.com/muster/muster/internal/testbed"
 	"github.com/muster/muster/internal/testkit/needs"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // setsKeyFrom reports whether a TCPStore takes a write from a host, or closes the connection.
@@ -83,6 +88,78 @@ print("met with", store.get("connections").decode(), "connections")`
 	j.open("end")
 	for _, node := range nodes {
 		node.succeed()
+	}
+}
+
+// requireOnlyMemberGetsIn checks a store whose node 0 logs to first.
+func requireOnlyMemberGetsIn(t *testing.T, store string, first *process, member, stranger *testbed.Host) {
+	t.Helper()
+	require.True(t, setsKeyFrom(t, member, store))
+	require.False(t, setsKeyFrom(t, stranger, store))
+	first.waitLine(`it is refused: no host of the round owns ` + regexp.QuoteMeta(stranger.IP))
+}
+
+func TestAnAgentsStoreRefusesStrangers(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	hosts := startHosts(t, "h1", "h2", "h3", "stranger")
+	c := startClusterOn(t, hosts[:1], "--unsafe-open-jobs")
+	f := c.startAgents(nil, func(i int, args ...string) *exec.Cmd { return c.musterOn(hosts[i], args...) })
+	spec := f.scriptJob("train", 3, 1, `echo "store $MASTER_ADDR:$MASTER_PORT"; gate end`)
+	spec.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_PYTORCH}
+	job := f.awaitRunning(f.submit(spec), 1)
+	member := hosts[slices.Index(f.agents, f.agentOf(job, 1))]
+	requireOnlyMemberGetsIn(t, f.awaitPrinted(job, 0, 0, `store (\S+:\d+)`), f.agentOf(job, 0).process, member, hosts[3])
+	f.open("end")
+	f.awaitEnd("train", pb.JobState_JOB_STATE_SUCCEEDED)
+}
+
+func TestTorchrunsStoreRefusesStrangers(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	torchrun := filepath.Join(filepath.Dir(needs.Torch(t)), "torchrun")
+	site, err := installPackage()
+	require.NoError(t, err)
+	hosts := startHosts(t, "gpu1", "gpu2", "stranger")
+	c, dir := startClusterOn(t, hosts[:1]), t.TempDir()
+	var nodes []*process
+	for _, host := range hosts[:2] {
+		cmd := host.Command(torchrun, "--rdzv-backend=muster", "--rdzv-endpoint="+c.HostEndpoints()[0], "--rdzv-id=job",
+			"--nnodes=2", "--no-python", "sh", "-c", printStore+`until [ -e "$TMPDIR/end" ]; do sleep 0.05; done`)
+		path := "PATH=" + filepath.Dir(binary(t)) + ":" + os.Getenv("PATH")
+		nodes = append(nodes, start(t, withEnv(cmd, "PYTHONPATH="+site, path, "TMPDIR="+dir)))
+	}
+	at := nodes[0].waitLine(`store (\S+) (\d+) 1$`)
+	requireOnlyMemberGetsIn(t, net.JoinHostPort(at[1], at[2]), nodes[0], hosts[1], hosts[2])
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "end"), nil, 0o600))
+	for _, node := range nodes {
+		node.succeed()
+	}
+}
+
+func TestARoundMixesTheReleasesLaunchersWithNewOnes(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	old := theRelease(t).muster
+	for name, launchers := range map[string][]string{"node 0 is old": {old, binary(t)}, "node 0 is new": {binary(t), old}} {
+		t.Run(name, func(t *testing.T) {
+			hosts := startHosts(t, "gpu1", "gpu2")
+			// The second host dials from an address that it does not advertise.
+			configureHost(t, hosts[1], `ip addr add 10.77.0.101/24 dev eth0; ip route add `+hosts[0].IP+` dev eth0 src 10.77.0.101`)
+			c := startClusterOn(t, hosts[:1])
+			j := c.job(`gate end`, "--nnodes", "2", "--endpoints", c.HostEndpoints()[0])
+			var nodes []*process
+			for i, host := range hosts {
+				nodes = append(nodes, start(t, host.Command(launchers[i], j.args(host.Name, []string{"--advertise-addr", host.IP})...)))
+			}
+			assert.True(t, setsKeyFrom(t, hosts[1], nodes[0].waitLine(`the store is at (\S+)`)[1]))
+			j.open("end")
+			for _, node := range nodes {
+				node.succeed()
+				assert.NotContains(t, node.Stderr(), "closing a TCPStore connection")
+			}
+			assert.Equal(t, launchers[0] != old, strings.Contains(nodes[0].Stderr(), "gpu2 has not published its addresses"))
+		})
 	}
 }
 
