@@ -7,8 +7,8 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
 	"sync"
+	"time"
 )
 
 // A lookup returns the user whose socket is at the remote end.
@@ -81,11 +81,30 @@ func (e Ends) withinMachine() bool {
 	if remote.IsLoopback() || e.Local.Addr().IsLoopback() || remote == e.Local.Addr() {
 		return true
 	}
-	own, _ := net.InterfaceAddrs() // where they cannot be listed, the cases above are the usual ones
-	return slices.ContainsFunc(own, func(address net.Addr) bool {
-		prefix, _ := netip.ParsePrefix(address.String())
-		return prefix.Addr() == remote
-	})
+	return ownAddresses.has(remote)
+}
+
+// ownAddresses is listed anew at most once a second, since a host may have thousands, and as many callers.
+var ownAddresses addressSet
+
+type addressSet struct {
+	mu     sync.Mutex
+	listed time.Time
+	set    map[netip.Addr]bool
+}
+
+func (s *addressSet) has(address netip.Addr) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if time.Since(s.listed) > time.Second {
+		all, _ := net.InterfaceAddrs() // where they cannot be listed, withinMachine still knows the usual ones
+		s.listed, s.set = time.Now(), map[netip.Addr]bool{}
+		for _, own := range all {
+			prefix, _ := netip.ParsePrefix(own.String())
+			s.set[prefix.Addr()] = true
+		}
+	}
+	return s.set[address]
 }
 
 // WithoutOtherUsers returns a listener that closes the connections that CheckUser
