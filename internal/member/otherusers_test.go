@@ -17,7 +17,10 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/testbed/eggrollclient"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/testkit/otheruser"
 	"github.com/muster/muster/internal/wire/peerhello"
@@ -84,6 +87,10 @@ func TestAnotherUserOfAMemberOnLoopbackKeepsKeysButRunsNoCode(t *testing.T) {
 	}
 	_, err := etcdserverpb.NewKVClient(membertest.Dial(t, relay)).Put(ctx, &etcdserverpb.PutRequest{Key: []byte("muster/jobs/j/k")})
 	assert.Equal(t, codes.PermissionDenied, status.Code(err), err)
+	_, err = eggrollclient.Job{Conn: membertest.Dial(t, relay), ID: "j"}.Submit(ctx, &eggrollpb.SubmitJobRequest{
+		JobType: "deepspeed", WorldSize: 1, Options: map[string]string{eggroll.ScriptOption: "/train.py"},
+	})
+	require.ErrorContains(t, err, "another user of this machine")
 	for _, c := range []struct {
 		address, key string
 		want         int
