@@ -17,17 +17,17 @@ import (
 // releaseCommit is the release from which this checkout must upgrade.
 const releaseCommit = "3dda7fe8b93bcef7ca012134846af6732cb4d632"
 
-// release is what the release's users have.
-type release struct {
+// programs are what users have of one build.
+type programs struct {
 	muster string
 	// goClient is testdata/upgrade/client.go.
 	goClient string
-	// site has the Python package.
-	site string
+	// python is the directory that has the Python package.
+	python string
 }
 
 // theRelease builds the release from the repository's history, on first use.
-func theRelease(t *testing.T) release {
+func theRelease(t *testing.T) programs {
 	t.Helper()
 	needs.Commit(t, releaseCommit)
 	needs.Program(t, "tar")
@@ -37,10 +37,10 @@ func theRelease(t *testing.T) release {
 	return built
 }
 
-var buildRelease = sync.OnceValues(func() (release, error) {
+var buildRelease = sync.OnceValues(func() (programs, error) {
 	dir := filepath.Join(binaryDir, "release")
 	source, bin := filepath.Join(dir, "source"), filepath.Join(dir, "bin")
-	built := release{filepath.Join(bin, "muster"), filepath.Join(bin, "upgrade"), filepath.Join(dir, "site")}
+	built := programs{filepath.Join(bin, "muster"), filepath.Join(bin, "upgrade"), filepath.Join(dir, "site")}
 	if err := exportCommit(releaseCommit, source); err != nil {
 		return built, err
 	}
@@ -51,7 +51,7 @@ var buildRelease = sync.OnceValues(func() (release, error) {
 		// With -trimpath, Go's build cache does not mind that the source is somewhere else each time.
 		exec.Command("go", "build", "-trimpath", "-buildvcs=false", "-o", bin+"/", "./cmd/muster", "./cmd/upgrade"),
 		withEnv(exec.Command(os.Getenv("MUSTER_TEST_PYTHON"), "-m", "pip", "install", "--no-build-isolation", "--no-index",
-			"--target", built.site, "./python"), "MUSTER_WHEEL_PROGRAM="+built.muster),
+			"--target", built.python, "./python"), "MUSTER_WHEEL_PROGRAM="+built.muster),
 	} {
 		step.Dir = source
 		if output, err := step.CombinedOutput(); err != nil {

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -48,9 +49,11 @@ func TestRollingUpgradeFromTheRelease(t *testing.T) {
 	u := &upgrade{site: s, root: s.login("root", rootPassword), workers: s.startClients("throughout")}
 	s.startTraining(u.workers)
 	s.addKeys()
+	// Some hosts are upgraded before the members. The load, below, does the same for the Go client.
+	site{s.cluster, programs{muster: newBuild, python: filepath.Join(moduleRoot, "python", "src")}}.requireProgramsWork("early")
 	agent := s.startAgent("n1")
 	s.submit("running", fmt.Sprintf(`echo "attempt $MUSTER_ATTEMPT"; until [ -e %q ]; do sleep 0.2; done`, u.workers.stopFile))
-	eventually(t, "the job runs", func() bool { return run(t, s.old("ana", "job", "logs", "running")).stdout != "" })
+	eventually(t, "the job runs", func() bool { return run(t, s.command("ana", "job", "logs", "running")).stdout != "" })
 	s.do("root", "node", "drain", "n1")
 	for _, name := range queuedJobs {
 		s.submit(name, "echo the code of "+name)
@@ -60,13 +63,13 @@ func TestRollingUpgradeFromTheRelease(t *testing.T) {
 
 	judge := u.startLoad()
 	u.restart(m1, newBuild, m2) // an old leader sends its snapshot to a new member
-	u.checkStates(m2, 1)
 	u.checkStates(m1, 1)
+	u.checkStates(m2, 1)
 	atVersion1 := u.saveBackup(m1)
 
 	u.restart(m2, newBuild, m1)
 	u.restart(m3, oldBuild, m1) // a new leader sends its snapshot to an old member
-	u.checkStates(m1, 1)
+	u.checkStates(m2, 1)
 
 	u.restart(m2, oldBuild, m3) // the rollback
 	u.checkStates(m2, 1)
@@ -80,9 +83,7 @@ func TestRollingUpgradeFromTheRelease(t *testing.T) {
 
 	atVersion2 := u.saveBackup(m1)
 	s.requireContents()
-	later := s.startClients("afterwards")
-	s.requireLaunchersWork()
-	later.finish()
+	torchrun := s.startTorchrun()
 	u.workers.finish()
 	s.requireJobPrints("running", "attempt 1\n")
 	s.do("root", "node", "resume", "n1")
@@ -91,11 +92,8 @@ func TestRollingUpgradeFromTheRelease(t *testing.T) {
 	}
 	agent.Signal(syscall.SIGTERM)
 	agent.succeed()
-	agent = s.startAgent("n2")
-	s.submit("later", "echo later")
-	s.requireJobPrints("later", "later\n")
-	agent.Signal(syscall.SIGTERM)
-	agent.succeed()
+	s.requireProgramsWork("later")
+	s.requireTwoRanks(torchrun)
 
 	for _, m := range s.Members {
 		assert.NotContains(t, m.Log(), "CORRUPT", m)
@@ -107,7 +105,7 @@ func TestRollingUpgradeFromTheRelease(t *testing.T) {
 		assert.NotZero(t, refused.status)
 		assert.Regexp(t, `upgrade muster|run a newer one`, refused.stderr)
 	}
-	assert.Contains(t, run(t, s.old("root", "snapshot", "status", atVersion2)).stderr, "run a newer one")
+	assert.Contains(t, run(t, s.command("root", "snapshot", "status", atVersion2)).stderr, "run a newer one")
 
 	u.requireRestores(newBuild, ofRelease, false)
 	u.requireRestores(oldBuild, atVersion1, false) // the way back from a failed upgrade
@@ -155,7 +153,7 @@ func lastLogged(m *testbed.Member, event string) int {
 func (u *upgrade) restart(m *testbed.Member, program string, leader *testbed.Member) {
 	t := u.t
 	t.Helper()
-	t.Logf("%s restarts as %s, under %s", m, program, leader)
+	t.Logf("%v: %s restarts as %s, under %s", u.load.Now().Round(time.Second), m, program, leader)
 	saved := lastLogged(m, "snapshot saved")
 	eventually(t, "the member saves a snapshot for its next build to open", func() bool { return lastLogged(m, "snapshot saved") > saved })
 	u.lead(m)
@@ -182,7 +180,8 @@ func (u *upgrade) restart(m *testbed.Member, program string, leader *testbed.Mem
 	require.NoError(t, u.load.AwaitService(patient(t)))
 }
 
-// checkStates has a member lead until it has found all the members' states equal, and checks what each says of the cluster.
+// checkStates has a follower take the lead until it has found all the members' states equal, and checks what
+// each says of the cluster. A check ends with its term, so that one began after the latest restart.
 func (u *upgrade) checkStates(leader *testbed.Member, version int) {
 	t := u.t
 	t.Helper()
@@ -191,12 +190,11 @@ func (u *upgrade) checkStates(leader *testbed.Member, version int) {
 		require.NoError(t, err)
 		return count
 	}
-	// The first may have begun before the latest restart.
-	enough := checks("equal") + 2
+	before := checks("equal")
 	eventually(t, "the states are compared under "+leader.Name, func() bool {
 		u.lead(leader)
 		require.Zero(t, checks("different"))
-		return checks("equal") >= enough
+		return checks("equal") > before
 	})
 	u.workers.awaitSteps()
 	for _, m := range u.Members {

@@ -7,6 +7,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -16,17 +17,17 @@ import (
 	"github.com/muster/muster/internal/testkit/needs"
 )
 
-// This file has the users of a cluster that is being upgraded. All their programs are the release's.
+// This file has the users of a cluster that is being upgraded.
 
 const (
 	userPassword = "the secret of a user"
 	storedKeys   = 50
 )
 
-// site is a cluster with access control, whose users have the release's programs.
+// site is a cluster with access control, and its users' programs.
 type site struct {
 	*cluster
-	release release
+	programs programs
 }
 
 // as gives cmd the cluster's endpoints and a user's password.
@@ -36,18 +37,18 @@ func (s site) as(user string, cmd *exec.Cmd) *exec.Cmd {
 		password = rootPassword
 	}
 	return withEnv(cmd, "MUSTER_ENDPOINTS="+strings.Join(s.Endpoints(), ","), "MUSTER_USER="+user, "MUSTER_PASSWORD="+password,
-		"MUSTER_BINARY="+s.release.muster, "PYTHONPATH="+s.release.site, "OMP_NUM_THREADS=1")
+		"MUSTER_BINARY="+s.programs.muster, "PYTHONPATH="+s.programs.python, "PYTHONDONTWRITEBYTECODE=1", "OMP_NUM_THREADS=1")
 }
 
-// old returns a command of the release's muster.
-func (s site) old(user string, args ...string) *exec.Cmd {
-	return s.as(user, exec.Command(s.release.muster, args...))
+// command returns a command of the users' muster.
+func (s site) command(user string, args ...string) *exec.Cmd {
+	return s.as(user, exec.Command(s.programs.muster, args...))
 }
 
-// do runs a command of the release's muster, which must succeed.
+// do runs a command of the users' muster, which must succeed.
 func (s site) do(user string, args ...string) string {
 	s.t.Helper()
-	return start(s.t, s.old(user, args...)).succeed()
+	return start(s.t, s.command(user, args...)).succeed()
 }
 
 // login returns this checkout's client, which keeps to the endpoints if any are given.
@@ -133,7 +134,7 @@ func (s site) requireJobPrints(name, want string) {
 
 // startAgent starts the agent of a node.
 func (s site) startAgent(node string) *process {
-	agent := start(s.t, s.old("agent", "agent", "--name", node, "--work-dir", s.t.TempDir(), "--gpus", "0"))
+	agent := start(s.t, s.command("agent", "agent", "--name", node, "--work-dir", s.t.TempDir(), "--gpus", "0"))
 	agent.waitLine("registered")
 	return agent
 }
@@ -146,12 +147,12 @@ type workers struct {
 	clients, nodes []*process
 }
 
-// startClients starts a program on the Go client, and one on the Python package.
+// startClients starts a program on the Python package, and the one on the Go client if there is one.
 func (s site) startClients(name string) *workers {
 	w := &workers{t: s.t, stopFile: filepath.Join(s.t.TempDir(), "stop")}
-	w.clients = []*process{
-		start(s.t, s.as("ana", exec.Command(s.release.goClient, "vision/go/"+name, w.stopFile))),
-		start(s.t, s.as("ana", exec.Command(needs.Torch(s.t), "testdata/upgrade/names.py", "vision/python/"+name, w.stopFile))),
+	w.clients = []*process{start(s.t, s.as("ana", exec.Command(needs.Torch(s.t), "testdata/upgrade/names.py", "vision/python/"+name, w.stopFile)))}
+	if s.programs.goClient != "" {
+		w.clients = append(w.clients, start(s.t, s.as("ana", exec.Command(s.programs.goClient, "vision/go/"+name, w.stopFile))))
 	}
 	return w
 }
@@ -159,7 +160,7 @@ func (s site) startClients(name string) *workers {
 // startTraining adds a PyTorch job of two nodes to the workers.
 func (s site) startTraining(w *workers) {
 	for _, node := range []string{"a", "b"} {
-		w.nodes = append(w.nodes, start(s.t, s.old("ana", "run", "--prefix", "vision", "--rdzv-id", "training", "--nnodes", "2",
+		w.nodes = append(w.nodes, start(s.t, s.command("ana", "run", "--prefix", "vision", "--rdzv-id", "training", "--nnodes", "2",
 			"--node-name", node, "--", "sh", "-c", `echo "started in round $MUSTER_ROUND"; exec "$@"`, "sh",
 			needs.Torch(s.t), "testdata/upgrade/train.py", w.stopFile)))
 	}
@@ -192,15 +193,28 @@ func (w *workers) finish() {
 	}
 }
 
-// requireLaunchersWork forms a round under the release's "muster run", and one under its torchrun back end.
-func (s site) requireLaunchersWork() {
-	const script = `echo "rank $RANK of $WORLD_SIZE"`
-	torchrun := filepath.Join(filepath.Dir(needs.Torch(s.t)), "torchrun")
-	for _, launcher := range []*process{
-		start(s.t, s.old("ana", "run", "--prefix", "vision", "--rdzv-id", "later", "--nproc-per-node", "2", "--", "sh", "-c", script)),
-		start(s.t, withEnv(s.as("ana", exec.Command(torchrun, "--rdzv-backend=muster", "--rdzv-endpoint="+strings.Join(s.Endpoints(), ","),
-			"--rdzv-id=vision", "--nnodes=1", "--nproc-per-node=2", "--no-python", "sh", "-c", script)), "TMPDIR="+s.t.TempDir())),
-	} {
-		assert.ElementsMatch(s.t, []string{"0", "1"}, allMatches(`rank (\d) of 2`, launcher.succeed()))
-	}
+const printRank = `echo "rank $RANK of $WORLD_SIZE"`
+
+func (s site) requireTwoRanks(launcher *process) {
+	s.t.Helper()
+	assert.ElementsMatch(s.t, []string{"0", "1"}, allMatches(`rank (\d) of 2`, launcher.succeed()))
+}
+
+// startTorchrun forms a round of two ranks through the Python package's back end.
+func (s site) startTorchrun() *process {
+	cmd := exec.Command(filepath.Join(filepath.Dir(needs.Torch(s.t)), "torchrun"), "--rdzv-backend=muster", "--rdzv-id=vision",
+		"--rdzv-endpoint="+strings.Join(s.Endpoints(), ","), "--nnodes=1", "--nproc-per-node=2", "--no-python", "sh", "-c", printRank)
+	return start(s.t, withEnv(s.as("ana", cmd), "TMPDIR="+s.t.TempDir()))
+}
+
+// requireProgramsWork starts the clients, a launcher and an agent afresh, and has each do its work. No other node may take jobs.
+func (s site) requireProgramsWork(name string) {
+	s.t.Helper()
+	clients, agent := s.startClients(name), s.startAgent(name)
+	s.requireTwoRanks(start(s.t, s.command("ana", "run", "--prefix", "vision", "--rdzv-id", name, "--nproc-per-node", "2", "--", "sh", "-c", printRank)))
+	s.submit(name, "echo "+name)
+	s.requireJobPrints(name, name+"\n")
+	agent.Signal(syscall.SIGTERM)
+	agent.succeed()
+	clients.finish()
 }
