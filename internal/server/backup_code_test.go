@@ -1,8 +1,10 @@
 package server
 
 import (
+	"errors"
 	"os"
 	"path/filepath"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -60,6 +62,33 @@ func TestABackupHoldsCodeThatItsMemberHadToPull(t *testing.T) {
 		require.Empty(t, restored.WithoutCode)
 		requireContent(t, content, dir, code)
 	}
+}
+
+func TestABackupAnswersWhileItsCodeIsSlowToGather(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 1)
+	code := c.queueCode(0)
+	content, own := c.awaitCode(code), filepath.Join(c.configs[0].DataDir, code)
+	// Verifying a pipe takes until something is written to it.
+	slow := filepath.Join(t.TempDir(), "slow")
+	require.NoError(t, syscall.Mkfifo(slow, 0o600))
+	require.NoError(t, errors.Join(os.Rename(own, slow+".aside"), os.Symlink(slow, own)))
+	emptyPieces, path := 0, filepath.Join(t.TempDir(), "backup")
+	_, err := backup.Save(c.ctx, c.members[0].Do, path, func(done, _ int64) {
+		if done > 0 {
+			return
+		}
+		if emptyPieces++; emptyPieces == 2 {
+			pipe, err := os.OpenFile(slow, os.O_WRONLY, 0)
+			require.NoError(t, errors.Join(err, os.Rename(slow+".aside", own)))
+			_, err = pipe.Write(content)
+			require.NoError(t, errors.Join(err, pipe.Close()))
+		}
+	})
+	require.NoError(t, err)
+	require.GreaterOrEqual(t, emptyPieces, 2)
+	dir, _ := restoreAlone(t, RestoreOptions{File: path})
+	requireContent(t, content, dir, code)
 }
 
 func TestABackupLeavesOutOnlyCodeThatNoMemberHas(t *testing.T) {
