@@ -4,7 +4,7 @@ import (
 	"errors"
 	"iter"
 
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	"github.com/muster/muster/internal/fsm/internal/keyspace"
 	"github.com/muster/muster/internal/fsm/internal/lease"
 	"github.com/muster/muster/internal/pb/logpb"
@@ -77,8 +77,8 @@ func (i *stagedImport) add(chunk *pb.Import_Chunk) *pb.Error {
 		}
 		size += int64(len(kv.GetKey()) + len(kv.GetValue()))
 	}
-	if size > request.MaxImportBytes || i.leases.Len()+len(chunk.GetLeases()) > request.MaxImportLeases {
-		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the import is over the limit of %d bytes or %d leases", int64(request.MaxImportBytes), request.MaxImportLeases)
+	if size > checks.MaxImportBytes || i.leases.Len()+len(chunk.GetLeases()) > checks.MaxImportLeases {
+		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the import is over the limit of %d bytes or %d leases", int64(checks.MaxImportBytes), checks.MaxImportLeases)
 	}
 	for _, kv := range chunk.GetKvs() {
 		i.keys.Load(&logpb.Version{

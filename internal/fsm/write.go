@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	"github.com/muster/muster/internal/fsm/internal/txn"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -17,7 +17,7 @@ func (s *state) applyCall(call *pb.Call, newSecret uint64) *pb.Reply {
 		token.Incarnation ^= newSecret
 		s.sessions.Open(token.GetSerial(), newSecret, s.now)
 		return &pb.Reply{Response: &pb.Response{Revision: s.keys.Revision, Session: token}}
-	case request.KindOf(call.GetRequest()) == request.Renewal && call.GetSequence() == 0:
+	case call.GetRequest().GetLeaseRenew() != nil && call.GetSequence() == 0:
 		return s.applyRequest(call.GetRequest())
 	case call.GetSession() == nil || (call.GetSequence() == 0 && call.GetRequest() != nil):
 		return &pb.Reply{Error: pb.Errorf(pb.Code_CODE_INVALID, "a write needs a session and a sequence number")}
@@ -27,7 +27,7 @@ func (s *state) applyCall(call *pb.Call, newSecret uint64) *pb.Reply {
 }
 
 func (s *state) applyRequest(req *pb.Request) *pb.Reply {
-	err := cmp.Or(s.stranger, request.Validate(req))
+	err := cmp.Or(s.stranger, checks.Validate(req))
 	if err == nil {
 		err = s.authorize(s.caller, req)
 	}

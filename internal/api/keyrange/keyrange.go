@@ -1,7 +1,10 @@
 // Package keyrange holds the rules for prefixes and ranges of keys.
 package keyrange
 
-import "net/url"
+import (
+	"fmt"
+	"strings"
+)
 
 // ToEnd, as the end of a range, means "to the end of the prefix".
 const ToEnd = "\x00"
@@ -84,10 +87,20 @@ func Join(outer, inner string) string {
 }
 
 // Segment escapes a name into one non-empty path segment, so that no name's
-// keys can lie below another's.
+// keys can lie below another's. It escapes as url.PathEscape does, but by
+// itself: stored keys are made with it, so it must never change.
 func Segment(name string) string {
 	if name == "" {
 		return "%"
 	}
-	return url.PathEscape(name)
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_.~$&+:=@"
+	escaped := make([]byte, 0, len(name))
+	for _, b := range []byte(name) {
+		if strings.IndexByte(plain, b) >= 0 {
+			escaped = append(escaped, b)
+		} else {
+			escaped = fmt.Appendf(escaped, "%%%02X", b)
+		}
+	}
+	return string(escaped)
 }

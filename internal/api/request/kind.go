@@ -1,5 +1,6 @@
 // Package request classifies native requests and holds them to their limits.
-// The client, the members and the state machine all use it, so they agree.
+// Clients use it, and members before they propose. The state machine has a frozen
+// copy of its own, so a rule here may become stricter at any time, but not looser.
 package request
 
 import (

@@ -6,7 +6,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Apply enforces these, so changing one changes what an old log means.
+// Apply enforces these too, so raising one needs a new cluster version.
 const (
 	// MaxKeyBytes bounds a stored key, its prefix included.
 	MaxKeyBytes = 64 << 10

@@ -3,15 +3,14 @@ package access
 import (
 	"bytes"
 	"cmp"
-	"regexp"
 	"slices"
 	"strings"
-	"unicode"
 	"unicode/utf8"
 
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -25,9 +24,6 @@ const (
 	maxPermittedBytes = 4 << 10 // of a permission's key or end
 )
 
-// bcryptHash bounds the cost, and so the time that one login can take.
-var bcryptHash = regexp.MustCompile(`^\$2[abxy]?\$(0[4-9]|1[0-4])\$[./A-Za-z0-9]{53}$`)
-
 // Apply carries out a command. An error changes nothing.
 func (t *Table) Apply(cmd *pb.AuthCommand) *pb.Error {
 	t.revision++
@@ -39,7 +35,7 @@ func (t *Table) Apply(cmd *pb.AuthCommand) *pb.Error {
 }
 
 func (t *Table) apply(cmd *pb.AuthCommand) *pb.Error {
-	if hash := cmd.GetPasswordHash(); len(hash) > 0 && !bcryptHash.Match(hash) {
+	if hash := cmd.GetPasswordHash(); len(hash) > 0 && !checks.IsBcryptHash(string(hash)) {
 		return pb.Errorf(pb.Code_CODE_INVALID, "the password's hash must be by bcrypt, with a cost from 4 to 14")
 	}
 	switch cmd.GetAction() {
@@ -83,7 +79,7 @@ func checkName(what, name string, empty pb.AuthFailure) *pb.Error {
 	switch {
 	case name == "":
 		return failure(pb.Code_CODE_INVALID, empty, "the %s's name is empty", what)
-	case len(name) > maxNameBytes || !utf8.ValidString(name) || strings.ContainsFunc(name, unicode.IsControl):
+	case len(name) > maxNameBytes || !utf8.ValidString(name) || strings.ContainsFunc(name, checks.IsControl):
 		return pb.Errorf(pb.Code_CODE_INVALID, "a %s's name must be at most %d bytes of printable text", what, maxNameBytes)
 	}
 	return nil

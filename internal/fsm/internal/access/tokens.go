@@ -4,7 +4,7 @@ import (
 	"crypto/sha256"
 	"sort"
 
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -28,9 +28,9 @@ func (t *Table) Issue(issued *logpb.IssuedToken) *pb.Error {
 	u := t.users[issued.GetUser()]
 	switch {
 	case !t.enabled:
-		return request.ErrAuthOff
+		return checks.ErrAuthOff
 	case u == nil || u.record.GetPasswordRevision() != issued.GetPasswordRevision() || len(issued.GetDigest()) != sha256.Size:
-		return request.ErrWrongPassword
+		return checks.ErrWrongPassword
 	case t.tokens[digest(issued.GetDigest())] != nil:
 		return nil
 	}

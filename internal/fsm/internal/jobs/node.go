@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -113,8 +113,8 @@ func (t *Table) register(register *pb.RegisterNode) (*pb.JobResult, *pb.Error) {
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "node %s needs a new lease to change its size", name)
 	case holder != "":
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "lease %d already serves node %s", lease, holder)
-	case !known && t.nodes.Len() >= request.MaxNodes:
-		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "the cluster has %d nodes, which is its limit; remove some that are lost", request.MaxNodes)
+	case !known && t.nodes.Len() >= checks.MaxNodes:
+		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "the cluster has %d nodes, which is its limit; remove some that are lost", checks.MaxNodes)
 	case !known:
 		t.nodes.Set(name, &node{Node: &pb.Node{Spec: spec}})
 	case old.lost():

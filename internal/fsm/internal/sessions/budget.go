@@ -5,8 +5,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/fsm/internal/canon"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -23,7 +23,7 @@ const (
 
 func (t *Table) overBudget(s *session, req *pb.Request) bool {
 	if t.bytes >= tableBudgetBytes {
-		return s.bytes >= allowanceBytes || request.AnyOp(req.GetTxn(), returnsData)
+		return s.bytes >= allowanceBytes || checks.AnyOp(req.GetTxn(), returnsData)
 	}
 	return s.bytes >= sessionBudgetBytes
 }
@@ -46,7 +46,7 @@ func keepable(req *pb.Request, reply *pb.Reply) result {
 		reply.Error.Message = strings.ToValidUTF8(words[:canon.ProseBytes], "") + "..."
 	}
 	r := measure(reply)
-	if r.bytes > largeScanBytes && request.AnyOp(req.GetTxn(), scans) && !request.AnyOp(req.GetTxn(), unrepeatable) {
+	if r.bytes > largeScanBytes && checks.AnyOp(req.GetTxn(), scans) && !checks.AnyOp(req.GetTxn(), unrepeatable) {
 		return measure(refusal(pb.Code_CODE_RESULT_LOST,
 			"the transaction ran at revision %d, but its reply was lost and was too large to keep", reply.GetResponse().GetRevision()))
 	}

@@ -5,7 +5,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	"github.com/muster/muster/internal/fsm/internal/keyspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -103,8 +103,8 @@ func (e *evaluation) report(result *pb.OpResult, keysOnly bool, versions ...*key
 }
 
 func (e *evaluation) charge(size int) *pb.Error {
-	if e.resultBytes += size; e.resultBytes > request.MaxResultBytes {
-		return request.ResultTooLarge()
+	if e.resultBytes += size; e.resultBytes > checks.MaxResultBytes {
+		return checks.ResultTooLarge()
 	}
 	return nil
 }

@@ -1,7 +1,7 @@
 package txn
 
 import (
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/fsm/internal/checks"
 	"github.com/muster/muster/internal/fsm/internal/keyspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -53,9 +53,9 @@ func (e *evaluation) append(op *pb.AppendOp, result *pb.OpResult) *pb.Error {
 	if current := e.view.Get(key); current != nil {
 		length += len(current.Value())
 	}
-	if length > request.MaxAppendedBytes {
+	if length > checks.MaxAppendedBytes {
 		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the append would make the value of %.100q %d bytes, over the limit of %d",
-			op.GetKey(), length, request.MaxAppendedBytes)
+			op.GetKey(), length, checks.MaxAppendedBytes)
 	}
 	e.store.Append(key, op.GetValue())
 	result.Count = int64(length)
