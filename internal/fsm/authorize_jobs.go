@@ -67,6 +67,7 @@ func (s *state) screenJobs(who access.Caller, result *pb.JobResult) *pb.Error {
 	if list := result.GetJobs(); list != nil {
 		list.Jobs = slices.DeleteFunc(list.Jobs, func(job *pb.Job) bool { return !who.InTeam(job.GetSpec().GetTeam()) })
 	}
+	result.Teams = slices.DeleteFunc(result.Teams, func(team *pb.Team) bool { return !who.InTeam(team.GetName()) })
 	for _, use := range result.GetNodes() {
 		use.Jobs = slices.DeleteFunc(use.Jobs, func(id string) bool { return !who.InTeam(s.jobs.Job(id).GetSpec().GetTeam()) })
 	}

@@ -37,6 +37,22 @@ func (l *lab) askAs(user string, req *pb.Request) *pb.JobResult {
 	return response.GetJobs()
 }
 
+func TestACallerSeesOnlyTheTeamsThatItMayUse(t *testing.T) {
+	l := newLab(t, 4)
+	l.submit("a", 1, 1, team("ours"))
+	l.submit("b", 1, 1, team("theirs"))
+	l.log.Must(ops.SetTeamCap(&pb.SetTeamCap{Team: "capped", Gpus: new(uint32(8))}))
+	l.secure(map[string]*pb.Permission{"ana": auth.Jobs("ours"), "agent": auth.Agent, "operator": auth.Nodes})
+	all := []string{"capped", "ours", "theirs"}
+	for user, want := range map[string][]string{"ana": {"ours"}, "agent": nil, "operator": all, "root": all} {
+		var names []string
+		for _, team := range l.askAs(user, ops.ListTeams()).GetTeams() {
+			names = append(names, team.GetName())
+		}
+		assert.Equal(t, want, names, user)
+	}
+}
+
 func TestNoAnswerNamesAJobThatItsCallerMayNotSee(t *testing.T) {
 	l, ours, theirs := newLab(t, 4), team("ours"), team("secret-team")
 	l.submit("victim", 1, 1, ours, spot)
