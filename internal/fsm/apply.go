@@ -66,7 +66,7 @@ func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
 		applied.AccessChanged = true
 	}
 	m.version.Store(s.version)
-	s.applied, applied.Revision = nil, s.keys.Revision
+	s.applied, s.work, applied.Revision = nil, nil, s.keys.Revision
 	return applied, nil
 }
 
@@ -74,6 +74,9 @@ func (s *state) begin(index, term uint64, entry *logpb.Entry) {
 	outage := term != s.term
 	s.index, s.term, s.unixMillis = index, term, entry.GetStamp().GetUnixMs()
 	s.limits = limitsOf(entry)
+	if s.version >= 2 {
+		s.work = &workBudget{}
+	}
 	if s.incarnation == 0 {
 		s.incarnation = entry.GetIncarnation()
 		s.finishLeap()

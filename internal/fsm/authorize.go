@@ -8,6 +8,7 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/fsm/internal/access"
 	"github.com/muster/muster/internal/fsm/internal/rendezvous"
+	"github.com/muster/muster/internal/fsm/internal/txn"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -30,7 +31,7 @@ func (s *state) permits(who access.Caller, req *pb.Request) *pb.Error {
 	scope := keyrange.ScopeOf(req.GetPrefix())
 	switch body := req.GetBody().(type) {
 	case *pb.Request_Txn:
-		return s.permitsTxn(who, scope, body.Txn)
+		return s.permitsTxn(who, scope, body.Txn, map[int64]*pb.Error{})
 	case *pb.Request_Wait:
 		return firstRefusal(body.Wait.GetKeys(), func(key []byte) *pb.Error { return who.Read(scope.Range(key, nil)) })
 	case *pb.Request_ListWaits:
@@ -100,8 +101,9 @@ func allowed[T any](items []T, permits func(T) *pb.Error) (kept []T) {
 }
 
 // permitsTxn looks at both branches, so that a refusal tells nothing of the compares.
-func (s *state) permitsTxn(who access.Caller, scope keyrange.Scope, txn *pb.Txn) *pb.Error {
-	permitsOp := func(op *pb.Op) *pb.Error { return s.permitsOp(who, scope, op) }
+// leases has the verdicts so far, each of which may have taken a look at all the lease's keys.
+func (s *state) permitsTxn(who access.Caller, scope keyrange.Scope, txn *pb.Txn, leases map[int64]*pb.Error) *pb.Error {
+	permitsOp := func(op *pb.Op) *pb.Error { return s.permitsOp(who, scope, op, leases) }
 	return cmp.Or(
 		firstRefusal(txn.GetCompares(), func(c *pb.Compare) *pb.Error {
 			return s.permitsKeys(who, who.Read, scope.Range(c.GetKey(), c.GetEnd()))
@@ -110,7 +112,7 @@ func (s *state) permitsTxn(who access.Caller, scope keyrange.Scope, txn *pb.Txn)
 	)
 }
 
-func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op) *pb.Error {
+func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op, leases map[int64]*pb.Error) *pb.Error {
 	write := func(key, end []byte, returnsValues bool) *pb.Error {
 		if returnsValues {
 			return who.ReadWrite(scope.Range(key, end))
@@ -125,7 +127,11 @@ func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op) *p
 	case *pb.Op_QueueLength:
 		return who.Read(scope.Range(op.QueueLength.GetKey(), nil))
 	case *pb.Op_Put:
-		return cmp.Or(write(op.Put.GetKey(), nil, op.Put.GetReturnPrevious()), s.permitsLease(who, op.Put.GetLease()))
+		lease := op.Put.GetLease()
+		if _, judged := leases[lease]; !judged && lease != 0 {
+			leases[lease] = s.permitsLease(who, lease)
+		}
+		return cmp.Or(write(op.Put.GetKey(), nil, op.Put.GetReturnPrevious()), leases[lease])
 	case *pb.Op_Delete:
 		return write(op.Delete.GetKey(), op.Delete.GetEnd(), op.Delete.GetReturnPrevious())
 	case *pb.Op_Append:
@@ -137,7 +143,7 @@ func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op) *p
 	case *pb.Op_Pop:
 		return write(op.Pop.GetKey(), nil, true)
 	case *pb.Op_Txn:
-		return s.permitsTxn(who, scope, op.Txn)
+		return s.permitsTxn(who, scope, op.Txn, leases)
 	}
 	return who.Root()
 }
@@ -168,6 +174,9 @@ func (s *state) permitsLease(who access.Caller, id int64) *pb.Error {
 	if !exists || found.Owner == who.Owner() {
 		return nil
 	}
+	if found.Owner == 0 && s.work.usedUp() && s.keys.LeaseHoldsOver(id, smallWork/txn.KeyWork) {
+		return errEntryBusy
+	}
 	if found.Owner != 0 || !s.mayEndAllHeld(who, id) {
 		return who.Denied("use lease %d, which is another's", id)
 	}
@@ -177,7 +186,9 @@ func (s *state) permitsLease(who access.Caller, id int64) *pb.Error {
 // mayEndAllHeld must cover whatever endLease ends.
 func (s *state) mayEndAllHeld(who access.Caller, lease int64) bool {
 	writeKey := func(key string) *pb.Error { return who.Write(keyrange.Range{Start: key, Single: true}) }
-	return firstRefusal(s.keys.LeasedKeys(lease), writeKey) == nil &&
+	keys := s.keys.LeasedKeys(lease)
+	s.work.spend(int64(len(keys)) * txn.KeyWork)
+	return firstRefusal(keys, writeKey) == nil &&
 		firstRefusal(s.rendezvous.KeysOfLease(lease), who.Write) == nil &&
 		(!s.jobs.HoldsNode(lease) || who.Agent() == nil)
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/muster/muster/internal/fsm/internal/schema"
 	"github.com/muster/muster/internal/pb/logpb"
 )
 
@@ -22,6 +23,9 @@ func (m *Machine) decodeEntry(data []byte) (*logpb.Entry, []*logpb.Batch, error)
 	}
 	if data[0] < 1 || data[0] > MaxVersion {
 		return nil, nil, fmt.Errorf("it has format %d and this version of muster reads formats 1 to %d; upgrade muster", data[0], MaxVersion)
+	}
+	if err := schema.CheckEntry(uint32(data[0]), data[1:]); err != nil {
+		return nil, nil, fmt.Errorf("%w; upgrade muster", err)
 	}
 	return m.decoder.Decode(data[1:])
 }

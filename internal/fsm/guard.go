@@ -1,6 +1,8 @@
 package fsm
 
 import (
+	"slices"
+
 	"github.com/muster/muster/internal/fsm/internal/access"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -37,7 +39,25 @@ func (g *Guard) Release(response *pb.Response) *pb.Error {
 	if !g.machine.AuthEnabled() || g.req.GetTxn() != nil {
 		return g.Check()
 	}
+	if list := response.GetLeases(); list != nil {
+		return g.releaseLeases(list)
+	}
 	return g.check(response)
+}
+
+// releaseLeases screens a few at a time, so that Apply can run in between.
+func (g *Guard) releaseLeases(list *pb.LeaseList) *pb.Error {
+	const few = 1024
+	all := list.GetLeases()
+	list.Leases = nil
+	for some := range slices.Chunk(all, few) {
+		part := &pb.LeaseList{Leases: some}
+		if err := g.check(&pb.Response{Leases: part}); err != nil {
+			return err
+		}
+		list.Leases = append(list.Leases, part.GetLeases()...)
+	}
+	return g.Check()
 }
 
 func (g *Guard) check(response *pb.Response) *pb.Error {

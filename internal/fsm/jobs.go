@@ -69,7 +69,17 @@ func (s *state) applyJobCommand(cmd *pb.JobCommand) (*pb.JobResult, *pb.Error) {
 			return nil, err
 		}
 	}
-	return s.jobs.Apply(s.caller.Name(), cmd)
+	if cmd.GetSubmit() == nil {
+		return s.jobs.Apply(s.caller.Name(), cmd)
+	}
+	if err := s.work.admit(refusedJobWork); err != nil {
+		return nil, err
+	}
+	result, err := s.jobs.Apply(s.caller.Name(), cmd)
+	if err != nil {
+		s.work.spend(refusedJobWork)
+	}
+	return result, err
 }
 
 // CheckJobsAreSafe returns why the cluster takes no jobs or agents, or nil.

@@ -95,10 +95,19 @@ func (s *state) getLease(scope keyrange.Scope, get *pb.LeaseGet) (*pb.Lease, *pb
 	return described, nil
 }
 
-func (s *state) listLeases() *pb.LeaseList {
-	list := &pb.LeaseList{}
-	for _, l := range s.leases.All() {
-		list.Leases = append(list.Leases, s.describeLease(l))
+// listLeases reads a frozen table while Apply goes on.
+func (m *Machine) listLeases(fence *pb.Token) (*pb.Response, *pb.Error) {
+	m.mu.Lock()
+	s := m.state
+	leases, now, revision, err := s.leases.Freeze(), s.now, s.keys.Revision, s.checkFence(fence)
+	m.mu.Unlock()
+	if err != nil {
+		return nil, err
 	}
-	return list
+	list := &pb.LeaseList{}
+	for record := range leases {
+		l := record.GetLease()
+		list.Leases = append(list.Leases, &pb.Lease{Id: l.GetId(), TtlMs: l.GetTtlMs(), RemainingMs: l.GetDeadlineMs() - now})
+	}
+	return &pb.Response{Revision: revision, Leases: list}, nil
 }

@@ -64,6 +64,7 @@ type state struct {
 
 	// These concern only the entry being applied.
 	limits       entryLimits
+	work         *workBudget
 	tokensIssued uint64
 	unixMillis   int64
 	applied      *Applied

@@ -3,6 +3,7 @@ package fsm
 import (
 	"github.com/dustin/go-humanize"
 
+	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/pb/logpb"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -54,6 +55,34 @@ func (s *state) checkRoom() *pb.Error {
 func (s *state) noSpace() *pb.Error {
 	return pb.Errorf(pb.Code_CODE_NO_SPACE, "the store is full: it has reached its quota of %s; delete keys, or raise --quota-backend-bytes",
 		humanize.IBytes(uint64(s.limits.quotaBytes)))
+}
+
+// roundShares is how many rounds it takes to fill the store. Ranks write to their round with no credential of their
+// own, and one job must not stop all others. Apply enforces it from version 2.
+const roundShares = 4
+
+// roundShare is what a round's keys and queues count for, and may. With a limit of zero there is nothing to check.
+type roundShare struct {
+	scope       keyrange.Scope
+	size, limit int64
+}
+
+func (s *state) roundShare(fence *pb.Token) roundShare {
+	if fence == nil || s.limits.quotaBytes <= 0 {
+		return roundShare{}
+	}
+	prefix, live := s.rendezvous.PrefixOfRound(fence)
+	if !live {
+		return roundShare{}
+	}
+	scope := keyrange.Scope(prefix + "/")
+	return roundShare{scope: scope, size: s.keys.SizeOf(scope), limit: max(s.limits.quotaBytes/roundShares, 1)}
+}
+
+func (r roundShare) exceeded() *pb.Error {
+	return pb.Errorf(pb.Code_CODE_NO_SPACE,
+		"the round's store is full: a round may hold %s, a quarter of the quota; delete its keys, or raise --quota-backend-bytes",
+		humanize.IBytes(uint64(r.limit)))
 }
 
 func (s *state) checkRoomForLease() *pb.Error {

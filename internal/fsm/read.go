@@ -29,6 +29,10 @@ func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, er
 		response, err = m.surveyJobs(req)
 		return response, "", err
 	}
+	if req.GetListLeases() != nil {
+		response, err = m.listLeases(req.GetFence())
+		return response, "", err
+	}
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	s := m.state
@@ -43,8 +47,6 @@ func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, er
 		response.Lease, err = s.getLease(scope, body.LeaseGet)
 	case *pb.Request_AuthQuery:
 		response.Auth, err = s.access.Query(body.AuthQuery)
-	case *pb.Request_ListLeases:
-		response.Leases = s.listLeases()
 	case *pb.Request_RendezvousQuery:
 		response.Rendezvous, topic, err = s.rendezvous.Query(string(req.GetPrefix()), body.RendezvousQuery)
 		if response.Rendezvous == nil && err == nil {
@@ -78,12 +80,18 @@ func brief(t *pb.Txn) bool {
 	for _, ops := range [][]*pb.Op{t.GetSuccess(), t.GetFailure()} {
 		for _, op := range ops {
 			r := op.GetRange()
-			if op.GetTxn() != nil || op.GetLost() != nil || r.GetRevision() > 0 || (len(r.GetEnd()) > 0 && !r.GetCountOnly()) {
+			if op.GetTxn() != nil || op.GetLost() != nil || len(op.GetDelete().GetEnd()) > 0 ||
+				r.GetRevision() > 0 || (len(r.GetEnd()) > 0 && !r.GetCountOnly()) {
 				return false
 			}
 		}
 	}
 	return true
+}
+
+// oneStep reports whether a transaction is one op, and so within any budget.
+func oneStep(t *pb.Txn) bool {
+	return len(t.GetCompares())+len(t.GetFailure()) == 0 && len(t.GetSuccess()) == 1 && t.GetSuccess()[0].GetTxn() == nil
 }
 
 // scan reads from a frozen view while Apply goes on.
@@ -93,6 +101,11 @@ func (m *Machine) scan(scope keyrange.Scope, req *pb.Request) (*pb.Response, *pb
 	m.mu.Unlock()
 	if err != nil {
 		return nil, err
+	}
+	if !oneStep(req.GetTxn()) {
+		if _, err := estimateWork(view, req, readWorkFactor); err != nil {
+			return nil, err
+		}
 	}
 	result, err := txn.Read(view, scope, req.GetTxn())
 	if err != nil {

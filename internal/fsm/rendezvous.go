@@ -36,7 +36,9 @@ func (h rendezvousHost) LeaseRenewedAt(id int64) (int64, bool) {
 }
 
 func (h rendezvousHost) DeletePrefix(prefix string) {
-	all := keyrange.ScopeOf([]byte(prefix)).All()
+	scope := keyrange.ScopeOf([]byte(prefix))
+	all := scope.All()
+	h.keys.StopMetering(scope)
 	h.keys.Delete(all)
 	h.keys.DeleteQueues(all)
 	h.commit()

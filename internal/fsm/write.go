@@ -48,18 +48,11 @@ func (s *state) applyRequest(req *pb.Request) *pb.Reply {
 func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_Txn:
-		full, before := s.full(), s.keys.Size()
-		response.Txn, err = txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), body.Txn, s.checkLease)
-		if err == nil && full && s.keys.Size() > before {
-			err = s.noSpace()
-		}
-		if err != nil {
-			s.keys.Rollback()
-		} else {
-			s.commit()
-		}
+		response.Txn, err = s.writeTxn(req)
 	case *pb.Request_Compact:
-		err = s.keys.Compact(body.Compact.GetRevision())
+		if err = s.work.take(compactionWork(s.keys.History)); err == nil {
+			err = s.keys.Compact(body.Compact.GetRevision())
+		}
 	case *pb.Request_LeaseGrant:
 		response.Lease, err = s.grantLease(body.LeaseGrant)
 	case *pb.Request_LeaseRenew:
@@ -82,6 +75,32 @@ func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 		err = pb.Errorf(pb.Code_CODE_INVALID, "a read takes no sequence number")
 	}
 	return err
+}
+
+func (s *state) writeTxn(req *pb.Request) (*pb.TxnResult, *pb.Error) {
+	ifUndone, err := s.takeTxnWork(req)
+	if err != nil {
+		return nil, err
+	}
+	var share roundShare
+	if s.version >= 2 {
+		share = s.roundShare(req.GetFence())
+	}
+	full, before := s.full(), s.keys.Size()
+	result, err := txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), req.GetTxn(), s.checkLease)
+	if err == nil && full && s.keys.Size() > before {
+		err = s.noSpace()
+	}
+	if err == nil && share.limit > 0 && s.keys.SizeOf(share.scope) > max(share.limit, share.size) {
+		err = share.exceeded()
+	}
+	if err != nil {
+		s.keys.Rollback()
+		s.work.spend(ifUndone)
+		return nil, err
+	}
+	s.commit()
+	return result, nil
 }
 
 func (s *state) publish(member *pb.Member) {

@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 	"errors"
+	"fmt"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -11,6 +12,7 @@ import (
 	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/pb/logpb"
 	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/server/internal/disk"
 )
 
 const (
@@ -19,10 +21,15 @@ const (
 	maxEntriesInFlight = 2
 	// entryBytes is passed only by an entry of one batch.
 	entryBytes = 8 << 20
+	// maxBatchBytes leaves an entry room for its own fields. The log fails on a larger one, and the leader steps down.
+	maxBatchBytes = disk.MaxEntryBytes - 1<<10
 	// maxSubmittedBytes bounds the batches that await an entry.
 	maxSubmittedBytes = 256 << 20
 	tickInterval      = 100 * time.Millisecond
 )
+
+// This fails to compile unless the leader takes every batch that a member can make.
+const _ = uint(maxBatchBytes - max(maxCommandBytes, batchBytes) - commandOverhead)
 
 // office is one term of leadership. It merges all members' batches into entries.
 type office struct {
@@ -57,6 +64,8 @@ func (o *office) submit(batch []byte, refuse func(error)) {
 	switch {
 	case o.over:
 		refuse(errNotLeader)
+	case len(batch) > maxBatchBytes: // a member of the first release may send one
+		refuse(fmt.Errorf("the batch is %d bytes, over the limit of %d", len(batch), maxBatchBytes))
 	case o.bytes+len(batch) > maxSubmittedBytes:
 		refuse(errors.New("the leader has too many writes waiting"))
 	default:

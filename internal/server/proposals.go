@@ -25,6 +25,8 @@ const (
 	commandOverhead = 256
 	// batchBytes is passed only by a batch of one command.
 	batchBytes = 4 << 20
+	// maxCommandBytes has room for the largest request and its envelope.
+	maxCommandBytes = request.MaxBytes + 1<<20
 	// maxBatchesInFlight is small so that, under load, commands pile up into
 	// large batches. An idle member sends at once.
 	maxBatchesInFlight = 2
@@ -34,6 +36,7 @@ type proposal struct {
 	ctx     context.Context
 	command *logpb.Command
 	size    int
+	work    int64
 	reply   func(*pb.Reply)
 	began   metering.Moment
 }
@@ -48,12 +51,15 @@ type flight struct {
 type line struct {
 	proposals []proposal
 	bytes     int
+	// work is counted only for a batch.
+	work int64
 }
 
 // takeInto moves commands to a batch for as long as they fit.
 func (l *line) takeInto(batch *line) {
-	for len(l.proposals) > 0 && (batch.bytes == 0 || batch.bytes+l.proposals[0].size <= batchBytes) {
+	for len(l.proposals) > 0 && batch.work < fsm.EntryWork && (batch.bytes == 0 || batch.bytes+l.proposals[0].size <= batchBytes) {
 		batch.push(l.proposals[0])
+		batch.work += l.proposals[0].work
 		l.bytes -= l.proposals[0].size
 		l.proposals[0], l.proposals = proposal{}, l.proposals[1:]
 	}
@@ -86,7 +92,12 @@ func (q *proposalQueue) init(origin uint64) {
 
 // add follows session.Link's rules.
 func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply func(*pb.Reply)) {
-	p := proposal{ctx, command, command.SizeVT() + commandOverhead, reply, metering.Now()}
+	q.addWithWork(ctx, command, 0, reply)
+}
+
+// addWithWork is add for a command that fsm.Machine.Forecast expects to take a while.
+func (q *proposalQueue) addWithWork(ctx context.Context, command *logpb.Command, work int64, reply func(*pb.Reply)) {
+	p := proposal{ctx, command, command.SizeVT() + commandOverhead, work, reply, metering.Now()}
 	line := &q.writes
 	if session.IsRenewal(command.GetCall()) {
 		line = &q.renewals
@@ -96,6 +107,8 @@ func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply f
 	switch {
 	case q.closed:
 		go reply(session.Retry(false, "the member is shutting down"))
+	case p.size > maxCommandBytes:
+		go reply(&pb.Reply{Error: pb.Errorf(pb.Code_CODE_TOO_LARGE, "the call is %d bytes, over the limit of %d", p.size, maxCommandBytes)})
 	case line.bytes+p.size > maxQueuedBytes:
 		go func() {
 			reply(&pb.Reply{Error: q.meter.Failed(pb.Errorf(pb.Code_CODE_BUSY, "the member has too many writes waiting"))})

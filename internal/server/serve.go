@@ -67,9 +67,15 @@ func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)
 		go reply(session.Retry(false, err.GetMessage()))
 		return
 	}
+	work, refusal := s.checkCall(ctx, call)
+	if refusal != nil {
+		if call, reply = s.refuse(call, refusal, reply); call == nil {
+			return
+		}
+	}
 	call, reply = s.vetoEnabling(call, reply)
 	s.announceGuard(ctx, call)
-	s.proposals.add(ctx, s.command(ctx, call), reply)
+	s.proposals.addWithWork(ctx, s.command(ctx, call), work, reply)
 }
 
 // Read is Do for a client that decides for itself how long to stay. If a wait
@@ -88,6 +94,11 @@ func (s *Server) Read(ctx context.Context, req *pb.Request, parked func(revision
 func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(int64)) (*pb.Response, error) {
 	if req.GetLogin() != nil {
 		return s.login(ctx, limit, req)
+	}
+	if req.GetChangeMembers() != nil { // the one request beside writes that other members must understand
+		if err := s.checkKnown(&pb.Call{Request: req}); err != nil {
+			return nil, s.metrics.calls.Failed(err)
+		}
 	}
 	local := answeredLocally(req)
 	if req.GetTxn() != nil {

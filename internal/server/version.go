@@ -2,7 +2,6 @@ package server
 
 import (
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -80,30 +79,24 @@ func (s *Server) describeVersions(status *pb.Status, answers map[uint64]uint32) 
 }
 
 // requireVersion refuses a feature that the cluster's version does not have yet, and names the members to upgrade.
-// It does not block, so a caller that can should first catch up: a member that has just started is at version 1.
 func (s *Server) requireVersion(version uint32, feature string) *pb.Error {
 	current := s.machine.Version()
 	if current >= version {
 		return nil
 	}
-	var old, absent []string
+	if s.publishedVersion(s.self.ID) < version {
+		return pb.Errorf(pb.Code_CODE_RETRY, "the member has just started, and does not know the cluster version yet")
+	}
+	var behind []string
 	for _, member := range s.transport.Roster().Peers {
-		if published := s.publishedVersion(member.ID); published != 0 && published < version {
-			old = append(old, member.String())
-		} else if published == 0 || s.transport.Absence(member.ID) != nil {
-			absent = append(absent, member.String())
+		if s.publishedVersion(member.ID) < version {
+			behind = append(behind, member.String())
 		}
 	}
-	var steps []string
-	if len(old) > 0 {
-		steps = append(steps, "upgrade muster on "+strings.Join(old, ", "))
+	remedy := "it rises once every member is running; see 'muster status'"
+	if len(behind) > 0 {
+		remedy = "upgrade and start these members: " + strings.Join(behind, ", ")
 	}
-	if len(absent) > 0 {
-		steps = append(steps, "start or remove "+strings.Join(absent, ", "))
-	}
-	if len(steps) == 0 {
-		steps = []string{"it is about to be raised, so try again"}
-	}
-	return &pb.Error{Code: pb.Code_CODE_CONFLICT, Message: fmt.Sprintf(
-		"%s needs cluster version %d, and the cluster is at version %d; %s", feature, version, current, strings.Join(steps, ", and "))}
+	return pb.Errorf(pb.Code_CODE_CONFLICT, "%s needs cluster version %d, and the cluster is at version %d; %s",
+		feature, version, current, remedy)
 }

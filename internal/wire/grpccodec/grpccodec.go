@@ -10,6 +10,8 @@ import (
 	grpcproto "google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/mem"
 	"google.golang.org/protobuf/proto"
+
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // Buffers gives none of more than twice the size that is asked for, up to 1 MiB. gRPC's
@@ -27,12 +29,17 @@ type codec struct {
 	unmarshal func(data []byte, into proto.Message) error
 }
 
-// Server drops the fields of a request that it does not understand. Kept, they
-// would be copied into the log, where a field of the wrong type stops Apply, and
-// a newer one would mean something to a newer member. The generated decoder
-// could do neither that nor bound the nesting.
+// Server drops the fields of a request that it does not understand, as etcd does. Only native requests keep them, for
+// the member to refuse a write that has any: without one of its fields it could mean something else. The generated
+// decoder could neither drop them nor bound the nesting.
 func Server() encoding.CodecV2 {
-	return codec{encoding.GetCodecV2(grpcproto.Name), proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal}
+	return codec{encoding.GetCodecV2(grpcproto.Name), func(data []byte, into proto.Message) error {
+		switch into.(type) {
+		case *pb.CallBatch, *pb.Request:
+			return proto.Unmarshal(data, into)
+		}
+		return proto.UnmarshalOptions{DiscardUnknown: true}.Unmarshal(data, into)
+	}}
 }
 
 // Client trusts the member's replies.

@@ -86,9 +86,14 @@ func (v *View) assignments(n *node) *pb.TaskAssignments {
 func (v *View) listJobs(list *pb.ListJobs) *pb.JobList {
 	page, size, limit := &pb.JobList{}, 0, int(min(cmp.Or(list.GetLimit(), maxPageJobs), maxPageJobs))
 	matches := func(filter, value string) bool { return filter == "" || filter == value }
+	states := slices.Compact(slices.Sorted(slices.Values(list.GetStates())))
+	wanted := func(state pb.JobState) bool {
+		_, listed := slices.BinarySearch(states, state)
+		return listed || len(states) == 0
+	}
 	v.jobs.Ascend(list.GetAfterSerial(), func(serial uint64, j *job) bool {
 		switch {
-		case serial == list.GetAfterSerial() || (len(list.GetStates()) > 0 && !slices.Contains(list.GetStates(), j.state())):
+		case serial == list.GetAfterSerial() || !wanted(j.state()):
 		case !matches(list.GetTeam(), j.team()) || !matches(list.GetExperimentName(), j.Spec.GetExperimentName()):
 		case len(page.Jobs) == limit || size >= maxPageBytes:
 			page.Next = page.Jobs[len(page.Jobs)-1].GetSerial()

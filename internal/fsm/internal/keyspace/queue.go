@@ -58,6 +58,7 @@ func (s *Store) replaceQueue(name string, from, to [][]byte, addedBytes int64) {
 }
 
 func (s *Store) setQueue(name string, items [][]byte, addedBytes int64) {
+	before := s.Size()
 	s.dataBytes += addedBytes
 	var replaced [][]byte
 	if len(items) == 0 {
@@ -66,6 +67,7 @@ func (s *Store) setQueue(name string, items [][]byte, addedBytes int64) {
 		replaced, _ = s.queues.Set(name, items)
 	}
 	s.queueItems += int64(len(items) - len(replaced))
+	s.meter(name, s.Size()-before)
 }
 
 func (s *Store) rollbackQueues() {

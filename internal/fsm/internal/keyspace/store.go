@@ -19,7 +19,9 @@ type Store struct {
 
 	lostByAge *btree.BTreeG[*Lost]
 
-	dataBytes, historyBytes, lostBytes, queueItems int64
+	historyBytes, lostBytes int64
+	// meters are found by the last segments of their scopes.
+	meters map[string]*meter
 
 	// committed is the length of history when the open transaction began.
 	committed   int
@@ -47,6 +49,7 @@ func New() *Store {
 			return cmp.Or(cmp.Compare(a.lease, b.lease), cmp.Compare(a.key, b.key)) < 0
 		}, btree.Options{NoLocks: true}),
 		deletions: map[string]Change{},
+		meters:    map[string]*meter{},
 		lostByAge: btree.NewBTreeGOptions(lostEarlier, btree.Options{NoLocks: true}),
 	}
 }
@@ -54,11 +57,10 @@ func New() *Store {
 // Freeze returns, in constant time, a view that later writes leave alone.
 // It counts as a write for the purposes of locking.
 func (s *Store) Freeze() *View {
-	return &View{History: s.History, keys: s.keys.Copy(), queues: s.queues.Copy(), lost: s.lost.Copy()}
+	frozen := s.View
+	frozen.keys, frozen.queues, frozen.lost = s.keys.Copy(), s.queues.Copy(), s.lost.Copy()
+	return &frozen
 }
-
-// DataBytes is the size of the current keys, values and queue items.
-func (s *Store) DataBytes() int64 { return s.dataBytes }
 
 // Put writes a key and returns the version that it replaced, if any.
 func (s *Store) Put(key string, value []byte, lease int64) *Version {
@@ -117,6 +119,17 @@ func (s *Store) LeasedKeys(lease int64) []string {
 	return keys
 }
 
+// LeaseHoldsOver reports whether a lease has more than n keys.
+func (s *Store) LeaseHoldsOver(lease int64, n int) bool {
+	s.leased.Ascend(leasedKey{lease: lease}, func(k leasedKey) bool {
+		if k.lease == lease {
+			n--
+		}
+		return k.lease == lease && n >= 0
+	})
+	return n < 0
+}
+
 // LeasedLen is the number of keys that have a lease.
 func (s *Store) LeasedLen() int { return s.leased.Len() }
 
@@ -150,12 +163,14 @@ func (s *Store) record(change Change) {
 func (s *Store) reindex(from, to *Version) {
 	if from != nil {
 		s.dataBytes -= from.bytes()
+		s.meter(from.Key(), -keyCost-from.bytes())
 		if from.Lease() != 0 {
 			s.leased.Delete(leasedKey{from.Lease(), from.Key()})
 		}
 	}
 	if to != nil {
 		s.dataBytes += to.bytes()
+		s.meter(to.Key(), keyCost+to.bytes())
 		if to.Lease() != 0 {
 			s.leased.Set(leasedKey{to.Lease(), to.Key()})
 		}

@@ -91,7 +91,15 @@ type View struct {
 	keys   *btree.BTreeG[*Version]
 	queues *btree.Map[string, [][]byte]
 	lost   *btree.Map[string, *Lost]
+
+	dataBytes, queueItems int64
 }
+
+// DataBytes is the size of the current keys, values and queue items.
+func (v *View) DataBytes() int64 { return v.dataBytes }
+
+// QueueItems is the number of items in all queues.
+func (v *View) QueueItems() int64 { return v.queueItems }
 
 // Get returns the current version of a key, or nil.
 func (v *View) Get(key string) *Version {
@@ -126,7 +134,7 @@ func (v *View) Ascend(r keyrange.Range) iter.Seq[*Version] {
 // At returns the versions in r at a readable revision, in key order, and how
 // many they are. The count takes no scan of the range.
 func (v *View) At(r keyrange.Range, revision int64) (iter.Seq[*Version], int) {
-	count := v.count(r)
+	count := v.Count(r)
 	if revision >= v.Revision {
 		return v.Ascend(r), count
 	}
@@ -172,23 +180,35 @@ func overlay(current iter.Seq[*Version], replacements map[string]*Version) iter.
 	}
 }
 
-func (v *View) count(r keyrange.Range) int {
-	switch {
-	case r.Single && v.Get(r.Start) != nil:
+// Count is the number of keys in r. It takes no scan, nor do CountQueues and CountLost.
+func (v *View) Count(r keyrange.Range) int {
+	if r.Single {
+		if v.Get(r.Start) == nil {
+			return 0
+		}
 		return 1
-	case r.Single:
-		return 0
-	case r.End == "":
-		return v.Len() - v.rank(r.Start)
-	default:
-		return max(v.rank(r.End)-v.rank(r.Start), 0)
 	}
+	return count(r, v.Len(), func(i int) string {
+		version, _ := v.keys.GetAt(i)
+		return version.Key()
+	})
 }
 
-// rank is the number of keys below key.
-func (v *View) rank(key string) int {
-	return sort.Search(v.Len(), func(i int) bool {
-		at, _ := v.keys.GetAt(i)
-		return at.Key() >= key
+// CountQueues is the number of queues in r.
+func (v *View) CountQueues(r keyrange.Range) int { return countIn(v.queues, r) }
+
+// CountLost is the number of lost keys in r.
+func (v *View) CountLost(r keyrange.Range) int { return countIn(v.lost, r) }
+
+func countIn[V any](tree *btree.Map[string, V], r keyrange.Range) int {
+	return count(r, tree.Len(), func(i int) string {
+		name, _, _ := tree.GetAt(i)
+		return name
 	})
+}
+
+// count is how many of n ordered names lie in r.
+func count(r keyrange.Range, n int, name func(int) string) int {
+	first := sort.Search(n, func(i int) bool { return name(i) >= r.Start })
+	return sort.Search(n-first, func(i int) bool { return !r.Contains(name(first + i)) })
 }

@@ -7,7 +7,6 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -128,7 +127,7 @@ func (t *Table) endRound(r *run, e *pb.RoundEnding) {
 	r.History, r.Lost = append(r.History, e), nil
 	t.enter(r, ending)
 	t.host.Wake(FenceTopic(e.GetFence()))
-	t.host.DeletePrefix(keyrange.Join(string(r.Prefix), r.Round.GetNamespace()))
+	t.host.DeletePrefix(r.roundPrefix())
 	for _, b := range sortBarriers(r.barriers) {
 		t.forgetBarrier(b)
 	}

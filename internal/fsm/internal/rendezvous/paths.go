@@ -37,6 +37,16 @@ func (t *Table) KeysOfFence(fence *pb.Token) (keyrange.Range, bool) {
 	return t.rounds[tokenOf(fence)].keys()
 }
 
+// PrefixOfRound is where a live round's keys are.
+func (t *Table) PrefixOfRound(fence *pb.Token) (prefix string, live bool) {
+	if t.CheckFence(fence) != nil {
+		return "", false
+	}
+	return t.rounds[tokenOf(fence)].roundPrefix(), true
+}
+
+func (r *run) roundPrefix() string { return keyrange.Join(string(r.Prefix), r.Round.GetNamespace()) }
+
 func (r *run) keys() (keyrange.Range, bool) {
 	if r == nil {
 		return keyrange.Range{}, false

@@ -90,7 +90,7 @@ func refusal(code pb.Code, format string, args ...any) *pb.Reply {
 }
 
 // Run calls apply if the call has its session's next number, and otherwise
-// answers from the kept results or refuses.
+// answers from the kept results or refuses. If apply answers BUSY, the number stays unused.
 func (t *Table) Run(call *pb.Call, secret uint64, now int64, apply func(*pb.Request) *pb.Reply) *pb.Reply {
 	element, ok := t.bySerial[call.GetSession().GetSerial()]
 	if !ok || sessionOf(element).secret != secret {
@@ -120,7 +120,9 @@ func (t *Table) Run(call *pb.Call, secret uint64, now int64, apply func(*pb.Requ
 	}
 	reply := &pb.Reply{}
 	if req != nil {
-		reply = apply(req)
+		if reply = apply(req); reply.GetError().GetCode() == pb.Code_CODE_BUSY {
+			return reply
+		}
 		if req.GetFence() != nil {
 			s.fence = req.GetFence()
 		}
