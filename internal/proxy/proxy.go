@@ -182,8 +182,9 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	}
 	if open := clientport.OffLoopback(listeners...); open != nil && len(cfg.TorchNetworks) == 0 {
 		_ = listeners[0].Close()
-		return nil, fmt.Errorf("other hosts can reach --torch at %s, and TCPStore has no login, so any of them could run code "+
-			"in the job: listen on loopback, or name the job's hosts with --torch-allow", open[0])
+		return nil, fmt.Errorf("other hosts can reach --torch at %s, and TCPStore has no login, "+
+			"so any of them could run code in the job: listen on loopback, or name the job's hosts with --torch-allow",
+			open[0])
 	}
 	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace)).Confined()
 	host, _ := os.Hostname() // only a label

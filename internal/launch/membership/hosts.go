@@ -62,7 +62,8 @@ func (n *Node) publishHost(ctx context.Context) {
 	}
 	owned := machine.Addresses()
 	record, _ := json.Marshal(hostRecord{ // it has nothing that could fail to encode
-		Host: n.offer.GetHost(), Address: n.offer.GetAddress(), Owned: owned[:min(len(owned), maxHostAddresses)], Token: n.token,
+		Host: n.offer.GetHost(), Address: n.offer.GetAddress(), Token: n.token,
+		Owned: owned[:min(len(owned), maxHostAddresses)],
 	})
 	// A failure that matters comes again with the join. Node 0 reports a missing record.
 	_, _ = n.do(ctx, ops.Batch(ops.Put(n.hostKey(), record, int64(n.lease))))
