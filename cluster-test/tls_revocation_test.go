@@ -2,8 +2,10 @@ package clustertest
 
 import (
 	"crypto/tls"
+	"slices"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -11,8 +13,10 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials"
 
+	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/testkit/certstest"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // writerWith returns a function that writes over one connection for as long as that lasts, and counts the handshakes.
@@ -34,7 +38,7 @@ func (c *tlsCluster) writerWith(pair certstest.Pair, address string) (write func
 func TestARevokedCertificateLosesItsOpenConnections(t *testing.T) {
 	t.Parallel()
 	c := startTLSCluster(t, 3)
-	crl, client, peer := c.ca.Revoke(), c.ca.Issue("stolen client"), c.ca.Issue("stolen peer", "127.0.0.1")
+	crl, stolen, peer := c.ca.Revoke(), c.ca.Issue("stolen client"), c.ca.Issue("stolen peer", "127.0.0.1")
 	lists := []string{"--client-crl-file", crl, "--peer-crl-file", crl}
 	for i, flags := range [][]string{lists, lists, {"--peer-cert-file", peer.CertFile, "--peer-key-file", peer.KeyFile}} {
 		c.members[i].Kill()
@@ -47,11 +51,11 @@ func TestARevokedCertificateLosesItsOpenConnections(t *testing.T) {
 	for i, server := range []*process{c.members[0], proxy} {
 		address := []string{c.addrs[0], proxy.proxyAddr()}[i]
 		certstest.Overwrite(t, crl, c.ca.Revoke())
-		thief, _ := c.writerWith(client, address)
+		thief, _ := c.writerWith(stolen, address)
 		alice, handshakes := c.writerWith(c.alice, address)
 		require.NoError(t, thief())
 		require.NoError(t, alice())
-		certstest.Overwrite(t, crl, c.ca.Revoke(client))
+		certstest.Overwrite(t, crl, c.ca.Revoke(stolen))
 		eventually(t, "the revoked client cannot write", func() bool { return thief() != nil })
 		server.waitLine(`closed connections.*stolen client.* is revoked`)
 		require.NoError(t, alice())
@@ -64,4 +68,50 @@ func TestARevokedCertificateLosesItsOpenConnections(t *testing.T) {
 	start(t, c.muster("set", "k", "after", "--endpoints", c.addrs[0], "--timeout=0")).succeed()
 	stale := start(t, c.etcdctl(c.aliceFlags("--endpoints", "https://"+c.addrs[2], "get", "k", "--consistency=s")...)).succeed()
 	assert.Equal(t, "k\nbefore\n", stale, "it is sent no more of the log")
+}
+
+func TestConnectionsOfExpiredCertificatesAreReplacedWithNoFailedCall(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	c, ctx := startTLSCluster(t, 3), patient(t)
+	install := func(member, alice certstest.Pair) {
+		for file, source := range map[string]string{
+			c.member.CertFile: member.CertFile, c.member.KeyFile: member.KeyFile, c.alice.CertFile: alice.CertFile, c.alice.KeyFile: alice.KeyFile,
+		} {
+			certstest.Overwrite(t, file, source)
+		}
+	}
+	expiry := time.Now().Add(15 * time.Second)
+	install(c.ca.IssueUntil(expiry, "member", "127.0.0.1"), c.ca.IssueUntil(expiry, "alice"))
+	for i := range c.members {
+		c.members[i].Kill()
+		c.members[i] = c.serve(i)
+	}
+	store, err := client.New(client.Config{Endpoints: c.addrs, TLS: client.TLS{CAFile: c.trusted, CertFile: c.alice.CertFile, KeyFile: c.alice.KeyFile}})
+	require.NoError(t, err)
+	defer store.Close()
+	var added int64
+	add := func() {
+		sum, err := store.Add(ctx, "counter", 1)
+		require.NoError(t, err)
+		added++
+		require.Equal(t, added, sum)
+	}
+	add()
+	unrenewed, _ := c.writerWith(c.ca.IssueUntil(expiry, "forgetful"), c.addrs[0])
+	require.NoError(t, unrenewed())
+
+	install(c.ca.Issue("member", "127.0.0.1"), c.ca.Issue("alice"))
+	closed := func(name string) bool {
+		return slices.ContainsFunc(c.members, func(m *process) bool {
+			return len(allMatches(`closed connections.*(`+name+`).*expired`, m.Stderr())) > 0
+		})
+	}
+	for !closed("member") || !closed("alice") || !closed("forgetful") {
+		add()
+	}
+	for range 20 {
+		add()
+	}
+	assert.Error(t, unrenewed())
 }
