@@ -143,6 +143,9 @@ func Satisfies(version *Version, wait *pb.Wait) bool {
 	if version == nil || wait.AtLeast == nil {
 		return version != nil
 	}
-	count, ok := txn.LeadingDecimal(version.Value())
+	// Each write to the key asks this for each waiter, and a value can be megabytes of digits.
+	const maxNumberBytes = 1 << 10
+	value := version.Value()
+	count, ok := txn.LeadingDecimal(value[:min(len(value), maxNumberBytes)])
 	return ok && count >= wait.GetAtLeast()
 }

@@ -29,7 +29,7 @@ const (
 )
 
 // This fails to compile unless the leader takes every batch that a member can make.
-const _ = uint(maxBatchBytes - max(maxCommandBytes, batchBytes) - commandOverhead)
+const _ uint = maxBatchBytes - max(maxCommandBytes, batchBytes) - commandOverhead
 
 // office is one term of leadership. It merges all members' batches into entries.
 type office struct {

@@ -50,9 +50,6 @@ func (s *Server) raiseVersion(ctx context.Context, o *office) bool {
 	return true
 }
 
-// ClusterVersion is the cluster version, as far as this member has applied the log.
-func (s *Server) ClusterVersion() uint32 { return s.machine.Version() }
-
 // publishedVersion is zero for a member that has published nothing.
 func (s *Server) publishedVersion(id uint64) uint32 {
 	for _, member := range *s.membership.published.Load() {
