@@ -39,7 +39,7 @@ type office struct {
 	established chan struct{}
 	arrived     wake.Signal
 	// version is the format of this term's entries, once it is established. It runs ahead of the state
-	// machine's from when the leader decides to raise that, so that no entry of a lower format follows.
+	// machine's from when the leader decides to raise that, so that no command follows in a lower format.
 	version atomic.Uint32
 
 	mu        sync.Mutex
@@ -119,9 +119,8 @@ func (s *Server) lead(ctx context.Context, o *office) {
 	defer tick.Stop()
 	for inFlight, tickDue := 0, true; ; {
 		if inFlight < maxEntriesInFlight {
-			position, version := s.machine.Position(), o.version.Load()
-			batches := o.take()
-			if len(batches) > 0 || (tickDue && position.HasDeadlines) || (inFlight == 0 && version > s.machine.Version()) {
+			position, raising := s.machine.Position(), o.version.Load() > s.machine.Version()
+			if batches := o.take(); len(batches) > 0 || (tickDue && (position.HasDeadlines || raising)) {
 				s.proposeAt(o.version.Load(), &logpb.Entry{Stamp: clock.stamp(time.Now(), position)}, batches, settled)
 				inFlight, tickDue = inFlight+1, false
 				tick.Reset(tickInterval)

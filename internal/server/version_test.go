@@ -38,14 +38,15 @@ func startAtVersion1(t *testing.T, adjust ...func(*Config)) *testCluster {
 	return c
 }
 
-// formats lists those of the entries that a member still has, with repeats left out.
+// formats lists those of the entries with commands in a member's log, with repeats left out.
 func (c *testCluster) formats(i int) (formats []byte) {
 	first, err := c.members[i].disk.Log.FirstIndex()
 	require.NoError(c.t, err)
 	for index := first; index <= c.members[i].raft.LastIndex(); index++ {
 		var entry raft.Log
 		require.NoError(c.t, c.members[i].disk.Log.GetLog(index, &entry))
-		if entry.Type == raft.LogCommand {
+		var decoded logpb.Entry
+		if entry.Type == raft.LogCommand && decoded.UnmarshalVT(entry.Data[1:]) == nil && len(decoded.GetBatches()) > 0 {
 			formats = append(formats, entry.Data[0])
 		}
 	}
