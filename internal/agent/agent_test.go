@@ -275,6 +275,30 @@ func TestAgentNeedsOnlyItsOwnPermission(t *testing.T) {
 	assert.Zero(t, keys, "the tasks left keys behind")
 }
 
+func TestAnAgentWhoseTokenHasEndedKillsNoJob(t *testing.T) {
+	l := startLab(t, 0)
+	require.NoError(t, errors.Join(
+		l.store.AddUser(l.ctx, "root", "pw"), l.store.GrantRole(l.ctx, "root", "root"),
+		l.store.AddUser(l.ctx, "agent", "pw"), l.store.GrantRole(l.ctx, "agent", "root"), l.store.EnableAuth(l.ctx),
+	))
+	token, err := l.store.Login(l.ctx, "agent", "pw")
+	require.NoError(t, err)
+	cfg := l.config("n0")
+	cfg.Client, cfg.TTL = l.store.WithToken(token), 5*time.Second
+	l.startAgent(cfg)
+	l.store = membertest.Connect(t, client.Config{Endpoints: l.cluster.Endpoints(), User: "root", Password: "pw"})
+	files := t.TempDir()
+	spec := script("job", 1, 0, fmt.Sprintf("cd %q; echo >began; until [ -e go ]; do sleep 0.05; done; echo alive >ended", files))
+	spec.MaxRestarts = new(uint32(0))
+	job := l.start(spec)
+	l.line(filepath.Join(files, "began"))
+
+	require.NoError(t, l.store.SetPassword(l.ctx, "agent", "another"))
+	l.wait(job, pb.JobState_JOB_STATE_FAILED) // the lease has run out, which the agent cannot hear
+	require.NoError(t, os.WriteFile(filepath.Join(files, "go"), nil, 0o600))
+	assert.Equal(t, "alive", l.line(filepath.Join(files, "ended")))
+}
+
 // BenchmarkSubmitToRunning times a PyTorch gang of three on an idle cluster, until its processes have started.
 func BenchmarkSubmitToRunning(b *testing.B) {
 	l := startLab(b, 3)

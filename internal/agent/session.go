@@ -79,13 +79,12 @@ func (s *session) run(ctx context.Context) {
 			return
 		case ctx.Err() == nil:
 			s.Logger.Warn("could not read the node's assignments; trying again", "error", err)
-			select {
-			case <-s.keeper.Lost():
+			// A keeper also ends with the agent's token, which is no word on the node.
+			if errors.Is(s.keeper.Err(), client.ErrLeaseNotFound) {
 				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
 				return
-			default:
-				wake.After(ctx, retryPause)
 			}
+			wake.After(ctx, retryPause)
 		}
 	}
 	s.leave(ctx)

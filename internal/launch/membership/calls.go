@@ -50,6 +50,9 @@ func (n *Node) await(ctx context.Context, interrupt <-chan struct{}) error {
 	wait, cancel := context.WithCancel(ctx)
 	defer cancel()
 	lost := n.keeper.Lost()
+	if n.keeper.Err() != nil && !n.leaseLost() {
+		lost = nil
+	}
 	go func() {
 		select {
 		case <-lost:
@@ -155,8 +158,11 @@ func (n *Node) settings() *pb.RunSettings {
 	}
 }
 
-// leaseLost is also true before the first lease.
-func (n *Node) leaseLost() bool { return n.keeper == nil || wake.Closed(n.keeper.Lost()) }
+// leaseLost is also true before the first lease. A keeper that has ended with the launcher's token
+// does not count: to the job that is an outage, which stops no rank.
+func (n *Node) leaseLost() bool {
+	return n.keeper == nil || errors.Is(n.keeper.Err(), client.ErrLeaseNotFound)
+}
 
 func (n *Node) dropLease() {
 	if n.keeper == nil {
