@@ -143,7 +143,13 @@ func (s *Server) lead(ctx context.Context, o *office) {
 func (s *Server) establish(ctx context.Context, o *office, settled chan error) bool {
 	for {
 		entry := &logpb.Entry{Incarnation: rand.Uint64() | 1, Stamp: &logpb.Stamp{UnixMs: time.Now().UnixMilli()}}
-		s.proposeAt(max(o.version.Load(), s.machine.Version()), entry, nil, settled)
+		// Raft first syncs an empty entry. The writes that arrive meanwhile join ours, which spares them
+		// two syncs. Below the highest version they must wait, since the log may hold a later format.
+		var batches []submission
+		if s.machine.Version() == fsm.MaxVersion && s.transport.AwaitRaft() == nil {
+			batches = o.take()
+		}
+		s.proposeAt(max(o.version.Load(), s.machine.Version()), entry, batches, settled)
 		select {
 		case err := <-settled:
 			if err == nil {

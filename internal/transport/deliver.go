@@ -145,3 +145,10 @@ func (t *Transport) ForgetLeader() {
 		_, _ = t.deliver(&raft.AppendEntriesRequest{RPCHeader: nobody, Term: t.raft.CurrentTerm()}, nil) // it fails only at shutdown
 	}
 }
+
+// AwaitRaft returns once raft's main loop is done with what it had begun. It fails only at shutdown.
+func (t *Transport) AwaitRaft() error {
+	// Raft refuses an append of no term, and does nothing else.
+	_, err := t.deliver(&raft.AppendEntriesRequest{RPCHeader: header(t.config.Self)}, nil)
+	return err
+}

@@ -34,9 +34,7 @@ func (t *Transport) Replace(ctx context.Context, id uint64, prompt, submit func(
 		return errors.New("the member is busy with a snapshot or a large append")
 	}
 	submit()
-	// Raft refuses an append of no term, once its main loop is done with the change.
-	_, err := t.deliver(&raft.AppendEntriesRequest{RPCHeader: header(t.config.Self)}, nil)
-	return err
+	return t.AwaitRaft()
 }
 
 // heedPause is for the replicator alone. Heartbeats go on.
