@@ -36,7 +36,7 @@ func (a applier) apply(entry *raft.Log) {
 	if entry.Type == raft.LogCommand {
 		applied, err := a.hub.Apply(entry.Index, entry.Term, entry.Data)
 		if err != nil {
-			a.fail(err)
+			a.fail(permanent(err))
 			return
 		}
 		if applied.StateChecks != nil {

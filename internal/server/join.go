@@ -39,14 +39,18 @@ func (s *Server) join(ctx context.Context, flags disk.Identity) (disk.Identity, 
 		}
 	}
 	if len(others) == 0 {
-		return flags, errors.New("it holds no member, and --initial-cluster names no other through which to join. " +
-			"Correct --data-dir, or use --initial-cluster-state=new if the whole cluster is new")
+		return flags, permanent(errors.New("it holds no member, and --initial-cluster names no other through which to join. " +
+			"Correct --data-dir, or use --initial-cluster-state=new if the whole cluster is new"))
 	}
 	for deadline := time.Now().Add(joinTime); ; {
 		list, err := s.inquire(ctx, others)
 		switch {
 		case err == nil:
-			return identityIn(list, self)
+			identity, err := identityIn(list, self)
+			if err != nil {
+				err = permanent(err)
+			}
+			return identity, err
 		case ctx.Err() != nil:
 			return flags, fmt.Errorf("it holds no member, and stopped waiting for the cluster to join: %w", ctx.Err())
 		case time.Now().After(deadline):

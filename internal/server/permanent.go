@@ -19,7 +19,7 @@ func permanent(err error) error { return permanentError{err} }
 // IsPermanent reports whether a member that failed with err, from [Start] or [Server.Failed], would fail in the
 // same way after every restart. It is false when in doubt, since a needless restart does less harm than a missed one.
 func IsPermanent(err error) bool {
-	for _, cause := range []error{errPermanent, disk.ErrDamaged, disk.ErrNewerFormat, disk.ErrOtherLogStore} {
+	for _, cause := range []error{errPermanent, disk.ErrDamaged, disk.ErrNewerFormat, disk.ErrOtherLogStore, disk.ErrEtcdData} {
 		if errors.Is(err, cause) {
 			return true
 		}

@@ -122,7 +122,7 @@ func Start(ctx context.Context, config Config) (*Server, error) {
 func (s *Server) open(ctx context.Context) error {
 	identity, err := s.config.identity()
 	if err != nil {
-		return err
+		return permanent(err)
 	}
 	if s.faults, err = inheritFaults(s.logger); err != nil {
 		return err
@@ -198,8 +198,8 @@ func (s *Server) loadMembers() (voters raft.Configuration, peers []transport.Mem
 		}
 	}
 	if s.self.Name != s.config.Name {
-		return voters, nil, fmt.Errorf("the data directory %s belongs to member %q, not %q; correct --name or --data-dir",
-			s.config.DataDir, s.self.Name, s.config.Name)
+		return voters, nil, permanent(fmt.Errorf("the data directory %s belongs to member %q, not %q; correct --name or --data-dir",
+			s.config.DataDir, s.self.Name, s.config.Name))
 	}
 	return voters, peers, nil
 }

@@ -14,13 +14,11 @@ var (
 	ErrNewerFormat   = errors.New("written by a newer muster")
 	ErrDamaged       = errors.New("damaged")
 	ErrOtherLogStore = errors.New("wrong log store")
-)
-
-var (
-	errClosed   = errors.New("the data directory is closed")
-	errEtcdData = errors.New("it holds etcd's data, which muster does not read and has not touched. To bring the data over, " +
+	ErrEtcdData      = errors.New("it holds etcd's data, which muster does not read and has not touched. To bring the data over, " +
 		"run etcd on this directory and muster on a new --data-dir, then 'muster import --from ETCD_ENDPOINTS'; see docs/migrating.md")
 )
+
+var errClosed = errors.New("the data directory is closed")
 
 func damaged(format string, args ...any) error {
 	return fmt.Errorf("%w: "+format, append([]any{ErrDamaged}, args...)...)

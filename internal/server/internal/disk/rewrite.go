@@ -59,7 +59,7 @@ func (s *Store) admit(purpose Rewrite) (marked bool, err error) {
 	}
 	switch isNew := !exists(s.path(identityFile)); {
 	case isNew && (exists(s.path("member", "snap")) || exists(s.path("member", "wal"))):
-		return false, errEtcdData
+		return false, ErrEtcdData
 	case isNew && purpose == Recover:
 		return false, errors.New("it holds no member; correct --data-dir")
 	case purpose == Restore && s.holdsData():

@@ -23,7 +23,7 @@ func createWAL(dir string) error {
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return err
 	}
-	log, err := wal.Open(dir, wal.WithSegmentSize(segmentBytes))
+	log, err := wal.Open(dir, wal.WithSegmentSize(segmentBytes), wal.WithLogger(hclog.NewNullLogger()))
 	if err != nil {
 		return err
 	}
