@@ -100,7 +100,7 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 			return nil, s.metrics.calls.Failed(err)
 		}
 	}
-	local := answeredLocally(req)
+	local := answeredLocally(req) && (req.GetGetStatus() != nil || !s.accessIsStale())
 	if req.GetTxn() != nil {
 		defer s.metrics.readEnded(metering.Now())
 	}
@@ -122,7 +122,7 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 }
 
 // answeredLocally reports whether a read may skip the quorum, and so be judged by
-// old permissions: a member that has just started does not even know that access
+// old permissions: a member that is cut off may not even know that access
 // control is on. That is safe only for what shows no more than the same old state.
 func answeredLocally(req *pb.Request) bool {
 	switch req.GetBody().(type) {

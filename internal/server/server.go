@@ -57,13 +57,14 @@ type Server struct {
 	hold    atomic.Pointer[hold]
 	applied appliedIndex
 	// reloading orders the changes to raft's settings.
-	reloading  sync.Mutex
-	proposals  proposalQueue
-	reads      readQueue
-	snapshots  snapshotTrigger
-	membership membership
-	backups    backupTable
-	checks     stateChecks
+	reloading    sync.Mutex
+	proposals    proposalQueue
+	reads        readQueue
+	snapshots    snapshotTrigger
+	membership   membership
+	backups      backupTable
+	checks       stateChecks
+	accessReplay accessReplay
 	// corrupt is what clients are told while an alarm names this member.
 	corrupt atomic.Pointer[pb.Error]
 

@@ -61,7 +61,7 @@ func (w *watchStream) open() (*pb.WatchResponse, *pb.Error) {
 	}
 	fromNow, guard := w.req.GetStartRevision() == 0, w.server.watchGuard(w.ctx, w.req)
 	// A watch that resumes on a lagging member must not be refused for its lag.
-	if (fromNow || guard.Check() != nil) && !w.server.catchUp(w.ctx, w.ctx) {
+	if (fromNow || w.server.accessIsStale() || guard.Check() != nil) && !w.server.catchUp(w.ctx, w.ctx) {
 		return nil, nil
 	}
 	if err := guard.Check(); err != nil {
