@@ -142,4 +142,13 @@ func TestTheStatefulSetsPodsFormAClusterAndPassTheirProbes(t *testing.T) {
 		eventually(t, pod.Name+" is ready", func() bool { return passes(i, container.Readiness) })
 	}
 	start(t, withEnv(kubelet.Command(binary(t), "set", "k", "v", "--endpoints", "muster-1.muster-peers.team.svc:2379"))).succeed()
+	// The Python package speaks HTTP, and so sends the name that it was given.
+	for host, served := range map[string]bool{
+		"muster": true, "muster.team": true, "muster.team.svc": true, "muster.team.svc.cluster.local": true, "page.test": false,
+		"muster-0.muster-peers": true, "muster-0.muster-peers.team.svc": true, "muster-0.muster-peers.team.svc.cluster.local": true,
+	} {
+		url := "http://" + pods[0].IP + ":2379/version"
+		asked := run(t, kubelet.Command(curl, "--silent", "--fail", "--noproxy", "*", "--header", "Host: "+host+":2379", url))
+		assert.Equal(t, served, asked.status == 0, host)
+	}
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/testkit/otheruser"
 )
 
 // sharedDir returns a directory that any user may write, with a copy of muster in it.
@@ -46,8 +47,8 @@ func TestDevServesOnlyTheUserWhoStartedIt(t *testing.T) {
 
 	curl := []string{needs.Program(t, "curl"), "-sS", "--fail-with-body", "--noproxy", "*"}
 	for _, command := range [][]string{
-		{"./muster", "job", "submit", "id.yml", "--timeout=5s"},
-		{"./muster", "set", "muster/jobs/key", "value", "--timeout=5s"},
+		{"./muster", "job", "submit", "id.yml", "--timeout=0"},
+		{"./muster", "set", "muster/jobs/key", "value", "--timeout=0"},
 		append(curl, "http://"+addresses[1]+"/v3/kv/put", "-d", `{"key":"aw=="}`),
 		append(curl, "http://"+addresses[2]+"/ui/api/keys"),
 	} {
@@ -59,6 +60,12 @@ func TestDevServesOnlyTheUserWhoStartedIt(t *testing.T) {
 	assert.Contains(t, start(t, as(owner, "./muster", "job", "submit", "id.yml", "--follow")).succeed(), owner)
 	start(t, as(owner, append(curl, "http://"+addresses[0]+"/ui/api/keys")...)).succeed()
 
+	// The owner's proxy does not lend the owner's name.
+	proxy := start(t, as(owner, "./muster", "proxy", "--listen=127.0.0.1:0")).proxyAddr()
+	putJobKey := append(curl, "http://"+proxy+"/v3/kv/put", "-d", `{"key":"bXVzdGVyL2pvYnMvaw=="}`)
+	assert.Contains(t, run(t, as(other, putJobKey...)).stdout, "permission denied")
+	start(t, as(owner, putJobKey...)).succeed()
+
 	// Nobody can stand in for a member that is down, whose port the agent goes on calling.
 	name, pid := leaderOfDev(dev)
 	require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
@@ -67,4 +74,13 @@ func TestDevServesOnlyTheUserWhoStartedIt(t *testing.T) {
 	require.ErrorIs(t, err, syscall.EADDRINUSE)
 	dev.Signal(syscall.SIGINT)
 	dev.succeed()
+}
+
+func TestARoundsStoreRefusesOtherUsersOfItsHost(t *testing.T) {
+	t.Parallel()
+	needs.Root(t)
+	launcher := start(t, muster(t, "run", "--", "sleep", "600"))
+	store := launcher.waitLine(`the store is at (\S+)`)[1]
+	otheruser.Dial(t, store)
+	launcher.waitLine(`refused a connection.*another user of this machine`)
 }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"os"
 	"slices"
 	"strconv"
 	"time"
@@ -172,6 +173,9 @@ func (r *run) clusterConfig() testbed.Config {
 	flags := []string{"--snapshot-count=" + strconv.Itoa(cmp.Or(r.SnapshotCount, defaultSnapshotCount))}
 	if r.LogStore != "" {
 		flags = append(flags, "--log-store="+r.LogStore)
+	}
+	if own, _ := os.Executable(); r.Binary == own { // its agents run jobs as this user; another server may lack the flag
+		flags = append(flags, "--owner-only")
 	}
 	return testbed.Config{Binary: r.Binary, Etcd: r.Etcd, Dir: r.Dir, Size: r.Members, Flags: flags, Env: []string{"GORACE=halt_on_error=1"}}
 }

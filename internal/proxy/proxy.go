@@ -153,7 +153,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	if err != nil {
 		return err
 	}
-	store := metering.Backend{Backend: cfg.confine(cfg.guardedRelay(listeners)), Meter: cfg.meter, Budget: metering.NewBudget(cmp.Or(cfg.PendingBytes, metering.DefaultPendingBytes))}
+	store := metering.Backend{Backend: cfg.guardUsers(cfg.confine(cfg.guardedRelay(listeners))), Meter: cfg.meter, Budget: metering.NewBudget(cmp.Or(cfg.PendingBytes, metering.DefaultPendingBytes))}
 	cfg.metrics.MustRegister(store.Budget.Metrics()...)
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
 	eggroll.Register(port.GRPC, meteredFiles{store, cfg.viewOfCaller}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})

@@ -8,6 +8,8 @@ import (
 	"net"
 	"sync"
 	"time"
+
+	"github.com/muster/muster/internal/plumbing/origin"
 )
 
 // relay stands in front of one port of a member, and outlives its restarts.
@@ -35,6 +37,7 @@ func startRelay(dial func(context.Context) (net.Conn, error), identify func(io.R
 	if err != nil {
 		return nil, err
 	}
+	listener = origin.WithoutOtherUsers(listener, nil) // a member would take them for this user
 	ctx, stop := context.WithCancel(context.Background())
 	r := &relay{listener: listener, dial: dial, identify: identify, stop: stop, links: map[uint64]*Link{}}
 	r.running.Go(func() {

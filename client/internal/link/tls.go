@@ -5,6 +5,7 @@ import (
 	"net"
 	"slices"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/certs"
@@ -39,11 +40,11 @@ func (c securedConn) Read(p []byte) (int, error) {
 
 func isRefusal(cause error) bool {
 	_, refused := errors.AsType[certs.Refusal](cause)
-	return refused || status.Convert(cause).Message() == certs.UseTLS
+	return refused || status.Convert(cause).Message() == certs.UseTLS || status.Code(cause) == codes.PermissionDenied
 }
 
-// misconfigured holds if TLS fails at every endpoint and has never worked. Once
-// it has, a refusal is more likely a rotation gone wrong, and calls wait for
+// misconfigured holds if every endpoint refuses this client, and none has ever served it. Once
+// one has, a refusal is more likely a rotation gone wrong, and calls wait for
 // that to be put right as they do in any outage.
 func (l *Link) misconfigured() bool {
 	return l.health == nil && !slices.ContainsFunc(l.endpoints, func(e *endpoint) bool { return !e.refused })

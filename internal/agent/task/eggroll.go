@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/launch/membership"
+	"github.com/muster/muster/internal/plumbing/origin"
 )
 
 // startName is where a rank's folder has startScript.
@@ -57,7 +58,7 @@ func (d deepspeed) run(ctx context.Context, t *task) error {
 			server := grpc.NewServer(grpc.MaxRecvMsgSize(request.MaxBytes))
 			store := t.Client.WithPrefix(keyPrefix).WithPrefix(round.GetNamespace()).WithFence(round.GetFence())
 			eggroll.RegisterStore(server, store.Confined())
-			go func() { _ = server.Serve(listener) }()
+			go func() { _ = server.Serve(origin.WithoutOtherUsers(listener, nil)) }()
 			t.atEnd(server.Stop)
 		})
 		return d.process(t, round, localRank, listener.Addr().(*net.TCPAddr))

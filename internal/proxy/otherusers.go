@@ -1,0 +1,53 @@
+package proxy
+
+import (
+	"context"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/clientport"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// userGuard is the members' rule for a machine's other users: while access control is off,
+// they run no code. The members cannot apply it here, since they see only the proxy's user.
+type userGuard struct {
+	backend.Backend
+	cluster backend.Backend
+}
+
+func (cfg Config) guardUsers(store backend.Backend) backend.Backend {
+	if cfg.AllowOpenJobs {
+		return store
+	}
+	return userGuard{store, cfg.Store}
+}
+
+func (g userGuard) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
+	if err := g.check(ctx, req); err != nil {
+		return nil, err
+	}
+	return g.Backend.Do(ctx, req)
+}
+
+func (g userGuard) Start(ctx context.Context, req *pb.Request) func() (*pb.Response, error) {
+	if err := g.check(ctx, req); err != nil {
+		return backend.Failed(err)
+	}
+	return g.Backend.Start(ctx, req)
+}
+
+func (g userGuard) check(ctx context.Context, req *pb.Request) error {
+	if !auth.CanRunCode(req) {
+		return nil
+	}
+	otherUser := clientport.CheckUser(ctx)
+	if otherUser == nil {
+		return nil
+	}
+	if enabled, err := auth.Enabled(ctx, g.cluster); enabled || err != nil {
+		return err
+	}
+	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this call could run code on the nodes, access control is off, and %v; "+
+		"turn it on with 'muster auth enable', or start the proxy with --unsafe-open-jobs", otherUser)
+}
