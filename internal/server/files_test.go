@@ -59,3 +59,27 @@ func TestNoChangeOfMembersLeavesJobsCodeBehind(t *testing.T) {
 	c.persist(fresh, changeOf(remove, c.id(0)))
 	require.FileExists(t, copied)
 }
+
+func TestAMemberThatIsDownIsNotRemovedWithTheLastCopyOfCode(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 3)
+	code, holder := c.queueCode(0), c.id(2)
+	c.awaitCode(code)
+	for i := range 3 {
+		c.stop(i)
+	}
+	for i := range 2 {
+		require.NoError(t, os.Remove(filepath.Join(c.configs[i].DataDir, code)))
+		c.start(i)
+	}
+	c.persist(0, put("k", nil))
+	require.Eventually(t, func() bool {
+		_, err := c.members[0].Do(c.ctx, changeOf(remove, holder))
+		return err != nil && strings.Contains(err.Error(), "could lose jobs' code")
+	}, testPatience, testPoll)
+
+	c.start(2)
+	c.awaitCode(code)
+	c.stop(2)
+	c.persist(0, changeOf(remove, holder))
+}

@@ -153,11 +153,10 @@ func (s *Server) removeMember(ctx context.Context, roster *transport.Roster, mem
 		if err := s.doWithout(ctx, roster, member, roster.Size()-1, "removing"); err != nil {
 			return err
 		}
-		// One that is down has no copy to give, and must not hold up its own replacement.
-		if s.transport.Absence(member.ID) == nil {
-			if err := s.files.HoldsAll(ctx, s.self.ID); err != nil {
-				return cmp.Or[error](ctx.Err(), pb.Errorf(pb.Code_CODE_UNSAFE, "removing %s could lose jobs' code that the leader lacks: %v", member, err))
-			}
+		// Even a member that is down may have the last copy.
+		if err := s.files.HoldsAll(ctx, s.self.ID); err != nil {
+			return cmp.Or[error](ctx.Err(), pb.Errorf(pb.Code_CODE_UNSAFE, "removing %s could lose jobs' code that the leader lacks: %v; "+
+				"if this lasts, start the members that are down, or cancel the jobs whose code 'muster snapshot save' cannot get", member, err))
 		}
 	}
 	return s.reconfigure(member, "member removed", func() error { return s.raft.RemoveServer(member.Server().ID, 0, s.electionTimeout()).Error() })
