@@ -19,6 +19,8 @@ import (
 const (
 	// leastLeap holds if the leader's clock is far behind.
 	leastLeap = 1_000_000_000
+	// earliestMillis is in 2001. A clock that shows an earlier time was never set.
+	earliestMillis = 1_000_000_000_000
 	// revisionsPerMilli is more than a cluster can make, and keeps revisions
 	// within the 53 bits that JavaScript counts exactly.
 	revisionsPerMilli = 1000
@@ -35,7 +37,11 @@ func (m *Machine) BeginAnew(leap int64) {
 	s.applied = &Applied{}
 	s.beginAnew()
 	if s.leapDue = leap == 0; s.leapDue {
-		leap = leastLeap
+		// From version 2 finishLeap adds leastLeap, and only if the clock is behind. A revision
+		// that leapt ahead of a right clock would be reached again by the next restore.
+		if leap = leastLeap; s.version >= 2 {
+			leap = 1
+		}
 	}
 	s.leapTo(s.keys.Revision + leap)
 	s.applied = nil
@@ -60,10 +66,16 @@ func (s *state) beginAnew() {
 
 // finishLeap is for the entry that brings the incarnation.
 func (s *state) finishLeap() {
-	if s.leapDue {
-		s.leapTo(max(s.keys.Revision+1, s.unixMillis*revisionsPerMilli))
-		s.leapDue, s.applied.Imported = false, true
+	if !s.leapDue {
+		return
 	}
+	clock := s.unixMillis * revisionsPerMilli
+	if behind := clock <= s.keys.Revision || s.unixMillis < earliestMillis; behind && s.version >= 2 {
+		s.leapTo(s.keys.Revision + leastLeap)
+	} else {
+		s.leapTo(max(s.keys.Revision+1, clock))
+	}
+	s.leapDue, s.applied.Imported = false, true
 }
 
 func (s *state) leapTo(revision int64) {

@@ -79,3 +79,17 @@ func TestANewHistoryBeginsPastTheOldOne(t *testing.T) {
 		})
 	}
 }
+
+func TestRestoresInQuickSuccessionNeverRepeatARevision(t *testing.T) {
+	old, _ := start(t)
+	const now = 1_800_000_000_000
+	first, _ := anew(t, save(t, old), 0, now)
+	saved, reached := save(t, first), first.History().Revision
+	for seconds := range int64(3) {
+		machine, log := anew(t, saved, 0, now+(seconds+1)*1000)
+		require.Greater(t, machine.History().Restored, reached)
+		reached = log.Must(ops.Batch(ops.Put([]byte("k"), nil, 0))).GetRevision()
+	}
+	behind, _ := anew(t, saved, 0, now-1000)
+	require.Greater(t, behind.History().Restored, reached, "the clock is behind the backup")
+}
