@@ -11,7 +11,6 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/plumbing/origin"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -46,9 +45,9 @@ type attempt struct {
 
 func newHashQueue(cores int) *hashQueue { return &hashQueue{idle: cores, records: map[any]*record{}} }
 
-// run does work on a core, for the caller of ctx.
-func (q *hashQueue) run(ctx context.Context, user string, work func() error) (err error) {
-	a, hasCore := q.join(origin.Of(ctx).Remote, user), false
+// run does work on a core, for a caller at an address. That is zero for one within the process.
+func (q *hashQueue) run(ctx context.Context, from netip.AddrPort, user string, work func() error) (err error) {
+	a, hasCore := q.join(from, user), false
 	defer func() { q.leave(a, hasCore, errors.Is(err, request.ErrWrongPassword)) }()
 	select {
 	case err := <-a.turn:

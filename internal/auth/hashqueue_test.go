@@ -3,7 +3,6 @@ package auth
 import (
 	"context"
 	"fmt"
-	"net"
 	"net/netip"
 	"sync"
 	"testing"
@@ -11,7 +10,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"google.golang.org/grpc/peer"
 
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/testkit/bubble"
@@ -26,11 +24,13 @@ func TestHashingHasABoundedShareAndQueue(t *testing.T) {
 		working := make(chan struct{}, cores+maxQueued)
 		var all sync.WaitGroup
 		for range cores + maxQueued {
-			all.Go(func() { _ = queue.run(ctx, "", func() error { working <- struct{}{}; <-ctx.Done(); return nil }) })
+			all.Go(func() {
+				_ = queue.run(ctx, netip.AddrPort{}, "", func() error { working <- struct{}{}; <-ctx.Done(); return nil })
+			})
 		}
 		synctest.Wait()
 		assert.Len(t, working, cores)
-		assert.Equal(t, pb.Code_CODE_BUSY, pb.AsError(queue.run(ctx, "", nil)).GetCode())
+		assert.Equal(t, pb.Code_CODE_BUSY, pb.AsError(queue.run(ctx, netip.AddrPort{}, "", nil)).GetCode())
 		cancel()
 		all.Wait()
 		assert.Equal(t, cores, queue.idle)
@@ -40,10 +40,6 @@ func TestHashingHasABoundedShareAndQueue(t *testing.T) {
 
 func TestWrongPasswordsHoldUpOnlyTheirSenders(t *testing.T) {
 	const hashTime = time.Second // of the bubble's clock
-	from := func(ctx context.Context, address string) context.Context {
-		socket := net.TCPAddrFromAddrPort(netip.MustParseAddrPort(address))
-		return peer.NewContext(ctx, &peer.Peer{Addr: socket, LocalAddr: socket})
-	}
 	// The rightful caller is ana, at 10.0.0.1:1.
 	for name, guess := range map[string]func(i int) (address, user string){
 		"from another host":        func(i int) (string, string) { return fmt.Sprint("10.0.0.2:", i+2), "ana" },
@@ -60,7 +56,7 @@ func TestWrongPasswordsHoldUpOnlyTheirSenders(t *testing.T) {
 				for i := first; i < first+count; i++ {
 					address, user := guess(i)
 					guessing.Go(func() {
-						_ = queue.run(from(ctx, address), user, func() error { time.Sleep(hashTime); return request.ErrWrongPassword })
+						_ = queue.run(ctx, netip.MustParseAddrPort(address), user, func() error { time.Sleep(hashTime); return request.ErrWrongPassword })
 					})
 				}
 				synctest.Wait()
@@ -70,7 +66,7 @@ func TestWrongPasswordsHoldUpOnlyTheirSenders(t *testing.T) {
 			guessAll(maxQueued, 10) // the queue is full again
 
 			began := time.Now()
-			assert.NoError(t, queue.run(from(ctx, "10.0.0.1:1"), "ana", func() error { return nil }), name)
+			assert.NoError(t, queue.run(ctx, netip.MustParseAddrPort("10.0.0.1:1"), "ana", func() error { return nil }), name)
 			assert.LessOrEqual(t, time.Since(began), hashTime, name)
 			cancel()
 			guessing.Wait()

@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"crypto/sha256"
 	"fmt"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync"
@@ -28,7 +29,7 @@ func Hash(ctx context.Context, password string) (hash []byte, err error) {
 	if password == "" || len(password) > MaxPasswordBytes {
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "a password must have from 1 to %d bytes", MaxPasswordBytes)
 	}
-	err = hashing.run(ctx, "", func() (err error) {
+	err = hashing.run(ctx, netip.AddrPort{}, "", func() (err error) {
 		hash, err = bcrypt.GenerateFromPassword([]byte(password), HashCost)
 		return err
 	})
@@ -63,7 +64,7 @@ func NewVerifier() *Verifier { return &Verifier{key: rand.Text()} }
 func decoy() []byte { return fmt.Appendf(nil, "$2a$%02d$%s", HashCost, strings.Repeat(".", 53)) }
 
 // Verify returns request.ErrWrongPassword unless password has that hash, which may be empty.
-func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, password string) error {
+func (v *Verifier) Verify(ctx context.Context, from netip.AddrPort, user string, hash []byte, password string) error {
 	if len(password) > MaxPasswordBytes {
 		return request.ErrWrongPassword
 	}
@@ -75,7 +76,7 @@ func (v *Verifier) Verify(ctx context.Context, user string, hash []byte, passwor
 	sum := mac.Sum(nil)
 	// A right password queues like any other, or not being answered at once
 	// would tell a guesser enough.
-	return hashing.run(ctx, user, func() error {
+	return hashing.run(ctx, from, user, func() error {
 		if known, ok := v.right.Load(user); ok && hmac.Equal(known.([]byte), sum) {
 			return nil
 		}

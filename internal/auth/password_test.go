@@ -1,6 +1,7 @@
 package auth
 
 import (
+	"net/netip"
 	"strings"
 	"testing"
 
@@ -18,11 +19,11 @@ func TestVerify(t *testing.T) {
 	other, err := Hash(t.Context(), "other")
 	require.NoError(t, err)
 	for range 2 { // the second time it is remembered
-		assert.NoError(t, v.Verify(t.Context(), "u", hash, longest))
+		assert.NoError(t, v.Verify(t.Context(), netip.AddrPort{}, "u", hash, longest))
 	}
-	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", hash, longest+"more"))
-	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", other, longest))
-	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), "u", nil, ""))
+	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), netip.AddrPort{}, "u", hash, longest+"more"))
+	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), netip.AddrPort{}, "u", other, longest))
+	assert.Equal(t, request.ErrWrongPassword, v.Verify(t.Context(), netip.AddrPort{}, "u", nil, ""))
 	assert.ErrorIs(t, bcrypt.CompareHashAndPassword(decoy(), nil), bcrypt.ErrMismatchedHashAndPassword, "the decoy must cost a whole hash")
 	for _, hashed := range [][]byte{hash, decoy()} {
 		cost, err := bcrypt.Cost(hashed)

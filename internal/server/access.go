@@ -16,6 +16,7 @@ import (
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/internal/plumbing/origin"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -100,7 +101,7 @@ func (s *Server) login(ctx, limit context.Context, req *pb.Request) (*pb.Respons
 		return nil, request.ErrAuthOff
 	}
 	hash, revision := s.machine.Password(login.GetUser())
-	if err := s.passwords.Verify(held, login.GetUser(), hash, login.GetPassword()); err != nil {
+	if err := s.passwords.Verify(held, origin.Of(ctx).Remote, login.GetUser(), hash, login.GetPassword()); err != nil {
 		if held.Err() != nil {
 			return nil, s.interrupted(wake.Ended(ctx, limit))
 		}
