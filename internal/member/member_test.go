@@ -190,10 +190,8 @@ func TestFieldsOfAnotherSchemaNeverReachTheLog(t *testing.T) {
 	req := ops.Batch(ops.Put([]byte("k"), []byte("v"), 0))
 	req.ProtoReflect().SetUnknown([]byte{0x08, 0x01}) // the prefix's number, as an integer
 	_, err := c.Do(membertest.Context(t), req)
-	require.NoError(t, err)
-	kv, err := c.Get(membertest.Context(t), "k")
-	require.NoError(t, err)
-	assert.Equal(t, "v", string(kv.Value))
+	require.ErrorIs(t, err, client.ErrInvalid)
+	require.NoError(t, c.Set(membertest.Context(t), "k", nil))
 }
 
 func TestTextThatCannotBeEncodedIsRefusedByTheClient(t *testing.T) {
