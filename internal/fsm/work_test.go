@@ -56,6 +56,11 @@ func TestATransactionsWorkIsBounded(t *testing.T) {
 		"the other branch": ops.Txn(&pb.Txn{
 			Compares: []*pb.Compare{ops.ValueIs(key, key)}, Failure: writeAfter(100, ops.Range(all)).GetTxn().GetSuccess(),
 		}),
+		"sorting its own values": ops.Batch(slices.Concat(
+			[]*pb.Op{ops.Put([]byte("q/1"), make([]byte, 7<<20), 0), ops.Put([]byte("q/2"), make([]byte, 7<<20), 0)},
+			slices.Repeat([]*pb.Op{ops.Range(&pb.RangeOp{
+				Key: []byte("q/"), End: []byte("q0"), Limit: 1, KeysOnly: true, SortBy: pb.RangeOp_SORT_BY_VALUE,
+			})}, 1000))...),
 		"ranges of its own writes": ops.Batch(slices.Concat(
 			slices.Repeat([]*pb.Op{ops.Put([]byte("q/"), nil, 0)}, manyKeys),
 			slices.Repeat([]*pb.Op{ops.Range(&pb.RangeOp{Key: []byte("q/"), End: []byte("q0")})}, 100))...),
@@ -81,6 +86,17 @@ func TestATransactionsWorkIsBounded(t *testing.T) {
 		assert.Nil(t, log.Write(req).GetError(), name)
 	}
 	require.EqualValues(t, 1, machine.Status().GetKeys())
+}
+
+func TestWritesCountOnlyAgainstTheRangesThatHoldThem(t *testing.T) {
+	machine, log := start(t)
+	var steps []*pb.Op
+	for i := range 2000 {
+		folder := fmt.Sprint("d", i)
+		steps = append(steps, ops.DeleteBelow([]byte(folder)), ops.Put([]byte(folder+"/a"), nil, 0), ops.Put([]byte(folder+"/b"), nil, 0))
+	}
+	log.Must(ops.Batch(steps...))
+	require.EqualValues(t, 4000, machine.Status().GetKeys())
 }
 
 func TestAnEntryPutsOffScansOnceItsWorkIsSpent(t *testing.T) {

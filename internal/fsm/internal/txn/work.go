@@ -1,6 +1,9 @@
 package txn
 
 import (
+	"bytes"
+	"slices"
+
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/fsm/internal/keyspace"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -34,7 +37,7 @@ func (e Estimate) Exceeds(limit int64) bool { return e.Total-e.Largest > limit }
 
 // EstimateWork stops counting once the estimate exceeds limit.
 func EstimateWork(view *keyspace.View, scope keyrange.Scope, txn *pb.Txn, limit int64) Estimate {
-	e := estimator{view: view, scope: scope, limit: limit}
+	e := estimator{view: view, scope: scope, limit: limit, whole: txn}
 	e.txn(txn)
 	return e.Estimate
 }
@@ -46,6 +49,46 @@ type estimator struct {
 	limit int64
 	// writes counts the steps so far that may have added a key or an item, which a later step may meet.
 	writes int64
+	// writtenBytes is the size of their values.
+	writtenBytes int64
+	// written has the key of each such step of the whole transaction, sorted. It is made when first needed.
+	whole   *pb.Txn
+	written [][]byte
+}
+
+// writesWithin bounds the steps so far that may have added to a range.
+func (e *estimator) writesWithin(key, end []byte) int64 {
+	if e.writes == 0 {
+		return 0
+	}
+	if e.written == nil {
+		e.written = appendWritten(nil, e.whole)
+		slices.SortFunc(e.written, bytes.Compare)
+	}
+	from, _ := slices.BinarySearchFunc(e.written, key, bytes.Compare)
+	to := len(e.written)
+	if string(end) != keyrange.ToEnd {
+		to, _ = slices.BinarySearchFunc(e.written, end, bytes.Compare)
+	}
+	return min(e.writes, int64(max(to-from, 0)))
+}
+
+func appendWritten(keys [][]byte, txn *pb.Txn) [][]byte {
+	for _, op := range slices.Concat(txn.GetSuccess(), txn.GetFailure()) {
+		switch op := op.GetOp().(type) {
+		case *pb.Op_Put:
+			keys = append(keys, op.Put.GetKey())
+		case *pb.Op_Add:
+			keys = append(keys, op.Add.GetKey())
+		case *pb.Op_Append:
+			keys = append(keys, op.Append.GetKey())
+		case *pb.Op_Push:
+			keys = append(keys, op.Push.GetKey())
+		case *pb.Op_Txn:
+			keys = appendWritten(keys, op.Txn)
+		}
+	}
+	return keys
 }
 
 func (e *estimator) step(work int64) {
@@ -77,11 +120,13 @@ func (e *estimator) ops(ops []*pb.Op) {
 			e.step(e.deleteWork(op.Delete))
 		case *pb.Op_Put:
 			e.writes++
+			e.writtenBytes += int64(len(op.Put.GetValue()))
 		case *pb.Op_Add:
 			e.writes++
 			e.step(e.valueWork(op.Add.GetKey()) * KeyWork) // it is parsed
 		case *pb.Op_Append:
 			e.writes++
+			e.writtenBytes += int64(len(op.Append.GetValue()))
 			e.IfUndone += e.valueWork(op.Append.GetKey())
 		case *pb.Op_Push:
 			e.writes++
@@ -104,8 +149,9 @@ func (e *estimator) valueWork(key []byte) int64 {
 
 // valuesWork is for sorting a range by its values. It looks at them only if there are few.
 func (e *estimator) valuesWork(r keyrange.Range, keys int64) (work int64) {
+	work = e.writtenBytes / bytesPerUnit
 	if keys*KeyWork > e.limit {
-		return e.view.DataBytes() / bytesPerUnit
+		return work + e.view.DataBytes() / bytesPerUnit
 	}
 	for version := range e.view.Ascend(r) {
 		work += int64(len(version.Value())) / bytesPerUnit
@@ -134,7 +180,7 @@ func (e *estimator) rangeWork(op *pb.RangeOp) (work int64) {
 	if op.GetCountOnly() {
 		return work
 	}
-	keys := int64(e.view.Count(r)) + e.writes + changes
+	keys := int64(e.view.Count(r)) + e.writesWithin(op.GetKey(), op.GetEnd()) + changes
 	returned := keys
 	if op.GetLimit() > 0 {
 		returned = min(keys, op.GetLimit())
@@ -167,7 +213,7 @@ func (e *estimator) deleteWork(op *pb.DeleteOp) int64 {
 		return 0
 	}
 	r := e.scope.Range(op.GetKey(), op.GetEnd())
-	doomed := int64(e.view.Count(r)) + e.writes
+	doomed := int64(e.view.Count(r)) + e.writesWithin(op.GetKey(), op.GetEnd())
 	if op.GetQueues() {
 		doomed += int64(e.view.CountQueues(r))
 		e.IfUndone += e.view.QueueItems() / KeyWork
