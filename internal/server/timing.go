@@ -26,7 +26,7 @@ const (
 // other. Heartbeats wait for no disk, and failover rarely waits for this: see watchLeader.
 func (s *Server) raftTimeout() time.Duration { return max(minRaftTimeout, s.config.ElectionTimeout) }
 
-// allowance is twice what the slowest voter adds to a vote or a write, each of which takes two syncs and a round trip.
+// allowance is twice what the machines of a majority add to a vote or a write, each of which takes two syncs and a round trip.
 func (s *Server) allowance() time.Duration {
 	return 4*min(max(s.disk.SyncTime(), s.transport.SyncTime()), maxSyncTime) + 2*s.transport.RoundTrip()
 }

@@ -10,12 +10,8 @@ import (
 	"github.com/muster/muster/internal/wire/peerhello"
 )
 
-const (
-	// listenTime outlasts one dial of a former peer's that began while this host was down.
-	listenTime = minControlTimeout + 250*time.Millisecond
-	// reminderInterval is how often a founder logs whom it awaits.
-	reminderInterval = 5 * time.Second
-)
+// reminderInterval is how often a founder logs whom it awaits.
+const reminderInterval = 5 * time.Second
 
 // introduce gives the other voters the chance to disown this member's directory before it votes.
 func (t *Transport) introduce() {
@@ -51,6 +47,8 @@ func (t *Transport) greet(members []Member) []Member {
 func (t *Transport) awaitFounders() bool {
 	awaited := t.Roster().Voters
 	if len(awaited) == 0 {
+		// This outlasts one dial of a former peer's that began while this host was down.
+		listenTime := t.config.controlTimeout() + 5*redialPause
 		return t.config.Unprecedented || len(t.config.Listeners) == 0 || wake.After(t.ctx, listenTime)
 	}
 	defer t.awaited.Store(nil)

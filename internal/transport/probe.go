@@ -1,6 +1,7 @@
 package transport
 
 import (
+	"slices"
 	"time"
 
 	"github.com/muster/muster/internal/plumbing/wake"
@@ -22,22 +23,27 @@ func (p *peer) probe() {
 	}
 }
 
-// RoundTrip is the usual round trip to the most distant voter.
-func (t *Transport) RoundTrip() time.Duration {
-	return t.slowestVoter(func(p *peer) time.Duration { return p.roundTrips.Get() })
-}
-
-// SyncTime is the usual sync on the slowest disk of the other voters.
-func (t *Transport) SyncTime() time.Duration {
-	return t.slowestVoter(func(p *peer) time.Duration { return time.Duration(p.syncTime.Load()) })
-}
-
-func (t *Transport) slowestVoter(measure func(*peer) time.Duration) (slowest time.Duration) {
+// RoundTrip is the usual round trip to the most distant voter, which may be the leader.
+func (t *Transport) RoundTrip() (longest time.Duration) {
 	roster := t.Roster()
 	for _, voter := range roster.Voters {
-		slowest = max(slowest, measure(roster.peers[voter.ID]))
+		longest = max(longest, roster.peers[voter.ID].roundTrips.Get())
 	}
-	return slowest
+	return longest
+}
+
+// SyncTime is the usual sync on the slowest disk that a majority with this member must wait for,
+// not counting its own. So a voter that is sick, or absent, does not lengthen the others' timers.
+func (t *Transport) SyncTime() time.Duration {
+	roster := t.Roster()
+	syncs := []time.Duration{0} // this member's place in the majority
+	for _, voter := range roster.Voters {
+		if t.Absence(voter.ID) == nil {
+			syncs = append(syncs, time.Duration(roster.peers[voter.ID].syncTime.Load()))
+		}
+	}
+	slices.Sort(syncs)
+	return syncs[min(roster.Quorum(), len(syncs))-1]
 }
 
 // UntilLeaderless is how much more silence it takes to doubt the leader: none if it has hung up.

@@ -262,3 +262,18 @@ func TestALeaderKeepsToTheHeartbeatIntervalWhateverRaftsOwn(t *testing.T) {
 		require.Eventually(t, func() bool { return p.follower.HeardAt().After(last) }, patience, pause)
 	}
 }
+
+func TestOnlyTheDisksOfAMajorityLengthenTheTimers(t *testing.T) {
+	member := New(Config{Self: Member{ID: 1}, Peers: []Member{{ID: 2}, {ID: 3}}, Logger: hclog.NewNullLogger()})
+	defer member.Close()
+	sound, sick := member.Roster().peers[2], member.Roster().peers[3]
+	for p, sync := range map[*peer]time.Duration{sound: time.Millisecond, sick: time.Second} {
+		p.setAbsence(nil)
+		p.syncTime.Store(int64(sync))
+	}
+	require.Equal(t, time.Millisecond, member.SyncTime())
+	sound.setAbsence(errSilent)
+	require.Equal(t, time.Second, member.SyncTime())
+	sick.setAbsence(errSilent)
+	require.Zero(t, member.SyncTime())
+}
