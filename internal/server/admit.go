@@ -18,7 +18,7 @@ func (s *Server) checkCall(ctx context.Context, call *pb.Call) (work int64, err 
 			return 0, err
 		}
 	}
-	if err := s.checkKnown(call); err != nil {
+	if err := cmp.Or(s.checkKnown(call), s.vetoEnabling(req)); err != nil {
 		return 0, err
 	}
 	if work, err = s.machine.Forecast(req); err != nil {

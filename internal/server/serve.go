@@ -73,7 +73,6 @@ func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)
 			return
 		}
 	}
-	call, reply = s.vetoEnabling(call, reply)
 	s.announceGuard(ctx, call)
 	s.proposals.addWithWork(ctx, s.command(ctx, call), work, reply)
 }

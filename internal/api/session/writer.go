@@ -93,6 +93,9 @@ func (w *Writer) Start(ctx, limit context.Context, req *pb.Request) (wait func()
 			}
 		}
 		if wr.reply.GetResponse() == nil && wr.reply.GetError() == nil { // a no-op took its place
+			if ctx.Err() == nil && limit.Err() == nil {
+				return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "a member refused the write, and its reason was lost with the connection; nothing was changed")
+			}
 			return nil, interrupted(false)
 		}
 		return backend.Result(wr.reply)
