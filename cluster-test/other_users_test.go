@@ -13,7 +13,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/testkit/needs"
-	"github.com/muster/muster/internal/testkit/otheruser"
 )
 
 // sharedDir returns a directory that any user may write, with a copy of muster in it.
@@ -74,13 +73,4 @@ func TestDevServesOnlyTheUserWhoStartedIt(t *testing.T) {
 	require.ErrorIs(t, err, syscall.EADDRINUSE)
 	dev.Signal(syscall.SIGINT)
 	dev.succeed()
-}
-
-func TestARoundsStoreRefusesOtherUsersOfItsHost(t *testing.T) {
-	t.Parallel()
-	needs.Root(t)
-	launcher := start(t, muster(t, "run", "--", "sleep", "600"))
-	store := launcher.waitLine(`the store is at (\S+)`)[1]
-	otheruser.Dial(t, store)
-	launcher.waitLine(`refused a connection.*another user of this machine`)
 }

@@ -17,7 +17,6 @@ import (
 	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/plumbing/origin"
 )
 
 // startName is where a rank's folder has startScript.
@@ -58,7 +57,7 @@ func (d deepspeed) run(ctx context.Context, t *task) error {
 			server := grpc.NewServer(grpc.MaxRecvMsgSize(request.MaxBytes))
 			store := t.Client.WithPrefix(keyPrefix).WithPrefix(round.GetNamespace()).WithFence(round.GetFence())
 			eggroll.RegisterStore(server, store.Confined())
-			go func() { _ = server.Serve(origin.WithoutOtherUsers(listener, nil)) }()
+			go func() { _ = server.Serve(listener) }()
 			t.atEnd(server.Stop)
 		})
 		return d.process(t, round, localRank, listener.Addr().(*net.TCPAddr))

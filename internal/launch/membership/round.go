@@ -11,11 +11,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
-
-	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/plumbing/origin"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -107,8 +103,7 @@ func (r *Round) serveStore(ctx context.Context) {
 		n.tasks.Go(func() { g.load(ctx, n, r.Assignment) })
 		cfg.Gate = g
 	}
-	refusals := certs.NewRefusalLog(cmp.Or(n.cfg.Logger, hclog.NewNullLogger()))
-	r.proxy = tcpstore.Serve(origin.WithoutOtherUsers(n.listener, refusals.Note), cfg)
+	r.proxy = tcpstore.Serve(n.listener, cfg)
 	n.listener = nil
 }
 
