@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/cli/serverflags"
+	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/proxy"
 )
@@ -57,7 +58,7 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 		case cfg.TorchAddr == "" && len(*allowed) > 0:
 			return cmdtree.Usagef(cmd, "--torch-allow applies only to --torch")
 		}
-		if cfg.TorchNetworks, err = proxy.ParseNetworks(*allowed); err != nil {
+		if cfg.TorchNetworks, err = tcpstore.ParseNetworks(*allowed); err != nil {
 			return cmdtree.Usagef(cmd, "--torch-allow: %w", err)
 		}
 		cfg.RPCAddr = strings.TrimPrefix(cfg.RPCAddr, "http://")

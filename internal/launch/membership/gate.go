@@ -7,10 +7,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"os"
+	"strings"
 	"sync"
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/plumbing/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -19,8 +22,12 @@ import (
 // refused. A rank may connect before its launcher's introduction has arrived.
 const introductionGrace = 5 * time.Second
 
+// allowVariable names further networks whose clients get in, such as the bridge of the ranks' containers.
+const allowVariable = "MUSTER_TORCH_ALLOW"
+
 // gate lets only the hosts of a round use node 0's store.
 type gate struct {
+	allowed tcpstore.Networks
 	// loaded is closed once the hosts' records have been read. Then open and tokens no longer change.
 	loaded chan struct{}
 	// open lets everyone in, because some member's addresses are unknown.
@@ -33,12 +40,16 @@ type gate struct {
 	grown chan struct{}
 }
 
-func newGate() *gate {
+func (n *Node) newGate() *gate {
 	g := &gate{
 		loaded: make(chan struct{}), tokens: map[[sha256.Size]byte]bool{},
 		known: map[netip.Addr]bool{}, grown: make(chan struct{}),
 	}
 	g.add(machine.Addresses()...)
+	var err error
+	if g.allowed, err = tcpstore.ParseNetworks(strings.Fields(strings.ReplaceAll(os.Getenv(allowVariable), ",", " "))); err != nil {
+		n.notifyf("ignoring %s: %v", allowVariable, err) // the job may not need it
+	}
 	return g
 }
 
@@ -72,7 +83,7 @@ func (g *gate) awaitLoaded(ctx context.Context) error {
 }
 
 func (g *gate) Admit(ctx context.Context, peer netip.Addr) error {
-	if known, _ := g.knows(peer); known {
+	if known, _ := g.knows(peer); known || g.allowed.Contain(peer) {
 		return nil
 	}
 	if err := g.awaitLoaded(ctx); err != nil || g.open {
@@ -86,7 +97,7 @@ func (g *gate) Admit(ctx context.Context, peer netip.Addr) error {
 		select {
 		case <-grown:
 		case <-grace:
-			return fmt.Errorf("no host of the round owns %s or dials from it", peer)
+			return fmt.Errorf("no host of the round owns %s or dials from it; to admit it, add it to %s on this host", peer, allowVariable)
 		case <-ctx.Done():
 			return ctx.Err()
 		}
@@ -111,10 +122,11 @@ func (g *gate) load(ctx context.Context, n *Node, round *pb.Assignment) {
 	if ctx.Err() != nil {
 		return
 	}
-	if g.open = err != nil; g.open {
+	g.open = err != nil
+	close(g.loaded) // first, so that a stalled log holds up no rank
+	if g.open {
 		n.notifyf("any host that can reach this node may use the store of round %d: %v", round.GetRound(), err)
 	}
-	close(g.loaded)
 }
 
 func (g *gate) readRecords(ctx context.Context, n *Node, round *pb.Assignment) error {

@@ -2,6 +2,7 @@ package membership
 
 import (
 	"context"
+	"io"
 	"net/netip"
 	"testing"
 	"time"
@@ -34,7 +35,7 @@ func loadGate(t *testing.T, c *client.Client, afterJoining func(second *Node)) (
 		nodes = append(nodes, n)
 	}
 	afterJoining(nodes[1])
-	g = newGate()
+	g = nodes[0].newGate()
 	g.load(ctx, nodes[0], nodes[1].view.GetAssignment())
 	return g, nodes[1], news
 }
@@ -71,4 +72,54 @@ func TestTheGateStaysOpenForALauncherThatPublishesNothing(t *testing.T) {
 	require.NoError(t, g.Admit(t.Context(), stranger))
 	require.Len(t, news, 1)
 	assert.Contains(t, news[0], "host at 192.0.2.2 has not published its addresses")
+}
+
+func TestTheGateAdmitsTheNetworksThatItIsGiven(t *testing.T) {
+	c := membertest.Start(t, 1).Client()
+	t.Setenv(allowVariable, "172.17.0.0/16, "+translated.String())
+	g, _, news := loadGate(t, c, func(*Node) {})
+	assert.Empty(t, news)
+	require.NoError(t, g.Admit(t.Context(), netip.MustParseAddr("172.17.0.2")))
+	require.NoError(t, g.Admit(t.Context(), translated))
+	require.ErrorContains(t, g.Admit(t.Context(), stranger), "add it to MUSTER_TORCH_ALLOW")
+
+	t.Setenv(allowVariable, "docker0")
+	_, _, news = loadGate(t, c.WithPrefix("other"), func(*Node) {})
+	assert.Equal(t, []string{`ignoring MUSTER_TORCH_ALLOW: "docker0" is neither an IP address nor a CIDR network`}, news)
+}
+
+func TestAStalledLogHoldsUpNoRankAtTheGate(t *testing.T) {
+	t.Parallel()
+	c, ctx := membertest.Start(t, 1).Client(), membertest.Context(t)
+	_, n, _ := loadGate(t, c, func(second *Node) {
+		_, err := c.Delete(ctx, string(second.hostKey()))
+		require.NoError(t, err)
+	})
+	g, told := n.newGate(), false
+	n.cfg.Notify = func(string) {
+		told = true
+		assert.NoError(t, g.Admit(ctx, stranger))
+	}
+	g.load(ctx, n, n.view.GetAssignment())
+	assert.True(t, told)
+}
+
+func TestSamplingALargePoolIsBoundedAndOutlastsErrors(t *testing.T) {
+	sampler, address, calls := natSampler{seen: map[netip.Addr]bool{}}, translated, 0
+	once := func() (netip.Addr, error) {
+		if calls++; calls == 10 {
+			return netip.Addr{}, io.EOF
+		}
+		address = address.Next()
+		return address, nil
+	}
+	_, err := sampler.introduce(once)
+	require.ErrorIs(t, err, io.EOF)
+	for _, want := range []int{1 + maxSamples + 1, 1 + maxSamples + 2} {
+		gated, err := sampler.introduce(once)
+		require.NoError(t, err)
+		assert.True(t, gated)
+		assert.Equal(t, want, calls)
+	}
+	assert.Len(t, sampler.seen, calls-1)
 }

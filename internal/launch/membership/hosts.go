@@ -26,7 +26,8 @@ const (
 	// A NAT may draw each connection's address from a pool. A host behind one goes on until,
 	// for each address that it has seen, so many introductions in a row have shown no new one.
 	samplesPerAddress = 16
-	maxIntroductions  = 2048
+	// maxSamples bounds those further introductions, for each node and round.
+	maxSamples = 64
 )
 
 // hostRecord is how node 0 knows a node's ranks from strangers. It is kept as JSON, in
@@ -73,9 +74,14 @@ func (n *Node) publishHost(ctx context.Context) {
 // needs no cluster, so the ranks of a node that is cut off from that still get in.
 func (r *Round) keepIntroduced(ctx context.Context, token string) {
 	store := net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort))
-	seen := map[netip.Addr]bool{}
+	sampler := natSampler{seen: map[netip.Addr]bool{}}
+	once := func() (netip.Addr, error) {
+		attempt, cancel := context.WithTimeout(ctx, introductionTimeout)
+		defer cancel()
+		return tcpstore.Introduce(attempt, store, token)
+	}
 	for failures, pause := 0, time.Duration(0); wake.After(ctx, pause); {
-		switch gated, err := introduce(ctx, store, token, seen); {
+		switch gated, err := sampler.introduce(once); {
 		case err != nil: // the ranks report a store that they cannot reach
 			failures++
 			pause = min(time.Duration(failures)*retryPause, introductionPeriod)
@@ -87,25 +93,28 @@ func (r *Round) keepIntroduced(ctx context.Context, token string) {
 	}
 }
 
-// introduce makes one introduction, and more if that shows a NAT's address that is not in seen.
-func introduce(ctx context.Context, store, token string, seen map[netip.Addr]bool) (gated bool, err error) {
-	for made, due := 0, 1; made < min(due, maxIntroductions); made++ {
-		attempt, cancel := context.WithTimeout(ctx, introductionTimeout)
-		address, err := tcpstore.Introduce(attempt, store, token)
-		cancel()
-		if err != nil {
-			clear(seen) // the pool may not have been covered
+// natSampler finds the addresses of a NAT's pool. After an error it goes on where it was.
+type natSampler struct {
+	seen      map[netip.Addr]bool
+	due, made int
+}
+
+// introduce makes one introduction, and more if a new address of a NAT has shown.
+func (s *natSampler) introduce(once func() (netip.Addr, error)) (gated bool, err error) {
+	for {
+		address, err := once()
+		if err != nil || !address.IsValid() {
 			return false, err
 		}
-		if !address.IsValid() {
-			return false, nil
-		}
-		if !seen[address] {
-			seen[address] = true
+		if !s.seen[address] {
+			s.seen[address] = true
 			if iface, _, _ := machine.InterfaceWith(address); iface == "" {
-				due = made + 1 + samplesPerAddress*len(seen)
+				s.due = min(s.made+samplesPerAddress*len(s.seen), maxSamples)
 			}
 		}
+		if s.made >= s.due {
+			return true, nil
+		}
+		s.made++
 	}
-	return true, nil
 }

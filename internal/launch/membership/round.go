@@ -99,7 +99,7 @@ func (r *Round) serveStore(ctx context.Context) {
 	store := n.cfg.Client.WithPrefix(r.GetNamespace()).WithFence(r.GetFence()).Confined()
 	cfg := tcpstore.Config{Store: store, Logger: n.cfg.Logger, Waiter: n.cfg.Host}
 	if n.sharesStore() {
-		g := newGate()
+		g := n.newGate()
 		n.tasks.Go(func() { g.load(ctx, n, r.Assignment) })
 		cfg.Gate = g
 	}

@@ -1,0 +1,30 @@
+package tcpstore
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+)
+
+// Networks are those that an operator has told a Gate to admit.
+type Networks []netip.Prefix
+
+// ParseNetworks reads IP addresses and CIDR networks.
+func ParseNetworks(texts []string) (networks Networks, err error) {
+	for _, text := range texts {
+		network, err := netip.ParsePrefix(text)
+		if address, addressErr := netip.ParseAddr(text); addressErr == nil {
+			network, err = address.Unmap().Prefix(address.Unmap().BitLen())
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%q is neither an IP address nor a CIDR network", text)
+		}
+		networks = append(networks, network)
+	}
+	return networks, nil
+}
+
+// Contain reports whether peer is in any of the networks.
+func (networks Networks) Contain(peer netip.Addr) bool {
+	return slices.ContainsFunc(networks, func(network netip.Prefix) bool { return network.Contains(peer) })
+}
