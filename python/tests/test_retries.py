@@ -1,7 +1,5 @@
 """Errors that no retry can cure end the loops that wait out an outage."""
 
-import threading
-
 import pytest
 from conftest import PATIENCE, eventually
 from muster_rdzv._lease import Lease
@@ -14,14 +12,31 @@ def test_a_wait_does_not_take_wrong_tls_settings_for_an_outage(member):
         Store.connect(f"https://{member.endpoint}", PATIENCE).wait("key", 5)
 
 
-def test_a_lease_is_given_up_once_its_holder_cannot_log_in(own_member, caplog):
+def test_a_lease_is_kept_again_once_access_control_is_off_again(own_member, caplog):
     store = Store.connect(own_member.endpoint, PATIENCE)
-    before = set(threading.enumerate())
-    Lease(store, 2, insistent=True).put("key", "value")
-    (renewer,) = set(threading.enumerate()) - before
+    lease = Lease(store, 2, insistent=True)
+    lease.put("key", "value")
     store.gateway.call("auth/user/add", {"name": "root", "password": "secret"})
     store.gateway.call("auth/user/grant", {"user": "root", "role": "root"})
     store.gateway.call("auth/enable", {})
-    eventually(lambda: not renewer.is_alive())
-    assert "can no longer be renewed" in caplog.text
-    assert "no valid credential" in caplog.text
+    eventually(lambda: "no valid credential" in caplog.text)
+    admin = Store.connect(own_member.endpoint, PATIENCE).gateway
+    admin.login.token = admin.call("auth/authenticate", {"name": "root", "password": "secret"})["token"]
+    admin.call("auth/disable", {})
+    store.revoke(lease._id)
+    eventually(lambda: store.get("key") is not None)
+    lease.close(store)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_write_replaces_a_renewing_thread_that_has_ended(own_member, monkeypatch):
+    store = Store.connect(own_member.endpoint, PATIENCE)
+    lease = Lease(store, 2, insistent=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "renew", lambda *_: 1 / 0)
+        lease.put("first", "value")
+        eventually(lambda: not lease._renewer.is_alive())
+    store.revoke(lease._id)
+    lease.put("second", "value")
+    eventually(lambda: store.get("first") is not None)
+    lease.close(store)

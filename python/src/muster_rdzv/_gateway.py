@@ -35,10 +35,6 @@ class UnauthenticatedError(RefusedError):
     """The cluster does not know who is calling."""
 
 
-class NoLoginError(UnauthenticatedError):
-    """The cluster does not know who is calling, and this process has no user to log in as. No retry can help."""
-
-
 @dataclasses.dataclass
 class Member:
     """The way to one member."""
@@ -98,7 +94,7 @@ class Gateway:
 
     def _log_in(self, deadline: float) -> None:
         if not self.login.user:
-            raise NoLoginError(
+            raise UnauthenticatedError(
                 "authentication is on, and this process has no valid credential; "
                 "set MUSTER_USER, and MUSTER_PASSWORD_FILE or MUSTER_PASSWORD"
             )

@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 
 from muster_rdzv._errors import RefusedError
-from muster_rdzv._gateway import NoLoginError
 from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
 
 # The gateway grants no shorter lease.
@@ -26,7 +25,7 @@ class Lease:
             raise ValueError(f"a TTL must be a positive number of seconds, not {ttl!r}")
         self._store, self._ttl, self._insistent = store, max(ttl, _SHORTEST_TTL), insistent
         self._stopped = threading.Event()
-        self._renewer = threading.Thread(target=self._keep, name="muster-lease", daemon=True)
+        self._renewer: threading.Thread | None = None
         # The lock orders the writes and guards the rest. A renewal never waits for it.
         # A signal handler may close the lease while its own thread is in a write.
         self._lock = threading.RLock()
@@ -61,7 +60,8 @@ class Lease:
         while True:
             if not self._id:
                 self._id = store.grant(self._ttl)
-            if self._renewer.ident is None:
+            if self._renewer is None or not self._renewer.is_alive():  # an unforeseen error may have ended it
+                self._renewer = threading.Thread(target=self._keep, name="muster-lease", daemon=True)
                 self._renewer.start()
             try:
                 written = store.put(key, value, lease=self._id, exclusive=exclusive)
@@ -93,9 +93,6 @@ class Lease:
                     finally:
                         self._lock.release()
                 pause = self._ttl / 3
-            except NoLoginError as error:
-                logger.error("a lease can no longer be renewed, and its keys will go: %s", error)
-                return
             except (ConnectionError, RefusedError) as error:
                 logger.warning("keeping a lease: %s", error)
                 pause = _RETRY_PAUSE
