@@ -19,6 +19,7 @@ import (
 	"github.com/muster/muster/internal/chaos/fault"
 	"github.com/muster/muster/internal/chaos/schedule"
 	"github.com/muster/muster/internal/chaos/workload"
+	"github.com/muster/muster/internal/plumbing/origin"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/testbed"
 )
@@ -174,7 +175,8 @@ func (r *run) clusterConfig() testbed.Config {
 	if r.LogStore != "" {
 		flags = append(flags, "--log-store="+r.LogStore)
 	}
-	if own, _ := os.Executable(); r.Binary == own { // its agents run jobs as this user; another server may lack the flag
+	// Its agents run jobs as this user. Another server may lack the flag.
+	if own, _ := os.Executable(); r.Binary == own && origin.CanCheckUsers() == nil {
 		flags = append(flags, "--owner-only")
 	}
 	return testbed.Config{Binary: r.Binary, Etcd: r.Etcd, Dir: r.Dir, Size: r.Members, Flags: flags, Env: []string{"GORACE=halt_on_error=1"}}

@@ -79,6 +79,7 @@ if every check passes: one that is inconclusive does not.`,
 		if err := f.resolve(cmd, args); err != nil {
 			return err
 		}
+		noteOtherUsers(func(message string) { notef(cmd, "%s", message) })
 		return f.run(cmd, args)
 	}
 	return cmd

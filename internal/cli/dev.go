@@ -22,7 +22,6 @@ import (
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/devcluster"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/origin"
 	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -80,9 +79,7 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 		if problem := cmp.Or(within("--gpus", *gpus, 0, maxNodeGPUs), within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
 		}
-		if err := origin.CanCheckUsers(); err != nil {
-			return cmdtree.Usagef(cmd, "cannot keep other users out: %w; use 'muster serve', and turn on access control", err)
-		}
+		noteOtherUsers(func(message string) { notef(cmd, "%s", message) })
 		var offered []string
 		if !*noAgent {
 			if offered, err = offeredGPUs(ctx, cmd, *gpus); err != nil {

@@ -83,6 +83,7 @@ func (f *nodeFlags) attach(ctx context.Context, cfg *membership.Config) (endpoin
 		if err != nil {
 			return nil, nil, fmt.Errorf("start the embedded member: %w", err)
 		}
+		noteOtherUsers(cfg.Notify)
 		endpoints, stopMember = member.URLs(embedded.Endpoints()), func() { _ = stop() } // its data is of no more use
 	}
 	connected, err := f.newClient(endpoints)

@@ -21,6 +21,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/plumbing/origin"
 	"github.com/muster/muster/internal/plumbing/wake"
 )
 
@@ -142,7 +143,8 @@ func (c *Cluster) runOnce(ctx context.Context, m *member) error {
 		peers = append(peers, peer.name+"=http://"+peer.peerAddr)
 	}
 	cmd := exec.CommandContext(ctx, c.config.Command[0], slices.Concat(c.config.Command[1:], []string{
-		"--name", m.name, "--data-dir", filepath.Join(c.config.Dir, m.name), "--owner-only",
+		"--name", m.name, "--data-dir", filepath.Join(c.config.Dir, m.name),
+		"--owner-only=" + strconv.FormatBool(origin.CanCheckUsers() == nil),
 		"--listen-client-urls", "http://" + m.clientAddr, "--initial-cluster", strings.Join(peers, ","),
 	})...)
 	// ETCD_* variables are meant for the user's own members.

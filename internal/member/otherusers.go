@@ -28,12 +28,12 @@ func (cfg *Config) guardLoopback() (guardJobs bool, _ error) {
 		return false, fmt.Errorf("--owner-only needs loopback addresses, since other hosts do not say who calls; this member listens on %s", open[0])
 	}
 	if err := origin.CanCheckUsers(); err != nil && cfg.Security.OwnerOnly {
-		return false, fmt.Errorf("cannot keep other users out: %w; start a cluster with 'muster serve', and turn on access control", err)
+		return false, fmt.Errorf("--owner-only: %w; leave it out, and turn on access control", err)
 	} else if err != nil {
-		if guardPeers && len(clientport.OffLoopback(cfg.Server.PeerListeners...)) < len(cfg.Server.PeerListeners) {
-			cfg.Server.Logger.Warn("INSECURE: any user of this machine can pose as a member; "+guardAdvice, "cause", err)
+		if guardJobs || guardPeers && len(clientport.OffLoopback(cfg.Server.PeerListeners...)) < len(cfg.Server.PeerListeners) {
+			cfg.Server.Logger.Warn("INSECURE: " + err.Error() + "; turn on access control, and " + guardAdvice)
 		}
-		return guardJobs, nil // which then refuses everyone's
+		return false, nil
 	}
 	refusals := certs.NewRefusalLog(cfg.Server.Logger.Named("peer-port"))
 	for i, listener := range cfg.Server.PeerListeners {

@@ -4,10 +4,12 @@ import (
 	"context"
 	"errors"
 	"os"
+
+	"github.com/muster/muster/internal/plumbing/origin"
 )
 
-// StartTemporary starts a cluster of one on free loopback ports, for this user alone.
-// stop ends it, and deletes its data.
+// StartTemporary starts a cluster of one on free loopback ports, for this user alone
+// where the system can tell users apart. stop ends it, and deletes its data.
 func StartTemporary(ctx context.Context) (lone *Member, stop func() error, err error) {
 	dir, err := os.MkdirTemp("", "muster-run-")
 	if err != nil {
@@ -15,7 +17,7 @@ func StartTemporary(ctx context.Context) (lone *Member, stop func() error, err e
 	}
 	configs, err := Loopback(ctx, 1, 0, dir)
 	if err == nil {
-		configs[0].Security.OwnerOnly = true
+		configs[0].Security.OwnerOnly = origin.CanCheckUsers() == nil
 		lone, err = Start(ctx, configs[0])
 	}
 	if err != nil {

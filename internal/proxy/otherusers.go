@@ -6,6 +6,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/plumbing/origin"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -18,6 +19,10 @@ type userGuard struct {
 
 func (cfg Config) guardUsers(store backend.Backend) backend.Backend {
 	if cfg.AllowOpenJobs {
+		return store
+	}
+	if err := origin.CanCheckUsers(); err != nil {
+		cfg.Logger.Warn("INSECURE: " + err.Error() + "; turn on access control")
 		return store
 	}
 	return userGuard{store, cfg.Store}

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -102,4 +103,21 @@ func TestACallerCannotClaimAnOrigin(t *testing.T) {
 	response, err := server.Client().Get(server.URL)
 	require.NoError(t, err)
 	require.NoError(t, response.Body.Close())
+}
+
+func TestOnlyASuccessOfTheSelfTestIsKept(t *testing.T) {
+	withoutDescriptors := func(do func() error) error {
+		var limit syscall.Rlimit
+		require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+		require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: limit.Max}))
+		defer func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+		return do()
+	}
+	ends := origin.Ends{Local: netip.MustParseAddrPort("127.0.0.1:1"), Remote: netip.MustParseAddrPort("127.0.0.1:2")}
+	listen(t, "127.0.0.1:0") // Go's poller needs descriptors of its own
+	origin.Forget()
+	require.ErrorContains(t, withoutDescriptors(origin.CanCheckUsers), "too many open files")
+	require.NoError(t, origin.CanCheckUsers())
+	require.NoError(t, withoutDescriptors(origin.CanCheckUsers))
+	require.Error(t, withoutDescriptors(ends.CheckUser))
 }

@@ -7,7 +7,9 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -16,19 +18,27 @@ type lookup func(Ends) (uid uint32, err error)
 
 var errNoSocket = errors.New("no open socket on this machine is at that address")
 
-// workingLookup is the first of this system's that is right about a connection
+// proven is the lookup that has worked. A failure is not kept, since it may be a passing lack of descriptors.
+var proven atomic.Pointer[lookup]
+
+// workingLookup returns the first of this system's that is right about a connection
 // of the process to itself. Sandboxes and small kernels lack some.
-var workingLookup = sync.OnceValues(func() (lookup, error) {
-	var failures error
+func workingLookup() (lookup, error) {
+	if find := proven.Load(); find != nil {
+		return *find, nil
+	}
+	var failures []string
 	for _, find := range lookups {
 		err := tryOnSelf(find)
 		if err == nil {
+			proven.Store(&find)
 			return find, nil
 		}
-		failures = errors.Join(failures, err)
+		failures = append(failures, err.Error())
 	}
-	return nil, fmt.Errorf("this system does not tell which of its users has opened a connection: %w", failures)
-})
+	return nil, fmt.Errorf("other users of this machine cannot be kept out, since the system does not say whose a socket is (%s)",
+		strings.Join(failures, "; "))
+}
 
 func tryOnSelf(find lookup) error {
 	listener, err := new(net.ListenConfig).Listen(context.Background(), "tcp", "127.0.0.1:0")
@@ -48,21 +58,23 @@ func tryOnSelf(find lookup) error {
 	return err
 }
 
-// CanCheckUsers returns why CheckUser would refuse every caller on this machine, or nil.
+// CanCheckUsers returns why CheckUser would pass every caller, or nil. A server asks as it starts, and tells
+// its user. Once the answer has been nil, no failure lets a caller through.
 func CanCheckUsers() error {
 	_, err := workingLookup()
 	return err
 }
 
 // CheckUser returns an error if the caller is on this machine, and is neither this
-// process's user nor root, who could become that user anyway. Other hosts pass.
+// process's user nor root, who could become that user anyway. Other hosts pass,
+// and so does everyone where CanCheckUsers fails.
 func (e Ends) CheckUser() error {
 	if !e.withinMachine() {
 		return nil
 	}
 	find, err := workingLookup()
 	if err != nil {
-		return err
+		return nil //nolint:nilerr // or the owner would be refused too
 	}
 	switch uid, err := find(e); {
 	case err != nil:
