@@ -66,7 +66,7 @@ type account struct {
 	ledger  *ledger
 	share   *semaphore.Weighted
 	written atomic.Int64
-	// userChecked says that CheckUser has passed this connection.
+	// userChecked says that checkUser has passed this connection.
 	userChecked atomic.Bool
 
 	// The ledger's lock guards the rest.

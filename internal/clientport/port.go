@@ -189,7 +189,8 @@ func (p *Port) ServeProbes(listeners ...net.Listener) {
 func (p *Port) admit(listener net.Listener) net.Listener {
 	listener = boundListener{listener, p.open}
 	if p.ownerOnly {
-		listener = &ownerOnlyListener{Listener: listener, logger: p.logger, refusals: certs.NewRefusalLog(p.logger)}
+		others := &otherUsers{logger: p.logger, refusals: certs.NewRefusalLog(p.logger)}
+		listener = origin.WithoutOtherUsers(listener, others.refuse)
 	}
 	return gatedListener{listener, p.gate}
 }

@@ -12,13 +12,34 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"google.golang.org/grpc/codes"
 
+	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/plumbing/oneconn"
 	"github.com/muster/muster/internal/plumbing/origin"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// CheckUser is origin's CheckUser for the caller of a gRPC or HTTP handler.
-func CheckUser(ctx context.Context) error {
+// CheckJobs refuses this machine's other users a request that could run code, while access
+// control is off. server is what the refusal calls this process.
+func CheckJobs(ctx context.Context, req *pb.Request, server string, accessControlled func(context.Context) (bool, error)) *pb.Error {
+	if !auth.CanRunCode(req) {
+		return nil
+	}
+	otherUser := checkUser(ctx)
+	if otherUser == nil {
+		return nil
+	}
+	if controlled, err := accessControlled(ctx); err != nil {
+		return pb.Errorf(pb.Code_CODE_NO_QUORUM, "%v, and it is unknown whether access control is on: %v", otherUser, err)
+	} else if controlled {
+		return nil
+	}
+	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this call could run code on the nodes, access control is off, and %v; "+
+		"have the member's user or root turn it on with 'muster auth enable', or start the %s with --unsafe-open-jobs", otherUser, server)
+}
+
+// checkUser is origin's CheckUser for the caller of a gRPC or HTTP handler.
+func checkUser(ctx context.Context) error {
 	a := accountOf(ctx)
 	if a != nil && a.userChecked.Load() {
 		return nil
@@ -33,30 +54,17 @@ func CheckUser(ctx context.Context) error {
 // mostOtherUsers bounds the connections that are kept to be told why they are refused.
 const mostOtherUsers = 32
 
-// ownerOnlyListener lets in only this process's user and root.
-type ownerOnlyListener struct {
-	net.Listener
+// otherUsers tells those whom an owner's port refuses why.
+type otherUsers struct {
 	logger   hclog.Logger
 	refusals *certs.RefusalLog
 	refusing atomic.Int64
 }
 
-func (l *ownerOnlyListener) Accept() (net.Conn, error) {
-	for {
-		conn, err := l.Listener.Accept()
-		if err != nil {
-			return nil, err
-		}
-		if err = origin.OfConn(conn).CheckUser(); err == nil {
-			return conn, nil
-		}
-		l.refusals.Note(conn.RemoteAddr(), err)
-		l.refuse(conn, "muster: this cluster serves only the user who started it, and "+err.Error())
-	}
-}
-
-func (l *ownerOnlyListener) refuse(conn net.Conn, message string) {
-	kept := counted(conn, &l.refusing, mostOtherUsers)
+func (o *otherUsers) refuse(conn net.Conn, cause error) {
+	o.refusals.Note(conn.RemoteAddr(), cause)
+	message := "muster: this cluster serves only the user who started it, and " + cause.Error()
+	kept := counted(conn, &o.refusing, mostOtherUsers)
 	if kept == nil {
 		_ = conn.Close()
 		return
@@ -69,7 +77,7 @@ func (l *ownerOnlyListener) refuse(conn net.Conn, message string) {
 		} else {
 			writeError(w, http.StatusForbidden, codes.PermissionDenied, message)
 		}
-	}), l.logger)
+	}), o.logger)
 	_ = refuser.Serve(oneconn.Listener(kept)) // it returns at once, and serves in the background
 }
 

@@ -8,7 +8,6 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/session"
-	"github.com/muster/muster/internal/auth"
 	"github.com/muster/muster/internal/certs"
 	"github.com/muster/muster/internal/clientport"
 	"github.com/muster/muster/internal/plumbing/origin"
@@ -38,8 +37,9 @@ func (cfg *Config) guardLoopback() (guardJobs bool, _ error) {
 	refusals := certs.NewRefusalLog(cfg.Server.Logger.Named("peer-port"))
 	for i, listener := range cfg.Server.PeerListeners {
 		if guardPeers && clientport.OffLoopback(listener) == nil {
-			cfg.Server.PeerListeners[i] = origin.WithoutOtherUsers(listener, func(remote net.Addr, cause error) {
-				refusals.Note(remote, fmt.Errorf("%w; to run members as different users, %s", cause, guardAdvice))
+			cfg.Server.PeerListeners[i] = origin.WithoutOtherUsers(listener, func(conn net.Conn, cause error) {
+				refusals.Note(conn.RemoteAddr(), fmt.Errorf("%w; to run members as different users, %s", cause, guardAdvice))
+				_ = conn.Close()
 			})
 		}
 	}
@@ -89,18 +89,8 @@ func (g jobGuard) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply
 }
 
 func (g jobGuard) check(ctx context.Context, req *pb.Request) *pb.Error {
-	if g.accessControlled == nil || !auth.CanRunCode(req) || g.AuthEnabled() {
+	if g.accessControlled == nil || g.AuthEnabled() {
 		return nil
 	}
-	otherUser := clientport.CheckUser(ctx)
-	if otherUser == nil {
-		return nil
-	}
-	if controlled, err := g.accessControlled(ctx); err != nil {
-		return pb.Errorf(pb.Code_CODE_NO_QUORUM, "%v, and it is unknown whether access control is on: %v", otherUser, err)
-	} else if controlled {
-		return nil
-	}
-	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this call could run code on the nodes, access control is off, and %v; "+
-		"have the member's user or root turn it on with 'muster auth enable', or start the member with --unsafe-open-jobs", otherUser)
+	return clientport.CheckJobs(ctx, req, "member", g.accessControlled)
 }

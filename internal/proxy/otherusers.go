@@ -42,17 +42,6 @@ func (g userGuard) Start(ctx context.Context, req *pb.Request) func() (*pb.Respo
 	return g.Backend.Start(ctx, req)
 }
 
-func (g userGuard) check(ctx context.Context, req *pb.Request) error {
-	if !auth.CanRunCode(req) {
-		return nil
-	}
-	otherUser := clientport.CheckUser(ctx)
-	if otherUser == nil {
-		return nil
-	}
-	if enabled, err := auth.Enabled(ctx, g.cluster); enabled || err != nil {
-		return err
-	}
-	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this call could run code on the nodes, access control is off, and %v; "+
-		"turn it on with 'muster auth enable', or start the proxy with --unsafe-open-jobs", otherUser)
+func (g userGuard) check(ctx context.Context, req *pb.Request) *pb.Error {
+	return clientport.CheckJobs(ctx, req, "proxy", func(ctx context.Context) (bool, error) { return auth.Enabled(ctx, g.cluster) })
 }

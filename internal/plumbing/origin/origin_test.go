@@ -65,7 +65,10 @@ func TestEachLookupNamesTheUserOfAnOpenSocketAndOfNoOther(t *testing.T) {
 
 func TestAListenerLetsInItsOwnUserAlone(t *testing.T) {
 	var causes []error
-	listener := origin.WithoutOtherUsers(listen(t, "127.0.0.1:0"), func(_ net.Addr, cause error) { causes = append(causes, cause) })
+	listener := origin.WithoutOtherUsers(listen(t, "127.0.0.1:0"), func(conn net.Conn, cause error) {
+		causes = append(causes, cause)
+		_ = conn.Close()
+	})
 	other := otheruser.Dial(t, listener.Addr().String())
 	own, err := net.Dial("tcp", listener.Addr().String())
 	require.NoError(t, err)

@@ -119,15 +119,18 @@ func (s *addressSet) has(address netip.Addr) bool {
 	return s.set[address]
 }
 
-// WithoutOtherUsers returns a listener that closes the connections that CheckUser
-// refuses. refused, if not nil, is told of each.
-func WithoutOtherUsers(listener net.Listener, refused func(remote net.Addr, cause error)) net.Listener {
-	return ownersListener{listener, refused}
+// WithoutOtherUsers returns a listener that hands the connections that CheckUser refuses
+// to refuse, which must close them and not block. If it is nil they are just closed.
+func WithoutOtherUsers(listener net.Listener, refuse func(conn net.Conn, cause error)) net.Listener {
+	if refuse == nil {
+		refuse = func(conn net.Conn, _ error) { _ = conn.Close() }
+	}
+	return ownersListener{listener, refuse}
 }
 
 type ownersListener struct {
 	net.Listener
-	refused func(net.Addr, error)
+	refuse func(net.Conn, error)
 }
 
 func (l ownersListener) Accept() (net.Conn, error) {
@@ -139,9 +142,6 @@ func (l ownersListener) Accept() (net.Conn, error) {
 		if err = OfConn(conn).CheckUser(); err == nil {
 			return conn, nil
 		}
-		if l.refused != nil {
-			l.refused(conn.RemoteAddr(), err)
-		}
-		_ = conn.Close()
+		l.refuse(conn, err)
 	}
 }
