@@ -144,7 +144,7 @@ func TestTheStatefulSetsPodsFormAClusterAndPassTheirProbes(t *testing.T) {
 	start(t, withEnv(kubelet.Command(binary(t), "set", "k", "v", "--endpoints", "muster-1.muster-peers.team.svc:2379"))).succeed()
 	// The Python package speaks HTTP, and so sends the name that it was given.
 	for host, served := range map[string]bool{
-		"muster": true, "muster.team": true, "muster.team.svc": true, "muster.team.svc.cluster.local": true, "page.test": false,
+		"muster": true, "muster.team.svc": true, "muster.team.svc.cluster.local": true, "page.test": false,
 		"muster-0.muster-peers": true, "muster-0.muster-peers.team.svc": true, "muster-0.muster-peers.team.svc.cluster.local": true,
 	} {
 		url := "http://" + pods[0].IP + ":2379/version"

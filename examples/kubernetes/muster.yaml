@@ -72,8 +72,6 @@ spec:
             - --data-dir=/var/lib/muster/data
             - --listen-client-urls=http://0.0.0.0:2379
             - --advertise-client-urls=http://$(POD).muster-peers.$(NAMESPACE).svc:2379
-            # The Service's longer names, for HTTP clients. Change cluster.local if your cluster has another domain.
-            - --host-whitelist=muster.$(NAMESPACE),muster.$(NAMESPACE).svc,muster.$(NAMESPACE).svc.cluster.local,$(POD).muster-peers.$(NAMESPACE),$(POD).muster-peers.$(NAMESPACE).svc.cluster.local
             - --listen-peer-urls=http://0.0.0.0:2380
             - --listen-metrics-urls=http://0.0.0.0:2381
             - --initial-cluster=muster-0=http://muster-0.muster-peers:2380,muster-1=http://muster-1.muster-peers:2380,muster-2=http://muster-2.muster-peers:2380

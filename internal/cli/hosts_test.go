@@ -3,8 +3,10 @@ package cli
 import (
 	"io"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -56,13 +58,14 @@ func TestAReboundPageIsRefusedWhereverNoCredentialIsNeeded(t *testing.T) {
 	invoke(t, "", "proxy", "--endpoints="+member, whitelist, "--listen="+lender, "--lend-identity", "--prefix=a").stderr.await(t, "serving gRPC")
 
 	guarded := []string{member + "/v3/kv/put", member + "/v3/maintenance/snapshot", member + "/ui/api/keys", web + "/v3/kv/range", proxy + "/v3/kv/put"}
-	open := []string{member + "/metrics", metrics + "/metrics", profiles + "/debug/pprof/", proxyMetrics + "/metrics", lender + "/v3/kv/put"}
+	scraped := []string{member + "/metrics", metrics + "/metrics", proxyMetrics + "/metrics", lender + "/metrics"}
+	open := []string{profiles + "/debug/pprof/", lender + "/v3/kv/put"}
 	refused := func(host, target string) {
 		status, body := askAs(t, host, target)
 		assert.Equal(t, http.StatusMisdirectedRequest, status, "%s at %s", host, target)
 		assert.Contains(t, body, "--host-whitelist")
 	}
-	for _, target := range append(guarded, open...) {
+	for _, target := range slices.Concat(guarded, scraped, open) {
 		for _, host := range []string{page, "page.test.", "127.0.0.1.page.test", "listed.test.page.test", "www.listed.test"} {
 			refused(host, target)
 		}
@@ -77,6 +80,12 @@ func TestAReboundPageIsRefusedWhereverNoCredentialIsNeeded(t *testing.T) {
 	}
 
 	require.NoError(t, root.EnableAuth(t.Context()))
+	for _, target := range scraped { // a proxy learns of it within a second
+		require.Eventually(t, func() bool {
+			status, _ := askAs(t, page, target)
+			return status == http.StatusOK
+		}, membertest.Patience, 20*time.Millisecond, target)
+	}
 	for _, target := range guarded {
 		status, body := askAs(t, page, target)
 		assert.NotEqual(t, http.StatusMisdirectedRequest, status, target)

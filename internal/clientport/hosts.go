@@ -8,7 +8,10 @@ import (
 	"net/netip"
 	"net/url"
 	"os"
+	"slices"
 	"strings"
+	"sync"
+	"time"
 
 	"google.golang.org/grpc/codes"
 
@@ -17,35 +20,86 @@ import (
 
 // Hosts is the check against DNS rebinding. A web page can point its own domain
 // at this port, and its browser then lets it read the answers. But its requests
-// still have that domain for their Host, and no page can claim an IP address or
-// a single label. gRPC needs no check, since browsers speak no HTTP/2 in the clear.
+// still have that domain for their Host, and no page can claim an IP address, a single
+// label or a private suffix. gRPC needs no check, since browsers speak no HTTP/2 in the clear.
 type Hosts struct {
 	// Names are the domains that do stand for this server: bare, with a port, or
 	// as URLs. "*" is every domain. This machine's own name is always one.
 	Names []string
-	// AccessControlled, if set, reports whether callers need a credential. A page
-	// has none, so any Host may then reach whatever asks for one.
-	AccessControlled func(context.Context) (bool, error)
+	// AccessControlled, if set, reports whether callers need a credential. A page has none, so
+	// any Host may then pass. Any stranger can have it called, so it must be cheap; see Remember.
+	AccessControlled func() (bool, error)
+	// Lends says that callers need no credential even then, so that only the metrics are opened.
+	Lends bool
+}
+
+// privateSuffixes are those below which nobody can register a public name.
+var privateSuffixes = []string{".localhost", ".internal", ".svc", ".svc.cluster.local"}
+
+const (
+	// askPatience bounds a question that Remember asks, and answerLife is how long the answer holds.
+	askPatience = 3 * time.Second
+	answerLife  = time.Second
+)
+
+// Remember returns a function that asks one question at a time, and at most one a second.
+// While questions fail, the last answer stands, unless it was the zero value.
+func Remember[T comparable](ask func(context.Context) (T, error)) func() (T, error) {
+	var (
+		mu         sync.Mutex
+		asked      time.Time
+		last, zero T
+		failure    error
+	)
+	return func() (T, error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if time.Since(asked) >= answerLife {
+			ctx, cancel := context.WithTimeout(context.Background(), askPatience)
+			defer cancel()
+			if answer, err := ask(ctx); err == nil {
+				last, failure = answer, nil
+			} else if last == zero {
+				failure = err
+			}
+			asked = time.Now()
+		}
+		return last, failure
+	}
 }
 
 // Guard refuses the plain HTTP requests that may come from a rebound page.
 func (h Hosts) Guard(next http.Handler) http.Handler {
 	machine, _ := os.Hostname() // without it, one name fewer is known
-	known := map[string]bool{bareHost(machine): true}
+	return h.guard(next, bareHost(machine), net.DefaultResolver.LookupCNAME)
+}
+
+func (h Hosts) guard(next http.Handler, machine string, canonical func(context.Context, string) (string, error)) http.Handler {
+	known := map[string]bool{machine: true}
 	for _, name := range h.Names {
 		known[bareHost(name)] = true
 	}
 	if known["*"] {
 		return next
 	}
+	// The resolver is asked only once a caller has used what could be the machine's full name.
+	fullName := Remember(func(ctx context.Context) (string, error) { return canonical(ctx, machine) })
+	isMachine := func(host string) bool {
+		if !strings.HasPrefix(host, machine+".") {
+			return false
+		}
+		name, _ := fullName() // without it, one name fewer is known
+		return host == bareHost(name)
+	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		local, _ := r.Context().Value(http.LocalAddrContextKey).(net.Addr)
 		host := bareHost(r.Host)
 		// Under TLS the browser itself refuses a certificate that is not for the page's domain.
-		allowed := known[host] || !isDomain(host) || certs.CallerAt(local) != nil
-		if !allowed && h.AccessControlled != nil && r.URL.Path != metricsPath {
+		allowed := known[host] || !isPublic(host) || certs.CallerAt(local) != nil ||
+			slices.Contains(healthPaths, r.URL.Path) || isMachine(host)
+		if !allowed && h.AccessControlled != nil && (!h.Lends || r.URL.Path == metricsPath) {
 			var err error
-			if allowed, err = h.AccessControlled(r.Context()); err != nil {
+			if allowed, err = h.AccessControlled(); err != nil {
 				writeError(w, http.StatusServiceUnavailable, codes.Unavailable, fmt.Sprintf(
 					"muster: the Host %q is not in --host-whitelist, and it is unknown whether access control is on: %v", host, err))
 				return
@@ -72,7 +126,9 @@ func bareHost(address string) string {
 	return strings.ToLower(strings.TrimSuffix(address, "."))
 }
 
-func isDomain(host string) bool {
+// isPublic reports whether a page on the web could have this host.
+func isPublic(host string) bool {
 	_, notIP := netip.ParseAddr(host)
-	return notIP != nil && strings.Contains(host, ".")
+	return notIP != nil && strings.Contains(host, ".") &&
+		!slices.ContainsFunc(privateSuffixes, func(suffix string) bool { return strings.HasSuffix(host, suffix) })
 }

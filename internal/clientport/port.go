@@ -128,7 +128,10 @@ func newHTTPServer(handler http.Handler, logger hclog.Logger) *http.Server {
 // metricsPath asks for no credential, even under access control.
 const metricsPath = "/metrics"
 
-var probePaths = []string{metricsPath, "/health", "/livez", "/readyz"}
+var (
+	healthPaths = []string{"/health", "/livez", "/readyz"}
+	probePaths  = append([]string{metricsPath}, healthPaths...)
+)
 
 // probesOf serves what a monitor needs, and nothing that reads or writes keys.
 func probesOf(all *http.ServeMux) http.Handler {

@@ -97,7 +97,7 @@ func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 
 	m.port = clientport.New(clientport.Config{
 		Trouble: m.Trouble, Alarms: m.server.Alarms, Metrics: metrics, Limits: cfg.Port, OwnerOnly: cfg.Security.OwnerOnly,
-		Hosts:  clientport.Hosts{Names: cfg.hostNames(), AccessControlled: m.accessControlled},
+		Hosts:  m.hosts(cfg.hostNames()),
 		Logger: cfg.Server.Logger.Named("clients"),
 	})
 	store := jobGuard{Server: m.server}

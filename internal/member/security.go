@@ -79,6 +79,17 @@ func (cfg *Config) hostNames() []string {
 	return names
 }
 
+// hosts goes by the member's own state. It reads only to know that this is not behind.
+func (m *Member) hosts(names []string) clientport.Hosts {
+	catchUp := clientport.Remember(m.accessControlled)
+	return clientport.Hosts{Names: names, AccessControlled: func() (_ bool, err error) {
+		if !m.server.AuthEnabled() {
+			_, err = catchUp()
+		}
+		return m.server.AuthEnabled(), err
+	}}
+}
+
 // accessControlled asks the cluster before it says no, since this member may be
 // behind, and the callers that it would then refuse do not try again.
 func (m *Member) accessControlled(ctx context.Context) (bool, error) {
