@@ -125,9 +125,5 @@ func TestServeTellsSystemdThatItHasStarted(t *testing.T) {
 	defer systemd.Close()
 	start(t, withEnv(exec.Command(musterAsEtcd(t), loneEtcdFlags(t.TempDir(), "http://"+freeAddr(t), freeAddr(t))...), "NOTIFY_SOCKET="+socket))
 
-	require.NoError(t, systemd.SetDeadline(time.Now().Add(patience)))
-	message := make([]byte, 64)
-	n, _, err := systemd.ReadFrom(message)
-	require.NoError(t, err)
-	require.Equal(t, "READY=1", string(message[:n]))
+	notifySocket{systemd, t}.awaitReady()
 }

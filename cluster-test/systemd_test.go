@@ -14,6 +14,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // notifySocket is systemd's end of Type=notify.
@@ -46,9 +47,15 @@ func (s notifySocket) next(within time.Duration) string {
 	return string(notice[:max(n, 0)])
 }
 
-func (s notifySocket) awaitReady() {
+// awaitReady returns the notice that says so.
+func (s notifySocket) awaitReady() string {
 	s.t.Helper()
-	require.Equal(s.t, "READY=1", s.next(patience))
+	for {
+		if notice := s.next(patience); !strings.HasPrefix(notice, "STATUS=") {
+			require.Regexp(s.t, "^READY=1", notice)
+			return notice
+		}
+	}
 }
 
 // unitRestarts reports whether the example unit would start a member again that ended with this status.
@@ -71,9 +78,24 @@ func TestAMemberTellsSystemdThatItIsReadyOnlyOnceItServes(t *testing.T) {
 	c.KillAll()
 	first := start(t, withEnv(c.Members[0].Command(), systemd.variable()))
 	first.waitLine("listening for clients")
-	require.Empty(t, systemd.next(time.Second), "one member of three has no quorum")
+	require.Regexp(t, "^STATUS=waiting to join: .+$", systemd.next(patience), "one member of three has no quorum")
 	require.NoError(t, c.Members[1].Restart())
-	systemd.awaitReady()
+	assert.Equal(t, "READY=1\nSTATUS=", systemd.awaitReady())
+}
+
+func TestAMemberWithACorruptAlarmTellsSystemdThatItHasJoined(t *testing.T) {
+	t.Parallel()
+	c, systemd, ctx := startCluster(t, 3), listenAsSystemd(t), patient(t)
+	admin := clientv3To(t, c.Endpoints()[0])
+	status, err := admin.Status(ctx, c.Endpoints()[0])
+	require.NoError(t, err)
+	_, err = etcdserverpb.NewMaintenanceClient(admin.ActiveConnection()).Alarm(ctx, &etcdserverpb.AlarmRequest{
+		Action: etcdserverpb.AlarmRequest_ACTIVATE, Alarm: etcdserverpb.AlarmType_CORRUPT, MemberID: status.Header.GetMemberId(),
+	})
+	require.NoError(t, err)
+	c.Members[0].Kill()
+	start(t, withEnv(c.Members[0].Command(), systemd.variable()))
+	assert.Regexp(t, "\nSTATUS=.*CORRUPT alarm", systemd.awaitReady())
 }
 
 func TestTheUnitDoesNotRestartARemovedMember(t *testing.T) {
