@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"errors"
 	"fmt"
 	"time"
 
@@ -23,6 +24,9 @@ const (
 	claimLeaseReuse = 2 * time.Second
 	// maxClaimPause bounds the pause between looks at a queue whose items are all claimed.
 	maxClaimPause = 100 * time.Millisecond
+	// plainWaitLapses is how many claims must go unused, with no pop between, to show that
+	// a queue's waiters do not mean to pop. One may only be a consumer that has stalled.
+	plainWaitLapses = 2
 )
 
 // claims reserves the items of queues, among all the servers of a namespace.
@@ -48,18 +52,29 @@ func claimsOn(queue []byte) (key, end []byte) {
 	return key, keyrange.End(key)
 }
 
-// acquire claims an item, and returns the claim's key; nil if the queue is empty.
-// While every item is claimed it waits, since any of those claims may be given up.
-func (cs *claims) acquire(ctx context.Context, queue []byte) (claim []byte, err error) {
+// lapsesOn returns the key whose version counts a queue's unused claims since its last pop.
+func lapsesOn(queue []byte) []byte {
+	return fmt.Appendf(nil, "%slapses/%x", reservedKeys, sha256.Sum256(queue))
+}
+
+// errUnclaimed says that a queue has items, but that the caller is to go on without a claim.
+var errUnclaimed = errors.New("every item is claimed")
+
+// acquire claims an item, and returns the claim's key; nil if the queue is empty. While every
+// item is claimed a patient caller waits, since any of those claims may be given up. That ends
+// with errUnclaimed if nobody pops.
+func (cs *claims) acquire(ctx context.Context, queue []byte, patient bool) (claim []byte, err error) {
+	var lapses int64
 	key, end := claimsOn(queue)
 	// count returns the queue's length and claims once the steps have run.
 	count := func(steps ...*pb.Op) (items, claimed int64, err error) {
-		counts := []*pb.Op{ops.QueueLength(queue), ops.Range(&pb.RangeOp{Key: key, End: end, CountOnly: true})}
+		counts := []*pb.Op{ops.QueueLength(queue), ops.Range(&pb.RangeOp{Key: key, End: end, CountOnly: true}), ops.Get(lapsesOn(queue))}
 		resp, err := cs.server.Store.Do(ctx, ops.Batch(append(steps, counts...)...))
 		if err != nil {
 			return 0, 0, err
 		}
 		results := resp.GetTxn().GetResults()[len(steps):]
+		lapses = ops.Found(results[2]).GetVersion()
 		return results[0].GetCount(), results[1].GetCount(), nil
 	}
 	for attempt := 1; ; attempt++ {
@@ -81,6 +96,9 @@ func (cs *claims) acquire(ctx context.Context, queue []byte) (claim []byte, err 
 			if err != nil && pb.AsError(err).GetCode() != pb.Code_CODE_LEASE_NOT_FOUND {
 				return nil, err
 			}
+		}
+		if claimed >= items && (!patient || items > 0 && lapses >= plainWaitLapses) {
+			return nil, errUnclaimed
 		}
 		if !wake.After(ctx, wake.Backoff(attempt, maxClaimPause)) {
 			return nil, ctx.Err()
@@ -108,6 +126,16 @@ func (cs *claims) release(claim []byte) {
 	ctx, cancel := context.WithTimeout(cs.server.writing, claimTTL)
 	defer cancel()
 	_, _ = cs.server.Store.Do(ctx, ops.Batch(ops.Delete(claim)))
+}
+
+// lapse releases a claim whose client has stayed silent, and counts it.
+func (cs *claims) lapse(queue, claim []byte) {
+	ctx, cancel := context.WithTimeout(cs.server.writing, claimTTL)
+	defer cancel()
+	if lease, err := cs.currentLease(ctx); err == nil {
+		_, _ = cs.server.Store.Do(ctx, ops.Batch(ops.Put(lapsesOn(queue), nil, lease))) // or the next lapse is counted
+	}
+	cs.release(claim)
 }
 
 func (cs *claims) releaseLater(claim []byte) { cs.server.goroutines.Go(func() { cs.release(claim) }) }

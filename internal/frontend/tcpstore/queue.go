@@ -26,11 +26,11 @@ type heldClaim struct {
 // claimForWaiter reports whether the client may be woken, or the queue is empty again.
 func (c *conn) claimForWaiter(ctx context.Context, queue []byte) (wake bool, err error) {
 	claims := c.server.claims
-	key, err := claims.acquire(ctx, queue)
+	key, err := claims.acquire(ctx, queue, true)
 	if key != nil {
-		c.held = &heldClaim{queue: queue, key: key, expiry: time.AfterFunc(claimHold, func() { claims.release(key) })}
+		c.held = &heldClaim{queue: queue, key: key, expiry: time.AfterFunc(claimHold, func() { claims.lapse(queue, key) })}
 	}
-	// A store that is too full for a claim must still let its queues be drained.
+	// Plain waits go on with errUnclaimed. A store that is too full for a claim must still let its queues be drained.
 	// Any other failure comes again with the pop, and is reported there.
 	return key != nil || err != nil, ctx.Err()
 }
@@ -72,11 +72,13 @@ func (c *conn) pop(cmd *command) error {
 	return err
 }
 
-// popItem takes no item that another client has claimed. It returns nil if the queue is empty.
+// popItem takes no item that another client has claimed. It returns nil if there is no other.
+// Only a client that was woken for an item waits to see whether those claims are used.
 func (c *conn) popItem(cmd *command) (*pb.OpResult, error) {
 	queue, s := cmd.keys[0], c.server
+	woken := c.held != nil && bytes.Equal(c.held.queue, queue)
 	for claim := c.takeClaim(queue); ; {
-		txn := &pb.Txn{Success: []*pb.Op{ops.Pop(queue)}}
+		txn := &pb.Txn{Success: []*pb.Op{ops.Pop(queue), ops.Delete(lapsesOn(queue))}}
 		if claim == nil {
 			key, end := claimsOn(queue)
 			txn.Compares = []*pb.Compare{{Key: key, End: end, Target: &pb.Compare_Version{}}}
@@ -88,12 +90,14 @@ func (c *conn) popItem(cmd *command) (*pb.OpResult, error) {
 		if err != nil || resp.GetTxn().GetSucceeded() {
 			return ops.First(resp), err
 		}
-		switch claim, err = s.claims.acquire(s.serving, queue); {
+		switch claim, err = s.claims.acquire(s.serving, queue, woken); {
 		case s.stopping():
 			if claim != nil {
 				s.claims.releaseLater(claim)
 			}
 			return nil, net.ErrClosed
+		case errors.Is(err, errUnclaimed):
+			return nil, nil
 		case err != nil: // see claimForWaiter
 			resp, err = c.write(cmd, ops.Batch(ops.Pop(queue)))
 			return ops.First(resp), err

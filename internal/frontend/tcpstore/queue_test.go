@@ -84,16 +84,37 @@ func TestAnItemPassesOnFromAWokenClientThatDoesNotPop(t *testing.T) {
 func TestAPopThatDidNotWaitLeavesAClaimedItemAlone(t *testing.T) {
 	one, two := startTwo(t)
 	woken := one.raw().send(opQueuePush, "/q", "a", opQueuePush, "/q", "b", opWait, 1, "/q").expect(ready)
-	other := two.raw().send(opQueuePop, "/q").expect(2, "a").send(opQueuePop, "/q")
-	two.eventually("the second pop has been tried", func() bool { return len(two.store.seen()) == 3 })
+	two.raw().send(opQueuePop, "/q").expect(2, "a").send(opQueuePop, "/q").expect(0)
 	woken.send(opQueuePop, "/q").expect(1, "b")
-	other.expect(0)
+}
+
+func TestPlainWaitsOnAQueueWithAnItemAreFreedTogether(t *testing.T) {
+	t.Parallel()
+	one, two := startTwo(t)
+	producer := one.raw().send(opQueuePush, "/q", "item")
+	producer.inStep()
+	var waiters []raw
+	for i := range 64 {
+		waiters = append(waiters, []*proxy{one, two}[i%2].raw().send(opWait, 1, "/q"))
+	}
+	for _, waiter := range waiters {
+		waiter.expect(ready)
+	}
+	lapses := func() int64 {
+		resp, err := one.store.Do(t.Context(), ops.Batch(ops.Get(lapsesOn([]byte("/q")))))
+		assert.NoError(t, err)
+		return ops.Found(ops.First(resp)).GetVersion()
+	}
+	assert.Less(t, lapses(), int64(len(waiters)/2), "they were freed one by one")
+	one.eventually("no claim is left", func() bool { return one.claimCount() == 0 })
+	producer.send(opQueuePop, "/q").expect(1, "item")
+	assert.Zero(t, lapses(), "after a pop, waiters need claims again")
 }
 
 func TestTheClaimOfADeadServerEndsWithItsLease(t *testing.T) {
 	one, two := startTwo(t)
 	one.raw().send(opQueuePush, "/q", "item").inStep()
-	claim, err := one.claims.acquire(t.Context(), []byte("/q"))
+	claim, err := one.claims.acquire(t.Context(), []byte("/q"), true)
 	require.NoError(t, err)
 	require.NotNil(t, claim)
 	waiter := two.raw().send(opWait, 1, "/q").stillParked().send(opWait, 1, "/q")
