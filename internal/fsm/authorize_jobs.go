@@ -41,6 +41,8 @@ func (s *state) permitsJobQuery(who access.Caller, q *pb.JobQuery) *pb.Error {
 		return permitsJob(who, nil)
 	case *pb.JobQuery_AwaitAssignments:
 		return cmp.Or(who.Agent(), s.permitsLease(who, q.AwaitAssignments.GetLease()))
+	case *pb.JobQuery_GetAssignment:
+		return cmp.Or(who.Agent(), s.permitsLease(who, q.GetAssignment.GetLease()))
 	}
 	return who.Root()
 }

@@ -105,4 +105,5 @@ func (s *state) checkJobsAreSafe() *pb.Error {
 type jobsHost struct{ rendezvousHost }
 
 func (h jobsHost) UnixMillis() int64             { return h.unixMillis }
+func (h jobsHost) Version() uint32               { return h.version }
 func (h jobsHost) CheckLease(id int64) *pb.Error { return h.checkLease(id) }

@@ -142,6 +142,11 @@ func (s *Server) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *p
 			return pb.Errorf(pb.Code_CODE_TOO_LARGE, "a query about files may have at most %d bytes", maxQueryBytes)
 		}
 		job, err := s.visibleJob(ctx, query.GetJob())
+		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s, auth.Agent) == nil {
+			if moving := s.machine.Job(query.GetJob()); isMoving(moving, query.GetNode()) {
+				job, err = moving, nil
+			}
+		}
 		switch {
 		case err != nil:
 			return err
@@ -158,8 +163,18 @@ func (s *Server) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *p
 	return answer, err
 }
 
+// isMoving reports whether a job is starting, and needs files that a node has. Agents may then read them.
+func isMoving(job *pb.Job, from string) bool {
+	return job.GetStatus().GetState() == pb.JobState_JOB_STATE_STARTING && isSource(job, from)
+}
+
+func isSource(job *pb.Job, node string) bool {
+	return node != "" && slices.ContainsFunc(job.GetSources(), func(s *pb.WorkSource) bool { return s.GetNode() == node })
+}
+
 func ranOn(job *pb.Job, node string) bool {
-	return slices.ContainsFunc(job.GetTasks(), func(t *pb.Task) bool { return t.GetNode() == node }) ||
+	return isSource(job, node) ||
+		slices.ContainsFunc(job.GetTasks(), func(t *pb.Task) bool { return t.GetNode() == node }) ||
 		slices.ContainsFunc(job.GetHistory(), func(a *pb.JobAttempt) bool { return slices.Contains(a.GetNodes(), node) })
 }
 

@@ -126,13 +126,20 @@ func writeRun(l lone, half string) {
 
 func writeJob(l lone, half string) {
 	labels := map[string]string{"half": half}
+	lease := l.grant()
 	l.must(ops.SetTeamCap(&pb.SetTeamCap{Team: half, Gpus: new(uint32(8))}))
-	l.must(ops.RegisterNode(&pb.NodeSpec{Name: half, Address: "127.0.0.1", AgentId: half, Gpus: 2, Labels: labels}, l.grant()))
+	l.must(ops.RegisterNode(&pb.NodeSpec{Name: half, Address: "127.0.0.1", AgentId: half, Gpus: 2, Labels: labels}, lease))
 	l.must(ops.SubmitJob(&pb.JobSpec{
 		Id: half, Team: half, Command: "true", EnvironmentVariables: map[string]string{"A": "1", "B": "2"},
 		Secrets: map[string]string{"KEY": formatPassword}, Resources: &pb.JobResources{InstanceCount: 1, GpusPerInstance: 1, NodeLabels: labels},
 	}))
 	require.Eventually(l.t, func() bool { return len(l.machine.Job(half).GetTasks()) > 0 }, testPatience, testPoll)
+	l.must(ops.ReportTask(&pb.ReportTask{
+		Node: half, Lease: lease, Job: l.machine.Job(half).GetSerial(), Attempt: 1,
+		Status: &pb.TaskStatus{
+			State: pb.TaskState_TASK_STATE_RUNNING, Work: &pb.TaskWork{Written: true, Folders: []string{half}},
+		},
+	}))
 }
 
 func writeUser(l lone, name string) {

@@ -82,3 +82,9 @@ func AwaitAssignments(node string, lease int64, afterVersion uint64) *pb.Request
 	await := &pb.AwaitAssignments{Node: node, Lease: lease, AfterVersion: afterVersion}
 	return JobQuery(&pb.JobQuery{Query: &pb.JobQuery_AwaitAssignments{AwaitAssignments: await}})
 }
+
+// GetAssignment is the request by which an agent asks after a job whose workspace it has.
+func GetAssignment(node string, lease int64, serial uint64) *pb.Request {
+	get := &pb.GetAssignment{Node: node, Lease: lease, Job: serial}
+	return JobQuery(&pb.JobQuery{Query: &pb.JobQuery_GetAssignment{GetAssignment: get}})
+}

@@ -278,6 +278,7 @@ var requests = []row{
 	{"", anyUser, `job_query{list_nodes{}}`, 0},
 	{"", anyUser, `job_query{list_teams{}}`, 0},
 	{"", "agent", `job_query{await_assignments{node:"n1" lease:$AGENT_LEASE}}`, 0},
+	{"", "agent", `job_query{get_assignment{node:"n1" lease:$AGENT_LEASE job:1}}`, 0},
 	{"", "agent", `prefix:"muster/jobs/a-job" txn{success{put{key:"x"}}}`, 0},
 }
 

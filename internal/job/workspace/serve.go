@@ -100,5 +100,6 @@ func read(root *os.Root, name string, req *pb.ReadFile) (*pb.FileAnswer, error) 
 func describe(name string, info fs.FileInfo) *pb.FileInfo {
 	return &pb.FileInfo{
 		Path: []byte(name), Size: info.Size(), ModifiedUnixNs: info.ModTime().UnixNano(), Executable: info.Mode()&0o100 != 0,
+		Mode: uint32(info.Mode().Perm()),
 	}
 }

@@ -510,7 +510,9 @@ type FileInfo struct {
 	ModifiedUnixNs int64                  `protobuf:"varint,3,opt,name=modified_unix_ns,json=modifiedUnixNs,proto3" json:"modified_unix_ns,omitempty"`
 	Executable     bool                   `protobuf:"varint,4,opt,name=executable,proto3" json:"executable,omitempty"`
 	// Why it cannot be read, if it cannot.
-	Problem       string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
+	// Its permission bits. Zero if the agent does not say.
+	Mode          uint32 `protobuf:"varint,6,opt,name=mode,proto3" json:"mode,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -578,6 +580,13 @@ func (x *FileInfo) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *FileInfo) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
 }
 
 // RelayedQuery goes from a member to an agent.
@@ -734,7 +743,7 @@ const file_muster_v1_files_proto_rawDesc = "" +
 	"FileAnswer\x12)\n" +
 	"\x05files\x18\x01 \x03(\v2\x13.muster.v1.FileInfoR\x05files\x12\x12\n" +
 	"\x04more\x18\x02 \x01(\bR\x04more\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data\"\x96\x01\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\"\xaa\x01\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12(\n" +
@@ -742,7 +751,8 @@ const file_muster_v1_files_proto_rawDesc = "" +
 	"\n" +
 	"executable\x18\x04 \x01(\bR\n" +
 	"executable\x12\x18\n" +
-	"\aproblem\x18\x05 \x01(\tR\aproblem\"J\n" +
+	"\aproblem\x18\x05 \x01(\tR\aproblem\x12\x12\n" +
+	"\x04mode\x18\x06 \x01(\rR\x04mode\"J\n" +
 	"\fRelayedQuery\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
 	"\x05query\x18\x02 \x01(\v2\x14.muster.v1.FileQueryR\x05query\"\x8a\x01\n" +

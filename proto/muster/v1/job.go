@@ -34,3 +34,9 @@ func (n *Node) Word() string {
 	}
 	return "up"
 }
+
+// Unsaved reports whether a task's last copy to storage is known to be missing.
+func (t *Task) Unsaved() bool {
+	save := t.GetStatus().GetWork().GetSave()
+	return save == TaskWork_SAVE_OWED || save == TaskWork_SAVE_FAILED
+}

@@ -158,6 +158,61 @@ func (TaskState) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_job_proto_rawDescGZIP(), []int{1}
 }
 
+// Save is the state of the task's last copy to checkpoint_storage.
+type TaskWork_Save int32
+
+const (
+	// The job has no storage.
+	TaskWork_SAVE_UNSPECIFIED TaskWork_Save = 0
+	TaskWork_SAVE_OWED        TaskWork_Save = 1
+	TaskWork_SAVE_DONE        TaskWork_Save = 2
+	// The agent has given up for now.
+	TaskWork_SAVE_FAILED TaskWork_Save = 3
+)
+
+// Enum value maps for TaskWork_Save.
+var (
+	TaskWork_Save_name = map[int32]string{
+		0: "SAVE_UNSPECIFIED",
+		1: "SAVE_OWED",
+		2: "SAVE_DONE",
+		3: "SAVE_FAILED",
+	}
+	TaskWork_Save_value = map[string]int32{
+		"SAVE_UNSPECIFIED": 0,
+		"SAVE_OWED":        1,
+		"SAVE_DONE":        2,
+		"SAVE_FAILED":      3,
+	}
+)
+
+func (x TaskWork_Save) Enum() *TaskWork_Save {
+	p := new(TaskWork_Save)
+	*p = x
+	return p
+}
+
+func (x TaskWork_Save) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (TaskWork_Save) Descriptor() protoreflect.EnumDescriptor {
+	return file_muster_v1_job_proto_enumTypes[2].Descriptor()
+}
+
+func (TaskWork_Save) Type() protoreflect.EnumType {
+	return &file_muster_v1_job_proto_enumTypes[2]
+}
+
+func (x TaskWork_Save) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use TaskWork_Save.Descriptor instead.
+func (TaskWork_Save) EnumDescriptor() ([]byte, []int) {
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{2, 0}
+}
+
 // Job is a submitted job. Each attempt to run it has one task on each of its nodes.
 type Job struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -171,7 +226,10 @@ type Job struct {
 	// Those of the latest attempt, by node rank. They stay after it has ended.
 	Tasks []*Task `protobuf:"bytes,5,rep,name=tasks,proto3" json:"tasks,omitempty"`
 	// The last ten attempts that have ended, oldest first.
-	History       []*JobAttempt `protobuf:"bytes,6,rep,name=history,proto3" json:"history,omitempty"`
+	History []*JobAttempt `protobuf:"bytes,6,rep,name=history,proto3" json:"history,omitempty"`
+	// By node rank: where the latest attempt finds the files of earlier ones. It has an entry, which may be empty, for
+	// each task. If it has none, the attempt was placed at cluster version 1, and its agents report only what that knew.
+	Sources       []*WorkSource `protobuf:"bytes,7,rep,name=sources,proto3" json:"sources,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -248,6 +306,148 @@ func (x *Job) GetHistory() []*JobAttempt {
 	return nil
 }
 
+func (x *Job) GetSources() []*WorkSource {
+	if x != nil {
+		return x.Sources
+	}
+	return nil
+}
+
+// WorkSource is the latest task that held the models and outputs of one node rank.
+type WorkSource struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Node    string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Attempt uint32                 `protobuf:"varint,2,opt,name=attempt,proto3" json:"attempt,omitempty"`
+	// As the task last reported it. Absent if its agent made no such reports.
+	Work *TaskWork `protobuf:"bytes,3,opt,name=work,proto3" json:"work,omitempty"`
+	// The task was lost with its node.
+	Lost          bool `protobuf:"varint,4,opt,name=lost,proto3" json:"lost,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WorkSource) Reset() {
+	*x = WorkSource{}
+	mi := &file_muster_v1_job_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WorkSource) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WorkSource) ProtoMessage() {}
+
+func (x *WorkSource) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_job_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WorkSource.ProtoReflect.Descriptor instead.
+func (*WorkSource) Descriptor() ([]byte, []int) {
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *WorkSource) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *WorkSource) GetAttempt() uint32 {
+	if x != nil {
+		return x.Attempt
+	}
+	return 0
+}
+
+func (x *WorkSource) GetWork() *TaskWork {
+	if x != nil {
+		return x.Work
+	}
+	return nil
+}
+
+func (x *WorkSource) GetLost() bool {
+	if x != nil {
+		return x.Lost
+	}
+	return false
+}
+
+// TaskWork is what an agent knows of a task's models and outputs.
+type TaskWork struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// This attempt or an earlier one has written checkpoints, so the next must not start without them.
+	Written bool          `protobuf:"varint,1,opt,name=written,proto3" json:"written,omitempty"`
+	Save    TaskWork_Save `protobuf:"varint,2,opt,name=save,proto3,enum=muster.v1.TaskWork_Save" json:"save,omitempty"`
+	// Folders in storage. The task writes to the first. The others are those of earlier attempts, newest first, and
+	// are listed until the first has all that they have.
+	Folders       []string `protobuf:"bytes,3,rep,name=folders,proto3" json:"folders,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TaskWork) Reset() {
+	*x = TaskWork{}
+	mi := &file_muster_v1_job_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TaskWork) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TaskWork) ProtoMessage() {}
+
+func (x *TaskWork) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_job_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TaskWork.ProtoReflect.Descriptor instead.
+func (*TaskWork) Descriptor() ([]byte, []int) {
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *TaskWork) GetWritten() bool {
+	if x != nil {
+		return x.Written
+	}
+	return false
+}
+
+func (x *TaskWork) GetSave() TaskWork_Save {
+	if x != nil {
+		return x.Save
+	}
+	return TaskWork_SAVE_UNSPECIFIED
+}
+
+func (x *TaskWork) GetFolders() []string {
+	if x != nil {
+		return x.Folders
+	}
+	return nil
+}
+
 // JobStatus is the part of a job that changes.
 type JobStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -277,14 +477,21 @@ type JobStatus struct {
 	RanMs     int64 `protobuf:"varint,15,opt,name=ran_ms,json=ranMs,proto3" json:"ran_ms,omitempty"`
 	BackoffMs int64 `protobuf:"varint,16,opt,name=backoff_ms,json=backoffMs,proto3" json:"backoff_ms,omitempty"`
 	// When the present state runs out, if it does.
-	DeadlineMs    int64 `protobuf:"varint,17,opt,name=deadline_ms,json=deadlineMs,proto3" json:"deadline_ms,omitempty"`
+	DeadlineMs int64 `protobuf:"varint,17,opt,name=deadline_ms,json=deadlineMs,proto3" json:"deadline_ms,omitempty"`
+	// While STOPPING: every process is gone, and the job ends once its last copies to storage are made.
+	Saving bool `protobuf:"varint,18,opt,name=saving,proto3" json:"saving,omitempty"`
+	// Counts the attempts that failed by a node's fault, and so cost no restart.
+	Requeues uint32 `protobuf:"varint,19,opt,name=requeues,proto3" json:"requeues,omitempty"`
+	// Lost nodes on which the job may still be writing to an absolute output. It is not placed again until each has
+	// registered again or been removed.
+	AwaitedNodes  []string `protobuf:"bytes,20,rep,name=awaited_nodes,json=awaitedNodes,proto3" json:"awaited_nodes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *JobStatus) Reset() {
 	*x = JobStatus{}
-	mi := &file_muster_v1_job_proto_msgTypes[1]
+	mi := &file_muster_v1_job_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -296,7 +503,7 @@ func (x *JobStatus) String() string {
 func (*JobStatus) ProtoMessage() {}
 
 func (x *JobStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[1]
+	mi := &file_muster_v1_job_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -309,7 +516,7 @@ func (x *JobStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobStatus.ProtoReflect.Descriptor instead.
 func (*JobStatus) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{1}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *JobStatus) GetState() JobState {
@@ -431,6 +638,27 @@ func (x *JobStatus) GetDeadlineMs() int64 {
 	return 0
 }
 
+func (x *JobStatus) GetSaving() bool {
+	if x != nil {
+		return x.Saving
+	}
+	return false
+}
+
+func (x *JobStatus) GetRequeues() uint32 {
+	if x != nil {
+		return x.Requeues
+	}
+	return 0
+}
+
+func (x *JobStatus) GetAwaitedNodes() []string {
+	if x != nil {
+		return x.AwaitedNodes
+	}
+	return nil
+}
+
 // JobAttempt is an attempt that has ended.
 type JobAttempt struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -444,7 +672,7 @@ type JobAttempt struct {
 
 func (x *JobAttempt) Reset() {
 	*x = JobAttempt{}
-	mi := &file_muster_v1_job_proto_msgTypes[2]
+	mi := &file_muster_v1_job_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -456,7 +684,7 @@ func (x *JobAttempt) String() string {
 func (*JobAttempt) ProtoMessage() {}
 
 func (x *JobAttempt) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[2]
+	mi := &file_muster_v1_job_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -469,7 +697,7 @@ func (x *JobAttempt) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobAttempt.ProtoReflect.Descriptor instead.
 func (*JobAttempt) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{2}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *JobAttempt) GetNumber() uint32 {
@@ -515,7 +743,7 @@ type Task struct {
 
 func (x *Task) Reset() {
 	*x = Task{}
-	mi := &file_muster_v1_job_proto_msgTypes[3]
+	mi := &file_muster_v1_job_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -527,7 +755,7 @@ func (x *Task) String() string {
 func (*Task) ProtoMessage() {}
 
 func (x *Task) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[3]
+	mi := &file_muster_v1_job_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -540,7 +768,7 @@ func (x *Task) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Task.ProtoReflect.Descriptor instead.
 func (*Task) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{3}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Task) GetNode() string {
@@ -582,16 +810,24 @@ type TaskStatus struct {
 	Ports     map[string]uint32 `protobuf:"bytes,4,rep,name=ports,proto3" json:"ports,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	Services  []*ServiceAddress `protobuf:"bytes,5,rep,name=services,proto3" json:"services,omitempty"`
 	Processes []*TaskProcess    `protobuf:"bytes,6,rep,name=processes,proto3" json:"processes,omitempty"`
-	// Trouble in copying outputs to storage, which fails nothing. It is "saved to
+	// Trouble in copying outputs to storage, which stops no job. It is "saved to
 	// storage" once the task has exited and the last copy is complete.
-	StorageNote   string `protobuf:"bytes,7,opt,name=storage_note,json=storageNote,proto3" json:"storage_note,omitempty"`
+	StorageNote string `protobuf:"bytes,7,opt,name=storage_note,json=storageNote,proto3" json:"storage_note,omitempty"`
+	// Absent until the workspace holds the files of earlier attempts.
+	Work *TaskWork `protobuf:"bytes,8,opt,name=work,proto3" json:"work,omitempty"`
+	// What the agent is doing to get those files. Each change gives the attempt more time to start.
+	RestoreNote string `protobuf:"bytes,9,opt,name=restore_note,json=restoreNote,proto3" json:"restore_note,omitempty"`
+	// The failure is that those files cannot be had, which no restart mends.
+	WorkLost bool `protobuf:"varint,10,opt,name=work_lost,json=workLost,proto3" json:"work_lost,omitempty"`
+	// The task did not end well, and the agent's probe of its work directory failed too, for this reason.
+	NodeFault     string `protobuf:"bytes,11,opt,name=node_fault,json=nodeFault,proto3" json:"node_fault,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TaskStatus) Reset() {
 	*x = TaskStatus{}
-	mi := &file_muster_v1_job_proto_msgTypes[4]
+	mi := &file_muster_v1_job_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -603,7 +839,7 @@ func (x *TaskStatus) String() string {
 func (*TaskStatus) ProtoMessage() {}
 
 func (x *TaskStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[4]
+	mi := &file_muster_v1_job_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -616,7 +852,7 @@ func (x *TaskStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskStatus.ProtoReflect.Descriptor instead.
 func (*TaskStatus) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{4}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *TaskStatus) GetState() TaskState {
@@ -668,6 +904,34 @@ func (x *TaskStatus) GetStorageNote() string {
 	return ""
 }
 
+func (x *TaskStatus) GetWork() *TaskWork {
+	if x != nil {
+		return x.Work
+	}
+	return nil
+}
+
+func (x *TaskStatus) GetRestoreNote() string {
+	if x != nil {
+		return x.RestoreNote
+	}
+	return ""
+}
+
+func (x *TaskStatus) GetWorkLost() bool {
+	if x != nil {
+		return x.WorkLost
+	}
+	return false
+}
+
+func (x *TaskStatus) GetNodeFault() string {
+	if x != nil {
+		return x.NodeFault
+	}
+	return ""
+}
+
 // ServiceAddress is where one of a job's services listens.
 type ServiceAddress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -683,7 +947,7 @@ type ServiceAddress struct {
 
 func (x *ServiceAddress) Reset() {
 	*x = ServiceAddress{}
-	mi := &file_muster_v1_job_proto_msgTypes[5]
+	mi := &file_muster_v1_job_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -695,7 +959,7 @@ func (x *ServiceAddress) String() string {
 func (*ServiceAddress) ProtoMessage() {}
 
 func (x *ServiceAddress) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[5]
+	mi := &file_muster_v1_job_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -708,7 +972,7 @@ func (x *ServiceAddress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ServiceAddress.ProtoReflect.Descriptor instead.
 func (*ServiceAddress) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{5}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ServiceAddress) GetName() string {
@@ -752,7 +1016,7 @@ type TaskProcess struct {
 
 func (x *TaskProcess) Reset() {
 	*x = TaskProcess{}
-	mi := &file_muster_v1_job_proto_msgTypes[6]
+	mi := &file_muster_v1_job_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -764,7 +1028,7 @@ func (x *TaskProcess) String() string {
 func (*TaskProcess) ProtoMessage() {}
 
 func (x *TaskProcess) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[6]
+	mi := &file_muster_v1_job_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -777,7 +1041,7 @@ func (x *TaskProcess) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskProcess.ProtoReflect.Descriptor instead.
 func (*TaskProcess) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{6}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *TaskProcess) GetRank() uint32 {
@@ -817,14 +1081,16 @@ type NodeSpec struct {
 	// Jobs that ignore a shortage may share this node's GPUs.
 	AllowSharing bool `protobuf:"varint,9,opt,name=allow_sharing,json=allowSharing,proto3" json:"allow_sharing,omitempty"`
 	// The same across restarts of one agent, and different for any other.
-	AgentId       string `protobuf:"bytes,3,opt,name=agent_id,json=agentId,proto3" json:"agent_id,omitempty"`
+	AgentId string `protobuf:"bytes,3,opt,name=agent_id,json=agentId,proto3" json:"agent_id,omitempty"`
+	// Why the agent cannot run jobs at present. The node is drained for as long as this is set.
+	Fault         string `protobuf:"bytes,10,opt,name=fault,proto3" json:"fault,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *NodeSpec) Reset() {
 	*x = NodeSpec{}
-	mi := &file_muster_v1_job_proto_msgTypes[7]
+	mi := &file_muster_v1_job_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -836,7 +1102,7 @@ func (x *NodeSpec) String() string {
 func (*NodeSpec) ProtoMessage() {}
 
 func (x *NodeSpec) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[7]
+	mi := &file_muster_v1_job_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -849,7 +1115,7 @@ func (x *NodeSpec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeSpec.ProtoReflect.Descriptor instead.
 func (*NodeSpec) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{7}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *NodeSpec) GetName() string {
@@ -915,6 +1181,13 @@ func (x *NodeSpec) GetAgentId() string {
 	return ""
 }
 
+func (x *NodeSpec) GetFault() string {
+	if x != nil {
+		return x.Fault
+	}
+	return ""
+}
+
 // Node is a machine that an agent has registered.
 type Node struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -934,7 +1207,7 @@ type Node struct {
 
 func (x *Node) Reset() {
 	*x = Node{}
-	mi := &file_muster_v1_job_proto_msgTypes[8]
+	mi := &file_muster_v1_job_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1219,7 @@ func (x *Node) String() string {
 func (*Node) ProtoMessage() {}
 
 func (x *Node) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[8]
+	mi := &file_muster_v1_job_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -959,7 +1232,7 @@ func (x *Node) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Node.ProtoReflect.Descriptor instead.
 func (*Node) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{8}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Node) GetSpec() *NodeSpec {
@@ -1018,7 +1291,7 @@ type NodeUse struct {
 
 func (x *NodeUse) Reset() {
 	*x = NodeUse{}
-	mi := &file_muster_v1_job_proto_msgTypes[9]
+	mi := &file_muster_v1_job_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1030,7 +1303,7 @@ func (x *NodeUse) String() string {
 func (*NodeUse) ProtoMessage() {}
 
 func (x *NodeUse) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[9]
+	mi := &file_muster_v1_job_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1043,7 +1316,7 @@ func (x *NodeUse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NodeUse.ProtoReflect.Descriptor instead.
 func (*NodeUse) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{9}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *NodeUse) GetNode() *Node {
@@ -1094,7 +1367,7 @@ type Team struct {
 
 func (x *Team) Reset() {
 	*x = Team{}
-	mi := &file_muster_v1_job_proto_msgTypes[10]
+	mi := &file_muster_v1_job_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1106,7 +1379,7 @@ func (x *Team) String() string {
 func (*Team) ProtoMessage() {}
 
 func (x *Team) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_proto_msgTypes[10]
+	mi := &file_muster_v1_job_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1119,7 +1392,7 @@ func (x *Team) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Team.ProtoReflect.Descriptor instead.
 func (*Team) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_proto_rawDescGZIP(), []int{10}
+	return file_muster_v1_job_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Team) GetName() string {
@@ -1147,14 +1420,30 @@ var File_muster_v1_job_proto protoreflect.FileDescriptor
 
 const file_muster_v1_job_proto_rawDesc = "" +
 	"\n" +
-	"\x13muster/v1/job.proto\x12\tmuster.v1\x1a\x18muster/v1/job_spec.proto\"\xe1\x01\n" +
+	"\x13muster/v1/job.proto\x12\tmuster.v1\x1a\x18muster/v1/job_spec.proto\"\x92\x02\n" +
 	"\x03Job\x12&\n" +
 	"\x04spec\x18\x01 \x01(\v2\x12.muster.v1.JobSpecR\x04spec\x12\x16\n" +
 	"\x06serial\x18\x02 \x01(\x04R\x06serial\x12\x14\n" +
 	"\x05owner\x18\x03 \x01(\tR\x05owner\x12,\n" +
 	"\x06status\x18\x04 \x01(\v2\x14.muster.v1.JobStatusR\x06status\x12%\n" +
 	"\x05tasks\x18\x05 \x03(\v2\x0f.muster.v1.TaskR\x05tasks\x12/\n" +
-	"\ahistory\x18\x06 \x03(\v2\x15.muster.v1.JobAttemptR\ahistory\"\x9a\x04\n" +
+	"\ahistory\x18\x06 \x03(\v2\x15.muster.v1.JobAttemptR\ahistory\x12/\n" +
+	"\asources\x18\a \x03(\v2\x15.muster.v1.WorkSourceR\asources\"w\n" +
+	"\n" +
+	"WorkSource\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
+	"\aattempt\x18\x02 \x01(\rR\aattempt\x12'\n" +
+	"\x04work\x18\x03 \x01(\v2\x13.muster.v1.TaskWorkR\x04work\x12\x12\n" +
+	"\x04lost\x18\x04 \x01(\bR\x04lost\"\xb9\x01\n" +
+	"\bTaskWork\x12\x18\n" +
+	"\awritten\x18\x01 \x01(\bR\awritten\x12,\n" +
+	"\x04save\x18\x02 \x01(\x0e2\x18.muster.v1.TaskWork.SaveR\x04save\x12\x18\n" +
+	"\afolders\x18\x03 \x03(\tR\afolders\"K\n" +
+	"\x04Save\x12\x14\n" +
+	"\x10SAVE_UNSPECIFIED\x10\x00\x12\r\n" +
+	"\tSAVE_OWED\x10\x01\x12\r\n" +
+	"\tSAVE_DONE\x10\x02\x12\x0f\n" +
+	"\vSAVE_FAILED\x10\x03\"\xf3\x04\n" +
 	"\tJobStatus\x12)\n" +
 	"\x05state\x18\x01 \x01(\x0e2\x13.muster.v1.JobStateR\x05state\x12\x18\n" +
 	"\aversion\x18\x02 \x01(\x04R\aversion\x12\x18\n" +
@@ -1175,7 +1464,10 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\n" +
 	"backoff_ms\x18\x10 \x01(\x03R\tbackoffMs\x12\x1f\n" +
 	"\vdeadline_ms\x18\x11 \x01(\x03R\n" +
-	"deadlineMs\"v\n" +
+	"deadlineMs\x12\x16\n" +
+	"\x06saving\x18\x12 \x01(\bR\x06saving\x12\x1a\n" +
+	"\brequeues\x18\x13 \x01(\rR\brequeues\x12#\n" +
+	"\rawaited_nodes\x18\x14 \x03(\tR\fawaitedNodes\"v\n" +
 	"\n" +
 	"JobAttempt\x12\x16\n" +
 	"\x06number\x18\x01 \x01(\rR\x06number\x12\x14\n" +
@@ -1186,7 +1478,7 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
 	"\x04gpus\x18\x03 \x03(\rR\x04gpus\x12-\n" +
-	"\x06status\x18\x04 \x01(\v2\x15.muster.v1.TaskStatusR\x06status\"\xf1\x02\n" +
+	"\x06status\x18\x04 \x01(\v2\x15.muster.v1.TaskStatusR\x06status\"\xf9\x03\n" +
 	"\n" +
 	"TaskStatus\x12*\n" +
 	"\x05state\x18\x01 \x01(\x0e2\x14.muster.v1.TaskStateR\x05state\x12\x1b\n" +
@@ -1195,7 +1487,13 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\x05ports\x18\x04 \x03(\v2 .muster.v1.TaskStatus.PortsEntryR\x05ports\x125\n" +
 	"\bservices\x18\x05 \x03(\v2\x19.muster.v1.ServiceAddressR\bservices\x124\n" +
 	"\tprocesses\x18\x06 \x03(\v2\x16.muster.v1.TaskProcessR\tprocesses\x12!\n" +
-	"\fstorage_note\x18\a \x01(\tR\vstorageNote\x1a8\n" +
+	"\fstorage_note\x18\a \x01(\tR\vstorageNote\x12'\n" +
+	"\x04work\x18\b \x01(\v2\x13.muster.v1.TaskWorkR\x04work\x12!\n" +
+	"\frestore_note\x18\t \x01(\tR\vrestoreNote\x12\x1b\n" +
+	"\twork_lost\x18\n" +
+	" \x01(\bR\bworkLost\x12\x1d\n" +
+	"\n" +
+	"node_fault\x18\v \x01(\tR\tnodeFault\x1a8\n" +
 	"\n" +
 	"PortsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1210,7 +1508,7 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12 \n" +
 	"\texit_code\x18\x03 \x01(\x05H\x00R\bexitCode\x88\x01\x01B\f\n" +
 	"\n" +
-	"_exit_code\"\xd4\x02\n" +
+	"_exit_code\"\xea\x02\n" +
 	"\bNodeSpec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
@@ -1220,7 +1518,9 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\fmemory_bytes\x18\a \x01(\x03R\vmemoryBytes\x127\n" +
 	"\x06labels\x18\b \x03(\v2\x1f.muster.v1.NodeSpec.LabelsEntryR\x06labels\x12#\n" +
 	"\rallow_sharing\x18\t \x01(\bR\fallowSharing\x12\x19\n" +
-	"\bagent_id\x18\x03 \x01(\tR\aagentId\x1a9\n" +
+	"\bagent_id\x18\x03 \x01(\tR\aagentId\x12\x14\n" +
+	"\x05fault\x18\n" +
+	" \x01(\tR\x05fault\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc2\x01\n" +
@@ -1273,46 +1573,53 @@ func file_muster_v1_job_proto_rawDescGZIP() []byte {
 	return file_muster_v1_job_proto_rawDescData
 }
 
-var file_muster_v1_job_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_muster_v1_job_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_muster_v1_job_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_muster_v1_job_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_muster_v1_job_proto_goTypes = []any{
 	(JobState)(0),          // 0: muster.v1.JobState
 	(TaskState)(0),         // 1: muster.v1.TaskState
-	(*Job)(nil),            // 2: muster.v1.Job
-	(*JobStatus)(nil),      // 3: muster.v1.JobStatus
-	(*JobAttempt)(nil),     // 4: muster.v1.JobAttempt
-	(*Task)(nil),           // 5: muster.v1.Task
-	(*TaskStatus)(nil),     // 6: muster.v1.TaskStatus
-	(*ServiceAddress)(nil), // 7: muster.v1.ServiceAddress
-	(*TaskProcess)(nil),    // 8: muster.v1.TaskProcess
-	(*NodeSpec)(nil),       // 9: muster.v1.NodeSpec
-	(*Node)(nil),           // 10: muster.v1.Node
-	(*NodeUse)(nil),        // 11: muster.v1.NodeUse
-	(*Team)(nil),           // 12: muster.v1.Team
-	nil,                    // 13: muster.v1.TaskStatus.PortsEntry
-	nil,                    // 14: muster.v1.NodeSpec.LabelsEntry
-	(*JobSpec)(nil),        // 15: muster.v1.JobSpec
+	(TaskWork_Save)(0),     // 2: muster.v1.TaskWork.Save
+	(*Job)(nil),            // 3: muster.v1.Job
+	(*WorkSource)(nil),     // 4: muster.v1.WorkSource
+	(*TaskWork)(nil),       // 5: muster.v1.TaskWork
+	(*JobStatus)(nil),      // 6: muster.v1.JobStatus
+	(*JobAttempt)(nil),     // 7: muster.v1.JobAttempt
+	(*Task)(nil),           // 8: muster.v1.Task
+	(*TaskStatus)(nil),     // 9: muster.v1.TaskStatus
+	(*ServiceAddress)(nil), // 10: muster.v1.ServiceAddress
+	(*TaskProcess)(nil),    // 11: muster.v1.TaskProcess
+	(*NodeSpec)(nil),       // 12: muster.v1.NodeSpec
+	(*Node)(nil),           // 13: muster.v1.Node
+	(*NodeUse)(nil),        // 14: muster.v1.NodeUse
+	(*Team)(nil),           // 15: muster.v1.Team
+	nil,                    // 16: muster.v1.TaskStatus.PortsEntry
+	nil,                    // 17: muster.v1.NodeSpec.LabelsEntry
+	(*JobSpec)(nil),        // 18: muster.v1.JobSpec
 }
 var file_muster_v1_job_proto_depIdxs = []int32{
-	15, // 0: muster.v1.Job.spec:type_name -> muster.v1.JobSpec
-	3,  // 1: muster.v1.Job.status:type_name -> muster.v1.JobStatus
-	5,  // 2: muster.v1.Job.tasks:type_name -> muster.v1.Task
-	4,  // 3: muster.v1.Job.history:type_name -> muster.v1.JobAttempt
-	0,  // 4: muster.v1.JobStatus.state:type_name -> muster.v1.JobState
-	0,  // 5: muster.v1.JobStatus.next:type_name -> muster.v1.JobState
-	6,  // 6: muster.v1.Task.status:type_name -> muster.v1.TaskStatus
-	1,  // 7: muster.v1.TaskStatus.state:type_name -> muster.v1.TaskState
-	13, // 8: muster.v1.TaskStatus.ports:type_name -> muster.v1.TaskStatus.PortsEntry
-	7,  // 9: muster.v1.TaskStatus.services:type_name -> muster.v1.ServiceAddress
-	8,  // 10: muster.v1.TaskStatus.processes:type_name -> muster.v1.TaskProcess
-	14, // 11: muster.v1.NodeSpec.labels:type_name -> muster.v1.NodeSpec.LabelsEntry
-	9,  // 12: muster.v1.Node.spec:type_name -> muster.v1.NodeSpec
-	10, // 13: muster.v1.NodeUse.node:type_name -> muster.v1.Node
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	18, // 0: muster.v1.Job.spec:type_name -> muster.v1.JobSpec
+	6,  // 1: muster.v1.Job.status:type_name -> muster.v1.JobStatus
+	8,  // 2: muster.v1.Job.tasks:type_name -> muster.v1.Task
+	7,  // 3: muster.v1.Job.history:type_name -> muster.v1.JobAttempt
+	4,  // 4: muster.v1.Job.sources:type_name -> muster.v1.WorkSource
+	5,  // 5: muster.v1.WorkSource.work:type_name -> muster.v1.TaskWork
+	2,  // 6: muster.v1.TaskWork.save:type_name -> muster.v1.TaskWork.Save
+	0,  // 7: muster.v1.JobStatus.state:type_name -> muster.v1.JobState
+	0,  // 8: muster.v1.JobStatus.next:type_name -> muster.v1.JobState
+	9,  // 9: muster.v1.Task.status:type_name -> muster.v1.TaskStatus
+	1,  // 10: muster.v1.TaskStatus.state:type_name -> muster.v1.TaskState
+	16, // 11: muster.v1.TaskStatus.ports:type_name -> muster.v1.TaskStatus.PortsEntry
+	10, // 12: muster.v1.TaskStatus.services:type_name -> muster.v1.ServiceAddress
+	11, // 13: muster.v1.TaskStatus.processes:type_name -> muster.v1.TaskProcess
+	5,  // 14: muster.v1.TaskStatus.work:type_name -> muster.v1.TaskWork
+	17, // 15: muster.v1.NodeSpec.labels:type_name -> muster.v1.NodeSpec.LabelsEntry
+	12, // 16: muster.v1.Node.spec:type_name -> muster.v1.NodeSpec
+	13, // 17: muster.v1.NodeUse.node:type_name -> muster.v1.Node
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_job_proto_init() }
@@ -1321,15 +1628,15 @@ func file_muster_v1_job_proto_init() {
 		return
 	}
 	file_muster_v1_job_spec_proto_init()
-	file_muster_v1_job_proto_msgTypes[6].OneofWrappers = []any{}
-	file_muster_v1_job_proto_msgTypes[10].OneofWrappers = []any{}
+	file_muster_v1_job_proto_msgTypes[8].OneofWrappers = []any{}
+	file_muster_v1_job_proto_msgTypes[12].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_job_proto_rawDesc), len(file_muster_v1_job_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   13,
+			NumEnums:      3,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

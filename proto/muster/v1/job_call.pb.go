@@ -87,7 +87,7 @@ func (x JobExplanation_Reason_Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use JobExplanation_Reason_Kind.Descriptor instead.
 func (JobExplanation_Reason_Kind) EnumDescriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{17, 0, 0}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{18, 0, 0}
 }
 
 // JobCommand changes the scheduler's state. An unknown job or node is NOT_FOUND.
@@ -282,6 +282,7 @@ type JobQuery struct {
 	//	*JobQuery_ListNodes
 	//	*JobQuery_ListTeams
 	//	*JobQuery_AwaitAssignments
+	//	*JobQuery_GetAssignment
 	Query         isJobQuery_Query `protobuf_oneof:"query"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -378,6 +379,15 @@ func (x *JobQuery) GetAwaitAssignments() *AwaitAssignments {
 	return nil
 }
 
+func (x *JobQuery) GetGetAssignment() *GetAssignment {
+	if x != nil {
+		if x, ok := x.Query.(*JobQuery_GetAssignment); ok {
+			return x.GetAssignment
+		}
+	}
+	return nil
+}
+
 type isJobQuery_Query interface {
 	isJobQuery_Query()
 }
@@ -407,6 +417,10 @@ type JobQuery_AwaitAssignments struct {
 	AwaitAssignments *AwaitAssignments `protobuf:"bytes,6,opt,name=await_assignments,json=awaitAssignments,proto3,oneof"`
 }
 
+type JobQuery_GetAssignment struct {
+	GetAssignment *GetAssignment `protobuf:"bytes,7,opt,name=get_assignment,json=getAssignment,proto3,oneof"`
+}
+
 func (*JobQuery_GetJob) isJobQuery_Query() {}
 
 func (*JobQuery_ListJobs) isJobQuery_Query() {}
@@ -418,6 +432,8 @@ func (*JobQuery_ListNodes) isJobQuery_Query() {}
 func (*JobQuery_ListTeams) isJobQuery_Query() {}
 
 func (*JobQuery_AwaitAssignments) isJobQuery_Query() {}
+
+func (*JobQuery_GetAssignment) isJobQuery_Query() {}
 
 // JobResult has the field that suits its request; none for a report or a removal.
 type JobResult struct {
@@ -822,8 +838,8 @@ func (x *RegisterNode) GetLease() int64 {
 
 // ReportTask replaces a task's status. It is safe to repeat: a report that would
 // move a task backwards, or is for an attempt that is over, is ignored. After a
-// task has exited only its storage note changes. It is FENCED unless the node is
-// under this lease.
+// task has exited or been lost, only its storage note and its work change. It is
+// FENCED unless the node is under this lease.
 type ReportTask struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -964,6 +980,69 @@ func (x *AwaitAssignments) GetAfterVersion() uint64 {
 	return 0
 }
 
+// GetAssignment is for an agent that has a job's workspace, and must know whether the job has ended, or finish a copy
+// to storage. The result has one assignment, with the job's secrets if the job has run on the node.
+type GetAssignment struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
+	Lease int64                  `protobuf:"varint,2,opt,name=lease,proto3" json:"lease,omitempty"`
+	// The job's serial.
+	Job           uint64 `protobuf:"varint,3,opt,name=job,proto3" json:"job,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetAssignment) Reset() {
+	*x = GetAssignment{}
+	mi := &file_muster_v1_job_call_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetAssignment) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetAssignment) ProtoMessage() {}
+
+func (x *GetAssignment) ProtoReflect() protoreflect.Message {
+	mi := &file_muster_v1_job_call_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetAssignment.ProtoReflect.Descriptor instead.
+func (*GetAssignment) Descriptor() ([]byte, []int) {
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *GetAssignment) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *GetAssignment) GetLease() int64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
+func (x *GetAssignment) GetJob() uint64 {
+	if x != nil {
+		return x.Job
+	}
+	return 0
+}
+
 // TaskAssignments is every task of a node that has not been reported as exited.
 // The version rises when one is added, when all its peers are ready, and when it
 // is to be stopped or killed.
@@ -977,7 +1056,7 @@ type TaskAssignments struct {
 
 func (x *TaskAssignments) Reset() {
 	*x = TaskAssignments{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[11]
+	mi := &file_muster_v1_job_call_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -989,7 +1068,7 @@ func (x *TaskAssignments) String() string {
 func (*TaskAssignments) ProtoMessage() {}
 
 func (x *TaskAssignments) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[11]
+	mi := &file_muster_v1_job_call_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1002,7 +1081,7 @@ func (x *TaskAssignments) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskAssignments.ProtoReflect.Descriptor instead.
 func (*TaskAssignments) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{11}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *TaskAssignments) GetVersion() uint64 {
@@ -1036,7 +1115,7 @@ type TaskAssignment struct {
 
 func (x *TaskAssignment) Reset() {
 	*x = TaskAssignment{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[12]
+	mi := &file_muster_v1_job_call_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1048,7 +1127,7 @@ func (x *TaskAssignment) String() string {
 func (*TaskAssignment) ProtoMessage() {}
 
 func (x *TaskAssignment) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[12]
+	mi := &file_muster_v1_job_call_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1061,7 +1140,7 @@ func (x *TaskAssignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TaskAssignment.ProtoReflect.Descriptor instead.
 func (*TaskAssignment) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{12}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *TaskAssignment) GetJob() *Job {
@@ -1106,7 +1185,7 @@ type GetJob struct {
 
 func (x *GetJob) Reset() {
 	*x = GetJob{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[13]
+	mi := &file_muster_v1_job_call_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1118,7 +1197,7 @@ func (x *GetJob) String() string {
 func (*GetJob) ProtoMessage() {}
 
 func (x *GetJob) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[13]
+	mi := &file_muster_v1_job_call_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1131,7 +1210,7 @@ func (x *GetJob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetJob.ProtoReflect.Descriptor instead.
 func (*GetJob) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{13}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetJob) GetId() string {
@@ -1171,7 +1250,7 @@ type ListJobs struct {
 
 func (x *ListJobs) Reset() {
 	*x = ListJobs{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[14]
+	mi := &file_muster_v1_job_call_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1183,7 +1262,7 @@ func (x *ListJobs) String() string {
 func (*ListJobs) ProtoMessage() {}
 
 func (x *ListJobs) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[14]
+	mi := &file_muster_v1_job_call_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1196,7 +1275,7 @@ func (x *ListJobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListJobs.ProtoReflect.Descriptor instead.
 func (*ListJobs) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{14}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListJobs) GetAfterSerial() uint64 {
@@ -1246,7 +1325,7 @@ type JobList struct {
 
 func (x *JobList) Reset() {
 	*x = JobList{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[15]
+	mi := &file_muster_v1_job_call_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1337,7 @@ func (x *JobList) String() string {
 func (*JobList) ProtoMessage() {}
 
 func (x *JobList) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[15]
+	mi := &file_muster_v1_job_call_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1271,7 +1350,7 @@ func (x *JobList) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobList.ProtoReflect.Descriptor instead.
 func (*JobList) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{15}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *JobList) GetJobs() []*Job {
@@ -1298,7 +1377,7 @@ type ExplainJob struct {
 
 func (x *ExplainJob) Reset() {
 	*x = ExplainJob{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[16]
+	mi := &file_muster_v1_job_call_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1310,7 +1389,7 @@ func (x *ExplainJob) String() string {
 func (*ExplainJob) ProtoMessage() {}
 
 func (x *ExplainJob) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[16]
+	mi := &file_muster_v1_job_call_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1323,7 +1402,7 @@ func (x *ExplainJob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainJob.ProtoReflect.Descriptor instead.
 func (*ExplainJob) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{16}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ExplainJob) GetId() string {
@@ -1351,7 +1430,7 @@ type JobExplanation struct {
 
 func (x *JobExplanation) Reset() {
 	*x = JobExplanation{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[17]
+	mi := &file_muster_v1_job_call_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1363,7 +1442,7 @@ func (x *JobExplanation) String() string {
 func (*JobExplanation) ProtoMessage() {}
 
 func (x *JobExplanation) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[17]
+	mi := &file_muster_v1_job_call_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1376,7 +1455,7 @@ func (x *JobExplanation) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobExplanation.ProtoReflect.Descriptor instead.
 func (*JobExplanation) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{17}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *JobExplanation) GetState() JobState {
@@ -1430,7 +1509,7 @@ type ListNodes struct {
 
 func (x *ListNodes) Reset() {
 	*x = ListNodes{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[18]
+	mi := &file_muster_v1_job_call_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1442,7 +1521,7 @@ func (x *ListNodes) String() string {
 func (*ListNodes) ProtoMessage() {}
 
 func (x *ListNodes) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[18]
+	mi := &file_muster_v1_job_call_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1455,7 +1534,7 @@ func (x *ListNodes) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListNodes.ProtoReflect.Descriptor instead.
 func (*ListNodes) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{18}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{19}
 }
 
 // ListTeams lists the teams that have a cap or hold GPUs.
@@ -1467,7 +1546,7 @@ type ListTeams struct {
 
 func (x *ListTeams) Reset() {
 	*x = ListTeams{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[19]
+	mi := &file_muster_v1_job_call_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1479,7 +1558,7 @@ func (x *ListTeams) String() string {
 func (*ListTeams) ProtoMessage() {}
 
 func (x *ListTeams) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[19]
+	mi := &file_muster_v1_job_call_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1492,7 +1571,7 @@ func (x *ListTeams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTeams.ProtoReflect.Descriptor instead.
 func (*ListTeams) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{19}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{20}
 }
 
 type JobExplanation_Reason struct {
@@ -1505,7 +1584,7 @@ type JobExplanation_Reason struct {
 
 func (x *JobExplanation_Reason) Reset() {
 	*x = JobExplanation_Reason{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[21]
+	mi := &file_muster_v1_job_call_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1517,7 +1596,7 @@ func (x *JobExplanation_Reason) String() string {
 func (*JobExplanation_Reason) ProtoMessage() {}
 
 func (x *JobExplanation_Reason) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[21]
+	mi := &file_muster_v1_job_call_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1530,7 +1609,7 @@ func (x *JobExplanation_Reason) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobExplanation_Reason.ProtoReflect.Descriptor instead.
 func (*JobExplanation_Reason) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{17, 0}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{18, 0}
 }
 
 func (x *JobExplanation_Reason) GetKind() JobExplanation_Reason_Kind {
@@ -1561,7 +1640,7 @@ type JobExplanation_Obstacle struct {
 
 func (x *JobExplanation_Obstacle) Reset() {
 	*x = JobExplanation_Obstacle{}
-	mi := &file_muster_v1_job_call_proto_msgTypes[22]
+	mi := &file_muster_v1_job_call_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1573,7 +1652,7 @@ func (x *JobExplanation_Obstacle) String() string {
 func (*JobExplanation_Obstacle) ProtoMessage() {}
 
 func (x *JobExplanation_Obstacle) ProtoReflect() protoreflect.Message {
-	mi := &file_muster_v1_job_call_proto_msgTypes[22]
+	mi := &file_muster_v1_job_call_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1586,7 +1665,7 @@ func (x *JobExplanation_Obstacle) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use JobExplanation_Obstacle.ProtoReflect.Descriptor instead.
 func (*JobExplanation_Obstacle) Descriptor() ([]byte, []int) {
-	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{17, 1}
+	return file_muster_v1_job_call_proto_rawDescGZIP(), []int{18, 1}
 }
 
 func (x *JobExplanation_Obstacle) GetId() string {
@@ -1644,7 +1723,7 @@ const file_muster_v1_job_call_proto_rawDesc = "" +
 	"\rregister_node\x18\a \x01(\v2\x17.muster.v1.RegisterNodeH\x00R\fregisterNode\x128\n" +
 	"\vreport_task\x18\b \x01(\v2\x15.muster.v1.ReportTaskH\x00R\n" +
 	"reportTaskB\t\n" +
-	"\acommand\"\xe9\x02\n" +
+	"\acommand\"\xac\x03\n" +
 	"\bJobQuery\x12,\n" +
 	"\aget_job\x18\x01 \x01(\v2\x11.muster.v1.GetJobH\x00R\x06getJob\x122\n" +
 	"\tlist_jobs\x18\x02 \x01(\v2\x13.muster.v1.ListJobsH\x00R\blistJobs\x128\n" +
@@ -1654,7 +1733,8 @@ const file_muster_v1_job_call_proto_rawDesc = "" +
 	"list_nodes\x18\x04 \x01(\v2\x14.muster.v1.ListNodesH\x00R\tlistNodes\x125\n" +
 	"\n" +
 	"list_teams\x18\x05 \x01(\v2\x14.muster.v1.ListTeamsH\x00R\tlistTeams\x12J\n" +
-	"\x11await_assignments\x18\x06 \x01(\v2\x1b.muster.v1.AwaitAssignmentsH\x00R\x10awaitAssignmentsB\a\n" +
+	"\x11await_assignments\x18\x06 \x01(\v2\x1b.muster.v1.AwaitAssignmentsH\x00R\x10awaitAssignments\x12A\n" +
+	"\x0eget_assignment\x18\a \x01(\v2\x18.muster.v1.GetAssignmentH\x00R\rgetAssignmentB\a\n" +
 	"\x05query\"\xa1\x02\n" +
 	"\tJobResult\x12 \n" +
 	"\x03job\x18\x01 \x01(\v2\x0e.muster.v1.JobR\x03job\x12&\n" +
@@ -1694,7 +1774,11 @@ const file_muster_v1_job_call_proto_rawDesc = "" +
 	"\x10AwaitAssignments\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x03R\x05lease\x12#\n" +
-	"\rafter_version\x18\x03 \x01(\x04R\fafterVersion\"h\n" +
+	"\rafter_version\x18\x03 \x01(\x04R\fafterVersion\"K\n" +
+	"\rGetAssignment\x12\x12\n" +
+	"\x04node\x18\x01 \x01(\tR\x04node\x12\x14\n" +
+	"\x05lease\x18\x02 \x01(\x03R\x05lease\x12\x10\n" +
+	"\x03job\x18\x03 \x01(\x04R\x03job\"h\n" +
 	"\x0fTaskAssignments\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\x04R\aversion\x12;\n" +
 	"\vassignments\x18\x02 \x03(\v2\x19.muster.v1.TaskAssignmentR\vassignments\"\xea\x01\n" +
@@ -1766,7 +1850,7 @@ func file_muster_v1_job_call_proto_rawDescGZIP() []byte {
 }
 
 var file_muster_v1_job_call_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_muster_v1_job_call_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_muster_v1_job_call_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_muster_v1_job_call_proto_goTypes = []any{
 	(JobExplanation_Reason_Kind)(0), // 0: muster.v1.JobExplanation.Reason.Kind
 	(*JobCommand)(nil),              // 1: muster.v1.JobCommand
@@ -1780,29 +1864,30 @@ var file_muster_v1_job_call_proto_goTypes = []any{
 	(*RegisterNode)(nil),            // 9: muster.v1.RegisterNode
 	(*ReportTask)(nil),              // 10: muster.v1.ReportTask
 	(*AwaitAssignments)(nil),        // 11: muster.v1.AwaitAssignments
-	(*TaskAssignments)(nil),         // 12: muster.v1.TaskAssignments
-	(*TaskAssignment)(nil),          // 13: muster.v1.TaskAssignment
-	(*GetJob)(nil),                  // 14: muster.v1.GetJob
-	(*ListJobs)(nil),                // 15: muster.v1.ListJobs
-	(*JobList)(nil),                 // 16: muster.v1.JobList
-	(*ExplainJob)(nil),              // 17: muster.v1.ExplainJob
-	(*JobExplanation)(nil),          // 18: muster.v1.JobExplanation
-	(*ListNodes)(nil),               // 19: muster.v1.ListNodes
-	(*ListTeams)(nil),               // 20: muster.v1.ListTeams
-	nil,                             // 21: muster.v1.TaskAssignment.SecretsEntry
-	(*JobExplanation_Reason)(nil),   // 22: muster.v1.JobExplanation.Reason
-	(*JobExplanation_Obstacle)(nil), // 23: muster.v1.JobExplanation.Obstacle
-	(*JobSpec)(nil),                 // 24: muster.v1.JobSpec
-	(*Job)(nil),                     // 25: muster.v1.Job
-	(*NodeUse)(nil),                 // 26: muster.v1.NodeUse
-	(*Team)(nil),                    // 27: muster.v1.Team
-	(*NodeSpec)(nil),                // 28: muster.v1.NodeSpec
-	(*TaskStatus)(nil),              // 29: muster.v1.TaskStatus
-	(JobState)(0),                   // 30: muster.v1.JobState
-	(Tier)(0),                       // 31: muster.v1.Tier
+	(*GetAssignment)(nil),           // 12: muster.v1.GetAssignment
+	(*TaskAssignments)(nil),         // 13: muster.v1.TaskAssignments
+	(*TaskAssignment)(nil),          // 14: muster.v1.TaskAssignment
+	(*GetJob)(nil),                  // 15: muster.v1.GetJob
+	(*ListJobs)(nil),                // 16: muster.v1.ListJobs
+	(*JobList)(nil),                 // 17: muster.v1.JobList
+	(*ExplainJob)(nil),              // 18: muster.v1.ExplainJob
+	(*JobExplanation)(nil),          // 19: muster.v1.JobExplanation
+	(*ListNodes)(nil),               // 20: muster.v1.ListNodes
+	(*ListTeams)(nil),               // 21: muster.v1.ListTeams
+	nil,                             // 22: muster.v1.TaskAssignment.SecretsEntry
+	(*JobExplanation_Reason)(nil),   // 23: muster.v1.JobExplanation.Reason
+	(*JobExplanation_Obstacle)(nil), // 24: muster.v1.JobExplanation.Obstacle
+	(*JobSpec)(nil),                 // 25: muster.v1.JobSpec
+	(*Job)(nil),                     // 26: muster.v1.Job
+	(*NodeUse)(nil),                 // 27: muster.v1.NodeUse
+	(*Team)(nil),                    // 28: muster.v1.Team
+	(*NodeSpec)(nil),                // 29: muster.v1.NodeSpec
+	(*TaskStatus)(nil),              // 30: muster.v1.TaskStatus
+	(JobState)(0),                   // 31: muster.v1.JobState
+	(Tier)(0),                       // 32: muster.v1.Tier
 }
 var file_muster_v1_job_call_proto_depIdxs = []int32{
-	24, // 0: muster.v1.JobCommand.submit:type_name -> muster.v1.JobSpec
+	25, // 0: muster.v1.JobCommand.submit:type_name -> muster.v1.JobSpec
 	4,  // 1: muster.v1.JobCommand.stop:type_name -> muster.v1.StopJob
 	5,  // 2: muster.v1.JobCommand.drain_node:type_name -> muster.v1.DrainNode
 	6,  // 3: muster.v1.JobCommand.resume_node:type_name -> muster.v1.ResumeNode
@@ -1810,37 +1895,38 @@ var file_muster_v1_job_call_proto_depIdxs = []int32{
 	8,  // 5: muster.v1.JobCommand.set_team_cap:type_name -> muster.v1.SetTeamCap
 	9,  // 6: muster.v1.JobCommand.register_node:type_name -> muster.v1.RegisterNode
 	10, // 7: muster.v1.JobCommand.report_task:type_name -> muster.v1.ReportTask
-	14, // 8: muster.v1.JobQuery.get_job:type_name -> muster.v1.GetJob
-	15, // 9: muster.v1.JobQuery.list_jobs:type_name -> muster.v1.ListJobs
-	17, // 10: muster.v1.JobQuery.explain_job:type_name -> muster.v1.ExplainJob
-	19, // 11: muster.v1.JobQuery.list_nodes:type_name -> muster.v1.ListNodes
-	20, // 12: muster.v1.JobQuery.list_teams:type_name -> muster.v1.ListTeams
+	15, // 8: muster.v1.JobQuery.get_job:type_name -> muster.v1.GetJob
+	16, // 9: muster.v1.JobQuery.list_jobs:type_name -> muster.v1.ListJobs
+	18, // 10: muster.v1.JobQuery.explain_job:type_name -> muster.v1.ExplainJob
+	20, // 11: muster.v1.JobQuery.list_nodes:type_name -> muster.v1.ListNodes
+	21, // 12: muster.v1.JobQuery.list_teams:type_name -> muster.v1.ListTeams
 	11, // 13: muster.v1.JobQuery.await_assignments:type_name -> muster.v1.AwaitAssignments
-	25, // 14: muster.v1.JobResult.job:type_name -> muster.v1.Job
-	16, // 15: muster.v1.JobResult.jobs:type_name -> muster.v1.JobList
-	18, // 16: muster.v1.JobResult.explanation:type_name -> muster.v1.JobExplanation
-	26, // 17: muster.v1.JobResult.nodes:type_name -> muster.v1.NodeUse
-	27, // 18: muster.v1.JobResult.teams:type_name -> muster.v1.Team
-	12, // 19: muster.v1.JobResult.assignments:type_name -> muster.v1.TaskAssignments
-	28, // 20: muster.v1.RegisterNode.spec:type_name -> muster.v1.NodeSpec
-	29, // 21: muster.v1.ReportTask.status:type_name -> muster.v1.TaskStatus
-	13, // 22: muster.v1.TaskAssignments.assignments:type_name -> muster.v1.TaskAssignment
-	25, // 23: muster.v1.TaskAssignment.job:type_name -> muster.v1.Job
-	21, // 24: muster.v1.TaskAssignment.secrets:type_name -> muster.v1.TaskAssignment.SecretsEntry
-	30, // 25: muster.v1.GetJob.until:type_name -> muster.v1.JobState
-	30, // 26: muster.v1.ListJobs.states:type_name -> muster.v1.JobState
-	25, // 27: muster.v1.JobList.jobs:type_name -> muster.v1.Job
-	30, // 28: muster.v1.JobExplanation.state:type_name -> muster.v1.JobState
-	22, // 29: muster.v1.JobExplanation.reasons:type_name -> muster.v1.JobExplanation.Reason
-	23, // 30: muster.v1.JobExplanation.in_the_way:type_name -> muster.v1.JobExplanation.Obstacle
-	0,  // 31: muster.v1.JobExplanation.Reason.kind:type_name -> muster.v1.JobExplanation.Reason.Kind
-	30, // 32: muster.v1.JobExplanation.Obstacle.state:type_name -> muster.v1.JobState
-	31, // 33: muster.v1.JobExplanation.Obstacle.tier:type_name -> muster.v1.Tier
-	34, // [34:34] is the sub-list for method output_type
-	34, // [34:34] is the sub-list for method input_type
-	34, // [34:34] is the sub-list for extension type_name
-	34, // [34:34] is the sub-list for extension extendee
-	0,  // [0:34] is the sub-list for field type_name
+	12, // 14: muster.v1.JobQuery.get_assignment:type_name -> muster.v1.GetAssignment
+	26, // 15: muster.v1.JobResult.job:type_name -> muster.v1.Job
+	17, // 16: muster.v1.JobResult.jobs:type_name -> muster.v1.JobList
+	19, // 17: muster.v1.JobResult.explanation:type_name -> muster.v1.JobExplanation
+	27, // 18: muster.v1.JobResult.nodes:type_name -> muster.v1.NodeUse
+	28, // 19: muster.v1.JobResult.teams:type_name -> muster.v1.Team
+	13, // 20: muster.v1.JobResult.assignments:type_name -> muster.v1.TaskAssignments
+	29, // 21: muster.v1.RegisterNode.spec:type_name -> muster.v1.NodeSpec
+	30, // 22: muster.v1.ReportTask.status:type_name -> muster.v1.TaskStatus
+	14, // 23: muster.v1.TaskAssignments.assignments:type_name -> muster.v1.TaskAssignment
+	26, // 24: muster.v1.TaskAssignment.job:type_name -> muster.v1.Job
+	22, // 25: muster.v1.TaskAssignment.secrets:type_name -> muster.v1.TaskAssignment.SecretsEntry
+	31, // 26: muster.v1.GetJob.until:type_name -> muster.v1.JobState
+	31, // 27: muster.v1.ListJobs.states:type_name -> muster.v1.JobState
+	26, // 28: muster.v1.JobList.jobs:type_name -> muster.v1.Job
+	31, // 29: muster.v1.JobExplanation.state:type_name -> muster.v1.JobState
+	23, // 30: muster.v1.JobExplanation.reasons:type_name -> muster.v1.JobExplanation.Reason
+	24, // 31: muster.v1.JobExplanation.in_the_way:type_name -> muster.v1.JobExplanation.Obstacle
+	0,  // 32: muster.v1.JobExplanation.Reason.kind:type_name -> muster.v1.JobExplanation.Reason.Kind
+	31, // 33: muster.v1.JobExplanation.Obstacle.state:type_name -> muster.v1.JobState
+	32, // 34: muster.v1.JobExplanation.Obstacle.tier:type_name -> muster.v1.Tier
+	35, // [35:35] is the sub-list for method output_type
+	35, // [35:35] is the sub-list for method input_type
+	35, // [35:35] is the sub-list for extension type_name
+	35, // [35:35] is the sub-list for extension extendee
+	0,  // [0:35] is the sub-list for field type_name
 }
 
 func init() { file_muster_v1_job_call_proto_init() }
@@ -1867,6 +1953,7 @@ func file_muster_v1_job_call_proto_init() {
 		(*JobQuery_ListNodes)(nil),
 		(*JobQuery_ListTeams)(nil),
 		(*JobQuery_AwaitAssignments)(nil),
+		(*JobQuery_GetAssignment)(nil),
 	}
 	file_muster_v1_job_call_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
@@ -1875,7 +1962,7 @@ func file_muster_v1_job_call_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_muster_v1_job_call_proto_rawDesc), len(file_muster_v1_job_call_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

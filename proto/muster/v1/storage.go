@@ -10,3 +10,6 @@ const (
 
 // StorageSaved is a task's storage note once all its outputs are in storage.
 const StorageSaved = "saved to storage"
+
+// StorageNotSaved begins a task's storage note once its agent has given the last copy up.
+const StorageNotSaved = "not all saved to storage"

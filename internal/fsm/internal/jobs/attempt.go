@@ -27,19 +27,27 @@ const (
 )
 
 func (t *Table) start(edited *job, tasks []*pb.Task, shared bool) {
+	if t.followsWork() {
+		tasks = edited.handOver(tasks)
+	}
 	s, now := edited.Status, t.host.Now()
 	s.State, s.Attempt, s.Shared, s.Reason, s.ExitCode = starting, s.Attempt+1, shared, "", 0
 	s.PlacedMs, s.BackoffMs, s.StartedUnixMs = now, 0, cmp.Or(s.StartedUnixMs, t.host.UnixMillis())
-	s.DeadlineMs = now + startLimitMillis
-	if limit := edited.timeLimit(); limit != 0 {
-		s.DeadlineMs = min(s.DeadlineMs, limit)
-	}
+	t.allowTimeToStart(edited)
 	edited.Tasks = tasks
 	for rank := range tasks {
 		t.seat(edited, rank)
 	}
 	t.notifyAgents(edited)
 	t.save(edited)
+}
+
+func (t *Table) allowTimeToStart(edited *job) {
+	s := edited.Status
+	s.DeadlineMs = t.host.Now() + startLimitMillis
+	if limit := edited.timeLimit(); limit != 0 {
+		s.DeadlineMs = min(s.DeadlineMs, limit)
+	}
 }
 
 // timeLimit is when the present attempt uses up the job's time, or zero.
@@ -97,7 +105,7 @@ func (t *Table) settle(edited *job) {
 	if s.State == running && edited.reached(taskServing) {
 		t.stop(edited, succeeded, "")
 	}
-	if s.State == stopping && edited.reached(taskExited) {
+	if s.State == stopping && edited.reached(taskExited) && !t.awaitSave(edited) {
 		t.endAttempt(edited)
 	}
 	t.save(edited)
@@ -112,7 +120,7 @@ func (t *Table) endAttempt(edited *job) {
 	edited.History = append(slices.Clone(edited.History[max(len(edited.History)+1-keptAttempts, 0):]), ended)
 	next := s.Next
 	s.RanMs += t.host.Now() - s.PlacedMs
-	s.Next, s.Kill = 0, false
+	s.Next, s.Kill, s.Saving = 0, false, false
 	switch limit := edited.Spec.GetTimeoutMs(); {
 	case next != queued:
 		t.end(edited, next, s.Reason)
@@ -128,7 +136,8 @@ func (t *Table) endAttempt(edited *job) {
 func (t *Table) end(edited *job, state pb.JobState, reason string) {
 	s := edited.Status
 	s.State, s.Reason, s.EndedUnixMs, s.DeadlineMs = state, brief(reason), t.host.UnixMillis(), t.host.Now()+keepMillis
-	edited.secrets = nil
+	s.AwaitedNodes = nil
+	edited.dropSecrets()
 }
 
 func (t *Table) cancel(user string, stop *pb.StopJob) (*pb.JobResult, *pb.Error) {
@@ -165,6 +174,8 @@ func (t *Table) cancel(user string, stop *pb.StopJob) (*pb.JobResult, *pb.Error)
 func (t *Table) deadlinePassed(j *job) {
 	edited := j.edit()
 	switch limit := j.timeLimit(); {
+	case j.Status.GetSaving():
+		t.endAttempt(edited)
 	case j.backingOff() || j.state() == stopping:
 		edited.Status.DeadlineMs = 0
 	case j.state() == queued:
@@ -191,6 +202,10 @@ func (t *Table) report(report *pb.ReportTask) *pb.Error {
 	}
 	was, status, edited := j.Tasks[rank].GetStatus(), cmp.Or(report.GetStatus(), &pb.TaskStatus{}), j.edit()
 	switch {
+	case t.followsWork() && was.GetState() >= taskExited && status.GetWork() != nil:
+		note, work := status.GetStorageNote(), status.GetWork()
+		status = proto.CloneOf(was)
+		status.StorageNote, status.Work = note, work
 	case status.GetState() < was.GetState():
 		return nil
 	case was.GetState() == taskExited:
@@ -201,8 +216,13 @@ func (t *Table) report(report *pb.ReportTask) *pb.Error {
 		t.unseat(j, rank)
 	}
 	edited.setTask(rank, status)
+	if j.state().Final() {
+		edited.dropSecrets()
+	}
 	switch {
 	case !j.active():
+	case t.followsWork() && status.GetWorkLost():
+		t.stop(edited, failed, fmt.Sprintf("on node %s: %s", report.GetNode(), status.GetFailure()))
 	case status.GetFailure() != "" || status.GetExitCode() != 0:
 		edited.Status.ExitCode = status.GetExitCode()
 		cause := cmp.Or(status.GetFailure(), fmt.Sprint("the command exited with status ", status.GetExitCode()))
@@ -210,16 +230,25 @@ func (t *Table) report(report *pb.ReportTask) *pb.Error {
 	case !j.reached(taskReady) && edited.reached(taskReady):
 		t.notifyAgents(edited)
 	}
+	if t.followsWork() && edited.state() == starting && status.GetRestoreNote() != was.GetRestoreNote() {
+		t.allowTimeToStart(edited)
+	}
+	if t.followsWork() && status.GetNodeFault() != "" && was.GetNodeFault() == "" && edited.failedAttempt() {
+		t.blameNode(edited, report.GetNode(), status.GetNodeFault())
+	}
 	t.settle(edited)
 	return nil
 }
 
-func (t *Table) taskLost(j *job, rank int, reason string) {
+func (t *Table) taskLost(j *job, rank int, reason string, mayBeAlive bool) {
 	t.unseat(j, rank)
 	edited, status := j.edit(), &pb.TaskStatus{}
 	proto.Merge(status, j.Tasks[rank].GetStatus())
 	status.State = taskLost
 	edited.setTask(rank, status)
+	if t.followsWork() && mayBeAlive && j.hasAbsoluteOutput() {
+		edited.Status.AwaitedNodes = append(edited.Status.AwaitedNodes, j.Tasks[rank].GetNode())
+	}
 	// A node's peers usually fail of its death before its lease runs out. The loss
 	// is then the true cause, and may allow the restart that the failure did not.
 	switch s := edited.Status; {

@@ -35,9 +35,12 @@ func (e *explanation) blame(j *job, gpus int) {
 
 // explain runs the planner as far as the job, so its reasons are the planner's own.
 func (v *View) explain(j *job) *pb.JobExplanation {
-	if j.state() != queued {
+	if j.state() != queued || !j.is.inQueue {
 		e := newExplanation(j)
-		e.say(pb.JobExplanation_Reason_KIND_STATE, "%s", j.progress())
+		if j.state() != queued && !j.Status.GetSaving() {
+			e.say(pb.JobExplanation_Reason_KIND_STATE, "%s", j.progress())
+		}
+		v.explainWork(e, j)
 		return e.JobExplanation
 	}
 	p, position := newPass(v), uint32(1)

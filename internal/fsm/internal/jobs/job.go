@@ -63,12 +63,14 @@ type standing struct {
 
 func (j *job) standing() standing {
 	leaving := j.state() == stopping && j.Status.GetDeadlineMs() != 0
+	// A job that awaits a lost node may do so for ever, so no room is kept for it.
+	free := len(j.Status.GetAwaitedNodes()) == 0
 	return standing{
-		startable: j.state() == queued && !j.backingOff(),
+		startable: free && j.state() == queued && !j.backingOff(),
 		impatient: j.Spec.GetWhenShort() == pb.WhenShort_WHEN_SHORT_THROW_ERROR && j.state() == queued && j.Status.GetAttempt() == 0,
 		leaving:   leaving,
 		evictable: j.spot() && j.active(),
-		inQueue:   j.state() == queued || (leaving && j.Status.GetNext() == queued),
+		inQueue:   free && (j.state() == queued || (leaving && j.Status.GetNext() == queued)),
 	}
 }
 
@@ -142,7 +144,10 @@ func queueOrder(a, b *job) int {
 // edit returns a copy whose status may be changed. Its slices are still shared.
 func (j *job) edit() *job {
 	edited := *j
-	edited.Job = &pb.Job{Spec: j.Spec, Serial: j.Serial, Owner: j.Owner, Status: proto.CloneOf(j.Status), Tasks: j.Tasks, History: j.History}
+	edited.Job = &pb.Job{
+		Spec: j.Spec, Serial: j.Serial, Owner: j.Owner, Status: proto.CloneOf(j.Status),
+		Tasks: j.Tasks, History: j.History, Sources: j.Sources,
+	}
 	return &edited
 }
 
@@ -153,6 +158,10 @@ func (j *job) endedCost() int {
 	for _, task := range j.Tasks {
 		cost += task.SizeVT()
 	}
+	for _, source := range j.Sources {
+		cost += source.SizeVT()
+	}
+	cost += (&pb.JobSpec{Secrets: j.secrets}).SizeVT()
 	for _, attempt := range j.History {
 		cost += canon.ProseBytes
 		for _, name := range attempt.GetNodes() {

@@ -33,7 +33,7 @@ func (n *node) edit() *node {
 
 func (n *node) name() string { return n.Spec.GetName() }
 func (n *node) lost() bool   { return n.Lease == 0 }
-func (n *node) usable() bool { return !n.lost() && !n.Draining }
+func (n *node) usable() bool { return !n.lost() && !n.Draining && n.Spec.GetFault() == "" }
 
 func (n *node) size() amount {
 	return amount{gpus: int(n.Spec.GetGpus()), cpus: int64(n.Spec.GetCpus()), memory: n.Spec.GetMemoryBytes(), tasks: maxTasksOnNode}
@@ -118,10 +118,11 @@ func (t *Table) register(register *pb.RegisterNode) (*pb.JobResult, *pb.Error) {
 	case !known:
 		t.nodes.Set(name, &node{Node: &pb.Node{Spec: spec}})
 	case old.lost():
+		t.stopAwaiting(name)
 	case spec.GetAgentId() == "" || spec.GetAgentId() != old.Spec.GetAgentId():
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "another agent, at %q, is running as node %s; give this one another name", old.Spec.GetAddress(), name)
 	default:
-		t.lose(name, fmt.Sprintf("the agent of node %s restarted", name))
+		t.lose(name, fmt.Sprintf("the agent of node %s restarted", name), false)
 	}
 	t.holders[lease] = name
 	n := t.editNode(name, func(n *node) {
@@ -137,9 +138,9 @@ func (t *Table) register(register *pb.RegisterNode) (*pb.JobResult, *pb.Error) {
 func (t *Table) LeaseEnded(id int64, expired bool) {
 	switch name, held := t.holders[id]; {
 	case held && expired:
-		t.lose(name, fmt.Sprintf("node %s was lost", name))
+		t.lose(name, fmt.Sprintf("node %s was lost", name), true)
 	case held:
-		t.lose(name, fmt.Sprintf("the agent of node %s shut down", name))
+		t.lose(name, fmt.Sprintf("the agent of node %s shut down", name), false)
 	}
 }
 
@@ -150,13 +151,14 @@ func (t *Table) HoldsNode(lease int64) bool {
 }
 
 // lose leaves a node unusable until its agent vouches for it by registering again.
-func (t *Table) lose(name, reason string) {
+// mayBeAlive says that the agent has not ended its tasks, as far as anyone knows.
+func (t *Table) lose(name, reason string, mayBeAlive bool) {
 	n := t.editNode(name, func(n *node) {
 		delete(t.holders, n.Lease)
 		n.Lease, n.SinceUnixMs = 0, t.host.UnixMillis()
 	})
 	for _, tenant := range n.tenants {
-		t.taskLost(t.job(tenant.job), tenant.rank, reason)
+		t.taskLost(t.job(tenant.job), tenant.rank, reason, mayBeAlive)
 	}
 	t.host.Wake(nodeTopic(name))
 	t.host.Wake(PlanTopic)
@@ -168,7 +170,7 @@ func (t *Table) BeginAnew() {
 	const skipped = 1_000_000
 	for _, n := range t.nodes.Values() {
 		if !n.lost() {
-			t.lose(n.name(), "the cluster was restored from a backup")
+			t.lose(n.name(), "the cluster was restored from a backup", true)
 		}
 	}
 	if t.nodes.Len() > 0 {
@@ -208,5 +210,6 @@ func (t *Table) remove(name string) (*pb.JobResult, *pb.Error) {
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "node %s is up; stop its agent first", name)
 	}
 	t.nodes.Delete(name)
+	t.stopAwaiting(name)
 	return &pb.JobResult{}, nil
 }

@@ -3,6 +3,7 @@ package jobs
 import (
 	"cmp"
 	"slices"
+	"strings"
 
 	"google.golang.org/protobuf/proto"
 
@@ -32,6 +33,9 @@ func (v *View) Query(q *pb.JobQuery) (result *pb.JobResult, topic string, err *p
 			return nil, nodeTopic(n.name()), nil
 		}
 		return &pb.JobResult{Assignments: v.assignments(n)}, "", nil
+	case *pb.JobQuery_GetAssignment:
+		result, err = v.getAssignment(q.GetAssignment)
+		return result, "", err
 	case *pb.JobQuery_ListJobs:
 		return &pb.JobResult{Jobs: v.listJobs(q.ListJobs)}, "", nil
 	case *pb.JobQuery_ExplainJob:
@@ -116,6 +120,10 @@ func (v *View) Nodes() (nodes []*pb.NodeUse) {
 func (v *View) describeNode(n *node) *pb.NodeUse {
 	free := n.size().minus(n.used().amount)
 	use := &pb.NodeUse{Node: n.Node, FreeGpus: uint32(free.gpus), FreeCpus: uint32(free.cpus), FreeMemoryBytes: free.memory}
+	if fault := n.Spec.GetFault(); fault != "" && !n.lost() {
+		use.Node = n.edit().Node
+		use.Node.Draining, use.Node.DrainReason = true, strings.TrimPrefix(n.DrainReason+"; "+fault, "; ")
+	}
 	for _, tenant := range n.tenants {
 		use.Jobs = append(use.Jobs, v.job(tenant.job).id())
 	}

@@ -39,6 +39,8 @@ type Host interface {
 	Now() int64
 	// UnixMillis dates the entry being applied, for people.
 	UnixMillis() int64
+	// Version is the cluster version of the entry being applied.
+	Version() uint32
 	CheckLease(id int64) *pb.Error
 	// Wake has the queries parked on a topic asked again, once the entry is applied.
 	Wake(topic string)
@@ -69,6 +71,8 @@ type Table struct {
 	liveBytes, endedBytes int
 	// holders names the node that each lease serves.
 	holders map[int64]string
+	// awaiting has the jobs that a lost node's return or removal may move on.
+	awaiting btree.Set[uint64]
 }
 
 type timer struct {
@@ -176,6 +180,9 @@ func (t *Table) index(j *job) {
 	if j.Status.DeadlineMs != 0 {
 		t.timers.Set(j.timer())
 	}
+	if j.Status.GetSaving() || len(j.Status.GetAwaitedNodes()) > 0 {
+		t.awaiting.Insert(j.Serial)
+	}
 	if j.is.inQueue {
 		t.queue.Set(j)
 	}
@@ -190,6 +197,7 @@ func (t *Table) unindex(j *job) {
 	t.liveBytes -= j.specBytes
 	t.timers.Delete(j.timer())
 	t.queue.Delete(j)
+	t.awaiting.Delete(j.Serial)
 }
 
 func (v *View) job(serial uint64) *job {

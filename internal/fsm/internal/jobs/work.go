@@ -1,0 +1,182 @@
+package jobs
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// This file has the rules by which a job's files follow it, and by which a node's fault is not the job's. They begin
+// at cluster version 2. An agent that reports no TaskWork is never waited for.
+
+const (
+	// saveLimitMillis is a little over the hour for which an agent tries to make a last copy.
+	saveLimitMillis = 65 * 60 * 1000
+	// freeRequeues are few, since it may be the job that fills each node's disk.
+	freeRequeues = 3
+)
+
+func (t *Table) followsWork() bool { return t.host.Version() >= 2 }
+
+// handOver notes where the files of the attempt that has ended are, and returns the next attempt's tasks in the order
+// of their node ranks. A node that has a rank's files gets that rank again.
+func (j *job) handOver(tasks []*pb.Task) []*pb.Task {
+	sources := slices.Clone(j.Sources)
+	for len(sources) < max(len(tasks), len(j.Tasks)) {
+		sources = append(sources, &pb.WorkSource{})
+	}
+	for rank, task := range j.Tasks {
+		if s := task.GetStatus(); s.GetWork() != nil || len(s.GetProcesses()) > 0 {
+			sources[rank] = &pb.WorkSource{
+				Node: task.GetNode(), Attempt: j.Status.GetAttempt(), Work: s.GetWork(), Lost: s.GetState() == taskLost,
+			}
+		}
+	}
+	j.Sources = sources
+
+	ranks := map[string]int{}
+	for rank, source := range slices.Backward(sources[:len(tasks)]) {
+		ranks[source.GetNode()] = rank
+	}
+	ordered := make([]*pb.Task, len(tasks))
+	var newcomers []*pb.Task
+	for _, task := range tasks {
+		if rank, held := ranks[task.GetNode()]; held {
+			ordered[rank] = task
+		} else {
+			newcomers = append(newcomers, task)
+		}
+	}
+	for rank := range ordered {
+		if ordered[rank] == nil {
+			ordered[rank], newcomers = newcomers[0], newcomers[1:]
+		}
+	}
+	return ordered
+}
+
+// ranOn reports whether a node has a task of the latest attempt, or of one that is remembered.
+func (j *job) ranOn(name string) bool {
+	return slices.ContainsFunc(j.Tasks, func(task *pb.Task) bool { return task.GetNode() == name }) ||
+		slices.ContainsFunc(j.History, func(a *pb.JobAttempt) bool { return slices.Contains(a.GetNodes(), name) })
+}
+
+// savers names the nodes whose last copies are worth waiting for.
+func (v *View) savers(j *job) (names []string) {
+	for _, task := range j.Tasks {
+		s := task.GetStatus()
+		if s.GetState() != taskExited || s.GetWork().GetSave() != pb.TaskWork_SAVE_OWED {
+			continue
+		}
+		if _, known := v.nodes.Get(task.GetNode()); known {
+			names = append(names, task.GetNode())
+		}
+	}
+	return names
+}
+
+// awaitSave reports whether a job whose processes are gone must wait for its last copies before it ends.
+func (t *Table) awaitSave(edited *job) bool {
+	s := edited.Status
+	if s.Next == queued || s.Kill || len(t.savers(edited)) == 0 {
+		return false
+	}
+	if !s.Saving {
+		s.Saving, s.DeadlineMs = true, t.host.Now()+saveLimitMillis
+	}
+	return true
+}
+
+// dropSecrets keeps those of an ended job for as long as an agent may need them to finish a copy.
+func (j *job) dropSecrets() {
+	if !slices.ContainsFunc(j.Tasks, (*pb.Task).Unsaved) {
+		j.secrets = nil
+	}
+}
+
+// failedAttempt reports whether a stopping job stops because of a failure.
+func (j *job) failedAttempt() bool {
+	s := j.Status
+	return s.State == stopping && (s.Next == failed || s.Next == queued && s.BackoffMs > 0)
+}
+
+// blameNode takes back what a failed attempt has cost its job. The node's peers may have failed first.
+func (t *Table) blameNode(edited *job, name, fault string) {
+	s, reason := edited.Status, fmt.Sprintf("node %s is faulty: %s", name, fault)
+	if s.Next == queued {
+		s.Restarts, s.BackoffMs = s.Restarts-1, 0
+	}
+	if s.Requeues >= freeRequeues {
+		t.stop(edited, failed, fmt.Sprintf("%s; %d of its attempts had failed in that way before", reason, s.Requeues))
+		return
+	}
+	s.Requeues, s.ExitCode = s.Requeues+1, 0
+	t.stop(edited, queued, reason)
+}
+
+// hasAbsoluteOutput reports whether two attempts could write the same file, where muster cannot fence them.
+func (j *job) hasAbsoluteOutput() bool {
+	for _, output := range j.Spec.GetOutputs() {
+		if strings.HasPrefix(output.GetPath(), "/") {
+			return true
+		}
+	}
+	return false
+}
+
+// stopAwaiting is told of a lost node that has been removed, or whose agent vouches that its old tasks are gone.
+func (t *Table) stopAwaiting(name string) {
+	for _, serial := range t.awaiting.Keys() {
+		j := t.job(serial)
+		at := slices.Index(j.Status.GetAwaitedNodes(), name)
+		if at < 0 && (!j.Status.GetSaving() || len(t.savers(j)) > 0) {
+			continue
+		}
+		edited := j.edit()
+		if at >= 0 {
+			edited.Status.AwaitedNodes = slices.Delete(edited.Status.AwaitedNodes, at, at+1)
+		}
+		t.settle(edited)
+	}
+}
+
+func (v *View) getAssignment(get *pb.GetAssignment) (*pb.JobResult, *pb.Error) {
+	if _, err := v.heldNode(get.GetNode(), get.GetLease()); err != nil {
+		return nil, err
+	}
+	j := v.job(get.GetJob())
+	if j == nil {
+		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "there is no job with the serial %d", get.GetJob())
+	}
+	assignment := &pb.TaskAssignment{Job: j.Job}
+	if j.ranOn(get.GetNode()) {
+		assignment.Secrets = j.secrets
+	}
+	return &pb.JobResult{Assignments: &pb.TaskAssignments{Assignments: []*pb.TaskAssignment{assignment}}}, nil
+}
+
+// explainWork says what a job that is not in the queue waits for, if that has to do with its files.
+func (v *View) explainWork(e *explanation, j *job) {
+	const kind, mostNotes, second = pb.JobExplanation_Reason_KIND_STATE, 5, 1000
+	if awaited := j.Status.GetAwaitedNodes(); len(awaited) > 0 {
+		e.say(pb.JobExplanation_Reason_KIND_NODES, "attempt %d may still be running on %s and writing to an absolute "+
+			"output, so the job waits for that to return; if it is switched off, run 'muster node remove %s'",
+			j.Status.GetAttempt(), some(awaited), awaited[0])
+	}
+	if j.Status.GetSaving() {
+		e.say(kind, "its processes are gone, and it will be %s once %s has made the last copy to storage, or in %s; "+
+			"'muster job kill' ends the wait",
+			j.Status.GetNext().Word(), some(v.savers(j)), seconds((j.Status.GetDeadlineMs()-v.now)/second*second))
+	}
+	for _, task := range j.Tasks {
+		switch s := task.GetStatus(); {
+		case len(e.Reasons) > mostNotes:
+		case j.state() == starting && s.GetRestoreNote() != "":
+			e.say(kind, "on node %s: %s", task.GetNode(), s.GetRestoreNote())
+		case j.Status.GetSaving() && task.Unsaved() && s.GetStorageNote() != "":
+			e.say(kind, "on node %s: %s", task.GetNode(), s.GetStorageNote())
+		}
+	}
+}
