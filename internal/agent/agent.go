@@ -3,13 +3,14 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"runtime"
-	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
@@ -24,9 +25,10 @@ import (
 
 // The defaults of a Config.
 const (
-	DefaultTTL       = 15 * time.Second
-	DefaultKeepFor   = 7 * 24 * time.Hour
-	DefaultKeepBytes = 100 << 30
+	DefaultTTL         = 15 * time.Second
+	DefaultKeepFor     = 7 * 24 * time.Hour
+	DefaultKeepBytes   = 100 << 30
+	DefaultRestoreWait = 10 * time.Minute
 )
 
 const (
@@ -53,10 +55,12 @@ type Config struct {
 
 	// WorkDir holds the workspaces. One agent at a time can use it.
 	WorkDir string
-	// The workspaces of jobs that have left the node are kept for so long, and
-	// within so many bytes.
+	// The workspaces of jobs that have ended are kept for so long. Those that are
+	// not the only copy of a job's models or outputs are also kept within so many bytes.
 	KeepFor   time.Duration
 	KeepBytes int64
+	// RestoreWait is how long an attempt waits for checkpoints that cannot be had, before its job fails.
+	RestoreWait time.Duration
 
 	// Env is what jobs inherit; see Inheritable.
 	Env []string
@@ -64,7 +68,7 @@ type Config struct {
 	Registered func()
 	Logger     hclog.Logger
 
-	// companions are run for each attempt, beside the one that copies to storage.
+	// companions are run for each attempt.
 	companions []companion
 }
 
@@ -74,6 +78,8 @@ type agent struct {
 	node *pb.NodeSpec
 	// attempts outlast their processes, for the sake of their companions.
 	attempts sync.WaitGroup
+	// latestLease is the one under which reports are made, since a copy to storage may outlast a session.
+	latestLease atomic.Int64
 }
 
 // Run runs an agent until ctx ends. It then stops its tasks, each with its grace
@@ -84,7 +90,7 @@ func Run(ctx context.Context, cfg Config) error {
 		return err
 	}
 	defer dir.close()
-	cfg.companions = append(slices.Clip(cfg.companions), (&syncers{latest: map[workspace.Dir]*syncer{}}).accompany)
+	cfg.RestoreWait = cmp.Or(cfg.RestoreWait, DefaultRestoreWait)
 	a := &agent{Config: cfg, dir: dir}
 	ctx, cancel := context.WithCancel(ctx)
 	var chores sync.WaitGroup
@@ -94,7 +100,6 @@ func Run(ctx context.Context, cfg Config) error {
 		a.attempts.Wait()
 	}()
 	chores.Go(func() { a.logOutages(ctx) })
-	chores.Go(func() { a.pruneRegularly(ctx) })
 	serveFiles := sync.OnceFunc(func() { chores.Go(func() { a.serveFiles(ctx) }) })
 
 	err = a.prepare(ctx)
@@ -156,7 +161,7 @@ func (a *agent) prepare(ctx context.Context) error {
 
 func (a *agent) serveFiles(ctx context.Context) {
 	for ok, logged := true, ""; ok; ok = wake.After(ctx, retryPause) {
-		if err := workspace.Serve(ctx, a.Client, a.Name, a.dir.path); ctx.Err() == nil && fmt.Sprint(err) != logged {
+		if err := workspace.Serve(ctx, recordRelay{a.Client, a.dir}, a.Name, a.dir.path); ctx.Err() == nil && fmt.Sprint(err) != logged {
 			logged = fmt.Sprint(err)
 			a.Logger.Warn("could not serve the jobs' logs and outputs; trying again", "error", err)
 		}

@@ -5,7 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"google.golang.org/protobuf/proto"
@@ -13,6 +16,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/agent/task"
 	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -28,6 +32,7 @@ type attempt struct {
 	Assignment *pb.TaskAssignment
 	Workspace  workspace.Dir
 
+	number  uint32
 	session *session
 	log     hclog.Logger
 
@@ -36,17 +41,20 @@ type attempt struct {
 	hurry             context.CancelFunc
 	allReady          chan []*pb.Task
 	gone              chan struct{} // closed when no process is left on this node
+	// over says that the task has returned, and peerFailed that the attempt is being stopped for a failure.
+	over, peerFailed atomic.Bool
 
-	mu      sync.Mutex
-	status  *pb.TaskStatus
-	changed wake.Signal
+	mu       sync.Mutex
+	status   *pb.TaskStatus
+	failedAt time.Time
+	changed  wake.Signal
 }
 
-func newAttempt(ctx context.Context, s *session, assignment *pb.TaskAssignment) *attempt {
+func newAttempt(ctx context.Context, s *session, assignment *pb.TaskAssignment, number uint32) *attempt {
 	job := assignment.GetJob()
 	at := &attempt{
 		Assignment: assignment, Workspace: workspace.Of(s.dir.path, job.GetSpec().GetId(), job.GetSerial()),
-		session: s, log: s.Logger.With("job", job.GetSpec().GetId(), "attempt", job.GetStatus().GetAttempt()),
+		number: number, session: s, log: s.Logger.With("job", job.GetSpec().GetId(), "attempt", number),
 		allReady: make(chan []*pb.Task, 1), gone: make(chan struct{}), status: &pb.TaskStatus{}, changed: wake.NewSignal(),
 	}
 	at.stopping, at.stop = context.WithCancelCause(context.WithoutCancel(ctx))
@@ -59,7 +67,23 @@ func (at *attempt) Update(change func(*pb.TaskStatus)) {
 	at.mu.Lock()
 	defer at.mu.Unlock()
 	change(at.status)
+	if at.failedAt.IsZero() && at.status.GetFailure() != "" {
+		at.failedAt = time.Now()
+	}
 	at.changed.Raise()
+}
+
+func (at *attempt) snapshot() *pb.TaskStatus {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	return proto.CloneOf(at.status)
+}
+
+// ending reports whether any of the task's processes may have been cut short.
+func (at *attempt) ending() bool {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	return at.stopping.Err() != nil || at.over.Load() || at.status.GetFailure() != ""
 }
 
 func (at *attempt) kill(why error) {
@@ -71,6 +95,7 @@ func (at *attempt) kill(why error) {
 func (at *attempt) follow(assignment *pb.TaskAssignment) {
 	status := assignment.GetJob().GetStatus()
 	if status.GetState() == pb.JobState_JOB_STATE_STOPPING {
+		at.peerFailed.Store(status.GetNext() == pb.JobState_JOB_STATE_FAILED || status.GetBackoffMs() > 0)
 		if status.GetKill() {
 			at.hurry()
 		}
@@ -92,23 +117,31 @@ func (at *attempt) awaitReady(ctx context.Context) ([]*pb.Task, error) {
 	}
 }
 
-// run runs the task and its companions. Once ctx has ended nothing more is
-// reported, so the task is lost with the node, and its job restarts.
+// run runs the task and its companions. Once ctx has ended the task's end is not
+// reported, so it is lost with the node, and its job restarts.
 func (at *attempt) run(ctx context.Context) {
 	var reporter, companions sync.WaitGroup
 	finished := make(chan struct{})
 	reporter.Go(func() { at.report(ctx, finished) })
-	release, err := at.session.dir.use(at.Workspace, at.Assignment.GetJob().GetStatus().GetSubmittedUnixMs())
+	job := at.Assignment.GetJob()
+	release, err := at.session.dir.use(at.Workspace, job.GetStatus().GetSubmittedUnixMs())
 	if err == nil && at.stopping.Err() == nil {
 		for _, accompany := range at.session.companions {
 			companions.Go(func() { accompany(ctx, at) })
 		}
-		err = at.runTask()
+		err = at.runTask(ctx, &companions)
+	}
+	var fault string
+	if failed := err != nil || at.snapshot().GetFailure() != "" || at.peerFailed.Load(); failed && ctx.Err() == nil {
+		fault = at.session.checkHealth(ctx)
 	}
 	at.kill(nil) // frees the contexts
 	at.Update(func(s *pb.TaskStatus) {
 		if err != nil {
-			s.Failure = fmt.Sprintf("%s could not start the job: %v", at.session.Name, err)
+			s.Failure = strings.ToValidUTF8(fmt.Sprintf("%s could not start the job: %v", at.session.Name, err), "?")
+		}
+		if _, lost := errors.AsType[lostWork](err); len(job.GetSources()) > 0 {
+			s.NodeFault, s.WorkLost = fault, lost && fault == ""
 		}
 		s.State = pb.TaskState_TASK_STATE_EXITED
 		if s.GetFailure() != "" {
@@ -120,11 +153,14 @@ func (at *attempt) run(ctx context.Context) {
 	close(at.gone)
 	companions.Wait()
 	release()
+	if r, _ := at.session.dir.record(at.Workspace); r.Owed && r.Attempt < at.number {
+		at.session.owing.Raise() // it took an earlier attempt's copy over, and never began
+	}
 	close(finished)
 	reporter.Wait()
 }
 
-func (at *attempt) runTask() error {
+func (at *attempt) runTask(ctx context.Context, companions *sync.WaitGroup) error {
 	s, job, rank := at.session, at.Assignment.GetJob(), int(at.Assignment.GetNodeRank())
 	var gpus []string
 	for _, index := range job.GetTasks()[rank].GetGpus() {
@@ -133,18 +169,41 @@ func (at *attempt) runTask() error {
 		}
 		gpus = append(gpus, s.GPUs[index])
 	}
+	w := at.keep(true)
+	if err := w.restore(at.stopping); err != nil {
+		if w.release(); at.stopping.Err() != nil {
+			return nil
+		}
+		return err
+	}
+	parting := leavingSyncLimit
+	companions.Go(func() {
+		defer w.release()
+		w.save(ctx, parting)
+		<-at.gone
+	})
 	at.log.Info("task starting", "node-rank", rank, "gpus", gpus)
-	task.Run(at.stopping, at.killing, task.Config{
-		Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace, Env: s.Env,
-		Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(), Update: at.Update, AwaitReady: at.awaitReady, Logger: at.log,
+	w.around(func(stop context.Context) {
+		task.Run(stop, at.killing, task.Config{
+			Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace, Env: s.Env,
+			Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(), Update: at.Update, AwaitReady: at.awaitReady, Logger: at.log,
+		})
 	})
 	return nil
 }
 
-// report keeps the cluster told of the latest status, until finished is closed and it has the last.
-func (at *attempt) report(ctx context.Context, finished <-chan struct{}) {
-	s, job := at.session, at.Assignment.GetJob()
-	for {
+// report keeps the cluster told of the latest status, until finished is closed and it has the last. Once leaving has
+// ended it tells only how the copy to storage goes, and does not try for long.
+func (at *attempt) report(leaving context.Context, finished <-chan struct{}) {
+	s := at.session
+	ctx, cancel := context.WithCancel(context.WithoutCancel(leaving))
+	defer cancel()
+	defer context.AfterFunc(leaving, func() {
+		<-finished
+		awake.Sleep(ctx, partingTimeout)
+		cancel()
+	})()
+	for status := (&pb.TaskStatus{}); ; {
 		select {
 		case <-at.changed:
 		case <-finished:
@@ -153,19 +212,24 @@ func (at *attempt) report(ctx context.Context, finished <-chan struct{}) {
 			}
 			<-at.changed
 		}
-		if ctx.Err() != nil {
-			return
+		switch now := at.snapshot(); {
+		case leaving.Err() == nil:
+			status = now
+		case now.GetWork() == nil:
+			continue
+		default:
+			status = proto.CloneOf(status)
+			status.StorageNote, status.Work = now.GetStorageNote(), now.GetWork()
 		}
-		at.mu.Lock()
-		status := proto.CloneOf(at.status)
-		at.mu.Unlock()
 		err := s.Client.ReportTask(ctx, &pb.ReportTask{
-			Node: s.Name, Lease: int64(s.lease), Job: job.GetSerial(), Attempt: job.GetStatus().GetAttempt(), Status: status,
+			Node: s.Name, Lease: s.latestLease.Load(), Job: at.Assignment.GetJob().GetSerial(), Attempt: at.number, Status: status,
 		})
 		switch {
 		case err == nil:
-		case ctx.Err() != nil, errors.Is(err, client.ErrFenced), errors.Is(err, client.ErrNotFound):
+			continue
+		case leaving.Err() != nil, errors.Is(err, client.ErrNotFound):
 			return
+		case errors.Is(err, client.ErrFenced): // the next lease will do
 		case errors.Is(err, client.ErrInvalid), errors.Is(err, client.ErrTooLarge):
 			// Without the details it will be taken, and the GPUs will not stay held.
 			at.Update(func(s *pb.TaskStatus) {
@@ -175,8 +239,8 @@ func (at *attempt) report(ctx context.Context, finished <-chan struct{}) {
 			fallthrough
 		default:
 			at.log.Warn("could not report the task's status; trying again", "error", err)
-			at.changed.Raise()
-			wake.After(ctx, retryPause)
 		}
+		at.changed.Raise()
+		wake.After(leaving, retryPause)
 	}
 }

@@ -11,30 +11,47 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job/workspace"
-	"github.com/muster/muster/internal/plumbing/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
+
+// timeToDownload is how long a workspace is kept, whatever its size.
+const timeToDownload = time.Hour
+
+// value is what deleting a workspace would lose.
+type value int
 
 const (
-	prunePeriod = 10 * time.Minute
-	// timeToDownload is how long a workspace is kept, whatever its size.
-	timeToDownload = time.Hour
+	// needed: its job may not have ended, or its copy to storage is owed.
+	needed value = iota
+	// onlyCopy: it has models or outputs that are nowhere else.
+	onlyCopy
+	spare
 )
 
-func (a *agent) pruneRegularly(ctx context.Context) {
-	for ok := true; ok; ok = wake.After(ctx, prunePeriod) {
-		removed, err := a.dir.prune(ctx, a.KeepFor, a.KeepBytes)
-		for _, w := range removed {
-			a.Logger.Info("deleted an old workspace", "path", string(w))
-		}
-		if err != nil {
-			a.Logger.Warn("could not delete old workspaces", "error", err)
+// valueOf is for a workspace whose job has ended and which owes nothing. The job is nil if it is forgotten.
+func (d *workDir) valueOf(w workspace.Dir, job *pb.Job) value {
+	r, _ := d.record(w)
+	if r.Saved {
+		return spare
+	}
+	if r.Written {
+		return onlyCopy
+	}
+	if r.Attempt == 0 {
+		for name := range workFiles(w, job.GetSpec()) {
+			if isCheckpoint(name) {
+				return onlyCopy
+			}
 		}
 	}
+	return spare
 }
 
-// prune deletes the idle workspaces that are too old, and the oldest of the rest
-// until they fit in keepBytes.
-func (d *workDir) prune(ctx context.Context, keepFor time.Duration, keepBytes int64) (removed []workspace.Dir, err error) {
+// prune deletes the idle workspaces that are too old, and the oldest spare ones until the rest of those fit in
+// keepBytes. It keeps those that worth does not list.
+func (d *workDir) prune(
+	ctx context.Context, keepFor time.Duration, keepBytes int64, worth map[workspace.Dir]value,
+) (removed []workspace.Dir, err error) {
 	entries, err := workspace.List(d.path)
 	if err != nil {
 		return nil, err
@@ -45,8 +62,8 @@ func (d *workDir) prune(ctx context.Context, keepFor time.Duration, keepBytes in
 	}
 	var candidates []idle
 	for _, entry := range entries {
-		if d.used(entry.Dir) {
-			touch(entry.Dir) // in case the agent crashes
+		if d.used(entry.Dir) || worth[entry.Dir] == needed {
+			touch(entry.Dir) // its age counts from when it was last needed
 		} else if info, err := os.Stat(string(entry.Dir)); err == nil {
 			candidates = append(candidates, idle{entry.Dir, time.Since(info.ModTime())})
 		}
@@ -54,10 +71,11 @@ func (d *workDir) prune(ctx context.Context, keepFor time.Duration, keepBytes in
 	slices.SortFunc(candidates, func(a, b idle) int { return cmp.Compare(a.age, b.age) })
 	var total int64
 	for _, w := range candidates {
-		if total <= keepBytes {
+		counts := worth[w.dir] == spare
+		if counts && total <= keepBytes {
 			total += size(ctx, string(w.dir))
 		}
-		if w.age > keepFor || total > keepBytes && w.age > timeToDownload {
+		if w.age > keepFor || counts && total > keepBytes && w.age > timeToDownload {
 			if failure := d.discard(w.dir); failure != nil {
 				err = errors.Join(err, failure)
 			} else {

@@ -26,6 +26,12 @@ type session struct {
 	// known has each attempt for as long as it is assigned or has processes, so
 	// that none starts twice.
 	known map[attemptID]*attempt
+	// owing says that a copy to storage has been left unfinished, and faulty that the work directory needs a probe.
+	owing, faulty wake.Signal
+
+	faultMu sync.Mutex
+	// fault is the node's, as the cluster has it.
+	fault string
 }
 
 type attemptID struct {
@@ -43,11 +49,15 @@ func (a *agent) register(ctx context.Context) (*session, error) {
 		return nil, err
 	}
 	// The lease must outlast ctx: it is all that keeps the GPUs taken while the tasks stop.
-	s := &session{agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease), known: map[attemptID]*attempt{}}
+	s := &session{
+		agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease),
+		known: map[attemptID]*attempt{}, owing: wake.NewSignal(), faulty: wake.NewSignal(),
+	}
 	if s.assigned, err = a.Client.RegisterNode(ctx, a.node, lease); err != nil {
 		s.revoke(ctx)
 		return nil, fmt.Errorf("register node %q: %w", a.Name, err)
 	}
+	a.latestLease.Store(int64(lease))
 	a.Logger.Info("registered", "node", a.Name, "address", a.node.GetAddress(), "gpus", len(a.GPUs), "work-dir", a.dir.path)
 	if a.Registered != nil {
 		a.Registered()
@@ -66,6 +76,12 @@ func (s *session) revoke(ctx context.Context) {
 // node is lost; silence changes nothing. It returns when no process is left.
 func (s *session) run(ctx context.Context) {
 	defer s.revoke(ctx)
+	var chores sync.WaitGroup
+	defer chores.Wait()
+	lasting, end := context.WithCancel(ctx)
+	defer end()
+	chores.Go(func() { s.keepUp(lasting, ctx) })
+	chores.Go(func() { s.watchHealth(lasting) })
 	for ctx.Err() == nil {
 		s.reconcile(ctx)
 		assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, s.assigned.GetVersion())
@@ -87,11 +103,12 @@ func (s *session) run(ctx context.Context) {
 			wake.After(ctx, retryPause)
 		}
 	}
-	s.leave(ctx)
+	s.leave(ctx, &chores)
 }
 
-// leave stops the attempts with their grace, which the cluster can still cut short.
-func (s *session) leave(ctx context.Context) {
+// leave stops the attempts with their grace, which the cluster can still cut short. It then waits for their last
+// copies, since the end of the lease starts their jobs elsewhere, from what storage has.
+func (s *session) leave(ctx context.Context, chores *sync.WaitGroup) {
 	ctx, allGone := context.WithCancel(context.WithoutCancel(ctx))
 	var listening sync.WaitGroup
 	defer listening.Wait()
@@ -99,6 +116,7 @@ func (s *session) leave(ctx context.Context) {
 	for _, at := range s.known {
 		at.stop(task.ErrLeaving)
 	}
+	listening.Go(func() { s.setFault(ctx, leavingFault) }) // so that no job is placed here meanwhile
 	listening.Go(func() {
 		for version := s.assigned.GetVersion(); ctx.Err() == nil; {
 			assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, version)
@@ -121,6 +139,8 @@ func (s *session) leave(ctx context.Context) {
 	for _, at := range s.known {
 		<-at.gone
 	}
+	chores.Wait() // they start copies too
+	s.attempts.Wait()
 }
 
 func (s *session) endAll(end func(*attempt)) {
@@ -140,7 +160,7 @@ func (s *session) reconcile(ctx context.Context) {
 		listed[id] = true
 		at, begun := s.known[id]
 		if !begun {
-			at = newAttempt(ctx, s, assignment)
+			at = newAttempt(ctx, s, assignment, id.number)
 			s.known[id] = at
 		}
 		at.follow(assignment)

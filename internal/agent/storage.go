@@ -5,14 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"path/filepath"
-	"slices"
 	"strings"
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/job/workspace"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -32,26 +29,18 @@ var (
 	leavingSyncLimit = time.Minute
 )
 
-var errTakenOver = errors.New("the job's next attempt has taken over")
+var errAgentLeft = errors.New("the agent has left")
 
-// syncers copies outputs to the jobs' checkpoint_storage.
-type syncers struct {
-	mu sync.Mutex
-	// latest lets only one syncer at a time write a workspace's keys.
-	latest map[workspace.Dir]*syncer
-}
-
-// syncer works for one attempt.
+// syncer copies one task's outputs to its job's checkpoint_storage.
 type syncer struct {
-	*attempt
+	*work
 	period time.Duration
-	cancel context.CancelCauseFunc
-	ended  chan struct{}
 
 	noting sync.Mutex
 	// passes has the outcome of each mirror's latest pass.
-	passes []pass
-	note   string
+	passes  []pass
+	note    string
+	failing bool
 }
 
 type pass struct {
@@ -61,21 +50,17 @@ type pass struct {
 	complete bool
 }
 
-// accompany is a companion.
-func (all *syncers) accompany(leaving context.Context, at *attempt) {
-	block := at.Assignment.GetJob().GetSpec().GetCheckpointStorage()
-	if block == nil {
+// save copies until the task is gone and the last copy is made or given up. That may take parting once leaving has ended.
+func (w *work) save(leaving context.Context, parting time.Duration) {
+	if w.outputs == nil {
 		return
 	}
-	ctx, cancel := context.WithCancelCause(context.WithoutCancel(leaving))
-	defer cancel(nil)
-	mirrors := mirrorsOf(at)
+	mirrors, block := []*storage.Mirror{w.outputs, w.events}, w.job.GetSpec().GetCheckpointStorage()
 	s := &syncer{
-		attempt: at, period: cmp.Or(time.Duration(block.GetSyncPeriodMs())*time.Millisecond, defaultSyncPeriod),
-		cancel: cancel, ended: make(chan struct{}), passes: make([]pass, len(mirrors)),
+		work: w, period: cmp.Or(time.Duration(block.GetSyncPeriodMs())*time.Millisecond, defaultSyncPeriod),
+		passes: make([]pass, len(mirrors)),
 	}
-	defer all.takeOver(s)()
-
+	ctx := w.copying
 	var copying sync.WaitGroup
 	for i, mirror := range mirrors {
 		copying.Go(func() { s.keepCopying(ctx, i, mirror) })
@@ -83,56 +68,24 @@ func (all *syncers) accompany(leaving context.Context, at *attempt) {
 	copied, stopped := context.WithCancel(context.Background())
 	go func() { copying.Wait(); stopped() }()
 
-	<-at.gone
+	<-w.gone
 	s.show(nil)
-	limit, parting := lastSyncLimit, leavingSyncLimit
-	defer time.AfterFunc(limit, func() { cancel(fmt.Errorf("gave up after %s", limit)) }).Stop()
+	go func(limit time.Duration) {
+		if awake.Sleep(ctx, limit) {
+			w.giveUp(fmt.Errorf("gave up after %s", limit))
+		}
+	}(lastSyncLimit)
 	defer context.AfterFunc(leaving, func() {
-		if wake.After(ctx, parting) {
-			cancel(errors.New("the agent has left"))
+		if awake.Sleep(ctx, parting) {
+			w.giveUp(errAgentLeft)
 		}
 	})()
 	select {
 	case <-copied.Done():
 	case <-ctx.Done():
-		wake.After(copied, syncParting)
+		awake.Sleep(copied, syncParting)
 	}
 	s.show(context.Cause(ctx))
-}
-
-// takeOver ends the last copy of an earlier attempt, whose files are this one's too.
-func (all *syncers) takeOver(s *syncer) (release func()) {
-	all.mu.Lock()
-	earlier := all.latest[s.Workspace]
-	all.latest[s.Workspace] = s
-	all.mu.Unlock()
-	if earlier != nil {
-		earlier.cancel(errTakenOver)
-		<-earlier.ended
-	}
-	return func() {
-		all.mu.Lock()
-		defer all.mu.Unlock()
-		if close(s.ended); all.latest[s.Workspace] == s {
-			delete(all.latest, s.Workspace)
-		}
-	}
-}
-
-// mirrorsOf gives event files a mirror of their own, so that no checkpoint holds them up.
-func mirrorsOf(at *attempt) []*storage.Mirror {
-	job, dir := at.Assignment.GetJob(), string(at.Workspace)
-	cfg := storage.Config{Block: job.GetSpec().GetCheckpointStorage(), Secrets: at.Assignment.GetSecrets()}
-	open := func(ctx context.Context) (storage.Store, error) { return storage.Open(ctx, cfg) }
-	layout := storage.Layout{Job: job}
-	layout.Cluster, _, _ = at.session.Client.Identity()
-	return []*storage.Mirror{{
-		Open: open, Dir: dir, Grows: workspace.Grows, Ledger: filepath.Join(dir, "synced-outputs.json"), To: layout.Node(at.session.Name),
-		Folders: append(slices.Collect(maps.Keys(workspace.OutputFolders(job.GetSpec()))), workspace.RanksDir, workspace.UserLogsDir),
-	}, {
-		Open: open, Dir: dir, Grows: workspace.Grows, Ledger: filepath.Join(dir, "synced-tensorboard.json"), To: layout.TensorBoard(),
-		Folders: []string{workspace.TensorBoardDir}, Strip: workspace.TensorBoardDir,
-	}}
 }
 
 // keepCopying returns after a complete pass, or when ctx ends.
@@ -150,6 +103,9 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mir
 	}
 	// The first pass comes early, to show a wrong credential while someone is looking.
 	pause, backoff, gone := storage.Settle(s.period), retryPause, s.gone
+	if len(s.snapshot().GetWork().GetFolders()) > 1 {
+		pause = 0 // what was restored is stored again before the job changes it
+	}
 	for {
 		select {
 		case <-time.After(pause):
@@ -176,39 +132,71 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mir
 	}
 }
 
-// show puts the state of the copies on the job. end is why no more will be tried, if so.
+// show puts the state of the copies on the job, and in the record. end is why no more will be tried, if so.
 func (s *syncer) show(end error) {
 	s.noting.Lock()
 	defer s.noting.Unlock()
+	if wake.Closed(s.released) { // a copy on a dead mount has outlasted its attempt
+		return
+	}
 	var trouble error
 	var leftOut []string
-	complete := true
+	complete, outputs := true, s.passes[0]
 	for _, p := range s.passes {
 		trouble, leftOut, complete = cmp.Or(trouble, p.err), append(leftOut, p.LeftOut...), complete && p.complete
 	}
 	var note string
 	switch {
-	case complete && len(leftOut) > 0:
-		note = fmt.Sprintf("%s, leaving out %d, such as %s", pb.StorageSaved, len(leftOut), leftOut[0])
 	case complete:
-		note = pb.StorageSaved
+		note = s.savedNote(leftOut)
 	case end != nil && trouble != nil:
-		note = fmt.Sprintf("not all saved to storage: %v: %.1000s", end, trouble)
+		note = fmt.Sprintf("%s: %v: %.1000s", pb.StorageNotSaved, end, trouble)
 	case end != nil:
-		note = fmt.Sprint("not all saved to storage: ", end)
+		note = fmt.Sprint(pb.StorageNotSaved, ": ", end)
 	case trouble != nil:
 		note = fmt.Sprintf("storage is failing, and will be tried again: %.1000s", trouble)
 	case wake.Closed(s.gone):
 		note = savingNote
+	case len(outputs.Behind) > 0:
+		note = fmt.Sprintf("storage is behind: %.200q is rewritten faster than it can be copied, or is kept open",
+			outputs.Behind[0])
+	}
+	if work := s.snapshot().GetWork(); outputs.Published && len(work.GetFolders()) > 1 {
+		s.tell(func(told *pb.TaskWork) { told.Folders = told.Folders[:1] })
 	}
 	if note == s.note {
 		return
 	}
-	if !complete && (trouble != nil || end != nil) {
+	failing := !complete && (trouble != nil || end != nil)
+	if failing {
 		s.log.Warn("could not copy to storage", "note", note)
 	} else if note != savingNote {
-		s.log.Info(cmp.Or(note, "storage works again"))
+		s.log.Info(cmp.Or(note, "storage is up to date again"))
 	}
-	s.note = note
-	s.Update(func(status *pb.TaskStatus) { status.StorageNote = strings.ToValidUTF8(note, "?") })
+	if complete || failing != s.failing {
+		s.amend(func(r *record) { r.Owed, r.Saved, r.Failing = !complete, complete, failing })
+	}
+	s.note, s.failing = note, failing
+	s.Update(func(status *pb.TaskStatus) {
+		status.StorageNote = strings.ToValidUTF8(note, "?")
+		switch {
+		case status.Work == nil:
+		case complete:
+			status.Work.Save = pb.TaskWork_SAVE_DONE
+		case end != nil && !errors.Is(end, errAgentLeft) && !errors.Is(end, errTakenOver): // those leave it to another
+			status.Work.Save = pb.TaskWork_SAVE_FAILED
+		}
+	})
+}
+
+func (s *syncer) savedNote(leftOut []string) string {
+	note := pb.StorageSaved
+	if len(leftOut) > 0 {
+		note += fmt.Sprintf(", leaving out %d, such as %s", len(leftOut), leftOut[0])
+	}
+	if r, _ := s.dir.record(s.Workspace); len(r.CutOff) > 0 {
+		note += fmt.Sprintf("; %d may have been cut off, such as %.200q: its last whole version keeps the name, "+
+			"and this one ends in %s", len(r.CutOff), r.CutOff[0], storage.CutOffSuffix)
+	}
+	return note
 }

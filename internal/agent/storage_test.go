@@ -75,8 +75,10 @@ func TestTheNextAttemptTakesOverALastCopy(t *testing.T) {
 	spec.Command = `cd $MUSTER_MODELS_DIR; echo $MUSTER_ATTEMPT | tee last.pt >>../logs/$MUSTER_ATTEMPT; ln -sf /etc/passwd; [ $MUSTER_ATTEMPT = 2 ]`
 	job, err := l.store.SubmitJob(l.ctx, spec)
 	require.NoError(t, err)
-	job = l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
+	l.await("again", func(job *pb.Job) bool { return job.GetStatus().GetSaving() })
+	assert.Contains(t, l.why("again"), "it will be succeeded once n0 has made the last copy to storage")
 	require.NoError(t, os.Mkdir(host, 0o700))
+	job = l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
 	assert.Contains(t, l.awaitNote(job, pb.StorageSaved), `leaving out 1, such as "ranks/0/models/passwd": it is a link`)
 	assert.Equal(t, "2", l.line(l.storedCheckpoint(job)))
 	assert.Equal(t, "1", l.line(filepath.Join(l.storedCheckpoint(job), "../../logs/1")))
@@ -89,7 +91,9 @@ func TestTheLastCopyIsBounded(t *testing.T) {
 	l := startLab(t, 1)
 	spec := savesOnSignal("short", filepath.Join(t.TempDir(), "mount"))
 	spec.Command = "true"
-	l.awaitNote(l.wait(l.start(spec), pb.JobState_JOB_STATE_SUCCEEDED), "not all saved to storage: gave up after 50ms")
+	job := l.wait(l.start(spec), pb.JobState_JOB_STATE_SUCCEEDED)
+	l.awaitNote(job, "not all saved to storage: gave up after 50ms")
+	assert.True(t, job.GetTasks()[0].Unsaved())
 }
 
 func TestALeavingAgentSavesWhatItCanAndItDownloads(t *testing.T) {
@@ -116,7 +120,7 @@ func TestALeavingAgentSavesWhatItCanAndItDownloads(t *testing.T) {
 	_, err := l.store.DownloadJob(l.ctx, "kept", dir, opts)
 	require.NoError(t, err)
 	assert.Equal(t, "saved 1", l.line(filepath.Join(dir, "rank-0/models/last.pt")))
-	assert.Regexp(t, "node n0 from /.*did not report its last copy", strings.Join(notes, "\n"))
+	assert.Regexp(t, "node n0 from /[^;]*$", strings.Join(notes, "\n"))
 	_, err = l.store.DownloadJob(l.ctx, "cut-off", dir, opts)
 	assert.ErrorIs(t, err, client.ErrNodeAway)
 	assert.ErrorContains(t, err, "host_path")

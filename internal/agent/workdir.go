@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/gofrs/flock"
+	"golang.org/x/sync/singleflight"
 
 	"github.com/muster/muster/internal/agent/task"
 	"github.com/muster/muster/internal/job/workspace"
@@ -42,6 +43,14 @@ type workDir struct {
 
 	mu    sync.Mutex
 	inUse map[workspace.Dir]int
+	// keepers lets only one attempt at a time change a workspace's record, or write its keys in storage.
+	keepers map[workspace.Dir]*work
+
+	probes singleflight.Group
+
+	recording sync.Mutex
+	// unwritten has the records that the disk did not take.
+	unwritten map[workspace.Dir]record
 }
 
 func openWorkDir(path string) (_ *workDir, err error) {
@@ -51,7 +60,10 @@ func openWorkDir(path string) (_ *workDir, err error) {
 	if err := os.MkdirAll(filepath.Join(path, trashName), 0o750); err != nil {
 		return nil, fmt.Errorf("make the work directory: %w", err)
 	}
-	d := &workDir{path: path, lock: flock.New(filepath.Join(path, lockName)), inUse: map[workspace.Dir]int{}}
+	d := &workDir{
+		path: path, lock: flock.New(filepath.Join(path, lockName)), inUse: map[workspace.Dir]int{},
+		keepers: map[workspace.Dir]*work{}, unwritten: map[workspace.Dir]record{},
+	}
 	if locked, err := d.lock.TryLock(); err != nil {
 		return nil, fmt.Errorf("lock the work directory: %w", err)
 	} else if !locked {
@@ -140,6 +152,12 @@ func (d *workDir) use(w workspace.Dir, submittedMs int64) (release func(), err e
 	}, err
 }
 
+// belongsTo reports whether a workspace is a job's, and not that of another cluster's job with its id and serial.
+func belongsTo(w workspace.Dir, job *pb.Job) bool {
+	stamp, _ := os.ReadFile(filepath.Join(string(w), stampName)) // see use
+	return len(stamp) == 0 || string(stamp) == fmt.Sprintln(job.GetStatus().GetSubmittedUnixMs())
+}
+
 func (d *workDir) used(w workspace.Dir) bool {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -156,5 +174,6 @@ func (d *workDir) discard(w workspace.Dir) error {
 	if _, err := os.Lstat(string(w)); d.inUse[w] > 0 || errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
+	d.forget(w)
 	return os.Rename(string(w), filepath.Join(d.path, trashName, rand.Text()))
 }

@@ -57,8 +57,10 @@ them elsewhere. To let them finish first, use "muster node drain".`,
 	addAdvertiseFlag(flags, &cfg.Address)
 	flags.DurationVar(&cfg.TTL, "node-ttl", agent.DefaultTTL, "how long this node may go unheard before it counts as lost")
 	flags.StringVar(&cfg.WorkDir, "work-dir", "", "the `directory` for the jobs' workspaces (default ~/.muster/agents/NAME)")
-	flags.DurationVar(&cfg.KeepFor, "keep-for", agent.DefaultKeepFor, "how long to keep a workspace after its job has left")
-	flags.StringVar(&f.keepBytes, "keep-bytes", humanize.IBytes(agent.DefaultKeepBytes), "delete the oldest such workspaces beyond this `size`")
+	flags.DurationVar(&cfg.KeepFor, "keep-for", agent.DefaultKeepFor, "how long to keep a workspace after its job has ended")
+	flags.StringVar(&f.keepBytes, "keep-bytes", humanize.IBytes(agent.DefaultKeepBytes), "delete the oldest such workspaces beyond this `size`, but no only copy")
+	flags.DurationVar(&cfg.RestoreWait, "restore-wait", agent.DefaultRestoreWait,
+		"how long a job that moves here waits for checkpoints that cannot be had, before it fails")
 	flags.StringSliceVar(&f.passEnv, "pass-env", nil, "also let jobs inherit the variables whose names match this `pattern`; may be repeated")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
@@ -86,6 +88,7 @@ func (f *agentFlags) config(ctx context.Context, cmd *cobra.Command) (cfg agent.
 	if problem := cmp.Or(
 		within("--gpus", f.gpus, 0, maxNodeGPUs),
 		unless(cfg.TTL >= time.Second, "--node-ttl must be at least 1s"),
+		unless(cfg.RestoreWait > 0, "--restore-wait must be above zero"),
 		unless(cfg.KeepFor >= 0, "--keep-for cannot be negative"),
 		unless(badSize == nil && int64(keepBytes) >= 0, "--keep-bytes %q is not a size, such as 500GiB", f.keepBytes),
 		unless(!slices.ContainsFunc(f.passEnv, badPattern), "--pass-env %q has a malformed pattern", f.passEnv),

@@ -114,9 +114,11 @@ func jobRow(job *pb.Job) []string {
 
 func newJobWaitCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "wait ID",
-		Short:   "Wait until a job has ended",
-		Long:    "Wait until a job has ended, and print its state. Exit with 0 if it succeeded, and with 1 if it did not or --timeout passed.",
+		Use:   "wait ID",
+		Short: "Wait until a job has ended",
+		Long: `Wait until a job has ended and has made its last copy to storage, and print its state.
+Exit with 0 if it succeeded, and with 1 if it did not, if its outputs could not all be
+saved to its checkpoint_storage, or if --timeout passed.`,
 		Example: `  muster job wait "$(muster job submit train.yml)"`,
 		Args:    cmdtree.Args(1, 1),
 	}
@@ -132,12 +134,19 @@ func newJobWaitCommand() *cobra.Command {
 	return cmd
 }
 
-// jobFailure is nil for a job that has succeeded.
+// jobFailure is nil for a job that has succeeded, and is not known to be unsaved.
 func jobFailure(job *pb.Job) error {
-	if job.GetStatus().GetState() == pb.JobState_JOB_STATE_SUCCEEDED {
-		return nil
+	id := job.GetSpec().GetId()
+	if job.GetStatus().GetState() != pb.JobState_JOB_STATE_SUCCEEDED {
+		return exitErrorf(exitNo, "job %s did not succeed: %s", id, job.GetStatus().GetReason())
 	}
-	return exitErrorf(exitNo, "job %s did not succeed: %s", job.GetSpec().GetId(), job.GetStatus().GetReason())
+	for _, task := range job.GetTasks() {
+		if note := task.GetStatus().GetStorageNote(); task.Unsaved() || strings.HasPrefix(note, pb.StorageNotSaved) {
+			return exitErrorf(exitNo, "job %s succeeded, but the outputs on node %s are not saved to storage: %s",
+				id, task.GetNode(), cmp.Or(note, "the node made no last copy"))
+		}
+	}
+	return nil
 }
 
 func awaitJobEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string) (*pb.Job, error) {
@@ -176,7 +185,7 @@ func cancelsJob(cancel func(*client.Client, context.Context, string) (*pb.Job, e
 	cmd.Args, cmd.Long = cmdtree.Args(1, 1), cmd.Short+". Print its state. A job that has ended is left as it is."
 	flags := addClientFlags(cmd, defaultTimeout)
 	flags.completeArgs(cmd, unfinishedJobIDs)
-	wait := flags.addWaitFlag(cmd, "return only when its processes are gone")
+	wait := flags.addWaitFlag(cmd, "return only when it has ended")
 	cmd.RunE = flags.run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := cancel(c, ctx, args[0])
 		if err == nil && *wait {

@@ -42,6 +42,8 @@ func jobFacts(job *pb.Job) [][]string {
 	spec, status := job.GetSpec(), job.GetStatus()
 	state, asks := status.GetState().Word(), spec.GetResources()
 	switch {
+	case status.GetSaving():
+		state += " (saving to storage), and then " + status.GetNext().Word()
 	case status.GetState() == pb.JobState_JOB_STATE_STOPPING:
 		state += ", and then " + status.GetNext().Word()
 	case status.GetState() == pb.JobState_JOB_STATE_QUEUED:
@@ -98,7 +100,7 @@ func taskRows(job *pb.Job) [][]string {
 			state += fmt.Sprintf(" (%d)", status.GetExitCode())
 		}
 		gpus := strings.ReplaceAll(strings.Trim(fmt.Sprint(task.GetGpus()), "[]"), " ", ",")
-		note := strings.Trim(status.GetFailure()+"; "+status.GetStorageNote(), "; ")
+		note := strings.Trim(status.GetFailure()+"; "+cmp.Or(status.GetRestoreNote(), status.GetStorageNote()), "; ")
 		rows = append(rows, []string{task.GetNode(), cmp.Or(task.GetAddress(), "-"), cmp.Or(gpus, "-"), state, cmp.Or(note, "-")})
 	}
 	return rows

@@ -3,9 +3,9 @@ package storage
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"maps"
 	"os"
@@ -48,8 +48,23 @@ type Mirror struct {
 	// Hung, if set, is told during Copy that the pass is stuck where nothing can end it, as on a dead mount.
 	Hung func(error)
 
-	mu   sync.Mutex
-	sent map[string]version
+	// Manifest has the mirror keep a list in storage of the files that Dir still has, for Contents.
+	Manifest bool
+	// Ending, if set, reports that the writers are being stopped. Until the last pass only growing files are then sent.
+	Ending func() bool
+
+	mu sync.Mutex
+	// sent is the ledger, and recalled says that it has been checked against the storage.
+	sent     map[string]entry
+	recalled bool
+	// unsaved and unpublished say that the ledger's file and the manifest are out of date.
+	unsaved, unpublished bool
+	// present has the files that the latest pass saw, and waits counts the passes that each has been waiting for.
+	present map[string]bool
+	waits   map[string]int
+	// cut has the files that must not replace their stored versions, and sentAside those stored beside them.
+	cut       map[string]bool
+	sentAside map[string]version
 	// failures sends the files that keep failing to the back, where they block no others.
 	failures map[string]int
 }
@@ -65,11 +80,14 @@ type Tally struct {
 	Bytes int64
 	// LeftOut has a sentence for each file that cannot be copied at all.
 	LeftOut []string
+	// Behind names, in order, the files that several passes in a row found changing or open, and could not send.
+	Behind []string
+	// Published says that the manifest is in storage and up to date.
+	Published bool
 }
 
-// Copy makes one pass. Files that have changed in the last settle, or change as
-// they are read, wait for a later one. With a settle of zero there is to be no
-// later pass, so those are an error.
+// Copy makes one pass. Files that have changed in the last settle, are open for writing, or change as they are read,
+// wait for a later one. With a settle of zero there is to be no later pass, so only the last are left, as an error.
 func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _ error) {
 	root, err := os.OpenRoot(m.Dir)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -80,17 +98,28 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 	defer root.Close()
 	moved, stop := m.watch()
 	defer stop()
-	if m.sent == nil {
-		m.sent, m.failures = m.recall(ctx), map[string]int{}
+	if err := m.recall(ctx); err != nil {
+		return tally, err
 	}
-	due, err := m.due(root, settle, &tally)
-	if err != nil || len(due) == 0 {
+	due, err := m.look(root, settle, &tally)
+	if err != nil {
 		return tally, err
 	}
 	moved()
+	if len(due) > 0 {
+		err = m.sendAll(ctx, root, due, settle, &tally, moved)
+	}
+	m.finish(&tally)
+	// Even after a failure, so that one bad file hides no good ones.
+	return tally, cmp.Or(err, m.publish(ctx, &tally))
+}
+
+func (m *Mirror) sendAll(
+	ctx context.Context, root *os.Root, due []string, settle time.Duration, tally *Tally, moved func(),
+) error {
 	store, err := m.Open(ctx)
 	if err != nil {
-		return tally, err
+		return err
 	}
 	defer store.Close()
 
@@ -106,14 +135,14 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 		}
 		copies.Go(func() {
 			defer turns.Release(1)
-			sent, err := send(ctx, store, root, name, m.key(name), m.Grows(name), moved)
+			size, err := m.store(ctx, store, root, name, settle, moved)
 			moved()
 			m.mu.Lock()
 			defer m.mu.Unlock()
 			switch {
 			case err == nil:
-				m.sent[name], tally.Files, tally.Bytes = sent, tally.Files+1, tally.Bytes+sent.Size
-				delete(m.failures, name)
+				tally.Files++
+				tally.Bytes += size
 			case errors.Is(err, fs.ErrNotExist), errors.Is(err, errChanged) && settle > 0:
 			default:
 				m.failures[name]++
@@ -124,12 +153,9 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 		})
 	}
 	copies.Wait()
-	if ledger, err := json.Marshal(m.sent); err == nil && tally.Files > 0 {
-		_ = os.WriteFile(m.Ledger, ledger, 0o600) // without it, files are only sent again
-	}
 	// In order, so that one outage keeps giving the same error.
 	slices.SortFunc(failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
-	return tally, cmp.Or(append(failures, context.Cause(ctx))...)
+	return cmp.Or(append(failures, context.Cause(ctx))...)
 }
 
 // watch calls Hung when moved has not been called for hangLimit, and never once stop has returned.
@@ -153,51 +179,99 @@ func (m *Mirror) watch() (moved, stop func()) {
 
 func (m *Mirror) key(name string) string { return path.Join(m.To, strings.TrimPrefix(name, m.Strip)) }
 
-// recall reads the ledger, and believes it about the files that the storage still has.
-func (m *Mirror) recall(ctx context.Context) map[string]version {
-	var sent map[string]version
-	if ledger, err := os.ReadFile(m.Ledger); err != nil || json.Unmarshal(ledger, &sent) != nil || len(sent) == 0 {
-		return map[string]version{}
-	}
-	sizes := map[string]int64{}
-	if store, err := m.Open(ctx); err == nil {
-		defer store.Close()
-		stored, _ := store.List(ctx, m.To) // if it cannot say, all is sent again
-		for _, object := range stored {
-			sizes[path.Join(m.To, object.Name)] = object.Size
-		}
-	}
-	maps.DeleteFunc(sent, func(name string, v version) bool {
-		size, has := sizes[m.key(name)]
-		return !has || size != v.Size
-	})
-	return sent
-}
-
-// due returns the files to send, small ones first.
-func (m *Mirror) due(root *os.Root, settle time.Duration, tally *Tally) ([]string, error) {
+// look is the start of a pass. It returns the files to send, small ones first.
+func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]string, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
 	sizes, seen := map[string]int64{}, map[string]bool{}
 	for _, folder := range m.Folders {
 		for _, file := range workspace.Walk(root, folder, MaxFiles) {
 			name, now := string(file.GetPath()), version{file.GetSize(), file.GetModifiedUnixNs()}
+			if seen[name] {
+				continue
+			}
 			seen[name] = true
-			switch sent, known := m.sent[name]; {
+			switch {
 			case file.GetProblem() != "":
 				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: %s", name, file.GetProblem()))
 			case !utf8.ValidString(name):
 				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: its name is not UTF-8", name))
-			case known && sent == now:
-			case m.Grows(name) || time.Since(time.Unix(0, now.ModifiedNs)).Abs() >= settle:
-				sizes[name] = now.Size
+			default:
+				switch m.roleOf(root, name, now, settle) {
+				case upToDate:
+					delete(m.waits, name)
+				case notYet:
+					m.waits[name]++
+				default:
+					m.waits[name]++
+					sizes[name] = now.Size
+				}
 			}
 		}
 		if len(seen) > MaxFiles {
 			return nil, ErrTooMany
 		}
 	}
-	maps.DeleteFunc(m.sent, func(name string, _ version) bool { return !seen[name] })
+	m.present = seen
+	maps.DeleteFunc(m.waits, func(name string, _ int) bool { return !seen[name] })
 	maps.DeleteFunc(m.failures, func(name string, _ int) bool { return !seen[name] })
 	return slices.SortedFunc(maps.Keys(sizes), func(a, b string) int {
 		return cmp.Or(m.failures[a]-m.failures[b], cmp.Compare(sizes[a], sizes[b]), strings.Compare(a, b))
 	}), nil
+}
+
+// store sends one file, and notes it in the ledger.
+func (m *Mirror) store(
+	ctx context.Context, to Store, root *os.Root, name string, settle time.Duration, moved func(),
+) (int64, error) {
+	as, key := whole, m.key(name)
+	if !m.Grows(name) {
+		// Its turn may have come long after the pass began.
+		info, err := root.Stat(name)
+		if err != nil {
+			return 0, err
+		}
+		m.mu.Lock()
+		as = m.roleOf(root, name, versionOf(info), settle)
+		m.mu.Unlock()
+		if as == notYet || as == upToDate {
+			return 0, errChanged
+		}
+		to = ofSize{to, info.Size()}
+	}
+	if as == cutOff {
+		key += CutOffSuffix
+	}
+	sent, err := send(ctx, to, root, name, key, m.Grows(name), moved)
+	if err != nil {
+		return 0, err
+	}
+	stored := entry{version: sent}
+	if !m.Grows(name) {
+		stored = describe(root, name, sent)
+		stored.Unfinished = as == unfinished
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.failures, name)
+	delete(m.waits, name)
+	if as == cutOff {
+		m.sentAside[name] = sent
+	} else {
+		m.note(name, stored)
+	}
+	return sent.Size, nil
+}
+
+// ofSize refuses a file that is no longer as long as it was when it was judged.
+type ofSize struct {
+	Store
+	size int64
+}
+
+func (s ofSize) Put(ctx context.Context, key string, size int64, from io.Reader) error {
+	if size != s.size {
+		return errChanged
+	}
+	return s.Store.Put(ctx, key, size, from)
 }

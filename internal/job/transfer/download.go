@@ -101,7 +101,7 @@ type Progress struct {
 // that would not hold still. cluster gives the cluster's id, once that has answered.
 func Download(ctx context.Context, files backend.Files, cluster func() uint64, id, dir string, opts DownloadOptions) (Progress, error) {
 	given := storage.Config{Block: opts.Storage, Secrets: opts.Secrets, Trusted: opts.Storage != nil}
-	stored := &fallback{cluster: cluster, config: given, note: opts.Note}
+	stored := &fallback{cluster: cluster, config: given, note: opts.Note, folders: map[[2]string]string{}}
 	defer stored.close()
 	for try := 1; ; try++ {
 		d := download{DownloadOptions: opts, away: map[string]bool{}}

@@ -21,6 +21,8 @@ type fallback struct {
 
 	layout storage.Layout
 	store  storage.Store
+	// folders has, by node and path, the folder in which each listed file lies.
+	folders map[[2]string]string
 }
 
 func (f *fallback) close() {
@@ -47,7 +49,7 @@ func (f *fallback) standIn(ctx context.Context, job *pb.Job, listings []listing,
 		if l.err == nil {
 			continue
 		}
-		found, err := f.list(ctx, l.node, events)
+		found, err := f.list(ctx, l.remote, events)
 		if err != nil {
 			l.err = pb.Errorf(pb.AsError(l.err).GetCode(), "%v; and from %s: %v", l.err, f.config, err)
 			continue
@@ -61,22 +63,43 @@ func (f *fallback) standIn(ctx context.Context, job *pb.Job, listings []listing,
 	}
 }
 
-func (f *fallback) list(ctx context.Context, node string, events bool) (found []*pb.FileInfo, err error) {
+// foldersOf returns where a node's files are stored, and then the folders that have what it took over and has yet to store.
+func (f *fallback) foldersOf(r remote) []string {
+	folders := r.task.GetStatus().GetWork().GetFolders()
+	for _, source := range f.layout.Job.GetSources() {
+		if len(folders) == 0 && source.GetNode() == r.node {
+			folders = source.GetWork().GetFolders()
+		}
+	}
+	if len(folders) == 0 {
+		return []string{f.layout.Node(r.node)}
+	}
+	return folders
+}
+
+func (f *fallback) list(ctx context.Context, r remote, events bool) (found []*pb.FileInfo, err error) {
 	if f.store == nil {
 		if f.store, err = storage.Open(ctx, f.config); err != nil {
 			return nil, err
 		}
 	}
+	seen := map[string]bool{}
 	add := func(folder, as string) error {
 		objects, err := f.store.List(ctx, folder)
 		for _, o := range objects {
-			found = append(found, &pb.FileInfo{Path: []byte(as + o.Name), Size: o.Size, ModifiedUnixNs: o.Stored.UnixNano()})
+			if name := as + o.Name; !seen[name] {
+				seen[name], f.folders[[2]string{r.node, name}] = true, folder
+				found = append(found, &pb.FileInfo{Path: []byte(name), Size: o.Size, ModifiedUnixNs: o.Stored.UnixNano()})
+			}
 		}
 		return err
 	}
-	switch err := add(f.layout.Node(node), ""); {
-	case err != nil:
-		return nil, err
+	for _, folder := range f.foldersOf(r) {
+		if err := add(folder, ""); err != nil {
+			return nil, err
+		}
+	}
+	switch {
 	case len(found) == 0:
 		return nil, errors.New("nothing of that node's is there")
 	case events:
@@ -87,7 +110,7 @@ func (f *fallback) list(ctx context.Context, node string, events bool) (found []
 }
 
 func (f *fallback) copy(ctx context.Context, node, path string, to io.Writer) error {
-	key := f.layout.Node(node) + "/" + path
+	key := f.folders[[2]string{node, path}] + "/" + path
 	if workspace.Within(path, workspace.TensorBoardDir) {
 		key = f.layout.TensorBoard() + strings.TrimPrefix(path, workspace.TensorBoardDir)
 	}

@@ -1,0 +1,208 @@
+package storage
+
+import (
+	"archive/zip"
+	"errors"
+	"io"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/cespare/xxhash/v2"
+)
+
+// This file decides whether a file is whole, and so may replace its stored version.
+
+const (
+	// CutOffSuffix ends the key of a file that may have been cut off. Its last whole version keeps the plain key.
+	CutOffSuffix = ".cut-off"
+	// patientPasses is how many passes a file may wait before that is worth saying.
+	patientPasses = 3
+	// maxSummedBytes bounds the files that are hashed, to learn later that they have only been appended to.
+	maxSummedBytes = 64 << 20
+)
+
+// role is what a pass does with a file.
+type role int
+
+const (
+	upToDate role = iota
+	notYet
+	whole
+	// unfinished is sent because any version is better than none.
+	unfinished
+	cutOff
+)
+
+// roleOf is called with mu held.
+func (m *Mirror) roleOf(root *os.Root, name string, now version, settle time.Duration) role {
+	stored, known := m.sent[name]
+	same := known && stored.version == now && !stored.Inherited
+	switch {
+	case same && !stored.Unfinished, m.cut[name] && m.sentAside[name] == now:
+		return upToDate
+	case m.cut[name]:
+		return cutOff
+	case m.Grows(name), settle == 0 && !same:
+		return whole
+	case m.Ending != nil && m.Ending() && !same:
+		return notYet
+	}
+	file, _, err := openRegular(root, name)
+	if err != nil {
+		return whole // sending it reports the error
+	}
+	defer file.Close()
+	writing, _ := beingWritten(file)
+	settled := time.Since(time.Unix(0, now.ModifiedNs)).Abs() >= settle
+	protected := known && !stored.Unfinished
+	switch _, broken := inspectZip(file, now.Size); {
+	case same:
+		if settled && !writing && !broken {
+			stored.Unfinished = false
+			m.note(name, stored)
+		}
+		return upToDate
+	case protected && (stored.version == now || stored.isPrefixOf(file, now.Size)):
+		return whole
+	case broken && (protected || writing), protected && now.Size == 0 && stored.Size > 0:
+		return notYet
+	case settled && !writing:
+		return whole
+	case !protected && settled, (!protected || stored.Inherited) && m.waits[name] >= patientPasses:
+		return unfinished
+	}
+	return notYet
+}
+
+// describe returns the entry of a file that has, or a moment ago had, the given version.
+func describe(root *os.Root, name string, v version) entry {
+	e := entry{version: v}
+	file, info, err := openRegular(root, name)
+	if err != nil {
+		return e
+	}
+	defer file.Close()
+	e.Mode = info.Mode().Perm()
+	e.Identity, _ = history(file)
+	if v.Size > 0 && v.Size <= maxSummedBytes {
+		sum := sumOf(file, v.Size)
+		if info, err := file.Stat(); err == nil && versionOf(info) == v {
+			e.Sum = sum
+		}
+	}
+	return e
+}
+
+func sumOf(file *os.File, size int64) uint64 {
+	sum := xxhash.New()
+	if _, err := io.Copy(sum, io.NewSectionReader(file, 0, size)); err != nil {
+		return 0
+	}
+	return sum.Sum64()
+}
+
+// isPrefixOf reports whether a file begins with all of the stored version, so that replacing that loses nothing.
+func (e entry) isPrefixOf(file *os.File, size int64) bool {
+	return e.Sum != 0 && size >= e.Size && sumOf(file, e.Size) == e.Sum
+}
+
+// inspectZip knows the format of torch.save, NumPy's savez and Keras, whose directory is written last.
+func inspectZip(file *os.File, size int64) (isZip, broken bool) {
+	var magic [4]byte
+	if _, err := file.ReadAt(magic[:], 0); err != nil || string(magic[:]) != "PK\x03\x04" {
+		return false, false
+	}
+	_, err := zip.NewReader(file, size)
+	return true, err != nil && !errors.Is(err, zip.ErrInsecurePath)
+}
+
+// Change is a file that differs from its whole stored version.
+type Change struct {
+	Name     string
+	Modified time.Time
+	// Writing says that a process has it open for writing, and Closed that none has. Some systems tell neither.
+	Writing, Closed bool
+}
+
+// eachChange visits the files whose next copy would replace a whole version.
+func (m *Mirror) eachChange(visit func(c Change, file *os.File, size int64, stored entry)) {
+	root, err := os.OpenRoot(m.Dir)
+	if err != nil {
+		return
+	}
+	defer root.Close()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.load()
+	for name, stored := range m.sent {
+		if stored.Unfinished || m.Grows(name) {
+			continue
+		}
+		file, info, err := openRegular(root, name)
+		if err != nil {
+			continue
+		}
+		if versionOf(info) != stored.version {
+			writing, known := beingWritten(file)
+			visit(Change{name, info.ModTime(), writing, known && !writing}, file, info.Size(), stored)
+		}
+		_ = file.Close()
+	}
+}
+
+// Changes returns, by name, the files whose next copy would replace a whole version.
+func (m *Mirror) Changes() map[string]Change {
+	changes := map[string]Change{}
+	m.eachChange(func(c Change, _ *os.File, _ int64, _ entry) { changes[c.Name] = c })
+	return changes
+}
+
+// Doubt is how far the way that its writer ended speaks against a file.
+type Doubt int
+
+// The degrees of doubt, and the files that each takes to be cut off.
+const (
+	// NoDoubt takes only a zip archive that has no directory.
+	NoDoubt Doubt = iota
+	// SomeDoubt also takes a file that is shorter than its stored version.
+	SomeDoubt
+	// StrongDoubt also takes one that is longer.
+	StrongDoubt
+	// Interrupted takes any: the writer had it open, and did not finish.
+	Interrupted
+)
+
+// FindCutOff is for when the writers are gone. It returns, in order, the changed files that they may not have finished.
+// A file that was only appended to, or was renamed into place, is never one.
+func (m *Mirror) FindCutOff(doubtOf func(Change) Doubt) (names []string) {
+	m.eachChange(func(c Change, file *os.File, size int64, stored entry) {
+		doubt := doubtOf(c)
+		isZip, broken := inspectZip(file, size)
+		identity, renamed := history(file)
+		replaced := identity != 0 && stored.Identity != 0 && identity != stored.Identity
+		// PyTorch writes the directory even when an exception ends the save, so the length still counts.
+		if isZip || replaced && doubt != Interrupted {
+			doubt = min(doubt, SomeDoubt)
+		}
+		if replaced && renamed {
+			doubt = NoDoubt
+		}
+		suspect := doubt >= SomeDoubt && size < stored.Size || doubt >= StrongDoubt && size > stored.Size
+		if (broken || suspect || doubt == Interrupted) && !stored.isPrefixOf(file, size) {
+			names = append(names, c.Name)
+		}
+	})
+	slices.Sort(names)
+	return names
+}
+
+// SetCutOff has the named files stored beside their whole versions, with CutOffSuffix.
+func (m *Mirror) SetCutOff(names []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.cut = map[string]bool{}
+	for _, name := range names {
+		m.cut[name] = true
+	}
+}

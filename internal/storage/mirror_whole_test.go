@@ -1,0 +1,122 @@
+package storage
+
+import (
+	"archive/zip"
+	"bytes"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func zipOf(t *testing.T, content string) string {
+	var archive bytes.Buffer
+	w := zip.NewWriter(&archive)
+	file, err := w.CreateHeader(&zip.FileHeader{Name: "data.pkl", Method: zip.Store})
+	require.NoError(t, err)
+	_, err = file.Write([]byte(content))
+	require.NoError(t, err)
+	require.NoError(t, w.Close())
+	return archive.String()
+}
+
+// age makes a file one that has lain still.
+func (l *lab) age(name string) {
+	require.NoError(l.t, os.Chtimes(filepath.Join(l.from, name), time.Time{}, time.Now().Add(-2*time.Hour)))
+}
+
+func (l *lab) contents(m *Mirror) (names []string) {
+	store, err := m.Open(l.t.Context())
+	require.NoError(l.t, err)
+	defer store.Close()
+	files, listed, err := Contents(l.t.Context(), store, m.To)
+	require.NoError(l.t, err)
+	if !listed {
+		return []string{"no manifest"}
+	}
+	for _, file := range files {
+		names = append(names, file.Name)
+	}
+	return names
+}
+
+func TestWhichFilesCountAsCutOff(t *testing.T) {
+	small, large := zipOf(t, "small"), zipOf(t, strings.Repeat("large", 100))
+	for name, test := range map[string]struct {
+		was, is string
+		doubt   Doubt
+		cut     bool
+	}{
+		"shorter, after a clean end":   {"whole", "new", NoDoubt, false},
+		"shorter":                      {"whole", "new", SomeDoubt, true},
+		"longer, saved on the signal":  {"whole", "a longer one", SomeDoubt, false},
+		"longer, at a crash":           {"whole", "a longer one", StrongDoubt, true},
+		"as long, at a crash":          {"whole", "other", StrongDoubt, false},
+		"as long, and still open":      {"whole", "other", Interrupted, true},
+		"appended to":                  {"whole", "whole and more", Interrupted, false},
+		"a whole archive":              {small, large, StrongDoubt, false},
+		"an archive with no directory": {small, large[:400], NoDoubt, true},
+		"an archive that lacks some":   {large, small, SomeDoubt, true},
+	} {
+		l := newLab(t)
+		l.write("a.pt", test.was)
+		l.age("a.pt")
+		l.copy(l.mirror(), 0)
+		l.write("a.pt", test.is)
+		m := l.mirror()
+		m.SetCutOff(m.FindCutOff(func(Change) Doubt { return test.doubt }))
+		l.copy(m, 0)
+		want := map[string]string{"a.pt": test.is}
+		if test.cut {
+			want = map[string]string{"a.pt": test.was, "a.pt" + CutOffSuffix: test.is}
+		}
+		assert.Equal(t, want, l.stored(), name)
+	}
+}
+
+func TestAFileThatNeverLiesStillIsNamed(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	l.write("hot.pt", "whole")
+	l.copy(m, 0)
+	var tally Tally
+	for i := range patientPasses {
+		assert.Empty(t, tally.Behind)
+		l.write("hot.pt", strings.Repeat("x", i+1))
+		l.write("metrics.csv", strings.Repeat("row\n", i+1))
+		tally = l.copy(m, time.Hour)
+	}
+	assert.Contains(t, tally.Behind, "hot.pt")
+	assert.Equal(t, []string{"hot.pt"}, l.copy(m, time.Hour).Behind, "a file that has no whole version is sent as it is")
+	assert.Equal(t, map[string]string{"hot.pt": "whole", "metrics.csv": "row\nrow\nrow\n"}, l.stored())
+	l.age("hot.pt")
+	assert.Empty(t, l.copy(m, time.Hour).Behind)
+}
+
+func TestTheManifestNeverHasLessThanACheckpoint(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	m.Manifest = true
+	l.write("1.pt", "one")
+	require.NoError(t, m.Inherit())
+	l.write("1.pt", "new")
+	l.write("other", "x")
+	l.age("other")
+	l.copy(m, time.Hour)
+	assert.Equal(t, []string{"no manifest"}, l.contents(m), "what it inherited is not stored yet")
+	l.age("1.pt")
+	assert.True(t, l.copy(m, time.Hour).Published)
+	assert.Equal(t, []string{"1.pt", "other"}, l.contents(m))
+
+	l.write("2.pt", "two")
+	require.NoError(t, os.Remove(filepath.Join(l.from, "1.pt")))
+	l.copy(m, time.Hour)
+	assert.Equal(t, []string{"1.pt", "other"}, l.contents(m), "its successor is not stored yet")
+	l.copy(m, 0)
+	assert.Equal(t, []string{"2.pt", "other"}, l.contents(m))
+	assert.Contains(t, l.stored(), "1.pt")
+}
