@@ -65,6 +65,8 @@ type Config struct {
 	Patience time.Duration
 	// Command, unless nil, runs in place of the workloads.
 	Command *Command
+	// Checkpoints adds jobs that write checkpoints, while their agents and their storage fail.
+	Checkpoints bool
 	// Notify, unless nil, is told of events as they happen, one at a time.
 	Notify func(Event)
 }
@@ -114,6 +116,11 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 		jobs, err = r.startJobs(ctx, starting)
 		defer jobs.close()
 	}
+	var checkpoints *checkpointLoad
+	if err == nil {
+		checkpoints, err = r.startCheckpoints(ctx, starting)
+		defer checkpoints.close()
+	}
 	if giveUp(); err != nil {
 		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
 		return result, ignoreDeadline(starting.Err())
@@ -125,18 +132,19 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	trouble := r.play(ctx, command.running)
 	survival := command.finish(ctx, r.journal)
 	if trouble == nil {
-		r.awaitEnough(ctx, jobs)
+		r.awaitEnough(ctx, jobs, checkpoints)
 	}
 	result.Length, result.Samples = r.load.Now(), r.load.Samples()
 	result.Faults, result.Events = r.journal.close()
 
 	finishing, cancel := context.WithTimeout(ctx, config.Patience)
 	defer cancel()
+	saving, saverCrashes := checkpoints.finish()
 	history, err := r.load.Finish(finishing)
 	scheduling, agentCrashes := jobs.finish(finishing)
 	recovery := judgeRecovery(errors.Join(trouble, err), result.Faults)
 	agreement := r.judgeStates(ctx, trouble)
-	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), clients.crashes(), agentCrashes), "")
+	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), clients.crashes(), agentCrashes, saverCrashes), "")
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
@@ -146,7 +154,7 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	result.Findings = slices.Concat(survival, judged, scheduling, []check.Finding{recovery, agreement, crashes})
+	result.Findings = slices.Concat(survival, judged, scheduling, saving, []check.Finding{recovery, agreement, crashes})
 	return result, nil
 }
 
@@ -241,10 +249,10 @@ func (r *run) awaitWrites(ctx context.Context, f fault.Fault, enough int64) erro
 
 // awaitEnough keeps the load going until every check has something to judge, so
 // that the verdict does not depend on the machine's speed.
-func (r *run) awaitEnough(ctx context.Context, jobs *jobLoad) {
+func (r *run) awaitEnough(ctx context.Context, jobs *jobLoad, checkpoints *checkpointLoad) {
 	ctx, cancel := context.WithTimeout(ctx, r.Patience)
 	defer cancel()
-	for !r.load.HasEnough() || !jobs.hasEnough() {
+	for !r.load.HasEnough() || !jobs.hasEnough() || !checkpoints.hasEnough() {
 		if !wake.After(ctx, 100*time.Millisecond) {
 			return // the checks will say what is lacking
 		}

@@ -59,6 +59,7 @@ if every check passes: one that is inconclusive does not.`,
 	cmdtree.CompleteFlag(cmd, "members", cmdtree.Words("3", "5"))
 	flags.StringVar(&f.server, "server-binary", "", "test this etcd `program` in place of muster")
 	flags.DurationVar(&f.config.Patience, "recovery-timeout", chaos.DefaultPatience, "fail if the cluster takes longer to start, or to recover from a fault")
+	flags.BoolVar(&f.config.Checkpoints, "checkpoints", false, "add jobs that write checkpoints while their agents and storage fail")
 	flags.StringVar(&f.page, "report", "muster-chaos.html", "write the report to this `file`; empty for none")
 	flags.BoolVar(&f.json, "json", false, jsonUsage)
 	flags.DurationVar(&f.command.Timeout, "timeout", 10*time.Minute, "how long COMMAND may go on after the last fault")
@@ -95,6 +96,8 @@ func (f *chaosFlags) check(cmd *cobra.Command, args []string) error {
 		return cmdtree.Usagef(cmd, "--members is %d, but must be 3 or 5", f.config.Members)
 	case f.config.LogStore != "" && f.server != "":
 		return cmdtree.Usagef(cmd, "--log-store is muster's, and does not go with --server-binary")
+	case f.config.Checkpoints && f.server != "":
+		return cmdtree.Usagef(cmd, "--checkpoints needs muster's scheduler, and does not go with --server-binary")
 	case f.file != "" && given("duration"):
 		return cmdtree.Usagef(cmd, "--schedule sets its own length, so leave out --duration")
 	case f.duration <= 0 || f.config.Patience <= 0 || f.command.Timeout <= 0:

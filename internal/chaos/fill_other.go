@@ -1,0 +1,6 @@
+//go:build !linux
+
+package chaos
+
+// refuseWrites does nothing: only Linux lets one process set another's limits.
+func refuseWrites(int) (mend func()) { return func() {} }
