@@ -4,6 +4,7 @@
 //	jobs/ID.SERIAL/
 //	  code/                the job's code, and its working directory
 //	  code/outputs/NAME/   ${{outputs.NAME}}; Azure ML's scripts write to ./outputs
+//	  code/logs/           Azure ML's scripts write to ./logs too
 //	  user_logs/           what the ranks, their launcher and the services print
 //	  ranks/RANK/          models/, logs/ and result/
 //	  tensorboard/
@@ -34,6 +35,7 @@ const (
 const (
 	CodeDir        = "code"
 	OutputsDir     = "code/outputs"
+	CodeLogsDir    = "code/logs"
 	UserLogsDir    = "user_logs"
 	RanksDir       = "ranks"
 	TensorBoardDir = "tensorboard"
