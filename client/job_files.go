@@ -7,15 +7,22 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/job/codepack"
+	"github.com/muster/muster/internal/job/jobfile"
 	"github.com/muster/muster/internal/job/transfer"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 
 // SubmitFolder is SubmitJob for a job whose code is a local folder. What its
-// .amlignore, or else its .gitignore, names is left out.
+// .amlignore, or else its .gitignore, names is left out, unless it is one of the
+// job's inputs. So are job files that hold storage credentials.
 func (c *Client) SubmitFolder(ctx context.Context, spec *pb.JobSpec, folder string) (*pb.Job, error) {
-	return transfer.Submit(ctx, c, spec, func(to io.Writer) error { return codepack.Pack(ctx, to, folder) }, c.SubmitJob)
+	options := codepack.Options{
+		Inputs:   spec.GetInputs(),
+		Withhold: func(_ string, content []byte) bool { return jobfile.HasCredentials(content) },
+	}
+	pack := func(to io.Writer) error { return codepack.Pack(ctx, to, folder, options) }
+	return transfer.Submit(ctx, c, spec, pack, c.SubmitJob)
 }
 
 // LogOptions choose among a job's logs. The zero value is all that its latest attempt's nodes have.

@@ -28,7 +28,8 @@ func newJobSubmitCommand() *cobra.Command {
 		Short: "Queue a job, and print its id",
 		Long: `Queue the job that an Azure ML command-job file describes, in YAML or JSON, and
 print its id. The folder that "code" names is sent along, without what its
-.amlignore or .gitignore lists. A FILE of - is standard input.`,
+.amlignore or .gitignore lists, and without job files that hold storage
+credentials. A FILE of - is standard input.`,
 		Example: `  muster job submit job.yml
   muster job submit job.yml --name retry-2 --follow
   muster job submit job.yml --dry-run`,
@@ -93,11 +94,19 @@ func readJobFile(cmd *cobra.Command, path, name string) (*jobfile.File, error) {
 	return file, nil
 }
 
-func packCode(ctx context.Context, to io.Writer, folder string) error {
+func packCode(ctx context.Context, cmd *cobra.Command, to io.Writer, file *jobfile.File) error {
+	folder := file.Code
 	if _, err := os.Stat(folder); errors.Is(err, fs.ErrNotExist) {
 		return fmt.Errorf("the job's code, %s, does not exist; the path starts at the job file's folder", folder)
 	}
-	err := codepack.Pack(ctx, to, folder)
+	withhold := func(name string, content []byte) bool {
+		secret := jobfile.HasCredentials(content)
+		if secret {
+			notef(cmd, "%s is not sent with the code, since it holds storage credentials", name)
+		}
+		return secret
+	}
+	err := codepack.Pack(ctx, to, folder, codepack.Options{Inputs: file.Spec.GetInputs(), Withhold: withhold})
 	if err != nil && ctx.Err() == nil {
 		return fmt.Errorf("cannot send the code in %s: %w\nList what the job does not need in a file .amlignore there", folder, err)
 	}
@@ -107,7 +116,7 @@ func packCode(ctx context.Context, to io.Writer, folder string) error {
 func printDryRun(cmd *cobra.Command, file *jobfile.File) (err error) {
 	if file.Code != "" {
 		archive, packed := io.Pipe()
-		go func() { packed.CloseWithError(packCode(cmd.Context(), packed, file.Code)) }()
+		go func() { packed.CloseWithError(packCode(cmd.Context(), cmd, packed, file)) }()
 		if file.Spec.Code, err = codepack.Name(archive); err != nil {
 			return err
 		}
@@ -128,7 +137,7 @@ func submitJobFile(ctx context.Context, cmd *cobra.Command, c *client.Client, fi
 	}
 	slow := time.AfterFunc(2*time.Second, func() { notef(cmd, "sending the code in %s", file.Code) })
 	defer slow.Stop()
-	return transfer.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, to, file.Code) }, c.SubmitJob)
+	return transfer.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, cmd, to, file) }, c.SubmitJob)
 }
 
 func followToEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string, asJSON bool) error {

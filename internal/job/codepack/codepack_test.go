@@ -15,6 +15,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func folderOf(t *testing.T, files map[string]string) string {
@@ -28,7 +30,7 @@ func folderOf(t *testing.T, files map[string]string) string {
 
 func pack(t *testing.T, source string) []byte {
 	var archive bytes.Buffer
-	require.NoError(t, Pack(t.Context(), &archive, source))
+	require.NoError(t, Pack(t.Context(), &archive, source, Options{}))
 	return archive.Bytes()
 }
 
@@ -83,12 +85,43 @@ func TestIgnoreFiles(t *testing.T) {
 	assert.Equal(t, []string{".amlignore", ".gitignore", "a.py", "keep.pt", "sub/.gitignore", "sub/data", "x.tmp"}, names)
 }
 
+func TestIgnoreFilesAboveTheCodeApplyWithinItsRepository(t *testing.T) {
+	outer := folderOf(t, map[string]string{
+		".gitignore": "*.py\n", "repo/.git/info/exclude": "mine\n",
+		"repo/.gitignore": "*.env\n/lab/src/big/\n/a.py\nbuild/\n", "repo/lab/.gitignore": "src/*.tmp\n",
+		"repo/lab/src/.gitignore": "!kept.env\n", "repo/lab/src/a.py": "", "repo/lab/src/local.env": "",
+		"repo/lab/src/kept.env": "", "repo/lab/src/big/x": "", "repo/lab/src/x.tmp": "", "repo/lab/src/mine": "",
+		"repo/build/out/b.py": "", "repo/build/out/local.env": "",
+	})
+	require.NoError(t, os.Symlink("repo/lab/src", filepath.Join(outer, "link")))
+	for code, want := range map[string][]string{
+		"repo/lab/src": {".gitignore", "a.py", "kept.env"}, "link": {".gitignore", "a.py", "kept.env"}, "repo/build/out": {"b.py"},
+	} {
+		_, names := unpack(t, pack(t, filepath.Join(outer, code)))
+		assert.Equal(t, want, names, code)
+	}
+}
+
+func TestInputsArriveWhole(t *testing.T) {
+	source := folderOf(t, map[string]string{
+		".gitignore": "*.csv\nsets/\n", "other.csv": "", "data/a.txt": "", "data/b.csv": "", "data2/c.csv": "",
+		"sets/one/d": "", "sets/two/e": "", "sets/three/f": "",
+	})
+	require.NoError(t, os.Symlink("sets/two", filepath.Join(source, "latest")))
+	var archive bytes.Buffer
+	require.NoError(t, Pack(t.Context(), &archive, source, Options{Inputs: map[string]*pb.JobData{
+		"a": {Path: "./data/"}, "b": {Path: "sets/one"}, "c": {Path: "latest"}, "all": {Path: "."}, "rate": {Value: "1"},
+	}}))
+	_, names := unpack(t, archive.Bytes())
+	assert.Equal(t, []string{".gitignore", "data/a.txt", "data/b.csv", "latest", "sets/one/d", "sets/two/e"}, names)
+}
+
 func TestPackRefusesWhatUnpackWould(t *testing.T) {
 	source := folderOf(t, map[string]string{"big": ""})
 	require.NoError(t, os.Symlink("/usr/bin/python3", filepath.Join(source, "python")))
-	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source), `the link "python" leads to "/usr/bin/python3"`)
+	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source, Options{}), `the link "python" leads to "/usr/bin/python3"`)
 	require.NoError(t, os.Truncate(filepath.Join(source, "big"), MaxBytes+1))
-	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source), `"big" (256 MiB) takes the code past its limit of 256 MiB`)
+	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source, Options{}), `"big" (256 MiB) takes the code past its limit of 256 MiB`)
 }
 
 // headersOnly is an archive whose files have no content, whatever size they claim.

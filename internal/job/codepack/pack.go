@@ -12,10 +12,10 @@ import (
 	"os"
 	"path"
 	"path/filepath"
+	"slices"
+	"strings"
 
-	"github.com/git-pkgs/gitignore"
-
-	"github.com/muster/muster/internal/plumbing/textfile"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // Writer makes an archive. It records no times or owners, so the same entries
@@ -70,9 +70,21 @@ func (w *Writer) Link(name, target string) error {
 // Close ends the archive.
 func (w *Writer) Close() error { return errors.Join(w.tar.Close(), w.zipped.Close()) }
 
-// Pack archives a folder's contents, or one file. In each folder .amlignore, or
-// failing that .gitignore, says what to leave out. So are .git, sockets and pipes.
-func Pack(ctx context.Context, to io.Writer, source string) error {
+// maxScreenedBytes is the size of the largest job file.
+const maxScreenedBytes = 1 << 20
+
+// Options refine what Pack sends.
+type Options struct {
+	// Inputs are the job's. Those that lie in the code are sent whole, whatever the ignore files say.
+	Inputs map[string]*pb.JobData
+	// Withhold, if set, is shown each file of up to 1 MiB, and says whether to leave it out.
+	Withhold func(name string, content []byte) bool
+}
+
+// Pack archives a folder's contents, or one file. In each folder, and in those above
+// it in its Git repository, .amlignore or failing that .gitignore says what to
+// leave out. So are .git, sockets and pipes.
+func Pack(ctx context.Context, to io.Writer, source string, options Options) error {
 	source, err := filepath.Abs(source)
 	if err != nil {
 		return err
@@ -81,11 +93,10 @@ func Pack(ctx context.Context, to io.Writer, source string) error {
 	if err != nil {
 		return err
 	}
-	p := packer{NewWriter(to), source, gitignore.New("")}
+	p := &packer{Writer: NewWriter(to), Options: options, top: filepath.Dir(source)}
 	if info.IsDir() {
-		err = p.folder(ctx, "")
+		err = p.tree(ctx, source)
 	} else {
-		p.top = filepath.Dir(source)
 		err = p.entry(ctx, filepath.Base(source), info.Mode())
 	}
 	if err != nil {
@@ -96,14 +107,47 @@ func Pack(ctx context.Context, to io.Writer, source string) error {
 
 type packer struct {
 	*Writer
-	top     string
-	ignored *gitignore.Matcher
+	Options
+	top   string
+	rules *ignoreRules
+	// inputs are paths below top.
+	inputs []string
 }
 
-func (p packer) local(name string) string { return filepath.Join(p.top, filepath.FromSlash(name)) }
+func (p *packer) local(name string) string { return filepath.Join(p.top, filepath.FromSlash(name)) }
 
-func (p packer) folder(ctx context.Context, dir string) error {
-	if err := p.readIgnoreFile(dir); err != nil {
+func (p *packer) tree(ctx context.Context, source string) (err error) {
+	if p.top, err = filepath.EvalSymlinks(source); err != nil {
+		return err
+	}
+	if p.rules, err = newIgnoreRules(p.top); err != nil {
+		return err
+	}
+	for _, input := range p.Inputs {
+		// An input that is the whole code is no reason to send what the user ignores.
+		name := path.Clean(input.GetPath())
+		if name == "." || !filepath.IsLocal(name) {
+			continue
+		}
+		p.inputs = append(p.inputs, name)
+		if target, err := filepath.EvalSymlinks(p.local(name)); err == nil {
+			if below, inside := strings.CutPrefix(target, p.top+string(filepath.Separator)); inside {
+				p.inputs = append(p.inputs, filepath.ToSlash(below))
+			}
+		}
+	}
+	return p.folder(ctx, "")
+}
+
+// needed reports whether a name is an input, lies in one, or is on the way to one.
+func (p *packer) needed(name string) bool {
+	return slices.ContainsFunc(p.inputs, func(input string) bool {
+		return strings.HasPrefix(name+"/", input+"/") || strings.HasPrefix(input, name+"/")
+	})
+}
+
+func (p *packer) folder(ctx context.Context, dir string) error {
+	if err := p.rules.enter(dir); err != nil {
 		return err
 	}
 	entries, err := os.ReadDir(p.local(dir))
@@ -112,7 +156,7 @@ func (p packer) folder(ctx context.Context, dir string) error {
 	}
 	for _, entry := range entries {
 		name := path.Join(dir, entry.Name())
-		if entry.Name() == ".git" || p.ignored.MatchPath(name, entry.IsDir()) {
+		if entry.Name() == ".git" || p.rules.ignores(name, entry.IsDir()) && !p.needed(name) {
 			continue
 		}
 		if err := p.entry(ctx, name, entry.Type()); err != nil {
@@ -122,18 +166,7 @@ func (p packer) folder(ctx context.Context, dir string) error {
 	return nil
 }
 
-func (p packer) readIgnoreFile(dir string) error {
-	for _, name := range []string{".amlignore", ".gitignore"} {
-		patterns, err := textfile.Read(p.local(path.Join(dir, name)))
-		if !errors.Is(err, fs.ErrNotExist) {
-			p.ignored.AddPatterns(bytes.ReplaceAll(patterns, []byte("\r\n"), []byte("\n")), dir)
-			return err
-		}
-	}
-	return nil
-}
-
-func (p packer) entry(ctx context.Context, name string, kind fs.FileMode) error {
+func (p *packer) entry(ctx context.Context, name string, kind fs.FileMode) error {
 	switch {
 	case ctx.Err() != nil:
 		return ctx.Err()
@@ -160,5 +193,12 @@ func (p packer) entry(ctx context.Context, name string, kind fs.FileMode) error 
 	if err != nil {
 		return err
 	}
-	return p.File(name, info.Mode(), info.Size(), file)
+	if p.Withhold == nil || info.Size() > maxScreenedBytes {
+		return p.File(name, info.Mode(), info.Size(), file)
+	}
+	content, err := io.ReadAll(io.LimitReader(file, info.Size()))
+	if err != nil || p.Withhold(name, content) {
+		return err
+	}
+	return p.File(name, info.Mode(), info.Size(), bytes.NewReader(content))
 }
