@@ -25,7 +25,7 @@ import (
 const (
 	helperName = "muster-sync"
 	// helperProtocol must rise with any change to the greeting, the block in it, or the calls.
-	helperProtocol = 1
+	helperProtocol = 2
 	// ServeCommand is the helper's one argument.
 	ServeCommand = "serve"
 	// helperParting is how long a helper has to remove its drafts.
@@ -147,8 +147,13 @@ func (h *helper) call(ctx context.Context, verb string, query url.Values, from i
 }
 
 func (h *helper) Put(ctx context.Context, key string, size int64, from io.Reader) error {
+	permissions, err := json.Marshal(PermissionsOf(ctx))
+	if err != nil {
+		return err
+	}
+	query := url.Values{"key": {key}, "size": {strconv.FormatInt(size, 10)}, "permissions": {string(permissions)}}
 	// With no length declared, only io.EOF ends the stream well.
-	return h.call(ctx, "put", url.Values{"key": {key}, "size": {strconv.FormatInt(size, 10)}}, io.NopCloser(from), io.Discard)
+	return h.call(ctx, "put", query, io.NopCloser(from), io.Discard)
 }
 
 func (h *helper) Get(ctx context.Context, key string, to io.Writer) error {

@@ -19,6 +19,11 @@ func send(ctx context.Context, store Store, root *os.Root, name, key string, gro
 		return version{}, err
 	}
 	defer file.Close()
+	permissions, err := sourcePermissions(root, name, key, info.Mode())
+	if err != nil {
+		return version{}, err
+	}
+	ctx = WithPermissions(ctx, permissions)
 	s := &snapshot{file: file, version: versionOf(info), grows: grows, sum: xxhash.New()}
 	if err = store.Put(ctx, key, info.Size(), io.TeeReader(s, progress{ctx, moved})); s.changed.Load() {
 		err = errChanged

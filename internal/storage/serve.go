@@ -38,7 +38,11 @@ func Serve(remote Opener) error {
 	routes := http.NewServeMux()
 	s.route(routes, "put", func(store Store, key string, _ io.Writer, r *http.Request) error {
 		size, _ := strconv.ParseInt(r.URL.Query().Get("size"), 10, 64)
-		return store.Put(r.Context(), key, size, r.Body)
+		var permissions Permissions
+		if err := json.Unmarshal([]byte(r.URL.Query().Get("permissions")), &permissions); err != nil {
+			return err
+		}
+		return store.Put(WithPermissions(r.Context(), permissions), key, size, r.Body)
 	})
 	s.route(routes, "get", func(store Store, key string, w io.Writer, r *http.Request) error {
 		return store.Get(r.Context(), key, w)

@@ -8,5 +8,5 @@ import (
 
 func TestAHelperOfAnotherReleaseSaysSo(t *testing.T) {
 	_, err := greeting{Protocol: helperProtocol + 1}.open(openSharedFS)
-	require.ErrorContains(t, err, "muster-sync speaks protocol 1, and muster 2")
+	require.ErrorContains(t, err, "muster-sync speaks protocol 2, and muster 3")
 }

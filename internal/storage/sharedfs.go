@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path"
 	"strings"
@@ -32,8 +33,15 @@ func openSharedFS(_ context.Context, cfg Config) (Store, error) {
 
 func (s sharedFS) Close() error { return s.root.Close() }
 
-func (s sharedFS) Put(_ context.Context, key string, _ int64, from io.Reader) error {
-	return wholefile.Write(s.root, path.Join(s.prefix, key), wholefile.Attributes{}, func(to io.Writer) error {
+func (s sharedFS) Put(ctx context.Context, key string, _ int64, from io.Reader) error {
+	permissions := PermissionsOf(ctx)
+	for _, folder := range permissions.FoldersOf(key) {
+		if err := makeFolder(s.root, path.Join(s.prefix, folder.Name), folder.Mode); err != nil {
+			return err
+		}
+	}
+	attributes := wholefile.Attributes{Umask: fs.ModePerm &^ permissions.File}
+	return wholefile.Write(s.root, path.Join(s.prefix, key), attributes, func(to io.Writer) error {
 		_, err := io.CopyBuffer(struct{ io.Writer }{to}, from, make([]byte, copyBytes))
 		return err
 	})
@@ -59,7 +67,11 @@ func (s sharedFS) List(_ context.Context, folder string) (found []Object, _ erro
 			return nil, fmt.Errorf("cannot list %q: %s", file.GetPath(), problem)
 		}
 		if name, below := strings.CutPrefix(string(file.GetPath()), folder+"/"); below || folder == "." {
-			found = append(found, Object{name, file.GetSize(), time.Unix(0, file.GetModifiedUnixNs())})
+			object := Object{Name: name, Size: file.GetSize(), Stored: time.Unix(0, file.GetModifiedUnixNs())}
+			if info, err := s.root.Stat(string(file.GetPath())); err == nil {
+				object.Mode = info.Mode().Perm()
+			}
+			found = append(found, object)
 		}
 	}
 	if len(found) > MaxFiles {

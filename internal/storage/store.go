@@ -41,12 +41,22 @@ type Object struct {
 	Size int64  `json:"size"`
 	// Stored is when it was written there, by the storage's clock.
 	Stored time.Time `json:"stored"`
+	// Mode is its permissions, or zero if the storage keeps none.
+	Mode fs.FileMode `json:"mode,omitempty"`
+}
+
+// Umask is the permissions that a copy of the file must not have.
+func (o Object) Umask() fs.FileMode {
+	if o.Mode == 0 {
+		return 0
+	}
+	return fs.ModePerm &^ o.Mode
 }
 
 // Store is a tree of files, named by slash paths. It is safe for concurrent use.
 type Store interface {
 	// Put replaces a file once from has reached io.EOF. After any other error the
-	// key is as it was. size is a hint.
+	// key is as it was. size is a hint. It keeps to PermissionsOf(ctx).
 	Put(ctx context.Context, key string, size int64, from io.Reader) error
 	Get(ctx context.Context, key string, to io.Writer) error
 	// List returns the files below a folder, which may be "" or missing.

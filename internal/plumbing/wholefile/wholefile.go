@@ -17,6 +17,8 @@ const DraftPrefix = ".muster-partial-"
 // Attributes are what a file has beside its content.
 type Attributes struct {
 	Executable bool
+	// Umask is withheld from its permissions, as the process's own is.
+	Umask fs.FileMode
 	// Modified is by default the time of writing.
 	Modified time.Time
 }
@@ -31,7 +33,7 @@ func Write(root *os.Root, name string, attributes Attributes, write func(io.Writ
 	if attributes.Executable {
 		mode = 0o777
 	}
-	file, err := root.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
+	file, err := root.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode&^attributes.Umask)
 	if err != nil {
 		return err
 	}

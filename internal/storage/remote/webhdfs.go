@@ -3,7 +3,6 @@ package remote
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -13,6 +12,7 @@ import (
 	"os"
 	"path"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -31,6 +31,8 @@ type webHDFS struct {
 	active     atomic.Uint32
 	root, user string
 	client     *http.Client
+	// folders has the permissions that each folder has been held to.
+	folders sync.Map
 }
 
 func openHDFS(cfg storage.Config) *webHDFS {
@@ -113,66 +115,14 @@ func (h *webHDFS) askJSON(ctx context.Context, method, file string, query url.Va
 	return nil
 }
 
-// Put writes a draft and renames it, since HDFS shows a file while it is being written.
-func (h *webHDFS) Put(ctx context.Context, key string, _ int64, from io.Reader) error {
-	file := path.Join(h.root, key)
-	draft := path.Join(path.Dir(file), storage.DraftPrefix+rand.Text())
-	redirect, err := h.ask(ctx, http.MethodPut, draft, url.Values{"op": {"CREATE"}})
-	if err != nil {
-		return err
-	}
-	_ = redirect.Body.Close()
-	dataNode, err := redirect.Location()
-	if err != nil {
-		return fmt.Errorf("the server answers %s, and names no data node", redirect.Status)
-	}
-	if err = h.write(ctx, dataNode.String(), from); err == nil {
-		err = h.replace(ctx, draft, file)
-	}
-	if err != nil {
-		ctx, cancel := cleanUpContext(ctx)
-		defer cancel()
-		_ = h.remove(ctx, draft) // lists leave it out anyway
-	}
-	return err
-}
-
-func (h *webHDFS) write(ctx context.Context, dataNode string, from io.Reader) error {
-	created, err := h.request(ctx, http.MethodPut, dataNode, io.NopCloser(from))
-	if err != nil {
-		return err
-	}
-	defer created.Body.Close()
-	if created.StatusCode != http.StatusCreated {
-		return fmt.Errorf("the data node answers %s", created.Status)
-	}
-	return nil
-}
-
-func (h *webHDFS) replace(ctx context.Context, draft, file string) error {
-	rename := func() (bool, error) {
-		answer := struct{ Boolean bool }{true} // a name node that overwrites answers nothing
-		err := h.askJSON(ctx, http.MethodPut, draft, url.Values{"op": {"RENAME"}, "destination": {file}, "renameoptions": {"OVERWRITE"}}, &answer)
-		return answer.Boolean, err
-	}
-	renamed, err := rename()
-	if err == nil && !renamed { // an HttpFS gateway does not overwrite
-		if err = h.remove(ctx, file); err == nil {
-			renamed, err = rename()
-		}
-	}
-	if err == nil && !renamed {
-		return errors.New("the server will not rename the finished file")
-	}
-	return err
-}
-
-func (h *webHDFS) remove(ctx context.Context, file string) error {
-	return h.askJSON(ctx, http.MethodDelete, file, url.Values{"op": {"DELETE"}}, &struct{}{})
-}
-
 func (h *webHDFS) Get(ctx context.Context, key string, to io.Writer) error {
 	resp, err := h.ask(ctx, http.MethodGet, path.Join(h.root, key), url.Values{"op": {"OPEN"}})
+	if isException(err, "FileNotFoundException") {
+		aside, missing := h.ask(ctx, http.MethodGet, previous(path.Join(h.root, key)), url.Values{"op": {"OPEN"}})
+		if missing == nil {
+			resp, err = aside, nil
+		}
+	}
 	if err != nil {
 		return err
 	}
@@ -187,24 +137,28 @@ func (h *webHDFS) Get(ctx context.Context, key string, to io.Writer) error {
 func (h *webHDFS) List(ctx context.Context, folder string) (found []storage.Object, _ error) {
 	for pending := []string{""}; len(pending) > 0; pending = pending[1:] {
 		var answer struct {
-			FileStatuses struct {
-				FileStatus []struct {
-					PathSuffix, Type         string
-					Length, ModificationTime int64
-				}
-			}
+			FileStatuses struct{ FileStatus []fileStatus }
 		}
 		err := h.askJSON(ctx, http.MethodGet, path.Join(h.root, folder, pending[0]), url.Values{"op": {"LISTSTATUS"}}, &answer)
 		if err != nil && !isException(err, "FileNotFoundException") {
 			return nil, err
 		}
+		present := map[string]bool{}
 		for _, entry := range answer.FileStatuses.FileStatus {
+			present[entry.PathSuffix] = true
+		}
+		for _, entry := range answer.FileStatuses.FileStatus {
+			if name, aside := strings.CutPrefix(entry.PathSuffix, previousPrefix); aside && !present[name] {
+				entry.PathSuffix = name
+			}
 			switch name := path.Join(pending[0], entry.PathSuffix); {
 			case entry.PathSuffix == "": // the folder is a file
 			case entry.Type == "DIRECTORY":
 				pending = append(pending, name)
 			case entry.Type == "FILE":
-				found = append(found, storage.Object{Name: name, Size: entry.Length, Stored: time.UnixMilli(entry.ModificationTime)})
+				found = append(found, storage.Object{
+					Name: name, Size: entry.Length, Stored: time.UnixMilli(entry.ModificationTime), Mode: entry.mode().Perm(),
+				})
 			}
 		}
 		if len(found)+len(pending) > storage.MaxFiles {

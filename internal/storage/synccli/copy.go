@@ -141,7 +141,8 @@ func (p *program) down(ctx context.Context, store storage.Store, folder string, 
 			continue
 		}
 		group.Go(func() error {
-			if err := wholefile.Write(root, o.Name, wholefile.Attributes{}, func(to io.Writer) error { return store.Get(ctx, path.Join(folder, o.Name), to) }); err != nil {
+			get := func(to io.Writer) error { return store.Get(ctx, path.Join(folder, o.Name), to) }
+			if err := wholefile.Write(root, o.Name, wholefile.Attributes{Umask: o.Umask()}, get); err != nil {
 				return fmt.Errorf("cannot copy %q: %w", o.Name, err)
 			}
 			files.Add(1)
