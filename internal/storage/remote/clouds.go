@@ -5,7 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
+	"net/http"
 	"net/url"
 	"os"
 	"strings"
@@ -33,7 +33,7 @@ import (
 func openS3(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	options := []func(*config.LoadOptions) error{
 		config.WithRegion(cfg.Block.GetRegion()), config.WithDefaultRegion("us-east-1"), config.WithBaseEndpoint(cfg.Block.GetEndpointUrl()),
-		config.WithRetryMaxAttempts(tries), config.WithLogger(logging.Nop{}),
+		config.WithLogger(logging.Nop{}),
 	}
 	if key := cfg.Secrets[pb.SecretAccessKey]; key != "" {
 		options = append(options, config.WithCredentialsProvider(credentials.NewStaticCredentialsProvider(key, cfg.Secrets[pb.SecretSecretKey], "")))
@@ -42,7 +42,7 @@ func openS3(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	client := s3.NewFromConfig(loaded, func(o *s3.Options) {
+	client := s3.NewFromConfig(loaded, retryS3, func(o *s3.Options) {
 		o.APIOptions = append(o.APIOptions, leaveNoParts)
 		if o.BaseEndpoint != nil { // other makers' servers have no host for each bucket, and may lack the newer checksums
 			o.UsePathStyle, o.RequestChecksumCalculation = true, aws.RequestChecksumCalculationWhenRequired
@@ -77,10 +77,8 @@ func openGCS(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 		return nil, err
 	}
 	// Uploads ignore the number of attempts, and would wait out an outage in silence.
-	client.SetRetry(gcs.WithPolicy(gcs.RetryAlways), gcs.WithMaxAttempts(tries), gcs.WithErrorFunc(func(err error) bool {
-		network, ok := errors.AsType[*net.OpError](err)
-		return (!ok || network.Op != "dial") && gcs.ShouldRetry(err)
-	}))
+	client.SetRetry(gcs.WithPolicy(gcs.RetryAlways), gcs.WithMaxAttempts(tries),
+		gcs.WithErrorFunc(func(err error) bool { return !unreachable(err) && gcs.ShouldRetry(err) }))
 	return gcsblob.OpenBucket(ctx, nil, cfg.Block.GetBucket(), &gcsblob.Options{Client: client})
 }
 
@@ -94,7 +92,13 @@ func openAzure(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 
 func azureClient(cfg storage.Config) (*container.Client, error) {
 	options := &container.ClientOptions{}
-	options.Retry.MaxRetries = tries - 1
+	options.Retry.MaxRetries, options.Retry.RetryDelay, options.Retry.MaxRetryDelay = tries-1, firstPause, maxPause
+	options.Retry.ShouldRetry = func(resp *http.Response, err error) bool {
+		if err != nil {
+			return !unreachable(err)
+		}
+		return busy(resp.StatusCode)
+	}
 	if cfg.Block.GetAccountUrl() == "" {
 		connection := cmp.Or(cfg.Secrets[pb.SecretConnectionString], os.Getenv("AZURE_STORAGE_CONNECTION_STRING"))
 		if connection == "" {

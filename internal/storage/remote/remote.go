@@ -18,8 +18,6 @@ import (
 )
 
 const (
-	// tries is few, so that an outage is reported soon. Whoever copies tries again.
-	tries = 2
 	// An upload holds about partsAtOnce+1 parts. S3 takes 10,000, so large files have larger ones.
 	minPartBytes = 8 << 20
 	maxParts     = 9000

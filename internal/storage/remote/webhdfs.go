@@ -16,6 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/muster/muster/internal/plumbing/wake"
 	"github.com/muster/muster/internal/storage"
 )
 
@@ -57,6 +58,14 @@ func (e *remoteException) Error() string {
 	return fmt.Sprintf("the server answers %s: %s", e.Exception, message)
 }
 
+// statusError is a refusal that is not Hadoop's own, such as a proxy's.
+type statusError struct {
+	code   int
+	status string
+}
+
+func (e statusError) Error() string { return "the server answers " + e.status }
+
 func isException(err error, name string) bool {
 	refusal, ok := errors.AsType[*remoteException](err)
 	return ok && refusal.Exception == name
@@ -75,13 +84,27 @@ func (h *webHDFS) request(ctx context.Context, method, to string, body io.Reader
 	defer resp.Body.Close()
 	var refusal struct{ RemoteException *remoteException }
 	if json.NewDecoder(io.LimitReader(resp.Body, maxRefusalBytes)).Decode(&refusal) != nil || refusal.RemoteException == nil {
-		return nil, fmt.Errorf("the server answers %s", resp.Status)
+		return nil, statusError{resp.StatusCode, resp.Status}
 	}
 	return nil, refusal.RemoteException
 }
 
-// ask sends an operation to the first name node that is up and not on standby.
-func (h *webHDFS) ask(ctx context.Context, method, file string, query url.Values) (resp *http.Response, err error) {
+// ask sends an operation, and again while the server is busy.
+func (h *webHDFS) ask(ctx context.Context, method, file string, query url.Values) (*http.Response, error) {
+	for try := 1; ; try++ {
+		resp, err := h.askActive(ctx, method, file, query)
+		// After other statuses a rename may have been made.
+		refused, _ := errors.AsType[statusError](err)
+		again := refused.code == http.StatusTooManyRequests || refused.code == http.StatusServiceUnavailable ||
+			isException(err, "RetriableException")
+		if !again || try == tries || !wake.After(ctx, pause(try)) {
+			return resp, err
+		}
+	}
+}
+
+// askActive sends an operation to the first name node that is up and not on standby.
+func (h *webHDFS) askActive(ctx context.Context, method, file string, query url.Values) (resp *http.Response, err error) {
 	if h.user != "" {
 		query.Set("user.name", h.user)
 	}
