@@ -86,7 +86,7 @@ func (deepspeed) process(t *task, round *membership.Round, localRank int, store 
 	python := cmp.Or(job.GetOptions()[eggroll.PythonOption], "python")
 	words := slices.Concat([]string{python, "-u", startName, job.GetOptions()[eggroll.ScriptOption]}, job.GetArguments())
 	// The shell finds the interpreter on the job's PATH.
-	p.command = append(shell(`exec -- "$@"`), slices.Insert(words, 0, "muster")...)
+	p.command = t.sandbox.Command(folder(""), append(shell(`exec -- "$@"`), slices.Insert(words, 0, "muster")...))
 	p.defaults, p.dir = round.DefaultEnv(), folder("")
 	p.stdout, p.stderr = filepath.Join(folder(workspace.Logs), "stdout.log"), filepath.Join(folder(workspace.Logs), "stderr.log")
 	return p

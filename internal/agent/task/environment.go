@@ -27,7 +27,7 @@ func (t *task) environment(p process) []string {
 		setting("MUSTER_TENSORBOARD_DIR", t.Workspace.TensorBoard()),
 		setting(MarkName, t.Mark),
 	)
-	return append(env, p.env...)
+	return t.sandbox.Environment(append(env, p.env...))
 }
 
 // rankEnvironment is what one rank has beyond the rest of the node's processes.
@@ -47,7 +47,7 @@ func (t *task) rankEnvironment(rank int) []string {
 func (t *task) expand(text string) string { return t.Workspace.Expand(text, t.spec) }
 
 // command returns the job's command.
-func (t *task) command() []string { return shell(t.expand(t.spec.GetCommand())) }
+func (t *task) command() []string { return t.isolated(shell(t.expand(t.spec.GetCommand()))) }
 
 // shell runs a script as Azure ML does, with bash.
 func shell(script string) []string { return []string{"/bin/bash", "-c", script} }

@@ -73,6 +73,7 @@ func (d mpi) run(ctx context.Context, t *task) error {
 }
 
 func (d mpi) writeRankScripts(t *task) error {
+	command := shell(t.expand(t.spec.GetCommand())) // its daemon is in the sandbox already
 	for _, rank := range d.ranks(t) {
 		env := append(t.rankEnvironment(rank),
 			setting("MASTER_ADDR", t.peers[0].GetAddress()),
@@ -83,7 +84,7 @@ func (d mpi) writeRankScripts(t *task) error {
 			env = append(env, setting("OMPI_MCA_btl_vader_backing_directory", t.scratch), setting("OMPI_MCA_btl_sm_backing_directory", t.scratch))
 		}
 		script := fmt.Sprintf("echo $$ >>%s\nexec >>%s 2>&1\ncd %s || exit\nexport %s\nexec %s\n",
-			quote(filepath.Join(t.scratch, mpiBegun)), quote(t.Workspace.Log(rank)), quote(t.Workspace.Code()), quote(env...), quote(t.command()...))
+			quote(filepath.Join(t.scratch, mpiBegun)), quote(t.Workspace.Log(rank)), quote(t.Workspace.Code()), quote(env...), quote(command...))
 		if err := os.WriteFile(filepath.Join(t.scratch, fmt.Sprint("rank", rank)), []byte(script), 0o600); err != nil {
 			return err
 		}
@@ -110,10 +111,10 @@ func (d mpi) launcher(t *task) (process, error) {
 	return process{
 		name: "mpirun",
 		// Binding would put the ranks of every job on a node on its first cores.
-		command: []string{
+		command: t.isolated([]string{
 			"mpirun", "--allow-run-as-root", "--host", strings.Join(hosts, ","), "-n", fmt.Sprint(len(hosts) * t.perNode()),
 			"--map-by", "slot", "--bind-to", "none", "--wdir", "/", "/bin/sh", "-c", mpiRank,
-		},
+		}),
 		defaults: d.networkDefaults(t),
 		env: []string{
 			// Open MPI 4 reads the first of each pair, and 5 the second.
@@ -181,7 +182,8 @@ func (mpi) startDaemon(ctx context.Context, t *task) error {
 		return err
 	}
 	daemon, err := t.startHelper(ctx, process{
-		name: "Open MPI's daemon", command: shell(string(command.Value)), env: []string{setting("MUSTER_MPI_DIR", t.scratch)},
+		name: "Open MPI's daemon", command: t.isolated(shell(string(command.Value))),
+		env: []string{setting("MUSTER_MPI_DIR", t.scratch)},
 	})
 	if err != nil {
 		return err

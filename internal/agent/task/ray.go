@@ -158,7 +158,7 @@ func (d ray) startCommand(t *task, head, temp string) []string {
 	} else {
 		words = append(words, setting("--address", head))
 	}
-	return shell("exec " + quote(words...) + " " + strings.TrimSpace(t.expand(more)))
+	return t.isolated(shell("exec " + quote(words...) + " " + strings.TrimSpace(t.expand(more))))
 }
 
 func listens(ctx context.Context, address string) bool {

@@ -56,7 +56,7 @@ func (t *task) serviceProcess(name string, service *pb.JobService, port uint32) 
 	}
 	return process{
 		name: "service " + name, log: t.Workspace.ServiceLog(name),
-		command: shell(cmp.Or(t.expand(command), "echo the service has no command; exit 1")),
+		command: t.isolated(shell(cmp.Or(t.expand(command), "echo the service has no command; exit 1"))),
 		env: []string{
 			setting("MUSTER_SERVICE_PORT", port),
 			setting("MUSTER_SERVICE_LOG_DIR", cmp.Or(t.expand(service.GetLogDir()), t.Workspace.TensorBoard())),

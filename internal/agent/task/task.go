@@ -13,6 +13,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/agent/task/sandbox"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/plumbing/ports"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -63,7 +64,8 @@ type Config struct {
 	GPUs      []string
 	Workspace workspace.Dir
 	// Env is what the job inherits.
-	Env []string
+	Env       []string
+	Isolation Isolation
 	// Mark is the value of MarkName. No other task's may begin with it.
 	Mark string
 	// ScratchPrefix begins the name of the task's temporary directory.
@@ -84,6 +86,7 @@ type task struct {
 	localRanks []int
 	own        map[string]uint32 // this node's ports
 	scratch    string
+	sandbox    *sandbox.Sandbox // nil if the node has none
 	nodeLog    *os.File
 	// fail ends the context of the distribution's run.
 	fail context.CancelCauseFunc
@@ -179,6 +182,9 @@ func (t *task) prepare(ctx context.Context, d distribution) (err error) {
 		return err
 	}
 	t.atEnd(func() { _ = workspace.RemoveTree(t.scratch) })
+	if err := t.isolate(); err != nil {
+		return err
+	}
 	for name, number := range d.ports(t) {
 		if t.own[name], err = t.allocate(number); err != nil {
 			return err
