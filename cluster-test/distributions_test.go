@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -48,16 +49,17 @@ func TestTensorFlowJob(t *testing.T) {
 		assert.Contains(t, f.rankLog(job, worker, worker), fmt.Sprintf("worker %d of 2: the sum is %d", worker, 1000*1001*2001/6))
 	}
 
-	// TensorBoard, by its default command, shows those events at the address that is listed.
+	// TensorBoard, by its default command, shows those events at the address that is listed, and only to its own host.
 	spec := f.scriptJob("board", 1, 0, `cp "$EVENTS"/* "$MUSTER_TENSORBOARD_DIR"; gate never`)
 	spec.EnvironmentVariables["EVENTS"] = f.workspace(job, 0).TensorBoard()
 	spec.Services = map[string]*pb.JobService{"board": {Type: "tensor_board"}}
-	services := f.awaitRunning(f.submit(spec), 1).GetTasks()[0].GetStatus().GetServices()
+	job = f.awaitRunning(f.submit(spec), 1)
+	services, host := job.GetTasks()[0].GetStatus().GetServices(), f.Members[slices.Index(f.agents, f.agentOf(job, 0))/2].Host
 	require.Len(t, services, 1)
 	browser := http.Client{Transport: &http.Transport{
 		DisableKeepAlives: true,
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
-			return f.Members[2].Host.Dial(ctx, address)
+			return host.Dial(ctx, address)
 		},
 	}}
 	eventually(t, "TensorBoard shows the sum", func() bool {
@@ -69,6 +71,10 @@ func TestTensorFlowJob(t *testing.T) {
 		body, _ := io.ReadAll(resp.Body)
 		return strings.Contains(string(body), `"sum"`)
 	})
+	_, port, err := net.SplitHostPort(services[0].GetAddress())
+	require.NoError(t, err)
+	_, err = host.Dial(patient(t), net.JoinHostPort(job.GetTasks()[0].GetAddress(), port))
+	assert.ErrorContains(t, err, "refused")
 }
 
 func TestMPIJob(t *testing.T) {
@@ -125,6 +131,13 @@ func TestRayJob(t *testing.T) {
 	const result = "9592 primes, counted on a1, a2, a3"
 	job := f.runExample("ray")
 	assert.Contains(t, f.rankLog(job, 0, 0), result)
+
+	// The head answers only a caller that has the attempt's token.
+	asks := f.scriptJob("asks", 1, 0, `ask() { "$@" ray health-check --address "$RAY_ADDRESS" >/dev/null 2>&1 && echo served || echo refused; }
+echo $(ask) $(ask env RAY_AUTH_MODE=disabled RAY_AUTH_TOKEN=) $(ask env RAY_AUTH_TOKEN=wrong)`)
+	asks.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_RAY}
+	asks.Resources.CpusPerInstance = 1
+	assert.Contains(t, f.rankLog(f.awaitEnd(f.submit(asks), pb.JobState_JOB_STATE_SUCCEEDED), 0, 0), "served refused refused")
 
 	// A command that is told to stop still has every node to work with.
 	spec := f.scriptJob("stopped", 3, 1, `trap 'python "$CODE/primes.py"; exit' TERM; echo ready; gate never`)

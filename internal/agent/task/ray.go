@@ -3,11 +3,13 @@ package task
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"hash/crc32"
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -29,8 +31,6 @@ const (
 	dialTimeout      = 3 * time.Second
 	rayCheckPeriod   = 15 * time.Second
 )
-
-var rayDefaults = []string{"RAY_USAGE_STATS_ENABLED=0"}
 
 func (ray) hasHead(t *task) bool {
 	return t.NodeRank == 0 && t.spec.GetDistribution().GetAddress() == ""
@@ -54,19 +54,19 @@ func (d ray) run(ctx context.Context, t *task) error {
 	for node := range up {
 		up[node] = fmt.Sprint("ray-up/", node)
 	}
-	if t.NodeRank != 0 {
-		if err := t.store().Wait(ctx, up[0]); err != nil {
-			return err
-		}
+	token, err := d.token(ctx, t, up[0])
+	if err != nil {
+		return err
 	}
+	defaults := d.defaults(t, token)
 	head := cmp.Or(t.spec.GetDistribution().GetAddress(), t.endpoint(0, rayHeadPort))
-	node, err := d.startNode(ctx, t, head)
+	node, err := d.startNode(ctx, t, head, defaults)
 	if err != nil {
 		return err
 	}
 	t.serving = true
 	go d.watchNode(ctx, t)
-	if err := t.publish(ctx, map[string][]byte{up[t.NodeRank]: nil}); err != nil {
+	if err := t.publish(ctx, map[string][]byte{up[t.NodeRank]: []byte(token)}); err != nil {
 		return err
 	}
 
@@ -85,7 +85,7 @@ func (d ray) run(ctx context.Context, t *task) error {
 		return err
 	}
 	command := t.rankProcess(0, setting("RAY_ADDRESS", head))
-	command.defaults = rayDefaults
+	command.defaults = defaults
 	driver, err := t.startWork(command)
 	if err != nil {
 		return err
@@ -98,6 +98,37 @@ func (d ray) run(ctx context.Context, t *task) error {
 	return driver.wait(ctx)
 }
 
+// token returns the attempt's token, which is empty if the head is not the job's. The
+// other nodes wait for the key with which the first says that it is up.
+func (d ray) token(ctx context.Context, t *task, firstUp string) (string, error) {
+	switch {
+	case d.hasHead(t):
+		return rand.Text(), nil
+	case t.NodeRank == 0:
+		return "", nil
+	}
+	first, err := t.store().WaitGet(ctx, firstUp)
+	if err != nil {
+		return "", err
+	}
+	return string(first.Value), nil
+}
+
+// defaults have Ray refuse callers without the token. It would otherwise run the code of anyone who can reach it.
+func (ray) defaults(t *task, token string) []string {
+	defaults := []string{"RAY_USAGE_STATS_ENABLED=0"}
+	if token == "" {
+		return defaults
+	}
+	defaults = append(defaults, "RAY_AUTH_MODE=token")
+	// Ray prefers the variable to a file that the job names.
+	ownFile := func(s string) bool { return strings.HasPrefix(s, "RAY_AUTH_TOKEN_PATH=") }
+	if slices.ContainsFunc(t.environment(process{}), ownFile) {
+		return defaults
+	}
+	return append(defaults, setting("RAY_AUTH_TOKEN", token))
+}
+
 // watchNode fails the task if its raylet dies, or the job could wait for its GPUs forever.
 func (ray) watchNode(ctx context.Context, t *task) {
 	for wake.After(ctx, rayCheckPeriod) {
@@ -108,7 +139,7 @@ func (ray) watchNode(ctx context.Context, t *task) {
 }
 
 // startNode runs "ray start", which exits once the node has joined. What it leaves running stays in its group.
-func (d ray) startNode(ctx context.Context, t *task, head string) (*group, error) {
+func (d ray) startNode(ctx context.Context, t *task, head string, defaults []string) (*group, error) {
 	// Every node uses the head's path for its temporary files. On each host that is a
 	// link to the scratch directory of the first task to make it.
 	temp := fmt.Sprintf("/tmp/muster-ray-%08x", crc32.ChecksumIEEE([]byte(t.meetingName()+t.endpoint(0, rayNodePort))))
@@ -125,7 +156,7 @@ func (d ray) startNode(ctx context.Context, t *task, head string) (*group, error
 	defer turn.Close()
 
 	// Ray's workers on this node inherit the environment of "ray start".
-	node := process{name: "ray start", command: d.startCommand(t, head, temp), defaults: rayDefaults, env: t.rankEnvironment(t.NodeRank)}
+	node := process{name: "ray start", command: d.startCommand(t, head, temp), defaults: defaults, env: t.rankEnvironment(t.NodeRank)}
 	if t.NodeRank != 0 {
 		node.log = t.Workspace.Log(t.NodeRank)
 	}

@@ -12,7 +12,9 @@ import (
 )
 
 const (
-	tensorBoardCommand = `tensorboard --logdir "$MUSTER_SERVICE_LOG_DIR" --host "$MUSTER_NODE_ADDRESS" --port "$MUSTER_SERVICE_PORT"`
+	// TensorBoard takes no token, so it listens where only this machine can reach it.
+	tensorBoardHost    = "127.0.0.1"
+	tensorBoardCommand = `tensorboard --logdir "$MUSTER_SERVICE_LOG_DIR" --host ` + tensorBoardHost + ` --port "$MUSTER_SERVICE_PORT"`
 	// A service's log has the rest.
 	maxServiceFailureBytes = 256
 )
@@ -33,6 +35,9 @@ func (t *task) startServices(ctx context.Context) {
 		var g *group
 		if err == nil {
 			listed.Address = hostPort(t.address(), port)
+			if isDefaultTensorBoard(service) {
+				listed.Address = hostPort(tensorBoardHost, port)
+			}
 			g, err = t.start(t.serviceProcess(name, service, port))
 		}
 		t.Update(func(s *pb.TaskStatus) { s.Services = append(s.Services, listed) })
@@ -49,9 +54,13 @@ func (t *task) startServices(ctx context.Context) {
 	}
 }
 
+func isDefaultTensorBoard(service *pb.JobService) bool {
+	return service.GetCommand() == "" && strings.EqualFold(service.GetType(), "tensor_board")
+}
+
 func (t *task) serviceProcess(name string, service *pb.JobService, port uint32) process {
 	command := service.GetCommand()
-	if command == "" && strings.EqualFold(service.GetType(), "tensor_board") {
+	if isDefaultTensorBoard(service) {
 		command = tensorBoardCommand
 	}
 	return process{
