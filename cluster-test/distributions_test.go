@@ -50,8 +50,8 @@ func TestTensorFlowJob(t *testing.T) {
 	}
 
 	// TensorBoard, by its default command, shows those events at the address that is listed, and only to its own host.
-	spec := f.scriptJob("board", 1, 0, `cp "$EVENTS"/* "$MUSTER_TENSORBOARD_DIR"; gate never`)
-	spec.EnvironmentVariables["EVENTS"] = f.workspace(job, 0).TensorBoard()
+	spec := f.scriptJob("board", 1, 0, `cp "$DIR"/* "$MUSTER_TENSORBOARD_DIR"; gate never`)
+	require.NoError(t, os.CopyFS(f.dir, os.DirFS(f.workspace(job, 0).TensorBoard())))
 	spec.Services = map[string]*pb.JobService{"board": {Type: "tensor_board"}}
 	job = f.awaitRunning(f.submit(spec), 1)
 	services, host := job.GetTasks()[0].GetStatus().GetServices(), f.Members[slices.Index(f.agents, f.agentOf(job, 0))/2].Host
@@ -141,7 +141,8 @@ echo $(ask) $(ask env RAY_AUTH_MODE=disabled RAY_AUTH_TOKEN=) $(ask env RAY_AUTH
 
 	// A command that is told to stop still has every node to work with.
 	spec := f.scriptJob("stopped", 3, 1, `trap 'python "$CODE/primes.py"; exit' TERM; echo ready; gate never`)
-	spec.Distribution, spec.EnvironmentVariables["CODE"] = &pb.Distribution{Type: pb.Distribution_TYPE_RAY}, f.workspace(job, 0).Code()
+	spec.Distribution, spec.EnvironmentVariables["CODE"] = &pb.Distribution{Type: pb.Distribution_TYPE_RAY}, f.dir
+	require.NoError(t, os.CopyFS(f.dir, os.DirFS(f.workspace(job, 0).Code())))
 	spec.Resources.CpusPerInstance = 1
 	assert.Contains(t, f.rankLog(f.stopOnceReady(spec, 1), 0, 0), result)
 }
