@@ -15,6 +15,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/agent/task"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/plumbing/machine"
@@ -60,6 +61,8 @@ type Config struct {
 
 	// Env is what jobs inherit; see Inheritable.
 	Env []string
+	// CredentialFiles are hidden from jobs, as are those that the environment names.
+	CredentialFiles []string
 	// Registered, if set, is called whenever the node has been registered.
 	Registered func()
 	Logger     hclog.Logger
@@ -74,6 +77,8 @@ type agent struct {
 	node *pb.NodeSpec
 	// attempts outlast their processes, for the sake of their companions.
 	attempts sync.WaitGroup
+
+	isolation task.Isolation
 }
 
 // Run runs an agent until ctx ends. It then stops its tasks, each with its grace
@@ -140,6 +145,9 @@ func (a *agent) prepare(ctx context.Context) error {
 		a.Logger.Warn("killed what an earlier agent's jobs left running", "processes", strays)
 	}
 	a.dir.removeScratch()
+	if a.isolation, err = chooseIsolation(a.dir.path, a.CredentialFiles, a.Env, a.Logger); err != nil {
+		return err
+	}
 
 	if !a.Address.IsValid() {
 		if a.Address, err = a.Client.LocalAddr(ctx); err != nil {

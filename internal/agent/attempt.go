@@ -137,6 +137,7 @@ func (at *attempt) runTask() error {
 	task.Run(at.stopping, at.killing, task.Config{
 		Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace, Env: s.Env,
 		Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(), Update: at.Update, AwaitReady: at.awaitReady, Logger: at.log,
+		Isolation: s.isolation,
 	})
 	return nil
 }
