@@ -83,8 +83,12 @@ func (d mpi) writeRankScripts(t *task) error {
 		if d.sharesHost(t) { // segments in /dev/shm are named by host and local rank, and would clash
 			env = append(env, setting("OMPI_MCA_btl_vader_backing_directory", t.scratch), setting("OMPI_MCA_btl_sm_backing_directory", t.scratch))
 		}
+		output := filepath.Join(t.scratch, fmt.Sprint("output", rank))
+		if err := t.pipeToLog(output, t.Workspace.Log(rank)); err != nil {
+			return err
+		}
 		script := fmt.Sprintf("echo $$ >>%s\nexec >>%s 2>&1\ncd %s || exit\nexport %s\nexec %s\n",
-			quote(filepath.Join(t.scratch, mpiBegun)), quote(t.Workspace.Log(rank)), quote(t.Workspace.Code()), quote(env...), quote(command...))
+			quote(filepath.Join(t.scratch, mpiBegun)), quote(output), quote(t.Workspace.Code()), quote(env...), quote(command...))
 		if err := os.WriteFile(filepath.Join(t.scratch, fmt.Sprint("rank", rank)), []byte(script), 0o600); err != nil {
 			return err
 		}

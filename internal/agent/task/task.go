@@ -73,6 +73,8 @@ type Config struct {
 
 	// Update changes the status that the cluster is told. It does not block.
 	Update func(change func(*pb.TaskStatus))
+	// NoteLogs, if set, says on the job what its logs have lost. It does not block.
+	NoteLogs func(note string)
 	// AwaitReady returns the job's tasks once each has chosen its ports.
 	AwaitReady func(context.Context) ([]*pb.Task, error)
 	Logger     hclog.Logger
@@ -87,7 +89,8 @@ type task struct {
 	own        map[string]uint32 // this node's ports
 	scratch    string
 	sandbox    *sandbox.Sandbox // nil if the node has none
-	nodeLog    *os.File
+	nodeLog    *logFile
+	lost       lostOutput
 	// fail ends the context of the distribution's run.
 	fail context.CancelCauseFunc
 
@@ -107,6 +110,9 @@ type task struct {
 func Run(stop, kill context.Context, cfg Config) {
 	ctx, fail := context.WithCancelCause(stop)
 	t := &task{Config: cfg, spec: cfg.Job.GetSpec(), peers: cfg.Job.GetTasks(), own: map[string]uint32{}, fail: fail}
+	if t.NoteLogs == nil {
+		t.NoteLogs = func(string) {}
+	}
 	err := t.work(ctx)
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
@@ -123,6 +129,7 @@ func Run(stop, kill context.Context, cfg Config) {
 	for i := len(t.cleanups) - 1; i >= 0; i-- {
 		t.cleanups[i]()
 	}
+	t.reportLostOutput()
 }
 
 func (t *task) work(ctx context.Context) (err error) {
@@ -170,6 +177,7 @@ func (t *task) prepare(ctx context.Context, d distribution) (err error) {
 	if t.nodeLog, err = t.openLog(t.Workspace.NodeLog()); err != nil {
 		return err
 	}
+	t.reserveRoom()
 	t.notef("attempt %d on %s, node %d of %d, with GPUs [%s]",
 		t.attempt(), t.name(), t.NodeRank, len(t.peers), strings.Join(t.GPUs, ","))
 	for _, rank := range t.localRanks { // a rank's log shows where it runs, so it is there from the start
@@ -211,17 +219,8 @@ func (t *task) allocate(fixed uint32) (uint32, error) {
 // atEnd has cleanup called once the task's processes are gone.
 func (t *task) atEnd(cleanup func()) { t.cleanups = append(t.cleanups, cleanup) }
 
-func (t *task) openLog(path string) (*os.File, error) {
-	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
-	if err == nil {
-		t.atEnd(func() { _ = log.Close() })
-	}
-	return log, err
-}
-
 // notef tells the job's user something.
 func (t *task) notef(format string, args ...any) {
-	// A full disk must not stop the job, and a task may fail before it has a log.
 	_, _ = fmt.Fprintf(t.nodeLog, "%s muster: %s\n", time.Now().Format(time.RFC3339), fmt.Sprintf(format, args...))
 }
 
