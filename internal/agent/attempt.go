@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync"
 
 	"github.com/hashicorp/go-hclog"
@@ -39,6 +40,7 @@ type attempt struct {
 
 	mu      sync.Mutex
 	status  *pb.TaskStatus
+	logNote string // follows the status's own note
 	changed wake.Signal
 }
 
@@ -137,7 +139,7 @@ func (at *attempt) runTask() error {
 	task.Run(at.stopping, at.killing, task.Config{
 		Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace, Env: s.Env,
 		Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(), Update: at.Update, AwaitReady: at.awaitReady, Logger: at.log,
-		Isolation: s.isolation,
+		Isolation: s.isolation, NoteLogs: func(note string) { at.Update(func(*pb.TaskStatus) { at.logNote = note }) },
 	})
 	return nil
 }
@@ -159,6 +161,9 @@ func (at *attempt) report(ctx context.Context, finished <-chan struct{}) {
 		}
 		at.mu.Lock()
 		status := proto.CloneOf(at.status)
+		if at.logNote != "" {
+			status.StorageNote = strings.TrimPrefix(status.StorageNote+"; "+at.logNote, "; ")
+		}
 		at.mu.Unlock()
 		err := s.Client.ReportTask(ctx, &pb.ReportTask{
 			Node: s.Name, Lease: int64(s.lease), Job: job.GetSerial(), Attempt: job.GetStatus().GetAttempt(), Status: status,
