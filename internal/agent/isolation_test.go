@@ -49,3 +49,13 @@ func TestAnAgentThatDoesNotIsolateJobsSaysSo(t *testing.T) {
 		})
 	}
 }
+
+func TestAJobDoesNotSeeTheTemporaryFilesOfOneThatStartsLater(t *testing.T) {
+	needs.UserNamespaces(t)
+	t.Parallel()
+	l, named := startLab(t, 1), filepath.Join(t.TempDir(), "named")
+	first := l.start(script("first", 1, 0, `until [ -s `+named+` ]; do sleep 0.02; done; touch $TMPDIR/own && [ ! -e $(cat `+named+`) ]`))
+	l.start(script("later", 1, 0, `touch $TMPDIR/file; echo $TMPDIR/file >`+named+`; sleep 600`))
+	l.wait(first, pb.JobState_JOB_STATE_SUCCEEDED)
+	assert.FileExists(t, l.line(named))
+}

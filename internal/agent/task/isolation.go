@@ -2,6 +2,7 @@ package task
 
 import (
 	"fmt"
+	"path/filepath"
 
 	"github.com/muster/muster/internal/agent/task/sandbox"
 )
@@ -23,7 +24,11 @@ func (t *task) isolate() (err error) {
 	if len(t.Isolation.Hidden) == 0 {
 		return nil
 	}
-	if t.sandbox, err = sandbox.New(sandbox.View{Hide: t.Isolation.Hidden, Keep: string(t.Workspace)}); err != nil {
+	view := sandbox.View{
+		Hide: append([]string{filepath.Dir(t.scratch)}, t.Isolation.Hidden...),
+		Keep: []string{t.scratch, string(t.Workspace)},
+	}
+	if t.sandbox, err = sandbox.New(view); err != nil {
 		return fmt.Errorf("isolate it: %w", err)
 	}
 	t.atEnd(t.sandbox.Close)

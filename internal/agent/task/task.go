@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"time"
 
@@ -185,11 +184,9 @@ func (t *task) prepare(ctx context.Context, d distribution) (err error) {
 			return err
 		}
 	}
-	// Not in the workspace, since the path of a Unix socket must be short.
-	if t.scratch, err = os.MkdirTemp("", t.ScratchPrefix); err != nil {
+	if err := t.makeScratch(); err != nil {
 		return err
 	}
-	t.atEnd(func() { _ = workspace.RemoveTree(t.scratch) })
 	if err := t.isolate(); err != nil {
 		return err
 	}

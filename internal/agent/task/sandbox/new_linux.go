@@ -150,10 +150,10 @@ func pin(folder string) (string, error) {
 }
 
 func (v View) mount() (err error) {
-	var kept string
-	if v.Keep != "" {
-		if kept, err = pin(v.Keep); err != nil {
-			return fmt.Errorf("open %s: %w", v.Keep, err)
+	kept := make([]string, len(v.Keep))
+	for i, folder := range v.Keep {
+		if kept[i], err = pin(folder); err != nil {
+			return fmt.Errorf("open %s: %w", folder, err)
 		}
 	}
 	var covers []string
@@ -176,9 +176,9 @@ func (v View) mount() (err error) {
 			return fmt.Errorf("cover %s: %w", path, err)
 		}
 	}
-	if v.Keep != "" {
-		if err := cmp.Or(os.MkdirAll(v.Keep, 0o755), unix.Mount(kept, v.Keep, "", unix.MS_BIND|unix.MS_REC, "")); err != nil {
-			return fmt.Errorf("mount %s: %w", v.Keep, err)
+	for i, folder := range v.Keep {
+		if err := cmp.Or(os.MkdirAll(folder, 0o755), unix.Mount(kept[i], folder, "", unix.MS_BIND|unix.MS_REC, "")); err != nil {
+			return fmt.Errorf("mount %s: %w", folder, err)
 		}
 	}
 	// What was written to a cover would be lost without a word.

@@ -21,8 +21,8 @@ import (
 type View struct {
 	// Hide are folders and files that appear empty. They need not exist, and inner ones come first.
 	Hide []string
-	// Keep, if set, is a folder that stays as it is, though it lies in one of those.
-	Keep string
+	// Keep are folders that stay as they are, though they lie in those.
+	Keep []string
 }
 
 // Sandbox can be entered until Close. A nil Sandbox changes nothing.

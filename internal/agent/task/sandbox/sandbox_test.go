@@ -26,7 +26,7 @@ func TestASandboxCoversOnlyWhatItIsToldTo(t *testing.T) {
 		require.NoError(t, errors.Join(os.MkdirAll(filepath.Dir(at(name)), 0o700), os.WriteFile(at(name), []byte(name), 0o600)))
 	}
 	open := func(job string) *Sandbox {
-		s, err := New(View{Hide: []string{at("jobs"), at("key"), at("missing")}, Keep: at("jobs/" + job)})
+		s, err := New(View{Hide: []string{at("jobs"), at("key"), at("missing")}, Keep: []string{at("jobs/" + job)}})
 		require.NoError(t, err)
 		t.Cleanup(s.Close)
 		return s
