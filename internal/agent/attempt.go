@@ -46,6 +46,7 @@ type attempt struct {
 
 	mu       sync.Mutex
 	status   *pb.TaskStatus
+	logNote  string // follows the status's own note
 	failedAt time.Time
 	changed  wake.Signal
 }
@@ -76,7 +77,11 @@ func (at *attempt) Update(change func(*pb.TaskStatus)) {
 func (at *attempt) snapshot() *pb.TaskStatus {
 	at.mu.Lock()
 	defer at.mu.Unlock()
-	return proto.CloneOf(at.status)
+	status := proto.CloneOf(at.status)
+	if at.logNote != "" {
+		status.StorageNote = strings.TrimPrefix(status.StorageNote+"; "+at.logNote, "; ")
+	}
+	return status
 }
 
 // ending reports whether any of the task's processes may have been cut short.
@@ -187,6 +192,7 @@ func (at *attempt) runTask(ctx context.Context, companions *sync.WaitGroup) erro
 		task.Run(stop, at.killing, task.Config{
 			Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace, Env: s.Env,
 			Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(), Update: at.Update, AwaitReady: at.awaitReady, Logger: at.log,
+			Isolation: s.isolation, NoteLogs: func(note string) { at.Update(func(*pb.TaskStatus) { at.logNote = note }) },
 		})
 	})
 	return nil

@@ -2,6 +2,7 @@ package storage
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -227,7 +228,7 @@ func Contents(ctx context.Context, store Store, folder string) (files []Mirrored
 	}
 	for _, o := range objects {
 		e, wanted := manifest[o.Name]
-		file := Mirrored{Name: o.Name, Size: o.Size, Modified: o.Stored, Mode: e.Mode}
+		file := Mirrored{Name: o.Name, Size: o.Size, Modified: o.Stored, Mode: cmp.Or(e.Mode, o.Mode)}
 		if e.Size == o.Size && e.ModifiedNs != 0 {
 			file.Modified = time.Unix(0, e.ModifiedNs)
 		}

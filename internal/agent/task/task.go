@@ -6,13 +6,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/agent/task/sandbox"
 	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/plumbing/ports"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -63,7 +63,8 @@ type Config struct {
 	GPUs      []string
 	Workspace workspace.Dir
 	// Env is what the job inherits.
-	Env []string
+	Env       []string
+	Isolation Isolation
 	// Mark is the value of MarkName. No other task's may begin with it.
 	Mark string
 	// ScratchPrefix begins the name of the task's temporary directory.
@@ -71,6 +72,8 @@ type Config struct {
 
 	// Update changes the status that the cluster is told. It does not block.
 	Update func(change func(*pb.TaskStatus))
+	// NoteLogs, if set, says on the job what its logs have lost. It does not block.
+	NoteLogs func(note string)
 	// AwaitReady returns the job's tasks once each has chosen its ports.
 	AwaitReady func(context.Context) ([]*pb.Task, error)
 	Logger     hclog.Logger
@@ -84,7 +87,9 @@ type task struct {
 	localRanks []int
 	own        map[string]uint32 // this node's ports
 	scratch    string
-	nodeLog    *os.File
+	sandbox    *sandbox.Sandbox // nil if the node has none
+	nodeLog    *logFile
+	lost       lostOutput
 	// fail ends the context of the distribution's run.
 	fail context.CancelCauseFunc
 
@@ -104,6 +109,9 @@ type task struct {
 func Run(stop, kill context.Context, cfg Config) {
 	ctx, fail := context.WithCancelCause(stop)
 	t := &task{Config: cfg, spec: cfg.Job.GetSpec(), peers: cfg.Job.GetTasks(), own: map[string]uint32{}, fail: fail}
+	if t.NoteLogs == nil {
+		t.NoteLogs = func(string) {}
+	}
 	err := t.work(ctx)
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
@@ -120,6 +128,7 @@ func Run(stop, kill context.Context, cfg Config) {
 	for i := len(t.cleanups) - 1; i >= 0; i-- {
 		t.cleanups[i]()
 	}
+	t.reportLostOutput()
 }
 
 func (t *task) work(ctx context.Context) (err error) {
@@ -167,6 +176,7 @@ func (t *task) prepare(ctx context.Context, d distribution) (err error) {
 	if t.nodeLog, err = t.openLog(t.Workspace.NodeLog()); err != nil {
 		return err
 	}
+	t.reserveRoom()
 	t.notef("attempt %d on %s, node %d of %d, with GPUs [%s]",
 		t.attempt(), t.name(), t.NodeRank, len(t.peers), strings.Join(t.GPUs, ","))
 	for _, rank := range t.localRanks { // a rank's log shows where it runs, so it is there from the start
@@ -174,11 +184,12 @@ func (t *task) prepare(ctx context.Context, d distribution) (err error) {
 			return err
 		}
 	}
-	// Not in the workspace, since the path of a Unix socket must be short.
-	if t.scratch, err = os.MkdirTemp("", t.ScratchPrefix); err != nil {
+	if err := t.makeScratch(); err != nil {
 		return err
 	}
-	t.atEnd(func() { _ = workspace.RemoveTree(t.scratch) })
+	if err := t.isolate(); err != nil {
+		return err
+	}
 	for name, number := range d.ports(t) {
 		if t.own[name], err = t.allocate(number); err != nil {
 			return err
@@ -205,17 +216,8 @@ func (t *task) allocate(fixed uint32) (uint32, error) {
 // atEnd has cleanup called once the task's processes are gone.
 func (t *task) atEnd(cleanup func()) { t.cleanups = append(t.cleanups, cleanup) }
 
-func (t *task) openLog(path string) (*os.File, error) {
-	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644)
-	if err == nil {
-		t.atEnd(func() { _ = log.Close() })
-	}
-	return log, err
-}
-
 // notef tells the job's user something.
 func (t *task) notef(format string, args ...any) {
-	// A full disk must not stop the job, and a task may fail before it has a log.
 	_, _ = fmt.Fprintf(t.nodeLog, "%s muster: %s\n", time.Now().Format(time.RFC3339), fmt.Sprintf(format, args...))
 }
 

@@ -225,7 +225,10 @@ func (d *download) save(ctx context.Context, f File) error {
 		return nil
 	}
 	counted := &counter{download: d}
-	err := wholefile.Write(d.root, name, wholefile.Attributes{Executable: f.Info.GetExecutable(), Modified: modified}, func(to io.Writer) error {
+	attributes := wholefile.Attributes{
+		Executable: f.Info.GetExecutable(), Modified: modified, Umask: storage.Object{Mode: os.FileMode(f.Info.GetMode())}.Umask(),
+	}
+	err := wholefile.Write(d.root, name, attributes, func(to io.Writer) error {
 		counted.to = to
 		return f.Copy(ctx, counted)
 	})

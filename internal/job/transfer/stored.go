@@ -89,7 +89,9 @@ func (f *fallback) list(ctx context.Context, r remote, events bool) (found []*pb
 		for _, o := range objects {
 			if name := as + o.Name; !seen[name] {
 				seen[name], f.folders[[2]string{r.node, name}] = true, folder
-				found = append(found, &pb.FileInfo{Path: []byte(name), Size: o.Size, ModifiedUnixNs: o.Stored.UnixNano()})
+				found = append(found, &pb.FileInfo{
+					Path: []byte(name), Size: o.Size, ModifiedUnixNs: o.Stored.UnixNano(), Mode: uint32(o.Mode),
+				})
 			}
 		}
 		return err
