@@ -187,9 +187,8 @@ func TestRunLeavesNoProcessBehind(t *testing.T) {
 		grace   string
 		signals []syscall.Signal
 	}{
-		"after the grace":    {"100ms", []syscall.Signal{syscall.SIGTERM}},
-		"at a second signal": {"1h", []syscall.Signal{syscall.SIGTERM, syscall.SIGQUIT}},
-		"when it is killed":  {"1h", []syscall.Signal{syscall.SIGKILL}},
+		"after the grace":   {"100ms", []syscall.Signal{syscall.SIGTERM}},
+		"when it is killed": {"1h", []syscall.Signal{syscall.SIGKILL}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			launcher := start(t, withEnv(muster(t, "run", "--shutdown-grace", stop.grace, "sh", "-c", stubborn), "TMPDIR="+t.TempDir()))

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -34,7 +33,7 @@ Kubernetes indexed job or Philly, flags that are left out come from the environm
 	flags := addNodeFlags(cmd)
 	var job launch.Config
 	cmd.Flags().StringVar(&job.LogDir, "log-dir", "", "also write each rank's output to a file in this `directory`")
-	cmd.Flags().DurationVar(&job.ShutdownGrace, "shutdown-grace", 30*time.Second, "how long ranks have to exit before they are killed")
+	grace := addGraceFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if job.RankEnv, err = flags.discover(cmd); err != nil {
@@ -54,7 +53,7 @@ Kubernetes indexed job or Philly, flags that are left out come from the environm
 		}
 		defer disconnect()
 
-		job.Command, job.Signals = args, signals
+		job.Command, job.Signals, job.Grace = args, signals, grace()
 		job.Env = append(os.Environ(), flags.childEnv(endpoints)...)
 		job.Stdin, _ = cmd.InOrStdin().(*os.File)
 		job.Stdout, job.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()

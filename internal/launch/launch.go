@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"slices"
 	"syscall"
-	"time"
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/launch/membership"
@@ -33,10 +32,9 @@ type Config struct {
 	Stdout, Stderr io.Writer
 	// LogDir, if set, also gets each rank's output, in a file for each round.
 	LogDir string
-	// ShutdownGrace is how long ranks have to exit before they are killed.
-	ShutdownGrace time.Duration
+	Grace  Grace
 	// Signals are passed on to the ranks. All but SIGUSR1 and SIGUSR2 also stop the
-	// node, and a second such signal cuts the grace short.
+	// node, and a second Ctrl-C cuts the grace short.
 	Signals <-chan os.Signal
 }
 
@@ -45,6 +43,8 @@ type launcher struct {
 	Config
 	console *console
 	signals *signals
+	// killed reports the ranks that had to be killed when the node was stopped, if any.
+	killed string
 }
 
 // Run takes part in the job until it is over, and returns its result: nil, a
@@ -56,7 +56,7 @@ func Run(ctx context.Context, cfg Config) error {
 			return fmt.Errorf("make the log directory: %w", err)
 		}
 	}
-	l := &launcher{Config: cfg, console: newConsole(cfg.Node.Notify), signals: relaySignals(ctx, cfg.Signals, cfg.ShutdownGrace)}
+	l := &launcher{Config: cfg, console: newConsole(cfg.Node.Notify), signals: relaySignals(ctx, cfg.Signals, cfg.Grace)}
 	defer l.signals.close()
 	defer l.console.close(l.signals.hurried)
 	cfg.Node.Notify = l.console.notify
@@ -69,6 +69,8 @@ func Run(ctx context.Context, cfg Config) error {
 			err = l.runRound(round)
 		}
 		switch {
+		case l.killed != "":
+			return fmt.Errorf("%w; %s", context.Cause(stopping), l.killed)
 		case stopping.Err() != nil && (round != nil || err != nil):
 			return context.Cause(stopping)
 		case round == nil || err != nil:
@@ -105,10 +107,18 @@ func (l *launcher) runRound(round *membership.Round) error {
 		exited, frozen, lastLines := group.Inspect(localRank)
 		return membership.RankState{Exited: exited, Frozen: frozen, LastLines: lastLines}
 	})
-	group.Interrupt(l.supervise(round, group))
-	grace, cancel := context.WithTimeout(l.signals.hurried, l.ShutdownGrace)
+	sig := l.supervise(round, group)
+	succeeded := group.Succeeded()
+	group.Interrupt(sig)
+	grace, cancel := l.signals.grace()
 	defer cancel()
 	err := group.Stop(grace)
+	switch killed := l.signals.describeKill(group.Killed(), round.Rank(0), "--shutdown-grace"); {
+	case l.signals.stopping.Err() != nil:
+		l.killed = killed // it goes with the result, since news may be dropped by now
+	case killed != "" && !succeeded:
+		l.console.notify(killed)
+	}
 	group.Flush(l.signals.hurried)
 	return err
 }

@@ -2,11 +2,16 @@ package launch
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"os"
 	"os/signal"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
 )
 
@@ -31,30 +36,59 @@ func CatchSignals() (_ <-chan os.Signal, release func()) {
 	return caught, func() { signal.Stop(caught) }
 }
 
+// echoWindow is how long a repeated SIGINT is taken for a copy of the first, as "timeout -s INT" sends one.
+const echoWindow = time.Second
+
+// CtrlC tells a person's second Ctrl-C from a request to stop that has merely arrived twice. timeout(1) signals its
+// child and then its group, and a batch script's trap repeats what the scheduler has sent to every process.
+type CtrlC struct{ first time.Time }
+
+// Again is to be given every signal. It reports whether this one asks to cut the grace period short.
+func (c *CtrlC) Again(sig os.Signal) bool {
+	if sig != syscall.SIGINT {
+		return false
+	}
+	if c.first.IsZero() {
+		c.first = time.Now()
+	}
+	return time.Since(c.first) >= echoWindow
+}
+
+// Grace is how long ranks have to exit before they are killed.
+type Grace struct {
+	Usual time.Duration
+	// AfterSIGTERM, if it is longer, applies once the node itself has been sent SIGTERM.
+	AfterSIGTERM time.Duration
+}
+
 // signals sorts what the launcher is sent.
 type signals struct {
-	// stopping ends at the first signal to stop. hurried ends at the second, or
-	// when the first has had its time.
-	stopping, hurried context.Context
+	// stopping ends at the first signal to stop, and impatient at a second Ctrl-C.
+	// hurried ends with that, or when the first has had its time.
+	stopping, impatient, hurried context.Context
 	// passing has the signals that are only for the ranks. With no ranks they are dropped.
 	passing chan syscall.Signal
 	close   func()
+	limits  Grace
 }
 
-func relaySignals(ctx context.Context, incoming <-chan os.Signal, grace time.Duration) *signals {
+func relaySignals(ctx context.Context, incoming <-chan os.Signal, limits Grace) *signals {
 	stopping, stop := context.WithCancelCause(ctx)
-	hurried, hurry := context.WithCancel(context.WithoutCancel(ctx))
-	s := &signals{stopping: stopping, hurried: hurried, passing: make(chan syscall.Signal), close: func() { hurry(); stop(nil) }}
-	go func() {
+	impatient, cutShort := context.WithCancel(context.WithoutCancel(ctx))
+	hurried, hurry := context.WithCancel(impatient)
+	s := &signals{
+		stopping: stopping, impatient: impatient, hurried: hurried, limits: limits,
+		passing: make(chan syscall.Signal), close: func() { cutShort(); stop(nil) },
+	}
+	context.AfterFunc(stopping, func() {
 		defer hurry()
-		var overdue <-chan time.Time
-		for begun := stopping.Done(); ; {
+		awake.Sleep(hurried, s.limit()+flushTimeout)
+	})
+	go func() {
+		var ctrlC CtrlC
+		for {
 			select {
-			case <-begun:
-				begun, overdue = nil, time.After(grace+flushTimeout)
-			case <-overdue:
-				return
-			case <-hurried.Done():
+			case <-impatient.Done():
 				return
 			case received := <-incoming:
 				switch sig, _ := received.(syscall.Signal); {
@@ -63,13 +97,50 @@ func relaySignals(ctx context.Context, incoming <-chan os.Signal, grace time.Dur
 					case s.passing <- sig:
 					case <-time.After(100 * time.Millisecond):
 					}
-				case stopping.Err() == nil:
-					stop(Interrupted{sig})
+				case ctrlC.Again(sig):
+					cutShort()
 				default:
-					return
+					stop(Interrupted{sig}) // only the first counts
 				}
 			}
 		}
 	}()
 	return s
+}
+
+func (s *signals) limit() time.Duration {
+	if errors.Is(context.Cause(s.stopping), Interrupted{syscall.SIGTERM}) {
+		return max(s.limits.Usual, s.limits.AfterSIGTERM)
+	}
+	return s.limits.Usual
+}
+
+// grace begins a grace period. A SIGTERM that arrives in the course of it may still lengthen it.
+func (s *signals) grace() (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(s.impatient)
+	go func() {
+		defer cancel()
+		awake.Sleep(ctx, s.limits.Usual)
+		awake.Sleep(ctx, s.limit()-s.limits.Usual)
+	}()
+	return ctx, cancel
+}
+
+// describeKill is for ranks that outlasted their grace period, which flag sets. It is empty if there were none.
+func (s *signals) describeKill(localRanks []int, firstRank int, flag string) string {
+	if len(localRanks) == 0 {
+		return ""
+	}
+	numbers := make([]string, len(localRanks))
+	for i, localRank := range localRanks {
+		numbers[i] = strconv.Itoa(firstRank + localRank)
+	}
+	who := "rank " + numbers[0] + " was"
+	if len(numbers) > 1 {
+		who = "ranks " + strings.Join(numbers, ", ") + " were"
+	}
+	if s.impatient.Err() != nil {
+		return who + " killed at the second Ctrl-C, so a save may be incomplete"
+	}
+	return fmt.Sprintf("%s killed after a grace period of %v, so a save may be incomplete; %s allows more time", who, s.limit(), flag)
 }

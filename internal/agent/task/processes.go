@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -162,7 +163,8 @@ func (t *task) endProcesses(kill context.Context) {
 	if len(t.groups) == 0 {
 		return
 	}
-	grace, cancel := context.WithTimeout(kill, time.Duration(t.spec.GetStopGraceMs())*time.Millisecond)
+	limit := time.Duration(t.spec.GetStopGraceMs()) * time.Millisecond
+	grace, cancel := awake.WithTimeout(kill, limit)
 	defer cancel()
 	if grace.Err() == nil && t.windDown != nil {
 		t.windDown(grace)
@@ -182,6 +184,15 @@ func (t *task) endProcesses(kill context.Context) {
 		})
 	}
 	stopping.Wait()
+	why := fmt.Sprintf("after a grace period of %v, so a save may be incomplete; limits.stop_grace allows more time", limit)
+	if kill.Err() != nil {
+		why = "before its grace period was over, so a save may be incomplete"
+	}
+	for _, g := range t.groups {
+		for _, i := range g.Killed() {
+			t.notef("%s was killed %s", g.processes[i].name, why)
+		}
+	}
 	patient := context.WithoutCancel(kill)
 	for {
 		ctx, cancel := context.WithTimeout(patient, strayTimeout)

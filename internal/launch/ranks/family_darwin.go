@@ -26,7 +26,23 @@ func family(_, rank int) []kin {
 	group, _ := unix.SysctlKinfoProcSlice("kern.proc.pgrp", rank)
 	found := make([]kin, len(group))
 	for i := range group {
-		found[i] = kin{int(group[i].Proc.P_pid), rank, group[i].Proc.P_stat == processStopped}
+		found[i] = kinOf(&group[i])
 	}
 	return found
 }
+
+func kinOf(info *unix.KinfoProc) kin {
+	return kin{int(info.Proc.P_pid), int(info.Eproc.Ppid), int(info.Eproc.Pgid), info.Proc.P_stat == processStopped}
+}
+
+// program returns the name of what a process runs.
+func program(pid int) string {
+	info, err := unix.SysctlKinfoProc("kern.proc.pid", pid)
+	if err != nil {
+		return ""
+	}
+	return unix.ByteSliceToString(info.Proc.P_comm[:])
+}
+
+// readsFrom finds no pipelines, since macOS shows another process's files only through cgo.
+func readsFrom(int, []kin) bool { return false }

@@ -2,7 +2,10 @@ package ranks
 
 import (
 	"fmt"
+	"os"
 	"os/exec"
+	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/prometheus/procfs"
@@ -24,18 +27,43 @@ func startGuarded(cmd *exec.Cmd) error {
 	return cmd.Start()
 }
 
+// processes returns all that have not exited.
+func processes() (found []kin) {
+	all, _ := procfs.AllProcs()
+	for _, process := range all {
+		if stat, err := process.Stat(); err == nil && (stat.State != "Z" || stat.NumThreads > 1) {
+			found = append(found, kin{stat.PID, stat.PPID, stat.PGRP, stat.State == "T"})
+		}
+	}
+	return found
+}
+
 // family returns the guard's descendants, parents first.
 func family(guard, _ int) []kin {
-	all, _ := procfs.AllProcs()
 	children := map[int][]kin{}
-	for _, process := range all {
-		if stat, err := process.Stat(); err == nil {
-			children[stat.PPID] = append(children[stat.PPID], kin{stat.PID, stat.PGRP, stat.State == "T"})
-		}
+	for _, process := range processes() {
+		children[process.parent] = append(children[process.parent], process)
 	}
 	found := children[guard]
 	for i := 0; i < len(found); i++ {
 		found = append(found, children[found[i].pid]...)
 	}
 	return found
+}
+
+// procLink returns nothing for a process that has gone, or is another user's.
+func procLink(pid int, name string) string {
+	target, _ := os.Readlink(fmt.Sprintf("/proc/%d/%s", pid, name))
+	return target
+}
+
+// program returns the file that a process runs, which for a script is its interpreter.
+func program(pid int) string { return strings.TrimSuffix(procLink(pid, "exe"), " (deleted)") }
+
+// readsFrom reports whether a process's input is the output of one of the others.
+func readsFrom(pid int, others []kin) bool {
+	input := procLink(pid, "fd/0")
+	return strings.HasPrefix(input, "pipe:") && slices.ContainsFunc(others, func(other kin) bool {
+		return other.pid != pid && (procLink(other.pid, "fd/1") == input || procLink(other.pid, "fd/2") == input)
+	})
 }

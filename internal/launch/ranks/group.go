@@ -7,9 +7,11 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 )
 
@@ -20,10 +22,13 @@ const (
 	killTimeout = time.Minute
 )
 
+var errUnkillable = errors.New("a rank's processes are still there a minute after SIGKILL; look for a hung device or file system")
+
 // Group is ranks that start and stop together. Call Stop, however they end.
 type Group struct {
-	ranks []*rank
-	done  chan struct{}
+	ranks   []*rank
+	done    chan struct{}
+	witness func() *Witness
 }
 
 // Start starts a rank for each spec. One that cannot be started counts as failed.
@@ -33,6 +38,13 @@ func Start(specs ...Spec) *Group {
 	for i, spec := range specs {
 		g.ranks = append(g.ranks, startRank(i, spec, func() { exits <- struct{}{} }))
 	}
+	g.witness = sync.OnceValue(func() *Witness {
+		for _, r := range g.ranks {
+			<-r.started // or it could see a signal that they have missed
+		}
+		return NewWitness()
+	})
+	go g.witness()
 	go func() {
 		defer close(g.done)
 		for range specs {
@@ -105,35 +117,54 @@ func (g *Group) Signal(sig syscall.Signal) {
 	}
 }
 
-// Interrupt sends sig to the ranks and everything that they started.
-func (g *Group) Interrupt(sig syscall.Signal) {
-	for _, r := range g.ranks {
-		r.send(order{Signal: sig, Family: true})
-	}
-}
+// Interrupt asks the ranks to stop, unless sig has just been sent to every process. What they have started gets
+// sig in its turn; see stopRequest. SIGKILL goes to all at once.
+func (g *Group) Interrupt(sig syscall.Signal) { g.InterruptGroups(sig, nil) }
 
 // InterruptGroups is Interrupt for some process groups. Those that the ranks did
 // not start are left alone, so the ids may be stale.
 func (g *Group) InterruptGroups(sig syscall.Signal, groups []int) {
+	if sig != syscall.SIGKILL {
+		spread, cancel := context.WithTimeout(context.Background(), broadcastSpread)
+		defer cancel()
+		if !g.await(spread, gone) && g.witness().saw(sig) {
+			sig = syscall.SIGCONT
+		}
+	}
 	for _, r := range g.ranks {
 		r.send(order{Signal: sig, Family: true, Only: groups})
 	}
 }
 
+func gone(r *rank) <-chan struct{} { return r.gone }
+
 // Stop waits for the ranks and everything that they started to exit, and kills
 // what is left when grace ends. It fails only if something cannot be killed.
 func (g *Group) Stop(grace context.Context) error {
-	gone := func(r *rank) <-chan struct{} { return r.gone }
 	g.await(grace, gone)
 	for _, r := range g.ranks {
+		if !wake.Closed(r.gone) {
+			r.killed.Store(true)
+		}
 		_ = r.orders.Close()
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(grace), killTimeout)
+	ctx, cancel := awake.WithTimeout(context.WithoutCancel(grace), killTimeout)
 	defer cancel()
 	if !g.await(ctx, gone) {
-		return errors.New("a rank's processes are still there a minute after SIGKILL; look for a hung device or file system")
+		return errUnkillable
 	}
+	g.witness().Close()
 	return nil
+}
+
+// Killed returns the indices of the ranks that still had a process when Stop's grace ended.
+func (g *Group) Killed() (indices []int) {
+	for i, r := range g.ranks {
+		if r.killed.Load() {
+			indices = append(indices, i)
+		}
+	}
+	return indices
 }
 
 // Flush waits, after Stop, until all output has been passed on or ctx ends.

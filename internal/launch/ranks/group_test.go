@@ -214,5 +214,24 @@ func TestNothingIsLeftBehind(t *testing.T) {
 	g.Interrupt(syscall.SIGTERM)
 	kill(t, g)
 	assert.ErrorIs(t, syscall.Kill(orphan, 0), syscall.ESRCH)
+	assert.Equal(t, []int{0}, g.Killed())
 	assert.True(t, g.Succeeded())
+}
+
+func TestHelperIsInterruptedOnlyOnceItsParentHasExited(t *testing.T) {
+	// A copy of the shell under another name stands for a program that saves its work.
+	dir := t.TempDir()
+	sh, err := os.ReadFile("/bin/sh")
+	require.NoError(t, err)
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "trainer"), sh, 0o700))
+	const helper = `trap "echo helper stops; exit" TERM; echo ready; while :; do sleep 0.01; done`
+	var out screen
+	spec := shell(`trap : TERM; ./trainer -c 'trap "sleep 0.5; echo saved; exit" TERM; sh -c "$0" & wait' '`+helper+`'; true`, &out)
+	spec.Dir, spec.Stderr = dir, io.Discard
+	g := start(t, spec)
+	out.await(t, "ready")
+	g.Interrupt(syscall.SIGTERM)
+	finish(t, g)
+	assert.Equal(t, "ready\nsaved\nhelper stops\n", out.String())
+	assert.Empty(t, g.Killed())
 }

@@ -24,7 +24,7 @@ const (
 	stderrFD
 )
 
-// order asks a guard to signal its rank, or the rank's whole family.
+// order asks a guard to signal its rank, or to take the signal down the rank's family as a stopRequest.
 type order struct {
 	Signal syscall.Signal
 	Family bool
@@ -41,8 +41,8 @@ type news struct {
 
 // kin is one process of a rank's family.
 type kin struct {
-	pid, group int
-	stopped    bool
+	pid, parent, group int
+	stopped            bool
 }
 
 const sweepPeriod = 20 * time.Millisecond
@@ -93,30 +93,46 @@ func guard(command []string) {
 }
 
 func obey(orders *json.Decoder, rank *os.Process) {
-	signalFamily := func(only []int, signals ...syscall.Signal) {
-		// Signalling whole groups also reaches what is forked meanwhile.
-		groups := map[int]bool{}
-		for _, process := range family(os.Getpid(), rank.Pid) {
-			// One that is being reaped may show no group.
-			if process.group > 1 && (only == nil || slices.Contains(only, process.group)) {
-				groups[process.group] = true
-			}
-		}
-		for group := range groups {
-			for _, sig := range signals {
-				_ = syscall.Kill(-group, sig)
-			}
-		}
+	members := func(only []int) []kin {
+		return slices.DeleteFunc(family(os.Getpid(), rank.Pid), func(process kin) bool {
+			return only != nil && !slices.Contains(only, process.group)
+		})
 	}
-	for next := (order{}); orders.Decode(&next) == nil; {
-		if next.Family {
-			signalFamily(next.Only, next.Signal, syscall.SIGCONT) // a stopped process could not act on it
-		} else {
+	for {
+		var next order
+		if orders.Decode(&next) != nil {
+			break
+		}
+		switch {
+		case !next.Family:
 			_ = rank.Signal(next.Signal)
+		case next.Signal == syscall.SIGKILL || next.Signal == syscall.SIGCONT:
+			signalGroups(members(next.Only), next.Signal)
+		default:
+			request, first := newStopRequest(next.Signal), members(next.Only)
+			request.deliver(first)
+			signalGroups(first, syscall.SIGCONT) // a stopped process could not act on it
+			go func() {
+				for range time.Tick(deliveryPeriod) {
+					request.deliver(members(next.Only))
+				}
+			}()
 		}
 	}
 	for { // until the guard exits, since a process may fork before it is killed
-		signalFamily(nil, syscall.SIGKILL)
+		signalGroups(members(nil), syscall.SIGKILL)
 		time.Sleep(sweepPeriod)
+	}
+}
+
+// signalGroups signals whole process groups, which also reaches what is forked meanwhile.
+func signalGroups(processes []kin, sig syscall.Signal) {
+	signalled := map[int]bool{}
+	for _, process := range processes {
+		// One that is being reaped may show no group.
+		if process.group > 1 && !signalled[process.group] {
+			signalled[process.group] = true
+			_ = syscall.Kill(-process.group, sig)
+		}
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"os/exec"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -68,6 +69,7 @@ type rank struct {
 	failure *Failure
 	gone    chan struct{} // and so is its whole family
 	drained chan struct{}
+	killed  atomic.Bool // by Stop
 }
 
 // startRank reports through the rank whatever goes wrong.
