@@ -16,7 +16,7 @@ import (
 	"github.com/muster/muster/internal/testkit/needs"
 )
 
-// launcher starts a node of a job, with flags that all launchers share.
+// launcher starts a node of a job.
 type launcher struct {
 	start func(j *job, name string) *process
 	// graceFlag sets the grace period, and second is its value for one second.
@@ -27,6 +27,7 @@ func underEachLauncher(t *testing.T, test func(t *testing.T, l launcher)) {
 	t.Parallel()
 	for name, l := range map[string]launcher{
 		"muster run": {func(j *job, name string) *process { return j.node(name) }, "--shutdown-grace", "1s"},
+		"torchrun":   {func(j *job, name string) *process { return j.torchrun(name) }, "--shutdown-timeout", "1"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -20,30 +20,31 @@ func newSidecarCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "sidecar",
 		Short:   "Be a node for the torchrun back end, which speaks to it on stdin and stdout",
-		Example: "  muster sidecar --protocol 1 --rdzv-id my-job --nnodes 2:3",
+		Example: "  muster sidecar --protocol 2 --rdzv-id my-job --nnodes 2:3",
 		Hidden:  true,
 		Args:    cmdtree.Args(0, 0),
 	}
 	flags := addNodeFlags(cmd)
+	grace := addGraceFlag(cmd)
 	protocol := cmd.Flags().Int("protocol", 0, "the `version` of the messages")
 	cmd.SetFlagErrorFunc(sendResult)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if *protocol != launch.SidecarProtocol {
+		if *protocol < 1 || *protocol > launch.SidecarProtocol {
 			return sendResult(cmd, fmt.Errorf("muster %s speaks protocol %d, and the muster-rdzv package %d; install both from one release",
 				version.Version, launch.SidecarProtocol, *protocol))
 		}
-		return sendResult(cmd, runSidecar(cmd, flags))
+		return sendResult(cmd, runSidecar(cmd, flags, grace()))
 	}
 	return cmd
 }
 
-func runSidecar(cmd *cobra.Command, flags *nodeFlags) (err error) {
+func runSidecar(cmd *cobra.Command, flags *nodeFlags, grace launch.Grace) (err error) {
 	// Schedulers signal every process of a job, and the ranks need their store while
 	// they save their work. So only the end of stdin ends this one.
 	ignored := make(chan os.Signal, 1)
 	signal.Notify(ignored, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGPIPE)
 
-	sidecar := launch.Sidecar{Requests: cmd.InOrStdin(), Events: json.NewEncoder(cmd.OutOrStdout())}
+	sidecar := launch.Sidecar{Grace: grace, Requests: cmd.InOrStdin(), Events: json.NewEncoder(cmd.OutOrStdout())}
 	if sidecar.Node, err = flags.config(cmd); err != nil {
 		complaint, _, _ := strings.Cut(err.Error(), "\n") // without the pointer to this command's help
 		return exitErrorf(exitBadInput, "%s", complaint)

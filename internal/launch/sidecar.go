@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -15,17 +16,21 @@ import (
 
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/plumbing/wake"
 )
 
 // SidecarProtocol numbers the messages below. The Python package names the one it speaks.
-const SidecarProtocol = 1
+// Each adds to the last: 2 has Stop and Signal.
+const SidecarProtocol = 2
 
 // SidecarEvent is a line to the supervisor, with one field set. A Round is
 // followed by Ended unless the supervisor has moved on, and Result is the last.
 type SidecarEvent struct {
-	Round  *sidecarRound  `json:"round,omitempty"`
-	Ended  bool           `json:"ended,omitempty"`
-	Result *SidecarResult `json:"result,omitempty"`
+	Round *sidecarRound `json:"round,omitempty"`
+	Ended bool          `json:"ended,omitempty"`
+	// Stopped answers a Stop.
+	Stopped bool           `json:"stopped,omitempty"`
+	Result  *SidecarResult `json:"result,omitempty"`
 }
 
 // SidecarResult is how "muster run" would have ended.
@@ -53,6 +58,10 @@ type sidecarRequest struct {
 	// Ranks is sent once they have started, and again whenever it changes.
 	Ranks   []sidecarRank   `json:"ranks"`
 	Verdict *sidecarVerdict `json:"verdict"`
+	// Stop has the sidecar stop the ranks, as "muster run" would.
+	Stop *sidecarStop `json:"stop"`
+	// Signal is one to stop that the supervisor has received. It bears on the ranks' grace period.
+	Signal syscall.Signal `json:"signal"`
 	// Next says that the ranks are gone, and asks for the next Round or the Result.
 	Next bool `json:"next"`
 }
@@ -61,6 +70,12 @@ type sidecarRank struct {
 	PID       int    `json:"pid"`
 	Exited    bool   `json:"exited"`
 	LastLines string `json:"last_lines"`
+}
+
+type sidecarStop struct {
+	Signal syscall.Signal `json:"signal"`
+	// PIDs has a zero for a rank that exited so long ago that its id may be another's.
+	PIDs []int `json:"pids"`
 }
 
 type sidecarVerdict struct {
@@ -80,8 +95,11 @@ type Sidecar struct {
 	Node membership.Config
 	// Env has NAME=value settings for every rank.
 	Env      []string
+	Grace    Grace
 	Requests io.Reader
 	Events   *json.Encoder
+
+	signals *signals
 
 	mu    sync.Mutex
 	ranks []sidecarRank // of the round under way
@@ -94,8 +112,10 @@ var errSupervisorGone = errors.New("the launcher has gone")
 func (s *Sidecar) Run(ctx context.Context) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	requests := make(chan sidecarRequest)
-	go func() { stop(s.listen(ctx, requests)) }()
+	requests, received := make(chan sidecarRequest), make(chan os.Signal, 8)
+	s.signals = relaySignals(context.WithoutCancel(ctx), received, s.Grace)
+	defer s.signals.close()
+	go func() { stop(s.listen(ctx, requests, received)) }()
 
 	console := newConsole(s.Node.Notify)
 	defer func() {
@@ -122,7 +142,7 @@ func (s *Sidecar) Run(ctx context.Context) error {
 	}
 }
 
-func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest) error {
+func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest, received chan<- os.Signal) error {
 	for lines := json.NewDecoder(s.Requests); ; {
 		var request sidecarRequest
 		switch err := lines.Decode(&request); {
@@ -132,6 +152,12 @@ func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest) er
 			return fmt.Errorf("read the launcher's request: %w", err)
 		case request.Ranks != nil && len(request.Ranks) != s.Node.Ranks:
 			return fmt.Errorf("the launcher describes %d ranks, but joined with %d", len(request.Ranks), s.Node.Ranks)
+		case request.Signal != 0: // it must not wait for a Stop to finish
+			select {
+			case received <- request.Signal:
+			default:
+			}
+			continue
 		}
 		select {
 		case requests <- request:
@@ -143,6 +169,8 @@ func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest) er
 
 // follow serves one round, until the supervisor asks for the next.
 func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests <-chan sidecarRequest) error {
+	witness := sync.OnceValue(ranks.NewWitness)
+	defer func() { witness().Close() }()
 	err := s.Events.Encode(SidecarEvent{Round: s.describe(round)})
 	for ended := round.Ended(); err == nil; {
 		select {
@@ -157,14 +185,30 @@ func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests 
 				return nil
 			case request.Verdict != nil:
 				request.Verdict.tell(round)
+			case request.Stop != nil:
+				err = s.stopRanks(ctx, round, request.Stop, witness())
 			case request.Ranks != nil:
 				if s.swapRanks(request.Ranks) == nil {
+					witness()
 					round.WatchProgress(s.inspect)
 				}
 			}
 		}
 	}
 	return err
+}
+
+// stopRanks kills them at once if the supervisor goes away meanwhile.
+func (s *Sidecar) stopRanks(ctx context.Context, round *membership.Round, stop *sidecarStop, witness *ranks.Witness) error {
+	grace, cancel := s.signals.grace()
+	defer cancel()
+	grace, release := wake.Either(grace, ctx)
+	defer release()
+	killed, err := ranks.StopForeign(grace, stop.PIDs, stop.Signal, witness)
+	if report := s.signals.describeKill(killed, round.Rank(0), "--shutdown-timeout"); report != "" && ctx.Err() == nil {
+		s.Node.Notify(report)
+	}
+	return cmp.Or(err, s.Events.Encode(SidecarEvent{Stopped: true}))
 }
 
 func (s *Sidecar) describe(round *membership.Round) *sidecarRound {

@@ -36,6 +36,14 @@ def test_only_torchruns_default_of_no_restarts_gives_way(monkeypatch, argv, rest
     assert options.restart_flags(restarts) == flags
 
 
+def test_only_torchruns_default_grace_gives_way_to_a_schedulers(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["/bin/torchrun", "train.py"])
+    assert options.grace_flags(30) == []
+    assert options.grace_flags(90) == ["--shutdown-grace=90s"]
+    monkeypatch.setattr(sys, "argv", ["/bin/torchrun", "--shutdown_timeout=30", "train.py"])
+    assert options.grace_flags(30) == ["--shutdown-grace=30s"]
+
+
 def test_a_relay_passes_on_every_byte_and_keeps_the_last_lines(tmp_path):
     written = b"".join(b"line %d\r\n" % i for i in range(50_000)) + b"\xff unfinished"
     with open(tmp_path / "console", "wb") as console:

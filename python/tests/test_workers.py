@@ -14,7 +14,7 @@ def test_a_killed_worker_failed_before_the_peer_that_noticed(tmp_path):
     workers = Workers(sidecar, SimpleNamespace(env=[{}, {}]), logs, runs_function=False)
     workers.reify({0: {}, 1: {}})
     handlers = {rank: Mock(**{"proc.poll.return_value": code}) for rank, code in enumerate([1, -signal.SIGKILL])}
-    workers.watch(Mock(subprocess_handlers=handlers, pids=lambda: {0: 0, 1: 0}))
+    workers.watch(Mock(subprocess_handlers=handlers, pids=lambda: {0: 0, 1: 0}), Mock())
     workers.close()
 
     failures = sidecar.send.call_args.kwargs["verdict"]["failures"]

@@ -11,8 +11,11 @@ import (
 // adoptsOrphans is false, so a process that leaves the rank's group escapes.
 const adoptsOrphans = false
 
-// processStopped is SSTOP in sys/proc.h.
-const processStopped = 4
+// These are SSTOP and SZOMB in sys/proc.h.
+const (
+	processStopped = 4
+	processExited  = 5
+)
 
 func self() (string, error) { return os.Executable() }
 
@@ -27,6 +30,17 @@ func family(_, rank int) []kin {
 	found := make([]kin, len(group))
 	for i := range group {
 		found[i] = kinOf(&group[i])
+	}
+	return found
+}
+
+// processes returns all that have not exited.
+func processes() (found []kin) {
+	all, _ := unix.SysctlKinfoProcSlice("kern.proc.all")
+	for i := range all {
+		if all[i].Proc.P_stat != processExited {
+			found = append(found, kinOf(&all[i]))
+		}
 	}
 	return found
 }

@@ -18,6 +18,7 @@ from torch.distributed.elastic.rendezvous import RendezvousError
 
 from muster_rdzv._torchrun.handler import Handler, error_of
 from muster_rdzv._torchrun.sidecar import Round
+from muster_rdzv._torchrun.signals import StopSignals
 from muster_rdzv._torchrun.workers import Workers
 
 _WRAPPED = ("_rendezvous", "_assign_worker_ranks", "_start_workers", "_monitor_workers", "_exit_barrier")
@@ -52,15 +53,18 @@ class _Director:
         self._logs = agent._logs_specs
         self._stock = {name: getattr(agent, name) for name in _WRAPPED}
         self._workers: Workers | None = None
+        self._signals = StopSignals(lambda number: handler.sidecar.tell_signal(number))
 
     def __enter__(self) -> _Director:
         for name in _WRAPPED:
             setattr(self._agent, name, getattr(self, name))
         self._spec.monitor_interval = min(self._spec.monitor_interval, _LONGEST_MONITOR_INTERVAL)
-        self._handler.join(self._spec.local_world_size, self._spec.max_restarts)
+        grace = getattr(self._agent, "_shutdown_timeout", None)
+        self._handler.join(self._spec.local_world_size, self._spec.max_restarts, grace)
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._signals.restore()
         self._handler.shutdown()  # which torchrun leaves out after a signal
         self._dismiss_workers()
 
@@ -96,8 +100,10 @@ class _Director:
         runs_function = not isinstance(self._spec.entrypoint, str)
         self._workers = Workers(self._handler.sidecar, self._handler.round, self._logs, runs_function)
         self._agent._logs_specs = self._workers
-        pids: dict[int, Any] = self._stock["_start_workers"](group)
-        self._workers.watch(self._agent._pcontext)
+        # A signal in the midst of it would leave workers that nobody knows of.
+        with self._signals.held(), self._signals.installed():
+            pids: dict[int, Any] = self._stock["_start_workers"](group)
+            self._workers.watch(self._agent._pcontext, self._signals)
         return pids
 
     def _monitor_workers(self, group: WorkerGroup) -> RunResult:

@@ -44,9 +44,9 @@ class Handler(RendezvousHandler):
         self._round: Round | None = None
         self._closed = False
 
-    def join(self, ranks: int, max_restarts: int) -> None:
-        flags = [f"--nproc-per-node={ranks}", *options.restart_flags(max_restarts), *self._flags]
-        self._sidecar = Sidecar(self._binary, flags)
+    def join(self, ranks: int, max_restarts: int, grace: int | None) -> None:
+        flags = [f"--nproc-per-node={ranks}", *options.restart_flags(max_restarts), *options.grace_flags(grace)]
+        self._sidecar = Sidecar(self._binary, flags + self._flags)
 
     @property
     def sidecar(self) -> Sidecar:

@@ -27,6 +27,7 @@ _C10D_ONLY = {
     "use_libuv",
 }
 _DEFAULT_PORT = 2379
+_DEFAULT_GRACE = 30
 
 
 def conf_flags(conf: Mapping[str, object]) -> list[str]:
@@ -65,6 +66,20 @@ def address_flags(local_addr: str | None) -> list[str]:
 
 def restart_flags(max_restarts: int) -> list[str]:
     """Translate --max-restarts, unless it is torchrun's default, by which no job would outlive a node."""
-    from_torchrun = os.path.basename(sys.argv[0]) in ("torchrun", "run.py", "launch.py")
-    given = "PET_MAX_RESTARTS" in os.environ or any(re.match(r"--max[-_]restarts(=|$)", arg) for arg in sys.argv)
-    return [] if max_restarts == 0 and from_torchrun and not given else [f"--max-restarts={max_restarts}"]
+    return [] if max_restarts == 0 and _left_out("max-restarts") else [f"--max-restarts={max_restarts}"]
+
+
+def grace_flags(seconds: int | None) -> list[str]:
+    """Translate --shutdown-timeout, unless it is torchrun's default, which would undercut a scheduler's."""
+    given = _given("shutdown-timeout") or "TORCH_ELASTIC_SHUTDOWN_TIMEOUT" in os.environ
+    return [] if seconds is None or seconds == _DEFAULT_GRACE and not given else [f"--shutdown-grace={seconds}s"]
+
+
+def _given(option: str) -> bool:
+    pattern = f"--{option.replace('-', '[-_]')}(=|$)"
+    return f"PET_{option.replace('-', '_').upper()}" in os.environ or any(re.match(pattern, arg) for arg in sys.argv)
+
+
+def _left_out(option: str) -> bool:
+    """Only torchrun's command line can tell: a caller of elastic_launch gives every setting."""
+    return os.path.basename(sys.argv[0]) in ("torchrun", "run.py", "launch.py") and not _given(option)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import queue
 import subprocess
 import threading
 from dataclasses import dataclass
 from typing import IO, cast
 
-_PROTOCOL = 1
+_PROTOCOL = 2
 # Leaving takes a few calls to the cluster, each of which the sidecar bounds.
 _PARTING_SECONDS = 20
 
@@ -54,7 +55,8 @@ class Sidecar:
         self._requests = cast("IO[str]", self._process.stdin)
         self._answers: queue.SimpleQueue[Round | Result] = queue.SimpleQueue()
         self._ended = threading.Event()
-        self._in_round = False
+        self._stopped = threading.Event()
+        self._in_round = self._over = False
         threading.Thread(target=self._listen, name="muster sidecar", daemon=True).start()
 
     @property
@@ -67,9 +69,22 @@ class Sidecar:
             self._requests.write(json.dumps(request) + "\n")
             self._requests.flush()
 
+    def tell_signal(self, number: int) -> None:
+        """This is for a signal handler, which may have interrupted a send."""
+        with contextlib.suppress(OSError, ValueError):  # it has gone, or has been closed
+            os.write(self._requests.fileno(), json.dumps({"signal": number}).encode() + b"\n")
+
+    def stop_workers(self, number: int, pids: list[int]) -> None:
+        """Return once nothing is left of the workers, or the sidecar has gone."""
+        self._stopped.clear()
+        if self._in_round and not self._over:
+            self.send(stop={"signal": number, "pids": pids})
+            self._stopped.wait()
+
     def next(self) -> Round | Result:
         """Wait for what follows. The last round's workers must be gone."""
         if self._in_round:
+            self._in_round = False
             self.send(next=True)
         answer = self._answers.get()
         self._in_round = isinstance(answer, Round)
@@ -90,7 +105,9 @@ class Sidecar:
             result = self._relay_rounds()
         except (ValueError, TypeError, AttributeError) as error:
             result = Result(2, f"{self._binary} does not answer as muster would: {error}")
+        self._over = True
         self._ended.set()
+        self._stopped.set()
         self._answers.put(result)
 
     def _relay_rounds(self) -> Result:
@@ -100,6 +117,8 @@ class Sidecar:
                     return Result(**result)
                 if event.get("ended"):
                     self._ended.set()
+                elif event.get("stopped"):
+                    self._stopped.set()
                 else:
                     self._ended.clear()
                     self._answers.put(Round(**event.get("round")))

@@ -13,6 +13,7 @@ from torch.distributed.elastic.multiprocessing import LogsDest, LogsSpecs, PCont
 
 from muster_rdzv._torchrun.output import ErrorFile, LogFile, Relay
 from muster_rdzv._torchrun.sidecar import Round, Sidecar
+from muster_rdzv._torchrun.signals import StopSignals
 
 # A worker can take seconds to exit after it has printed its error, and its peers may be
 # quicker. So words on stderr this soon before an exit date the failure,
@@ -20,6 +21,8 @@ _DYING_WORDS_SECONDS = 2
 # and a worker that has just spoken gets this long to exit by itself.
 _LINGER_SECONDS = 1.5
 _POLL_SECONDS = 0.02
+# For this long after a worker's exit, its process id still stands for the group that it led.
+_GROUP_SECONDS = 5
 # No peer's failure causes these, and peers notice them before the parent does.
 _SUDDEN_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
 
@@ -40,7 +43,7 @@ class Workers(LogsSpecs):
         self._context: Any = None
         self._exits: dict[int, tuple[int, float]] = {}  # by local rank: exit code, and when it was seen
         self._described: object = None
-        self._judged = False
+        self._judged = self._stopped = False
 
     @property
     def root_log_dir(self) -> str:
@@ -61,17 +64,19 @@ class Workers(LogsSpecs):
                 self._outputs.append(Relay(destinations.stderrs[rank]))
         return destinations
 
-    def watch(self, context: PContext) -> None:
+    def watch(self, context: PContext, signals: StopSignals) -> None:
         """Follow the workers from their start. The verdict comes just before torchrun stops them,
         which can take long, and makes the innocent fail too."""
         self._context = context
         close = context.close
 
-        def judge_and_close(*args: Any, **kwargs: Any) -> None:
-            self._judge()
-            self._thaw()
-            close(*args, **kwargs)
-            self.observe()
+        def judge_and_close(death_sig: signal.Signals | None = None, *args: Any, **kwargs: Any) -> None:
+            with signals.held():
+                self._judge()
+                self._stop(death_sig or signal.SIGTERM)
+                self._thaw()
+                close(death_sig, *args, **kwargs)  # which finds workers only if the sidecar has died
+                self.observe()
 
         self._context.close = judge_and_close
         self.observe()
@@ -135,6 +140,15 @@ class Workers(LogsSpecs):
             at = seen - _DYING_WORDS_SECONDS
         what = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
         return {"local_rank": rank, "what": what, "at_unix_micros": int(at * 1e6), "last_lines": tail.lines}
+
+    def _stop(self, number: int) -> None:
+        """torchrun would signal a worker's DataLoader too, and would not wait for a script under a shell."""
+        if self._stopped or not self._running() and not any(code for code, _ in self._exits.values()):
+            return
+        self._stopped = True
+        stale = {rank for rank, (_, seen) in self._exits.items() if seen < time.time() - _GROUP_SECONDS}
+        pids = [0 if rank in stale else pid for rank, pid in sorted(self._context.pids().items())]
+        self._sidecar.stop_workers(number, pids)
 
     def _thaw(self) -> None:
         """A stopped worker could not act on SIGTERM, and would use up all its grace."""
