@@ -83,6 +83,9 @@ func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membershi
 		round.Fail(failures...)
 	}
 	_, err = node.Next(ctx)
+	if _, unconfirmed := errors.AsType[*membership.Unconfirmed](err); unconfirmed {
+		return nil // the scheduler hears from every node, and the job succeeds only if all have
+	}
 
 	// The job's exit code is that of the first task to report a failure.
 	if failed, ok := errors.AsType[*membership.JobError](err); ok && len(failed.Failures) > 0 {

@@ -83,6 +83,15 @@ type JobError struct {
 
 func (e *JobError) Error() string { return e.message }
 
+// Unconfirmed is the result of a node whose own ranks succeeded, but that could not learn whether the others' did.
+type Unconfirmed struct{ cause error }
+
+func (e *Unconfirmed) Error() string {
+	return "this node's ranks succeeded, but the other nodes' are not known to have: " + e.cause.Error()
+}
+
+func (e *Unconfirmed) Unwrap() error { return e.cause }
+
 // Node is one node of one run. Next and Close are for one goroutine at a time.
 type Node struct {
 	cfg     Config
@@ -129,7 +138,8 @@ func (n *Node) notifyf(format string, args ...any) { n.cfg.Notify(fmt.Sprintf(fo
 //
 // With no round, the error is the job's result: nil, a *JobError, or whatever
 // kept the node from taking part. If the result cannot be learnt, that of the
-// node's own ranks stands in for it.
+// node's own ranks stands in for it, but their success only if they were all the
+// round's ranks. Otherwise the result is an *Unconfirmed.
 func (n *Node) Next(ctx context.Context) (*Round, error) {
 	last := n.round
 	if last != nil {
@@ -158,6 +168,9 @@ func (n *Node) Next(ctx context.Context) (*Round, error) {
 	known, result := last.standIn()
 	if !known {
 		return nil, err
+	}
+	if result == nil && last.GetNodes() > 1 {
+		return nil, &Unconfirmed{err}
 	}
 	n.notifyf("going by what this node alone has seen: %v", err)
 	return nil, result
