@@ -1,6 +1,7 @@
 package clustertest
 
 import (
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -31,4 +32,47 @@ func TestNodeThatCannotHearOfItsPeersDoesNotSucceed(t *testing.T) {
 	ended := a.wait()
 	assert.Equal(t, 3, ended.status)
 	assert.Contains(t, ended.stderr, unconfirmed)
+}
+
+func TestRunFollowsKubeflowsVariables(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 1)
+	pod := func(rank string) *process {
+		return start(t, withEnv(c.muster("run", "sh", "-c", "echo $RANK of $WORLD_SIZE"),
+			"PET_NNODES=2", "PET_NPROC_PER_NODE=2", "PET_RDZV_ID=tune", "PET_NODE_RANK="+rank, "WORLD_SIZE=4", "RANK="+rank))
+	}
+	second, first := pod("1"), pod("0")
+	assert.ElementsMatch(t, []string{"0", "1"}, allMatches(`(\d) of 4`, first.succeed()))
+	assert.ElementsMatch(t, []string{"2", "3"}, allMatches(`(\d) of 4`, second.succeed()))
+}
+
+func TestRunDoesNotTrainAloneInALargerJob(t *testing.T) {
+	t.Parallel()
+	launch := func(settings string, flags ...string) outcome {
+		cmd := muster(t, append(append([]string{"run", "--nproc-per-node=2"}, flags...), "echo", "trained")...)
+		return run(t, withEnv(cmd, append(strings.Fields(settings), "TMPDIR="+t.TempDir())...))
+	}
+	for settings, named := range map[string]string{
+		"WORLD_SIZE=4":                    "WORLD_SIZE=4",
+		"WORLD_SIZE=2 RANK=0":             "WORLD_SIZE=2",
+		"MUSTER_NODE_COUNT=2 NODE_RANK=1": "MUSTER_NODE_COUNT=2",
+		"PET_NNODES=2 PET_RDZV_ID=none":   "PET_NNODES=2",
+		"PET_NODE_RANK=first":             "PET_NODE_RANK",
+	} {
+		ended := launch(settings)
+		assert.Equal(t, 2, ended.status, settings)
+		assert.Contains(t, ended.stderr, named)
+		assert.Empty(t, ended.stdout, settings)
+	}
+	assert.Zero(t, launch("WORLD_SIZE=2").status)
+	assert.Zero(t, launch("WORLD_SIZE=4 RANK=1 PET_NNODES=2", "--nnodes=1").status)
+}
+
+func TestTorchrunDoesNotTrainAloneInALargerJob(t *testing.T) {
+	t.Parallel()
+	j := startCluster(t, 1).job(`echo trained`)
+	ended := run(t, withEnv(j.torchrunCommand(j.Endpoints(), "a"), "WORLD_SIZE=2", "RANK=1"))
+	assert.NotZero(t, ended.status)
+	assert.Contains(t, ended.stderr, "WORLD_SIZE=2")
+	assert.Empty(t, ended.stdout)
 }

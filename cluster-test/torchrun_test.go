@@ -47,6 +47,11 @@ func (j *job) torchrun(name string, conf ...string) *process {
 
 func (j *job) torchrunVia(endpoints []string, name string, conf ...string) *process {
 	j.t.Helper()
+	return start(j.t, j.torchrunCommand(endpoints, name, conf...))
+}
+
+func (j *job) torchrunCommand(endpoints []string, name string, conf ...string) *exec.Cmd {
+	j.t.Helper()
 	python := needs.Torch(j.t)
 	site, err := installPackage()
 	require.NoError(j.t, err)
@@ -57,8 +62,8 @@ func (j *job) torchrunVia(endpoints []string, name string, conf ...string) *proc
 		"--rdzv-backend=muster", "--rdzv-endpoint=" + strings.Join(endpoints, ","), "--rdzv-id=job",
 		"--rdzv-conf=" + strings.Join(append(conf, "node_name="+name), ","), "--no-python",
 	}, j.flags, []string{"sh", "-c", `. "$0/$1.sh"`, j.dir, name})
-	return start(j.t, withEnv(exec.Command(filepath.Join(filepath.Dir(python), "torchrun"), args...),
-		"PYTHONPATH="+site, "PATH="+filepath.Dir(binary(j.t))+":"+os.Getenv("PATH"), "TMPDIR="+j.dir))
+	return withEnv(exec.Command(filepath.Join(filepath.Dir(python), "torchrun"), args...),
+		"PYTHONPATH="+site, "PATH="+filepath.Dir(binary(j.t))+":"+os.Getenv("PATH"), "TMPDIR="+j.dir)
 }
 
 // sidecarPID returns the id of the muster process that a torchrun has started.

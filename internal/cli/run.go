@@ -23,7 +23,8 @@ environment. The job carries on through the death of a cluster member, and with
 --max-restarts through that of a rank or a node. Run the same command on each node.
 
 With --nnodes 1 and no endpoints, no cluster is needed. Under Slurm, Open MPI, a
-Kubernetes indexed job or Philly, flags that are left out come from the environment.`,
+Kubernetes indexed job, Kubeflow or Philly, flags that are left out come from the
+environment.`,
 		Example: `  muster run --nproc-per-node 2 -- python train.py
   muster run --endpoints a:2379,b:2379,c:2379 --rdzv-id llama --nnodes 2:4 --nproc-per-node 8 -- python train.py`,
 		ValidArgsFunction:     cmdtree.Files,

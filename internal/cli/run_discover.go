@@ -2,7 +2,6 @@ package cli
 
 import (
 	"fmt"
-	"os"
 	"strconv"
 	"strings"
 
@@ -12,15 +11,25 @@ import (
 	"github.com/muster/muster/internal/plumbing/cmdtree"
 )
 
-// discover sets the flags that were left out from the scheduler's environment, and
-// says so. It returns what the ranks need to share a machine with other tasks' ranks.
+// discover sets the flags that were left out from the environment, and says so. It
+// returns what the ranks need to share a machine with other tasks' ranks.
 func (f *nodeFlags) discover(cmd *cobra.Command) (rankEnv func(localRank int) []string, err error) {
+	if err := takeTorchrunVariables(cmd); err != nil {
+		return nil, err
+	}
+	sized := cmd.Flags().Changed("nnodes")
+	if rankEnv, err = f.followScheduler(cmd); err != nil || sized {
+		return rankEnv, err
+	}
+	return rankEnv, f.checkNotAlone(cmd)
+}
+
+func (f *nodeFlags) followScheduler(cmd *cobra.Command) (rankEnv func(localRank int) []string, err error) {
 	given := cmd.Flags().Changed
 	if given("nnodes") && (f.nnodes == "1" || f.nnodes == "1:1") {
 		return nil, nil // a job of its own, whatever the other tasks do
 	}
-	name, _ := os.Hostname() // then it only finds less
-	place, err := discover.Find(discover.Host{Getenv: os.Getenv, ReadFile: os.ReadFile, Name: name})
+	place, err := discover.Find(thisHost())
 	switch {
 	case err != nil && given("rdzv-id") && given("nnodes") && given("node-rank") && given("nproc-per-node"):
 		notef(cmd, "going by the flags alone: %v", err)

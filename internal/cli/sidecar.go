@@ -45,7 +45,10 @@ func runSidecar(cmd *cobra.Command, flags *nodeFlags, grace launch.Grace) (err e
 	signal.Notify(ignored, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGPIPE)
 
 	sidecar := launch.Sidecar{Grace: grace, Requests: cmd.InOrStdin(), Events: json.NewEncoder(cmd.OutOrStdout())}
-	if sidecar.Node, err = flags.config(cmd); err != nil {
+	if sidecar.Node, err = flags.config(cmd); err == nil && !cmd.Flags().Changed("nnodes") {
+		err = flags.checkNotAlone(cmd)
+	}
+	if err != nil {
 		complaint, _, _ := strings.Cut(err.Error(), "\n") // without the pointer to this command's help
 		return exitErrorf(exitBadInput, "%s", complaint)
 	}

@@ -32,7 +32,7 @@ class Handler(RendezvousHandler):
         self._binary = find_binary()
         self._run_id = parameters.run_id
         self._flags = [
-            f"--nnodes={parameters.min_nodes}:{parameters.max_nodes}",
+            *options.size_flags(parameters.min_nodes, parameters.max_nodes),
             # Every job that names no id has this one, and their nodes would mix.
             f"--rdzv-id={'' if parameters.run_id == 'none' else parameters.run_id}",
             *options.endpoint_flags(parameters.endpoint),

@@ -64,6 +64,11 @@ def address_flags(local_addr: str | None) -> list[str]:
     return [f"--advertise-addr={found[0][4][0]}"]
 
 
+def size_flags(least: int, most: int) -> list[str]:
+    """Translate --nnodes, unless it is torchrun's default, which the sidecar checks against the environment."""
+    return [] if most == 1 and _left_out("nnodes") else [f"--nnodes={least}:{most}"]
+
+
 def restart_flags(max_restarts: int) -> list[str]:
     """Translate --max-restarts, unless it is torchrun's default, by which no job would outlive a node."""
     return [] if max_restarts == 0 and _left_out("max-restarts") else [f"--max-restarts={max_restarts}"]
