@@ -1,10 +1,13 @@
 package clustertest
 
 import (
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 const unconfirmed = "this node's ranks succeeded, but the other nodes' are not known to have"
@@ -75,4 +78,16 @@ func TestTorchrunDoesNotTrainAloneInALargerJob(t *testing.T) {
 	assert.NotZero(t, ended.status)
 	assert.Contains(t, ended.stderr, "WORLD_SIZE=2")
 	assert.Empty(t, ended.stdout)
+}
+
+func TestLogDirectoryThatTakesNoNewFileStopsNoJob(t *testing.T) {
+	t.Parallel()
+	logs := filepath.Join(t.TempDir(), "logs")
+	j := startCluster(t, 1).job(`gate end; [ $MUSTER_ROUND = 2 ]`, "--max-restarts=1", "--log-dir", logs)
+	a := j.node("a")
+	a.rankPID(1)
+	require.NoError(t, os.RemoveAll(logs))
+	j.open("end")
+	assert.Contains(t, a.succeed(), "in round 2")
+	assert.Contains(t, a.Stderr(), "the job goes on, but rank 0 has no log in this round")
 }

@@ -96,7 +96,8 @@ func (l *launcher) runRound(round *membership.Round) error {
 		name := fmt.Sprintf("%s.round%d.rank%d.log", keyrange.Segment(l.Node.RunID), round.GetRound(), round.Rank(i))
 		log, err := os.OpenFile(filepath.Join(l.LogDir, name), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o640)
 		if err != nil {
-			return fmt.Errorf("open the log of rank %d: %w", round.Rank(i), err)
+			l.console.notify(fmt.Sprintf("the job goes on, but rank %d has no log in this round: %v", round.Rank(i), err))
+			continue
 		}
 		defer log.Close()
 		specs[i].Log = l.console.watch(log)
