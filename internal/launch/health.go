@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
 )
 
@@ -15,7 +16,7 @@ import (
 // command's last line, if that exits with an error or is still running after timeout.
 func ShellCheck(command string, timeout time.Duration) func(context.Context) error {
 	return func(ctx context.Context) (err error) {
-		ctx, cancel := context.WithTimeout(ctx, timeout)
+		ctx, cancel := awake.WithTimeout(ctx, timeout)
 		check := ranks.Start(ranks.Spec{Command: []string{"sh", "-c", command}, Env: os.Environ(), Stdout: io.Discard, Stderr: io.Discard})
 		select {
 		case <-check.Done():

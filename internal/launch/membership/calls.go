@@ -9,6 +9,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -170,7 +171,7 @@ func (n *Node) dropLease() {
 	}
 	n.keeper.Stop()
 	if !n.leaseLost() {
-		ctx, cancel := context.WithTimeout(context.Background(), partingTimeout)
+		ctx, cancel := awake.WithTimeout(context.Background(), partingTimeout)
 		defer cancel()
 		_ = n.cfg.Client.Revoke(ctx, n.lease) // or else it expires
 	}

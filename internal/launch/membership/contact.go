@@ -6,17 +6,21 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/launch/awake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 const (
-	contactPeriod = 250 * time.Millisecond
+	contactPeriod = awake.Period
 	// quietOutage is how long an outage goes unmentioned, as an election's should.
 	quietOutage = 3 * time.Second
 )
 
 // contact follows whether the cluster is within reach.
 type contact struct {
+	// clock is the node's. watchContact keeps it going.
+	clock awake.Clock
+
 	mu      sync.Mutex
 	trouble error
 	since   time.Time // when there last began to be trouble, or none
@@ -31,8 +35,8 @@ func (c *contact) state() (since time.Time, trouble error) {
 func (c *contact) record(trouble error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if (trouble == nil) != (c.trouble == nil) {
-		c.since = time.Now()
+	if now := c.clock.Now(); (trouble == nil) != (c.trouble == nil) {
+		c.since = now
 	}
 	c.trouble = trouble
 }
@@ -42,7 +46,7 @@ func (n *Node) watchContact() {
 	every(n.life, contactPeriod, func() {
 		n.contact.record(n.cfg.Client.Trouble())
 		switch since, trouble := n.contact.state(); {
-		case trouble != nil && !mentioned && time.Since(since) >= quietOutage:
+		case trouble != nil && !mentioned && n.contact.clock.Since(since) >= quietOutage:
 			n.notifyf("the cluster is out of reach; still trying, and running ranks are left running: %v", trouble)
 			mentioned = true
 		case trouble == nil && mentioned:
@@ -75,10 +79,10 @@ func (e *outOfReach) Unwrap() error { return e.failure }
 // the cluster has been out of reach for so long, counting from now at the earliest.
 func (c *contact) giveUpAfter(parent context.Context, patience func() time.Duration) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(parent)
-	start := time.Now()
+	start := c.clock.Now()
 	go every(ctx, contactPeriod, func() {
 		since, trouble := c.state()
-		if limit := patience(); trouble != nil && min(time.Since(start), time.Since(since)) >= limit {
+		if limit := patience(); trouble != nil && min(c.clock.Since(start), c.clock.Since(since)) >= limit {
 			message := fmt.Sprintf("gave up on the cluster after %v: %v", limit, trouble)
 			cancel(&outOfReach{&pb.Error{Code: pb.Code_CODE_UNREACHABLE, Message: message}})
 		}

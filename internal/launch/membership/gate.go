@@ -14,6 +14,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -89,14 +90,16 @@ func (g *gate) Admit(ctx context.Context, peer netip.Addr) error {
 	if err := g.awaitLoaded(ctx); err != nil || g.open {
 		return err
 	}
-	for grace := time.After(introductionGrace); ; {
+	grace, cancel := awake.WithTimeout(context.WithoutCancel(ctx), introductionGrace)
+	defer cancel()
+	for {
 		known, grown := g.knows(peer)
 		if known {
 			return nil
 		}
 		select {
 		case <-grown:
-		case <-grace:
+		case <-grace.Done():
 			return fmt.Errorf("no host of the round owns %s or dials from it; to admit it, add it to %s on this host", peer, allowVariable)
 		case <-ctx.Done():
 			return ctx.Err()

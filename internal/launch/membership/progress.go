@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -22,26 +23,27 @@ type RankState struct {
 
 // progress is the files that a round's ranks touch.
 type progress struct {
-	dir string
+	dir   string
+	clock *awake.Clock
 
 	mu      sync.Mutex
 	inspect func(localRank int) RankState
-	started time.Time
+	started touch
 	ranks   []touch
 }
 
 // touch is a rank's latest, and is zero before its first.
 type touch struct {
 	modified time.Time // by the file, to compare ranks
-	noticed  time.Time // by the monotonic clock, to time out
+	noticed  time.Time // by the node's clock, to time out
 }
 
 // untouched is the time on a new progress file.
 var untouched = time.Unix(0, 0)
 
-func newProgress(ranks int) (*progress, error) {
+func newProgress(ranks int, clock *awake.Clock) (*progress, error) {
 	dir, err := os.MkdirTemp("", "muster-progress-")
-	p := &progress{dir: dir, ranks: make([]touch, ranks)}
+	p := &progress{dir: dir, clock: clock, ranks: make([]touch, ranks)}
 	for i := 0; i < ranks && err == nil; i++ {
 		if err = os.WriteFile(p.file(i), nil, 0o600); err == nil {
 			err = os.Chtimes(p.file(i), untouched, untouched)
@@ -63,14 +65,15 @@ func (p *progress) file(localRank int) string {
 //
 // Start-up is slower than any step, so a rank that is not frozen has as long as
 // the join timeout for its first touch. Time out of the cluster's reach does not
-// count, since a rank may be waiting for the store.
+// count, since a rank may be waiting for the store, and nor does time in which this
+// process was not running.
 func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
 	p, n := r.progress, r.node
 	if p == nil {
 		return
 	}
 	p.mu.Lock()
-	p.inspect, p.started = inspect, time.Now()
+	p.inspect, p.started = inspect, touch{time.Now(), p.clock.Now()}
 	p.mu.Unlock()
 
 	timeout := n.cfg.ProgressTimeout
@@ -82,7 +85,7 @@ func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
 			switch {
 			case wake.Closed(r.decided) || wake.Closed(r.ended):
 				stop()
-			case p.overdue(timeout, max(timeout, n.cfg.JoinTimeout)) && trouble == nil && time.Since(since) >= timeout:
+			case p.overdue(timeout, max(timeout, n.cfg.JoinTimeout)) && trouble == nil && p.clock.Since(since) >= timeout:
 				if stalls := r.stalls(); len(stalls) > 0 {
 					r.conclude(&pb.ReportRound{Failures: stalls})
 				}
@@ -95,7 +98,7 @@ func (p *progress) look() {
 	for i := range p.ranks {
 		info, err := os.Stat(p.file(i))
 		if err == nil && !info.ModTime().Equal(untouched) && !info.ModTime().Equal(p.ranks[i].modified) {
-			p.ranks[i] = touch{info.ModTime(), time.Now()}
+			p.ranks[i] = touch{info.ModTime(), p.clock.Now()}
 		}
 	}
 }
@@ -107,9 +110,9 @@ func (p *progress) overdue(timeout, firstTimeout time.Duration) bool {
 	for i, last := range p.ranks {
 		starting := last.noticed.IsZero()
 		if starting {
-			last.noticed = p.started
+			last = p.started
 		}
-		if idle := time.Since(last.noticed); idle >= timeout {
+		if idle := p.clock.Since(last.noticed); idle >= timeout {
 			if state := p.inspect(i); !state.Exited && (!starting || state.Frozen || idle >= firstTimeout) {
 				return true
 			}
@@ -137,9 +140,9 @@ func (r *Round) stalls() (failures []*pb.RankFailure) {
 			continue
 		}
 		if last.noticed.IsZero() {
-			last = touch{p.started, p.started}
+			last = p.started
 		}
-		kind, what := pb.RankFailure_KIND_STALLED, fmt.Sprint("made no progress for ", time.Since(last.noticed).Round(100*time.Millisecond))
+		kind, what := pb.RankFailure_KIND_STALLED, fmt.Sprint("made no progress for ", p.clock.Since(last.noticed).Round(100*time.Millisecond))
 		if state.Frozen {
 			kind, what = pb.RankFailure_KIND_FROZEN, "was stopped by a signal and "+what
 		}

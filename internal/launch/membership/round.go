@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -60,7 +61,7 @@ func (n *Node) begin() (_ *Round, err error) {
 		decided: make(chan struct{}), ended: make(chan struct{}), followed: make(chan struct{}),
 	}
 	if n.cfg.ProgressTimeout > 0 {
-		if r.progress, err = newProgress(n.cfg.Ranks); err != nil {
+		if r.progress, err = newProgress(n.cfg.Ranks, &n.contact.clock); err != nil {
 			return nil, err
 		}
 	}
@@ -237,10 +238,11 @@ func (r *Round) follow(ctx context.Context) error {
 		return err
 	}
 	if r.ending.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED {
+		patience, cancel := awake.WithTimeout(ctx, verdictTimeout)
+		defer cancel()
 		select {
 		case <-r.decided:
-		case <-time.After(verdictTimeout):
-		case <-ctx.Done():
+		case <-patience.Done():
 		}
 	}
 	r.Fail()
@@ -279,7 +281,7 @@ func (r *Round) close(ctx context.Context) error {
 
 func (r *Round) cleanUp() {
 	if r.proxy != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), partingTimeout)
+		ctx, cancel := awake.WithTimeout(context.Background(), partingTimeout)
 		defer cancel()
 		_ = r.proxy.Shutdown(ctx) // unfinished writes would go with the round's keys
 	}
