@@ -234,7 +234,7 @@ func TestRunOutlastsTheCluster(t *testing.T) {
 func TestRunLeavesRanksRunningWhenEveryLeaseExpires(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)
-	j := startCluster(t, 1).job(`gate end`, "--node-ttl", "2s")
+	j := startCluster(t, 1).job(`gate end`, "--node-ttl", "2s", "--join-timeout", "10s")
 	a := j.node("a")
 	a.rankPID(1)
 	j.Members[0].Clients().BlackHole()

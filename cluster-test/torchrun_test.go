@@ -185,9 +185,10 @@ func TestTorchrunEndsWithTheFirstFailureOnEveryNode(t *testing.T) {
 		esac; gate never`, "--nnodes=2", "--nproc-per-node=2")
 	a, b := j.torchrun("a"), j.torchrun("b")
 	const report = "run \"job\" failed: rank 2 on b exited with status 3\nthe last lines of rank 2:\n  | out of memory\n"
+	j.awaitRunState("FAILED")
+	j.open("reported")
 	for _, node := range []*process{a, b} {
 		ended := node.wait()
-		j.open("reported")
 		assert.Equal(t, 1, ended.status)
 		assert.True(t, strings.HasSuffix(ended.stderr, report), "the report must come last")
 	}

@@ -61,7 +61,7 @@ func Run(ctx context.Context, cfg Config) error {
 	defer l.console.close(l.signals.hurried)
 	cfg.Node.Notify = l.console.notify
 	node := membership.New(cfg.Node)
-	defer node.Close()
+	defer l.signals.leave(node)
 
 	for stopping := l.signals.stopping; ; {
 		round, err := node.Next(stopping)

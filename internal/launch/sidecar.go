@@ -125,7 +125,7 @@ func (s *Sidecar) Run(ctx context.Context) error {
 	}()
 	s.Node.Notify = console.notify
 	node := membership.New(s.Node)
-	defer node.Close()
+	defer s.signals.leave(node)
 	defer s.killRanks() // before leaving, which lets the next round start
 
 	for {

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
 )
 
@@ -124,6 +125,13 @@ func (s *signals) grace() (context.Context, context.CancelFunc) {
 		awake.Sleep(ctx, s.limit()-s.limits.Usual)
 	}()
 	return ctx, cancel
+}
+
+// leave allows the other nodes' ranks a grace period, since they may only now be told to stop.
+func (s *signals) leave(node *membership.Node) {
+	grace, cancel := s.grace()
+	defer cancel()
+	node.Leave(grace)
 }
 
 // describeKill is for ranks that outlasted their grace period, which flag sets. It is empty if there were none.

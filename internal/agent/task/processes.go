@@ -55,6 +55,8 @@ type group struct {
 	*ranks.Group
 	processes []process
 	node      string
+	// leave, if set, gets what is left of the grace period once the task's processes are gone.
+	leave func(grace context.Context)
 }
 
 // start starts processes, which last until the task ends at the latest.
@@ -78,7 +80,7 @@ func (t *task) start(processes ...process) (*group, error) {
 			return nil, fmt.Errorf("open the log of %s on %s: %w", p.name, t.name(), failure)
 		}
 	}
-	g := &group{ranks.Start(specs...), processes, t.name()}
+	g := &group{Group: ranks.Start(specs...), processes: processes, node: t.name()}
 	t.groups = append(t.groups, g)
 	return g, nil
 }
@@ -210,6 +212,11 @@ func (t *task) endProcesses(kill context.Context) {
 		g.Flush(flush)
 	}
 	t.reportProcesses()
+	for _, g := range t.groups {
+		if g.leave != nil {
+			g.leave(grace)
+		}
+	}
 }
 
 // poll waits until done, which it calls until that says so or fails.

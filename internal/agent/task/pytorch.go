@@ -63,6 +63,7 @@ func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membershi
 	if err != nil {
 		return err
 	}
+	g.leave = node.Leave
 
 	select {
 	case <-ctx.Done():

@@ -135,10 +135,16 @@ func (n *Node) sendJoin(ctx context.Context, leaseOnly bool) error {
 			n.keeper = n.cfg.Client.KeepAlive(n.life, n.lease)
 			n.publishHost(ctx)
 		}
-		err := n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
-			Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),
-			Ref: n.view.GetRef(), Unfit: n.unfit, LeaseOnly: leaseOnly,
-		}}}))
+		send := func(keepStore bool) error {
+			return n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+				Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),
+				Ref: n.view.GetRef(), Unfit: n.unfit, LeaseOnly: leaseOnly, KeepStore: keepStore,
+			}}}))
+		}
+		err := send(true)
+		if pb.AsError(err).GetCode() == pb.Code_CODE_CONFLICT {
+			err = send(false) // the cluster may be at version 1; any other conflict comes again
+		}
 		if !errors.Is(err, client.ErrLeaseNotFound) {
 			return err
 		}

@@ -133,8 +133,8 @@ func New(cfg Config) *Node {
 
 func (n *Node) notifyf(format string, args ...any) { n.cfg.Notify(fmt.Sprintf(format, args...)) }
 
-// Next waits for this node's next round. The last one's ranks must be gone; if
-// they succeeded, its store is served until the other nodes have finished too.
+// Next waits for this node's next round. The last one's ranks must be gone, unless
+// no restart is left. Its store is served until the other nodes' are gone too.
 //
 // With no round, the error is the job's result: nil, a *JobError, or whatever
 // kept the node from taking part. If the result cannot be learnt, that of the
@@ -223,6 +223,21 @@ func (n *Node) sitOut(ctx context.Context) error {
 		return err
 	}
 	return n.join(ctx)
+}
+
+// Leave is Close for a node whose ranks are gone. If other nodes' ranks use its proxy,
+// it serves them until they are gone too, or ctx ends.
+func (n *Node) Leave(ctx context.Context) {
+	defer n.Close()
+	n.end()
+	n.tasks.Wait()
+	n.dropLease() // which ends the round, if it is still running
+	if n.round == nil || n.round.GetNodes() == 1 || n.cfg.LocalStore || n.cfg.Client.Trouble() != nil {
+		return
+	}
+	news := time.AfterFunc(quietOutage, func() { n.notifyf("serving the store until the other nodes' ranks have stopped") })
+	defer news.Stop()
+	n.round.awaitStoreClosed(ctx)
 }
 
 // Close leaves the run. If the node's ranks had not finished, their round ends.

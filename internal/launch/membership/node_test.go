@@ -2,7 +2,6 @@ package membership_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -104,8 +103,10 @@ func TestFrozenRankIsNamedWhenAnotherNodeNoticesTheStall(t *testing.T) {
 			// This node's ranks are still starting, and one of them shows as frozen
 			// only between the other node's report and the driver's hearing of it.
 			r.WatchProgress(func(localRank int) membership.RankState {
-				_, err := c.WithFence(r.GetFence()).Do(t.Context(), ops.Batch(ops.Get([]byte("key"))))
-				return membership.RankState{Frozen: localRank == 1 && errors.Is(err, client.ErrFenced) && !ended(r)}
+				resp, err := c.WithPrefix("team").Do(t.Context(),
+					ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
+				over := err == nil && resp.GetRendezvous().GetRun().GetState() != pb.RunState_RUN_STATE_RUNNING
+				return membership.RankState{Frozen: localRank == 1 && over && !ended(r)}
 			})
 			close(watching)
 		}

@@ -54,6 +54,9 @@ type Failure struct {
 }
 
 func (n *Node) begin() (_ *Round, err error) {
+	if n.round != nil {
+		n.round.release()
+	}
 	a := n.view.GetAssignment()
 	r := &Round{
 		Assignment: a, StoreHost: a.GetMasterAddress(), StorePort: int(a.GetMasterPort()),
@@ -268,15 +271,29 @@ func (r *Round) followWhileRunning(ctx context.Context) (err error) {
 	return err
 }
 
-// close waits for the round to end, and then stops serving it.
+// close waits for the round to end, and then stops serving it once its store has closed.
 func (r *Round) close(ctx context.Context) error {
 	select {
 	case <-r.followed:
-		r.release()
+		r.node.tasks.Go(func() {
+			if r.awaitStoreClosed(r.node.life); r.node.life.Err() == nil {
+				r.release()
+			}
+		})
 		return r.err
 	case <-ctx.Done():
 		return ctx.Err()
 	}
+}
+
+// awaitStoreClosed waits for as long as any rank may be using this node's proxy.
+func (r *Round) awaitStoreClosed(ctx context.Context) {
+	if r.proxy == nil {
+		return
+	}
+	// No rank writes this key, so only the fence ends the wait.
+	store := r.node.cfg.Client.WithPrefix(r.GetNamespace()).WithFence(r.GetFence())
+	_, _ = repeat(ctx, func() (any, error) { return nil, store.Wait(ctx, "muster/end-of-round") })
 }
 
 func (r *Round) cleanUp() {

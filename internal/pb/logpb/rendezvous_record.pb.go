@@ -381,7 +381,11 @@ type NodeRecord struct {
 	// It is to join again: it had answered, or was a spare, when a round ended.
 	Expected bool `protobuf:"varint,11,opt,name=expected,proto3" json:"expected,omitempty"`
 	// It has said so since, and so did not die with the round.
-	Confirmed     bool `protobuf:"varint,12,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
+	Confirmed bool `protobuf:"varint,12,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
+	// As in its latest join.
+	KeepStore bool `protobuf:"varint,13,opt,name=keep_store,json=keepStore,proto3" json:"keep_store,omitempty"`
+	// Its round has ended, and that round's store is kept while it stops its ranks.
+	Stopping      bool `protobuf:"varint,14,opt,name=stopping,proto3" json:"stopping,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -500,6 +504,20 @@ func (x *NodeRecord) GetConfirmed() bool {
 	return false
 }
 
+func (x *NodeRecord) GetKeepStore() bool {
+	if x != nil {
+		return x.KeepStore
+	}
+	return false
+}
+
+func (x *NodeRecord) GetStopping() bool {
+	if x != nil {
+		return x.Stopping
+	}
+	return false
+}
+
 type BarrierRecord struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Path          []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -607,7 +625,7 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\froll_call_ms\x18\x16 \x01(\x03H\x01R\n" +
 	"rollCallMs\x88\x01\x01B\x0f\n" +
 	"\r_countdown_msB\x0f\n" +
-	"\r_roll_call_ms\"\xdf\x02\n" +
+	"\r_roll_call_ms\"\x9a\x03\n" +
 	"\n" +
 	"NodeRecord\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
@@ -623,7 +641,10 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\abenched\x18\n" +
 	" \x01(\tR\abenched\x12\x1a\n" +
 	"\bexpected\x18\v \x01(\bR\bexpected\x12\x1c\n" +
-	"\tconfirmed\x18\f \x01(\bR\tconfirmed\"y\n" +
+	"\tconfirmed\x18\f \x01(\bR\tconfirmed\x12\x1d\n" +
+	"\n" +
+	"keep_store\x18\r \x01(\bR\tkeepStore\x12\x1a\n" +
+	"\bstopping\x18\x0e \x01(\bR\bstopping\"y\n" +
 	"\rBarrierRecord\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\rR\x04size\x12&\n" +

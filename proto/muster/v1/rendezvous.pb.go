@@ -590,7 +590,12 @@ type JoinRun struct {
 	// Only put the node under this lease, and do not offer it for a round. That is
 	// how a lost member returns while its ranks still run, and how a node that is
 	// AWAY, and cannot join within 3 s, asks the next round to wait for it.
-	LeaseOnly     bool `protobuf:"varint,7,opt,name=lease_only,json=leaseOnly,proto3" json:"lease_only,omitempty"`
+	LeaseOnly bool `protobuf:"varint,7,opt,name=lease_only,json=leaseOnly,proto3" json:"lease_only,omitempty"`
+	// Keep the round's keys and fence while this node's ranks may be running. After
+	// the round's end, that is until the node offers itself again, its lease ends, or
+	// a later round or run begins. A round that outlasts leases also waits the join
+	// timeout when all its members are lost. This needs cluster version 2.
+	KeepStore     bool `protobuf:"varint,8,opt,name=keep_store,json=keepStore,proto3" json:"keep_store,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -670,6 +675,13 @@ func (x *JoinRun) GetUnfit() string {
 func (x *JoinRun) GetLeaseOnly() bool {
 	if x != nil {
 		return x.LeaseOnly
+	}
+	return false
+}
+
+func (x *JoinRun) GetKeepStore() bool {
+	if x != nil {
+		return x.KeepStore
 	}
 	return false
 }
@@ -1956,7 +1968,7 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"\x04view\x18\x01 \x01(\v2\x13.muster.v1.NodeViewR\x04view\x12&\n" +
 	"\x04runs\x18\x02 \x01(\v2\x12.muster.v1.RunListR\x04runs\x12 \n" +
 	"\x03run\x18\x03 \x01(\v2\x0e.muster.v1.RunR\x03run\x12,\n" +
-	"\abarrier\x18\x04 \x01(\v2\x12.muster.v1.BarrierR\abarrier\"\xea\x01\n" +
+	"\abarrier\x18\x04 \x01(\v2\x12.muster.v1.BarrierR\abarrier\"\x89\x02\n" +
 	"\aJoinRun\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x122\n" +
 	"\bsettings\x18\x02 \x01(\v2\x16.muster.v1.RunSettingsR\bsettings\x12*\n" +
@@ -1965,7 +1977,9 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"\x03ref\x18\x05 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x14\n" +
 	"\x05unfit\x18\x06 \x01(\tR\x05unfit\x12\x1d\n" +
 	"\n" +
-	"lease_only\x18\a \x01(\bR\tleaseOnly\"\x96\x02\n" +
+	"lease_only\x18\a \x01(\bR\tleaseOnly\x12\x1d\n" +
+	"\n" +
+	"keep_store\x18\b \x01(\bR\tkeepStore\"\x96\x02\n" +
 	"\vRunSettings\x12\x1b\n" +
 	"\tmin_nodes\x18\x01 \x01(\rR\bminNodes\x12\x1b\n" +
 	"\tmax_nodes\x18\x02 \x01(\rR\bmaxNodes\x12#\n" +

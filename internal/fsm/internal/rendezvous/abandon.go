@@ -21,6 +21,7 @@ func (t *Table) AbandonAll() {
 		if r.State == running {
 			t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_RESTORED})
 		}
+		t.closeKeptStore(r)
 		if !r.over() {
 			t.finish(r, abandoned, restoredText)
 		}

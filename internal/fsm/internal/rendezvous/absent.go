@@ -21,7 +21,7 @@ func (t *Table) findBarrier(prefix, name string) (*barrier, *pb.Error) {
 
 func (t *Table) awaitBarrier(prefix string, q *pb.AwaitBarrier) (*pb.RendezvousResult, string, *pb.Error) {
 	if q.GetRound() != nil {
-		if err := t.CheckFence(q.GetRound()); err != nil {
+		if err := t.checkRunning(q.GetRound()); err != nil {
 			return nil, "", err
 		}
 	}

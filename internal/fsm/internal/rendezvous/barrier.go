@@ -68,7 +68,7 @@ func (t *Table) arrive(prefix string, a *pb.ArriveAtBarrier) (*pb.RendezvousResu
 		return nil, errNoLease(a.GetLease())
 	}
 	if a.GetRound() != nil {
-		if err := t.CheckFence(a.GetRound()); err != nil {
+		if err := t.checkRunning(a.GetRound()); err != nil {
 			return nil, err
 		}
 	}

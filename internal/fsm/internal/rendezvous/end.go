@@ -98,8 +98,8 @@ func (t *Table) advanceRunning(r *run) {
 		t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_SUCCEEDED})
 		t.finish(r, succeeded, "")
 	case r.count.working == r.count.lost:
-		// The lost may be alive and merely cut off, so those that have finished wait a while.
-		if r.count.members == 0 || t.countDown(r, r.Settings.GetJoinTimeoutMs()) {
+		// The lost may be alive and merely cut off, so the round waits a while.
+		if !r.awaitsLostMembers() || t.countDown(r, r.Settings.GetJoinTimeoutMs()) {
 			lost := r.nameSeats(func(n *node) bool { return n.Role == member })
 			t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_NODE_LOST, Node: lost})
 			t.finish(r, abandoned, "nothing more was heard from "+lost)
@@ -114,7 +114,7 @@ func (t *Table) advanceRunning(r *run) {
 	}
 }
 
-// endRound fences the round and takes its keys and barriers away.
+// endRound takes the round's barriers away, and its store too unless that is kept.
 func (t *Table) endRound(r *run, e *pb.RoundEnding) {
 	e.Round, e.Fence, e.Nodes = r.Round.GetRound(), r.Round.GetFence(), r.Round.GetNodes()
 	e.LastedMs = t.host.Now() - r.StateSinceMs
@@ -126,8 +126,7 @@ func (t *Table) endRound(r *run, e *pb.RoundEnding) {
 	}
 	r.History, r.Lost = append(r.History, e), nil
 	t.enter(r, ending)
-	t.host.Wake(FenceTopic(e.GetFence()))
-	t.host.DeletePrefix(r.roundPrefix())
+	t.keepOrCloseStore(r)
 	for _, b := range sortBarriers(r.barriers) {
 		t.forgetBarrier(b)
 	}

@@ -63,6 +63,7 @@ func (r *run) formsAt() int64 {
 }
 
 func (t *Table) form(r *run, size uint32) {
+	t.closeKeptStore(r)
 	r.seats = r.seat(r.choose(size))
 	fence, number := t.host.NewToken(), r.Round.GetRound()+1
 	var worldSize uint32

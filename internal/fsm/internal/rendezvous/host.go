@@ -14,6 +14,8 @@ type Host interface {
 	Now() int64
 	// LeaseRenewedAt is when a live lease was last granted or renewed.
 	LeaseRenewedAt(id int64) (millis int64, alive bool)
+	// Version is the cluster version of the entry that is being applied.
+	Version() uint32
 	// NewToken issues a token that never recurs.
 	NewToken() *pb.Token
 	// DeletePrefix removes the keys and queues below a prefix, in one revision.

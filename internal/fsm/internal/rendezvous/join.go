@@ -50,6 +50,10 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 		n = t.addNode(r, &logpb.NodeRecord{Id: r.LastNode, Offer: join.GetOffer()})
 	}
 	t.leases[join.GetLease()] = n
+	if !join.GetLeaseOnly() {
+		t.ranksGone(n)
+	}
+	n.KeepStore = join.GetKeepStore() && t.host.Version() >= 2
 	n.change(func() { n.take(join) })
 	t.advance(r)
 	return r.view(n.Id), nil
@@ -148,11 +152,13 @@ func (r *run) claimant(offer *pb.NodeOffer) *node {
 }
 
 func (r *run) displacedBy(join *pb.JoinRun) *node {
-	if r.State != running || r.count.lost == 0 || join.GetUnfit() != "" {
+	// When every member is lost, any newcomer is taken for a relaunch.
+	deserted := r.count.members == 0
+	if r.State != running || r.count.lost == 0 || join.GetUnfit() != "" && !deserted {
 		return nil
 	}
 	candidates := r.seats
-	if join.GetOffer().NodeRank != nil {
+	if join.GetOffer().NodeRank != nil && !deserted {
 		candidates = []*node{r.claimant(join.GetOffer())}
 	}
 	for _, n := range candidates {
@@ -190,6 +196,7 @@ func disagreement(a, b *pb.RunSettings) (inA, inB string) {
 }
 
 func (t *Table) startRun(prefix string, join *pb.JoinRun) *run {
+	t.closeKeptStore(t.current[pathOf(prefix, join.GetId())])
 	r := newRun(&logpb.RunRecord{
 		Token:       t.host.NewToken(),
 		Prefix:      []byte(prefix),
@@ -207,6 +214,7 @@ func (t *Table) startRun(prefix string, join *pb.JoinRun) *run {
 func (t *Table) depart(n *node, expired bool) {
 	r := n.run
 	delete(t.leases, n.Lease)
+	t.ranksGone(n)
 	if !n.seated() {
 		r.remove(n)
 		return

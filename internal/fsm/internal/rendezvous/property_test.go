@@ -68,6 +68,7 @@ func (c *chaos) next(w *world) func(*world) (*pb.RendezvousResult, *pb.Error) {
 	if len(c.joins) == 0 || c.oneIn(12) {
 		id := c.IntN(len(c.settings))
 		join := &pb.JoinRun{Id: fmt.Sprint(id), Settings: c.settings[id], Offer: &pb.NodeOffer{Host: fmt.Sprint("h", c.IntN(12)), Ranks: 1 + c.Uint32N(3)}}
+		join.KeepStore = c.oneIn(2)
 		if c.oneIn(2) {
 			join.Offer.NodeRank = new(c.Uint32N(5))
 		}
@@ -118,9 +119,13 @@ func (c *chaos) next(w *world) func(*world) (*pb.RendezvousResult, *pb.Error) {
 
 func (w *world) checkInvariants() {
 	for _, r := range w.runs {
-		claimed := map[uint32]bool{}
+		claimed, kept := map[uint32]bool{}, false
 		for _, n := range r.nodes {
 			require.True(w.t, n.alive() || n.seated())
+			if n.Stopping {
+				kept = true
+				require.True(w.t, n.alive() && n.veteran() && r.State != running && !r.Superseded)
+			}
 			if n.Offer.NodeRank != nil && n.Role != away && n.Unfit == "" {
 				require.False(w.t, claimed[n.Offer.GetNodeRank()], "two nodes claim one rank")
 				claimed[n.Offer.GetNodeRank()] = true
@@ -130,7 +135,7 @@ func (w *world) checkInvariants() {
 			require.NotNil(w.t, r.timer, "a run could wait for ever")
 		}
 		require.LessOrEqual(w.t, r.Restarts, r.Settings.GetMaxRestarts())
-		require.Equal(w.t, r.State == running, w.CheckFence(r.Round.GetFence()) == nil)
+		require.Equal(w.t, r.State == running || kept, w.CheckFence(r.Round.GetFence()) == nil)
 		if r.State != running {
 			continue
 		}
@@ -197,6 +202,7 @@ func TestRandomHistories(t *testing.T) {
 			for _, lease := range slices.Sorted(maps.Keys(w.renewed)) {
 				w.endLease(lease, true)
 			}
+			w.pass(joinTimeout)
 			require.False(t, w.HasDeadlines(), "an idle cluster would go on writing")
 			require.Empty(t, w.leases)
 			require.Empty(t, w.barriers.byLease)

@@ -60,6 +60,7 @@ type census struct {
 	working    int // members that have not finished, alive or not
 	lost       int // those of them without a lease
 	unanswered int // members, alive, that have not reported the round's end
+	stopping   int // for whose ranks the store of an ended round is kept
 }
 
 func newRun(record *logpb.RunRecord) *run {
@@ -125,6 +126,7 @@ func (n *node) tally(delta int) {
 	count(&c.working, n.Role == member)
 	count(&c.lost, n.Role == member && !n.alive())
 	count(&c.unanswered, n.seated() && n.alive() && !n.Answered)
+	count(&c.stopping, n.Stopping)
 
 	// A node that is away or unfit holds no claim, so its replacement need not
 	// wait for its lease to run out.

@@ -61,7 +61,7 @@ func (t *Table) Load(record *logpb.RendezvousRecord) error {
 		return t.loadNode(proto.CloneOf(record.Node))
 	case *logpb.RendezvousRecord_Barrier:
 		round, size := record.Barrier.GetRound(), record.Barrier.GetSize()
-		if 1 <= size && size <= maxBarrierSize && (round == nil || t.CheckFence(round) == nil) {
+		if 1 <= size && size <= maxBarrierSize && (round == nil || t.checkRunning(round) == nil) {
 			t.loading.barrier = t.addBarrier(proto.CloneOf(record.Barrier))
 			return nil
 		}

@@ -125,12 +125,16 @@ func (t *Table) Expire() {
 // HasDeadlines reports whether cluster time has to move for some run's sake.
 func (t *Table) HasDeadlines() bool { return t.timers.Len() > 0 }
 
-// CheckFence returns nil while the fence's round is live, and else why it ended.
+// CheckFence returns nil while the store of the fence's round is open, and else why the round ended.
 func (t *Table) CheckFence(fence *pb.Token) *pb.Error {
+	if r := t.rounds[tokenOf(fence)]; r != nil && r.storeOpen() && tokenOf(r.Round.GetFence()) == tokenOf(fence) {
+		return nil
+	}
+	return t.errEnded(fence)
+}
+
+func (t *Table) errEnded(fence *pb.Token) *pb.Error {
 	if r := t.rounds[tokenOf(fence)]; r != nil {
-		if r.State == running && tokenOf(r.Round.GetFence()) == tokenOf(fence) {
-			return nil
-		}
 		for _, e := range r.History {
 			if tokenOf(e.GetFence()) == tokenOf(fence) {
 				return pb.Errorf(pb.Code_CODE_FENCED, "round %d of run %q has ended: %s", e.GetRound(), r.Id, e.GetSummary())

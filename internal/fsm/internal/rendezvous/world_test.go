@@ -17,9 +17,11 @@ type host struct {
 	renewed map[int64]int64
 	deleted []string
 	woken   []string
+	version uint32
 }
 
-func (h *host) Now() int64 { return h.now }
+func (h *host) Now() int64      { return h.now }
+func (h *host) Version() uint32 { return h.version }
 
 func (h *host) LeaseRenewedAt(id int64) (int64, bool) {
 	at, alive := h.renewed[id]
@@ -37,7 +39,7 @@ func (h *host) DeletePrefix(prefix string) { h.deleted = append(h.deleted, prefi
 func (h *host) Wake(topic string)          { h.woken = append(h.woken, topic) }
 
 func (h *host) clone() *host {
-	return &host{h.now, h.serial, maps.Clone(h.renewed), slices.Clone(h.deleted), slices.Clone(h.woken)}
+	return &host{h.now, h.serial, maps.Clone(h.renewed), slices.Clone(h.deleted), slices.Clone(h.woken), h.version}
 }
 
 const (
@@ -55,7 +57,7 @@ type world struct {
 }
 
 func newWorld(t require.TestingT, least, most, restarts uint32) *world {
-	h := &host{renewed: map[int64]int64{}}
+	h := &host{renewed: map[int64]int64{}, version: 2}
 	return &world{Table: New(h), host: h, t: t, settings: &pb.RunSettings{
 		MinNodes: least, MaxNodes: most, MaxRestarts: restarts, LastCallMs: lastCall, JoinTimeoutMs: joinTimeout,
 	}}

@@ -14,6 +14,8 @@ from typing import IO, cast
 _PROTOCOL = 2
 # Leaving takes a few calls to the cluster, each of which the sidecar bounds.
 _PARTING_SECONDS = 20
+# It also serves the other nodes' workers for a grace period, which by default is at most this.
+_LONGEST_DEFAULT_GRACE = 3600
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,9 @@ class Result:
 
 
 class Sidecar:
-    """A node of a run. The process ends when its stdin does, so it never outlives this one."""
+    """A node of a run. The process leaves it and ends when its stdin does."""
 
-    def __init__(self, binary: str, flags: list[str]) -> None:
+    def __init__(self, binary: str, flags: list[str], grace: int | None) -> None:
         # In a session of its own, it is left to clean up after a kill of torchrun's whole group.
         self._process = subprocess.Popen(
             [binary, "sidecar", f"--protocol={_PROTOCOL}", *flags],
@@ -52,6 +54,7 @@ class Sidecar:
             start_new_session=True,
         )
         self._binary = binary
+        self._patience = _PARTING_SECONDS + max(grace or 0, _LONGEST_DEFAULT_GRACE)
         self._requests = cast("IO[str]", self._process.stdin)
         self._answers: queue.SimpleQueue[Round | Result] = queue.SimpleQueue()
         self._ended = threading.Event()
@@ -95,7 +98,7 @@ class Sidecar:
         with contextlib.suppress(BrokenPipeError):
             self._requests.close()
         try:
-            self._process.wait(_PARTING_SECONDS)
+            self._process.wait(self._patience)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -1,0 +1,63 @@
+package clustertest
+
+import (
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/muster/muster/internal/testkit/needs"
+)
+
+func TestStoreStaysOpenWhileAnotherNodesRanksSave(t *testing.T) {
+	// Node 0, which serves the store, is quick to stop. The test is the save of the other node's rank.
+	const script = printStore + `[ $WORLD_SIZE != 3 ] || exit 0
+		if [ $NODE = a ]; then gate fail; exit 1; fi
+		trap 'echo saving; gate saved; exit' TERM; echo ready; gate never`
+	underEachLauncher(t, func(t *testing.T, l launcher) {
+		for name, end := range map[string]func(j *job, a *process){
+			"growth":           func(j *job, _ *process) { l.start(j, "c") },
+			"a peer's failure": func(j *job, _ *process) { j.open("fail") },
+			"a peer's SIGTERM": func(_ *job, a *process) { a.Signal(syscall.SIGTERM) },
+		} {
+			t.Run(name, func(t *testing.T) {
+				j := startCluster(t, 1).job(script, "--nnodes=2:3", "--max-restarts=0")
+				a, b := l.start(j, "a"), l.start(j, "b")
+				first, store := a.rankPID(1), b.dialStore(1)
+				b.waitLine(`ready`)
+				requireSum(t, store, 1)
+				end(j, a)
+				b.waitLine(`saving`)
+				requireGone(t, first)
+				outlastEchoes()
+				requireSum(t, store, 2)
+				requireSum(t, b.dialStore(1), 3)
+				j.open("saved")
+				assert.Equal(t, name == "growth", a.wait().status == 0)
+				assert.Equal(t, name == "growth", b.wait().status == 0)
+				assert.Equal(t, "0\n", start(t, j.muster("count")).succeed())
+			})
+		}
+	})
+}
+
+func TestStoreIsThereWhenEveryLauncherReturns(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	j := startCluster(t, 1).job(printStore+`gate end`, "--nnodes=2", "--node-ttl=3s")
+	nodes := []*process{j.node("a"), j.node("b")}
+	store := nodes[1].dialStore(1)
+	requireSum(t, store, 1)
+	for _, node := range nodes {
+		node.Signal(syscall.SIGSTOP)
+	}
+	j.waitShown(`(?s)lease ended.*lease ended`)
+	for _, node := range nodes {
+		node.Signal(syscall.SIGCONT)
+	}
+	requireSum(t, store, 2)
+	j.open("end")
+	for _, node := range nodes {
+		node.succeed()
+	}
+}

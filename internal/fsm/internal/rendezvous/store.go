@@ -1,0 +1,64 @@
+package rendezvous
+
+import (
+	"slices"
+
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// A round's store is its keys and its fence. Ranks that save their work when they are stopped need it, so it can
+// outlive the round. It never outlives the start of the next: of a run id's fences, at most one is valid.
+
+// storeOpen is about the run's latest round.
+func (r *run) storeOpen() bool { return r.State == running || r.count.stopping > 0 }
+
+// keepOrCloseStore is for a round that has just ended.
+func (t *Table) keepOrCloseStore(r *run) {
+	for _, n := range r.seats {
+		if n.KeepStore && n.Role == member && n.alive() {
+			n.change(func() { n.Stopping = true })
+		}
+	}
+	if !r.storeOpen() {
+		t.closeStore(r)
+	}
+}
+
+// ranksGone closes the store that was kept for a node, unless it is kept for others too.
+func (t *Table) ranksGone(n *node) {
+	if !n.Stopping {
+		return
+	}
+	if n.change(func() { n.Stopping = false }); !n.run.storeOpen() {
+		t.closeStore(n.run)
+	}
+}
+
+// closeKeptStore waits no longer for the nodes that are stopping their ranks.
+func (t *Table) closeKeptStore(r *run) {
+	if r == nil || r.count.stopping == 0 {
+		return
+	}
+	for _, n := range r.nodes { // only the last has an effect beyond itself, so their order is of no account
+		t.ranksGone(n)
+	}
+}
+
+func (t *Table) closeStore(r *run) {
+	t.host.Wake(FenceTopic(r.Round.GetFence()))
+	t.host.DeletePrefix(r.roundPrefix())
+}
+
+// awaitsLostMembers is whether a running round whose unfinished members are all lost waits for them. With no
+// member left, a node that is waiting is taken for a relaunch, which needs the id.
+func (r *run) awaitsLostMembers() bool {
+	return r.count.members > 0 || r.count.alive == 0 && slices.ContainsFunc(r.seats, func(n *node) bool { return n.KeepStore })
+}
+
+// checkRunning is CheckFence for barriers, which end with their round.
+func (t *Table) checkRunning(fence *pb.Token) *pb.Error {
+	if err := t.CheckFence(fence); err != nil || t.rounds[tokenOf(fence)].State == running {
+		return err
+	}
+	return t.errEnded(fence)
+}
