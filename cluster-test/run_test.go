@@ -187,9 +187,8 @@ func TestRunLeavesNoProcessBehind(t *testing.T) {
 		grace   string
 		signals []syscall.Signal
 	}{
-		"after the grace":    {"100ms", []syscall.Signal{syscall.SIGTERM}},
-		"at a second signal": {"1h", []syscall.Signal{syscall.SIGTERM, syscall.SIGQUIT}},
-		"when it is killed":  {"1h", []syscall.Signal{syscall.SIGKILL}},
+		"after the grace":   {"100ms", []syscall.Signal{syscall.SIGTERM}},
+		"when it is killed": {"1h", []syscall.Signal{syscall.SIGKILL}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			launcher := start(t, withEnv(muster(t, "run", "--shutdown-grace", stop.grace, "sh", "-c", stubborn), "TMPDIR="+t.TempDir()))
@@ -235,7 +234,7 @@ func TestRunOutlastsTheCluster(t *testing.T) {
 func TestRunLeavesRanksRunningWhenEveryLeaseExpires(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)
-	j := startCluster(t, 1).job(`gate end`, "--node-ttl", "2s")
+	j := startCluster(t, 1).job(`gate end`, "--node-ttl", "2s", "--join-timeout", "10s")
 	a := j.node("a")
 	a.rankPID(1)
 	j.Members[0].Clients().BlackHole()

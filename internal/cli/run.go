@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -24,7 +23,8 @@ environment. The job carries on through the death of a cluster member, and with
 --max-restarts through that of a rank or a node. Run the same command on each node.
 
 With --nnodes 1 and no endpoints, no cluster is needed. Under Slurm, Open MPI, a
-Kubernetes indexed job or Philly, flags that are left out come from the environment.`,
+Kubernetes indexed job, Kubeflow or Philly, flags that are left out come from the
+environment.`,
 		Example: `  muster run --nproc-per-node 2 -- python train.py
   muster run --endpoints a:2379,b:2379,c:2379 --rdzv-id llama --nnodes 2:4 --nproc-per-node 8 -- python train.py`,
 		ValidArgsFunction:     cmdtree.Files,
@@ -34,7 +34,7 @@ Kubernetes indexed job or Philly, flags that are left out come from the environm
 	flags := addNodeFlags(cmd)
 	var job launch.Config
 	cmd.Flags().StringVar(&job.LogDir, "log-dir", "", "also write each rank's output to a file in this `directory`")
-	cmd.Flags().DurationVar(&job.ShutdownGrace, "shutdown-grace", 30*time.Second, "how long ranks have to exit before they are killed")
+	grace := addGraceFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		if job.RankEnv, err = flags.discover(cmd); err != nil {
@@ -54,7 +54,7 @@ Kubernetes indexed job or Philly, flags that are left out come from the environm
 		}
 		defer disconnect()
 
-		job.Command, job.Signals = args, signals
+		job.Command, job.Signals, job.Grace = args, signals, grace()
 		job.Env = append(os.Environ(), flags.childEnv(endpoints)...)
 		job.Stdin, _ = cmd.InOrStdin().(*os.File)
 		job.Stdout, job.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()

@@ -11,7 +11,6 @@ import (
 	"path/filepath"
 	"slices"
 	"syscall"
-	"time"
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/launch/membership"
@@ -33,10 +32,9 @@ type Config struct {
 	Stdout, Stderr io.Writer
 	// LogDir, if set, also gets each rank's output, in a file for each round.
 	LogDir string
-	// ShutdownGrace is how long ranks have to exit before they are killed.
-	ShutdownGrace time.Duration
+	Grace  Grace
 	// Signals are passed on to the ranks. All but SIGUSR1 and SIGUSR2 also stop the
-	// node, and a second such signal cuts the grace short.
+	// node, and a second Ctrl-C cuts the grace short.
 	Signals <-chan os.Signal
 }
 
@@ -45,6 +43,8 @@ type launcher struct {
 	Config
 	console *console
 	signals *signals
+	// killed reports the ranks that had to be killed when the node was stopped, if any.
+	killed string
 }
 
 // Run takes part in the job until it is over, and returns its result: nil, a
@@ -56,12 +56,12 @@ func Run(ctx context.Context, cfg Config) error {
 			return fmt.Errorf("make the log directory: %w", err)
 		}
 	}
-	l := &launcher{Config: cfg, console: newConsole(cfg.Node.Notify), signals: relaySignals(ctx, cfg.Signals, cfg.ShutdownGrace)}
+	l := &launcher{Config: cfg, console: newConsole(cfg.Node.Notify), signals: relaySignals(ctx, cfg.Signals, cfg.Grace)}
 	defer l.signals.close()
 	defer l.console.close(l.signals.hurried)
 	cfg.Node.Notify = l.console.notify
 	node := membership.New(cfg.Node)
-	defer node.Close()
+	defer l.signals.leave(node)
 
 	for stopping := l.signals.stopping; ; {
 		round, err := node.Next(stopping)
@@ -69,6 +69,8 @@ func Run(ctx context.Context, cfg Config) error {
 			err = l.runRound(round)
 		}
 		switch {
+		case l.killed != "":
+			return fmt.Errorf("%w; %s", context.Cause(stopping), l.killed)
 		case stopping.Err() != nil && (round != nil || err != nil):
 			return context.Cause(stopping)
 		case round == nil || err != nil:
@@ -94,7 +96,8 @@ func (l *launcher) runRound(round *membership.Round) error {
 		name := fmt.Sprintf("%s.round%d.rank%d.log", keyrange.Segment(l.Node.RunID), round.GetRound(), round.Rank(i))
 		log, err := os.OpenFile(filepath.Join(l.LogDir, name), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o640)
 		if err != nil {
-			return fmt.Errorf("open the log of rank %d: %w", round.Rank(i), err)
+			l.console.notify(fmt.Sprintf("the job goes on, but rank %d has no log in this round: %v", round.Rank(i), err))
+			continue
 		}
 		defer log.Close()
 		specs[i].Log = l.console.watch(log)
@@ -105,10 +108,18 @@ func (l *launcher) runRound(round *membership.Round) error {
 		exited, frozen, lastLines := group.Inspect(localRank)
 		return membership.RankState{Exited: exited, Frozen: frozen, LastLines: lastLines}
 	})
-	group.Interrupt(l.supervise(round, group))
-	grace, cancel := context.WithTimeout(l.signals.hurried, l.ShutdownGrace)
+	sig := l.supervise(round, group)
+	succeeded := group.Succeeded()
+	group.Interrupt(sig)
+	grace, cancel := l.signals.grace()
 	defer cancel()
 	err := group.Stop(grace)
+	switch killed := l.signals.describeKill(group.Killed(), round.Rank(0), "--shutdown-grace"); {
+	case l.signals.stopping.Err() != nil:
+		l.killed = killed // it goes with the result, since news may be dropped by now
+	case killed != "" && !succeeded:
+		l.console.notify(killed)
+	}
 	group.Flush(l.signals.hurried)
 	return err
 }

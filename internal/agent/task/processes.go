@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -54,6 +55,8 @@ type group struct {
 	*ranks.Group
 	processes []process
 	node      string
+	// leave, if set, gets what is left of the grace period once the task's processes are gone.
+	leave func(grace context.Context)
 }
 
 // start starts processes, which last until the task ends at the latest.
@@ -77,7 +80,7 @@ func (t *task) start(processes ...process) (*group, error) {
 			return nil, fmt.Errorf("open the log of %s on %s: %w", p.name, t.name(), failure)
 		}
 	}
-	g := &group{ranks.Start(specs...), processes, t.name()}
+	g := &group{Group: ranks.Start(specs...), processes: processes, node: t.name()}
 	t.groups = append(t.groups, g)
 	return g, nil
 }
@@ -162,7 +165,8 @@ func (t *task) endProcesses(kill context.Context) {
 	if len(t.groups) == 0 {
 		return
 	}
-	grace, cancel := context.WithTimeout(kill, time.Duration(t.spec.GetStopGraceMs())*time.Millisecond)
+	limit := time.Duration(t.spec.GetStopGraceMs()) * time.Millisecond
+	grace, cancel := awake.WithTimeout(kill, limit)
 	defer cancel()
 	if grace.Err() == nil && t.windDown != nil {
 		t.windDown(grace)
@@ -182,6 +186,15 @@ func (t *task) endProcesses(kill context.Context) {
 		})
 	}
 	stopping.Wait()
+	why := fmt.Sprintf("after a grace period of %v, so a save may be incomplete; limits.stop_grace allows more time", limit)
+	if kill.Err() != nil {
+		why = "before its grace period was over, so a save may be incomplete"
+	}
+	for _, g := range t.groups {
+		for _, i := range g.Killed() {
+			t.notef("%s was killed %s", g.processes[i].name, why)
+		}
+	}
 	patient := context.WithoutCancel(kill)
 	for {
 		ctx, cancel := context.WithTimeout(patient, strayTimeout)
@@ -199,6 +212,11 @@ func (t *task) endProcesses(kill context.Context) {
 		g.Flush(flush)
 	}
 	t.reportProcesses()
+	for _, g := range t.groups {
+		if g.leave != nil {
+			g.leave(grace)
+		}
+	}
 }
 
 // poll waits until done, which it calls until that says so or fails.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -134,10 +135,16 @@ func (n *Node) sendJoin(ctx context.Context, leaseOnly bool) error {
 			n.keeper = n.cfg.Client.KeepAlive(n.life, n.lease)
 			n.publishHost(ctx)
 		}
-		err := n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
-			Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),
-			Ref: n.view.GetRef(), Unfit: n.unfit, LeaseOnly: leaseOnly,
-		}}}))
+		send := func(keepStore bool) error {
+			return n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+				Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),
+				Ref: n.view.GetRef(), Unfit: n.unfit, LeaseOnly: leaseOnly, KeepStore: keepStore,
+			}}}))
+		}
+		err := send(true)
+		if pb.AsError(err).GetCode() == pb.Code_CODE_CONFLICT {
+			err = send(false) // the cluster may be at version 1; any other conflict comes again
+		}
 		if !errors.Is(err, client.ErrLeaseNotFound) {
 			return err
 		}
@@ -170,7 +177,7 @@ func (n *Node) dropLease() {
 	}
 	n.keeper.Stop()
 	if !n.leaseLost() {
-		ctx, cancel := context.WithTimeout(context.Background(), partingTimeout)
+		ctx, cancel := awake.WithTimeout(context.Background(), partingTimeout)
 		defer cancel()
 		_ = n.cfg.Client.Revoke(ctx, n.lease) // or else it expires
 	}

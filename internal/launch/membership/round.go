@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -53,6 +54,9 @@ type Failure struct {
 }
 
 func (n *Node) begin() (_ *Round, err error) {
+	if n.round != nil {
+		n.round.release()
+	}
 	a := n.view.GetAssignment()
 	r := &Round{
 		Assignment: a, StoreHost: a.GetMasterAddress(), StorePort: int(a.GetMasterPort()),
@@ -60,7 +64,7 @@ func (n *Node) begin() (_ *Round, err error) {
 		decided: make(chan struct{}), ended: make(chan struct{}), followed: make(chan struct{}),
 	}
 	if n.cfg.ProgressTimeout > 0 {
-		if r.progress, err = newProgress(n.cfg.Ranks); err != nil {
+		if r.progress, err = newProgress(n.cfg.Ranks, &n.contact.clock); err != nil {
 			return nil, err
 		}
 	}
@@ -237,10 +241,11 @@ func (r *Round) follow(ctx context.Context) error {
 		return err
 	}
 	if r.ending.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED {
+		patience, cancel := awake.WithTimeout(ctx, verdictTimeout)
+		defer cancel()
 		select {
 		case <-r.decided:
-		case <-time.After(verdictTimeout):
-		case <-ctx.Done():
+		case <-patience.Done():
 		}
 	}
 	r.Fail()
@@ -266,20 +271,34 @@ func (r *Round) followWhileRunning(ctx context.Context) (err error) {
 	return err
 }
 
-// close waits for the round to end, and then stops serving it.
+// close waits for the round to end, and then stops serving it once its store has closed.
 func (r *Round) close(ctx context.Context) error {
 	select {
 	case <-r.followed:
-		r.release()
+		r.node.tasks.Go(func() {
+			if r.awaitStoreClosed(r.node.life); r.node.life.Err() == nil {
+				r.release()
+			}
+		})
 		return r.err
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 }
 
+// awaitStoreClosed waits for as long as any rank may be using this node's proxy.
+func (r *Round) awaitStoreClosed(ctx context.Context) {
+	if r.proxy == nil {
+		return
+	}
+	// No rank writes this key, so only the fence ends the wait.
+	store := r.node.cfg.Client.WithPrefix(r.GetNamespace()).WithFence(r.GetFence())
+	_, _ = repeat(ctx, func() (any, error) { return nil, store.Wait(ctx, "muster/end-of-round") })
+}
+
 func (r *Round) cleanUp() {
 	if r.proxy != nil {
-		ctx, cancel := context.WithTimeout(context.Background(), partingTimeout)
+		ctx, cancel := awake.WithTimeout(context.Background(), partingTimeout)
 		defer cancel()
 		_ = r.proxy.Shutdown(ctx) // unfinished writes would go with the round's keys
 	}

@@ -32,7 +32,7 @@ class Handler(RendezvousHandler):
         self._binary = find_binary()
         self._run_id = parameters.run_id
         self._flags = [
-            f"--nnodes={parameters.min_nodes}:{parameters.max_nodes}",
+            *options.size_flags(parameters.min_nodes, parameters.max_nodes),
             # Every job that names no id has this one, and their nodes would mix.
             f"--rdzv-id={'' if parameters.run_id == 'none' else parameters.run_id}",
             *options.endpoint_flags(parameters.endpoint),
@@ -44,9 +44,9 @@ class Handler(RendezvousHandler):
         self._round: Round | None = None
         self._closed = False
 
-    def join(self, ranks: int, max_restarts: int) -> None:
-        flags = [f"--nproc-per-node={ranks}", *options.restart_flags(max_restarts), *self._flags]
-        self._sidecar = Sidecar(self._binary, flags)
+    def join(self, ranks: int, max_restarts: int, grace: int | None) -> None:
+        flags = [f"--nproc-per-node={ranks}", *options.restart_flags(max_restarts), *options.grace_flags(grace)]
+        self._sidecar = Sidecar(self._binary, flags + self._flags, grace)
 
     @property
     def sidecar(self) -> Sidecar:
