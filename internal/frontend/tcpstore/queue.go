@@ -4,9 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"io"
 	"net"
-	"syscall"
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
@@ -53,8 +51,8 @@ func (c *conn) releaseClaim() {
 	c.held = nil
 }
 
-// pop answers a QUEUE_POP. A pop can stall for a whole outage. If its client has
-// gone by then, the item returns to the end of the queue.
+// pop answers a QUEUE_POP. If its client has gone by then, the item goes with it, as on
+// PyTorch's server: putting it back would reorder the queue.
 func (c *conn) pop(cmd *command) error {
 	popped, err := c.popItem(cmd)
 	if err != nil {
@@ -63,13 +61,7 @@ func (c *conn) pop(cmd *command) error {
 	if popped.GetCount() == 0 {
 		return numberReply(0).writeTo(c.socket)
 	}
-	if err = io.EOF; !hungUp(c.socket) {
-		err = numberReply(popped.GetCount(), popped.GetItem()).writeTo(c.socket)
-	}
-	if err != nil {
-		_, _ = c.write(cmd, ops.Batch(ops.Push(cmd.keys[0], popped.GetItem()))) // a failure is logged
-	}
-	return err
+	return numberReply(popped.GetCount(), popped.GetItem()).writeTo(c.socket)
 }
 
 // popItem takes no item that another client has claimed. It returns nil if there is no other.
@@ -105,21 +97,4 @@ func (c *conn) popItem(cmd *command) (*pb.OpResult, error) {
 			return nil, nil
 		}
 	}
-}
-
-// hungUp reports whether the peer has closed the socket, and left nothing to read.
-func hungUp(socket net.Conn) (closed bool) {
-	system, ok := socket.(syscall.Conn)
-	if !ok {
-		return false
-	}
-	raw, err := system.SyscallConn()
-	if err != nil {
-		return true
-	}
-	err = raw.Control(func(fd uintptr) {
-		n, _, err := syscall.Recvfrom(int(fd), make([]byte, 1), syscall.MSG_PEEK|syscall.MSG_DONTWAIT)
-		closed = n == 0 && err == nil || errors.Is(err, syscall.ECONNRESET)
-	})
-	return closed || err != nil
 }

@@ -123,15 +123,15 @@ func TestTheClaimOfADeadServerEndsWithItsLease(t *testing.T) {
 	waiter.expect(ready).send(opQueuePop, "/q").expect(1, "item")
 }
 
-func TestAnItemReturnsIfItsClientDiesWhileThePopIsStalled(t *testing.T) {
+func TestAPopWhoseClientHasDiedDoesNotReorderTheQueue(t *testing.T) {
 	p := start(t)
-	woken := p.raw().send(opQueuePush, "/q", "item", opWait, 1, "/q").expect(ready)
-	release := p.store.hold()
+	woken := p.raw().send(opQueuePush, "/q", "first", opQueuePush, "/q", "second", opWait, 1, "/q").expect(ready)
+	release, seen := p.store.hold(), len(p.store.seen())
 	require.NoError(t, woken.send(opQueuePop, "/q").Close())
-	p.eventually("the pop is held", func() bool { return len(p.store.seen()) == 2 })
+	p.eventually("the pop is held", func() bool { return len(p.store.seen()) > seen })
 	release()
 	p.eventually("the connection has ended", func() bool { return p.connCount() == 0 })
-	p.raw().send(opQueuePop, "/q").expect(1, "item")
+	p.raw().send(opQueuePop, "/q").expect(1, "second").send(opQueuePop, "/q").expect(0)
 }
 
 // fullStore refuses whatever would take room.
