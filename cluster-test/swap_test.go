@@ -71,7 +71,7 @@ func TestALeaseHolderAndAWatcherCarryOnAcrossTheSwap(t *testing.T) {
 	etcd := start(t, exec.Command(realEtcd, loneEtcdFlags(oldDir, "http://"+addr, oldPeer)...))
 	interimAddr, newDir, newPeer := freeAddr(t), t.TempDir(), freeAddr(t)
 	interim := start(t, exec.Command(link, loneEtcdFlags(newDir, "http://"+interimAddr, newPeer)...))
-	interim.waitLine("ignoring --heartbeat-interval: muster has its own timing")
+	interim.waitLine("ignoring --pre-vote: muster has its own rules")
 	interim.waitLine("listening for clients")
 
 	holder, ctx := clientv3To(t, addr), patient(t)
