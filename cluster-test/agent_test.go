@@ -95,6 +95,23 @@ func TestJobsRunOnWithoutTheClusterUntilTheirNodeIsLost(t *testing.T) {
 	f.awaitEnd("steady", pb.JobState_JOB_STATE_SUCCEEDED)
 }
 
+func TestAnAgentThatIsSentSIGTERMTwiceLeavesItsJobTimeToSave(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t)
+	saving := filepath.Join(t.TempDir(), "saving")
+	script := `trap 'touch ` + saving + `; echo saving; while [ -e ` + saving + ` ]; do sleep 0.05; done; echo saved; exit' TERM; ` +
+		`echo ready; while :; do sleep 0.05; done`
+	job := f.awaitRunning(f.submit(f.scriptJob("saver", 1, 0, script)), 1)
+	f.awaitPrinted(job, 0, 0, `(ready)`)
+	agent := f.agentOf(job, 0)
+	agent.Signal(syscall.SIGTERM)
+	f.awaitPrinted(job, 0, 0, `(saving)`)
+	agent.Signal(syscall.SIGTERM)
+	require.NoError(t, os.Remove(saving))
+	agent.succeed()
+	f.awaitPrinted(job, 0, 0, `(saved)`)
+}
+
 func TestPremiumJobEvictsSpotJobsAndGetsTheirGPUs(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)

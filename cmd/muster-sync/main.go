@@ -5,15 +5,13 @@ package main
 import (
 	"context"
 	"os"
-	"os/signal"
-	"syscall"
 
+	"github.com/muster/muster/internal/plumbing/interrupt"
 	"github.com/muster/muster/internal/storage/remote"
 	"github.com/muster/muster/internal/storage/synccli"
 )
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // so that a second signal ends the process
+	ctx, _ := interrupt.Context(context.Background())
 	os.Exit(synccli.Main(ctx, remote.Open, os.Args[1:], os.Stdout, os.Stderr))
 }

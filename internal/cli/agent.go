@@ -20,6 +20,7 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/interrupt"
 	"github.com/muster/muster/internal/plumbing/machine"
 )
 
@@ -64,7 +65,7 @@ them elsewhere. To let them finish first, use "muster node drain".`,
 	flags.StringSliceVar(&f.passEnv, "pass-env", nil, "also let jobs inherit the variables whose names match this `pattern`; may be repeated")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		ctx, stop := signalContext(cmd)
+		ctx, stop := interrupt.Context(cmd.Context())
 		defer stop()
 		cfg, err := f.config(ctx, cmd)
 		if err != nil {
@@ -96,6 +97,7 @@ func (f *agentFlags) config(ctx context.Context, cmd *cobra.Command) (cfg agent.
 		return cfg, cmdtree.Usagef(cmd, "%s", problem)
 	}
 	cfg.KeepBytes, cfg.Env = int64(keepBytes), jobEnvironment(f.endpointsOrDefault(), f.passEnv)
+	cfg.CredentialFiles = []string{f.tlsOptions().KeyFile, f.passwordFile}
 
 	if cfg.Name == "" {
 		if cfg.Name, err = os.Hostname(); err != nil {

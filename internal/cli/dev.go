@@ -22,6 +22,7 @@ import (
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/devcluster"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/interrupt"
 	"github.com/muster/muster/internal/plumbing/safetext"
 	"github.com/muster/muster/internal/plumbing/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -69,7 +70,7 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 	pidFile := cmd.Flags().String("leader-pid-file", "muster-leader.pid", "keep the leader's process id in this `file`; empty for none")
 	level := serverflags.AddLogLevel(cmd, hclog.Off)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
-		ctx, stop := signalContext(cmd)
+		ctx, stop := interrupt.Context(cmd.Context())
 		defer stop()
 		// Closing the terminal must leave no data, and no file that names a dead process.
 		if !signal.Ignored(syscall.SIGHUP) { // or nohup would be undone

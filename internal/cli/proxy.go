@@ -11,6 +11,7 @@ import (
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/plumbing/interrupt"
 	"github.com/muster/muster/internal/proxy"
 )
 
@@ -71,7 +72,7 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 		cfg.Store = cfg.Cluster.WithPrefix(cluster.path())
 		defer func() { _ = cfg.Store.Close() }()
 		cfg.Logger = level.Logger(cmd)
-		ctx, stop := signalContext(cmd)
+		ctx, stop := interrupt.Context(cmd.Context())
 		defer stop()
 		stopProfiles, err := profiles.Serve(ctx, cfg.Logger)
 		if err != nil {

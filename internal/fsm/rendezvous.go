@@ -43,3 +43,6 @@ func (h rendezvousHost) DeletePrefix(prefix string) {
 	h.keys.DeleteQueues(all)
 	h.commit()
 }
+
+// Version is the rendezvous table's.
+func (h rendezvousHost) Version() uint32 { return h.version }

@@ -14,6 +14,7 @@ import (
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/plumbing/interrupt"
 )
 
 // flushTimeout is how long output may hold up a node that was told to stop, once
@@ -35,24 +36,6 @@ func CatchSignals() (_ <-chan os.Signal, release func()) {
 	// Or else the death of a "tee" would be the job's. Caught, unlike ignored, is not inherited.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	return caught, func() { signal.Stop(caught) }
-}
-
-// echoWindow is how long a repeated SIGINT is taken for a copy of the first, as "timeout -s INT" sends one.
-const echoWindow = time.Second
-
-// CtrlC tells a person's second Ctrl-C from a request to stop that has merely arrived twice. timeout(1) signals its
-// child and then its group, and a batch script's trap repeats what the scheduler has sent to every process.
-type CtrlC struct{ first time.Time }
-
-// Again is to be given every signal. It reports whether this one asks to cut the grace period short.
-func (c *CtrlC) Again(sig os.Signal) bool {
-	if sig != syscall.SIGINT {
-		return false
-	}
-	if c.first.IsZero() {
-		c.first = time.Now()
-	}
-	return time.Since(c.first) >= echoWindow
 }
 
 // Grace is how long ranks have to exit before they are killed.
@@ -86,7 +69,7 @@ func relaySignals(ctx context.Context, incoming <-chan os.Signal, limits Grace) 
 		awake.Sleep(hurried, s.limit()+flushTimeout)
 	})
 	go func() {
-		var ctrlC CtrlC
+		var ctrlC interrupt.CtrlC
 		for {
 			select {
 			case <-impatient.Done():

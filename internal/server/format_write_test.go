@@ -116,7 +116,7 @@ func writeKeys(l lone, half string) {
 
 func writeRun(l lone, half string) {
 	l.must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
-		Id: half, Lease: l.grant(), Offer: &pb.NodeOffer{Host: "host", Ranks: 2},
+		Id: half, Lease: l.grant(), KeepStore: true, Offer: &pb.NodeOffer{Host: "host", Ranks: 2},
 		Settings: &pb.RunSettings{MinNodes: 1, MaxNodes: 1, JoinTimeoutMs: formatTTLMillis},
 	}}}))
 	l.must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: &pb.ArriveAtBarrier{

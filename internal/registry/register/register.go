@@ -18,6 +18,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/plumbing/interrupt"
 )
 
 const (
@@ -39,7 +40,7 @@ type Config struct {
 
 	Process ranks.Spec
 	// Signals are passed on. SIGINT, SIGTERM and SIGQUIT also withdraw the key,
-	// and the command is killed at a second one or after ShutdownGrace.
+	// and the command is killed at a second Ctrl-C or after ShutdownGrace.
 	Signals       <-chan os.Signal
 	ShutdownGrace time.Duration
 	// Notify tells the user something. It may block.
@@ -140,14 +141,16 @@ func shutDown(ctx context.Context, command *ranks.Group, sig syscall.Signal, cfg
 	grace, hurry := context.WithTimeout(ctx, cfg.ShutdownGrace)
 	var listening sync.WaitGroup
 	listening.Go(func() {
+		var ctrlC interrupt.CtrlC
+		ctrlC.Again(sig)
 		for {
 			select {
 			case <-grace.Done():
 				return
 			case received := <-cfg.Signals:
-				if sig, _ := received.(syscall.Signal); meansStop(sig) {
+				if sig, _ := received.(syscall.Signal); ctrlC.Again(sig) {
 					hurry()
-				} else {
+				} else if !meansStop(sig) {
 					command.Signal(sig)
 				}
 			}

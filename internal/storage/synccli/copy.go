@@ -30,7 +30,7 @@ func (p *program) upCommand() *cobra.Command {
 		Short: "Copy the new and changed files in DIR to PATH",
 		Long: `Copy the new and changed files in DIR to PATH. A file takes its name there only
 when it is whole. With --every, go on through outages until SIGINT or SIGTERM, and
-then copy once more; a second signal ends that.`,
+then copy once more; a second Ctrl-C ends that.`,
 		Example: `  muster-sync up ./runs resnet/runs --storage job.yml
   muster-sync up ./runs resnet/runs --storage job.yml --every 30s`,
 		Args:              cmdtree.Args(2, 2),

@@ -151,7 +151,7 @@ func (e *estimator) valueWork(key []byte) int64 {
 func (e *estimator) valuesWork(r keyrange.Range, keys int64) (work int64) {
 	work = e.writtenBytes / bytesPerUnit
 	if keys*KeyWork > e.limit {
-		return work + e.view.DataBytes() / bytesPerUnit
+		return work + e.view.DataBytes()/bytesPerUnit
 	}
 	for version := range e.view.Ascend(r) {
 		work += int64(len(version.Value())) / bytesPerUnit
