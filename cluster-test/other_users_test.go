@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -61,7 +62,7 @@ func TestDevServesOnlyTheUserWhoStartedIt(t *testing.T) {
 
 	// The owner's proxy does not lend the owner's name.
 	proxy := start(t, as(owner, "./muster", "proxy", "--listen=127.0.0.1:0")).proxyAddr()
-	putJobKey := append(curl, "http://"+proxy+"/v3/kv/put", "-d", `{"key":"bXVzdGVyL2pvYnMvaw=="}`)
+	putJobKey := slices.Concat(curl, []string{"http://" + proxy + "/v3/kv/put", "-d", `{"key":"bXVzdGVyL2pvYnMvaw=="}`})
 	assert.Contains(t, run(t, as(other, putJobKey...)).stdout, "permission denied")
 	start(t, as(owner, putJobKey...)).succeed()
 

@@ -5,11 +5,12 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/testkit/bubble"
 )
 
 func TestPrivateNamesAndHealthChecksPassTheHostCheck(t *testing.T) {
@@ -26,7 +27,7 @@ func TestPrivateNamesAndHealthChecksPassTheHostCheck(t *testing.T) {
 }
 
 func TestRememberAsksSeldomAndNeverForLong(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
+	bubble.Test(t, func(t *testing.T) {
 		asked, away := 0, true
 		remembered := Remember(func(ctx context.Context) (bool, error) {
 			if asked++; away {
