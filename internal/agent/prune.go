@@ -39,7 +39,7 @@ func (d *workDir) valueOf(w workspace.Dir, job *pb.Job) value {
 	}
 	if r.Attempt == 0 {
 		for name := range workFiles(w, job.GetSpec()) {
-			if isCheckpoint(name) {
+			if isCheckpoint(job.GetSpec(), name) {
 				return onlyCopy
 			}
 		}

@@ -361,7 +361,7 @@ func (r *restorer) fromStorage(ctx context.Context) error {
 		if !listed && (i < len(folders)-1 || i == 0 && r.source.GetWork().GetWritten()) {
 			continue
 		}
-		checkpoint := func(f wanted) bool { return follows(r.job.GetSpec(), f.Name) && isCheckpoint(f.Name) }
+		checkpoint := func(f wanted) bool { return isCheckpoint(r.job.GetSpec(), f.Name) }
 		deletedByJob := listed && r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
 		if slices.ContainsFunc(files, checkpoint) || !r.written || deletedByJob {
 			return r.bring(ctx, "storage", files, true)
@@ -413,7 +413,7 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 		if !follows(spec, file.Name) || seen[file.Name] {
 			continue
 		}
-		seen[file.Name], r.written = true, r.written || isCheckpoint(file.Name)
+		seen[file.Name], r.written = true, r.written || isCheckpoint(spec, file.Name)
 		if has := present[file.Name]; has.GetSize() == file.Size && has.GetModifiedUnixNs() == file.Modified.UnixNano() {
 			delete(present, file.Name)
 		} else {

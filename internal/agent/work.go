@@ -6,7 +6,9 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -126,10 +128,30 @@ func follows(spec *pb.JobSpec, name string) bool {
 		slices.ContainsFunc(workFolders(spec), within)
 }
 
-// isCheckpoint reports whether a file that follows a job is one that it should not start without. A result is not.
-func isCheckpoint(name string) bool {
-	parts := strings.SplitN(name, "/", 4)
-	return len(parts) < 4 || parts[0] != workspace.RanksDir || parts[2] != workspace.Result
+// checkpointLike matches the paths that trainers give to their checkpoints.
+var checkpointLike = regexp.MustCompile(
+	`(?i)ckpt|checkpoint|\.(pt|pth|safetensors|distcp|bin|pkl|pickle|joblib|npz|h5|hdf5|keras|msgpack|pdparams|tar|zip)$`)
+
+// isCheckpoint reports whether a path in a workspace is one that its job should not start without. Results, logs and
+// what tools keep in dot-folders follow the job too, but are not worth its failure.
+func isCheckpoint(spec *pb.JobSpec, name string) bool {
+	var folder string
+	for _, f := range workFolders(spec) {
+		if workspace.Within(name, f) && len(f) > len(folder) {
+			folder = f
+		}
+	}
+	below := strings.TrimPrefix(name, folder)
+	switch parts := strings.SplitN(name, "/", 4); {
+	case folder == "", workspace.Grows(name), strings.Contains(path.Dir("/"+below), "/."):
+		return false
+	case path.Ext(name) == ".log", strings.Contains(path.Base(name), "tfevents"):
+		return false
+	case folder == workspace.CodeLogsDir:
+		return checkpointLike.MatchString(below)
+	default:
+		return folder != workspace.RanksDir || len(parts) < 4 || parts[2] != workspace.Result
+	}
 }
 
 // workFiles returns, by name, the files in a workspace that follow its job.
@@ -217,7 +239,7 @@ func (w *work) awaitCheckpoint(ctx context.Context, before map[string]*pb.FileIn
 	for live := true; live; {
 		live = wake.After(ctx, writtenPeriod)
 		for name, file := range workFiles(w.Workspace, w.job.GetSpec()) {
-			if isCheckpoint(name) && file.GetProblem() == "" && !proto.Equal(file, before[name]) {
+			if isCheckpoint(w.job.GetSpec(), name) && file.GetProblem() == "" && !proto.Equal(file, before[name]) {
 				w.tell(func(told *pb.TaskWork) { told.Written = true })
 				w.amend(func(r *record) { r.Written = true })
 				return

@@ -163,7 +163,7 @@ func TestAJobWaitsForItsCheckpointsAndThenFailsNamingTheNode(t *testing.T) {
 	spec.Resources.GpusPerInstance = 1
 	l.start(spec)
 	l.found("returns", 1, 0)
-	l.start(script("blank", 1, 0, "sleep 600"))
+	l.startReady(script("blank", 1, 0, "echo 1 >logs/metrics.csv; echo ready; sleep 600"))
 	leave()
 
 	leaveNew := l.startLeaver(l.config("new"))
@@ -289,4 +289,26 @@ func TestAnAgentMayReadOnlyTheFilesOfAJobThatIsMoving(t *testing.T) {
 	assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("moves", 2, 0))
 	_, err := agent.QueryFiles(l.ctx, &pb.FileQuery{Job: "moves", Node: "n0"})
 	assert.ErrorIs(t, err, client.ErrPermissionDenied)
+}
+
+func TestOnlyWhatMayBeACheckpointIsWaitedFor(t *testing.T) {
+	spec := &pb.JobSpec{Outputs: map[string]*pb.JobData{"a": {Path: ".state"}, "b": {Path: "logs/saves"}}}
+	for name, want := range map[string]bool{
+		"ranks/0/models/state":                     true,
+		"ranks/0/result/score.json":                false,
+		"code/outputs/state.json":                  true,
+		"code/outputs/day/time/.hydra/config.yaml": false,
+		"code/outputs/day/time/train.log":          false,
+		"code/outputs/events.out.tfevents.1":       false,
+		"code/logs/train.txt":                      false,
+		"code/logs/metrics.csv":                    false,
+		"code/logs/version_0/epoch=1.ckpt":         true,
+		"code/logs/checkpoint-500/state.json":      true,
+		"code/logs/model.pt":                       true,
+		"code/logs/saves/state":                    true,
+		"code/.state/step":                         true,
+	} {
+		assert.True(t, follows(spec, name), name)
+		assert.Equal(t, want, isCheckpoint(spec, name), name)
+	}
 }
