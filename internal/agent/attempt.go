@@ -140,6 +140,12 @@ func (at *attempt) run(ctx context.Context) {
 	if failed := err != nil || at.snapshot().GetFailure() != "" || at.peerFailed.Load(); failed && ctx.Err() == nil {
 		fault = at.session.checkHealth(ctx)
 	}
+	if _, full := errors.AsType[noRoom](err); full && fault == "" {
+		// The probe needs less room. The node is drained until the next one, so that the job is placed elsewhere.
+		fault = "its work directory has no room for a job's files"
+		at.session.setFault(ctx, fault)
+		at.session.faulty.Raise()
+	}
 	at.kill(nil) // frees the contexts
 	at.Update(func(s *pb.TaskStatus) {
 		if err != nil {

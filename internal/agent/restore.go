@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -45,6 +46,9 @@ var errCopying = errors.New("it is making its last copy to storage")
 // lostWork is the error of an attempt that cannot have the checkpoints of earlier ones.
 type lostWork struct{ error }
 
+// noRoom is the error of an attempt whose node has no room for the files of earlier ones.
+type noRoom struct{ error }
+
 // restorer brings the files of a job's earlier attempts to a workspace.
 type restorer struct {
 	*work
@@ -52,8 +56,14 @@ type restorer struct {
 	store  storage.Store
 	// written says that the job is known to have checkpoints, so it must not start without them.
 	written bool
-	// waited is the time since the last file arrived, in which this process ran and the cluster could be reached.
-	waited atomic.Int64
+	// troubled says that a try has failed since the last progress. waited is the time since the first that did, in
+	// which this process ran and the cluster could be reached.
+	troubled atomic.Bool
+	waited   atomic.Int64
+	// furthest has, by name, the most bytes of a file that any try has got. Only more than that is progress.
+	furthest map[string]*atomic.Int64
+	// full is set once this node's disk has had no room for the files.
+	full error
 	// doing words the progress note.
 	doing atomic.Pointer[func() string]
 }
@@ -64,13 +74,17 @@ type wanted struct {
 	fetch func(context.Context, io.Writer) error
 }
 
-// restore returns once the workspace holds the job's code and its latest files, and the cluster is being told so.
-func (w *work) restore(ctx context.Context) error {
-	spec, rank := w.job.GetSpec(), w.Assignment.GetNodeRank()
-	r := &restorer{work: w}
-	if sources := w.job.GetSources(); int(rank) < len(sources) {
+func (w *work) restorer() *restorer {
+	r := &restorer{work: w, furthest: map[string]*atomic.Int64{}}
+	if sources, rank := w.job.GetSources(), w.Assignment.GetNodeRank(); int(rank) < len(sources) {
 		r.source = sources[rank]
 	}
+	return r
+}
+
+// restore returns once the workspace holds the job's code and its latest files, and the cluster is being told so.
+func (w *work) restore(ctx context.Context) error {
+	spec, rank, r := w.job.GetSpec(), w.Assignment.GetNodeRank(), w.restorer()
 	defer r.close()
 	held, recorded := w.dir.record(w.Workspace)
 	inPlace := held.Attempt >= max(r.source.GetAttempt(), 1) && held.NodeRank == rank
@@ -155,16 +169,15 @@ func (r *restorer) move(ctx context.Context) error {
 	return r.outputs.Inherit()
 }
 
-// persist calls try until it succeeds, or has made no progress for RestoreWait. For a job that is not known to have
-// checkpoints it tries once.
+// persist calls try until it succeeds, or has made no progress for RestoreWait since it failed. For a job that is not
+// known to have checkpoints it tries once.
 func (r *restorer) persist(ctx context.Context, try func(context.Context) error) error {
-	var copying atomic.Bool
 	noting, stopNoting := context.WithCancel(ctx)
 	noted := make(chan struct{})
 	go func() {
 		defer close(noted)
 		for awake.Sleep(noting, notePeriod) {
-			if r.session.Client.Trouble() == nil && !copying.Load() {
+			if r.troubled.Load() && r.session.Client.Trouble() == nil {
 				r.waited.Add(int64(notePeriod))
 			}
 			r.note()
@@ -183,12 +196,14 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 	for pause := retryPause / 10; ; pause = min(2*pause, retryPause) {
 		err := try(ctx)
 		r.close()
-		copying.Store(errors.Is(err, errCopying))
+		r.troubled.Store(!errors.Is(err, errCopying))
 		switch {
 		case err == nil:
 			return nil
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
+		case r.full != nil:
+			return noRoom{r.full}
 		case errors.Is(err, errCopying) && r.written:
 			r.say(func() string {
 				return fmt.Sprintf("waiting for node %s to finish its last copy to storage (%s so far)",
@@ -399,7 +414,15 @@ func (r *restorer) lastWhole(ctx context.Context, cut []string) (files []wanted,
 }
 
 // bring copies files to the workspace. Of two with one name the first counts. With only, the job is to find no others.
-func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) error {
+func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) (err error) {
+	if r.full != nil {
+		return r.full
+	}
+	defer func() {
+		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+			r.full = err
+		}
+	}()
 	root, err := os.OpenRoot(string(r.Workspace))
 	if err != nil {
 		return err
@@ -432,7 +455,7 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 		return nil
 	}
 
-	var arrived tally
+	var arrived struct{ files, bytes atomic.Int64 }
 	r.say(func() string {
 		return fmt.Sprintf("fetching the job's files from %s: %d of %d files, %s of %s", from, arrived.files.Load(), len(due),
 			humanize.IBytes(uint64(arrived.bytes.Load())), humanize.IBytes(uint64(total)))
@@ -440,15 +463,25 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(storage.FilesAtOnce)
 	for _, file := range due {
+		furthest := cmp.Or(r.furthest[file.Name], new(atomic.Int64))
+		r.furthest[file.Name] = furthest
 		group.Go(func() error {
 			if err := ctx.Err(); err != nil {
 				return err
 			}
-			if err := file.save(ctx, root, &arrived); err != nil {
+			var got int64
+			err := file.save(ctx, root, func(bytes int64) {
+				arrived.bytes.Add(bytes)
+				if got += bytes; got > furthest.Load() {
+					furthest.Store(got)
+					r.troubled.Store(false)
+					r.waited.Store(0)
+				}
+			})
+			if err != nil {
 				return fmt.Errorf("cannot copy %.200q: %w", file.Name, err)
 			}
 			arrived.files.Add(1)
-			r.waited.Store(0)
 			return nil
 		})
 	}
@@ -459,14 +492,16 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	return nil
 }
 
-func (f wanted) save(ctx context.Context, root *os.Root, arrived *tally) error {
+func (f wanted) save(ctx context.Context, root *os.Root, count func(bytes int64)) error {
 	return wholefile.Write(root, f.Name, wholefile.Attributes{Modified: f.Modified}, func(to io.Writer) error {
 		if file, ok := to.(*os.File); ok { // before it has any content; a mode that is unknown is private
 			if err := file.Chmod(cmp.Or(f.Mode.Perm(), 0o600)); err != nil {
 				return err
 			}
 		}
-		return f.fetch(ctx, io.MultiWriter(to, arrived))
+		draft := &counted{to: to, count: count}
+		err := f.fetch(ctx, draft)
+		return cmp.Or(draft.err, err)
 	})
 }
 
@@ -480,10 +515,16 @@ func (r *restorer) tellUser(root *os.Root, text string) {
 	}
 }
 
-// tally counts what has arrived.
-type tally struct{ files, bytes atomic.Int64 }
+// counted counts what is written, and keeps the disk's error, of which a store passes on only the words.
+type counted struct {
+	to    io.Writer
+	count func(bytes int64)
+	err   error
+}
 
-func (t *tally) Write(data []byte) (int, error) {
-	t.bytes.Add(int64(len(data)))
-	return len(data), nil
+func (c *counted) Write(data []byte) (int, error) {
+	n, err := c.to.Write(data)
+	c.count(int64(n))
+	c.err = cmp.Or(c.err, err)
+	return n, err
 }

@@ -1,0 +1,67 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"io"
+	"os"
+	"path/filepath"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/storage"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const models = "ranks/0/models/"
+
+// restorerFor returns that of a job's next attempt, on a node of its own.
+func (l *lab) restorerFor(job *pb.Job, source *pb.WorkSource) *restorer {
+	cfg := l.config("next")
+	cfg.RestoreWait = time.Millisecond
+	dir, err := openWorkDir(cfg.WorkDir)
+	require.NoError(l.t, err)
+	l.t.Cleanup(dir.close)
+	job.Sources = []*pb.WorkSource{source}
+	s := &session{agent: &agent{Config: cfg, dir: dir}}
+	at := newAttempt(l.ctx, s, &pb.TaskAssignment{Job: job}, source.GetAttempt()+1)
+	require.NoError(l.t, os.MkdirAll(string(at.Workspace), 0o700))
+	return at.keep(true).restorer()
+}
+
+// afterLoss returns the restorer of a job whose node is gone, and whose storage holds the given files.
+func (l *lab) afterLoss(files map[string]string, folders ...string) *restorer {
+	host := l.t.TempDir()
+	for name, content := range files {
+		require.NoError(l.t, os.MkdirAll(filepath.Dir(filepath.Join(host, name)), 0o700))
+		require.NoError(l.t, os.WriteFile(filepath.Join(host, name), []byte(content), 0o600))
+	}
+	return l.restorerFor(&pb.Job{Spec: stored(script("moved", 1, 0, "true"), host), Serial: 1}, &pb.WorkSource{
+		Node: "gone", Attempt: 1, Lost: true, Work: &pb.TaskWork{Written: true, Save: pb.TaskWork_SAVE_DONE, Folders: folders},
+	})
+}
+
+func TestARestoreWaitsFromItsFirstErrorWithoutProgress(t *testing.T) {
+	t.Parallel()
+	l := startLab(t, 0)
+	// download breaks off after so many bytes in each try. Its second is slower than the wait.
+	download := func(lengths ...int) error {
+		r, tries := l.afterLoss(nil), 0
+		file := wanted{storage.Mirrored{Name: models + "last.pt", Size: 10}, func(_ context.Context, to io.Writer) error {
+			length := lengths[min(tries, len(lengths)-1)]
+			if tries++; tries == 2 {
+				assert.Eventually(t, func() bool { return r.left() <= 0 }, patience, 5*time.Millisecond)
+			}
+			if _, err := to.Write(make([]byte, length)); err != nil || length == 10 {
+				return err
+			}
+			return errors.New("connection reset")
+		}}
+		return r.persist(l.ctx, func(ctx context.Context) error { return r.bring(ctx, "storage", []wanted{file}, true) })
+	}
+	assert.NoError(t, download(3, 6, 10))
+	assert.ErrorAs(t, download(3), new(lostWork), "getting the same bytes again is no progress")
+}
