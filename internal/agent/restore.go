@@ -34,6 +34,8 @@ const (
 	askLimit = 5 * time.Second
 	// nodePatience is how long a node that is not known to be lost may be silent, before its older files in storage do.
 	nodePatience = time.Minute
+	// silenceLimit is the longest that a call to storage may go without moving a byte.
+	silenceLimit = 3 * time.Minute
 	// notePeriod is how often progress is reported.
 	notePeriod = 2 * time.Second
 	// supersededDir is where a workspace's own files go when they are in the way of the job's latest.
@@ -251,7 +253,7 @@ func (r *restorer) fetch(ctx context.Context) error {
 	node, stored := r.source.GetNode(), r.outputs != nil
 	saved := r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
 	var fromStorage error
-	if saved {
+	if saved && stored {
 		if fromStorage = r.fromStorage(ctx); fromStorage == nil {
 			return nil
 		}
@@ -352,9 +354,7 @@ func (r *restorer) fromNode(ctx context.Context, cut []string) error {
 
 func (r *restorer) contents(ctx context.Context, folder string) (files []wanted, listed bool, err error) {
 	if r.store == nil {
-		if r.store, err = storage.Open(ctx, r.storageConfig()); err != nil {
-			return nil, false, err
-		}
+		r.store = detach(ctx, r.outputs.Open, min(max(r.session.RestoreWait, askLimit), silenceLimit))
 	}
 	found, listed, err := storage.Contents(ctx, r.store, folder)
 	for _, file := range found {

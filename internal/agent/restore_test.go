@@ -65,3 +65,50 @@ func TestARestoreWaitsFromItsFirstErrorWithoutProgress(t *testing.T) {
 	assert.NoError(t, download(3, 6, 10))
 	assert.ErrorAs(t, download(3), new(lostWork), "getting the same bytes again is no progress")
 }
+
+// deadMount hangs in the middle of a checkpoint, and heeds no context.
+type deadMount struct {
+	storage.Store
+	hang func(io.Writer)
+}
+
+func (m deadMount) Get(ctx context.Context, key string, to io.Writer) error {
+	if filepath.Base(key) == storage.ManifestName {
+		return m.Store.Get(ctx, key, to)
+	}
+	m.hang(to)
+	return nil
+}
+
+func TestARestoreAbandonsADeadMount(t *testing.T) {
+	t.Parallel()
+	l := startLab(t, 0)
+	r := l.afterLoss(map[string]string{
+		"a/" + storage.ManifestName: `{"` + models + `last.pt": {}}`, "a/" + models + "last.pt": "step 100",
+	}, "a")
+	ctx, kill := context.WithCancel(l.ctx)
+	defer kill()
+	open, revived, late := r.outputs.Open, make(chan struct{}), make(chan error)
+	r.outputs.Open = func(ctx context.Context) (storage.Store, error) {
+		store, err := open(ctx)
+		return deadMount{store, func(to io.Writer) {
+			_, _ = to.Write([]byte("step"))
+			kill()
+			<-revived
+			_, err := to.Write([]byte(" 100"))
+			late <- err
+		}}, err
+	}
+	require.ErrorIs(t, r.persist(ctx, r.fetch), context.Canceled)
+
+	silent := detach(l.ctx, func(context.Context) (storage.Store, error) {
+		<-revived
+		return nil, errors.New("too late")
+	}, time.Millisecond)
+	_, err := silent.List(l.ctx, "a")
+	assert.ErrorContains(t, err, "the storage has not answered for 1ms")
+
+	close(revived)
+	assert.ErrorIs(t, <-late, io.ErrClosedPipe)
+	assert.Empty(t, workFiles(r.Workspace, r.job.GetSpec()))
+}
