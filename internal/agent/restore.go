@@ -365,25 +365,33 @@ func (r *restorer) contents(ctx context.Context, folder string) (files []wanted,
 	return files, listed, err
 }
 
-// fromStorage takes the newest folder that has a manifest. The first release's agents write none.
-func (r *restorer) fromStorage(ctx context.Context) error {
-	folders := r.folders()
-	for i, folder := range folders {
-		files, listed, err := r.contents(ctx, folder)
-		if err != nil {
-			return err
+// newest returns the files of the first folder that has a manifest, behind the whole files of the folders before it.
+// An attempt writes no manifest until it has stored all that it was given, and the first release's agents write none.
+func (r *restorer) newest(ctx context.Context, folders []string) (files []wanted, listed bool, _ error) {
+	for _, folder := range folders {
+		found, listed, err := r.contents(ctx, folder)
+		if err != nil || listed {
+			return append(files, found...), listed, err
 		}
-		if !listed && (i < len(folders)-1 || i == 0 && r.source.GetWork().GetWritten()) {
-			continue
-		}
-		checkpoint := func(f wanted) bool { return isCheckpoint(r.job.GetSpec(), f.Name) }
-		deletedByJob := listed && r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
-		if slices.ContainsFunc(files, checkpoint) || !r.written || deletedByJob {
-			return r.bring(ctx, "storage", files, true)
-		}
-		break
+		cut := func(f wanted) bool { return strings.HasSuffix(f.Name, storage.CutOffSuffix) }
+		files = append(files, slices.DeleteFunc(found, cut)...)
 	}
-	return errors.New("no checkpoint of the job is there")
+	return files, false, nil
+}
+
+func (r *restorer) fromStorage(ctx context.Context) error {
+	folders, told := r.folders(), r.source.GetWork()
+	files, listed, err := r.newest(ctx, folders)
+	if err != nil {
+		return err
+	}
+	checkpoint := func(f wanted) bool { return isCheckpoint(r.job.GetSpec(), f.Name) }
+	firstPassUnfinished := !listed && len(folders) == 1 && told.GetWritten()
+	deletedByJob := listed && told.GetSave() == pb.TaskWork_SAVE_DONE
+	if firstPassUnfinished || r.written && !deletedByJob && !slices.ContainsFunc(files, checkpoint) {
+		return errors.New("no checkpoint of the job is there")
+	}
+	return r.bring(ctx, "storage", files, true)
 }
 
 // lastWhole finds the stored versions of files that were cut off.

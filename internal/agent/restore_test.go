@@ -112,3 +112,28 @@ func TestARestoreAbandonsADeadMount(t *testing.T) {
 	assert.ErrorIs(t, <-late, io.ErrClosedPipe)
 	assert.Empty(t, workFiles(r.Workspace, r.job.GetSpec()))
 }
+
+func TestAFolderWithoutAManifestIsLaidOverTheOneBefore(t *testing.T) {
+	t.Parallel()
+	l := startLab(t, 0)
+	r := l.afterLoss(map[string]string{
+		"a/" + storage.ManifestName:       `{"` + models + `last.pt": {}, "` + models + `best.pt": {}}`,
+		"a/" + models + "last.pt":         "100",
+		"a/" + models + "best.pt":         "100",
+		"a/" + models + "deleted.pt":      "50",
+		"b/" + models + "best.pt":         "200",
+		"b/" + models + "ckpt-200.pt":     "200",
+		"b/" + models + "last.pt.cut-off": "2",
+	}, "b", "a")
+	require.NoError(t, r.restore(l.ctx))
+	found := map[string]string{}
+	for name := range workFiles(r.Workspace, r.job.GetSpec()) {
+		content, err := os.ReadFile(filepath.Join(string(r.Workspace), name))
+		require.NoError(t, err)
+		found[filepath.Base(name)] = string(content)
+	}
+	assert.Equal(t, map[string]string{"last.pt": "100", "best.pt": "200", "ckpt-200.pt": "200"}, found)
+
+	r.announce(true, []string{"d", "c", "b", "a"})
+	assert.Equal(t, []string{r.outputs.To, "d", "c", "a"}, r.snapshot().GetWork().GetFolders())
+}

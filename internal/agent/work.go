@@ -200,7 +200,7 @@ func (w *work) announce(written bool, folders []string) {
 		}
 		// The last is kept, since it is the one that is known to have a manifest.
 		if extra := len(told.Folders) - maxFolders; extra > 0 {
-			told.Folders = slices.Delete(told.Folders, 1, 1+extra)
+			told.Folders = slices.Delete(told.Folders, maxFolders-1, maxFolders-1+extra)
 		}
 	})
 }
