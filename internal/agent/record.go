@@ -28,6 +28,8 @@ type record struct {
 	// Running is cleared once the task is gone and CutOff is known. An agent that finds it set follows one that died.
 	Running bool     `json:"running,omitempty"`
 	CutOff  []string `json:"cut_off,omitempty"`
+	// Checkpoints counts those that the task left, if an agent saw it end.
+	Checkpoints *int `json:"checkpoints,omitempty"`
 	// Owed says that storage may lack some of the files, and Saved that it has all. Failing says that nobody should
 	// wait for the copy.
 	Owed    bool `json:"owed,omitempty"`

@@ -91,7 +91,8 @@ func (w *work) restore(ctx context.Context) error {
 	held, recorded := w.dir.record(w.Workspace)
 	inPlace := held.Attempt >= max(r.source.GetAttempt(), 1) && held.NodeRank == rank
 	if _, err := os.Stat(w.Workspace.Code()); !recorded {
-		inPlace = err == nil && r.source.GetNode() == w.session.Name
+		// Only the first release's agents keep no record, and they report no work.
+		inPlace = err == nil && r.source.GetNode() == w.session.Name && r.source.GetWork() == nil
 	}
 	// At cluster version 1 nothing says where the files are, so a workspace is used as it is found.
 	inPlace = inPlace || len(w.job.GetSources()) == 0
@@ -114,6 +115,9 @@ func (w *work) restore(ctx context.Context) error {
 			}
 			return r.bring(ctx, "storage", files, false)
 		})
+	}
+	if err == nil && inPlace && r.written {
+		err = r.refill(ctx, held.Checkpoints)
 	}
 	if err != nil {
 		return err
@@ -169,6 +173,37 @@ func (r *restorer) move(ctx context.Context) error {
 		return err
 	}
 	return r.outputs.Inherit()
+}
+
+// refill fetches what has been deleted from a workspace since its task ended, leaving so many checkpoints if that is
+// known. Storage is needed only if there are fewer now, so its outage holds up no other restart.
+func (r *restorer) refill(ctx context.Context, left *int) error {
+	if left != nil && r.checkpoints() >= *left {
+		return nil
+	}
+	return r.persist(ctx, func(ctx context.Context) error {
+		var err error
+		if r.outputs != nil {
+			err = r.bringMissing(ctx)
+		}
+		switch has := r.checkpoints() > 0; {
+		case !has && err == nil:
+			return errors.New("they have been deleted from its workspace, and are not in storage")
+		case has && err != nil && left == nil && r.full == nil && ctx.Err() == nil && len(r.furthest) == 0:
+			r.log.Warn("could not check the workspace against storage, and nothing is known to be missing", "error", err)
+			return nil
+		}
+		return err
+	})
+}
+
+func (r *restorer) bringMissing(ctx context.Context) error {
+	files, _, err := r.newest(ctx, slices.Compact(append([]string{r.outputs.To}, r.folders()...)))
+	if err != nil {
+		return err
+	}
+	present := workFiles(r.Workspace, r.job.GetSpec())
+	return r.bring(ctx, "storage", slices.DeleteFunc(files, func(f wanted) bool { return present[f.Name] != nil }), false)
 }
 
 // persist calls try until it succeeds, or has made no progress for RestoreWait since it failed. For a job that is not
@@ -259,6 +294,7 @@ func (r *restorer) fetch(ctx context.Context) error {
 		}
 	}
 	held, fromNode := r.ask(ctx)
+	r.written = r.written || fromNode == nil && held.Written // the cluster may not have been told in time
 	switch {
 	case fromNode != nil:
 	case held.Owed && !held.Failing && r.written:

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/job/workspace"
 	"github.com/muster/muster/internal/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -136,4 +137,46 @@ func TestAFolderWithoutAManifestIsLaidOverTheOneBefore(t *testing.T) {
 
 	r.announce(true, []string{"d", "c", "b", "a"})
 	assert.Equal(t, []string{r.outputs.To, "d", "c", "a"}, r.snapshot().GetWork().GetFolders())
+}
+
+func TestARestartInPlaceGetsBackWhatWasDeletedMeanwhile(t *testing.T) {
+	needLinux(t)
+	for name, deleted := range map[string][]string{
+		"a file": {models + "last.pt"}, "the record too": {models + "last.pt", recordName}, "no storage": {"ranks", "code"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			l, spec := startLab(t, 0), counting("stays", 1)
+			if name != "no storage" {
+				stored(spec, t.TempDir())
+			}
+			cfg := l.config("n0")
+			cfg.RestoreWait = time.Millisecond
+			leave := l.startLeaver(cfg)
+			job := l.start(spec)
+			l.found("stays", 1, 0)
+			leave()
+			for _, name := range deleted {
+				require.NoError(t, workspace.RemoveTree(filepath.Join(string(l.workspace(job, 0)), name)))
+			}
+			l.startLeaver(cfg)
+			if name == "no storage" {
+				assert.Contains(t, l.wait(job, pb.JobState_JOB_STATE_FAILED).GetStatus().GetReason(), "have been deleted")
+			} else {
+				assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("stays", 2, 0))
+			}
+		})
+	}
+}
+
+func TestARestoreBelievesTheOldNodeThatThereAreCheckpoints(t *testing.T) {
+	needLinux(t)
+	l := startLab(t, 1)
+	l.start(stored(counting("moves", 1), t.TempDir()))
+	job := l.await("moves", func(job *pb.Job) bool {
+		held, _ := (&workDir{}).record(l.workspace(job, 0))
+		return held.Written
+	})
+	r := l.restorerFor(job, &pb.WorkSource{Node: "n0", Attempt: 1, Work: &pb.TaskWork{Save: pb.TaskWork_SAVE_OWED}})
+	assert.ErrorIs(t, r.fetch(l.ctx), errCopying)
 }

@@ -75,7 +75,7 @@ func (at *attempt) keep(takeOver bool) *work {
 	r, _ := d.record(at.Workspace)
 	w.makeMirrors(r.Folder)
 	if r.Running { // how and when the task ended is unknown
-		w.settle(func(storage.Change) storage.Doubt { return storage.StrongDoubt })
+		w.settle(func(storage.Change) storage.Doubt { return storage.StrongDoubt }, nil)
 	}
 	return w
 }
@@ -172,6 +172,16 @@ func workFiles(w workspace.Dir, spec *pb.JobSpec) map[string]*pb.FileInfo {
 	return files
 }
 
+// checkpoints counts those in the workspace.
+func (w *work) checkpoints() (count int) {
+	for name := range workFiles(w.Workspace, w.job.GetSpec()) {
+		if isCheckpoint(w.job.GetSpec(), name) {
+			count++
+		}
+	}
+	return count
+}
+
 // tell changes what the cluster is told of the work, unless the attempt was placed before the cluster knew of such.
 func (w *work) tell(change func(*pb.TaskWork)) {
 	if len(w.job.GetSources()) == 0 {
@@ -231,7 +241,7 @@ func (w *work) around(run func(stop context.Context)) {
 	w.mu.Lock()
 	end.at, end.atStop = cmp.Or(w.failedAt, end.at), w.atStop
 	w.mu.Unlock()
-	w.settle(end.doubt)
+	w.settle(end.doubt, new(w.checkpoints()))
 }
 
 // awaitCheckpoint looks once more when ctx has ended.
@@ -263,13 +273,13 @@ func (w *work) lookBeforeStop() {
 }
 
 // settle records that the task is gone, and which files it may have left unfinished.
-func (w *work) settle(doubt func(storage.Change) storage.Doubt) {
+func (w *work) settle(doubt func(storage.Change) storage.Doubt, checkpoints *int) {
 	var cut []string
 	if w.outputs != nil {
 		cut = w.outputs.FindCutOff(doubt)
 		w.outputs.SetCutOff(cut)
 	}
-	w.amend(func(r *record) { r.Running, r.CutOff = false, cut })
+	w.amend(func(r *record) { r.Running, r.CutOff, r.Checkpoints = false, cut, checkpoints })
 }
 
 // amend is for changes that the next agent can do without.
