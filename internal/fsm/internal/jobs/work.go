@@ -28,7 +28,8 @@ func (j *job) handOver(tasks []*pb.Task) []*pb.Task {
 		sources = append(sources, &pb.WorkSource{})
 	}
 	for rank, task := range j.Tasks {
-		if s := task.GetStatus(); s.GetWork() != nil || len(s.GetProcesses()) > 0 {
+		// An agent of the first release fetches nothing, so what it ran does not stand for known checkpoints.
+		if s := task.GetStatus(); s.GetWork() != nil || len(s.GetProcesses()) > 0 && !sources[rank].GetWork().GetWritten() {
 			sources[rank] = &pb.WorkSource{
 				Node: task.GetNode(), Attempt: j.Status.GetAttempt(), Work: s.GetWork(), Lost: s.GetState() == taskLost,
 			}

@@ -146,3 +146,14 @@ func TestVersion1KeepsItsRulesForJobs(t *testing.T) {
 	l.report(exited, "a")
 	l.expect("a succeeded")
 }
+
+func TestATaskThatReportsNoWorkDoesNotHideEarlierCheckpoints(t *testing.T) {
+	l := newLab(t, 1, 1, 1)
+	l.submit("a", 1, 1)
+	l.log.Must(ops.DrainNode(&pb.DrainNode{Name: "n0", Evict: true}))
+	l.reportOn("n0", "a", &pb.TaskStatus{State: exited, Work: &pb.TaskWork{Written: true}})
+	l.log.Must(ops.DrainNode(&pb.DrainNode{Name: "n1", Evict: true}))
+	l.reportOn("n1", "a", &pb.TaskStatus{State: exited, Processes: []*pb.TaskProcess{{}}})
+	l.expect("a starting n2:0")
+	assert.Equal(t, "n0", l.machine.Job("a").GetSources()[0].GetNode())
+}
