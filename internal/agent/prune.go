@@ -21,7 +21,7 @@ const timeToDownload = time.Hour
 type value int
 
 const (
-	// needed: its job may not have ended, or its copy to storage is owed.
+	// needed: its job may yet want its files, or its copy to storage is owed.
 	needed value = iota
 	// onlyCopy: it has models or outputs that are nowhere else.
 	onlyCopy

@@ -30,6 +30,8 @@ func (s *session) keepUp(ctx, leaving context.Context) {
 			}
 			if known {
 				stillEnded[entry.Dir], worth[entry.Dir] = job, s.dir.valueOf(entry.Dir, job)
+			} else if r, _ := s.dir.record(entry.Dir); r.Saved && len(laterWork(job, r)) > 0 {
+				worth[entry.Dir] = spare
 			}
 		}
 		if ended = stillEnded; ctx.Err() != nil {
@@ -74,6 +76,18 @@ func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_
 		return job, job == nil || job.GetStatus().GetState().Final()
 	}
 	return nil, false
+}
+
+// laterWork returns what is known of the attempts that have taken a workspace's files over.
+func laterWork(job *pb.Job, r record) (later []*pb.TaskWork) {
+	rank, tasks, sources := int(r.NodeRank), job.GetTasks(), job.GetSources()
+	if rank < len(tasks) && job.GetStatus().GetAttempt() > r.Attempt {
+		later = append(later, tasks[rank].GetStatus().GetWork())
+	}
+	if rank < len(sources) && sources[rank].GetAttempt() > r.Attempt {
+		later = append(later, sources[rank].GetWork())
+	}
+	return slices.DeleteFunc(later, func(work *pb.TaskWork) bool { return work == nil })
 }
 
 // assignmentOf returns nil, and no error, if the cluster has no such job.

@@ -312,3 +312,27 @@ func TestOnlyWhatMayBeACheckpointIsWaitedFor(t *testing.T) {
 		assert.Equal(t, want, isCheckpoint(spec, name), name)
 	}
 }
+
+// awaitPruned restarts the agent of a job's first node with limits that keep no workspace which may go.
+func (l *lab) awaitPruned(job *pb.Job, cfg Config) {
+	l.t.Helper()
+	cfg.KeepFor = time.Nanosecond
+	l.startLeaver(cfg)
+	require.Eventually(l.t, func() bool {
+		_, err := os.Stat(string(l.workspace(job, 0)))
+		return err != nil
+	}, patience, 5*time.Millisecond)
+}
+
+func TestASavedWorkspaceIsSpareOnceItsJobHasMovedOn(t *testing.T) {
+	needLinux(t)
+	l := startLab(t, 0)
+	cfg := l.config("n0")
+	leave := l.startLeaver(cfg)
+	job := l.start(stored(counting("moves", 1), t.TempDir()))
+	l.found("moves", 1, 0)
+	leave()
+	l.startLeaver(l.config("n1"))
+	l.found("moves", 2, 0)
+	l.awaitPruned(job, cfg)
+}

@@ -233,7 +233,7 @@ func (t *Table) report(report *pb.ReportTask) *pb.Error {
 	if t.followsWork() && edited.state() == starting && status.GetRestoreNote() != was.GetRestoreNote() {
 		t.allowTimeToStart(edited)
 	}
-	if t.followsWork() && status.GetNodeFault() != "" && was.GetNodeFault() == "" && edited.failedAttempt() {
+	if t.followsWork() && status.GetNodeFault() != "" && was.GetNodeFault() == "" {
 		t.blameNode(edited, report.GetNode(), status.GetNodeFault())
 	}
 	t.settle(edited)

@@ -103,11 +103,24 @@ func (j *job) failedAttempt() bool {
 	return s.State == stopping && (s.Next == failed || s.Next == queued && s.BackoffMs > 0)
 }
 
-// blameNode takes back what a failed attempt has cost its job. The node's peers may have failed first.
+// blameNode takes back what a failed attempt has cost its job. The node's peers may have failed first. A job that has
+// nowhere else to go fails, since it may be its own files that keep its nodes drained.
 func (t *Table) blameNode(edited *job, name, fault string) {
 	s, reason := edited.Status, fmt.Sprintf("node %s is faulty: %s", name, fault)
-	if s.Next == queued {
+	faultyPeer := func(task *pb.Task) bool { return task.GetNode() != name && task.GetStatus().GetNodeFault() != "" }
+	unpaid := edited.failedAttempt()
+	if !unpaid && (s.Next != queued || !slices.ContainsFunc(edited.Tasks, faultyPeer)) {
+		return
+	}
+	if unpaid && s.Next == queued {
 		s.Restarts, s.BackoffMs = s.Restarts-1, 0
+	}
+	if !t.fitsElsewhere(edited) {
+		t.stop(edited, failed, fmt.Sprintf("%s; %s, and no other could take its place", s.Reason, reason))
+		return
+	}
+	if !unpaid {
+		return
 	}
 	if s.Requeues >= freeRequeues {
 		t.stop(edited, failed, fmt.Sprintf("%s; %d of its attempts had failed in that way before", reason, s.Requeues))
@@ -115,6 +128,25 @@ func (t *Table) blameNode(edited *job, name, fault string) {
 	}
 	s.Requeues, s.ExitCode = s.Requeues+1, 0
 	t.stop(edited, queued, reason)
+}
+
+// fitsElsewhere reports whether a job could run without the faulty nodes. One that is to restart in any case may wait
+// for those that are lost or drained, as any queued job does.
+func (v *View) fitsElsewhere(j *job) bool {
+	faulty := map[string]bool{}
+	for _, task := range j.Tasks {
+		faulty[task.GetNode()] = task.GetStatus().GetNodeFault() != ""
+	}
+	var nodes, gpus int
+	for name, n := range v.nodes.Scan {
+		awaited := j.Status.GetNext() == queued && (n.lost() || n.Spec.GetFault() == "")
+		if !faulty[name] && (n.usable() || awaited) && n.matches(j) && n.size().covers(j.shape.each) {
+			if nodes, gpus = nodes+1, gpus+n.size().gpus; nodes >= j.shape.nodes && gpus >= j.shape.total {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // hasAbsoluteOutput reports whether two attempts could write the same file, where muster cannot fence them.

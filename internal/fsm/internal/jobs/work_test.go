@@ -64,7 +64,7 @@ func TestAJobEndsOnlyOnceItsLastCopyIsMadeOrGivenUp(t *testing.T) {
 }
 
 func TestANodesFaultCostsAJobNothingAFewTimes(t *testing.T) {
-	l := newLab(t, 1, 1)
+	l := newLab(t, 1, 1, 1)
 	l.submit("a", 2, 1)
 	faulty := &pb.TaskStatus{State: exited, NodeFault: "its disk is full"}
 	for i := range 4 {
@@ -156,4 +156,23 @@ func TestATaskThatReportsNoWorkDoesNotHideEarlierCheckpoints(t *testing.T) {
 	l.reportOn("n1", "a", &pb.TaskStatus{State: exited, Processes: []*pb.TaskProcess{{}}})
 	l.expect("a starting n2:0")
 	assert.Equal(t, "n0", l.machine.Job("a").GetSources()[0].GetNode())
+}
+
+func TestAJobThatFillsTheOnlyNodesThatSuitItFails(t *testing.T) {
+	full := &pb.TaskStatus{State: exited, ExitCode: 1, Failure: "no space", NodeFault: "its disk is full"}
+	for _, allowed := range []uint32{0, 5} {
+		l := newLab(t, 2, 1)
+		l.submit("a", 1, 2, restarts(allowed))
+		l.reportOn("n0", "a", full)
+		l.expect("a failed")
+		assert.Equal(t, "on node n0: no space; node n0 is faulty: its disk is full, and no other could take its place",
+			l.status("a").GetReason())
+		assert.EqualValues(t, 1, l.status("a").GetExitCode())
+
+		l = newLab(t, 1, 1, 1)
+		l.submit("gang", 2, 1, restarts(allowed))
+		l.reportOn("n0", "gang", full)
+		l.reportOn("n1", "gang", full)
+		l.expect("gang failed")
+	}
 }
