@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/muster/muster/internal/launch/awake"
@@ -21,6 +22,8 @@ const (
 	// syncParting is how long a copy that has been told to end is waited for. One on a dead mount never does.
 	syncParting = 10 * time.Second
 	savingNote  = "making the last copy to storage"
+	// hopelessTries end the last copy of a job that has no checkpoint, if its storage has never worked.
+	hopelessTries = 3
 )
 
 // How long the last copy may take once a task's processes are gone, and once the agent is leaving too.
@@ -35,6 +38,8 @@ var errAgentLeft = errors.New("the agent has left")
 type syncer struct {
 	*work
 	period time.Duration
+	// worked says that something has reached the storage.
+	worked atomic.Bool
 
 	noting sync.Mutex
 	// passes has the outcome of each mirror's latest pass.
@@ -106,7 +111,7 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mir
 	if len(s.snapshot().GetWork().GetFolders()) > 1 {
 		pause = 0 // what was restored is stored again before the job changes it
 	}
-	for {
+	for lastTries := 0; ; {
 		select {
 		case <-time.After(pause):
 		case <-gone:
@@ -115,13 +120,23 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *storage.Mir
 		}
 		last, settle := wake.Closed(s.gone), storage.Settle(s.period)
 		if last {
+			if lastTries++; lastTries == 1 {
+				backoff = retryPause
+			}
 			gone, settle = nil, 0
 		}
 		tally, err := mirror.Copy(ctx, settle)
 		if err != nil && ctx.Err() != nil {
 			return
 		}
+		if tally.Files > 0 || tally.Published {
+			s.worked.Store(true)
+		}
+		held, _ := s.dir.record(s.Workspace)
 		switch record(pass{tally, err, last && err == nil}); {
+		case err != nil && lastTries >= hopelessTries && !held.Written && !s.worked.Load():
+			s.giveUp(errors.New("gave up, since the storage has never worked and the job wrote no checkpoint"))
+			return
 		case err != nil:
 			pause, backoff = backoff, min(2*backoff, maxSyncPause)
 		case last:

@@ -125,3 +125,12 @@ func TestALeavingAgentSavesWhatItCanAndItDownloads(t *testing.T) {
 	assert.ErrorIs(t, err, client.ErrNodeAway)
 	assert.ErrorContains(t, err, "host_path")
 }
+
+func TestAJobWithNoCheckpointDoesNotWaitForStorageThatNeverWorked(t *testing.T) {
+	t.Parallel()
+	l := startLab(t, 1)
+	job := l.start(stored(script("short", 1, 0, "echo hello"), filepath.Join(t.TempDir(), "mount")))
+	job = l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
+	assert.Regexp(t, "^not all saved to storage: .*never worked.*host_path", job.GetTasks()[0].GetStatus().GetStorageNote())
+	assert.True(t, job.GetTasks()[0].Unsaved())
+}

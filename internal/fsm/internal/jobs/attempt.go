@@ -160,6 +160,7 @@ func (t *Table) cancel(user string, stop *pb.StopJob) (*pb.JobResult, *pb.Error)
 	switch next := j.Status.GetNext(); {
 	case j.state() == queued:
 		t.end(edited, cancelled, reason)
+	case j.Status.GetSaving(): // how it ended is settled, and only the wait is left
 	case next != succeeded && next != timedOut && (next != cancelled || !j.Status.GetKill()):
 		t.stop(edited, cancelled, reason)
 	}

@@ -176,3 +176,16 @@ func TestAJobThatFillsTheOnlyNodesThatSuitItFails(t *testing.T) {
 		l.expect("gang failed")
 	}
 }
+
+func TestAKillDuringTheLastCopyKeepsAJobsFailure(t *testing.T) {
+	l := newLab(t, 1)
+	l.submit("a", 1, 1)
+	status := ended(pb.TaskWork_SAVE_OWED)
+	status.Failure = "out of memory"
+	l.reportOn("n0", "a", status)
+	l.log.Must(ops.StopJob(&pb.StopJob{Id: "a"}))
+	l.expect("a stopping")
+	l.log.Must(ops.StopJob(&pb.StopJob{Id: "a", Kill: true}))
+	l.expect("a failed")
+	assert.Equal(t, "on node n0: out of memory", l.status("a").GetReason())
+}
