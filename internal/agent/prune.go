@@ -28,13 +28,13 @@ const (
 	spare
 )
 
-// valueOf is for a workspace whose job has ended and which owes nothing. The job is nil if it is forgotten.
+// valueOf is for a workspace whose job has ended, with no copy left to make. The job is nil if it is forgotten.
 func (d *workDir) valueOf(w workspace.Dir, job *pb.Job) value {
 	r, _ := d.record(w)
 	if r.Saved {
 		return spare
 	}
-	if r.Written {
+	if r.Written || r.Owed {
 		return onlyCopy
 	}
 	if r.Attempt == 0 {

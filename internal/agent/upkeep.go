@@ -52,7 +52,7 @@ func (s *session) keepUp(ctx, leaving context.Context) {
 	}
 }
 
-// review starts a workspace's copy if that is owed. It reports whether nothing is, and the job has ended.
+// review starts a workspace's copy if that is owed. It reports whether the job has ended, with no copy left to make.
 func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_ *pb.Job, done bool) {
 	assignment, err := s.assignmentOf(ctx, entry)
 	job := assignment.GetJob()
@@ -63,13 +63,24 @@ func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_
 	if !recorded && job != nil {
 		r = s.adopt(entry.Dir, job)
 	}
+	// It has had its try, for the sake of its logs. The job's secrets may be gone by now.
+	saved := func(work *pb.TaskWork) bool { return work.GetSave() == pb.TaskWork_SAVE_DONE }
+	if r.Owed && r.Failing && slices.ContainsFunc(laterWork(job, r), saved) {
+		_ = s.dir.amend(entry.Dir, func(now *record) { // it holds in memory in any case
+			now.Owed = now.Owed && now.Attempt != r.Attempt
+		})
+		r.Owed = false
+	}
 	switch {
 	case r.Owed && job != nil:
 		s.resume(leaving, assignment, r)
 	case r.Owed:
-		s.Logger.Warn("keeping a workspace that is not all saved to storage, and whose job the cluster does not give",
+		s.Logger.Warn("a workspace is not all saved to storage, and the cluster does not give its job",
 			"path", string(entry.Dir), "error", err)
-		_ = s.dir.amend(entry.Dir, func(r *record) { r.Failing = true }) // it holds in memory in any case
+		if !r.Failing { // writing the record makes the workspace young again
+			_ = s.dir.amend(entry.Dir, func(r *record) { r.Failing = true }) // it holds in memory in any case
+		}
+		return nil, err == nil
 	case err != nil:
 		s.Logger.Warn("keeping a workspace whose job may not have ended", "path", string(entry.Dir), "error", err)
 	default:

@@ -336,3 +336,31 @@ func TestASavedWorkspaceIsSpareOnceItsJobHasMovedOn(t *testing.T) {
 	l.found("moves", 2, 0)
 	l.awaitPruned(job, cfg)
 }
+
+func TestAnOwedWorkspaceIsPrunedOnceItsCopyIsPointless(t *testing.T) {
+	needLinux(t)
+	l, host := startLab(t, 0), t.TempDir()
+	cfg := l.config("n0")
+	leave := l.startLeaver(cfg)
+	job := l.start(stored(counting("moves", 1), host))
+	l.found("moves", 1, 0)
+	leave()
+	l.startLeaver(l.config("n1"))
+	l.found("moves", 2, 0)
+	_, err := l.store.StopJob(l.ctx, "moves")
+	require.NoError(t, err)
+	l.wait(job, pb.JobState_JOB_STATE_CANCELLED)
+	require.NoError(t, os.RemoveAll(host))
+
+	forgotten := workspace.Of(cfg.WorkDir, "forgotten", 99)
+	for _, w := range []workspace.Dir{l.workspace(job, 0), forgotten} {
+		require.NoError(t, os.MkdirAll(string(w), 0o700))
+		owed := `{"attempt": 1, "written": true, "owed": true, "failing": true}`
+		require.NoError(t, os.WriteFile(filepath.Join(string(w), recordName), []byte(owed), 0o600))
+	}
+	l.awaitPruned(job, cfg)
+	require.Eventually(t, func() bool {
+		_, err := os.Stat(string(forgotten))
+		return err != nil
+	}, patience, 5*time.Millisecond)
+}
