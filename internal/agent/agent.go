@@ -70,16 +70,13 @@ type Config struct {
 	// Registered, if set, is called whenever the node has been registered.
 	Registered func()
 	Logger     hclog.Logger
-
-	// companions are run for each attempt.
-	companions []companion
 }
 
 type agent struct {
 	Config
 	dir  *workDir
 	node *pb.NodeSpec
-	// attempts outlast their processes, for the sake of their companions.
+	// attempts outlast their processes, for the sake of their last copies.
 	attempts sync.WaitGroup
 	// latestLease is the one under which reports are made, since a copy to storage may outlast a session.
 	latestLease atomic.Int64

@@ -34,14 +34,12 @@ type lab struct {
 	workDirs map[string]string
 }
 
-func startLab(t testing.TB, agents int, companions ...companion) *lab {
+func startLab(t testing.TB, agents int) *lab {
 	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 1)
 	l := &lab{t, ctx, cluster, cluster.Client(), map[string]string{}}
 	for i := range agents {
-		cfg := l.config(fmt.Sprint("n", i))
-		cfg.companions = companions
-		l.startAgent(cfg)
+		l.startAgent(l.config(fmt.Sprint("n", i)))
 	}
 	return l
 }
@@ -202,26 +200,6 @@ func TestServicesAreListedAndFailAlone(t *testing.T) {
 		require.NoError(t, os.WriteFile(filepath.Join(l.workspace(job, node).Code(), "end"), nil, 0o600))
 	}
 	l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
-}
-
-func TestCompanionOutlastsItsAttempt(t *testing.T) {
-	t.Parallel()
-	jobEnded := make(chan struct{})
-	l := startLab(t, 1, func(ctx context.Context, at *attempt) {
-		<-at.gone
-		select {
-		case <-jobEnded:
-		case <-ctx.Done():
-		}
-		output, _ := os.ReadFile(at.Workspace.Log(0))
-		at.Update(func(s *pb.TaskStatus) { s.StorageNote = string(output) })
-	})
-	job := l.wait(l.start(script("short", 1, 1, `printf done`)), pb.JobState_JOB_STATE_SUCCEEDED)
-	close(jobEnded)
-	assert.Eventually(t, func() bool {
-		job, _ = l.store.Job(l.ctx, "short")
-		return job.GetTasks()[0].GetStatus().GetStorageNote() == "done"
-	}, patience, 5*time.Millisecond)
 }
 
 func TestNodeOnLoopbackIsToldToAdvertiseAnAddress(t *testing.T) {

@@ -21,11 +21,6 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// A companion works on an attempt's workspace, during the attempt and after it.
-// It holds no GPUs, and the workspace is kept until it returns. ctx ends when the
-// agent is told to leave, which waits for it: what it does after that must be bounded.
-type companion func(ctx context.Context, at *attempt)
-
 // attempt is this node's task in one attempt of a job.
 type attempt struct {
 	// Assignment is as it was at the start.
@@ -122,19 +117,16 @@ func (at *attempt) awaitReady(ctx context.Context) ([]*pb.Task, error) {
 	}
 }
 
-// run runs the task and its companions. Once ctx has ended the task's end is not
+// run runs the task and its copies to storage. Once ctx has ended the task's end is not
 // reported, so it is lost with the node, and its job restarts.
 func (at *attempt) run(ctx context.Context) {
-	var reporter, companions sync.WaitGroup
+	var reporter, saver sync.WaitGroup
 	finished := make(chan struct{})
 	reporter.Go(func() { at.report(ctx, finished) })
 	job := at.Assignment.GetJob()
 	release, err := at.session.dir.use(at.Workspace, job.GetStatus().GetSubmittedUnixMs())
 	if err == nil && at.stopping.Err() == nil {
-		for _, accompany := range at.session.companions {
-			companions.Go(func() { accompany(ctx, at) })
-		}
-		err = at.runTask(ctx, &companions)
+		err = at.runTask(ctx, &saver)
 	}
 	var fault string
 	if failed := err != nil || at.snapshot().GetFailure() != "" || at.peerFailed.Load(); failed && ctx.Err() == nil {
@@ -162,7 +154,7 @@ func (at *attempt) run(ctx context.Context) {
 		}
 	})
 	close(at.gone)
-	companions.Wait()
+	saver.Wait()
 	release()
 	if r, _ := at.session.dir.record(at.Workspace); r.Owed && r.Attempt < at.number {
 		at.session.owing.Raise() // it took an earlier attempt's copy over, and never began
@@ -171,7 +163,7 @@ func (at *attempt) run(ctx context.Context) {
 	reporter.Wait()
 }
 
-func (at *attempt) runTask(ctx context.Context, companions *sync.WaitGroup) error {
+func (at *attempt) runTask(ctx context.Context, saver *sync.WaitGroup) error {
 	s, job, rank := at.session, at.Assignment.GetJob(), int(at.Assignment.GetNodeRank())
 	var gpus []string
 	for _, index := range job.GetTasks()[rank].GetGpus() {
@@ -188,7 +180,7 @@ func (at *attempt) runTask(ctx context.Context, companions *sync.WaitGroup) erro
 		return err
 	}
 	parting := leavingSyncLimit
-	companions.Go(func() {
+	saver.Go(func() {
 		defer w.release()
 		w.save(ctx, parting)
 		<-at.gone
