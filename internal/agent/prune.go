@@ -21,25 +21,25 @@ const timeToDownload = time.Hour
 type value int
 
 const (
-	// needed: its job may not have ended, or its copy to storage is owed.
+	// needed: its job may yet want its files, or its copy to storage is owed.
 	needed value = iota
 	// onlyCopy: it has models or outputs that are nowhere else.
 	onlyCopy
 	spare
 )
 
-// valueOf is for a workspace whose job has ended and which owes nothing. The job is nil if it is forgotten.
+// valueOf is for a workspace whose job has ended, with no copy left to make. The job is nil if it is forgotten.
 func (d *workDir) valueOf(w workspace.Dir, job *pb.Job) value {
 	r, _ := d.record(w)
 	if r.Saved {
 		return spare
 	}
-	if r.Written {
+	if r.Written || r.Owed {
 		return onlyCopy
 	}
 	if r.Attempt == 0 {
 		for name := range workFiles(w, job.GetSpec()) {
-			if isCheckpoint(name) {
+			if isCheckpoint(job.GetSpec(), name) {
 				return onlyCopy
 			}
 		}

@@ -13,6 +13,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -33,6 +34,8 @@ const (
 	askLimit = 5 * time.Second
 	// nodePatience is how long a node that is not known to be lost may be silent, before its older files in storage do.
 	nodePatience = time.Minute
+	// silenceLimit is the longest that a call to storage may go without moving a byte.
+	silenceLimit = 3 * time.Minute
 	// notePeriod is how often progress is reported.
 	notePeriod = 2 * time.Second
 	// supersededDir is where a workspace's own files go when they are in the way of the job's latest.
@@ -45,6 +48,9 @@ var errCopying = errors.New("it is making its last copy to storage")
 // lostWork is the error of an attempt that cannot have the checkpoints of earlier ones.
 type lostWork struct{ error }
 
+// noRoom is the error of an attempt whose node has no room for the files of earlier ones.
+type noRoom struct{ error }
+
 // restorer brings the files of a job's earlier attempts to a workspace.
 type restorer struct {
 	*work
@@ -52,8 +58,14 @@ type restorer struct {
 	store  storage.Store
 	// written says that the job is known to have checkpoints, so it must not start without them.
 	written bool
-	// waited is the time since the last file arrived, in which this process ran and the cluster could be reached.
-	waited atomic.Int64
+	// troubled says that a try has failed since the last progress. waited is the time since the first that did, in
+	// which this process ran and the cluster could be reached.
+	troubled atomic.Bool
+	waited   atomic.Int64
+	// furthest has, by name, the most bytes of a file that any try has got. Only more than that is progress.
+	furthest map[string]*atomic.Int64
+	// full is set once this node's disk has had no room for the files.
+	full error
 	// doing words the progress note.
 	doing atomic.Pointer[func() string]
 }
@@ -64,18 +76,23 @@ type wanted struct {
 	fetch func(context.Context, io.Writer) error
 }
 
-// restore returns once the workspace holds the job's code and its latest files, and the cluster is being told so.
-func (w *work) restore(ctx context.Context) error {
-	spec, rank := w.job.GetSpec(), w.Assignment.GetNodeRank()
-	r := &restorer{work: w}
-	if sources := w.job.GetSources(); int(rank) < len(sources) {
+func (w *work) restorer() *restorer {
+	r := &restorer{work: w, furthest: map[string]*atomic.Int64{}}
+	if sources, rank := w.job.GetSources(), w.Assignment.GetNodeRank(); int(rank) < len(sources) {
 		r.source = sources[rank]
 	}
+	return r
+}
+
+// restore returns once the workspace holds the job's code and its latest files, and the cluster is being told so.
+func (w *work) restore(ctx context.Context) error {
+	spec, rank, r := w.job.GetSpec(), w.Assignment.GetNodeRank(), w.restorer()
 	defer r.close()
 	held, recorded := w.dir.record(w.Workspace)
 	inPlace := held.Attempt >= max(r.source.GetAttempt(), 1) && held.NodeRank == rank
 	if _, err := os.Stat(w.Workspace.Code()); !recorded {
-		inPlace = err == nil && r.source.GetNode() == w.session.Name
+		// Only the first release's agents keep no record, and they report no work.
+		inPlace = err == nil && r.source.GetNode() == w.session.Name && r.source.GetWork() == nil
 	}
 	// At cluster version 1 nothing says where the files are, so a workspace is used as it is found.
 	inPlace = inPlace || len(w.job.GetSources()) == 0
@@ -98,6 +115,9 @@ func (w *work) restore(ctx context.Context) error {
 			}
 			return r.bring(ctx, "storage", files, false)
 		})
+	}
+	if err == nil && inPlace && r.written {
+		err = r.refill(ctx, held.Checkpoints)
 	}
 	if err != nil {
 		return err
@@ -155,16 +175,46 @@ func (r *restorer) move(ctx context.Context) error {
 	return r.outputs.Inherit()
 }
 
-// persist calls try until it succeeds, or has made no progress for RestoreWait. For a job that is not known to have
-// checkpoints it tries once.
+// refill fetches what has been deleted from a workspace since its task ended, leaving so many checkpoints if that is
+// known. Storage is needed only if there are fewer now, so its outage holds up no other restart.
+func (r *restorer) refill(ctx context.Context, left *int) error {
+	if left != nil && r.checkpoints() >= *left {
+		return nil
+	}
+	return r.persist(ctx, func(ctx context.Context) error {
+		var err error
+		if r.outputs != nil {
+			err = r.bringMissing(ctx)
+		}
+		switch has := r.checkpoints() > 0; {
+		case !has && err == nil:
+			return errors.New("they have been deleted from its workspace, and are not in storage")
+		case has && err != nil && left == nil && r.full == nil && ctx.Err() == nil && len(r.furthest) == 0:
+			r.log.Warn("could not check the workspace against storage, and nothing is known to be missing", "error", err)
+			return nil
+		}
+		return err
+	})
+}
+
+func (r *restorer) bringMissing(ctx context.Context) error {
+	files, _, err := r.newest(ctx, slices.Compact(append([]string{r.outputs.To}, r.folders()...)))
+	if err != nil {
+		return err
+	}
+	present := workFiles(r.Workspace, r.job.GetSpec())
+	return r.bring(ctx, "storage", slices.DeleteFunc(files, func(f wanted) bool { return present[f.Name] != nil }), false)
+}
+
+// persist calls try until it succeeds, or has made no progress for RestoreWait since it failed. For a job that is not
+// known to have checkpoints it tries once.
 func (r *restorer) persist(ctx context.Context, try func(context.Context) error) error {
-	var copying atomic.Bool
 	noting, stopNoting := context.WithCancel(ctx)
 	noted := make(chan struct{})
 	go func() {
 		defer close(noted)
 		for awake.Sleep(noting, notePeriod) {
-			if r.session.Client.Trouble() == nil && !copying.Load() {
+			if r.troubled.Load() && r.session.Client.Trouble() == nil {
 				r.waited.Add(int64(notePeriod))
 			}
 			r.note()
@@ -183,12 +233,14 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 	for pause := retryPause / 10; ; pause = min(2*pause, retryPause) {
 		err := try(ctx)
 		r.close()
-		copying.Store(errors.Is(err, errCopying))
+		r.troubled.Store(!errors.Is(err, errCopying))
 		switch {
 		case err == nil:
 			return nil
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
+		case r.full != nil:
+			return noRoom{r.full}
 		case errors.Is(err, errCopying) && r.written:
 			r.say(func() string {
 				return fmt.Sprintf("waiting for node %s to finish its last copy to storage (%s so far)",
@@ -236,12 +288,13 @@ func (r *restorer) fetch(ctx context.Context) error {
 	node, stored := r.source.GetNode(), r.outputs != nil
 	saved := r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
 	var fromStorage error
-	if saved {
+	if saved && stored {
 		if fromStorage = r.fromStorage(ctx); fromStorage == nil {
 			return nil
 		}
 	}
 	held, fromNode := r.ask(ctx)
+	r.written = r.written || fromNode == nil && held.Written // the cluster may not have been told in time
 	switch {
 	case fromNode != nil:
 	case held.Owed && !held.Failing && r.written:
@@ -337,9 +390,7 @@ func (r *restorer) fromNode(ctx context.Context, cut []string) error {
 
 func (r *restorer) contents(ctx context.Context, folder string) (files []wanted, listed bool, err error) {
 	if r.store == nil {
-		if r.store, err = storage.Open(ctx, r.storageConfig()); err != nil {
-			return nil, false, err
-		}
+		r.store = detach(ctx, r.outputs.Open, min(max(r.session.RestoreWait, askLimit), silenceLimit))
 	}
 	found, listed, err := storage.Contents(ctx, r.store, folder)
 	for _, file := range found {
@@ -350,25 +401,33 @@ func (r *restorer) contents(ctx context.Context, folder string) (files []wanted,
 	return files, listed, err
 }
 
-// fromStorage takes the newest folder that has a manifest. The first release's agents write none.
-func (r *restorer) fromStorage(ctx context.Context) error {
-	folders := r.folders()
-	for i, folder := range folders {
-		files, listed, err := r.contents(ctx, folder)
-		if err != nil {
-			return err
+// newest returns the files of the first folder that has a manifest, behind the whole files of the folders before it.
+// An attempt writes no manifest until it has stored all that it was given, and the first release's agents write none.
+func (r *restorer) newest(ctx context.Context, folders []string) (files []wanted, listed bool, _ error) {
+	for _, folder := range folders {
+		found, listed, err := r.contents(ctx, folder)
+		if err != nil || listed {
+			return append(files, found...), listed, err
 		}
-		if !listed && (i < len(folders)-1 || i == 0 && r.source.GetWork().GetWritten()) {
-			continue
-		}
-		checkpoint := func(f wanted) bool { return follows(r.job.GetSpec(), f.Name) && isCheckpoint(f.Name) }
-		deletedByJob := listed && r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
-		if slices.ContainsFunc(files, checkpoint) || !r.written || deletedByJob {
-			return r.bring(ctx, "storage", files, true)
-		}
-		break
+		cut := func(f wanted) bool { return strings.HasSuffix(f.Name, storage.CutOffSuffix) }
+		files = append(files, slices.DeleteFunc(found, cut)...)
 	}
-	return errors.New("no checkpoint of the job is there")
+	return files, false, nil
+}
+
+func (r *restorer) fromStorage(ctx context.Context) error {
+	folders, told := r.folders(), r.source.GetWork()
+	files, listed, err := r.newest(ctx, folders)
+	if err != nil {
+		return err
+	}
+	checkpoint := func(f wanted) bool { return isCheckpoint(r.job.GetSpec(), f.Name) }
+	firstPassUnfinished := !listed && len(folders) == 1 && told.GetWritten()
+	deletedByJob := listed && told.GetSave() == pb.TaskWork_SAVE_DONE
+	if firstPassUnfinished || r.written && !deletedByJob && !slices.ContainsFunc(files, checkpoint) {
+		return errors.New("no checkpoint of the job is there")
+	}
+	return r.bring(ctx, "storage", files, true)
 }
 
 // lastWhole finds the stored versions of files that were cut off.
@@ -399,7 +458,15 @@ func (r *restorer) lastWhole(ctx context.Context, cut []string) (files []wanted,
 }
 
 // bring copies files to the workspace. Of two with one name the first counts. With only, the job is to find no others.
-func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) error {
+func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) (err error) {
+	if r.full != nil {
+		return r.full
+	}
+	defer func() {
+		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+			r.full = err
+		}
+	}()
 	root, err := os.OpenRoot(string(r.Workspace))
 	if err != nil {
 		return err
@@ -413,7 +480,7 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 		if !follows(spec, file.Name) || seen[file.Name] {
 			continue
 		}
-		seen[file.Name], r.written = true, r.written || isCheckpoint(file.Name)
+		seen[file.Name], r.written = true, r.written || isCheckpoint(spec, file.Name)
 		if has := present[file.Name]; has.GetSize() == file.Size && has.GetModifiedUnixNs() == file.Modified.UnixNano() {
 			delete(present, file.Name)
 		} else {
@@ -432,7 +499,7 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 		return nil
 	}
 
-	var arrived tally
+	var arrived struct{ files, bytes atomic.Int64 }
 	r.say(func() string {
 		return fmt.Sprintf("fetching the job's files from %s: %d of %d files, %s of %s", from, arrived.files.Load(), len(due),
 			humanize.IBytes(uint64(arrived.bytes.Load())), humanize.IBytes(uint64(total)))
@@ -440,15 +507,25 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(storage.FilesAtOnce)
 	for _, file := range due {
+		furthest := cmp.Or(r.furthest[file.Name], new(atomic.Int64))
+		r.furthest[file.Name] = furthest
 		group.Go(func() error {
 			if err := ctx.Err(); err != nil {
 				return err
 			}
-			if err := file.save(ctx, root, &arrived); err != nil {
+			var got int64
+			err := file.save(ctx, root, func(bytes int64) {
+				arrived.bytes.Add(bytes)
+				if got += bytes; got > furthest.Load() {
+					furthest.Store(got)
+					r.troubled.Store(false)
+					r.waited.Store(0)
+				}
+			})
+			if err != nil {
 				return fmt.Errorf("cannot copy %.200q: %w", file.Name, err)
 			}
 			arrived.files.Add(1)
-			r.waited.Store(0)
 			return nil
 		})
 	}
@@ -459,14 +536,16 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	return nil
 }
 
-func (f wanted) save(ctx context.Context, root *os.Root, arrived *tally) error {
+func (f wanted) save(ctx context.Context, root *os.Root, count func(bytes int64)) error {
 	return wholefile.Write(root, f.Name, wholefile.Attributes{Modified: f.Modified}, func(to io.Writer) error {
 		if file, ok := to.(*os.File); ok { // before it has any content; a mode that is unknown is private
 			if err := file.Chmod(cmp.Or(f.Mode.Perm(), 0o600)); err != nil {
 				return err
 			}
 		}
-		return f.fetch(ctx, io.MultiWriter(to, arrived))
+		draft := &counted{to: to, count: count}
+		err := f.fetch(ctx, draft)
+		return cmp.Or(draft.err, err)
 	})
 }
 
@@ -480,10 +559,16 @@ func (r *restorer) tellUser(root *os.Root, text string) {
 	}
 }
 
-// tally counts what has arrived.
-type tally struct{ files, bytes atomic.Int64 }
+// counted counts what is written, and keeps the disk's error, of which a store passes on only the words.
+type counted struct {
+	to    io.Writer
+	count func(bytes int64)
+	err   error
+}
 
-func (t *tally) Write(data []byte) (int, error) {
-	t.bytes.Add(int64(len(data)))
-	return len(data), nil
+func (c *counted) Write(data []byte) (int, error) {
+	n, err := c.to.Write(data)
+	c.count(int64(n))
+	c.err = cmp.Or(c.err, err)
+	return n, err
 }

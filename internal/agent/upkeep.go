@@ -30,6 +30,8 @@ func (s *session) keepUp(ctx, leaving context.Context) {
 			}
 			if known {
 				stillEnded[entry.Dir], worth[entry.Dir] = job, s.dir.valueOf(entry.Dir, job)
+			} else if r, _ := s.dir.record(entry.Dir); r.Saved && len(laterWork(job, r)) > 0 {
+				worth[entry.Dir] = spare
 			}
 		}
 		if ended = stillEnded; ctx.Err() != nil {
@@ -50,7 +52,7 @@ func (s *session) keepUp(ctx, leaving context.Context) {
 	}
 }
 
-// review starts a workspace's copy if that is owed. It reports whether nothing is, and the job has ended.
+// review starts a workspace's copy if that is owed. It reports whether the job has ended, with no copy left to make.
 func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_ *pb.Job, done bool) {
 	assignment, err := s.assignmentOf(ctx, entry)
 	job := assignment.GetJob()
@@ -61,19 +63,42 @@ func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_
 	if !recorded && job != nil {
 		r = s.adopt(entry.Dir, job)
 	}
+	// It has had its try, for the sake of its logs. The job's secrets may be gone by now.
+	saved := func(work *pb.TaskWork) bool { return work.GetSave() == pb.TaskWork_SAVE_DONE }
+	if r.Owed && r.Failing && slices.ContainsFunc(laterWork(job, r), saved) {
+		_ = s.dir.amend(entry.Dir, func(now *record) { // it holds in memory in any case
+			now.Owed = now.Owed && now.Attempt != r.Attempt
+		})
+		r.Owed = false
+	}
 	switch {
 	case r.Owed && job != nil:
 		s.resume(leaving, assignment, r)
 	case r.Owed:
-		s.Logger.Warn("keeping a workspace that is not all saved to storage, and whose job the cluster does not give",
+		s.Logger.Warn("a workspace is not all saved to storage, and the cluster does not give its job",
 			"path", string(entry.Dir), "error", err)
-		_ = s.dir.amend(entry.Dir, func(r *record) { r.Failing = true }) // it holds in memory in any case
+		if !r.Failing { // writing the record makes the workspace young again
+			_ = s.dir.amend(entry.Dir, func(r *record) { r.Failing = true }) // it holds in memory in any case
+		}
+		return nil, err == nil
 	case err != nil:
 		s.Logger.Warn("keeping a workspace whose job may not have ended", "path", string(entry.Dir), "error", err)
 	default:
 		return job, job == nil || job.GetStatus().GetState().Final()
 	}
 	return nil, false
+}
+
+// laterWork returns what is known of the attempts that have taken a workspace's files over.
+func laterWork(job *pb.Job, r record) (later []*pb.TaskWork) {
+	rank, tasks, sources := int(r.NodeRank), job.GetTasks(), job.GetSources()
+	if rank < len(tasks) && job.GetStatus().GetAttempt() > r.Attempt {
+		later = append(later, tasks[rank].GetStatus().GetWork())
+	}
+	if rank < len(sources) && sources[rank].GetAttempt() > r.Attempt {
+		later = append(later, sources[rank].GetWork())
+	}
+	return slices.DeleteFunc(later, func(work *pb.TaskWork) bool { return work == nil })
 }
 
 // assignmentOf returns nil, and no error, if the cluster has no such job.

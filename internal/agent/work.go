@@ -6,7 +6,9 @@ import (
 	"errors"
 	"maps"
 	"os"
+	"path"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -73,7 +75,7 @@ func (at *attempt) keep(takeOver bool) *work {
 	r, _ := d.record(at.Workspace)
 	w.makeMirrors(r.Folder)
 	if r.Running { // how and when the task ended is unknown
-		w.settle(func(storage.Change) storage.Doubt { return storage.StrongDoubt })
+		w.settle(func(storage.Change) storage.Doubt { return storage.StrongDoubt }, nil)
 	}
 	return w
 }
@@ -126,10 +128,30 @@ func follows(spec *pb.JobSpec, name string) bool {
 		slices.ContainsFunc(workFolders(spec), within)
 }
 
-// isCheckpoint reports whether a file that follows a job is one that it should not start without. A result is not.
-func isCheckpoint(name string) bool {
-	parts := strings.SplitN(name, "/", 4)
-	return len(parts) < 4 || parts[0] != workspace.RanksDir || parts[2] != workspace.Result
+// checkpointLike matches the paths that trainers give to their checkpoints.
+var checkpointLike = regexp.MustCompile(
+	`(?i)ckpt|checkpoint|\.(pt|pth|safetensors|distcp|bin|pkl|pickle|joblib|npz|h5|hdf5|keras|msgpack|pdparams|tar|zip)$`)
+
+// isCheckpoint reports whether a path in a workspace is one that its job should not start without. Results, logs and
+// what tools keep in dot-folders follow the job too, but are not worth its failure.
+func isCheckpoint(spec *pb.JobSpec, name string) bool {
+	var folder string
+	for _, f := range workFolders(spec) {
+		if workspace.Within(name, f) && len(f) > len(folder) {
+			folder = f
+		}
+	}
+	below := strings.TrimPrefix(name, folder)
+	switch parts := strings.SplitN(name, "/", 4); {
+	case folder == "", workspace.Grows(name), strings.Contains(path.Dir("/"+below), "/."):
+		return false
+	case path.Ext(name) == ".log", strings.Contains(path.Base(name), "tfevents"):
+		return false
+	case folder == workspace.CodeLogsDir:
+		return checkpointLike.MatchString(below)
+	default:
+		return folder != workspace.RanksDir || len(parts) < 4 || parts[2] != workspace.Result
+	}
 }
 
 // workFiles returns, by name, the files in a workspace that follow its job.
@@ -148,6 +170,16 @@ func workFiles(w workspace.Dir, spec *pb.JobSpec) map[string]*pb.FileInfo {
 		}
 	}
 	return files
+}
+
+// checkpoints counts those in the workspace.
+func (w *work) checkpoints() (count int) {
+	for name := range workFiles(w.Workspace, w.job.GetSpec()) {
+		if isCheckpoint(w.job.GetSpec(), name) {
+			count++
+		}
+	}
+	return count
 }
 
 // tell changes what the cluster is told of the work, unless the attempt was placed before the cluster knew of such.
@@ -178,7 +210,7 @@ func (w *work) announce(written bool, folders []string) {
 		}
 		// The last is kept, since it is the one that is known to have a manifest.
 		if extra := len(told.Folders) - maxFolders; extra > 0 {
-			told.Folders = slices.Delete(told.Folders, 1, 1+extra)
+			told.Folders = slices.Delete(told.Folders, maxFolders-1, maxFolders-1+extra)
 		}
 	})
 }
@@ -209,7 +241,7 @@ func (w *work) around(run func(stop context.Context)) {
 	w.mu.Lock()
 	end.at, end.atStop = cmp.Or(w.failedAt, end.at), w.atStop
 	w.mu.Unlock()
-	w.settle(end.doubt)
+	w.settle(end.doubt, new(w.checkpoints()))
 }
 
 // awaitCheckpoint looks once more when ctx has ended.
@@ -217,7 +249,7 @@ func (w *work) awaitCheckpoint(ctx context.Context, before map[string]*pb.FileIn
 	for live := true; live; {
 		live = wake.After(ctx, writtenPeriod)
 		for name, file := range workFiles(w.Workspace, w.job.GetSpec()) {
-			if isCheckpoint(name) && file.GetProblem() == "" && !proto.Equal(file, before[name]) {
+			if isCheckpoint(w.job.GetSpec(), name) && file.GetProblem() == "" && !proto.Equal(file, before[name]) {
 				w.tell(func(told *pb.TaskWork) { told.Written = true })
 				w.amend(func(r *record) { r.Written = true })
 				return
@@ -241,13 +273,13 @@ func (w *work) lookBeforeStop() {
 }
 
 // settle records that the task is gone, and which files it may have left unfinished.
-func (w *work) settle(doubt func(storage.Change) storage.Doubt) {
+func (w *work) settle(doubt func(storage.Change) storage.Doubt, checkpoints *int) {
 	var cut []string
 	if w.outputs != nil {
 		cut = w.outputs.FindCutOff(doubt)
 		w.outputs.SetCutOff(cut)
 	}
-	w.amend(func(r *record) { r.Running, r.CutOff = false, cut })
+	w.amend(func(r *record) { r.Running, r.CutOff, r.Checkpoints = false, cut, checkpoints })
 }
 
 // amend is for changes that the next agent can do without.

@@ -163,7 +163,7 @@ func TestAJobWaitsForItsCheckpointsAndThenFailsNamingTheNode(t *testing.T) {
 	spec.Resources.GpusPerInstance = 1
 	l.start(spec)
 	l.found("returns", 1, 0)
-	l.start(script("blank", 1, 0, "sleep 600"))
+	l.startReady(script("blank", 1, 0, "echo 1 >logs/metrics.csv; echo ready; sleep 600"))
 	leave()
 
 	leaveNew := l.startLeaver(l.config("new"))
@@ -289,4 +289,78 @@ func TestAnAgentMayReadOnlyTheFilesOfAJobThatIsMoving(t *testing.T) {
 	assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("moves", 2, 0))
 	_, err := agent.QueryFiles(l.ctx, &pb.FileQuery{Job: "moves", Node: "n0"})
 	assert.ErrorIs(t, err, client.ErrPermissionDenied)
+}
+
+func TestOnlyWhatMayBeACheckpointIsWaitedFor(t *testing.T) {
+	spec := &pb.JobSpec{Outputs: map[string]*pb.JobData{"a": {Path: ".state"}, "b": {Path: "logs/saves"}}}
+	for name, want := range map[string]bool{
+		"ranks/0/models/state":                     true,
+		"ranks/0/result/score.json":                false,
+		"code/outputs/state.json":                  true,
+		"code/outputs/day/time/.hydra/config.yaml": false,
+		"code/outputs/day/time/train.log":          false,
+		"code/outputs/events.out.tfevents.1":       false,
+		"code/logs/train.txt":                      false,
+		"code/logs/metrics.csv":                    false,
+		"code/logs/version_0/epoch=1.ckpt":         true,
+		"code/logs/checkpoint-500/state.json":      true,
+		"code/logs/model.pt":                       true,
+		"code/logs/saves/state":                    true,
+		"code/.state/step":                         true,
+	} {
+		assert.True(t, follows(spec, name), name)
+		assert.Equal(t, want, isCheckpoint(spec, name), name)
+	}
+}
+
+// awaitPruned restarts the agent of a job's first node with limits that keep no workspace which may go.
+func (l *lab) awaitPruned(job *pb.Job, cfg Config) {
+	l.t.Helper()
+	cfg.KeepFor = time.Nanosecond
+	l.startLeaver(cfg)
+	require.Eventually(l.t, func() bool {
+		_, err := os.Stat(string(l.workspace(job, 0)))
+		return err != nil
+	}, patience, 5*time.Millisecond)
+}
+
+func TestASavedWorkspaceIsSpareOnceItsJobHasMovedOn(t *testing.T) {
+	needLinux(t)
+	l := startLab(t, 0)
+	cfg := l.config("n0")
+	leave := l.startLeaver(cfg)
+	job := l.start(stored(counting("moves", 1), t.TempDir()))
+	l.found("moves", 1, 0)
+	leave()
+	l.startLeaver(l.config("n1"))
+	l.found("moves", 2, 0)
+	l.awaitPruned(job, cfg)
+}
+
+func TestAnOwedWorkspaceIsPrunedOnceItsCopyIsPointless(t *testing.T) {
+	needLinux(t)
+	l, host := startLab(t, 0), t.TempDir()
+	cfg := l.config("n0")
+	leave := l.startLeaver(cfg)
+	job := l.start(stored(counting("moves", 1), host))
+	l.found("moves", 1, 0)
+	leave()
+	l.startLeaver(l.config("n1"))
+	l.found("moves", 2, 0)
+	_, err := l.store.StopJob(l.ctx, "moves")
+	require.NoError(t, err)
+	l.wait(job, pb.JobState_JOB_STATE_CANCELLED)
+	require.NoError(t, os.RemoveAll(host))
+
+	forgotten := workspace.Of(cfg.WorkDir, "forgotten", 99)
+	for _, w := range []workspace.Dir{l.workspace(job, 0), forgotten} {
+		require.NoError(t, os.MkdirAll(string(w), 0o700))
+		owed := `{"attempt": 1, "written": true, "owed": true, "failing": true}`
+		require.NoError(t, os.WriteFile(filepath.Join(string(w), recordName), []byte(owed), 0o600))
+	}
+	l.awaitPruned(job, cfg)
+	require.Eventually(t, func() bool {
+		_, err := os.Stat(string(forgotten))
+		return err != nil
+	}, patience, 5*time.Millisecond)
 }

@@ -64,7 +64,7 @@ func TestAJobEndsOnlyOnceItsLastCopyIsMadeOrGivenUp(t *testing.T) {
 }
 
 func TestANodesFaultCostsAJobNothingAFewTimes(t *testing.T) {
-	l := newLab(t, 1, 1)
+	l := newLab(t, 1, 1, 1)
 	l.submit("a", 2, 1)
 	faulty := &pb.TaskStatus{State: exited, NodeFault: "its disk is full"}
 	for i := range 4 {
@@ -145,4 +145,47 @@ func TestVersion1KeepsItsRulesForJobs(t *testing.T) {
 	assert.Equal(t, "n1", l.machine.Job("a").GetSources()[0].GetNode())
 	l.report(exited, "a")
 	l.expect("a succeeded")
+}
+
+func TestATaskThatReportsNoWorkDoesNotHideEarlierCheckpoints(t *testing.T) {
+	l := newLab(t, 1, 1, 1)
+	l.submit("a", 1, 1)
+	l.log.Must(ops.DrainNode(&pb.DrainNode{Name: "n0", Evict: true}))
+	l.reportOn("n0", "a", &pb.TaskStatus{State: exited, Work: &pb.TaskWork{Written: true}})
+	l.log.Must(ops.DrainNode(&pb.DrainNode{Name: "n1", Evict: true}))
+	l.reportOn("n1", "a", &pb.TaskStatus{State: exited, Processes: []*pb.TaskProcess{{}}})
+	l.expect("a starting n2:0")
+	assert.Equal(t, "n0", l.machine.Job("a").GetSources()[0].GetNode())
+}
+
+func TestAJobThatFillsTheOnlyNodesThatSuitItFails(t *testing.T) {
+	full := &pb.TaskStatus{State: exited, ExitCode: 1, Failure: "no space", NodeFault: "its disk is full"}
+	for _, allowed := range []uint32{0, 5} {
+		l := newLab(t, 2, 1)
+		l.submit("a", 1, 2, restarts(allowed))
+		l.reportOn("n0", "a", full)
+		l.expect("a failed")
+		assert.Equal(t, "on node n0: no space; node n0 is faulty: its disk is full, and no other could take its place",
+			l.status("a").GetReason())
+		assert.EqualValues(t, 1, l.status("a").GetExitCode())
+
+		l = newLab(t, 1, 1, 1)
+		l.submit("gang", 2, 1, restarts(allowed))
+		l.reportOn("n0", "gang", full)
+		l.reportOn("n1", "gang", full)
+		l.expect("gang failed")
+	}
+}
+
+func TestAKillDuringTheLastCopyKeepsAJobsFailure(t *testing.T) {
+	l := newLab(t, 1)
+	l.submit("a", 1, 1)
+	status := ended(pb.TaskWork_SAVE_OWED)
+	status.Failure = "out of memory"
+	l.reportOn("n0", "a", status)
+	l.log.Must(ops.StopJob(&pb.StopJob{Id: "a"}))
+	l.expect("a stopping")
+	l.log.Must(ops.StopJob(&pb.StopJob{Id: "a", Kill: true}))
+	l.expect("a failed")
+	assert.Equal(t, "on node n0: out of memory", l.status("a").GetReason())
 }
