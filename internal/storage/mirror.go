@@ -16,6 +16,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sync/semaphore"
 
 	"github.com/muster/muster/internal/job/workspace"
@@ -224,7 +225,7 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 func (m *Mirror) store(
 	ctx context.Context, to Store, root *os.Root, name string, settle time.Duration, moved func(),
 ) (int64, error) {
-	as, key := whole, m.key(name)
+	as, key, sum := whole, m.key(name), xxhash.New()
 	if !m.Grows(name) {
 		// Its turn may have come long after the pass began.
 		info, err := root.Stat(name)
@@ -237,18 +238,18 @@ func (m *Mirror) store(
 		if as == notYet || as == upToDate {
 			return 0, errChanged
 		}
-		to = ofSize{to, info.Size()}
+		to = judged{to, info.Size(), as == appended, sum}
 	}
 	if as == cutOff {
 		key += CutOffSuffix
 	}
-	sent, err := send(ctx, to, root, name, key, m.Grows(name), moved)
+	sent, err := send(ctx, to, root, name, key, m.Grows(name) || as == appended, moved)
 	if err != nil {
 		return 0, err
 	}
 	stored := entry{version: sent}
 	if !m.Grows(name) {
-		stored = describe(root, name, sent)
+		stored = describe(root, name, sent, sum.Sum64())
 		stored.Unfinished = as == unfinished
 	}
 	m.mu.Lock()
@@ -263,15 +264,18 @@ func (m *Mirror) store(
 	return sent.Size, nil
 }
 
-// ofSize refuses a file that is no longer as long as it was when it was judged.
-type ofSize struct {
+// judged refuses a file that is no longer as long as it was when it was judged, unless it may grow and has. It hashes
+// what is sent, since the file may have changed again by the time that is done.
+type judged struct {
 	Store
-	size int64
+	size    int64
+	mayGrow bool
+	sum     *xxhash.Digest
 }
 
-func (s ofSize) Put(ctx context.Context, key string, size int64, from io.Reader) error {
-	if size != s.size {
+func (j judged) Put(ctx context.Context, key string, size int64, from io.Reader) error {
+	if size < j.size || size > j.size && !j.mayGrow {
 		return errChanged
 	}
-	return s.Store.Put(ctx, key, size, from)
+	return j.Store.Put(ctx, key, size, io.TeeReader(from, &summer{digest: j.sum, size: size}))
 }

@@ -30,7 +30,7 @@ const ManifestName = "muster-manifest.json"
 type entry struct {
 	version
 	Mode fs.FileMode `json:"mode,omitempty"`
-	// Identity tells the file from another that later has its name, and Sum is the hash of a small one. Zero is unknown.
+	// Identity tells the file from another that later has its name, and Sum is the hash of its ends. Zero is unknown.
 	Identity uint64 `json:"identity,omitempty"`
 	Sum      uint64 `json:"sum,omitempty"`
 	// Unfinished says that it was still being written, so it is not worth protecting.
@@ -125,7 +125,7 @@ func (m *Mirror) Inherit() error {
 	for _, folder := range m.Folders {
 		for _, file := range workspace.Walk(root, folder, MaxFiles) {
 			if name := string(file.GetPath()); file.GetProblem() == "" && fs.ValidPath(name) && !m.Grows(name) {
-				e := describe(root, name, version{file.GetSize(), file.GetModifiedUnixNs()})
+				e := describe(root, name, version{file.GetSize(), file.GetModifiedUnixNs()}, 0)
 				e.Inherited = true
 				m.sent[name] = e
 			}

@@ -18,8 +18,8 @@ const (
 	CutOffSuffix = ".cut-off"
 	// patientPasses is how many passes a file may wait before that is worth saying.
 	patientPasses = 3
-	// maxSummedBytes bounds the files that are hashed, to learn later that they have only been appended to.
-	maxSummedBytes = 64 << 20
+	// summedBytes at each end of a file are hashed, to learn later that it has only been appended to.
+	summedBytes = 32 << 20
 )
 
 // role is what a pass does with a file.
@@ -29,6 +29,8 @@ const (
 	upToDate role = iota
 	notYet
 	whole
+	// appended begins with its stored version, and may go on growing as it is sent.
+	appended
 	// unfinished is sent because any version is better than none.
 	unfinished
 	cutOff
@@ -63,8 +65,10 @@ func (m *Mirror) roleOf(root *os.Root, name string, now version, settle time.Dur
 			m.note(name, stored)
 		}
 		return upToDate
-	case protected && (stored.version == now || stored.isPrefixOf(file, now.Size)):
+	case protected && stored.version == now:
 		return whole
+	case protected && stored.isPrefixOf(file, now.Size):
+		return appended
 	case broken && (protected || writing), protected && now.Size == 0 && stored.Size > 0:
 		return notYet
 	case settled && !writing:
@@ -75,9 +79,9 @@ func (m *Mirror) roleOf(root *os.Root, name string, now version, settle time.Dur
 	return notYet
 }
 
-// describe returns the entry of a file that has, or a moment ago had, the given version.
-func describe(root *os.Root, name string, v version) entry {
-	e := entry{version: v}
+// describe returns the entry of a file that has, or a moment ago had, the given version. A sum of zero is worked out.
+func describe(root *os.Root, name string, v version, sum uint64) entry {
+	e := entry{version: v, Sum: sum}
 	file, info, err := openRegular(root, name)
 	if err != nil {
 		return e
@@ -85,26 +89,50 @@ func describe(root *os.Root, name string, v version) entry {
 	defer file.Close()
 	e.Mode = info.Mode().Perm()
 	e.Identity, _ = history(file)
-	if v.Size > 0 && v.Size <= maxSummedBytes {
-		sum := sumOf(file, v.Size)
-		if info, err := file.Stat(); err == nil && versionOf(info) == v {
-			e.Sum = sum
-		}
+	if sum == 0 {
+		e.Sum = sumOf(file, v.Size)
 	}
 	return e
 }
 
+// ends returns where the hashed head of a file ends, and where its hashed tail begins.
+func ends(size int64) (head, tail int64) {
+	head = min(size, summedBytes)
+	return head, max(head, size-summedBytes)
+}
+
+// sumOf hashes the head and the tail of a file's first size bytes.
 func sumOf(file *os.File, size int64) uint64 {
+	head, tail := ends(size)
 	sum := xxhash.New()
-	if _, err := io.Copy(sum, io.NewSectionReader(file, 0, size)); err != nil {
+	both := io.MultiReader(io.NewSectionReader(file, 0, head), io.NewSectionReader(file, tail, size-tail))
+	if _, err := io.Copy(sum, both); err != nil {
 		return 0
 	}
 	return sum.Sum64()
 }
 
-// isPrefixOf reports whether a file begins with all of the stored version, so that replacing that loses nothing.
+// summer works out what sumOf would, from all the bytes of a file as they pass.
+type summer struct {
+	digest       *xxhash.Digest
+	size, offset int64
+}
+
+func (s *summer) Write(data []byte) (int, error) {
+	head, tail := ends(s.size)
+	index := func(offset int64) int64 { return min(max(offset-s.offset, 0), int64(len(data))) }
+	_, _ = s.digest.Write(data[:index(head)])
+	_, _ = s.digest.Write(data[index(tail):])
+	s.offset += int64(len(data))
+	return len(data), nil
+}
+
+// isPrefixOf reports whether a file begins with the stored version, so that replacing that loses nothing.
 func (e entry) isPrefixOf(file *os.File, size int64) bool {
-	return e.Sum != 0 && size >= e.Size && sumOf(file, e.Size) == e.Sum
+	// A large file that has changed and has not grown may have been overwritten between the hashed ends.
+	head, tail := ends(e.Size)
+	longEnough := size > e.Size || size == e.Size && head == tail
+	return e.Sum != 0 && e.Size > 0 && longEnough && sumOf(file, e.Size) == e.Sum
 }
 
 // inspectZip knows the format of torch.save, NumPy's savez and Keras, whose directory is written last.

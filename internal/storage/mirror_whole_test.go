@@ -3,6 +3,7 @@ package storage
 import (
 	"archive/zip"
 	"bytes"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -119,4 +120,47 @@ func TestTheManifestNeverHasLessThanACheckpoint(t *testing.T) {
 	l.copy(m, 0)
 	assert.Equal(t, []string{"2.pt", "other"}, l.contents(m))
 	assert.Contains(t, l.stored(), "1.pt")
+}
+
+func interrupted(Change) Doubt { return Interrupted }
+
+func TestALargeFileThatIsHeldOpenAndAppendedToIsKeptUpWith(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	file, err := os.Create(filepath.Join(l.from, "predictions.jsonl"))
+	require.NoError(t, err)
+	defer file.Close()
+	size := int64(2*summedBytes + 1000)
+	addRow := func() {
+		_, err := file.WriteAt([]byte("row\n"), size)
+		assert.NoError(t, err)
+		size += 4
+	}
+	addRow()
+	l.copy(m, 0)
+
+	addRow()
+	want := size
+	l.onPut = func(_ string, from io.Reader) (io.Reader, error) {
+		addRow()
+		return from, nil
+	}
+	assert.Equal(t, want, l.copy(m, time.Hour).Bytes, "it is sent, though it grows meanwhile")
+	assert.Empty(t, l.mirror().FindCutOff(interrupted))
+
+	for where, offset := range map[string]int64{"head": 0, "tail": want - 5} {
+		was := make([]byte, 1)
+		_, err = file.ReadAt(was, offset)
+		require.NoError(t, err)
+		_, err = file.WriteAt([]byte("x"), offset)
+		require.NoError(t, err)
+		assert.Len(t, m.FindCutOff(interrupted), 1, "its %s was overwritten", where)
+		_, err = file.WriteAt(was, offset)
+		require.NoError(t, err)
+	}
+	require.NoError(t, file.Truncate(want))
+	_, err = file.WriteAt([]byte("x"), summedBytes+1)
+	require.NoError(t, err)
+	l.age("predictions.jsonl")
+	assert.Len(t, m.FindCutOff(interrupted), 1, "its middle was overwritten, and it has not grown")
 }
