@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path"
 	"slices"
 	"time"
 
@@ -201,11 +202,18 @@ const (
 	Interrupted
 )
 
-// FindCutOff is for when the writers are gone. It returns, in order, the changed files that they may not have finished.
-// A file that was only appended to, or was renamed into place, is never one.
+// FindCutOff is for when the writers are gone. It returns, in order, the changed files that they may not have finished,
+// and the others that have changed in the same folders, which may be parts of one checkpoint. A file that was only
+// appended to is never among them.
 func (m *Mirror) FindCutOff(doubtOf func(Change) Doubt) (names []string) {
+	var others []string
+	torn := map[string]bool{}
 	m.eachChange(func(c Change, file *os.File, size int64, stored entry) {
+		if stored.isPrefixOf(file, size) {
+			return
+		}
 		doubt := doubtOf(c)
+		finished := doubt == NoDoubt
 		isZip, broken := inspectZip(file, size)
 		identity, renamed := history(file)
 		replaced := identity != 0 && stored.Identity != 0 && identity != stored.Identity
@@ -217,10 +225,20 @@ func (m *Mirror) FindCutOff(doubtOf func(Change) Doubt) (names []string) {
 			doubt = NoDoubt
 		}
 		suspect := doubt >= SomeDoubt && size < stored.Size || doubt >= StrongDoubt && size > stored.Size
-		if (broken || suspect || doubt == Interrupted) && !stored.isPrefixOf(file, size) {
-			names = append(names, c.Name)
+		if !broken && !suspect && doubt != Interrupted {
+			others = append(others, c.Name)
+			return
+		}
+		names = append(names, c.Name)
+		if !finished { // one bad archive must not hold back the results of a job that ended well
+			torn[path.Dir(c.Name)] = true
 		}
 	})
+	for _, name := range others {
+		if torn[path.Dir(name)] {
+			names = append(names, name)
+		}
+	}
 	slices.Sort(names)
 	return names
 }

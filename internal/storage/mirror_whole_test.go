@@ -164,3 +164,24 @@ func TestALargeFileThatIsHeldOpenAndAppendedToIsKeptUpWith(t *testing.T) {
 	l.age("predictions.jsonl")
 	assert.Len(t, m.FindCutOff(interrupted), 1, "its middle was overwritten, and it has not grown")
 }
+
+func TestTheChangedFilesOfAFolderAreCutOffTogether(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	require.NoError(t, os.Mkdir(filepath.Join(l.from, "other"), 0o700))
+	for _, name := range []string{"weights", "state.json", "config", "rows.csv", "other/weights"} {
+		l.write(name, "step 9")
+		l.age(name)
+	}
+	l.copy(m, 0)
+	l.write("weights", "STEP X")
+	l.write("other/weights", "STEP X")
+	l.write("rows.csv", "step 9, step 10")
+	crashed := func(Change) Doubt { return StrongDoubt }
+	assert.Empty(t, m.FindCutOff(crashed))
+	l.write("state.json", "step 10")
+	assert.Equal(t, []string{"state.json", "weights"}, m.FindCutOff(crashed))
+
+	l.write("config", zipOf(t, "config")[:40])
+	assert.Equal(t, []string{"config"}, m.FindCutOff(func(Change) Doubt { return NoDoubt }), "after a clean end")
+}
