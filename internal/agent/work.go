@@ -72,8 +72,8 @@ func (at *attempt) keep(takeOver bool) *work {
 	}
 	r, _ := d.record(at.Workspace)
 	w.makeMirrors(r.Folder)
-	if r.Running { // how and when the task ended is unknown
-		w.settle(func(storage.Change) storage.Doubt { return storage.StrongDoubt })
+	if r.Running {
+		w.settle(doubtAfterDeath(at.Workspace))
 	}
 	return w
 }
@@ -193,6 +193,7 @@ func (w *work) around(run func(stop context.Context)) {
 		before := workFiles(w.Workspace, w.job.GetSpec()) // such as come with the code
 		watchers.Go(func() { w.awaitCheckpoint(running, before) })
 	}
+	watchers.Go(func() { w.markAlive(running) })
 	watchers.Go(func() {
 		select {
 		case <-w.stopping.Done():
