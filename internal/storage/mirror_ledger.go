@@ -141,6 +141,16 @@ func (m *Mirror) finish(tally *Tally) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	complete := true
+	for name := range m.cut {
+		if !m.lacksWhole(name) {
+			continue
+		}
+		complete = false
+		if _, known := m.sent[name]; known { // the part of it that an earlier pass sent is not to be restored
+			delete(m.sent, name)
+			m.unsaved, m.unpublished = true, true
+		}
+	}
 	for name, waits := range m.waits {
 		if m.Grows(name) {
 			continue
@@ -164,6 +174,11 @@ func (m *Mirror) finish(tally *Tally) {
 	}
 }
 
+// lists reports whether a stored file belongs in the manifest. A draft does not, since List leaves those out.
+func (m *Mirror) lists(name string) bool {
+	return !m.Grows(name) && !strings.Contains("/"+name, "/"+DraftPrefix)
+}
+
 // publish writes the manifest, if it is due.
 func (m *Mirror) publish(ctx context.Context, tally *Tally) error {
 	m.mu.Lock()
@@ -176,7 +191,7 @@ func (m *Mirror) publish(ctx context.Context, tally *Tally) error {
 	m.mu.Unlock()
 	for name, e := range listed {
 		switch {
-		case m.Grows(name), strings.Contains("/"+name, "/"+DraftPrefix): // List leaves drafts out
+		case !m.lists(name):
 			delete(listed, name)
 		case e.Inherited:
 			return nil

@@ -4,8 +4,10 @@ import (
 	"archive/zip"
 	"errors"
 	"io"
+	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -251,4 +253,34 @@ func (m *Mirror) SetCutOff(names []string) {
 	for _, name := range names {
 		m.cut[name] = true
 	}
+}
+
+// lacksWhole reports whether a file has no whole version to go back to. The caller holds mu.
+func (m *Mirror) lacksWhole(name string) bool {
+	stored, known := m.sent[name]
+	return !known || stored.Unfinished
+}
+
+// Gaps returns, in order, the files set as cut off that have no whole version. If there are any, it also returns the
+// stored files that Dir has lost, since one of those may be the checkpoint that they were to replace.
+func (m *Mirror) Gaps() (neverWhole, deleted []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.load()
+	for name := range m.cut {
+		if m.lacksWhole(name) {
+			neverWhole = append(neverWhole, name)
+		}
+	}
+	if len(neverWhole) == 0 {
+		return nil, nil
+	}
+	for name, stored := range m.sent {
+		if _, err := os.Lstat(filepath.Join(m.Dir, name)); errors.Is(err, fs.ErrNotExist) && !stored.Unfinished && m.lists(name) {
+			deleted = append(deleted, name)
+		}
+	}
+	slices.Sort(neverWhole)
+	slices.Sort(deleted)
+	return neverWhole, deleted
 }
