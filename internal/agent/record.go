@@ -28,6 +28,9 @@ type record struct {
 	// Running is cleared once the task is gone and CutOff is known. An agent that finds it set follows one that died.
 	Running bool     `json:"running,omitempty"`
 	CutOff  []string `json:"cut_off,omitempty"`
+	// NeverWhole are those of CutOff that have no whole version, and Deleted the stored files that stand in for them.
+	NeverWhole []string `json:"never_whole,omitempty"`
+	Deleted    []string `json:"deleted,omitempty"`
 	// Owed says that storage may lack some of the files, and Saved that it has all. Failing says that nobody should
 	// wait for the copy.
 	Owed    bool `json:"owed,omitempty"`

@@ -58,7 +58,7 @@ type restorer struct {
 	doing atomic.Pointer[func() string]
 }
 
-// wanted is a file to restore.
+// wanted is a file to restore or, if it has no fetch, to keep from the job.
 type wanted struct {
 	storage.Mirrored
 	fetch func(context.Context, io.Writer) error
@@ -92,7 +92,7 @@ func (w *work) restore(ctx context.Context) error {
 	} else if len(held.CutOff) > 0 && w.outputs != nil {
 		r.written = true
 		err = r.persist(ctx, func(ctx context.Context) error {
-			files, err := r.lastWhole(ctx, held.CutOff)
+			files, err := r.lastWhole(ctx, held)
 			if err != nil {
 				return err
 			}
@@ -249,7 +249,7 @@ func (r *restorer) fetch(ctx context.Context) error {
 	case held.Saved && stored && !saved && r.fromStorage(ctx) == nil:
 		return nil
 	default:
-		if fromNode = r.fromNode(ctx, held.CutOff); fromNode == nil {
+		if fromNode = r.fromNode(ctx, held); fromNode == nil {
 			return nil
 		}
 	}
@@ -308,13 +308,13 @@ func (r *restorer) ask(ctx context.Context) (held record, _ error) {
 	return held, nil
 }
 
-func (r *restorer) fromNode(ctx context.Context, cut []string) error {
+func (r *restorer) fromNode(ctx context.Context, held record) error {
 	node := r.source.GetNode()
 	listed, err := transfer.ListWorkspace(ctx, r.session.Client, r.job, node, workFolders(r.job.GetSpec()))
 	if err != nil {
 		return err
 	}
-	files, err := r.lastWhole(ctx, cut)
+	files, err := r.lastWhole(ctx, held)
 	if err != nil {
 		return err
 	}
@@ -372,9 +372,14 @@ func (r *restorer) fromStorage(ctx context.Context) error {
 }
 
 // lastWhole finds the stored versions of files that were cut off.
-func (r *restorer) lastWhole(ctx context.Context, cut []string) (files []wanted, _ error) {
+func (r *restorer) lastWhole(ctx context.Context, held record) (files []wanted, _ error) {
+	cut := slices.Concat(held.CutOff, held.Deleted)
+	cut = slices.DeleteFunc(cut, func(name string) bool { return slices.Contains(held.NeverWhole, name) })
+	for _, name := range held.NeverWhole {
+		files = append(files, wanted{Mirrored: storage.Mirrored{Name: name}})
+	}
 	if len(cut) == 0 || r.outputs == nil {
-		return nil, nil
+		return files, nil
 	}
 	missing := map[string]bool{}
 	for _, name := range cut {
@@ -413,7 +418,10 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 		if !follows(spec, file.Name) || seen[file.Name] {
 			continue
 		}
-		seen[file.Name], r.written = true, r.written || isCheckpoint(file.Name)
+		if seen[file.Name] = true; file.fetch == nil {
+			continue
+		}
+		r.written = r.written || isCheckpoint(file.Name)
 		if has := present[file.Name]; has.GetSize() == file.Size && has.GetModifiedUnixNs() == file.Modified.UnixNano() {
 			delete(present, file.Name)
 		} else {

@@ -195,7 +195,7 @@ func (s *syncer) savedNote(leftOut []string) string {
 		note += fmt.Sprintf(", leaving out %d, such as %s", len(leftOut), leftOut[0])
 	}
 	if r, _ := s.dir.record(s.Workspace); len(r.CutOff) > 0 {
-		note += fmt.Sprintf("; %d may have been cut off, such as %.200q: its last whole version keeps the name, "+
+		note += fmt.Sprintf("; %d may have been cut off, such as %.200q: any whole version keeps the name, "+
 			"and this one ends in %s", len(r.CutOff), r.CutOff[0], storage.CutOffSuffix)
 	}
 	return note

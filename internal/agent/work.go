@@ -243,12 +243,13 @@ func (w *work) lookBeforeStop() {
 
 // settle records that the task is gone, and which files it may have left unfinished.
 func (w *work) settle(doubt func(storage.Change) storage.Doubt) {
-	var cut []string
+	var cut, neverWhole, deleted []string
 	if w.outputs != nil {
 		cut = w.outputs.FindCutOff(doubt)
 		w.outputs.SetCutOff(cut)
+		neverWhole, deleted = w.outputs.Gaps()
 	}
-	w.amend(func(r *record) { r.Running, r.CutOff = false, cut })
+	w.amend(func(r *record) { r.Running, r.CutOff, r.NeverWhole, r.Deleted = false, cut, neverWhole, deleted })
 }
 
 // amend is for changes that the next agent can do without.
