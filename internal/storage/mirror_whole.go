@@ -12,6 +12,8 @@ import (
 	"time"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/muster/muster/internal/job/workspace"
 )
 
 // This file decides whether a file is whole, and so may replace its stored version.
@@ -182,6 +184,34 @@ func (m *Mirror) eachChange(visit func(c Change, file *os.File, size int64, stor
 	}
 }
 
+// eachBrokenNew visits the zip archives that have no directory, and no whole version in storage.
+func (m *Mirror) eachBrokenNew(visit func(Change)) {
+	root, err := os.OpenRoot(m.Dir)
+	if err != nil {
+		return
+	}
+	defer root.Close()
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.load()
+	for _, folder := range m.Folders {
+		for _, found := range workspace.Walk(root, folder, MaxFiles) {
+			name := string(found.GetPath())
+			if found.GetProblem() != "" || !fs.ValidPath(name) || m.Grows(name) || !m.lacksWhole(name) {
+				continue
+			}
+			file, info, err := openRegular(root, name)
+			if err != nil {
+				continue
+			}
+			if _, broken := inspectZip(file, info.Size()); broken {
+				visit(Change{Name: name, Modified: info.ModTime()})
+			}
+			_ = file.Close()
+		}
+	}
+}
+
 // Changes returns, by name, the files whose next copy would replace a whole version.
 func (m *Mirror) Changes() map[string]Change {
 	changes := map[string]Change{}
@@ -204,7 +234,7 @@ const (
 	Interrupted
 )
 
-// FindCutOff is for when the writers are gone. It returns, in order, the changed files that they may not have finished,
+// FindCutOff is for when the writers are gone. It returns, in order, the files that they may not have finished,
 // and the others that have changed in the same folders, which may be parts of one checkpoint. A file that was only
 // appended to is never among them.
 func (m *Mirror) FindCutOff(doubtOf func(Change) Doubt) (names []string) {
@@ -236,13 +266,18 @@ func (m *Mirror) FindCutOff(doubtOf func(Change) Doubt) (names []string) {
 			torn[path.Dir(c.Name)] = true
 		}
 	})
+	m.eachBrokenNew(func(c Change) {
+		if doubtOf(c) != NoDoubt {
+			names, torn[path.Dir(c.Name)] = append(names, c.Name), true
+		}
+	})
 	for _, name := range others {
 		if torn[path.Dir(name)] {
 			names = append(names, name)
 		}
 	}
 	slices.Sort(names)
-	return names
+	return slices.Compact(names) // one of Folders may be within another
 }
 
 // SetCutOff has the named files stored beside their whole versions, with CutOffSuffix.

@@ -185,3 +185,39 @@ func TestTheChangedFilesOfAFolderAreCutOffTogether(t *testing.T) {
 	l.write("config", zipOf(t, "config")[:40])
 	assert.Equal(t, []string{"config"}, m.FindCutOff(func(Change) Doubt { return NoDoubt }), "after a clean end")
 }
+
+func TestABrokenArchiveUnderANewNameTakesNoCheckpointsPlace(t *testing.T) {
+	archive := zipOf(t, strings.Repeat("weights", 100))
+	for _, when := range []string{"unclean end", "part of it was sent", "clean end"} {
+		l := newLab(t)
+		m := l.mirror()
+		m.Manifest = true
+		l.write("100.pt", archive)
+		l.copy(m, 0)
+		if when == "part of it was sent" {
+			for range patientPasses + 1 {
+				l.write("200.pt", "")
+				l.copy(m, time.Hour)
+			}
+			require.Contains(t, l.contents(m), "200.pt")
+		}
+		require.NoError(t, os.Remove(filepath.Join(l.from, "100.pt")))
+		l.write("200.pt", archive[:400])
+		doubt := SomeDoubt
+		if when == "clean end" {
+			doubt = NoDoubt
+		}
+		m.SetCutOff(m.FindCutOff(func(Change) Doubt { return doubt }))
+		neverWhole, deleted := m.Gaps()
+		l.copy(m, 0)
+		if when == "clean end" {
+			assert.Empty(t, append(neverWhole, deleted...))
+			assert.Equal(t, []string{"200.pt"}, l.contents(m))
+			continue
+		}
+		assert.Equal(t, [][]string{{"200.pt"}, {"100.pt"}}, [][]string{neverWhole, deleted}, when)
+		assert.Equal(t, []string{"100.pt"}, l.contents(m), when)
+		assert.Equal(t, archive[:400], l.stored()["200.pt"+CutOffSuffix], when)
+		assert.Empty(t, l.stored()["200.pt"], when)
+	}
+}
