@@ -74,8 +74,8 @@ func (at *attempt) keep(takeOver bool) *work {
 	}
 	r, _ := d.record(at.Workspace)
 	w.makeMirrors(r.Folder)
-	if r.Running { // how and when the task ended is unknown
-		w.settle(func(storage.Change) storage.Doubt { return storage.StrongDoubt }, nil)
+	if r.Running {
+		w.settle(doubtAfterDeath(at.Workspace), nil)
 	}
 	return w
 }
@@ -225,6 +225,7 @@ func (w *work) around(run func(stop context.Context)) {
 		before := workFiles(w.Workspace, w.job.GetSpec()) // such as come with the code
 		watchers.Go(func() { w.awaitCheckpoint(running, before) })
 	}
+	watchers.Go(func() { w.markAlive(running) })
 	watchers.Go(func() {
 		select {
 		case <-w.stopping.Done():
@@ -274,12 +275,16 @@ func (w *work) lookBeforeStop() {
 
 // settle records that the task is gone, and which files it may have left unfinished.
 func (w *work) settle(doubt func(storage.Change) storage.Doubt, checkpoints *int) {
-	var cut []string
+	var cut, neverWhole, deleted []string
 	if w.outputs != nil {
 		cut = w.outputs.FindCutOff(doubt)
 		w.outputs.SetCutOff(cut)
+		neverWhole, deleted = w.outputs.Gaps()
 	}
-	w.amend(func(r *record) { r.Running, r.CutOff, r.Checkpoints = false, cut, checkpoints })
+	w.amend(func(r *record) {
+		r.Running, r.Checkpoints = false, checkpoints
+		r.CutOff, r.NeverWhole, r.Deleted = cut, neverWhole, deleted
+	})
 }
 
 // amend is for changes that the next agent can do without.

@@ -30,7 +30,7 @@ const ManifestName = "muster-manifest.json"
 type entry struct {
 	version
 	Mode fs.FileMode `json:"mode,omitempty"`
-	// Identity tells the file from another that later has its name, and Sum is the hash of a small one. Zero is unknown.
+	// Identity tells the file from another that later has its name, and Sum is the hash of its ends. Zero is unknown.
 	Identity uint64 `json:"identity,omitempty"`
 	Sum      uint64 `json:"sum,omitempty"`
 	// Unfinished says that it was still being written, so it is not worth protecting.
@@ -125,7 +125,7 @@ func (m *Mirror) Inherit() error {
 	for _, folder := range m.Folders {
 		for _, file := range workspace.Walk(root, folder, MaxFiles) {
 			if name := string(file.GetPath()); file.GetProblem() == "" && fs.ValidPath(name) && !m.Grows(name) {
-				e := describe(root, name, version{file.GetSize(), file.GetModifiedUnixNs()})
+				e := describe(root, name, version{file.GetSize(), file.GetModifiedUnixNs()}, 0)
 				e.Inherited = true
 				m.sent[name] = e
 			}
@@ -141,6 +141,16 @@ func (m *Mirror) finish(tally *Tally) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	complete := true
+	for name := range m.cut {
+		if !m.lacksWhole(name) {
+			continue
+		}
+		complete = false
+		if _, known := m.sent[name]; known { // the part of it that an earlier pass sent is not to be restored
+			delete(m.sent, name)
+			m.unsaved, m.unpublished = true, true
+		}
+	}
 	for name, waits := range m.waits {
 		if m.Grows(name) {
 			continue
@@ -164,6 +174,11 @@ func (m *Mirror) finish(tally *Tally) {
 	}
 }
 
+// lists reports whether a stored file belongs in the manifest. A draft does not, since List leaves those out.
+func (m *Mirror) lists(name string) bool {
+	return !m.Grows(name) && !strings.Contains("/"+name, "/"+DraftPrefix)
+}
+
 // publish writes the manifest, if it is due.
 func (m *Mirror) publish(ctx context.Context, tally *Tally) error {
 	m.mu.Lock()
@@ -176,7 +191,7 @@ func (m *Mirror) publish(ctx context.Context, tally *Tally) error {
 	m.mu.Unlock()
 	for name, e := range listed {
 		switch {
-		case m.Grows(name), strings.Contains("/"+name, "/"+DraftPrefix): // List leaves drafts out
+		case !m.lists(name):
 			delete(listed, name)
 		case e.Inherited:
 			return nil

@@ -3,6 +3,7 @@ package storage
 import (
 	"archive/zip"
 	"bytes"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -119,4 +120,104 @@ func TestTheManifestNeverHasLessThanACheckpoint(t *testing.T) {
 	l.copy(m, 0)
 	assert.Equal(t, []string{"2.pt", "other"}, l.contents(m))
 	assert.Contains(t, l.stored(), "1.pt")
+}
+
+func interrupted(Change) Doubt { return Interrupted }
+
+func TestALargeFileThatIsHeldOpenAndAppendedToIsKeptUpWith(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	file, err := os.Create(filepath.Join(l.from, "predictions.jsonl"))
+	require.NoError(t, err)
+	defer file.Close()
+	size := int64(2*summedBytes + 1000)
+	addRow := func() {
+		_, err := file.WriteAt([]byte("row\n"), size)
+		assert.NoError(t, err)
+		size += 4
+	}
+	addRow()
+	l.copy(m, 0)
+
+	addRow()
+	want := size
+	l.onPut = func(_ string, from io.Reader) (io.Reader, error) {
+		addRow()
+		return from, nil
+	}
+	assert.Equal(t, want, l.copy(m, time.Hour).Bytes, "it is sent, though it grows meanwhile")
+	assert.Empty(t, l.mirror().FindCutOff(interrupted))
+
+	for where, offset := range map[string]int64{"head": 0, "tail": want - 5} {
+		was := make([]byte, 1)
+		_, err = file.ReadAt(was, offset)
+		require.NoError(t, err)
+		_, err = file.WriteAt([]byte("x"), offset)
+		require.NoError(t, err)
+		assert.Len(t, m.FindCutOff(interrupted), 1, "its %s was overwritten", where)
+		_, err = file.WriteAt(was, offset)
+		require.NoError(t, err)
+	}
+	require.NoError(t, file.Truncate(want))
+	_, err = file.WriteAt([]byte("x"), summedBytes+1)
+	require.NoError(t, err)
+	l.age("predictions.jsonl")
+	assert.Len(t, m.FindCutOff(interrupted), 1, "its middle was overwritten, and it has not grown")
+}
+
+func TestTheChangedFilesOfAFolderAreCutOffTogether(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	require.NoError(t, os.Mkdir(filepath.Join(l.from, "other"), 0o700))
+	for _, name := range []string{"weights", "state.json", "config", "rows.csv", "other/weights"} {
+		l.write(name, "step 9")
+		l.age(name)
+	}
+	l.copy(m, 0)
+	l.write("weights", "STEP X")
+	l.write("other/weights", "STEP X")
+	l.write("rows.csv", "step 9, step 10")
+	crashed := func(Change) Doubt { return StrongDoubt }
+	assert.Empty(t, m.FindCutOff(crashed))
+	l.write("state.json", "step 10")
+	assert.Equal(t, []string{"state.json", "weights"}, m.FindCutOff(crashed))
+
+	l.write("config", zipOf(t, "config")[:40])
+	assert.Equal(t, []string{"config"}, m.FindCutOff(func(Change) Doubt { return NoDoubt }), "after a clean end")
+}
+
+func TestABrokenArchiveUnderANewNameTakesNoCheckpointsPlace(t *testing.T) {
+	archive := zipOf(t, strings.Repeat("weights", 100))
+	for _, when := range []string{"unclean end", "part of it was sent", "clean end"} {
+		l := newLab(t)
+		m := l.mirror()
+		m.Manifest = true
+		l.write("100.pt", archive)
+		l.copy(m, 0)
+		if when == "part of it was sent" {
+			for range patientPasses + 1 {
+				l.write("200.pt", "")
+				l.copy(m, time.Hour)
+			}
+			require.Contains(t, l.contents(m), "200.pt")
+		}
+		require.NoError(t, os.Remove(filepath.Join(l.from, "100.pt")))
+		l.write("200.pt", archive[:400])
+		doubt := SomeDoubt
+		if when == "clean end" {
+			doubt = NoDoubt
+		}
+		m.SetCutOff(m.FindCutOff(func(Change) Doubt { return doubt }))
+		neverWhole, deleted := m.Gaps()
+		l.copy(m, 0)
+		if when == "clean end" {
+			assert.Empty(t, append(neverWhole, deleted...))
+			assert.Equal(t, []string{"200.pt"}, l.contents(m))
+			continue
+		}
+		assert.Equal(t, [][]string{{"200.pt"}, {"100.pt"}}, [][]string{neverWhole, deleted}, when)
+		assert.Equal(t, []string{"100.pt"}, l.contents(m), when)
+		assert.Equal(t, archive[:400], l.stored()["200.pt"+CutOffSuffix], when)
+		assert.Empty(t, l.stored()["200.pt"], when)
+	}
 }
