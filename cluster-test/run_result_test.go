@@ -57,7 +57,10 @@ func TestRunDoesNotTrainAloneInALargerJob(t *testing.T) {
 	}
 	for settings, named := range map[string]string{
 		"WORLD_SIZE=4":                    "WORLD_SIZE=4",
-		"WORLD_SIZE=2 RANK=0":             "WORLD_SIZE=2",
+		"WORLD_SIZE=2 RANK=1":             "WORLD_SIZE=2",
+		"WORLD_SIZE=2 NODE_RANK=1":        "WORLD_SIZE=2",
+		"WORLD_SIZE=4 PET_NNODES=1":       "WORLD_SIZE=4",
+		"WORLD_SIZE=4 PET_NNODES=1:1":     "WORLD_SIZE=4",
 		"MUSTER_NODE_COUNT=2 NODE_RANK=1": "MUSTER_NODE_COUNT=2",
 		"PET_NNODES=2 PET_RDZV_ID=none":   "PET_NNODES=2",
 		"PET_NODE_RANK=first":             "PET_NODE_RANK",
@@ -67,17 +70,42 @@ func TestRunDoesNotTrainAloneInALargerJob(t *testing.T) {
 		assert.Contains(t, ended.stderr, named)
 		assert.Empty(t, ended.stdout, settings)
 	}
-	assert.Zero(t, launch("WORLD_SIZE=2").status)
-	assert.Zero(t, launch("WORLD_SIZE=4 RANK=1 PET_NNODES=2", "--nnodes=1").status)
+	assert.Equal(t, 2, launch("WORLD_SIZE=2 RANK=0", "--nproc-per-node=3").status, "this size counts nodes")
+
+	for _, settings := range []string{"WORLD_SIZE=2", "WORLD_SIZE=2 NODE_RANK=0", "WORLD_SIZE=2 RANK=0 PET_NNODES=1"} {
+		assert.Zero(t, launch(settings).status, settings)
+	}
+	assert.Zero(t, launch("WORLD_SIZE=2 NODE_RANK=0 MUSTER_NODE_COUNT=1", "--nproc-per-node=3").status)
+	overruled := launch("WORLD_SIZE=4 RANK=1 PET_NNODES=2", "--nnodes=1")
+	assert.Zero(t, overruled.status)
+	assert.Contains(t, overruled.stderr, "the flags overrule what the environment suggests: PET_NNODES=2")
+}
+
+func TestPodsThatAreJobsOfTheirOwnEachRunTheCommand(t *testing.T) {
+	t.Parallel()
+	j := startCluster(t, 1).job("")
+	var pods []*process
+	for _, rank := range []string{"0", "1"} {
+		cmd := j.muster("run", "--nnodes=1", "sh", "-c", `echo working; until [ -e "$0/end" ]; do sleep 0.05; done`, j.dir)
+		pod := start(t, withEnv(cmd, "PET_NNODES=2", "PET_RDZV_ID=tune", "PET_NODE_RANK="+rank))
+		pod.waitLine(`working`)
+		pods = append(pods, pod)
+	}
+	j.open("end")
+	for _, pod := range pods {
+		pod.succeed()
+	}
 }
 
 func TestTorchrunDoesNotTrainAloneInALargerJob(t *testing.T) {
 	t.Parallel()
 	j := startCluster(t, 1).job(`echo trained`)
-	ended := run(t, withEnv(j.torchrunCommand(j.Endpoints(), "a"), "WORLD_SIZE=2", "RANK=1"))
-	assert.NotZero(t, ended.status)
-	assert.Contains(t, ended.stderr, "WORLD_SIZE=2")
-	assert.Empty(t, ended.stdout)
+	for _, settings := range []string{"WORLD_SIZE=2 RANK=1", "WORLD_SIZE=2 PET_NNODES=1"} {
+		ended := run(t, withEnv(j.torchrunCommand(j.Endpoints(), "a"), strings.Fields(settings)...))
+		assert.NotZero(t, ended.status, settings)
+		assert.Contains(t, ended.stderr, "WORLD_SIZE=2")
+		assert.Empty(t, ended.stdout, settings)
+	}
 }
 
 func TestLogDirectoryThatTakesNoNewFileStopsNoJob(t *testing.T) {

@@ -14,10 +14,10 @@ import (
 // discover sets the flags that were left out from the environment, and says so. It
 // returns what the ranks need to share a machine with other tasks' ranks.
 func (f *nodeFlags) discover(cmd *cobra.Command) (rankEnv func(localRank int) []string, err error) {
-	if err := takeTorchrunVariables(cmd); err != nil {
+	sized := cmd.Flags().Changed("nnodes") // on the command line, since only that overrules the environment
+	if err := f.takeTorchrunVariables(cmd); err != nil {
 		return nil, err
 	}
-	sized := cmd.Flags().Changed("nnodes")
 	if rankEnv, err = f.followScheduler(cmd); err != nil || sized {
 		return rankEnv, err
 	}
@@ -26,7 +26,7 @@ func (f *nodeFlags) discover(cmd *cobra.Command) (rankEnv func(localRank int) []
 
 func (f *nodeFlags) followScheduler(cmd *cobra.Command) (rankEnv func(localRank int) []string, err error) {
 	given := cmd.Flags().Changed
-	if given("nnodes") && (f.nnodes == "1" || f.nnodes == "1:1") {
+	if given("nnodes") && sameSize(f.nnodes, "1") {
 		return nil, nil // a job of its own, whatever the other tasks do
 	}
 	place, err := discover.Find(thisHost())

@@ -14,9 +14,19 @@ import (
 
 // takeTorchrunVariables sets the flags that were left out from torchrun's PET_ variables. Those are all that
 // Kubeflow tells a launcher.
-func takeTorchrunVariables(cmd *cobra.Command) error {
+func (f *nodeFlags) takeTorchrunVariables(cmd *cobra.Command) error {
+	flags := []string{"rdzv-id", "nnodes", "node-rank", "nproc-per-node", "max-restarts"}
+	if cmd.Flags().Changed("nnodes") {
+		if size := strings.TrimSpace(os.Getenv("PET_NNODES")); size != "" && !sameSize(size, f.nnodes) {
+			notef(cmd, "the flags overrule what the environment suggests: PET_NNODES=%s", size)
+		}
+		if sameSize(f.nnodes, "1") {
+			// A job of its own. Under a shared id, all pods but one would be spares and run nothing.
+			flags = []string{"nproc-per-node", "max-restarts"}
+		}
+	}
 	var taken []string
-	for _, flag := range []string{"rdzv-id", "nnodes", "node-rank", "nproc-per-node", "max-restarts"} {
+	for _, flag := range flags {
 		name := "PET_" + strings.ToUpper(strings.ReplaceAll(flag, "-", "_"))
 		value := strings.TrimSpace(os.Getenv(name))
 		// Every job that names no id has torchrun's "none", and their nodes would mix.
@@ -34,10 +44,13 @@ func takeTorchrunVariables(cmd *cobra.Command) error {
 	return nil
 }
 
+// sameSize compares two values of --nnodes, of which N is short for N:N.
+func sameSize(a, b string) bool { return a == b || a == b+":"+b || b == a+":"+a }
+
 // checkNotAlone is for a node that was not told --nnodes. If it is about to run as a job of its own while the
 // environment speaks of other nodes, each of those would train alone and succeed.
 func (f *nodeFlags) checkNotAlone(cmd *cobra.Command) error {
-	if f.nnodes != "1" {
+	if !sameSize(f.nnodes, "1") {
 		return nil
 	}
 	count := func(name string) int {
@@ -45,12 +58,16 @@ func (f *nodeFlags) checkNotAlone(cmd *cobra.Command) error {
 		return n
 	}
 	var signs []string
-	if nodes := count("MUSTER_NODE_COUNT"); nodes > 1 {
+	nodes := count("MUSTER_NODE_COUNT")
+	if nodes > 1 {
 		signs = append(signs, fmt.Sprint("MUSTER_NODE_COUNT=", nodes))
 	}
-	// A user may export the size of a job of one node, but only an outer launcher gives it a rank too.
-	placed := os.Getenv("RANK") != "" || os.Getenv("NODE_RANK") != ""
-	if size := count("WORLD_SIZE"); size > 1 && (placed || size > f.cfg.Ranks) {
+	// WORLD_SIZE counts ranks, but some outer launchers count nodes with it, and give each its place.
+	placed, rank := os.Getenv("RANK") != "", count("RANK")
+	if nodes != 1 { // an agent sets NODE_RANK for every job
+		placed, rank = placed || os.Getenv("NODE_RANK") != "", max(rank, count("NODE_RANK"))
+	}
+	if size := count("WORLD_SIZE"); size > 1 && (size > f.cfg.Ranks || rank > 0 || placed && size < f.cfg.Ranks) {
 		signs = append(signs, fmt.Sprint("WORLD_SIZE=", size))
 	}
 	if place, _ := discover.Find(thisHost()); place != nil && place.Nodes > 1 {

@@ -65,13 +65,14 @@ def address_flags(local_addr: str | None) -> list[str]:
 
 
 def size_flags(least: int, most: int) -> list[str]:
-    """Translate --nnodes, unless it is torchrun's default, which the sidecar checks against the environment."""
-    return [] if most == 1 and _left_out("nnodes") else [f"--nnodes={least}:{most}"]
+    """Translate --nnodes, unless it is a 1 that nobody typed, which the sidecar checks against the environment."""
+    return [] if most == 1 and _is_torchrun() and not _typed("nnodes") else [f"--nnodes={least}:{most}"]
 
 
 def restart_flags(max_restarts: int) -> list[str]:
     """Translate --max-restarts, unless it is torchrun's default, by which no job would outlive a node."""
-    return [] if max_restarts == 0 and _left_out("max-restarts") else [f"--max-restarts={max_restarts}"]
+    left_out = _is_torchrun() and not _given("max-restarts")
+    return [] if max_restarts == 0 and left_out else [f"--max-restarts={max_restarts}"]
 
 
 def grace_flags(seconds: int | None) -> list[str]:
@@ -80,11 +81,14 @@ def grace_flags(seconds: int | None) -> list[str]:
     return [] if seconds is None or seconds == _DEFAULT_GRACE and not given else [f"--shutdown-grace={seconds}s"]
 
 
+def _typed(option: str) -> bool:
+    return any(re.match(f"--{option.replace('-', '[-_]')}(=|$)", arg) for arg in sys.argv)
+
+
 def _given(option: str) -> bool:
-    pattern = f"--{option.replace('-', '[-_]')}(=|$)"
-    return f"PET_{option.replace('-', '_').upper()}" in os.environ or any(re.match(pattern, arg) for arg in sys.argv)
+    return f"PET_{option.replace('-', '_').upper()}" in os.environ or _typed(option)
 
 
-def _left_out(option: str) -> bool:
-    """Only torchrun's command line can tell: a caller of elastic_launch gives every setting."""
-    return os.path.basename(sys.argv[0]) in ("torchrun", "run.py", "launch.py") and not _given(option)
+def _is_torchrun() -> bool:
+    """Only on torchrun's command line can an option be left out: a caller of elastic_launch gives every setting."""
+    return os.path.basename(sys.argv[0]) in ("torchrun", "run.py", "launch.py")
