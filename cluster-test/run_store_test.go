@@ -41,6 +41,18 @@ func TestStoreStaysOpenWhileAnotherNodesRanksSave(t *testing.T) {
 	})
 }
 
+func TestNodeThatHasLeftStopsServingAStoreThatItCannotReach(t *testing.T) {
+	t.Parallel()
+	j := startCluster(t, 1).job(`[ $NODE = a ] || trap '' TERM; echo ready; gate never`, "--nnodes=2", "--shutdown-grace=1h")
+	a, b := j.node("a", "--cluster-timeout=3s"), j.node("b")
+	a.waitLine(`ready`)
+	b.waitLine(`ready`)
+	a.Signal(syscall.SIGTERM)
+	a.waitLine(`serving the store until`)
+	j.Members[0].Kill()
+	assert.Contains(t, a.wait().stderr, "no longer serving the store")
+}
+
 func TestStoreIsThereWhenEveryLauncherReturns(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)

@@ -35,6 +35,8 @@ const (
 	recheckPeriod = 30 * time.Second
 	// partingTimeout bounds each step of leaving that needs the cluster.
 	partingTimeout = 3 * time.Second
+	// partingOutage is the longest outage through which a node that has left goes on serving the store.
+	partingOutage = 10 * time.Second
 )
 
 // Config describes a node and the run that it is to join.
@@ -226,15 +228,27 @@ func (n *Node) sitOut(ctx context.Context) error {
 }
 
 // Leave is Close for a node whose ranks are gone. If other nodes' ranks use its proxy,
-// it serves them until they are gone too, or ctx ends.
+// it serves them until they are gone too, the cluster stays out of reach, or ctx ends.
 func (n *Node) Leave(ctx context.Context) {
 	defer n.Close()
 	n.end()
 	n.tasks.Wait()
 	n.dropLease() // which ends the round, if it is still running
-	if n.round == nil || n.round.GetNodes() == 1 || n.cfg.LocalStore || n.cfg.Client.Trouble() != nil {
+	if n.round == nil || n.round.GetNodes() == 1 || n.cfg.LocalStore {
 		return
 	}
+	ctx, giveUp := context.WithCancel(ctx)
+	defer giveUp()
+	n.tasks.Go(func() {
+		every(ctx, contactPeriod, func() {
+			n.contact.record(n.cfg.Client.Trouble())
+			since, trouble := n.contact.state()
+			if trouble != nil && n.contact.clock.Since(since) >= min(partingOutage, n.cfg.ClusterTimeout) {
+				n.notifyf("no longer serving the store, since the cluster is out of reach: %v", trouble)
+				giveUp()
+			}
+		})
+	})
 	news := time.AfterFunc(quietOutage, func() { n.notifyf("serving the store until the other nodes' ranks have stopped") })
 	defer news.Stop()
 	n.round.awaitStoreClosed(ctx)
