@@ -110,7 +110,11 @@ func (l *launcher) runRound(round *membership.Round) error {
 	})
 	sig := l.supervise(round, group)
 	succeeded := group.Succeeded()
-	group.Interrupt(sig)
+	if l.signals.stopping.Err() != nil {
+		group.Interrupt(sig)
+	} else {
+		group.InterruptNow(sig)
+	}
 	grace, cancel := l.signals.grace()
 	defer cancel()
 	err := group.Stop(grace)

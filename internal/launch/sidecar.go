@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -100,6 +101,8 @@ type Sidecar struct {
 	Events   *json.Encoder
 
 	signals *signals
+	// signalled is set before the Stop that follows a Signal is served, which signals may hear of later.
+	signalled atomic.Bool
 
 	mu    sync.Mutex
 	ranks []sidecarRank // of the round under way
@@ -153,6 +156,7 @@ func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest, re
 		case request.Ranks != nil && len(request.Ranks) != s.Node.Ranks:
 			return fmt.Errorf("the launcher describes %d ranks, but joined with %d", len(request.Ranks), s.Node.Ranks)
 		case request.Signal != 0: // it must not wait for a Stop to finish
+			s.signalled.Store(true)
 			select {
 			case received <- request.Signal:
 			default:
@@ -204,7 +208,7 @@ func (s *Sidecar) stopRanks(ctx context.Context, round *membership.Round, stop *
 	defer cancel()
 	grace, release := wake.Either(grace, ctx)
 	defer release()
-	killed, err := ranks.StopForeign(grace, stop.PIDs, stop.Signal, witness)
+	killed, err := ranks.StopForeign(grace, stop.PIDs, stop.Signal, s.signalled.Load(), witness)
 	if report := s.signals.describeKill(killed, round.Rank(0), "--shutdown-timeout"); report != "" && ctx.Err() == nil {
 		s.Node.Notify(report)
 	}

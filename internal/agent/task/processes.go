@@ -173,7 +173,11 @@ func (t *task) endProcesses(kill context.Context) {
 	}
 	if grace.Err() == nil {
 		for _, g := range t.groups {
-			g.Interrupt(syscall.SIGTERM)
+			if t.leaving { // the agent was signalled, and so perhaps was every process
+				g.Interrupt(syscall.SIGTERM)
+			} else {
+				g.InterruptNow(syscall.SIGTERM)
+			}
 		}
 	}
 	// Together, so that a process that cannot be killed shields no other.

@@ -38,8 +38,8 @@ func (f *foreignFamily) members(all []kin) (found []kin) {
 }
 
 // StopForeign does what Group's Interrupt, Stop and Killed do, for ranks that another process started.
-// A process id of zero is skipped.
-func StopForeign(grace context.Context, pids []int, sig syscall.Signal, witness *Witness) (killed []int, err error) {
+// A process id of zero is skipped. Unless that process was signalled, it acts as InterruptNow.
+func StopForeign(grace context.Context, pids []int, sig syscall.Signal, signalled bool, witness *Witness) (killed []int, err error) {
 	families := map[int]*foreignFamily{}
 	for i, pid := range pids {
 		if pid > 1 {
@@ -70,6 +70,9 @@ func StopForeign(grace context.Context, pids []int, sig syscall.Signal, witness 
 
 	spread, cancel := context.WithTimeout(grace, broadcastSpread)
 	defer cancel()
+	if !signalled {
+		cancel()
+	}
 	sweep(spread, deliveryPeriod, send(syscall.SIGCONT)) // a stopped process could not act on the signal
 	deliver := newStopRequest(sig).deliver
 	if witness.saw(sig) {

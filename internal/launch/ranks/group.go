@@ -121,11 +121,17 @@ func (g *Group) Signal(sig syscall.Signal) {
 // sig in its turn; see stopRequest. SIGKILL goes to all at once.
 func (g *Group) Interrupt(sig syscall.Signal) { g.InterruptGroups(sig, nil) }
 
+// InterruptNow is Interrupt for a caller that has not been signalled itself, and so need not wait to see whether
+// the ranks are.
+func (g *Group) InterruptNow(sig syscall.Signal) { g.interrupt(sig, nil, 0) }
+
 // InterruptGroups is Interrupt for some process groups. Those that the ranks did
 // not start are left alone, so the ids may be stale.
-func (g *Group) InterruptGroups(sig syscall.Signal, groups []int) {
+func (g *Group) InterruptGroups(sig syscall.Signal, groups []int) { g.interrupt(sig, groups, broadcastSpread) }
+
+func (g *Group) interrupt(sig syscall.Signal, groups []int, wait time.Duration) {
 	if sig != syscall.SIGKILL {
-		spread, cancel := context.WithTimeout(context.Background(), broadcastSpread)
+		spread, cancel := context.WithTimeout(context.Background(), wait)
 		defer cancel()
 		if !g.await(spread, gone) && g.witness().saw(sig) {
 			sig = syscall.SIGCONT

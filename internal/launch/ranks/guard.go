@@ -113,7 +113,8 @@ func obey(orders *json.Decoder, rank *os.Process) {
 			request.deliver(first)
 			signalGroups(first, syscall.SIGCONT) // a stopped process could not act on it
 			go func() {
-				for range time.Tick(deliveryPeriod) {
+				for began := time.Now(); ; {
+					time.Sleep(deliveryPause(time.Since(began)))
 					request.deliver(members(next.Only))
 				}
 			}()

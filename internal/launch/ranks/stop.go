@@ -8,8 +8,17 @@ import (
 	"time"
 )
 
-// deliveryPeriod is how soon a process whose parent has exited is asked to stop.
+// deliveryPeriod is how soon a process whose parent has exited is asked to stop, early in a stop.
 const deliveryPeriod = 100 * time.Millisecond
+
+// deliveryPause is a guard's wait between two looks at its family. Each reads every process of the machine, and a
+// save can take minutes.
+func deliveryPause(stopping time.Duration) time.Duration {
+	if stopping < time.Second {
+		return deliveryPeriod
+	}
+	return time.Second
+}
 
 // wrappers are programs that neither pass a signal on to their command nor can be relied on to die of it.
 var wrappers = []string{"ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "sh", "tcsh", "time", "zsh"}
