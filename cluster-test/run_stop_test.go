@@ -3,6 +3,7 @@ package clustertest
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"runtime"
 	"strconv"
 	"strings"
@@ -181,5 +182,24 @@ func TestSchedulersGraceIsNotUndercut(t *testing.T) {
 		ended := node.wait()
 		assert.Contains(t, ended.stdout, "saved")
 		assert.NotContains(t, ended.stderr, "killed")
+		assert.Contains(t, ended.stderr, "still waiting for rank 0 to exit")
+	}
+}
+
+func TestLongerGraceUnderASchedulerIsAnnounced(t *testing.T) {
+	t.Parallel()
+	for flag, command := range map[string]func(j *job) *exec.Cmd{
+		"--shutdown-grace":   func(j *job) *exec.Cmd { return j.muster(j.args("a", nil)...) },
+		"--shutdown-timeout": func(j *job) *exec.Cmd { return j.torchrunCommand(j.Endpoints(), "a") },
+	} {
+		t.Run(flag, func(t *testing.T) {
+			j := startCluster(t, 1).job(countSignals)
+			a := start(t, withEnv(command(j), "SLURM_JOB_ID=77"))
+			a.waitLine(`ready`)
+			a.Signal(syscall.SIGTERM)
+			a.waitLine(`waiting for rank 0 to exit; .* up to 10m0s unless ` + flag + ` is given`)
+			j.open("saved")
+			assert.Contains(t, a.wait().stdout, "saved")
+		})
 	}
 }

@@ -24,13 +24,14 @@ import (
 const elasticRestarts = 3
 
 // schedulerGrace is how long ranks have after SIGTERM under a scheduler, which sends SIGKILL when its own grace
-// period ends but does not say when that is. The limit is for a SIGTERM that was not the scheduler's.
-const schedulerGrace = time.Hour
+// period ends but does not say when that is. The limit is for a SIGTERM that was not the scheduler's, and is a
+// job's longest stop_grace.
+const schedulerGrace = 10 * time.Minute
 
 // addGraceFlag returns a function to call once the flags are parsed.
 func addGraceFlag(cmd *cobra.Command) func() launch.Grace {
 	usual := cmd.Flags().Duration("shutdown-grace", 30*time.Second,
-		"how long ranks have to exit before they are killed; unless it is given, a scheduler's SIGTERM allows the scheduler's time")
+		"how long ranks have to exit before they are killed; unless it is given, a scheduler's SIGTERM allows up to 10m")
 	return func() launch.Grace {
 		grace := launch.Grace{Usual: *usual}
 		scheduled := cmp.Or(os.Getenv("SLURM_JOB_ID"), os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("MUSTER_JOB_ID")) != ""

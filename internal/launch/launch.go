@@ -117,8 +117,10 @@ func (l *launcher) runRound(round *membership.Round) error {
 	}
 	grace, cancel := l.signals.grace()
 	defer cancel()
+	const flag = "--shutdown-grace"
+	go l.signals.explainWait(grace, group.Running, round.Rank(0), flag, l.console.notify)
 	err := group.Stop(grace)
-	switch killed := l.signals.describeKill(group.Killed(), round.Rank(0), "--shutdown-grace"); {
+	switch killed := l.signals.describeKill(group.Killed(), round.Rank(0), flag); {
 	case l.signals.stopping.Err() != nil:
 		l.killed = killed // it goes with the result, since news may be dropped by now
 	case killed != "" && !succeeded:

@@ -208,8 +208,11 @@ func (s *Sidecar) stopRanks(ctx context.Context, round *membership.Round, stop *
 	defer cancel()
 	grace, release := wake.Either(grace, ctx)
 	defer release()
-	killed, err := ranks.StopForeign(grace, stop.PIDs, stop.Signal, s.signalled.Load(), witness)
-	if report := s.signals.describeKill(killed, round.Rank(0), "--shutdown-timeout"); report != "" && ctx.Err() == nil {
+	const flag = "--shutdown-timeout"
+	workers := ranks.NewForeign(stop.PIDs)
+	go s.signals.explainWait(grace, workers.Running, round.Rank(0), flag, s.Node.Notify)
+	killed, err := workers.Stop(grace, stop.Signal, s.signalled.Load(), witness)
+	if report := s.signals.describeKill(killed, round.Rank(0), flag); report != "" && ctx.Err() == nil {
 		s.Node.Notify(report)
 	}
 	return cmp.Or(err, s.Events.Encode(SidecarEvent{Stopped: true}))

@@ -117,18 +117,47 @@ func (s *signals) leave(node *membership.Node) {
 	node.Leave(grace)
 }
 
+// explainWait says why a node that was sent SIGTERM may take longer than usual to stop: as the longer grace period
+// begins, and again once the usual one is over. It returns by the end of grace.
+func (s *signals) explainWait(grace context.Context, running func() []int, firstRank int, flag string, notify func(string)) {
+	select {
+	case <-s.stopping.Done():
+	case <-grace.Done():
+	}
+	if grace.Err() != nil || s.limit() == s.limits.Usual {
+		return
+	}
+	tell := func(waiting string) {
+		if localRanks := running(); len(localRanks) > 0 {
+			notify(fmt.Sprintf("%s for %s to exit; under a scheduler, SIGTERM allows up to %v unless %s is given",
+				waiting, nameRanks(localRanks, firstRank), s.limit(), flag))
+		}
+	}
+	tell("waiting")
+	if awake.Sleep(grace, s.limits.Usual) {
+		tell("still waiting")
+	}
+}
+
+func nameRanks(localRanks []int, firstRank int) string {
+	numbers := make([]string, len(localRanks))
+	for i, localRank := range localRanks {
+		numbers[i] = strconv.Itoa(firstRank + localRank)
+	}
+	if len(numbers) == 1 {
+		return "rank " + numbers[0]
+	}
+	return "ranks " + strings.Join(numbers, ", ")
+}
+
 // describeKill is for ranks that outlasted their grace period, which flag sets. It is empty if there were none.
 func (s *signals) describeKill(localRanks []int, firstRank int, flag string) string {
 	if len(localRanks) == 0 {
 		return ""
 	}
-	numbers := make([]string, len(localRanks))
-	for i, localRank := range localRanks {
-		numbers[i] = strconv.Itoa(firstRank + localRank)
-	}
-	who := "rank " + numbers[0] + " was"
-	if len(numbers) > 1 {
-		who = "ranks " + strings.Join(numbers, ", ") + " were"
+	who := nameRanks(localRanks, firstRank) + " was"
+	if len(localRanks) > 1 {
+		who = nameRanks(localRanks, firstRank) + " were"
 	}
 	if s.impatient.Err() != nil {
 		return who + " killed at the second Ctrl-C, so a save may be incomplete"

@@ -3,6 +3,7 @@ package ranks
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -21,6 +22,7 @@ func Frozen(parent, rank int) bool {
 type foreignFamily struct {
 	rank  int
 	known map[int]bool
+	gone  atomic.Bool
 }
 
 func (f *foreignFamily) members(all []kin) (found []kin) {
@@ -37,29 +39,46 @@ func (f *foreignFamily) members(all []kin) (found []kin) {
 	return found
 }
 
-// StopForeign does what Group's Interrupt, Stop and Killed do, for ranks that another process started.
-// A process id of zero is skipped. Unless that process was signalled, it acts as InterruptNow.
-func StopForeign(grace context.Context, pids []int, sig syscall.Signal, signalled bool, witness *Witness) (killed []int, err error) {
-	families := map[int]*foreignFamily{}
+// Foreign is ranks that another process started, and that are to be stopped.
+type Foreign struct{ families []foreignFamily }
+
+// NewForeign skips a process id of zero.
+func NewForeign(pids []int) *Foreign {
+	f := &Foreign{families: make([]foreignFamily, len(pids))}
 	for i, pid := range pids {
-		if pid > 1 {
-			families[i] = &foreignFamily{rank: pid}
+		f.families[i].rank = pid
+		f.families[i].gone.Store(pid <= 1)
+	}
+	return f
+}
+
+// Running returns the indices of the ranks that Stop has not yet found gone. Any goroutine may call it.
+func (f *Foreign) Running() (indices []int) {
+	for i := range f.families {
+		if !f.families[i].gone.Load() {
+			indices = append(indices, i)
 		}
 	}
-	// sweep visits the families until none is left, or ctx ends.
-	sweep := func(ctx context.Context, period time.Duration, visit func(members []kin)) {
-		for again := true; again; again = len(families) > 0 && wake.After(ctx, period) {
-			all := processes()
-			var members []kin
-			for i, family := range families {
-				found := family.members(all)
-				if members = append(members, found...); len(found) == 0 {
-					delete(families, i)
-				}
-			}
-			visit(members)
+	return indices
+}
+
+// sweep visits the families until none is left, or ctx ends.
+func (f *Foreign) sweep(ctx context.Context, period time.Duration, visit func(members []kin)) {
+	for again := true; again; again = len(f.Running()) > 0 && wake.After(ctx, period) {
+		all := processes()
+		var members []kin
+		for _, i := range f.Running() {
+			found := f.families[i].members(all)
+			f.families[i].gone.Store(len(found) == 0)
+			members = append(members, found...)
 		}
+		visit(members)
 	}
+}
+
+// Stop does what Group's Interrupt, Stop and Killed do. Unless the ranks' parent was signalled, it begins as
+// InterruptNow does.
+func (f *Foreign) Stop(grace context.Context, sig syscall.Signal, signalled bool, witness *Witness) (killed []int, err error) {
 	send := func(sig syscall.Signal) func([]kin) {
 		return func(members []kin) {
 			for _, process := range members {
@@ -73,21 +92,17 @@ func StopForeign(grace context.Context, pids []int, sig syscall.Signal, signalle
 	if !signalled {
 		cancel()
 	}
-	sweep(spread, deliveryPeriod, send(syscall.SIGCONT)) // a stopped process could not act on the signal
+	f.sweep(spread, deliveryPeriod, send(syscall.SIGCONT)) // a stopped process could not act on the signal
 	deliver := newStopRequest(sig).deliver
 	if witness.saw(sig) {
 		deliver = func([]kin) {}
 	}
-	sweep(grace, deliveryPeriod, deliver)
+	f.sweep(grace, deliveryPeriod, deliver)
 
-	for i := range pids {
-		if families[i] != nil {
-			killed = append(killed, i)
-		}
-	}
+	killed = f.Running()
 	patience, cancel := awake.WithTimeout(context.WithoutCancel(grace), killTimeout)
 	defer cancel()
-	if sweep(patience, sweepPeriod, send(syscall.SIGKILL)); len(families) > 0 {
+	if f.sweep(patience, sweepPeriod, send(syscall.SIGKILL)); len(f.Running()) > 0 {
 		return killed, errUnkillable
 	}
 	return killed, nil

@@ -163,6 +163,16 @@ func (g *Group) Stop(grace context.Context) error {
 	return nil
 }
 
+// Running returns the indices of the ranks that still have a process.
+func (g *Group) Running() (indices []int) {
+	for i, r := range g.ranks {
+		if !wake.Closed(r.gone) {
+			indices = append(indices, i)
+		}
+	}
+	return indices
+}
+
 // Killed returns the indices of the ranks that still had a process when Stop's grace ended.
 func (g *Group) Killed() (indices []int) {
 	for i, r := range g.ranks {

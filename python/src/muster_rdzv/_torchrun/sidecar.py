@@ -15,7 +15,7 @@ _PROTOCOL = 2
 # Leaving takes a few calls to the cluster, each of which the sidecar bounds.
 _PARTING_SECONDS = 20
 # It also serves the other nodes' workers for a grace period, which by default is at most this.
-_LONGEST_DEFAULT_GRACE = 3600
+_LONGEST_DEFAULT_GRACE = 600
 
 
 @dataclass(frozen=True)
