@@ -157,11 +157,28 @@ func TestKilledSaveIsReportedWithItsFlag(t *testing.T) {
 		a.waitLine(`ready in round 1`)
 		a.Signal(syscall.SIGTERM)
 		assert.Contains(t, a.wait().stderr, report)
+		assert.NotContains(t, a.Stderr(), "never signalled")
 
 		b := l.start(j, "b")
 		b.waitLine(`ready in round 1`)
 		j.open("fail")
 		assert.Contains(t, b.wait().stderr, report)
+	})
+}
+
+func TestKillReportNamesWhatWasNeverSignalled(t *testing.T) {
+	const parent = `
+import signal, subprocess
+signal.signal(signal.SIGTERM, lambda *_: None)
+subprocess.run(["sh", "-c", "echo ready; exec sleep 600"])
+`
+	underEachLauncher(t, func(t *testing.T, l launcher) {
+		j := startCluster(t, 1).job("exec "+needs.Torch(t)+` "$DIR/parent.py"`, l.graceFlag+"="+l.second)
+		j.write("parent.py", parent)
+		a := l.start(j, "a")
+		a.waitLine(`ready`)
+		a.Signal(syscall.SIGTERM)
+		assert.Regexp(t, `child processes \(\w+\) were never signalled by muster, since their parent was still running`, a.wait().stderr)
 	})
 }
 

@@ -120,7 +120,7 @@ func (l *launcher) runRound(round *membership.Round) error {
 	const flag = "--shutdown-grace"
 	go l.signals.explainWait(grace, group.Running, round.Rank(0), flag, l.console.notify)
 	err := group.Stop(grace)
-	switch killed := l.signals.describeKill(group.Killed(), round.Rank(0), flag); {
+	switch killed := l.signals.describeKill(group.Killed(), round.Rank(0), flag, group.Unsignalled()); {
 	case l.signals.stopping.Err() != nil:
 		l.killed = killed // it goes with the result, since news may be dropped by now
 	case killed != "" && !succeeded:

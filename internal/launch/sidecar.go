@@ -212,7 +212,8 @@ func (s *Sidecar) stopRanks(ctx context.Context, round *membership.Round, stop *
 	workers := ranks.NewForeign(stop.PIDs)
 	go s.signals.explainWait(grace, workers.Running, round.Rank(0), flag, s.Node.Notify)
 	killed, err := workers.Stop(grace, stop.Signal, s.signalled.Load(), witness)
-	if report := s.signals.describeKill(killed, round.Rank(0), flag); report != "" && ctx.Err() == nil {
+	report := s.signals.describeKill(killed, round.Rank(0), flag, workers.Unsignalled())
+	if report != "" && ctx.Err() == nil {
 		s.Node.Notify(report)
 	}
 	return cmp.Or(err, s.Events.Encode(SidecarEvent{Stopped: true}))

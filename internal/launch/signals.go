@@ -151,7 +151,7 @@ func nameRanks(localRanks []int, firstRank int) string {
 }
 
 // describeKill is for ranks that outlasted their grace period, which flag sets. It is empty if there were none.
-func (s *signals) describeKill(localRanks []int, firstRank int, flag string) string {
+func (s *signals) describeKill(localRanks []int, firstRank int, flag, unsignalled string) string {
 	if len(localRanks) == 0 {
 		return ""
 	}
@@ -159,8 +159,12 @@ func (s *signals) describeKill(localRanks []int, firstRank int, flag string) str
 	if len(localRanks) > 1 {
 		who = nameRanks(localRanks, firstRank) + " were"
 	}
+	report := fmt.Sprintf("%s killed after a grace period of %v, so a save may be incomplete; %s allows more time", who, s.limit(), flag)
 	if s.impatient.Err() != nil {
-		return who + " killed at the second Ctrl-C, so a save may be incomplete"
+		report = who + " killed at the second Ctrl-C, so a save may be incomplete"
 	}
-	return fmt.Sprintf("%s killed after a grace period of %v, so a save may be incomplete; %s allows more time", who, s.limit(), flag)
+	if unsignalled != "" {
+		report += "; " + unsignalled
+	}
+	return report
 }

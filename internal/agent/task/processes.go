@@ -198,6 +198,9 @@ func (t *task) endProcesses(kill context.Context) {
 		for _, i := range g.Killed() {
 			t.notef("%s was killed %s", g.processes[i].name, why)
 		}
+		if report := g.Unsignalled(); report != "" {
+			t.notef("%s", report)
+		}
 	}
 	patient := context.WithoutCancel(kill)
 	for {

@@ -40,7 +40,10 @@ func (f *foreignFamily) members(all []kin) (found []kin) {
 }
 
 // Foreign is ranks that another process started, and that are to be stopped.
-type Foreign struct{ families []foreignFamily }
+type Foreign struct {
+	families    []foreignFamily
+	unsignalled string
+}
 
 // NewForeign skips a process id of zero.
 func NewForeign(pids []int) *Foreign {
@@ -93,11 +96,14 @@ func (f *Foreign) Stop(grace context.Context, sig syscall.Signal, signalled bool
 		cancel()
 	}
 	f.sweep(spread, deliveryPeriod, send(syscall.SIGCONT)) // a stopped process could not act on the signal
-	deliver := newStopRequest(sig).deliver
 	if witness.saw(sig) {
-		deliver = func([]kin) {}
+		f.sweep(grace, deliveryPeriod, func([]kin) {})
+	} else {
+		request := newStopRequest(sig)
+		var left []kin
+		f.sweep(grace, deliveryPeriod, func(members []kin) { request.deliver(members); left = members })
+		f.unsignalled = describeUnsignalled(left)
 	}
-	f.sweep(grace, deliveryPeriod, deliver)
 
 	killed = f.Running()
 	patience, cancel := awake.WithTimeout(context.WithoutCancel(grace), killTimeout)
@@ -107,3 +113,6 @@ func (f *Foreign) Stop(grace context.Context, sig syscall.Signal, signalled bool
 	}
 	return killed, nil
 }
+
+// Unsignalled is as Group's, once Stop has returned.
+func (f *Foreign) Unsignalled() string { return f.unsignalled }

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -29,6 +30,9 @@ type Group struct {
 	ranks   []*rank
 	done    chan struct{}
 	witness func() *Witness
+	// relayed means that the guards are taking a signal down the ranks' families.
+	relayed     atomic.Bool
+	unsignalled atomic.Value // a string, set by Stop
 }
 
 // Start starts a rank for each spec. One that cannot be started counts as failed.
@@ -127,7 +131,9 @@ func (g *Group) InterruptNow(sig syscall.Signal) { g.interrupt(sig, nil, 0) }
 
 // InterruptGroups is Interrupt for some process groups. Those that the ranks did
 // not start are left alone, so the ids may be stale.
-func (g *Group) InterruptGroups(sig syscall.Signal, groups []int) { g.interrupt(sig, groups, broadcastSpread) }
+func (g *Group) InterruptGroups(sig syscall.Signal, groups []int) {
+	g.interrupt(sig, groups, broadcastSpread)
+}
 
 func (g *Group) interrupt(sig syscall.Signal, groups []int, wait time.Duration) {
 	if sig != syscall.SIGKILL {
@@ -135,6 +141,8 @@ func (g *Group) interrupt(sig syscall.Signal, groups []int, wait time.Duration) 
 		defer cancel()
 		if !g.await(spread, gone) && g.witness().saw(sig) {
 			sig = syscall.SIGCONT
+		} else {
+			g.relayed.Store(true)
 		}
 	}
 	for _, r := range g.ranks {
@@ -147,7 +155,15 @@ func gone(r *rank) <-chan struct{} { return r.gone }
 // Stop waits for the ranks and everything that they started to exit, and kills
 // what is left when grace ends. It fails only if something cannot be killed.
 func (g *Group) Stop(grace context.Context) error {
-	g.await(grace, gone)
+	if !g.await(grace, gone) && g.relayed.Swap(false) {
+		var left []kin
+		for _, i := range g.Running() {
+			if r := g.ranks[i]; wake.Closed(r.started) {
+				left = append(left, family(r.guard, r.pid)...)
+			}
+		}
+		g.unsignalled.Store(describeUnsignalled(left))
+	}
 	for _, r := range g.ranks {
 		if !wake.Closed(r.gone) {
 			r.killed.Store(true)
@@ -181,6 +197,13 @@ func (g *Group) Killed() (indices []int) {
 		}
 	}
 	return indices
+}
+
+// Unsignalled tells of the processes that Stop killed before Interrupt's signal had reached them. It is empty if
+// there were none.
+func (g *Group) Unsignalled() string {
+	report, _ := g.unsignalled.Load().(string)
+	return report
 }
 
 // Flush waits, after Stop, until all output has been passed on or ctx ends.

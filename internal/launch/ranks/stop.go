@@ -1,9 +1,12 @@
 package ranks
 
 import (
+	"cmp"
+	"fmt"
 	"maps"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 )
@@ -22,6 +25,8 @@ func deliveryPause(stopping time.Duration) time.Duration {
 
 // wrappers are programs that neither pass a signal on to their command nor can be relied on to die of it.
 var wrappers = []string{"ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "sh", "tcsh", "time", "zsh"}
+
+func isWrapper(pid int) bool { return slices.Contains(wrappers, filepath.Base(program(pid))) }
 
 // stopRequest takes one signal down a family of processes, to each of them at most once.
 //
@@ -59,9 +64,26 @@ func (s *stopRequest) deliver(family []kin) {
 		if s.sent[pid] = !readsFrom(pid, family); !s.sent[pid] {
 			continue
 		}
-		if slices.Contains(wrappers, filepath.Base(program(pid))) {
+		if isWrapper(pid) {
 			due = append(due, children[pid]...)
 		}
 		_ = syscall.Kill(pid, s.signal) // it may have just exited
 	}
+}
+
+// describeUnsignalled tells of the processes that a stopRequest is leaving to their parents, if there are any.
+// Nothing tells a trainer whose parent only waits for it from the helper of a parent that is saving.
+func describeUnsignalled(family []kin) string {
+	var programs []string
+	for _, process := range family {
+		if slices.ContainsFunc(family, func(k kin) bool { return k.pid == process.parent }) && !isWrapper(process.parent) {
+			programs = append(programs, filepath.Base(cmp.Or(program(process.pid), "unknown")))
+		}
+	}
+	if len(programs) == 0 {
+		return ""
+	}
+	slices.Sort(programs)
+	return fmt.Sprintf("child processes (%s) were never signalled by muster, since their parent was still running: "+
+		"a program that handles the signal must pass it on", strings.Join(slices.Compact(programs), ", "))
 }
