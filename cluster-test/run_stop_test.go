@@ -3,6 +3,7 @@ package clustertest
 import (
 	"fmt"
 	"os"
+	"os/exec"
 	"runtime"
 	"strconv"
 	"strings"
@@ -156,11 +157,28 @@ func TestKilledSaveIsReportedWithItsFlag(t *testing.T) {
 		a.waitLine(`ready in round 1`)
 		a.Signal(syscall.SIGTERM)
 		assert.Contains(t, a.wait().stderr, report)
+		assert.NotContains(t, a.Stderr(), "never signalled")
 
 		b := l.start(j, "b")
 		b.waitLine(`ready in round 1`)
 		j.open("fail")
 		assert.Contains(t, b.wait().stderr, report)
+	})
+}
+
+func TestKillReportNamesWhatWasNeverSignalled(t *testing.T) {
+	const parent = `
+import signal, subprocess
+signal.signal(signal.SIGTERM, lambda *_: None)
+subprocess.run(["sh", "-c", "echo ready; exec sleep 600"])
+`
+	underEachLauncher(t, func(t *testing.T, l launcher) {
+		j := startCluster(t, 1).job("exec "+needs.Torch(t)+` "$DIR/parent.py"`, l.graceFlag+"="+l.second)
+		j.write("parent.py", parent)
+		a := l.start(j, "a")
+		a.waitLine(`ready`)
+		a.Signal(syscall.SIGTERM)
+		assert.Regexp(t, `child processes \(\w+\) were never signalled by muster, since their parent was still running`, a.wait().stderr)
 	})
 }
 
@@ -181,5 +199,24 @@ func TestSchedulersGraceIsNotUndercut(t *testing.T) {
 		ended := node.wait()
 		assert.Contains(t, ended.stdout, "saved")
 		assert.NotContains(t, ended.stderr, "killed")
+		assert.Contains(t, ended.stderr, "still waiting for rank 0 to exit")
+	}
+}
+
+func TestLongerGraceUnderASchedulerIsAnnounced(t *testing.T) {
+	t.Parallel()
+	for flag, command := range map[string]func(j *job) *exec.Cmd{
+		"--shutdown-grace":   func(j *job) *exec.Cmd { return j.muster(j.args("a", nil)...) },
+		"--shutdown-timeout": func(j *job) *exec.Cmd { return j.torchrunCommand(j.Endpoints(), "a") },
+	} {
+		t.Run(flag, func(t *testing.T) {
+			j := startCluster(t, 1).job(countSignals)
+			a := start(t, withEnv(command(j), "SLURM_JOB_ID=77"))
+			a.waitLine(`ready`)
+			a.Signal(syscall.SIGTERM)
+			a.waitLine(`waiting for rank 0 to exit; .* up to 10m0s unless ` + flag + ` is given`)
+			j.open("saved")
+			assert.Contains(t, a.wait().stdout, "saved")
+		})
 	}
 }

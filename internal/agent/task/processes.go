@@ -173,7 +173,11 @@ func (t *task) endProcesses(kill context.Context) {
 	}
 	if grace.Err() == nil {
 		for _, g := range t.groups {
-			g.Interrupt(syscall.SIGTERM)
+			if t.leaving { // the agent was signalled, and so perhaps was every process
+				g.Interrupt(syscall.SIGTERM)
+			} else {
+				g.InterruptNow(syscall.SIGTERM)
+			}
 		}
 	}
 	// Together, so that a process that cannot be killed shields no other.
@@ -193,6 +197,9 @@ func (t *task) endProcesses(kill context.Context) {
 	for _, g := range t.groups {
 		for _, i := range g.Killed() {
 			t.notef("%s was killed %s", g.processes[i].name, why)
+		}
+		if report := g.Unsignalled(); report != "" {
+			t.notef("%s", report)
 		}
 	}
 	patient := context.WithoutCancel(kill)
