@@ -139,7 +139,8 @@ var verbatim = strings.Fields(`
 	NodeOffer. NodeSpec. Permission. RankEnvironment. RankFailure. Role. ServiceAddress. TaskStatus. User.
 	AbsentRanks.host Assignment.master_address Assignment.namespace AuthResult.token Job.owner JobAttempt.nodes
 	JobExplanation.Obstacle.id JobExplanation.Obstacle.team Node.drain_reason NodeUse.jobs Run.id Status.trouble Status.version
-	Task.address Task.node TaskAssignment.secrets Team.name WaitList.Blocked.waiter`)
+	Task.address Task.node TaskAssignment.secrets Team.name WaitList.Blocked.waiter
+	JobStatus.awaited_nodes TaskWork.folders WorkSource.node`)
 
 func TestEveryStringIsProseOrVerbatim(t *testing.T) {
 	unmet := maps.Clone(prose)
