@@ -78,7 +78,9 @@ func TestLogsAreFollowedThroughDeathsOfMembersAndOfAnAgent(t *testing.T) {
 	file, src := jobFolder(t, fmt.Sprintf("name: talk\ncommand: sh talk.sh %s ${{outputs.said}}\noutputs: {said: }\nresources: {instance_count: 2}\n", f.dir))
 	require.NoError(t, os.WriteFile(filepath.Join(src, "talk.sh"), []byte(`for step in 0 1 2 3; do
 		until [ -e "$1/$step" ]; do sleep 0.05; done
-		echo "attempt $MUSTER_ATTEMPT step $step" | tee "$2/last"
+		echo "attempt $MUSTER_ATTEMPT step $step"
+		# A restart would wait for what a lost node had written there.
+		[ "$MUSTER_ATTEMPT" = 1 ] || echo "attempt $MUSTER_ATTEMPT step $step" >"$2/last"
 	done`), 0o600))
 	job := f.awaitRunning(f.submitFile(file), 1)
 	assert.Contains(t, run(t, f.muster("job", "submit", file)).stderr, "talk", "a second job of that name")

@@ -31,7 +31,12 @@ func (s *Server) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 	}
 	limit := s.holdLimit()
 	if kind == request.Read {
-		return s.read(ctx, limit, req, func(int64) {})
+		response, err := s.read(ctx, limit, req, func(int64) {})
+		// A member that has just started learns of its alarm while the read catches up.
+		if refusal := s.refuseIfCorrupt(req); refusal != nil {
+			return nil, refusal
+		}
+		return response, err
 	}
 	held, release := wake.Either(ctx, limit)
 	defer release()
@@ -83,10 +88,14 @@ func (s *Server) Read(ctx context.Context, req *pb.Request, parked func(revision
 	if err := request.Validate(req); err != nil {
 		return nil, s.metrics.calls.Failed(err)
 	}
-	if err := s.refuseIfCorrupt(req); err != nil {
-		return nil, session.Retry(false, err.GetMessage()).GetError() // the client is about to move
+	refusal := s.refuseIfCorrupt(req)
+	if refusal == nil {
+		response, err := s.read(ctx, s.ctx, req, parked)
+		if refusal = s.refuseIfCorrupt(req); refusal == nil { // as in Do
+			return response, err
+		}
 	}
-	return s.read(ctx, s.ctx, req, parked)
+	return nil, session.Retry(false, refusal.GetMessage()).GetError() // the client is about to move
 }
 
 // read waits for a quorum until ctx or limit ends, and for the state until ctx does.
