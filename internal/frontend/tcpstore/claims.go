@@ -25,8 +25,9 @@ const (
 	// maxClaimPause bounds the pause between looks at a queue whose items are all claimed.
 	maxClaimPause = 100 * time.Millisecond
 	// plainWaitLapses is how many claims must go unused, with no pop between, to show that
-	// a queue's waiters do not mean to pop. One may only be a consumer that has stalled.
-	plainWaitLapses = 2
+	// a queue's waiters do not mean to pop. A few may only be consumers that have stalled, as
+	// PyTorch's do for seconds between a timeout and its CANCEL_WAIT where reverse DNS is slow.
+	plainWaitLapses = 8
 )
 
 // claims reserves the items of queues, among all the servers of a namespace.
