@@ -34,7 +34,7 @@ linters:
         front-ends-only-translate:
           files: ["**/internal/frontend/**", "!$test"]
           deny:
-            - { pkg: github.com/muster/muster/internal/server, desc: a front end is written against backend.Backend }
+            - { pkg: github.com/muster/muster/server, desc: a front end is written against backend.Backend }
             - { pkg: github.com/muster/muster/internal/frontend, desc: front ends do not import each other }
     forbidigo:
       forbid:

@@ -80,7 +80,7 @@ test-python: python protobuf6 muster ## The Python package's tests, with bin/mus
 	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
 
 bench: muster etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
-	go run ./internal/bench/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
+	go run ./internal/tools/bench/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
 
 # SEED is the first seed, and JOBS how many run side by side.
 soak: ## Half an hour of faults: at least 30 seeds and a million calls
@@ -120,8 +120,8 @@ format: linters ## Format Go and Python
 generate: linters ## Regenerate the Go code for proto/
 	buf generate
 
-format-data: ## Write the current format's folder in internal/server/testdata afresh; never once that format is released
-	go test ./internal/server -count=1 -run TestWriteFormatData -write-format
+format-data: ## Write the current format's folder in server/testdata afresh; never once that format is released
+	go test ./server -count=1 -run TestWriteFormatData -write-format
 
 check-generated: linters ## Fail if "make generate" has work to do, or a generated file has no source
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && buf generate --output "$$fresh" && \

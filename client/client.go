@@ -15,7 +15,7 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/api/session"
-	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/security/certs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

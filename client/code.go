@@ -6,7 +6,7 @@ import (
 	"io"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/job/codepack"
+	"github.com/muster/muster/internal/jobs/codepack"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

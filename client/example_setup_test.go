@@ -9,8 +9,8 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/agent"
-	"github.com/muster/muster/internal/member"
+	"github.com/muster/muster/internal/jobs/agent"
+	"github.com/muster/muster/server/member"
 )
 
 // connect starts a member for one example. A real program calls client.New with

@@ -6,9 +6,9 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/muster/muster/internal/job/codepack"
-	"github.com/muster/muster/internal/job/jobfile"
-	"github.com/muster/muster/internal/job/transfer"
+	"github.com/muster/muster/internal/jobs/codepack"
+	"github.com/muster/muster/internal/jobs/jobfile"
+	"github.com/muster/muster/internal/jobs/transfer"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

@@ -8,9 +8,9 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/server"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server"
 )
 
 func oneGPUJob(id string) *pb.JobSpec {

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 
 	"google.golang.org/grpc/metadata"
 
-	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/security/auth"
 )
 
 // checkLogin quotes nothing, since any of it may be a secret.

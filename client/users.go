@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -11,7 +11,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/tools/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

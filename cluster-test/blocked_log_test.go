@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 // logPipe is a named pipe whose reader stands for a log shipper.

@@ -12,9 +12,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/chaos"
-	"github.com/muster/muster/internal/chaos/workload"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/chaos"
+	"github.com/muster/muster/internal/tools/chaos/workload"
 )
 
 // chaosRun is "muster chaos" in a directory of its own, which is its TMPDIR too.

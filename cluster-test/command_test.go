@@ -8,7 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 // muster returns a muster command that knows of no cluster.

@@ -13,8 +13,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testbed"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 // composeService is a service as "docker compose config" prints it.

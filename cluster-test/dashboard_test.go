@@ -15,9 +15,9 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/runview"
-	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/launch/runview"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

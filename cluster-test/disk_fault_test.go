@@ -13,10 +13,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/chaos/fault"
-	"github.com/muster/muster/internal/testbed"
-	"github.com/muster/muster/internal/testbed/diskfault"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/chaos/fault"
+	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/tools/testbed/diskfault"
 )
 
 func (c *cluster) orderDisks(order diskfault.Order, members ...*testbed.Member) {

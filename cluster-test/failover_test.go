@@ -12,8 +12,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testbed"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 func TestSIGTERMHandsOverWithNoFailedCall(t *testing.T) {

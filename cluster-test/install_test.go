@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/testkit/needs"
-	"github.com/muster/muster/internal/version"
+	"github.com/muster/muster/internal/util/version"
 )
 
 // newcomer is a user with an empty home folder, and of this machine's settings only Go's.

@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/job/codepack"
+	"github.com/muster/muster/internal/jobs/codepack"
 	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

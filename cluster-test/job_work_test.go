@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/storage"
+	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -34,7 +34,7 @@ func storedFile(job *pb.Job, name string) string {
 }
 
 func awaitStored(t *testing.T, job *pb.Job, name string) {
-	eventually(t, name+" is stored", func() bool { return strings.Contains(storedFile(job, storage.ManifestName), name) })
+	eventually(t, name+" is stored", func() bool { return strings.Contains(storedFile(job, outputs.ManifestName), name) })
 }
 
 func TestTheNextAgentFinishesALastCopyAndOnlyThenIsTheJobDone(t *testing.T) {

@@ -11,12 +11,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/chaos"
-	"github.com/muster/muster/internal/chaos/check"
-	"github.com/muster/muster/internal/chaos/fault"
-	"github.com/muster/muster/internal/chaos/report"
-	"github.com/muster/muster/internal/chaos/schedule"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/chaos"
+	"github.com/muster/muster/internal/tools/chaos/check"
+	"github.com/muster/muster/internal/tools/chaos/fault"
+	"github.com/muster/muster/internal/tools/chaos/report"
+	"github.com/muster/muster/internal/tools/chaos/schedule"
 )
 
 // faultLength outlasts an election, so that both sides of a cut have time to act.

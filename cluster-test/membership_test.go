@@ -13,12 +13,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/chaos"
-	"github.com/muster/muster/internal/chaos/check"
-	"github.com/muster/muster/internal/chaos/driver"
-	"github.com/muster/muster/internal/chaos/schedule"
-	"github.com/muster/muster/internal/chaos/workload"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/chaos"
+	"github.com/muster/muster/internal/tools/chaos/check"
+	"github.com/muster/muster/internal/tools/chaos/driver"
+	"github.com/muster/muster/internal/tools/chaos/schedule"
+	"github.com/muster/muster/internal/tools/chaos/workload"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testbed/torchclient"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/testbed/torchclient"
 )
 
 // startProxy starts "muster proxy" with flags, the last of which takes the address.

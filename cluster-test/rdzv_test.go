@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/runview"
+	"github.com/muster/muster/internal/launch/runview"
 )
 
 // waitShown waits until "muster rdzv show job" matches a pattern, and returns its output.

@@ -17,9 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/server"
 	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server"
 )
 
 // atEverySystemCall runs cmd to its end, and calls stopped whenever one of its threads is held

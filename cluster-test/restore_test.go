@@ -16,8 +16,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/testbed"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testbed/torchclient"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/testbed/torchclient"
 )
 
 const printStore = `echo "store $MASTER_ADDR $MASTER_PORT $MUSTER_ROUND"; `

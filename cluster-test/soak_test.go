@@ -11,8 +11,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/chaos"
-	"github.com/muster/muster/internal/chaos/schedule"
+	"github.com/muster/muster/internal/tools/chaos"
+	"github.com/muster/muster/internal/tools/chaos/schedule"
 )
 
 const (

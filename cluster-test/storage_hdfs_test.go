@@ -22,8 +22,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/job/jobfile"
-	"github.com/muster/muster/internal/storage"
+	"github.com/muster/muster/internal/jobs/jobfile"
+	"github.com/muster/muster/internal/jobs/outputs"
 )
 
 // hdfsUser is the only user whom a webHDFS lets in.
@@ -148,12 +148,12 @@ func TestHDFSAndItsDownloadsKeepPrivateFilesPrivate(t *testing.T) {
 	for _, name := range files {
 		require.NoError(t, os.WriteFile(filepath.Join(from, name), []byte("x"), 0o600))
 	}
-	mirror := storage.Mirror{
+	mirror := outputs.Mirror{
 		Dir: from, Folders: []string{"."}, To: "x", Grows: func(string) bool { return false },
-		Open: func(ctx context.Context) (storage.Store, error) {
+		Open: func(ctx context.Context) (outputs.Store, error) {
 			parsed, _, err := jobfile.ReadStorage(storageFile(t, block))
 			require.NoError(t, err)
-			return storage.Open(ctx, storage.Config{Block: parsed})
+			return outputs.Open(ctx, outputs.Config{Block: parsed})
 		},
 	}
 	_, err := mirror.Copy(patient(t), 0)

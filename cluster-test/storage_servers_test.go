@@ -19,8 +19,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/plumbing/ports"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/util/ports"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"google.golang.org/grpc/credentials"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/security/certs"
 	"github.com/muster/muster/internal/testkit/certstest"
 	"github.com/muster/muster/internal/testkit/needs"
 )

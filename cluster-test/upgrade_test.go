@@ -17,11 +17,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/chaos/check"
-	"github.com/muster/muster/internal/chaos/driver"
-	"github.com/muster/muster/internal/chaos/workload"
-	"github.com/muster/muster/internal/testbed"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/chaos/check"
+	"github.com/muster/muster/internal/tools/chaos/driver"
+	"github.com/muster/muster/internal/tools/chaos/workload"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 // upgradeSnapshotCount is also the most entries that a member keeps behind its snapshot.

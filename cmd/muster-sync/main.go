@@ -6,9 +6,9 @@ import (
 	"context"
 	"os"
 
-	"github.com/muster/muster/internal/plumbing/interrupt"
-	"github.com/muster/muster/internal/storage/remote"
-	"github.com/muster/muster/internal/storage/synccli"
+	"github.com/muster/muster/internal/jobs/outputs/remote"
+	"github.com/muster/muster/internal/jobs/outputs/synccli"
+	"github.com/muster/muster/internal/util/interrupt"
 )
 
 func main() {

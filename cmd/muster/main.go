@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc/grpclog"
 
 	"github.com/muster/muster/internal/cli"
-	"github.com/muster/muster/internal/plumbing/gcpace"
+	"github.com/muster/muster/internal/util/gcpace"
 )
 
 func main() {

@@ -16,12 +16,12 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/interrupt"
-	"github.com/muster/muster/internal/plumbing/machine"
+	"github.com/muster/muster/internal/jobs/agent"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/interrupt"
+	"github.com/muster/muster/internal/util/machine"
 )
 
 const maxNodeGPUs = 64

@@ -8,7 +8,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 // accessCommand returns a command that takes as many arguments as use has words after

@@ -12,9 +12,9 @@ import (
 	"golang.org/x/term"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/bench"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/tools/bench"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 func newBenchCommand() *cobra.Command {

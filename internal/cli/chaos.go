@@ -10,12 +10,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/chaos"
-	"github.com/muster/muster/internal/chaos/check"
-	"github.com/muster/muster/internal/chaos/schedule"
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/tools/chaos"
+	"github.com/muster/muster/internal/tools/chaos/check"
+	"github.com/muster/muster/internal/tools/chaos/schedule"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 // A run's history is kept in memory, and a command's is the smaller by far.

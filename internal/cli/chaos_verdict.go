@@ -11,9 +11,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/muster/muster/internal/chaos"
-	"github.com/muster/muster/internal/chaos/report"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/tools/chaos"
+	"github.com/muster/muster/internal/tools/chaos/report"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 // checkPage finds out before the run whether the report can be written, and changes nothing.

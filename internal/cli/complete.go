@@ -11,9 +11,9 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/launch/runview"
 	"github.com/muster/muster/internal/registry/trial"
-	"github.com/muster/muster/internal/runview"
+	"github.com/muster/muster/internal/util/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

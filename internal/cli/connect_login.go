@@ -13,7 +13,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 // loginFlags say which user a command is. No flag takes a secret, since anyone

@@ -18,13 +18,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/devcluster"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/interrupt"
-	"github.com/muster/muster/internal/plumbing/safetext"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/jobs/agent"
+	"github.com/muster/muster/internal/tools/devcluster"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/interrupt"
+	"github.com/muster/muster/internal/util/safetext"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

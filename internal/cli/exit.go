@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 // unless returns a complaint if ok is false.

@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/testbed"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 func reserveAddress(t *testing.T) string {

@@ -16,8 +16,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/importer"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/tools/importer"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 const (

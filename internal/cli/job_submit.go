@@ -15,10 +15,10 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/job/codepack"
-	"github.com/muster/muster/internal/job/jobfile"
-	"github.com/muster/muster/internal/job/transfer"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/jobs/codepack"
+	"github.com/muster/muster/internal/jobs/jobfile"
+	"github.com/muster/muster/internal/jobs/transfer"
+	"github.com/muster/muster/internal/util/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

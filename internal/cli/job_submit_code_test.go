@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/job/codepack"
+	"github.com/muster/muster/internal/jobs/codepack"
 )
 
 func TestSubmittedCodeHasItsInputsAndNoCredentials(t *testing.T) {

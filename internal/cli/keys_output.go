@@ -6,7 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 // keyJSON is a key as --json shows it. JSON strings cannot hold arbitrary bytes,

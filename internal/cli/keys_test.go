@@ -14,10 +14,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/frontend/clientport"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 // invocation is one run of the command line.

@@ -14,8 +14,8 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

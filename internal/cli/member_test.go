@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testbed"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 func TestMemberCommands(t *testing.T) {

@@ -1,6 +1,6 @@
 package cli
 
-import "github.com/muster/muster/internal/plumbing/origin"
+import "github.com/muster/muster/internal/util/origin"
 
 // noteOtherUsers is for a command whose own members would refuse other users if they could.
 func noteOtherUsers(notify func(message string)) {

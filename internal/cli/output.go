@@ -15,7 +15,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 func isTerminal(w io.Writer) bool {

@@ -9,10 +9,10 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/cli/serverflags"
+	"github.com/muster/muster/internal/frontend/proxy"
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/interrupt"
-	"github.com/muster/muster/internal/proxy"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/interrupt"
 )
 
 func newProxyCommand() *cobra.Command {

@@ -10,9 +10,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/safetext"
-	"github.com/muster/muster/internal/runview"
+	"github.com/muster/muster/internal/launch/runview"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 // mostHostsNamed bounds the hosts in one row of blocked keys; --json has them all.

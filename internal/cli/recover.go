@@ -8,9 +8,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/server"
+	"github.com/muster/muster/server/member"
 )
 
 type survivorJSON struct {

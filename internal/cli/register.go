@@ -14,8 +14,8 @@ import (
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/registry/register"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 type registerFlags struct {

@@ -16,9 +16,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/safetext"
-	"github.com/muster/muster/internal/version"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/safetext"
+	"github.com/muster/muster/internal/util/version"
 )
 
 // Main runs one command line and returns its exit status.

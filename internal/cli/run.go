@@ -10,8 +10,8 @@ import (
 
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/server/member"
 )
 
 func newRunCommand() *cobra.Command {

@@ -16,7 +16,7 @@ import (
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 // elasticRestarts is the default of --max-restarts for a job of varying size,

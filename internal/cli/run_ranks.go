@@ -6,7 +6,7 @@ import (
 	"runtime"
 	"strconv"
 
-	"github.com/muster/muster/internal/plumbing/machine"
+	"github.com/muster/muster/internal/util/machine"
 )
 
 // rankCount is the value of --nproc-per-node, which takes torchrun's words.

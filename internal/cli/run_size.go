@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/launch/discover"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 // takeTorchrunVariables sets the flags that were left out from torchrun's PET_ variables. Those are all that

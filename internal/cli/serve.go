@@ -11,9 +11,9 @@ import (
 
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/version"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/version"
+	"github.com/muster/muster/server/member"
 )
 
 func newServeCommand() *cobra.Command {

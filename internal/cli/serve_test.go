@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 func serveIn(t *testing.T, dir string, flags ...string) *invocation {

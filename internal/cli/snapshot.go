@@ -10,12 +10,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/backup"
+	"github.com/muster/muster/internal/api/backup"
 	"github.com/muster/muster/internal/cli/serverflags"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/safetext"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server"
 )
 
 const (

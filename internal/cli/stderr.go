@@ -8,7 +8,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/plumbing/logqueue"
+	"github.com/muster/muster/internal/util/logqueue"
 )
 
 // withQueuedStderr is for a command that serves others, and must go on whatever becomes of its log.

@@ -15,11 +15,11 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/wake"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server"
 )
 
 const (

@@ -12,8 +12,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
 	"github.com/muster/muster/internal/registry/trial"
+	"github.com/muster/muster/internal/util/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -3,8 +3,8 @@ package cli
 import (
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/version"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/version"
 )
 
 func newVersionCommand() *cobra.Command {

@@ -17,7 +17,7 @@ import (
 
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // SidecarProtocol numbers the messages below. The Python package names the one it speaks.

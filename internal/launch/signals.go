@@ -14,7 +14,7 @@ import (
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/plumbing/interrupt"
+	"github.com/muster/muster/internal/util/interrupt"
 )
 
 // flushTimeout is how long output may hold up a node that was told to stop, once

@@ -4,7 +4,7 @@ import (
 	"context"
 	"time"
 
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 const (

@@ -15,8 +15,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/grpc/status"
 
-	"github.com/muster/muster/internal/plumbing/wake"
-	"github.com/muster/muster/internal/wire/grpccodec"
+	"github.com/muster/muster/internal/api/grpccodec"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/security/certs"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

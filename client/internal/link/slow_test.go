@@ -11,7 +11,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/session"
-	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/security/certs"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

@@ -8,7 +8,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/security/certs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/wire/grpcerr"
+	"github.com/muster/muster/internal/api/grpcerr"
+	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

@@ -6,8 +6,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/api/grpcerr"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

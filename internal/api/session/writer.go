@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -12,9 +12,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/session"
-	"github.com/muster/muster/internal/fsm"
 	"github.com/muster/muster/internal/testkit/bubble"
 	"github.com/muster/muster/internal/testkit/fsmtest"
 	pb "github.com/muster/muster/proto/muster/v1"

@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/server"
 )
 
 func addLimitFlags(flags *pflag.FlagSet, limits *server.Limits) {

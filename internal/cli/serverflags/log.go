@@ -13,9 +13,9 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/plumbing/logqueue"
-	"github.com/muster/muster/internal/plumbing/safetext"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/logqueue"
+	"github.com/muster/muster/internal/util/safetext"
 )
 
 // logFlags say where and how a member logs.

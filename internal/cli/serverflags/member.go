@@ -15,11 +15,11 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/frontend/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/server"
+	"github.com/muster/muster/server/member"
 )
 
 const (

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/server"
+	"github.com/muster/muster/server/member"
 )
 
 // memberConfig reads `muster serve` flags and starts nothing.

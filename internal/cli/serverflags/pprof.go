@@ -11,7 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/frontend/clientport"
 )
 
 const (

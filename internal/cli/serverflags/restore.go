@@ -6,8 +6,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/server"
+	"github.com/muster/muster/server/member"
 )
 
 // Restored is the flags that describe the member which a backup is restored for.

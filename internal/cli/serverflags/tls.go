@@ -12,9 +12,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/muster/muster/internal/certs"
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/security/certs"
+	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/server/member"
 )
 
 // portFlags are etcd's TLS flags for one port.

@@ -7,7 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/certs"
+	"github.com/muster/muster/internal/security/certs"
 )
 
 func TestServeRefusesTLSFlagsThatPromiseTooMuch(t *testing.T) {

@@ -11,9 +11,9 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/server"
+	"github.com/muster/muster/server/member"
 )
 
 // URLList is a flag of comma-separated URLs, kept as host:port, with https:// before those that have TLS.

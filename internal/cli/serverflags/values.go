@@ -12,7 +12,7 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/plumbing/cmdtree"
+	"github.com/muster/muster/internal/util/cmdtree"
 )
 
 // byteSize is a flag such as 1048576 or 64MiB.

@@ -17,9 +17,9 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/job/transfer"
-	"github.com/muster/muster/internal/job/workspace"
-	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/jobs/transfer"
+	"github.com/muster/muster/internal/jobs/workspace"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/pb/eggrollpb"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

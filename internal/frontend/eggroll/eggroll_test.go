@@ -15,9 +15,9 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/pb/eggrollpb"
-	"github.com/muster/muster/internal/testbed/eggrollclient"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

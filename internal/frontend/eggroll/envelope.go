@@ -11,7 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/internal/pb/eggrollpb"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 )
 
 // uriRoot begins every URI that Eggroll's cluster manager serves.

@@ -19,15 +19,15 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/eggroll"
-	"github.com/muster/muster/internal/job/codepack"
-	"github.com/muster/muster/internal/pb/eggrollpb"
-	"github.com/muster/muster/internal/server"
-	"github.com/muster/muster/internal/testbed/eggrollclient"
+	"github.com/muster/muster/internal/jobs/agent"
+	"github.com/muster/muster/internal/jobs/codepack"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server"
 )
 
 const patience = 2 * time.Minute

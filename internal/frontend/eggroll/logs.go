@@ -10,10 +10,10 @@ import (
 
 	"google.golang.org/grpc"
 
-	"github.com/muster/muster/internal/job/transfer"
-	"github.com/muster/muster/internal/job/workspace"
-	"github.com/muster/muster/internal/pb/eggrollpb"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/jobs/transfer"
+	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/wake"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -15,9 +15,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/muster/muster/internal/job/codepack"
-	"github.com/muster/muster/internal/job/workspace"
-	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/jobs/codepack"
+	"github.com/muster/muster/internal/jobs/workspace"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 )
 
 // maxLinkBytes is more than codepack allows a link's target, so that it is the one to refuse.

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/security/auth"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 )
 
 const (

@@ -11,8 +11,8 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/pb/eggrollpb"
+	"github.com/muster/muster/internal/security/auth"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

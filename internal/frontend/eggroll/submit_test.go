@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/pb/eggrollpb"
 	"github.com/muster/muster/internal/testkit/bubble"
+	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

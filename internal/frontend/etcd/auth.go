@@ -12,7 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

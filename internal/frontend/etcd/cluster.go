@@ -10,7 +10,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

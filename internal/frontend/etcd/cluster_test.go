@@ -16,11 +16,11 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/frontend/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/member"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/server/member"
 )
 
 func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {

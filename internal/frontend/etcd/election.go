@@ -4,7 +4,7 @@ import (
 	"context"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/pb/recipepb"
+	recipepb "github.com/muster/muster/proto/etcd"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,9 +13,9 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/pb/recipepb"
+	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/internal/security/auth"
+	recipepb "github.com/muster/muster/proto/etcd"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,7 +7,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // A caller that sends the metadata hasleader would sooner fail than wait for a quorum.

@@ -18,8 +18,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/pb/recipepb"
+	"github.com/muster/muster/internal/frontend/clientport"
+	recipepb "github.com/muster/muster/proto/etcd"
 )
 
 // maxBodyBytes leaves room for the largest request in base64.

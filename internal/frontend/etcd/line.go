@@ -12,8 +12,8 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/pb/recipepb"
+	"github.com/muster/muster/internal/security/auth"
+	recipepb "github.com/muster/muster/proto/etcd"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -18,8 +18,8 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/frontend/etcd"
-	"github.com/muster/muster/internal/pb/recipepb"
 	"github.com/muster/muster/internal/testkit/membertest"
+	recipepb "github.com/muster/muster/proto/etcd"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

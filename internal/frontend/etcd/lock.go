@@ -6,7 +6,7 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/pb/recipepb"
+	recipepb "github.com/muster/muster/proto/etcd"
 )
 
 type lockService struct {

@@ -11,7 +11,7 @@ import (
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,8 +9,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

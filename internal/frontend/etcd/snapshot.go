@@ -3,7 +3,7 @@ package etcd
 import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 
-	"github.com/muster/muster/internal/backup"
+	"github.com/muster/muster/internal/api/backup"
 )
 
 // Snapshot streams a backup in muster's format, which only muster restores.

@@ -4,8 +4,8 @@ import (
 	"context"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/wire/grpcerr"
+	"github.com/muster/muster/internal/api/grpcerr"
+	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/barrier"
+	"github.com/muster/muster/internal/api/grpcerr"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,7 +9,7 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/wire/grpcerr"
+	"github.com/muster/muster/internal/api/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

@@ -4,8 +4,8 @@ import (
 	"context"
 	"sync"
 
-	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -9,10 +9,10 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/api/grpcerr"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/testkit/membertest"
-	"github.com/muster/muster/internal/wire/grpcerr"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

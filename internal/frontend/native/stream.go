@@ -11,10 +11,10 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/grpcerr"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/api/session"
-	"github.com/muster/muster/internal/clientport"
-	"github.com/muster/muster/internal/wire/grpcerr"
+	"github.com/muster/muster/internal/frontend/clientport"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"io"
 
-	"github.com/muster/muster/internal/auth"
+	"github.com/muster/muster/internal/security/auth"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 

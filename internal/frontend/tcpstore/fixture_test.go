@@ -16,8 +16,8 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/testbed/torchclient"
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/tools/testbed/torchclient"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -19,7 +19,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/metering"
+	"github.com/muster/muster/internal/api/metering"
 )
 
 const (

@@ -4,9 +4,9 @@ import (
 	"context"
 	"net"
 
+	"github.com/muster/muster/internal/api/metering"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/metering"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

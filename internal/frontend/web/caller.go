@@ -9,8 +9,8 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

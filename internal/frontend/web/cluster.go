@@ -5,9 +5,9 @@ import (
 	"fmt"
 	"net/url"
 
+	"github.com/muster/muster/internal/api/metering"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/metering"
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

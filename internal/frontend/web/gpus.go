@@ -7,8 +7,8 @@ import (
 	"slices"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -14,8 +14,8 @@ import (
 	"github.com/fvbommel/sortorder"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/job/workspace"
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

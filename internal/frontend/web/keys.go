@@ -13,7 +13,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

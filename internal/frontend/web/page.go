@@ -4,7 +4,7 @@ import (
 	"net/url"
 	"strconv"
 
-	"github.com/muster/muster/internal/plumbing/lists"
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // page is a part of a list.

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/runview"
+	"github.com/muster/muster/internal/launch/runview"
 )
 
 func randomText(random *rand.Rand, pieces ...string) string {

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/api/keyrange"
-	"github.com/muster/muster/internal/plumbing/lists"
-	"github.com/muster/muster/internal/runview"
+	"github.com/muster/muster/internal/launch/runview"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/plumbing/lists"
 	"github.com/muster/muster/internal/registry/trial"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -15,8 +15,8 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/clientport"
+	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

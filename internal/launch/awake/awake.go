@@ -9,7 +9,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 const (

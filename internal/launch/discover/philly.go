@@ -13,7 +13,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/muster/muster/internal/plumbing/textfile"
+	"github.com/muster/muster/internal/util/textfile"
 )
 
 // namedContainers bounds the containers in a message.

@@ -15,7 +15,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch/awake"
-	"github.com/muster/muster/internal/plumbing/machine"
+	"github.com/muster/muster/internal/util/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,8 +13,8 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/plumbing/machine"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/machine"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 const (

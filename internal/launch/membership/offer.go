@@ -6,7 +6,7 @@ import (
 	"net"
 	"net/netip"
 
-	"github.com/muster/muster/internal/plumbing/machine"
+	"github.com/muster/muster/internal/util/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch/awake"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/launch/awake"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // Frozen reports whether a rank that another process started is stopped, or has a

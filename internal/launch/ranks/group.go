@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/launch/awake"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 const (

@@ -6,7 +6,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 const (

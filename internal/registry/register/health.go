@@ -6,7 +6,7 @@ import (
 	"net/http"
 	"time"
 
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // reminderPeriod is how often the user hears that the check has yet to pass.

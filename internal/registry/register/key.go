@@ -5,7 +5,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/plumbing/wake"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // keptKey makes the key follow the command's health.

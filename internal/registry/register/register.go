@@ -18,7 +18,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/ranks"
-	"github.com/muster/muster/internal/plumbing/interrupt"
+	"github.com/muster/muster/internal/util/interrupt"
 )
 
 const (

@@ -5,8 +5,8 @@ package fsmtest
 import (
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/fsm"
-	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/fsm"
+	logpb "github.com/muster/muster/proto/muster/log/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

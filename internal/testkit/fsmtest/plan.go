@@ -3,8 +3,8 @@ package fsmtest
 import (
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/fsm"
-	"github.com/muster/muster/internal/pb/logpb"
+	"github.com/muster/muster/fsm"
+	logpb "github.com/muster/muster/proto/muster/log/v1"
 )
 
 // Commit applies a scheduler's plan in one stamped entry.

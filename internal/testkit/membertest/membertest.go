@@ -13,10 +13,10 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/auth"
-	"github.com/muster/muster/internal/member"
-	"github.com/muster/muster/internal/server"
+	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server"
+	"github.com/muster/muster/server/member"
 )
 
 const (

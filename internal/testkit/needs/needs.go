@@ -11,7 +11,7 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/muster/muster/internal/testbed"
+	"github.com/muster/muster/internal/tools/testbed"
 )
 
 // Long keeps a test out of plain "go test". It runs when MUSTER_TEST_LONG is

@@ -1,0 +1,40 @@
+package fsm
+
+import (
+	logpb "github.com/muster/muster/proto/muster/log/v1"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// AuthEnabled reports whether authentication is on. It takes no lock.
+func (m *Machine) AuthEnabled() bool { return m.accessVersion.Load() != 0 }
+
+// Knows reports whether a principal would be let in.
+func (m *Machine) Knows(principal *logpb.Principal) bool {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	_, err := m.state.access.Identify(principal)
+	return err == nil
+}
+
+// Password returns a user's hash, which is empty if there is no such user or
+// password, and the revision that set it.
+func (m *Machine) Password(user string) (hash []byte, revision uint64) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.state.access.Password(user)
+}
+
+// applyCommand identifies a call's sender. A stranger's write is refused under
+// its sequence number, so that those who share its session are not held up.
+func (s *state) applyCommand(command *logpb.Command) *pb.Reply {
+	principal, call := command.GetPrincipal(), command.GetCall()
+	s.caller, s.stranger = s.access.Identify(principal)
+	switch {
+	case s.stranger != nil && (principal.GetRenewable() || call.GetSession() == nil || call.GetKind() == pb.Call_KIND_OPEN_SESSION):
+		return &pb.Reply{Error: s.stranger}
+	case s.stranger == nil && principal.GetWithheld():
+		return &pb.Reply{Error: pb.Errorf(pb.Code_CODE_RETRY, "the member did not yet know the caller")}
+	}
+	s.caller = confined(s.caller, call.GetRequest())
+	return s.applyCall(call, command.GetSessionSecret())
+}

@@ -1,0 +1,151 @@
+package fsm
+
+import (
+	"github.com/muster/muster/fsm/internal/keyspace"
+	"github.com/muster/muster/fsm/internal/txn"
+	"github.com/muster/muster/internal/api/keyrange"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+type (
+	// Version is one version of a key.
+	Version = keyspace.Version
+	// Change is one step of history.
+	Change = keyspace.Change
+	// History is the changes that have not been compacted.
+	History = keyspace.History
+)
+
+// Read answers a valid read from the present state. A read that has to wait
+// returns a topic and neither response nor error: ask again once an Applied
+// names that topic.
+func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, err *pb.Error) {
+	scope := keyrange.ScopeOf(req.GetPrefix())
+	if t := req.GetTxn(); t != nil && !brief(t) {
+		response, err = m.scan(scope, req)
+		return response, "", err
+	}
+	if req.GetJobQuery() != nil && !JobQueryParks(req) {
+		response, err = m.surveyJobs(req)
+		return response, "", err
+	}
+	if req.GetListLeases() != nil {
+		response, err = m.listLeases(req.GetFence())
+		return response, "", err
+	}
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	s := m.state
+	if err := s.checkFence(req.GetFence()); err != nil {
+		return nil, "", err
+	}
+	response = &pb.Response{Revision: s.keys.Revision}
+	switch body := req.GetBody().(type) {
+	case *pb.Request_Txn:
+		response.Txn, err = txn.Read(&s.keys.View, scope, body.Txn)
+	case *pb.Request_LeaseGet:
+		response.Lease, err = s.getLease(scope, body.LeaseGet)
+	case *pb.Request_AuthQuery:
+		response.Auth, err = s.access.Query(body.AuthQuery)
+	case *pb.Request_RendezvousQuery:
+		response.Rendezvous, topic, err = s.rendezvous.Query(string(req.GetPrefix()), body.RendezvousQuery)
+		if response.Rendezvous == nil && err == nil {
+			return nil, topic, nil
+		}
+	case *pb.Request_JobQuery:
+		response.Jobs, topic, err = s.jobs.Query(body.JobQuery)
+		if response.Jobs == nil && err == nil {
+			return nil, topic, nil
+		}
+	default:
+		err = pb.Errorf(pb.Code_CODE_INVALID, "the state machine cannot answer a %T", body)
+	}
+	if err != nil {
+		return nil, "", err
+	}
+	return response, "", nil
+}
+
+// brief reports whether a transaction is quick enough to run under the lock.
+func brief(t *pb.Txn) bool {
+	const few = 64
+	if len(t.GetCompares())+len(t.GetSuccess())+len(t.GetFailure()) > few {
+		return false
+	}
+	for _, compare := range t.GetCompares() {
+		if len(compare.GetEnd()) > 0 {
+			return false
+		}
+	}
+	for _, ops := range [][]*pb.Op{t.GetSuccess(), t.GetFailure()} {
+		for _, op := range ops {
+			r := op.GetRange()
+			if op.GetTxn() != nil || op.GetLost() != nil || len(op.GetDelete().GetEnd()) > 0 ||
+				r.GetRevision() > 0 || (len(r.GetEnd()) > 0 && !r.GetCountOnly()) {
+				return false
+			}
+		}
+	}
+	return true
+}
+
+// oneStep reports whether a transaction is one op, and so within any budget.
+func oneStep(t *pb.Txn) bool {
+	return len(t.GetCompares())+len(t.GetFailure()) == 0 && len(t.GetSuccess()) == 1 && t.GetSuccess()[0].GetTxn() == nil
+}
+
+// scan reads from a frozen view while Apply goes on.
+func (m *Machine) scan(scope keyrange.Scope, req *pb.Request) (*pb.Response, *pb.Error) {
+	m.mu.Lock()
+	view, err := m.state.keys.Freeze(), m.state.checkFence(req.GetFence())
+	m.mu.Unlock()
+	if err != nil {
+		return nil, err
+	}
+	if !oneStep(req.GetTxn()) {
+		if _, err := estimateWork(view, req, readWorkFactor); err != nil {
+			return nil, err
+		}
+	}
+	result, err := txn.Read(view, scope, req.GetTxn())
+	if err != nil {
+		return nil, err
+	}
+	return &pb.Response{Revision: view.Revision, Txn: result}, nil
+}
+
+// History returns history as it is now; later entries leave it alone.
+func (m *Machine) History() History {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	return m.state.keys.History
+}
+
+// Seen reports whether a stored key already satisfies a wait, and in which
+// version: none, if it is a queue that does.
+func (m *Machine) Seen(key string, wait *pb.Wait) (*Version, bool) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	keys := m.state.keys
+	if current := keys.Get(key); Satisfies(current, wait) {
+		return current, true
+	}
+	if since := wait.GetSinceRevision(); since > 0 {
+		if deleted := keys.DeletedAfter(key, since); Satisfies(deleted, wait) {
+			return deleted, true
+		}
+	}
+	return nil, wait.GetQueues() && keys.QueueLen(key) > 0
+}
+
+// Satisfies reports whether a version, which may be nil, is what a wait is for.
+func Satisfies(version *Version, wait *pb.Wait) bool {
+	if version == nil || wait.AtLeast == nil {
+		return version != nil
+	}
+	// Each write to the key asks this for each waiter, and a value can be megabytes of digits.
+	const maxNumberBytes = 1 << 10
+	value := version.Value()
+	count, ok := txn.LeadingDecimal(value[:min(len(value), maxNumberBytes)])
+	return ok && count >= wait.GetAtLeast()
+}

@@ -1,0 +1,250 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/jobs/agent/task"
+	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// attempt is this node's task in one attempt of a job.
+type attempt struct {
+	// Assignment is as it was at the start.
+	Assignment *pb.TaskAssignment
+	Workspace  workspace.Dir
+
+	number  uint32
+	session *session
+	log     hclog.Logger
+
+	stopping, killing context.Context
+	stop              context.CancelCauseFunc
+	hurry             context.CancelFunc
+	allReady          chan []*pb.Task
+	gone              chan struct{} // closed when no process is left on this node
+	// over says that the task has returned, and peerFailed that the attempt is being stopped for a failure.
+	over, peerFailed atomic.Bool
+
+	mu       sync.Mutex
+	status   *pb.TaskStatus
+	logNote  string // follows the status's own note
+	failedAt time.Time
+	changed  wake.Signal
+}
+
+func newAttempt(ctx context.Context, s *session, assignment *pb.TaskAssignment, number uint32) *attempt {
+	job := assignment.GetJob()
+	at := &attempt{
+		Assignment: assignment, Workspace: workspace.Of(s.dir.path, job.GetSpec().GetId(), job.GetSerial()),
+		number: number, session: s, log: s.Logger.With("job", job.GetSpec().GetId(), "attempt", number),
+		allReady: make(chan []*pb.Task, 1), gone: make(chan struct{}), status: &pb.TaskStatus{}, changed: wake.NewSignal(),
+	}
+	at.stopping, at.stop = context.WithCancelCause(context.WithoutCancel(ctx))
+	at.killing, at.hurry = context.WithCancel(context.WithoutCancel(ctx))
+	return at
+}
+
+// Update changes the task's status, which the cluster is told soon after.
+func (at *attempt) Update(change func(*pb.TaskStatus)) {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	change(at.status)
+	if at.failedAt.IsZero() && at.status.GetFailure() != "" {
+		at.failedAt = time.Now()
+	}
+	at.changed.Raise()
+}
+
+func (at *attempt) snapshot() *pb.TaskStatus {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	status := proto.CloneOf(at.status)
+	if at.logNote != "" {
+		status.StorageNote = strings.TrimPrefix(status.StorageNote+"; "+at.logNote, "; ")
+	}
+	return status
+}
+
+// ending reports whether any of the task's processes may have been cut short.
+func (at *attempt) ending() bool {
+	at.mu.Lock()
+	defer at.mu.Unlock()
+	return at.stopping.Err() != nil || at.over.Load() || at.status.GetFailure() != ""
+}
+
+func (at *attempt) kill(why error) {
+	at.hurry()
+	at.stop(why)
+}
+
+// follow acts on the latest form of the assignment.
+func (at *attempt) follow(assignment *pb.TaskAssignment) {
+	status := assignment.GetJob().GetStatus()
+	if status.GetState() == pb.JobState_JOB_STATE_STOPPING {
+		at.peerFailed.Store(status.GetNext() == pb.JobState_JOB_STATE_FAILED || status.GetBackoffMs() > 0)
+		if status.GetKill() {
+			at.hurry()
+		}
+		at.stop(errors.New(cmp.Or(status.GetReason(), "the job is over")))
+	} else if assignment.GetAllReady() {
+		select {
+		case at.allReady <- assignment.GetJob().GetTasks():
+		default:
+		}
+	}
+}
+
+func (at *attempt) awaitReady(ctx context.Context) ([]*pb.Task, error) {
+	select {
+	case tasks := <-at.allReady:
+		return tasks, nil
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
+	}
+}
+
+// run runs the task and its copies to storage. Once ctx has ended the task's end is not
+// reported, so it is lost with the node, and its job restarts.
+func (at *attempt) run(ctx context.Context) {
+	var reporter, saver sync.WaitGroup
+	finished := make(chan struct{})
+	reporter.Go(func() { at.report(ctx, finished) })
+	job := at.Assignment.GetJob()
+	release, err := at.session.dir.use(at.Workspace, job.GetStatus().GetSubmittedUnixMs())
+	if err == nil && at.stopping.Err() == nil {
+		err = at.runTask(ctx, &saver)
+	}
+	var fault string
+	if failed := err != nil || at.snapshot().GetFailure() != "" || at.peerFailed.Load(); failed && ctx.Err() == nil {
+		fault = at.session.checkHealth(ctx)
+	}
+	if _, full := errors.AsType[noRoom](err); full && fault == "" {
+		// The probe needs less room. The node is drained until the next one, so that the job is placed elsewhere.
+		fault = "its work directory has no room for a job's files"
+		at.session.setFault(ctx, fault)
+		at.session.faulty.Raise()
+	}
+	at.kill(nil) // frees the contexts
+	at.Update(func(s *pb.TaskStatus) {
+		if err != nil {
+			s.Failure = strings.ToValidUTF8(fmt.Sprintf("%s could not start the job: %v", at.session.Name, err), "?")
+		}
+		if _, lost := errors.AsType[lostWork](err); len(job.GetSources()) > 0 {
+			s.NodeFault, s.WorkLost = fault, lost && fault == ""
+		}
+		s.State = pb.TaskState_TASK_STATE_EXITED
+		if s.GetFailure() != "" {
+			at.log.Info("task failed", "reason", s.GetFailure())
+		} else {
+			at.log.Info("task ended")
+		}
+	})
+	close(at.gone)
+	saver.Wait()
+	release()
+	if r, _ := at.session.dir.record(at.Workspace); r.Owed && r.Attempt < at.number {
+		at.session.owing.Raise() // it took an earlier attempt's copy over, and never began
+	}
+	close(finished)
+	reporter.Wait()
+}
+
+func (at *attempt) runTask(ctx context.Context, saver *sync.WaitGroup) error {
+	s, job, rank := at.session, at.Assignment.GetJob(), int(at.Assignment.GetNodeRank())
+	var gpus []string
+	for _, index := range job.GetTasks()[rank].GetGpus() {
+		if int(index) >= len(s.GPUs) {
+			return fmt.Errorf("it has no GPU %d", index)
+		}
+		gpus = append(gpus, s.GPUs[index])
+	}
+	w := at.keep(true)
+	if err := w.restore(at.stopping); err != nil {
+		if w.release(); at.stopping.Err() != nil {
+			return nil
+		}
+		return err
+	}
+	parting := leavingSyncLimit
+	saver.Go(func() {
+		defer w.release()
+		w.save(ctx, parting)
+		<-at.gone
+	})
+	at.log.Info("task starting", "node-rank", rank, "gpus", gpus)
+	w.around(func(stop context.Context) {
+		task.Run(stop, at.killing, task.Config{
+			Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace, Env: s.Env,
+			Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(), Update: at.Update, AwaitReady: at.awaitReady, Logger: at.log,
+			Isolation: s.isolation, NoteLogs: func(note string) { at.Update(func(*pb.TaskStatus) { at.logNote = note }) },
+		})
+	})
+	return nil
+}
+
+// report keeps the cluster told of the latest status, until finished is closed and it has the last. Once leaving has
+// ended it tells only how the copy to storage goes, and does not try for long.
+func (at *attempt) report(leaving context.Context, finished <-chan struct{}) {
+	s := at.session
+	ctx, cancel := context.WithCancel(context.WithoutCancel(leaving))
+	defer cancel()
+	defer context.AfterFunc(leaving, func() {
+		<-finished
+		awake.Sleep(ctx, partingTimeout)
+		cancel()
+	})()
+	for status := (&pb.TaskStatus{}); ; {
+		select {
+		case <-at.changed:
+		case <-finished:
+			if len(at.changed) == 0 {
+				return
+			}
+			<-at.changed
+		}
+		switch now := at.snapshot(); {
+		case leaving.Err() == nil:
+			status = now
+		case now.GetWork() == nil:
+			continue
+		default:
+			status = proto.CloneOf(status)
+			status.StorageNote, status.Work = now.GetStorageNote(), now.GetWork()
+		}
+		err := s.Client.ReportTask(ctx, &pb.ReportTask{
+			Node: s.Name, Lease: s.latestLease.Load(), Job: at.Assignment.GetJob().GetSerial(), Attempt: at.number, Status: status,
+		})
+		switch {
+		case err == nil:
+			continue
+		case leaving.Err() != nil, errors.Is(err, client.ErrNotFound):
+			return
+		case errors.Is(err, client.ErrFenced): // the next lease will do
+		case errors.Is(err, client.ErrInvalid), errors.Is(err, client.ErrTooLarge):
+			// Without the details it will be taken, and the GPUs will not stay held.
+			at.Update(func(s *pb.TaskStatus) {
+				s.Ports, s.Services, s.Processes, s.StorageNote = nil, nil, nil, ""
+				s.Failure = fmt.Sprint("the cluster refused the task's status: ", err)
+			})
+			fallthrough
+		default:
+			at.log.Warn("could not report the task's status; trying again", "error", err)
+		}
+		at.changed.Raise()
+		wake.After(leaving, retryPause)
+	}
+}

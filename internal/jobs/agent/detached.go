@@ -1,0 +1,100 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"time"
+
+	"github.com/muster/muster/internal/jobs/outputs"
+)
+
+// detached reads a store whose calls may never return, as on a dead mount. It abandons a call when its context ends,
+// or when it has been silent for limit.
+type detached struct {
+	open  func() (outputs.Store, error)
+	limit time.Duration
+}
+
+func detach(ctx context.Context, open func(context.Context) (outputs.Store, error), limit time.Duration) detached {
+	return detached{sync.OnceValues(func() (outputs.Store, error) { return open(ctx) }), limit}
+}
+
+// call lets nothing reach to once it has returned.
+func (d detached) call(ctx context.Context, to io.Writer, run func(context.Context, outputs.Store, io.Writer) error) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	silence := time.AfterFunc(d.limit, func() { cancel(fmt.Errorf("the storage has not answered for %s", d.limit)) })
+	defer silence.Stop()
+	g := &gate{to: to, moved: func() { silence.Reset(d.limit) }}
+	defer g.shut()
+	done := make(chan error, 1)
+	go func() {
+		store, err := d.open()
+		if err == nil {
+			err = run(ctx, store, g)
+		}
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+func (d detached) Get(ctx context.Context, key string, to io.Writer) error {
+	return d.call(ctx, to, func(ctx context.Context, store outputs.Store, to io.Writer) error {
+		return store.Get(ctx, key, to)
+	})
+}
+
+func (d detached) List(ctx context.Context, folder string) ([]outputs.Object, error) {
+	var found []outputs.Object
+	err := d.call(ctx, io.Discard, func(ctx context.Context, store outputs.Store, _ io.Writer) (err error) {
+		found, err = store.List(ctx, folder)
+		return err
+	})
+	if err != nil {
+		return nil, err // an abandoned call may still set found
+	}
+	return found, nil
+}
+
+func (detached) Put(context.Context, string, int64, io.Reader) error { return errors.ErrUnsupported }
+
+// Close does not wait either.
+func (d detached) Close() error {
+	go func() {
+		if store, err := d.open(); err == nil {
+			_ = store.Close() // it was only read
+		}
+	}()
+	return nil
+}
+
+// gate passes writes on until it is shut.
+type gate struct {
+	mu    sync.Mutex
+	to    io.Writer
+	moved func()
+}
+
+func (g *gate) Write(data []byte) (int, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.to == nil {
+		return 0, io.ErrClosedPipe
+	}
+	defer g.moved()
+	return g.to.Write(data)
+}
+
+func (g *gate) shut() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.to = nil
+}

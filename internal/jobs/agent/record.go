@@ -1,0 +1,110 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"io"
+	"os"
+	"path/filepath"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/wholefile"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// recordName is the file in a workspace that holds its record. Other agents ask for it by that name too.
+const recordName = "work.json"
+
+// record says whose models and outputs a workspace holds, and what is still to be done with them.
+type record struct {
+	// Attempt is the latest that had them, as NodeRank. Zero means that the workspace holds none that count.
+	Attempt  uint32 `json:"attempt"`
+	NodeRank uint32 `json:"node_rank"`
+	// Folder chooses the workspace's folder in storage; see storage.Layout.NodeFrom.
+	Folder uint32 `json:"folder,omitempty"`
+	// Written says that the job has written checkpoints.
+	Written bool `json:"written,omitempty"`
+	// Running is cleared once the task is gone and CutOff is known. An agent that finds it set follows one that died.
+	Running bool     `json:"running,omitempty"`
+	CutOff  []string `json:"cut_off,omitempty"`
+	// NeverWhole are those of CutOff that have no whole version, and Deleted the stored files that stand in for them.
+	NeverWhole []string `json:"never_whole,omitempty"`
+	Deleted    []string `json:"deleted,omitempty"`
+	// Checkpoints counts those that the task left, if an agent saw it end.
+	Checkpoints *int `json:"checkpoints,omitempty"`
+	// Owed says that storage may lack some of the files, and Saved that it has all. Failing says that nobody should
+	// wait for the copy.
+	Owed    bool `json:"owed,omitempty"`
+	Saved   bool `json:"saved,omitempty"`
+	Failing bool `json:"failing,omitempty"`
+}
+
+// record returns false for a workspace that has none, as those of the first release do not.
+func (d *workDir) record(w workspace.Dir) (record, bool) {
+	d.recording.Lock()
+	defer d.recording.Unlock()
+	return d.recordLocked(w)
+}
+
+func (d *workDir) recordLocked(w workspace.Dir) (r record, found bool) {
+	if r, found = d.unwritten[w]; found {
+		return r, true
+	}
+	text, err := os.ReadFile(filepath.Join(string(w), recordName))
+	if err != nil || json.Unmarshal(text, &r) != nil {
+		return record{}, false
+	}
+	return r, true
+}
+
+// amend changes a record. If the disk does not take it, the change still holds for as long as this agent lives.
+func (d *workDir) amend(w workspace.Dir, change func(*record)) error {
+	d.recording.Lock()
+	defer d.recording.Unlock()
+	r, _ := d.recordLocked(w)
+	change(&r)
+	d.unwritten[w] = r
+	root, err := os.OpenRoot(string(w))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	err = wholefile.Write(root, recordName, wholefile.Attributes{}, func(to io.Writer) error {
+		return json.NewEncoder(to).Encode(r)
+	})
+	if err == nil {
+		delete(d.unwritten, w)
+	}
+	return err
+}
+
+func (d *workDir) forget(w workspace.Dir) {
+	d.recording.Lock()
+	defer d.recording.Unlock()
+	delete(d.unwritten, w)
+}
+
+// recordRelay answers a read of a record itself, since a full disk may not have the latest.
+type recordRelay struct {
+	workspace.Relay
+	dir *workDir
+}
+
+func (rr recordRelay) ServeFiles(ctx context.Context, node string, others func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
+	return rr.Relay.ServeFiles(ctx, node, func(query *pb.FileQuery) (*pb.FileAnswer, error) {
+		read := query.GetRead()
+		if string(query.GetPath()) != recordName || read == nil {
+			return others(query)
+		}
+		r, found := rr.dir.record(workspace.Of(rr.dir.path, query.GetJob(), query.GetSerial()))
+		if !found {
+			return others(query)
+		}
+		text, err := json.Marshal(r)
+		size := int64(len(text))
+		from := min(max(read.GetOffset(), 0), size)
+		to := min(from+int64(min(read.GetLength(), backend.ChunkBytes)), size)
+		return &pb.FileAnswer{Files: []*pb.FileInfo{{Path: query.GetPath(), Size: size}}, Data: text[from:to]}, err
+	})
+}

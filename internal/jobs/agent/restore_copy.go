@@ -1,0 +1,142 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/wholefile"
+)
+
+// This file copies the files that a restart needs into its workspace.
+
+// bring copies files to the workspace. Of two with one name the first counts. With only, the job is to find no others.
+func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) (err error) {
+	if r.full != nil {
+		return r.full
+	}
+	defer func() {
+		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+			r.full = err
+		}
+	}()
+	root, err := os.OpenRoot(string(r.Workspace))
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	spec := r.job.GetSpec()
+	present, seen := workFiles(r.Workspace, spec), map[string]bool{}
+	var due []wanted
+	var total int64
+	for _, file := range files {
+		if !follows(spec, file.Name) || seen[file.Name] {
+			continue
+		}
+		if seen[file.Name] = true; file.fetch == nil {
+			continue
+		}
+		r.written = r.written || isCheckpoint(spec, file.Name)
+		if has := present[file.Name]; has.GetSize() == file.Size && has.GetModifiedUnixNs() == file.Modified.UnixNano() {
+			delete(present, file.Name)
+		} else {
+			due, total = append(due, file), total+file.Size
+		}
+	}
+	for name := range present {
+		if seen[name] || only && len(seen) > 0 {
+			aside := path.Join(supersededDir, name)
+			if err := cmp.Or(root.MkdirAll(path.Dir(aside), 0o700), root.Rename(name, aside)); err != nil {
+				return err
+			}
+		}
+	}
+	if len(due) == 0 {
+		return nil
+	}
+
+	var arrived struct{ files, bytes atomic.Int64 }
+	r.say(func() string {
+		return fmt.Sprintf("fetching the job's files from %s: %d of %d files, %s of %s", from, arrived.files.Load(), len(due),
+			humanize.IBytes(uint64(arrived.bytes.Load())), humanize.IBytes(uint64(total)))
+	})
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(outputs.FilesAtOnce)
+	for _, file := range due {
+		furthest := cmp.Or(r.furthest[file.Name], new(atomic.Int64))
+		r.furthest[file.Name] = furthest
+		group.Go(func() error {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			var got int64
+			err := file.save(ctx, root, func(bytes int64) {
+				arrived.bytes.Add(bytes)
+				if got += bytes; got > furthest.Load() {
+					furthest.Store(got)
+					r.troubled.Store(false)
+					r.waited.Store(0)
+				}
+			})
+			if err != nil {
+				return fmt.Errorf("cannot copy %.200q: %w", file.Name, err)
+			}
+			arrived.files.Add(1)
+			return nil
+		})
+	}
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	r.tellUser(root, fmt.Sprintf("restored %s in %d files from %s", humanize.IBytes(uint64(total)), len(due), from))
+	return nil
+}
+
+func (f wanted) save(ctx context.Context, root *os.Root, count func(bytes int64)) error {
+	return wholefile.Write(root, f.Name, wholefile.Attributes{Modified: f.Modified}, func(to io.Writer) error {
+		if file, ok := to.(*os.File); ok { // before it has any content; a mode that is unknown is private
+			if err := file.Chmod(cmp.Or(f.Mode.Perm(), 0o600)); err != nil {
+				return err
+			}
+		}
+		draft := &counted{to: to, count: count}
+		err := f.fetch(ctx, draft)
+		return cmp.Or(draft.err, err)
+	})
+}
+
+// tellUser adds a line to the node's log, which a full disk may refuse.
+func (r *restorer) tellUser(root *os.Root, text string) {
+	r.log.Info(text)
+	_ = root.MkdirAll(workspace.UserLogsDir, 0o755)
+	if log, err := root.OpenFile(workspace.Dir("").NodeLog(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644); err == nil {
+		_, _ = fmt.Fprintf(log, "%s muster: %s\n", time.Now().Format(time.RFC3339), text)
+		_ = log.Close()
+	}
+}
+
+// counted counts what is written, and keeps the disk's error, of which a store passes on only the words.
+type counted struct {
+	to    io.Writer
+	count func(bytes int64)
+	err   error
+}
+
+func (c *counted) Write(data []byte) (int, error) {
+	n, err := c.to.Write(data)
+	c.count(int64(n))
+	c.err = cmp.Or(c.err, err)
+	return n, err
+}

@@ -1,0 +1,200 @@
+package agent
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/transfer"
+	"github.com/muster/muster/internal/launch/awake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// This file finds which files a restart needs, on the old node or in storage.
+
+// fetch takes the files from storage if that has the newest, or the source cannot give them, and else from the source.
+func (r *restorer) fetch(ctx context.Context) error {
+	node, stored := r.source.GetNode(), r.outputs != nil
+	saved := r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
+	var fromStorage error
+	if saved && stored {
+		if fromStorage = r.fromStorage(ctx); fromStorage == nil {
+			return nil
+		}
+	}
+	held, fromNode := r.ask(ctx)
+	r.written = r.written || fromNode == nil && held.Written // the cluster may not have been told in time
+	switch {
+	case fromNode != nil:
+	case held.Owed && !held.Failing && r.written:
+		return errCopying
+	case held.Saved && stored && !saved && r.fromStorage(ctx) == nil:
+		return nil
+	default:
+		if fromNode = r.fromNode(ctx, held); fromNode == nil {
+			return nil
+		}
+	}
+	if !stored {
+		return fmt.Errorf("%w; the job has no checkpoint_storage", fromNode)
+	}
+	gone := r.source.GetLost() || node == r.session.Name || backend.HasCode(fromNode, pb.Code_CODE_NOT_FOUND)
+	patient := r.written && time.Duration(r.waited.Load()) < min(nodePatience, r.session.RestoreWait/2)
+	if !saved && (gone || !patient) {
+		if fromStorage = r.fromStorage(ctx); fromStorage == nil {
+			return nil
+		}
+	}
+	if fromStorage == nil {
+		return fromNode
+	}
+	return fmt.Errorf("%w; and from %s: %w", fromNode, r.storageConfig(), fromStorage)
+}
+
+// ask returns the record of the source's workspace, if that still holds the files.
+func (r *restorer) ask(ctx context.Context) (held record, _ error) {
+	node := r.source.GetNode()
+	emptied := pb.Errorf(pb.Code_CODE_NOT_FOUND, "node %s no longer has them", node)
+	if node == r.session.Name {
+		return held, emptied
+	}
+	if r.source.GetLost() && !r.written {
+		return held, fmt.Errorf("node %s was lost", node)
+	}
+	ctx, cancel := awake.WithTimeout(ctx, askLimit)
+	defer cancel()
+	var text []byte
+	for more := true; more; {
+		answer, err := r.session.Client.QueryFiles(ctx, &pb.FileQuery{
+			Job: r.job.GetSpec().GetId(), Serial: r.job.GetSerial(), Node: node, Path: []byte(recordName),
+			Query: &pb.FileQuery_Read{Read: &pb.ReadFile{Offset: int64(len(text)), Length: backend.ChunkBytes}},
+		})
+		switch missing := backend.HasCode(err, pb.Code_CODE_NOT_FOUND); {
+		case missing && r.source.GetWork() == nil: // the first release's agents keep no record
+			return held, nil
+		case missing:
+			return held, emptied
+		case err != nil && ctx.Err() != nil:
+			return held, fmt.Errorf("node %s does not answer", node)
+		case err != nil:
+			return held, err
+		}
+		text, more = append(text, answer.GetData()...), len(answer.GetData()) == backend.ChunkBytes
+	}
+	if err := json.Unmarshal(text, &held); err != nil {
+		return held, fmt.Errorf("the record of node %s: %w", node, err)
+	}
+	if held.Attempt < r.source.GetAttempt() || held.NodeRank != r.Assignment.GetNodeRank() {
+		return held, emptied
+	}
+	return held, nil
+}
+
+func (r *restorer) fromNode(ctx context.Context, held record) error {
+	node := r.source.GetNode()
+	listed, err := transfer.ListWorkspace(ctx, r.session.Client, r.job, node, workFolders(r.job.GetSpec()))
+	if err != nil {
+		return err
+	}
+	files, err := r.lastWhole(ctx, held)
+	if err != nil {
+		return err
+	}
+	for _, file := range listed {
+		info := file.Info
+		if info.GetProblem() != "" {
+			continue
+		}
+		mode := fs.FileMode(info.GetMode())
+		if mode == 0 && info.GetExecutable() {
+			mode = 0o700
+		}
+		files = append(files, wanted{
+			outputs.Mirrored{Name: file.Name, Size: info.GetSize(), Modified: time.Unix(0, info.GetModifiedUnixNs()), Mode: mode},
+			file.Copy,
+		})
+	}
+	return r.bring(ctx, "node "+node, files, true)
+}
+
+func (r *restorer) contents(ctx context.Context, folder string) (files []wanted, listed bool, err error) {
+	if r.store == nil {
+		r.store = detach(ctx, r.outputs.Open, min(max(r.session.RestoreWait, askLimit), silenceLimit))
+	}
+	found, listed, err := outputs.Contents(ctx, r.store, folder)
+	for _, file := range found {
+		files = append(files, wanted{file, func(ctx context.Context, to io.Writer) error {
+			return r.store.Get(ctx, folder+"/"+file.Name, to)
+		}})
+	}
+	return files, listed, err
+}
+
+// newest returns the files of the first folder that has a manifest, behind the whole files of the folders before it.
+// An attempt writes no manifest until it has stored all that it was given, and the first release's agents write none.
+func (r *restorer) newest(ctx context.Context, folders []string) (files []wanted, listed bool, _ error) {
+	for _, folder := range folders {
+		found, listed, err := r.contents(ctx, folder)
+		if err != nil || listed {
+			return append(files, found...), listed, err
+		}
+		cut := func(f wanted) bool { return strings.HasSuffix(f.Name, outputs.CutOffSuffix) }
+		files = append(files, slices.DeleteFunc(found, cut)...)
+	}
+	return files, false, nil
+}
+
+func (r *restorer) fromStorage(ctx context.Context) error {
+	folders, told := r.folders(), r.source.GetWork()
+	files, listed, err := r.newest(ctx, folders)
+	if err != nil {
+		return err
+	}
+	checkpoint := func(f wanted) bool { return isCheckpoint(r.job.GetSpec(), f.Name) }
+	firstPassUnfinished := !listed && len(folders) == 1 && told.GetWritten()
+	deletedByJob := listed && told.GetSave() == pb.TaskWork_SAVE_DONE
+	if firstPassUnfinished || r.written && !deletedByJob && !slices.ContainsFunc(files, checkpoint) {
+		return errors.New("no checkpoint of the job is there")
+	}
+	return r.bring(ctx, "storage", files, true)
+}
+
+// lastWhole finds the stored versions of files that were cut off.
+func (r *restorer) lastWhole(ctx context.Context, held record) (files []wanted, _ error) {
+	cut := slices.Concat(held.CutOff, held.Deleted)
+	cut = slices.DeleteFunc(cut, func(name string) bool { return slices.Contains(held.NeverWhole, name) })
+	for _, name := range held.NeverWhole {
+		files = append(files, wanted{Mirrored: outputs.Mirrored{Name: name}})
+	}
+	if len(cut) == 0 || r.outputs == nil {
+		return files, nil
+	}
+	missing := map[string]bool{}
+	for _, name := range cut {
+		missing[name] = true
+	}
+	for _, folder := range append([]string{r.outputs.To}, r.folders()...) {
+		found, _, err := r.contents(ctx, folder)
+		if err != nil {
+			return nil, err
+		}
+		for _, file := range found {
+			if missing[file.Name] {
+				files = append(files, file)
+				delete(missing, file.Name)
+			}
+		}
+		if len(missing) == 0 {
+			return files, nil
+		}
+	}
+	return nil, fmt.Errorf("%.200q was cut off, and its last whole version is not in storage", cut[0])
+}

@@ -1,0 +1,182 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/jobs/agent/task"
+	"github.com/muster/muster/internal/util/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+var (
+	errNodeLost   = errors.New("the cluster has given this node up for lost")
+	errUnassigned = errors.New("the job is no longer assigned to this node")
+)
+
+// session is the agent's time under one lease.
+type session struct {
+	*agent
+	lease    client.LeaseID
+	keeper   *client.Keeper
+	assigned *pb.TaskAssignments
+	// known has each attempt for as long as it is assigned or has processes, so
+	// that none starts twice.
+	known map[attemptID]*attempt
+	// owing says that a copy to storage has been left unfinished, and faulty that the work directory needs a probe.
+	owing, faulty wake.Signal
+
+	faultMu sync.Mutex
+	// fault is the node's, as the cluster has it.
+	fault string
+}
+
+type attemptID struct {
+	serial uint64
+	number uint32
+}
+
+func idOf(assignment *pb.TaskAssignment) attemptID {
+	return attemptID{assignment.GetJob().GetSerial(), assignment.GetJob().GetStatus().GetAttempt()}
+}
+
+func (a *agent) register(ctx context.Context) (*session, error) {
+	lease, err := a.Client.Grant(ctx, a.TTL)
+	if err != nil {
+		return nil, err
+	}
+	// The lease must outlast ctx: it is all that keeps the GPUs taken while the tasks stop.
+	s := &session{
+		agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease),
+		known: map[attemptID]*attempt{}, owing: wake.NewSignal(), faulty: wake.NewSignal(),
+	}
+	if s.assigned, err = a.Client.RegisterNode(ctx, a.node, lease); err != nil {
+		s.revoke(ctx)
+		return nil, fmt.Errorf("register node %q: %w", a.Name, err)
+	}
+	a.latestLease.Store(int64(lease))
+	a.Logger.Info("registered", "node", a.Name, "address", a.node.GetAddress(), "gpus", len(a.GPUs), "work-dir", a.dir.path)
+	if a.Registered != nil {
+		a.Registered()
+	}
+	return s, nil
+}
+
+func (s *session) revoke(ctx context.Context) {
+	s.keeper.Stop()
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
+	defer cancel()
+	_ = s.Client.Revoke(ctx, s.lease) // or else it expires
+}
+
+// run follows the node's assignments until ctx ends or the cluster says that the
+// node is lost; silence changes nothing. It returns when no process is left.
+func (s *session) run(ctx context.Context) {
+	defer s.revoke(ctx)
+	var chores sync.WaitGroup
+	defer chores.Wait()
+	lasting, end := context.WithCancel(ctx)
+	defer end()
+	chores.Go(func() { s.keepUp(lasting, ctx) })
+	chores.Go(func() { s.watchHealth(lasting) })
+	for ctx.Err() == nil {
+		s.reconcile(ctx)
+		assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, s.assigned.GetVersion())
+		switch {
+		case err == nil:
+			s.assigned = assigned
+		case errors.Is(err, client.ErrFenced):
+			// There is no grace, since their jobs may be running elsewhere by now.
+			s.Logger.Warn("the cluster has given this node up for lost; killing its jobs", "error", err)
+			s.endAll(func(at *attempt) { at.kill(errNodeLost) })
+			return
+		case ctx.Err() == nil:
+			s.Logger.Warn("could not read the node's assignments; trying again", "error", err)
+			// A keeper also ends with the agent's token, which is no word on the node.
+			if errors.Is(s.keeper.Err(), client.ErrLeaseNotFound) {
+				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
+				return
+			}
+			wake.After(ctx, retryPause)
+		}
+	}
+	s.leave(ctx, &chores)
+}
+
+// leave stops the attempts with their grace, which the cluster can still cut short. It then waits for their last
+// copies, since the end of the lease starts their jobs elsewhere, from what storage has.
+func (s *session) leave(ctx context.Context, chores *sync.WaitGroup) {
+	ctx, allGone := context.WithCancel(context.WithoutCancel(ctx))
+	var listening sync.WaitGroup
+	defer listening.Wait()
+	defer allGone()
+	for _, at := range s.known {
+		at.stop(task.ErrLeaving)
+	}
+	listening.Go(func() { s.setFault(ctx, leavingFault) }) // so that no job is placed here meanwhile
+	listening.Go(func() {
+		for version := s.assigned.GetVersion(); ctx.Err() == nil; {
+			assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, version)
+			switch {
+			case errors.Is(err, client.ErrFenced):
+				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
+				return
+			case err != nil:
+				wake.After(ctx, retryPause)
+				continue
+			}
+			version = assigned.GetVersion()
+			for _, assignment := range assigned.GetAssignments() {
+				if at, begun := s.known[idOf(assignment)]; begun {
+					at.follow(assignment)
+				}
+			}
+		}
+	})
+	for _, at := range s.known {
+		<-at.gone
+	}
+	chores.Wait() // they start copies too
+	s.attempts.Wait()
+}
+
+func (s *session) endAll(end func(*attempt)) {
+	for _, at := range s.known {
+		end(at)
+	}
+	for _, at := range s.known {
+		<-at.gone
+	}
+}
+
+// reconcile brings the attempts in line with the assignments. It does not block.
+func (s *session) reconcile(ctx context.Context) {
+	listed := map[attemptID]bool{}
+	for _, assignment := range s.assigned.GetAssignments() {
+		id := idOf(assignment)
+		listed[id] = true
+		at, begun := s.known[id]
+		if !begun {
+			at = newAttempt(ctx, s, assignment, id.number)
+			s.known[id] = at
+		}
+		at.follow(assignment)
+		if !begun {
+			s.attempts.Go(func() { at.run(ctx) })
+		}
+	}
+	for id, at := range s.known {
+		if listed[id] {
+			continue
+		}
+		select {
+		case <-at.gone:
+			delete(s.known, id)
+		default:
+			at.kill(errUnassigned)
+		}
+	}
+}

@@ -1,0 +1,217 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	defaultSyncPeriod = 30 * time.Second
+	maxSyncPause      = 30 * time.Second
+	// syncParting is how long a copy that has been told to end is waited for. One on a dead mount never does.
+	syncParting = 10 * time.Second
+	savingNote  = "making the last copy to storage"
+	// hopelessTries end the last copy of a job that has no checkpoint, if its storage has never worked.
+	hopelessTries = 3
+)
+
+// How long the last copy may take once a task's processes are gone, and once the agent is leaving too.
+var (
+	lastSyncLimit    = time.Hour
+	leavingSyncLimit = time.Minute
+)
+
+var errAgentLeft = errors.New("the agent has left")
+
+// syncer copies one task's outputs to its job's checkpoint_storage.
+type syncer struct {
+	*work
+	period time.Duration
+	// worked says that something has reached the storage.
+	worked atomic.Bool
+
+	noting sync.Mutex
+	// passes has the outcome of each mirror's latest pass.
+	passes  []pass
+	note    string
+	failing bool
+}
+
+type pass struct {
+	outputs.Tally
+	err error
+	// complete: it began after the task's end, and succeeded.
+	complete bool
+}
+
+// save copies until the task is gone and the last copy is made or given up. That may take parting once leaving has ended.
+func (w *work) save(leaving context.Context, parting time.Duration) {
+	if w.outputs == nil {
+		return
+	}
+	mirrors, block := []*outputs.Mirror{w.outputs, w.events}, w.job.GetSpec().GetCheckpointStorage()
+	s := &syncer{
+		work: w, period: cmp.Or(time.Duration(block.GetSyncPeriodMs())*time.Millisecond, defaultSyncPeriod),
+		passes: make([]pass, len(mirrors)),
+	}
+	ctx := w.copying
+	var copying sync.WaitGroup
+	for i, mirror := range mirrors {
+		copying.Go(func() { s.keepCopying(ctx, i, mirror) })
+	}
+	copied, stopped := context.WithCancel(context.Background())
+	go func() { copying.Wait(); stopped() }()
+
+	<-w.gone
+	s.show(nil)
+	go func(limit time.Duration) {
+		if awake.Sleep(ctx, limit) {
+			w.giveUp(fmt.Errorf("gave up after %s", limit))
+		}
+	}(lastSyncLimit)
+	defer context.AfterFunc(leaving, func() {
+		if awake.Sleep(ctx, parting) {
+			w.giveUp(errAgentLeft)
+		}
+	})()
+	select {
+	case <-copied.Done():
+	case <-ctx.Done():
+		awake.Sleep(copied, syncParting)
+	}
+	s.show(context.Cause(ctx))
+}
+
+// keepCopying returns after a complete pass, or when ctx ends.
+func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mirror) {
+	record := func(p pass) {
+		s.noting.Lock()
+		s.passes[index] = p
+		s.noting.Unlock()
+		s.show(nil)
+	}
+	mirror.Hung = func(err error) {
+		if ctx.Err() == nil {
+			record(pass{err: err})
+		}
+	}
+	// The first pass comes early, to show a wrong credential while someone is looking.
+	pause, backoff, gone := outputs.Settle(s.period), retryPause, s.gone
+	if len(s.snapshot().GetWork().GetFolders()) > 1 {
+		pause = 0 // what was restored is stored again before the job changes it
+	}
+	for lastTries := 0; ; {
+		select {
+		case <-time.After(pause):
+		case <-gone:
+		case <-ctx.Done():
+			return
+		}
+		last, settle := wake.Closed(s.gone), outputs.Settle(s.period)
+		if last {
+			if lastTries++; lastTries == 1 {
+				backoff = retryPause
+			}
+			gone, settle = nil, 0
+		}
+		tally, err := mirror.Copy(ctx, settle)
+		if err != nil && ctx.Err() != nil {
+			return
+		}
+		if tally.Files > 0 || tally.Published {
+			s.worked.Store(true)
+		}
+		held, _ := s.dir.record(s.Workspace)
+		switch record(pass{tally, err, last && err == nil}); {
+		case err != nil && lastTries >= hopelessTries && !held.Written && !s.worked.Load():
+			s.giveUp(errors.New("gave up, since the storage has never worked and the job wrote no checkpoint"))
+			return
+		case err != nil:
+			pause, backoff = backoff, min(2*backoff, maxSyncPause)
+		case last:
+			return
+		default:
+			pause, backoff = s.period, retryPause
+		}
+	}
+}
+
+// show puts the state of the copies on the job, and in the record. end is why no more will be tried, if so.
+func (s *syncer) show(end error) {
+	s.noting.Lock()
+	defer s.noting.Unlock()
+	if wake.Closed(s.released) { // a copy on a dead mount has outlasted its attempt
+		return
+	}
+	var trouble error
+	var leftOut []string
+	complete, outputs := true, s.passes[0]
+	for _, p := range s.passes {
+		trouble, leftOut, complete = cmp.Or(trouble, p.err), append(leftOut, p.LeftOut...), complete && p.complete
+	}
+	var note string
+	switch {
+	case complete:
+		note = s.savedNote(leftOut)
+	case end != nil && trouble != nil:
+		note = fmt.Sprintf("%s: %v: %.1000s", pb.StorageNotSaved, end, trouble)
+	case end != nil:
+		note = fmt.Sprint(pb.StorageNotSaved, ": ", end)
+	case trouble != nil:
+		note = fmt.Sprintf("storage is failing, and will be tried again: %.1000s", trouble)
+	case wake.Closed(s.gone):
+		note = savingNote
+	case len(outputs.Behind) > 0:
+		note = fmt.Sprintf("storage is behind: %.200q is rewritten faster than it can be copied, or is kept open",
+			outputs.Behind[0])
+	}
+	if work := s.snapshot().GetWork(); outputs.Published && len(work.GetFolders()) > 1 {
+		s.tell(func(told *pb.TaskWork) { told.Folders = told.Folders[:1] })
+	}
+	if note == s.note {
+		return
+	}
+	failing := !complete && (trouble != nil || end != nil)
+	if failing {
+		s.log.Warn("could not copy to storage", "note", note)
+	} else if note != savingNote {
+		s.log.Info(cmp.Or(note, "storage is up to date again"))
+	}
+	if complete || failing != s.failing {
+		s.amend(func(r *record) { r.Owed, r.Saved, r.Failing = !complete, complete, failing })
+	}
+	s.note, s.failing = note, failing
+	s.Update(func(status *pb.TaskStatus) {
+		status.StorageNote = strings.ToValidUTF8(note, "?")
+		switch {
+		case status.Work == nil:
+		case complete:
+			status.Work.Save = pb.TaskWork_SAVE_DONE
+		case end != nil && !errors.Is(end, errAgentLeft) && !errors.Is(end, errTakenOver): // those leave it to another
+			status.Work.Save = pb.TaskWork_SAVE_FAILED
+		}
+	})
+}
+
+func (s *syncer) savedNote(leftOut []string) string {
+	note := pb.StorageSaved
+	if len(leftOut) > 0 {
+		note += fmt.Sprintf(", leaving out %d, such as %s", len(leftOut), leftOut[0])
+	}
+	if r, _ := s.dir.record(s.Workspace); len(r.CutOff) > 0 {
+		note += fmt.Sprintf("; %d may have been cut off, such as %.200q: any whole version keeps the name, "+
+			"and this one ends in %s", len(r.CutOff), r.CutOff[0], outputs.CutOffSuffix)
+	}
+	return note
+}

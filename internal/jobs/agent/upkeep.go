@@ -1,0 +1,185 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/jobs/workspace"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const upkeepPeriod = 10 * time.Minute
+
+// keepUp looks after the workspaces that no attempt is using: it finishes the copies that are owed, and deletes what is
+// old. It returns when ctx ends, and the copies go on until leaving does.
+func (s *session) keepUp(ctx, leaving context.Context) {
+	// ended has the jobs that need not be asked after again. A job that the cluster has forgotten is nil.
+	ended := map[workspace.Dir]*pb.Job{}
+	for ctx.Err() == nil {
+		entries, err := workspace.List(s.dir.path)
+		worth, stillEnded := map[workspace.Dir]value{}, map[workspace.Dir]*pb.Job{}
+		for _, entry := range entries {
+			job, known := ended[entry.Dir]
+			if !known && !s.dir.used(entry.Dir) {
+				job, known = s.review(ctx, leaving, entry)
+			}
+			if known {
+				stillEnded[entry.Dir], worth[entry.Dir] = job, s.dir.valueOf(entry.Dir, job)
+			} else if r, _ := s.dir.record(entry.Dir); r.Saved && len(laterWork(job, r)) > 0 {
+				worth[entry.Dir] = spare
+			}
+		}
+		if ended = stillEnded; ctx.Err() != nil {
+			return
+		}
+		removed, failure := s.dir.prune(ctx, s.KeepFor, s.KeepBytes, worth)
+		for _, w := range removed {
+			s.Logger.Info("deleted an old workspace", "path", string(w))
+		}
+		if err = errors.Join(err, failure); err != nil {
+			s.Logger.Warn("could not delete old workspaces", "error", err)
+		}
+		select {
+		case <-time.After(upkeepPeriod):
+		case <-s.owing:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// review starts a workspace's copy if that is owed. It reports whether the job has ended, with no copy left to make.
+func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_ *pb.Job, done bool) {
+	assignment, err := s.assignmentOf(ctx, entry)
+	job := assignment.GetJob()
+	if ctx.Err() != nil {
+		return nil, false
+	}
+	r, recorded := s.dir.record(entry.Dir)
+	if !recorded && job != nil {
+		r = s.adopt(entry.Dir, job)
+	}
+	// It has had its try, for the sake of its logs. The job's secrets may be gone by now.
+	saved := func(work *pb.TaskWork) bool { return work.GetSave() == pb.TaskWork_SAVE_DONE }
+	if r.Owed && r.Failing && slices.ContainsFunc(laterWork(job, r), saved) {
+		_ = s.dir.amend(entry.Dir, func(now *record) { // it holds in memory in any case
+			now.Owed = now.Owed && now.Attempt != r.Attempt
+		})
+		r.Owed = false
+	}
+	switch {
+	case r.Owed && job != nil:
+		s.resume(leaving, assignment, r)
+	case r.Owed:
+		s.Logger.Warn("a workspace is not all saved to storage, and the cluster does not give its job",
+			"path", string(entry.Dir), "error", err)
+		if !r.Failing { // writing the record makes the workspace young again
+			_ = s.dir.amend(entry.Dir, func(r *record) { r.Failing = true }) // it holds in memory in any case
+		}
+		return nil, err == nil
+	case err != nil:
+		s.Logger.Warn("keeping a workspace whose job may not have ended", "path", string(entry.Dir), "error", err)
+	default:
+		return job, job == nil || job.GetStatus().GetState().Final()
+	}
+	return nil, false
+}
+
+// laterWork returns what is known of the attempts that have taken a workspace's files over.
+func laterWork(job *pb.Job, r record) (later []*pb.TaskWork) {
+	rank, tasks, sources := int(r.NodeRank), job.GetTasks(), job.GetSources()
+	if rank < len(tasks) && job.GetStatus().GetAttempt() > r.Attempt {
+		later = append(later, tasks[rank].GetStatus().GetWork())
+	}
+	if rank < len(sources) && sources[rank].GetAttempt() > r.Attempt {
+		later = append(later, sources[rank].GetWork())
+	}
+	return slices.DeleteFunc(later, func(work *pb.TaskWork) bool { return work == nil })
+}
+
+// assignmentOf returns nil, and no error, if the cluster has no such job.
+func (s *session) assignmentOf(ctx context.Context, entry workspace.Entry) (assignment *pb.TaskAssignment, _ error) {
+	resp, err := s.Client.Do(ctx, ops.GetAssignment(s.Name, int64(s.lease), entry.Serial))
+	if found := resp.GetJobs().GetAssignments().GetAssignments(); len(found) > 0 {
+		assignment = found[0]
+	} else if !errors.Is(err, client.ErrNotFound) {
+		// The first release has only this query, which gives no secrets, and which access control keeps from agents.
+		assignment = &pb.TaskAssignment{}
+		assignment.Job, err = s.Client.Job(ctx, entry.Job)
+	}
+	if err != nil && !errors.Is(err, client.ErrNotFound) {
+		return nil, err
+	}
+	job := assignment.GetJob()
+	if job.GetSerial() != entry.Serial || job.GetSpec().GetId() != entry.Job || !belongsTo(entry.Dir, job) {
+		return nil, nil
+	}
+	return assignment, nil
+}
+
+// adopt gives a record to a workspace of the first release, if it is that of its job's latest attempt.
+func (s *session) adopt(w workspace.Dir, job *pb.Job) (r record) {
+	rank := slices.IndexFunc(job.GetTasks(), func(task *pb.Task) bool { return task.GetNode() == s.Name })
+	if rank < 0 || job.GetSpec().GetCheckpointStorage() == nil {
+		return r
+	}
+	status := job.GetTasks()[rank].GetStatus()
+	if status.GetState() < pb.TaskState_TASK_STATE_EXITED || len(status.GetProcesses()) == 0 {
+		return r
+	}
+	saved := strings.HasPrefix(status.GetStorageNote(), pb.StorageSaved)
+	_ = s.dir.amend(w, func(now *record) { // it holds in memory in any case
+		if now.Attempt == 0 {
+			*now = record{
+				Attempt: job.GetStatus().GetAttempt(), NodeRank: uint32(rank), Owed: !saved, Saved: saved,
+				Running: !saved && job.GetStatus().GetState() != pb.JobState_JOB_STATE_SUCCEEDED,
+			}
+		}
+		r = *now
+	})
+	return r
+}
+
+// resume makes the last copy of a task that is gone, unless an attempt has the workspace.
+func (s *session) resume(leaving context.Context, assignment *pb.TaskAssignment, r record) {
+	job := assignment.GetJob()
+	at := newAttempt(leaving, s, assignment, r.Attempt)
+	at.kill(nil)
+	close(at.gone)
+	s.attempts.Go(func() {
+		release, _ := s.dir.use(at.Workspace, job.GetStatus().GetSubmittedUnixMs()) // it is there, and is the job's
+		defer release()
+		w := at.keep(false)
+		if w == nil {
+			return
+		}
+		if r, _ = s.dir.record(at.Workspace); !r.Owed || r.Attempt != at.number || w.outputs == nil {
+			w.release()
+			return
+		}
+		at.log.Info("finishing a last copy to storage")
+		w.outputs.SetCutOff(r.CutOff)
+		w.amend(func(r *record) { r.Failing = false })
+		at.status.State = pb.TaskState_TASK_STATE_EXITED
+		var earlier *pb.TaskWork
+		if tasks := job.GetTasks(); int(r.NodeRank) < len(tasks) && tasks[r.NodeRank].GetNode() == s.Name {
+			earlier = tasks[r.NodeRank].GetStatus().GetWork()
+		}
+		if earlier == nil && int(r.NodeRank) < len(job.GetSources()) {
+			earlier = job.GetSources()[r.NodeRank].GetWork()
+		}
+		w.announce(r.Written || earlier.GetWritten(), earlier.GetFolders())
+		finished := make(chan struct{})
+		go func() {
+			defer close(finished)
+			defer w.release()
+			w.save(leaving, 0)
+		}()
+		at.report(leaving, finished)
+		<-finished
+	})
+}

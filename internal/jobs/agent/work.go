@@ -1,0 +1,327 @@
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	// writtenPeriod is how often a task is looked at until it has written a checkpoint.
+	writtenPeriod = time.Second
+	// lookLimit is how long a stop may be put off, to see which files the task has open.
+	lookLimit = time.Second
+	// writingGap is how long before its end a process must have last written a file, to count as done with it.
+	writingGap = 5 * time.Second
+	// maxFolders keeps a task's status small.
+	maxFolders = 4
+)
+
+var errTakenOver = errors.New("the job's next attempt has taken over")
+
+// work looks after the models and outputs of one attempt's task: it brings them to the workspace, tells the cluster
+// of them, and copies them to storage.
+type work struct {
+	*attempt
+	dir *workDir
+	job *pb.Job
+	// copying ends when the last copy is given up, or taken over. released is closed once another may be the keeper.
+	copying  context.Context
+	giveUp   context.CancelCauseFunc
+	released chan struct{}
+
+	// outputs and events are nil if the job has no storage.
+	outputs, events *outputs.Mirror
+	// atStop has the changed files as they were just before the task was told to stop, if anyone could tell.
+	atStop map[string]outputs.Change
+}
+
+// keep makes an attempt the keeper of its workspace. If there is one already, it ends that one's last copy, whose files
+// are this attempt's too, or else without takeOver it returns nil.
+func (at *attempt) keep(takeOver bool) *work {
+	d := at.session.dir
+	w := &work{attempt: at, dir: d, job: at.Assignment.GetJob(), released: make(chan struct{})}
+	w.copying, w.giveUp = context.WithCancelCause(context.Background())
+	d.mu.Lock()
+	earlier := d.keepers[at.Workspace]
+	if earlier != nil && !takeOver {
+		d.mu.Unlock()
+		return nil
+	}
+	d.keepers[at.Workspace] = w
+	d.mu.Unlock()
+	if earlier != nil {
+		earlier.giveUp(errTakenOver)
+		<-earlier.released
+	}
+	r, _ := d.record(at.Workspace)
+	w.makeMirrors(r.Folder)
+	if r.Running {
+		w.settle(doubtAfterDeath(at.Workspace), nil)
+	}
+	return w
+}
+
+func (w *work) release() {
+	w.giveUp(nil)
+	w.dir.mu.Lock()
+	defer w.dir.mu.Unlock()
+	if close(w.released); w.dir.keepers[w.Workspace] == w {
+		delete(w.dir.keepers, w.Workspace)
+	}
+}
+
+func (w *work) layout() outputs.Layout {
+	cluster, _, _ := w.session.Client.Identity()
+	return outputs.Layout{Cluster: cluster, Job: w.job}
+}
+
+func (w *work) storageConfig() outputs.Config {
+	return outputs.Config{Block: w.job.GetSpec().GetCheckpointStorage(), Secrets: w.Assignment.GetSecrets()}
+}
+
+// makeMirrors gives event files a mirror of their own, so that no checkpoint holds them up.
+func (w *work) makeMirrors(folder uint32) {
+	cfg, dir, layout := w.storageConfig(), string(w.Workspace), w.layout()
+	if cfg.Block == nil {
+		return
+	}
+	open := func(ctx context.Context) (outputs.Store, error) { return outputs.Open(ctx, cfg) }
+	w.outputs = &outputs.Mirror{
+		Open: open, Dir: dir, Grows: workspace.Grows, Ledger: filepath.Join(dir, "synced-outputs.json"),
+		To: layout.NodeFrom(w.session.Name, folder), Folders: append(workFolders(w.job.GetSpec()), workspace.UserLogsDir),
+		Manifest: true, Ending: w.ending,
+	}
+	w.events = &outputs.Mirror{
+		Open: open, Dir: dir, Grows: workspace.Grows, Ledger: filepath.Join(dir, "synced-tensorboard.json"),
+		To: layout.TensorBoard(), Folders: []string{workspace.TensorBoardDir}, Strip: workspace.TensorBoardDir,
+	}
+}
+
+// workFolders hold the files that follow a job, and its ranks' logs, which do not.
+func workFolders(spec *pb.JobSpec) []string {
+	return append(slices.Sorted(maps.Keys(workspace.OutputFolders(spec))), workspace.RanksDir)
+}
+
+// follows reports whether a path in a workspace is one that follows the job.
+func follows(spec *pb.JobSpec, name string) bool {
+	within := func(folder string) bool { return workspace.Within(name, folder) }
+	return filepath.IsLocal(name) && filepath.Clean(name) == name && !workspace.Grows(name) &&
+		slices.ContainsFunc(workFolders(spec), within)
+}
+
+// checkpointLike matches the paths that trainers give to their checkpoints.
+var checkpointLike = regexp.MustCompile(
+	`(?i)ckpt|checkpoint|\.(pt|pth|safetensors|distcp|bin|pkl|pickle|joblib|npz|h5|hdf5|keras|msgpack|pdparams|tar|zip)$`)
+
+// isCheckpoint reports whether a path in a workspace is one that its job should not start without. Results, logs and
+// what tools keep in dot-folders follow the job too, but are not worth its failure.
+func isCheckpoint(spec *pb.JobSpec, name string) bool {
+	var folder string
+	for _, f := range workFolders(spec) {
+		if workspace.Within(name, f) && len(f) > len(folder) {
+			folder = f
+		}
+	}
+	below := strings.TrimPrefix(name, folder)
+	switch parts := strings.SplitN(name, "/", 4); {
+	case folder == "", workspace.Grows(name), strings.Contains(path.Dir("/"+below), "/."):
+		return false
+	case path.Ext(name) == ".log", strings.Contains(path.Base(name), "tfevents"):
+		return false
+	case folder == workspace.CodeLogsDir:
+		return checkpointLike.MatchString(below)
+	default:
+		return folder != workspace.RanksDir || len(parts) < 4 || parts[2] != workspace.Result
+	}
+}
+
+// workFiles returns, by name, the files in a workspace that follow its job.
+func workFiles(w workspace.Dir, spec *pb.JobSpec) map[string]*pb.FileInfo {
+	files := map[string]*pb.FileInfo{}
+	root, err := os.OpenRoot(string(w))
+	if err != nil {
+		return files
+	}
+	defer root.Close()
+	for _, folder := range workFolders(spec) {
+		for _, file := range workspace.Walk(root, folder, outputs.MaxFiles) {
+			if name := string(file.GetPath()); !workspace.Grows(name) {
+				files[name] = file
+			}
+		}
+	}
+	return files
+}
+
+// checkpoints counts those in the workspace.
+func (w *work) checkpoints() (count int) {
+	for name := range workFiles(w.Workspace, w.job.GetSpec()) {
+		if isCheckpoint(w.job.GetSpec(), name) {
+			count++
+		}
+	}
+	return count
+}
+
+// tell changes what the cluster is told of the work, unless the attempt was placed before the cluster knew of such.
+func (w *work) tell(change func(*pb.TaskWork)) {
+	if len(w.job.GetSources()) == 0 {
+		return
+	}
+	w.Update(func(s *pb.TaskStatus) {
+		if s.Work == nil {
+			s.Work = &pb.TaskWork{}
+		}
+		change(s.Work)
+	})
+}
+
+// announce tells the cluster that the workspace holds the job's files. folders are where they were stored.
+func (w *work) announce(written bool, folders []string) {
+	w.tell(func(told *pb.TaskWork) {
+		told.Written = written
+		if w.outputs == nil {
+			return
+		}
+		told.Save, told.Folders = pb.TaskWork_SAVE_OWED, []string{w.outputs.To}
+		for _, folder := range folders {
+			if folder != w.outputs.To {
+				told.Folders = append(told.Folders, folder)
+			}
+		}
+		// The last is kept, since it is the one that is known to have a manifest.
+		if extra := len(told.Folders) - maxFolders; extra > 0 {
+			told.Folders = slices.Delete(told.Folders, maxFolders-1, maxFolders-1+extra)
+		}
+	})
+}
+
+// around runs the task, and watches what it writes and how it ends. run must stop the task when its context ends.
+func (w *work) around(run func(stop context.Context)) {
+	var watchers sync.WaitGroup
+	running, ended := context.WithCancel(context.Background())
+	stop, passOn := context.WithCancelCause(context.Background())
+	defer passOn(nil)
+	if r, _ := w.dir.record(w.Workspace); !r.Written {
+		before := workFiles(w.Workspace, w.job.GetSpec()) // such as come with the code
+		watchers.Go(func() { w.awaitCheckpoint(running, before) })
+	}
+	watchers.Go(func() { w.markAlive(running) })
+	watchers.Go(func() {
+		select {
+		case <-w.stopping.Done():
+			w.lookBeforeStop()
+			passOn(context.Cause(w.stopping))
+		case <-running.Done():
+		}
+	})
+	run(stop)
+	end := ending{at: time.Now(), stopped: stop.Err() != nil, killed: w.killing.Err() != nil, status: w.snapshot()}
+	w.over.Store(true)
+	ended()
+	watchers.Wait()
+	w.mu.Lock()
+	end.at, end.atStop = cmp.Or(w.failedAt, end.at), w.atStop
+	w.mu.Unlock()
+	w.settle(end.doubt, new(w.checkpoints()))
+}
+
+// awaitCheckpoint looks once more when ctx has ended.
+func (w *work) awaitCheckpoint(ctx context.Context, before map[string]*pb.FileInfo) {
+	for live := true; live; {
+		live = wake.After(ctx, writtenPeriod)
+		for name, file := range workFiles(w.Workspace, w.job.GetSpec()) {
+			if isCheckpoint(w.job.GetSpec(), name) && file.GetProblem() == "" && !proto.Equal(file, before[name]) {
+				w.tell(func(told *pb.TaskWork) { told.Written = true })
+				w.amend(func(r *record) { r.Written = true })
+				return
+			}
+		}
+	}
+}
+
+func (w *work) lookBeforeStop() {
+	if w.outputs == nil || w.snapshot().GetFailure() != "" { // a rank that has died has no files open
+		return
+	}
+	limit, cancel := awake.WithTimeout(context.Background(), lookLimit)
+	defer cancel()
+	changes := make(chan map[string]outputs.Change, 1)
+	go func() { changes <- w.outputs.Changes() }()
+	select {
+	case w.atStop = <-changes:
+	case <-limit.Done():
+	}
+}
+
+// settle records that the task is gone, and which files it may have left unfinished.
+func (w *work) settle(doubt func(outputs.Change) outputs.Doubt, checkpoints *int) {
+	var cut, neverWhole, deleted []string
+	if w.outputs != nil {
+		cut = w.outputs.FindCutOff(doubt)
+		w.outputs.SetCutOff(cut)
+		neverWhole, deleted = w.outputs.Gaps()
+	}
+	w.amend(func(r *record) {
+		r.Running, r.Checkpoints = false, checkpoints
+		r.CutOff, r.NeverWhole, r.Deleted = cut, neverWhole, deleted
+	})
+}
+
+// amend is for changes that the next agent can do without.
+func (w *work) amend(change func(*record)) {
+	if err := w.dir.amend(w.Workspace, change); err != nil {
+		w.log.Warn("could not write the workspace's record", "error", err)
+	}
+}
+
+// ending is how a task ended.
+type ending struct {
+	// at is when it failed, or else when it was gone.
+	at              time.Time
+	stopped, killed bool
+	status          *pb.TaskStatus
+	atStop          map[string]outputs.Change
+}
+
+func (e ending) doubt(file outputs.Change) outputs.Doubt {
+	clean, killed := e.status.GetFailure() == "", e.killed
+	for _, process := range e.status.GetProcesses() {
+		clean = clean && process.GetExitCode() == 0 && (process.ExitCode != nil || !e.stopped)
+		killed = killed || process.GetExitCode() == 128+int32(syscall.SIGKILL)
+	}
+	then, changed := e.atStop[file.Name]
+	untouched := changed && then.Modified.Equal(file.Modified)
+	// A file that was not being written at the stop, and has changed since, is a save on the signal.
+	onSignal := e.atStop != nil && !untouched && (!changed || then.Closed)
+	switch {
+	case then.Writing && (untouched || !clean):
+		return outputs.Interrupted
+	case then.Writing:
+		return outputs.SomeDoubt
+	case clean, untouched && then.Closed:
+		return outputs.NoDoubt
+	case onSignal && !killed, e.at.Sub(file.Modified) > writingGap:
+		return outputs.SomeDoubt
+	}
+	return outputs.StrongDoubt
+}

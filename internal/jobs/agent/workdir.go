@@ -1,0 +1,179 @@
+package agent
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/gofrs/flock"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/muster/muster/internal/jobs/agent/task"
+	"github.com/muster/muster/internal/jobs/workspace"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	lockName  = "agent.lock"
+	idName    = "agent.id"
+	trashName = "trash"
+	// formatName is the file that holds format, the version of the directory's layout and of its workspaces'.
+	formatName = "format"
+	format     = "1"
+	// stampName is the file in a workspace that says when its job was submitted.
+	stampName = "submitted"
+)
+
+var validID = regexp.MustCompile(`^[a-z2-7]{26}$`)
+
+// workDir is the directory that an agent has to itself.
+type workDir struct {
+	path string
+	// id is the same for every agent that has had the directory.
+	id   string
+	lock *flock.Flock
+
+	mu    sync.Mutex
+	inUse map[workspace.Dir]int
+	// keepers lets only one attempt at a time change a workspace's record, or write its keys in storage.
+	keepers map[workspace.Dir]*work
+
+	probes singleflight.Group
+
+	recording sync.Mutex
+	// unwritten has the records that the disk did not take.
+	unwritten map[workspace.Dir]record
+}
+
+func openWorkDir(path string) (_ *workDir, err error) {
+	if path, err = filepath.Abs(path); err != nil {
+		return nil, err
+	}
+	if err := os.MkdirAll(filepath.Join(path, trashName), 0o750); err != nil {
+		return nil, fmt.Errorf("make the work directory: %w", err)
+	}
+	d := &workDir{
+		path: path, lock: flock.New(filepath.Join(path, lockName)), inUse: map[workspace.Dir]int{},
+		keepers: map[workspace.Dir]*work{}, unwritten: map[workspace.Dir]record{},
+	}
+	if locked, err := d.lock.TryLock(); err != nil {
+		return nil, fmt.Errorf("lock the work directory: %w", err)
+	} else if !locked {
+		return nil, fmt.Errorf("another agent is using the work directory %s; give each its own", path)
+	}
+	if err = checkFormat(path); err == nil {
+		d.id, err = loadID(filepath.Join(path, idName))
+	}
+	if err != nil {
+		d.close()
+		return nil, err
+	}
+	return d, nil
+}
+
+func checkFormat(dir string) error {
+	path := filepath.Join(dir, formatName)
+	saved, err := os.ReadFile(path)
+	switch found := strings.TrimSpace(string(saved)); {
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		return err
+	case found == "":
+		return os.WriteFile(path, []byte(format+"\n"), 0o644)
+	case found != format:
+		return fmt.Errorf("the work directory %s has format %.20q and this version of muster reads format %s; run a newer one, or give another --work-dir", dir, found, format)
+	}
+	return nil
+}
+
+func loadID(path string) (string, error) {
+	saved, err := os.ReadFile(path)
+	switch id := strings.TrimSpace(string(saved)); {
+	case err != nil && !errors.Is(err, fs.ErrNotExist):
+		return "", err
+	case validID.MatchString(id):
+		return id, nil
+	case id != "": // a power cut may leave it empty, and leaves no processes either
+		return "", fmt.Errorf("%s is damaged; make sure that no job is running here, and delete it", path)
+	}
+	id := strings.ToLower(rand.Text()[:26])
+	return id, os.WriteFile(path, []byte(id+"\n"), 0o644)
+}
+
+func (d *workDir) close() { _ = d.lock.Unlock() }
+
+// markSetting begins a setting that every process of this agent's jobs starts with.
+func (d *workDir) markSetting() string { return task.MarkName + "=" + d.id + "/" }
+
+func (d *workDir) mark(job *pb.Job) string {
+	return fmt.Sprintf("%s/%d/%d/", d.id, job.GetSerial(), job.GetStatus().GetAttempt())
+}
+
+func (d *workDir) scratchPrefix() string { return "mu-" + d.id[:8] + "-" }
+
+// removeScratch removes the temporary directories of an earlier agent's tasks.
+func (d *workDir) removeScratch() {
+	entries, _ := os.ReadDir(os.TempDir()) // a task will say what is wrong with it
+	for _, entry := range entries {
+		if strings.HasPrefix(entry.Name(), d.scratchPrefix()) {
+			_ = workspace.RemoveTree(filepath.Join(os.TempDir(), entry.Name()))
+		}
+	}
+}
+
+// use keeps a workspace from being pruned until release, which is never nil. If
+// it is that of another cluster's job with the same id and serial, it is emptied.
+func (d *workDir) use(w workspace.Dir, submittedMs int64) (release func(), err error) {
+	path, stamp := filepath.Join(string(w), stampName), fmt.Sprintln(submittedMs)
+	found, _ := os.ReadFile(path) // a stamp that a power cut took must not cost the job its checkpoints
+	if len(found) > 0 && string(found) != stamp {
+		err = d.discard(w)
+	}
+	d.mu.Lock()
+	d.inUse[w]++
+	d.mu.Unlock()
+	if err == nil && string(found) != stamp {
+		err = cmp.Or(os.MkdirAll(string(w), 0o755), os.WriteFile(path, []byte(stamp), 0o644))
+	}
+	return func() {
+		touch(w)
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		if d.inUse[w]--; d.inUse[w] == 0 {
+			delete(d.inUse, w)
+		}
+	}, err
+}
+
+// belongsTo reports whether a workspace is a job's, and not that of another cluster's job with its id and serial.
+func belongsTo(w workspace.Dir, job *pb.Job) bool {
+	stamp, _ := os.ReadFile(filepath.Join(string(w), stampName)) // see use
+	return len(stamp) == 0 || string(stamp) == fmt.Sprintln(job.GetStatus().GetSubmittedUnixMs())
+}
+
+func (d *workDir) used(w workspace.Dir) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.inUse[w] > 0
+}
+
+// touch records that a workspace is in use now.
+func touch(w workspace.Dir) { _ = os.Chtimes(string(w), time.Time{}, time.Now()) } // it may never have been made
+
+// discard moves a workspace to the trash in one step, unless it is in use.
+func (d *workDir) discard(w workspace.Dir) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if _, err := os.Lstat(string(w)); d.inUse[w] > 0 || errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	d.forget(w)
+	return os.Rename(string(w), filepath.Join(d.path, trashName, rand.Text()))
+}

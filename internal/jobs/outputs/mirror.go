@@ -1,0 +1,281 @@
+package outputs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+	"unicode/utf8"
+
+	"github.com/cespare/xxhash/v2"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/muster/muster/internal/jobs/workspace"
+)
+
+const (
+	// FilesAtOnce are copied at the same time.
+	FilesAtOnce = 4
+	// maxFailures ends a pass, which in an outage would otherwise try every file.
+	maxFailures = 8
+	// maxSettle is the longest that a file must lie still before it counts as written.
+	maxSettle = 5 * time.Second
+)
+
+// Settle is the argument of Mirror.Copy for passes that are period apart.
+func Settle(period time.Duration) time.Duration { return min(period, maxSettle) }
+
+// Mirror copies new and changed files to storage. It deletes nothing.
+type Mirror struct {
+	Open func(context.Context) (Store, error)
+	// Folders are paths below Dir, which need not exist. No link leads out of Dir.
+	Dir     string
+	Folders []string
+	// A file's key is To and then its path without Strip.
+	To, Strip string
+	// Grows reports whether any beginning of a file is worth having, as a log's is.
+	Grows func(name string) bool
+	// Ledger is a file that tells the next Mirror what this one has sent.
+	Ledger string
+	// Hung, if set, is told during Copy that the pass is stuck where nothing can end it, as on a dead mount.
+	Hung func(error)
+
+	// Manifest has the mirror keep a list in storage of the files that Dir still has, for Contents.
+	Manifest bool
+	// Ending, if set, reports that the writers are being stopped. Until the last pass only growing files are then sent.
+	Ending func() bool
+
+	mu sync.Mutex
+	// sent is the ledger, and recalled says that it has been checked against the storage.
+	sent     map[string]entry
+	recalled bool
+	// unsaved and unpublished say that the ledger's file and the manifest are out of date.
+	unsaved, unpublished bool
+	// present has the files that the latest pass saw, and waits counts the passes that each has been waiting for.
+	present map[string]bool
+	waits   map[string]int
+	// cut has the files that must not replace their stored versions, and sentAside those stored beside them.
+	cut       map[string]bool
+	sentAside map[string]version
+	// failures sends the files that keep failing to the back, where they block no others.
+	failures map[string]int
+}
+
+type version struct {
+	Size       int64 `json:"size"`
+	ModifiedNs int64 `json:"modified_ns"`
+}
+
+// Tally is what one pass did.
+type Tally struct {
+	Files int
+	Bytes int64
+	// LeftOut has a sentence for each file that cannot be copied at all.
+	LeftOut []string
+	// Behind names, in order, the files that several passes in a row found changing or open, and could not send.
+	Behind []string
+	// Published says that the manifest is in storage and up to date.
+	Published bool
+}
+
+// Copy makes one pass. Files that have changed in the last settle, are open for writing, or change as they are read,
+// wait for a later one. With a settle of zero there is to be no later pass, so only the last are left, as an error.
+func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _ error) {
+	root, err := os.OpenRoot(m.Dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return tally, nil
+	} else if err != nil {
+		return tally, err
+	}
+	defer root.Close()
+	moved, stop := m.watch()
+	defer stop()
+	if err := m.recall(ctx); err != nil {
+		return tally, err
+	}
+	due, err := m.look(root, settle, &tally)
+	if err != nil {
+		return tally, err
+	}
+	moved()
+	if len(due) > 0 {
+		err = m.sendAll(ctx, root, due, settle, &tally, moved)
+	}
+	m.finish(&tally)
+	// Even after a failure, so that one bad file hides no good ones.
+	return tally, cmp.Or(err, m.publish(ctx, &tally))
+}
+
+func (m *Mirror) sendAll(
+	ctx context.Context, root *os.Root, due []string, settle time.Duration, tally *Tally, moved func(),
+) error {
+	store, err := m.Open(ctx)
+	if err != nil {
+		return err
+	}
+	defer store.Close()
+
+	var failures []error
+	var copies sync.WaitGroup
+	turns := semaphore.NewWeighted(FilesAtOnce)
+	pass, enough := context.WithCancel(ctx)
+	defer enough()
+	for _, name := range due {
+		// A file that has its turn is tried, even if later ones fail first and end the pass.
+		if turns.Acquire(pass, 1) != nil {
+			break
+		}
+		copies.Go(func() {
+			defer turns.Release(1)
+			size, err := m.store(ctx, store, root, name, settle, moved)
+			moved()
+			m.mu.Lock()
+			defer m.mu.Unlock()
+			switch {
+			case err == nil:
+				tally.Files++
+				tally.Bytes += size
+			case errors.Is(err, fs.ErrNotExist), errors.Is(err, errChanged) && settle > 0:
+			default:
+				m.failures[name]++
+				if failures = append(failures, fmt.Errorf("cannot copy %q: %w", name, err)); len(failures) == maxFailures {
+					enough()
+				}
+			}
+		})
+	}
+	copies.Wait()
+	// In order, so that one outage keeps giving the same error.
+	slices.SortFunc(failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
+	return cmp.Or(append(failures, context.Cause(ctx))...)
+}
+
+// watch calls Hung when moved has not been called for hangLimit, and never once stop has returned.
+func (m *Mirror) watch() (moved, stop func()) {
+	var mu sync.Mutex
+	limit, report := hangLimit, m.Hung
+	timer := time.AfterFunc(limit, func() {
+		mu.Lock()
+		defer mu.Unlock()
+		if report != nil {
+			report(silentFor(limit))
+		}
+	})
+	return func() { timer.Reset(limit) }, func() {
+		mu.Lock()
+		defer mu.Unlock()
+		timer.Stop()
+		report = nil
+	}
+}
+
+func (m *Mirror) key(name string) string { return path.Join(m.To, strings.TrimPrefix(name, m.Strip)) }
+
+// look is the start of a pass. It returns the files to send, small ones first.
+func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]string, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	sizes, seen := map[string]int64{}, map[string]bool{}
+	for _, folder := range m.Folders {
+		for _, file := range workspace.Walk(root, folder, MaxFiles) {
+			name, now := string(file.GetPath()), version{file.GetSize(), file.GetModifiedUnixNs()}
+			if seen[name] {
+				continue
+			}
+			seen[name] = true
+			switch {
+			case file.GetProblem() != "":
+				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: %s", name, file.GetProblem()))
+			case !utf8.ValidString(name):
+				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: its name is not UTF-8", name))
+			default:
+				switch m.roleOf(root, name, now, settle) {
+				case upToDate:
+					delete(m.waits, name)
+				case notYet:
+					m.waits[name]++
+				default:
+					m.waits[name]++
+					sizes[name] = now.Size
+				}
+			}
+		}
+		if len(seen) > MaxFiles {
+			return nil, ErrTooMany
+		}
+	}
+	m.present = seen
+	maps.DeleteFunc(m.waits, func(name string, _ int) bool { return !seen[name] })
+	maps.DeleteFunc(m.failures, func(name string, _ int) bool { return !seen[name] })
+	return slices.SortedFunc(maps.Keys(sizes), func(a, b string) int {
+		return cmp.Or(m.failures[a]-m.failures[b], cmp.Compare(sizes[a], sizes[b]), strings.Compare(a, b))
+	}), nil
+}
+
+// store sends one file, and notes it in the ledger.
+func (m *Mirror) store(
+	ctx context.Context, to Store, root *os.Root, name string, settle time.Duration, moved func(),
+) (int64, error) {
+	as, key, sum := whole, m.key(name), xxhash.New()
+	if !m.Grows(name) {
+		// Its turn may have come long after the pass began.
+		info, err := root.Stat(name)
+		if err != nil {
+			return 0, err
+		}
+		m.mu.Lock()
+		as = m.roleOf(root, name, versionOf(info), settle)
+		m.mu.Unlock()
+		if as == notYet || as == upToDate {
+			return 0, errChanged
+		}
+		to = judged{to, info.Size(), as == appended, sum}
+	}
+	if as == cutOff {
+		key += CutOffSuffix
+	}
+	sent, err := send(ctx, to, root, name, key, m.Grows(name) || as == appended, moved)
+	if err != nil {
+		return 0, err
+	}
+	stored := entry{version: sent}
+	if !m.Grows(name) {
+		stored = describe(root, name, sent, sum.Sum64())
+		stored.Unfinished = as == unfinished
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.failures, name)
+	delete(m.waits, name)
+	if as == cutOff {
+		m.sentAside[name] = sent
+	} else {
+		m.note(name, stored)
+	}
+	return sent.Size, nil
+}
+
+// judged refuses a file that is no longer as long as it was when it was judged, unless it may grow and has. It hashes
+// what is sent, since the file may have changed again by the time that is done.
+type judged struct {
+	Store
+	size    int64
+	mayGrow bool
+	sum     *xxhash.Digest
+}
+
+func (j judged) Put(ctx context.Context, key string, size int64, from io.Reader) error {
+	if size < j.size || size > j.size && !j.mayGrow {
+		return errChanged
+	}
+	return j.Store.Put(ctx, key, size, io.TeeReader(from, &summer{digest: j.sum, size: size}))
+}

@@ -1,0 +1,98 @@
+package outputs
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/wholefile"
+)
+
+// sharedFS is a folder below host_path. No name or link leads out of host_path.
+type sharedFS struct {
+	root   *os.Root
+	prefix string
+}
+
+// openSharedFS does not make host_path, whose absence may mean that it is not mounted.
+func openSharedFS(_ context.Context, cfg Config) (Store, error) {
+	root, err := os.OpenRoot(cfg.Block.GetHostPath())
+	if err != nil {
+		return nil, fmt.Errorf("host_path: %w", err)
+	}
+	return sharedFS{root, cmp.Or(cfg.Prefix(), ".")}, nil
+}
+
+func (s sharedFS) Close() error { return s.root.Close() }
+
+func (s sharedFS) Put(ctx context.Context, key string, _ int64, from io.Reader) error {
+	permissions := PermissionsOf(ctx)
+	for _, folder := range permissions.FoldersOf(key) {
+		if err := makeFolder(s.root, path.Join(s.prefix, folder.Name), folder.Mode); err != nil {
+			return err
+		}
+	}
+	attributes := wholefile.Attributes{Umask: fs.ModePerm &^ permissions.File}
+	return wholefile.Write(s.root, path.Join(s.prefix, key), attributes, func(to io.Writer) error {
+		_, err := io.CopyBuffer(struct{ io.Writer }{to}, from, make([]byte, copyBytes))
+		return err
+	})
+}
+
+func (s sharedFS) Get(_ context.Context, key string, to io.Writer) error {
+	file, _, err := openRegular(s.root, path.Join(s.prefix, key))
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+	_, err = io.Copy(to, file)
+	return err
+}
+
+func (s sharedFS) List(_ context.Context, folder string) (found []Object, _ error) {
+	folder = path.Join(s.prefix, folder)
+	for _, file := range workspace.Walk(s.root, folder, MaxFiles) {
+		if problem := file.GetProblem(); problem != "" {
+			if info, err := s.root.Lstat(string(file.GetPath())); err == nil && !info.IsDir() && string(file.GetPath()) != folder {
+				continue // someone's link, say
+			}
+			return nil, fmt.Errorf("cannot list %q: %s", file.GetPath(), problem)
+		}
+		if name, below := strings.CutPrefix(string(file.GetPath()), folder+"/"); below || folder == "." {
+			object := Object{Name: name, Size: file.GetSize(), Stored: time.Unix(0, file.GetModifiedUnixNs())}
+			if info, err := s.root.Stat(string(file.GetPath())); err == nil {
+				object.Mode = info.Mode().Perm()
+			}
+			found = append(found, object)
+		}
+	}
+	if len(found) > MaxFiles {
+		return nil, ErrTooMany
+	}
+	return found, nil
+}
+
+// openRegular does not wait for a writer if there is a pipe by that name.
+func openRegular(root *os.Root, name string) (*os.File, os.FileInfo, error) {
+	file, err := root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	info, err := file.Stat()
+	if err == nil && !info.Mode().IsRegular() {
+		err = fmt.Errorf("%q is no regular file", name)
+	}
+	if err != nil {
+		_ = file.Close()
+		return nil, nil, err
+	}
+	return file, info, nil
+}

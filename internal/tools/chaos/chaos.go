@@ -1,0 +1,280 @@
+// Package chaos is `muster chaos`: it starts a cluster of real processes, breaks
+// it on a schedule while workloads or a user's command run, and judges the result.
+package chaos
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/dustin/go-humanize/english"
+
+	"github.com/muster/muster/internal/tools/chaos/check"
+	"github.com/muster/muster/internal/tools/chaos/fault"
+	"github.com/muster/muster/internal/tools/chaos/schedule"
+	"github.com/muster/muster/internal/tools/chaos/workload"
+	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/origin"
+	"github.com/muster/muster/internal/util/wake"
+)
+
+// The promises that a run is held to, beside those of its workloads.
+const (
+	Starts      = "the cluster starts"
+	Recovers    = "service returns after each fault"
+	NoCrash     = "no process crashes"
+	StatesAgree = "members end in equal states"
+	Survives    = "the command survives"
+)
+
+const (
+	// DefaultPatience is far more than a busy machine needs, so running out of it means a hang.
+	DefaultPatience = time.Minute
+	// searchLimit bounds the search for a linearization.
+	searchLimit = 5 * time.Minute
+	// defaultSnapshotCount is low, so that snapshots are saved, and sent to members that were away.
+	defaultSnapshotCount = 200
+	// lastCalm lets the time line show the last recovery.
+	lastCalm = time.Second
+)
+
+// Config describes a run.
+type Config struct {
+	// Binary is muster, or with Etcd a real etcd.
+	Binary string
+	Etcd   bool
+	// Dir is an empty directory for the members' data and logs.
+	Dir     string
+	Members int
+	// LogStore is muster's --log-store, if not the default.
+	LogStore string
+	// SnapshotCount is the members' --snapshot-count, if not defaultSnapshotCount.
+	SnapshotCount int
+	Schedule      schedule.Schedule
+	// Seed picks the followers that faults hit, and the workloads' calls.
+	Seed uint64
+	// Teams is as in workload.Config.
+	Teams int
+	// Patience is how long a start or a recovery may take.
+	Patience time.Duration
+	// Command, unless nil, runs in place of the workloads.
+	Command *Command
+	// Checkpoints adds jobs that write checkpoints, while their agents and their storage fail.
+	Checkpoints bool
+	// Notify, unless nil, is told of events as they happen, one at a time.
+	Notify func(Event)
+}
+
+// Faults returns the faults that can be done to muster, or to a real etcd.
+func Faults(etcd bool) []fault.Fault {
+	return slices.DeleteFunc(fault.All(), func(f fault.Fault) bool { return etcd && f.MusterOnly() })
+}
+
+// run is a Config under way.
+type run struct {
+	Config
+	cluster *testbed.Cluster
+	load    *workload.Run
+	journal *journal
+}
+
+// Run carries a run out. Whatever the cluster does wrong is in the result: an
+// error means that ctx ended, or that this machine could not set the run up.
+func Run(ctx context.Context, config Config) (*Result, error) {
+	r, result := &run{Config: config}, &Result{Config: config, Began: time.Now()}
+	starting, cancel := context.WithTimeout(ctx, config.Patience)
+	defer cancel()
+	var err error
+	if r.cluster, err = testbed.Start(starting, r.clusterConfig()); err != nil {
+		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
+		return result, ctx.Err()
+	}
+	defer r.cluster.Close()
+	clients, err := r.connect(starting)
+	defer clients.close()
+	if err != nil {
+		return nil, err
+	}
+
+	ctx, abort := context.WithCancel(ctx)
+	defer abort()
+	giveUp := context.AfterFunc(starting, abort)
+	r.load, err = workload.Start(ctx, workload.Config{
+		Clients: clients.all, Seed: config.Seed, Teams: config.Teams, Length: config.Schedule.Length(), Light: config.Command != nil,
+	})
+	if err == nil {
+		err = r.load.AwaitService(starting)
+	}
+	var jobs *jobLoad
+	if err == nil {
+		jobs, err = r.startJobs(ctx, starting)
+		defer jobs.close()
+	}
+	var checkpoints *checkpointLoad
+	if err == nil {
+		checkpoints, err = r.startCheckpoints(ctx, starting)
+		defer checkpoints.close()
+	}
+	if giveUp(); err != nil {
+		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
+		return result, ignoreDeadline(starting.Err())
+	}
+
+	r.journal = startJournal(ctx, r.cluster, r.load.Now, config.Notify)
+	command := r.startCommand(ctx)
+	defer command.stop()
+	trouble := r.play(ctx, command.running)
+	survival := command.finish(ctx, r.journal)
+	if trouble == nil {
+		r.awaitEnough(ctx, jobs, checkpoints)
+	}
+	result.Length, result.Samples = r.load.Now(), r.load.Samples()
+	result.Faults, result.Events = r.journal.close()
+
+	finishing, cancel := context.WithTimeout(ctx, config.Patience)
+	defer cancel()
+	saving, saverCrashes := checkpoints.finish()
+	history, err := r.load.Finish(finishing)
+	scheduling, agentCrashes := jobs.finish(finishing)
+	recovery := judgeRecovery(errors.Join(trouble, err), result.Faults)
+	agreement := r.judgeStates(ctx, trouble)
+	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), clients.crashes(), agentCrashes, saverCrashes), "")
+	if ctx.Err() != nil {
+		return nil, ctx.Err()
+	}
+	r.cluster.KillAll() // The search needs the processor.
+	result.countSnapshots(r.cluster)
+	judged, err := unlessInterrupted(ctx, func() []check.Finding { return r.load.Judge(history, searchLimit) })
+	if err != nil {
+		return nil, err
+	}
+	result.Findings = slices.Concat(survival, judged, scheduling, saving, []check.Finding{recovery, agreement, crashes})
+	return result, nil
+}
+
+// unlessInterrupted waits for judge until ctx ends. Porcupine cannot be cancelled,
+// so its search is then left to run out.
+func unlessInterrupted(ctx context.Context, judge func() []check.Finding) ([]check.Finding, error) {
+	judged := make(chan []check.Finding, 1)
+	go func() { judged <- judge() }()
+	select {
+	case findings := <-judged:
+		return findings, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+func ignoreDeadline(err error) error {
+	if errors.Is(err, context.DeadlineExceeded) {
+		return nil
+	}
+	return err
+}
+
+func (r *run) clusterConfig() testbed.Config {
+	flags := []string{"--snapshot-count=" + strconv.Itoa(cmp.Or(r.SnapshotCount, defaultSnapshotCount))}
+	if r.LogStore != "" {
+		flags = append(flags, "--log-store="+r.LogStore)
+	}
+	// Its agents run jobs as this user. Another server may lack the flag.
+	if own, _ := os.Executable(); r.Binary == own && origin.CanCheckUsers() == nil {
+		flags = append(flags, "--owner-only")
+	}
+	return testbed.Config{Binary: r.Binary, Etcd: r.Etcd, Dir: r.Dir, Size: r.Members, Flags: flags, Env: []string{"GORACE=halt_on_error=1"}}
+}
+
+// play goes through the schedule while wanted lasts, and stops at the first fault
+// that the cluster does not come back from.
+func (r *run) play(ctx, wanted context.Context) error {
+	random := rand.New(rand.NewPCG(r.Seed, 1))
+	for _, step := range r.Schedule {
+		if !wake.After(wanted, step.After) {
+			return nil
+		}
+		if err := r.playStep(ctx, wanted, step, random); err != nil {
+			return err
+		}
+	}
+	wake.After(wanted, lastCalm)
+	return nil
+}
+
+func (r *run) playStep(ctx, wanted context.Context, step schedule.Step, random *rand.Rand) error {
+	injecting, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	episode := Episode{Fault: step.Fault, Began: r.load.Now()}
+	injected, err := step.Fault.Inject(injecting, r.cluster, random)
+	if err != nil {
+		return err
+	}
+	episode.Victims = injected.Victims()
+	r.journal.broke(episode)
+	enough := r.load.Writes() + 2*r.load.MaxOpenCalls()
+	wake.After(wanted, step.For)
+	stalled := r.awaitWrites(ctx, step.Fault, enough)
+
+	mending, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	episode.Mended = r.load.Now()
+	if err = injected.Mend(mending); err == nil {
+		err = r.load.AwaitService(mending)
+	}
+	episode.Recovered = r.load.Now()
+	r.journal.mended(episode, err == nil)
+	if err != nil {
+		return fmt.Errorf("after %s: %w", step.Fault.Name, err)
+	}
+	return stalled
+}
+
+// awaitWrites keeps a fault that leaves a quorum in force until so many writes
+// have been acknowledged. etcd is not held to that, since it does not promise it.
+func (r *run) awaitWrites(ctx context.Context, f fault.Fault, enough int64) error {
+	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	for !f.Outage && !r.Etcd && r.load.Writes() < enough {
+		if !wake.After(ctx, 10*time.Millisecond) {
+			return fmt.Errorf("writes stopped during %s, although a quorum was left: %w", f.Name, ctx.Err())
+		}
+	}
+	return nil
+}
+
+// awaitEnough keeps the load going until every check has something to judge, so
+// that the verdict does not depend on the machine's speed.
+func (r *run) awaitEnough(ctx context.Context, jobs *jobLoad, checkpoints *checkpointLoad) {
+	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	for !r.load.HasEnough() || !jobs.hasEnough() || !checkpoints.hasEnough() {
+		if !wake.After(ctx, 100*time.Millisecond) {
+			return // the checks will say what is lacking
+		}
+	}
+}
+
+func judgeRecovery(err error, episodes []Episode) check.Finding {
+	if err == nil && len(episodes) == 0 {
+		err = fmt.Errorf("%w: the run ended before its first fault", check.ErrInconclusive)
+	}
+	var slowest time.Duration
+	for _, e := range episodes {
+		slowest = max(slowest, e.Recovered-e.Mended)
+	}
+	return check.Judge(Recovers, err, fmt.Sprintf("%s, the slowest recovery %v", english.Plural(len(episodes), "fault", ""), slowest.Round(time.Millisecond)))
+}
+
+func (r *run) judgeStates(ctx context.Context, trouble error) check.Finding {
+	if trouble != nil {
+		return check.Judge(StatesAgree, fmt.Errorf("%w: the cluster did not recover", check.ErrInconclusive), "")
+	}
+	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	defer cancel()
+	return check.Judge(StatesAgree, r.cluster.WaitConverged(ctx), fmt.Sprint(r.Members, " hashes at one index"))
+}

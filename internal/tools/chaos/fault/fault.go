@@ -1,0 +1,137 @@
+// Package fault is the catalogue of ways to break a testbed cluster, and mends it again.
+//
+// To add a fault, add a row to one of the lists that All joins. Schedules, the
+// command's help and the tests all draw on All.
+package fault
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+
+	"github.com/muster/muster/internal/tools/testbed"
+)
+
+// Fault is one way to break a cluster of three or more. It lasts until it is mended.
+type Fault struct {
+	// Name is how a schedule asks for it.
+	Name string
+	// About says what it does, in a few words.
+	About string
+	// Outage says that no client can be served while the fault lasts.
+	Outage bool
+	// Disk faults act inside muster's own process, so another server has none.
+	Disk bool
+	// Membership faults use muster's own API.
+	Membership bool
+
+	inject func(*scene) error
+}
+
+// MusterOnly reports whether the fault cannot be done to another server.
+func (f Fault) MusterOnly() bool { return f.Disk || f.Membership }
+
+// All returns every fault.
+func All() []Fault {
+	return slices.Concat(
+		processFaults,
+		diskFaults,
+		membershipFaults,
+		linkFaults,
+		partitions(testbed.Closed),
+		partitions(testbed.Silent),
+	)
+}
+
+// Named returns the fault with this name.
+func Named(name string) (Fault, bool) {
+	all := All()
+	if i := slices.IndexFunc(all, func(f Fault) bool { return f.Name == name }); i >= 0 {
+		return all[i], true
+	}
+	return Fault{}, false
+}
+
+// scene is a healthy cluster as a fault finds it.
+type scene struct {
+	*testbed.Cluster
+	ctx       context.Context
+	random    *rand.Rand
+	leader    *testbed.Member
+	followers []*testbed.Member // in random order
+
+	victims []*testbed.Member
+	// undo is what Mend must do before it heals links, resumes and restarts.
+	undo []func() error
+}
+
+// hit names members as the fault's victims, and returns them.
+func (s *scene) hit(members ...*testbed.Member) []*testbed.Member {
+	s.victims = append(s.victims, members...)
+	return members
+}
+
+func (s *scene) hitLeader() *testbed.Member   { return s.hit(s.leader)[0] }
+func (s *scene) hitFollower() *testbed.Member { return s.hit(s.followers[0])[0] }
+
+// minority returns the leader and as many followers as fall short of a quorum.
+func (s *scene) minority() []*testbed.Member {
+	return append([]*testbed.Member{s.leader}, s.followers[:len(s.Members)/2-1]...)
+}
+
+// always adapts an injection that cannot fail.
+func always(inject func(*scene)) func(*scene) error {
+	return func(s *scene) error {
+		inject(s)
+		return nil
+	}
+}
+
+// Injected is a fault in force.
+type Injected struct{ scene *scene }
+
+// Inject waits for a leader and then breaks the cluster. random picks the
+// followers involved.
+func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *rand.Rand) (Injected, error) {
+	leader, err := cluster.Leader(ctx)
+	if err != nil {
+		return Injected{}, fmt.Errorf("%s: %w", f.Name, err)
+	}
+	followers := cluster.Others(leader)
+	random.Shuffle(len(followers), func(i, j int) { followers[i], followers[j] = followers[j], followers[i] })
+	s := &scene{Cluster: cluster, ctx: ctx, random: random, leader: leader, followers: followers}
+	if err := f.inject(s); err != nil {
+		return Injected{}, fmt.Errorf("%s: %w", f.Name, err)
+	}
+	return Injected{s}, nil
+}
+
+// Victims names the members that the fault was aimed at.
+func (i Injected) Victims() []string {
+	var names []string
+	for _, m := range i.scene.victims {
+		names = append(names, m.Name)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// Mend undoes the fault, and waits until all members serve.
+func (i Injected) Mend(ctx context.Context) error {
+	s := i.scene
+	s.ctx = ctx
+	for _, undo := range s.undo {
+		if err := undo(); err != nil {
+			return err
+		}
+	}
+	s.Heal()
+	for _, m := range s.Members {
+		m.Resume()
+	}
+	if err := s.Restart(); err != nil {
+		return err
+	}
+	return s.WaitHealthy(ctx)
+}

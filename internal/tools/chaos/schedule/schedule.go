@@ -1,0 +1,59 @@
+// Package schedule says which faults come when: drawn from a seed, or read from a file.
+package schedule
+
+import (
+	"math/rand/v2"
+	"time"
+
+	"github.com/muster/muster/internal/tools/chaos/fault"
+)
+
+const (
+	minCalm, maxCalm     = 200 * time.Millisecond, 1500 * time.Millisecond
+	minLength, maxLength = 200 * time.Millisecond, 3 * time.Second
+	// One fault in so many outlasts the leases that clients keep renewing, and the 7 s for which a member holds a call.
+	longOneIn  = 8
+	longLength = 9 * time.Second
+)
+
+// Step is one fault. It begins After the cluster has recovered from the step
+// before, and is mended For later.
+type Step struct {
+	Fault      fault.Fault
+	After, For time.Duration
+}
+
+// Schedule is a series of faults, one at a time.
+type Schedule []Step
+
+// Length is how long the schedule takes, recoveries aside.
+func (s Schedule) Length() (total time.Duration) {
+	for _, step := range s {
+		total += step.After + step.For
+	}
+	return total
+}
+
+// Draw returns a schedule of exactly the given length, the same for the same
+// arguments. No fault comes twice before all have come once.
+func Draw(seed uint64, length time.Duration, faults []fault.Fault) Schedule {
+	random := rand.New(rand.NewPCG(seed, 0))
+	between := func(least, most time.Duration) time.Duration {
+		return (least + time.Duration(random.Int64N(int64(most-least)))).Truncate(10 * time.Millisecond)
+	}
+	var schedule Schedule
+	for order := []int(nil); length > 0; order = order[1:] {
+		if len(order) == 0 {
+			order = random.Perm(len(faults))
+		}
+		step := Step{Fault: faults[order[0]], After: between(minCalm, maxCalm), For: between(minLength, maxLength)}
+		if random.IntN(longOneIn) == 0 {
+			step.For = longLength
+		}
+		step.After = min(step.After, length/2)
+		step.For = min(step.For, length-step.After)
+		length -= step.After + step.For
+		schedule = append(schedule, step)
+	}
+	return schedule
+}

@@ -1,0 +1,121 @@
+package workload
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"sync/atomic"
+	"time"
+
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/tools/chaos/check"
+	"github.com/muster/muster/internal/tools/chaos/driver"
+	"github.com/muster/muster/internal/util/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	leasePrefix = "leases"
+	// keptTTL is shorter than the longest faults, and shortTTL is etcd's minimum.
+	keptTTL, shortTTL = 5 * time.Second, 2 * time.Second
+	renewalPause      = 500 * time.Millisecond
+	// etcdRenewalTimeout is how long an etcd client gives one member, as a native one does.
+	etcdRenewalTimeout = time.Second
+	sightingPause      = 100 * time.Millisecond
+	// maxStall leaves a holder enough of keptTTL to get past two bad members.
+	maxStall = 1500 * time.Millisecond
+)
+
+// startLeases gives each roaming client a lease to keep, a series of leases to
+// renew a little and drop, and a series never to renew.
+func (r *Run) startLeases() {
+	stalled := r.watchForStalls()
+	for _, client := range r.roaming(notTorch...) {
+		r.loop(func(*rand.Rand) error { return r.keepLease(client, stalled) })
+		r.loop(func(random *rand.Rand) error { return r.dropLease(client, 1+random.IntN(3)) })
+		r.loop(func(*rand.Rand) error { return r.dropLease(client, 0) })
+	}
+}
+
+// watchForStalls keeps the time at which this process last came out of a stall.
+// A machine that does not let a holder run is no fault of the store's.
+func (r *Run) watchForStalls() *atomic.Int64 {
+	stalled, last := &atomic.Int64{}, r.Now()
+	r.loop(func(*rand.Rand) error {
+		wake.After(r.working, sightingPause)
+		now := r.Now()
+		if now-last > maxStall {
+			stalled.Store(int64(now))
+		}
+		last = now
+		return nil
+	})
+	return stalled
+}
+
+// grant returns nil if the run stops first.
+func (r *Run) grant(client driver.Client, ttl time.Duration) (*check.Lease, error) {
+	o := r.insist(r.working, callTimeout, client, ops.Grant(&pb.LeaseGrant{TtlMs: ttl.Milliseconds()}))
+	switch {
+	case o.Outcome() != check.Answered:
+		return nil, nil
+	case o.Err != nil:
+		return nil, fmt.Errorf("%s was refused a lease: %w", client, o.Err)
+	}
+	return &check.Lease{Client: client.String(), ID: o.Response.GetLease().GetId(), TTL: ttl, Renewals: []check.Span{spanOf(o)}}, nil
+}
+
+// underLease makes a call that fails if the lease has ended, and reports whether
+// the lease is alive and the run goes on. Any other refusal is an error.
+func (r *Run) underLease(client driver.Client, lease *check.Lease, req *pb.Request, acknowledged *[]check.Span) (bool, error) {
+	timeout := keptTTL
+	if client.Protocol == driver.Etcd {
+		timeout = etcdRenewalTimeout
+	}
+	o := r.insist(r.working, timeout, client, req)
+	switch span := spanOf(o); {
+	case o.Err == nil:
+		*acknowledged = append(*acknowledged, span)
+	case pb.AsError(o.Err).GetCode() == pb.Code_CODE_LEASE_NOT_FOUND:
+		lease.Gone = &span
+	case o.Outcome() == check.Answered:
+		return false, fmt.Errorf("%s was refused the use of lease %d: %w", client, lease.ID, o.Err)
+	}
+	return o.Err == nil && r.working.Err() == nil, nil
+}
+
+func (r *Run) keepLease(client driver.Client, stalled *atomic.Int64) error {
+	lease, err := r.grant(client, keptTTL)
+	if lease == nil {
+		return err
+	}
+	for alive := true; alive; {
+		if alive, err = r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals); alive {
+			wake.After(r.working, renewalPause)
+		}
+	}
+	wake.After(r.working, 2*sightingPause) // for a stall to be noticed
+	lease.Kept, lease.Stalled = true, time.Duration(stalled.Load()) > lease.Renewals[len(lease.Renewals)-1].Called
+	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
+	return err
+}
+
+// dropLease renews a lease so many times, and then writes under it until it is gone.
+func (r *Run) dropLease(client driver.Client, renewals int) error {
+	lease, err := r.grant(client, shortTTL)
+	if lease == nil {
+		return err
+	}
+	lease.Untouched = renewals == 0
+	alive := true
+	for ; alive && renewals > 0 && wake.After(r.working, renewalPause); renewals-- {
+		alive, err = r.underLease(client, lease, ops.Renew(lease.ID), &lease.Renewals)
+	}
+	write := under(leasePrefix, ops.Batch(ops.Put(fmt.Appendf(nil, "%x", lease.ID), nil, lease.ID)))
+	for alive {
+		if alive, err = r.underLease(client, lease, write, &lease.Sightings); alive {
+			wake.After(r.working, sightingPause)
+		}
+	}
+	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
+	return err
+}

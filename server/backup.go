@@ -1,0 +1,220 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/muster/muster/internal/api/backup"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+const (
+	backupPieceBytes = 1 << 20
+	// maxBackups bounds the frozen states that backups keep in memory.
+	maxBackups = 8
+	// backupIdleTime is how long a backup waits to be asked for its next piece.
+	backupIdleTime = time.Minute
+	// backupGatherWait is how long a request for a piece waits for the jobs' code.
+	backupGatherWait = 500 * time.Millisecond
+)
+
+// openBackup is encoded only as fast as it is read, so it costs no copy of the state or the code.
+type openBackup struct {
+	id       uint64
+	revision int64
+	// size may shrink until gathered is closed.
+	size atomic.Int64
+	// gathered is closed once this member has the jobs' code, or has failed to get it.
+	gathered chan struct{}
+	file     io.Reader
+	idle     *time.Timer
+	end      func()
+}
+
+// backupTable holds each backup under the request that may come next, and not at
+// all while a piece is being read.
+type backupTable struct {
+	mu   sync.Mutex
+	next map[backupPlace]*openBackup
+	open int
+}
+
+type backupPlace struct {
+	id     uint64
+	offset int64
+}
+
+// readBackup is for a member that has caught up with the request.
+func (s *Server) readBackup(req *pb.ReadBackup) (*pb.Response, error) {
+	b, err := s.findBackup(req)
+	if err != nil {
+		return nil, err
+	}
+	data, err := b.read(req.GetOffset())
+	if err != nil {
+		b.end()
+		return nil, s.explainBackup(err)
+	}
+	size := b.size.Load()
+	if next := (backupPlace{b.id, req.GetOffset() + int64(len(data))}); next.offset < size {
+		s.backups.put(next, b)
+	} else {
+		b.end()
+		s.metrics.backups.Inc()
+		s.logger.Info("backup sent", "revision", b.revision, "bytes", size)
+	}
+	return &pb.Response{Revision: b.revision, Backup: &pb.BackupPiece{Id: b.id, Data: data, Size: size}}, nil
+}
+
+// read returns no data while the code is being gathered, which can take longer than a caller waits for an answer.
+func (b *openBackup) read(offset int64) ([]byte, error) {
+	select {
+	case <-b.gathered:
+	case <-time.After(backupGatherWait):
+		return nil, nil
+	}
+	data := make([]byte, min(backupPieceBytes, b.size.Load()-offset))
+	_, err := io.ReadFull(b.file, data)
+	return data, err
+}
+
+// explainBackup has the caller start over if that may help.
+func (s *Server) explainBackup(err error) error {
+	switch {
+	case s.leaving.Err() != nil:
+		return errBackupGone
+	case errors.Is(err, errCodeUnavailable):
+		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.self.Name, err)
+	default:
+		return pb.Errorf(pb.Code_CODE_NOT_FOUND, "the backup was broken off by member %s: %v", s.self.Name, err)
+	}
+}
+
+var errCodeUnavailable = errors.New("a backup must hold the code of every job that has not ended")
+
+var errBackupGone = pb.Errorf(pb.Code_CODE_NOT_FOUND, "the backup was broken off: its member went away, or it was left unread for %v", backupIdleTime)
+
+func (s *Server) findBackup(req *pb.ReadBackup) (*openBackup, error) {
+	if req.GetId() == 0 && req.GetOffset() == 0 {
+		return s.beginBackup()
+	}
+	b := s.backups.take(backupPlace{req.GetId(), req.GetOffset()})
+	if b == nil {
+		return nil, errBackupGone
+	}
+	return b, nil
+}
+
+func (s *Server) beginBackup() (*openBackup, error) {
+	if !s.backups.count(+1) {
+		return nil, pb.Errorf(pb.Code_CODE_BUSY, "member %s is already sending %d backups, which is its limit", s.self.Name, maxBackups)
+	}
+	snapshot := s.machine.Snapshot()
+	stateBytes, err := backup.SnapshotSize(snapshot.Save)
+	if err != nil {
+		s.backups.count(-1)
+		return nil, pb.Errorf(pb.Code_CODE_UNSPECIFIED, "cannot encode the state: %v", err)
+	}
+	ctx, end := context.WithCancel(s.ctx)
+	r, w := io.Pipe()
+	context.AfterFunc(ctx, func() {
+		_ = r.Close()
+		s.backups.count(-1)
+	})
+	b := &openBackup{id: rand.Uint64() | 1, revision: snapshot.Status().GetRevision(), gathered: make(chan struct{}), file: r, end: end}
+	jobs := oneForEachArchive(snapshot.JobsWithCode())
+	b.size.Store(backup.Size(stateBytes, s.keepArchives(ctx, jobs)...))
+	go func() {
+		code, err := s.gatherCode(ctx, jobs)
+		b.size.Store(backup.Size(stateBytes, code...))
+		close(b.gathered)
+		if err == nil {
+			err = backup.Write(w, snapshot.Save, code...)
+		}
+		_ = w.CloseWithError(err)
+	}()
+	return b, nil
+}
+
+// oneForEachArchive leaves one of the jobs that share their code, as those of a sweep do.
+func oneForEachArchive(jobs []*pb.JobSpec) []*pb.JobSpec {
+	seen := map[string]bool{}
+	return slices.DeleteFunc(jobs, func(job *pb.JobSpec) bool {
+		repeated := seen[job.GetCode().GetSha256()]
+		seen[job.GetCode().GetSha256()] = true
+		return repeated
+	})
+}
+
+// keepArchives keeps the jobs' code on this member until ctx ends, even if the jobs end first.
+func (s *Server) keepArchives(ctx context.Context, jobs []*pb.JobSpec) (code []backup.Archive) {
+	for _, job := range jobs {
+		s.files.Keep(ctx, job.GetCode())
+		code = append(code, s.archiveOf(job))
+	}
+	return code
+}
+
+func (s *Server) archiveOf(job *pb.JobSpec) backup.Archive {
+	return backup.Archive{Code: job.GetCode(), Open: func() (io.ReadCloser, error) { return s.files.Unverified(job.GetCode()) }}
+}
+
+// gatherCode sees to it that this member has a sound copy of the jobs' code. It
+// leaves out only what no member has, so that one lost archive does not prevent every backup.
+func (s *Server) gatherCode(ctx context.Context, jobs []*pb.JobSpec) (code []backup.Archive, err error) {
+	for _, job := range jobs {
+		switch found, err := s.files.Gather(ctx, job.GetCode()); {
+		case err != nil:
+			return nil, fmt.Errorf("%w, and that of job %s cannot be had: %w; start the members that are down, or cancel the job",
+				errCodeUnavailable, job.GetId(), err)
+		case found:
+			code = append(code, s.archiveOf(job))
+		default:
+			s.logger.Warn("a backup lacks a job's code, because no member has it", "job", job.GetId())
+		}
+	}
+	return code, nil
+}
+
+// count reports false, and changes nothing, if there would be too many.
+func (t *backupTable) count(delta int) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.open+delta > maxBackups {
+		return false
+	}
+	t.open += delta
+	return true
+}
+
+func (t *backupTable) put(place backupPlace, b *openBackup) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.next == nil {
+		t.next = map[backupPlace]*openBackup{}
+	}
+	t.next[place] = b
+	b.idle = time.AfterFunc(backupIdleTime, func() {
+		if t.take(place) != nil {
+			b.end()
+		}
+	})
+}
+
+func (t *backupTable) take(place backupPlace) *openBackup {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	b := t.next[place]
+	if b != nil {
+		delete(t.next, place)
+		b.idle.Stop()
+	}
+	return b
+}

@@ -1,0 +1,228 @@
+package server
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/jobs/codepack"
+	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/wake"
+	peerpb "github.com/muster/muster/proto/muster/peer/v1"
+	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/jobfiles"
+	"github.com/muster/muster/server/jobfiles/codestore"
+)
+
+const (
+	// DefaultCodeStoreBytes bounds the jobs' code on a member's disk.
+	DefaultCodeStoreBytes = 8 << 30
+	codeDir               = "code"
+	// agentRecheck is how long an agent may go on serving files after it has lost its permission.
+	agentRecheck = time.Minute
+)
+
+var _ backend.Files = (*Server)(nil)
+
+func (s *Server) openFiles() error {
+	store, err := codestore.Open(filepath.Join(s.config.DataDir, codeDir), cmp.Or(s.config.CodeStoreBytes, DefaultCodeStoreBytes))
+	if err == nil {
+		s.files = jobfiles.New(filesCluster{s}, store, s.logger)
+	}
+	return err
+}
+
+func (s *Server) tendCode() { s.files.Tend(s.ctx) }
+
+// withFiles runs work that ends when clients should go elsewhere, and gives its error a code.
+func (s *Server) withFiles(ctx context.Context, work func(context.Context) error) error {
+	held, release := wake.Either(ctx, s.leaving)
+	defer release()
+	switch err := work(held); {
+	case err == nil:
+		return nil
+	case ctx.Err() != nil:
+		return s.interrupted(ctx)
+	case s.leaving.Err() != nil:
+		return pb.Errorf(pb.Code_CODE_CLOSED, "member %s is shutting down", s.self.Name)
+	case pb.AsError(err) == nil:
+		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.self.Name, backend.Sendable(err))
+	default:
+		return err
+	}
+}
+
+// PutCode stores an archive on a majority of the members.
+func (s *Server) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (*pb.JobCode, error) {
+	code, err := codepack.Name(io.NewSectionReader(archive, 0, size))
+	if err != nil {
+		return nil, backend.Sendable(err)
+	}
+	return code, s.StoreCode(ctx, code, func(to io.Writer) error {
+		_, err := io.Copy(to, io.NewSectionReader(archive, 0, size))
+		return err
+	})
+}
+
+// StoreCode is PutCode for an archive that has yet to arrive. If this member has it, fill is not called.
+func (s *Server) StoreCode(ctx context.Context, code *pb.JobCode, fill func(io.Writer) error) error {
+	return s.withFiles(ctx, func(ctx context.Context) error {
+		if err := auth.Check(ctx, s, auth.AnyJobs); err != nil {
+			return err
+		}
+		if err := s.machine.CheckJobsAreSafe(); err != nil {
+			return err
+		}
+		return s.files.Put(ctx, code, fill)
+	})
+}
+
+// screenCode marks a submission whose code may not be on a majority, so that
+// Apply refuses it. Refusing it here would stall its session, and would also
+// refuse the repeat of a submission that has been applied.
+func (s *Server) screenCode(req *pb.Request) *pb.Request {
+	code := req.GetJobCommand().GetSubmit().GetCode()
+	if code == nil || s.files.Vouches(code) {
+		return req
+	}
+	req = proto.CloneOf(req)
+	req.GetJobCommand().GetSubmit().Code.Unstored = true
+	return req
+}
+
+// visibleJob reads a job as the caller.
+func (s *Server) visibleJob(ctx context.Context, id string) (*pb.Job, error) {
+	resp, err := auth.Do(ctx, s, ops.GetJob(&pb.GetJob{Id: id}))
+	return resp.GetJobs().GetJob(), err
+}
+
+// OpenCode returns the verified archive of a job that has not ended, to an agent or one who may see the job.
+func (s *Server) OpenCode(ctx context.Context, id string) (archive io.ReadSeekCloser, err error) {
+	err = s.withFiles(ctx, func(ctx context.Context) error {
+		job, err := s.visibleJob(ctx, id)
+		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s, auth.Agent) == nil {
+			job, err = s.machine.Job(id), nil
+		}
+		switch {
+		case err != nil:
+			return err
+		case job.GetSpec().GetCode() == nil || job.GetStatus().GetState().Final():
+			return pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %q has no code, or has ended", id)
+		}
+		archive, err = s.files.Open(ctx, job.GetSpec().GetCode())
+		return err
+	})
+	return archive, err
+}
+
+// GetCode writes what OpenCode returns.
+func (s *Server) GetCode(ctx context.Context, job string, to io.Writer) error {
+	archive, err := s.OpenCode(ctx, job)
+	if err != nil {
+		return err
+	}
+	defer archive.Close()
+	_, err = io.Copy(to, archive)
+	return err
+}
+
+// QueryFiles lists or reads a job's files on one node, for one who may see the job.
+func (s *Server) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
+	err = s.withFiles(ctx, func(ctx context.Context) error {
+		const maxQueryBytes = 16 << 10
+		if query.SizeVT() > maxQueryBytes {
+			return pb.Errorf(pb.Code_CODE_TOO_LARGE, "a query about files may have at most %d bytes", maxQueryBytes)
+		}
+		job, err := s.visibleJob(ctx, query.GetJob())
+		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s, auth.Agent) == nil {
+			if moving := s.machine.Job(query.GetJob()); isMoving(moving, query.GetNode()) {
+				job, err = moving, nil
+			}
+		}
+		switch {
+		case err != nil:
+			return err
+		case query.GetSerial() != 0 && query.GetSerial() != job.GetSerial():
+			return pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %s has been forgotten, and its id is now another's", query.GetJob())
+		case !ranOn(job, query.GetNode()):
+			return pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %s has not run on a node %q", query.GetJob(), query.GetNode())
+		}
+		pinned := proto.CloneOf(query)
+		pinned.Serial = job.GetSerial()
+		answer, err = s.files.Query(ctx, pinned)
+		return err
+	})
+	return answer, err
+}
+
+// isMoving reports whether a job is starting, and needs files that a node has. Agents may then read them.
+func isMoving(job *pb.Job, from string) bool {
+	return job.GetStatus().GetState() == pb.JobState_JOB_STATE_STARTING && isSource(job, from)
+}
+
+func isSource(job *pb.Job, node string) bool {
+	return node != "" && slices.ContainsFunc(job.GetSources(), func(s *pb.WorkSource) bool { return s.GetNode() == node })
+}
+
+func ranOn(job *pb.Job, node string) bool {
+	return isSource(job, node) ||
+		slices.ContainsFunc(job.GetTasks(), func(t *pb.Task) bool { return t.GetNode() == node }) ||
+		slices.ContainsFunc(job.GetHistory(), func(a *pb.JobAttempt) bool { return slices.Contains(a.GetNodes(), node) })
+}
+
+// AttachAgent relays the queries about a node's files to a stream, until that
+// fails or ctx ends. The caller must then end the stream.
+func (s *Server) AttachAgent(ctx context.Context, node string, stream backend.AgentStream) error {
+	return s.withFiles(ctx, func(ctx context.Context) error {
+		if err := auth.Check(ctx, s, auth.Agent); err != nil {
+			return err
+		}
+		attached, detach := context.WithCancelCause(ctx)
+		defer detach(nil)
+		go func() {
+			for wake.After(attached, agentRecheck) {
+				if !s.machine.AuthEnabled() {
+					continue
+				}
+				// Whatever the reason, the agent's next connection is checked afresh.
+				if err := auth.Check(attached, s, auth.Agent); err != nil {
+					detach(pb.Errorf(pb.Code_CODE_CLOSED, "connect again: %v", err))
+				}
+			}
+		}()
+		if err := s.files.Attach(attached, node, stream); !errors.Is(err, io.EOF) {
+			return err
+		}
+		return nil
+	})
+}
+
+func (h peerHandler) Files(ctx context.Context, from uint64, call *peerpb.FilesCall) *peerpb.FilesReply {
+	return h.files.Answer(ctx, from, call)
+}
+
+// filesCluster is the cluster as package files sees it.
+type filesCluster struct{ *Server }
+
+func (c filesCluster) Members() (self jobfiles.Member, peers []jobfiles.Member) {
+	roster := c.transport.Roster()
+	for _, peer := range roster.Peers {
+		peers = append(peers, jobfiles.Member{ID: peer.ID, Name: peer.String(), Votes: !peer.Learner})
+	}
+	return jobfiles.Member{ID: c.self.ID, Name: c.self.Name, Votes: roster.Votes}, peers
+}
+
+func (c filesCluster) Call(ctx context.Context, to uint64, call *peerpb.FilesCall, patience time.Duration) (*peerpb.FilesReply, error) {
+	return c.transport.Files(ctx, to, call, patience)
+}
+
+func (c filesCluster) NeededCode() []*pb.JobCode        { return c.machine.JobCode() }
+func (c filesCluster) CatchUp(ctx context.Context) bool { return c.catchUp(ctx, ctx) }

@@ -1,0 +1,158 @@
+// Package jobfiles is a member's part in moving jobs' code, logs and outputs, none
+// of which enter the log. Code is kept on the members' disks. Logs and outputs
+// stay on the nodes, and are relayed a piece at a time.
+//
+// It checks no permissions; the server does.
+package jobfiles
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"golang.org/x/sync/singleflight"
+
+	"github.com/muster/muster/internal/api/backend"
+	peerpb "github.com/muster/muster/proto/muster/peer/v1"
+	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/jobfiles/codestore"
+)
+
+// So much of each kind of work goes on at once. The rest waits its turn.
+const (
+	maxUploads = 8
+	maxFetches = 4
+	// maxHashings leaves the processors to raft when every node asks for code.
+	maxHashings = 2
+	// maxQueries stays below what the transport takes from one peer.
+	maxQueries = 128
+)
+
+// Member is a member of the cluster.
+type Member struct {
+	ID    uint64
+	Name  string
+	Votes bool
+}
+
+// Cluster is what the service needs of its member.
+type Cluster interface {
+	// Members returns this member, and the others.
+	Members() (self Member, peers []Member)
+	// Call gives up on a peer that has not answered within patience.
+	Call(ctx context.Context, to uint64, call *peerpb.FilesCall, patience time.Duration) (*peerpb.FilesReply, error)
+	// NeededCode is that of the jobs that have not ended, as far as this member knows.
+	NeededCode() []*pb.JobCode
+	// CatchUp reports whether the member has applied all that was committed.
+	CatchUp(ctx context.Context) bool
+}
+
+// Service is safe for concurrent use.
+type Service struct {
+	cluster Cluster
+	store   *codestore.Store
+	logger  hclog.Logger
+
+	uploads, fetches, hashings, queries slots
+	// obtaining makes one fetch serve all who wait for the same code.
+	obtaining singleflight.Group
+	// lastSource is the member that last gave a copy.
+	lastSource atomic.Uint64
+
+	ctx        context.Context
+	stop       context.CancelFunc
+	goroutines sync.WaitGroup
+
+	mu sync.Mutex
+	// vouched has when each code was last known to be on a majority.
+	vouched map[codeKey]time.Time
+	// lost is the needed code of which a repair found no copy at any member, and none has been found since.
+	lost map[codeKey]bool
+	// kept has an entry for each call of Keep that is in force.
+	kept map[*pb.JobCode]struct{}
+	// agents are those connected here, and routes the member at which each node last answered.
+	agents map[string]*agent
+	routes map[string]Member
+}
+
+// New returns a service, which must be closed.
+func New(cluster Cluster, store *codestore.Store, logger hclog.Logger) *Service {
+	s := &Service{
+		cluster: cluster, store: store, logger: logger,
+		uploads: make(slots, maxUploads), fetches: make(slots, maxFetches),
+		hashings: make(slots, maxHashings), queries: make(slots, maxQueries),
+		vouched: map[codeKey]time.Time{}, agents: map[string]*agent{}, routes: map[string]Member{},
+		kept: map[*pb.JobCode]struct{}{},
+	}
+	s.ctx, s.stop = context.WithCancel(context.Background())
+	return s
+}
+
+// Close ends the work under way, and returns once none of it touches the disk.
+func (s *Service) Close() {
+	s.mu.Lock()
+	s.stop()
+	s.mu.Unlock()
+	s.goroutines.Wait()
+}
+
+var errClosed = pb.Errorf(pb.Code_CODE_CLOSED, "the member is shutting down")
+
+// track runs work that Close must wait for.
+func (s *Service) track(work func() error) error {
+	s.mu.Lock()
+	if s.ctx.Err() != nil {
+		s.mu.Unlock()
+		return errClosed
+	}
+	s.goroutines.Add(1)
+	s.mu.Unlock()
+	defer s.goroutines.Done()
+	return work()
+}
+
+// Answer serves another member's call.
+func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCall) *peerpb.FilesReply {
+	var answer *pb.FileAnswer
+	var err error
+	switch call := call.GetCall().(type) {
+	case *peerpb.FilesCall_Hold:
+		err = s.obtain(ctx, call.Hold, from, recently)
+	case *peerpb.FilesCall_HoldAll:
+		err = s.holdAll(ctx)
+	case *peerpb.FilesCall_Held:
+		s.vouch(call.Held)
+	case *peerpb.FilesCall_ReadCode:
+		answer, err = s.readCode(call.ReadCode)
+	case *peerpb.FilesCall_AskAgent:
+		answer, err = s.askAgent(ctx, call.AskAgent)
+	default:
+		err = errors.New("the call is unknown to this member")
+	}
+	return &peerpb.FilesReply{Answer: answer, Error: backend.Sendable(err)}
+}
+
+// call returns a *pb.Error only if the peer has answered.
+func (s *Service) call(ctx context.Context, to Member, call *peerpb.FilesCall, patience time.Duration) (*pb.FileAnswer, error) {
+	reply, err := s.cluster.Call(ctx, to.ID, call, patience)
+	if err == nil && reply.GetError() != nil {
+		return nil, reply.GetError()
+	}
+	return reply.GetAnswer(), err
+}
+
+// slots bounds how much of one kind of work goes on at once.
+type slots chan struct{}
+
+func (s slots) with(ctx context.Context, work func() error) error {
+	select {
+	case s <- struct{}{}:
+		defer func() { <-s }()
+		return work()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
