@@ -25,11 +25,11 @@ func TestGuaranteesNameTestsThatExist(t *testing.T) {
 		return err
 	}))
 
-	page, err := fs.ReadFile(checkout, "docs/guarantees.md")
+	page, err := fs.ReadFile(checkout, "docs/testing.md")
 	require.NoError(t, err)
 	named := allMatches(`\b`+name, string(page))
 	require.NotEmpty(t, named)
 	for _, test := range named {
-		assert.True(t, defined[test], "docs/guarantees.md names %s, which does not exist", test)
+		assert.True(t, defined[test], "docs/testing.md names %s, which does not exist", test)
 	}
 }
