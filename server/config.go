@@ -48,6 +48,8 @@ type Config struct {
 	ClientURLs []string
 	// PeerListeners pass to the server, even if Start fails. A lone member needs none.
 	PeerListeners []net.Listener
+	// Dial makes every connection to another member. Nil means the real network.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// PeerGuard is how members know each other.
 	PeerGuard transport.Guard
 	// GuardsJobs makes the whole cluster refuse jobs and agents while access control is off.
@@ -57,6 +59,8 @@ type Config struct {
 
 	// LogStore is "wal" or "bolt". Empty means what the directory has, or "wal".
 	LogStore string
+	// DiskFaults is passed to the data directory. It is nil except under test.
+	DiskFaults *disk.Faults
 	// HistoryBytes bounds the past revisions that are kept. The leader's value counts.
 	HistoryBytes int64
 	// HistoryAge and HistoryRevisions, if positive, bound them further: by how

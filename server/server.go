@@ -40,7 +40,6 @@ type Server struct {
 	self   transport.Member
 
 	disk       *disk.Store
-	faults     inheritedFaults
 	transport  *transport.Transport
 	raft       *raft.Raft
 	machine    *fsm.Machine
@@ -114,7 +113,6 @@ func Start(ctx context.Context, config Config) (*Server, error) {
 	} {
 		s.goroutines.Go(duty)
 	}
-	s.obeyFaults()
 	s.logger.Info("member started", "name", s.self.Name, "id", fmt.Sprintf("%x", s.self.ID),
 		"cluster", fmt.Sprintf("%x", s.disk.Identity.ClusterID), "members", len(s.transport.Roster().Members), "last_index", s.raft.LastIndex())
 	return s, nil
@@ -125,16 +123,13 @@ func (s *Server) open(ctx context.Context) error {
 	if err != nil {
 		return permanent(err)
 	}
-	if s.faults, err = inheritFaults(s.logger); err != nil {
-		return err
-	}
 	var join func() (disk.Identity, error)
 	if s.config.Existing {
 		join = func() (disk.Identity, error) { return s.join(ctx, identity) }
 	}
 	s.disk, err = disk.Open(disk.Options{
 		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Join: join, Logger: s.logger,
-		Faults: s.faults.disk, Appended: s.metrics.appended,
+		Faults: s.config.DiskFaults, Appended: s.metrics.appended,
 	})
 	if err != nil {
 		return err
@@ -165,7 +160,7 @@ func (s *Server) open(ctx context.Context) error {
 // transportConfig has what holds even before the member has an identity.
 func (s *Server) transportConfig() transport.Config {
 	return transport.Config{
-		Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger, Unprecedented: s.config.Unprecedented,
+		Dial: s.config.Dial, Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger, Unprecedented: s.config.Unprecedented,
 		ElectionTimeout: s.config.ElectionTimeout, HeartbeatInterval: s.config.HeartbeatInterval,
 	}
 }

@@ -66,6 +66,14 @@ func (s *Server) takeSnapshots() {
 	}
 }
 
+// TakeSnapshot saves a snapshot now, and keeps as little of the log as the member ever does.
+func (s *Server) TakeSnapshot() error {
+	if err := s.takeSnapshot(minTrailingEntries); !errors.Is(err, raft.ErrNothingNewToSnapshot) {
+		return err
+	}
+	return nil
+}
+
 func (s *Server) takeSnapshot(trailingEntries uint64) error {
 	s.snapshots.taking.Lock()
 	defer s.snapshots.taking.Unlock()

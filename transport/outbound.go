@@ -33,7 +33,7 @@ func newOutbound(ctx context.Context) *outbound {
 // run dials and then delivers replies until the connection fails.
 func (o *outbound) run(config *Config, addr string, hello greeting.Hello) {
 	dialling, cancel := context.WithTimeoutCause(o.ctx, config.controlTimeout(), errSilent)
-	conn, err := config.Guard.dial(dialling, addr, hello)
+	conn, err := config.dial(dialling, addr, hello)
 	cancel()
 	if err != nil {
 		o.fail(err)
@@ -56,13 +56,17 @@ func (o *outbound) run(config *Config, addr string, hello greeting.Hello) {
 
 // dial returns once the peer has accepted the greeting: the kernel accepts
 // connections even for a frozen process.
-func (g Guard) dial(ctx context.Context, addr string, hello greeting.Hello) (*framedConn, error) {
-	raw, err := new(net.Dialer).DialContext(ctx, "tcp", addr)
+func (c *Config) dial(ctx context.Context, addr string, hello greeting.Hello) (*framedConn, error) {
+	dial := c.Dial
+	if dial == nil {
+		dial = new(net.Dialer).DialContext
+	}
+	raw, err := dial(ctx, "tcp", addr)
 	if err != nil {
 		return nil, err
 	}
 	keep := context.AfterFunc(ctx, func() { _ = raw.Close() })
-	conn, err := g.greet(ctx, raw, addr, hello)
+	conn, err := c.Guard.greet(ctx, raw, addr, hello)
 	if !keep() {
 		err = context.Cause(ctx)
 	}

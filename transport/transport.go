@@ -56,6 +56,8 @@ type Config struct {
 	Peers     []Member
 	Listeners []net.Listener
 	Guard     Guard
+	// Dial makes every connection. Nil means the real network.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// Stalled reports that this member's disk is stuck. A leader then sends
 	// nothing, so that the others replace it.
 	Stalled func() bool

@@ -135,7 +135,7 @@ func TestStrangersAreToldWhyTheyAreRefused(t *testing.T) {
 	} {
 		addr, hello := p.to.greeting(laneControl)
 		change(&hello)
-		_, err := Guard{}.dial(t.Context(), addr, hello)
+		_, err := new(Config).dial(t.Context(), addr, hello)
 		require.ErrorContains(t, err, want)
 	}
 }
@@ -143,7 +143,7 @@ func TestStrangersAreToldWhyTheyAreRefused(t *testing.T) {
 func TestAnAbsurdLengthClosesOnlyItsConnection(t *testing.T) {
 	p := startPair(t)
 	addr, hello := p.to.greeting(laneForward)
-	conn, err := Guard{}.dial(t.Context(), addr, hello)
+	conn, err := new(Config).dial(t.Context(), addr, hello)
 	require.NoError(t, err)
 	defer conn.Close()
 	_, err = conn.Write([]byte{0xff, 0xff, 0xff, 0xff})

@@ -53,7 +53,7 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 func serveMember(cmd *cobra.Command, cfg member.Config) error {
 	ctx, stop := signalContext(cmd)
 	defer stop()
-	running, err := member.Start(ctx, cfg)
+	running, err := startWithInheritedFaults(ctx, cfg)
 	if errors.Is(err, syscall.EADDRINUSE) {
 		return fmt.Errorf("%w\nThe flags --listen-client-urls and --listen-peer-urls choose the ports", err)
 	} else if err != nil {
