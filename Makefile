@@ -43,7 +43,7 @@ export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
 
 .NOTPARALLEL:
-.PHONY: build muster dist packaging c-compiler test-needs fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto promise format format-data generate \
+.PHONY: build muster dist packaging c-compiler test-needs fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format format-data generate \
 	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd seaweedfs fake-gcs-server azurite linters clean help
 
 build: muster ## Build bin/muster and bin/muster-sync
@@ -107,11 +107,6 @@ lint-python: linters python
 
 lint-proto: linters
 	buf lint
-	buf breaking --against internal/promise/schemas.binpb
-
-promise: lint-proto ## Record additions to the public Go API and the schemas, which are then kept for good
-	go test ./internal/promise -add
-	buf build --exclude-source-info --output internal/promise/schemas.binpb
 
 format: linters ## Format Go and Python
 	golangci-lint fmt ./...

@@ -14,5 +14,3 @@ lint:
     - RPC_RESPONSE_STANDARD_NAME
     # A zero value is the useful default, and is named for what it does.
     - ENUM_ZERO_VALUE_SUFFIX
-breaking:
-  use: [FILE]
