@@ -16,9 +16,10 @@ TEST_GO      := github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.3
 STORAGE_CONDA := seaweedfs=4.18
 STORAGE_GO    := github.com/fsouza/fake-gcs-server@v1.56.1
 STORAGE_NPM   := azurite@3.35.0
-LINT_CONDA   := buf=1.66.0 golangci-lint=2.12.2 ruff=0.16.9
+LINT_CONDA   := buf=1.66.0 golangci-lint=2.12.2 ruff=0.16.9 biome=2.4.10
 LINT_GO      := github.com/bufbuild/buf/cmd/buf@v1.66.0 github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2
 LINT_PIP     := ruff==0.16.9
+LINT_NPM     := @biomejs/biome@2.4.10
 # What "make dist" builds wheels with.
 PACKAGING_CONDA := python=3.12 pip setuptools=84 wheel=0.48
 PACKAGING_PIP   := setuptools==84.* wheel==0.48.*
@@ -43,7 +44,7 @@ export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
 
 .NOTPARALLEL:
-.PHONY: build muster dist packaging c-compiler test-needs fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-proto format format-data generate \
+.PHONY: build muster dist packaging c-compiler test-needs fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-js lint-proto format format-data generate \
 	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd seaweedfs fake-gcs-server azurite linters clean help
 
 build: muster ## Build bin/muster and bin/muster-sync
@@ -95,7 +96,7 @@ etcd: ## Build the real etcd and etcdctl, which tests compare muster with, into 
 	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcd" go.etcd.io/etcd/server/v3
 	go build -C cluster-test/etcd -trimpath -o "$(CACHE)/bin/etcdctl" go.etcd.io/etcd/etcdctl/v3
 
-lint: lint-go lint-python lint-proto ## Run every linter
+lint: lint-go lint-python lint-js lint-proto ## Run every linter
 
 lint-go: linters
 	golangci-lint run ./...
@@ -104,6 +105,9 @@ lint-python: linters python
 	ruff check .
 	ruff format --check .
 	mypy .
+
+lint-js: linters
+	biome lint --error-on-warnings .
 
 lint-proto: linters
 	buf lint
@@ -140,10 +144,12 @@ once = @stamp="$(1)/.installed-$@"; [ "$$(cat "$$stamp" 2>/dev/null)" = "$(2)" ]
 	{ echo "Installing $(2) in $(1)"; set -f; $(3) && echo "$(2)" >"$$stamp"; } \
 	$(if $(filter $@,$(OPTIONAL)),|| echo "Note: $@ could not be installed; the tests that need it will be skipped." >&2)
 
+npm-install = npm install --global --prefix "$(CACHE)" --ignore-scripts --no-audit --no-fund --loglevel error
+
 fake-gcs-server:
 	$(call once,$(CACHE),$(STORAGE_GO),GOBIN="$(CACHE)/bin" go install $(STORAGE_GO))
 azurite:
-	$(call once,$(CACHE),$(STORAGE_NPM),npm install --global --prefix "$(CACHE)" --ignore-scripts --no-audit --no-fund --loglevel error $(STORAGE_NPM))
+	$(call once,$(CACHE),$(STORAGE_NPM),$(npm-install) $(STORAGE_NPM))
 
 ifneq ($(shell command -v micromamba),)
 conda = $(call once,$(1),$(2),micromamba $$([ -d "$(1)/conda-meta" ] && echo install || echo create) \
@@ -175,7 +181,8 @@ frameworks:
 test-programs:
 	$(call once,$(TOOLS),$(TEST_GO),$(call go-install,$(TEST_GO)))
 linters:
-	$(call once,$(TOOLS),$(LINT_GO) $(LINT_PIP),$(call go-install,$(LINT_GO)) && $(call pip,$(TOOLS),$(LINT_PIP)))
+	$(call once,$(TOOLS),$(LINT_GO) $(LINT_PIP) $(LINT_NPM),$(call go-install,$(LINT_GO)) && \
+		$(call pip,$(TOOLS),$(LINT_PIP)) && $(npm-install) $(LINT_NPM))
 packaging:
 	$(call once,$(PACKAGING),$(PACKAGING_PIP),$(call pip,$(PACKAGING),$(PACKAGING_PIP)))
 endif
