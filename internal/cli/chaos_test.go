@@ -8,6 +8,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/cli/clikit"
 )
 
 func TestChaosRefusesBadInput(t *testing.T) {
@@ -29,13 +31,7 @@ func TestChaosRefusesBadInput(t *testing.T) {
 		"-- ./missing": "cannot run the command",
 	} {
 		var stderr strings.Builder
-		assert.Equal(t, exitBadInput, Main(t.Context(), strings.Fields("chaos "+args), nil, t.Output(), &stderr), args)
+		assert.Equal(t, clikit.ExitBadInput, Main(t.Context(), strings.Fields("chaos "+args), nil, t.Output(), &stderr), args)
 		assert.Contains(t, stderr.String(), says, args)
 	}
-}
-
-func TestReplayLineIsSafeToPaste(t *testing.T) {
-	cmd := newChaosCommand()
-	require.NoError(t, cmd.ParseFlags([]string{"--seed", "7", "--report", "a b.html"}))
-	assert.Equal(t, `muster chaos '--report=a b.html' --seed=7 -- sh -c 'echo '\''$HOME'\''' ''`, replayLine(cmd, []string{"sh", "-c", "echo '$HOME'", ""}))
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/frontend/clientport"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -29,7 +30,7 @@ const (
 // offered is the answer to a Tab at the end of line, on one line.
 func offered(t *testing.T, line string) string {
 	run := invoke(t, "", append([]string{cobra.ShellCompNoDescRequestCmd}, strings.Split(line, " ")...)...)
-	require.Equal(t, exitDone, run.wait())
+	require.Equal(t, clikit.ExitDone, run.wait())
 	return strings.ReplaceAll(strings.TrimSpace(run.stdout.String()), "\n", " ")
 }
 

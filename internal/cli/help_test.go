@@ -7,6 +7,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/testkit/helptest"
 )
 
@@ -19,7 +20,7 @@ func TestHelpPutsACommandsOwnFlagsFirstAndShowsNoneThatItIgnores(t *testing.T) {
 	t.Parallel()
 	help := func(args ...string) string {
 		run := invoke(t, "", append(args, "--help")...)
-		require.Equal(t, exitDone, run.wait())
+		require.Equal(t, clikit.ExitDone, run.wait())
 		return run.stdout.String()
 	}
 	assert.Regexp(t, `(?s)Run a cluster:\n  dev .*Train:\n  run .*This program:\n  version .*completion`, help())
@@ -46,11 +47,11 @@ func TestMistakesSayWhatToDoNext(t *testing.T) {
 		"completion csh":           "choose bash, zsh or fish",
 		"agent --advertise-addr x": "not the IP address of a host",
 	} {
-		invoke(t, "", strings.Fields(line)...).fails(t, exitBadInput, advice)
+		invoke(t, "", strings.Fields(line)...).fails(t, clikit.ExitBadInput, advice)
 	}
 }
 
 func TestAMisspeltSwitchInTheEnvironmentIsRefused(t *testing.T) {
-	t.Setenv(fixedEndpointsVariable, "yes")
-	invoke(t, "", "status", "--endpoints=127.0.0.1:1").fails(t, exitBadInput, `MUSTER_FIXED_ENDPOINTS is "yes"`)
+	t.Setenv(clikit.FixedEndpointsVariable, "yes")
+	invoke(t, "", "status", "--endpoints=127.0.0.1:1").fails(t, clikit.ExitBadInput, `MUSTER_FIXED_ENDPOINTS is "yes"`)
 }

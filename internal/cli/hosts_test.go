@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/tools/testbed"
 )
@@ -98,7 +99,7 @@ func TestAReboundPageIsRefusedWhereverNoCredentialIsNeeded(t *testing.T) {
 
 func TestAHostWhitelistTakesAStarButNoPattern(t *testing.T) {
 	t.Parallel()
-	serveIn(t, t.TempDir(), "--host-whitelist=*.test").fails(t, exitBadInput, "list each name in full")
+	serveIn(t, t.TempDir(), "--host-whitelist=*.test").fails(t, clikit.ExitBadInput, "list each name in full")
 	serving := serveIn(t, t.TempDir(), "--host-whitelist=*")
 	status, _ := askAs(t, "page.test", announcedEndpoints(t, &serving.stderr, "endpoints=")[0]+"/v3/kv/put")
 	assert.Equal(t, http.StatusOK, status)

@@ -8,11 +8,12 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/testkit/membertest"
 )
 
 func TestImportRefusesBadFlagsWithoutShowingAPassword(t *testing.T) {
-	t.Setenv(passwordVariable, "")
+	t.Setenv("MUSTER_FROM_PASSWORD", "")
 	for message, args := range map[string][]string{
 		"with --from":               {},
 		"neither HOST:PORT":         {"--from=localhost"},
@@ -25,7 +26,7 @@ func TestImportRefusesBadFlagsWithoutShowingAPassword(t *testing.T) {
 		"unknown flag: --prefix":    {"--from=127.0.0.1:1", "--prefix=p"},
 	} {
 		run := invoke(t, "", append([]string{"import"}, args...)...)
-		run.fails(t, exitBadInput, message)
+		run.fails(t, clikit.ExitBadInput, message)
 		assert.NotContains(t, run.stderr.String(), "hush")
 	}
 }
@@ -40,12 +41,12 @@ func TestImportCopiesOnceAndSaysWhat(t *testing.T) {
 	commandsFor(t, source.Endpoints())("set", "k", "v").prints(t, "")
 	to("import", "--json", "--from", from).prints(t, `{"revision":2,"keys":1,"bytes":2,"leases":0,"source_revision":2}`+"\n")
 	to("get", "k").prints(t, "v\n")
-	to("import", "--from", from).fails(t, exitBadInput, "the cluster is not empty")
+	to("import", "--from", from).fails(t, clikit.ExitBadInput, "the cluster is not empty")
 
 	password := filepath.Join(t.TempDir(), "password")
 	require.NoError(t, os.WriteFile(password, []byte("hush"), 0o600))
-	to("import", "--from", from, "--from-user=root", "--from-password-file", password).fails(t, exitBadInput, "access control is not copied")
+	to("import", "--from", from, "--from-user=root", "--from-password-file", password).fails(t, clikit.ExitBadInput, "access control is not copied")
 
 	source.Stop(0)
-	to("import", "--from", from, "--timeout=300ms").fails(t, exitNoCluster, "etcd does not answer at "+from)
+	to("import", "--from", from, "--timeout=300ms").fails(t, clikit.ExitNoCluster, "etcd does not answer at "+from)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/frontend/clientport"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/testkit/needs"
@@ -62,7 +63,7 @@ func invoke(t *testing.T, stdin string, args ...string) *invocation {
 
 func (run *invocation) prints(t *testing.T, stdout string) {
 	t.Helper()
-	require.Equal(t, exitDone, run.wait(), run.stderr.String())
+	require.Equal(t, clikit.ExitDone, run.wait(), run.stderr.String())
 	assert.Equal(t, stdout, run.stdout.String())
 }
 
@@ -95,15 +96,15 @@ func TestKeyCommands(t *testing.T) {
 	get.prints(t, "x\n")
 	muster("cas", "trial10/a", "x", "y").prints(t, "y\n")
 	loser := muster("cas", "--absent", "trial10/a", "z")
-	loser.fails(t, exitNo, `"trial10/a" holds "y"`)
+	loser.fails(t, clikit.ExitNo, `"trial10/a" holds "y"`)
 	assert.Equal(t, "y\n", loser.stdout.String())
 
 	muster("count", "--prefix=trial1").prints(t, "2\n")
 	muster("ls").prints(t, "trial1/a\ntrial1/n\ntrial10/a\n")
 	muster("ls", "--values", "trial1").prints(t, "trial1/a\thello\ntrial1/n\t2\n")
 	muster("del", "trial1/a").prints(t, "")
-	muster("del", "trial1/a").fails(t, exitNo, `no key "trial1/a"`)
-	muster("get", "trial1/a").fails(t, exitNo, `no key "trial1/a"`)
+	muster("del", "trial1/a").fails(t, clikit.ExitNo, `no key "trial1/a"`)
+	muster("get", "trial1/a").fails(t, clikit.ExitNo, `no key "trial1/a"`)
 	muster("del", "--all", "--prefix=trial1").prints(t, "1\n")
 	muster("ls").prints(t, "trial10/a\n")
 
@@ -112,7 +113,7 @@ func TestKeyCommands(t *testing.T) {
 	watch.prints(t, "2\tset\ta\thello\n3\tset\tn\t-5\n4\tset\tn\t2\n7\tdel\ta\n8\tdel\tn\n")
 
 	late := muster("wait", "--timeout=2s", "--json", "x", "trial10/a", "y")
-	late.fails(t, exitNo, `still missing: "x", "y"`)
+	late.fails(t, clikit.ExitNo, `still missing: "x", "y"`)
 	assert.JSONEq(t, `{"missing":["x","y"]}`, late.stdout.String())
 }
 
@@ -158,11 +159,11 @@ func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 		"--timeout -1s is negative":     {"del", "--timeout=-1s", "k"},
 		"start revision -1 is negative": {"watch", "--from-revision=-1"},
 	} {
-		muster(args...).fails(t, exitBadInput, message)
+		muster(args...).fails(t, clikit.ExitBadInput, message)
 	}
 	invoke(t, strings.Repeat("v", request.MaxValueBytes+1), "set", "--endpoints", endpoints[0], "--file=-", "k").
-		fails(t, exitBadInput, "over the limit of 8388608")
-	invoke(t, "", "gett").fails(t, exitBadInput, "Did you mean")
+		fails(t, clikit.ExitBadInput, "over the limit of 8388608")
+	invoke(t, "", "gett").fails(t, clikit.ExitBadInput, "Did you mean")
 	muster("ls", "--values").prints(t, "k\ttext\n")
 }
 
@@ -172,23 +173,27 @@ func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	cluster := membertest.Start(t, 3)
 	muster, leader := commandsFor(t, cluster.Endpoints()), cluster.Leader()
 	run := muster("status", "--json")
-	require.Equal(t, exitDone, run.wait(), run.stderr.String())
-	var status statusJSON
+	require.Equal(t, clikit.ExitDone, run.wait(), run.stderr.String())
+	var status struct {
+		Healthy bool
+		Leader  string
+		Members []shownMember
+	}
 	require.NoError(t, json.Unmarshal([]byte(run.stdout.String()), &status))
 	assert.True(t, status.Healthy)
 	assert.Len(t, status.Members, 3)
-	assert.True(t, slices.ContainsFunc(status.Members, func(m memberJSON) bool { return m.Leader && m.Name == status.Leader }))
+	assert.True(t, slices.ContainsFunc(status.Members, func(m shownMember) bool { return m.Leader && m.Name == status.Leader }))
 
 	stopped := []int{(leader + 1) % 3, (leader + 2) % 3}
 	cluster.Stop(stopped[0])
 	run = muster("status")
-	assert.Equal(t, exitDone, run.wait())
+	assert.Equal(t, clikit.ExitDone, run.wait())
 	assert.Regexp(t, fmt.Sprintf(`(?s)degraded.*\nm%d +\w+ +unreachable`, stopped[0]+1), run.stdout.String())
 
 	cluster.Stop(stopped[1])
 	require.Eventually(t, func() bool { return cluster.Server(leader).Health().GetTrouble() != "" }, membertest.Patience, membertest.Poll)
 	for _, run := range []*invocation{muster("status"), muster("set", "--timeout=4s", "k", "v"), muster("wait", "--timeout=4s", "k")} {
-		run.fails(t, exitNoCluster, "no quorum")
+		run.fails(t, clikit.ExitNoCluster, "no quorum")
 		for _, member := range stopped {
 			assert.Contains(t, run.stderr.String(), fmt.Sprint("m", member+1))
 		}
@@ -204,15 +209,15 @@ func TestSilentEndpointIsNoCluster(t *testing.T) {
 	muster := commandsFor(t, []string{endpoint})
 	wait := muster("wait", "k")
 	for _, run := range []*invocation{muster("get", "--timeout=1s", "k"), muster("status", "--timeout=1s")} {
-		run.fails(t, exitNoCluster, endpoint)
+		run.fails(t, clikit.ExitNoCluster, endpoint)
 	}
 	wait.stderr.await(t, "still trying")
 	wait.interrupt()
-	assert.Equal(t, exitInterrupted, wait.wait())
+	assert.Equal(t, clikit.ExitInterrupted, wait.wait())
 }
 
 func TestEndpointsComeFromTheFlagThenTheEnvironment(t *testing.T) {
 	t.Setenv("MUSTER_ENDPOINTS", "a:1, http://b:2\r")
-	assert.Equal(t, []string{"a:1", "http://b:2"}, (&clusterFlags{}).endpointsOrDefault())
-	assert.Equal(t, []string{"c:3"}, (&clusterFlags{endpoints: []string{"c:3"}}).endpointsOrDefault())
+	assert.Equal(t, []string{"a:1", "http://b:2"}, (&clikit.ClusterFlags{}).EndpointsOrDefault())
+	assert.Equal(t, []string{"c:3"}, (&clikit.ClusterFlags{Endpoints: []string{"c:3"}}).EndpointsOrDefault())
 }

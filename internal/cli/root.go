@@ -5,19 +5,20 @@ package cli
 
 import (
 	"context"
-	"fmt"
 	"io"
-	"os"
-	"os/signal"
 	"path/filepath"
-	"strings"
-	"syscall"
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/cli/clikit"
+	"github.com/muster/muster/internal/cli/jobs"
+	"github.com/muster/muster/internal/cli/keys"
+	"github.com/muster/muster/internal/cli/operator"
+	"github.com/muster/muster/internal/cli/registry"
 	"github.com/muster/muster/internal/cli/serverflags"
+	"github.com/muster/muster/internal/cli/tools"
+	"github.com/muster/muster/internal/cli/training"
 	"github.com/muster/muster/internal/util/cmdtree"
-	"github.com/muster/muster/internal/util/safetext"
 	"github.com/muster/muster/internal/util/version"
 )
 
@@ -29,18 +30,18 @@ func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io
 	root.SetErr(stderr)
 	cmd, err := cmdtree.Execute(ctx, root, rewriteArguments(args))
 	if err != nil && err.Error() != "" {
-		notef(cmd, "%v", err)
+		clikit.Notef(cmd, "%v", err)
 	}
-	flushStderr(cmd)
-	if preventsRestart(cmd, err) {
-		return exitPermanent
+	clikit.FlushStderr(cmd)
+	if operator.PreventsRestart(cmd, err) {
+		return clikit.ExitPermanent
 	}
-	return exitStatus(err)
+	return clikit.ExitStatus(err)
 }
 
 // rewriteArguments spells out what people type and the flag parser would refuse.
 func rewriteArguments(args []string) []string {
-	return serverflags.AllowSingleDash(allowNegativeAddend(args))
+	return serverflags.AllowSingleDash(keys.AllowNegativeAddend(args))
 }
 
 func newRootCommand() *cobra.Command {
@@ -55,32 +56,18 @@ Exit status: 0 done, 1 the answer is no, 2 bad usage or input, 3 no cluster to s
   muster run --nproc-per-node 2 -- python train.py`,
 		Version: version.Version,
 	}
-	cmdtree.Heading(root, "Run a cluster", newDevCommand(), withQueuedStderr(newServeCommand()), newStatusCommand())
-	cmdtree.Heading(root, "Train", newRunCommand(), newRdzvCommand(), newBarrierCommand(), withQueuedStderr(newProxyCommand()), newSidecarCommand())
+	cmdtree.Heading(root, "Run a cluster", tools.NewDevCommand(), clikit.WithQueuedStderr(operator.NewServeCommand()), operator.NewStatusCommand())
+	cmdtree.Heading(root, "Train", training.NewRunCommand(), training.NewRdzvCommand(), training.NewBarrierCommand(), clikit.WithQueuedStderr(training.NewProxyCommand()), training.NewSidecarCommand())
 	cmdtree.Heading(root, "Read and write keys",
-		newSetCommand(), newGetCommand(), newAddCommand(), newCASCommand(), newDelCommand(),
-		newLsCommand(), newCountCommand(), newWaitCommand(), newWatchCommand())
-	cmdtree.Heading(root, "Register servers and workers", newRegisterCommand(), newTrialCommand())
-	cmdtree.Heading(root, "Queue jobs", newJobCommand(), withQueuedStderr(newAgentCommand()), newNodeCommand(), newTeamCommand())
-	cmdtree.Heading(root, "Maintain a cluster", newMemberCommand(), newSnapshotCommand(), newAlarmCommand(), newRecoverCommand(), newImportCommand())
-	cmdtree.Heading(root, "Control access", newAuthCommand(), newUserCommand(), newRoleCommand())
-	cmdtree.Heading(root, "Test a cluster", newChaosCommand(), newBenchCommand())
+		keys.NewSetCommand(), keys.NewGetCommand(), keys.NewAddCommand(), keys.NewCASCommand(), keys.NewDelCommand(),
+		keys.NewLsCommand(), keys.NewCountCommand(), keys.NewWaitCommand(), keys.NewWatchCommand())
+	cmdtree.Heading(root, "Register servers and workers", registry.NewRegisterCommand(), registry.NewTrialCommand())
+	cmdtree.Heading(root, "Queue jobs", jobs.NewJobCommand(), clikit.WithQueuedStderr(jobs.NewAgentCommand()), jobs.NewNodeCommand(), jobs.NewTeamCommand())
+	cmdtree.Heading(root, "Maintain a cluster", operator.NewMemberCommand(), operator.NewSnapshotCommand(), operator.NewAlarmCommand(), operator.NewRecoverCommand(), operator.NewImportCommand())
+	cmdtree.Heading(root, "Control access", operator.NewAuthCommand(), operator.NewUserCommand(), operator.NewRoleCommand())
+	cmdtree.Heading(root, "Test a cluster", tools.NewChaosCommand(), tools.NewBenchCommand())
 	root.AddCommand(newVersionCommand())
 	return cmdtree.Finish(root)
-}
-
-// signalContext ends at the first SIGINT or SIGTERM. A second one has its usual
-// effect, so that a slow shutdown can be cut short.
-func signalContext(cmd *cobra.Command) (context.Context, context.CancelFunc) {
-	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop)
-	return ctx, stop
-}
-
-// notef tells the user something on stderr, in the command's name.
-func notef(cmd *cobra.Command, format string, args ...any) {
-	message := strings.TrimSpace(fmt.Sprintf(format, args...))
-	cmd.PrintErrf("%s: %s\n", cmd.CommandPath(), safetext.Lines(message))
 }
 
 // Arguments returns the arguments for Main, given those of the process. Under

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -21,7 +22,7 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	}
 	output := func(args ...string) string {
 		run := muster(args...)
-		require.Equal(t, exitDone, run.wait(), run.stderr.String())
+		require.Equal(t, clikit.ExitDone, run.wait(), run.stderr.String())
 		assert.NotContains(t, run.stdout.String(), "\033")
 		assert.NotContains(t, run.stdout.String(), "hunter2")
 		return run.stdout.String()
@@ -61,20 +62,20 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	assert.Regexp(t, `default +2 +4\n`, output("team", "list"))
 
 	waitA, waitB := muster("job", "wait", "a"), muster("job", "wait", "b")
-	muster("job", "wait", "c", "--timeout=1s").fails(t, exitNo, "job c has not ended")
+	muster("job", "wait", "c", "--timeout=1s").fails(t, clikit.ExitNo, "job c has not ended")
 	muster("job", "kill", "c", "--wait").prints(t, "cancelled\n")
 	muster("job", "stop", "a").prints(t, "stopping\n")
 	report("a", &pb.TaskStatus{State: pb.TaskState_TASK_STATE_EXITED, ExitCode: 143})
-	waitA.fails(t, exitNo, "job a did not succeed: stopped on request")
+	waitA.fails(t, clikit.ExitNo, "job a did not succeed: stopped on request")
 	report("b", &pb.TaskStatus{State: pb.TaskState_TASK_STATE_EXITED})
 	waitB.prints(t, "succeeded\n")
 
-	muster("job", "show", "none").fails(t, exitNo, `there is no job "none"`)
-	muster("job", "list", "--state=done").fails(t, exitBadInput, `there is no state "done"`)
-	muster("team", "cap", "default", "many").fails(t, exitBadInput, "neither a number")
-	muster("node", "remove", "gpu1").fails(t, exitBadInput, "stop its agent first")
+	muster("job", "show", "none").fails(t, clikit.ExitNo, `there is no job "none"`)
+	muster("job", "list", "--state=done").fails(t, clikit.ExitBadInput, `there is no state "done"`)
+	muster("team", "cap", "default", "many").fails(t, clikit.ExitBadInput, "neither a number")
+	muster("node", "remove", "gpu1").fails(t, clikit.ExitBadInput, "stop its agent first")
 	require.NoError(t, c.Revoke(ctx, lease))
 	assert.Contains(t, output("node", "list"), "lost for")
 	output("node", "remove", "gpu1")
-	muster("node", "drain", "gpu1").fails(t, exitNo, `there is no node "gpu1"; 'muster node list' has`)
+	muster("node", "drain", "gpu1").fails(t, clikit.ExitNo, `there is no node "gpu1"; 'muster node list' has`)
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/tools/testbed"
 )
 
@@ -36,9 +37,9 @@ func TestServeKeepsItsDataAndGuardsItsPortAndDirectory(t *testing.T) {
 	commandsFor(t, endpoints)("set", "k", "precious").prints(t, "")
 	commandsFor(t, endpoints)("set", "later", "v").prints(t, "")
 
-	serveIn(t, dir).fails(t, exitBadInput, "in use")
+	serveIn(t, dir).fails(t, clikit.ExitBadInput, "in use")
 	serveIn(t, t.TempDir(), "--listen-client-urls=http://"+endpoints[0]).
-		fails(t, exitBadInput, "cannot listen for clients on "+endpoints[0]+": address already in use")
+		fails(t, clikit.ExitBadInput, "cannot listen for clients on "+endpoints[0]+": address already in use")
 	first.interrupt()
 	first.prints(t, "")
 
@@ -46,7 +47,7 @@ func TestServeKeepsItsDataAndGuardsItsPortAndDirectory(t *testing.T) {
 	require.NoError(t, os.CopyFS(damaged, os.DirFS(dir)))
 	replaceInFiles(t, damaged, "precious", "precio\x00s")
 	refused := serveIn(t, damaged)
-	assert.NotEqual(t, exitDone, refused.wait())
+	assert.NotEqual(t, clikit.ExitDone, refused.wait())
 	assert.Contains(t, refused.stderr.String(), "damaged")
 
 	second := serveIn(t, dir)
@@ -73,14 +74,14 @@ func replaceInFiles(t *testing.T, dir, old, replacement string) {
 func TestServeStartsNoEmptyStoreBesideEtcdsDefaultDirectory(t *testing.T) {
 	t.Chdir(t.TempDir())
 	require.NoError(t, os.MkdirAll("default.etcd/member/snap", 0o700))
-	serveIn(t, "").fails(t, exitBadInput, "default.etcd: it holds etcd's data")
+	serveIn(t, "").fails(t, clikit.ExitBadInput, "default.etcd: it holds etcd's data")
 	assert.NoDirExists(t, "default.muster")
 }
 
 func TestServeAsExistingNeedsItsDirectoryOrAClusterToJoin(t *testing.T) {
 	t.Parallel()
 	dir := filepath.Join(t.TempDir(), "data")
-	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, exitBadInput, "names no other through which to join")
+	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, clikit.ExitBadInput, "names no other through which to join")
 	assert.NoDirExists(t, dir)
 	for _, state := range []string{"new", "existing"} {
 		member := serveIn(t, dir, "--initial-cluster-state="+state)
@@ -100,7 +101,7 @@ func TestServeSaysWhyItCannotJoinAndStopsWhenInterrupted(t *testing.T) {
 		"--initial-cluster=a=http://"+absent.Addr+",b="+self)
 	assert.Contains(t, member.stderr.await(t, "waiting for the cluster to join"), absent.Addr)
 	member.interrupt()
-	assert.Equal(t, exitInterrupted, member.wait())
+	assert.Equal(t, clikit.ExitInterrupted, member.wait())
 	assert.NoDirExists(t, dir)
 }
 
@@ -133,7 +134,7 @@ func TestServeLogsAndListensWhereEtcdsFlagsSay(t *testing.T) {
 	}
 
 	member.interrupt()
-	require.Equal(t, exitDone, member.wait())
+	require.Equal(t, clikit.ExitDone, member.wait())
 	logged, err := os.ReadFile(logFile)
 	require.NoError(t, err)
 	assert.Equal(t, member.stdout.String(), string(logged))

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/registry/trial"
 	"github.com/muster/muster/internal/testkit/membertest"
 )
@@ -50,7 +51,7 @@ u/e/trial2   -        1 LOST                           -
 u/e/trial10  -        1 with no lease                  1 with no lease
 `)
 	shown := muster("show", "u/e/trial1/")
-	require.Equal(t, exitDone, shown.wait(), shown.stderr.String())
+	require.Equal(t, clikit.ExitDone, shown.wait(), shown.stderr.String())
 	assert.Equal(t, `Trial             u/e/trial1
 Registered        20250102
 Status            RUNNING (no lease, may be stale)
@@ -76,7 +77,7 @@ worker_key/k    up          LOST at TIME
 
 	asJSON := func(args ...string) (described trial.Trial) {
 		run := muster(append(args, "--json")...)
-		require.Equal(t, exitDone, run.wait(), run.stderr.String())
+		require.Equal(t, clikit.ExitDone, run.wait(), run.stderr.String())
 		require.NoError(t, json.Unmarshal([]byte(run.stdout.String()), &described), "one line")
 		described.Revision = 0
 		return described
@@ -88,13 +89,13 @@ worker_key/k    up          LOST at TIME
 	assert.Equal(t, "10", neighbour.WeightUpdate.Name)
 
 	for _, slip := range []string{"u/e", "u/e/", "u//trial1", "", "u/e/trial1/status", "trial_registry/u/e"} {
-		muster("clear", slip).fails(t, exitBadInput, "USER/EXPERIMENT/TRIAL")
+		muster("clear", slip).fails(t, clikit.ExitBadInput, "USER/EXPERIMENT/TRIAL")
 	}
-	muster("clear", "u/e/trial").fails(t, exitNo, "there is no trial")
+	muster("clear", "u/e/trial").fails(t, clikit.ExitNo, "there is no trial")
 	cleared := muster("clear", "u/e/trial1")
 	cleared.prints(t, "10\n")
 	assert.Contains(t, cleared.stderr.String(), "2 of the keys had a live lease")
-	muster("show", "u/e/trial1").fails(t, exitNo, "there is no trial")
+	muster("show", "u/e/trial1").fails(t, clikit.ExitNo, "there is no trial")
 	muster("clear", "u/e/trial2").prints(t, "0\n")
 	assert.Equal(t, neighbour, asJSON("list"), "trial10 alone is left, as it was")
 	muster("list", "nobody").prints(t, "")

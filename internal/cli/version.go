@@ -3,6 +3,7 @@ package cli
 import (
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/version"
 )
@@ -15,12 +16,12 @@ func newVersionCommand() *cobra.Command {
   muster version --json`,
 		Args: cmdtree.Args(0, 0),
 	}
-	asJSON := cmd.Flags().Bool("json", false, jsonUsage)
+	asJSON := cmd.Flags().Bool("json", false, clikit.JsonUsage)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *asJSON {
-			return printJSON(cmd, version.Current())
+			return clikit.PrintJSON(cmd, version.Current())
 		}
-		return printLine(cmd, "muster %s", version.Current())
+		return clikit.PrintLine(cmd, "muster %s", version.Current())
 	}
 	return cmd
 }

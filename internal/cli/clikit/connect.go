@@ -1,0 +1,105 @@
+// Package clikit holds what all commands share: connecting to a cluster, output, completion and exit statuses.
+package clikit
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/util/cmdtree"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+// TroubleNoticeInterval is how often a command that is waiting looks whether the cluster is there.
+const TroubleNoticeInterval = 2 * time.Second
+
+// Connect returns a client of --endpoints, below --prefix. The caller closes it.
+func (f *ClusterFlags) Connect() (*client.Client, error) {
+	c, err := f.NewClient(f.EndpointsOrDefault())
+	if err != nil {
+		return nil, err
+	}
+	return c.WithPrefix(f.Path()), nil
+}
+
+// ClientAction is the body of a command that talks to the cluster.
+type ClientAction func(ctx context.Context, c *client.Client, args []string) error
+
+// Run makes a RunE of action, whose context ends at a signal or at --timeout.
+func (f *ClientFlags) Run(action ClientAction) func(*cobra.Command, []string) error {
+	return f.RunInSteps(func(ctx context.Context, c *client.Client, args []string) error {
+		ctx, cancel := f.Bound(ctx)
+		defer cancel()
+		return action(ctx, c, args)
+	})
+}
+
+// RunInSteps is run for long work, which applies --timeout to each of its steps by itself.
+func (f *ClientFlags) RunInSteps(action ClientAction) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		if f.Timeout < 0 {
+			return cmdtree.Usagef(cmd, "--timeout %v is negative", f.Timeout)
+		}
+		c, err := f.Connect()
+		if err != nil {
+			return err
+		}
+		defer c.Close()
+		ctx, stop := SignalContext(cmd)
+		defer stop()
+		return withListing(cmd, WithAdvice(action(ctx, c, args)))
+	}
+}
+
+// NoteOutages says on stderr when the cluster goes away and comes back, until
+// stop is called, so that a long wait cannot be mistaken for a healthy one.
+func NoteOutages(cmd *cobra.Command, c *client.Client) (stop func()) {
+	done := make(chan struct{})
+	var noting sync.WaitGroup
+	noting.Go(func() {
+		for noted := false; ; {
+			select {
+			case <-done:
+				return
+			case <-time.After(TroubleNoticeInterval):
+			}
+			trouble := c.Trouble()
+			if trouble != nil && !noted {
+				Notef(cmd, "%v; still trying", trouble)
+			} else if trouble == nil && noted {
+				Notef(cmd, "the cluster is back")
+			}
+			noted = trouble != nil
+		}
+	})
+	return func() {
+		close(done)
+		noting.Wait()
+	}
+}
+
+// Reach fails soon if there is no cluster, for a command whose work may rightly take long.
+func Reach(ctx context.Context, c *client.Client) error {
+	ctx, cancel := context.WithTimeout(ctx, DefaultTimeout)
+	defer cancel()
+	_, err := c.Do(ctx, ops.JobQuery(&pb.JobQuery{Query: &pb.JobQuery_ListTeams{ListTeams: &pb.ListTeams{}}}))
+	if ExitStatus(err) != ExitNoCluster {
+		return nil // the work itself will say what else is wrong
+	}
+	return err
+}
+
+// SignalContext ends at the first SIGINT or SIGTERM. A second one has its usual
+// effect, so that a slow shutdown can be cut short.
+func SignalContext(cmd *cobra.Command) (context.Context, context.CancelFunc) {
+	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	return ctx, stop
+}

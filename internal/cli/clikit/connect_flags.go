@@ -1,0 +1,115 @@
+package clikit
+
+import (
+	"context"
+	"os"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
+
+	"github.com/muster/muster/internal/cli/serverflags"
+	"github.com/muster/muster/internal/util/cmdtree"
+)
+
+const (
+	// DefaultTimeout outlasts an election, and suits any command that does not wait.
+	DefaultTimeout = 5 * time.Second
+
+	JsonUsage = "print each result as a line of JSON"
+)
+
+// ClusterFlags say which cluster a command talks to, and below which prefix.
+type ClusterFlags struct {
+	Endpoints []string
+	prefix    string
+	credentialFlags
+}
+
+// AddClusterFlags adds --endpoints and the credentials.
+func AddClusterFlags(cmd *cobra.Command) *ClusterFlags {
+	f := &ClusterFlags{}
+	cmdtree.Section(cmd.Flags(), "Flags for reaching the cluster", func(flags *pflag.FlagSet) {
+		flags.StringSliceVar(&f.Endpoints, "endpoints", nil,
+			"the `members` to talk to, as comma-separated host:port or URLs (default $MUSTER_ENDPOINTS, else "+serverflags.DefaultEndpoint+")")
+		f.add(flags)
+	})
+	return f
+}
+
+// AddPrefixedFlags adds --prefix too, for a command that works on a part of the keyspace.
+func AddPrefixedFlags(cmd *cobra.Command) *ClusterFlags {
+	f := AddClusterFlags(cmd)
+	cmd.Flags().StringVar(&f.prefix, "prefix", "", "work below this `path`: the key K is stored as path/K")
+	cmdtree.CompleteFlag(cmd, "prefix", f.Complete(KeyPaths))
+	return f
+}
+
+// NamedEndpoints returns what the flag or the environment names, which may be nothing.
+func (f *ClusterFlags) NamedEndpoints() []string {
+	if len(f.Endpoints) > 0 {
+		return serverflags.SplitList(strings.Join(f.Endpoints, ","))
+	}
+	return serverflags.SplitList(os.Getenv("MUSTER_ENDPOINTS"))
+}
+
+// EndpointsOrDefault is namedEndpoints, or else the member that a bare `muster serve` starts.
+func (f *ClusterFlags) EndpointsOrDefault() []string {
+	if named := f.NamedEndpoints(); len(named) > 0 {
+		return named
+	}
+	return []string{serverflags.DefaultEndpoint}
+}
+
+// Path returns --prefix without the closing slash that people add from habit.
+func (f *ClusterFlags) Path() string { return strings.TrimSuffix(f.prefix, "/") }
+
+// ClientFlags are the flags of a command that asks the cluster something and prints the answer.
+type ClientFlags struct {
+	*ClusterFlags
+	JSON    bool
+	Timeout time.Duration
+}
+
+// AddClientFlags is for a command on the whole cluster. timeout is the default of --timeout.
+func AddClientFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
+	return AddClusterFlags(cmd).andAnswer(cmd, timeout)
+}
+
+// AddKeyFlags is addClientFlags with --prefix.
+func AddKeyFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
+	return AddPrefixedFlags(cmd).andAnswer(cmd, timeout)
+}
+
+// HideJSON is for a command that prints nothing. It takes --json all the same, so that a script can give that to every command.
+func HideJSON(cmd *cobra.Command) { cmd.Flags().Lookup("json").Hidden = true }
+
+func (f *ClusterFlags) andAnswer(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
+	flags, usage := &ClientFlags{ClusterFlags: f}, "give up after this long; 0 means never"
+	if timeout == 0 {
+		usage = "give up after this long (default: never)"
+	}
+	cmd.Flags().BoolVar(&flags.JSON, "json", false, JsonUsage)
+	cmd.Flags().DurationVar(&flags.Timeout, "timeout", timeout, usage)
+	return flags
+}
+
+// AddWaitFlag adds a --wait that lifts the default of --timeout.
+func (f *ClientFlags) AddWaitFlag(cmd *cobra.Command, usage string) *bool {
+	wait := cmd.Flags().Bool("wait", false, usage+"; --timeout then defaults to never")
+	cmd.PreRun = func(*cobra.Command, []string) {
+		if *wait && !cmd.Flags().Changed("timeout") {
+			f.Timeout = 0
+		}
+	}
+	return wait
+}
+
+// Bound applies --timeout to ctx.
+func (f *ClientFlags) Bound(ctx context.Context) (context.Context, context.CancelFunc) {
+	if f.Timeout == 0 {
+		return context.WithCancel(ctx)
+	}
+	return context.WithTimeout(ctx, f.Timeout)
+}

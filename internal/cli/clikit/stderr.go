@@ -1,0 +1,34 @@
+package clikit
+
+import (
+	"log"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/internal/util/logqueue"
+)
+
+// WithQueuedStderr is for a command that serves others, and must go on whatever becomes of its log.
+func WithQueuedStderr(cmd *cobra.Command) *cobra.Command {
+	run := cmd.RunE
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		// Unless SIGPIPE is handled, Go ends a program that writes to a stderr or stdout whose reader has gone.
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+		queue := logqueue.New(cmd.ErrOrStderr())
+		cmd.SetErr(queue)
+		// Libraries that were given no logger, such as net/http, use the standard one.
+		log.SetOutput(queue)
+		return run(cmd, args)
+	}
+	return cmd
+}
+
+// FlushStderr comes after a command's last words.
+func FlushStderr(cmd *cobra.Command) {
+	if queue, queued := cmd.ErrOrStderr().(*logqueue.Queue); queued {
+		queue.Close()
+	}
+}

@@ -1,0 +1,136 @@
+package jobs
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/cli/clikit"
+	"github.com/muster/muster/internal/util/cmdtree"
+	pb "github.com/muster/muster/proto/muster/v1"
+)
+
+func NewNodeCommand() *cobra.Command {
+	return cmdtree.Group(&cobra.Command{
+		Use:   "node",
+		Short: "List the machines that run jobs, and take them out of service",
+		Example: `  muster node list
+  muster node drain gpu7 --reason "fan failure"`,
+	}, newNodeListCommand(), newNodeDrainCommand(), newNodeResumeCommand(), newNodeRemoveCommand())
+}
+
+type nodeJSON struct {
+	Name     string         `json:"name"`
+	State    string         `json:"state"`
+	GPUs     uint32         `json:"gpus"`
+	FreeGPUs uint32         `json:"free_gpus"`
+	Jobs     []string       `json:"jobs"`
+	Node     clikit.RawJSON `json:"node"`
+}
+
+func printNodes(cmd *cobra.Command, flags *clikit.ClientFlags, uses ...*pb.NodeUse) error {
+	rows := [][]string{{"NAME", "STATE", "ADDRESS", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "LABELS", "JOBS"}}
+	for _, use := range uses {
+		node, spec := use.GetNode(), use.GetNode().GetSpec()
+		if flags.JSON {
+			jobs := append([]string{}, use.GetJobs()...)
+			if err := clikit.PrintJSON(cmd, nodeJSON{spec.GetName(), node.Word(), spec.GetGpus(), use.GetFreeGpus(), jobs, clikit.RawJSON{node}}); err != nil {
+				return err
+			}
+		}
+		rows = append(rows, []string{
+			spec.GetName(), nodeState(node), cmp.Or(spec.GetAddress(), "-"), fmt.Sprint(use.GetFreeGpus(), " of ", spec.GetGpus()),
+			fmt.Sprint(use.GetFreeCpus(), " of ", spec.GetCpus()), humanize.IBytes(uint64(use.GetFreeMemoryBytes())),
+			cmp.Or(clikit.Pairs(spec.GetLabels()), "-"), clikit.Few(use.GetJobs()),
+		})
+	}
+	if flags.JSON || len(uses) == 0 {
+		return nil
+	}
+	return clikit.PrintTable(cmd, rows)
+}
+
+func nodeState(node *pb.Node) string {
+	state := node.Word()
+	if node.GetLease() == 0 {
+		if state += " for " + clikit.Age(node.GetSinceUnixMs()); node.GetDraining() {
+			state += ", draining"
+		}
+	}
+	if node.GetDrainReason() != "" {
+		state += " (" + node.GetDrainReason() + ")"
+	}
+	return state
+}
+
+func newNodeListCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:     "list",
+		Short:   "List the nodes, what is free on them, and their jobs",
+		Example: "  muster node list",
+		Args:    cmdtree.Args(0, 0),
+	}
+	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
+		nodes, err := c.Nodes(ctx)
+		if err != nil {
+			return err
+		}
+		if len(nodes) == 0 {
+			clikit.Notef(cmd, "there are no nodes; run 'muster agent' on each machine")
+		}
+		return printNodes(cmd, flags, nodes...)
+	})
+	return cmd
+}
+
+func newNodeDrainCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "drain NAME",
+		Short: "Keep new jobs off a node",
+		Long:  "Keep new jobs off a node until it is resumed, even if its agent restarts. Its jobs run on, unless --evict is given.",
+		Example: `  muster node drain gpu7 --reason "driver upgrade"
+  muster node drain gpu7 --evict`,
+		Args: cmdtree.Args(1, 1),
+	}
+	flags, drain := clikit.AddClientFlags(cmd, clikit.DefaultTimeout), &pb.DrainNode{}
+	flags.CompleteArgs(cmd, clikit.NodeNames)
+	cmd.Flags().StringVar(&drain.Reason, "reason", "", "a `note` for 'muster node list'")
+	cmd.Flags().BoolVar(&drain.Evict, "evict", false, "also stop its jobs gracefully and queue them again, at no cost in restarts")
+	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
+		drain.Name = args[0]
+		use, err := c.DrainNode(ctx, drain)
+		if err != nil {
+			return err
+		}
+		return printNodes(cmd, flags, use)
+	})
+	return cmd
+}
+
+func newNodeResumeCommand() *cobra.Command {
+	return changesNode((*client.Client).ResumeNode, &cobra.Command{
+		Use: "resume NAME", Short: "Let a drained node take jobs again", Example: "  muster node resume gpu7",
+	})
+}
+
+func newNodeRemoveCommand() *cobra.Command {
+	return changesNode((*client.Client).RemoveNode, &cobra.Command{
+		Use: "remove NAME", Short: "Forget a lost node", Example: "  muster node remove gpu7",
+	})
+}
+
+func changesNode(change func(*client.Client, context.Context, string) error, cmd *cobra.Command) *cobra.Command {
+	cmd.Args = cmdtree.Args(1, 1)
+	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	clikit.HideJSON(cmd)
+	flags.CompleteArgs(cmd, clikit.NodeNames)
+	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
+		return change(c, ctx, args[0])
+	})
+	return cmd
+}
