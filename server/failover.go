@@ -48,10 +48,10 @@ func (s *Server) untilLeaderless() time.Duration {
 	return s.transport.UntilLeaderless()
 }
 
-func (s *Server) standing() *peerpb.Standing {
+func (s *Server) standing() *peerpb.PeerStatus {
 	state, sound := s.raft.State(), !s.diskStalled()
 	fit, leaderless := state != raft.Leader && sound && s.leaving.Err() == nil && s.transport.Refresh().Votes, s.untilLeaderless() == 0
-	standing := &peerpb.Standing{
+	standing := &peerpb.PeerStatus{
 		Term: s.raft.CurrentTerm(), LastIndex: s.raft.LastIndex(),
 		// Until an append ends, the log's length is not known and raft cannot vote.
 		Leaderless: leaderless && s.disk.AppendingFor() == 0 && s.transport.Introduced(),
@@ -60,7 +60,7 @@ func (s *Server) standing() *peerpb.Standing {
 		CanCampaign: fit && state == raft.Follower,
 		// One that was ordered to campaign and lost takes the winner's entries, yet stays a candidate until its timer ends.
 		Follows:      fit && (state == raft.Follower || state == raft.Candidate && !leaderless),
-		AppliedIndex: s.applied.load(), Name: s.self.Name, Disk: s.self.Disk, Calls: s.metrics.calls.Counts(),
+		AppliedIndex: s.applied.load(), Name: s.self.Name, DataDirId: s.self.Disk, Calls: s.metrics.calls.Counts(),
 		MaxVersion: fsm.MaxVersion, SyncNanos: int64(s.disk.SyncTime()),
 	}
 	// A log that is empty after a snapshot leaves the term zero, and the choice to another.
@@ -95,8 +95,8 @@ func (s *Server) campaignIfBest() {
 }
 
 // compareCandidates prefers the log that the other could vote for.
-func compareCandidates(a, b *peerpb.Standing) int {
-	able := func(s *peerpb.Standing) int {
+func compareCandidates(a, b *peerpb.PeerStatus) int {
+	able := func(s *peerpb.PeerStatus) int {
 		if s.GetCanCampaign() {
 			return 1
 		}

@@ -128,7 +128,7 @@ func (s *Server) promoteMember(ctx context.Context, roster *transport.Roster, me
 		return nil
 	}
 	committed := s.raft.CommitIndex()
-	standing := s.awaitStandings(ctx, []transport.Member{member}, 1, func(standing *peerpb.Standing) bool {
+	standing := s.awaitStandings(ctx, []transport.Member{member}, 1, func(standing *peerpb.PeerStatus) bool {
 		return standing.GetAppliedIndex() >= committed
 	})[member.ID]
 	switch {
@@ -185,7 +185,7 @@ func (s *Server) doWithout(ctx context.Context, roster *transport.Roster, member
 	if member.ID == s.self.ID {
 		self = 0
 	}
-	well := s.awaitStandings(ctx, others, quorum-self, (*peerpb.Standing).GetFollows)
+	well := s.awaitStandings(ctx, others, quorum-self, (*peerpb.PeerStatus).GetFollows)
 	if ctx.Err() != nil {
 		return ctx.Err()
 	}
@@ -215,7 +215,7 @@ func (s *Server) moveLeader(ctx context.Context, heir transport.Member) error {
 	}
 	// Writes wait while the heir catches up, so it must be close.
 	committed := s.raft.CommitIndex()
-	standing := s.awaitStandings(ctx, []transport.Member{heir}, 1, func(standing *peerpb.Standing) bool {
+	standing := s.awaitStandings(ctx, []transport.Member{heir}, 1, func(standing *peerpb.PeerStatus) bool {
 		return standing.GetFollows() && standing.GetLastIndex() >= committed
 	})[heir.ID]
 	if ctx.Err() != nil {
@@ -233,10 +233,10 @@ func (s *Server) moveLeader(ctx context.Context, heir transport.Member) error {
 }
 
 // awaitStandings polls until enough members are fit, or for a second, and returns those that are.
-func (s *Server) awaitStandings(ctx context.Context, members []transport.Member, enough int, fit func(*peerpb.Standing) bool) map[uint64]*peerpb.Standing {
+func (s *Server) awaitStandings(ctx context.Context, members []transport.Member, enough int, fit func(*peerpb.PeerStatus) bool) map[uint64]*peerpb.PeerStatus {
 	ctx, cancel := context.WithTimeout(ctx, patience+s.allowance())
 	defer cancel()
-	found := map[uint64]*peerpb.Standing{}
+	found := map[uint64]*peerpb.PeerStatus{}
 	for pause := time.Duration(0); len(found) < enough && wake.After(ctx, pause); pause = retryPause {
 		for member, standing := range s.poll(ctx, members, patience/2) {
 			if fit(standing) {
@@ -251,9 +251,9 @@ func (s *Server) awaitStandings(ctx context.Context, members []transport.Member,
 }
 
 // introduced completes a member's record with what it says of itself.
-func introduced(roster *transport.Roster, member transport.Member, standing *peerpb.Standing) transport.Member {
+func introduced(roster *transport.Roster, member transport.Member, standing *peerpb.PeerStatus) transport.Member {
 	if member.Disk == 0 {
-		member.Disk = standing.GetDisk()
+		member.Disk = standing.GetDataDirId()
 	}
 	if member.Name == "" && !slices.ContainsFunc(roster.Members, func(m transport.Member) bool { return m.Name == standing.GetName() }) {
 		member.Name = standing.GetName()
@@ -319,7 +319,7 @@ func (s *Server) tendMembers(ctx context.Context, o *office) {
 	}
 }
 
-func (s *Server) tend(ctx context.Context, o *office, id uint64, standing *peerpb.Standing) error {
+func (s *Server) tend(ctx context.Context, o *office, id uint64, standing *peerpb.PeerStatus) error {
 	return s.withSettledRoster(ctx, o, func(roster *transport.Roster) error {
 		switch member, found := roster.Find(id); {
 		case found && member.Disk == 0:

@@ -29,15 +29,15 @@ func (h peerHandler) ReadIndex(ctx context.Context, from, term uint64) (uint64, 
 	return h.confirmIndex(ctx, o, from)
 }
 
-func (h peerHandler) Standing() *peerpb.Standing { return h.standing() }
+func (h peerHandler) Standing() *peerpb.PeerStatus { return h.standing() }
 
 func (h peerHandler) ListWaits(prefix []byte, limit uint32) *pb.WaitList {
 	return h.hub.Blocked(prefix, limit)
 }
 
 // poll asks peers how they stand.
-func (s *Server) poll(ctx context.Context, peers []transport.Member, patience time.Duration) iter.Seq2[transport.Member, *peerpb.Standing] {
-	return askAll(ctx, peers, patience, func(id uint64) (*peerpb.Standing, error) {
+func (s *Server) poll(ctx context.Context, peers []transport.Member, patience time.Duration) iter.Seq2[transport.Member, *peerpb.PeerStatus] {
+	return askAll(ctx, peers, patience, func(id uint64) (*peerpb.PeerStatus, error) {
 		// A call outlives our patience, so that the transport learns who is absent.
 		return s.transport.Standing(s.ctx, id)
 	})

@@ -63,21 +63,21 @@ func (t *Transport) Term(ctx context.Context, of uint64) (uint64, error) {
 }
 
 // Standing asks a peer how it stands, and learns from the answer about its log, its disk and the way to it.
-func (t *Transport) Standing(ctx context.Context, of uint64) (*peerpb.Standing, error) {
+func (t *Transport) Standing(ctx context.Context, of uint64) (*peerpb.PeerStatus, error) {
 	p, err := t.peer(of)
 	if err != nil {
 		return nil, err
 	}
 	// The time of a dial is no round trip.
 	dialled, began := p.isConnected(laneControl), time.Now()
-	reply, err := p.control(ctx, &peerpb.Message{Body: &peerpb.Message_Standing{Standing: &peerpb.Standing{}}})
+	reply, err := p.control(ctx, &peerpb.Message{Body: &peerpb.Message_Status{Status: &peerpb.PeerStatus{}}})
 	if err != nil {
 		return nil, err
 	}
 	if dialled {
 		p.roundTrips.Add(time.Since(began))
 	}
-	standing := reply.GetStanding()
+	standing := reply.GetStatus()
 	p.syncTime.Store(standing.GetSyncNanos())
 	// A snapshot is applied a moment before raft counts it as part of the log.
 	p.noteHeld(min(standing.GetAppliedIndex(), standing.GetLastIndex()))

@@ -37,7 +37,7 @@ type idleHandler struct{}
 
 func (idleHandler) Forward(_ []byte, refuse func(error))                      { refuse(errors.New("no leader")) }
 func (idleHandler) ReadIndex(context.Context, uint64, uint64) (uint64, error) { return 1, nil }
-func (idleHandler) Standing() *peerpb.Standing                                { return &peerpb.Standing{} }
+func (idleHandler) Standing() *peerpb.PeerStatus                              { return &peerpb.PeerStatus{} }
 func (idleHandler) ListWaits([]byte, uint32) *pb.WaitList                     { return &pb.WaitList{} }
 func (idleHandler) Members(context.Context, *pb.MemberChange) (*pb.MemberList, error) {
 	return &pb.MemberList{}, nil
@@ -55,7 +55,7 @@ func FuzzPeerConnection(f *testing.F) {
 		{Body: &peerpb.Message_InstallSnapshot{InstallSnapshot: &peerpb.InstallSnapshot{Term: 2, Size: 3}}},
 		{Body: &peerpb.Message_Forward{Forward: []byte("batch")}},
 		{Body: &peerpb.Message_ReadIndex{ReadIndex: &peerpb.ReadIndex{Term: 2}}},
-		{Body: &peerpb.Message_Standing{Standing: &peerpb.Standing{}}},
+		{Body: &peerpb.Message_Status{Status: &peerpb.PeerStatus{}}},
 		{Body: &peerpb.Message_Term{}},
 		{Body: &peerpb.Message_Members{Members: &peerpb.Members{Change: &pb.MemberChange{Id: 1}}}},
 		{Id: 1, Error: "a reply in place of a request"},

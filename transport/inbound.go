@@ -189,8 +189,8 @@ func (in *inbound) answer(request *peerpb.Message) (*peerpb.Message, error) {
 	switch body := request.GetBody().(type) {
 	case *peerpb.Message_Term:
 		return &peerpb.Message{Body: &peerpb.Message_Term{Term: in.raft.CurrentTerm()}}, nil
-	case *peerpb.Message_Standing:
-		return &peerpb.Message{Body: &peerpb.Message_Standing{Standing: in.handler.Standing()}}, nil
+	case *peerpb.Message_Status:
+		return &peerpb.Message{Body: &peerpb.Message_Status{Status: in.handler.Standing()}}, nil
 	case *peerpb.Message_Members:
 		return in.answerMembers(body.Members.GetChange())
 	case *peerpb.Message_FilesCall:
@@ -213,7 +213,7 @@ func (in *inbound) reply(request, reply *peerpb.Message, err error) {
 	if err != nil {
 		reply = &peerpb.Message{Error: err.Error()}
 	}
-	reply.Id, reply.Held = request.GetId(), in.heldBy(in.from.ID)
+	reply.Id, reply.ReachedIndex = request.GetId(), in.heldBy(in.from.ID)
 	if in.conn.send(reply) != nil {
 		_ = in.conn.Close() // which ends the read loop
 	}

@@ -98,7 +98,7 @@ func (o *outbound) start(request *peerpb.Message) (wait func(context.Context) (*
 	id := o.lastID
 	o.pending[id] = replies
 	o.mu.Unlock()
-	o.send(&peerpb.Message{Id: id, Held: request.GetHeld(), Body: request.GetBody()})
+	o.send(&peerpb.Message{Id: id, ReachedIndex: request.GetReachedIndex(), Body: request.GetBody()})
 	return func(ctx context.Context) (*peerpb.Message, error) {
 		defer o.forget(id)
 		select {

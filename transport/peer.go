@@ -107,7 +107,7 @@ func (p *peer) call(ctx context.Context, l lane, request *peerpb.Message) (*peer
 		}
 		return nil, err
 	}
-	request.Held = p.held.Load()
+	request.ReachedIndex = p.held.Load()
 	reply, err := o.start(request)(ctx)
 	return reply, cmp.Or(err, p.transport.checkHeld(p.ID, reply))
 }

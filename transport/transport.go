@@ -85,7 +85,7 @@ type Handler interface {
 	Forward(batch []byte, refuse func(error))
 	// ReadIndex confirms an index for a peer that was in the given term.
 	ReadIndex(ctx context.Context, from, term uint64) (uint64, error)
-	Standing() *peerpb.Standing
+	Standing() *peerpb.PeerStatus
 	Files(ctx context.Context, from uint64, call *peerpb.FilesCall) *peerpb.FilesReply
 	// Members has the leader make a change, unless that is nil, and list the members.
 	Members(ctx context.Context, change *pb.MemberChange) (*pb.MemberList, error)

@@ -27,7 +27,7 @@ type position struct{ term, index uint64 }
 
 // checkHeld must come before a message is acted on.
 func (t *Transport) checkHeld(from uint64, message *peerpb.Message) error {
-	held := message.GetHeld()
+	held := message.GetReachedIndex()
 	if held == 0 {
 		return nil
 	}

@@ -30,7 +30,7 @@ type Message struct {
 	Error string `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
 	// A committed index that the sender knows the receiver's log to have reached.
 	// A receiver whose log ends earlier has lost entries, and stops.
-	Held uint64 `protobuf:"varint,15,opt,name=held,proto3" json:"held,omitempty"`
+	ReachedIndex uint64 `protobuf:"varint,15,opt,name=reached_index,json=reachedIndex,proto3" json:"reached_index,omitempty"`
 	// Types that are valid to be assigned to Body:
 	//
 	//	*Message_Append
@@ -43,7 +43,7 @@ type Message struct {
 	//	*Message_Proof
 	//	*Message_Forward
 	//	*Message_ReadIndex
-	//	*Message_Standing
+	//	*Message_Status
 	//	*Message_ListWaits
 	//	*Message_WaitList
 	//	*Message_Term
@@ -99,9 +99,9 @@ func (x *Message) GetError() string {
 	return ""
 }
 
-func (x *Message) GetHeld() uint64 {
+func (x *Message) GetReachedIndex() uint64 {
 	if x != nil {
-		return x.Held
+		return x.ReachedIndex
 	}
 	return 0
 }
@@ -203,10 +203,10 @@ func (x *Message) GetReadIndex() *ReadIndex {
 	return nil
 }
 
-func (x *Message) GetStanding() *Standing {
+func (x *Message) GetStatus() *PeerStatus {
 	if x != nil {
-		if x, ok := x.Body.(*Message_Standing); ok {
-			return x.Standing
+		if x, ok := x.Body.(*Message_Status); ok {
+			return x.Status
 		}
 	}
 	return nil
@@ -313,8 +313,8 @@ type Message_ReadIndex struct {
 	ReadIndex *ReadIndex `protobuf:"bytes,10,opt,name=read_index,json=readIndex,proto3,oneof"`
 }
 
-type Message_Standing struct {
-	Standing *Standing `protobuf:"bytes,11,opt,name=standing,proto3,oneof"`
+type Message_Status struct {
+	Status *PeerStatus `protobuf:"bytes,11,opt,name=status,proto3,oneof"`
 }
 
 type Message_ListWaits struct {
@@ -326,7 +326,7 @@ type Message_WaitList struct {
 }
 
 type Message_Term struct {
-	// Asked with zero, and answered with the member's current term.
+	// Zero in a request. The reply has the member's current term.
 	Term uint64 `protobuf:"varint,14,opt,name=term,proto3,oneof"`
 }
 
@@ -362,7 +362,7 @@ func (*Message_Forward) isMessage_Body() {}
 
 func (*Message_ReadIndex) isMessage_Body() {}
 
-func (*Message_Standing) isMessage_Body() {}
+func (*Message_Status) isMessage_Body() {}
 
 func (*Message_ListWaits) isMessage_Body() {}
 
@@ -840,7 +840,7 @@ func (x *Committed) GetIndex() uint64 {
 	return 0
 }
 
-// ReadIndex asks with the follower's term, and is answered with the index.
+// ReadIndex has the follower's term in a request, and the index in the reply.
 type ReadIndex struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Term          uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
@@ -893,8 +893,8 @@ func (x *ReadIndex) GetIndex() uint64 {
 	return 0
 }
 
-// Standing is asked empty, and answered with how the member stands.
-type Standing struct {
+// PeerStatus is empty in a request. The reply describes the member that sends it.
+type PeerStatus struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Term      uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
 	LastIndex uint64                 `protobuf:"varint,2,opt,name=last_index,json=lastIndex,proto3" json:"last_index,omitempty"`
@@ -907,10 +907,10 @@ type Standing struct {
 	Leading      bool   `protobuf:"varint,6,opt,name=leading,proto3" json:"leading,omitempty"`
 	AppliedIndex uint64 `protobuf:"varint,20,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
 	Name         string `protobuf:"bytes,21,opt,name=name,proto3" json:"name,omitempty"`
-	// The number drawn with its data directory.
-	Disk  uint64         `protobuf:"fixed64,22,opt,name=disk,proto3" json:"disk,omitempty"`
-	Calls *v1.CallCounts `protobuf:"bytes,7,opt,name=calls,proto3" json:"calls,omitempty"`
-	// It is a sound voter that takes a leader's entries, whether or not it can campaign.
+	// The random number that identifies its data directory.
+	DataDirId uint64         `protobuf:"fixed64,22,opt,name=data_dir_id,json=dataDirId,proto3" json:"data_dir_id,omitempty"`
+	Calls     *v1.CallCounts `protobuf:"bytes,7,opt,name=calls,proto3" json:"calls,omitempty"`
+	// It is a healthy voter that takes a leader's entries, whether or not it can campaign.
 	Follows bool `protobuf:"varint,23,opt,name=follows,proto3" json:"follows,omitempty"`
 	// The highest cluster version that it supports. Unset means 1.
 	MaxVersion uint32 `protobuf:"varint,24,opt,name=max_version,json=maxVersion,proto3" json:"max_version,omitempty"`
@@ -920,20 +920,20 @@ type Standing struct {
 	sizeCache     protoimpl.SizeCache
 }
 
-func (x *Standing) Reset() {
-	*x = Standing{}
+func (x *PeerStatus) Reset() {
+	*x = PeerStatus{}
 	mi := &file_muster_peer_v1_peer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
 
-func (x *Standing) String() string {
+func (x *PeerStatus) String() string {
 	return protoimpl.X.MessageStringOf(x)
 }
 
-func (*Standing) ProtoMessage() {}
+func (*PeerStatus) ProtoMessage() {}
 
-func (x *Standing) ProtoReflect() protoreflect.Message {
+func (x *PeerStatus) ProtoReflect() protoreflect.Message {
 	mi := &file_muster_peer_v1_peer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
@@ -945,103 +945,103 @@ func (x *Standing) ProtoReflect() protoreflect.Message {
 	return mi.MessageOf(x)
 }
 
-// Deprecated: Use Standing.ProtoReflect.Descriptor instead.
-func (*Standing) Descriptor() ([]byte, []int) {
+// Deprecated: Use PeerStatus.ProtoReflect.Descriptor instead.
+func (*PeerStatus) Descriptor() ([]byte, []int) {
 	return file_muster_peer_v1_peer_proto_rawDescGZIP(), []int{9}
 }
 
-func (x *Standing) GetTerm() uint64 {
+func (x *PeerStatus) GetTerm() uint64 {
 	if x != nil {
 		return x.Term
 	}
 	return 0
 }
 
-func (x *Standing) GetLastIndex() uint64 {
+func (x *PeerStatus) GetLastIndex() uint64 {
 	if x != nil {
 		return x.LastIndex
 	}
 	return 0
 }
 
-func (x *Standing) GetLastTerm() uint64 {
+func (x *PeerStatus) GetLastTerm() uint64 {
 	if x != nil {
 		return x.LastTerm
 	}
 	return 0
 }
 
-func (x *Standing) GetLeaderless() bool {
+func (x *PeerStatus) GetLeaderless() bool {
 	if x != nil {
 		return x.Leaderless
 	}
 	return false
 }
 
-func (x *Standing) GetCanCampaign() bool {
+func (x *PeerStatus) GetCanCampaign() bool {
 	if x != nil {
 		return x.CanCampaign
 	}
 	return false
 }
 
-func (x *Standing) GetLeading() bool {
+func (x *PeerStatus) GetLeading() bool {
 	if x != nil {
 		return x.Leading
 	}
 	return false
 }
 
-func (x *Standing) GetAppliedIndex() uint64 {
+func (x *PeerStatus) GetAppliedIndex() uint64 {
 	if x != nil {
 		return x.AppliedIndex
 	}
 	return 0
 }
 
-func (x *Standing) GetName() string {
+func (x *PeerStatus) GetName() string {
 	if x != nil {
 		return x.Name
 	}
 	return ""
 }
 
-func (x *Standing) GetDisk() uint64 {
+func (x *PeerStatus) GetDataDirId() uint64 {
 	if x != nil {
-		return x.Disk
+		return x.DataDirId
 	}
 	return 0
 }
 
-func (x *Standing) GetCalls() *v1.CallCounts {
+func (x *PeerStatus) GetCalls() *v1.CallCounts {
 	if x != nil {
 		return x.Calls
 	}
 	return nil
 }
 
-func (x *Standing) GetFollows() bool {
+func (x *PeerStatus) GetFollows() bool {
 	if x != nil {
 		return x.Follows
 	}
 	return false
 }
 
-func (x *Standing) GetMaxVersion() uint32 {
+func (x *PeerStatus) GetMaxVersion() uint32 {
 	if x != nil {
 		return x.MaxVersion
 	}
 	return 0
 }
 
-func (x *Standing) GetSyncNanos() int64 {
+func (x *PeerStatus) GetSyncNanos() int64 {
 	if x != nil {
 		return x.SyncNanos
 	}
 	return 0
 }
 
-// Members asks with a change or none, and is answered with a list or a refusal.
+// Members has an optional change in a request, and a list or a refusal in the reply.
 type Members struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Change        *v1.MemberChange       `protobuf:"bytes,1,opt,name=change,proto3" json:"change,omitempty"`
@@ -1158,11 +1158,11 @@ var File_muster_peer_v1_peer_proto protoreflect.FileDescriptor
 
 const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\n" +
-	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x1fmuster/peer/v1/peer_files.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\xab\a\n" +
+	"\x19muster/peer/v1/peer.proto\x12\x0emuster.peer.v1\x1a\x17muster/v1/cluster.proto\x1a\x15muster/v1/error.proto\x1a\x1fmuster/peer/v1/peer_files.proto\x1a\x12muster/v1/kv.proto\x1a\x16muster/v1/member.proto\"\xba\a\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
-	"\x05error\x18\x02 \x01(\tR\x05error\x12\x12\n" +
-	"\x04held\x18\x0f \x01(\x04R\x04held\x120\n" +
+	"\x05error\x18\x02 \x01(\tR\x05error\x12#\n" +
+	"\rreached_index\x18\x0f \x01(\x04R\freachedIndex\x120\n" +
 	"\x06append\x18\x03 \x01(\v2\x16.muster.peer.v1.AppendH\x00R\x06append\x12*\n" +
 	"\x04vote\x18\x04 \x01(\v2\x14.muster.peer.v1.VoteH\x00R\x04vote\x12L\n" +
 	"\x10install_snapshot\x18\x05 \x01(\v2\x1f.muster.peer.v1.InstallSnapshotH\x00R\x0finstallSnapshot\x12=\n" +
@@ -1176,8 +1176,8 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\aforward\x18\t \x01(\fH\x00R\aforward\x12:\n" +
 	"\n" +
 	"read_index\x18\n" +
-	" \x01(\v2\x19.muster.peer.v1.ReadIndexH\x00R\treadIndex\x126\n" +
-	"\bstanding\x18\v \x01(\v2\x18.muster.peer.v1.StandingH\x00R\bstanding\x12:\n" +
+	" \x01(\v2\x19.muster.peer.v1.ReadIndexH\x00R\treadIndex\x124\n" +
+	"\x06status\x18\v \x01(\v2\x1a.muster.peer.v1.PeerStatusH\x00R\x06status\x12:\n" +
 	"\n" +
 	"list_waits\x18\f \x01(\v2\x19.muster.peer.v1.ListWaitsH\x00R\tlistWaits\x122\n" +
 	"\twait_list\x18\r \x01(\v2\x13.muster.v1.WaitListH\x00R\bwaitList\x12\x14\n" +
@@ -1227,8 +1227,9 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\x05index\x18\x02 \x01(\x04R\x05index\"5\n" +
 	"\tReadIndex\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x14\n" +
-	"\x05index\x18\x02 \x01(\x04R\x05index\"\x8b\x03\n" +
-	"\bStanding\x12\x12\n" +
+	"\x05index\x18\x02 \x01(\x04R\x05index\"\x99\x03\n" +
+	"\n" +
+	"PeerStatus\x12\x12\n" +
 	"\x04term\x18\x01 \x01(\x04R\x04term\x12\x1d\n" +
 	"\n" +
 	"last_index\x18\x02 \x01(\x04R\tlastIndex\x12\x1b\n" +
@@ -1239,8 +1240,8 @@ const file_muster_peer_v1_peer_proto_rawDesc = "" +
 	"\fcan_campaign\x18\x05 \x01(\bR\vcanCampaign\x12\x18\n" +
 	"\aleading\x18\x06 \x01(\bR\aleading\x12#\n" +
 	"\rapplied_index\x18\x14 \x01(\x04R\fappliedIndex\x12\x12\n" +
-	"\x04name\x18\x15 \x01(\tR\x04name\x12\x12\n" +
-	"\x04disk\x18\x16 \x01(\x06R\x04disk\x12+\n" +
+	"\x04name\x18\x15 \x01(\tR\x04name\x12\x1e\n" +
+	"\vdata_dir_id\x18\x16 \x01(\x06R\tdataDirId\x12+\n" +
 	"\x05calls\x18\a \x01(\v2\x15.muster.v1.CallCountsR\x05calls\x12\x18\n" +
 	"\afollows\x18\x17 \x01(\bR\afollows\x12\x1f\n" +
 	"\vmax_version\x18\x18 \x01(\rR\n" +
@@ -1278,7 +1279,7 @@ var file_muster_peer_v1_peer_proto_goTypes = []any{
 	(*RaftReply)(nil),       // 6: muster.peer.v1.RaftReply
 	(*Committed)(nil),       // 7: muster.peer.v1.Committed
 	(*ReadIndex)(nil),       // 8: muster.peer.v1.ReadIndex
-	(*Standing)(nil),        // 9: muster.peer.v1.Standing
+	(*PeerStatus)(nil),      // 9: muster.peer.v1.PeerStatus
 	(*Members)(nil),         // 10: muster.peer.v1.Members
 	(*ListWaits)(nil),       // 11: muster.peer.v1.ListWaits
 	(*v1.WaitList)(nil),     // 12: muster.v1.WaitList
@@ -1297,14 +1298,14 @@ var file_muster_peer_v1_peer_proto_depIdxs = []int32{
 	6,  // 4: muster.peer.v1.Message.raft_reply:type_name -> muster.peer.v1.RaftReply
 	7,  // 5: muster.peer.v1.Message.committed:type_name -> muster.peer.v1.Committed
 	8,  // 6: muster.peer.v1.Message.read_index:type_name -> muster.peer.v1.ReadIndex
-	9,  // 7: muster.peer.v1.Message.standing:type_name -> muster.peer.v1.Standing
+	9,  // 7: muster.peer.v1.Message.status:type_name -> muster.peer.v1.PeerStatus
 	11, // 8: muster.peer.v1.Message.list_waits:type_name -> muster.peer.v1.ListWaits
 	12, // 9: muster.peer.v1.Message.wait_list:type_name -> muster.v1.WaitList
 	10, // 10: muster.peer.v1.Message.members:type_name -> muster.peer.v1.Members
 	13, // 11: muster.peer.v1.Message.files_call:type_name -> muster.peer.v1.FilesCall
 	14, // 12: muster.peer.v1.Message.files_reply:type_name -> muster.peer.v1.FilesReply
 	2,  // 13: muster.peer.v1.Append.entries:type_name -> muster.peer.v1.LogEntry
-	15, // 14: muster.peer.v1.Standing.calls:type_name -> muster.v1.CallCounts
+	15, // 14: muster.peer.v1.PeerStatus.calls:type_name -> muster.v1.CallCounts
 	16, // 15: muster.peer.v1.Members.change:type_name -> muster.v1.MemberChange
 	17, // 16: muster.peer.v1.Members.list:type_name -> muster.v1.MemberList
 	18, // 17: muster.peer.v1.Members.refusal:type_name -> muster.v1.Error
@@ -1332,7 +1333,7 @@ func file_muster_peer_v1_peer_proto_init() {
 		(*Message_Proof)(nil),
 		(*Message_Forward)(nil),
 		(*Message_ReadIndex)(nil),
-		(*Message_Standing)(nil),
+		(*Message_Status)(nil),
 		(*Message_ListWaits)(nil),
 		(*Message_WaitList)(nil),
 		(*Message_Term)(nil),

@@ -60,8 +60,8 @@ func (m *Message) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		}
 		i -= size
 	}
-	if m.Held != 0 {
-		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.Held))
+	if m.ReachedIndex != 0 {
+		i = protohelpers.EncodeVarint(dAtA, i, uint64(m.ReachedIndex))
 		i--
 		dAtA[i] = 0x78
 	}
@@ -255,15 +255,15 @@ func (m *Message_ReadIndex) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	}
 	return len(dAtA) - i, nil
 }
-func (m *Message_Standing) MarshalToVT(dAtA []byte) (int, error) {
+func (m *Message_Status) MarshalToVT(dAtA []byte) (int, error) {
 	size := m.SizeVT()
 	return m.MarshalToSizedBufferVT(dAtA[:size])
 }
 
-func (m *Message_Standing) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
+func (m *Message_Status) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	i := len(dAtA)
-	if m.Standing != nil {
-		size, err := m.Standing.MarshalToSizedBufferVT(dAtA[:i])
+	if m.Status != nil {
+		size, err := m.Status.MarshalToSizedBufferVT(dAtA[:i])
 		if err != nil {
 			return 0, err
 		}
@@ -896,7 +896,7 @@ func (m *ReadIndex) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	return len(dAtA) - i, nil
 }
 
-func (m *Standing) MarshalVT() (dAtA []byte, err error) {
+func (m *PeerStatus) MarshalVT() (dAtA []byte, err error) {
 	if m == nil {
 		return nil, nil
 	}
@@ -909,12 +909,12 @@ func (m *Standing) MarshalVT() (dAtA []byte, err error) {
 	return dAtA[:n], nil
 }
 
-func (m *Standing) MarshalToVT(dAtA []byte) (int, error) {
+func (m *PeerStatus) MarshalToVT(dAtA []byte) (int, error) {
 	size := m.SizeVT()
 	return m.MarshalToSizedBufferVT(dAtA[:size])
 }
 
-func (m *Standing) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
+func (m *PeerStatus) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 	if m == nil {
 		return 0, nil
 	}
@@ -952,9 +952,9 @@ func (m *Standing) MarshalToSizedBufferVT(dAtA []byte) (int, error) {
 		i--
 		dAtA[i] = 0xb8
 	}
-	if m.Disk != 0 {
+	if m.DataDirId != 0 {
 		i -= 8
-		binary.LittleEndian.PutUint64(dAtA[i:], uint64(m.Disk))
+		binary.LittleEndian.PutUint64(dAtA[i:], uint64(m.DataDirId))
 		i--
 		dAtA[i] = 0x1
 		i--
@@ -1206,8 +1206,8 @@ func (m *Message) SizeVT() (n int) {
 	if vtmsg, ok := m.Body.(interface{ SizeVT() int }); ok {
 		n += vtmsg.SizeVT()
 	}
-	if m.Held != 0 {
-		n += 1 + protohelpers.SizeOfVarint(uint64(m.Held))
+	if m.ReachedIndex != 0 {
+		n += 1 + protohelpers.SizeOfVarint(uint64(m.ReachedIndex))
 	}
 	n += len(m.unknownFields)
 	return n
@@ -1321,14 +1321,14 @@ func (m *Message_ReadIndex) SizeVT() (n int) {
 	}
 	return n
 }
-func (m *Message_Standing) SizeVT() (n int) {
+func (m *Message_Status) SizeVT() (n int) {
 	if m == nil {
 		return 0
 	}
 	var l int
 	_ = l
-	if m.Standing != nil {
-		l = m.Standing.SizeVT()
+	if m.Status != nil {
+		l = m.Status.SizeVT()
 		n += 1 + l + protohelpers.SizeOfVarint(uint64(l))
 	} else {
 		n += 2
@@ -1609,7 +1609,7 @@ func (m *ReadIndex) SizeVT() (n int) {
 	return n
 }
 
-func (m *Standing) SizeVT() (n int) {
+func (m *PeerStatus) SizeVT() (n int) {
 	if m == nil {
 		return 0
 	}
@@ -1650,7 +1650,7 @@ func (m *Standing) SizeVT() (n int) {
 	if l > 0 {
 		n += 2 + l + protohelpers.SizeOfVarint(uint64(l))
 	}
-	if m.Disk != 0 {
+	if m.DataDirId != 0 {
 		n += 10
 	}
 	if m.Follows {
@@ -2125,7 +2125,7 @@ func (m *Message) UnmarshalVT(dAtA []byte) error {
 			iNdEx = postIndex
 		case 11:
 			if wireType != 2 {
-				return fmt.Errorf("proto: wrong wireType = %d for field Standing", wireType)
+				return fmt.Errorf("proto: wrong wireType = %d for field Status", wireType)
 			}
 			var msglen int
 			for shift := uint(0); ; shift += 7 {
@@ -2152,16 +2152,16 @@ func (m *Message) UnmarshalVT(dAtA []byte) error {
 			if postIndex > l {
 				return io.ErrUnexpectedEOF
 			}
-			if oneof, ok := m.Body.(*Message_Standing); ok {
-				if err := oneof.Standing.UnmarshalVT(dAtA[iNdEx:postIndex]); err != nil {
+			if oneof, ok := m.Body.(*Message_Status); ok {
+				if err := oneof.Status.UnmarshalVT(dAtA[iNdEx:postIndex]); err != nil {
 					return err
 				}
 			} else {
-				v := &Standing{}
+				v := &PeerStatus{}
 				if err := v.UnmarshalVT(dAtA[iNdEx:postIndex]); err != nil {
 					return err
 				}
-				m.Body = &Message_Standing{Standing: v}
+				m.Body = &Message_Status{Status: v}
 			}
 			iNdEx = postIndex
 		case 12:
@@ -2284,9 +2284,9 @@ func (m *Message) UnmarshalVT(dAtA []byte) error {
 			m.Body = &Message_Term{Term: v}
 		case 15:
 			if wireType != 0 {
-				return fmt.Errorf("proto: wrong wireType = %d for field Held", wireType)
+				return fmt.Errorf("proto: wrong wireType = %d for field ReachedIndex", wireType)
 			}
-			m.Held = 0
+			m.ReachedIndex = 0
 			for shift := uint(0); ; shift += 7 {
 				if shift >= 64 {
 					return protohelpers.ErrIntOverflow
@@ -2296,7 +2296,7 @@ func (m *Message) UnmarshalVT(dAtA []byte) error {
 				}
 				b := dAtA[iNdEx]
 				iNdEx++
-				m.Held |= uint64(b&0x7F) << shift
+				m.ReachedIndex |= uint64(b&0x7F) << shift
 				if b < 0x80 {
 					break
 				}
@@ -3501,7 +3501,7 @@ func (m *ReadIndex) UnmarshalVT(dAtA []byte) error {
 	}
 	return nil
 }
-func (m *Standing) UnmarshalVT(dAtA []byte) error {
+func (m *PeerStatus) UnmarshalVT(dAtA []byte) error {
 	l := len(dAtA)
 	iNdEx := 0
 	for iNdEx < l {
@@ -3524,10 +3524,10 @@ func (m *Standing) UnmarshalVT(dAtA []byte) error {
 		fieldNum := int32(wire >> 3)
 		wireType := int(wire & 0x7)
 		if wireType == 4 {
-			return fmt.Errorf("proto: Standing: wiretype end group for non-group")
+			return fmt.Errorf("proto: PeerStatus: wiretype end group for non-group")
 		}
 		if fieldNum <= 0 {
-			return fmt.Errorf("proto: Standing: illegal tag %d (wire type %d)", fieldNum, wire)
+			return fmt.Errorf("proto: PeerStatus: illegal tag %d (wire type %d)", fieldNum, wire)
 		}
 		switch fieldNum {
 		case 1:
@@ -3744,13 +3744,13 @@ func (m *Standing) UnmarshalVT(dAtA []byte) error {
 			iNdEx = postIndex
 		case 22:
 			if wireType != 1 {
-				return fmt.Errorf("proto: wrong wireType = %d for field Disk", wireType)
+				return fmt.Errorf("proto: wrong wireType = %d for field DataDirId", wireType)
 			}
-			m.Disk = 0
+			m.DataDirId = 0
 			if (iNdEx + 8) > l {
 				return io.ErrUnexpectedEOF
 			}
-			m.Disk = uint64(binary.LittleEndian.Uint64(dAtA[iNdEx:]))
+			m.DataDirId = uint64(binary.LittleEndian.Uint64(dAtA[iNdEx:]))
 			iNdEx += 8
 		case 23:
 			if wireType != 0 {
