@@ -3,6 +3,7 @@ package client
 import (
 	"cmp"
 	"context"
+	"net"
 	"net/netip"
 	"sync/atomic"
 	"time"
@@ -28,6 +29,8 @@ type Config struct {
 	// FixedEndpoints keeps the client to the Endpoints that it is given.
 	FixedEndpoints bool
 	TLS            TLS
+	// Dial, if set, makes every connection in place of a net.Dialer.
+	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 
 	// User comes with a Password, or with a PasswordFile that is read at each
 	// login. The client logs in when the cluster asks, and again whenever its token
@@ -58,7 +61,7 @@ func New(config Config) (*Client, error) {
 	if err := config.checkLogin(); err != nil {
 		return nil, err
 	}
-	l, err := link.New(config.Endpoints, config.FixedEndpoints, certs.ClientOptions(config.TLS))
+	l, err := link.New(config.Endpoints, config.FixedEndpoints, certs.ClientOptions(config.TLS), config.Dial)
 	if err != nil {
 		return nil, err
 	}

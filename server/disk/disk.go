@@ -27,6 +27,8 @@ import (
 	"github.com/gofrs/flock"
 	"github.com/hashicorp/go-hclog"
 	"github.com/hashicorp/raft"
+
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // The values of Options.LogStore.
@@ -135,7 +137,7 @@ func (s *Store) open(opts Options) error {
 		}
 	}
 	if !exists(s.path(identityFile)) {
-		if err := s.create(manifest{opts.Identity, cmp.Or(opts.LogStore, WAL)}); err != nil {
+		if err := s.create(manifest{opts.Identity, cmp.Or(opts.LogStore, WAL)}, opts.Faults); err != nil {
 			return err
 		}
 	}
@@ -158,7 +160,10 @@ func (s *Store) open(opts Options) error {
 	if err != nil {
 		return err
 	}
-	s.log = &checkedLog{raw: raw, votes: s.votes, snapshots: snapshots, fail: s.fail, appended: opts.Appended}
+	s.log = &checkedLog{
+		raw: raw, votes: s.votes, snapshots: snapshots, fail: s.fail, appended: opts.Appended,
+		opened: time.Now(), writeMu: wake.NewLock(), markMu: wake.NewLock(),
+	}
 	if err := s.reconcile(snapshots); err != nil {
 		return err
 	}
@@ -184,7 +189,7 @@ func (s *Store) openRawLog(kind string, faults *Faults) (rawLog, error) {
 // create sets up a new directory. The identity is written first, as a draft,
 // and takes its real name last. So data beside a draft is a set-up that was cut
 // short, and data with neither has lost its identity.
-func (s *Store) create(m manifest) error {
+func (s *Store) create(m manifest, faults *Faults) error {
 	m.Disk = cmp.Or(m.Disk, rand.Uint64()|1)
 	data := []string{voteFile, boltLogFile, walDir, snapshotDir}
 	interrupted := exists(s.path(draftFile))
@@ -202,11 +207,13 @@ func (s *Store) create(m manifest) error {
 	if err := createVotes(s.path(voteFile)); err != nil {
 		return err
 	}
-	createLog, logPath := createWAL, s.path(walDir)
+	var err error
 	if m.LogStore == Bolt {
-		createLog, logPath = createBolt, s.path(boltLogFile)
+		err = createBolt(s.path(boltLogFile))
+	} else {
+		err = createWAL(s.path(walDir), faults.segmentBytes())
 	}
-	if err := createLog(logPath); err != nil {
+	if err != nil {
 		return err
 	}
 	if err := os.Mkdir(s.path(snapshotDir), 0o700); err != nil {

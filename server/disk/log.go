@@ -10,6 +10,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // The high-water mark may trail the log by markInterval, or on a slow disk by the
@@ -18,9 +20,6 @@ const (
 	markInterval = time.Second
 	markSyncs    = 40
 )
-
-// epoch lets a monotonic time fit in an atomic integer.
-var epoch = time.Now()
 
 // rawLog is raft-wal or raft-boltdb. Neither checks what it reads.
 type rawLog interface {
@@ -40,13 +39,15 @@ type checkedLog struct {
 	snapshots *snapshotStore
 	fail      func(error) error
 
-	writeMu sync.Mutex
+	writeMu wake.Lock
 	// writeErr refuses all further writes: after a failed sync, what the file holds is unknown.
-	writeErr    error
-	appendStart atomic.Int64 // since epoch, or 0
+	writeErr error
+	// appendStart counts from opened, so that a monotonic time fits in an atomic integer. It is 0 between appends.
+	appendStart atomic.Int64
+	opened      time.Time
 
 	// markMu keeps a mark that was read before a truncation from being written after it.
-	markMu      sync.Mutex
+	markMu      wake.Lock
 	stopMarking func()
 	held        atomic.Pointer[func() map[uint64]uint64]
 
@@ -127,7 +128,7 @@ func (l *checkedLog) StoreLogs(entries []*raft.Log) error {
 	if len(entries) == 0 {
 		return nil
 	}
-	l.appendStart.Store(int64(max(1, time.Since(epoch))))
+	l.appendStart.Store(int64(max(1, time.Since(l.opened))))
 	defer l.appendStart.Store(0)
 	l.writeMu.Lock()
 	defer l.writeMu.Unlock()
@@ -176,7 +177,7 @@ func (l *checkedLog) appendingFor() time.Duration {
 	if start == 0 {
 		return 0
 	}
-	return time.Since(epoch) - time.Duration(start)
+	return time.Since(l.opened) - time.Duration(start)
 }
 
 // DeleteRange removes a prefix of the log, a suffix, or all of it.

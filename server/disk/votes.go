@@ -11,6 +11,7 @@ import (
 	raftboltdb "github.com/hashicorp/raft-boltdb/v2"
 
 	"github.com/muster/muster/internal/util/recent"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // These are raft's names for the term and for the two halves of a vote.
@@ -50,7 +51,7 @@ type voteStore struct {
 	// syncs is how long the disk takes over one sync, here and in the log.
 	syncs recent.Median
 
-	writeMu sync.Mutex
+	writeMu wake.Lock
 	db      *raftboltdb.BoltStore // nil once closed
 
 	mu      sync.Mutex // never held across I/O
@@ -82,7 +83,7 @@ func openVotes(path string, fail func(error) error) (*voteStore, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &voteStore{db: db, fail: fail, write: func(v votes) error { return writeVotes(db, v) }}
+	s := &voteStore{db: db, fail: fail, writeMu: wake.NewLock(), write: func(v votes) error { return writeVotes(db, v) }}
 	record, err := db.Get(votesKey)
 	if err == nil {
 		err = decodeRecord(record, &s.current)

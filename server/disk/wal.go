@@ -19,11 +19,11 @@ import (
 // segmentBytes is allocated ahead for each segment, and is what compaction frees at a time.
 const segmentBytes = 32 << 20
 
-func createWAL(dir string) error {
+func createWAL(dir string, segmentSize int) error {
 	if err := os.Mkdir(dir, 0o700); err != nil {
 		return err
 	}
-	log, err := wal.Open(dir, wal.WithSegmentSize(segmentBytes), wal.WithLogger(hclog.NewNullLogger()))
+	log, err := wal.Open(dir, wal.WithSegmentSize(segmentSize), wal.WithLogger(hclog.NewNullLogger()))
 	if err != nil {
 		return err
 	}
@@ -34,7 +34,7 @@ func createWAL(dir string) error {
 func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 	var files types.VFS = &segmentFiles{}
 	if faults != nil {
-		files = faultyVFS{files, faults}
+		files = faults.Segments(files)
 	}
 	var log *wal.WAL
 	meta, rotated := &metadb.BoltMetaDB{}, &rotation{}
@@ -53,8 +53,8 @@ func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 		if err := settleTail(dir, meta, state); err != nil {
 			return err
 		}
-		log, err = wal.Open(dir, wal.WithMetaStore(notingMeta{meta, rotated}), wal.WithSegmentSize(segmentBytes), wal.WithLogger(logger),
-			wal.WithSegmentFiler(segment.NewFiler(dir, notingFiles{files, rotated})))
+		log, err = wal.Open(dir, wal.WithMetaStore(notingMeta{meta, rotated}), wal.WithLogger(logger),
+			wal.WithSegmentSize(faults.segmentBytes()), wal.WithSegmentFiler(segment.NewFiler(dir, notingFiles{files, rotated})))
 		return err
 	})
 	if err != nil {
@@ -122,7 +122,7 @@ func settleTail(dir string, meta types.MetaStore, state types.PersistentState) e
 	tail.SealTime, tail.MaxIndex, tail.IndexStart = now, last, indexStart
 	state.Segments = append(state.Segments, types.SegmentInfo{
 		ID: state.NextSegmentID, BaseIndex: last + 1, MinIndex: last + 1,
-		Codec: tail.Codec, SizeLimit: segmentBytes, CreateTime: now,
+		Codec: tail.Codec, SizeLimit: tail.SizeLimit, CreateTime: now,
 	})
 	state.NextSegmentID++
 	return meta.CommitState(state)

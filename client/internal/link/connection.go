@@ -86,12 +86,14 @@ func (c *connection) run() (failure string, refused bool) {
 
 func (c *connection) stream(helpers *sync.WaitGroup) error {
 	// Dialling here, not in gRPC, gives plain errors and the local address.
-	raw, err := new(net.Dialer).DialContext(c.ctx, "tcp", c.endpoint.addr)
+	raw, err := c.link.dial(c.ctx, "tcp", c.endpoint.addr)
 	if err != nil {
 		return err
 	}
 	defer raw.Close()
-	c.local = raw.LocalAddr().(*net.TCPAddr).AddrPort().Addr().Unmap()
+	if local, ok := raw.LocalAddr().(*net.TCPAddr); ok {
+		c.local = local.AddrPort().Addr().Unmap()
+	}
 	c.remote = raw.RemoteAddr().String()
 	conn, err := c.secure(listeningConn{raw, &c.heard})
 	if err != nil {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net"
 	"net/netip"
 	"strings"
 	"sync"
@@ -17,11 +18,15 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+// Dial is like net.Dialer's DialContext.
+type Dial = func(ctx context.Context, network, address string) (net.Conn, error)
+
 // Link is a session.Link.
 type Link struct {
 	ctx        context.Context
 	stop       context.CancelFunc
 	goroutines sync.WaitGroup
+	dial       Dial
 	tlsOptions certs.ClientOptions
 	tls        *certs.Client
 	login      *login // nil unless the link acts as a user
@@ -54,13 +59,16 @@ type Link struct {
 	calls      callTable
 }
 
-// New starts connecting. With fixed, it learns no other endpoints.
-func New(endpoints []string, fixed bool, tlsOptions certs.ClientOptions) (*Link, error) {
+// New starts connecting. With fixed, it learns no other endpoints. A nil dial uses the real network.
+func New(endpoints []string, fixed bool, tlsOptions certs.ClientOptions, dial Dial) (*Link, error) {
 	if len(endpoints) == 0 {
 		return nil, errors.New("no endpoints were given")
 	}
 	// Starting anywhere spreads clients over the members.
 	l := &Link{fixed: fixed, changed: wake.NewSignal(), switched: make(chan struct{}), preferred: rand.N(len(endpoints))}
+	if l.dial = dial; dial == nil {
+		l.dial = new(net.Dialer).DialContext
+	}
 	l.tried = make(chan struct{})
 	l.noteTried = sync.OnceFunc(func() { close(l.tried) })
 	l.calls.byID = map[uint64]*call{}

@@ -56,7 +56,7 @@ func TestCallThatIsSlowOnEveryMemberIsAnswered(t *testing.T) {
 		t.Cleanup(server.Stop)
 		endpoints = append(endpoints, listener.Addr().String())
 	}
-	l, err := New(endpoints, true, certs.ClientOptions{})
+	l, err := New(endpoints, true, certs.ClientOptions{}, nil)
 	require.NoError(t, err)
 	defer l.Close()
 

@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/muster/muster/internal/tools/testbed/diskfault"
-	"github.com/muster/muster/server/disk"
 	"github.com/muster/muster/server/member"
 )
 
@@ -18,7 +17,8 @@ func startWithInheritedFaults(ctx context.Context, cfg member.Config) (*member.M
 	if orders == nil {
 		return member.Start(ctx, cfg)
 	}
-	cfg.Server.DiskFaults = disk.NewFaults(cfg.Server.Logger)
+	disk := diskfault.NewDisk(cfg.Server.Logger)
+	cfg.Server.DiskFaults = disk.Hooks()
 	running, err := member.Start(ctx, cfg)
 	if err != nil {
 		return nil, err
@@ -27,7 +27,7 @@ func startWithInheritedFaults(ctx context.Context, cfg member.Config) (*member.M
 		if order == diskfault.Snapshot {
 			return running.Server().TakeSnapshot()
 		}
-		return cfg.Server.DiskFaults.CarryOut(order)
+		return disk.CarryOut(order)
 	})
 	return running, nil
 }

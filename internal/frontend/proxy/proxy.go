@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"time"
@@ -62,6 +63,9 @@ type Config struct {
 	Port         clientport.Limits
 	PendingBytes int64
 
+	// Listen, if set, opens RPCAddr and TorchAddr in place of the real network, and without TLS.
+	Listen func(address string) (net.Listener, error)
+
 	metrics *prometheus.Registry
 	meter   *metering.Meter
 }
@@ -111,6 +115,14 @@ func Run(ctx context.Context, cfg Config) (err error) {
 	}
 }
 
+func (cfg Config) listen(ctx context.Context, who string, tls *certs.Server, address string) ([]net.Listener, error) {
+	if cfg.Listen == nil {
+		return clientport.ListenWithTLS(ctx, who, tls, address)
+	}
+	listener, err := cfg.Listen(address)
+	return []net.Listener{listener}, err
+}
+
 func (cfg Config) trouble() string {
 	if err := cfg.Store.Trouble(); err != nil {
 		return err.Error()
@@ -149,7 +161,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 		}
 	}
 	metering.RegisterExpiries(cfg.metrics, "client", secure.Expiries())
-	listeners, err := clientport.ListenWithTLS(ctx, "gRPC clients", secure, cfg.RPCAddr)
+	listeners, err := cfg.listen(ctx, "gRPC clients", secure, cfg.RPCAddr)
 	if err != nil {
 		return err
 	}
@@ -176,7 +188,7 @@ func (cfg Config) serveMetrics(ctx context.Context, port *clientport.Port) error
 }
 
 func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
-	listeners, err := clientport.Listen(ctx, "TCPStore clients", cfg.TorchAddr)
+	listeners, err := cfg.listen(ctx, "TCPStore clients", nil, cfg.TorchAddr)
 	if err != nil {
 		return nil, err
 	}

@@ -1,5 +1,5 @@
-// Package diskfault carries orders to break a member's disk, from the process
-// that started the member.
+// Package diskfault breaks a member's disk on order, and carries those orders from
+// the process that started the member.
 //
 // They travel over a socket pair, one end of which the member inherits. It has
 // no address, so nothing else can reach it, and a member that was not given one

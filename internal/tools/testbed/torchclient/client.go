@@ -72,16 +72,21 @@ func Dial(ctx context.Context, addr string) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	return Greet(ctx, socket)
+}
+
+// Greet is Dial on a connection that is open already. It closes the connection if it fails.
+func Greet(ctx context.Context, socket net.Conn) (*Client, error) {
 	c := &Client{socket: socket, in: bufio.NewReaderSize(socket, 512)}
 	keep := context.AfterFunc(ctx, func() { _ = c.Close() })
 	c.out = binary.LittleEndian.AppendUint32([]byte{opValidate}, magic)
-	err = c.Ping()
+	err := c.Ping()
 	if !keep() {
 		err = ctx.Err()
 	}
 	if err != nil {
 		_ = c.Close()
-		return nil, fmt.Errorf("greeting the TCPStore at %s: %w", addr, err)
+		return nil, fmt.Errorf("greeting the TCPStore at %s: %w", socket.RemoteAddr(), err)
 	}
 	return c, nil
 }

@@ -1,4 +1,4 @@
-package disk
+package diskfault
 
 import (
 	"errors"
@@ -10,6 +10,8 @@ import (
 	"slices"
 
 	"github.com/hashicorp/raft-wal/types"
+
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // sectorBytes is what a disk writes whole or not at all.
@@ -31,22 +33,24 @@ type extent struct {
 // faultyVFS is the file system under raft-wal.
 type faultyVFS struct {
 	types.VFS
-	faults *Faults
+	disk *Disk
 }
 
 func (v faultyVFS) Create(dir, name string, size uint64) (types.WritableFile, error) {
-	f, path := v.faults, filepath.Join(dir, name)
-	f.enter(false)
-	defer f.mu.Unlock()
-	if f.full {
+	d, path := v.disk, filepath.Join(dir, name)
+	defer d.mu.Unlock()
+	if err := d.enter(false); err != nil {
+		return nil, err
+	}
+	if d.full {
 		return nil, noSpace(path)
 	}
 	file, err := v.VFS.Create(dir, name, size)
 	if err != nil {
 		return nil, err
 	}
-	f.unsynced[path] = &unsynced{created: true}
-	return faultyFile{file, f, path}, nil
+	d.unsynced[path] = &unsynced{created: true}
+	return faultyFile{file, d, path}, nil
 }
 
 func (v faultyVFS) OpenWriter(dir, name string) (types.WritableFile, error) {
@@ -54,37 +58,41 @@ func (v faultyVFS) OpenWriter(dir, name string) (types.WritableFile, error) {
 	if err != nil {
 		return nil, err
 	}
-	return faultyFile{file, v.faults, filepath.Join(dir, name)}, nil
+	return faultyFile{file, v.disk, filepath.Join(dir, name)}, nil
 }
 
 func (v faultyVFS) Delete(dir, name string) error {
-	v.faults.enter(true)
-	delete(v.faults.unsynced, filepath.Join(dir, name))
-	v.faults.mu.Unlock()
+	defer v.disk.mu.Unlock()
+	if err := v.disk.enter(true); err != nil {
+		return err
+	}
+	delete(v.disk.unsynced, filepath.Join(dir, name))
 	return v.VFS.Delete(dir, name)
 }
 
 // faultyFile has one writer, which does not write while it syncs.
 type faultyFile struct {
 	types.WritableFile
-	faults *Faults
-	path   string
+	disk *Disk
+	path string
 }
 
 func (w faultyFile) WriteAt(data []byte, offset int64) (int, error) {
-	f := w.faults
-	f.enter(false)
-	defer f.mu.Unlock()
-	defer f.changed.Broadcast()
+	d := w.disk
+	defer d.mu.Unlock()
+	if err := d.enter(false); err != nil {
+		return 0, err
+	}
+	defer d.changed.Broadcast()
 	old := make([]byte, len(data))
 	if _, err := w.ReadAt(old, offset); err != nil && !errors.Is(err, io.EOF) {
 		return 0, err
 	}
-	if f.unsynced[w.path] == nil {
-		f.unsynced[w.path] = &unsynced{}
+	if d.unsynced[w.path] == nil {
+		d.unsynced[w.path] = &unsynced{}
 	}
-	f.unsynced[w.path].overwritten = append(f.unsynced[w.path].overwritten, extent{offset, old})
-	if f.full {
+	d.unsynced[w.path].overwritten = append(d.unsynced[w.path].overwritten, extent{offset, old})
+	if d.full {
 		n, _ := w.WritableFile.WriteAt(data[:len(data)/2], offset)
 		return n, noSpace(w.path)
 	}
@@ -92,24 +100,24 @@ func (w faultyFile) WriteAt(data []byte, offset int64) (int, error) {
 }
 
 func (w faultyFile) Sync() error {
-	f := w.faults
-	f.enter(true)
-	skipping := f.skipping
-	f.mu.Unlock()
-	if skipping {
-		return nil
+	d := w.disk
+	err := d.enter(true)
+	skipping := d.skipping
+	d.mu.Unlock()
+	if err != nil || skipping {
+		return err
 	}
 	if err := w.WritableFile.Sync(); err != nil {
 		return err
 	}
-	f.enter(false)
-	defer f.mu.Unlock()
-	delete(f.unsynced, w.path)
-	return nil
+	defer d.mu.Unlock()
+	err = d.enter(false)
+	delete(d.unsynced, w.path)
+	return err
 }
 
-func (f *Faults) hasUnsyncedWrites() bool {
-	for _, file := range f.unsynced {
+func (d *Disk) hasUnsyncedWrites() bool {
+	for _, file := range d.unsynced {
 		if len(file.overwritten) > 0 {
 			return true
 		}
@@ -118,17 +126,19 @@ func (f *Faults) hasUnsyncedWrites() bool {
 }
 
 // halt cuts the power. Its caller holds the lock.
-func (f *Faults) halt(torn bool) (err error) {
-	f.halted = true
+func (d *Disk) halt(torn bool) (err error) {
+	if !wake.Closed(d.halted) {
+		close(d.halted)
+	}
 	lost := 0
-	for path, file := range f.unsynced {
+	for path, file := range d.unsynced {
 		n, undoErr := file.undo(path, func() bool { return torn && rand.N(2) == 0 })
 		if lost += n; !errors.Is(undoErr, fs.ErrNotExist) {
 			err = errors.Join(err, undoErr)
 		}
 	}
-	clear(f.unsynced)
-	f.logger.Warn("the disk has halted", "lost_bytes", lost)
+	clear(d.unsynced)
+	d.logger.Warn("the disk has halted", "lost_bytes", lost)
 	return err
 }
 
