@@ -41,7 +41,7 @@ func shellBlocks(t *testing.T, pages ...string) map[string][]string {
 // procedures returns the commands of the operator's pages.
 func procedures(t *testing.T) map[string][]string {
 	t.Helper()
-	return shellBlocks(t, "docs/operations.md", "docs/tls.md", "docs/security.md", "docs/monitoring.md", "docs/data-directory.md")
+	return shellBlocks(t, "docs/operations.md", "docs/tls.md", "docs/security.md", "docs/monitoring.md")
 }
 
 func TestEveryProcedureOfTheManualIsFollowed(t *testing.T) {

@@ -5,7 +5,7 @@ import (
 	"time"
 )
 
-// The bounds on a lease. docs/chaos.md gives the argument for each.
+// The bounds on a lease. docs/testing.md gives the argument for each.
 const (
 	// clockSlack covers cluster time's rounding to milliseconds.
 	clockSlack = 10 * time.Millisecond
