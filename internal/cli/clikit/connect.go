@@ -3,10 +3,7 @@ package clikit
 
 import (
 	"context"
-	"os"
-	"os/signal"
 	"sync"
-	"syscall"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -14,6 +11,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/interrupt"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -52,7 +50,7 @@ func (f *ClientFlags) RunInSteps(action ClientAction) func(*cobra.Command, []str
 			return err
 		}
 		defer c.Close()
-		ctx, stop := SignalContext(cmd)
+		ctx, stop := interrupt.Context(cmd.Context())
 		defer stop()
 		return withListing(cmd, WithAdvice(action(ctx, c, args)))
 	}
@@ -94,12 +92,4 @@ func Reach(ctx context.Context, c *client.Client) error {
 		return nil // the work itself will say what else is wrong
 	}
 	return err
-}
-
-// SignalContext ends at the first SIGINT or SIGTERM. A second one has its usual
-// effect, so that a slow shutdown can be cut short.
-func SignalContext(cmd *cobra.Command) (context.Context, context.CancelFunc) {
-	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop)
-	return ctx, stop
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/interrupt"
 	"github.com/muster/muster/internal/util/version"
 	"github.com/muster/muster/server/member"
 )
@@ -53,7 +54,7 @@ On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
 }
 
 func ServeMember(cmd *cobra.Command, cfg member.Config) error {
-	ctx, stop := clikit.SignalContext(cmd)
+	ctx, stop := interrupt.Context(cmd.Context())
 	defer stop()
 	running, err := startWithInheritedFaults(ctx, cfg)
 	if errors.Is(err, syscall.EADDRINUSE) {

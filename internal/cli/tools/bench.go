@@ -10,6 +10,7 @@ import (
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/tools/bench"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/interrupt"
 )
 
 func NewBenchCommand() *cobra.Command {
@@ -54,7 +55,7 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 	flags.BoolVar(&options.Keep, "keep", false, "leave the keys that were written, below --prefix or "+options.Prefix)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
-		ctx, stop := clikit.SignalContext(cmd)
+		ctx, stop := interrupt.Context(cmd.Context())
 		defer stop()
 		options.Endpoints, options.Prefix = cluster.EndpointsOrDefault(), cmp.Or(cluster.Path(), options.Prefix)
 		if options.Client, err = cluster.ClientConfig(nil); err != nil {

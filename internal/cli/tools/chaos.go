@@ -16,6 +16,7 @@ import (
 	"github.com/muster/muster/internal/tools/chaos/check"
 	"github.com/muster/muster/internal/tools/chaos/schedule"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/interrupt"
 	"github.com/muster/muster/internal/util/safetext"
 )
 
@@ -156,7 +157,7 @@ func readSchedule(path string, etcd bool) (schedule.Schedule, error) {
 }
 
 func (f *chaosFlags) run(cmd *cobra.Command, args []string) (err error) {
-	ctx, stop := clikit.SignalContext(cmd)
+	ctx, stop := interrupt.Context(cmd.Context())
 	defer stop()
 	if err := f.checkPage(); err != nil {
 		return fmt.Errorf("cannot write the report: %w; choose another --report", err)

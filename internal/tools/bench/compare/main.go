@@ -8,12 +8,11 @@ import (
 	"fmt"
 	"log"
 	"os"
-	"os/signal"
 	"regexp"
 	"slices"
-	"syscall"
 
 	"github.com/muster/muster/internal/util/gcpace"
+	"github.com/muster/muster/internal/util/interrupt"
 )
 
 // settings are what every trial needs to know.
@@ -49,7 +48,7 @@ func compare() error {
 		return err
 	}
 	defer os.RemoveAll(s.dir)
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
+	ctx, stop := interrupt.Context(context.Background())
 	defer stop()
 
 	var rows []row

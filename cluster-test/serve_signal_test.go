@@ -1,0 +1,25 @@
+package clustertest
+
+import (
+	"regexp"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// timeout(1) and batch scripts deliver one request to stop twice.
+func TestASecondSIGTERMDoesNotCutALeadershipTransferShort(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t, 3)
+	c.Distance(100 * time.Millisecond) // so that the transfer is still under way at the second signal
+	leader, err := c.Leader(patient(t))
+	require.NoError(t, err)
+
+	leader.ExpectExit()
+	leader.Process().Signal(syscall.SIGTERM)
+	_, err = leader.Process().WaitLine(patient(t), regexp.MustCompile(`stopping`))
+	require.NoError(t, err)
+	require.NoError(t, leader.Terminate(patient(t)))
+}
