@@ -168,11 +168,11 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.
 	membersCtx, stopMembers := context.WithCancel(context.WithoutCancel(ctx))
 	running, ctx := errgroup.WithContext(ctx)
 	running.Go(func() error { return cluster.Run(membersCtx) })
-	agentSettled := wake.NewSignal()
+	agentReady := wake.NewSignal()
 	running.Go(func() error {
 		defer stopMembers()
 		if devAgent == nil {
-			agentSettled.Raise()
+			agentReady.Raise()
 			<-ctx.Done()
 			return nil
 		}
@@ -181,11 +181,11 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.
 		} else if err != nil {
 			return err
 		}
-		devAgent.Client, devAgent.Env, devAgent.Registered = store, jobs.JobEnvironment(endpoints, nil), agentSettled.Raise
+		devAgent.Client, devAgent.Env, devAgent.Registered = store, jobs.JobEnvironment(endpoints, nil), agentReady.Raise
 		return agent.Run(ctx, *devAgent)
 	})
 	running.Go(func() error {
-		if !agentSettled.Wait(ctx) || !devcluster.AwaitReady(ctx, store) {
+		if !agentReady.Wait(ctx) || cluster.WaitHealthy(ctx, cluster.Members...) != nil {
 			return nil
 		}
 		if err := clikit.PrintLine(cmd, welcome, programName(), strings.Join(endpoints, ","), endpoints[0]); err != nil {

@@ -10,8 +10,6 @@ import (
 	"path/filepath"
 	"sync"
 	"testing"
-
-	"github.com/muster/muster/internal/tools/testbed"
 )
 
 // Long keeps a test out of plain "go test". It runs when MUSTER_TEST_LONG is
@@ -77,9 +75,14 @@ func findModule(python, module string) error {
 // Namespaces requires what a testbed.Network does.
 func Namespaces(tb testing.TB) {
 	tb.Helper()
-	network, err := testbed.NewNetwork(tb.TempDir(), "trial")
-	check(tb, "network namespaces (Linux, root, ip and nsenter)", err)
-	network.Close()
+	// The script changes only the namespaces that unshare makes for it, which end with it.
+	const script = `ip link add br0 type bridge && ip link add port type veth peer name eth0 &&
+		nsenter --target $$ --net --uts --mount -- mount --no-mtab --bind /etc/hosts /etc/hosts && hostname trial`
+	output, err := exec.Command("unshare", "--net", "--uts", "--mount", "sh", "-c", script).CombinedOutput()
+	if err != nil {
+		err = fmt.Errorf("%w: %s", err, output)
+	}
+	check(tb, "network namespaces (Linux, root, ip, unshare and nsenter)", err)
 }
 
 func check(tb testing.TB, need string, err error) {

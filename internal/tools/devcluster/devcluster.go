@@ -1,68 +1,59 @@
-// Package devcluster runs the members of "muster dev". Each is a process of its
-// own, so that its user can kill one and see what follows.
+// Package devcluster runs the members of "muster dev" on a testbed.Cluster. It adds fixed ports, restarts a member
+// that its user has killed, and announces the leader.
 package devcluster
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"slices"
 	"strconv"
-	"strings"
-	"sync/atomic"
 	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/internal/tools/testbed"
 	"github.com/muster/muster/internal/util/origin"
 	"github.com/muster/muster/internal/util/wake"
 )
 
 const (
 	size = 3
-	// MaxFirstPort leaves room for the whole row.
+	// MaxFirstPort leaves room for all six ports.
 	MaxFirstPort = 1<<16 - 2*size
-	// restartDelay leaves time to look at a cluster that is a member short.
+	// restartDelay leaves the user time to look at a cluster that is missing a member.
 	restartDelay = 5 * time.Second
-	// stopTime is how long a member has to stop before it is killed.
-	stopTime = 5 * time.Second
 )
 
 // Config describes a cluster.
 type Config struct {
-	// Command takes the flags of "muster serve", and runs a member on InheritedSockets until
-	// its standard input closes. So no member outlives this process, however that ends.
+	// Command takes the flags of "muster serve", and runs a member on InheritedSockets until its standard input
+	// closes. That way no member outlives this process, on any operating system.
 	Command []string
 	// Dir is where the members' data directories go.
 	Dir string
-	// FirstPort begins a row of ports, two for each member. 0 takes any free ones.
+	// FirstPort is the first of consecutive ports, two for each member. 0 takes any free ones.
 	FirstPort int
-	// Log takes the members' logs.
+	// Log receives the members' logs.
 	Log io.Writer
-	// Notef tells the user of deaths and elections.
+	// Notef tells the user when a member stops or is elected.
 	Notef func(format string, args ...any)
 }
 
 // Cluster is three members on loopback.
 type Cluster struct {
-	config  Config
-	members []*member
+	*testbed.Cluster
+	notef func(format string, args ...any)
+	// sockets are the listening sockets, by address.
+	sockets map[string]*os.File
 }
 
-type member struct {
-	name, clientAddr, peerAddr string
-	sockets                    []*os.File   // the client port and the peer port
-	pid                        atomic.Int64 // 0 while it is down
-}
-
-// New opens the members' ports, and fails if one is taken. Close gives them up.
+// New opens the members' ports, and fails if one is taken. It starts no member. The caller closes the cluster.
 func New(ctx context.Context, config Config) (*Cluster, error) {
 	addrs := slices.Repeat([]string{"127.0.0.1:0"}, 2*size)
 	if config.FirstPort != 0 {
@@ -75,92 +66,68 @@ func New(ctx context.Context, config Config) (*Cluster, error) {
 		return nil, err
 	}
 	defer clientport.CloseAll(listeners) // their copies stay open
-	c := &Cluster{config: config}
-	for pair := range slices.Chunk(listeners, 2) {
-		m := &member{name: fmt.Sprintf("m%d", len(c.members)+1), clientAddr: pair[0].Addr().String(), peerAddr: pair[1].Addr().String()}
-		c.members = append(c.members, m)
-		for _, listener := range pair {
-			socket, err := listener.(*net.TCPListener).File()
-			if err != nil {
-				c.Close()
-				return nil, err
-			}
-			m.sockets = append(m.sockets, socket)
+	c := &Cluster{notef: config.Notef, sockets: map[string]*os.File{}}
+	for i, listener := range listeners {
+		addrs[i] = listener.Addr().String()
+		if c.sockets[addrs[i]], err = listener.(*net.TCPListener).File(); err != nil {
+			return nil, err
 		}
 	}
-	return c, nil
+	c.Cluster, err = testbed.New(testbed.Config{
+		Binary: config.Command[0], Subcommand: config.Command[1:],
+		Dir: config.Dir, Size: size, Direct: true, Addrs: addrs,
+		Flags: []string{"--owner-only=" + strconv.FormatBool(origin.CanCheckUsers() == nil)},
+		Prepare: func(m *testbed.Member, cmd *exec.Cmd) error {
+			cmd.Stderr = config.Log
+			cmd.ExtraFiles = c.socketsOf(m)
+			// Ctrl-C must not reach the members, which the agent needs while it stops its jobs.
+			cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+			_, err := cmd.StdinPipe() // cmd keeps it open until the member exits
+			return err
+		},
+	})
+	return c, err
 }
 
-// Close gives up the ports.
+func (c *Cluster) socketsOf(m *testbed.Member) []*os.File {
+	return []*os.File{c.sockets[m.ListenAddr], c.sockets[m.PeerAddr]}
+}
+
+// Close kills the members and frees their ports.
 func (c *Cluster) Close() {
-	for _, m := range c.members {
-		for _, socket := range m.sockets {
-			_ = socket.Close()
-		}
+	c.Cluster.Close()
+	for _, socket := range c.sockets {
+		_ = socket.Close()
 	}
 }
 
-// Endpoints returns the members' client addresses.
-func (c *Cluster) Endpoints() (endpoints []string) {
-	for _, m := range c.members {
-		endpoints = append(endpoints, m.clientAddr)
-	}
-	return endpoints
-}
-
-// Run runs the members until ctx ends or one of them fails. One that is stopped
-// or killed is started again.
+// Run starts the members, and restarts any that is stopped or killed, until ctx ends or a member fails.
 func (c *Cluster) Run(ctx context.Context) error {
 	running, ctx := errgroup.WithContext(ctx)
-	for _, m := range c.members {
+	for _, m := range c.Members {
 		running.Go(func() error { return c.keepRunning(ctx, m) })
 	}
 	return running.Wait()
 }
 
-func (c *Cluster) keepRunning(ctx context.Context, m *member) error {
-	for {
-		err := c.runOnce(ctx, m)
-		if ctx.Err() != nil {
-			return nil
+func (c *Cluster) keepRunning(ctx context.Context, m *testbed.Member) error {
+	const killedBySignal = 128
+	for ctx.Err() == nil {
+		if err := m.Restart(); err != nil {
+			return err
 		}
-		exit, ended := errors.AsType[*exec.ExitError](err)
-		if signalled := ended && !exit.Exited(); err != nil && !signalled {
-			return fmt.Errorf("member %s: %w", m.name, err)
+		m.ExpectExit() // its user may kill it
+		status, err := m.Process().Wait(ctx)
+		if err != nil {
+			break // ctx has ended
 		}
-		c.config.Notef("%s is down, and starts again in %v", m.name, restartDelay)
-		stopHangingUp := hangUpOnCallers(m.sockets)
-		again := wake.After(ctx, restartDelay)
-		if stopHangingUp(); !again {
-			return nil
+		if 0 < status && status < killedBySignal {
+			return fmt.Errorf("member %s: exit status %d", m, status)
 		}
+		c.notef("%s is down, and starts again in %v", m, restartDelay)
+		stopRefusing := refuseConnections(c.socketsOf(m))
+		wake.After(ctx, restartDelay)
+		stopRefusing()
 	}
-}
-
-func (c *Cluster) runOnce(ctx context.Context, m *member) error {
-	var peers []string
-	for _, peer := range c.members {
-		peers = append(peers, peer.name+"=http://"+peer.peerAddr)
-	}
-	cmd := exec.CommandContext(ctx, c.config.Command[0], slices.Concat(c.config.Command[1:], []string{
-		"--name", m.name, "--data-dir", filepath.Join(c.config.Dir, m.name),
-		"--owner-only=" + strconv.FormatBool(origin.CanCheckUsers() == nil),
-		"--listen-client-urls", "http://" + m.clientAddr, "--initial-cluster", strings.Join(peers, ","),
-	})...)
-	// ETCD_* variables are meant for the user's own members.
-	cmd.Env = slices.DeleteFunc(os.Environ(), func(setting string) bool { return strings.HasPrefix(setting, "ETCD_") })
-	// Ctrl-C must not reach the members, which the agent needs while it stops its jobs.
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	cmd.ExtraFiles = m.sockets
-	stdin, err := cmd.StdinPipe()
-	if err != nil {
-		return err
-	}
-	cmd.Stderr, cmd.Cancel, cmd.WaitDelay = c.config.Log, stdin.Close, stopTime
-	if err := cmd.Start(); err != nil {
-		return err
-	}
-	m.pid.Store(int64(cmd.Process.Pid))
-	defer m.pid.Store(0)
-	return cmd.Wait()
+	return nil
 }

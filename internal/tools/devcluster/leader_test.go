@@ -11,7 +11,7 @@ import (
 
 func TestThePIDFileIsReplacedAndRemoved(t *testing.T) {
 	t.Chdir(t.TempDir())
-	for _, pid := range []int64{0, 7, 42} {
+	for _, pid := range []int{0, 7, 42} {
 		require.NoError(t, writePID("leader.pid", pid))
 	}
 	text, err := os.ReadFile("leader.pid")

@@ -29,14 +29,14 @@ func InheritedSockets() (clients, peers net.Listener, err error) {
 	return clients, peers, nil
 }
 
-// hangUpOnCallers closes each new connection until stop is called, so that nobody waits for a member that is down.
-func hangUpOnCallers(sockets []*os.File) (stop func()) {
+// refuseConnections closes each new connection until stop is called, so that nobody waits for a member that is down.
+func refuseConnections(sockets []*os.File) (stop func()) {
 	var listeners []net.Listener
 	var accepting sync.WaitGroup
 	for _, socket := range sockets {
 		listener, err := net.FileListener(socket)
 		if err != nil {
-			continue // its callers find silence instead
+			continue // connections then wait until the member is back
 		}
 		listeners = append(listeners, listener)
 		accepting.Go(func() {

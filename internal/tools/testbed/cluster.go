@@ -1,4 +1,5 @@
-// Package testbed runs clusters of real member processes and breaks them.
+// Package testbed runs clusters of real member processes and injects faults. It is the one local cluster
+// of "muster dev", "muster chaos", the tests and the benchmarks.
 //
 // On loopback every link passes through a relay, which needs no privilege:
 //
@@ -12,6 +13,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -20,8 +22,9 @@ import (
 
 // Config describes a cluster.
 type Config struct {
-	// Binary is run as "Binary serve", with etcd's flags.
-	Binary string
+	// Binary is run with Subcommand, by default "serve", and etcd's flags.
+	Binary     string
+	Subcommand []string
 	// Etcd says that Binary is etcd itself, which takes no subcommand and has no native API.
 	Etcd bool
 	// Direct leaves out the relays, which a benchmark must not measure. Links and disks then have no faults,
@@ -35,6 +38,10 @@ type Config struct {
 	Hosts []*Host
 	// Flags and Env are added to every member's own.
 	Flags, Env []string
+	// Addrs, if set, are the client and then the peer address of each member in turn, in place of free ports.
+	Addrs []string
+	// Prepare, if set, adjusts a member's command before each start.
+	Prepare func(*Member, *exec.Cmd) error
 }
 
 // Cluster is a set of members.
@@ -47,14 +54,8 @@ type Cluster struct {
 	named int
 }
 
-// Start starts a cluster and waits until it is healthy.
-func Start(ctx context.Context, config Config) (_ *Cluster, err error) {
-	c := &Cluster{config: config}
-	defer func() {
-		if err != nil {
-			c.Close()
-		}
-	}()
+// New returns a cluster whose members have addresses but are not started. The caller closes it.
+func New(config Config) (*Cluster, error) {
 	hosts := config.Hosts
 	if len(hosts) == 0 {
 		hosts = make([]*Host, config.Size)
@@ -62,15 +63,27 @@ func Start(ctx context.Context, config Config) (_ *Cluster, err error) {
 	if len(hosts) == 0 {
 		return nil, errors.New("a cluster needs at least one member")
 	}
+	c := &Cluster{config: config}
 	for _, host := range hosts {
 		if _, err := c.newMember(host); err != nil {
+			c.Close()
 			return nil, err
 		}
 	}
-	if err := c.Restart(); err != nil {
+	return c, nil
+}
+
+// Start starts a cluster and waits until it is healthy.
+func Start(ctx context.Context, config Config) (*Cluster, error) {
+	c, err := New(config)
+	if err != nil {
 		return nil, err
 	}
-	if err := c.WaitHealthy(ctx); err != nil {
+	if err = c.Restart(); err == nil {
+		err = c.WaitHealthy(ctx)
+	}
+	if err != nil {
+		c.Close()
 		return nil, fmt.Errorf("the cluster did not start: %w", err)
 	}
 	return c, nil

@@ -58,6 +58,10 @@ func (m *Member) wire() (err error) {
 		m.PeerAddr = m.peerListenAddr
 	} else {
 		for _, addr := range []*string{&m.ListenAddr, &m.peerListenAddr} {
+			if given := &m.cluster.config.Addrs; len(*given) > 0 {
+				*addr, *given = (*given)[0], (*given)[1:]
+				continue
+			}
 			port, err := ReservePort()
 			if err != nil {
 				return err
@@ -110,9 +114,9 @@ func (m *Member) Command() *exec.Cmd {
 		command, advertised = m.Host.Command, m.ListenAddr
 	}
 	config := m.cluster.config
-	args := []string{"serve"}
-	if config.Etcd {
-		args = nil
+	args := slices.Clone(config.Subcommand)
+	if args == nil && !config.Etcd {
+		args = []string{"serve"}
 	}
 	if m.joined {
 		args = append(args, "--initial-cluster-state=existing")
@@ -145,6 +149,11 @@ func (m *Member) Restart() error {
 	cmd := m.Command()
 	if err := m.attachDisk(cmd); err != nil {
 		return err
+	}
+	if prepare := m.cluster.config.Prepare; prepare != nil {
+		if err := prepare(m, cmd); err != nil {
+			return err
+		}
 	}
 	process, err := startProcess(cmd, m.LogPath, m.LogPath, m.cluster.config.Direct)
 	if disk := m.disk.Load(); disk != nil {

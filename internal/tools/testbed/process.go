@@ -44,7 +44,10 @@ func startProcess(cmd *exec.Cmd, stdout, stderr string, shareCPU bool) (*Process
 		return nil, err
 	}
 	defer errOut.Close()
-	cmd.Stdout, cmd.Stderr = out, errOut
+	cmd.Stdout = out
+	if cmd.Stderr == nil {
+		cmd.Stderr = errOut
+	}
 	tieToParent(cmd, shareCPU)
 
 	p := &Process{cmd: cmd, stdout: stdout, stderr: stderr, done: make(chan struct{})}
