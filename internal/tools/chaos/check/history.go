@@ -27,6 +27,7 @@ type History struct {
 	Leases   []Lease
 	Barriers []Barrier
 	Seats    []Seat
+	Waits    []Wait
 }
 
 // Snapshot is the whole keyspace at one revision.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net"
 	"sync/atomic"
 	"time"
 
@@ -30,6 +31,13 @@ var redialSoon = grpc.WithConnectParams(grpc.ConnectParams{
 	MinConnectTimeout: 5 * time.Second,
 })
 
+// WithDialer has gRPC make its connections with dial.
+func WithDialer(dial Dial) grpc.DialOption {
+	return grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
+		return dial(ctx, "tcp", address)
+	})
+}
+
 // refusals are the errors that the state must explain. No other error is taken
 // as a promise that the call had no effect.
 var refusals = map[string]pb.Code{
@@ -50,8 +58,10 @@ type EtcdStore struct {
 
 // DialClientv3 returns a store whose calls go through etcd's own Go client, which spreads them over
 // the given host:ports and resends them by its default rules.
-func DialClientv3(endpoints ...string) (*EtcdStore, error) {
-	library, err := clientv3.New(clientv3.Config{Endpoints: endpoints, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{redialSoon}})
+func DialClientv3(dial Dial, endpoints ...string) (*EtcdStore, error) {
+	library, err := clientv3.New(clientv3.Config{
+		Endpoints: endpoints, Logger: zap.NewNop(), DialOptions: []grpc.DialOption{redialSoon, WithDialer(dial)},
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -62,13 +72,13 @@ func DialClientv3(endpoints ...string) (*EtcdStore, error) {
 
 // DialEtcd returns a store on the given host:ports, without waiting for them. It repeats no call,
 // and turns to its next endpoint when one fails.
-func DialEtcd(endpoints ...string) (*EtcdStore, error) {
+func DialEtcd(dial Dial, endpoints ...string) (*EtcdStore, error) {
 	s := &EtcdStore{}
 	for _, endpoint := range endpoints {
 		conn, err := grpc.NewClient("passthrough:///"+endpoint,
 			grpc.WithTransportCredentials(insecure.NewCredentials()),
 			grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(math.MaxInt32)),
-			redialSoon)
+			redialSoon, WithDialer(dial))
 		if err != nil {
 			return nil, errors.Join(err, s.Close())
 		}

@@ -26,13 +26,14 @@ const (
 // TorchStore speaks TCPStore to a proxy, with a connection for each call under
 // way. Its answers are terse (see check.Operation), and it has no watches.
 type TorchStore struct {
+	dial Dial
 	addr string
 	idle chan *torchclient.Client
 }
 
 // DialTCPStore returns a store on the given host:port, without waiting for it.
-func DialTCPStore(addr string) *TorchStore {
-	return &TorchStore{addr: addr, idle: make(chan *torchclient.Client, maxIdleConns)}
+func DialTCPStore(dial Dial, addr string) *TorchStore {
+	return &TorchStore{dial: dial, addr: addr, idle: make(chan *torchclient.Client, maxIdleConns)}
 }
 
 // Close hangs up the connections that no call is using.
@@ -79,8 +80,12 @@ func (s *TorchStore) connection(ctx context.Context) (*torchclient.Client, error
 	case conn := <-s.idle:
 		return conn, nil
 	default:
-		return torchclient.Dial(ctx, s.addr)
 	}
+	socket, err := s.dial(ctx, "tcp", s.addr)
+	if err != nil {
+		return nil, err
+	}
+	return torchclient.Greet(ctx, socket)
 }
 
 func (s *TorchStore) release(conn *torchclient.Client) {

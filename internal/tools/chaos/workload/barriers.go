@@ -28,6 +28,7 @@ func (r *Run) startBarriers() {
 			continue
 		}
 		r.loop(func(random *rand.Rand) error {
+			r.awaitBurst()
 			passed++
 			barrier := check.Barrier{Name: fmt.Sprintf("%s-%d", protocol, passed), Arrivals: make([]check.Arrival, barrierSize)}
 			var ranks sync.WaitGroup

@@ -79,6 +79,7 @@ func (r *Run) startCounters() {
 		for _, client := range t.clients(r) {
 			pulse, name := r.newPulse(client), client.String()
 			r.loop(func(random *rand.Rand) error {
+				r.awaitBurst()
 				o, sum := t.add(r, client, t.key)
 				pulse.note(o)
 				switch {

@@ -21,6 +21,7 @@ const (
 	LeasesEnd    = "no lease overstays"
 	BarriersHold = "no barrier opens early"
 	RanksUnique  = "no rank has two holders"
+	WaitsWake    = "no wake-up is lost"
 )
 
 // minOfEachKind is how often each operation must succeed, over each protocol, for a pass.
@@ -65,6 +66,7 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 	return append(findings,
 		check.Judge(BarriersHold, check.Barriers(h.Barriers), count(len(h.Barriers), "barriers")),
 		check.Judge(RanksUnique, check.Rounds(h.Seats), count(len(h.Seats), "places in rounds")),
+		check.Judge(WaitsWake, check.Waits(h.Waits), count(len(h.Waits), "waits")),
 	)
 }
 
@@ -87,7 +89,7 @@ func (r *Run) HasEnough() bool {
 	if !r.config.Light {
 		lack = errors.Join(lack, r.enoughOfEachKind(h), check.LeasesEnd(h.Leases))
 		if len(r.roaming(driver.Native)) > 0 {
-			lack = errors.Join(lack, check.Barriers(h.Barriers), check.Rounds(h.Seats))
+			lack = errors.Join(lack, check.Barriers(h.Barriers), check.Rounds(h.Seats), check.Waits(h.Waits))
 		}
 	}
 	return !errors.Is(lack, check.ErrInconclusive)

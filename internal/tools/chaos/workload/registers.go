@@ -54,6 +54,7 @@ func (r *Run) startRegisters() {
 		c := newCaller(id, clients[id%len(clients)])
 		choices, pulse, spent := operationsOf(c.client.Protocol), r.newPulse(c.client), &r.teams[id/teamSize].spent
 		r.loop(func(random *rand.Rand) error {
+			r.awaitBurst()
 			c.random, c.prefix = random, r.prefix(id/teamSize, spent.Add(1))
 			op, timeout := choices[random.IntN(len(choices))], timeoutOf(c.client)
 			if random.IntN(abandonOneIn) == 0 {

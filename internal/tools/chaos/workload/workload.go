@@ -38,6 +38,9 @@ type Config struct {
 	Teams int
 	// Length is how long the run is meant to last. A long one is paced, to bound its history.
 	Length time.Duration
+	// Burst, if set, is how much of each Period the busiest workloads work. Calls then overlap as much
+	// as ever, but there are far fewer. Each period begins with its burst, and the first with the run.
+	Burst, Period time.Duration
 	// Light leaves out all but a slow counter, for a cluster that others use too.
 	// Otherwise the cluster must hold no earlier run, and have no other writers.
 	Light bool
@@ -99,6 +102,7 @@ func Start(ctx context.Context, config Config) (_ *Run, err error) {
 	r.startLeases()
 	r.startBarriers()
 	r.startRounds()
+	r.startWaits()
 	return r, nil
 }
 
@@ -109,7 +113,10 @@ func (r *Run) Now() time.Duration { return time.Since(r.began) }
 func (r *Run) Writes() int64 { return r.writes.Load() }
 
 // MaxOpenCalls is the most calls that can be under way at once.
-func (r *Run) MaxOpenCalls() int64 { return int64(r.streams) + int64(len(notEtcd))*(barrierSize-1) }
+func (r *Run) MaxOpenCalls() int64 {
+	// A barrier has a call for each rank, and a wait has a second call beside it.
+	return int64(r.streams) + int64(len(notEtcd)*(barrierSize-1)+len(r.config.Clients))
+}
 
 // Samples returns the timing of the calls so far, in the order they returned.
 func (r *Run) Samples() []Sample {
@@ -168,6 +175,13 @@ func (r *Run) loop(step func(*rand.Rand) error) {
 			}
 		}
 	})
+}
+
+// awaitBurst sleeps until the next burst, unless one is under way.
+func (r *Run) awaitBurst() {
+	if burst, period := r.config.Burst, r.config.Period; burst > 0 && r.Now()%period >= burst {
+		wake.After(r.working, period-r.Now()%period)
+	}
 }
 
 func (r *Run) record(change func()) {

@@ -1,79 +1,25 @@
-package workload_test
+package simulation
 
 import (
 	"context"
-	"net"
 	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/frontend/tcpstore"
-	"github.com/muster/muster/internal/testkit/membertest"
-	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/testkit/simcluster"
 	"github.com/muster/muster/internal/tools/chaos/check"
 	"github.com/muster/muster/internal/tools/chaos/driver"
 	"github.com/muster/muster/internal/tools/chaos/workload"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// judge runs the workloads until enough is true, and returns the findings by promise.
-func judge(t *testing.T, clients []driver.Client, enough func(*workload.Run) bool) map[string]check.Finding {
-	t.Helper()
-	run, err := workload.Start(t.Context(), workload.Config{Clients: clients})
-	require.NoError(t, err)
-	require.Eventually(t, func() bool { return enough(run) }, 4*membertest.Patience, membertest.Poll)
-	history, err := run.Finish(t.Context())
-	require.NoError(t, err)
-	findings := map[string]check.Finding{}
-	for _, finding := range run.Judge(history, time.Minute) {
-		findings[finding.Promise] = finding
-	}
-	return findings
-}
-
-func TestSoundStorePassesOverEveryProtocol(t *testing.T) {
-	t.Parallel()
-	member := membertest.Start(t, 1)
-	etcd, err := driver.DialEtcd(member.Endpoints()...)
-	require.NoError(t, err)
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	proxy := tcpstore.Serve(listener, tcpstore.Config{Store: member.Client().WithPrefix(driver.Namespace)})
-	torch := driver.DialTCPStore(listener.Addr().String())
-	t.Cleanup(func() {
-		assert.NoError(t, etcd.Close())
-		assert.NoError(t, torch.Close())
-		assert.NoError(t, proxy.Shutdown(context.Background()))
-	})
-
-	findings := judge(t, []driver.Client{
-		{Store: member.Client(), Protocol: driver.Native},
-		{Store: etcd, Protocol: driver.Etcd},
-		{Store: torch, Protocol: driver.TCPStore},
-	}, func(run *workload.Run) bool { return run.Writes() >= 2000 && run.HasEnough() })
-	require.Len(t, findings, 7)
-	for _, finding := range findings {
-		assert.Equal(t, check.Pass, finding.Verdict, "%s", finding)
-	}
-}
-
-func TestAShortRunIsNoPass(t *testing.T) {
-	clients := []driver.Client{{Store: membertest.Start(t, 1).Server(0), Protocol: driver.Native}}
-	var findings []check.Finding
-	for _, finding := range judge(t, clients, func(*workload.Run) bool { return true }) {
-		findings = append(findings, finding)
-	}
-	assert.Equal(t, check.Inconclusive, check.Worst(findings))
-}
-
-// buggy is a real member with a bug planted between it and the workloads.
+// buggy is a real client with a bug planted between it and the workloads.
 type buggy struct {
 	backend.Backend
 	bug bug
@@ -82,12 +28,11 @@ type buggy struct {
 }
 
 type bug struct {
-	// do, if it answers, stands in for the member.
+	// do, if it answers, stands in for the client.
 	do    func(context.Context, *buggy, *pb.Request) *pb.Response
 	event func(*buggy, *pb.WatchResponse) *pb.WatchResponse
 	// The run goes on until the bug has struck so often.
 	strikes int64
-	long    bool
 	// caught has, by promise, what the finding must say.
 	caught map[string]string
 }
@@ -118,7 +63,7 @@ func (w buggyWatch) Recv() (*pb.WatchResponse, error) {
 	return response, err
 }
 
-// truth is the member's own answer, or nil, in a copy that may be changed.
+// truth is the cluster's own answer, or nil, in a copy that may be changed.
 func (b *buggy) truth(ctx context.Context, req *pb.Request) *pb.Response {
 	response, err := b.Backend.Do(ctx, req)
 	if err != nil {
@@ -193,6 +138,9 @@ var bugs = map[string]bug{
 			nothing := proto.CloneOf(req)
 			loneStep(nothing).GetAdd().Delta = 0
 			lie := b.truth(ctx, nothing)
+			if lie == nil {
+				return nil
+			}
 			ops.First(lie).Sum++
 			return b.strike(lie)
 		},
@@ -217,7 +165,7 @@ var bugs = map[string]bug{
 			return nil
 		},
 		// Two holders write every 100 ms, for longer than the TTL and the overstay.
-		strikes: 2 * 90, long: true, caught: map[string]string{workload.LeasesEnd: "nobody renewed was alive"},
+		strikes: 2 * 90, caught: map[string]string{workload.LeasesEnd: "nobody renewed was alive"},
 	},
 	"an early barrier release": {
 		do: func(_ context.Context, b *buggy, req *pb.Request) *pb.Response {
@@ -247,6 +195,30 @@ var bugs = map[string]bug{
 		},
 		strikes: 15, caught: map[string]string{workload.RanksUnique: "two nodes held one rank"},
 	},
+	"a lost wake-up": {
+		// Only a wait that is woken is lost. One that finds its key there returns.
+		do: func(ctx context.Context, b *buggy, req *pb.Request) *pb.Response {
+			began := time.Now()
+			if req.GetWait() == nil || string(req.GetPrefix()) != driver.Root+"waits" {
+				return nil
+			}
+			if b.truth(ctx, req) != nil && time.Since(began) > 100*time.Millisecond {
+				<-ctx.Done()
+				b.strikes.Add(1)
+			}
+			return nil
+		},
+		strikes: 1, caught: map[string]string{workload.WaitsWake: "a wake-up was lost"},
+	},
+	"an early wake-up": {
+		do: func(_ context.Context, b *buggy, req *pb.Request) *pb.Response {
+			if req.GetWait() == nil || string(req.GetPrefix()) != driver.Root+"waits" {
+				return nil
+			}
+			return b.strike(&pb.Response{})
+		},
+		strikes: 5, caught: map[string]string{workload.WaitsWake: "before its key was set"},
+	},
 	"a fence that stops nothing": {
 		do: func(ctx context.Context, b *buggy, req *pb.Request) *pb.Response {
 			if req.GetFence() == nil {
@@ -260,16 +232,22 @@ var bugs = map[string]bug{
 	},
 }
 
+// Each bug must show through overlapping faults, which give a checker outcomes that it cannot know.
 func TestPlantedBugsAreCaught(t *testing.T) {
+	t.Parallel()
+	s := baseSchedule(
+		step{"kill-leader", 304 * time.Millisecond, time.Second},
+		step{"cut-from", 603 * time.Millisecond, time.Second},
+	)
 	for name, planted := range bugs {
 		t.Run(name, func(t *testing.T) {
-			if planted.long {
-				needs.Long(t)
-			}
 			t.Parallel()
-			store := &buggy{Backend: membertest.Start(t, 1).Server(0), bug: planted}
-			findings := judge(t, []driver.Client{{Store: store, Protocol: driver.Native}},
-				func(*workload.Run) bool { return store.strikes.Load() >= planted.strikes })
+			findings := judge(t, s.cluster(), func(t *testing.T, c *simcluster.Cluster) *workload.Run {
+				store := &buggy{Backend: c.Client(), bug: planted}
+				load := s.run(t, c, native(store))
+				c.Eventually("the bug has struck", func() bool { return store.strikes.Load() >= planted.strikes })
+				return load
+			})
 			for promise, says := range planted.caught {
 				assert.Equal(t, check.Fail, findings[promise].Verdict, "%s", findings[promise])
 				assert.Contains(t, findings[promise].Detail, says)

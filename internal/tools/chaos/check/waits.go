@@ -1,0 +1,61 @@
+package check
+
+import (
+	"fmt"
+	"time"
+)
+
+const (
+	// maxWakeDelay is how much service a wait may sleep through once its key is set. A member that can read
+	// the key has applied the write, so this is only slack for a client that is moving to another member.
+	maxWakeDelay = 3 * time.Second
+
+	minWakeUps = 3
+)
+
+// Wait is a wait with no deadline for a key that another client set, and that nobody deleted.
+type Wait struct {
+	Client, Key string
+	Span
+	// Err is how it ended. One that the workload gave up on has an error too.
+	Err error
+	// Set runs from the first attempt to set the key until one was acknowledged.
+	Set Span
+	// Reads are those by the waiter's own client, after Set and before the wait returned, in order.
+	Reads []Span
+}
+
+// Overdue reports whether the wait has slept through more service than it may.
+func (w Wait) Overdue() bool { return timeServed(w.Set, w.Reads) > maxWakeDelay }
+
+// Waits requires that every wait returned once its key was set, and no sooner.
+func Waits(waits []Wait) error {
+	for _, w := range waits {
+		steps := []Step{
+			{Who: "another client", What: fmt.Sprintf("set %q → ok", w.Key), Called: w.Set.Called, Returned: w.Set.Returned},
+			{Who: w.Client, What: fmt.Sprintf("wait for %q", w.Key), Called: w.Called, Returned: w.Returned, Offending: true},
+		}
+		switch {
+		case w.Overdue():
+			return violation(steps, "a wake-up was lost: a wait slept through %v of service after its key was set",
+				timeServed(w.Set, w.Reads).Round(time.Millisecond))
+		case w.Err != nil:
+			return violation(steps, "a wait with no deadline failed: %v", w.Err)
+		case w.Returned < w.Set.Called:
+			return violation(steps, "a wait returned %v before its key was set", w.Set.Called-w.Returned)
+		}
+	}
+	if len(waits) < minWakeUps {
+		return tooFew("waits were woken", len(waits), minWakeUps)
+	}
+	return nil
+}
+
+// timeServed sums the gaps between a client's answered calls, each up to maxServedStep. So an outage counts for little.
+func timeServed(previous Span, calls []Span) (served time.Duration) {
+	for _, call := range calls {
+		served += min(call.Called-previous.Returned, maxServedStep)
+		previous = call
+	}
+	return served
+}
