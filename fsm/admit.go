@@ -8,14 +8,15 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// This file has what a member asks before it proposes a call.
+// This file has the checks that a member runs before it proposes a call.
 
-// Need is the cluster version that a call needs, and the field or value that needs it.
+// Need is the minimum cluster version of a call, and the field or enum value that requires it.
 type Need = schema.Need
 
 var encodings = sync.Pool{New: func() any { return new([]byte) }}
 
-// NeedOf refuses a call that holds anything unknown to this build. In the log, that would stop every member.
+// NeedOf returns the cluster version that a call requires. It rejects a call with a field or enum value that this build
+// does not know, because every member would stop at such a log entry.
 func NeedOf(call *pb.Call) (Need, *pb.Error) {
 	buffer, size := encodings.Get().(*[]byte), call.SizeVT()
 	defer encodings.Put(buffer)
@@ -33,8 +34,9 @@ func NeedOf(call *pb.Call) (Need, *pb.Error) {
 	return need, nil
 }
 
-// Forecast stands in for the rules that Apply has only from version 2. It judges a valid write by the present state,
-// so it misses those that are on their way. A batch should end once the work of its requests reaches EntryWork.
+// Forecast checks a valid write, before it is proposed, against the rules that Apply enforces only from version 2. It
+// sees the current state, not writes that are still in flight. The caller should end a batch once the work of its
+// requests reaches EntryWork.
 func (m *Machine) Forecast(req *pb.Request) (work int64, err *pb.Error) {
 	if m.Version() > 1 {
 		return 0, nil
@@ -50,7 +52,7 @@ func (m *Machine) Forecast(req *pb.Request) (work int64, err *pb.Error) {
 			return 0, share.exceeded()
 		}
 	}
-	if req.GetTxn() == nil || brief(req.GetTxn()) {
+	if req.GetTxn() == nil || isSmallTxn(req.GetTxn()) {
 		return 0, nil
 	}
 	m.mu.Lock()

@@ -7,26 +7,26 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Applied is what an entry did. Nothing in it may be modified.
+// Applied describes the effects of one log entry. Nothing in it may be modified.
 type Applied struct {
 	Batches []BatchResult
 	Changes []Change
 	// Pushes names a queue once for each item added to it.
 	Pushes []string
-	// Topics are those whose parked reads should be asked again.
+	// Topics names the blocked reads that should be retried.
 	Topics []string
-	// Imported says that the keys were replaced by a step that Changes does not show.
+	// Imported is set if the keys were replaced by an import or restore, which Changes does not show.
 	Imported bool
-	// AccessChanged says that open waits and watches may have lost their permission.
+	// AccessChanged is set if open waits and watches may have lost their permission.
 	AccessChanged bool
-	// Published says that a member announced its client URLs.
+	// Published is set if a member announced its client URLs.
 	Published bool
-	// VersionRaised says that this is the first entry of a higher cluster version.
+	// VersionRaised is set for the first entry of a higher cluster version.
 	VersionRaised bool
-	// StateChecks are the entry's steps in the comparison of states.
+	// StateChecks are the entry's steps of the check that compares the members' state hashes.
 	StateChecks   []*logpb.StateCheck
 	AlarmsChanged bool
-	// Revision is the store's after the entry.
+	// Revision is the store's revision after the entry.
 	Revision int64
 }
 
@@ -36,8 +36,8 @@ type BatchResult struct {
 	Replies    []*pb.Reply
 }
 
-// Apply runs the log entry at index, unless the state already covers it. An
-// error means that the entry cannot be read, and the replica must stop.
+// Apply applies the log entry at index, unless the state already includes it. An error means that the entry cannot be
+// decoded, and the replica must stop.
 func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
 	defer m.decoder.Release()
 	entry, batches, err := m.decodeEntry(data)
@@ -51,52 +51,59 @@ func (m *Machine) Apply(index, term uint64, data []byte) (*Applied, error) {
 	if index <= s.index {
 		return applied, nil
 	}
-	s.applied, s.tokensIssued = applied, 0
+	s.applied = applied
+	s.tokensIssued = 0
 	if format := uint32(data[0]); format > s.version {
-		s.version, applied.VersionRaised = format, true
+		s.version = format
+		applied.VersionRaised = true
 	}
 	s.begin(index, term, entry)
 	for _, batch := range batches {
 		applied.Batches = append(applied.Batches, s.applyBatch(batch))
 	}
-	// Last, so that a renewal in this entry is in time.
+	// Expire last, so that a renewal in this entry still counts.
 	s.expire()
 	if version := s.access.Version(); version != m.accessVersion.Load() {
 		m.accessVersion.Store(version)
 		applied.AccessChanged = true
 	}
 	m.version.Store(s.version)
-	s.applied, s.work, applied.Revision = nil, nil, s.keys.Revision
+	s.applied = nil
+	s.work = nil
+	applied.Revision = s.keys.Revision
 	return applied, nil
 }
 
 func (s *state) begin(index, term uint64, entry *logpb.Entry) {
 	outage := term != s.term
-	s.index, s.term, s.unixMillis = index, term, entry.GetStamp().GetUnixMs()
+	s.index, s.term = index, term
+	s.unixMillis = entry.GetStamp().GetUnixMs()
 	s.limits = limitsOf(entry)
 	if s.version >= 2 {
 		s.work = &workBudget{}
 	}
 	if s.incarnation == 0 {
 		s.incarnation = entry.GetIncarnation()
-		s.finishLeap()
+		s.finishRevisionBump()
 	}
-	// A stamp made in an earlier term comes from a clock that lost its say.
+	// Ignore a timestamp from an earlier term: it comes from a deposed leader.
 	if stamp := entry.GetStamp(); stamp.GetTerm() == term {
 		s.now = max(s.now, stamp.GetTimeMs())
 		outage = outage || stamp.GetAfterOutage()
 	}
 	if outage {
-		s.leases.ForgiveOutage(s.now)
+		s.leases.ExtendAfterOutage(s.now)
 	}
-	// First, so that watchers get the chance to see this entry's changes.
+	// Compact before applying the commands, so that watchers get a chance to see this entry's changes.
 	if limit := entry.GetHistoryLimitBytes(); limit > 0 {
 		s.keys.Trim(limit)
 	}
 }
 
 func (s *state) applyBatch(batch *logpb.Batch) BatchResult {
-	result := BatchResult{Origin: batch.GetOrigin(), ID: batch.GetId(), Replies: make([]*pb.Reply, len(batch.GetCommands()))}
+	result := BatchResult{
+		Origin: batch.GetOrigin(), ID: batch.GetId(), Replies: make([]*pb.Reply, len(batch.GetCommands())),
+	}
 	for i, command := range batch.GetCommands() {
 		if member := command.GetPublish(); member != nil {
 			s.publish(member)
@@ -126,14 +133,14 @@ func (s *state) expire() {
 	s.sessions.Expire(s.now, func(fence *pb.Token) bool { return s.checkFence(fence) == nil })
 }
 
-// commit ends a keyspace transaction and reports what it did.
+// commit ends a keyspace transaction and adds its changes to s.applied.
 func (s *state) commit() {
 	changes, pushes := s.keys.Commit()
 	s.applied.Changes = append(s.applied.Changes, changes...)
 	s.applied.Pushes = append(s.applied.Pushes, pushes...)
 }
 
-// newToken's serial is the entry's index followed by a count within the entry.
+// newToken returns a unique token. Its serial is the entry's index followed by a counter within the entry.
 func (s *state) newToken() *pb.Token {
 	const countBits = 24
 	s.tokensIssued++

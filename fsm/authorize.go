@@ -12,10 +12,10 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// This file says what each request needs, whichever front end it came by.
-// docs/security.md has the same as a table.
+// This file defines the permissions that each request needs, for every front end. docs/security.md has the same rules
+// as a table.
 
-// authorize returns why a known caller may not make a valid request, or nil.
+// authorize returns an error if an authenticated caller may not make a valid request.
 func (s *state) authorize(who access.Caller, req *pb.Request) *pb.Error {
 	if who.IsRoot() {
 		return nil
@@ -26,17 +26,17 @@ func (s *state) authorize(who access.Caller, req *pb.Request) *pb.Error {
 	return s.permits(who, req)
 }
 
-// permits leaves to root whatever it does not list.
+// permits checks a request's body. Any request that is not listed here needs root.
 func (s *state) permits(who access.Caller, req *pb.Request) *pb.Error {
 	scope := keyrange.ScopeOf(req.GetPrefix())
 	switch body := req.GetBody().(type) {
 	case *pb.Request_Txn:
 		return s.permitsTxn(who, scope, body.Txn, map[int64]*pb.Error{})
 	case *pb.Request_Wait:
-		return firstRefusal(body.Wait.GetKeys(), func(key []byte) *pb.Error { return who.Read(scope.Range(key, nil)) })
+		return firstError(body.Wait.GetKeys(), func(key []byte) *pb.Error { return who.Read(scope.Range(key, nil)) })
 	case *pb.Request_ListWaits:
 		return who.Read(scope.All())
-	case *pb.Request_LeaseGrant, *pb.Request_LeaseGet, *pb.Request_ListLeases: // see screen
+	case *pb.Request_LeaseGrant, *pb.Request_LeaseGet, *pb.Request_ListLeases: // see filterResponse
 		return nil
 	case *pb.Request_LeaseRenew:
 		return s.permitsLease(who, body.LeaseRenew.GetId())
@@ -62,10 +62,10 @@ func (s *state) permits(who access.Caller, req *pb.Request) *pb.Error {
 	return who.Root()
 }
 
-// screen holds back what a caller may not see of the answer to a permitted read.
-func (s *state) screen(who access.Caller, req *pb.Request, response *pb.Response) *pb.Error {
+// filterResponse removes what the caller may not see from the response to a permitted read.
+func (s *state) filterResponse(who access.Caller, req *pb.Request, response *pb.Response) *pb.Error {
 	if result := response.GetAuth(); result != nil && req.GetAuthQuery().GetSelf() {
-		result.Users, result.Roles = s.access.Describe(who) // only here is the caller known
+		result.Users, result.Roles = s.access.Describe(who) // the access table's Query does not know the caller
 	}
 	if who.IsRoot() {
 		return nil
@@ -79,10 +79,10 @@ func (s *state) screen(who access.Caller, req *pb.Request, response *pb.Response
 	if list := response.GetLeases(); list != nil {
 		list.Leases = allowed(list.Leases, func(l *pb.Lease) *pb.Error { return s.permitsLease(who, l.GetId()) })
 	}
-	return s.screenJobs(who, response.GetJobs())
+	return s.filterJobs(who, response.GetJobs())
 }
 
-func firstRefusal[T any](items []T, permits func(T) *pb.Error) *pb.Error {
+func firstError[T any](items []T, permits func(T) *pb.Error) *pb.Error {
 	for _, item := range items {
 		if err := permits(item); err != nil {
 			return err
@@ -100,15 +100,15 @@ func allowed[T any](items []T, permits func(T) *pb.Error) (kept []T) {
 	return kept
 }
 
-// permitsTxn looks at both branches, so that a refusal tells nothing of the compares.
-// leases has the verdicts so far, each of which may have taken a look at all the lease's keys.
+// permitsTxn checks both branches, so that a denial reveals nothing about the compares. leases caches the result for
+// each lease, because checking one may scan all its keys.
 func (s *state) permitsTxn(who access.Caller, scope keyrange.Scope, txn *pb.Txn, leases map[int64]*pb.Error) *pb.Error {
 	permitsOp := func(op *pb.Op) *pb.Error { return s.permitsOp(who, scope, op, leases) }
 	return cmp.Or(
-		firstRefusal(txn.GetCompares(), func(c *pb.Compare) *pb.Error {
+		firstError(txn.GetCompares(), func(c *pb.Compare) *pb.Error {
 			return s.permitsKeys(who, who.Read, scope.Range(c.GetKey(), c.GetEnd()))
 		}),
-		firstRefusal(txn.GetSuccess(), permitsOp), firstRefusal(txn.GetFailure(), permitsOp),
+		firstError(txn.GetSuccess(), permitsOp), firstError(txn.GetFailure(), permitsOp),
 	)
 }
 
@@ -128,7 +128,7 @@ func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op, le
 		return who.Read(scope.Range(op.QueueLength.GetKey(), nil))
 	case *pb.Op_Put:
 		lease := op.Put.GetLease()
-		if _, judged := leases[lease]; !judged && lease != 0 {
+		if _, checked := leases[lease]; !checked && lease != 0 {
 			leases[lease] = s.permitsLease(who, lease)
 		}
 		return cmp.Or(write(op.Put.GetKey(), nil, op.Put.GetReturnPrevious()), leases[lease])
@@ -148,17 +148,17 @@ func (s *state) permitsOp(who access.Caller, scope keyrange.Scope, op *pb.Op, le
 	return who.Root()
 }
 
-// receipts is where a client without sessions, such as the Python package, leaves
-// a write's outcome for its retry, under the id of a lease in hexadecimal.
-const receipts = ".muster/receipts/"
+// receiptPrefix is where a client without sessions, such as the Python package, stores a write's outcome for a retry to
+// find. The rest of the key is a lease id in hexadecimal.
+const receiptPrefix = ".muster/receipts/"
 
-// permitsKeys is use, but that a receipt needs no role: it is whoever's its lease is.
+// permitsKeys checks keys with use, except that a receipt needs no role: it belongs to the owner of its lease.
 func (s *state) permitsKeys(who access.Caller, use func(keyrange.Range) *pb.Error, keys keyrange.Range) *pb.Error {
 	refusal := use(keys)
 	if refusal == nil || !keys.Single {
 		return refusal
 	}
-	name, isReceipt := strings.CutPrefix(keys.Start, receipts)
+	name, isReceipt := strings.CutPrefix(keys.Start, receiptPrefix)
 	if id, err := strconv.ParseInt(name, 16, 64); isReceipt && err == nil && name == strconv.FormatInt(id, 16) {
 		if found, gone := s.findLease(id); gone != nil || found.Owner == who.Owner() {
 			return gone
@@ -167,34 +167,34 @@ func (s *state) permitsKeys(who access.Caller, use func(keyrange.Range) *pb.Erro
 	return refusal
 }
 
-// permitsLease covers renewing, revoking and attaching to a lease. One that no
-// user granted, being imported or older than authentication, goes by what it holds.
+// permitsLease covers renewing a lease, revoking it and attaching keys to it. A lease has no owner if it was imported
+// or granted before authentication was enabled; the caller then needs write access to everything under it.
 func (s *state) permitsLease(who access.Caller, id int64) *pb.Error {
 	found, exists := s.leases.Get(id)
 	if !exists || found.Owner == who.Owner() {
 		return nil
 	}
-	if found.Owner == 0 && s.work.usedUp() && s.keys.LeaseHoldsOver(id, smallWork/txn.KeyWork) {
+	if found.Owner == 0 && s.work.usedUp() && s.keys.LeaseHasMoreKeysThan(id, smallWork/txn.KeyWork) {
 		return errEntryBusy
 	}
-	if found.Owner != 0 || !s.mayEndAllHeld(who, id) {
-		return who.Denied("use lease %d, which is another's", id)
+	if found.Owner != 0 || !s.mayWriteAllUnderLease(who, id) {
+		return who.Denied("use lease %d, which belongs to another user", id)
 	}
 	return nil
 }
 
-// mayEndAllHeld must cover whatever endLease ends.
-func (s *state) mayEndAllHeld(who access.Caller, lease int64) bool {
+// mayWriteAllUnderLease must check everything that endLease removes.
+func (s *state) mayWriteAllUnderLease(who access.Caller, lease int64) bool {
 	writeKey := func(key string) *pb.Error { return who.Write(keyrange.Range{Start: key, Single: true}) }
 	keys := s.keys.LeasedKeys(lease)
 	s.work.spend(int64(len(keys)) * txn.KeyWork)
-	return firstRefusal(keys, writeKey) == nil &&
-		firstRefusal(s.rendezvous.KeysOfLease(lease), who.Write) == nil &&
+	return firstError(keys, writeKey) == nil &&
+		firstError(s.rendezvous.KeysOfLease(lease), who.Write) == nil &&
 		(!s.jobs.HoldsNode(lease) || who.Agent() == nil)
 }
 
-// permitsFence keeps a round's state, and why it ended, from strangers. A caller
-// that is confined to a round may name it, so the confinement does not count.
+// permitsFence hides a round's state, and why it ended, from callers who cannot read its keys. It ignores the caller's
+// confinement, because a caller that is confined to a round may name that round.
 func (s *state) permitsFence(who access.Caller, fence *pb.Token) *pb.Error {
 	if keys, known := s.rendezvous.KeysOfFence(fence); known && who.Confine(nil).Read(keys) != nil {
 		return who.Denied("use that round")
@@ -204,7 +204,7 @@ func (s *state) permitsFence(who access.Caller, fence *pb.Token) *pb.Error {
 
 func (s *state) permitsRef(who access.Caller, ref *pb.NodeRef, use func(keyrange.Range) *pb.Error) *pb.Error {
 	if keys, known := s.rendezvous.KeysOfRef(ref); known && use(keys) != nil {
-		return who.Denied("use that run") // whose name is not the caller's to learn
+		return who.Denied("use that run") // without revealing the run's name
 	}
 	return nil
 }
@@ -212,7 +212,8 @@ func (s *state) permitsRef(who access.Caller, ref *pb.NodeRef, use func(keyrange
 func (s *state) permitsRendezvous(who access.Caller, prefix string, cmd *pb.RendezvousCommand) *pb.Error {
 	switch cmd := cmd.GetCommand().(type) {
 	case *pb.RendezvousCommand_Join:
-		return cmp.Or(who.ReadWrite(rendezvous.RunKeys(prefix, cmd.Join.GetId())), s.permitsLease(who, cmd.Join.GetLease()))
+		return cmp.Or(who.ReadWrite(rendezvous.RunKeys(prefix, cmd.Join.GetId())),
+			s.permitsLease(who, cmd.Join.GetLease()))
 	case *pb.RendezvousCommand_Report:
 		return s.permitsRef(who, cmd.Report.GetRef(), who.ReadWrite)
 	case *pb.RendezvousCommand_Arrive:
@@ -235,7 +236,8 @@ func (s *state) permitsRendezvousQuery(who access.Caller, prefix string, q *pb.R
 	case *pb.RendezvousQuery_GetRun:
 		return who.Read(rendezvous.RunKeys(prefix, q.GetRun.GetId()))
 	case *pb.RendezvousQuery_AwaitBarrier:
-		return cmp.Or(who.Read(rendezvous.BarrierKey(prefix, q.AwaitBarrier.GetName())), s.permitsFence(who, q.AwaitBarrier.GetRound()))
+		return cmp.Or(who.Read(rendezvous.BarrierKey(prefix, q.AwaitBarrier.GetName())),
+			s.permitsFence(who, q.AwaitBarrier.GetRound()))
 	case *pb.RendezvousQuery_GetBarrier:
 		return who.Read(rendezvous.BarrierKey(prefix, q.GetBarrier.GetName()))
 	}

@@ -17,7 +17,7 @@ func (s *state) permitsJobCommand(who access.Caller, cmd *pb.JobCommand) *pb.Err
 		return permitsJob(who, s.jobs.Job(cmd.Stop.GetId()))
 	case *pb.JobCommand_DrainNode, *pb.JobCommand_ResumeNode, *pb.JobCommand_RemoveNode, *pb.JobCommand_SetTeamCap:
 		return who.Nodes()
-	// An agent's lease is what keeps another user's agent from speaking for its node.
+	// The lease check stops another user's agent from acting for the node.
 	case *pb.JobCommand_RegisterNode:
 		return cmp.Or(who.Agent(), s.permitsLease(who, cmd.RegisterNode.GetLease()))
 	case *pb.JobCommand_ReportTask:
@@ -32,7 +32,7 @@ func (s *state) permitsJobQuery(who access.Caller, q *pb.JobQuery) *pb.Error {
 		return permitsJob(who, s.jobs.Job(q.GetJob.GetId()))
 	case *pb.JobQuery_ExplainJob:
 		return permitsJob(who, s.jobs.Job(q.ExplainJob.GetId()))
-	case *pb.JobQuery_ListJobs: // see screenJobs
+	case *pb.JobQuery_ListJobs: // see filterJobs
 		return permitsJob(who, nil)
 	case *pb.JobQuery_ListNodes, *pb.JobQuery_ListTeams:
 		if who.Agent() == nil {
@@ -47,7 +47,7 @@ func (s *state) permitsJobQuery(who access.Caller, q *pb.JobQuery) *pb.Error {
 	return who.Root()
 }
 
-// permitsJob covers seeing and stopping a job, or learning that there is none.
+// permitsJob covers reading and stopping a job. With a nil job, it covers learning that the job does not exist.
 func permitsJob(who access.Caller, job *pb.Job) *pb.Error {
 	switch {
 	case who.Nodes() == nil:
@@ -58,11 +58,11 @@ func permitsJob(who access.Caller, job *pb.Job) *pb.Error {
 	return who.Jobs(job.GetSpec().GetTeam())
 }
 
-// withheld is no job's id, and no team's name.
-const withheld = "-"
+// redacted replaces a job id or team name that the caller may not see. It is not valid as either.
+const redacted = "-"
 
-// screenJobs need not look into reasons, which name only jobs of the same team.
-func (s *state) screenJobs(who access.Caller, result *pb.JobResult) *pb.Error {
+// filterJobs removes other teams' jobs from a result. Reasons need no filtering: they name only the same team's jobs.
+func (s *state) filterJobs(who access.Caller, result *pb.JobResult) *pb.Error {
 	if result == nil || who.Nodes() == nil {
 		return nil
 	}
@@ -71,14 +71,16 @@ func (s *state) screenJobs(who access.Caller, result *pb.JobResult) *pb.Error {
 	}
 	result.Teams = slices.DeleteFunc(result.Teams, func(team *pb.Team) bool { return !who.InTeam(team.GetName()) })
 	for _, use := range result.GetNodes() {
-		use.Jobs = slices.DeleteFunc(use.Jobs, func(id string) bool { return !who.InTeam(s.jobs.Job(id).GetSpec().GetTeam()) })
+		use.Jobs = slices.DeleteFunc(use.Jobs, func(id string) bool {
+			return !who.InTeam(s.jobs.Job(id).GetSpec().GetTeam())
+		})
 	}
 	for _, obstacle := range result.GetExplanation().GetInTheWay() {
 		if !who.InTeam(obstacle.GetTeam()) {
-			obstacle.Id, obstacle.Team = withheld, withheld
+			obstacle.Id, obstacle.Team = redacted, redacted
 		}
 	}
-	if job := result.GetJob(); job != nil { // its id may have changed hands meanwhile
+	if job := result.GetJob(); job != nil { // another team may have reused the id since the request was checked
 		return permitsJob(who, job)
 	}
 	return nil

@@ -8,25 +8,24 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Guard holds a read, wait or watch to its caller's permissions for as long as
-// it lasts. A check that passes after the state was read vouches for what was
-// read. While nothing changes, or authentication is off, a check is one atomic load.
-// A Guard is for one goroutine at a time.
+// Guard enforces a caller's permissions for the whole duration of a read, wait or watch. If a check passes after the
+// state was read, the caller may see what was read. While permissions are unchanged, or authentication is off, a check
+// is one atomic load. A Guard is not safe for concurrent use.
 type Guard struct {
 	machine   *Machine
 	principal *logpb.Principal
 	req       *pb.Request
-	// caller passed the last check, at this version of the access table.
+	// caller passed the last check, which ran at this version of the access table.
 	caller  access.Caller
 	version uint64
 }
 
-// Guard returns the guard of a valid request that is not a write.
+// Guard returns a guard for a valid request that is not a write.
 func (m *Machine) Guard(principal *logpb.Principal, req *pb.Request) Guard {
 	return Guard{machine: m, principal: principal, req: req}
 }
 
-// Check returns why the caller may not make the request now, or nil.
+// Check returns an error if the caller may not make the request now.
 func (g *Guard) Check() *pb.Error {
 	if g.machine.accessVersion.Load() == g.version {
 		return nil
@@ -34,7 +33,7 @@ func (g *Guard) Check() *pb.Error {
 	return g.check(nil)
 }
 
-// Release is the last check. It takes out of the response what the caller may not see.
+// Release is the final check before a response is sent. It removes what the caller may not see.
 func (g *Guard) Release(response *pb.Response) *pb.Error {
 	if !g.machine.AuthEnabled() || g.req.GetTxn() != nil {
 		return g.Check()
@@ -45,12 +44,12 @@ func (g *Guard) Release(response *pb.Response) *pb.Error {
 	return g.check(response)
 }
 
-// releaseLeases screens a few at a time, so that Apply can run in between.
+// releaseLeases filters the list in chunks, so that Apply can run in between.
 func (g *Guard) releaseLeases(list *pb.LeaseList) *pb.Error {
-	const few = 1024
+	const chunkSize = 1024
 	all := list.GetLeases()
 	list.Leases = nil
-	for some := range slices.Chunk(all, few) {
+	for some := range slices.Chunk(all, chunkSize) {
 		part := &pb.LeaseList{Leases: some}
 		if err := g.check(&pb.Response{Leases: part}); err != nil {
 			return err
@@ -79,7 +78,7 @@ func (g *Guard) check(response *pb.Response) *pb.Error {
 	if response == nil {
 		return nil
 	}
-	return s.screen(who, g.req, response)
+	return s.filterResponse(who, g.req, response)
 }
 
 func confined(who access.Caller, req *pb.Request) access.Caller {

@@ -11,15 +11,15 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// importIdleMillis is how long an import outlives its importer.
+// importIdleMillis is how long an import may be idle before it is abandoned.
 const importIdleMillis = 5 * 60 * 1000
 
-// stagedImport is a second keyspace, which a commit puts in place of the first.
+// stagedImport is a second keyspace, which replaces the first when the import commits.
 type stagedImport struct {
 	id       *pb.Token
 	deadline int64
 	keys     *keyspace.Store
-	// leases have their remaining time as their deadline.
+	// In leases, each Deadline holds the lease's remaining time.
 	leases *lease.Table
 }
 
@@ -36,11 +36,15 @@ func (s *state) applyImport(step *pb.Import) (*pb.Token, *pb.Error) {
 		if err := s.checkImportable(begin.GetRevision()); err != nil {
 			return nil, err
 		}
-		s.staged = newStagedImport(&logpb.Import{Id: s.newToken(), Revision: begin.GetRevision(), DeadlineMs: s.now + importIdleMillis})
+		s.staged = newStagedImport(&logpb.Import{
+			Id: s.newToken(), Revision: begin.GetRevision(), DeadlineMs: s.now + importIdleMillis,
+		})
 		return s.staged.id, nil
 	}
-	if id := step.GetId(); s.staged == nil || id.GetIncarnation() != s.staged.id.GetIncarnation() || id.GetSerial() != s.staged.id.GetSerial() {
-		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "the import is over: another has begun, or it was idle for five minutes")
+	if s.staged == nil || step.GetId().GetIncarnation() != s.staged.id.GetIncarnation() ||
+		step.GetId().GetSerial() != s.staged.id.GetSerial() {
+		return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+			"the import is over: another has begun, or it was idle for five minutes")
 	}
 	s.staged.deadline = s.now + importIdleMillis
 	switch {
@@ -58,12 +62,16 @@ func (s *state) applyImport(step *pb.Import) (*pb.Token, *pb.Error) {
 
 func (s *state) checkImportable(revision int64) *pb.Error {
 	if s.keys.DataBytes() > 0 || s.leases.Len() > 0 {
-		return pb.Errorf(pb.Code_CODE_CONFLICT, "the cluster is not empty: it has %d keys, %d leases and %d bytes of data, and an import needs it to have none",
+		return pb.Errorf(pb.Code_CODE_CONFLICT,
+			"the cluster is not empty: it has %d keys, %d leases and %d bytes of data, "+
+				"and an import needs it to have none",
 			s.keys.Len(), s.leases.Len(), s.keys.DataBytes())
 	}
-	// A revision must never go back, nor name two states.
+	// The revision must never decrease, and one revision must never describe two different states.
 	if s.keys.Revision > 1 && s.keys.Revision >= revision {
-		return pb.Errorf(pb.Code_CODE_CONFLICT, "the cluster has reached revision %d, so it cannot take revision %d; import into a new cluster", s.keys.Revision, revision)
+		return pb.Errorf(pb.Code_CODE_CONFLICT,
+			"the cluster has reached revision %d, so it cannot take revision %d; import into a new cluster",
+			s.keys.Revision, revision)
 	}
 	return nil
 }
@@ -73,12 +81,14 @@ func (i *stagedImport) add(chunk *pb.Import_Chunk) *pb.Error {
 	size := i.keys.DataBytes()
 	for _, kv := range chunk.GetKvs() {
 		if kv.GetModRevision() > i.keys.Revision {
-			return pb.Errorf(pb.Code_CODE_INVALID, "key %.256q is of revision %d, but the import is of revision %d", kv.GetKey(), kv.GetModRevision(), i.keys.Revision)
+			return pb.Errorf(pb.Code_CODE_INVALID, "key %.256q is of revision %d, but the import is of revision %d",
+				kv.GetKey(), kv.GetModRevision(), i.keys.Revision)
 		}
 		size += int64(len(kv.GetKey()) + len(kv.GetValue()))
 	}
 	if size > checks.MaxImportBytes || i.leases.Len()+len(chunk.GetLeases()) > checks.MaxImportLeases {
-		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the import is over the limit of %d bytes or %d leases", int64(checks.MaxImportBytes), checks.MaxImportLeases)
+		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the import is over the limit of %d bytes or %d leases",
+			int64(checks.MaxImportBytes), checks.MaxImportLeases)
 	}
 	for _, kv := range chunk.GetKvs() {
 		i.keys.Load(&logpb.Version{
@@ -113,7 +123,8 @@ func (s *state) commitImport(commit *pb.Import_Commit) *pb.Error {
 	for id, l := range staged.leases.All() {
 		s.leases.Renew(id, l.TTL, s.now+l.Deadline-l.TTL, 0)
 	}
-	s.keys, s.applied.Imported = staged.keys, true
+	s.keys = staged.keys
+	s.applied.Imported = true
 	return nil
 }
 
@@ -123,7 +134,7 @@ func (s *state) expireImport() {
 	}
 }
 
-// freeze returns the records of an import, which may be nil, as it is now.
+// freeze returns the snapshot records of an import, which may be nil.
 func (i *stagedImport) freeze() iter.Seq[*logpb.Record] {
 	if i == nil {
 		return func(func(*logpb.Record) bool) {}

@@ -19,7 +19,8 @@ func (s *state) checkLease(id int64) *pb.Error {
 func (s *state) findLease(id int64) (lease.Lease, *pb.Error) {
 	found, ok := s.leases.Get(id)
 	if !ok {
-		return found, pb.Errorf(pb.Code_CODE_LEASE_NOT_FOUND, "lease %d does not exist: it has expired, was revoked, or was never granted", id)
+		return found, pb.Errorf(pb.Code_CODE_LEASE_NOT_FOUND,
+			"lease %d does not exist: it has expired, was revoked, or was never granted", id)
 	}
 	return found, nil
 }
@@ -38,12 +39,13 @@ func (s *state) grantLease(grant *pb.LeaseGrant) (*pb.Lease, *pb.Error) {
 	return s.describeLease(s.leases.Renew(id, grant.GetTtlMs(), s.now, s.caller.Owner())), nil
 }
 
-// unusedLeaseID is scattered, so that an id from another cluster, or from this
-// one before a restore, is all but sure to name nothing.
+// unusedLeaseID returns a hashed id, so that an id from another cluster, or from before a restore, almost certainly
+// matches no lease.
 func (s *state) unusedLeaseID() int64 {
 	for {
 		token := s.newToken()
-		seed := binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, token.GetIncarnation()), token.GetSerial())
+		seed := binary.BigEndian.AppendUint64(nil, token.GetIncarnation())
+		seed = binary.BigEndian.AppendUint64(seed, token.GetSerial())
 		id := int64(xxhash.Sum64(seed) & math.MaxInt64)
 		if _, taken := s.leases.Get(id); id != 0 && !taken {
 			return id
@@ -95,11 +97,13 @@ func (s *state) getLease(scope keyrange.Scope, get *pb.LeaseGet) (*pb.Lease, *pb
 	return described, nil
 }
 
-// listLeases reads a frozen table while Apply goes on.
+// listLeases reads a frozen copy of the table, so that it does not block Apply.
 func (m *Machine) listLeases(fence *pb.Token) (*pb.Response, *pb.Error) {
 	m.mu.Lock()
 	s := m.state
-	leases, now, revision, err := s.leases.Freeze(), s.now, s.keys.Revision, s.checkFence(fence)
+	leases, now := s.leases.Freeze(), s.now
+	revision := s.keys.Revision
+	err := s.checkFence(fence)
 	m.mu.Unlock()
 	if err != nil {
 		return nil, err
@@ -107,7 +111,9 @@ func (m *Machine) listLeases(fence *pb.Token) (*pb.Response, *pb.Error) {
 	list := &pb.LeaseList{}
 	for record := range leases {
 		l := record.GetLease()
-		list.Leases = append(list.Leases, &pb.Lease{Id: l.GetId(), TtlMs: l.GetTtlMs(), RemainingMs: l.GetDeadlineMs() - now})
+		list.Leases = append(list.Leases, &pb.Lease{
+			Id: l.GetId(), TtlMs: l.GetTtlMs(), RemainingMs: l.GetDeadlineMs() - now,
+		})
 	}
 	return &pb.Response{Revision: revision, Leases: list}, nil
 }

@@ -1,9 +1,9 @@
-// Package fsm is the replicated state machine: keys, leases, sessions, rounds
-// and jobs. It is deterministic. It has no clock, I/O or randomness of its own:
-// whatever it needs of those arrives in log entries.
+// Package fsm is the replicated state machine: keys, leases, sessions, rendezvous rounds and jobs. It is deterministic:
+// it has no clock, I/O or randomness, and gets time and random numbers from log entries. It is not a public API, and
+// may change in any release.
 //
-// Start at [Machine.Apply] for writes and [Machine.Read] for reads. Each kind of
-// state has a package in internal/, and the files here join them.
+// Start at [Machine.Apply] for writes and [Machine.Read] for reads. Each kind of state has a package in internal/, and
+// the files here connect those packages.
 package fsm
 
 import (
@@ -21,23 +21,24 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Machine is one replica. Apply and Restore are for one goroutine at a time;
-// everything else may run beside them.
+// Machine is one replica of the state. Only one goroutine at a time may call Apply or Restore. All other methods are
+// safe to call concurrently with them.
 type Machine struct {
 	// mu is held for a whole entry, so readers see only states between entries.
 	// Scans and snapshots hold it just long enough to freeze the trees.
 	mu    sync.RWMutex
 	state *state
-	// accessVersion is the access table's, to be read without mu.
+	// accessVersion mirrors state.access.Version(), so that it can be read without mu.
 	accessVersion atomic.Uint64
-	// version is the state's, to be read without mu.
+	// version mirrors state.version, so that it can be read without mu.
 	version atomic.Uint32
-	// decoder is Apply's alone.
+	// decoder is used only by Apply.
 	decoder entries.Decoder
 }
 
 type state struct {
 	index, term uint64
+	// incarnation is a random number from the cluster's first entry. It tells this cluster's tokens from any other's.
 	incarnation uint64
 	// version is the cluster version, which decides the rules that Apply follows.
 	version uint32
@@ -50,58 +51,59 @@ type state struct {
 	access     *access.Table
 	rendezvous *rendezvous.Table
 	jobs       *jobs.Table
-	// staged is nil unless an import is under way.
+	// staged is nil unless an import is in progress.
 	staged *stagedImport
-	// members is in the order of ids, and replaced rather than changed.
+	// members and alarms are sorted by member id. Both are copied on write.
 	members []*pb.Member
-	// alarms is in the order of members' ids, and replaced rather than changed.
-	alarms []*pb.Alarm
-	// leapDue is set from a restore until the first entry. See BeginAnew.
-	leapDue bool
+	alarms  []*pb.Alarm
+	// revisionBumpPending is set from a restore until the first entry. See ResetAfterRestore.
+	revisionBumpPending bool
 
-	// leasesExpired is for Tally.
+	// leasesExpired is a metric for Tally. It is not replicated state.
 	leasesExpired int
 
-	// These concern only the entry being applied.
+	// The remaining fields describe only the entry being applied.
 	limits       entryLimits
 	work         *workBudget
 	tokensIssued uint64
 	unixMillis   int64
 	applied      *Applied
-	// caller sent the call being applied, unless stranger says why that is not known.
-	caller   access.Caller
-	stranger *pb.Error
+	// caller sent the call being applied. authErr is set instead if the sender could not be authenticated.
+	caller  access.Caller
+	authErr *pb.Error
 }
 
-// New returns an empty machine.
 func New() *Machine { return &Machine{state: newState()} }
 
 func newState() *state {
-	s := &state{keys: keyspace.New(), leases: lease.NewTable(), sessions: sessions.NewTable(), access: access.NewTable()}
+	s := &state{
+		keys: keyspace.New(), leases: lease.NewTable(), sessions: sessions.NewTable(), access: access.NewTable(),
+	}
 	s.version = 1
 	s.rendezvous = rendezvous.New(rendezvousHost{s})
 	s.jobs = jobs.New(jobsHost{rendezvousHost{s}})
 	return s
 }
 
-// Position is how far a machine has come.
+// Position is the applied index and cluster time of a machine.
 type Position struct {
 	Index      uint64
 	TimeMillis int64
-	// HasDeadlines says that something waits for cluster time to pass.
+	// HasDeadlines is set if anything will expire as cluster time advances.
 	HasDeadlines bool
 }
 
-// Position is cheap enough to ask for each entry.
+// Position is cheap enough to call for each entry.
 func (m *Machine) Position() Position {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	s := m.state
-	return Position{Index: s.index, TimeMillis: s.now, HasDeadlines: s.leases.Len() > 0 || s.rendezvous.HasDeadlines() || s.jobs.HasDeadlines() || s.staged != nil}
+	hasDeadlines := s.leases.Len() > 0 || s.rendezvous.HasDeadlines() || s.jobs.HasDeadlines() || s.staged != nil
+	return Position{Index: s.index, TimeMillis: s.now, HasDeadlines: hasDeadlines}
 }
 
-// Status fills in what the machine knows of a member's status. Its members are
-// those that have published themselves.
+// Status returns the fields of a member's status that the state machine knows. Members lists only the members that have
+// published their URLs.
 func (m *Machine) Status() *pb.Status {
 	m.mu.RLock()
 	defer m.mu.RUnlock()

@@ -16,12 +16,11 @@ type (
 	History = keyspace.History
 )
 
-// Read answers a valid read from the present state. A read that has to wait
-// returns a topic and neither response nor error: ask again once an Applied
-// names that topic.
+// Read answers a valid read from the current state. A read that must block returns only a topic; call Read again once
+// Applied.Topics contains that topic.
 func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, err *pb.Error) {
 	scope := keyrange.ScopeOf(req.GetPrefix())
-	if t := req.GetTxn(); t != nil && !brief(t) {
+	if t := req.GetTxn(); t != nil && !isSmallTxn(t) {
 		response, err = m.scan(scope, req)
 		return response, "", err
 	}
@@ -66,10 +65,10 @@ func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, er
 	return response, "", nil
 }
 
-// brief reports whether a transaction is quick enough to run under the lock.
-func brief(t *pb.Txn) bool {
-	const few = 64
-	if len(t.GetCompares())+len(t.GetSuccess())+len(t.GetFailure()) > few {
+// isSmallTxn reports whether a transaction is cheap enough to run while holding the lock.
+func isSmallTxn(t *pb.Txn) bool {
+	const maxSteps = 64
+	if len(t.GetCompares())+len(t.GetSuccess())+len(t.GetFailure()) > maxSteps {
 		return false
 	}
 	for _, compare := range t.GetCompares() {
@@ -89,20 +88,22 @@ func brief(t *pb.Txn) bool {
 	return true
 }
 
-// oneStep reports whether a transaction is one op, and so within any budget.
-func oneStep(t *pb.Txn) bool {
-	return len(t.GetCompares())+len(t.GetFailure()) == 0 && len(t.GetSuccess()) == 1 && t.GetSuccess()[0].GetTxn() == nil
+// isSingleOp reports whether a transaction has just one op, which the work budget always allows.
+func isSingleOp(t *pb.Txn) bool {
+	return len(t.GetCompares())+len(t.GetFailure()) == 0 && len(t.GetSuccess()) == 1 &&
+		t.GetSuccess()[0].GetTxn() == nil
 }
 
-// scan reads from a frozen view while Apply goes on.
+// scan reads from a frozen view, so that it does not block Apply.
 func (m *Machine) scan(scope keyrange.Scope, req *pb.Request) (*pb.Response, *pb.Error) {
 	m.mu.Lock()
-	view, err := m.state.keys.Freeze(), m.state.checkFence(req.GetFence())
+	view := m.state.keys.Freeze()
+	err := m.state.checkFence(req.GetFence())
 	m.mu.Unlock()
 	if err != nil {
 		return nil, err
 	}
-	if !oneStep(req.GetTxn()) {
+	if !isSingleOp(req.GetTxn()) {
 		if _, err := estimateWork(view, req, readWorkFactor); err != nil {
 			return nil, err
 		}
@@ -114,15 +115,15 @@ func (m *Machine) scan(scope keyrange.Scope, req *pb.Request) (*pb.Response, *pb
 	return &pb.Response{Revision: view.Revision, Txn: result}, nil
 }
 
-// History returns history as it is now; later entries leave it alone.
+// History returns a view of the current history, which later entries do not change.
 func (m *Machine) History() History {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	return m.state.keys.History
 }
 
-// Seen reports whether a stored key already satisfies a wait, and in which
-// version: none, if it is a queue that does.
+// Seen reports whether a key already satisfies a wait, and returns the version that does. The version is nil if the
+// wait is satisfied by a queue.
 func (m *Machine) Seen(key string, wait *pb.Wait) (*Version, bool) {
 	m.mu.RLock()
 	defer m.mu.RUnlock()
@@ -138,12 +139,12 @@ func (m *Machine) Seen(key string, wait *pb.Wait) (*Version, bool) {
 	return nil, wait.GetQueues() && keys.QueueLen(key) > 0
 }
 
-// Satisfies reports whether a version, which may be nil, is what a wait is for.
+// Satisfies reports whether a version of a key, which may be nil, meets a wait's condition.
 func Satisfies(version *Version, wait *pb.Wait) bool {
 	if version == nil || wait.AtLeast == nil {
 		return version != nil
 	}
-	// Each write to the key asks this for each waiter, and a value can be megabytes of digits.
+	// This runs for each waiter on each write to the key, and a value can be megabytes of digits.
 	const maxNumberBytes = 1 << 10
 	value := version.Value()
 	count, ok := txn.LeadingDecimal(value[:min(len(value), maxNumberBytes)])

@@ -23,7 +23,7 @@ func (s *state) checkFence(fence *pb.Token) *pb.Error {
 	return s.rendezvous.CheckFence(fence)
 }
 
-// rendezvousHost lends the rest of the state to the rendezvous table.
+// rendezvousHost implements rendezvous.Host, which gives that table access to the rest of the state.
 type rendezvousHost struct{ *state }
 
 func (h rendezvousHost) Now() int64          { return h.now }
@@ -44,5 +44,4 @@ func (h rendezvousHost) DeletePrefix(prefix string) {
 	h.commit()
 }
 
-// Version is the rendezvous table's.
 func (h rendezvousHost) Version() uint32 { return h.version }

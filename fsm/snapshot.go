@@ -13,7 +13,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Snapshot is the whole state at one index. Apply goes on while it is read.
+// Snapshot is the whole state at one index. Reading it does not block Apply.
 type Snapshot struct {
 	status *pb.Status
 	parts  []iter.Seq[*logpb.Record]
@@ -27,7 +27,7 @@ func (m *Machine) Snapshot() *Snapshot {
 	head := []*logpb.Record{{Record: &logpb.Record_Header{Header: &logpb.Header{
 		AppliedIndex: s.index, AppliedTerm: s.term, Incarnation: s.incarnation, TimeMs: s.now,
 		Revision: s.keys.Revision, CompactedRevision: s.keys.Compacted, ImportedRevision: s.keys.Imported,
-		RestoredRevision: s.keys.Restored, LeapDue: s.leapDue,
+		RestoredRevision: s.keys.Restored, LeapDue: s.revisionBumpPending,
 	}}}}
 	if s.version > 1 {
 		head[0].GetHeader().ClusterVersion = s.version
@@ -44,7 +44,8 @@ func (m *Machine) Snapshot() *Snapshot {
 	}
 	keys := s.keys.Freeze()
 	return &Snapshot{status: s.status(), parts: []iter.Seq[*logpb.Record]{
-		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), s.staged.freeze(), keys.LostRecords(),
+		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), s.staged.freeze(),
+		keys.LostRecords(),
 		s.access.Freeze(),
 		s.jobs.Freeze().Records,
 	}}
@@ -65,21 +66,20 @@ func (s *Snapshot) Save(w io.Writer) error {
 	return snapfile.Write(w, s.status.GetClusterVersion(), s.records)
 }
 
-// Status is what Machine.Status said of the state.
+// Status returns the machine's status at the snapshot's index.
 func (s *Snapshot) Status() *pb.Status { return s.status }
 
-// Hash is equal for equal states in every build, however it words its errors and reasons.
+// Hash is equal for equal states in every build, even if the builds word their errors and reasons differently.
 func (s *Snapshot) Hash() uint64 { return canon.Hash(s.records) }
 
-// HashedStatus is Machine.Status with the hash of the state that it describes.
+// HashedStatus is like Status, but also sets StateHash.
 func (m *Machine) HashedStatus() *pb.Status {
 	snapshot := m.Snapshot()
 	snapshot.status.StateHash = snapshot.Hash()
 	return snapshot.status
 }
 
-// Restore replaces the state with a saved one, unless that would move it
-// backwards. On an error the state is unchanged.
+// Restore replaces the state with a snapshot, unless the snapshot is older. On an error the state is unchanged.
 func (m *Machine) Restore(r io.Reader) error {
 	loader := loader{state: newState()}
 	if err := snapfile.Read(r, MaxVersion, loader.load); err != nil {
@@ -112,8 +112,9 @@ func (l *loader) load(record *logpb.Record) error {
 	switch r := record.GetRecord().(type) {
 	case *logpb.Record_Header:
 		s.index, s.term = r.Header.GetAppliedIndex(), r.Header.GetAppliedTerm()
-		s.incarnation, s.now = r.Header.GetIncarnation(), r.Header.GetTimeMs()
-		s.leapDue = r.Header.GetLeapDue()
+		s.incarnation = r.Header.GetIncarnation()
+		s.now = r.Header.GetTimeMs()
+		s.revisionBumpPending = r.Header.GetLeapDue()
 		if s.version = max(r.Header.GetClusterVersion(), 1); s.version > MaxVersion {
 			return errors.New("its cluster version is above its format")
 		}

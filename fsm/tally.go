@@ -2,8 +2,7 @@ package fsm
 
 import pb "github.com/muster/muster/proto/muster/v1"
 
-// Tally is what a monitor wants to know beyond Status. Its counts of events are
-// no part of the state: they begin again when a snapshot is loaded.
+// Tally holds metrics that Status lacks. Its event counters are not replicated, and reset when a snapshot is loaded.
 type Tally struct {
 	Runs          map[pb.RunState]int
 	RunNodes      int
@@ -11,7 +10,6 @@ type Tally struct {
 	LeasesExpired int
 }
 
-// Tally takes time in proportion to the number of runs.
 func (m *Machine) Tally() Tally {
 	m.mu.RLock()
 	defer m.mu.RUnlock()

@@ -50,7 +50,7 @@ func TestAnEntrysFormatRaisesTheVersionForGood(t *testing.T) {
 	require.True(t, log.Append(&logpb.Entry{}).VersionRaised)
 	log.Version = 1 // a new leader's first entry, written before it had applied the log
 	log.Append(&logpb.Entry{})
-	machine.BeginAnew(0)
+	machine.ResetAfterRestore(0)
 	require.EqualValues(t, 2, machine.Version())
 	require.EqualValues(t, 2, format())
 	require.EqualValues(t, 2, restore(t, save(t, machine)).Version())

@@ -27,7 +27,7 @@ func (s *state) applyCall(call *pb.Call, newSecret uint64) *pb.Reply {
 }
 
 func (s *state) applyRequest(req *pb.Request) *pb.Reply {
-	err := cmp.Or(s.stranger, checks.Validate(req))
+	err := cmp.Or(s.authErr, checks.Validate(req))
 	if err == nil {
 		err = s.authorize(s.caller, req)
 	}
@@ -78,7 +78,7 @@ func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 }
 
 func (s *state) writeTxn(req *pb.Request) (*pb.TxnResult, *pb.Error) {
-	ifUndone, err := s.takeTxnWork(req)
+	rollbackWork, err := s.takeTxnWork(req)
 	if err != nil {
 		return nil, err
 	}
@@ -86,7 +86,8 @@ func (s *state) writeTxn(req *pb.Request) (*pb.TxnResult, *pb.Error) {
 	if s.version >= 2 {
 		share = s.roundShare(req.GetFence())
 	}
-	full, before := s.full(), s.keys.Size()
+	full := s.full()
+	before := s.keys.Size()
 	result, err := txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), req.GetTxn(), s.checkLease)
 	if err == nil && full && s.keys.Size() > before {
 		err = s.noSpace()
@@ -96,7 +97,7 @@ func (s *state) writeTxn(req *pb.Request) (*pb.TxnResult, *pb.Error) {
 	}
 	if err != nil {
 		s.keys.Rollback()
-		s.work.spend(ifUndone)
+		s.work.spend(rollbackWork)
 		return nil, err
 	}
 	s.commit()

@@ -117,7 +117,7 @@ func (s *Survivor) Recover() (cluster uint64, err error) {
 	identity.ClusterID = rand.Uint64() | 1
 	identity.Members = []disk.Member{{ID: identity.MemberID, Name: s.Self.Name, PeerURLs: s.Self.URLs}}
 	s.machine.Reconfigure(s.LastIndex+1, nil)
-	s.machine.BeginAnew(0)
+	s.machine.ResetAfterRestore(0)
 	return identity.ClusterID, rewrite(s.store, disk.Recover, identity, s.machine)
 }
 

@@ -84,8 +84,8 @@ func lackingCode(jobs []*pb.JobSpec, code []backup.Archive) (ids []string) {
 // The cluster's id depends on the file too. So the old cluster's members are
 // refused, and so is one that was restored from another file, or not at all.
 func Restore(config Config, options RestoreOptions) (restored Backup, cluster uint64, err error) {
-	if options.RevisionLeap < 0 || options.RevisionLeap > fsm.MaxLeap {
-		return restored, 0, fmt.Errorf("the revision can be raised by 1 to %d", int64(fsm.MaxLeap))
+	if options.RevisionLeap < 0 || options.RevisionLeap > fsm.MaxRevisionBump {
+		return restored, 0, fmt.Errorf("the revision can be raised by 1 to %d", int64(fsm.MaxRevisionBump))
 	}
 	identity, err := config.identity()
 	if err != nil {
@@ -100,7 +100,7 @@ func Restore(config Config, options RestoreOptions) (restored Backup, cluster ui
 	if err != nil {
 		return restored, 0, errors.Join(err, undo())
 	}
-	machine.BeginAnew(options.RevisionLeap)
+	machine.ResetAfterRestore(options.RevisionLeap)
 	// The hash, unlike the file's digest, also tells apart leaps, and versions of muster that restore differently.
 	hash := machine.Snapshot().Hash()
 	identity.ClusterID = digest("restored", []string{fmt.Sprint(identity.ClusterID, restored.Digest, hash)})

@@ -11,20 +11,20 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Caller is who sent a request. The zero Caller is nobody, and may do nothing.
-// Its methods return nil for what is allowed, and need the table's lock.
+// Caller is the sender of a request. The zero Caller has no permissions. Methods that check a permission return nil if
+// it is held. The table's lock must be held while they run.
 type Caller struct {
 	user *user
-	// trusted is a member, or anyone while authentication is off.
+	// trusted is set for a cluster member, and for anyone while authentication is off.
 	trusted bool
-	// passwordRevision is that of the login, if the caller came with a token.
+	// passwordRevision identifies the password that the caller logged in with. It is zero without a token.
 	passwordRevision uint64
-	// confinement is the only part of the keyspace that a confined caller can use.
+	// If confined is set, the caller can use only the keys within confinement.
 	confined    bool
 	confinement keyrange.Scope
 }
 
-// Identify finds who a principal is.
+// Identify authenticates a principal.
 func (t *Table) Identify(p *logpb.Principal) (Caller, *pb.Error) {
 	switch {
 	case !t.enabled || p.GetMember():
@@ -46,13 +46,13 @@ func (t *Table) Identify(p *logpb.Principal) (Caller, *pb.Error) {
 
 var (
 	errBadToken = failure(pb.Code_CODE_UNAUTHENTICATED, pb.AuthFailure_AUTH_FAILURE_BAD_TOKEN,
-		"the token is not valid, or no longer: log in again")
+		"the token is not valid or has expired: log in again")
 	errNoCredential = failure(pb.Code_CODE_UNAUTHENTICATED, pb.AuthFailure_AUTH_FAILURE_NO_CREDENTIAL,
 		"authentication is on, and the call names no user: give a user and password, or a client certificate")
 )
 
-// Reidentify is Identify for a call that was admitted as earlier and is still
-// open. It outlasts its token, but not its user's password.
+// Reidentify is Identify for a call that is still open and was already authenticated as earlier. Such a call stays
+// valid after its token expires, but not after its user's password changes.
 func (t *Table) Reidentify(p *logpb.Principal, earlier Caller) (Caller, *pb.Error) {
 	if t.enabled && earlier.passwordRevision != 0 {
 		if u := t.users[earlier.Name()]; u != nil && u.record.GetPasswordRevision() == earlier.passwordRevision {
@@ -62,13 +62,13 @@ func (t *Table) Reidentify(p *logpb.Principal, earlier Caller) (Caller, *pb.Erro
 	return t.Identify(p)
 }
 
-// Confine returns the caller cut down to a prefix's keys and its own teams' jobs.
+// Confine returns the caller restricted to the keys under prefix and to its own teams' jobs.
 func (c Caller) Confine(prefix []byte) Caller {
 	c.confined, c.confinement = true, keyrange.ScopeOf(prefix)
 	return c
 }
 
-// Name is empty for a member, and while authentication is off.
+// Name returns the user's name. It is empty for a cluster member, and while authentication is off.
 func (c Caller) Name() string {
 	if c.user == nil {
 		return ""
@@ -76,7 +76,7 @@ func (c Caller) Name() string {
 	return c.user.record.GetName()
 }
 
-// Owner marks the leases that the caller grants. It is zero if Name is empty.
+// Owner returns the id that is recorded on the leases that the caller grants. It is zero if Name is empty.
 func (c Caller) Owner() uint64 {
 	switch {
 	case c.user == nil:
@@ -102,13 +102,14 @@ func (c Caller) rights() *rights {
 	return &c.user.rights
 }
 
-// Denied is the refusal of something that the caller may not do.
+// Denied returns a PERMISSION_DENIED error. The format describes what the caller may not do.
 func (c Caller) Denied(format string, args ...any) *pb.Error {
 	who := fmt.Sprintf("user %q", c.Name())
 	if c.confined {
 		who = fmt.Sprintf("a caller that acts as %s below %.256q", who, c.confinement)
 	}
-	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "permission denied: %s may not %s", who, fmt.Sprintf(format, args...))
+	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "permission denied: %s may not %s",
+		who, fmt.Sprintf(format, args...))
 }
 
 func (c Caller) require(held bool, format string, args ...any) *pb.Error {
@@ -118,39 +119,39 @@ func (c Caller) require(held bool, format string, args ...any) *pb.Error {
 	return c.Denied(format, args...)
 }
 
-// Root allows only root.
+// Root requires the root role.
 func (c Caller) Root() *pb.Error { return c.require(false, `do this, which needs the role "root"`) }
 
-// Agent allows running jobs on a node.
+// Agent requires the permission to run jobs on a node.
 func (c Caller) Agent() *pb.Error {
 	return c.require(!c.confined && c.rights().agent, `act for a node, which needs the permission "agent"`)
 }
 
-// Nodes allows operating the nodes.
+// Nodes requires the permission to operate nodes.
 func (c Caller) Nodes() *pb.Error {
 	return c.require(!c.confined && c.rights().nodes, `operate nodes, which needs the permission "nodes"`)
 }
 
-// Jobs allows using a team's jobs.
+// Jobs requires the permission to use a team's jobs.
 func (c Caller) Jobs(team string) *pb.Error {
-	return c.require(c.InTeam(team), `use the jobs of team %.256q, which needs the permission "jobs" for that team`, team)
+	return c.require(c.InTeam(team),
+		`use the jobs of team %.256q, which needs the permission "jobs" for that team`, team)
 }
 
-// InTeam is Jobs for a long list: it words no refusal.
+// InTeam is like Jobs, but builds no error, so it is cheap enough to filter a long list.
 func (c Caller) InTeam(team string) bool { return c.rights().teams[team] || c.IsRoot() }
 
-// AnyJobs allows whoever may use some team's jobs.
+// AnyJobs requires the permission to use the jobs of at least one team.
 func (c Caller) AnyJobs() *pb.Error {
 	return c.require(len(c.rights().teams) > 0, `use jobs, which needs the permission "jobs" for a team`)
 }
 
-// Read allows reading every key in a range.
+// Read requires read access to every key in a range.
 func (c Caller) Read(keys keyrange.Range) *pb.Error { return c.use("read", c.rights().read, keys) }
 
-// Write allows writing every key in a range.
+// Write requires write access to every key in a range.
 func (c Caller) Write(keys keyrange.Range) *pb.Error { return c.use("write", c.rights().write, keys) }
 
-// ReadWrite allows both.
 func (c Caller) ReadWrite(keys keyrange.Range) *pb.Error {
 	if err := c.Write(keys); err != nil {
 		return err
@@ -158,7 +159,7 @@ func (c Caller) ReadWrite(keys keyrange.Range) *pb.Error {
 	return c.Read(keys)
 }
 
-func (c Caller) use(verb string, permitted cover, keys keyrange.Range) *pb.Error {
+func (c Caller) use(verb string, permitted rangeSet, keys keyrange.Range) *pb.Error {
 	inside := !c.confined || within(keys, c.confinement.All())
 	switch {
 	case c.trusted || (inside && (c.rights().root || permitted.contains(keys))):
@@ -168,12 +169,12 @@ func (c Caller) use(verb string, permitted cover, keys keyrange.Range) *pb.Error
 	case keys.Start == "" && keys.End == "":
 		return c.Denied("%s the whole keyspace; give a prefix", verb)
 	case keys.IsPrefix():
-		return c.Denied("%s all that begins with %.256q", verb, keys.Start)
+		return c.Denied("%s all keys that begin with %.256q", verb, keys.Start)
 	}
-	return c.Denied("%s all from %.256q to %.256q", verb, keys.Start, keys.End)
+	return c.Denied("%s all keys from %.256q to %.256q", verb, keys.Start, keys.End)
 }
 
-// Has allows a caller that has a permission.
+// Has requires the given permission.
 func (c Caller) Has(p *pb.Permission) *pb.Error {
 	keys := keyrange.Scope("").Range(p.GetKey(), p.GetEnd())
 	switch p.GetKind() {

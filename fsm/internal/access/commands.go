@@ -24,7 +24,7 @@ const (
 	maxPermittedBytes = 4 << 10 // of a permission's key or end
 )
 
-// Apply carries out a command. An error changes nothing.
+// Apply runs an auth command. If it returns an error, nothing has changed.
 func (t *Table) Apply(cmd *pb.AuthCommand) *pb.Error {
 	t.revision++
 	err := t.apply(cmd)
@@ -43,7 +43,7 @@ func (t *Table) apply(cmd *pb.AuthCommand) *pb.Error {
 		return t.enable()
 	case pb.AuthCommand_ACTION_DISABLE:
 		t.enabled = false
-		t.EndTokens()
+		t.RevokeAllTokens()
 		return nil
 	case pb.AuthCommand_ACTION_ADD_USER:
 		return t.addUser(cmd.GetUser(), cmd.GetPasswordHash())
@@ -72,7 +72,8 @@ func conflict(reason pb.AuthFailure, format string, args ...any) *pb.Error {
 }
 
 func errRootNeeded() *pb.Error {
-	return conflict(pb.AuthFailure_AUTH_FAILURE_ROOT_NEEDED, `while authentication is on, the user "root" must exist and hold the role "root"`)
+	return conflict(pb.AuthFailure_AUTH_FAILURE_ROOT_NEEDED,
+		`while authentication is on, the user "root" must exist and hold the role "root"`)
 }
 
 func checkName(what, name string, empty pb.AuthFailure) *pb.Error {
@@ -80,7 +81,8 @@ func checkName(what, name string, empty pb.AuthFailure) *pb.Error {
 	case name == "":
 		return failure(pb.Code_CODE_INVALID, empty, "the %s's name is empty", what)
 	case len(name) > maxNameBytes || !utf8.ValidString(name) || strings.ContainsFunc(name, checks.IsControl):
-		return pb.Errorf(pb.Code_CODE_INVALID, "a %s's name must be at most %d bytes of printable text", what, maxNameBytes)
+		return pb.Errorf(pb.Code_CODE_INVALID, "a %s's name must be at most %d bytes of printable text",
+			what, maxNameBytes)
 	}
 	return nil
 }
@@ -95,9 +97,11 @@ func checkRoom(what string, count, limit int) *pb.Error {
 func (t *Table) enable() *pb.Error {
 	switch root := t.users[Root]; {
 	case root == nil:
-		return conflict(pb.AuthFailure_AUTH_FAILURE_NO_ROOT_USER, `add the user "root" before turning authentication on`)
+		return conflict(pb.AuthFailure_AUTH_FAILURE_NO_ROOT_USER,
+			`add the user "root" before turning authentication on`)
 	case !root.holds(Root):
-		return conflict(pb.AuthFailure_AUTH_FAILURE_NO_ROOT_ROLE, `grant the role "root" to the user "root" before turning authentication on`)
+		return conflict(pb.AuthFailure_AUTH_FAILURE_NO_ROOT_ROLE,
+			`grant the role "root" to the user "root" before turning authentication on`)
 	}
 	t.enabled = true
 	return nil
@@ -107,7 +111,8 @@ func (t *Table) addUser(name string, hash []byte) *pb.Error {
 	if t.users[name] != nil {
 		return conflict(pb.AuthFailure_AUTH_FAILURE_USER_EXISTS, "the user %q already exists", name)
 	}
-	if err := cmp.Or(checkName("user", name, pb.AuthFailure_AUTH_FAILURE_EMPTY_USER), checkRoom("users", len(t.users), maxUsers)); err != nil {
+	if err := cmp.Or(checkName("user", name, pb.AuthFailure_AUTH_FAILURE_EMPTY_USER),
+		checkRoom("users", len(t.users), maxUsers)); err != nil {
 		return err
 	}
 	t.users[name] = &user{record: &logpb.AccessRecord_User{
@@ -140,7 +145,7 @@ func (t *Table) setPassword(name string, hash []byte) *pb.Error {
 
 func (t *Table) grantRole(name, role string) *pb.Error {
 	u, err := t.findUser(name)
-	if err == nil && role != Root { // which need not have been added
+	if err == nil && role != Root { // the root role exists without being added
 		_, err = t.findRole(role)
 	}
 	if err != nil || u.holds(role) {
@@ -152,7 +157,7 @@ func (t *Table) grantRole(name, role string) *pb.Error {
 	u.record = proto.CloneOf(u.record)
 	u.record.Roles = append(u.record.Roles, strings.Clone(role))
 	slices.Sort(u.record.Roles)
-	t.derive(u)
+	t.computeRights(u)
 	return nil
 }
 
@@ -164,23 +169,25 @@ func (t *Table) revokeRole(name, role string) *pb.Error {
 	case t.enabled && name == Root && role == Root:
 		return errRootNeeded()
 	case !u.holds(role):
-		return failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_ROLE_NOT_HELD, "the user %q does not hold the role %.256q", name, role)
+		return failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_ROLE_NOT_HELD,
+			"the user %q does not hold the role %.256q", name, role)
 	}
-	t.withdraw(u, role)
+	t.removeRoleFromUser(u, role)
 	return nil
 }
 
-func (t *Table) withdraw(u *user, role string) {
+func (t *Table) removeRoleFromUser(u *user, role string) {
 	u.record = proto.CloneOf(u.record)
 	u.record.Roles = slices.DeleteFunc(u.record.Roles, func(held string) bool { return held == role })
-	t.derive(u)
+	t.computeRights(u)
 }
 
 func (t *Table) addRole(name string) *pb.Error {
 	if t.roles[name] != nil {
 		return conflict(pb.AuthFailure_AUTH_FAILURE_ROLE_EXISTS, "the role %q already exists", name)
 	}
-	if err := cmp.Or(checkName("role", name, pb.AuthFailure_AUTH_FAILURE_EMPTY_ROLE), checkRoom("roles", len(t.roles), maxRoles)); err != nil {
+	if err := cmp.Or(checkName("role", name, pb.AuthFailure_AUTH_FAILURE_EMPTY_ROLE),
+		checkRoom("roles", len(t.roles), maxRoles)); err != nil {
 		return err
 	}
 	t.roles[name] = &pb.Role{Name: strings.Clone(name)}
@@ -195,9 +202,9 @@ func (t *Table) deleteRole(name string) *pb.Error {
 		return err
 	}
 	delete(t.roles, name)
-	for _, u := range t.users { // in any order: each is changed by itself
+	for _, u := range t.users { // map order is harmless: users are independent
 		if u.holds(name) {
-			t.withdraw(u, name)
+			t.removeRoleFromUser(u, name)
 		}
 	}
 	return nil
@@ -208,7 +215,7 @@ func (t *Table) grantPermission(name string, p *pb.Permission) *pb.Error {
 	if err = cmp.Or(checkPermission(p), err); err != nil {
 		return err
 	}
-	permissions := without(role, p)
+	permissions := permissionsExcept(role, p)
 	if err := checkRoom("permissions in this role", len(permissions), maxPermissions); err != nil {
 		return err
 	}
@@ -222,9 +229,10 @@ func (t *Table) revokePermission(name string, p *pb.Permission) *pb.Error {
 	if err != nil {
 		return err
 	}
-	permissions := without(role, p)
+	permissions := permissionsExcept(role, p)
 	if len(permissions) == len(role.GetPermissions()) {
-		return failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_PERMISSION_NOT_HELD, "the role %q does not have that permission", name)
+		return failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_PERMISSION_NOT_HELD,
+			"the role %q does not have that permission", name)
 	}
 	t.setPermissions(role, permissions)
 	return nil
@@ -232,19 +240,21 @@ func (t *Table) revokePermission(name string, p *pb.Permission) *pb.Error {
 
 func (t *Table) setPermissions(role *pb.Role, permissions []*pb.Permission) {
 	t.roles[role.GetName()] = &pb.Role{Name: role.GetName(), Permissions: permissions}
-	for _, u := range t.users { // in any order: each is changed by itself
+	for _, u := range t.users { // map order is harmless: users are independent
 		if u.holds(role.GetName()) {
-			t.derive(u)
+			t.computeRights(u)
 		}
 	}
 }
 
-// without returns a role's permissions but for the one on p's subject.
-func without(role *pb.Role, p *pb.Permission) []*pb.Permission {
-	return slices.DeleteFunc(slices.Clone(role.GetPermissions()), func(held *pb.Permission) bool { return compareSubjects(held, p) == 0 })
+// permissionsExcept returns a role's permissions without the one that has the same subject as p.
+func permissionsExcept(role *pb.Role, p *pb.Permission) []*pb.Permission {
+	return slices.DeleteFunc(slices.Clone(role.GetPermissions()), func(held *pb.Permission) bool {
+		return compareSubjects(held, p) == 0
+	})
 }
 
-// compareSubjects orders permissions by what they are about. Reading and writing are not told apart.
+// compareSubjects orders permissions by what they apply to. It treats read and write on the same keys as equal.
 func compareSubjects(a, b *pb.Permission) int {
 	subject := func(p *pb.Permission) pb.Permission_Kind {
 		if p.OnKeys() {
@@ -253,7 +263,8 @@ func compareSubjects(a, b *pb.Permission) int {
 		return p.GetKind()
 	}
 	return cmp.Or(
-		cmp.Compare(subject(a), subject(b)), bytes.Compare(a.GetKey(), b.GetKey()), bytes.Compare(a.GetEnd(), b.GetEnd()),
+		cmp.Compare(subject(a), subject(b)), bytes.Compare(a.GetKey(), b.GetKey()),
+		bytes.Compare(a.GetEnd(), b.GetEnd()),
 		cmp.Compare(a.GetTeam(), b.GetTeam()),
 	)
 }

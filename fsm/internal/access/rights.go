@@ -12,14 +12,14 @@ import (
 // jobKeys is where agents keep the rounds and ports of the jobs they run.
 var jobKeys = keyrange.Scope("muster/jobs/").All()
 
-// rights is the sum of a user's roles.
+// rights is the union of the permissions of a user's roles.
 type rights struct {
 	root, agent, nodes bool
 	teams              map[string]bool
-	read, write        cover
+	read, write        rangeSet
 }
 
-func (t *Table) derive(u *user) {
+func (t *Table) computeRights(u *user) {
 	r := rights{root: u.holds(Root), teams: map[string]bool{}}
 	for _, role := range u.record.GetRoles() {
 		for _, p := range t.roles[role].GetPermissions() {
@@ -42,14 +42,15 @@ func (r *rights) add(p *pb.Permission) {
 	case pb.Permission_KIND_JOBS:
 		r.teams[p.GetTeam()] = true
 	case pb.Permission_KIND_AGENT:
-		r.agent, r.read, r.write = true, append(r.read, jobKeys), append(r.write, jobKeys)
+		r.agent = true
+		r.read, r.write = append(r.read, jobKeys), append(r.write, jobKeys)
 	case pb.Permission_KIND_NODES:
 		r.nodes = true
 	}
 }
 
-// cover is a set of keys. Once merged, its ranges are in order and do not touch.
-type cover []keyrange.Range
+// rangeSet is a set of keys. Once merged, its ranges are sorted and do not touch.
+type rangeSet []keyrange.Range
 
 func halfOpen(r keyrange.Range) keyrange.Range {
 	const leastKey = "\x00" // no key is empty
@@ -62,9 +63,9 @@ func halfOpen(r keyrange.Range) keyrange.Range {
 	return r
 }
 
-func (c cover) merged() cover {
+func (c rangeSet) merged() rangeSet {
 	slices.SortFunc(c, func(a, b keyrange.Range) int { return cmp.Compare(a.Start, b.Start) })
-	var merged cover
+	var merged rangeSet
 	for _, r := range c {
 		switch last := len(merged) - 1; {
 		case last < 0 || (merged[last].End != "" && merged[last].End < r.Start):
@@ -76,7 +77,7 @@ func (c cover) merged() cover {
 	return merged
 }
 
-func (c cover) contains(r keyrange.Range) bool {
+func (c rangeSet) contains(r keyrange.Range) bool {
 	i := sort.Search(len(c), func(i int) bool { return c[i].Start > r.Start }) - 1
 	return i >= 0 && within(r, c[i])
 }

@@ -8,7 +8,7 @@ import (
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 )
 
-// Freeze returns the table's records as they are now. Its cost does not grow with the tokens.
+// Freeze returns the table's current snapshot records. Its cost does not grow with the number of tokens.
 func (t *Table) Freeze() iter.Seq[*logpb.Record] {
 	var head []*logpb.AccessRecord
 	if t.revision > 1 {
@@ -46,13 +46,14 @@ func (t *Table) Freeze() iter.Seq[*logpb.Record] {
 func (t *Table) Load(record *logpb.AccessRecord) error {
 	switch r := record.GetRecord().(type) {
 	case *logpb.AccessRecord_Settings_:
-		t.enabled, t.revision = r.Settings.GetEnabled(), r.Settings.GetRevision()
+		t.enabled = r.Settings.GetEnabled()
+		t.revision = r.Settings.GetRevision()
 	case *logpb.AccessRecord_Role:
 		t.roles[r.Role.GetName()] = r.Role
 	case *logpb.AccessRecord_User_:
 		u := &user{record: r.User}
 		t.users[r.User.GetName()] = u
-		t.derive(u)
+		t.computeRights(u)
 	case *logpb.AccessRecord_Token:
 		u := t.users[r.Token.GetUser()]
 		if u == nil || len(r.Token.GetDigest()) != sha256.Size {

@@ -1,5 +1,5 @@
-// Package access holds users, roles and tokens, and says who a caller is and
-// what permissions that user has. What each request needs is up to fsm.
+// Package access holds users, roles and tokens. It authenticates callers and checks their permissions. Package fsm
+// decides which permissions each request needs.
 package access
 
 import (
@@ -13,8 +13,8 @@ import (
 // Root names the user that must exist, and the role that may do everything.
 const Root = "root"
 
-// Table has no lock of its own. Records and roles are replaced rather than
-// changed, since snapshots and responses share them.
+// Table is not safe for concurrent use. Records and roles are copied on write, since snapshots and responses share
+// them.
 type Table struct {
 	enabled  bool
 	revision uint64
@@ -31,15 +31,13 @@ type user struct {
 	tokens []token
 }
 
-// NewTable returns a table with authentication off.
 func NewTable() *Table {
 	return &Table{revision: 1, users: map[string]*user{}, roles: map[string]*pb.Role{}, tokens: map[digest]*user{}}
 }
 
-// Enabled reports whether authentication is on.
 func (t *Table) Enabled() bool { return t.enabled }
 
-// Version is zero while authentication is off, and otherwise differs after each command.
+// Version is zero while authentication is off. Otherwise it changes with each auth command.
 func (t *Table) Version() uint64 {
 	if !t.enabled {
 		return 0
@@ -47,8 +45,7 @@ func (t *Table) Version() uint64 {
 	return t.revision
 }
 
-// Password returns a user's hash, which is empty if there is no such user or
-// password, and the revision that set it.
+// Password returns a user's password hash and the revision that set it. The hash is empty if there is none.
 func (t *Table) Password(name string) (hash []byte, revision uint64) {
 	if u := t.users[name]; u != nil {
 		return u.record.GetPasswordHash(), u.record.GetPasswordRevision()
@@ -56,7 +53,7 @@ func (t *Table) Password(name string) (hash []byte, revision uint64) {
 	return nil, 0
 }
 
-// Query answers q, whose permission has been checked.
+// Query answers q. The caller must already have checked its permission.
 func (t *Table) Query(q *pb.AuthQuery) (*pb.AuthResult, *pb.Error) {
 	result := &pb.AuthResult{Enabled: t.enabled, Revision: t.revision}
 	switch q := q.GetQuery().(type) {
@@ -82,7 +79,7 @@ func (t *Table) Query(q *pb.AuthQuery) (*pb.AuthResult, *pb.Error) {
 	return result, nil
 }
 
-// Describe returns a caller's own user and roles. A confined caller has none to show.
+// Describe returns a caller's own user and roles, or nothing for a confined caller.
 func (t *Table) Describe(who Caller) (users []*pb.User, roles []*pb.Role) {
 	if who.user == nil || who.confined {
 		return nil, nil
@@ -105,7 +102,9 @@ func byName[V any](named map[string]V) []V {
 }
 
 func (u *user) describe() *pb.User {
-	return &pb.User{Name: u.record.GetName(), Roles: u.record.GetRoles(), NoPassword: len(u.record.GetPasswordHash()) == 0}
+	return &pb.User{
+		Name: u.record.GetName(), Roles: u.record.GetRoles(), NoPassword: len(u.record.GetPasswordHash()) == 0,
+	}
 }
 
 func (u *user) holds(role string) bool { return slices.Contains(u.record.GetRoles(), role) }
@@ -114,14 +113,16 @@ func (t *Table) findUser(name string) (*user, *pb.Error) {
 	if u := t.users[name]; u != nil {
 		return u, nil
 	}
-	return nil, failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_NO_SUCH_USER, "there is no user %.256q", name)
+	return nil, failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_NO_SUCH_USER,
+		"there is no user %.256q", name)
 }
 
 func (t *Table) findRole(name string) (*pb.Role, *pb.Error) {
 	if role := t.roles[name]; role != nil {
 		return role, nil
 	}
-	return nil, failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_NO_SUCH_ROLE, "there is no role %.256q", name)
+	return nil, failure(pb.Code_CODE_NOT_FOUND, pb.AuthFailure_AUTH_FAILURE_NO_SUCH_ROLE,
+		"there is no role %.256q", name)
 }
 
 func failure(code pb.Code, reason pb.AuthFailure, format string, args ...any) *pb.Error {

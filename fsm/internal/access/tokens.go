@@ -9,7 +9,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Past either limit, a login ends the same user's oldest token.
+// At either limit, a login revokes the same user's oldest token.
 const (
 	maxTokensOfUser = 1 << 16
 	maxTokens       = 1 << 20
@@ -22,19 +22,21 @@ type token struct {
 	expiresUnix int64
 }
 
-// Issue records a login, unless the password has changed since it was checked.
-// A repeat does nothing.
+// Issue records a login's token, unless the password has changed since it was checked. It is idempotent.
 func (t *Table) Issue(issued *logpb.IssuedToken) *pb.Error {
 	u := t.users[issued.GetUser()]
 	switch {
 	case !t.enabled:
 		return checks.ErrAuthOff
-	case u == nil || u.record.GetPasswordRevision() != issued.GetPasswordRevision() || len(issued.GetDigest()) != sha256.Size:
+	case u == nil || u.record.GetPasswordRevision() != issued.GetPasswordRevision() ||
+		len(issued.GetDigest()) != sha256.Size:
 		return checks.ErrWrongPassword
 	case t.tokens[digest(issued.GetDigest())] != nil:
 		return nil
 	}
-	t.dropTokens(u, sort.Search(len(u.tokens), func(i int) bool { return u.tokens[i].expiresUnix > issued.GetIssuedUnix() }))
+	t.dropTokens(u, sort.Search(len(u.tokens), func(i int) bool {
+		return u.tokens[i].expiresUnix > issued.GetIssuedUnix()
+	}))
 	if len(u.tokens) >= maxTokensOfUser || (len(t.tokens) >= maxTokens && len(u.tokens) > 0) {
 		t.dropTokens(u, 1)
 	}
@@ -44,10 +46,11 @@ func (t *Table) Issue(issued *logpb.IssuedToken) *pb.Error {
 
 func (t *Table) addToken(u *user, issued *logpb.IssuedToken) {
 	added := token{digest(issued.GetDigest()), issued.GetExpiresUnix()}
-	if len(u.tokens) > 0 { // members' clocks differ, and the order must hold
+	if len(u.tokens) > 0 { // members' clocks differ, but tokens must stay sorted by expiry
 		added.expiresUnix = max(added.expiresUnix, u.tokens[len(u.tokens)-1].expiresUnix)
 	}
-	u.tokens, t.tokens[added.digest] = append(u.tokens, added), u
+	u.tokens = append(u.tokens, added)
+	t.tokens[added.digest] = u
 }
 
 func (t *Table) dropTokens(u *user, oldest int) {
@@ -59,8 +62,7 @@ func (t *Table) dropTokens(u *user, oldest int) {
 	}
 }
 
-// EndTokens makes everyone log in again.
-func (t *Table) EndTokens() {
+func (t *Table) RevokeAllTokens() {
 	for _, u := range t.users {
 		t.dropTokens(u, len(u.tokens))
 	}

@@ -1,14 +1,14 @@
-// Package canon hashes and measures state in a form that every build agrees on.
-// Members of different builds compare the hashes, and spend budgets by the sizes.
+// Package canon hashes and measures state in a canonical form that every build agrees on. Members of different builds
+// compare the hashes, and charge the sizes to their budgets.
 //
-// A message's encoding would not do: protobuf leaves the order of fields and of
-// map entries to the encoder, and Apply's sentences may be reworded. The form is:
+// The protobuf encoding is not suitable: it leaves the order of fields and map entries to the encoder, and it includes
+// human-readable text ("prose") that a later build may reword. The canonical form is:
 //
 //	message        for each field that is set, by rising number: the number, the value; then 0
 //	list           the count, the values
 //	map            the count, then keys and values in the order of the keys as text
 //	string, bytes  the length, the bytes
-//	prose          nothing, so only whether there is any counts
+//	prose          nothing, so only its presence counts
 //
 // All numbers are varints of their 64-bit two's complement. A field that a later
 // build adds changes nothing while it is unset.
@@ -27,12 +27,12 @@ import (
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 )
 
-// ProseBytes is what a piece of prose counts for, whatever its length. Apply
-// enforces it, so changing it changes what an old log means.
+// ProseBytes is the size charged for a prose field, whatever its length. Apply uses it, so changing it changes how old
+// logs replay.
 const ProseBytes = 1 << 10
 
-// prose has the fields whose words Apply chooses. It may ask whether one is
-// empty, and must decide nothing else by it.
+// prose lists the human-readable fields that Apply writes. Apply may test whether one is empty, but must not otherwise
+// depend on its text.
 var prose = map[protoreflect.FullName]bool{
 	"muster.log.v1.BarrierRecord.failure":     true,
 	"muster.log.v1.NodeRecord.benched":        true,
@@ -56,11 +56,11 @@ var prose = map[protoreflect.FullName]bool{
 	"muster.v1.RunNode.reason":                true,
 }
 
-// published is left out of the form. A member publishes it while others are still of a build that does not know
-// it. Those keep it in their state and snapshots, as an unknown field, but do not hash it.
-const published protoreflect.FullName = "muster.v1.Member.max_version"
+// unhashedField is left out of the canonical form. A member publishes it while others may still run a build that does
+// not know it. Those keep it in their state and snapshots as an unknown field, but do not hash it.
+const unhashedField protoreflect.FullName = "muster.v1.Member.max_version"
 
-// Hash is the XXH64 of the records' forms.
+// Hash returns the XXH64 of the records' canonical forms.
 func Hash(records iter.Seq[*logpb.Record]) uint64 {
 	f := form{digest: xxhash.New()}
 	for record := range records {
@@ -69,7 +69,7 @@ func Hash(records iter.Seq[*logpb.Record]) uint64 {
 	return f.digest.Sum64()
 }
 
-// Size is the length of a message's form, and ProseBytes for each piece of prose.
+// Size returns the length of a message's canonical form, plus ProseBytes for each prose field.
 func Size(message proto.Message) int {
 	var f form
 	f.message(message.ProtoReflect())
@@ -101,7 +101,7 @@ func (f *form) bytes(data []byte) {
 func (f *form) message(message protoreflect.Message) {
 	fields := make([]protoreflect.FieldDescriptor, 0, 16)
 	for all, i := message.Descriptor().Fields(), 0; i < all.Len(); i++ {
-		if message.Has(all.Get(i)) && all.Get(i).FullName() != published {
+		if message.Has(all.Get(i)) && all.Get(i).FullName() != unhashedField {
 			fields = append(fields, all.Get(i))
 		}
 	}

@@ -105,7 +105,7 @@ func sample(field protoreflect.FieldDescriptor, n int) protoreflect.Value {
 func TestEveryFieldCountsButTheWordsOfProse(t *testing.T) {
 	for _, p := range everyPath() {
 		unset, one, other := p.record(0), p.record(1), p.record(2)
-		if p.last().FullName() == published {
+		if p.last().FullName() == unhashedField {
 			assert.Equal(t, hashOf(unset), hashOf(one), "a member of the first release does not hash %s", p)
 			continue
 		}

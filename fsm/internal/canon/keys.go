@@ -2,8 +2,7 @@ package canon
 
 import logpb "github.com/muster/muster/proto/muster/log/v1"
 
-// record gives what message does. Keys and their history come by the million, so
-// they are written without reflection.
+// record is equivalent to message. There can be millions of keys and changes, so it writes those without reflection.
 func (f *form) record(record *logpb.Record) {
 	switch r := record.GetRecord().(type) {
 	case *logpb.Record_Key:

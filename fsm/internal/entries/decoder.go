@@ -1,6 +1,6 @@
-// Package entries decodes log entries. Every member decodes every write, and
-// most are a transaction of one op, which the generated code would spread over
-// a dozen allocations. Here those are decoded into messages that are used again.
+// Package entries decodes log entries with few allocations. Every member decodes every write, and most writes are a
+// transaction of one op, which costs the generated code a dozen allocations. This package decodes those into reused
+// messages.
 package entries
 
 import (
@@ -10,7 +10,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// The fields on the way from an entry down to a put's value.
+// The numbers of the protobuf fields on the path from an entry down to a put's value.
 const (
 	entryBatches  = 2
 	batchCommands = 3
@@ -22,18 +22,17 @@ const (
 	putValue      = 2
 )
 
-// maxReused bounds the commands whose messages a Decoder keeps.
+// maxReused limits how many commands' messages a Decoder keeps for reuse.
 const maxReused = 2048
 
-// Decoder is for one goroutine at a time.
+// Decoder is not safe for concurrent use.
 type Decoder struct {
 	reused []*oneOp
 	inUse  int
 }
 
-// Decode gives what the generated code would, with the batches apart from their
-// entry. A command that holds a transaction may refer to data, and is valid only
-// until Release; its fence and its strings may be kept.
+// Decode gives the same result as the generated code, but returns the batches separately from the entry. A command that
+// holds a transaction may alias data and is valid only until Release, though its fence and strings may be kept.
 func (d *Decoder) Decode(data []byte) (*logpb.Entry, []*logpb.Batch, error) {
 	entry := &logpb.Entry{}
 	var batches []*logpb.Batch
@@ -49,7 +48,7 @@ func (d *Decoder) Decode(data []byte) (*logpb.Entry, []*logpb.Batch, error) {
 	return entry, batches, err
 }
 
-// Release takes back what Decode has returned.
+// Release makes the messages that Decode returned available for reuse.
 func (d *Decoder) Release() {
 	for _, o := range d.reused[:d.inUse] {
 		*o = oneOp{}
@@ -73,7 +72,7 @@ func (d *Decoder) command(data []byte) (*logpb.Command, error) {
 	return command, command.UnmarshalVT(data)
 }
 
-// oneOp has room for all the messages of a command of one op.
+// oneOp holds, in one allocation, all the messages of a command whose transaction has one op.
 type oneOp struct {
 	command  logpb.Command
 	callBody logpb.Command_Call
@@ -90,13 +89,13 @@ type oneOp struct {
 	prefix, key [64]byte
 }
 
-// decode reports whether data is such a command. It needs o to be zero.
+// decode reports whether data is a command with one op, and if so decodes it. o must be zero.
 func (o *oneOp) decode(data []byte) bool {
 	o.call.Session, o.request.Prefix, o.put.Key = &o.session, o.prefix[:0], o.key[:0]
-	call := sole(data, &o.command, commandCall)
-	request := sole(call, &o.call, callRequest)
-	op := sole(sole(request, &o.request, requestTxn), &o.txn, txnSuccess)
-	// With a second body, the order of the two would decide.
+	call := onlyField(data, &o.command, commandCall)
+	request := onlyField(call, &o.call, callRequest)
+	op := onlyField(onlyField(request, &o.request, requestTxn), &o.txn, txnSuccess)
+	// If a oneof has a second body, the later one wins. Leave that case to the generated code.
 	if op == nil || o.command.Body != nil || o.request.Body != nil || o.session.Serial == 0 {
 		return false
 	}
@@ -104,7 +103,7 @@ func (o *oneOp) decode(data []byte) bool {
 	o.request.Body, o.txnBody.Txn = &o.txnBody, &o.txn
 	o.txn.Success, o.ops[0] = o.ops[:], &o.op
 
-	if o.put.Value = sole(sole(op, &o.op, opPut), &o.put, putValue); o.put.Value != nil && o.op.Op == nil {
+	if o.put.Value = onlyField(onlyField(op, &o.op, opPut), &o.put, putValue); o.put.Value != nil && o.op.Op == nil {
 		o.op.Op, o.putBody.Put = &o.putBody, &o.put
 		return true
 	}
@@ -128,18 +127,19 @@ func split(data []byte, m message, number protowire.Number, take func([]byte) er
 	}
 }
 
-// sole returns the contents of the numbered field, and decodes the other fields
-// into m. It returns nil unless the field occurs once and all is well formed.
-func sole(data []byte, m message, number protowire.Number) []byte {
+// onlyField returns the contents of the numbered field, and decodes the other fields into m. It returns nil unless the
+// field occurs exactly once and the data is well formed.
+func onlyField(data []byte, m message, number protowire.Number) []byte {
 	before, contents, after := cut(data, number)
-	if _, again, _ := cut(after, number); contents == nil || again != nil || m.UnmarshalVT(before) != nil || m.UnmarshalVT(after) != nil {
+	if _, again, _ := cut(after, number); contents == nil || again != nil || m.UnmarshalVT(before) != nil ||
+		m.UnmarshalVT(after) != nil {
 		return nil
 	}
 	return contents
 }
 
-// cut divides data at the first length-delimited field of the number. If it meets
-// none, or something malformed first, all of data is before and contents is nil.
+// cut splits data around the first length-delimited field with the given number. If there is none, or malformed data
+// comes first, before is all of data and contents is nil.
 func cut(data []byte, number protowire.Number) (before, contents, after []byte) {
 	for rest := data; len(rest) > 0; {
 		found, kind, tagBytes := protowire.ConsumeTag(rest)

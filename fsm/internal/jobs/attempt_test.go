@@ -235,7 +235,7 @@ func TestOnlyAgentsGetSecrets(t *testing.T) {
 func TestARestoreFromBackupFencesEveryAgent(t *testing.T) {
 	l := newLab(t, 1)
 	l.submit("a", 1, 1)
-	l.machine.BeginAnew(0)
+	l.machine.ResetAfterRestore(0)
 	_, _, err := l.machine.Read(ops.AwaitAssignments("n0", l.leases["n0"], 99))
 	require.Equal(t, pb.Code_CODE_FENCED, err.GetCode())
 	l.expect("a queued")

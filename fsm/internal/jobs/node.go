@@ -164,9 +164,9 @@ func (t *Table) lose(name, reason string, mayBeAlive bool) {
 	t.host.Wake(PlanTopic)
 }
 
-// BeginAnew is for a state that is restored from a backup. Its agents may have run
+// ResetAfterRestore is for a state that is restored from a backup. Its agents may have run
 // jobs that it knows nothing of, so all must register again, and serials skip ahead.
-func (t *Table) BeginAnew() {
+func (t *Table) ResetAfterRestore() {
 	const skipped = 1_000_000
 	for _, n := range t.nodes.Values() {
 		if !n.lost() {

@@ -4,8 +4,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// size is the memory that a change keeps alive beyond the current versions. It
-// decides what is compacted, so it must be the same on every member.
+// size is the memory that a change keeps alive beyond the current versions. It decides what is compacted, so it must be
+// equal on all members.
 func (c Change) size() int64 {
 	const overhead = 128
 	size := overhead + len(c.Key())
@@ -15,10 +15,9 @@ func (c Change) size() int64 {
 	return int64(size)
 }
 
-// HistoryBytes is the size of history.
 func (s *Store) HistoryBytes() int64 { return s.historyBytes }
 
-// Compact forgets the revisions before the given one.
+// Compact discards the history before the given revision.
 func (s *Store) Compact(revision int64) *pb.Error {
 	switch {
 	case revision > s.Revision:
@@ -30,9 +29,8 @@ func (s *Store) Compact(revision int64) *pb.Error {
 	return nil
 }
 
-// Trim compacts history that has outgrown the limit. It goes down to three
-// quarters of it, so that the copying is spread over many writes. The latest
-// revision always stays.
+// Trim compacts history that has outgrown the limit. It trims to three quarters of the limit, so that the cost of
+// copying is amortised over many writes. It always keeps the latest revision.
 func (s *Store) Trim(limitBytes int64) {
 	if s.historyBytes <= limitBytes {
 		return
@@ -56,8 +54,9 @@ func (s *Store) compact(revision int64) {
 			delete(s.deletions, change.Key())
 		}
 	}
-	// Views still read the old array, and reslicing would keep all of it alive.
-	// The new one has room for what Trim lets history grow back by.
+	// Copy, because views still read the old array and reslicing would keep all of it alive. The new array has room for
+	// history to grow back to Trim's limit.
 	s.changes = append(make([]Change, 0, len(kept)+len(kept)/2), kept...)
-	s.committed, s.Compacted = len(kept), revision
+	s.committed = len(kept)
+	s.Compacted = revision
 }

@@ -9,21 +9,20 @@ import (
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 )
 
-// Apply enforces these, so changing one changes what an old log means.
+// Apply enforces these limits, so changing one changes how old logs replay.
 const (
-	// maxLostBytes bounds the lost keys together. The oldest make room.
+	// maxLostBytes limits the total size of lost keys. The oldest are evicted first.
 	maxLostBytes = 16 << 20
 	// maxLostValueBytes is how much of a lost key's value is kept.
 	maxLostValueBytes = 1 << 10
 	lostOverheadBytes = 192
 )
 
-// Lost is a key that went because its lease ran out. History would tell that
-// only until it is compacted, and not apart from a deletion that was meant.
-// No key is both present and lost.
+// Lost is a key that was deleted because its lease expired. History is not enough to tell that: it gets compacted, and
+// does not distinguish an expiry from a deliberate delete. A key is never both present and lost.
 type Lost struct {
 	Last *Version
-	// Revision removed the key, at UnixMillis by the leader's clock.
+	// The key was removed at Revision, and at UnixMillis by the leader's clock.
 	Revision, UnixMillis int64
 }
 
@@ -61,7 +60,7 @@ func (s *Store) remember(lost *Lost) {
 }
 
 func (s *Store) forget(key string) {
-	// Looking first spares the copy that deleting makes of a frozen tree's path.
+	// Get first, because Delete copies a frozen tree's path even if the key is absent.
 	if lost, ok := s.lost.Get(key); ok {
 		s.lost.Delete(key)
 		s.lostByAge.Delete(lost)
@@ -69,8 +68,8 @@ func (s *Store) forget(key string) {
 	}
 }
 
-// forgetSuperseded drops the lost keys that the open transaction wrote or
-// deleted. It waits for the commit, so that a rollback has nothing to undo.
+// forgetSuperseded drops the lost keys that the open transaction wrote or deleted. It runs at commit, so that a
+// rollback has nothing to undo.
 func (s *Store) forgetSuperseded(changes []Change) {
 	for _, change := range changes {
 		if change.Before == nil {

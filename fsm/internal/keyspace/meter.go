@@ -6,27 +6,28 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 )
 
-// A meter follows the Size of the keys and queues in one scope. It is no part of the state: it begins with a scan,
-// and then always says what another scan would.
+// A meter tracks the Size of the keys and queues in one scope. It is a cache, not replicated state: it starts from a
+// scan and always equals what another scan would find.
 type meter struct {
 	scope keyrange.Scope
 	size  int64
 }
 
-// lastSegment is what meters are found by. One lookup for each segment of a key then finds all that it counts for,
-// however they nest.
+// lastSegment returns a scope's index in Store.meters. One lookup for each path segment of a key then finds all the
+// meters that cover the key, however the scopes nest.
 func lastSegment(scope keyrange.Scope) string {
 	path := strings.TrimSuffix(string(scope), "/")
 	return path[strings.LastIndexByte(path, '/')+1:]
 }
 
-// SizeOf is Size for a scope that is not empty. The first call scans the scope, and later ones take constant time
-// until StopMetering. It counts as a write for the purposes of locking.
+// SizeOf is Size for a non-empty scope. The first call scans the scope, and later calls take constant time until
+// StopMetering. The caller must hold the write lock.
 func (s *Store) SizeOf(scope keyrange.Scope) int64 {
 	if m := s.meters[lastSegment(scope)]; m != nil && m.scope == scope {
 		return m.size
 	}
-	m, all := &meter{scope: scope}, scope.All()
+	m := &meter{scope: scope}
+	all := scope.All()
 	for version := range s.Ascend(all) {
 		m.size += keyCost + version.bytes()
 	}
@@ -47,7 +48,7 @@ func (s *Store) SizeOf(scope keyrange.Scope) int64 {
 // StopMetering releases what SizeOf keeps for a scope.
 func (s *Store) StopMetering(scope keyrange.Scope) { delete(s.meters, lastSegment(scope)) }
 
-// meter notes that a key or a queue has grown.
+// meter adds the growth of a key or queue to every meter that covers it.
 func (s *Store) meter(name string, growth int64) {
 	if len(s.meters) == 0 {
 		return

@@ -46,7 +46,9 @@ func (v *View) Records() iter.Seq[*logpb.Record] {
 func (v *View) LostRecords() iter.Seq[*logpb.Record] {
 	return func(yield func(*logpb.Record) bool) {
 		for lost := range v.LostIn(keyrange.Range{}) {
-			record := &logpb.LostKey{Last: &logpb.Version{Key: []byte(lost.Last.Key())}, Revision: lost.Revision, UnixMs: lost.UnixMillis}
+			record := &logpb.LostKey{
+				Last: &logpb.Version{Key: []byte(lost.Last.Key())}, Revision: lost.Revision, UnixMs: lost.UnixMillis,
+			}
 			lost.Last.describe(record.Last)
 			if !yield(&logpb.Record{Record: &logpb.Record_Lost{Lost: record}}) {
 				return
@@ -55,13 +57,13 @@ func (v *View) LostRecords() iter.Seq[*logpb.Record] {
 	}
 }
 
-// describe sets all of a record but its key.
+// describe fills in every field of a record except its key.
 func (v *Version) describe(record *logpb.Version) {
 	record.Value, record.Lease = v.Value(), v.Lease()
 	record.CreateRevision, record.ModRevision, record.Version = v.CreateRevision, v.ModRevision, v.Number
 }
 
-// describe sets a record, using before if it needs one.
+// describe fills in a record. If the change has a previous version, before is used as the storage for it.
 func (c Change) describe(record *logpb.Change, before *logpb.Version) {
 	record.Revision, record.Key = c.Revision, append(record.Key[:0], c.Key()...)
 	record.Before, record.AppendedAt = nil, nil
@@ -70,7 +72,8 @@ func (c Change) describe(record *logpb.Change, before *logpb.Version) {
 		record.Before = before
 	}
 	if c.appended {
-		record.AppendedAt, before.Value = new(int64(len(before.Value))), nil
+		record.AppendedAt = new(int64(len(before.Value)))
+		before.Value = nil
 	}
 }
 
@@ -99,10 +102,9 @@ func NewLoader(header *logpb.Header) *Loader {
 	return &Loader{store: store, earliest: map[string]*Version{}}
 }
 
-// Key loads a current version.
 func (l *Loader) Key(record *logpb.Version) { l.store.Load(record) }
 
-// Load sets a key's current version as it is given, with no revision or history.
+// Load stores a key's current version as given, without advancing the revision or adding history.
 func (s *Store) Load(record *logpb.Version) {
 	version := versionOf(string(record.GetKey()), record)
 	replaced, _ := s.keys.Load(version)
@@ -127,29 +129,27 @@ func (l *Loader) Change(record *logpb.Change) error {
 		if change.Before == nil || after == nil || length < 0 || length > int64(len(after.Value())) {
 			return errors.New("an append does not fit the value that follows it")
 		}
-		change.Before = newSpilled(key, after.Value()[:length:length], change.Before.Lease()).numbered(record.GetBefore())
+		earlier := after.Value()[:length:length]
+		change.Before = newSpilled(key, earlier, change.Before.Lease()).numbered(record.GetBefore())
 	}
 	l.earliest[change.Key()] = change.Before
 	l.store.changes = append(l.store.changes, change)
 	return nil
 }
 
-// QueueItem loads a queue's next item.
 func (l *Loader) QueueItem(record *logpb.QueueItem) {
 	l.store.Push(string(record.GetName()), record.GetItem())
 }
 
-// Lost loads a lost key.
 func (l *Loader) Lost(record *logpb.LostKey) {
 	last := versionOf(string(record.GetLast().GetKey()), record.GetLast())
 	l.lost = append(l.lost, &Lost{Last: last, Revision: record.GetRevision(), UnixMillis: record.GetUnixMs()})
 }
 
-// Finish returns the store.
 func (l *Loader) Finish() *Store {
 	slices.Reverse(l.store.changes)
 	l.store.Commit()
-	// Only now, since the commit takes the keys in history for newly written.
+	// This must follow Commit, which treats the keys in history as newly written and so no longer lost.
 	for _, lost := range l.lost {
 		l.store.remember(lost)
 	}

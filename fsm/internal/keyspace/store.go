@@ -9,8 +9,8 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 )
 
-// Store is the writable keyspace. The writes between two calls of Commit or
-// Rollback form one transaction and share one revision. It has no lock of its own.
+// Store is the writable keyspace. The writes between two calls of Commit or Rollback form one transaction and share one
+// revision. It is not safe for concurrent use.
 type Store struct {
 	View
 	leased *btree.BTreeG[leasedKey]
@@ -20,7 +20,7 @@ type Store struct {
 	lostByAge *btree.BTreeG[*Lost]
 
 	historyBytes, lostBytes int64
-	// meters are found by the last segments of their scopes.
+	// meters is indexed by lastSegment.
 	meters map[string]*meter
 
 	// committed is the length of history when the open transaction began.
@@ -37,7 +37,7 @@ type leasedKey struct {
 
 // New returns an empty store, which is at revision 1.
 func New() *Store {
-	const degree = 16 // small nodes keep copying cheap while a View is out
+	const degree = 16 // small nodes keep copy-on-write cheap while a frozen View exists
 	return &Store{
 		View: View{
 			History: History{Revision: 1},
@@ -54,8 +54,7 @@ func New() *Store {
 	}
 }
 
-// Freeze returns, in constant time, a view that later writes leave alone.
-// It counts as a write for the purposes of locking.
+// Freeze returns, in constant time, a view that later writes do not change. The caller must hold the write lock.
 func (s *Store) Freeze() *View {
 	frozen := s.View
 	frozen.keys, frozen.queues, frozen.lost = s.keys.Copy(), s.queues.Copy(), s.lost.Copy()
@@ -67,8 +66,7 @@ func (s *Store) Put(key string, value []byte, lease int64) *Version {
 	return s.write(newVersion(key, value, lease), false)
 }
 
-// Append extends a key's value in amortised constant space per byte, keeping
-// its lease.
+// Append extends a key's value in amortised constant space per byte, keeping its lease.
 func (s *Store) Append(key string, more []byte) {
 	if before := s.Get(key); before != nil {
 		s.write(newSpilled(key, append(before.growable(), more...), before.Lease()), true)
@@ -77,8 +75,8 @@ func (s *Store) Append(key string, more []byte) {
 	}
 }
 
-// Touch gives an existing key a new version with the same value. It is an append
-// of nothing, or appends in between would each copy the whole value.
+// Touch gives an existing key a new version with the same value. It works as an empty append, because otherwise the
+// next append would have to copy the whole value.
 func (s *Store) Touch(key string, lease int64) *Version {
 	return s.write(newSpilled(key, s.Get(key).growable(), lease), true)
 }
@@ -99,12 +97,12 @@ func (s *Store) Delete(r keyrange.Range) []*Version {
 	if s.lost.Len() > 0 {
 		s.openDeletes = append(s.openDeletes, r)
 	}
-	doomed := slices.Collect(s.Ascend(r))
-	for _, version := range doomed {
+	deleted := slices.Collect(s.Ascend(r))
+	for _, version := range deleted {
 		s.keys.Delete(version)
 		s.record(Change{Before: version, Revision: s.openRevision()})
 	}
-	return doomed
+	return deleted
 }
 
 // LeasedKeys returns the keys under a lease, in order.
@@ -119,8 +117,7 @@ func (s *Store) LeasedKeys(lease int64) []string {
 	return keys
 }
 
-// LeaseHoldsOver reports whether a lease has more than n keys.
-func (s *Store) LeaseHoldsOver(lease int64, n int) bool {
+func (s *Store) LeaseHasMoreKeysThan(lease int64, n int) bool {
 	s.leased.Ascend(leasedKey{lease: lease}, func(k leasedKey) bool {
 		if k.lease == lease {
 			n--
@@ -133,8 +130,7 @@ func (s *Store) LeaseHoldsOver(lease int64, n int) bool {
 // LeasedLen is the number of keys that have a lease.
 func (s *Store) LeasedLen() int { return s.leased.Len() }
 
-// DeletedAfter returns the last version of a key that was deleted after the
-// revision, if history still has it.
+// DeletedAfter returns the last version of a key that was deleted after the revision, if history still has it.
 func (s *Store) DeletedAfter(key string, revision int64) *Version {
 	if deletion := s.deletions[key]; deletion.Revision > revision {
 		return deletion.Before
@@ -152,7 +148,7 @@ func (s *Store) openRevision() int64 {
 func (s *Store) record(change Change) {
 	s.Revision = change.Revision
 	if len(s.changes) == cap(s.changes) {
-		// Doubling: append's smaller steps copy a long history again and again.
+		// Double the capacity, because append grows large slices in smaller steps and would copy more often.
 		s.changes = slices.Grow(s.changes, len(s.changes))
 	}
 	s.changes = append(s.changes, change)
@@ -177,8 +173,7 @@ func (s *Store) reindex(from, to *Version) {
 	}
 }
 
-// Commit ends the transaction. It returns its changes, and the queues pushed
-// to, once for each item.
+// Commit ends the transaction. It returns the changes, and the name of the queue for each item that was pushed.
 func (s *Store) Commit() (changes []Change, pushes []string) {
 	changes, pushes = s.changes[s.committed:], s.openPushes
 	for _, change := range changes {
@@ -188,7 +183,8 @@ func (s *Store) Commit() (changes []Change, pushes []string) {
 		}
 	}
 	s.forgetSuperseded(changes)
-	s.committed, s.queueUndo, s.openPushes, s.openDeletes = len(s.changes), nil, nil, nil
+	s.committed = len(s.changes)
+	s.queueUndo, s.openPushes, s.openDeletes = nil, nil, nil
 	return changes, pushes
 }
 
@@ -207,6 +203,7 @@ func (s *Store) Rollback() {
 		s.reindex(change.After, change.Before)
 	}
 	clear(undone)
-	s.changes, s.openDeletes = s.changes[:s.committed], nil
+	s.changes = s.changes[:s.committed]
+	s.openDeletes = nil
 	s.rollbackQueues()
 }

@@ -8,12 +8,12 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Version is one version of a key. It never changes once stored, and must not
-// be copied: it is the head of a larger allocation.
+// Version is one version of a key. It never changes once stored, and must not be copied, because it is the header of a
+// larger allocation.
 //
-// A small key and value without a lease follow the head directly. That is one
-// object without pointers, which the garbage collector need not read, in place of
-// three. Any other Version is the head of a spilled. The zero Version is valid.
+// A small key and value without a lease are stored inline, directly after the header. That makes one pointer-free
+// object, which the garbage collector need not scan, instead of three. Any other Version is the first field of a
+// spilled struct. The zero Version is valid.
 type Version struct {
 	_                           noCopy
 	CreateRevision, ModRevision int64
@@ -38,9 +38,9 @@ func (*noCopy) Unlock() {}
 
 const (
 	headBytes = int(unsafe.Offsetof(Version{}.valueLen) + unsafe.Sizeof(Version{}.valueLen))
-	// maxInlineBytes also bounds what a kept Key can keep alive.
+	// maxInlineBytes also limits how much memory a retained Key string can keep alive.
 	maxInlineBytes = 1 << 10
-	// spilledLen, as keyLen, marks the head of a spilled.
+	// A keyLen of spilledLen marks a Version that is part of a spilled struct.
 	spilledLen = maxInlineBytes + 1
 )
 
@@ -63,7 +63,7 @@ func newSpilled(key string, value []byte, lease int64) *Version {
 	return &(&spilled{Version: Version{keyLen: spilledLen}, key: key, value: value, lease: lease}).Version
 }
 
-// probe stands for a key in a search of the tree.
+// probe returns a Version to use as the search key in the tree.
 func probe(key string) *Version { return newSpilled(key, nil, 0) }
 
 func keyBefore(a, b *Version) bool { return a.Key() < b.Key() }
@@ -76,7 +76,6 @@ func (v *Version) body() []byte {
 	return unsafe.Slice((*byte)(unsafe.Add(unsafe.Pointer(v), headBytes)), int(v.keyLen)+int(v.valueLen))
 }
 
-// Key is the stored key.
 func (v *Version) Key() string {
 	if v.inline() {
 		return unsafe.String((*byte)(unsafe.Add(unsafe.Pointer(v), headBytes)), v.keyLen)

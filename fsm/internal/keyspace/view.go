@@ -1,5 +1,4 @@
-// Package keyspace is the ordered, multi-version store of keys, and the queues
-// that lie beside it.
+// Package keyspace is the ordered, multi-version store of keys, and the queues that lie beside it.
 //
 // A tree holds only the current version of each key. History is a list of
 // changes, oldest first, each pointing at the versions before and after it:
@@ -8,9 +7,8 @@
 //	revision 3  put a=2     a=1 -> a=2
 //	revision 4  delete a    a=2 -> nil
 //
-// A watch reads that list forwards. A read of revision 2 takes the tree and, for
-// each key changed since, the "before" of its first later change: a=1.
-// Compaction drops the front of the list.
+// A watch reads that list forwards. A read of revision 2 takes the tree and, for each key changed since, the "before"
+// of its first later change: a=1. Compaction drops the front of the list.
 package keyspace
 
 import (
@@ -33,7 +31,6 @@ type Change struct {
 	appended      bool
 }
 
-// Key is the key that changed.
 func (c Change) Key() string {
 	if c.After != nil {
 		return c.After.Key()
@@ -41,21 +38,20 @@ func (c Change) Key() string {
 	return c.Before.Key()
 }
 
-// History is the changes from Compacted to Revision. A copy stays valid while
-// the store moves on.
+// History is the changes from Compacted to Revision. A copy of it stays valid while the store changes.
 type History struct {
 	changes []Change
 	// Compacted is the oldest revision that can be read; zero before any compaction.
 	Compacted int64
 	Revision  int64
-	// Imported is the revision that an import brought, without the changes that
-	// made it; zero if there was none.
+	// Imported is the revision of an import, which has no history up to that revision. It is zero if there was no
+	// import.
 	Imported int64
-	// Restored is the revision that a restore leapt to; zero if there was none.
+	// Restored is the revision that a restore bumped the store to. It is zero if there was no restore.
 	Restored int64
 }
 
-// CheckWatch returns nil if every change at and after a revision is known.
+// CheckWatch returns nil if history has every change at and after a revision.
 func (h History) CheckWatch(from int64) *pb.Error {
 	if h.Compacted = max(h.Compacted, h.Imported+1); from < h.Compacted {
 		return h.CompactedError(from)
@@ -69,9 +65,10 @@ func (h History) From(revision int64) []Change {
 	return h.changes[first:]
 }
 
-// CompactedError tells a caller that asked for an older revision where history begins.
+// CompactedError returns the error for a revision that is older than history.
 func (h History) CompactedError(wanted int64) *pb.Error {
-	err := pb.Errorf(pb.Code_CODE_COMPACTED, "revision %d has been compacted; history begins at revision %d", wanted, h.Compacted)
+	err := pb.Errorf(pb.Code_CODE_COMPACTED, "revision %d has been compacted; history begins at revision %d",
+		wanted, h.Compacted)
 	if wanted < h.Restored {
 		err.Message = fmt.Sprintf("the cluster was restored after revision %d, and writes may have been lost; "+
 			"read the keys again, as history begins at revision %d", wanted, h.Compacted)
@@ -80,12 +77,13 @@ func (h History) CompactedError(wanted int64) *pb.Error {
 	return err
 }
 
-// FutureError tells a caller that asked for a later revision where history ends.
+// FutureError returns the error for a revision that the store has not reached.
 func FutureError(wanted, current int64) *pb.Error {
-	return pb.Errorf(pb.Code_CODE_FUTURE_REVISION, "revision %d is in the future; the store is at revision %d", wanted, current)
+	return pb.Errorf(pb.Code_CODE_FUTURE_REVISION, "revision %d is in the future; the store is at revision %d",
+		wanted, current)
 }
 
-// View reads a keyspace.
+// View gives read access to a keyspace.
 type View struct {
 	History
 	keys   *btree.BTreeG[*Version]
@@ -107,7 +105,6 @@ func (v *View) Get(key string) *Version {
 	return version
 }
 
-// Len is the number of keys.
 func (v *View) Len() int { return v.keys.Len() }
 
 // QueueLen is the number of items in a queue.
@@ -131,8 +128,7 @@ func (v *View) Ascend(r keyrange.Range) iter.Seq[*Version] {
 	}
 }
 
-// At returns the versions in r at a readable revision, in key order, and how
-// many they are. The count takes no scan of the range.
+// At returns the versions in r at a readable revision, in key order, and their count. Counting does not scan the range.
 func (v *View) At(r keyrange.Range, revision int64) (iter.Seq[*Version], int) {
 	count := v.Count(r)
 	if revision >= v.Revision {
@@ -156,7 +152,7 @@ func (v *View) At(r keyrange.Range, revision int64) (iter.Seq[*Version], int) {
 	return overlay(v.Ascend(r), then), count
 }
 
-// overlay merges replacements, of which nil means absent, into ordered versions.
+// overlay merges replacements into a sorted sequence of versions. A nil replacement removes the key.
 func overlay(current iter.Seq[*Version], replacements map[string]*Version) iter.Seq[*Version] {
 	return func(yield func(*Version) bool) {
 		pending := slices.Sorted(maps.Keys(replacements))
@@ -180,7 +176,7 @@ func overlay(current iter.Seq[*Version], replacements map[string]*Version) iter.
 	}
 }
 
-// Count is the number of keys in r. It takes no scan, nor do CountQueues and CountLost.
+// Count returns the number of keys in r. Like CountQueues and CountLost, it does not scan.
 func (v *View) Count(r keyrange.Range) int {
 	if r.Single {
 		if v.Get(r.Start) == nil {
@@ -194,10 +190,8 @@ func (v *View) Count(r keyrange.Range) int {
 	})
 }
 
-// CountQueues is the number of queues in r.
 func (v *View) CountQueues(r keyrange.Range) int { return countIn(v.queues, r) }
 
-// CountLost is the number of lost keys in r.
 func (v *View) CountLost(r keyrange.Range) int { return countIn(v.lost, r) }
 
 func countIn[V any](tree *btree.Map[string, V], r keyrange.Range) int {

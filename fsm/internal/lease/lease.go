@@ -13,25 +13,24 @@ import (
 // GraceMillis is how long a holder has to reconnect after an outage.
 const GraceMillis = 3000
 
-// Lease has its times in milliseconds.
+// Lease is one lease. Its times are in milliseconds.
 type Lease struct {
 	ID, TTL, RenewedAt, Deadline int64
-	// Owner stands for the user who granted the lease, if any did.
+	// Owner identifies the user who granted the lease, or is zero.
 	Owner uint64
-	// graced is set once an outage has moved the deadline, until the next
-	// renewal: a cluster that keeps crashing keeps no dead lease alive.
+	// graced is set from the time an outage extends the deadline until the next renewal. Each renewal earns one grace
+	// period, so a cluster that keeps crashing does not keep a dead lease alive.
 	graced bool
 }
 
 type expiry struct{ deadline, id int64 }
 
-// Table has no lock of its own.
+// Table is not safe for concurrent use.
 type Table struct {
 	byID       *btree.Map[int64, Lease]
 	byDeadline *btree.BTreeG[expiry]
 }
 
-// NewTable returns an empty table.
 func NewTable() *Table {
 	return &Table{
 		byID: &btree.Map[int64, Lease]{},
@@ -41,16 +40,14 @@ func NewTable() *Table {
 	}
 }
 
-// Len is the number of leases.
 func (t *Table) Len() int { return t.byID.Len() }
 
-// Get looks a lease up.
 func (t *Table) Get(id int64) (Lease, bool) { return t.byID.Get(id) }
 
 // All yields the leases in the order of their ids.
 func (t *Table) All() iter.Seq2[int64, Lease] { return t.byID.Scan }
 
-// Renew creates a lease, or gives an existing one its full time again.
+// Renew creates a lease, or resets an existing lease's deadline to a full TTL.
 func (t *Table) Renew(id, ttl, now int64, owner uint64) Lease {
 	lease := Lease{ID: id, Owner: owner, TTL: ttl, RenewedAt: now, Deadline: now + ttl}
 	t.set(lease)
@@ -64,7 +61,6 @@ func (t *Table) set(lease Lease) {
 	t.byDeadline.Set(expiry{lease.Deadline, lease.ID})
 }
 
-// Remove forgets a lease.
 func (t *Table) Remove(id int64) {
 	if old, ok := t.byID.Delete(id); ok {
 		t.byDeadline.Delete(expiry{old.Deadline, id})
@@ -77,8 +73,8 @@ func (t *Table) Overdue(now int64) (id int64, ok bool) {
 	return first.id, ok && first.deadline <= now
 }
 
-// ForgiveOutage gives the leases that are about to expire GraceMillis from now.
-func (t *Table) ForgiveOutage(now int64) {
+// ExtendAfterOutage gives each lease at least GraceMillis from now, unless it has had its grace period.
+func (t *Table) ExtendAfterOutage(now int64) {
 	deadline := now + GraceMillis
 	var soon []int64
 	t.byDeadline.Scan(func(e expiry) bool {
@@ -95,8 +91,7 @@ func (t *Table) ForgiveOutage(now int64) {
 	}
 }
 
-// Freeze returns the table's records as they are now, in constant time. It
-// counts as a write for the purposes of locking.
+// Freeze takes a copy-on-write snapshot of the table, in constant time. The caller must hold the write lock.
 func (t *Table) Freeze() iter.Seq[*logpb.Record] {
 	frozen := t.byID.Copy()
 	return func(yield func(*logpb.Record) bool) {
@@ -110,5 +105,8 @@ func (t *Table) Freeze() iter.Seq[*logpb.Record] {
 
 // Load adds a lease from a snapshot.
 func (t *Table) Load(r *logpb.Lease) {
-	t.set(Lease{ID: r.GetId(), TTL: r.GetTtlMs(), RenewedAt: r.GetRenewedMs(), Deadline: r.GetDeadlineMs(), graced: r.GetGraced(), Owner: r.GetOwner()})
+	t.set(Lease{
+		ID: r.GetId(), TTL: r.GetTtlMs(), RenewedAt: r.GetRenewedMs(), Deadline: r.GetDeadlineMs(),
+		graced: r.GetGraced(), Owner: r.GetOwner(),
+	})
 }

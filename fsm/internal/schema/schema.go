@@ -1,5 +1,5 @@
-// Package schema finds what this build does not know in an encoded entry or call, and which cluster version a call
-// needs. It reads the encoding, since reflection on decoded messages would cost more than applying them.
+// Package schema finds unknown fields and enum values in an encoded entry or call, and the cluster version that a call
+// requires. It reads the encoding directly, since reflecting on decoded messages would cost more than applying them.
 package schema
 
 import (
@@ -21,8 +21,8 @@ import (
 //go:embed version1.txt
 var version1 string
 
-// released has such a list for each version, from 1. What is in none of them needs the next version, so a new field
-// is kept from older members without anybody having to mark it.
+// released has one such list for each released version, starting at 1. A field that is in none of them requires the
+// next version, so new fields are kept from older members automatically.
 var released = []string{version1}
 
 var (
@@ -30,22 +30,22 @@ var (
 	entrySchema = compile((&logpb.Entry{}).ProtoReflect().Descriptor(), nil)
 )
 
-// Need is the newest thing in a call.
+// Need is the minimum cluster version of a call.
 type Need struct {
 	Version uint32
-	// Feature names a field or an enum's value.
+	// Feature names the field or enum value that requires Version.
 	Feature string
 }
 
-// CheckCall returns what an encoded call needs, or an error if it has a field or an enum's value that is unknown.
+// CheckCall returns the version that an encoded call requires, or an error if it has an unknown field or enum value.
 func CheckCall(data []byte) (Need, error) {
 	w := walker{enums: true, need: Need{Version: 1}}
 	err := w.walk(callSchema, data)
 	return w.need, err
 }
 
-// CheckEntry fails if an encoded entry has an unknown field, which includes an unknown command or request. It does
-// not look into the calls of format 1: the first release applied those without the fields that it did not know.
+// CheckEntry fails if an encoded entry has an unknown field, which includes an unknown command or request. It skips the
+// calls in a format 1 entry, because the first release ignored their unknown fields.
 func CheckEntry(format uint32, data []byte) error {
 	w := walker{skipCalls: format == 1}
 	return w.walk(entrySchema, data)
@@ -61,7 +61,7 @@ type message struct {
 type field struct {
 	need Need
 	kind protowire.Type
-	// packable says that the field may also come as bytes that hold a list of values.
+	// packable is set if the field may also be encoded as a packed list.
 	packable bool
 	message  *message
 	// values is nil unless the field is an enum.
@@ -114,7 +114,8 @@ func (w *walker) walkEnum(f *field, data []byte) error {
 		value, size := protowire.ConsumeVarint(data)
 		need, known := f.values[protoreflect.EnumNumber(value)]
 		if size < 0 || !known {
-			return fmt.Errorf("%s has the value %d, which this version of muster does not know", f.need.Feature, int32(value))
+			return fmt.Errorf("%s has the value %d, which this version of muster does not know",
+				f.need.Feature, int32(value))
 		}
 		w.note(need)
 		data = data[size:]
@@ -130,32 +131,32 @@ func (w *walker) note(need Need) {
 
 func (m *message) malformed() error { return fmt.Errorf("%s is malformed", m.name) }
 
-// history has, for each released version, the fields and values that it had.
-type history []map[member]bool
+// history holds the fields and enum values of each released version.
+type history []map[element]bool
 
-type member struct {
-	of     protoreflect.FullName
+type element struct {
+	parent protoreflect.FullName
 	number int
 }
 
 func parse(lists []string) (h history) {
 	for _, list := range lists {
-		members := map[member]bool{}
+		elements := map[element]bool{}
 		for line := range strings.Lines(list) {
 			words := strings.Split(strings.TrimSuffix(line, "\n"), " ")
 			for _, word := range words[1:] {
-				number, _ := strconv.Atoi(word) // a test reads the lists
-				members[member{protoreflect.FullName(words[0]), number}] = true
+				number, _ := strconv.Atoi(word) // a test checks that the lists parse
+				elements[element{protoreflect.FullName(words[0]), number}] = true
 			}
 		}
-		h = append(h, members)
+		h = append(h, elements)
 	}
 	return h
 }
 
 func (h history) need(d protoreflect.Descriptor, number int) Need {
 	version := 1
-	for version <= len(h) && !h[version-1][member{d.Parent().FullName(), number}] {
+	for version <= len(h) && !h[version-1][element{d.Parent().FullName(), number}] {
 		version++
 	}
 	return Need{Version: uint32(version), Feature: string(d.FullName())}

@@ -12,9 +12,9 @@ import (
 
 func TestAKeptErrorIsNoLargerThanItCountsFor(t *testing.T) {
 	words := strings.Repeat("é", 5000)
-	long := refusal(pb.Code_CODE_INVALID, "%s", words)
-	kept := keepable(nil, long)
-	require.Equal(t, keepable(nil, refusal(pb.Code_CODE_INVALID, "short")).bytes, kept.bytes)
+	long := errorReply(pb.Code_CODE_INVALID, "%s", words)
+	kept := resultForRetry(nil, long)
+	require.Equal(t, resultForRetry(nil, errorReply(pb.Code_CODE_INVALID, "short")).bytes, kept.bytes)
 	require.Less(t, kept.reply.SizeVT(), kept.bytes)
 	require.True(t, utf8.ValidString(kept.reply.GetError().GetMessage()))
 	require.Equal(t, words, long.GetError().GetMessage(), "the first answer is whole")

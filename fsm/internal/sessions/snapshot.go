@@ -28,7 +28,8 @@ func (t *Table) LoadSession(r *logpb.Session) error {
 		return errors.New("a session appears twice")
 	}
 	t.bySerial[r.GetSerial()] = t.byUse.PushBack(&session{
-		serial: r.GetSerial(), secret: r.GetSecret(), acknowledged: r.GetAcknowledged(), usedAt: r.GetUsedMs(), fence: r.GetFence(),
+		serial: r.GetSerial(), secret: r.GetSecret(), acknowledged: r.GetAcknowledged(), usedAt: r.GetUsedMs(),
+		fence: r.GetFence(),
 	})
 	return nil
 }

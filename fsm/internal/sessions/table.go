@@ -1,5 +1,5 @@
-// Package sessions makes each numbered write apply once, in order, and keeps
-// its result for a retry until the sender acknowledges it.
+// Package sessions gives writes exactly-once semantics. It applies each session's writes once, in the order of their
+// sequence numbers, and keeps each result for retries until the sender acknowledges it.
 package sessions
 
 import (
@@ -9,16 +9,16 @@ import (
 )
 
 const (
-	// IdleMillis is how long an unused session lasts. Sessions set no timer
-	// going: an idle cluster's time stands still, and needs no room made.
+	// IdleMillis is how long an unused session lasts. Sessions alone do not make the leader advance cluster time: an
+	// idle cluster gains no sessions, so it need not expire any.
 	IdleMillis = 10 * 60 * 1000
-	// MaxSessions is how many there can be; one more ends the longest idle.
+	// At MaxSessions, opening a session evicts the least recently used one.
 	MaxSessions = 1 << 20
 )
 
 type session struct {
 	serial uint64
-	// secret is known only to the session's owner, and serials are easy to guess.
+	// secret is known only to the session's owner. It is needed because serials are easy to guess.
 	secret uint64
 	// results[i] belongs to sequence number acknowledged+1+i.
 	acknowledged uint64
@@ -35,7 +35,7 @@ type result struct {
 
 func (s *session) next() uint64 { return s.acknowledged + uint64(len(s.results)) + 1 }
 
-// Table has no lock of its own.
+// Table is not safe for concurrent use.
 type Table struct {
 	bySerial map[uint64]*list.Element
 	// byUse holds the sessions, least recently used first.
@@ -43,15 +43,12 @@ type Table struct {
 	bytes int
 }
 
-// NewTable returns an empty table.
 func NewTable() *Table { return &Table{bySerial: map[uint64]*list.Element{}} }
 
-// Len is the number of sessions.
 func (t *Table) Len() int { return len(t.bySerial) }
 
 func sessionOf(element *list.Element) *session { return element.Value.(*session) }
 
-// Open begins a session.
 func (t *Table) Open(serial, secret uint64, now int64) {
 	if t.Len() >= MaxSessions {
 		t.Close(sessionOf(t.byUse.Front()).serial)
@@ -70,7 +67,10 @@ func (t *Table) Close(serial uint64) {
 
 // Expire ends idle sessions, except those that last wrote in a round that is still live.
 func (t *Table) Expire(now int64, live func(fence *pb.Token) bool) {
-	for oldest := t.byUse.Front(); oldest != nil && now-sessionOf(oldest).usedAt >= IdleMillis; oldest = t.byUse.Front() {
+	for oldest := t.byUse.Front(); oldest != nil; oldest = t.byUse.Front() {
+		if now-sessionOf(oldest).usedAt < IdleMillis {
+			return
+		}
 		if s := sessionOf(oldest); s.fence != nil && live(s.fence) {
 			s.usedAt = now
 			t.byUse.MoveToBack(oldest)
@@ -82,15 +82,15 @@ func (t *Table) Expire(now int64, live func(fence *pb.Token) bool) {
 
 // Expired is the reply to a call on a session that does not exist.
 func Expired() *pb.Reply {
-	return refusal(pb.Code_CODE_SESSION_EXPIRED, "the session has expired")
+	return errorReply(pb.Code_CODE_SESSION_EXPIRED, "the session has expired")
 }
 
-func refusal(code pb.Code, format string, args ...any) *pb.Reply {
+func errorReply(code pb.Code, format string, args ...any) *pb.Reply {
 	return &pb.Reply{Error: pb.Errorf(code, format, args...)}
 }
 
-// Run calls apply if the call has its session's next number, and otherwise
-// answers from the kept results or refuses. If apply answers BUSY, the number stays unused.
+// Run calls apply if the call has its session's next sequence number. Otherwise it returns the kept result or an error.
+// If apply returns BUSY, the sequence number stays unused.
 func (t *Table) Run(call *pb.Call, secret uint64, now int64, apply func(*pb.Request) *pb.Reply) *pb.Reply {
 	element, ok := t.bySerial[call.GetSession().GetSerial()]
 	if !ok || sessionOf(element).secret != secret {
@@ -105,18 +105,20 @@ func (t *Table) Run(call *pb.Call, secret uint64, now int64, apply func(*pb.Requ
 	t.byUse.MoveToBack(element)
 	t.acknowledge(s, call.GetAcknowledged())
 
-	sequence, req := call.GetSequence(), call.GetRequest()
+	sequence := call.GetSequence()
+	req := call.GetRequest()
 	switch {
 	case sequence == 0:
 		return &pb.Reply{}
 	case sequence <= s.acknowledged:
-		return refusal(pb.Code_CODE_RESULT_LOST, "write %d was applied, and its result acknowledged and forgotten", sequence)
+		return errorReply(pb.Code_CODE_RESULT_LOST,
+			"write %d was applied, and its result acknowledged and forgotten", sequence)
 	case sequence < s.next():
 		return s.results[sequence-s.acknowledged-1].reply
 	case sequence > s.next():
-		return refusal(pb.Code_CODE_RETRY, "write %d came before write %d", sequence, s.next())
+		return errorReply(pb.Code_CODE_RETRY, "write %d came before write %d", sequence, s.next())
 	case t.overBudget(s, req):
-		return refusal(pb.Code_CODE_BUSY, "too many results await acknowledgement")
+		return errorReply(pb.Code_CODE_BUSY, "too many results await acknowledgement")
 	}
 	reply := &pb.Reply{}
 	if req != nil {
@@ -127,7 +129,7 @@ func (t *Table) Run(call *pb.Call, secret uint64, now int64, apply func(*pb.Requ
 			s.fence = req.GetFence()
 		}
 	}
-	t.keep(s, keepable(req, reply))
+	t.keep(s, resultForRetry(req, reply))
 	return reply
 }
 

@@ -4,8 +4,8 @@
 //	for each record: u32 length, the encoded logpb.Record, u32 checksum
 //	u32 zero, u32 checksum
 //
-// Integers are big-endian. Each checksum is the CRC-32C of all that came before
-// it, checksums aside, so a record that is lost or moved is noticed too.
+// Integers are big-endian. Each checksum is the CRC-32C of all preceding bytes except earlier checksums, so a lost or
+// moved record is detected too.
 package snapfile
 
 import (
@@ -71,7 +71,7 @@ func appendRecord(chunk []byte, record *logpb.Record) ([]byte, error) {
 	return chunk, err
 }
 
-// Read passes each record to load, once its checksum has held. It refuses a format above maxVersion.
+// Read passes each record to load after verifying its checksum. It rejects a format above maxVersion.
 func Read(r io.Reader, maxVersion uint32, load func(*logpb.Record) error) error {
 	in := reader{source: bufio.NewReaderSize(r, bufferBytes)}
 	head, err := in.take(len(magic) + 4)
@@ -79,7 +79,8 @@ func Read(r io.Reader, maxVersion uint32, load func(*logpb.Record) error) error 
 		return errors.New("not a muster snapshot")
 	}
 	if found := binary.BigEndian.Uint32(head[len(magic):]); found < 1 || found > maxVersion {
-		return fmt.Errorf("the snapshot has format %d and this version of muster reads formats 1 to %d; upgrade muster", found, maxVersion)
+		return fmt.Errorf("the snapshot has format %d and this version of muster reads formats 1 to %d; upgrade muster",
+			found, maxVersion)
 	}
 	for number := 1; ; number++ {
 		record, err := in.record()

@@ -21,7 +21,8 @@ func (e *evaluation) add(op *pb.AddOp, result *pb.OpResult) *pb.Error {
 	}
 	sum := number + op.GetDelta()
 	if wrapped := (sum < number) != (op.GetDelta() < 0); wrapped && op.GetEncoding() == pb.AddOp_ENCODING_DECIMAL {
-		return pb.Errorf(pb.Code_CODE_NOT_A_NUMBER, "cannot add %d to key %.100q, which holds %d: the sum does not fit in 64 bits",
+		return pb.Errorf(pb.Code_CODE_NOT_A_NUMBER,
+			"cannot add %d to key %.100q, which holds %d: the sum does not fit in 64 bits",
 			op.GetDelta(), op.GetKey(), number)
 	}
 	e.store.Put(key, encode(sum, op.GetEncoding()), lease)

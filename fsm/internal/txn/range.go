@@ -49,9 +49,10 @@ func (e *evaluation) readRange(op *pb.RangeOp, result *pb.OpResult) *pb.Error {
 		})
 	}
 	if overLimit(len(chosen)) {
-		chosen, result.More = chosen[:op.GetLimit()], true
+		chosen = chosen[:op.GetLimit()]
+		result.More = true
 	}
-	return e.report(result, op.GetKeysOnly(), chosen...)
+	return e.addToResult(result, op.GetKeysOnly(), chosen...)
 }
 
 func (e *evaluation) readLost(op *pb.LostOp, result *pb.OpResult) *pb.Error {
@@ -86,8 +87,8 @@ func sortOrder(a, b *keyspace.Version, by pb.RangeOp_SortBy) int {
 	}
 }
 
-// report puts versions into a result.
-func (e *evaluation) report(result *pb.OpResult, keysOnly bool, versions ...*keyspace.Version) *pb.Error {
+// addToResult appends versions to a result, within the limit on its size.
+func (e *evaluation) addToResult(result *pb.OpResult, keysOnly bool, versions ...*keyspace.Version) *pb.Error {
 	result.Kvs = slices.Grow(result.Kvs, len(versions))
 	for _, version := range versions {
 		kv := version.KeyValue(e.scope)

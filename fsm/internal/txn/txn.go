@@ -13,9 +13,9 @@ func Read(view *keyspace.View, scope keyrange.Scope, txn *pb.Txn) (*pb.TxnResult
 	return e.evaluate(txn)
 }
 
-// Write evaluates a valid transaction. The caller commits it, or on an error
-// rolls it back.
-func Write(store *keyspace.Store, scope keyrange.Scope, txn *pb.Txn, checkLease func(id int64) *pb.Error) (*pb.TxnResult, *pb.Error) {
+// Write evaluates a valid transaction. The caller commits it, or on an error rolls it back.
+func Write(store *keyspace.Store, scope keyrange.Scope, txn *pb.Txn,
+	checkLease func(id int64) *pb.Error) (*pb.TxnResult, *pb.Error) {
 	e := evaluation{view: &store.View, store: store, scope: scope, checkLease: checkLease}
 	return e.evaluate(txn)
 }
@@ -27,16 +27,15 @@ type evaluation struct {
 	checkLease func(id int64) *pb.Error
 
 	startRevision int64
-	// verdicts has one entry for each nested transaction on the path taken, in
-	// the order in which they run.
-	verdicts    []bool
-	resultBytes int
+	// nestedSucceeded has the outcome of the compares of each nested transaction that will run, in order.
+	nestedSucceeded []bool
+	resultBytes     int
 }
 
 func (e *evaluation) evaluate(txn *pb.Txn) (*pb.TxnResult, *pb.Error) {
 	e.startRevision = e.view.Revision
 	succeeded := e.allHold(txn)
-	e.decide(branch(txn, succeeded))
+	e.evaluateCompares(branch(txn, succeeded))
 	return e.run(txn, succeeded)
 }
 
@@ -56,13 +55,13 @@ func (e *evaluation) allHold(txn *pb.Txn) bool {
 	return true
 }
 
-// decide settles every compare on the path before any op runs.
-func (e *evaluation) decide(ops []*pb.Op) {
+// evaluateCompares evaluates the compares of all nested transactions before any op runs, as etcd does.
+func (e *evaluation) evaluateCompares(ops []*pb.Op) {
 	for _, op := range ops {
 		if nested := op.GetTxn(); nested != nil {
 			succeeded := e.allHold(nested)
-			e.verdicts = append(e.verdicts, succeeded)
-			e.decide(branch(nested, succeeded))
+			e.nestedSucceeded = append(e.nestedSucceeded, succeeded)
+			e.evaluateCompares(branch(nested, succeeded))
 		}
 	}
 }
@@ -121,8 +120,8 @@ func (e *evaluation) runOp(op *pb.Op, result *pb.OpResult) (err *pb.Error) {
 		result.Item, result.Count = item, int64(length)
 		return e.charge(len(item))
 	case *pb.Op_Txn:
-		succeeded := e.verdicts[0]
-		e.verdicts = e.verdicts[1:]
+		succeeded := e.nestedSucceeded[0]
+		e.nestedSucceeded = e.nestedSucceeded[1:]
 		result.Txn, err = e.run(op.Txn, succeeded)
 	}
 	return err

@@ -9,30 +9,30 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Work is counted in units of about what it takes to look at one key in a scan. Steps on a single key count for
-// nothing unless it is large: there are only as many as the request is long.
+// One unit of work is about the cost of visiting one key in a scan. Steps on a single key are free unless its value is
+// large, because the size of the request limits their number.
 //
-// Apply enforces these, so changing one changes what an old log means.
+// Apply uses these costs, so changing one changes how old logs replay.
 const (
-	// KeyWork is for a key that is returned, deleted or sorted.
+	// KeyWork is the cost of returning, deleting or sorting a key.
 	KeyWork = 8
-	// seekWork is for finding and counting a range.
+	// seekWork is the cost of finding and counting a range.
 	seekWork = 128
-	// bytesPerUnit is for comparing or copying.
+	// bytesPerUnit is how many bytes can be compared or copied for one unit.
 	bytesPerUnit = 256
 )
 
-// Estimate is the most work that a transaction can take. Both branches count.
+// Estimate is an upper bound on a transaction's work. It counts both branches.
 type Estimate struct {
 	Total int64
 	// Largest is the part of Total that the costliest step takes.
 	Largest int64
-	// IfUndone is for the values and queues that the transaction may have to copy to make them longer. That is spread
-	// over many later writes, unless it is rolled back.
-	IfUndone int64
+	// RollbackWork is the cost of copying values and queues in order to grow them. That cost is normally amortised over
+	// later writes, so it is charged only if the transaction is rolled back.
+	RollbackWork int64
 }
 
-// Exceeds leaves out the costliest step, so that one range or delete of any size is always allowed.
+// Exceeds ignores the costliest step, so that a single range or delete of any size is always allowed.
 func (e Estimate) Exceeds(limit int64) bool { return e.Total-e.Largest > limit }
 
 // EstimateWork stops counting once the estimate exceeds limit.
@@ -47,16 +47,16 @@ type estimator struct {
 	view  *keyspace.View
 	scope keyrange.Scope
 	limit int64
-	// writes counts the steps so far that may have added a key or an item, which a later step may meet.
+	// writes counts the steps so far that may have added a key or queue item, which a later step may then visit.
 	writes int64
 	// writtenBytes is the size of their values.
 	writtenBytes int64
-	// written has the key of each such step of the whole transaction, sorted. It is made when first needed.
+	// written has the sorted keys of all such steps in whole, the outermost transaction. It is built on first use.
 	whole   *pb.Txn
 	written [][]byte
 }
 
-// writesWithin bounds the steps so far that may have added to a range.
+// writesWithin is an upper bound on the steps so far that may have added a key to a range.
 func (e *estimator) writesWithin(key, end []byte) int64 {
 	if e.writes == 0 {
 		return 0
@@ -92,7 +92,8 @@ func appendWritten(keys [][]byte, txn *pb.Txn) [][]byte {
 }
 
 func (e *estimator) step(work int64) {
-	e.Total, e.Largest = e.Total+work, max(e.Largest, work)
+	e.Total += work
+	e.Largest = max(e.Largest, work)
 }
 
 func (e *estimator) txn(txn *pb.Txn) {
@@ -123,21 +124,21 @@ func (e *estimator) ops(ops []*pb.Op) {
 			e.writtenBytes += int64(len(op.Put.GetValue()))
 		case *pb.Op_Add:
 			e.writes++
-			e.step(e.valueWork(op.Add.GetKey()) * KeyWork) // it is parsed
+			e.step(e.valueWork(op.Add.GetKey()) * KeyWork) // the value must be parsed
 		case *pb.Op_Append:
 			e.writes++
 			e.writtenBytes += int64(len(op.Append.GetValue()))
-			e.IfUndone += e.valueWork(op.Append.GetKey())
+			e.RollbackWork += e.valueWork(op.Append.GetKey())
 		case *pb.Op_Push:
 			e.writes++
-			e.IfUndone += e.queueWork(op.Push.GetKey())
+			e.RollbackWork += e.queueWork(op.Push.GetKey())
 		case *pb.Op_Txn:
 			e.txn(op.Txn)
 		}
 	}
 }
 
-// visitWork is for each key of a range, which is compared with the range's bounds.
+// visitWork is the cost of visiting one key of a range, which includes comparing it with the range's bounds.
 func visitWork(r keyrange.Range) int64 { return 1 + int64(len(r.Start)+len(r.End))/bytesPerUnit }
 
 func (e *estimator) valueWork(key []byte) int64 {
@@ -147,7 +148,8 @@ func (e *estimator) valueWork(key []byte) int64 {
 	return 0
 }
 
-// valuesWork is for sorting a range by its values. It looks at them only if there are few.
+// valuesWork is the cost of sorting a range by value. For a large range it uses the size of the whole store instead of
+// reading the values.
 func (e *estimator) valuesWork(r keyrange.Range, keys int64) (work int64) {
 	work = e.writtenBytes / bytesPerUnit
 	if keys*KeyWork > e.limit {
@@ -208,15 +210,15 @@ func (e *estimator) lostWork(op *pb.LostOp) int64 {
 func (e *estimator) deleteWork(op *pb.DeleteOp) int64 {
 	if len(op.GetEnd()) == 0 {
 		if op.GetQueues() {
-			e.IfUndone += e.queueWork(op.GetKey())
+			e.RollbackWork += e.queueWork(op.GetKey())
 		}
 		return 0
 	}
 	r := e.scope.Range(op.GetKey(), op.GetEnd())
-	doomed := int64(e.view.Count(r)) + e.writesWithin(op.GetKey(), op.GetEnd())
+	toDelete := int64(e.view.Count(r)) + e.writesWithin(op.GetKey(), op.GetEnd())
 	if op.GetQueues() {
-		doomed += int64(e.view.CountQueues(r))
-		e.IfUndone += e.view.QueueItems() / KeyWork
+		toDelete += int64(e.view.CountQueues(r))
+		e.RollbackWork += e.view.QueueItems() / KeyWork
 	}
-	return seekWork + doomed*(visitWork(r)+KeyWork)
+	return seekWork + toDelete*(visitWork(r)+KeyWork)
 }

@@ -7,7 +7,8 @@ import (
 )
 
 func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
-	key, lease := e.scope.Key(op.GetKey()), op.GetLease()
+	key := e.scope.Key(op.GetKey())
+	lease := op.GetLease()
 	// A missing lease is reported before a missing key, as etcd's clients expect.
 	if lease != 0 && !op.GetKeepLease() {
 		if err := e.checkLease(lease); err != nil {
@@ -17,7 +18,8 @@ func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
 	if op.GetKeepValue() || op.GetKeepLease() {
 		current := e.view.Get(key)
 		if current == nil {
-			return pb.Errorf(pb.Code_CODE_KEY_NOT_FOUND, "key %.100q does not exist, so it has no value or lease to keep", op.GetKey())
+			return pb.Errorf(pb.Code_CODE_KEY_NOT_FOUND,
+				"key %.100q does not exist, so it has no value or lease to keep", op.GetKey())
 		}
 		if op.GetKeepLease() {
 			lease = current.Lease()
@@ -30,7 +32,7 @@ func (e *evaluation) put(op *pb.PutOp, result *pb.OpResult) *pb.Error {
 		previous = e.store.Put(key, op.GetValue(), lease)
 	}
 	if previous != nil && op.GetReturnPrevious() {
-		return e.report(result, false, previous)
+		return e.addToResult(result, false, previous)
 	}
 	return nil
 }
@@ -43,18 +45,20 @@ func (e *evaluation) delete(op *pb.DeleteOp, result *pb.OpResult) *pb.Error {
 		e.store.DeleteQueues(r)
 	}
 	if op.GetReturnPrevious() {
-		return e.report(result, false, deleted...)
+		return e.addToResult(result, false, deleted...)
 	}
 	return nil
 }
 
 func (e *evaluation) append(op *pb.AppendOp, result *pb.OpResult) *pb.Error {
-	key, length := e.scope.Key(op.GetKey()), len(op.GetValue())
+	key := e.scope.Key(op.GetKey())
+	length := len(op.GetValue())
 	if current := e.view.Get(key); current != nil {
 		length += len(current.Value())
 	}
 	if length > checks.MaxAppendedBytes {
-		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the append would make the value of %.100q %d bytes, over the limit of %d",
+		return pb.Errorf(pb.Code_CODE_TOO_LARGE,
+			"the append would make the value of %.100q %d bytes, over the limit of %d",
 			op.GetKey(), length, checks.MaxAppendedBytes)
 	}
 	e.store.Append(key, op.GetValue())

@@ -12,10 +12,10 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// anew restores a saved state, and has a leader open the new log at a time of day.
-func anew(t *testing.T, saved []byte, leap, unixMillis int64) (*fsm.Machine, *fsmtest.Log) {
+// restoreAndReset restores a saved state, and has a leader open the new log at a time of day.
+func restoreAndReset(t *testing.T, saved []byte, revisionBump, unixMillis int64) (*fsm.Machine, *fsmtest.Log) {
 	before := restore(t, saved)
-	before.BeginAnew(leap)
+	before.ResetAfterRestore(revisionBump)
 	machine := restore(t, save(t, before))
 	log := fsmtest.Resume(t, machine, machine.Position(), &logpb.Entry{Incarnation: 0xFEED, Stamp: &logpb.Stamp{UnixMs: unixMillis}})
 	return machine, log
@@ -33,7 +33,7 @@ func TestANewHistoryKeepsDataAndEndsWhatClientsHeld(t *testing.T) {
 	log.Must(&pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT}}}})
 	log.Advance(9000)
 
-	machine, next := anew(t, save(t, old), 0, 1_800_000_000_000)
+	machine, next := restoreAndReset(t, save(t, old), 0, 1_800_000_000_000)
 	requireSame(t, &pb.OpResult{Kvs: allKeys(t, old, 0)}, &pb.OpResult{Kvs: allKeys(t, machine, 0)})
 	require.Empty(t, machine.Alarms())
 	require.NotEqual(t, log.Session.GetIncarnation(), next.Session.GetIncarnation())
@@ -59,14 +59,14 @@ func TestANewHistoryBeginsPastTheOldOne(t *testing.T) {
 	revision := log.Must(ops.Batch(ops.Put([]byte("k"), nil, 0))).GetRevision()
 	saved := save(t, old)
 	const now = 1_800_000_000_000
-	for name, c := range map[string]struct{ leap, unixMillis, want int64 }{
+	for name, c := range map[string]struct{ revisionBump, unixMillis, want int64 }{
 		"by the clock":           {0, now, now * 1000},
 		"a second time":          {0, now + 5, now*1000 + 5000},
 		"with a clock far wrong": {0, 5, revision + 1_000_000_001},
 		"as told":                {700, now, revision + 700},
 	} {
 		t.Run(name, func(t *testing.T) {
-			machine, _ := anew(t, saved, c.leap, c.unixMillis)
+			machine, _ := restoreAndReset(t, saved, c.revisionBump, c.unixMillis)
 			machine = restore(t, save(t, machine))
 			history := machine.History()
 			require.Equal(t, c.want, history.Revision)
@@ -83,13 +83,13 @@ func TestANewHistoryBeginsPastTheOldOne(t *testing.T) {
 func TestRestoresInQuickSuccessionNeverRepeatARevision(t *testing.T) {
 	old, _ := start(t)
 	const now = 1_800_000_000_000
-	first, _ := anew(t, save(t, old), 0, now)
+	first, _ := restoreAndReset(t, save(t, old), 0, now)
 	saved, reached := save(t, first), first.History().Revision
 	for seconds := range int64(3) {
-		machine, log := anew(t, saved, 0, now+(seconds+1)*1000)
+		machine, log := restoreAndReset(t, saved, 0, now+(seconds+1)*1000)
 		require.Greater(t, machine.History().Restored, reached)
 		reached = log.Must(ops.Batch(ops.Put([]byte("k"), nil, 0))).GetRevision()
 	}
-	behind, _ := anew(t, saved, 0, now-1000)
+	behind, _ := restoreAndReset(t, saved, 0, now-1000)
 	require.Greater(t, behind.History().Restored, reached, "the clock is behind the backup")
 }
