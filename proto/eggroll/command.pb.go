@@ -25,11 +25,11 @@ const (
 
 type CommandRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A clock reading, which two clients can share: it identifies nothing.
+	// A timestamp. Two clients can send the same one, so it does not identify a request.
 	Id string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Chooses the operation.
 	Uri string `protobuf:"bytes,2,opt,name=uri,proto3" json:"uri,omitempty"`
-	// The first is the operation's own request, encoded.
+	// The first element is the operation's encoded request.
 	Args          [][]byte          `protobuf:"bytes,3,rep,name=args,proto3" json:"args,omitempty"`
 	Kwargs        map[string][]byte `protobuf:"bytes,4,rep,name=kwargs,proto3" json:"kwargs,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
@@ -96,10 +96,10 @@ func (x *CommandRequest) GetKwargs() map[string][]byte {
 
 type CommandResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The request's.
+	// The id of the request.
 	Id      string          `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Request *CommandRequest `protobuf:"bytes,2,opt,name=request,proto3" json:"request,omitempty"`
-	// The first is the operation's own response, encoded, even if that is empty.
+	// The first element is the operation's encoded response. It must be present even if it is empty.
 	Results [][]byte `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty"`
 	// No client reads these two, so a failure must be a gRPC status.
 	Code          string `protobuf:"bytes,4,opt,name=code,proto3" json:"code,omitempty"`

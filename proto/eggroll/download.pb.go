@@ -318,7 +318,7 @@ func (x *ContainerContent) GetCompressMethod() string {
 
 type PrepareDownloadResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// For the client to stop when it has finished.
+	// The session that the client stops when it has finished downloading.
 	SessionId string `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`
 	// JSON: {"host:port": [[node id, container id, global rank, local rank, index], ...]}
 	Content       string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`

@@ -30,9 +30,9 @@ type SubmitJobRequest struct {
 	WorldSize            uint32            `protobuf:"varint,4,opt,name=world_size,json=worldSize,proto3" json:"world_size,omitempty"`
 	CommandArguments     []string          `protobuf:"bytes,5,rep,name=command_arguments,json=commandArguments,proto3" json:"command_arguments,omitempty"`
 	EnvironmentVariables map[string]string `protobuf:"bytes,6,rep,name=environment_variables,json=environmentVariables,proto3" json:"environment_variables,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// By their paths in the workspace.
+	// The keys are paths in the workspace.
 	Files map[string][]byte `protobuf:"bytes,7,rep,name=files,proto3" json:"files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// By the folders that they are unpacked into.
+	// The keys are the folders to unpack into.
 	ZippedFiles     map[string][]byte `protobuf:"bytes,8,rep,name=zipped_files,json=zippedFiles,proto3" json:"zipped_files,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	ResourceOptions *ResourceOptions  `protobuf:"bytes,9,opt,name=resource_options,json=resourceOptions,proto3" json:"resource_options,omitempty"`
 	Options         map[string]string `protobuf:"bytes,19,rep,name=options,proto3" json:"options,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -245,8 +245,7 @@ func (x *SubmitJobResponse) GetProcessors() []*Processor {
 	return nil
 }
 
-// JobId is the request of queryJob and queryJobStatus, and both the request and
-// the response of stopJob and killJob.
+// JobId is the request of queryJob and queryJobStatus, and both the request and the response of stopJob and killJob.
 type JobId struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	SessionId     string                 `protobuf:"bytes,1,opt,name=session_id,json=sessionId,proto3" json:"session_id,omitempty"`

@@ -26,7 +26,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type ExtendTransferServerClient interface {
-	// Only the first request counts: the client repeats it.
+	// Only the first request is read; the client sends the same one repeatedly.
 	GetLog(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[GetLogRequest, GetLogResponse], error)
 }
 
@@ -55,7 +55,7 @@ type ExtendTransferServer_GetLogClient = grpc.BidiStreamingClient[GetLogRequest,
 // All implementations must embed UnimplementedExtendTransferServerServer
 // for forward compatibility.
 type ExtendTransferServerServer interface {
-	// Only the first request counts: the client repeats it.
+	// Only the first request is read; the client sends the same one repeatedly.
 	GetLog(grpc.BidiStreamingServer[GetLogRequest, GetLogResponse]) error
 	mustEmbedUnimplementedExtendTransferServerServer()
 }

@@ -722,7 +722,7 @@ func (x *StoreDeleteKeyResponse) GetSuccess() bool {
 	return false
 }
 
-// StoreDestroyRequest empties a map. It travels only in a CommandRequest.
+// StoreDestroyRequest empties a map. It is only ever sent inside a CommandRequest.
 type StoreDestroyRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Prefix        string                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`

@@ -35,7 +35,7 @@ const (
 // DeepspeedRendezvousStore is a set of independent maps, each named by a prefix.
 type DeepspeedRendezvousStoreClient interface {
 	Set(ctx context.Context, in *StoreSetRequest, opts ...grpc.CallOption) (*StoreSetResponse, error)
-	// Get waits for the key. Running out of time is a normal reply.
+	// Get waits for the key. A timeout is a normal response, not an error.
 	Get(ctx context.Context, in *StoreGetRequest, opts ...grpc.CallOption) (*StoreGetResponse, error)
 	// Add keeps its sum as eight big-endian bytes. A missing key counts as 0.
 	Add(ctx context.Context, in *StoreAddRequest, opts ...grpc.CallOption) (*StoreAddResponse, error)
@@ -133,7 +133,7 @@ func (c *deepspeedRendezvousStoreClient) DeleteKey(ctx context.Context, in *Stor
 // DeepspeedRendezvousStore is a set of independent maps, each named by a prefix.
 type DeepspeedRendezvousStoreServer interface {
 	Set(context.Context, *StoreSetRequest) (*StoreSetResponse, error)
-	// Get waits for the key. Running out of time is a normal reply.
+	// Get waits for the key. A timeout is a normal response, not an error.
 	Get(context.Context, *StoreGetRequest) (*StoreGetResponse, error)
 	// Add keeps its sum as eight big-endian bytes. A missing key counts as 0.
 	Add(context.Context, *StoreAddRequest) (*StoreAddResponse, error)

@@ -4,9 +4,8 @@
 // 	protoc        (unknown)
 // source: etcd/common.proto
 
-// These have the field numbers and JSON names of etcd's ResponseHeader and
-// KeyValue. The package is muster's own, because etcd's API module registers
-// those two under their names in the same program.
+// These have the field numbers and JSON names of etcd's ResponseHeader and KeyValue. The package is muster's own,
+// because etcd's API module registers those two under their names in the same program.
 
 package recipepb
 

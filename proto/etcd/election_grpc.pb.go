@@ -32,7 +32,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type ElectionClient interface {
-	// Campaign returns once the lease is first in line for the name.
+	// Campaign blocks until the lease holds the oldest key of the election.
 	Campaign(ctx context.Context, in *CampaignRequest, opts ...grpc.CallOption) (*CampaignResponse, error)
 	// Proclaim replaces a candidate's value.
 	Proclaim(ctx context.Context, in *ProclaimRequest, opts ...grpc.CallOption) (*ProclaimResponse, error)
@@ -113,7 +113,7 @@ func (c *electionClient) Resign(ctx context.Context, in *ResignRequest, opts ...
 // All implementations must embed UnimplementedElectionServer
 // for forward compatibility.
 type ElectionServer interface {
-	// Campaign returns once the lease is first in line for the name.
+	// Campaign blocks until the lease holds the oldest key of the election.
 	Campaign(context.Context, *CampaignRequest) (*CampaignResponse, error)
 	// Proclaim replaces a candidate's value.
 	Proclaim(context.Context, *ProclaimRequest) (*ProclaimResponse, error)

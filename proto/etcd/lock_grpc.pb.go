@@ -29,7 +29,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type LockClient interface {
-	// Lock returns once the lease is first in line for the name.
+	// Lock blocks until the lease holds the oldest key of the lock.
 	Lock(ctx context.Context, in *LockRequest, opts ...grpc.CallOption) (*LockResponse, error)
 	Unlock(ctx context.Context, in *UnlockRequest, opts ...grpc.CallOption) (*UnlockResponse, error)
 }
@@ -66,7 +66,7 @@ func (c *lockClient) Unlock(ctx context.Context, in *UnlockRequest, opts ...grpc
 // All implementations must embed UnimplementedLockServer
 // for forward compatibility.
 type LockServer interface {
-	// Lock returns once the lease is first in line for the name.
+	// Lock blocks until the lease holds the oldest key of the lock.
 	Lock(context.Context, *LockRequest) (*LockResponse, error)
 	Unlock(context.Context, *UnlockRequest) (*UnlockResponse, error)
 	mustEmbedUnimplementedLockServer()

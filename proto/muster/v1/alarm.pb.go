@@ -21,15 +21,14 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// The numbers are etcd's.
+// The numbers match etcd's.
 type Alarm_Kind int32
 
 const (
 	Alarm_KIND_UNSPECIFIED Alarm_Kind = 0
-	// The store is full. It clears by itself.
+	// The store is full. This alarm clears automatically when space is freed.
 	Alarm_KIND_NOSPACE Alarm_Kind = 1
-	// The member's state differs from the others'. It lasts until it is cleared,
-	// and meanwhile that member turns its clients away.
+	// The member's state differs from the other members'. The member rejects client calls until the alarm is cleared.
 	Alarm_KIND_CORRUPT Alarm_Kind = 2
 )
 
@@ -74,11 +73,11 @@ func (Alarm_Kind) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_alarm_proto_rawDescGZIP(), []int{0, 0}
 }
 
-// Alarm is something wrong with the cluster that an operator must see to.
+// Alarm is a problem with the cluster that needs an operator's attention.
 type Alarm struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kind  Alarm_Kind             `protobuf:"varint,1,opt,name=kind,proto3,enum=muster.v1.Alarm_Kind" json:"kind,omitempty"`
-	// Zero if no one member is to blame.
+	// Zero if the alarm is not about one particular member.
 	MemberId      uint64 `protobuf:"varint,2,opt,name=member_id,json=memberId,proto3" json:"member_id,omitempty"`
 	Detail        string `protobuf:"bytes,3,opt,name=detail,proto3" json:"detail,omitempty"`
 	unknownFields protoimpl.UnknownFields

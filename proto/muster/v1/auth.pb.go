@@ -21,13 +21,13 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// AuthFailure says more than an Error's code.
+// AuthFailure is the specific reason for an authentication or user management error.
 type AuthFailure int32
 
 const (
 	AuthFailure_AUTH_FAILURE_UNSPECIFIED   AuthFailure = 0
 	AuthFailure_AUTH_FAILURE_NO_CREDENTIAL AuthFailure = 1
-	// The token has expired or been ended, or never was one.
+	// The token has expired, was revoked, or was never issued.
 	AuthFailure_AUTH_FAILURE_BAD_TOKEN AuthFailure = 2
 	// No user has the client certificate's name.
 	AuthFailure_AUTH_FAILURE_UNKNOWN_NAME        AuthFailure = 3
@@ -128,9 +128,9 @@ const (
 	Permission_KIND_READ      Permission_Kind = 1
 	Permission_KIND_WRITE     Permission_Kind = 2
 	Permission_KIND_READWRITE Permission_Kind = 3
-	// Submit, see and stop a team's jobs. That is running code on the nodes.
+	// Submit, see and stop a team's jobs. This amounts to running code on the nodes.
 	Permission_KIND_JOBS Permission_Kind = 4
-	// Offer a node, and run the jobs placed on it.
+	// Register a node, and run the jobs placed on it.
 	Permission_KIND_AGENT Permission_Kind = 5
 	// Drain and resume nodes, and see and stop every team's jobs.
 	Permission_KIND_NODES Permission_Kind = 6
@@ -193,23 +193,23 @@ type AuthCommand_Action int32
 
 const (
 	AuthCommand_ACTION_UNSPECIFIED AuthCommand_Action = 0
-	// This needs the user "root", with the role "root".
+	// Requires the user "root" to exist and hold the role "root".
 	AuthCommand_ACTION_ENABLE AuthCommand_Action = 1
-	// This ends every token.
+	// Revokes all login tokens.
 	AuthCommand_ACTION_DISABLE AuthCommand_Action = 2
-	// With user, and password_hash unless the user is to have no password.
+	// Takes user and, optionally, password_hash.
 	AuthCommand_ACTION_ADD_USER AuthCommand_Action = 3
-	// These two end the user's tokens.
+	// These two revoke the user's login tokens.
 	AuthCommand_ACTION_DELETE_USER  AuthCommand_Action = 4
 	AuthCommand_ACTION_SET_PASSWORD AuthCommand_Action = 5
-	// With user and role.
+	// These two take user and role.
 	AuthCommand_ACTION_GRANT_ROLE  AuthCommand_Action = 6
 	AuthCommand_ACTION_REVOKE_ROLE AuthCommand_Action = 7
-	// With role.
+	// These two take role.
 	AuthCommand_ACTION_ADD_ROLE    AuthCommand_Action = 8
 	AuthCommand_ACTION_DELETE_ROLE AuthCommand_Action = 9
-	// With role and permission. A role has one permission for each range of keys:
-	// a grant replaces it, and a revocation takes it whatever its kind.
+	// These two take role and permission. A role has at most one permission for each range of keys. A grant replaces
+	// that permission, and a revocation removes it whatever its kind.
 	AuthCommand_ACTION_GRANT_PERMISSION  AuthCommand_Action = 10
 	AuthCommand_ACTION_REVOKE_PERMISSION AuthCommand_Action = 11
 )
@@ -277,10 +277,10 @@ func (AuthCommand_Action) EnumDescriptor() ([]byte, []int) {
 type Permission struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kind  Permission_Kind        `protobuf:"varint,1,opt,name=kind,proto3,enum=muster.v1.Permission_Kind" json:"kind,omitempty"`
-	// Stored keys, selected as in a RangeOp.
+	// The range of keys, selected as in a RangeOp but with no prefix.
 	Key []byte `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	End []byte `protobuf:"bytes,3,opt,name=end,proto3" json:"end,omitempty"`
-	// In a check, an empty team means any.
+	// For KIND_JOBS. In an AuthQuery's check, an empty team means any team.
 	Team          string `protobuf:"bytes,4,opt,name=team,proto3" json:"team,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -349,7 +349,7 @@ type User struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Roles []string               `protobuf:"bytes,2,rep,name=roles,proto3" json:"roles,omitempty"`
-	// The user is known by a client certificate alone.
+	// The user can authenticate only with a client certificate.
 	NoPassword    bool `protobuf:"varint,3,opt,name=no_password,json=noPassword,proto3" json:"no_password,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -465,7 +465,7 @@ type AuthCommand struct {
 	Action AuthCommand_Action     `protobuf:"varint,1,opt,name=action,proto3,enum=muster.v1.AuthCommand_Action" json:"action,omitempty"`
 	User   string                 `protobuf:"bytes,2,opt,name=user,proto3" json:"user,omitempty"`
 	Role   string                 `protobuf:"bytes,3,opt,name=role,proto3" json:"role,omitempty"`
-	// By bcrypt, with a cost of at most 14.
+	// A bcrypt hash with a cost of at most 14.
 	PasswordHash  []byte      `protobuf:"bytes,4,opt,name=password_hash,json=passwordHash,proto3" json:"password_hash,omitempty"`
 	Permission    *Permission `protobuf:"bytes,5,opt,name=permission,proto3" json:"permission,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -537,8 +537,8 @@ func (x *AuthCommand) GetPermission() *Permission {
 	return nil
 }
 
-// AuthQuery's result always says whether authentication is on. An empty query
-// asks only that, and needs no credential.
+// AuthQuery reads users, roles or permissions. Its result always says whether authentication is on. An empty query asks
+// only that, and needs no credential.
 type AuthQuery struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Query:
@@ -650,7 +650,7 @@ type isAuthQuery_Query interface {
 }
 
 type AuthQuery_User struct {
-	// Users may get themselves and their own roles; the rest is for root.
+	// Users may get their own account and the roles that they hold. Getting others, and listing, needs root.
 	User string `protobuf:"bytes,1,opt,name=user,proto3,oneof"`
 }
 
@@ -688,8 +688,7 @@ func (*AuthQuery_Check) isAuthQuery_Query() {}
 
 func (*AuthQuery_Self) isAuthQuery_Query() {}
 
-// Login exchanges a password for a token, which any member accepts as a
-// request's credential.
+// Login exchanges a password for a token, which any member accepts as a request's credential.
 type Login struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	User          string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`
@@ -746,7 +745,7 @@ func (x *Login) GetPassword() string {
 type AuthResult struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Enabled bool                   `protobuf:"varint,1,opt,name=enabled,proto3" json:"enabled,omitempty"`
-	// Rises with each AuthCommand.
+	// Increases with each AuthCommand.
 	Revision uint64  `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
 	Users    []*User `protobuf:"bytes,3,rep,name=users,proto3" json:"users,omitempty"`
 	Roles    []*Role `protobuf:"bytes,4,rep,name=roles,proto3" json:"roles,omitempty"`
@@ -821,7 +820,7 @@ func (x *AuthResult) GetToken() string {
 	return ""
 }
 
-// SetPasswordRequest is for callers that would have the member do the hashing.
+// SetPasswordRequest sends a plain-text password, for callers that want the member to hash it.
 type SetPasswordRequest struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	User     string                 `protobuf:"bytes,1,opt,name=user,proto3" json:"user,omitempty"`

@@ -21,12 +21,11 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// ReadBackup asks for the next piece of a backup file. Only the member that
-// began a backup has it, and for a minute after each piece; after that, and for
-// any offset but the next, the answer is NOT_FOUND.
+// ReadBackup asks for the next piece of a backup file. Only the member that began the backup can serve it, and only
+// within a minute of the previous piece. A later request, or one for any offset but the next, gets NOT_FOUND.
 type ReadBackup struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Zero begins a backup, which holds every write acknowledged by then.
+	// Zero begins a new backup, which includes every write acknowledged so far.
 	Id            uint64 `protobuf:"fixed64,1,opt,name=id,proto3" json:"id,omitempty"`
 	Offset        int64  `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -81,9 +80,9 @@ func (x *ReadBackup) GetOffset() int64 {
 type BackupPiece struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    uint64                 `protobuf:"fixed64,1,opt,name=id,proto3" json:"id,omitempty"`
-	// Empty while the member gathers the code of the jobs. Ask again.
+	// Empty while the member is still collecting the jobs' code. Ask again.
 	Data []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
-	// Of the whole file. It may shrink until the first data is sent.
+	// The size of the whole file. It may shrink until the first data is sent.
 	Size          int64 `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

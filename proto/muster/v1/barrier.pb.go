@@ -21,25 +21,23 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// ArriveAtBarrier counts some ranks of one host as present; the first arrival
-// creates the barrier. It is safe to repeat. A rank that comes again with another
-// host or value, or a caller with another size, gets CONFLICT. The result has
-// no values and no absentees.
+// ArriveAtBarrier marks some ranks of one host as arrived. The first arrival creates the barrier. It is idempotent. It
+// fails with CONFLICT if a rank arrives again with a different host or value, or if the size differs from the
+// barrier's. The result includes neither the values nor the absent ranks.
 type ArriveAtBarrier struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Size  uint32                 `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
 	Ranks []uint32               `protobuf:"varint,3,rep,packed,name=ranks,proto3" json:"ranks,omitempty"`
-	// None, or one for each rank: at most 1 MiB each, 8 MiB in one arrival and
-	// 16 MiB in the barrier.
+	// None, or one for each rank: at most 1 MiB each, 8 MiB in one arrival and 16 MiB in the barrier.
 	Values [][]byte `protobuf:"bytes,4,rep,name=values,proto3" json:"values,omitempty"`
 	Host   string   `protobuf:"bytes,5,opt,name=host,proto3" json:"host,omitempty"`
-	// If this lease expires first, the barrier fails. Revoking it leaves the
-	// arrival standing. An arrival that is repeated goes by its latest lease.
+	// If this lease expires before the barrier opens, the barrier fails. Revoking the lease does not undo the arrival. If
+	// an arrival is repeated, its latest lease applies.
 	Lease int64 `protobuf:"varint,6,opt,name=lease,proto3" json:"lease,omitempty"`
-	// The fence of the round that the barrier belongs to. The barrier then fails
-	// when a member is lost, and goes when the round ends. If its size is the
-	// round's number of ranks, or else of nodes, absentees have a host.
+	// The fence of the round that the barrier belongs to. The barrier then fails when the round loses a node, and is
+	// deleted when the round ends. If its size equals the round's number of ranks or of nodes, absent ranks are reported
+	// with their host.
 	Round         *Token `protobuf:"bytes,7,opt,name=round,proto3" json:"round,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -124,14 +122,14 @@ func (x *ArriveAtBarrier) GetRound() *Token {
 	return nil
 }
 
-// AwaitBarrier is answered once every rank has arrived. It fails with FENCED,
-// saying who was lost, if the barrier has failed or its round has ended.
+// AwaitBarrier blocks until every rank has arrived. If the barrier has failed or its round has ended, it fails with
+// FENCED and says who was lost.
 type AwaitBarrier struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// Return the gathered values.
 	Values bool `protobuf:"varint,2,opt,name=values,proto3" json:"values,omitempty"`
-	// As in the arrival.
+	// The same fence as in ArriveAtBarrier.
 	Round         *Token `protobuf:"bytes,3,opt,name=round,proto3" json:"round,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -188,7 +186,7 @@ func (x *AwaitBarrier) GetRound() *Token {
 	return nil
 }
 
-// GetBarrier is answered at once, and lists the absent.
+// GetBarrier does not block, and lists the ranks that have not arrived.
 type GetBarrier struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -233,7 +231,7 @@ func (x *GetBarrier) GetName() string {
 	return ""
 }
 
-// DeleteBarrier forgets a barrier, if there is one. Its waiters get NOT_FOUND.
+// DeleteBarrier deletes a barrier, if it exists. Its waiters get NOT_FOUND.
 type DeleteBarrier struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -278,7 +276,7 @@ func (x *DeleteBarrier) GetName() string {
 	return ""
 }
 
-// Barrier is how far a barrier has come.
+// Barrier is the progress of a barrier.
 type Barrier struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Size  uint32                 `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
@@ -287,7 +285,7 @@ type Barrier struct {
 	// One for each rank, in order.
 	Values [][]byte       `protobuf:"bytes,3,rep,name=values,proto3" json:"values,omitempty"`
 	Absent []*AbsentRanks `protobuf:"bytes,4,rep,name=absent,proto3" json:"absent,omitempty"`
-	// The absent in one line, such as "ranks 4, 23 and 40-47 have not arrived".
+	// The absent ranks in one line, such as "ranks 4, 23 and 40-47 have not arrived".
 	Summary string `protobuf:"bytes,5,opt,name=summary,proto3" json:"summary,omitempty"`
 	// Why the barrier can never open.
 	Failure       string `protobuf:"bytes,6,opt,name=failure,proto3" json:"failure,omitempty"`
@@ -367,13 +365,13 @@ func (x *Barrier) GetFailure() string {
 	return ""
 }
 
-// AbsentRanks is a range of ranks, both ends included, on one host if that is known.
+// AbsentRanks is an inclusive range of ranks that have not arrived, with their host if it is known.
 type AbsentRanks struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	First uint32                 `protobuf:"varint,1,opt,name=first,proto3" json:"first,omitempty"`
 	Last  uint32                 `protobuf:"varint,2,opt,name=last,proto3" json:"last,omitempty"`
 	Host  string                 `protobuf:"bytes,3,opt,name=host,proto3" json:"host,omitempty"`
-	// With a host: the time since its last heartbeat, or that its lease has ended.
+	// If the host is known: the time since its last heartbeat, and whether its lease has ended.
 	SilentMs      int64 `protobuf:"varint,4,opt,name=silent_ms,json=silentMs,proto3" json:"silent_ms,omitempty"`
 	Lost          bool  `protobuf:"varint,5,opt,name=lost,proto3" json:"lost,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -24,10 +24,10 @@ const (
 type Call_Kind int32
 
 const (
-	// With a sequence number and no request: use up that number, doing nothing.
-	// With neither: only acknowledge.
+	// With a sequence number but no request, the call is a no-op that uses up that number. With neither, it only
+	// acknowledges results.
 	Call_KIND_REQUEST Call_Kind = 0
-	// Only a user may. A request, if there is one, gives only a credential.
+	// The caller must be authenticated. If there is a request, only its credential is used.
 	Call_KIND_OPEN_SESSION  Call_Kind = 1
 	Call_KIND_CLOSE_SESSION Call_Kind = 2
 )
@@ -73,20 +73,20 @@ func (Call_Kind) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_call_proto_rawDescGZIP(), []int{2, 0}
 }
 
-// Request is anything that can be asked of the store, a watch aside.
+// Request is any operation on the store except a watch.
 type Request struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Scopes every key and name in the body. Empty means the whole keyspace.
 	Prefix []byte `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
-	// Refuse the request, or end its wait, once this round is over.
+	// Reject the request, or end its wait, with FENCED once this round has ended.
 	Fence *Token `protobuf:"bytes,2,opt,name=fence,proto3" json:"fence,omitempty"`
 	// Let a read be answered from the member's own state, which may be stale.
 	Serializable bool `protobuf:"varint,3,opt,name=serializable,proto3" json:"serializable,omitempty"`
-	// The caller's token. It never reaches the log. Without one, the caller is the
-	// user that its client certificate names.
+	// The caller's login token. It is never written to the log. Without one, the caller is the user that its client
+	// certificate names.
 	Credential string `protobuf:"bytes,4,opt,name=credential,proto3" json:"credential,omitempty"`
-	// Allow the caller only the keys below the prefix and its own teams' jobs,
-	// whatever else its user may do. This is how an identity is lent.
+	// Restrict the caller to the keys below the prefix and to its own teams' jobs, whatever else its user may do. A proxy
+	// sets this when it makes calls for others under its own identity.
 	Confined bool `protobuf:"varint,35,opt,name=confined,proto3" json:"confined,omitempty"`
 	// Types that are valid to be assigned to Body:
 	//
@@ -523,7 +523,7 @@ func (*Request_SetAlarm) isRequest_Body() {}
 
 func (*Request_ReadBackup) isRequest_Body() {}
 
-// Response has the one field that suits its request; none for compact and revoke.
+// Response sets the one field that matches its request. Compact and LeaseRevoke set only the revision.
 type Response struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The store's revision when the request took effect.
@@ -675,9 +675,8 @@ func (x *Response) GetBackup() *BackupPiece {
 	return nil
 }
 
-// Call is one step on the Calls stream. A write other than a lease renewal must
-// carry a session and a sequence number, and is applied once however often it
-// is sent.
+// Call is one operation on the Calls stream. Every write except a lease renewal must carry a session and a sequence
+// number, and is applied exactly once however often it is sent.
 type Call struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Chosen by the client, and echoed in the reply.
@@ -685,12 +684,12 @@ type Call struct {
 	Kind    Call_Kind `protobuf:"varint,2,opt,name=kind,proto3,enum=muster.v1.Call_Kind" json:"kind,omitempty"`
 	Request *Request  `protobuf:"bytes,3,opt,name=request,proto3" json:"request,omitempty"`
 	Session *Token    `protobuf:"bytes,4,opt,name=session,proto3" json:"session,omitempty"`
-	// Counts a session's writes from 1. Only the next number is applied.
+	// Numbers a session's writes from 1. A write is applied only if it has the next number.
 	Sequence uint64 `protobuf:"varint,5,opt,name=sequence,proto3" json:"sequence,omitempty"`
-	// The results up to this number have arrived and may be forgotten.
+	// The client has received the results up to this sequence number, so the cluster may discard them.
 	Acknowledged uint64 `protobuf:"varint,6,opt,name=acknowledged,proto3" json:"acknowledged,omitempty"`
-	// The client's own token, for a request that has no credential. If it is not
-	// valid, the call uses no sequence number: log in and send it again.
+	// The client's own login token, used if the request has no credential. If it is invalid, the call does not use up its
+	// sequence number: log in and send the call again.
 	Credential    string `protobuf:"bytes,35,opt,name=credential,proto3" json:"credential,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -781,7 +780,7 @@ type Reply struct {
 	Id       uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Response *Response              `protobuf:"bytes,2,opt,name=response,proto3" json:"response,omitempty"`
 	Error    *Error                 `protobuf:"bytes,3,opt,name=error,proto3" json:"error,omitempty"`
-	// Set on an interim reply: the call is parked as of this revision.
+	// Set on an interim reply: the call is blocked, and was not satisfied as of this revision.
 	ParkedRevision int64 `protobuf:"varint,4,opt,name=parked_revision,json=parkedRevision,proto3" json:"parked_revision,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache

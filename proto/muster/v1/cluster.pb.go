@@ -26,7 +26,7 @@ type GetStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Also hash the member's whole state, which takes time on a large store.
 	Hash bool `protobuf:"varint,1,opt,name=hash,proto3" json:"hash,omitempty"`
-	// Also give the activity of each member that answers.
+	// Also return the Activity of each reachable member.
 	Activity      bool `protobuf:"varint,2,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -96,17 +96,17 @@ type Status struct {
 	Leases        int64 `protobuf:"varint,12,opt,name=leases,proto3" json:"leases,omitempty"`
 	Sessions      int64 `protobuf:"varint,13,opt,name=sessions,proto3" json:"sessions,omitempty"`
 	ClusterTimeMs int64 `protobuf:"varint,14,opt,name=cluster_time_ms,json=clusterTimeMs,proto3" json:"cluster_time_ms,omitempty"`
-	// Equal on any two members at the same applied_index.
+	// If requested: the hash of the state, which is equal on any two members at the same applied_index.
 	StateHash uint64 `protobuf:"fixed64,15,opt,name=state_hash,json=stateHash,proto3" json:"state_hash,omitempty"`
 	Version   string `protobuf:"bytes,16,opt,name=version,proto3" json:"version,omitempty"`
 	// Why the member cannot serve; empty if it can.
 	Trouble string    `protobuf:"bytes,17,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	Members []*Member `protobuf:"bytes,18,rep,name=members,proto3" json:"members,omitempty"`
-	// What counts against the quota, and the quota in force; zero if there is none.
+	// The bytes that count against the quota, and the quota, which is zero if there is none.
 	UsedBytes  int64    `protobuf:"varint,40,opt,name=used_bytes,json=usedBytes,proto3" json:"used_bytes,omitempty"`
 	QuotaBytes int64    `protobuf:"varint,41,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
 	Alarms     []*Alarm `protobuf:"bytes,25,rep,name=alarms,proto3" json:"alarms,omitempty"`
-	// The version that all members work by. A member that leaves it zero knows only version 1.
+	// The cluster version in effect. A member that leaves it zero supports only version 1.
 	ClusterVersion uint32 `protobuf:"varint,19,opt,name=cluster_version,json=clusterVersion,proto3" json:"cluster_version,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -304,22 +304,22 @@ type Member struct {
 	PeerUrls []string               `protobuf:"bytes,3,rep,name=peer_urls,json=peerUrls,proto3" json:"peer_urls,omitempty"`
 	// For another member, empty until it has first joined a quorum.
 	ClientUrls []string `protobuf:"bytes,4,rep,name=client_urls,json=clientUrls,proto3" json:"client_urls,omitempty"`
-	// Whether it answered the reporting member just now.
+	// Whether this member just answered the member that reports the status.
 	Reachable bool `protobuf:"varint,5,opt,name=reachable,proto3" json:"reachable,omitempty"`
-	// A learner gets the log and serves clients, but counts in no majority.
+	// A learner replicates the log and serves clients, but does not vote.
 	Learner bool `protobuf:"varint,20,opt,name=learner,proto3" json:"learner,omitempty"`
-	// The learner becomes a voter once it has caught up.
+	// The learner is promoted to voter automatically once it has caught up.
 	PromotesItself bool `protobuf:"varint,21,opt,name=promotes_itself,json=promotesItself,proto3" json:"promotes_itself,omitempty"`
-	// The cluster has heard from it, and takes it with no other data directory.
+	// The member has connected at least once. From then on, the cluster accepts it only with the same data directory.
 	Started bool `protobuf:"varint,22,opt,name=started,proto3" json:"started,omitempty"`
-	// Other hosts can reach it, so the cluster takes no jobs while access control is off.
+	// Other hosts can reach this member, so the cluster accepts no jobs while access control is off.
 	GuardsJobs bool `protobuf:"varint,45,opt,name=guards_jobs,json=guardsJobs,proto3" json:"guards_jobs,omitempty"`
-	// The highest cluster version that it supports: as it answered just now, or else as it
-	// last published. Zero if it has said neither.
+	// The highest cluster version that the member supports: from its latest answer or, failing that, as it last
+	// published. Zero if unknown.
 	MaxVersion uint32 `protobuf:"varint,23,opt,name=max_version,json=maxVersion,proto3" json:"max_version,omitempty"`
-	// Only in a Status: the cluster version cannot rise until this member is upgraded, or answers.
+	// Only in a Status: the cluster version cannot rise until this member is upgraded or becomes reachable.
 	HoldsVersionBack bool `protobuf:"varint,24,opt,name=holds_version_back,json=holdsVersionBack,proto3" json:"holds_version_back,omitempty"`
-	// Only in a Status that was asked for it.
+	// Only in the Status for a GetStatus that set activity.
 	Activity      *Activity `protobuf:"bytes,6,opt,name=activity,proto3" json:"activity,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -439,7 +439,7 @@ func (x *Member) GetActivity() *Activity {
 	return nil
 }
 
-// Activity is how far a member has come, and what it has served.
+// Activity is a member's applied index and the calls that it has served.
 type Activity struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	AppliedIndex  uint64                 `protobuf:"varint,1,opt,name=applied_index,json=appliedIndex,proto3" json:"applied_index,omitempty"`
@@ -492,8 +492,8 @@ func (x *Activity) GetCalls() *CallCounts {
 	return nil
 }
 
-// CallCounts has the calls that a member has answered since it started, by how long
-// they took: up to 0.125 ms, up to twice that, and so on to 8.192 s, and then the rest.
+// CallCounts has latency histograms of the calls that a member has answered since it started. The buckets' upper bounds
+// double from 0.125 ms to 8.192 s, and a last bucket counts slower calls.
 type CallCounts struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Reads         []uint64               `protobuf:"varint,1,rep,packed,name=reads,proto3" json:"reads,omitempty"`
@@ -564,7 +564,7 @@ type Health struct {
 	Trouble string `protobuf:"bytes,4,opt,name=trouble,proto3" json:"trouble,omitempty"`
 	// The member asks not to be pinged more often than this.
 	PingIntervalMs uint32 `protobuf:"varint,5,opt,name=ping_interval_ms,json=pingIntervalMs,proto3" json:"ping_interval_ms,omitempty"`
-	// Sent when the member is first well, and again when it may have changed.
+	// Sent when the member first becomes healthy, and again whenever the URLs may have changed.
 	Directory     *Directory `protobuf:"bytes,20,opt,name=directory,proto3" json:"directory,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -645,7 +645,7 @@ func (x *Health) GetDirectory() *Directory {
 // Directory has the client URLs that members advertise.
 type Directory struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Those of the member that sends it.
+	// The URLs of the member that sends this message.
 	OwnUrls       []string `protobuf:"bytes,1,rep,name=own_urls,json=ownUrls,proto3" json:"own_urls,omitempty"`
 	VoterUrls     []string `protobuf:"bytes,2,rep,name=voter_urls,json=voterUrls,proto3" json:"voter_urls,omitempty"`
 	unknownFields protoimpl.UnknownFields

@@ -29,7 +29,7 @@ const (
 	Code_CODE_INVALID     Code = 1
 	// A key, value, request or transaction is over its limit.
 	Code_CODE_TOO_LARGE Code = 2
-	// Add met a value that is no number, or the sum does not fit.
+	// Add found a value that is not a number, or the sum overflows.
 	Code_CODE_NOT_A_NUMBER    Code = 3
 	Code_CODE_KEY_NOT_FOUND   Code = 4
 	Code_CODE_LEASE_NOT_FOUND Code = 5
@@ -38,7 +38,7 @@ const (
 	Code_CODE_FUTURE_REVISION Code = 8
 	// The round that the call belongs to has ended.
 	Code_CODE_FENCED Code = 9
-	// The request contradicts what others have asked for.
+	// The request conflicts with the current state, or with other callers' requests.
 	Code_CODE_CONFLICT Code = 10
 	// No such run, round, barrier, job, node, member or file.
 	Code_CODE_NOT_FOUND Code = 11
@@ -53,26 +53,26 @@ const (
 	// The write was applied, but its result was too large to keep for a retry.
 	Code_CODE_RESULT_LOST     Code = 16
 	Code_CODE_SESSION_EXPIRED Code = 17
-	// The call used no sequence number: send it again.
+	// The call did not use up its sequence number. Send it again.
 	Code_CODE_RETRY Code = 18
-	// As RETRY, but a queue or budget is full: pause first.
+	// Like RETRY, but a queue or budget is full. Back off first.
 	Code_CODE_BUSY Code = 19
-	// Authentication is on, and the call does not prove who sent it.
+	// Authentication is on, and the call has no valid credential.
 	Code_CODE_UNAUTHENTICATED   Code = 35
 	Code_CODE_PERMISSION_DENIED Code = 36
-	// The change of members would leave the cluster without a quorum or a leader.
+	// The membership change would leave the cluster without a quorum or a leader.
 	Code_CODE_UNSAFE Code = 20
 	// The learner has not caught up.
 	Code_CODE_BEHIND Code = 21
 	// The store has reached its quota, and the write would make it larger.
 	Code_CODE_NO_SPACE Code = 40
-	// There are as many leases, watches, waits or connections as are allowed.
+	// The limit on leases, watches, waits or connections has been reached.
 	Code_CODE_TOO_MANY Code = 41
-	// The member's state differs from the others'. Ask another.
+	// The member's state differs from the other members'. Use another member.
 	Code_CODE_CORRUPT Code = 25
-	// The agent that has the job's files is connected to no member.
+	// The agent that has the job's files is not connected to any member.
 	Code_CODE_NODE_AWAY Code = 50
-	// The job names code that has not just been stored. Store it, and submit again.
+	// The job's code was not uploaded recently. Upload it with PutCode, and submit again.
 	Code_CODE_NO_CODE Code = 51
 )
 

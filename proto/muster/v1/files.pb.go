@@ -21,7 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// PutCodeRequest is a piece of a gzipped tar. The first names the whole.
+// PutCodeRequest is a chunk of a gzipped tar archive. The first message identifies the archive in code.
 type PutCodeRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Code          *JobCode               `protobuf:"bytes,1,opt,name=code,proto3" json:"code,omitempty"`
@@ -77,8 +77,8 @@ func (x *PutCodeRequest) GetData() []byte {
 // PutCodeResponse answers the first PutCodeRequest, and the last.
 type PutCodeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The cluster does not have the code: send the data. Otherwise a majority of
-	// the members have it on disk, and a job may name it for the next five minutes.
+	// If true, the cluster does not have the code, and the client must send it. If false, a majority of the members have
+	// it on disk, and a job may refer to it for the next five minutes.
 	SendData      bool `protobuf:"varint,1,opt,name=send_data,json=sendData,proto3" json:"send_data,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -219,17 +219,16 @@ func (x *GetCodeResponse) GetData() []byte {
 	return nil
 }
 
-// FileQuery reads a job's workspace on one node. It holds no state, so any
-// member can take the next one.
+// FileQuery reads a job's workspace on one node. It is stateless, so each query may go to any member.
 type FileQuery struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Job   string                 `protobuf:"bytes,1,opt,name=job,proto3" json:"job,omitempty"`
 	// If not zero, the job must have this serial.
 	Serial uint64 `protobuf:"varint,2,opt,name=serial,proto3" json:"serial,omitempty"`
 	Node   string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
-	// From the top of the workspace, with slashes.
+	// Relative to the root of the workspace, with forward slashes.
 	Path []byte `protobuf:"bytes,4,opt,name=path,proto3" json:"path,omitempty"`
-	// With neither, the answer only shows that the agent is there.
+	// If neither is set, the answer only confirms that the agent is connected.
 	//
 	// Types that are valid to be assigned to Query:
 	//
@@ -442,7 +441,7 @@ func (x *ReadFile) GetLength() uint32 {
 // FileAnswer answers a FileQuery.
 type FileAnswer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A page of the list, or the file that was read, as it was just afterwards.
+	// A page of the list; or, for a read, the file's details just after it was read.
 	Files []*FileInfo `protobuf:"bytes,1,rep,name=files,proto3" json:"files,omitempty"`
 	// The list has another page.
 	More          bool   `protobuf:"varint,2,opt,name=more,proto3" json:"more,omitempty"`
@@ -511,7 +510,7 @@ type FileInfo struct {
 	Executable     bool                   `protobuf:"varint,4,opt,name=executable,proto3" json:"executable,omitempty"`
 	// Why it cannot be read, if it cannot.
 	Problem string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
-	// Its permission bits. Zero if the agent does not say.
+	// The permission bits, or zero if the agent does not report them.
 	Mode          uint32 `protobuf:"varint,6,opt,name=mode,proto3" json:"mode,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -642,7 +641,7 @@ func (x *RelayedQuery) GetQuery() *FileQuery {
 	return nil
 }
 
-// RelayedAnswer goes back. An agent's first message has only its node's name.
+// RelayedAnswer goes from an agent to a member. An agent's first message has only its node's name.
 type RelayedAnswer struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`

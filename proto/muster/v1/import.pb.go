@@ -21,13 +21,12 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Import is one step in filling an empty cluster with another store's keys,
-// revisions and leases: a begin, any number of chunks, and a commit. Nothing can
-// be seen before the commit. An import is dropped when another begins, and after
+// Import is one step in filling an empty cluster with another store's keys, revisions and leases: a begin, any number
+// of chunks, and a commit. Nothing is visible before the commit. An import is dropped when another begins, or after
 // five minutes without a step. Its requests take no prefix.
 type Import struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// What Begin returned.
+	// The import_id in the response to Begin.
 	Id *Token `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	// Types that are valid to be assigned to Step:
 	//
@@ -148,12 +147,11 @@ func (*Import_Commit_) isImport_Step() {}
 
 func (*Import_Abort_) isImport_Step() {}
 
-// Begin needs a cluster with no keys, queues or leases, whose revision is
-// below the imported one.
+// Begin needs a cluster with no keys, queues or leases, whose revision is below the imported one.
 type Import_Begin struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The store's revision after the commit. History begins there: it can be
-	// read, and watched from the next.
+	// The store's revision after the commit. History begins there: that revision can be read, and watches can start
+	// from the next one.
 	Revision      int64 `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -199,8 +197,8 @@ func (x *Import_Begin) GetRevision() int64 {
 type Import_Chunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kvs   []*KeyValue            `protobuf:"bytes,1,rep,name=kvs,proto3" json:"kvs,omitempty"`
-	// Their remaining time counts from the commit. With none, a lease ends at
-	// once, and its keys go in a later revision.
+	// A lease's remaining time counts from the commit. A lease with no time left expires at once, and its keys are
+	// deleted in a later revision.
 	Leases        []*Lease `protobuf:"bytes,2,rep,name=leases,proto3" json:"leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -250,7 +248,8 @@ func (x *Import_Chunk) GetLeases() []*Lease {
 	return nil
 }
 
-// Commit needs what Begin does, these totals, and the lease of every key.
+// Commit requires that the cluster is still empty, that these totals match the chunks, and that every key's lease is
+// part of the import.
 type Import_Commit struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Keys          int64                  `protobuf:"varint,1,opt,name=keys,proto3" json:"keys,omitempty"`

@@ -185,7 +185,7 @@ type KeyValue struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	Value []byte                 `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
-	// The revision at which the key last came into being.
+	// The revision at which the key was last created.
 	CreateRevision int64 `protobuf:"varint,3,opt,name=create_revision,json=createRevision,proto3" json:"create_revision,omitempty"`
 	ModRevision    int64 `protobuf:"varint,4,opt,name=mod_revision,json=modRevision,proto3" json:"mod_revision,omitempty"`
 	// The number of writes since create_revision, counting from 1.
@@ -267,9 +267,8 @@ func (x *KeyValue) GetLease() int64 {
 	return 0
 }
 
-// Txn runs `success` if every compare holds and `failure` otherwise, whole or
-// not at all, in at most one new revision. Each op sees the ones before it.
-// Compares, nested ones included, see the state before the transaction.
+// Txn runs `success` if every compare holds and `failure` otherwise. It is atomic and creates at most one revision.
+// Each op sees the effects of earlier ops. Compares, nested ones included, see the state before the transaction.
 type Txn struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Compares      []*Compare             `protobuf:"bytes,1,rep,name=compares,proto3" json:"compares,omitempty"`
@@ -330,7 +329,7 @@ func (x *Txn) GetFailure() []*Op {
 	return nil
 }
 
-// TxnResult says which branch of a Txn ran, and what came of it.
+// TxnResult says which branch of a Txn ran, and has its results.
 type TxnResult struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Succeeded bool                   `protobuf:"varint,1,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
@@ -768,7 +767,7 @@ func (*Op_Txn) isOp_Op() {}
 
 func (*Op_Lost) isOp_Op() {}
 
-// OpResult has the fields that its op's comment names.
+// OpResult is the result of one Op. The comment on each kind of op says which fields it sets.
 type OpResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The store's revision once the op had run.
@@ -1007,7 +1006,7 @@ func (x *RangeOp) GetMaxCreateRevision() int64 {
 	return 0
 }
 
-// PutOp writes a key. With no lease it detaches the key from the one it had.
+// PutOp writes a key. Without a lease, it detaches the key from its previous lease.
 type PutOp struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Key   []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1165,8 +1164,7 @@ func (x *DeleteOp) GetQueues() bool {
 	return false
 }
 
-// AddOp adds to a counter, a missing one counting as 0, and returns `sum`.
-// The key keeps its lease.
+// AddOp adds to a counter and returns `sum`. A missing key counts as 0. The key keeps its lease.
 type AddOp struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1227,8 +1225,7 @@ func (x *AddOp) GetEncoding() AddOp_Encoding {
 	return AddOp_ENCODING_DECIMAL
 }
 
-// AppendOp extends a value, creating a missing key, and returns the new length
-// in `count`. The key keeps its lease.
+// AppendOp extends a value, creating a missing key, and returns the new length in `count`. The key keeps its lease.
 type AppendOp struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1281,9 +1278,8 @@ func (x *AppendOp) GetValue() []byte {
 	return nil
 }
 
-// PushOp adds an item to a FIFO queue and returns its new length in `count`.
-// Queues lie beside the keys: one name can hold both, and a queue has no
-// revisions and no watch events.
+// PushOp adds an item to a FIFO queue and returns its new length in `count`. Queues are separate from keys: a key and a
+// queue can have the same name, and a queue has no revisions and no watch events.
 type PushOp struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1426,9 +1422,8 @@ func (x *QueueLengthOp) GetKey() []byte {
 	return nil
 }
 
-// LostOp returns, in `lost`, the keys in a range whose lease expired or was
-// abandoned. A key is remembered until it is written again, a DeleteOp selects
-// it, or newer ones need the room. Compaction does not affect this.
+// LostOp returns, in `lost`, the keys in a range whose lease expired or was abandoned. A lost key is remembered until
+// it is written again, a DeleteOp selects it, or newer lost keys evict it. Compaction does not affect this.
 type LostOp struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -1481,14 +1476,14 @@ func (x *LostOp) GetEnd() []byte {
 	return nil
 }
 
-// LostKey is a key that went with its lease.
+// LostKey is a key that was deleted because its lease expired or was abandoned.
 type LostKey struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its last version, with at most the first 1,024 bytes of the value.
 	Kv *KeyValue `protobuf:"bytes,1,opt,name=kv,proto3" json:"kv,omitempty"`
 	// The revision that removed it.
 	Revision int64 `protobuf:"varint,2,opt,name=revision,proto3" json:"revision,omitempty"`
-	// When that was, by the leader's clock.
+	// The time of the removal, by the leader's clock.
 	UnixMs        int64 `protobuf:"varint,3,opt,name=unix_ms,json=unixMs,proto3" json:"unix_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1545,7 +1540,7 @@ func (x *LostKey) GetUnixMs() int64 {
 	return 0
 }
 
-// Compact forgets the revisions before this one.
+// Compact discards the history before a revision.
 type Compact struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Revision      int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -1590,22 +1585,22 @@ func (x *Compact) GetRevision() int64 {
 	return 0
 }
 
-// Wait is answered once each key has been seen to exist. A key counts from the
-// moment it is seen, even if it is deleted before the others arrive.
+// Wait blocks until each key has existed. A key counts from the moment that it is seen, even if it is deleted before
+// the others appear.
 type Wait struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Keys  [][]byte               `protobuf:"bytes,1,rep,name=keys,proto3" json:"keys,omitempty"`
 	// Return the version in which each key was seen.
 	ReturnValues bool `protobuf:"varint,2,opt,name=return_values,json=returnValues,proto3" json:"return_values,omitempty"`
-	// A queue with items counts like a key of its name. Each push wakes only the
-	// longest waiter on each member, and the next if nobody pops within a second.
+	// A non-empty queue counts like a key of the same name. Each push wakes only the oldest waiter on each member, and
+	// then the next one if nobody pops within a second.
 	Queues bool `protobuf:"varint,3,opt,name=queues,proto3" json:"queues,omitempty"`
-	// Count a key only when its value starts with a decimal number this large.
+	// Count a key only when its value starts with a decimal number that is at least this large.
 	AtLeast *int64 `protobuf:"varint,4,opt,name=at_least,json=atLeast,proto3,oneof" json:"at_least,omitempty"`
 	// Also count what existed at any time from this revision on, as far as
 	// history reaches. This is how a wait resumes on another member.
 	SinceRevision int64 `protobuf:"varint,5,opt,name=since_revision,json=sinceRevision,proto3" json:"since_revision,omitempty"`
-	// Who waits, for people to read: usually a host.
+	// A human-readable name for the waiter, usually its host.
 	Waiter        string `protobuf:"bytes,6,opt,name=waiter,proto3" json:"waiter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1738,10 +1733,10 @@ func (x *WaitResult) GetSawQueue() bool {
 	return false
 }
 
-// ListWaits asks every reachable member for the waits parked below the prefix.
+// ListWaits asks every reachable member for the blocked waits on keys below the prefix.
 type ListWaits struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At most this many are returned, the longest first. Zero means 1,000.
+	// The most to return, oldest first. Zero means 1,000.
 	Limit         uint32 `protobuf:"varint,1,opt,name=limit,proto3" json:"limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1788,7 +1783,7 @@ func (x *ListWaits) GetLimit() uint32 {
 type WaitList struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Blocked []*WaitList_Blocked    `protobuf:"bytes,1,rep,name=blocked,proto3" json:"blocked,omitempty"`
-	// How many there are, the limit aside.
+	// The total number, ignoring the limit.
 	Total         int64 `protobuf:"varint,2,opt,name=total,proto3" json:"total,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -129,7 +129,7 @@ func (x *LeaseRevoke) GetAbandon() bool {
 	return false
 }
 
-// LeaseRenew gives a lease its full time again.
+// LeaseRenew resets a lease's remaining time to its TTL.
 type LeaseRenew struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Id            int64                  `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`

@@ -85,8 +85,7 @@ func (MemberChange_Kind) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_member_proto_rawDescGZIP(), []int{1, 0}
 }
 
-// ListMembers asks the leader for the members that the cluster has agreed on.
-// Without a quorum, GetStatus still tells one member's view.
+// ListMembers asks the leader for the committed membership. Without a quorum, use GetStatus for one member's view.
 type ListMembers struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -123,12 +122,12 @@ func (*ListMembers) Descriptor() ([]byte, []int) {
 	return file_muster_v1_member_proto_rawDescGZIP(), []int{0}
 }
 
-// MemberChange is one change of the members, or of who leads them. A change
-// that is already in effect succeeds, so any may be repeated.
+// MemberChange is one membership change or leadership transfer. It is idempotent: a change that is already in effect
+// succeeds.
 type MemberChange struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Kind  MemberChange_Kind      `protobuf:"varint,1,opt,name=kind,proto3,enum=muster.v1.MemberChange_Kind" json:"kind,omitempty"`
-	// To add a member, draw a random id other than zero, and never use it again.
+	// To add a member, choose a random non-zero id that has never been used.
 	Id uint64 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
 	// For an add. If empty, the member gives its name when it first starts.
 	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
@@ -196,7 +195,7 @@ func (x *MemberChange) GetPeerUrls() []string {
 	return nil
 }
 
-// MemberList has the members that the cluster has agreed on.
+// MemberList is the committed membership.
 type MemberList struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	ClusterId     uint64                 `protobuf:"varint,1,opt,name=cluster_id,json=clusterId,proto3" json:"cluster_id,omitempty"`

@@ -27,7 +27,7 @@ type SetRequest struct {
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
 	Key    []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	Value  []byte                 `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
-	// The key ends with this lease. Zero frees the key of the one it had.
+	// The key is deleted when this lease ends. Zero detaches the key from its previous lease.
 	Lease         int64 `protobuf:"varint,4,opt,name=lease,proto3" json:"lease,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1181,7 +1181,7 @@ func (x *DeleteResponse) GetDeleted() int64 {
 type ListRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
-	// The least key to return.
+	// The first key to return, if it exists.
 	FromKey []byte `protobuf:"bytes,2,opt,name=from_key,json=fromKey,proto3" json:"from_key,omitempty"`
 	// The revision to read at. Zero means the latest.
 	Revision int64 `protobuf:"varint,3,opt,name=revision,proto3" json:"revision,omitempty"`
@@ -1431,8 +1431,8 @@ type BarrierRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Prefix  []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
 	Arrival *ArriveAtBarrier       `protobuf:"bytes,2,opt,name=arrival,proto3" json:"arrival,omitempty"`
-	// How long to wait for the others; zero means until the call's deadline. Keep
-	// it short of that deadline, after which no answer can name the absent.
+	// How long to wait for the other ranks; zero means until the call's deadline. Keep it shorter than that deadline, so
+	// that the error can still name the absent ranks.
 	TimeoutMs     int64 `protobuf:"varint,3,opt,name=timeout_ms,json=timeoutMs,proto3" json:"timeout_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

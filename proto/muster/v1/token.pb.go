@@ -21,12 +21,12 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Token names a session, a run, a round or an import. No token is ever issued
-// twice. A round's is its fence. What a Login returns is a string, and no Token.
+// Token identifies a session, a run, a round or an import, and is never issued twice. A round's token is called its
+// fence. It is unrelated to the login token, which is a string.
 type Token struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Drawn afresh whenever a cluster's history begins. A session's is its own,
-	// and is what keeps others from using it.
+	// A random number, chosen whenever a cluster is created or restored. In a session's token it is also mixed with a
+	// secret, which keeps other clients from using the session.
 	Incarnation uint64 `protobuf:"fixed64,1,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
 	// The position in the log at which the token was issued.
 	Serial        uint64 `protobuf:"varint,2,opt,name=serial,proto3" json:"serial,omitempty"`

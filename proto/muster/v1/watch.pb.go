@@ -21,8 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// WatchRequest opens a watch. On an open stream, each further message asks for
-// a progress response.
+// WatchRequest opens a watch. On an open stream, each further message asks for a progress response.
 type WatchRequest struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Prefix []byte                 `protobuf:"bytes,1,opt,name=prefix,proto3" json:"prefix,omitempty"`
@@ -31,7 +30,7 @@ type WatchRequest struct {
 	// The first revision to report. Zero means the one after the first response's.
 	StartRevision  int64 `protobuf:"varint,4,opt,name=start_revision,json=startRevision,proto3" json:"start_revision,omitempty"`
 	ReturnPrevious bool  `protobuf:"varint,5,opt,name=return_previous,json=returnPrevious,proto3" json:"return_previous,omitempty"`
-	// These two are as in a Request.
+	// These two have the same meaning as in Request.
 	Credential    string `protobuf:"bytes,6,opt,name=credential,proto3" json:"credential,omitempty"`
 	Confined      bool   `protobuf:"varint,7,opt,name=confined,proto3" json:"confined,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -120,8 +119,7 @@ func (x *WatchRequest) GetConfined() bool {
 // WatchResponse never splits the events of one revision.
 type WatchResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Set on the first response alone, which has no events and whose revision is
-	// the store's at that time.
+	// Set only on the first response, which has no events and carries the store's revision at that time.
 	Created bool `protobuf:"varint,1,opt,name=created,proto3" json:"created,omitempty"`
 	// On later responses: every event up to this revision has now been sent.
 	// Without events, the response is a progress report.

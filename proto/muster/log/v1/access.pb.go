@@ -22,19 +22,19 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Principal is what a member learnt of a caller. Apply decides who that is.
-// Nothing in it would serve as a credential.
+// Principal is what a member knows about a caller. Apply resolves it to a user. Nothing in it can be used as a
+// credential.
 type Principal struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The SHA-256 of the caller's token.
 	TokenDigest []byte `protobuf:"bytes,1,opt,name=token_digest,json=tokenDigest,proto3" json:"token_digest,omitempty"`
 	// The name in a client certificate that the member has verified.
 	CertificateName string `protobuf:"bytes,2,opt,name=certificate_name,json=certificateName,proto3" json:"certificate_name,omitempty"`
-	// The member acts for itself.
+	// The call is the member's own, not a client's.
 	Member bool `protobuf:"varint,3,opt,name=member,proto3" json:"member,omitempty"`
-	// The caller can log in again, so a bad token is to use up no sequence number.
+	// The caller can log in again and retry, so a bad token must not use up the sequence number.
 	Renewable bool `protobuf:"varint,4,opt,name=renewable,proto3" json:"renewable,omitempty"`
-	// The member did not know the caller, and kept the request's bulk out of the log.
+	// The member could not authenticate the caller, and left the large request out of the log.
 	Withheld      bool `protobuf:"varint,5,opt,name=withheld,proto3" json:"withheld,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -112,7 +112,7 @@ type IssuedToken struct {
 	// The user's password_revision when the password was checked.
 	PasswordRevision uint64 `protobuf:"varint,2,opt,name=password_revision,json=passwordRevision,proto3" json:"password_revision,omitempty"`
 	Digest           []byte `protobuf:"bytes,3,opt,name=digest,proto3" json:"digest,omitempty"`
-	// By the issuing member's clock. These decide only when a token is forgotten.
+	// By the issuing member's clock. Apply uses these only to decide when to drop the token.
 	IssuedUnix    int64 `protobuf:"varint,4,opt,name=issued_unix,json=issuedUnix,proto3" json:"issued_unix,omitempty"`
 	ExpiresUnix   int64 `protobuf:"varint,5,opt,name=expires_unix,json=expiresUnix,proto3" json:"expires_unix,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -354,7 +354,7 @@ func (x *AccessRecord_Settings) GetRevision() uint64 {
 type AccessRecord_User struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// The revisions that added the user, and last set the password.
+	// The auth revision that added the user, and the one that last set the password.
 	Id               uint64   `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
 	PasswordRevision uint64   `protobuf:"varint,3,opt,name=password_revision,json=passwordRevision,proto3" json:"password_revision,omitempty"`
 	PasswordHash     []byte   `protobuf:"bytes,4,opt,name=password_hash,json=passwordHash,proto3" json:"password_hash,omitempty"`

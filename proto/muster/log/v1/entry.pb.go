@@ -28,11 +28,11 @@ type Entry struct {
 	Stamp *Stamp                 `protobuf:"bytes,1,opt,name=stamp,proto3" json:"stamp,omitempty"`
 	// Encoded Batch messages: the leader merges them without decoding.
 	Batches [][]byte `protobuf:"bytes,2,rep,name=batches,proto3" json:"batches,omitempty"`
-	// Compact once history is larger than this. Zero leaves it alone.
+	// Compact when history is larger than this. Zero means never.
 	HistoryLimitBytes int64 `protobuf:"varint,3,opt,name=history_limit_bytes,json=historyLimitBytes,proto3" json:"history_limit_bytes,omitempty"`
-	// The first one applied becomes the cluster's.
+	// A random number. The first one that is applied becomes the cluster's incarnation.
 	Incarnation uint64 `protobuf:"fixed64,4,opt,name=incarnation,proto3" json:"incarnation,omitempty"`
-	// The leader's limits, which hold for this entry. Zero is no limit.
+	// The leader's limits, which apply to this entry. Zero means unlimited.
 	QuotaBytes    int64 `protobuf:"varint,40,opt,name=quota_bytes,json=quotaBytes,proto3" json:"quota_bytes,omitempty"`
 	MaxLeases     int64 `protobuf:"varint,41,opt,name=max_leases,json=maxLeases,proto3" json:"max_leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -116,10 +116,10 @@ type Stamp struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Term   uint64                 `protobuf:"varint,1,opt,name=term,proto3" json:"term,omitempty"`
 	TimeMs int64                  `protobuf:"varint,2,opt,name=time_ms,json=timeMs,proto3" json:"time_ms,omitempty"`
-	// The leader could take no renewals for a while before this.
+	// The leader was unable to accept lease renewals for some time before this entry.
 	AfterOutage bool `protobuf:"varint,3,opt,name=after_outage,json=afterOutage,proto3" json:"after_outage,omitempty"`
-	// The leader's wall clock. It dates events for people, and decides nothing
-	// but the revision at which a restored cluster begins.
+	// The leader's wall clock. It is used only for timestamps that people read, and for the first revision of a restored
+	// cluster.
 	UnixMs        int64 `protobuf:"varint,4,opt,name=unix_ms,json=unixMs,proto3" json:"unix_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -183,8 +183,8 @@ func (x *Stamp) GetUnixMs() int64 {
 	return 0
 }
 
-// Batch is what one member proposed at once. That member finds its results by
-// origin and id when it applies the entry.
+// Batch is the commands that one member proposed together. When that member applies the entry, it recognises its batch
+// by origin and id.
 type Batch struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Origin        uint64                 `protobuf:"fixed64,1,opt,name=origin,proto3" json:"origin,omitempty"`
@@ -247,9 +247,9 @@ func (x *Batch) GetCommands() []*Command {
 
 type Command struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Who sent a call; unset if the caller offered no proof.
+	// The sender of a call. Unset if the caller gave no credential.
 	Principal *Principal `protobuf:"bytes,1,opt,name=principal,proto3" json:"principal,omitempty"`
-	// For a call that opens a session: drawn at random, so that its token cannot be guessed.
+	// For a call that opens a session: a random number that makes the session's token unguessable.
 	SessionSecret uint64 `protobuf:"fixed64,35,opt,name=session_secret,json=sessionSecret,proto3" json:"session_secret,omitempty"`
 	// Types that are valid to be assigned to Body:
 	//
@@ -377,7 +377,7 @@ type Command_IssueToken struct {
 }
 
 type Command_Plan struct {
-	// The leader places jobs.
+	// The leader's placement of jobs on nodes.
 	Plan *Plan `protobuf:"bytes,45,opt,name=plan,proto3,oneof"`
 }
 

@@ -262,7 +262,7 @@ type Record_Session struct {
 }
 
 type Record_Result struct {
-	// The unacknowledged results of the session before them, oldest first.
+	// An unacknowledged result of the preceding session. The oldest comes first.
 	Result *v1.Reply `protobuf:"bytes,8,opt,name=result,proto3,oneof"`
 }
 
@@ -275,8 +275,7 @@ type Record_Lost struct {
 }
 
 type Record_Import struct {
-	// An import that has yet to commit, and what it has staged. A lease's
-	// deadline is its remaining time.
+	// An uncommitted import, and its staged leases and keys. A staged lease's deadline is its remaining time.
 	Import *Import `protobuf:"bytes,11,opt,name=import,proto3,oneof"`
 }
 
@@ -341,9 +340,9 @@ type Header struct {
 	Revision          int64                  `protobuf:"varint,5,opt,name=revision,proto3" json:"revision,omitempty"`
 	CompactedRevision int64                  `protobuf:"varint,6,opt,name=compacted_revision,json=compactedRevision,proto3" json:"compacted_revision,omitempty"`
 	ImportedRevision  int64                  `protobuf:"varint,7,opt,name=imported_revision,json=importedRevision,proto3" json:"imported_revision,omitempty"`
-	// The revision that the latest restore or recovery leapt to.
+	// The revision that the latest restore or recovery bumped the store to.
 	RestoredRevision int64 `protobuf:"varint,25,opt,name=restored_revision,json=restoredRevision,proto3" json:"restored_revision,omitempty"`
-	// The cluster's first entry has yet to finish that leap.
+	// The first entry of the restored cluster has yet to finish that revision bump.
 	LeapDue bool `protobuf:"varint,26,opt,name=leap_due,json=leapDue,proto3" json:"leap_due,omitempty"`
 	// Unset at version 1.
 	ClusterVersion uint32 `protobuf:"varint,27,opt,name=cluster_version,json=clusterVersion,proto3" json:"cluster_version,omitempty"`
@@ -619,15 +618,15 @@ func (x *Version) GetLease() int64 {
 	return 0
 }
 
-// Change is one step of history, newest first. It holds what the step replaced:
-// what it wrote is known from the later records.
+// Change is one step of history. Changes appear newest first. Each holds only the version that it replaced, because the
+// version that it wrote is in an earlier record.
 type Change struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Revision int64                  `protobuf:"varint,1,opt,name=revision,proto3" json:"revision,omitempty"`
 	Key      []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	// Without its key. Absent if the step created the key.
 	Before *Version `protobuf:"bytes,3,opt,name=before,proto3" json:"before,omitempty"`
-	// For an append: the earlier value is this much of the later one.
+	// For an append: the length of the earlier value, which is a prefix of the later one.
 	AppendedAt    *int64 `protobuf:"varint,4,opt,name=appended_at,json=appendedAt,proto3,oneof" json:"appended_at,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -22,7 +22,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// StateCheck is a step in the members' comparison of their states.
+// StateCheck is one step of the check that compares the members' state hashes.
 type StateCheck struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Step:
@@ -104,7 +104,7 @@ type isStateCheck_Step interface {
 }
 
 type StateCheck_Begin struct {
-	// From the leader: each member is to hash its state as this entry leaves it.
+	// From the leader: each member must hash its state as of this entry.
 	Begin bool `protobuf:"varint,1,opt,name=begin,proto3,oneof"`
 }
 

@@ -30,17 +30,17 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// FileService carries jobs' code, logs and outputs, none of which enter the
-// log. A failed call's status carries an Error in its details.
+// FileService carries jobs' code, logs and outputs, none of which go through the Raft log. A failed call's status
+// carries an Error in its details.
 type FileServiceClient interface {
-	// PutCode stores the archive that a job is about to name. It answers the
-	// first message and, if it asked for the data, the last.
+	// PutCode uploads a job's code archive before the job is submitted. The member responds to the first message and, if
+	// it asked for the data, to the last.
 	PutCode(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[v1.PutCodeRequest, v1.PutCodeResponse], error)
 	// GetCode sends the archive of a job that has not ended.
 	GetCode(ctx context.Context, in *v1.GetCodeRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[v1.GetCodeResponse], error)
 	// QueryFiles lists or reads a job's files, through the node's agent.
 	QueryFiles(ctx context.Context, in *v1.FileQuery, opts ...grpc.CallOption) (*v1.FileAnswer, error)
-	// ServeFiles is how an agent, which opens no port, takes those queries.
+	// ServeFiles is the stream on which an agent receives those queries, since agents do not listen on a port.
 	ServeFiles(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[v1.RelayedAnswer, v1.RelayedQuery], error)
 }
 
@@ -111,17 +111,17 @@ type FileService_ServeFilesClient = grpc.BidiStreamingClient[v1.RelayedAnswer, v
 // All implementations must embed UnimplementedFileServiceServer
 // for forward compatibility.
 //
-// FileService carries jobs' code, logs and outputs, none of which enter the
-// log. A failed call's status carries an Error in its details.
+// FileService carries jobs' code, logs and outputs, none of which go through the Raft log. A failed call's status
+// carries an Error in its details.
 type FileServiceServer interface {
-	// PutCode stores the archive that a job is about to name. It answers the
-	// first message and, if it asked for the data, the last.
+	// PutCode uploads a job's code archive before the job is submitted. The member responds to the first message and, if
+	// it asked for the data, to the last.
 	PutCode(grpc.BidiStreamingServer[v1.PutCodeRequest, v1.PutCodeResponse]) error
 	// GetCode sends the archive of a job that has not ended.
 	GetCode(*v1.GetCodeRequest, grpc.ServerStreamingServer[v1.GetCodeResponse]) error
 	// QueryFiles lists or reads a job's files, through the node's agent.
 	QueryFiles(context.Context, *v1.FileQuery) (*v1.FileAnswer, error)
-	// ServeFiles is how an agent, which opens no port, takes those queries.
+	// ServeFiles is the stream on which an agent receives those queries, since agents do not listen on a port.
 	ServeFiles(grpc.BidiStreamingServer[v1.RelayedAnswer, v1.RelayedQuery]) error
 	mustEmbedUnimplementedFileServiceServer()
 }

@@ -52,10 +52,9 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// StoreService is the store as plain unary calls, for grpcurl and generated
-// clients; StreamService has Watch. Any member serves any call, holding it
-// through an election and applying it at most once. A call that the caller
-// repeats is a new call. A failure's status carries an Error in its details.
+// StoreService is the store as plain unary calls, for grpcurl and generated clients. Watch is in StreamService. Any
+// member serves any call, waits out a leader election, and applies the call at most once. If the caller retries, the
+// retry is a new call. A failed call's status carries an Error in its details.
 type StoreServiceClient interface {
 	// Set writes a key.
 	Set(ctx context.Context, in *v1.SetRequest, opts ...grpc.CallOption) (*v1.SetResponse, error)
@@ -69,13 +68,13 @@ type StoreServiceClient interface {
 	Add(ctx context.Context, in *v1.AddRequest, opts ...grpc.CallOption) (*v1.AddResponse, error)
 	// Append extends a value, creating a missing key.
 	Append(ctx context.Context, in *v1.AppendRequest, opts ...grpc.CallOption) (*v1.AppendResponse, error)
-	// CompareAndSet writes a key if a condition holds. A mismatch is no error.
+	// CompareAndSet writes a key if a condition holds. A mismatch is not an error.
 	CompareAndSet(ctx context.Context, in *v1.CompareAndSetRequest, opts ...grpc.CallOption) (*v1.CompareAndSetResponse, error)
 	// Wait returns once each key has been seen to exist, or the deadline passes.
 	Wait(ctx context.Context, in *v1.WaitRequest, opts ...grpc.CallOption) (*v1.WaitResponse, error)
 	// NumKeys counts the keys below the prefix.
 	NumKeys(ctx context.Context, in *v1.NumKeysRequest, opts ...grpc.CallOption) (*v1.NumKeysResponse, error)
-	// Delete removes a key. A missing one is no error.
+	// Delete removes a key. A missing key is not an error.
 	Delete(ctx context.Context, in *v1.DeleteRequest, opts ...grpc.CallOption) (*v1.DeleteResponse, error)
 	// DeletePrefix removes everything below the prefix in one revision.
 	DeletePrefix(ctx context.Context, in *v1.DeletePrefixRequest, opts ...grpc.CallOption) (*v1.DeleteResponse, error)
@@ -85,30 +84,30 @@ type StoreServiceClient interface {
 	Txn(ctx context.Context, in *v1.TxnRequest, opts ...grpc.CallOption) (*v1.TxnResponse, error)
 	// Grant creates a lease. Leases belong to the whole cluster, not to a prefix.
 	Grant(ctx context.Context, in *v1.LeaseGrant, opts ...grpc.CallOption) (*v1.Lease, error)
-	// Renew gives a lease its full time again.
+	// Renew resets a lease's remaining time to its TTL.
 	Renew(ctx context.Context, in *v1.LeaseRenew, opts ...grpc.CallOption) (*v1.Lease, error)
 	// Revoke ends a lease, and deletes its keys.
 	Revoke(ctx context.Context, in *v1.LeaseRevoke, opts ...grpc.CallOption) (*v1.Response, error)
-	// Barrier arrives at a barrier, and returns once every rank has. It is safe to
-	// repeat. At the timeout it fails with DEADLINE_EXCEEDED, naming the absent.
+	// Barrier arrives at a barrier, and returns once every rank has arrived. It is idempotent. At the timeout it fails
+	// with DEADLINE_EXCEEDED and names the absent ranks.
 	Barrier(ctx context.Context, in *v1.BarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error)
 	// Gather is Barrier, and also returns every rank's value.
 	Gather(ctx context.Context, in *v1.BarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error)
-	// GetBarrier says at once who is absent from a barrier.
+	// GetBarrier lists the ranks that have not arrived, without blocking.
 	GetBarrier(ctx context.Context, in *v1.NamedBarrierRequest, opts ...grpc.CallOption) (*v1.Barrier, error)
-	// DeleteBarrier frees a barrier's name. A missing one is no error.
+	// DeleteBarrier frees a barrier's name. A missing barrier is not an error.
 	DeleteBarrier(ctx context.Context, in *v1.NamedBarrierRequest, opts ...grpc.CallOption) (*v1.Response, error)
 	// Status is this member's view of the cluster. It needs no quorum.
 	Status(ctx context.Context, in *v1.GetStatus, opts ...grpc.CallOption) (*v1.Status, error)
-	// ListMembers lists the members that the cluster has agreed on.
+	// ListMembers returns the committed membership.
 	ListMembers(ctx context.Context, in *v1.ListMembers, opts ...grpc.CallOption) (*v1.MemberList, error)
-	// ChangeMembers makes one change, and lists the members after it. It is safe to repeat.
+	// ChangeMembers makes one change, and returns the resulting membership. It is idempotent.
 	ChangeMembers(ctx context.Context, in *v1.MemberChange, opts ...grpc.CallOption) (*v1.MemberList, error)
 	// Login returns a token, to be sent with each call as the metadata "token".
 	Login(ctx context.Context, in *v1.Login, opts ...grpc.CallOption) (*v1.AuthResult, error)
 	// SetPassword sets a user's password, or adds a user with one.
 	SetPassword(ctx context.Context, in *v1.SetPasswordRequest, opts ...grpc.CallOption) (*v1.Response, error)
-	// Do runs any request, including those that have no call of their own.
+	// Do runs any request, including those that have no RPC of their own.
 	Do(ctx context.Context, in *v1.Request, opts ...grpc.CallOption) (*v1.Response, error)
 }
 
@@ -384,10 +383,9 @@ func (c *storeServiceClient) Do(ctx context.Context, in *v1.Request, opts ...grp
 // All implementations must embed UnimplementedStoreServiceServer
 // for forward compatibility.
 //
-// StoreService is the store as plain unary calls, for grpcurl and generated
-// clients; StreamService has Watch. Any member serves any call, holding it
-// through an election and applying it at most once. A call that the caller
-// repeats is a new call. A failure's status carries an Error in its details.
+// StoreService is the store as plain unary calls, for grpcurl and generated clients. Watch is in StreamService. Any
+// member serves any call, waits out a leader election, and applies the call at most once. If the caller retries, the
+// retry is a new call. A failed call's status carries an Error in its details.
 type StoreServiceServer interface {
 	// Set writes a key.
 	Set(context.Context, *v1.SetRequest) (*v1.SetResponse, error)
@@ -401,13 +399,13 @@ type StoreServiceServer interface {
 	Add(context.Context, *v1.AddRequest) (*v1.AddResponse, error)
 	// Append extends a value, creating a missing key.
 	Append(context.Context, *v1.AppendRequest) (*v1.AppendResponse, error)
-	// CompareAndSet writes a key if a condition holds. A mismatch is no error.
+	// CompareAndSet writes a key if a condition holds. A mismatch is not an error.
 	CompareAndSet(context.Context, *v1.CompareAndSetRequest) (*v1.CompareAndSetResponse, error)
 	// Wait returns once each key has been seen to exist, or the deadline passes.
 	Wait(context.Context, *v1.WaitRequest) (*v1.WaitResponse, error)
 	// NumKeys counts the keys below the prefix.
 	NumKeys(context.Context, *v1.NumKeysRequest) (*v1.NumKeysResponse, error)
-	// Delete removes a key. A missing one is no error.
+	// Delete removes a key. A missing key is not an error.
 	Delete(context.Context, *v1.DeleteRequest) (*v1.DeleteResponse, error)
 	// DeletePrefix removes everything below the prefix in one revision.
 	DeletePrefix(context.Context, *v1.DeletePrefixRequest) (*v1.DeleteResponse, error)
@@ -417,30 +415,30 @@ type StoreServiceServer interface {
 	Txn(context.Context, *v1.TxnRequest) (*v1.TxnResponse, error)
 	// Grant creates a lease. Leases belong to the whole cluster, not to a prefix.
 	Grant(context.Context, *v1.LeaseGrant) (*v1.Lease, error)
-	// Renew gives a lease its full time again.
+	// Renew resets a lease's remaining time to its TTL.
 	Renew(context.Context, *v1.LeaseRenew) (*v1.Lease, error)
 	// Revoke ends a lease, and deletes its keys.
 	Revoke(context.Context, *v1.LeaseRevoke) (*v1.Response, error)
-	// Barrier arrives at a barrier, and returns once every rank has. It is safe to
-	// repeat. At the timeout it fails with DEADLINE_EXCEEDED, naming the absent.
+	// Barrier arrives at a barrier, and returns once every rank has arrived. It is idempotent. At the timeout it fails
+	// with DEADLINE_EXCEEDED and names the absent ranks.
 	Barrier(context.Context, *v1.BarrierRequest) (*v1.Barrier, error)
 	// Gather is Barrier, and also returns every rank's value.
 	Gather(context.Context, *v1.BarrierRequest) (*v1.Barrier, error)
-	// GetBarrier says at once who is absent from a barrier.
+	// GetBarrier lists the ranks that have not arrived, without blocking.
 	GetBarrier(context.Context, *v1.NamedBarrierRequest) (*v1.Barrier, error)
-	// DeleteBarrier frees a barrier's name. A missing one is no error.
+	// DeleteBarrier frees a barrier's name. A missing barrier is not an error.
 	DeleteBarrier(context.Context, *v1.NamedBarrierRequest) (*v1.Response, error)
 	// Status is this member's view of the cluster. It needs no quorum.
 	Status(context.Context, *v1.GetStatus) (*v1.Status, error)
-	// ListMembers lists the members that the cluster has agreed on.
+	// ListMembers returns the committed membership.
 	ListMembers(context.Context, *v1.ListMembers) (*v1.MemberList, error)
-	// ChangeMembers makes one change, and lists the members after it. It is safe to repeat.
+	// ChangeMembers makes one change, and returns the resulting membership. It is idempotent.
 	ChangeMembers(context.Context, *v1.MemberChange) (*v1.MemberList, error)
 	// Login returns a token, to be sent with each call as the metadata "token".
 	Login(context.Context, *v1.Login) (*v1.AuthResult, error)
 	// SetPassword sets a user's password, or adds a user with one.
 	SetPassword(context.Context, *v1.SetPasswordRequest) (*v1.Response, error)
-	// Do runs any request, including those that have no call of their own.
+	// Do runs any request, including those that have no RPC of their own.
 	Do(context.Context, *v1.Request) (*v1.Response, error)
 	mustEmbedUnimplementedStoreServiceServer()
 }

@@ -28,11 +28,9 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// StreamService is what the Go client uses. A failed stream's status carries an
-// Error in its details.
+// StreamService is what the Go client uses. A failed stream's status carries an Error in its details.
 type StreamServiceClient interface {
-	// Calls carries many callers' requests in batches. Writes enter the log in
-	// the order sent; replies come in any order.
+	// Calls carries many callers' requests in batches. Writes enter the log in the order sent; replies come in any order.
 	Calls(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[v1.CallBatch, v1.ReplyBatch], error)
 	// Watch reports changes to a key or range in revision order, without gaps.
 	Watch(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[v1.WatchRequest, v1.WatchResponse], error)
@@ -76,11 +74,9 @@ type StreamService_WatchClient = grpc.BidiStreamingClient[v1.WatchRequest, v1.Wa
 // All implementations must embed UnimplementedStreamServiceServer
 // for forward compatibility.
 //
-// StreamService is what the Go client uses. A failed stream's status carries an
-// Error in its details.
+// StreamService is what the Go client uses. A failed stream's status carries an Error in its details.
 type StreamServiceServer interface {
-	// Calls carries many callers' requests in batches. Writes enter the log in
-	// the order sent; replies come in any order.
+	// Calls carries many callers' requests in batches. Writes enter the log in the order sent; replies come in any order.
 	Calls(grpc.BidiStreamingServer[v1.CallBatch, v1.ReplyBatch]) error
 	// Watch reports changes to a key or range in revision order, without gaps.
 	Watch(grpc.BidiStreamingServer[v1.WatchRequest, v1.WatchResponse]) error
