@@ -24,10 +24,10 @@ import (
 )
 
 const (
-	// downloadJob builds its answer in memory, so these bound how much and how many.
+	// downloadJob builds its response in memory, so these limit its size and how many run at once.
 	maxInlineBytes = 128 << 20
 	inlineAtOnce   = 2
-	// pieceBytes is large because the client copies all that it has for each piece.
+	// pieceBytes is large because the client copies its whole buffer for each piece.
 	pieceBytes = 2 << 20
 )
 
@@ -38,13 +38,14 @@ var folders = map[eggrollpb.ContentType]string{
 	eggrollpb.ContentType_RESULT: workspace.Result,
 }
 
-// chooseRanks checks a request, and returns its ranks in its order.
+// chooseRanks validates a request, and returns the ranks that it selects, in the requested order.
 func (j *jobs) chooseRanks(ctx context.Context, req *eggrollpb.DsDownloadRequest) ([]rank, error) {
 	job, err := j.get(ctx, req.GetSessionId())
 	if err != nil {
 		return nil, err
 	}
-	all, method, level := ranksOf(job), req.GetCompressMethod(), req.GetCompressLevel()
+	all := ranksOf(job)
+	method, level := req.GetCompressMethod(), req.GetCompressLevel()
 	switch _, known := folders[req.GetContentType()]; {
 	case !known:
 		return nil, invalid("content_type is %d, and must be ALL, MODELS, LOGS or RESULT", req.GetContentType())
@@ -53,7 +54,8 @@ func (j *jobs) chooseRanks(ctx context.Context, req *eggrollpb.DsDownloadRequest
 	case level < flate.NoCompression || level > flate.BestCompression:
 		return nil, invalid("compress_level is %d, and must be from 0 to 9", level)
 	case len(all) == 0:
-		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %s has no files: it is %s, and has not run", req.GetSessionId(), job.GetStatus().GetState().Word())
+		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %s has no files: it is %s, and has not run",
+			req.GetSessionId(), job.GetStatus().GetState().Word())
 	case len(req.GetRanks()) == 0:
 		return all, nil
 	}
@@ -67,13 +69,15 @@ func (j *jobs) chooseRanks(ctx context.Context, req *eggrollpb.DsDownloadRequest
 		if seen[number] { // the client would join its two zips into one
 			return nil, invalid("rank %d is asked for twice", number)
 		}
-		chosen, seen[number] = append(chosen, r), true
+		chosen = append(chosen, r)
+		seen[number] = true
 	}
 	return chosen, nil
 }
 
 // eachZip calls each for every rank of a request, with a function that writes that rank's zip.
-func (j *jobs) eachZip(ctx context.Context, req *eggrollpb.DsDownloadRequest, each func(r rank, write func(io.Writer) error) error) error {
+func (j *jobs) eachZip(ctx context.Context, req *eggrollpb.DsDownloadRequest,
+	each func(r rank, write func(io.Writer) error) error) error {
 	ranks, err := j.chooseRanks(ctx, req)
 	if err != nil {
 		return err
@@ -118,7 +122,9 @@ func writeZip(ctx context.Context, to io.Writer, files []transfer.File, level in
 		return compressor, nil
 	})
 	for _, file := range files {
-		header := &zip.FileHeader{Name: file.Name, Method: zip.Deflate, Modified: time.Unix(0, file.Info.GetModifiedUnixNs())}
+		header := &zip.FileHeader{
+			Name: file.Name, Method: zip.Deflate, Modified: time.Unix(0, file.Info.GetModifiedUnixNs()),
+		}
 		mode := fs.FileMode(0o644)
 		if file.Info.GetExecutable() {
 			mode = 0o755
@@ -135,7 +141,7 @@ func writeZip(ctx context.Context, to io.Writer, files []transfer.File, level in
 	return archive.Close()
 }
 
-// writerFunc is a writer that takes all or nothing.
+// writerFunc adapts a function that writes all of its data or fails.
 type writerFunc func([]byte) error
 
 func (w writerFunc) Write(data []byte) (int, error) {
@@ -150,13 +156,15 @@ func (j *jobs) download(ctx context.Context, req *eggrollpb.DsDownloadRequest) (
 		return nil, backend.Interrupted(ctx, nil, false)
 	}
 	defer j.inline.Release(1)
-	resp, total := &eggrollpb.DownloadJobResponse{SessionId: req.GetSessionId()}, 0
+	resp := &eggrollpb.DownloadJobResponse{SessionId: req.GetSessionId()}
+	total := 0
 	return resp, j.eachZip(ctx, req, func(r rank, write func(io.Writer) error) error {
 		zipped := &eggrollpb.ContainerContent{ContainerId: r.id, CompressMethod: "zip"}
 		resp.ContainerContent = append(resp.ContainerContent, zipped)
 		return write(writerFunc(func(data []byte) error {
 			if total += len(data); total > maxInlineBytes {
-				return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the zips pass %d MiB, which is the limit of one answer; download_job_to has none", maxInlineBytes>>20)
+				return pb.Errorf(pb.Code_CODE_TOO_LARGE,
+					"the zips exceed the limit of %d MiB for one response; use download_job_to", maxInlineBytes>>20)
 			}
 			zipped.Content = append(zipped.Content, data...)
 			return nil
@@ -164,27 +172,32 @@ func (j *jobs) download(ctx context.Context, req *eggrollpb.DsDownloadRequest) (
 	})
 }
 
-// prepareDownload sends the client back to the address that it has dialled.
-func (j *jobs) prepareDownload(ctx context.Context, req *eggrollpb.DsDownloadRequest) (*eggrollpb.PrepareDownloadResponse, error) {
+// prepareDownload tells the client to download from the address that it has already dialled.
+func (j *jobs) prepareDownload(ctx context.Context,
+	req *eggrollpb.DsDownloadRequest) (*eggrollpb.PrepareDownloadResponse, error) {
 	ranks, err := j.chooseRanks(ctx, req)
 	if err != nil {
 		return nil, err
 	}
 	address := strings.Join(metadata.ValueFromIncomingContext(ctx, ":authority"), "")
 	if strings.Count(address, ":") != 1 {
-		return nil, invalid("Eggroll's client cannot download from %.200q: dial a host name or an IPv4 address, with a port", address)
+		return nil, invalid(
+			"Eggroll's client cannot download from %.200q: dial a host name or an IPv4 address, with a port", address)
 	}
 	places := make([][5]int64, len(ranks))
 	for i, r := range ranks {
 		places[i] = [5]int64{nodeID(r.task.GetNode()), r.id, int64(r.GetRank()), int64(r.local), int64(i)}
 	}
 	content, err := json.Marshal(map[string][][5]int64{address: places})
-	// No job's id has a colon, so stopping this session stops nothing.
-	return &eggrollpb.PrepareDownloadResponse{SessionId: "download:" + req.GetSessionId(), Content: string(content)}, err
+	// A job's id cannot contain a colon, so the client stops no job when it stops this session.
+	return &eggrollpb.PrepareDownloadResponse{
+		SessionId: "download:" + req.GetSessionId(), Content: string(content),
+	}, err
 }
 
 // DownloadBySplit streams each rank's zip as it is made.
-func (j *jobs) DownloadBySplit(req *eggrollpb.DsDownloadRequest, stream grpc.ServerStreamingServer[eggrollpb.DsDownloadSplitResponse]) error {
+func (j *jobs) DownloadBySplit(req *eggrollpb.DsDownloadRequest,
+	stream grpc.ServerStreamingServer[eggrollpb.DsDownloadSplitResponse]) error {
 	return toStatus(j.eachZip(stream.Context(), req, func(r rank, write func(io.Writer) error) error {
 		pieces := bufio.NewWriterSize(writerFunc(func(data []byte) error {
 			return stream.Send(&eggrollpb.DsDownloadSplitResponse{Rank: int32(r.GetRank()), Data: data})

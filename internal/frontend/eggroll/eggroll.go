@@ -1,6 +1,5 @@
-// Package eggroll serves Eggroll's rendezvous store and job API from a backend.
-// The store is both the gRPC service that Eggroll declares and a part of the
-// command envelope that its client really uses.
+// Package eggroll serves Eggroll's rendezvous store and job API from a backend. The store is served twice: as the gRPC
+// service that Eggroll declares, and through the command envelope that its client really uses.
 package eggroll
 
 import (
@@ -17,7 +16,7 @@ import (
 
 // Config adjusts the job API.
 type Config struct {
-	// VetoJobs, if set, may refuse a submission that the cluster would take.
+	// VetoJobs, if set, may reject a submission that the cluster would accept.
 	VetoJobs func(context.Context) error
 }
 
@@ -62,7 +61,7 @@ func invalid(format string, args ...any) error {
 
 func notFound(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NOT_FOUND }
 
-// toStatus is this front end's one error table.
+// toStatus maps muster's errors to gRPC statuses for this whole front end.
 func toStatus(err error) error {
 	if err == nil {
 		return nil
@@ -83,7 +82,8 @@ func toStatus(err error) error {
 		code = codes.PermissionDenied
 	case pb.Code_CODE_TIMEOUT:
 		code = codes.DeadlineExceeded
-	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY, pb.Code_CODE_NODE_AWAY:
+	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY,
+		pb.Code_CODE_NODE_AWAY:
 		code = codes.Unavailable
 	default:
 	}

@@ -180,5 +180,5 @@ func TestEnvelopeOnTheWire(t *testing.T) {
 	_, err = call(root + "set")
 	requireStatus(t, err, codes.Internal, "args is empty")
 	_, err = call(root+"set", []byte("\xff"))
-	requireStatus(t, err, codes.Internal, "args[0] is no StoreSetRequest")
+	requireStatus(t, err, codes.Internal, "args[0] is not a StoreSetRequest")
 }

@@ -28,7 +28,7 @@ func commandOf[Request any, RequestPointer interface {
 	return func(ctx context.Context, arg []byte) ([]byte, error) {
 		req := RequestPointer(new(Request))
 		if err := proto.Unmarshal(arg, req); err != nil {
-			return nil, fmt.Errorf("args[0] is no %s: %w", proto.MessageName(req).Name(), err)
+			return nil, fmt.Errorf("args[0] is not a %s: %w", proto.MessageName(req).Name(), err)
 		}
 		resp, err := method(ctx, req)
 		if err != nil {
@@ -49,7 +49,8 @@ func (e *envelope) Call(ctx context.Context, req *eggrollpb.CommandRequest) (*eg
 	name, rooted := strings.CutPrefix(req.GetUri(), uriRoot)
 	run := e.commands[name]
 	if !rooted || run == nil {
-		return nil, status.Errorf(codes.Internal, "muster does not serve the Eggroll command %.200q; below %s it serves %s",
+		return nil, status.Errorf(codes.Internal,
+			"muster does not serve the Eggroll command %.200q; below %s it serves %s",
 			req.GetUri(), uriRoot, strings.Join(slices.Sorted(maps.Keys(e.commands)), ", "))
 	}
 	if len(req.GetArgs()) == 0 {

@@ -16,8 +16,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// killPatience is how long a kill waits for the job's end. It covers the loss of a node.
-const killPatience = time.Minute
+// killTimeout is how long a kill waits for the job to end. It is long enough to detect a lost node.
+const killTimeout = time.Minute
 
 // jobs is the job API. Eggroll's session id is the job's id.
 type jobs struct {
@@ -25,12 +25,15 @@ type jobs struct {
 	eggrollpb.UnimplementedExtendTransferServerServer
 	Config
 	backend backend.Files
-	// These bound the downloads being built in memory, and the submissions being unpacked and stored.
+	// These limit concurrent in-memory downloads, and concurrent submissions being unpacked and stored.
 	inline, packing *semaphore.Weighted
 }
 
 func newJobs(b backend.Files, cfg Config) *jobs {
-	return &jobs{Config: cfg, backend: b, inline: semaphore.NewWeighted(inlineAtOnce), packing: semaphore.NewWeighted(packingAtOnce)}
+	return &jobs{
+		Config: cfg, backend: b, inline: semaphore.NewWeighted(inlineAtOnce),
+		packing: semaphore.NewWeighted(packingAtOnce),
+	}
 }
 
 func (j *jobs) do(ctx context.Context, req *pb.Request) (*pb.Job, error) {
@@ -42,13 +45,15 @@ func (j *jobs) get(ctx context.Context, id string) (*pb.Job, error) {
 	return j.do(ctx, ops.GetJob(&pb.GetJob{Id: id}))
 }
 
-// query answers for an unknown job with an empty status.
+// query returns an empty status for an unknown job.
 func (j *jobs) query(ctx context.Context, req *eggrollpb.JobId) (*eggrollpb.QueryJobResponse, error) {
 	job, err := j.get(ctx, req.GetSessionId())
 	if notFound(err) {
 		err = nil
 	}
-	return &eggrollpb.QueryJobResponse{SessionId: req.GetSessionId(), Status: jobStatus(job), Processors: processors(job)}, err
+	return &eggrollpb.QueryJobResponse{
+		SessionId: req.GetSessionId(), Status: jobStatus(job), Processors: processors(job),
+	}, err
 }
 
 func (j *jobs) queryStatus(ctx context.Context, req *eggrollpb.JobId) (*eggrollpb.QueryJobStatusResponse, error) {
@@ -66,7 +71,7 @@ func (j *jobs) killSession(ctx context.Context, req *eggrollpb.SessionMeta) (*eg
 	return &eggrollpb.SessionMeta{Id: req.GetId(), Status: jobStatus(job)}, err
 }
 
-// end kills a job, if there is one. It waits, since the client's next query expects KILLED.
+// end kills a job, if it exists. It waits for the job to end, since the client's next query expects KILLED.
 func (j *jobs) end(ctx context.Context, id string) (*pb.Job, error) {
 	stopping, err := j.do(ctx, ops.StopJob(&pb.StopJob{Id: id, Kill: true}))
 	if notFound(err) {
@@ -74,7 +79,7 @@ func (j *jobs) end(ctx context.Context, id string) (*pb.Job, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, killPatience)
+	ctx, cancel := context.WithTimeout(ctx, killTimeout)
 	defer cancel()
 	ended, err := j.do(ctx, ops.GetJob(&pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_CANCELLED}))
 	if errors.Is(err, context.DeadlineExceeded) {
@@ -83,7 +88,7 @@ func (j *jobs) end(ctx context.Context, id string) (*pb.Job, error) {
 	return ended, err
 }
 
-// jobStatus has only NEW and ACTIVE for a live job: the client takes any other word for the end.
+// jobStatus returns only NEW or ACTIVE for a live job, because the client treats any other status as final.
 func jobStatus(job *pb.Job) string {
 	switch status := job.GetStatus(); status.GetState() {
 	case pb.JobState_JOB_STATE_UNSPECIFIED:
@@ -115,13 +120,14 @@ func ranksOf(job *pb.Job) (ranks []rank) {
 	const idsPerJob = 1_000_000
 	for _, task := range job.GetTasks() {
 		for local, process := range task.GetStatus().GetProcesses() {
-			ranks = append(ranks, rank{process, int64(job.GetSerial())*idsPerJob + int64(process.GetRank()), local, task})
+			id := int64(job.GetSerial())*idsPerJob + int64(process.GetRank())
+			ranks = append(ranks, rank{process, id, local, task})
 		}
 	}
 	return ranks
 }
 
-// findRank returns a rank, or an error that says which the job has.
+// findRank returns a rank, or an error that says how many ranks the job has.
 func findRank(job *pb.Job, ranks []rank, number int) (rank, error) {
 	for _, r := range ranks {
 		if int(r.GetRank()) == number {
@@ -132,7 +138,7 @@ func findRank(job *pb.Job, ranks []rank, number int) (rank, error) {
 		job.GetSpec().GetId(), number, job.GetStatus().GetState().Word(), len(ranks))
 }
 
-// nodeID stands for a node's name where Eggroll has a number.
+// nodeID derives the number that Eggroll expects from a node's name.
 func nodeID(name string) int64 { return int64(crc32.ChecksumIEEE([]byte(name))) }
 
 func processors(job *pb.Job) (all []*eggrollpb.Processor) {
@@ -151,8 +157,9 @@ func processors(job *pb.Job) (all []*eggrollpb.Processor) {
 }
 
 func (r rank) status(job *pb.JobStatus) string {
-	const bySignal = 128 // and above, as in a shell
-	state, exited := r.task.GetStatus().GetState(), r.ExitCode != nil
+	const bySignal = 128 // exit codes above this mean death by a signal, as in a shell
+	state := r.task.GetStatus().GetState()
+	exited := r.ExitCode != nil
 	switch {
 	case exited && r.GetExitCode() == 0, job.GetState() == pb.JobState_JOB_STATE_SUCCEEDED:
 		return "FINISHED"

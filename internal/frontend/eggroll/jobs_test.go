@@ -230,7 +230,7 @@ func TestOneAnswerHasALimit(t *testing.T) {
 	require.Equal(t, "FINISHED FINISHED", l.await(job))
 	uncompressed := &eggrollpb.DsDownloadRequest{SessionId: job.ID}
 	err := eggrollclient.Call(l.ctx, l.conn, "job/downloadJob", uncompressed, &eggrollpb.DownloadJobResponse{})
-	require.ErrorContains(t, err, "the zips pass 128 MiB")
+	require.ErrorContains(t, err, "the zips exceed the limit of 128 MiB")
 }
 
 func TestShortageStopAndKill(t *testing.T) {
@@ -317,7 +317,7 @@ func TestBadSubmissionsStartNothing(t *testing.T) {
 		{`"/x" leaves`, zipped("lib", zipOf(t, "/x", 0o644, ""))},
 		{"may be outside", zipped("lib", zipOf(t, "link", fs.ModeSymlink, "../../x"))},
 		{`"main.sh" is used twice`, zipped(".", zipOf(t, "main.sh", 0o644, ""))},
-		{"no zip archive", zipped("lib", []byte("text"))},
+		{"not a zip archive", zipped("lib", []byte("text"))},
 		{"past its limit of 256 MiB", zipped("lib", zipDeclaring(t, codepack.MaxBytes+1))},
 		{"past its limit of 256 MiB", zipped("lib", zipDeclaring(t, 1<<63))},
 		{"is damaged", zipped("lib", zipDeclaring(t, 1))},

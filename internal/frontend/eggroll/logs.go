@@ -26,8 +26,8 @@ const (
 
 const (
 	defaultTail = 200
-	// linger is how long a stream stays open after its job's end. EggrollClient.get_log
-	// hangs unless it is the one to cancel, which it does after some 5 s.
+	// linger is how long a stream stays open after its job ends. EggrollClient.get_log hangs unless it cancels the
+	// stream itself, which it does after about 5 s.
 	linger = time.Minute
 )
 
@@ -61,7 +61,8 @@ func (j *jobs) GetLog(stream grpc.BidiStreamingServer[eggrollpb.GetLogRequest, e
 	}
 	name := cmp.Or(req.GetLogType(), "INFO") + ".log"
 	if path.Base(name) != name {
-		return refuse(codeNoFile, invalid("logType is %.80q, and must be the name of a file in logs/, less .log", req.GetLogType()))
+		return refuse(codeNoFile,
+			invalid("logType is %.80q, and must be the name of a file in logs/, less .log", req.GetLogType()))
 	}
 	err = transfer.Logs(ctx, j.backend, req.GetSessionId(), transfer.LogOptions{
 		Ranks: []int{number}, Path: path.Join(workspace.Dir("").Folder(number, workspace.Logs), name),
@@ -81,7 +82,7 @@ func (j *jobs) GetLog(stream grpc.BidiStreamingServer[eggrollpb.GetLogRequest, e
 	return toStatus(err)
 }
 
-// parseRank allows a rank that has yet to start.
+// parseRank accepts a rank that has not started yet.
 func parseRank(job *pb.Job, text string) (int, error) {
 	number, err := strconv.Atoi(text)
 	if err != nil {

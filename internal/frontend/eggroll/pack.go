@@ -20,10 +20,10 @@ import (
 	eggrollpb "github.com/muster/muster/proto/eggroll"
 )
 
-// maxLinkBytes is more than codepack allows a link's target, so that it is the one to refuse.
+// maxLinkBytes exceeds codepack's limit on a link's target, so that codepack reports the error.
 const maxLinkBytes = 4 << 10
 
-// packer turns a submission's files into a job's code. The rules on names and sizes are codepack's.
+// packer turns a submission's files into a job's code archive. codepack checks the names and sizes.
 type packer struct {
 	*codepack.Writer
 	script    string
@@ -32,8 +32,9 @@ type packer struct {
 
 func pack(to io.Writer, req *eggrollpb.SubmitJobRequest) error {
 	p := packer{Writer: codepack.NewWriter(to), script: path.Clean(req.GetOptions()[ScriptOption])}
-	// They lie among the job's files, so no file may take their names.
-	if err := errors.Join(p.Folder(workspace.Models), p.Folder(workspace.Logs), p.Folder(workspace.Result)); err != nil {
+	// These folders are created beside the job's files, so reserve their names.
+	err := errors.Join(p.Folder(workspace.Models), p.Folder(workspace.Logs), p.Folder(workspace.Result))
+	if err != nil {
 		return err
 	}
 	for _, name := range slices.Sorted(maps.Keys(req.GetFiles())) {
@@ -48,12 +49,13 @@ func pack(to io.Writer, req *eggrollpb.SubmitJobRequest) error {
 		}
 	}
 	if !p.hasScript && !path.IsAbs(p.script) {
-		return invalid("the script %.200q is not among the job's files; one that is on the nodes needs an absolute path", p.script)
+		return invalid(
+			"the script %.200q is not among the job's files; one that is on the nodes needs an absolute path", p.script)
 	}
 	return p.Close()
 }
 
-// note looks for the script, which may also be a folder with a __main__.py.
+// note records whether name is the script, which may also be a folder with a __main__.py. It returns name.
 func (p *packer) note(name string) string {
 	clean := path.Clean(name)
 	p.hasScript = p.hasScript || clean == p.script || clean == path.Join(p.script, "__main__.py")
@@ -66,10 +68,10 @@ func (p *packer) unzip(folder string, content []byte) error {
 	}
 	archive, err := zip.NewReader(bytes.NewReader(content), int64(len(content)))
 	if err != nil {
-		return invalid("it is no zip archive: %v", err)
+		return invalid("it is not a zip archive: %v", err)
 	}
 	for _, entry := range archive.File {
-		// Some tools on Windows write its separator.
+		// Some Windows tools write backslashes.
 		name := strings.ReplaceAll(entry.Name, "\\", "/")
 		if !filepath.IsLocal(name) {
 			return invalid("the name %.200q leaves the job's folder", entry.Name)
@@ -94,10 +96,11 @@ func (p *packer) entry(name string, entry *zip.File) error {
 		target, err := io.ReadAll(io.LimitReader(content, maxLinkBytes))
 		return cmp.Or(err, p.Link(p.note(name), string(target)))
 	}
-	if err := p.File(p.note(name), entry.Mode(), int64(min(entry.UncompressedSize64, math.MaxInt64)), content); err != nil {
+	size := int64(min(entry.UncompressedSize64, math.MaxInt64))
+	if err := p.File(p.note(name), entry.Mode(), size, content); err != nil {
 		return err
 	}
-	// Only at the end are the checksum and the declared size checked.
+	// archive/zip checks the checksum and the declared size only at EOF.
 	if _, err := io.Copy(io.Discard, content); err != nil {
 		return invalid("%.200q is damaged: %v", entry.Name, err)
 	}

@@ -15,8 +15,9 @@ const (
 	clusterCheck = "clusterCheck"
 )
 
-// checkResources counts what is free on the nodes that take jobs.
-func (j *jobs) checkResources(ctx context.Context, req *eggrollpb.CheckResourceEnoughRequest) (*eggrollpb.CheckResourceEnoughResponse, error) {
+// checkResources counts the free resources on the nodes that accept jobs.
+func (j *jobs) checkResources(ctx context.Context,
+	req *eggrollpb.CheckResourceEnoughRequest) (*eggrollpb.CheckResourceEnoughResponse, error) {
 	kind, check := req.GetResourceType(), req.GetCheckType()
 	switch {
 	case kind != gpuResource && kind != cpuResource:
@@ -28,14 +29,16 @@ func (j *jobs) checkResources(ctx context.Context, req *eggrollpb.CheckResourceE
 	if err != nil {
 		return nil, err
 	}
-	cluster, free := &eggrollpb.ServerCluster{Name: "muster"}, map[string]int64{}
+	cluster := &eggrollpb.ServerCluster{Name: "muster"}
+	free := map[string]int64{}
 	for _, use := range resp.GetJobs().GetNodes() {
 		spec := use.GetNode().GetSpec()
 		node := &eggrollpb.ServerNode{
 			Id: nodeID(spec.GetName()), Name: spec.GetName(), Endpoint: &eggrollpb.Endpoint{Host: spec.GetAddress()},
 			NodeType: "NODE_MANAGER", Status: "HEALTHY",
 			Resources: []*eggrollpb.Resource{
-				resource(gpuResource, spec.GetGpus(), use.GetFreeGpus()), resource(cpuResource, spec.GetCpus(), use.GetFreeCpus()),
+				resource(gpuResource, spec.GetGpus(), use.GetFreeGpus()),
+				resource(cpuResource, spec.GetCpus(), use.GetFreeCpus()),
 			},
 		}
 		cluster.ServerNodes = append(cluster.ServerNodes, node)
@@ -46,10 +49,13 @@ func (j *jobs) checkResources(ctx context.Context, req *eggrollpb.CheckResourceE
 			if kind == cpuResource {
 				here = int64(use.GetFreeCpus())
 			}
-			free[nodeCheck], free[clusterCheck] = max(free[nodeCheck], here), free[clusterCheck]+here
+			free[nodeCheck] = max(free[nodeCheck], here)
+			free[clusterCheck] += here
 		}
 	}
-	return &eggrollpb.CheckResourceEnoughResponse{IsEnough: free[check] >= req.GetRequiredResourceCount(), ClusterInfo: cluster}, nil
+	return &eggrollpb.CheckResourceEnoughResponse{
+		IsEnough: free[check] >= req.GetRequiredResourceCount(), ClusterInfo: cluster,
+	}, nil
 }
 
 func resource(kind string, total, free uint32) *eggrollpb.Resource {

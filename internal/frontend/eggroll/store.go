@@ -52,12 +52,14 @@ func (s *store) await(ctx context.Context, prefix string, key []byte, timeout ti
 	if timeout > 0 {
 		waitCtx, cancel := context.WithTimeout(ctx, timeout)
 		defer cancel()
-		resp, err := s.do(waitCtx, prefix, ops.Wait(&pb.Wait{Keys: [][]byte{key}, ReturnValues: true, Waiter: callerHost(ctx)}))
+		resp, err := s.do(waitCtx, prefix, ops.Wait(&pb.Wait{
+			Keys: [][]byte{key}, ReturnValues: true, Waiter: callerHost(ctx),
+		}))
 		if !errors.Is(err, context.DeadlineExceeded) {
 			return ops.Awaited(resp), err
 		}
 	}
-	// The time may have gone on an election. Only a read can say that the key is missing.
+	// The timeout may have been spent on a leader election, so only a read can confirm that the key is missing.
 	resp, err := s.do(ctx, prefix, ops.Batch(ops.Get(key)))
 	return ops.Found(ops.First(resp)), err
 }
@@ -71,11 +73,13 @@ func callerHost(ctx context.Context) string {
 }
 
 func (s *store) Add(ctx context.Context, req *eggrollpb.StoreAddRequest) (*eggrollpb.StoreAddResponse, error) {
-	resp, err := s.do(ctx, req.GetPrefix(), ops.Batch(ops.Add(req.GetKey(), req.GetAmount(), pb.AddOp_ENCODING_BIG_ENDIAN)))
+	resp, err := s.do(ctx, req.GetPrefix(),
+		ops.Batch(ops.Add(req.GetKey(), req.GetAmount(), pb.AddOp_ENCODING_BIG_ENDIAN)))
 	return &eggrollpb.StoreAddResponse{Amount: ops.First(resp).GetSum()}, toStatus(err)
 }
 
-func (s *store) CompareAndSet(ctx context.Context, req *eggrollpb.StoreCompareAndSetRequest) (*eggrollpb.StoreCompareAndSetResponse, error) {
+func (s *store) CompareAndSet(ctx context.Context,
+	req *eggrollpb.StoreCompareAndSetRequest) (*eggrollpb.StoreCompareAndSetResponse, error) {
 	key := []byte(req.GetKey())
 	put := []*pb.Op{ops.Put(key, []byte(req.GetUpdate()), 0)}
 	swap := &pb.Txn{Compares: []*pb.Compare{ops.ValueIs(key, []byte(req.GetExpect()))}, Success: put}
@@ -84,22 +88,26 @@ func (s *store) CompareAndSet(ctx context.Context, req *eggrollpb.StoreCompareAn
 	}
 	resp, err := s.do(ctx, req.GetPrefix(), ops.Txn(swap))
 	if err == nil && !resp.GetTxn().GetSucceeded() && !ops.First(resp).GetTxn().GetSucceeded() {
-		err = pb.Errorf(pb.Code_CODE_CONFLICT, "the key %.256q does not hold the expected value, and was left as it is", key)
+		err = pb.Errorf(pb.Code_CODE_CONFLICT,
+			"the key %.256q does not hold the expected value, and was left as it is", key)
 	}
 	return &eggrollpb.StoreCompareAndSetResponse{}, toStatus(err)
 }
 
-func (s *store) NumKeys(ctx context.Context, req *eggrollpb.StoreNumKeysRequest) (*eggrollpb.StoreNumKeysResponse, error) {
+func (s *store) NumKeys(ctx context.Context,
+	req *eggrollpb.StoreNumKeysRequest) (*eggrollpb.StoreNumKeysResponse, error) {
 	resp, err := s.do(ctx, req.GetPrefix(), ops.Batch(ops.Count()))
 	return &eggrollpb.StoreNumKeysResponse{NumKeys: ops.First(resp).GetCount()}, toStatus(err)
 }
 
-func (s *store) DeleteKey(ctx context.Context, req *eggrollpb.StoreDeleteKeyRequest) (*eggrollpb.StoreDeleteKeyResponse, error) {
+func (s *store) DeleteKey(ctx context.Context,
+	req *eggrollpb.StoreDeleteKeyRequest) (*eggrollpb.StoreDeleteKeyResponse, error) {
 	resp, err := s.do(ctx, req.GetPrefix(), ops.Batch(ops.Delete([]byte(req.GetKey()))))
 	return &eggrollpb.StoreDeleteKeyResponse{Success: ops.First(resp).GetCount() > 0}, toStatus(err)
 }
 
-func (s *store) destroy(ctx context.Context, req *eggrollpb.StoreDestroyRequest) (*eggrollpb.StoreDestroyResponse, error) {
+func (s *store) destroy(ctx context.Context,
+	req *eggrollpb.StoreDestroyRequest) (*eggrollpb.StoreDestroyResponse, error) {
 	resp, err := s.do(ctx, req.GetPrefix(), ops.Batch(ops.DeleteBelow(nil)))
 	return &eggrollpb.StoreDestroyResponse{Success: ops.First(resp).GetCount() > 0}, toStatus(err)
 }

@@ -15,14 +15,14 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// The options of a submission that have a meaning here.
+// The submission options that muster interprets.
 const (
 	ScriptOption = "eggroll.container.deepspeed.script.path"
 	PythonOption = "eggroll.container.deepspeed.python.exec"
 	teamOption   = "muster.team"
 )
 
-// packingAtOnce bounds temporary files: a small zip can unpack to the whole limit on code.
+// packingAtOnce limits temporary disk use: a small zip can unpack to the maximum size of a job's code.
 const packingAtOnce = 4
 
 var strategies = map[string]pb.WhenShort{
@@ -32,9 +32,9 @@ var strategies = map[string]pb.WhenShort{
 	"ignore":      pb.WhenShort_WHEN_SHORT_IGNORE,
 }
 
-// submit returns once every rank has started. The job does not depend on the caller's staying.
+// submit returns once every rank has started. The job continues if the caller disconnects.
 func (j *jobs) submit(ctx context.Context, req *eggrollpb.SubmitJobRequest) (*eggrollpb.SubmitJobResponse, error) {
-	// A stranger must not have archives unpacked.
+	// Check permission before unpacking any archive.
 	if err := auth.Check(ctx, j.backend, auth.AnyJobs); err != nil {
 		return nil, err
 	}
@@ -55,7 +55,8 @@ func (j *jobs) submit(ctx context.Context, req *eggrollpb.SubmitJobRequest) (*eg
 	if job, err = j.do(ctx, ops.GetJob(&pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_RUNNING})); err != nil {
 		return nil, err
 	}
-	if status := job.GetStatus(); status.GetState().Final() && !slices.ContainsFunc(ranksOf(job), func(r rank) bool { return r.GetPid() != 0 }) {
+	status := job.GetStatus()
+	if status.GetState().Final() && !slices.ContainsFunc(ranksOf(job), func(r rank) bool { return r.GetPid() != 0 }) {
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "job %s was not started: %s", id, status.GetReason())
 	}
 	return &eggrollpb.SubmitJobResponse{SessionId: id, Processors: processors(job)}, nil
@@ -82,7 +83,8 @@ func specOf(req *eggrollpb.SubmitJobRequest) (*pb.JobSpec, error) {
 	case req.GetOptions()[ScriptOption] == "":
 		return nil, invalid("the job has no script: name it in the option %s", ScriptOption)
 	case !known:
-		return nil, invalid("resource_exhausted_strategy is %.80q, and must be waiting, throw_error or ignore", strategy)
+		return nil, invalid("resource_exhausted_strategy is %.80q, and must be waiting, throw_error or ignore",
+			strategy)
 	case strings.Contains(strings.Join(req.GetCommandArguments(), ""), "\x00"):
 		return nil, invalid("a command argument has a NUL byte")
 	}
@@ -94,10 +96,12 @@ func specOf(req *eggrollpb.SubmitJobRequest) (*pb.JobSpec, error) {
 	spec := &pb.JobSpec{
 		Id: req.GetSessionId(), DisplayName: req.GetName(), Team: req.GetOptions()[teamOption],
 		EnvironmentVariables: req.GetEnvironmentVariables(),
-		Distribution:         &pb.Distribution{Type: pb.Distribution_TYPE_EGGROLL, Arguments: req.GetCommandArguments(), Options: req.GetOptions()},
-		Resources:            &pb.JobResources{TotalGpus: req.GetWorldSize()},
-		WhenShort:            whenShort,
-		QueueTimeoutMs:       1000 * int64(req.GetResourceOptions().GetTimeoutSeconds()),
+		Distribution: &pb.Distribution{
+			Type: pb.Distribution_TYPE_EGGROLL, Arguments: req.GetCommandArguments(), Options: req.GetOptions(),
+		},
+		Resources:      &pb.JobResources{TotalGpus: req.GetWorldSize()},
+		WhenShort:      whenShort,
+		QueueTimeoutMs: 1000 * int64(req.GetResourceOptions().GetTimeoutSeconds()),
 	}
 	if err := request.Validate(ops.SubmitJob(spec)); err != nil {
 		return nil, err

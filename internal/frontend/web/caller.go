@@ -15,40 +15,40 @@ import (
 )
 
 const (
-	// quorumPatience is how long a page waits to be current, before it settles for the member's own state.
-	quorumPatience = 1500 * time.Millisecond
-	// maxRanges bounds the ranges of keys that one user's pages look through.
+	// quorumTimeout is how long a page waits for a linearizable read before it falls back on the member's local state.
+	quorumTimeout = 1500 * time.Millisecond
+	// maxRanges limits the key ranges that are searched for one user.
 	maxRanges = 256
 )
 
-// caller is the store as one visitor may read it.
+// caller is the store as seen by one dashboard user.
 type caller struct {
 	backend.Files
 	user, stale string
-	// readable is in order, and its ranges are apart. It only says where to look: the store decides what is allowed.
+	// readable is sorted and disjoint. It only tells the views where to look; the store enforces permissions.
 	readable []keyrange.Range
 	prefix   string
 }
 
-// identify asks who the caller is. That read goes by the quorum if it can, which
-// makes the member current for those that follow.
+// identify finds the caller's user and permissions. It uses a linearizable read if it can, which also brings the member
+// up to date for the serializable reads that follow.
 func identify(ctx context.Context, store backend.Files, trouble func() string) (*caller, error) {
 	self := func() *pb.Request { return auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_Self{Self: true}}) }
 	c := &caller{Files: store, stale: trouble()}
 	if c.stale == "" {
-		brief, cancel := context.WithTimeout(ctx, quorumPatience)
+		quorumCtx, cancel := context.WithTimeout(ctx, quorumTimeout)
 		defer cancel()
-		resp, err := auth.Do(brief, store, self())
+		resp, err := auth.Do(quorumCtx, store, self())
 		if err == nil || backend.HasCode(err, pb.Code_CODE_UNAUTHENTICATED) {
-			return c.being(resp.GetAuth()), err
+			return c.withIdentity(resp.GetAuth()), err
 		}
 		c.stale = cmp.Or(trouble(), "the member could not confirm its state with a quorum")
 	}
 	resp, err := c.Do(ctx, self())
-	return c.being(resp.GetAuth()), err
+	return c.withIdentity(resp.GetAuth()), err
 }
 
-func (c *caller) being(self *pb.AuthResult) *caller {
+func (c *caller) withIdentity(self *pb.AuthResult) *caller {
 	var roles []string
 	for _, user := range self.GetUsers() {
 		c.user, roles = user.GetName(), user.GetRoles()
@@ -69,7 +69,7 @@ func (c *caller) being(self *pb.AuthResult) *caller {
 	return c
 }
 
-// merge sorts ranges, and joins those that overlap. None of its own is Single.
+// merge sorts ranges and joins those that overlap. It converts Single ranges to half-open ones.
 func merge(ranges []keyrange.Range) (merged []keyrange.Range) {
 	slices.SortFunc(ranges, func(a, b keyrange.Range) int { return cmp.Compare(a.Start, b.Start) })
 	for _, r := range ranges {
@@ -88,9 +88,10 @@ func merge(ranges []keyrange.Range) (merged []keyrange.Range) {
 	return merged
 }
 
-// Do reads the member's own state.
+// Do runs a serializable read, from the member's local state.
 func (c *caller) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
-	req.Serializable, req.Prefix = true, []byte(keyrange.Join(c.prefix, string(req.GetPrefix())))
+	req.Serializable = true
+	req.Prefix = []byte(keyrange.Join(c.prefix, string(req.GetPrefix())))
 	return auth.Do(ctx, c.Files, req)
 }
 
@@ -113,7 +114,7 @@ func (c *caller) within(want keyrange.Range) (parts []keyrange.Range) {
 	return parts
 }
 
-// paths returns the paths at or below one that the caller can read whole.
+// paths returns the paths at or under below whose keys are all readable by the caller.
 func (c *caller) paths(below string) (paths []string) {
 	for _, part := range c.within(keyrange.ScopeOf([]byte(below)).All()) {
 		path := strings.TrimSuffix(part.Start, "/")

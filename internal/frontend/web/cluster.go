@@ -23,7 +23,7 @@ type cluster struct {
 	QuotaBytes int64    `json:"quota_bytes"`
 	Alarms     []string `json:"alarms"`
 	Members    []member `json:"members"`
-	// Bounds are the upper ends of the buckets in a member's Calls, in seconds.
+	// Bounds are the upper bounds, in seconds, of the buckets in a member's Calls.
 	Bounds []float64 `json:"bounds"`
 }
 
@@ -36,7 +36,7 @@ type member struct {
 	Learner   bool     `json:"learner"`
 	Reachable bool     `json:"reachable"`
 	Applied   uint64   `json:"applied"`
-	// Lag is how many entries it has applied fewer than the member that is furthest.
+	// Lag is how many entries this member is behind the most advanced one.
 	Lag   uint64         `json:"lag"`
 	Calls *pb.CallCounts `json:"calls"`
 }
@@ -52,15 +52,17 @@ func clusterView(ctx context.Context, c *caller, _ url.Values) (any, error) {
 		furthest = max(furthest, m.GetActivity().GetAppliedIndex())
 	}
 	return cluster{
-		ID: fmt.Sprintf("%016x", s.GetClusterId()), Version: s.GetVersion(), Trouble: s.GetTrouble(), Term: s.GetTerm(), Revision: s.GetRevision(),
-		Keys: s.GetKeys(), Leases: s.GetLeases(), UsedBytes: s.GetUsedBytes(), QuotaBytes: s.GetQuotaBytes(), Bounds: metering.LatencyBuckets,
+		ID: fmt.Sprintf("%016x", s.GetClusterId()), Version: s.GetVersion(), Trouble: s.GetTrouble(), Term: s.GetTerm(),
+		Revision: s.GetRevision(), Keys: s.GetKeys(), Leases: s.GetLeases(),
+		UsedBytes: s.GetUsedBytes(), QuotaBytes: s.GetQuotaBytes(), Bounds: metering.LatencyBuckets,
 		Alarms: lists.Map(s.GetAlarms(), func(a *pb.Alarm) string { return a.Word() + ": " + a.GetDetail() }),
 		Members: lists.Map(s.GetMembers(), func(m *pb.Member) member {
 			applied := m.GetActivity().GetAppliedIndex()
 			return member{
 				ID: fmt.Sprintf("%016x", m.GetId()), Name: m.GetName(), URLs: append([]string{}, m.GetClientUrls()...),
-				Self: m.GetId() == s.GetMemberId(), Leader: m.GetId() == s.GetLeaderId(), Learner: m.GetLearner(), Reachable: m.GetReachable(),
-				Applied: applied, Lag: furthest - applied, Calls: m.GetActivity().GetCalls(),
+				Self: m.GetId() == s.GetMemberId(), Leader: m.GetId() == s.GetLeaderId(), Learner: m.GetLearner(),
+				Reachable: m.GetReachable(), Applied: applied, Lag: furthest - applied,
+				Calls: m.GetActivity().GetCalls(),
 			}
 		}),
 	}, nil

@@ -58,15 +58,18 @@ func gpusView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		return nil, err
 	}
 	f := fleet{
-		GPUs: map[string]uint32{}, NodeStates: map[string]int{}, Teams: append([]*pb.Team{}, lists.First(teams.GetJobs().GetTeams(), maxTeams)...),
+		GPUs: map[string]uint32{}, NodeStates: map[string]int{},
+		Teams:  append([]*pb.Team{}, lists.First(teams.GetJobs().GetTeams(), maxTeams)...),
 		Placed: convertPage(pageOf(placed, query, "placed", jobsPerPage), outlineJob),
 		Ended:  convertPage(pageOf(ended, query, "ended", jobsPerPage/2), outlineJob),
 		Queued: convertPage(pageOf(queued, query, "queued", jobsPerPage), outlineJob),
 		Nodes:  convertPage(pageOf(nodes.GetJobs().GetNodes(), query, "nodes", nodesPerPage), showNode),
 	}
-	// A visitor is told of the teams whose jobs it may see.
+	// Show only the teams whose jobs the user may see.
 	if auth.Check(ctx, c, auth.Nodes) != nil {
-		f.Teams = slices.DeleteFunc(f.Teams, func(team *pb.Team) bool { return auth.Check(ctx, c, auth.Jobs(team.GetName())) != nil })
+		f.Teams = slices.DeleteFunc(f.Teams, func(team *pb.Team) bool {
+			return auth.Check(ctx, c, auth.Jobs(team.GetName())) != nil
+		})
 	}
 	for _, use := range nodes.GetJobs().GetNodes() {
 		state, gpus := use.GetNode().Word(), use.GetNode().GetSpec().GetGpus()
@@ -91,7 +94,7 @@ func gpusView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	return f, nil
 }
 
-// jobs returns those that the caller may see. The cluster bounds their number, and they are not copied.
+// jobs returns the jobs that the caller may see. The cluster limits their number, and they are not copied.
 func (c *caller) jobs(ctx context.Context) (queued, placed, ended []*pb.Job, _ error) {
 	for after, more := uint64(0), true; more; more = after != 0 {
 		resp, err := c.Do(ctx, ops.ListJobs(&pb.ListJobs{AfterSerial: after}))
@@ -111,10 +114,9 @@ func (c *caller) jobs(ctx context.Context) (queued, placed, ended []*pb.Job, _ e
 		}
 	}
 	slices.SortStableFunc(queued, func(a, b *pb.Job) int {
-		return cmp.Or(
-			slices.Index(tierOrder, a.GetSpec().GetTier())-slices.Index(tierOrder, b.GetSpec().GetTier()),
-			slices.Index(priorityOrder, a.GetSpec().GetPriority())-slices.Index(priorityOrder, b.GetSpec().GetPriority()),
-		)
+		x, y := a.GetSpec(), b.GetSpec()
+		return cmp.Or(slices.Index(tierOrder, x.GetTier())-slices.Index(tierOrder, y.GetTier()),
+			slices.Index(priorityOrder, x.GetPriority())-slices.Index(priorityOrder, y.GetPriority()))
 	})
 	slices.SortStableFunc(ended, func(a, b *pb.Job) int {
 		return cmp.Compare(b.GetStatus().GetEndedUnixMs(), a.GetStatus().GetEndedUnixMs())
@@ -126,7 +128,8 @@ func showNode(use *pb.NodeUse) gpuNode {
 	node := use.GetNode()
 	return gpuNode{
 		Name: node.GetSpec().GetName(), State: node.Word(), Reason: clip(node.GetDrainReason(), maxTextBytes),
-		Model: clip(node.GetSpec().GetGpuModel(), maxTextBytes), Free: use.GetFreeGpus(), Holders: make([]string, node.GetSpec().GetGpus()),
+		Model: clip(node.GetSpec().GetGpuModel(), maxTextBytes), Free: use.GetFreeGpus(),
+		Holders: make([]string, node.GetSpec().GetGpus()),
 	}
 }
 
@@ -138,7 +141,8 @@ func markHolders(nodes []gpuNode, placed []*pb.Job) {
 	for _, job := range placed {
 		for _, task := range job.GetTasks() {
 			for _, gpu := range task.GetGpus() {
-				if slots := holders[task.GetNode()]; int(gpu) < len(slots) && task.GetStatus().GetState() < pb.TaskState_TASK_STATE_EXITED {
+				slots := holders[task.GetNode()]
+				if int(gpu) < len(slots) && task.GetStatus().GetState() < pb.TaskState_TASK_STATE_EXITED {
 					slots[gpu] = cmp.Or(slots[gpu], job.GetSpec().GetId())
 				}
 			}

@@ -26,12 +26,12 @@ const (
 	maxCommandText = 8 << 10
 	maxLogFiles    = 64
 	logTailBytes   = 64 << 10
-	// logPatience keeps an agent that hangs from holding up the rest of its job's page.
-	logPatience = 2 * time.Second
+	// logTimeout keeps a hung agent from delaying the rest of its job's page.
+	logTimeout = 2 * time.Second
 )
 
-// jobOutline and jobDetail name each field that they pass on, so that none added
-// to a job is shown by accident. Secrets, the environment and inputs are left out.
+// jobOutline and jobDetail copy fields one by one, so that a new job field is never exposed by accident. Secrets, the
+// environment and inputs are left out.
 type jobOutline struct {
 	ID          string    `json:"id"`
 	Name        string    `json:"name"`
@@ -47,7 +47,7 @@ type jobOutline struct {
 	StartedMs   int64     `json:"started_ms"`
 	EndedMs     int64     `json:"ended_ms"`
 	Services    []service `json:"services"`
-	// These two are for a job that is queued.
+	// Position and Why are set only for a queued job.
 	Position uint32   `json:"position"`
 	Why      []string `json:"why"`
 }
@@ -64,16 +64,18 @@ type service struct {
 func outlineJob(job *pb.Job) jobOutline {
 	spec, status := job.GetSpec(), job.GetStatus()
 	o := jobOutline{
-		ID: spec.GetId(), Name: clip(spec.GetDisplayName(), maxTextBytes), State: status.GetState().Word(), Reason: status.GetReason(),
-		Team: spec.GetTeam(), Owner: job.GetOwner(), Tier: spec.GetTier().Word(), Priority: spec.GetPriority().Word(),
-		GPUs: spec.GetResources().GPUs(), Nodes: cmp.Or(len(job.GetTasks()), int(spec.GetResources().GetInstanceCount())),
-		SubmittedMs: status.GetSubmittedUnixMs(), StartedMs: status.GetStartedUnixMs(), EndedMs: status.GetEndedUnixMs(),
-		Services: []service{}, Why: []string{},
+		ID: spec.GetId(), Name: clip(spec.GetDisplayName(), maxTextBytes), State: status.GetState().Word(),
+		Reason: status.GetReason(), Team: spec.GetTeam(), Owner: job.GetOwner(),
+		Tier: spec.GetTier().Word(), Priority: spec.GetPriority().Word(), GPUs: spec.GetResources().GPUs(),
+		Nodes:       cmp.Or(len(job.GetTasks()), int(spec.GetResources().GetInstanceCount())),
+		SubmittedMs: status.GetSubmittedUnixMs(), StartedMs: status.GetStartedUnixMs(),
+		EndedMs: status.GetEndedUnixMs(), Services: []service{}, Why: []string{},
 	}
 	for _, task := range job.GetTasks() {
 		for _, s := range lists.First(task.GetStatus().GetServices(), maxServices-len(o.Services)) {
 			shown := service{Name: s.GetName(), Node: task.GetNode(), Address: s.GetAddress(), Failure: s.GetFailure()}
-			if s.GetFailure() == "" && s.GetType() != "ssh" && task.GetStatus().GetState() < pb.TaskState_TASK_STATE_EXITED {
+			if s.GetFailure() == "" && s.GetType() != "ssh" &&
+				task.GetStatus().GetState() < pb.TaskState_TASK_STATE_EXITED {
 				shown.URL = serviceURL(s.GetAddress())
 			}
 			o.Services = append(o.Services, shown)
@@ -82,7 +84,7 @@ func outlineJob(job *pb.Job) jobOutline {
 	return o
 }
 
-// serviceURL is empty unless an agent's word is a host and a port, and nothing more.
+// serviceURL returns "" unless the address, which an agent reported, is exactly a host and a port.
 func serviceURL(address string) string {
 	parsed, err := url.Parse("http://" + address + "/")
 	if _, _, notHostPort := net.SplitHostPort(address); err != nil || notHostPort != nil || parsed.Host != address {
@@ -94,7 +96,8 @@ func serviceURL(address string) string {
 func (c *caller) explain(ctx context.Context, job *jobOutline) error {
 	resp, err := c.Do(ctx, ops.ExplainJob(job.ID))
 	why := resp.GetJobs().GetExplanation()
-	job.Position, job.Why = why.GetPosition(), lists.Map(lists.First(why.GetReasons(), maxReasons), (*pb.JobExplanation_Reason).GetMessage)
+	job.Position = why.GetPosition()
+	job.Why = lists.Map(lists.First(why.GetReasons(), maxReasons), (*pb.JobExplanation_Reason).GetMessage)
 	return err
 }
 
@@ -133,20 +136,25 @@ func jobView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	job := resp.GetJobs().GetJob()
 	spec := job.GetSpec()
 	detail := jobDetail{
-		jobOutline: outlineJob(job), Experiment: clip(spec.GetExperimentName(), maxTextBytes), Description: clip(spec.GetDescription(), maxCommandText),
-		Command: clip(spec.GetCommand(), maxCommandText), Attempt: job.GetStatus().GetAttempt(),
+		jobOutline: outlineJob(job), Experiment: clip(spec.GetExperimentName(), maxTextBytes),
+		Description: clip(spec.GetDescription(), maxCommandText),
+		Command:     clip(spec.GetCommand(), maxCommandText), Attempt: job.GetStatus().GetAttempt(),
 		Tasks: convertPage(pageOf(job.GetTasks(), query, "tasks", tasksPerPage), func(t *pb.Task) task {
 			status := t.GetStatus()
 			note := strings.Trim(status.GetFailure()+"; "+status.GetStorageNote(), "; ")
-			return task{t.GetNode(), status.GetState().Word(), append([]uint32{}, t.GetGpus()...), status.GetExitCode(), note}
+			gpus := append([]uint32{}, t.GetGpus()...)
+			return task{t.GetNode(), status.GetState().Word(), gpus, status.GetExitCode(), note}
 		}),
 		History: lists.Map(job.GetHistory(), func(a *pb.JobAttempt) attempt {
-			return attempt{a.GetNumber(), lists.First(a.GetNodes(), maxNamedHosts), len(a.GetNodes()), a.GetReason(), a.GetEndedUnixMs()}
+			nodes := lists.First(a.GetNodes(), maxNamedHosts)
+			return attempt{a.GetNumber(), nodes, len(a.GetNodes()), a.GetReason(), a.GetEndedUnixMs()}
 		}),
 	}
 	slices.Reverse(detail.History)
 	if tasks := job.GetTasks(); len(tasks) > 0 {
-		detail.Log = &logTail{Node: cmp.Or(query.Get("node"), tasks[0].GetNode()), File: query.Get("log"), Files: []string{}}
+		detail.Log = &logTail{
+			Node: cmp.Or(query.Get("node"), tasks[0].GetNode()), File: query.Get("log"), Files: []string{},
+		}
 		if err := detail.Log.fetch(ctx, c, job); err != nil {
 			detail.Log.Error = err.Error()
 		}
@@ -157,7 +165,7 @@ func jobView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	return detail, err
 }
 
-// logTail is the end of one of the Files in a node's user_logs.
+// logTail is the end of one log file in a node's user_logs folder, and the names of the Files there.
 type logTail struct {
 	Node  string   `json:"node"`
 	Files []string `json:"files"`
@@ -172,13 +180,15 @@ func (l *logTail) fetch(ctx context.Context, c *caller, job *pb.Job) error {
 	if c.stale != "" {
 		return pb.Errorf(pb.Code_CODE_NO_QUORUM, "logs need a quorum")
 	}
-	ctx, cancel := context.WithTimeout(ctx, logPatience)
+	ctx, cancel := context.WithTimeout(ctx, logTimeout)
 	defer cancel()
 	ask := func(query *pb.FileQuery) (*pb.FileAnswer, error) {
 		query.Job, query.Serial, query.Node = job.GetSpec().GetId(), job.GetSerial(), l.Node
 		return c.QueryFiles(ctx, query)
 	}
-	listed, err := ask(&pb.FileQuery{Path: []byte(workspace.UserLogsDir), Query: &pb.FileQuery_List{List: &pb.ListFiles{}}})
+	listed, err := ask(&pb.FileQuery{
+		Path: []byte(workspace.UserLogsDir), Query: &pb.FileQuery_List{List: &pb.ListFiles{}},
+	})
 	files := slices.Clone(listed.GetFiles())
 	if err != nil || len(files) == 0 {
 		return err
@@ -189,7 +199,8 @@ func (l *logTail) fetch(ctx context.Context, c *caller, job *pb.Job) error {
 		return rank != workspace.NoRank
 	}
 	slices.SortFunc(files, func(a, b *pb.FileInfo) int {
-		return cmp.Or(ahead(ofRank(a), ofRank(b)), sortorder.NaturalCompare(string(a.GetPath()), string(b.GetPath())))
+		return cmp.Or(trueFirst(ofRank(a), ofRank(b)),
+			sortorder.NaturalCompare(string(a.GetPath()), string(b.GetPath())))
 	})
 	file := files[max(0, slices.IndexFunc(files, func(f *pb.FileInfo) bool { return nameOf(f) == l.File }))]
 	l.Files, l.File, l.Bytes = lists.Map(lists.First(files, maxLogFiles), nameOf), nameOf(file), file.GetSize()

@@ -21,7 +21,7 @@ const (
 	keysPerPage = 50
 	// maxKeyBytes keeps a key short enough for a URL.
 	maxKeyBytes = 2 << 10
-	// A value's own page has so much of it.
+	// A key's own page shows at most this much of its value.
 	maxValueText   = 64 << 10
 	maxValueBinary = 4 << 10
 )
@@ -34,10 +34,10 @@ type keyList struct {
 	Next string `json:"next,omitempty"`
 }
 
-// keyEntry is a key or, if Below is set, all the keys that go on from one slash.
+// keyEntry is a key or, if Below is set, a folder: all the keys that share a prefix ending in a slash.
 type keyEntry struct {
 	Key string `json:"key"`
-	// Long means that Key is only its start.
+	// Long is set if Key is truncated.
 	Long     bool   `json:"long,omitempty"`
 	Below    int64  `json:"below,omitempty"`
 	Value    string `json:"value"`
@@ -62,7 +62,8 @@ func keysView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	if err := cmp.Or(badPrefix, badFrom); err != nil {
 		return nil, err
 	}
-	list, rest := keyList{Entries: []keyEntry{}}, keyrange.Scope(prefix).All()
+	list := keyList{Entries: []keyEntry{}}
+	rest := keyrange.Scope(prefix).All()
 	var err error
 	if list.Total, err = c.count(ctx, rest); err != nil {
 		return nil, err
@@ -84,7 +85,8 @@ func keysView(ctx context.Context, c *caller, query url.Values) (any, error) {
 			var entry keyEntry
 			if slash := strings.IndexByte(key[len(prefix):], '/'); slash >= 0 {
 				folder := keyrange.Scope(key[:len(prefix)+slash+1]).All()
-				entry, rest.Start = entryFor(folder.Start), folder.End
+				entry = entryFor(folder.Start)
+				rest.Start = folder.End
 				entry.Below, err = c.count(ctx, folder)
 			} else {
 				rest.Start = key + "\x00"
@@ -102,7 +104,7 @@ func entryFor(key string) keyEntry {
 	return keyEntry{Key: escape(clip(key, maxKeyBytes)), Long: len(key) > maxKeyBytes}
 }
 
-// shortestFrom returns the shortest start of key that is not below least, which key is not.
+// shortestFrom returns the shortest prefix of key that is >= least. key must be >= least.
 func shortestFrom(least, key string) string {
 	return key[:sort.Search(len(key), func(n int) bool { return key[:n] >= least })]
 }
@@ -125,17 +127,18 @@ func (c *caller) count(ctx context.Context, keys keyrange.Range) (total int64, _
 	return total, nil
 }
 
-// firstKeys returns some of the least keys in a range that the caller can read.
+// firstKeys returns a batch of the first keys in a range that the caller can read.
 func (c *caller) firstKeys(ctx context.Context, keys keyrange.Range) ([]*pb.KeyValue, error) {
 	for _, part := range c.within(keys) {
-		if result, err := c.read(ctx, part, &pb.RangeOp{Limit: keysPerPage + 1}); err != nil || len(result.GetKvs()) > 0 {
+		result, err := c.read(ctx, part, &pb.RangeOp{Limit: keysPerPage + 1})
+		if err != nil || len(result.GetKvs()) > 0 {
 			return result.GetKvs(), err
 		}
 	}
 	return nil, nil
 }
 
-// describe has only the start of the value.
+// describe returns a key's entry, with a truncated value.
 func (c *caller) describe(ctx context.Context, kv *pb.KeyValue) (keyEntry, error) {
 	start := string(lists.First(kv.GetValue(), maxTextBytes+1))
 	entry := entryFor(string(kv.GetKey()))
@@ -148,7 +151,9 @@ func (c *caller) describe(ctx context.Context, kv *pb.KeyValue) (keyEntry, error
 	if backend.HasCode(err, pb.Code_CODE_LEASE_NOT_FOUND) { // it ended just now
 		err = nil
 	}
-	entry.Lease = &lease{strconv.FormatInt(kv.GetLease(), 10), resp.GetLease().GetTtlMs(), resp.GetLease().GetRemainingMs()}
+	entry.Lease = &lease{
+		strconv.FormatInt(kv.GetLease(), 10), resp.GetLease().GetTtlMs(), resp.GetLease().GetRemainingMs(),
+	}
 	return entry, err
 }
 
@@ -156,7 +161,7 @@ func isBinary(value string) bool { return !utf8.ValidString(value) || strings.Co
 
 type keyDetail struct {
 	keyEntry
-	// Shown is how many of the value's bytes are in Value: as they are or, if binary, as a hex dump.
+	// Shown is how many of the value's bytes are in Value, which is a hex dump if they are binary.
 	Shown int `json:"shown"`
 }
 

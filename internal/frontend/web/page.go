@@ -15,7 +15,7 @@ type page[T any] struct {
 	Total int `json:"total"`
 }
 
-// pageOf returns the page that a parameter chooses, or the last if the list has shrunk.
+// pageOf returns the page that the named query parameter selects, or the last page if the list has shrunk.
 func pageOf[T any](items []T, query url.Values, name string, size int) page[T] {
 	skip, _ := strconv.Atoi(query.Get(name)) // anything else is the first page
 	skip = max(0, min(skip, len(items)-1)) / size * size
@@ -26,8 +26,8 @@ func convertPage[From, To any](p page[From], convert func(From) To) page[To] {
 	return page[To]{lists.Map(p.Items, convert), p.Skip, p.Size, p.Total}
 }
 
-// ahead orders those of which something is true before the rest.
-func ahead(a, b bool) int {
+// trueFirst is a comparison that sorts true before false.
+func trueFirst(a, b bool) int {
 	switch {
 	case a == b:
 		return 0

@@ -68,7 +68,7 @@ func TestAServiceLinksOnlyToAHostAndPort(t *testing.T) {
 }
 
 func TestAFormingRunHasASeatForEachMissingNode(t *testing.T) {
-	seats, bench := seating(runview.Detail{Run: runview.Run{State: "forming", MinNodes: 5}, Nodes: []runview.Node{
+	seats, bench := layOutGrid(runview.Detail{Run: runview.Run{State: "forming", MinNodes: 5}, Nodes: []runview.Node{
 		{Host: "a", Role: "waiting", Ranks: 8, ClaimedRank: new(uint32(1))},
 		{Host: "b", Role: "sitting_out", Ranks: 8, ClaimedRank: new(uint32(2))},
 		{Host: "c", Role: "away", Ranks: 8, ClaimedRank: new(uint32(3))},

@@ -16,18 +16,18 @@ import (
 const (
 	maxRuns     = 10_000
 	runsPerPage = 50
-	// maxRunNodes also bounds the waits that are looked at.
+	// maxRunNodes also limits the number of waits that are read.
 	maxRunNodes    = 1 << 16
 	maxBlockedKeys = 20
 	maxNamedHosts  = 6
 )
 
-// runStates are in the order of the list: what may need a person comes first.
+// runStates is the sort order of the list: runs that may need attention come first.
 var runStates = []string{"forming", "ending", "running", "failed", "abandoned", "succeeded"}
 
 type runList struct {
 	Runs page[runview.Run] `json:"runs"`
-	// Unlisted were over maxRuns.
+	// Unlisted counts the runs beyond maxRuns.
 	Unlisted int `json:"unlisted"`
 }
 
@@ -44,19 +44,22 @@ func runsView(ctx context.Context, c *caller, query url.Values) (any, error) {
 			return nil, err
 		}
 		found = lists.First(found, maxRuns-len(runs))
-		runs, unlisted = append(runs, found...), unlisted+total-len(found)
+		runs = append(runs, found...)
+		unlisted += total - len(found)
 	}
-	slices.SortStableFunc(runs, func(a, b runview.Run) int { return slices.Index(runStates, a.State) - slices.Index(runStates, b.State) })
+	slices.SortStableFunc(runs, func(a, b runview.Run) int {
+		return slices.Index(runStates, a.State) - slices.Index(runStates, b.State)
+	})
 	return runList{convertPage(pageOf(runs, query, "skip", runsPerPage), escapeRun), unlisted}, nil
 }
 
-// runsAt returns the runs whose keys lie below a path, with their whole prefixes.
+// runsAt returns the runs whose keys are under a path, with their full prefixes.
 func runsAt(ctx context.Context, c *caller, prefix string) ([]runview.Run, int, error) {
 	runs, total, err := runview.List(ctx, c.under(prefix), maxRuns)
 	for i := range runs {
 		runs[i].Prefix = keyrange.Join(prefix, runs[i].Prefix)
 	}
-	// The path may itself be a run's.
+	// The path may itself be a run's prefix and id.
 	parent, segment := path.Split(prefix)
 	parent = strings.TrimSuffix(parent, "/")
 	if id, bad := url.PathUnescape(segment); bad == nil && id != "" && keyrange.Segment(id) == segment {
@@ -76,7 +79,7 @@ func escapeRun(r runview.Run) runview.Run {
 type runDetail struct {
 	runview.Run
 	Awaited string `json:"awaited"`
-	// Seats are the grid. Bench has the first of the nodes that are not in it.
+	// Seats are the cells of the node grid. Bench has the first few nodes that are not in the grid.
 	Seats      []seat           `json:"seats"`
 	Bench      []runview.Node   `json:"bench"`
 	BenchTotal int              `json:"bench_total"`
@@ -105,15 +108,17 @@ func runView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	seats, bench := seating(run)
+	seats, bench := layOutGrid(run)
 	run.Prefix = prefix
 	if run.Namespace != "" {
 		run.Namespace = keyrange.Join(prefix, run.Namespace)
 	}
 	slices.Reverse(run.History)
 	return runDetail{
-		Run: escapeRun(run.Run), Awaited: run.Awaited, Seats: seats, Bench: append([]runview.Node{}, lists.First(bench, runsPerPage)...), BenchTotal: len(bench),
-		Blocked: lists.Map(lists.First(run.Blocked, maxBlockedKeys), summarizeBlocked), BlockedOn: len(run.Blocked), History: run.History,
+		Run: escapeRun(run.Run), Awaited: run.Awaited, Seats: seats,
+		Bench: append([]runview.Node{}, lists.First(bench, runsPerPage)...), BenchTotal: len(bench),
+		Blocked: lists.Map(lists.First(run.Blocked, maxBlockedKeys), summarizeBlocked), BlockedOn: len(run.Blocked),
+		History: run.History,
 	}, nil
 }
 
@@ -123,12 +128,13 @@ func summarizeBlocked(b runview.Blocked) blockedKey {
 		Hosts: lists.Map(lists.First(b.Hosts, maxNamedHosts), func(w runview.Waiter) string { return w.Host }),
 	}
 	for _, host := range b.Hosts {
-		key.Waits, key.BlockedMs = key.Waits+host.Waits, max(key.BlockedMs, host.BlockedMs)
+		key.Waits += host.Waits
+		key.BlockedMs = max(key.BlockedMs, host.BlockedMs)
 	}
 	return key
 }
 
-// seat is a node's place in the grid. Its ranks follow those of the seat before.
+// seat is a node's cell in the grid. Its ranks follow those of the previous seat.
 type seat struct {
 	// Host is empty for a node that has never been seen.
 	Host string `json:"host,omitempty"`
@@ -139,27 +145,28 @@ type seat struct {
 	Waits    int    `json:"waits,omitempty"`
 }
 
-// seating lays out the round that runs or, while one forms, the least that could.
-func seating(run runview.Detail) (seats []seat, bench []runview.Node) {
+// layOutGrid lays out the running round or, while a round is forming, the smallest round that could start.
+func layOutGrid(run runview.Detail) (seats []seat, bench []runview.Node) {
 	waits := map[string]int{}
 	for _, key := range run.Blocked {
 		for _, waiter := range key.Hosts {
 			waits[waiter.Host] += waiter.Waits
 		}
 	}
-	forming, ranks := run.State == "forming", uint32(1)
+	forming := run.State == "forming"
+	ranks := uint32(1)
 	seats = []seat{}
 	for _, n := range run.Nodes {
 		if n.NodeRank == nil && (!forming || n.Role == "sitting_out") {
 			bench = append(bench, n)
 			continue
 		}
-		// Nodes come in the order of their ranks, so a gap in the claims is a node that is missing.
+		// Nodes are sorted by rank, so a gap in the claimed ranks is a missing node.
 		ranks = n.Ranks
 		for forming && n.ClaimedRank != nil && len(seats) < min(int(*n.ClaimedRank), maxRunNodes) {
 			seats = append(seats, seat{State: "awaited", Ranks: ranks})
 		}
-		// Nodes may share a host, whose waits are then dealt out in order.
+		// Several nodes may share a host. Assign the host's waits to them in order.
 		own := min(waits[n.Host], int(n.Ranks))
 		waits[n.Host] -= own
 		seats = append(seats, seat{clip(n.Host, 64), stateOf(n, own), n.Ranks, n.SilentMs, own})

@@ -15,7 +15,7 @@ import (
 const (
 	trialsPerPage  = 25
 	workersPerPage = 100
-	// maxTrialScan is how many keys' names a list of trials may read.
+	// maxTrialScan limits the keys that are read to list the trials.
 	maxTrialScan = 200_000
 )
 
@@ -45,12 +45,13 @@ func trialsView(ctx context.Context, c *caller, query url.Values) (any, error) {
 		if err != nil {
 			return nil, err
 		}
-		names, list.Partial = append(names, found...), list.Partial || !whole
+		names = append(names, found...)
+		list.Partial = list.Partial || !whole
 	}
 	list.Trials = convertPage(pageOf(names, query, "skip", trialsPerPage), func(name trial.Name) trialOutline {
 		t, failure := trial.Read(ctx, c, name)
 		if failure != nil {
-			if !backend.HasCode(failure, pb.Code_CODE_NOT_FOUND) { // else it was cleared just now
+			if !backend.HasCode(failure, pb.Code_CODE_NOT_FOUND) { // not found means that it was just cleared
 				err = failure
 			}
 			t = &trial.Trial{Name: name}
@@ -61,7 +62,9 @@ func trialsView(ctx context.Context, c *caller, query url.Values) (any, error) {
 }
 
 func outlineTrial(t *trial.Trial) trialOutline {
-	o := trialOutline{escape(string(t.Name)), showOptional(t.Status), map[trial.Liveness]int{}, map[trial.Liveness]int{}}
+	o := trialOutline{
+		escape(string(t.Name)), showOptional(t.Status), map[trial.Liveness]int{}, map[trial.Liveness]int{},
+	}
 	for _, worker := range t.Workers {
 		o.Workers[worker.Liveness]++
 	}
@@ -95,8 +98,12 @@ func trialView(ctx context.Context, c *caller, query url.Values) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	slices.SortStableFunc(t.Workers, func(a, b trial.Worker) int { return ahead(a.Liveness == trial.Lost, b.Liveness == trial.Lost) })
-	slices.SortStableFunc(t.GenServers, func(a, b trial.Entry) int { return ahead(a.Liveness == trial.Lost, b.Liveness == trial.Lost) })
+	slices.SortStableFunc(t.Workers, func(a, b trial.Worker) int {
+		return trueFirst(a.Liveness == trial.Lost, b.Liveness == trial.Lost)
+	})
+	slices.SortStableFunc(t.GenServers, func(a, b trial.Entry) int {
+		return trueFirst(a.Liveness == trial.Lost, b.Liveness == trial.Lost)
+	})
 	return trialDetail{
 		trialOutline:  outlineTrial(t),
 		WorkerList:    convertPage(pageOf(t.Workers, query, "workers", workersPerPage), showWorker),

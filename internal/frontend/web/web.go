@@ -1,5 +1,5 @@
-// Package web is the dashboard: static pages at /ui/, and the JSON that they poll.
-// It only reads, and every read is made in its caller's name.
+// Package web is the dashboard: static pages at /ui/, and the JSON that they poll. It only reads, and every read uses
+// the caller's own credentials.
 package web
 
 import (
@@ -21,25 +21,26 @@ import (
 )
 
 const (
-	// answerTimeout bounds the gathering of an answer.
+	// answerTimeout limits the time to build one response.
 	answerTimeout = 10 * time.Second
-	// viewsAtOnce keeps a crowd of browsers from taking a member's cores and memory.
-	viewsAtOnce = 4
-	// maxAnswerBytes stands behind each view's own bounds.
+	// maxConcurrentViews keeps many browsers from exhausting a member's CPU and memory.
+	maxConcurrentViews = 4
+	// maxAnswerBytes is a backstop for each view's own limits.
 	maxAnswerBytes = 16 << 20
 
-	// policy lets a page load only its own files, and makes the browser refuse to parse any string as markup.
-	policy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; " +
-		"base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+	// contentSecurityPolicy lets a page load only its own files, and stops the browser from parsing strings as markup.
+	contentSecurityPolicy = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; " +
+		"connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; " +
+		"require-trusted-types-for 'script'; trusted-types 'none'"
 )
 
 //go:embed static
 var static embed.FS
 
 type dashboard struct {
-	store   backend.Files
-	trouble func() string
-	turns   *semaphore.Weighted
+	store     backend.Files
+	trouble   func() string
+	viewSlots *semaphore.Weighted
 }
 
 // A view gathers what one page shows.
@@ -55,11 +56,11 @@ type answer struct {
 	Error string `json:"error,omitempty"`
 }
 
-// Register serves the dashboard. trouble says why the member cannot serve, or "" if it can.
+// Register serves the dashboard. trouble returns why the member cannot serve, or "" if it can.
 func Register(port *clientport.Port, store backend.Files, trouble func() string) {
-	d := &dashboard{store, trouble, semaphore.NewWeighted(viewsAtOnce)}
+	d := &dashboard{store, trouble, semaphore.NewWeighted(maxConcurrentViews)}
 	files, _ := fs.Sub(static, "static") // the name is valid
-	port.HTTP.Handle("GET /ui/", guarded(http.StripPrefix("/ui", http.FileServerFS(files))))
+	port.HTTP.Handle("GET /ui/", withSecurityHeaders(http.StripPrefix("/ui", http.FileServerFS(files))))
 	port.HTTP.Handle("GET /ui/api/cluster", d.serve(clusterView))
 	port.HTTP.Handle("GET /ui/api/runs", d.serve(runsView))
 	port.HTTP.Handle("GET /ui/api/run", d.serve(runView))
@@ -71,9 +72,9 @@ func Register(port *clientport.Port, store backend.Files, trouble func() string)
 	port.HTTP.Handle("GET /ui/api/key", d.serve(keyView))
 }
 
-func guarded(next http.Handler) http.Handler {
+func withSecurityHeaders(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		w.Header().Set("Content-Security-Policy", policy)
+		w.Header().Set("Content-Security-Policy", contentSecurityPolicy)
 		w.Header().Set("X-Content-Type-Options", "nosniff")
 		w.Header().Set("Referrer-Policy", "no-referrer")
 		w.Header().Set("Cache-Control", "no-store")
@@ -82,10 +83,10 @@ func guarded(next http.Handler) http.Handler {
 }
 
 func (d *dashboard) serve(show view) http.Handler {
-	return guarded(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	return withSecurityHeaders(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		ctx, cancel := context.WithTimeout(r.Context(), answerTimeout)
 		defer cancel()
-		// The token is in a header and not a cookie, which browsers would also send to a job's services on other ports.
+		// The token is sent in a header, because browsers would also send a cookie to a job's services on other ports.
 		if token := r.Header.Get("Authorization"); token != "" {
 			ctx = metadata.NewIncomingContext(ctx, metadata.Pairs(auth.Header, token))
 		}
@@ -100,7 +101,7 @@ func (d *dashboard) gather(ctx context.Context, show view, query url.Values) (bo
 	var a answer
 	defer func() {
 		if err != nil {
-			body, _ = json.Marshal(answer{User: a.User, Stale: a.Stale, Error: err.Error()}) // only strings
+			body, _ = json.Marshal(answer{User: a.User, Stale: a.Stale, Error: err.Error()}) // cannot fail
 		}
 	}()
 	c, err := identify(ctx, d.store, d.trouble)
@@ -108,15 +109,16 @@ func (d *dashboard) gather(ctx context.Context, show view, query url.Values) (bo
 		return nil, err
 	}
 	a.User, a.Stale = c.user, c.stale
-	if d.turns.Acquire(ctx, 1) != nil {
+	if d.viewSlots.Acquire(ctx, 1) != nil {
 		return nil, pb.Errorf(pb.Code_CODE_BUSY, "the member is busy with other dashboards")
 	}
-	defer d.turns.Release(1)
+	defer d.viewSlots.Release(1)
 	if a.Data, err = show(ctx, c, query); err != nil {
 		return nil, err
 	}
 	if body, err = json.Marshal(a); len(body) > maxAnswerBytes {
-		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "this page would be over %d MiB; use the command line", maxAnswerBytes>>20)
+		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "this page would be over %d MiB; use the command line",
+			maxAnswerBytes>>20)
 	}
 	return body, err
 }

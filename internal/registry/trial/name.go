@@ -1,5 +1,4 @@
-// Package trial reads and clears the keys of AReaL's trials, in its current
-// layout and in the older one of realhf.
+// Package trial reads and clears the keys of AReaL's trials, in its current layout and in the older one of realhf.
 package trial
 
 import (
@@ -8,10 +7,10 @@ import (
 	"strings"
 )
 
-// registryRoot is where the older layout notes each trial's date, below the trial's name.
+// In the older layout, registryRoot/NAME holds the date of the trial NAME.
 const registryRoot = "trial_registry"
 
-// The first segments below a trial that this package interprets.
+// The sections that this package interprets. A section is the first path segment under a trial.
 const (
 	experimentStatus = "experiment_status"
 	trainingSamples  = "training_samples"
@@ -24,9 +23,12 @@ const (
 )
 
 var (
-	sections = []string{experimentStatus, trainingSamples, statuses, addresses, olderAddresses, genServers, modelVersions, weightUpdates}
-	// otherSections also show that a path is a trial.
-	otherSections = []string{"worker_key", "gen_server_manager", "request_reply_stream", "push_pull_stream", "push_pull_stream_peers"}
+	sections = []string{experimentStatus, trainingSamples, statuses, addresses, olderAddresses, genServers,
+		modelVersions, weightUpdates}
+	// otherSections are not interpreted, but also identify a path as a trial.
+	otherSections = []string{
+		"worker_key", "gen_server_manager", "request_reply_stream", "push_pull_stream", "push_pull_stream_peers",
+	}
 )
 
 // Name is USER/EXPERIMENT/TRIAL, the path of a trial's keys.
@@ -34,20 +36,21 @@ type Name string
 
 const nameSegments = 3
 
-// ParseName accepts a whole name, so that a slip cannot select many trials.
+// ParseName accepts only a full name, so that a typo cannot select many trials.
 func ParseName(text string) (Name, error) {
 	name := strings.TrimSuffix(text, "/")
 	segments := strings.Split(name, "/")
 	if len(segments) != nameSegments || slices.Contains(segments, "") || segments[0] == registryRoot {
-		return "", fmt.Errorf("%q is not a trial's name, which is USER/EXPERIMENT/TRIAL; 'muster trial list' has them", text)
+		return "", fmt.Errorf(
+			"%q is not a trial's name, which is USER/EXPERIMENT/TRIAL; 'muster trial list' has them", text)
 	}
 	return Name(name), nil
 }
 
 func (n Name) registryKey() []byte { return []byte(registryRoot + "/" + n) }
 
-// owner returns the trial that a key is evidence of.
-func owner(key string) (_ Name, ok bool) {
+// trialOfKey returns the trial that a key belongs to, if the key identifies one.
+func trialOfKey(key string) (_ Name, ok bool) {
 	if registered, ok := strings.CutPrefix(key, registryRoot+"/"); ok {
 		name, err := ParseName(registered)
 		return name, err == nil
@@ -57,5 +60,6 @@ func owner(key string) (_ Name, ok bool) {
 		return "", false
 	}
 	section := segments[nameSegments]
-	return Name(strings.Join(segments[:nameSegments], "/")), slices.Contains(sections, section) || slices.Contains(otherSections, section)
+	known := slices.Contains(sections, section) || slices.Contains(otherSections, section)
+	return Name(strings.Join(segments[:nameSegments], "/")), known
 }

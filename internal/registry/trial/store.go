@@ -17,24 +17,24 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// List names the trials that have keys, present or lost. below is empty, USER,
-// USER/EXPERIMENT or a whole name.
+// List names the trials that have keys, present or lost. below is empty, USER, USER/EXPERIMENT or a whole name.
 func List(ctx context.Context, store backend.Backend, below string) ([]Name, error) {
 	names, _, err := Search(ctx, store, below, math.MaxInt)
 	return names, err
 }
 
-// Search is List that gives up after reading about so many keys' names, and says whether it got to the end.
+// Search is like List, but gives up after reading about budget keys, and reports whether the list is complete.
 func Search(ctx context.Context, store backend.Backend, below string, budget int) (_ []Name, whole bool, _ error) {
 	found := map[Name]bool{}
 	note := func(key string) {
-		if name, ok := owner(key); ok && strings.HasPrefix(string(name)+"/", string(keyrange.ScopeOf([]byte(below)))) {
+		name, ok := trialOfKey(key)
+		if ok && strings.HasPrefix(string(name)+"/", string(keyrange.ScopeOf([]byte(below)))) {
 			found[name] = true
 		}
 	}
 	whole = true
 	for _, path := range []string{registryRoot, below} {
-		// Each page is of the latest revision: a busy store may compact, and names need no single one.
+		// Read each page at the latest revision: a busy store may compact, and the names need not be consistent.
 		for page := (ops.Page{Path: []byte(path), KeysOnly: true}); whole; whole = budget > 0 {
 			resp, err := store.Do(ctx, page.Request())
 			if path != below && denied(err) {
@@ -50,21 +50,23 @@ func Search(ctx context.Context, store backend.Backend, below string, budget int
 				break
 			}
 			budget -= len(kvs)
-			// The rest of a section says nothing new.
-			if segments := strings.SplitAfterN(string(page.From), "/", nameSegments+2); len(segments) == nameSegments+2 {
+			// Skip the rest of the section, whose keys belong to the same trial.
+			segments := strings.SplitAfterN(string(page.From), "/", nameSegments+2)
+			if len(segments) == nameSegments+2 {
 				page.From = keyrange.End([]byte(strings.Join(segments[:nameSegments+1], "")))
 			}
 		}
 	}
-	// Last, so that a key which expires meanwhile is seen one way or the other.
+	// Read lost keys last, so that a key that expires during the search is still found.
 	resp, err := store.Do(ctx, ops.Batch(ops.LostBelow([]byte(below))))
 	for _, lost := range ops.First(resp).GetLost() {
 		note(string(lost.GetKv().GetKey()))
 	}
-	return slices.SortedFunc(maps.Keys(found), func(a, b Name) int { return sortorder.NaturalCompare(string(a), string(b)) }), whole, err
+	natural := func(a, b Name) int { return sortorder.NaturalCompare(string(a), string(b)) }
+	return slices.SortedFunc(maps.Keys(found), natural), whole, err
 }
 
-// denied is expected of the older layout's registry, which lies outside a team's prefix.
+// denied reports a permission error. One is expected for the older layout's registry, which is outside a team's prefix.
 func denied(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED }
 
 // Read describes a trial, or fails with CODE_NOT_FOUND.
@@ -77,7 +79,8 @@ func Read(ctx context.Context, store backend.Backend, name Name) (*Trial, error)
 	}
 	resp, err := store.Do(ctx, ops.Batch(steps...))
 	if denied(err) {
-		resp, err = store.Do(ctx, ops.Batch(append([]*pb.Op{countBelow(name)}, steps[1:]...)...)) // a count finds no key
+		steps[0] = countBelow(name) // a placeholder, whose result has no key
+		resp, err = store.Do(ctx, ops.Batch(steps...))
 	}
 	if err != nil {
 		return nil, err
@@ -89,7 +92,10 @@ func Read(ctx context.Context, store backend.Backend, name Name) (*Trial, error)
 	}
 
 	entryOf := func(kv *pb.KeyValue, liveness Liveness) Entry {
-		return Entry{Name: string(kv.GetKey()[len(root):]), Value: string(kv.GetValue()), Liveness: liveness, revision: kv.GetModRevision()}
+		return Entry{
+			Name: string(kv.GetKey()[len(root):]), Value: string(kv.GetValue()), Liveness: liveness,
+			revision: kv.GetModRevision(),
+		}
 	}
 	var entries []Entry
 	for _, gone := range lost {
@@ -143,5 +149,5 @@ func countBelow(name Name) *pb.Op {
 }
 
 func notFound(name Name) error {
-	return pb.Errorf(pb.Code_CODE_NOT_FOUND, "there is no trial %.256q; 'muster trial list' has those there are", name)
+	return pb.Errorf(pb.Code_CODE_NOT_FOUND, "there is no trial %.256q; 'muster trial list' lists the trials", name)
 }

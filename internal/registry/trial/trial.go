@@ -9,7 +9,7 @@ import (
 	"github.com/fvbommel/sortorder"
 )
 
-// Liveness says how far a key can be believed.
+// Liveness says whether a key's writer is known to be alive.
 type Liveness string
 
 const (
@@ -17,7 +17,7 @@ const (
 	Live Liveness = "live"
 	// Unleased keys outlive their writer, and may be stale.
 	Unleased Liveness = "unleased"
-	// Lost keys went with a lease that expired, or whose holder failed.
+	// Lost keys were deleted because their lease expired or their holder failed.
 	Lost Liveness = "lost"
 )
 
@@ -28,14 +28,14 @@ type Entry struct {
 	Value    string    `json:"value"`
 	Liveness Liveness  `json:"liveness"`
 	LostAt   time.Time `json:"lost_at,omitzero"`
-	// revision last wrote the key, or lost it.
+	// revision is when the key was last written or lost.
 	revision int64
 }
 
 // Worker joins a worker's status and address, either of which may be empty.
 type Worker struct {
 	Name string `json:"name"`
-	// Status is LOST for a lost worker, whose own last word is then LastStatus.
+	// Status is LOST for a lost worker. LastStatus then has the last status that the worker reported.
 	Status     string    `json:"status,omitempty"`
 	LastStatus string    `json:"last_status,omitempty"`
 	Address    string    `json:"address,omitempty"`
@@ -65,7 +65,7 @@ type Trial struct {
 // finalStatuses are those that a worker reports as it exits.
 var finalStatuses = []string{"COMPLETED", "INTERRUPTED", "ERROR"}
 
-// fill sorts entries, whose names are still whole keys below the trial, into t's fields.
+// fill distributes entries into t's fields. On entry, their names are full keys relative to the trial.
 func (t *Trial) fill(entries []Entry) {
 	t.Workers, t.GenServers, t.ModelVersions, t.OtherLost = []Worker{}, []Entry{}, []Entry{}, []Entry{}
 	slices.SortFunc(entries, func(a, b Entry) int { return sortorder.NaturalCompare(a.Name, b.Name) })
@@ -108,26 +108,26 @@ func (t *Trial) fill(entries []Entry) {
 	}
 }
 
-// joinWorker decides whether a worker is alive. The older layout leases only the
-// address, so either key may be the one that knows.
+// joinWorker combines a worker's two keys and decides whether it is alive. The older layout puts only the address under
+// a lease, so either key may be the one that tells.
 func joinWorker(name string, status, address Entry) Worker {
 	w := Worker{Name: name, Status: status.Value, Address: address.Value, Liveness: Unleased}
 	latest := status
 	if address.revision > status.revision {
 		latest = address
 	}
-	saidGoodbye := status.Liveness == Unleased && slices.Contains(finalStatuses, status.Value)
+	reportedExit := status.Liveness == Unleased && slices.Contains(finalStatuses, status.Value)
 	switch {
 	case status.Liveness == Live || address.Liveness == Live && status.Liveness != Lost:
 		w.Liveness = Live
 		if address.Liveness == Lost {
 			w.Address = ""
 		}
-	case latest.Liveness == Lost && !saidGoodbye:
+	case latest.Liveness == Lost && !reportedExit:
 		w.Liveness, w.LostAt = Lost, latest.LostAt
 		w.Status, w.LastStatus = "LOST", status.Value
 	case status.Liveness == Lost:
-		// The address is a successor's, which has yet to report.
+		// The address belongs to a replacement worker, which has not reported a status yet.
 		w.Status, w.Liveness = "", latest.Liveness
 	}
 	return w

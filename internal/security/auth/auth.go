@@ -1,6 +1,5 @@
-// Package auth is the part of access control that lies outside the state
-// machine: reading credentials off a call, hashing passwords and making tokens.
-// The rules themselves are in fsm.
+// Package auth is the part of access control that lies outside the state machine: reading credentials off a call,
+// hashing passwords and making tokens. The rules themselves are in fsm.
 package auth
 
 import (
@@ -13,18 +12,18 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Header is the gRPC metadata that carries a token, as in etcd. "authorization" serves too.
+// Header is the gRPC metadata key that carries a token, as in etcd. "authorization" is accepted too.
 const Header = "token"
 
-// Nobody is the credential of a caller that has none. Unlike an empty one, it
-// is not made up for by the certificate or login of whoever passes it on.
+// Nobody is the credential of an anonymous caller. With an empty credential, a request would fall back on the
+// certificate or login of whoever forwards it; with Nobody it does not.
 const Nobody = "-"
 
 // Credential returns the token of an incoming gRPC call, or "".
 func Credential(ctx context.Context) string {
 	for _, name := range [...]string{Header, "authorization"} {
 		if values := metadata.ValueFromIncomingContext(ctx, name); len(values) > 0 {
-			// Anything but UTF-8 could not be encoded.
+			// A protobuf string must be valid UTF-8.
 			return strings.ToValidUTF8(strings.TrimPrefix(values[0], "Bearer "), "?")
 		}
 	}
@@ -33,11 +32,11 @@ func Credential(ctx context.Context) string {
 
 type memberKey struct{}
 
-// AsMember marks the calls that a member makes of itself, which are never refused.
-// The mark does not cross the network.
+// AsMember marks a context as a member's own internal call, which is always authorized. The mark is not sent over the
+// network.
 func AsMember(ctx context.Context) context.Context { return context.WithValue(ctx, memberKey{}, true) }
 
-// What Check can ask for. None may be changed.
+// Permissions to pass to Check. They must not be modified.
 var (
 	Root    = &pb.Permission{Kind: pb.Permission_KIND_ROOT}
 	Agent   = &pb.Permission{Kind: pb.Permission_KIND_AGENT}
@@ -50,8 +49,8 @@ func Jobs(team string) *pb.Permission {
 	return &pb.Permission{Kind: pb.Permission_KIND_JOBS, Team: team}
 }
 
-// Check returns nil if the caller of an incoming gRPC call has a permission. It
-// is for work that is not itself a Request, and needs a quorum.
+// Check returns nil if the caller of an incoming gRPC call has a permission. It authorizes work that is not itself a
+// Request. It needs a quorum.
 func Check(ctx context.Context, b backend.Backend, need *pb.Permission) error {
 	req := Query(&pb.AuthQuery{Query: &pb.AuthQuery_Check{Check: need}})
 	req.Confined = Confined(ctx)
@@ -70,13 +69,13 @@ func Enabled(ctx context.Context, b backend.Backend) (bool, error) {
 	return resp.GetAuth().GetEnabled(), err
 }
 
-// Do runs a request in the name of the caller of an incoming gRPC call, unless
-// it has a credential of its own. It takes the request over.
+// Do runs a request as the caller of an incoming gRPC call, unless the request has its own credential. It may modify
+// the request.
 func Do(ctx context.Context, b backend.Backend, req *pb.Request) (*pb.Response, error) {
 	if req.GetCredential() == "" {
 		req.Credential = Credential(ctx)
 	}
-	if req.GetJobQuery() != nil && Confined(ctx) { // on behalf of a transfer of files
+	if req.GetJobQuery() != nil && Confined(ctx) { // the query is part of a file transfer
 		req.Confined = true
 	}
 	return b.Do(ctx, req)
@@ -85,22 +84,22 @@ func Do(ctx context.Context, b backend.Backend, req *pb.Request) (*pb.Response, 
 // ConfinedHeader is Request.Confined for a gRPC call that has no Request.
 const ConfinedHeader = "muster-confined"
 
-// Confined reports whether an incoming gRPC call has that header.
+// Confined reports whether an incoming gRPC call has ConfinedHeader.
 func Confined(ctx context.Context) bool {
 	return len(metadata.ValueFromIncomingContext(ctx, ConfinedHeader)) > 0
 }
 
-// Query returns the request for a query.
+// Query wraps an auth query in a request.
 func Query(q *pb.AuthQuery) *pb.Request {
 	return &pb.Request{Body: &pb.Request_AuthQuery{AuthQuery: q}}
 }
 
-// Command returns the request for a command.
+// Command wraps an auth command in a request.
 func Command(cmd *pb.AuthCommand) *pb.Request {
 	return &pb.Request{Body: &pb.Request_AuthCommand{AuthCommand: cmd}}
 }
 
-// Login returns the request for a token.
+// Login returns a request that exchanges a password for a token.
 func Login(user, password string) *pb.Request {
 	return &pb.Request{Credential: Nobody, Body: &pb.Request_Login{Login: &pb.Login{User: user, Password: password}}}
 }

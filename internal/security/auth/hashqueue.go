@@ -14,21 +14,20 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// maxQueued bounds the passwords that await a core.
+// maxQueued limits the password checks that may wait for a CPU core.
 const maxQueued = 4096
 
-// Hashing is slow by design, so a process gives it a quarter of its cores, or one.
+// Password hashing is slow by design, so it may use only a quarter of the cores, and at least one.
 var hashing = newHashQueue(max(1, runtime.GOMAXPROCS(0)/4))
 
-// hashQueue gives out the cores so that wrong passwords hold up only their senders.
-// The next turn goes to the host that has sent the fewest. Among the callers of one
-// host, such as a proxy, it goes by connection and by the name that they log in as.
-// The order never depends on whether a waiting password is right.
+// hashQueue schedules password checks so that wrong passwords delay only their senders. The next core goes to the host
+// with the fewest failures. Among the callers on one host, such as those behind a proxy, it goes to the connection and
+// user name with the fewest. The order never depends on whether a waiting password is correct.
 type hashQueue struct {
 	mu      sync.Mutex
 	idle    int
 	waiting []*attempt // oldest first
-	// records has each host, connection and name for as long as it has attempts under way.
+	// records has an entry for each host, connection and user name that has attempts in progress.
 	records map[any]*record
 }
 
@@ -39,15 +38,16 @@ type record struct {
 
 type attempt struct {
 	host, connection, user *record
-	// turn yields nil with a core, or why there will be none.
+	// turn receives nil when the attempt is given a core, or an error if it is rejected.
 	turn chan error
 }
 
 func newHashQueue(cores int) *hashQueue { return &hashQueue{idle: cores, records: map[any]*record{}} }
 
-// run does work on a core, for a caller at an address. That is zero for one within the process.
+// run calls work once a core is free. from is the caller's address, which is zero for a caller in this process.
 func (q *hashQueue) run(ctx context.Context, from netip.AddrPort, user string, work func() error) (err error) {
-	a, hasCore := q.join(from, user), false
+	a := q.join(from, user)
+	hasCore := false
 	defer func() { q.leave(a, hasCore, errors.Is(err, request.ErrWrongPassword)) }()
 	select {
 	case err := <-a.turn:
@@ -64,7 +64,9 @@ func (q *hashQueue) run(ctx context.Context, from netip.AddrPort, user string, w
 func (q *hashQueue) join(from netip.AddrPort, user string) *attempt {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	a := &attempt{host: q.hold(hostOf(from.Addr())), connection: q.hold(from), user: q.hold(user), turn: make(chan error, 1)}
+	a := &attempt{
+		host: q.hold(hostOf(from.Addr())), connection: q.hold(from), user: q.hold(user), turn: make(chan error, 1),
+	}
 	q.waiting = append(q.waiting, a)
 	if len(q.waiting) > maxQueued {
 		last := a
@@ -79,7 +81,7 @@ func (q *hashQueue) join(from netip.AddrPort, user string) *attempt {
 	return a
 }
 
-// hostOf joins the addresses that one machine can choose among.
+// hostOf maps all the addresses that one machine can choose from (loopback, or an IPv6 /64) to one address.
 func hostOf(address netip.Addr) netip.Addr {
 	if address.IsLoopback() {
 		return netip.IPv6Loopback()
@@ -97,7 +99,7 @@ func compareAttempts(a, b *attempt) int {
 	)
 }
 
-// withdraw reports whether the attempt was still waiting.
+// withdraw cancels an attempt, and reports whether it was still waiting.
 func (q *hashQueue) withdraw(a *attempt) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -121,7 +123,7 @@ func (q *hashQueue) leave(a *attempt, hadCore, failed bool) {
 	}
 }
 
-// The rest need the lock.
+// The remaining methods require q.mu to be held.
 
 func (q *hashQueue) hold(key any) *record {
 	if q.records[key] == nil {

@@ -8,11 +8,11 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// jobKeys begins the keys of jobs' rounds, whose ranks unpickle what they read.
+// jobKeys is the prefix of the keys of jobs' rounds. Ranks unpickle what they read there.
 const jobKeys = "muster/jobs/"
 
-// CanRunCode reports whether a request is a way to run code through an agent. Turning
-// access control on is one, since the caller could make itself root.
+// CanRunCode reports whether a request could be used to run code on an agent's node. That includes enabling access
+// control, since the caller could make itself root.
 func CanRunCode(req *pb.Request) bool {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_JobCommand:
@@ -20,7 +20,7 @@ func CanRunCode(req *pb.Request) bool {
 	case *pb.Request_AuthCommand:
 		return body.AuthCommand.GetAction() == pb.AuthCommand_ACTION_ENABLE
 	case *pb.Request_RendezvousCommand:
-		// A run's id is one more segment of its keys.
+		// A run's keys are under the prefix followed by the run's id.
 		scope := keyrange.ScopeOf(req.GetPrefix())
 		return strings.HasPrefix(scope.Key([]byte(body.RendezvousCommand.GetJoin().GetId()+"/")), jobKeys)
 	case *pb.Request_Txn:
@@ -48,7 +48,7 @@ func setsJobKey(prefix []byte, txn *pb.Txn) bool {
 	return slices.ContainsFunc(txn.GetSuccess(), sets) || slices.ContainsFunc(txn.GetFailure(), sets)
 }
 
-// isJobKey is on every write's path, so it joins only the first bytes, on the stack.
+// isJobKey runs for every write, so it joins only the first bytes of prefix and key, without allocating.
 func isJobKey(prefix, key []byte) bool {
 	const n = len(jobKeys)
 	stored := append(make([]byte, 0, 2*n+1), prefix[:min(len(prefix), n)]...)

@@ -11,8 +11,8 @@ import (
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 )
 
-// A token is 130 random bits, a dot, and the Unix time at which it expires. The
-// cluster keeps only its digest, so neither a log nor a backup yields one.
+// A token is 130 random bits, a dot, and the Unix time at which it expires. The cluster stores only its digest, so
+// tokens cannot be recovered from a log or a backup.
 
 // NewToken returns a token and its digest.
 func NewToken(expires time.Time) (token string, digest []byte) {
@@ -21,14 +21,14 @@ func NewToken(expires time.Time) (token string, digest []byte) {
 	return token, sum[:]
 }
 
-// Principal is what can be said of a credential without the cluster's state. It
-// is nil for an empty one, unless the caller is the member itself.
+// Principal describes a credential for the state machine, which resolves it to a user. It returns nil for an empty
+// credential, unless the caller is the member itself.
 func Principal(ctx context.Context, credential string) *logpb.Principal {
 	switch {
 	case credential == Nobody:
 		return &logpb.Principal{}
 	case credential != "":
-		var digest [sha256.Size]byte // all zeros is no token's
+		var digest [sha256.Size]byte // an expired token keeps the zero digest, which matches no token
 		_, expiry, _ := strings.Cut(credential, ".")
 		if expires, err := strconv.ParseInt(expiry, 10, 64); err == nil && time.Now().Unix() < expires {
 			digest = sha256.Sum256([]byte(credential))

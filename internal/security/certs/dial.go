@@ -14,23 +14,22 @@ import (
 	"github.com/hashicorp/go-hclog"
 )
 
-// ClientOptions say whom a client trusts, and who it is. It has the fields of client.TLS.
+// ClientOptions name the CAs that a client trusts, and its own certificate. The fields match client.TLS.
 type ClientOptions struct {
 	CAFile, CertFile, KeyFile string
 	InsecureSkipVerify        bool
 	Base                      *tls.Config
 }
 
-// Client is the calling end of TLS.
+// Client is the client side of TLS.
 type Client struct {
 	base *tls.Config
 	cas  *Reloading[authorities]
 	pair *Reloading[*tls.Certificate]
-	// open is set between peers, where the end that was called is given data too.
+	// open is set only for connections between members, where the client must also recheck the server's certificate.
 	open *openConns
 }
 
-// NewClient fails unless the files are good now.
 func NewClient(options ClientOptions) (_ *Client, err error) {
 	c := &Client{base: cmp.Or(options.Base, &tls.Config{}).Clone()}
 	c.base.InsecureSkipVerify = c.base.InsecureSkipVerify || options.InsecureSkipVerify
@@ -43,23 +42,25 @@ func NewClient(options ClientOptions) (_ *Client, err error) {
 	return c, nil
 }
 
-// Config returns the settings for one connection, from the files as they are now.
+// Config returns the settings for one connection, from the files' current contents.
 func (c *Client) Config() *tls.Config {
 	config := c.base.Clone()
 	config.RootCAs = cmp.Or(c.cas.Get().pool, config.RootCAs)
 	if pair := c.pair.Get(); pair != nil {
-		// Left to itself, TLS withholds a certificate of the wrong CA, and the server could not name the cause.
+		// By default crypto/tls does not send a certificate from the wrong CA, so the server could not report the
+		// cause.
 		config.GetClientCertificate = func(*tls.CertificateRequestInfo) (*tls.Certificate, error) { return pair, nil }
 	}
 	return config
 }
 
-// Handshake secures a connection to the host:port address. In TLS 1.3 the
-// server's verdict on the client comes later, as the error of the first Read.
+// Handshake runs the TLS handshake on a connection to the host:port address. In TLS 1.3, a server's rejection of the
+// client's certificate arrives later, as the error of the first Read.
 func (c *Client) Handshake(ctx context.Context, raw net.Conn, address string, protocols ...string) (Conn, error) {
 	config := c.Config()
 	host, _, _ := net.SplitHostPort(address)
-	config.ServerName, config.NextProtos = cmp.Or(config.ServerName, host), protocols
+	config.ServerName = cmp.Or(config.ServerName, host)
+	config.NextProtos = protocols
 	conn := tls.Client(raw, config)
 	if err := conn.HandshakeContext(ctx); err != nil {
 		return Conn{conn, func() {}}, Explain(err)
@@ -67,31 +68,30 @@ func (c *Client) Handshake(ctx context.Context, raw net.Conn, address string, pr
 	return Conn{conn, c.open.add(raw, conn.ConnectionState())}, nil
 }
 
-// Conn is a connection that was dialled.
+// Conn is a client's TLS connection.
 type Conn struct {
 	*tls.Conn
 	unwatch func()
 }
 
-// Close skips TLS's goodbye, which a frozen server could hold up for seconds.
+// Close does not send close_notify, which could block for seconds if the server is frozen.
 func (c Conn) Close() error {
 	c.unwatch()
 	return c.NetConn().Close()
 }
 
-// Refusal is a failure to connect that trying again will not cure, until a
-// file or a setting changes.
+// Refusal is a permanent connection error: retrying will not help until a file or a setting changes.
 type Refusal string
 
 func (r Refusal) Error() string { return string(r) }
 
-// Explain turns an error of a handshake or a Read into a Refusal, if it is one.
+// Explain converts a TLS error from a handshake or a Read into a Refusal. It returns other errors unchanged.
 func Explain(err error) error {
 	if _, ok := errors.AsType[tls.RecordHeaderError](err); ok {
 		return Refusal("the port does not speak TLS; use http://, or give the server an https:// URL to listen on")
 	}
 	if failure, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return Refusal("the server's certificate " + fault(failure))
+		return Refusal("the server's certificate " + describeFailure(failure))
 	}
 	// The standard library has no type for an alert that was received.
 	remote, ok := errors.AsType[*net.OpError](err)
@@ -106,14 +106,16 @@ func Explain(err error) error {
 	case "expired certificate":
 		return Refusal("the server says that this client's certificate has expired or is not yet valid")
 	case "bad certificate":
-		return Refusal("the server refuses this client's certificate: it may be revoked, have a name that is not allowed, or not be meant for clients; the server's log says which")
+		return Refusal(
+			"the server refuses this client's certificate: it may be revoked, have a name that is not allowed, " +
+				"or not be meant for clients; the server's log says which")
 	default:
 		return Refusal("the server refuses the TLS handshake: " + alert)
 	}
 }
 
-// fault completes a sentence about a certificate.
-func fault(failure *tls.CertificateVerificationError) string {
+// describeFailure completes a sentence that begins "the certificate".
+func describeFailure(failure *tls.CertificateVerificationError) string {
 	if _, ok := errors.AsType[x509.UnknownAuthorityError](failure); ok {
 		return fmt.Sprintf("is signed by an unknown CA, %q", failure.UnverifiedCertificates[0].Issuer)
 	}
@@ -138,5 +140,5 @@ func Hosts(cert *x509.Certificate) []string {
 	return hosts
 }
 
-// UseTLS is what a client port tells a caller that speaks in the clear.
+// UseTLS is the error that a client port sends to a plaintext caller.
 const UseTLS = "this port speaks only TLS; use an https:// endpoint, and name the CA that signed its certificate"

@@ -9,16 +9,18 @@ import (
 	"strings"
 )
 
-// ParseEndpoint returns an endpoint's host:port, and whether to call it with
-// TLS. A URL's scheme decides. Without one, it is TLS if there are options for it.
+// ParseEndpoint returns an endpoint's host:port, and whether to use TLS. A URL's scheme decides that. An endpoint
+// without a scheme uses TLS if any TLS option is set.
 func ParseEndpoint(endpoint string, options ClientOptions) (address string, secure bool, err error) {
 	if strings.Contains(endpoint, "@") {
 		return "", false, errors.New("an endpoint cannot carry a user or a password")
 	}
-	address, secure = strings.TrimSpace(endpoint), options != ClientOptions{}
+	address = strings.TrimSpace(endpoint)
+	secure = options != ClientOptions{}
 	if parsed, err := url.Parse(address); err == nil && strings.Contains(address, "://") {
 		if parsed.Scheme != "http" && parsed.Scheme != "https" {
-			return "", false, fmt.Errorf("the endpoint %q has the scheme %s; only http and https are supported", endpoint, parsed.Scheme)
+			return "", false, fmt.Errorf("the endpoint %q has the scheme %s; only http and https are supported",
+				endpoint, parsed.Scheme)
 		}
 		address, secure = parsed.Host, parsed.Scheme == "https"
 	}

@@ -16,31 +16,32 @@ import (
 )
 
 const (
-	// HandshakeByte begins every TLS connection.
+	// HandshakeByte is the first byte of every TLS connection.
 	HandshakeByte = 0x16
-	// A refused caller is read from for so long, and so much, before it is closed.
+	// These limit how long, and how much, Linger reads from a rejected caller.
 	lingerTime  = time.Second
 	lingerBytes = 64 << 10
-	// refusalLogInterval keeps a crowd of strangers from filling the log.
+	// refusalLogInterval keeps a flood of rejected connections from filling the log.
 	refusalLogInterval = time.Second
 )
 
-var errPlain = errors.New("the caller does not speak TLS")
+var errPlaintext = errors.New("the caller does not speak TLS")
 
-// Listen returns a listener whose connections shake hands at their first Read,
-// within the deadline that their user has set. A caller that does not begin with
-// TLS is passed to tellPlain, to be told so in its own protocol.
-func (s *Server) Listen(plain net.Listener, tellPlain func(net.Conn), protocols ...string) net.Listener {
-	config := &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) { return s.config(protocols), nil }}
-	return &listener{plain, config, tellPlain, s.refusals, s.open}
+// Listen returns a listener whose connections run the TLS handshake on first use, within whatever deadline has been set
+// on them. A plaintext connection is passed to rejectPlaintext, which sends an error in the caller's protocol.
+func (s *Server) Listen(plain net.Listener, rejectPlaintext func(net.Conn), protocols ...string) net.Listener {
+	config := &tls.Config{GetConfigForClient: func(*tls.ClientHelloInfo) (*tls.Config, error) {
+		return s.config(protocols), nil
+	}}
+	return &listener{plain, config, rejectPlaintext, s.refusals, s.open}
 }
 
 type listener struct {
 	net.Listener
-	config    *tls.Config
-	tellPlain func(net.Conn)
-	refusals  *RefusalLog
-	open      *openConns
+	config          *tls.Config
+	rejectPlaintext func(net.Conn)
+	refusals        *RefusalLog
+	open            *openConns
 }
 
 func (l *listener) Accept() (net.Conn, error) {
@@ -53,8 +54,8 @@ func (l *listener) Accept() (net.Conn, error) {
 	return c, nil
 }
 
-// serverConn closes without TLS's goodbye, which can block for seconds on a
-// caller that has stopped reading. The protocols above mark their own ends.
+// serverConn closes without sending close_notify, which can block for seconds if the caller has stopped reading. The
+// protocols on top detect truncation themselves.
 type serverConn struct {
 	net.Conn
 	listener  *listener
@@ -75,15 +76,16 @@ func (c *serverConn) shakeHands() error {
 	}
 	whole := Replay(first, c.Conn)
 	if first[0] != HandshakeByte {
-		c.listener.refusals.Note(c.RemoteAddr(), errPlain)
-		c.listener.tellPlain(whole)
+		c.listener.refusals.Note(c.RemoteAddr(), errPlaintext)
+		c.listener.rejectPlaintext(whole)
 		Linger(c.Conn)
-		return errPlain
+		return errPlaintext
 	}
 	secured := tls.Server(whole, c.listener.config)
 	if err := secured.Handshake(); err != nil {
 		if failure, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-			err = fmt.Errorf("the certificate of %q %s", failure.UnverifiedCertificates[0].Subject.CommonName, fault(failure))
+			err = fmt.Errorf("the certificate of %q %s",
+				failure.UnverifiedCertificates[0].Subject.CommonName, describeFailure(failure))
 		}
 		if !errors.Is(err, io.EOF) && !errors.Is(err, net.ErrClosed) {
 			c.listener.refusals.Note(c.RemoteAddr(), err)
@@ -128,8 +130,8 @@ func (c *serverConn) Write(p []byte) (int, error) {
 	return c.tls.Write(p)
 }
 
-// LocalAddr leads back to the connection. It is the one thing that every
-// wrapper passes on, and that both gRPC and HTTP show to a handler.
+// LocalAddr returns an address that points back to the connection, for CallerAt. The address is the only value that
+// every wrapper passes through, and that both gRPC and HTTP expose to a handler.
 func (c *serverConn) LocalAddr() net.Addr { return localAddr{c.Conn.LocalAddr(), c} }
 
 type localAddr struct {
@@ -137,14 +139,14 @@ type localAddr struct {
 	conn *serverConn
 }
 
-// Caller is what a handshake has established.
+// Caller is the result of a server-side handshake.
 type Caller struct {
 	State tls.ConnectionState
 	// Certificate is nil unless one was verified.
 	Certificate *x509.Certificate
 }
 
-// CallerAt takes an accepted connection's LocalAddr. It returns nil without TLS.
+// CallerAt returns the caller of the accepted connection whose LocalAddr is local, or nil without TLS.
 func CallerAt(local net.Addr) *Caller {
 	if addr, ok := local.(localAddr); ok {
 		return addr.conn.caller.Load()
@@ -164,8 +166,8 @@ type replayed struct {
 
 func (c replayed) Read(p []byte) (int, error) { return c.all.Read(p) }
 
-// Linger lets a refused caller read why. Closing with its bytes unread would
-// reset the connection, and it might see only that.
+// Linger drains a rejected connection briefly, so that the caller can read the error. Closing with unread data would
+// send a TCP reset, and the caller might see only that.
 func Linger(conn net.Conn) {
 	_ = conn.SetReadDeadline(time.Now().Add(lingerTime))
 	_, _ = io.CopyN(io.Discard, conn, lingerBytes)
@@ -180,10 +182,9 @@ type RefusalLog struct {
 	skipped int
 }
 
-// NewRefusalLog returns a log whose first refusal is written.
 func NewRefusalLog(logger hclog.Logger) *RefusalLog { return &RefusalLog{logger: logger} }
 
-// Note logs a refusal, or counts it for the next line.
+// Note logs a refusal or, if one was logged recently, counts it for the next log line.
 func (r *RefusalLog) Note(remote net.Addr, cause error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -192,5 +193,6 @@ func (r *RefusalLog) Note(remote net.Addr, cause error) {
 		return
 	}
 	r.logger.Warn("refused a connection", "remote", remote, "cause", cause, "others_not_logged", r.skipped)
-	r.last, r.skipped = time.Now(), 0
+	r.last = time.Now()
+	r.skipped = 0
 }

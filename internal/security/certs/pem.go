@@ -14,12 +14,12 @@ import (
 )
 
 var (
-	errPEMForPath = errors.New("PEM text was given in place of a file's path")
-	errCutShort   = errors.New("a PEM block is damaged or cut short")
+	errPEMForPath   = errors.New("PEM text was given in place of a file's path")
+	errTruncatedPEM = errors.New("a PEM block is damaged or cut short")
 )
 
-// blocks returns the PEM blocks of one kind. The standard library passes over
-// a broken block, and would so take half a bundle for all of it.
+// blocks returns the PEM blocks of one type. It fails on a broken block, which encoding/pem would silently skip, so
+// that a half-written bundle is not mistaken for a whole one.
 func blocks(text []byte, kind string) (found [][]byte, err error) {
 	whole := 0
 	for block, rest := pem.Decode(text); block != nil; block, rest = pem.Decode(rest) {
@@ -28,7 +28,7 @@ func blocks(text []byte, kind string) (found [][]byte, err error) {
 		}
 	}
 	if whole != bytes.Count(text, []byte("-----BEGIN")) {
-		return nil, errCutShort
+		return nil, errTruncatedPEM
 	}
 	if found == nil {
 		return nil, fmt.Errorf("there is no PEM block of type %s", kind)
@@ -48,7 +48,8 @@ func loadPair(logger hclog.Logger, certFile, keyFile string) (*Reloading[*tls.Ce
 		if _, err := blocks(contents[0], "CERTIFICATE"); err != nil {
 			return nil, err
 		}
-		if bytes.Contains(contents[1], []byte("ENCRYPTED PRIVATE KEY")) || bytes.Contains(contents[1], []byte(",ENCRYPTED")) {
+		if bytes.Contains(contents[1], []byte("ENCRYPTED PRIVATE KEY")) ||
+			bytes.Contains(contents[1], []byte(",ENCRYPTED")) {
 			return nil, errors.New("the key is encrypted; decrypt it with 'openssl pkey'")
 		}
 		pair, err := tls.X509KeyPair(contents[0], contents[1])
@@ -59,7 +60,7 @@ func loadPair(logger hclog.Logger, certFile, keyFile string) (*Reloading[*tls.Ce
 // authorities are the CAs of one file. With a nil pool, TLS uses the system's.
 type authorities struct {
 	pool *x509.CertPool
-	// expiry is that of the first to expire.
+	// expiry is the earliest expiry of any of the CAs.
 	expiry time.Time
 }
 
@@ -87,13 +88,13 @@ func loadAuthorities(logger hclog.Logger, file string) (*Reloading[authorities],
 	}, file)
 }
 
-// revocations is a set of certificates. The file is the operator's, like the
-// CAs, so neither its signature nor its age is checked.
+// revocations is a set of revoked certificates. The CRL file comes from the operator, like the CA file, so neither its
+// signature nor its age is checked.
 type revocations map[revoked]bool
 
 type revoked struct{ issuer, serial string }
 
-// chainLink is what a check needs of a certificate.
+// chainLink is the part of a certificate that a revocation check needs.
 type chainLink struct {
 	id   revoked
 	name string
@@ -101,7 +102,9 @@ type chainLink struct {
 
 func linksOf(chains [][]*x509.Certificate) (links []chainLink) {
 	for _, cert := range slices.Concat(chains...) {
-		links = append(links, chainLink{revoked{cert.Issuer.String(), cert.SerialNumber.String()}, cert.Subject.CommonName})
+		links = append(links, chainLink{
+			revoked{cert.Issuer.String(), cert.SerialNumber.String()}, cert.Subject.CommonName,
+		})
 	}
 	return links
 }

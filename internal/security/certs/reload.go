@@ -1,6 +1,5 @@
-// Package certs is TLS for both ends of a connection, from files that may change
-// at any time. Each handshake reads them anew, and open connections are checked
-// against the revocation list and the clock.
+// Package certs provides client and server TLS from files that may change at any time. Each handshake rereads the
+// files, and open connections are closed if their certificate expires or is revoked.
 package certs
 
 import (
@@ -15,11 +14,11 @@ import (
 	"github.com/hashicorp/go-hclog"
 )
 
-// maxFileBytes is far above any bundle, and stops at a path such as /dev/zero.
+// maxFileBytes is far larger than any bundle. It guards against a path such as /dev/zero.
 const maxFileBytes = 16 << 20
 
-// Reloading is a value parsed from files. While they cannot be read or parsed,
-// as when only half of them is written, it keeps the last good one.
+// Reloading is a value that is parsed from files and follows their changes. While the files cannot be read or parsed,
+// as when they are half written, it keeps the last good value.
 type Reloading[T any] struct {
 	paths  []string
 	parse  func(contents ...[]byte) (T, error)
@@ -28,12 +27,13 @@ type Reloading[T any] struct {
 	mu       sync.Mutex
 	contents [][]byte
 	value    T
-	// complaint is the last failure, which is logged once.
-	complaint string
+	// lastError is kept so that each failure is logged only once.
+	lastError string
 }
 
-// Load fails unless the files are good now.
-func Load[T any](logger hclog.Logger, parse func(contents ...[]byte) (T, error), paths ...string) (*Reloading[T], error) {
+// Load reads and parses the files, and fails if they are invalid.
+func Load[T any](logger hclog.Logger, parse func(contents ...[]byte) (T, error),
+	paths ...string) (*Reloading[T], error) {
 	r := &Reloading[T]{paths: paths, parse: parse, logger: logger}
 	if _, err := r.refresh(); err != nil {
 		return nil, err
@@ -41,7 +41,7 @@ func Load[T any](logger hclog.Logger, parse func(contents ...[]byte) (T, error),
 	return r, nil
 }
 
-// Get returns what the files hold now. A nil Reloading holds the zero value.
+// Get rereads the files and returns the value. A nil Reloading returns the zero value.
 func (r *Reloading[T]) Get() (value T) {
 	if r == nil {
 		return value
@@ -53,10 +53,10 @@ func (r *Reloading[T]) Get() (value T) {
 		r.logger.Info("reloaded", "files", strings.Join(r.paths, ","))
 	}
 	if err == nil {
-		r.complaint = ""
-	} else if err.Error() != r.complaint {
-		r.complaint = err.Error()
-		r.logger.Warn("cannot reload, and keeping what was loaded before", "cause", err)
+		r.lastError = ""
+	} else if err.Error() != r.lastError {
+		r.lastError = err.Error()
+		r.logger.Warn("cannot reload; keeping the previous contents", "cause", err)
 	}
 	return r.value
 }
@@ -75,13 +75,14 @@ func (r *Reloading[T]) refresh() (changed bool, err error) {
 	if err != nil {
 		return false, fmt.Errorf("%s: %w", strings.Join(r.paths, " and "), err)
 	}
-	r.contents, r.value = contents, value
+	r.contents = contents
+	r.value = value
 	return true, nil
 }
 
 func readFile(path string) ([]byte, error) {
 	if strings.Contains(path, "-----BEGIN") {
-		return nil, errPEMForPath // the usual error would quote a key
+		return nil, errPEMForPath // the error from os.Open would print the private key
 	}
 	file, err := os.Open(path)
 	if err != nil {

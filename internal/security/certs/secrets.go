@@ -8,10 +8,10 @@ import (
 	"github.com/hashicorp/go-hclog"
 )
 
-// minSecretBytes keeps out what could be guessed from an overheard proof.
+// minSecretBytes rules out secrets that an eavesdropper could guess from a handshake.
 const minSecretBytes = 32
 
-// Secrets are the lines of a file, of which there is at least one.
+// Secrets holds the lines of a file. There is always at least one.
 type Secrets = Reloading[[][]byte]
 
 // LoadSecrets returns nil if no file is named.
@@ -24,7 +24,9 @@ func LoadSecrets(logger hclog.Logger, file string) (*Secrets, error) {
 			if line = bytes.TrimSpace(line); len(line) >= minSecretBytes {
 				secrets = append(secrets, line)
 			} else if len(line) > 0 {
-				return nil, fmt.Errorf("the secret on line %d has fewer than %d characters; make one with 'openssl rand -hex 32'", i+1, minSecretBytes)
+				return nil, fmt.Errorf(
+					"the secret on line %d has fewer than %d characters; make one with 'openssl rand -hex 32'",
+					i+1, minSecretBytes)
 			}
 		}
 		if secrets == nil {

@@ -10,8 +10,7 @@ import (
 	"time"
 )
 
-// selfSigned makes a certificate that lives in memory, and so never changes.
-// It hides traffic from those who only listen, and proves nothing.
+// selfSigned creates an in-memory certificate. It protects against passive eavesdropping, but authenticates nobody.
 func selfSigned(validity time.Duration) (*Reloading[*tls.Certificate], error) {
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	if err != nil {
@@ -27,5 +26,7 @@ func selfSigned(validity time.Duration) (*Reloading[*tls.Certificate], error) {
 		return nil, err
 	}
 	leaf, err := x509.ParseCertificate(der)
-	return &Reloading[*tls.Certificate]{value: &tls.Certificate{Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf}}, err
+	return &Reloading[*tls.Certificate]{value: &tls.Certificate{
+		Certificate: [][]byte{der}, PrivateKey: key, Leaf: leaf,
+	}}, err
 }

@@ -15,8 +15,8 @@ import (
 // ServerOptions describe the TLS of one port.
 type ServerOptions struct {
 	CertFile, KeyFile string
-	// SelfSigned, if positive, is the validity of a certificate that is made up
-	// in their place. This end then verifies nobody that it calls.
+	// SelfSigned, if positive, is the validity of a generated certificate that replaces CertFile and KeyFile. Client
+	// then does not verify the servers that it connects to.
 	SelfSigned time.Duration
 	// CAFile makes the port require a certificate of every caller.
 	CAFile string
@@ -25,14 +25,14 @@ type ServerOptions struct {
 	// AllowedNames and AllowedHosts, if either has entries, admit only a
 	// certificate with one of those common names, or valid for one of those hosts.
 	AllowedNames, AllowedHosts []string
-	// CallerCertFile and CallerKeyFile stand in for the first pair when this end calls.
+	// CallerCertFile and CallerKeyFile replace CertFile and KeyFile on outgoing connections.
 	CallerCertFile, CallerKeyFile string
 
 	MinVersion, MaxVersion uint16
 	CipherSuites           []uint16
 }
 
-// Server is the answering end of TLS.
+// Server is the server side of TLS.
 type Server struct {
 	options      ServerOptions
 	pair, caller *Reloading[*tls.Certificate]
@@ -42,7 +42,7 @@ type Server struct {
 	open         *openConns
 }
 
-// NewServer fails unless the files are good now.
+// NewServer loads the files, and fails if they are invalid.
 func NewServer(options ServerOptions, logger hclog.Logger) (_ *Server, err error) {
 	s := &Server{options: options, refusals: NewRefusalLog(logger)}
 	if options.SelfSigned > 0 {
@@ -64,7 +64,8 @@ func NewServer(options ServerOptions, logger hclog.Logger) (_ *Server, err error
 	}
 	s.open = &openConns{revoked: s.revoked, logger: logger, conns: map[*verifiedConn]struct{}{}}
 	if expiry := s.pair.Get().Leaf.NotAfter; time.Now().After(expiry) {
-		logger.Error("the certificate has expired, and callers will refuse it until it is replaced", "file", options.CertFile, "expiry", expiry)
+		logger.Error("the certificate has expired, and callers will refuse it until it is replaced",
+			"file", options.CertFile, "expiry", expiry)
 	}
 	return s, nil
 }
@@ -72,19 +73,22 @@ func NewServer(options ServerOptions, logger hclog.Logger) (_ *Server, err error
 // VerifiesCallers reports whether every caller needs a certificate. A nil Server verifies none.
 func (s *Server) VerifiesCallers() bool { return s != nil && s.cas != nil }
 
-// NamesCallers reports whether the options say which of the CA's certificates are admitted.
+// NamesCallers reports whether callers are restricted by AllowedNames or AllowedHosts.
 func (s *Server) NamesCallers() bool {
 	return s.VerifiesCallers() && len(s.options.AllowedNames)+len(s.options.AllowedHosts) > 0
 }
 
 func (s *Server) baseConfig() *tls.Config {
-	return &tls.Config{MinVersion: s.options.MinVersion, MaxVersion: s.options.MaxVersion, CipherSuites: s.options.CipherSuites}
+	return &tls.Config{
+		MinVersion: s.options.MinVersion, MaxVersion: s.options.MaxVersion, CipherSuites: s.options.CipherSuites,
+	}
 }
 
 func (s *Server) config(protocols []string) *tls.Config {
 	config := s.baseConfig()
-	config.Certificates, config.NextProtos = []tls.Certificate{*s.pair.Get()}, protocols
-	config.SessionTicketsDisabled = true // every connection is judged by the files as they are now
+	config.Certificates = []tls.Certificate{*s.pair.Get()}
+	config.NextProtos = protocols
+	config.SessionTicketsDisabled = true // a resumed session would skip the checks against the current files
 	if s.VerifiesCallers() {
 		config.ClientAuth, config.ClientCAs = tls.RequireAndVerifyClientCert, s.cas.Get().pool
 		config.VerifyConnection = s.admit
@@ -97,8 +101,10 @@ func (s *Server) admit(state tls.ConnectionState) error {
 		return err
 	}
 	leaf := state.PeerCertificates[0]
-	if s.NamesCallers() && !slices.Contains(s.options.AllowedNames, leaf.Subject.CommonName) && !ValidForAny(leaf, s.options.AllowedHosts) {
-		return fmt.Errorf("the certificate of %q, for %q, has none of the allowed names", leaf.Subject.CommonName, Hosts(leaf))
+	if s.NamesCallers() && !slices.Contains(s.options.AllowedNames, leaf.Subject.CommonName) &&
+		!ValidForAny(leaf, s.options.AllowedHosts) {
+		return fmt.Errorf("the certificate of %q, for %q, has none of the allowed names",
+			leaf.Subject.CommonName, Hosts(leaf))
 	}
 	return nil
 }
@@ -112,16 +118,16 @@ func ValidForAny(cert *x509.Certificate, hosts []string) bool {
 	return slices.ContainsFunc(hosts, func(host string) bool { return cert.VerifyHostname(host) == nil })
 }
 
-// Client returns the calling end for servers of the same kind, as a member's peers are.
+// Client returns the client side for connecting to servers with the same options, such as a member's peers.
 func (s *Server) Client() *Client {
 	base := s.baseConfig()
-	base.InsecureSkipVerify, base.VerifyConnection = s.options.SelfSigned > 0, s.checkRevocation
+	base.InsecureSkipVerify = s.options.SelfSigned > 0
+	base.VerifyConnection = s.checkRevocation
 	return &Client{base: base, cas: s.cas, pair: cmp.Or(s.caller, s.pair), open: s.open}
 }
 
-// Expiries tells when the "server" certificate expires and, where there is one, the
-// "client" certificate and the first "ca". Asking reads the files, so the answer
-// is about what the next handshake will use.
+// Expiries returns functions that give the expiry of the "server" certificate and, if configured, of the "client"
+// certificate and the earliest "ca". Each rereads its files, so it describes what the next handshake will use.
 func (s *Server) Expiries() map[string]func() time.Time {
 	if s == nil {
 		return nil

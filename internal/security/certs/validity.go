@@ -12,19 +12,18 @@ import (
 	"github.com/hashicorp/go-hclog"
 )
 
-// recheckInterval is how long a connection may outlast its certificate.
+// recheckInterval is how long a connection may stay open after its certificate becomes invalid.
 const recheckInterval = 500 * time.Millisecond
 
-// openConns closes the connections whose other end's certificate has expired or
-// been revoked since the handshake. A certificate or CA that is merely replaced
-// closes nothing, since that would fail the calls under way.
+// openConns closes connections whose remote certificate has expired or been revoked since the handshake. Merely
+// replacing a certificate or CA closes nothing, since that would fail calls in progress.
 type openConns struct {
 	revoked *Reloading[revocations]
 	logger  hclog.Logger
 
 	mu    sync.Mutex
 	conns map[*verifiedConn]struct{}
-	// checking says that a check is due. None follows the last connection's.
+	// checking is set while a check is scheduled. Checks stop when no connections are left.
 	checking bool
 }
 
@@ -35,7 +34,7 @@ type verifiedConn struct {
 	chain  []chainLink
 }
 
-// add returns what to call when the connection is closed. A nil openConns watches nothing.
+// add watches a connection, and returns a function to call when it closes. A nil openConns watches nothing.
 func (o *openConns) add(raw net.Conn, state tls.ConnectionState) (remove func()) {
 	if o == nil || len(state.VerifiedChains) == 0 {
 		return func() {}
@@ -60,7 +59,7 @@ func (o *openConns) add(raw net.Conn, state tls.ConnectionState) (remove func())
 	}
 }
 
-// lastExpiry is when no chain is valid any longer. Each lasts until its first certificate expires.
+// lastExpiry returns when the last valid chain expires. A chain expires with its earliest certificate.
 func lastExpiry(chains [][]*x509.Certificate) (last time.Time) {
 	for _, chain := range chains {
 		first := slices.MinFunc(chain, func(a, b *x509.Certificate) int { return a.NotAfter.Compare(b.NotAfter) })
@@ -73,9 +72,9 @@ func lastExpiry(chains [][]*x509.Certificate) (last time.Time) {
 
 func (o *openConns) check() {
 	invalid, more := o.takeInvalid()
-	closed := map[string]int{} // one certificate may have thousands
+	closed := map[string]int{} // log once for each cause: a certificate may have thousands of connections
 	for conn, cause := range invalid {
-		_ = conn.raw.Close() // its user may have closed it meanwhile
+		_ = conn.raw.Close() // it may already be closed
 		closed[cause.Error()]++
 	}
 	for cause, count := range closed {
@@ -88,12 +87,13 @@ func (o *openConns) check() {
 
 func (o *openConns) takeInvalid() (invalid map[*verifiedConn]error, more bool) {
 	var revoked revocations
-	if o.count() > 0 { // a port that has been closed reads no more files
+	if o.count() > 0 { // do not read files for a port that has been closed
 		revoked = o.revoked.Get()
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	invalid, now := map[*verifiedConn]error{}, time.Now()
+	invalid = map[*verifiedConn]error{}
+	now := time.Now()
 	for conn := range o.conns {
 		err := revoked.check(conn.chain)
 		if now.After(conn.expiry) {

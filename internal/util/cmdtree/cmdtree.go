@@ -1,5 +1,5 @@
-// Package cmdtree gives the commands of muster and muster-sync one manner: how they
-// report a mistake in the command line, lay out their help, and complete in a shell.
+// Package cmdtree makes the commands of muster and muster-sync consistent in how they report usage errors, lay out
+// their help, and complete in a shell.
 package cmdtree
 
 import (
@@ -13,10 +13,10 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// Help lists commands in the order in which they were added, which is that of their use.
+// Help lists commands in the order in which they were added, which is the order in which people use them.
 func init() { cobra.EnableCommandSorting = false }
 
-// Finish completes a tree that has all its own commands. It adds "completion" and "help".
+// Finish is called once root has all its commands. It sets up errors and help, and adds "completion" and "help".
 func Finish(root *cobra.Command) *cobra.Command {
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.SetFlagErrorFunc(flagError)
@@ -41,7 +41,7 @@ func Finish(root *cobra.Command) *cobra.Command {
 func Execute(ctx context.Context, root *cobra.Command, args []string) (*cobra.Command, error) {
 	root.SetArgs(append([]string{}, args...)) // given nil, cobra reads os.Args
 	if len(args) > 0 && len(args[0]) < 5 {
-		root.SuggestionsMinimumDistance = 1 // two letters turn a short word into any other
+		root.SuggestionsMinimumDistance = 1 // at a distance of 2, a short word matches almost any other
 	}
 	cmd, err := root.ExecuteContextC(ctx)
 	if cmd == root && err != nil && !IsUsage(err) {
@@ -50,7 +50,7 @@ func Execute(ctx context.Context, root *cobra.Command, args []string) (*cobra.Co
 	return cmd, err
 }
 
-// flagError says what to type, where the flag parser would name the Go function that failed.
+// flagError says what kind of value a flag needs. pflag's own message names the Go function that failed.
 func flagError(cmd *cobra.Command, err error) error {
 	if bad, ok := errors.AsType[*pflag.InvalidValueError](err); ok {
 		switch flag, kind := bad.GetFlag(), bad.GetFlag().Value.Type(); {
@@ -73,17 +73,17 @@ func flagError(cmd *cobra.Command, err error) error {
 }
 
 type usageError struct {
-	mistake error
+	cause   error
 	command string
 }
 
 func (e usageError) Error() string {
-	return fmt.Sprintf("%v\nRun '%s --help' for examples.", e.mistake, e.command)
+	return fmt.Sprintf("%v\nRun '%s --help' for examples.", e.cause, e.command)
 }
 
-func (e usageError) Unwrap() error { return e.mistake }
+func (e usageError) Unwrap() error { return e.cause }
 
-// Usagef reports a mistake in the command line, and says where help is.
+// Usagef returns a usage error, which points to the command's help.
 func Usagef(cmd *cobra.Command, format string, args ...any) error {
 	return usageError{fmt.Errorf(format, args...), cmd.CommandPath()}
 }
@@ -95,35 +95,36 @@ func IsUsage(err error) bool {
 }
 
 // Args is cobra.RangeArgs with an error that shows the usage line.
-func Args(least, most int) cobra.PositionalArgs {
+func Args(minArgs, maxArgs int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		switch {
-		case len(args) < least:
+		case len(args) < minArgs:
 			return Usagef(cmd, "too few arguments; usage: %s", cmd.UseLine())
-		case len(args) > most:
-			return Usagef(cmd, "unexpected argument %q; usage: %s", args[most], cmd.UseLine())
+		case len(args) > maxArgs:
+			return Usagef(cmd, "unexpected argument %q; usage: %s", args[maxArgs], cmd.UseLine())
 		}
 		return nil
 	}
 }
 
-// Require makes it a mistake to run cmd unless ok, which sees the flags parsed and the arguments counted.
-func Require(cmd *cobra.Command, ok func(args []string) bool, complaint string) {
+// Require makes cmd fail with a usage error unless ok returns true. ok runs after the flags and arguments are checked.
+func Require(cmd *cobra.Command, ok func(args []string) bool, message string) {
 	cmd.Args = cobra.MatchAll(cmd.Args, func(cmd *cobra.Command, args []string) error {
 		if !ok(args) {
-			return Usagef(cmd, "%s", complaint)
+			return Usagef(cmd, "%s", message)
 		}
 		return nil
 	})
 }
 
-// Exclusive makes it a mistake to give both flags.
+// Exclusive makes it a usage error to give both flags.
 func Exclusive(cmd *cobra.Command, one, other string) {
 	given := cmd.Flags().Changed
-	Require(cmd, func([]string) bool { return !given(one) || !given(other) }, fmt.Sprintf("give --%s or --%s, but not both", one, other))
+	Require(cmd, func([]string) bool { return !given(one) || !given(other) },
+		fmt.Sprintf("give --%s or --%s, but not both", one, other))
 }
 
-// Group makes cmd a command that only holds others.
+// Group makes cmd a command that only holds subcommands.
 func Group(cmd *cobra.Command, commands ...*cobra.Command) *cobra.Command {
 	var names []string
 	for _, sub := range commands {
@@ -132,7 +133,7 @@ func Group(cmd *cobra.Command, commands ...*cobra.Command) *cobra.Command {
 		}
 	}
 	cmd.AddCommand(commands...)
-	// The flags are those of the command that was meant, so the mistake is not in them.
+	// If the subcommand is mistyped, report that, not its flags as unknown.
 	cmd.FParseErrWhitelist.UnknownFlags = true
 	cmd.Args = func(cmd *cobra.Command, args []string) error {
 		if len(args) > 0 {
@@ -140,6 +141,6 @@ func Group(cmd *cobra.Command, commands ...*cobra.Command) *cobra.Command {
 		}
 		return Usagef(cmd, "say what to do: %s", strings.Join(names, ", "))
 	}
-	cmd.Run = func(*cobra.Command, []string) {} // cobra checks the arguments only of what can run
+	cmd.Run = func(*cobra.Command, []string) {} // cobra checks arguments only for runnable commands
 	return cmd
 }

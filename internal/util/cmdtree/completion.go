@@ -61,7 +61,7 @@ func List(item cobra.CompletionFunc) cobra.CompletionFunc {
 	}
 }
 
-// Positions completes each argument in its own way, and none beyond those.
+// Positions completes each positional argument with its own function, and offers nothing for further arguments.
 func Positions(each ...cobra.CompletionFunc) cobra.CompletionFunc {
 	return func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
 		if len(args) >= len(each) {
@@ -78,7 +78,7 @@ func CompleteFlag(cmd *cobra.Command, name string, complete cobra.CompletionFunc
 	}
 }
 
-// completePaths goes by what each flag's help calls its value.
+// completePaths sets up file or directory completion for each flag, by the placeholder in its help text.
 func completePaths(cmd *cobra.Command) {
 	cmd.LocalFlags().VisitAll(func(flag *pflag.Flag) {
 		switch value, _ := pflag.UnquoteUsage(flag); value {

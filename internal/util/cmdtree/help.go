@@ -16,7 +16,7 @@ import (
 
 const sectionAnnotation = "section"
 
-// Heading adds commands to root, which its help lists under title.
+// Heading adds commands to root. Help lists them under title.
 func Heading(root *cobra.Command, title string, commands ...*cobra.Command) {
 	root.AddGroup(&cobra.Group{ID: title, Title: title})
 	for _, cmd := range commands {
@@ -25,7 +25,7 @@ func Heading(root *cobra.Command, title string, commands ...*cobra.Command) {
 	root.AddCommand(commands...)
 }
 
-// Section has help list the flags that add defines under title, after the command's own.
+// Section adds the flags that add defines. Help lists them under title, after the command's own flags.
 func Section(flags *pflag.FlagSet, title string, add func(*pflag.FlagSet)) {
 	section := pflag.NewFlagSet(title, pflag.ContinueOnError)
 	add(section)
@@ -77,7 +77,7 @@ func listFlags(to io.Writer, cmd *cobra.Command) {
 		}
 		sections[title].AddFlag(flag)
 	})
-	columns, _, _ := term.GetSize(int(os.Stdout.Fd())) // 0 for a pipe, which wraps nothing
+	columns, _, _ := term.GetSize(int(os.Stdout.Fd())) // 0 for a pipe, which turns wrapping off
 	for _, title := range slices.Sorted(maps.Keys(sections)) {
 		fmt.Fprintf(to, "\n%s:\n%s", cmp.Or(title, "Flags"), sections[title].FlagUsagesWrapped(max(columns, 0)))
 	}

@@ -1,6 +1,6 @@
-// Package interrupt tells a person's second Ctrl-C from a request to stop that has merely arrived twice.
-// timeout(1) signals its child and then its group, and a batch script's trap repeats what the scheduler
-// has sent to every process.
+// Package interrupt distinguishes a user's second Ctrl-C from a single stop request that arrived twice. Duplicates are
+// common: timeout(1) signals its child and then its process group, and a batch script's trap repeats a signal that the
+// scheduler already sent to every process.
 package interrupt
 
 import (
@@ -11,13 +11,13 @@ import (
 	"time"
 )
 
-// echoWindow is how long a repeated SIGINT is taken for a copy of the first, as "timeout -s INT" sends one.
-const echoWindow = time.Second
+// Within duplicateWindow of the first SIGINT, another one counts as a duplicate, such as "timeout -s INT" sends.
+const duplicateWindow = time.Second
 
 // CtrlC remembers the first SIGINT. Its zero value is ready.
 type CtrlC struct{ first time.Time }
 
-// Again is to be given every signal. It reports whether this one asks to cut the grace period short.
+// Again must be called with every signal. It reports whether this is a second Ctrl-C, which ends the grace period.
 func (c *CtrlC) Again(sig os.Signal) bool {
 	if sig != syscall.SIGINT {
 		return false
@@ -25,11 +25,11 @@ func (c *CtrlC) Again(sig os.Signal) bool {
 	if c.first.IsZero() {
 		c.first = time.Now()
 	}
-	return time.Since(c.first) >= echoWindow
+	return time.Since(c.first) >= duplicateWindow
 }
 
-// Context ends at the first SIGINT or SIGTERM. It is for a program that has work to save as it
-// stops, so only a second Ctrl-C ends the process at once.
+// Context returns a context that is cancelled by the first SIGINT or SIGTERM. It is for a program that saves work as it
+// stops, so only a second Ctrl-C exits the process immediately.
 func Context(parent context.Context) (_ context.Context, stop func()) {
 	ctx, cancel := context.WithCancel(parent)
 	received := make(chan os.Signal, 8)

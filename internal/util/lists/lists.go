@@ -1,7 +1,7 @@
-// Package lists has what package slices lacks for building answers.
+// Package lists has slice helpers for building responses.
 package lists
 
-// Map converts each item. It never returns nil, so that JSON has a list.
+// Map converts each item. It never returns nil, so the result is encoded in JSON as a list.
 func Map[From, To any](items []From, convert func(From) To) []To {
 	converted := make([]To, len(items))
 	for i, item := range items {
@@ -10,5 +10,5 @@ func Map[From, To any](items []From, convert func(From) To) []To {
 	return converted
 }
 
-// First returns at most so many items.
-func First[T any](items []T, most int) []T { return items[:min(len(items), most)] }
+// First returns the first n items, or all of them if there are fewer.
+func First[T any](items []T, n int) []T { return items[:min(len(items), n)] }

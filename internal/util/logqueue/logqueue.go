@@ -1,5 +1,5 @@
-// Package logqueue stands between a logger and an output that may stall, such as a pipe whose reader has stopped or
-// a file on a hung disk. Whoever logs never waits: lines that the output does not take are dropped and counted.
+// Package logqueue buffers log lines for an output that may stall, such as a pipe whose reader has stopped or a file on
+// a hung disk. Logging never blocks: lines that the output does not accept are dropped and counted.
 package logqueue
 
 import (
@@ -17,7 +17,7 @@ import (
 const (
 	// maxBytes holds several thousand lines, so that a burst loses none to an output that is merely slow.
 	maxBytes = 1 << 20
-	// Close gives up on an output that takes no line for stallTimeout, and on any after closeTimeout.
+	// Close gives up if the output accepts no line for stallTimeout, and in any case after closeTimeout.
 	stallTimeout = time.Second
 	closeTimeout = 5 * time.Second
 )
@@ -31,26 +31,25 @@ func Dropped() uint64 { return dropped.Load() }
 type Queue struct {
 	out  io.Writer
 	json atomic.Bool
-	// arrived wakes the goroutine that writes to out. It raises wrote after each line, and closes done as it ends.
+	// arrived wakes drain. drain raises wrote after each line, and closes done when it returns.
 	arrived, wrote wake.Signal
 	done           chan struct{}
 
 	mu    sync.Mutex
 	lines [][]byte
 	size  int
-	// unreported counts the dropped lines of which out has yet to be told.
+	// unreported counts the dropped lines that have not yet been reported in the output.
 	unreported int
 	closed     bool
 }
 
-// New returns a queue that writes to out until it is closed.
 func New(out io.Writer) *Queue {
 	q := &Queue{out: out, arrived: wake.NewSignal(), wrote: wake.NewSignal(), done: make(chan struct{})}
 	go q.drain()
 	return q
 }
 
-// UseJSON has the queue report dropped lines in JSON, to match the rest of the log.
+// UseJSON makes the queue report dropped lines in JSON, to match the rest of the log.
 func (q *Queue) UseJSON() { q.json.Store(true) }
 
 // Write neither blocks nor fails. A full queue drops its oldest lines, since the last ones say why a process ended.
@@ -68,7 +67,7 @@ func (q *Queue) Write(line []byte) (int, error) {
 	return len(line), nil
 }
 
-// pop needs the lock.
+// pop requires q.mu to be held.
 func (q *Queue) pop() []byte {
 	line := q.lines[0]
 	q.lines[0] = nil
@@ -93,7 +92,7 @@ func (q *Queue) next() (line []byte, missing int, open bool) {
 	return q.pop(), missing, true
 }
 
-// drain writes line by line, because a pipe that several processes share keeps only short writes whole.
+// drain writes one line at a time, because only short writes are atomic on a pipe that several processes share.
 func (q *Queue) drain() {
 	defer close(q.done)
 	for unreported := 0; ; q.wrote.Raise() {
@@ -119,7 +118,7 @@ func (q *Queue) report(lines int) error {
 	return err
 }
 
-// Close waits until the queued lines are written, unless the output is stalled. Later lines may never be.
+// Close waits until the queued lines are written, unless the output stalls. Lines logged later may be lost.
 func (q *Queue) Close() {
 	q.mu.Lock()
 	q.closed = true

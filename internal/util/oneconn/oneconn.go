@@ -1,10 +1,10 @@
-// Package oneconn gives a server, which takes only listeners, one connection.
+// Package oneconn passes a single connection to a server that accepts only a listener.
 package oneconn
 
 import "net"
 
-// Listener yields conn and then fails, so a Serve returns at once while it goes
-// on serving conn. Closing the listener leaves conn open.
+// Listener returns conn from the first Accept and fails after that, so Serve returns at once but keeps serving conn.
+// Closing the listener leaves conn open.
 func Listener(conn net.Conn) net.Listener { return &listener{conn, conn.LocalAddr()} }
 
 type listener struct {

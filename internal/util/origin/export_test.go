@@ -4,4 +4,4 @@ package origin
 var Lookups = lookups
 
 // Forget undoes the self-test.
-func Forget() { proven.Store(nil) }
+func Forget() { cachedLookup.Store(nil) }

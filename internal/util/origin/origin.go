@@ -1,5 +1,4 @@
-// Package origin tells where a connection or a call comes from: from which
-// address and, if that is on this machine, from which user.
+// Package origin finds the source of a connection or call: its address and, if that is on this machine, its OS user.
 package origin
 
 import (
@@ -13,7 +12,7 @@ import (
 	"google.golang.org/grpc/peer"
 )
 
-// Ends are those of an accepted TCP connection. They are zero for a call from within the process.
+// Ends are the addresses of an accepted TCP connection. They are zero for a call from within the process.
 type Ends struct{ Local, Remote netip.AddrPort }
 
 // OfConn returns the ends of an accepted connection.
@@ -23,7 +22,7 @@ func OfConn(conn net.Conn) Ends {
 
 func parse(local, remote string) Ends {
 	plain := func(text string) netip.AddrPort {
-		address, _ := netip.ParseAddrPort(text) // what is no socket has none
+		address, _ := netip.ParseAddrPort(text) // an in-memory connection gets the zero address
 		return netip.AddrPortFrom(address.Addr().Unmap().WithZone(""), address.Port())
 	}
 	return Ends{plain(local), plain(remote)}
@@ -31,7 +30,7 @@ func parse(local, remote string) Ends {
 
 type httpKey struct{}
 
-// Handler lets Of work in next.
+// Handler is HTTP middleware that records the connection's ends for Of.
 func Handler(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if local, ok := r.Context().Value(http.LocalAddrContextKey).(net.Addr); ok {
@@ -41,10 +40,10 @@ func Handler(next http.Handler) http.Handler {
 	})
 }
 
-// header carries an HTTP caller's ends over a pipe in memory. It counts on no socket.
+// header carries an HTTP caller's ends across an in-memory gRPC connection. It is ignored on real sockets.
 const header = "muster-origin"
 
-// Of takes the context of a gRPC handler, or of an HTTP handler below Handler.
+// Of returns the caller's ends from the context of a gRPC handler, or of an HTTP handler wrapped by Handler.
 func Of(ctx context.Context) Ends {
 	caller, isGRPC := peer.FromContext(ctx)
 	if !isGRPC {
@@ -58,8 +57,8 @@ func Of(ctx context.Context) Ends {
 	return parse(local, remote)
 }
 
-// Forward puts the origin of ctx in the headers of a gRPC call within the process,
-// in place of any that an HTTP caller has claimed for itself.
+// Forward copies the origin of ctx into the headers of an in-process gRPC call, overwriting any value that an HTTP
+// caller supplied.
 func Forward(ctx context.Context, headers metadata.MD) {
 	ends := Of(ctx)
 	headers.Set(header, ends.Local.String()+" "+ends.Remote.String())

@@ -13,30 +13,32 @@ import (
 	"time"
 )
 
-// A lookup returns the user whose socket is at the remote end.
+// A lookup returns the uid that owns the socket at the remote end.
 type lookup func(Ends) (uid uint32, err error)
 
 var errNoSocket = errors.New("no open socket on this machine is at that address")
 
-// proven is the lookup that has worked. A failure is not kept, since it may be a passing lack of descriptors.
-var proven atomic.Pointer[lookup]
+// cachedLookup is the lookup that worked. Failures are not cached, since they may be temporary, like a lack of file
+// descriptors.
+var cachedLookup atomic.Pointer[lookup]
 
-// workingLookup returns the first of this system's that is right about a connection
-// of the process to itself. Sandboxes and small kernels lack some.
+// workingLookup returns the first lookup that gives the right uid for a connection from this process to itself. Some
+// lookups are unavailable in sandboxes and minimal kernels.
 func workingLookup() (lookup, error) {
-	if find := proven.Load(); find != nil {
+	if find := cachedLookup.Load(); find != nil {
 		return *find, nil
 	}
 	var failures []string
 	for _, find := range lookups {
 		err := tryOnSelf(find)
 		if err == nil {
-			proven.Store(&find)
+			cachedLookup.Store(&find)
 			return find, nil
 		}
 		failures = append(failures, err.Error())
 	}
-	return nil, fmt.Errorf("other users of this machine cannot be kept out, since the system does not say whose a socket is (%s)",
+	return nil, fmt.Errorf(
+		"other users of this machine cannot be kept out, since the system does not say whose a socket is (%s)",
 		strings.Join(failures, "; "))
 }
 
@@ -58,23 +60,22 @@ func tryOnSelf(find lookup) error {
 	return err
 }
 
-// CanCheckUsers returns why CheckUser would pass every caller, or nil. A server asks as it starts, and tells
-// its user. Once the answer has been nil, no failure lets a caller through.
+// CanCheckUsers returns an error if this system cannot identify local callers, so that CheckUser would allow everyone.
+// A server calls it at startup to warn its operator. Once it has returned nil, CheckUser fails closed.
 func CanCheckUsers() error {
 	_, err := workingLookup()
 	return err
 }
 
-// CheckUser returns an error if the caller is on this machine, and is neither this
-// process's user nor root, who could become that user anyway. Other hosts pass,
-// and so does everyone where CanCheckUsers fails.
+// CheckUser returns an error if the caller is on this machine and is neither this process's user nor root, who could
+// become that user anyway. It allows callers on other hosts, and allows everyone if CanCheckUsers fails.
 func (e Ends) CheckUser() error {
 	if !e.withinMachine() {
 		return nil
 	}
 	find, err := workingLookup()
 	if err != nil {
-		return nil //nolint:nilerr // or the owner would be refused too
+		return nil //nolint:nilerr // otherwise the owner would be refused too
 	}
 	switch uid, err := find(e); {
 	case err != nil:
@@ -96,7 +97,7 @@ func (e Ends) withinMachine() bool {
 	return ownAddresses.has(remote)
 }
 
-// ownAddresses is listed anew at most once a second, since a host may have thousands, and as many callers.
+// ownAddresses is refreshed at most once a second, since a host may have thousands of addresses and of callers.
 var ownAddresses addressSet
 
 type addressSet struct {
@@ -109,8 +110,9 @@ func (s *addressSet) has(address netip.Addr) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if time.Since(s.listed) > time.Second {
-		all, _ := net.InterfaceAddrs() // where they cannot be listed, withinMachine still knows the usual ones
-		s.listed, s.set = time.Now(), map[netip.Addr]bool{}
+		all, _ := net.InterfaceAddrs() // on an error, withinMachine still recognises the usual addresses
+		s.listed = time.Now()
+		s.set = map[netip.Addr]bool{}
 		for _, own := range all {
 			prefix, _ := netip.ParsePrefix(own.String())
 			s.set[prefix.Addr()] = true
@@ -119,8 +121,8 @@ func (s *addressSet) has(address netip.Addr) bool {
 	return s.set[address]
 }
 
-// WithoutOtherUsers returns a listener that hands the connections that CheckUser refuses
-// to refuse, which must close them and not block. If it is nil they are just closed.
+// WithoutOtherUsers returns a listener that passes the connections that CheckUser rejects to refuse, which must close
+// them and must not block. If refuse is nil, they are simply closed.
 func WithoutOtherUsers(listener net.Listener, refuse func(conn net.Conn, cause error)) net.Listener {
 	if refuse == nil {
 		refuse = func(conn net.Conn, _ error) { _ = conn.Close() }

@@ -9,9 +9,8 @@ import (
 
 var lookups = []lookup{searchPCBList}
 
-// The list that netstat reads has several records for each socket. Each begins with
-// its length and kind, and is padded to 8 bytes. The layouts are those of XNU's
-// xinpcb_n and xsocket_n, which are private, so workingLookup tries them first.
+// The list that netstat reads has several records for each socket. Each begins with its length and kind, and is padded
+// to 8 bytes. The layouts are XNU's xinpcb_n and xsocket_n, which are private, so workingLookup tests them before use.
 const (
 	recordHeaderBytes = 8
 	kindSocket        = 0x01
@@ -37,7 +36,8 @@ func searchPCBList(e Ends) (uint32, error) {
 		switch record := list[:size]; {
 		case header:
 		case kind == kindPCB && size >= pcbLocalAddress+16:
-			found = pcbEnd(record, pcbLocalAddress, pcbLocalPort) == e.Remote && pcbEnd(record, pcbForeignAddress, pcbForeignPort) == e.Local
+			found = pcbEnd(record, pcbLocalAddress, pcbLocalPort) == e.Remote &&
+				pcbEnd(record, pcbForeignAddress, pcbForeignPort) == e.Local
 		case kind == kindSocket && size >= socketUID+4 && found:
 			return binary.NativeEndian.Uint32(record[socketUID:]), nil
 		}

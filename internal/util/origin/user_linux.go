@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Both ways report uid 0 for a socket that its process has closed, so a caller
-// could pass for root by sending and closing at once. Such a socket has no inode.
+// Both lookups report uid 0 for a socket that its process has closed, so a caller could pose as root by sending and
+// closing at once. They therefore reject a socket that has no inode, which is how a closed one appears.
 var lookups = []lookup{askSockDiag, searchProc}
 
 // These are the structures of sock_diag(7). Ports and addresses are big-endian.
@@ -38,11 +38,15 @@ type (
 	}
 )
 
-// askSockDiag costs the same however many sockets there are.
+// askSockDiag takes constant time, however many sockets there are.
 func askSockDiag(e Ends) (uint32, error) {
 	const all = ^uint32(0)
-	request := diagRequest{Family: unix.AF_INET6, Protocol: unix.IPPROTO_TCP, States: all, ID: diagSocketID{Cookie: [2]uint32{all, all}}}
-	request.Header = unix.NlMsghdr{Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST}
+	request := diagRequest{
+		Family: unix.AF_INET6, Protocol: unix.IPPROTO_TCP, States: all, ID: diagSocketID{Cookie: [2]uint32{all, all}},
+	}
+	request.Header = unix.NlMsghdr{
+		Len: uint32(binary.Size(request)), Type: unix.SOCK_DIAG_BY_FAMILY, Flags: unix.NLM_F_REQUEST,
+	}
 	if e.Remote.Addr().Is4() {
 		request.Family = unix.AF_INET
 	}
@@ -52,12 +56,13 @@ func askSockDiag(e Ends) (uint32, error) {
 	copy(request.ID.Destination[:], e.Local.Addr().AsSlice())
 	message, _ := binary.Append(nil, binary.NativeEndian, request) // its size is fixed
 
-	socket, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, unix.NETLINK_SOCK_DIAG)
+	socket, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK,
+		unix.NETLINK_SOCK_DIAG)
 	if err != nil {
 		return 0, err
 	}
 	defer unix.Close(socket)
-	// The kernel has queued its answer by the time that this returns.
+	// The kernel queues its reply before Sendto returns.
 	if err := unix.Sendto(socket, message, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}); err != nil {
 		return 0, err
 	}
@@ -69,8 +74,9 @@ func askSockDiag(e Ends) (uint32, error) {
 	if err := binary.Read(bytes.NewReader(answer), binary.NativeEndian, &reply); err != nil {
 		return 0, err
 	}
-	// For want of a connection, the kernel answers with whatever listens at that port.
-	if reply.Header.Type != unix.SOCK_DIAG_BY_FAMILY || reply.Inode == 0 || reply.ID.DestinationPort != request.ID.DestinationPort {
+	// If there is no such connection, the kernel returns the socket that listens on that port instead.
+	if reply.Header.Type != unix.SOCK_DIAG_BY_FAMILY || reply.Inode == 0 ||
+		reply.ID.DestinationPort != request.ID.DestinationPort {
 		return 0, errNoSocket
 	}
 	return reply.UID, nil
@@ -85,7 +91,8 @@ func searchProc(e Ends) (uint32, error) {
 	is := func(want netip.AddrPort, ip net.IP, port uint64) bool {
 		return port == uint64(want.Port()) && ip.Equal(want.Addr().AsSlice())
 	}
-	for _, list := range []func() (procfs.NetTCP, error){proc.NetTCP, proc.NetTCP6} { //nolint:staticcheck // it is deprecated for sock_diag
+	//nolint:staticcheck // deprecated in favour of sock_diag, for which this is the fallback
+	for _, list := range []func() (procfs.NetTCP, error){proc.NetTCP, proc.NetTCP6} {
 		sockets, err := list()
 		if err != nil && !errors.Is(err, syscall.ENOENT) { // IPv6 may be off
 			return 0, err

@@ -1,4 +1,4 @@
-// Package ports sets TCP ports aside for other processes to listen on.
+// Package ports reserves TCP ports for other processes to listen on.
 package ports
 
 import (
@@ -9,24 +9,23 @@ import (
 	"syscall"
 )
 
-// The kernel hands out no port this low by itself, and PyTorch's defaults lie above.
+// This range is below the kernel's ephemeral ports and PyTorch's default ports.
 const (
 	firstPort = 12000
 	lastPort  = 29000
 )
 
-// Port is a TCP port set aside for a child to listen on, and to come back to
-// after a restart.
+// Port is a TCP port reserved for a child process, which can listen on it again after a restart.
 type Port struct {
 	Number int
 	// Addr is the port on loopback, as host:port.
 	Addr string
-	// claim is the UDP port of the same number. Holding it keeps away every
-	// other caller of Reserve, in any process, and ends with this one.
+	// claim is the UDP port of the same number. Holding it excludes other callers of Reserve in any process, and the
+	// kernel releases it if this process dies.
 	claim io.Closer
 }
 
-// Reserve sets a free port aside until Release.
+// Reserve reserves a free port until Release.
 func Reserve() (*Port, error) {
 	var err error
 	for range 100 {
@@ -44,11 +43,10 @@ func Reserve() (*Port, error) {
 	return nil, fmt.Errorf("find a free port: %w", err)
 }
 
-// Release gives the port up.
 func (p *Port) Release() { _ = p.claim.Close() }
 
-// tryBind tells whether a TCP port is free on every address. It holds off forks
-// meanwhile, or a child would inherit the socket and keep the port busy.
+// tryBind checks that a TCP port is free on every address. It blocks forks meanwhile, because a child would inherit the
+// socket and keep the port busy.
 func tryBind(port int) error {
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()

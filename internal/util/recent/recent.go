@@ -1,4 +1,4 @@
-// Package recent estimates how long something usually takes, from the last few times that it was done.
+// Package recent estimates how long an operation usually takes, from its last few durations.
 package recent
 
 import (
@@ -16,7 +16,6 @@ type Median struct {
 	added int
 }
 
-// Add records a sample.
 func (m *Median) Add(took time.Duration) {
 	m.mu.Lock()
 	defer m.mu.Unlock()

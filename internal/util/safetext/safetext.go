@@ -1,4 +1,4 @@
-// Package safetext keeps users' text from steering the terminal that shows it.
+// Package safetext escapes users' text so that it cannot control the terminal that shows it.
 package safetext
 
 import (
@@ -11,8 +11,8 @@ import (
 	"unicode/utf8"
 )
 
-// Cell returns text fit for one cell of one line: as it is, or quoted as in Go
-// if it has anything that a terminal would obey or hide.
+// Cell makes text safe for one table cell. It returns the text unchanged, or Go-quoted if it has control or invisible
+// characters.
 func Cell(text string) string {
 	hidden := func(r rune) bool { return !unicode.IsGraphic(r) }
 	if !utf8.ValidString(text) || strings.ContainsFunc(text, hidden) || strings.HasPrefix(text, `"`) {
@@ -21,7 +21,7 @@ func Cell(text string) string {
 	return text
 }
 
-// Lines is Cell for running text: it keeps lines and tabs, and adds no quotes.
+// Lines is like Cell for running text: it keeps newlines and tabs, and adds no quotes.
 func Lines(text string) string {
 	var safe strings.Builder
 	for len(text) > 0 {
@@ -36,8 +36,8 @@ func Lines(text string) string {
 	return safe.String()
 }
 
-// JSON returns a writer that takes whole lines of JSON, and escapes what encoders leave and
-// terminals obey: DEL, the C1 controls and the marks that reorder text. The JSON means the same.
+// JSON returns a writer that takes whole lines of JSON. It escapes the characters that JSON encoders pass through but
+// terminals interpret: DEL, the C1 controls and bidirectional marks. The JSON's meaning is unchanged.
 func JSON(to io.Writer) io.Writer { return jsonWriter{to} }
 
 type jsonWriter struct{ to io.Writer }

@@ -1,4 +1,4 @@
-// Package textfile reads text as editors save it.
+// Package textfile reads text files that may begin with a byte order mark, as some editors write them.
 package textfile
 
 import (
@@ -14,7 +14,6 @@ func Decode(text []byte) ([]byte, error) {
 	return text, err
 }
 
-// Read reads and decodes a file.
 func Read(path string) ([]byte, error) {
 	text, err := os.ReadFile(path)
 	if err != nil {

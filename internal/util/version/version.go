@@ -10,12 +10,12 @@ import (
 // Version is the release that this source belongs to. python/pyproject.toml repeats it.
 const Version = "0.1.0"
 
-// Build says what a program was built from, and for what.
+// Build describes a program's source and platform.
 type Build struct {
 	Version string `json:"version"`
 	// Commit is empty unless the program was built in a git checkout.
 	Commit string `json:"commit,omitempty"`
-	// Modified says that the checkout had uncommitted changes.
+	// Modified is set if the checkout had uncommitted changes.
 	Modified bool   `json:"modified,omitempty"`
 	Go       string `json:"go"`
 	Platform string `json:"platform"`

@@ -1,4 +1,4 @@
-// Package wake has the small pieces with which goroutines wait for each other.
+// Package wake has small helpers for goroutines that wait for each other.
 package wake
 
 import (
@@ -6,11 +6,9 @@ import (
 	"time"
 )
 
-// Signal wakes one receiver. Raising it never blocks, and raises that the
-// receiver has yet to see count as one.
+// Signal wakes one receiver. Raise never blocks, and several raises before a receive count as one.
 type Signal chan struct{}
 
-// NewSignal returns a signal that is not raised.
 func NewSignal() Signal { return make(Signal, 1) }
 
 // Raise makes the next receive succeed.
@@ -41,7 +39,7 @@ func After(ctx context.Context, d time.Duration) bool {
 	}
 }
 
-// Either returns a context with ctx's values that also ends when limit does.
+// Either returns a child of ctx that is also cancelled when limit ends.
 func Either(ctx, limit context.Context) (_ context.Context, release func()) {
 	ctx, cancel := context.WithCancel(ctx)
 	stop := context.AfterFunc(limit, cancel)
@@ -56,8 +54,7 @@ func Ended(ctx, limit context.Context) context.Context {
 	return limit
 }
 
-// Backoff is the pause after a run of failures: none after the first, then a
-// millisecond, doubling up to limit.
+// Backoff returns the delay after consecutive failures: none after the first, then 1 ms, doubling up to limit.
 func Backoff(failures int, limit time.Duration) time.Duration {
 	if failures <= 1 {
 		return 0
@@ -65,7 +62,7 @@ func Backoff(failures int, limit time.Duration) time.Duration {
 	return min(time.Millisecond<<min(failures-2, 20), limit)
 }
 
-// Closed reports whether a channel that is only ever closed has been.
+// Closed reports whether c is closed. Nothing may ever be sent on c.
 func Closed(c <-chan struct{}) bool {
 	select {
 	case <-c:

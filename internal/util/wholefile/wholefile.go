@@ -1,4 +1,4 @@
-// Package wholefile writes files that appear whole or not at all.
+// Package wholefile writes files atomically.
 package wholefile
 
 import (
@@ -11,25 +11,25 @@ import (
 	"time"
 )
 
-// DraftPrefix begins the name of a file that is still being written.
+// DraftPrefix is the prefix of the temporary name of a file that is still being written.
 const DraftPrefix = ".muster-partial-"
 
-// Attributes are what a file has beside its content.
+// Attributes are a file's permissions and modification time.
 type Attributes struct {
 	Executable bool
-	// Umask is withheld from its permissions, as the process's own is.
+	// Umask is removed from the permissions, in addition to the process's umask.
 	Umask fs.FileMode
-	// Modified is by default the time of writing.
+	// Modified defaults to the time of writing.
 	Modified time.Time
 }
 
-// Write gives a file its name only once write has succeeded and the file is on
-// disk. It makes the folders above it.
+// Write writes a temporary file, syncs it, and renames it to name. It creates missing parent folders.
 func Write(root *os.Root, name string, attributes Attributes, write func(io.Writer) error) error {
 	if err := root.MkdirAll(path.Dir(name), 0o777); err != nil {
 		return err
 	}
-	draft, mode := path.Join(path.Dir(name), DraftPrefix+rand.Text()), fs.FileMode(0o666)
+	draft := path.Join(path.Dir(name), DraftPrefix+rand.Text())
+	mode := fs.FileMode(0o666)
 	if attributes.Executable {
 		mode = 0o777
 	}
@@ -47,7 +47,7 @@ func Write(root *os.Root, name string, attributes Attributes, write func(io.Writ
 		err = root.Rename(draft, name)
 	}
 	if err != nil {
-		_ = root.Remove(draft) // the first error says more
+		_ = root.Remove(draft) // the first error is the one to report
 	}
 	return err
 }

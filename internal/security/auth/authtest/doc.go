@@ -1,3 +1,3 @@
-// Package authtest has no code. Its tests hold whole members and proxies to
-// docs/security.md, through every way in that they have.
+// Package authtest has only tests. They check whole members and proxies against docs/security.md, through every
+// protocol that those serve.
 package authtest
