@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"strings"
 	"unicode/utf8"
 
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/textfile"
 )
 
 // checkLogin quotes nothing, since any of it may be a secret.
@@ -34,11 +34,11 @@ func (c Config) checkLogin() error {
 func (c Config) password() (string, error) {
 	password := c.Password
 	if c.PasswordFile != "" {
-		text, err := os.ReadFile(c.PasswordFile)
+		text, err := textfile.Read(c.PasswordFile, textfile.MiB)
 		if err != nil {
 			return "", fmt.Errorf("cannot read the password: %w", err)
 		}
-		password = strings.TrimRight(strings.TrimPrefix(string(text), "\ufeff"), "\r\n")
+		password = strings.TrimRight(string(text), "\r\n")
 	}
 	if password == "" || !utf8.ValidString(password) {
 		return "", errors.New("the password is empty, or is not UTF-8")

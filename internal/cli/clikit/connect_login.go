@@ -14,6 +14,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/util/safetext"
+	"github.com/muster/muster/internal/util/textfile"
 )
 
 // loginFlags say which user a command is. No flag takes a secret, since anyone
@@ -86,8 +87,8 @@ func AskPassword(terminal *os.File, prompts io.Writer, prompt string) (string, e
 	return string(password), err
 }
 
-// ReadText reads a file without the byte order mark that some editors add.
+// ReadText reads a small file, such as a password or a certificate.
 func ReadText(path string) (string, error) {
-	text, err := os.ReadFile(path)
-	return strings.TrimPrefix(string(text), "\uFEFF"), err
+	text, err := textfile.Read(path, textfile.MiB)
+	return string(text), err
 }

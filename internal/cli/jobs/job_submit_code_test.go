@@ -19,6 +19,7 @@ func TestSubmittedCodeHasItsInputsAndNoCredentials(t *testing.T) {
 		"job.yml": "command: ls\ncode: .\ninputs: {table: {path: a.csv}}\n" +
 			"checkpoint_storage: {type: s3, bucket: runs, access_key: KEY, secret_key: SECRET}\n",
 		"job.yml~":   "checkpoint_storage:\n  type: azure\n  connection_string: SECRET\nmistake: 1\n",
+		"twice.yml":  "name: a\nname: b\ncheckpoint_storage: {secret_key: SECRET}\n",
 		"other.json": `{"checkpoint_storage": {"account_url": "https://a.example?sig=SECRET"}}`,
 	}
 	sent := map[string]string{

@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"crypto/x509"
@@ -160,8 +161,10 @@ func (f *sourceFlags) tls() (*tls.Config, error) {
 		}
 	}
 	if f.certFile+f.keyFile != "" {
-		pair, err := tls.LoadX509KeyPair(f.certFile, f.keyFile)
-		if err != nil {
+		cert, certErr := clikit.ReadText(f.certFile)
+		key, keyErr := clikit.ReadText(f.keyFile)
+		pair, err := tls.X509KeyPair([]byte(cert), []byte(key))
+		if err := cmp.Or(certErr, keyErr, err); err != nil {
 			return nil, fmt.Errorf("--from-cert and --from-key must name a certificate and its key: %w", err)
 		}
 		config.Certificates = []tls.Certificate{pair}

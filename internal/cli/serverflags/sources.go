@@ -13,6 +13,9 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 	"go.yaml.in/yaml/v3"
+
+	"github.com/muster/muster/internal/util/textfile"
+	"github.com/muster/muster/internal/util/yamlcheck"
 )
 
 // AllowSingleDash lets `muster serve` take -name for --name, as etcd does.
@@ -118,12 +121,16 @@ var irregularKeys = map[string]string{
 
 // setFromConfigFile reads etcd's configuration file. JSON is YAML too.
 func setFromConfigFile(flags *pflag.FlagSet, path string) error {
-	text, err := os.ReadFile(path)
+	text, err := textfile.Read(path, textfile.MiB)
 	if err != nil {
 		return fmt.Errorf("cannot read the configuration file: %w", err)
 	}
 	var root yaml.Node
-	if err = yaml.Unmarshal(text, &root); err == nil && len(root.Content) > 0 {
+	if err = yaml.Unmarshal(text, &root); err == nil {
+		const maxNodes = 2000 // several times what a file with every setting has
+		err = yamlcheck.Check(&root, maxNodes)
+	}
+	if err == nil && len(root.Content) > 0 {
 		err = setFromBlock(flags, "", root.Content[0])
 	}
 	if err != nil {

@@ -18,6 +18,7 @@ import (
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/interrupt"
 	"github.com/muster/muster/internal/util/safetext"
+	"github.com/muster/muster/internal/util/textfile"
 )
 
 // A run's history is kept in memory, and a command's is the smaller by far.
@@ -149,7 +150,7 @@ func (f *chaosFlags) resolve(cmd *cobra.Command, args []string) (err error) {
 }
 
 func readSchedule(path string, etcd bool) (schedule.Schedule, error) {
-	text, err := os.ReadFile(path)
+	text, err := textfile.Read(path, textfile.MiB)
 	if err != nil {
 		return nil, err
 	}

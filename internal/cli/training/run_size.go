@@ -11,6 +11,7 @@ import (
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/launch/discover"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/textfile"
 )
 
 // takeTorchrunVariables sets the flags that were left out from torchrun's PET_ variables. Those are all that
@@ -83,5 +84,6 @@ func (f *nodeFlags) checkNotAlone(cmd *cobra.Command) error {
 
 func thisHost() discover.Host {
 	name, _ := os.Hostname() // then it only finds less
-	return discover.Host{Getenv: os.Getenv, ReadFile: os.ReadFile, Name: name}
+	read := func(path string) ([]byte, error) { return textfile.Read(path, 16*textfile.MiB) }
+	return discover.Host{Getenv: os.Getenv, ReadFile: read, Name: name}
 }

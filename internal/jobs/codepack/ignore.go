@@ -15,6 +15,8 @@ import (
 	"github.com/muster/muster/internal/util/textfile"
 )
 
+const maxIgnoreFileBytes = 4 * textfile.MiB
+
 // ignoreRules are the ignore files that apply to the code.
 type ignoreRules struct {
 	// top is the Git repository that holds the code, or else the code. code is the path below it.
@@ -32,7 +34,8 @@ type ignoreFile struct {
 func newIgnoreRules(code string) (*ignoreRules, error) {
 	r := &ignoreRules{top: repositoryOf(code)}
 	r.code = strings.TrimPrefix(filepath.ToSlash(strings.TrimPrefix(code, r.top)), "/")
-	excluded, _ := textfile.Read(filepath.Join(r.top, ".git", "info", "exclude")) // .git may be a file, or missing
+	// .git may be a file, or missing.
+	excluded, _ := textfile.Read(filepath.Join(r.top, ".git", "info", "exclude"), maxIgnoreFileBytes)
 	above := []ignoreFile{{"", splitLines(excluded)}}
 	dir := ""
 	for part := range strings.FieldsFuncSeq(r.code, func(c rune) bool { return c == '/' }) {
@@ -73,7 +76,7 @@ func splitLines(text []byte) [][]byte {
 
 func (r *ignoreRules) read(dir string) (ignoreFile, error) {
 	for _, name := range []string{".amlignore", ".gitignore"} {
-		patterns, err := textfile.Read(filepath.Join(r.top, filepath.FromSlash(dir), name))
+		patterns, err := textfile.Read(filepath.Join(r.top, filepath.FromSlash(dir), name), maxIgnoreFileBytes)
 		if !errors.Is(err, fs.ErrNotExist) {
 			return ignoreFile{dir, splitLines(patterns)}, err
 		}

@@ -85,9 +85,10 @@ func (v value) name() string {
 func named[T any](read func(value) T) func(value) map[string]T {
 	return func(v value) map[string]T {
 		all := map[string]T{}
-		for _, entry := range v.entries() {
+		for entry := range v.entries() {
 			if !keyPattern.MatchString(entry.key) {
-				entry.errorf("%q is no name for one of the %s: use up to 100 letters, digits, '-', '_' and '.', beginning with neither '-' nor '.'", entry.key, v.path)
+				entry.errorf("%q is not a valid name for one of the %s: use up to 100 letters, digits, '-', '_' and '.', "+
+					"beginning with neither '-' nor '.'", entry.key, v.path)
 			}
 			all[entry.key] = read(entry)
 		}
@@ -97,9 +98,9 @@ func named[T any](read func(value) T) func(value) map[string]T {
 
 func (f *File) environment(v value) {
 	f.Spec.EnvironmentVariables = map[string]string{}
-	for _, entry := range v.entries() {
+	for entry := range v.entries() {
 		if entry.key == "" || strings.ContainsAny(entry.key, "=\x00") {
-			entry.errorf("%q is no name for an environment variable; write `NAME: value`", entry.key)
+			entry.errorf("%q is not a valid name for an environment variable; write `NAME: value`", entry.key)
 		}
 		f.Spec.EnvironmentVariables[entry.key] = f.template(entry)
 	}
@@ -119,7 +120,7 @@ func (f *File) resources(v value) {
 func (f *File) distribution(v value) {
 	kind, ok := v.find("type")
 	if !ok {
-		if v.node.Kind == yaml.ScalarNode || len(v.entries()) > 0 {
+		if v.node.Kind == yaml.ScalarNode || len(slices.Collect(v.entries())) > 0 {
 			v.errorf("distribution needs a line `type:` below it, with pytorch, tensorflow, mpi or ray")
 		}
 		return

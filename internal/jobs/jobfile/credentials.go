@@ -2,21 +2,33 @@ package jobfile
 
 import (
 	"bytes"
+	"regexp"
 	"strings"
 
+	"go.yaml.in/yaml/v3"
+
 	"github.com/muster/muster/internal/util/textfile"
+	"github.com/muster/muster/internal/util/yamlcheck"
 )
+
+// credentialKey is for a document that is not safe to read key by key.
+var credentialKey = regexp.MustCompile(`access_key|secret_key|connection_string|credential|sig=`)
 
 // HasCredentials reports whether a file has a checkpoint_storage block with a
 // credential in it. The file need not be a valid job file.
 func HasCredentials(content []byte) bool {
-	if text, err := textfile.Decode(content); err != nil || !bytes.Contains(text, []byte(storageKey)) {
+	text, err := textfile.Decode(content)
+	if err != nil || !bytes.Contains(text, []byte(storageKey)) {
 		return false
 	}
-	top, _, err := readDocument("", bytes.NewReader(content))
-	if err != nil {
+	root, err := parseDocument(text)
+	if err != nil || root.Kind != yaml.MappingNode {
 		return false
 	}
+	if yamlcheck.Check(root, maxNodes) != nil {
+		return credentialKey.Match(text)
+	}
+	top := value{report: &report{}, node: root}
 	block, ok := top.find(storageKey)
 	if !ok {
 		return false

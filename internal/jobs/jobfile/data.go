@@ -99,7 +99,7 @@ func (f *File) checkReferences(lines []string) {
 	for _, v := range f.templates {
 		for _, match := range workspace.Reference.FindAllStringSubmatch(v.node.Value, -1) {
 			written, name := match[0], match[1]
-			if slices.Contains(known, name) {
+			if _, defined := slices.BinarySearch(known, name); defined || v.full() {
 				continue
 			}
 			at, first := v, min(v.line-1, len(lines))

@@ -11,25 +11,8 @@ import (
 	"go.yaml.in/yaml/v3"
 )
 
-// parseDocument returns the file's one document.
-func parseDocument(text []byte) (*yaml.Node, error) {
-	root, err := parseSyntax(text)
-	if err != nil {
-		return nil, explain(err, string(text))
-	}
-	// This finds repeated keys, and aliases that loop or multiply without bound.
-	err = root.Decode(new(any))
-	if many, ok := errors.AsType[*yaml.TypeError](err); ok {
-		return nil, errors.New(strings.Join(many.Errors, "; "))
-	}
-	if err != nil {
-		return nil, errors.New(strings.TrimPrefix(err.Error(), "yaml: "))
-	}
-	return root, nil
-}
-
-// hints say what usually lies behind the parser's words, if the text has the sign of it.
-var hints = []struct{ words, sign, hint string }{
+// hints give the usual cause of a parser's message, and apply if the file contains the given text.
+var hints = []struct{ message, text, hint string }{
 	{"", "\u00a0", "the file has no-break spaces, as text copied from a web page does"},
 	{"cannot start any token", "```", "remove the lines of ```"},
 	{"cannot start any token", "\t", "indent with spaces, not tabs"},
@@ -41,19 +24,20 @@ var hints = []struct{ words, sign, hint string }{
 }
 
 func explain(err error, text string) error {
-	words, isSyntax := strings.CutPrefix(err.Error(), "yaml: ")
+	message, isSyntax := strings.CutPrefix(err.Error(), "yaml: ")
 	if !isSyntax {
 		return err
 	}
 	for _, h := range hints {
-		if strings.Contains(words, h.words) && strings.Contains(text, h.sign) {
-			return fmt.Errorf("%s (%s)", words, h.hint)
+		if strings.Contains(message, h.message) && strings.Contains(text, h.text) {
+			return fmt.Errorf("%s (%s)", message, h.hint)
 		}
 	}
-	return errors.New(words)
+	return errors.New(message)
 }
 
-func parseSyntax(text []byte) (*yaml.Node, error) {
+// parseDocument returns the file's one document, with its aliases not yet expanded.
+func parseDocument(text []byte) (*yaml.Node, error) {
 	// YAML is almost a superset, but refuses the escapes with which JSON writes an emoji.
 	if json.Valid(text) {
 		tokens := json.NewDecoder(bytes.NewReader(text))

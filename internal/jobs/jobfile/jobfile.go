@@ -15,12 +15,16 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/util/textfile"
+	"github.com/muster/muster/internal/util/yamlcheck"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 const (
-	maxFileBytes = 1 << 20
-	maxErrors    = 20
+	maxFileBytes = textfile.MiB
+	// maxNodes is more keys and values than fit in the largest JobSpec.
+	maxNodes = 100_000
+	// maxErrors is how many mistakes are reported. Reading stops at the next one.
+	maxErrors = 20
 )
 
 // File is a job file that has been read.
@@ -52,7 +56,7 @@ func Read(name string, from io.Reader) (*File, error) {
 		f.checkReferences(strings.Split(string(text), "\n"))
 	}
 	if problems := locate(name, top.errors); len(problems) > maxErrors {
-		return nil, fmt.Errorf("%s\nand %d more", strings.Join(problems[:maxErrors], "\n"), len(problems)-maxErrors)
+		return nil, fmt.Errorf("%s\nand more", strings.Join(problems[:maxErrors], "\n"))
 	} else if len(problems) > 0 {
 		return nil, errors.New(strings.Join(problems, "\n"))
 	}
@@ -64,18 +68,15 @@ func Read(name string, from io.Reader) (*File, error) {
 }
 
 func readDocument(name string, from io.Reader) (top value, text []byte, err error) {
-	if text, err = io.ReadAll(io.LimitReader(from, maxFileBytes+1)); err != nil {
+	if text, err = textfile.ReadAll(name, from, maxFileBytes); err != nil {
 		return top, nil, err
 	}
-	if len(text) > maxFileBytes {
-		return top, nil, fmt.Errorf("%s: a job file may have at most 1 MiB", name)
-	}
-	if text, err = textfile.Decode(text); err != nil {
-		return top, nil, fmt.Errorf("%s: %w", name, err)
-	}
 	root, err := parseDocument(text)
+	if err == nil {
+		err = yamlcheck.Check(root, maxNodes)
+	}
 	if err != nil {
-		return top, nil, fmt.Errorf("%s: %w", name, err)
+		return top, nil, fmt.Errorf("%s: %w", name, explain(err, string(text)))
 	}
 	return value{report: &report{}, node: root, line: root.Line}, text, nil
 }

@@ -137,7 +137,7 @@ func TestMistakesAreNamedWithTheirLines(t *testing.T) {
 		"$schema: https://example.com/sparkJob.schema.json": `jobs of type "spark"`,
 		"jobs: {a: {}}":                                     `jobs of type "pipeline"`,
 		"name: ../up":                                       "name must be up to 200 letters",
-		"outputs: {../up: }":                                `"../up" is no name for one of the outputs`,
+		"outputs: {../up: }":                                `"../up" is not a valid name for one of the outputs`,
 		"outputs: {o: {path: ../up}}":                       "leaves the job's folder",
 		"inputs: {x: }":                                     "inputs.x needs either a value or a path",
 		"code: azureml:src:1":                               "a folder on this machine",

@@ -53,7 +53,7 @@ func (f *File) storage(v value) {
 		v.errorf("%s must be lines of `key: value`, beginning with a type", v.path)
 		return
 	}
-	for _, entry := range v.entries() {
+	for entry := range v.entries() {
 		if !plainWord.MatchString(entry.key) {
 			entry.errorf("%s has a key that is no plain word; write `key: value`, with the space", v.path)
 			return

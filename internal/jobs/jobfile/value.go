@@ -2,6 +2,7 @@ package jobfile
 
 import (
 	"fmt"
+	"iter"
 	"maps"
 	"math"
 	"slices"
@@ -27,6 +28,9 @@ type report struct {
 	azureOnly []string
 }
 
+// full reports whether there are more mistakes than will be shown, so that reading can stop.
+func (r *report) full() bool { return len(r.errors) > maxErrors }
+
 // value is one place in the file. Its methods read it as a type. If it is not
 // one they report that, and return a zero.
 type value struct {
@@ -46,7 +50,7 @@ func (v value) warnf(format string, args ...any) {
 }
 
 func (v value) mustBe(what string) {
-	found := strconv.Quote(v.node.Value)
+	found := fmt.Sprintf("%.300q", v.node.Value)
 	switch v.node.Kind {
 	case yaml.MappingNode:
 		found = "a block of keys"
@@ -67,42 +71,45 @@ func followAlias(n *yaml.Node) *yaml.Node {
 	return n
 }
 
-// entries returns a mapping's values, with those that `<<` merges in.
-func (v value) entries() []value {
-	if isNull(v.node) {
-		return nil
-	}
+// entries yields a mapping's values, and then those that `<<` merges in.
+func (v value) entries() iter.Seq[value] {
+	return func(yield func(value) bool) { v.yieldEntries(map[string]bool{}, yield) }
+}
+
+func (v value) yieldEntries(seen map[string]bool, yield func(value) bool) (more bool) {
 	if v.node.Kind != yaml.MappingNode {
-		v.mustBe("lines of `key: value`")
-		return nil
+		if !isNull(v.node) {
+			v.mustBe("lines of `key: value`")
+		}
+		return !v.full()
 	}
-	var own, merged []value
+	var merged []*yaml.Node
 	for pair := range slices.Chunk(v.node.Content, 2) {
-		key, node := followAlias(pair[0]), followAlias(pair[1])
-		if key.ShortTag() != "!!merge" {
-			own = append(own, value{v.report, node, key.Value, strings.TrimPrefix(v.path+"."+key.Value, "."), key.Line})
-			continue
-		}
-		sources := []*yaml.Node{node}
-		if node.Kind == yaml.SequenceNode {
-			sources = node.Content
-		}
-		for _, source := range sources {
-			v.node = followAlias(source)
-			merged = append(merged, v.entries()...)
+		switch key, node := followAlias(pair[0]), followAlias(pair[1]); {
+		case key.ShortTag() == "!!merge" && node.Kind == yaml.SequenceNode:
+			merged = node.Content
+		case key.ShortTag() == "!!merge":
+			merged = []*yaml.Node{node}
+		case !seen[key.Value]:
+			seen[key.Value] = true
+			path := strings.TrimPrefix(v.path+"."+key.Value, ".")
+			if v.full() || !yield(value{v.report, node, key.Value, path, key.Line}) {
+				return false
+			}
 		}
 	}
-	seen := map[string]bool{}
-	return slices.DeleteFunc(append(own, merged...), func(entry value) bool {
-		defer func() { seen[entry.key] = true }()
-		return seen[entry.key]
-	})
+	for _, source := range merged {
+		if v.node = followAlias(source); !v.yieldEntries(seen, yield) {
+			return false
+		}
+	}
+	return true
 }
 
 // find returns the first of the keys that a mapping gives a value.
 func (v value) find(keys ...string) (value, bool) {
 	if v.node.Kind == yaml.MappingNode {
-		for _, entry := range v.entries() {
+		for entry := range v.entries() {
 			if slices.Contains(keys, entry.key) && !isNull(entry.node) {
 				return entry, true
 			}
@@ -116,7 +123,7 @@ type keys map[string]func(value)
 
 // block reads a mapping whose keys are fixed. A null is as good as no key.
 func (v value) block(known keys, azureOnly ...string) {
-	for _, entry := range v.entries() {
+	for entry := range v.entries() {
 		switch read, ok := known[entry.key]; {
 		case ok && (read == nil || isNull(entry.node)):
 		case ok:
@@ -142,6 +149,10 @@ func (v value) unknown(known, azureOnly []string) {
 
 // nearest returns the word that was probably meant, or "".
 func nearest(word string, words []string) (best string) {
+	const maxWordBytes = 200 // comparing a long one is costly, and it is no typo
+	if len(word) > maxWordBytes {
+		return ""
+	}
 	word = fold(word)
 	least := max(len(word)/3, 2) + 1
 	for _, candidate := range words {
@@ -181,7 +192,7 @@ func (v value) slashed() string { return strings.ReplaceAll(v.text(), `\`, "/") 
 
 func (v value) texts() map[string]string {
 	texts := map[string]string{}
-	for _, entry := range v.entries() {
+	for entry := range v.entries() {
 		texts[entry.key] = entry.text()
 	}
 	return texts
