@@ -1,6 +1,5 @@
-// Package session is the sending half of exactly-once: it numbers writes and
-// sends them until each has a final answer. The client uses it for its own
-// writes, and a member for those of callers that have no session.
+// Package session is the sender's half of exactly-once writes: it numbers writes and resends them until each has a
+// final reply. The client uses it for its own writes, and a member uses it for callers that have no session.
 package session
 
 import (
@@ -15,12 +14,11 @@ import (
 // maxPause bounds the pause between attempts.
 const maxPause = 100 * time.Millisecond
 
-// Link is a way to the cluster.
+// Link carries calls to the cluster.
 type Link interface {
-	// Send queues a call after those sent before it, renewals aside. It neither
-	// blocks nor calls reply itself. Each call gets one final reply: if the link fails, that is
-	// CODE_RETRY, with OutcomeUnknown if the call may have got through. Once ctx
-	// has ended, the link may refuse the call in the same way.
+	// Send queues a call behind earlier ones, except that renewals may overtake. It neither blocks nor calls reply
+	// synchronously. Each call gets one final reply. If the link fails, that reply is CODE_RETRY, with OutcomeUnknown
+	// if the call may have reached the cluster. Once ctx has ended, the link may reject the call in the same way.
 	Send(ctx context.Context, call *pb.Call, reply func(*pb.Reply))
 	// Trouble is why calls are not being answered, or nil.
 	Trouble() *pb.Error
@@ -31,7 +29,7 @@ func Retry(outcomeUnknown bool, reason string) *pb.Reply {
 	return &pb.Reply{Error: &pb.Error{Code: pb.Code_CODE_RETRY, Message: reason, OutcomeUnknown: outcomeUnknown}}
 }
 
-// IsRenewal reports whether a call renews a lease, and has no order to keep.
+// IsRenewal reports whether a call is a lease renewal without a sequence number, which may be reordered.
 func IsRenewal(call *pb.Call) bool {
 	return call.GetSequence() == 0 && call.GetRequest().GetLeaseRenew() != nil
 }
@@ -41,17 +39,17 @@ func retryable(reply *pb.Reply) bool {
 	return code == pb.Code_CODE_RETRY || code == pb.Code_CODE_BUSY
 }
 
-// Repeat sends a request that is safe to repeat until it is answered or ctx ends.
-// A wait resumes from the revision at which it first parked.
+// Repeat sends an idempotent request until it is answered or ctx ends. A wait resumes from the revision at which it
+// first parked.
 func Repeat(ctx context.Context, link Link, req *pb.Request) (*pb.Response, error) {
 	for failures := 0; ctx.Err() == nil; {
-		// Each attempt has its own, since a link that fails can deliver an
-		// interim reply after the final one.
+		// Use a new channel for each attempt, since a failed link can deliver an interim reply after the final one.
 		replies := make(chan *pb.Reply, 2)
 		link.Send(ctx, &pb.Call{Request: req}, func(reply *pb.Reply) { replies <- reply })
 		reply := receive(ctx, replies)
 		if revision := reply.GetParkedRevision(); revision > 0 {
-			req, failures = resumed(req, revision), 0
+			req = resumed(req, revision)
+			failures = 0
 			reply = receive(ctx, replies)
 		}
 		if reply != nil && !retryable(reply) {

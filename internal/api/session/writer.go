@@ -13,18 +13,17 @@ import (
 )
 
 const (
-	// windowBytes bounds the writes in flight. Each counts as at least
-	// minWriteBytes, so there are at most 32,768.
+	// windowBytes bounds the writes in flight. Each counts as at least minWriteBytes, so there are at most 32,768.
 	windowBytes   = 128 << 20
 	minWriteBytes = 4 << 10
 	// Results of this size are acknowledged even if no write follows.
 	idleAcknowledgeBytes = 64 << 10
 )
 
-// Writer applies writes once each, in the order they were started.
+// Writer applies each write exactly once, in the order in which the writes were started.
 //
-// It sends without waiting for answers. When one is refused, it stops, lets
-// those in flight be answered, and sends the unanswered ones again in order.
+// It pipelines writes. When one must be retried, it stops sending, waits for the replies to those in flight, and then
+// resends the unanswered ones in order.
 type Writer struct {
 	link   Link
 	window *semaphore.Weighted
@@ -32,37 +31,35 @@ type Writer struct {
 	// mu is held while sending, which keeps the order.
 	mu    sync.Mutex
 	token *pb.Token
-	// queue runs from the oldest unanswered write. Those before queue[sent] have
-	// been sent since the last restart.
-	queue                  []*write
-	sent                   int
-	inFlight               int
-	numbered, acknowledged uint64
-	unacknowledgedBytes    int
-	// draining holds sending back until nothing is in flight.
+	// queue starts at the oldest unanswered write. The writes before queue[sent] have been sent since the last restart.
+	queue                      []*write
+	sent                       int
+	inFlight                   int
+	lastSequence, acknowledged uint64
+	unacknowledgedBytes        int
+	// While draining is set, nothing is sent until no call is in flight.
 	draining, expired, closed bool
 	failures                  int
 }
 
 type write struct {
 	ctx context.Context
-	// req is nil once the caller has given up; a no-op then fills the slot.
+	// req is nil once the caller has given up. A no-op then uses up the sequence number.
 	req      *pb.Request
 	weight   int64
 	sequence uint64
-	// ambiguous says that an attempt may have been applied without our hearing.
+	// ambiguous is set if an attempt may have been applied although no reply arrived.
 	ambiguous bool
 	reply     *pb.Reply
 	done      chan struct{}
 }
 
-// NewWriter opens its session when the first write comes.
+// NewWriter returns a writer, which opens its session at the first write.
 func NewWriter(link Link) *Writer {
 	return &Writer{link: link, window: semaphore.NewWeighted(windowBytes)}
 }
 
-// Start is backend.Backend's Start, for a valid write. The end of limit counts
-// like the end of ctx.
+// Start implements backend.Backend's Start for a valid write. The write is abandoned when ctx or limit ends.
 func (w *Writer) Start(ctx, limit context.Context, req *pb.Request) (wait func() (*pb.Response, error)) {
 	interrupted := func(outcomeUnknown bool) error {
 		return backend.Interrupted(wake.Ended(ctx, limit), w.link.Trouble(), outcomeUnknown)
@@ -92,9 +89,10 @@ func (w *Writer) Start(ctx, limit context.Context, req *pb.Request) (wait func()
 				return nil, interrupted(true)
 			}
 		}
-		if wr.reply.GetResponse() == nil && wr.reply.GetError() == nil { // a no-op took its place
+		if wr.reply.GetResponse() == nil && wr.reply.GetError() == nil { // a no-op was applied in its place
 			if ctx.Err() == nil && limit.Err() == nil {
-				return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "a member refused the write, and its reason was lost with the connection; nothing was changed")
+				return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+					"a member refused the write, and its reason was lost with the connection; nothing was changed")
 			}
 			return nil, interrupted(false)
 		}
@@ -112,10 +110,12 @@ func (w *Writer) admit(ctx, limit context.Context, weight int64) bool {
 }
 
 func closedError(outcomeUnknown bool) *pb.Error {
-	return &pb.Error{Code: pb.Code_CODE_CLOSED, Message: "closed before the write was answered", OutcomeUnknown: outcomeUnknown}
+	return &pb.Error{
+		Code: pb.Code_CODE_CLOSED, Message: "closed before the write was answered", OutcomeUnknown: outcomeUnknown,
+	}
 }
 
-// abandon resolves a write, or reports that it is on its way and may yet be applied.
+// abandon gives up on a write. It reports whether the write has been sent and so may still be applied.
 func (w *Writer) abandon(wr *write) (outcomeUnknown bool) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -153,8 +153,9 @@ func (w *Writer) pump() {
 func (w *Writer) open() {
 	w.inFlight++
 	w.draining = true
-	// Only a user may open a session. The first write's sender answers for it.
-	credential, call := w.queue[0].req.GetCredential(), &pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}
+	// Opening a session needs authentication, so use the credential of the first write.
+	credential := w.queue[0].req.GetCredential()
+	call := &pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}
 	if credential != "" {
 		call.Request = &pb.Request{Credential: credential}
 	}
@@ -173,14 +174,14 @@ func (w *Writer) open() {
 			w.failures = 0
 			w.trim()
 		}
-		w.landed()
+		w.callFinished()
 	})
 }
 
 func (w *Writer) send(wr *write) {
 	if wr.sequence == 0 {
-		w.numbered++
-		wr.sequence = w.numbered
+		w.lastSequence++
+		wr.sequence = w.lastSequence
 	}
 	ctx := wr.ctx
 	if wr.req == nil || ctx.Err() != nil {
@@ -206,21 +207,22 @@ func (w *Writer) answered(wr *write, reply *pb.Reply) {
 		wr.resolve(reply)
 		w.trim()
 	}
-	w.landed()
+	w.callFinished()
 }
 
-// trim drops the answered writes at the front, whose results can then be forgotten.
+// trim removes answered writes from the front of the queue, which acknowledges their results.
 func (w *Writer) trim() {
 	for len(w.queue) > 0 && w.queue[0].reply != nil {
 		w.acknowledged = max(w.acknowledged, w.queue[0].sequence)
 		w.window.Release(w.queue[0].weight)
 		w.queue[0] = nil
-		w.queue, w.sent = w.queue[1:], max(w.sent-1, 0)
+		w.queue = w.queue[1:]
+		w.sent = max(w.sent-1, 0)
 	}
 }
 
-// landed notes that a call is no longer in flight.
-func (w *Writer) landed() {
+// callFinished notes that a call is no longer in flight.
+func (w *Writer) callFinished() {
 	if w.inFlight--; w.inFlight > 0 || w.closed {
 		return
 	}
@@ -240,17 +242,19 @@ func (w *Writer) restart() {
 	if w.expired {
 		w.forgetSession()
 	}
-	w.draining, w.sent = false, 0
+	w.draining = false
+	w.sent = 0
 	w.pump()
 }
 
-// forgetSession moves to a new session the writes that are known not to have
-// been applied. The fate of the others went with the old one.
+// forgetSession prepares for a new session. Writes that are known not to have been applied move to it. The others fail
+// with an unknown outcome, because their results expired with the old session.
 func (w *Writer) forgetSession() {
 	for _, wr := range w.queue {
 		if wr.ambiguous {
 			wr.resolve(&pb.Reply{Error: &pb.Error{
-				Code: pb.Code_CODE_SESSION_EXPIRED, Message: "the session expired before the write was answered", OutcomeUnknown: true,
+				Code: pb.Code_CODE_SESSION_EXPIRED, Message: "the session expired before the write was answered",
+				OutcomeUnknown: true,
 			}})
 		} else if wr.req == nil {
 			wr.resolve(&pb.Reply{})
@@ -258,14 +262,16 @@ func (w *Writer) forgetSession() {
 		wr.sequence = 0
 	}
 	w.trim()
-	w.token, w.expired, w.numbered, w.acknowledged = nil, false, 0, 0
+	w.token, w.expired = nil, false
+	w.lastSequence, w.acknowledged = 0, 0
 }
 
 // Close fails the unanswered writes and, until ctx ends, tries to end the session.
 func (w *Writer) Close(ctx context.Context) {
 	w.mu.Lock()
 	token := w.token
-	w.closed, w.token = true, nil
+	w.closed = true
+	w.token = nil
 	for _, wr := range w.queue {
 		wr.resolve(&pb.Reply{Error: closedError(wr.sequence != 0)})
 	}
@@ -273,7 +279,9 @@ func (w *Writer) Close(ctx context.Context) {
 	w.mu.Unlock()
 	if token != nil && w.link.Trouble() == nil {
 		replies := make(chan *pb.Reply, 1)
-		w.link.Send(ctx, &pb.Call{Kind: pb.Call_KIND_CLOSE_SESSION, Session: token}, func(reply *pb.Reply) { replies <- reply })
+		w.link.Send(ctx, &pb.Call{Kind: pb.Call_KIND_CLOSE_SESSION, Session: token}, func(reply *pb.Reply) {
+			replies <- reply
+		})
 		receive(ctx, replies)
 	}
 }

@@ -12,9 +12,10 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Alarm answers a change with the alarm that it concerned, as etcd does. Clearing
-// NOSPACE is no error and does nothing, since that goes by itself.
-func (s *maintenanceService) Alarm(ctx context.Context, r *etcdserverpb.AlarmRequest) (*etcdserverpb.AlarmResponse, error) {
+// Alarm responds to an activation or deactivation with the alarm concerned, as etcd does. Deactivating NOSPACE succeeds
+// but does nothing, since that alarm clears automatically.
+func (s *maintenanceService) Alarm(ctx context.Context,
+	r *etcdserverpb.AlarmRequest) (*etcdserverpb.AlarmResponse, error) {
 	// A member with a CORRUPT alarm refuses reads, but must still list it.
 	if _, err := s.call(ctx, ops.Batch()); err != nil && !errors.Is(err, rpctypes.ErrGRPCCorrupt) {
 		return nil, err
@@ -24,8 +25,11 @@ func (s *maintenanceService) Alarm(ctx context.Context, r *etcdserverpb.AlarmReq
 		return nil, err
 	}
 	answer := &etcdserverpb.AlarmResponse{Header: s.header(resp.GetRevision())}
-	named := &pb.Alarm{Kind: pb.Alarm_Kind(r.GetAlarm()), MemberId: r.GetMemberID(), Detail: "raised through etcd's Alarm call"}
-	set := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: named, Clear: r.GetAction() == etcdserverpb.AlarmRequest_DEACTIVATE}}}
+	named := &pb.Alarm{
+		Kind: pb.Alarm_Kind(r.GetAlarm()), MemberId: r.GetMemberID(), Detail: "raised through etcd's Alarm call",
+	}
+	deactivate := r.GetAction() == etcdserverpb.AlarmRequest_DEACTIVATE
+	set := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: named, Clear: deactivate}}}
 	switch r.GetAction() {
 	case etcdserverpb.AlarmRequest_GET:
 		for _, alarm := range resp.GetStatus().GetAlarms() {
@@ -35,9 +39,10 @@ func (s *maintenanceService) Alarm(ctx context.Context, r *etcdserverpb.AlarmReq
 		}
 		return answer, nil
 	case etcdserverpb.AlarmRequest_DEACTIVATE:
-		if named.GetKind() != pb.Alarm_KIND_CORRUPT || !slices.ContainsFunc(resp.GetStatus().GetAlarms(), func(a *pb.Alarm) bool {
+		active := slices.ContainsFunc(resp.GetStatus().GetAlarms(), func(a *pb.Alarm) bool {
 			return a.GetKind() == named.GetKind() && a.GetMemberId() == named.GetMemberId()
-		}) {
+		})
+		if named.GetKind() != pb.Alarm_KIND_CORRUPT || !active {
 			return answer, nil
 		}
 	default:

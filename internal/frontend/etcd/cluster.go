@@ -19,7 +19,8 @@ type clusterService struct {
 	*frontend
 }
 
-func (s *clusterService) MemberList(ctx context.Context, r *etcdserverpb.MemberListRequest) (*etcdserverpb.MemberListResponse, error) {
+func (s *clusterService) MemberList(ctx context.Context,
+	r *etcdserverpb.MemberListRequest) (*etcdserverpb.MemberListResponse, error) {
 	barrier := ops.Batch()
 	barrier.Serializable = !r.GetLinearizable()
 	if _, err := s.call(ctx, barrier); err != nil {
@@ -31,7 +32,9 @@ func (s *clusterService) MemberList(ctx context.Context, r *etcdserverpb.MemberL
 		if s.ProxyTLS {
 			scheme = "https://"
 		}
-		list.Members = []*etcdserverpb.Member{{ID: s.proxyID, Name: "muster-proxy", ClientURLs: []string{scheme + s.reachedAt(ctx)}}}
+		list.Members = []*etcdserverpb.Member{{
+			ID: s.proxyID, Name: "muster-proxy", ClientURLs: []string{scheme + s.reachedAt(ctx)},
+		}}
 		return list, nil
 	}
 	resp, err := s.do(ctx, ops.Status(&pb.GetStatus{}))
@@ -42,16 +45,16 @@ func (s *clusterService) MemberList(ctx context.Context, r *etcdserverpb.MemberL
 	return list, nil
 }
 
-// proxyID outlasts a restart, and differs between proxies.
+// proxyID returns a member id that is stable across restarts and differs between proxies.
 func proxyID(address string) uint64 {
 	if address == "" {
 		return 0
 	}
-	host, _ := os.Hostname() // without it, the address will do
+	host, _ := os.Hostname() // on an error, the address is enough
 	return xxhash.Sum64String(host+" "+address) | 1
 }
 
-// reachedAt is the proxy's address or, if it listens on all, the one its caller used.
+// reachedAt returns the proxy's address or, if it listens on all interfaces, the address that the caller used.
 func (f *frontend) reachedAt(ctx context.Context) string {
 	if address, err := netip.ParseAddrPort(f.ProxyAddress); err == nil && address.Addr().IsUnspecified() {
 		for _, name := range []string{"x-forwarded-host", ":authority"} { // the gateway sets the first

@@ -13,8 +13,9 @@ type electionService struct {
 	*frontend
 }
 
-func (s *electionService) Campaign(ctx context.Context, r *recipepb.CampaignRequest) (*recipepb.CampaignResponse, error) {
-	own, revision, err := s.reachFront(ctx, r, r.GetName(), r.GetValue(), r.GetLease())
+func (s *electionService) Campaign(ctx context.Context,
+	r *recipepb.CampaignRequest) (*recipepb.CampaignResponse, error) {
+	own, revision, err := s.acquire(ctx, r, r.GetName(), r.GetValue(), r.GetLease())
 	switch {
 	case err != nil:
 		return nil, err
@@ -23,17 +24,20 @@ func (s *electionService) Campaign(ctx context.Context, r *recipepb.CampaignRequ
 	}
 	return &recipepb.CampaignResponse{
 		Header: s.recipeHeader(revision),
-		Leader: &recipepb.LeaderKey{Name: r.GetName(), Key: own.GetKey(), Rev: own.GetCreateRevision(), Lease: own.GetLease()},
+		Leader: &recipepb.LeaderKey{
+			Name: r.GetName(), Key: own.GetKey(), Rev: own.GetCreateRevision(), Lease: own.GetLease(),
+		},
 	}, nil
 }
 
-func (s *electionService) Proclaim(ctx context.Context, r *recipepb.ProclaimRequest) (*recipepb.ProclaimResponse, error) {
+func (s *electionService) Proclaim(ctx context.Context,
+	r *recipepb.ProclaimRequest) (*recipepb.ProclaimResponse, error) {
 	leader := r.GetLeader()
 	if leader == nil {
 		return nil, errNoLeaderKey
 	}
 	put := &pb.Op{Op: &pb.Op_Put{Put: &pb.PutOp{Key: leader.GetKey(), Value: r.GetValue(), KeepLease: true}}}
-	resp, err := s.write(ctx, r, inOffice(leader, put))
+	resp, err := s.write(ctx, r, ifStillLeader(leader, put))
 	switch {
 	case err != nil:
 		return nil, err
@@ -43,25 +47,25 @@ func (s *electionService) Proclaim(ctx context.Context, r *recipepb.ProclaimRequ
 	return &recipepb.ProclaimResponse{Header: s.recipeHeader(resp.GetRevision())}, nil
 }
 
-// Resign is no error for one who has lost office already.
+// Resign succeeds even if the caller is no longer the leader.
 func (s *electionService) Resign(ctx context.Context, r *recipepb.ResignRequest) (*recipepb.ResignResponse, error) {
 	leader := r.GetLeader()
 	if leader == nil {
 		return nil, errNoLeaderKey
 	}
-	resp, err := s.write(ctx, r, inOffice(leader, ops.Delete(leader.GetKey())))
+	resp, err := s.write(ctx, r, ifStillLeader(leader, ops.Delete(leader.GetKey())))
 	if err != nil {
 		return nil, err
 	}
 	return &recipepb.ResignResponse{Header: s.recipeHeader(resp.GetRevision())}, nil
 }
 
-func inOffice(leader *recipepb.LeaderKey, op *pb.Op) *pb.Request {
+func ifStillLeader(leader *recipepb.LeaderKey, op *pb.Op) *pb.Request {
 	return ops.Txn(&pb.Txn{Compares: createdAt(leader.GetKey(), leader.GetRev()), Success: []*pb.Op{op}})
 }
 
 func (s *electionService) Leader(ctx context.Context, r *recipepb.LeaderRequest) (*recipepb.LeaderResponse, error) {
-	resp, err := s.call(ctx, ops.Batch(firstInLine(r.GetName())))
+	resp, err := s.call(ctx, ops.Batch(firstInQueue(r.GetName())))
 	leader := ops.Found(ops.First(resp))
 	switch {
 	case err != nil:
@@ -81,19 +85,20 @@ func (s *electionService) Observe(r *recipepb.LeaderRequest, stream recipepb.Ele
 func (s *electionService) observe(ctx context.Context, name []byte, stream recipepb.Election_ObserveServer) error {
 	var reported *pb.KeyValue
 	report := func(revision int64, leader *pb.KeyValue) error {
-		if leader.GetModRevision() == reported.GetModRevision() && string(leader.GetKey()) == string(reported.GetKey()) {
+		if leader.GetModRevision() == reported.GetModRevision() &&
+			string(leader.GetKey()) == string(reported.GetKey()) {
 			return nil
 		}
 		reported = leader
 		return stream.Send(s.leaderResponse(revision, leader))
 	}
 	for {
-		resp, err := s.do(ctx, ops.Batch(firstInLine(name)))
+		resp, err := s.do(ctx, ops.Batch(firstInQueue(name)))
 		if err != nil {
 			return err
 		}
-		// With nobody in line, the first to come leads.
-		key, end := lineOf(name)
+		// If there are no candidates, the first key to appear becomes the leader.
+		key, end := queueRange(name)
 		leader := ops.Found(ops.First(resp))
 		if leader != nil {
 			key, end = leader.GetKey(), nil

@@ -12,8 +12,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// etcdErrors is this front end's one error table. Clients know etcd's errors by
-// their text, so muster's own words must give way to them.
+// etcdErrors maps muster's error codes to etcd's errors. Clients recognise those by their text, so muster's own message
+// has to be dropped.
 var etcdErrors = map[pb.Code]error{
 	pb.Code_CODE_KEY_NOT_FOUND:     rpctypes.ErrGRPCKeyNotFound,
 	pb.Code_CODE_LEASE_NOT_FOUND:   rpctypes.ErrGRPCLeaseNotFound,
@@ -31,7 +31,7 @@ var etcdErrors = map[pb.Code]error{
 	pb.Code_CODE_BUSY:              rpctypes.ErrGRPCRequestTooManyRequests,
 }
 
-// authErrors comes before etcdErrors. Clients log in again after the first two.
+// authErrors takes precedence over etcdErrors. The first two make clients log in again.
 var authErrors = map[pb.AuthFailure]error{
 	pb.AuthFailure_AUTH_FAILURE_NO_CREDENTIAL:       rpctypes.ErrGRPCUserEmpty,
 	pb.AuthFailure_AUTH_FAILURE_BAD_TOKEN:           rpctypes.ErrGRPCInvalidAuthToken,
@@ -52,15 +52,15 @@ var authErrors = map[pb.AuthFailure]error{
 	pb.AuthFailure_AUTH_FAILURE_BAD_PERMISSION:      rpctypes.ErrGRPCInvalidAuthMgmt,
 }
 
-// errOutcomeUnknown answers a write that may have been applied, or may yet be. It has etcd's text for that case,
-// under a code after which clients do not send the write again. clientv3 resends any call after DeadlineExceeded or
-// Canceled. After etcd's own Unavailable it resends grants and revocations, and gRPC's retry policies any write.
+// errOutcomeUnknown is the error for a write that may have been applied, or may still be. It has etcd's text for that
+// case, but a code that clients do not retry. clientv3 retries any call after DeadlineExceeded or Canceled. After
+// Unavailable, which etcd uses, clientv3 retries grants and revocations, and gRPC's retry policies retry any write.
 var errOutcomeUnknown = status.Error(codes.Unknown, rpctypes.ErrTimeoutDueToConnectionLost.Error())
 
-// errStaleStream has a client open another stream, which is the only way for it to bring a new token.
+// errStaleStream makes a client open a new stream, which is its only way to present a new token.
 var errStaleStream = status.Error(codes.Unavailable, "muster: the stream's credential is no longer valid")
 
-// The Lock and Election services have these errors, with the code Unknown.
+// The errors of the Lock and Election services. Their gRPC code is Unknown.
 var (
 	errLockLost    = errors.New("mutex: session is expired")
 	errNotLeader   = errors.New("election: not leader")
@@ -68,13 +68,13 @@ var (
 	errNoLeaderKey = errors.New(`"leader" field must be provided`)
 )
 
-// What etcd's RangeStream refuses.
+// The errors of etcd's RangeStream.
 var (
 	errStreamSorted   = status.Error(codes.Unimplemented, "RangeStream does not support custom sort orders")
 	errStreamFiltered = status.Error(codes.Unimplemented, "RangeStream does not support revision filters")
 )
 
-// toStatus turns a backend's error into a handler's. Other errors pass unchanged.
+// toStatus converts a backend's error to etcd's gRPC status. It returns other errors unchanged.
 func toStatus(err error) error {
 	failure := pb.AsError(err)
 	if failure == nil {

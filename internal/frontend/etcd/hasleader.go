@@ -10,14 +10,14 @@ import (
 	"github.com/muster/muster/internal/util/wake"
 )
 
-// A caller that sends the metadata hasleader would sooner fail than wait for a quorum.
+// A caller that sends the hasleader metadata wants to fail rather than wait for a quorum.
 const (
-	// proxyPatience lets a proxy move to another member before it refuses a call.
-	// A member needs none: it reports no trouble during an ordinary election.
-	proxyPatience = time.Second
-	// streamPatience is how long trouble lasts before it ends open streams.
-	streamPatience = 3 * time.Second
-	// An open stream looks for trouble every troublePeriod, and then for its end every troublePoll.
+	// proxyGracePeriod gives a proxy time to move to another member before it rejects a call. A member needs no grace
+	// period, because it reports no trouble during an ordinary election.
+	proxyGracePeriod = time.Second
+	// streamGracePeriod is how long trouble must last before open streams are ended.
+	streamGracePeriod = 3 * time.Second
+	// An open stream checks for trouble every troublePeriod and, once there is trouble, every troublePoll.
 	troublePeriod = time.Second
 	troublePoll   = 50 * time.Millisecond
 )
@@ -28,29 +28,29 @@ func requiresLeader(ctx context.Context) bool {
 }
 
 func (f *frontend) checkLeader(ctx context.Context) error {
-	var patience time.Duration
+	var gracePeriod time.Duration
 	if f.proxyID != 0 {
-		patience = proxyPatience
+		gracePeriod = proxyGracePeriod
 	}
-	if requiresLeader(ctx) && f.troubledFor(ctx, patience) {
+	if requiresLeader(ctx) && f.troubledFor(ctx, gracePeriod) {
 		return rpctypes.ErrGRPCNoLeader
 	}
 	return nil
 }
 
-// troubledFor reports whether there is trouble now, and for all of the time given.
-func (f *frontend) troubledFor(ctx context.Context, patience time.Duration) bool {
+// troubledFor reports whether the backend is in trouble now and stays so for the whole grace period.
+func (f *frontend) troubledFor(ctx context.Context, gracePeriod time.Duration) bool {
 	for began := time.Now(); f.trouble() != ""; {
-		if time.Since(began) >= patience || !wake.After(ctx, troublePoll) {
+		if time.Since(began) >= gracePeriod || !wake.After(ctx, troublePoll) {
 			return true
 		}
 	}
 	return false
 }
 
-// serveStream runs a streaming call until end is called, with the call's error or
-// with nil. start must not block. The goroutines it starts are not waited for,
-// since one that is stuck on the stream is released only when the handler returns.
+// serveStream runs a streaming call until end is called with the call's error, or with nil. start must not block.
+// serveStream does not wait for start's goroutines, because one that is blocked on the stream is released only when the
+// handler returns.
 func (f *frontend) serveStream(parent context.Context, start func(ctx context.Context, end func(error))) error {
 	if err := f.checkLeader(parent); err != nil {
 		return err
@@ -68,7 +68,7 @@ func (f *frontend) serveStream(parent context.Context, start func(ctx context.Co
 	if requiresLeader(ctx) {
 		go func() {
 			for wake.After(ctx, troublePeriod) {
-				if f.troubledFor(ctx, streamPatience) {
+				if f.troubledFor(ctx, streamGracePeriod) {
 					end(rpctypes.ErrGRPCNoLeader)
 				}
 			}

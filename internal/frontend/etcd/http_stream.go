@@ -22,8 +22,8 @@ type duplex[Request, Response any] interface {
 	CloseSend() error
 }
 
-// routeStream serves a call whose body is a series of requests. etcd's generated
-// handlers take a malformed one for the end of the body, and tell the caller nothing.
+// routeStream serves a call whose body is a series of requests. It replaces etcd's generated handlers, which treat a
+// malformed request as the end of the body and report no error.
 func routeStream[Request any, Response proto.Message, Stream duplex[Request, Response]](
 	mux *runtime.ServeMux, path string, open func(context.Context, ...grpc.CallOption) (Stream, error),
 ) error {
@@ -32,9 +32,10 @@ func routeStream[Request any, Response proto.Message, Stream duplex[Request, Res
 		if err != nil {
 			return err
 		}
-		requests, control := json.NewDecoder(r.Body), http.NewResponseController(w)
+		requests := json.NewDecoder(r.Body)
+		control := http.NewResponseController(w)
 		_ = control.EnableFullDuplex() // it cannot fail on this server
-		// What is left of a body that was given up must not pass for the next request.
+		// The rest of an abandoned body must not be parsed as the next HTTP request.
 		w.Header().Set("Connection", "close")
 		first, err := nextRequest[Request](requests)
 		if err != nil {
@@ -46,7 +47,7 @@ func routeStream[Request any, Response proto.Message, Stream duplex[Request, Res
 		if err != nil {
 			return err
 		}
-		_ = control.SetReadDeadline(time.Time{}) // the body may go on for as long as the answers do
+		_ = control.SetReadDeadline(time.Time{}) // the body may continue for as long as the responses do
 		bodyRead := make(chan struct{})
 		go func() {
 			err := sendRequests[Request, Response](stream, first, requests)
@@ -55,7 +56,8 @@ func routeStream[Request any, Response proto.Message, Stream duplex[Request, Res
 				end(err)
 			}
 		}()
-		runtime.ForwardResponseStream(runtime.NewServerMetadataContext(ctx, runtime.ServerMetadata{}), mux, jsonFormat, w, r, func() (proto.Message, error) {
+		forwardCtx := runtime.NewServerMetadataContext(ctx, runtime.ServerMetadata{})
+		runtime.ForwardResponseStream(forwardCtx, mux, jsonFormat, w, r, func() (proto.Message, error) {
 			response, err := stream.Recv()
 			if cause := context.Cause(ctx); err != nil && status.Code(cause) == codes.InvalidArgument {
 				err = cause
@@ -73,15 +75,17 @@ func routeStream[Request any, Response proto.Message, Stream duplex[Request, Res
 	}
 	return mux.HandlePath(http.MethodPost, path, func(w http.ResponseWriter, r *http.Request, _ map[string]string) {
 		if err := serve(w, r); err != nil {
-			runtime.HTTPError(runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{}), mux, jsonFormat, w, r, err)
+			ctx := runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{})
+			runtime.HTTPError(ctx, mux, jsonFormat, w, r, err)
 		}
 	})
 }
 
-func sendRequests[Request, Response any](stream duplex[Request, Response], req *Request, more *json.Decoder) (err error) {
+func sendRequests[Request, Response any](stream duplex[Request, Response], req *Request,
+	more *json.Decoder) (err error) {
 	for ; req != nil; req, err = nextRequest[Request](more) {
 		if stream.Send(req) != nil {
-			return nil // Recv says why
+			return nil // Recv returns the error
 		}
 	}
 	if err != nil {
@@ -90,7 +94,7 @@ func sendRequests[Request, Response any](stream duplex[Request, Response], req *
 	return stream.CloseSend()
 }
 
-// nextRequest returns neither request nor error at the end of the body.
+// nextRequest returns nil, nil at the end of the body.
 func nextRequest[Request any](body *json.Decoder) (*Request, error) {
 	var text json.RawMessage
 	err := body.Decode(&text)

@@ -71,7 +71,8 @@ func (s *kvService) Put(ctx context.Context, r *etcdserverpb.PutRequest) (*etcds
 	return putResponse(s.header(resp.GetRevision()), ops.First(resp)), nil
 }
 
-func (s *kvService) DeleteRange(ctx context.Context, r *etcdserverpb.DeleteRangeRequest) (*etcdserverpb.DeleteRangeResponse, error) {
+func (s *kvService) DeleteRange(ctx context.Context,
+	r *etcdserverpb.DeleteRangeRequest) (*etcdserverpb.DeleteRangeResponse, error) {
 	op, err := deleteOp(r)
 	if err != nil {
 		return nil, err
@@ -104,8 +105,9 @@ func (s *kvService) Txn(ctx context.Context, r *etcdserverpb.TxnRequest) (*etcds
 	return txnResponse(s.header(resp.GetRevision()), r, resp.GetTxn()), nil
 }
 
-// Compact has no use for "physical": the memory is released as it is applied.
-func (s *kvService) Compact(ctx context.Context, r *etcdserverpb.CompactionRequest) (*etcdserverpb.CompactionResponse, error) {
+// Compact ignores "physical", because memory is released as soon as the compaction is applied.
+func (s *kvService) Compact(ctx context.Context,
+	r *etcdserverpb.CompactionRequest) (*etcdserverpb.CompactionResponse, error) {
 	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: r.GetRevision()}}})
 	if err != nil {
 		return nil, err

@@ -10,18 +10,17 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// checkDuplicates refuses a transaction of which one path would put a key twice,
-// or both put and delete it. The store could run it, but etcd would not.
+// checkDuplicates rejects a transaction in which one path would put a key twice, or both put and delete it. The store
+// could run it, but etcd would not.
 //
-// etcd lets two such cases by, and clients rely on the first: an end of "\0" is
-// taken literally, so it covers nothing; and a put in one nested transaction is
-// not held against a delete in a later one.
+// Like etcd, it misses two cases, and clients rely on the first: an end of "\0" is taken literally, so it covers
+// nothing; and a put in one nested transaction is not checked against a delete in a later one.
 func checkDuplicates(txn *pb.Txn) error {
 	_, err := footprintOfTxn(txn)
 	return err
 }
 
-// footprint is what some ops may write.
+// footprint is the set of keys that some ops may write.
 type footprint struct {
 	puts, deletes map[string]struct{}
 	deletedRanges []keyrange.Range
@@ -31,7 +30,7 @@ func newFootprint() *footprint {
 	return &footprint{puts: map[string]struct{}{}, deletes: map[string]struct{}{}}
 }
 
-// footprintOfTxn joins the branches unchecked, since only one of them runs.
+// footprintOfTxn merges the two branches without checking them against each other, since only one of them runs.
 func footprintOfTxn(txn *pb.Txn) (*footprint, error) {
 	success, err := footprintOfBranch(txn.GetSuccess())
 	if err != nil {
@@ -49,7 +48,9 @@ func footprintOfBranch(branch []*pb.Op) (*footprint, error) {
 	f := newFootprint()
 	for _, op := range branch {
 		if d := op.GetDelete(); len(d.GetEnd()) > 0 {
-			f.deletedRanges = append(f.deletedRanges, keyrange.Range{Start: string(d.GetKey()), End: string(d.GetEnd())})
+			f.deletedRanges = append(f.deletedRanges, keyrange.Range{
+				Start: string(d.GetKey()), End: string(d.GetEnd()),
+			})
 		} else if d != nil {
 			f.deletes[string(d.GetKey())] = struct{}{}
 		}
@@ -91,5 +92,7 @@ func (f *footprint) include(other *footprint) {
 func (f *footprint) covers(key string) bool {
 	_, put := f.puts[key]
 	_, deleted := f.deletes[key]
-	return put || deleted || slices.ContainsFunc(f.deletedRanges, func(r keyrange.Range) bool { return r.Contains(key) })
+	return put || deleted || slices.ContainsFunc(f.deletedRanges, func(r keyrange.Range) bool {
+		return r.Contains(key)
+	})
 }

@@ -12,8 +12,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// These check a request, in the order in which etcd finds its faults, and turn
-// it into a native one. Keys and values are shared, not copied.
+// These functions validate a request, with the checks in etcd's order, and convert it to a native one. Keys and values
+// are shared, not copied.
 
 var sortTargets = map[etcdserverpb.RangeRequest_SortTarget]pb.RangeOp_SortBy{
 	etcdserverpb.RangeRequest_KEY:     pb.RangeOp_SORT_BY_KEY,
@@ -35,7 +35,8 @@ func rangeOp(r *etcdserverpb.RangeRequest) (*pb.Op, error) {
 	switch {
 	case len(r.GetKey()) == 0:
 		return nil, rpctypes.ErrGRPCEmptyKey
-	case !known, r.GetSortOrder() < etcdserverpb.RangeRequest_NONE, r.GetSortOrder() > etcdserverpb.RangeRequest_DESCEND:
+	case !known, r.GetSortOrder() < etcdserverpb.RangeRequest_NONE,
+		r.GetSortOrder() > etcdserverpb.RangeRequest_DESCEND:
 		return nil, rpctypes.ErrGRPCInvalidSortOption
 	}
 	return ops.Range(&pb.RangeOp{
@@ -66,11 +67,12 @@ func deleteOp(r *etcdserverpb.DeleteRangeRequest) (*pb.Op, error) {
 	if len(r.GetKey()) == 0 {
 		return nil, rpctypes.ErrGRPCEmptyKey
 	}
-	return &pb.Op{Op: &pb.Op_Delete{Delete: &pb.DeleteOp{Key: r.GetKey(), End: r.GetRangeEnd(), ReturnPrevious: r.GetPrevKv()}}}, nil
+	return &pb.Op{Op: &pb.Op_Delete{Delete: &pb.DeleteOp{
+		Key: r.GetKey(), End: r.GetRangeEnd(), ReturnPrevious: r.GetPrevKv(),
+	}}}, nil
 }
 
-// nativeTxn allows each list that many entries, and a nested transaction what
-// the longest list leaves of them.
+// nativeTxn limits each list to allowed entries. A nested transaction gets what the longest list leaves over.
 func nativeTxn(r *etcdserverpb.TxnRequest, allowed int) (_ *pb.Txn, err error) {
 	if allowed -= max(len(r.GetCompare()), len(r.GetSuccess()), len(r.GetFailure())); allowed < 0 {
 		return nil, rpctypes.ErrGRPCTooManyOps
@@ -114,14 +116,14 @@ func nativeOp(r *etcdserverpb.RequestOp, allowed int) (*pb.Op, error) {
 	}
 }
 
-// nativeCompare goes by the target. An operand of another kind counts as zero.
+// nativeCompare uses the operand that matches the target. If the client set a different one, the operand is zero.
 func nativeCompare(c *etcdserverpb.Compare) (*pb.Compare, error) {
 	if len(c.GetKey()) == 0 {
 		return nil, rpctypes.ErrGRPCEmptyKey
 	}
 	relation, known := relations[c.GetResult()]
 	if !known {
-		return nil, status.Errorf(codes.InvalidArgument, "muster: %d is no known compare result", c.GetResult())
+		return nil, status.Errorf(codes.InvalidArgument, "muster: %d is not a known compare result", c.GetResult())
 	}
 	compare := &pb.Compare{Key: c.GetKey(), End: c.GetRangeEnd(), Relation: relation}
 	switch c.GetTarget() {
@@ -136,7 +138,7 @@ func nativeCompare(c *etcdserverpb.Compare) (*pb.Compare, error) {
 	case etcdserverpb.Compare_LEASE:
 		compare.Target = &pb.Compare_Lease{Lease: c.GetLease()}
 	default:
-		return nil, status.Errorf(codes.InvalidArgument, "muster: %d is no known compare target", c.GetTarget())
+		return nil, status.Errorf(codes.InvalidArgument, "muster: %d is not a known compare target", c.GetTarget())
 	}
 	return compare, nil
 }

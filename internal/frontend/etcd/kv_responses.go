@@ -8,6 +8,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -21,17 +22,9 @@ func keyValue(kv *pb.KeyValue) *mvccpb.KeyValue {
 	}
 }
 
-func keyValues(kvs []*pb.KeyValue) []*mvccpb.KeyValue {
-	converted := make([]*mvccpb.KeyValue, len(kvs))
-	for i, kv := range kvs {
-		converted[i] = keyValue(kv)
-	}
-	return converted
-}
-
 // rangedKeyValues leaves the lease out where etcd 3.7 does.
 func rangedKeyValues(r *etcdserverpb.RangeRequest, kvs []*pb.KeyValue) []*mvccpb.KeyValue {
-	converted := keyValues(kvs)
+	converted := lists.Map(kvs, keyValue)
 	if r.GetKeysOnly() && r.GetSortTarget() != etcdserverpb.RangeRequest_VALUE {
 		for _, kv := range converted {
 			kv.Lease = 0
@@ -40,8 +33,11 @@ func rangedKeyValues(r *etcdserverpb.RangeRequest, kvs []*pb.KeyValue) []*mvccpb
 	return converted
 }
 
-func rangeResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.RangeRequest, result *pb.OpResult) *etcdserverpb.RangeResponse {
-	return &etcdserverpb.RangeResponse{Header: header, Kvs: rangedKeyValues(r, result.GetKvs()), More: result.GetMore(), Count: result.GetCount()}
+func rangeResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.RangeRequest,
+	result *pb.OpResult) *etcdserverpb.RangeResponse {
+	return &etcdserverpb.RangeResponse{
+		Header: header, Kvs: rangedKeyValues(r, result.GetKvs()), More: result.GetMore(), Count: result.GetCount(),
+	}
 }
 
 func putResponse(header *etcdserverpb.ResponseHeader, result *pb.OpResult) *etcdserverpb.PutResponse {
@@ -49,10 +45,13 @@ func putResponse(header *etcdserverpb.ResponseHeader, result *pb.OpResult) *etcd
 }
 
 func deleteResponse(header *etcdserverpb.ResponseHeader, result *pb.OpResult) *etcdserverpb.DeleteRangeResponse {
-	return &etcdserverpb.DeleteRangeResponse{Header: header, Deleted: result.GetCount(), PrevKvs: keyValues(result.GetKvs())}
+	return &etcdserverpb.DeleteRangeResponse{
+		Header: header, Deleted: result.GetCount(), PrevKvs: lists.Map(result.GetKvs(), keyValue),
+	}
 }
 
-func txnResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.TxnRequest, result *pb.TxnResult) *etcdserverpb.TxnResponse {
+func txnResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.TxnRequest,
+	result *pb.TxnResult) *etcdserverpb.TxnResponse {
 	branch := r.GetFailure()
 	if result.GetSucceeded() {
 		branch = r.GetSuccess()
@@ -64,24 +63,31 @@ func txnResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.TxnRequest
 	return &etcdserverpb.TxnResponse{Header: header, Succeeded: result.GetSucceeded(), Responses: responses}
 }
 
-// opResponse has a header of the revision alone; that of a nested transaction is empty.
+// opResponse builds an op's response. Its header has only the revision, or is empty for a nested transaction.
 func opResponse(op *etcdserverpb.RequestOp, result *pb.OpResult) *etcdserverpb.ResponseOp {
-	header, response := &etcdserverpb.ResponseHeader{Revision: result.GetRevision()}, &etcdserverpb.ResponseOp{}
+	header := &etcdserverpb.ResponseHeader{Revision: result.GetRevision()}
+	response := &etcdserverpb.ResponseOp{}
 	switch op := op.GetRequest().(type) {
 	case *etcdserverpb.RequestOp_RequestRange:
-		response.Response = &etcdserverpb.ResponseOp_ResponseRange{ResponseRange: rangeResponse(header, op.RequestRange, result)}
+		response.Response = &etcdserverpb.ResponseOp_ResponseRange{
+			ResponseRange: rangeResponse(header, op.RequestRange, result),
+		}
 	case *etcdserverpb.RequestOp_RequestPut:
 		response.Response = &etcdserverpb.ResponseOp_ResponsePut{ResponsePut: putResponse(header, result)}
 	case *etcdserverpb.RequestOp_RequestDeleteRange:
-		response.Response = &etcdserverpb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: deleteResponse(header, result)}
+		response.Response = &etcdserverpb.ResponseOp_ResponseDeleteRange{
+			ResponseDeleteRange: deleteResponse(header, result),
+		}
 	case *etcdserverpb.RequestOp_RequestTxn:
 		header.Revision = 0
-		response.Response = &etcdserverpb.ResponseOp_ResponseTxn{ResponseTxn: txnResponse(header, op.RequestTxn, result.GetTxn())}
+		response.Response = &etcdserverpb.ResponseOp_ResponseTxn{
+			ResponseTxn: txnResponse(header, op.RequestTxn, result.GetTxn()),
+		}
 	}
 	return response
 }
 
-// partsOf cuts messages into runs of at most limit bytes, or of one message.
+// partsOf splits messages into batches of at most limit bytes. A larger message gets a batch of its own.
 func partsOf[M proto.Message](messages []M, limit int) iter.Seq[[]M] {
 	const framing = 8
 	return func(yield func([]M) bool) {

@@ -96,7 +96,7 @@ func TestIntendedDifferencesOfReads(t *testing.T) {
 	assert.EqualValues(t, 4, memberStatus(t, c.Server(0)).GetKeys(), "a failed transaction deleted keys")
 
 	_, err = etcdserverpb.NewKVClient(client.ActiveConnection()).Txn(ctx, &etcdserverpb.TxnRequest{Compare: []*etcdserverpb.Compare{{Key: []byte("a"), Result: 9}}})
-	assert.ErrorContains(t, err, "9 is no known compare result")
+	assert.ErrorContains(t, err, "9 is not a known compare result")
 }
 
 func TestAMissingLeaseIsReportedBeforeAMissingKey(t *testing.T) {

@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// minLeaseSeconds is what etcd grants at least, with its default election timeout.
+	// minLeaseSeconds is etcd's minimum TTL with its default election timeout.
 	minLeaseSeconds = 2
-	// maxRenewalsInFlight bounds one stream. Beyond it, the stream is not read.
+	// maxRenewalsInFlight is the limit for one stream. At the limit, the stream is not read (backpressure).
 	maxRenewalsInFlight = 2048
 )
 
@@ -25,11 +25,11 @@ type leaseService struct {
 	*frontend
 }
 
-// grantedSeconds rounds up: a native lease may be shorter than a second, and a
-// TTL of zero would say that it is gone.
+// grantedSeconds rounds up, because a native lease may be shorter than a second and a TTL of zero means expired.
 func grantedSeconds(lease *pb.Lease) int64 { return (lease.GetTtlMs() + 999) / 1000 }
 
-func (s *leaseService) LeaseGrant(ctx context.Context, r *etcdserverpb.LeaseGrantRequest) (*etcdserverpb.LeaseGrantResponse, error) {
+func (s *leaseService) LeaseGrant(ctx context.Context,
+	r *etcdserverpb.LeaseGrantRequest) (*etcdserverpb.LeaseGrantResponse, error) {
 	if r.GetTTL() > request.MaxLeaseTTLMillis/1000 {
 		return nil, rpctypes.ErrGRPCLeaseTTLTooLarge
 	}
@@ -37,10 +37,13 @@ func (s *leaseService) LeaseGrant(ctx context.Context, r *etcdserverpb.LeaseGran
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.LeaseGrantResponse{Header: s.header(resp.GetRevision()), ID: resp.GetLease().GetId(), TTL: grantedSeconds(resp.GetLease())}, nil
+	return &etcdserverpb.LeaseGrantResponse{
+		Header: s.header(resp.GetRevision()), ID: resp.GetLease().GetId(), TTL: grantedSeconds(resp.GetLease()),
+	}, nil
 }
 
-func (s *leaseService) LeaseRevoke(ctx context.Context, r *etcdserverpb.LeaseRevokeRequest) (*etcdserverpb.LeaseRevokeResponse, error) {
+func (s *leaseService) LeaseRevoke(ctx context.Context,
+	r *etcdserverpb.LeaseRevokeRequest) (*etcdserverpb.LeaseRevokeResponse, error) {
 	resp, err := s.call(ctx, ops.Revoke(r.GetID()))
 	if err != nil {
 		return nil, err
@@ -48,8 +51,11 @@ func (s *leaseService) LeaseRevoke(ctx context.Context, r *etcdserverpb.LeaseRev
 	return &etcdserverpb.LeaseRevokeResponse{Header: s.header(resp.GetRevision())}, nil
 }
 
-func (s *leaseService) LeaseTimeToLive(ctx context.Context, r *etcdserverpb.LeaseTimeToLiveRequest) (*etcdserverpb.LeaseTimeToLiveResponse, error) {
-	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_LeaseGet{LeaseGet: &pb.LeaseGet{Id: r.GetID(), Keys: r.GetKeys()}}})
+func (s *leaseService) LeaseTimeToLive(ctx context.Context,
+	r *etcdserverpb.LeaseTimeToLiveRequest) (*etcdserverpb.LeaseTimeToLiveResponse, error) {
+	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_LeaseGet{
+		LeaseGet: &pb.LeaseGet{Id: r.GetID(), Keys: r.GetKeys()},
+	}})
 	if errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
 		header, err := s.localHeader(ctx)
 		return &etcdserverpb.LeaseTimeToLiveResponse{Header: header, ID: r.GetID(), TTL: -1}, err
@@ -60,12 +66,13 @@ func (s *leaseService) LeaseTimeToLive(ctx context.Context, r *etcdserverpb.Leas
 	lease := resp.GetLease()
 	return &etcdserverpb.LeaseTimeToLiveResponse{
 		Header: s.header(resp.GetRevision()), ID: r.GetID(), GrantedTTL: grantedSeconds(lease), Keys: lease.GetKeys(),
-		// Some time has always passed since cluster time last moved.
+		// Round down an exact number of seconds too: some time has passed since cluster time last advanced.
 		TTL: max(lease.GetRemainingMs()-1, 0) / 1000,
 	}, nil
 }
 
-func (s *leaseService) LeaseLeases(ctx context.Context, _ *etcdserverpb.LeaseLeasesRequest) (*etcdserverpb.LeaseLeasesResponse, error) {
+func (s *leaseService) LeaseLeases(ctx context.Context,
+	_ *etcdserverpb.LeaseLeasesRequest) (*etcdserverpb.LeaseLeasesResponse, error) {
 	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_ListLeases{ListLeases: &pb.ListLeases{}}})
 	if err != nil {
 		return nil, err
@@ -98,7 +105,8 @@ func (s *leaseService) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveSe
 	})
 }
 
-func (s *leaseService) startRenewals(ctx context.Context, stream etcdserverpb.Lease_LeaseKeepAliveServer, renewals chan<- *renewal) error {
+func (s *leaseService) startRenewals(ctx context.Context, stream etcdserverpb.Lease_LeaseKeepAliveServer,
+	renewals chan<- *renewal) error {
 	for {
 		r, err := stream.Recv()
 		if err != nil {
@@ -135,5 +143,7 @@ func (s *leaseService) renew(ctx context.Context, id int64) (*etcdserverpb.Lease
 		header, err := s.localHeader(ctx)
 		return &etcdserverpb.LeaseKeepAliveResponse{Header: header, ID: id}, err
 	}
-	return &etcdserverpb.LeaseKeepAliveResponse{Header: s.header(resp.GetRevision()), ID: id, TTL: grantedSeconds(resp.GetLease())}, err
+	return &etcdserverpb.LeaseKeepAliveResponse{
+		Header: s.header(resp.GetRevision()), ID: id, TTL: grantedSeconds(resp.GetLease()),
+	}, err
 }

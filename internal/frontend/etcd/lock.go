@@ -15,7 +15,7 @@ type lockService struct {
 }
 
 func (s *lockService) Lock(ctx context.Context, r *recipepb.LockRequest) (*recipepb.LockResponse, error) {
-	own, revision, err := s.reachFront(ctx, r, r.GetName(), nil, r.GetLease())
+	own, revision, err := s.acquire(ctx, r, r.GetName(), nil, r.GetLease())
 	switch {
 	case err != nil:
 		return nil, err

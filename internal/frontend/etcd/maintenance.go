@@ -15,7 +15,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Clients choose features by these, so they name the etcd that muster stands in for.
+// Clients enable features by these versions, so they are those of the etcd release that muster emulates.
 const (
 	ServerVersion  = "3.7.4"
 	clusterVersion = "3.7.0"
@@ -26,7 +26,8 @@ type maintenanceService struct {
 	*frontend
 }
 
-func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusRequest) (*etcdserverpb.StatusResponse, error) {
+func (s *maintenanceService) Status(ctx context.Context,
+	_ *etcdserverpb.StatusRequest) (*etcdserverpb.StatusResponse, error) {
 	resp, err := s.call(ctx, ops.Status(&pb.GetStatus{}))
 	if err != nil {
 		return nil, err
@@ -35,8 +36,9 @@ func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusR
 	size := status.GetUsedBytes()
 	answer := &etcdserverpb.StatusResponse{
 		Header: s.header(status.GetRevision()), Version: ServerVersion, StorageVersion: clusterVersion,
-		DbSize: size, DbSizeInUse: size, DbSizeQuota: status.GetQuotaBytes(), DowngradeInfo: &etcdserverpb.DowngradeInfo{},
-		RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(), RaftAppliedIndex: status.GetAppliedIndex(),
+		DbSize: size, DbSizeInUse: size, DbSizeQuota: status.GetQuotaBytes(),
+		DowngradeInfo: &etcdserverpb.DowngradeInfo{}, RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(),
+		RaftAppliedIndex: status.GetAppliedIndex(),
 	}
 	answer.IsLearner = s.proxyID == 0 && ops.FindMember(status.GetMembers(), status.GetMemberId()).GetLearner()
 	if status.GetLeaderId() == 0 {
@@ -54,31 +56,38 @@ func (s *maintenanceService) Status(ctx context.Context, _ *etcdserverpb.StatusR
 }
 
 // Defragment has nothing to do: keys live in memory, and the log is deleted by whole files.
-func (s *maintenanceService) Defragment(ctx context.Context, _ *etcdserverpb.DefragmentRequest) (*etcdserverpb.DefragmentResponse, error) {
+func (s *maintenanceService) Defragment(ctx context.Context,
+	_ *etcdserverpb.DefragmentRequest) (*etcdserverpb.DefragmentResponse, error) {
 	return &etcdserverpb.DefragmentResponse{}, s.require(ctx, auth.Root)
 }
 
 // Hash covers the member's whole state, so it is equal on members at the same log index.
-func (s *maintenanceService) Hash(ctx context.Context, _ *etcdserverpb.HashRequest) (*etcdserverpb.HashResponse, error) {
+func (s *maintenanceService) Hash(ctx context.Context,
+	_ *etcdserverpb.HashRequest) (*etcdserverpb.HashResponse, error) {
 	resp, err := s.call(ctx, ops.Status(&pb.GetStatus{Hash: true}))
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.HashResponse{Header: s.header(resp.GetRevision()), Hash: uint32(resp.GetStatus().GetStateHash())}, nil
+	return &etcdserverpb.HashResponse{
+		Header: s.header(resp.GetRevision()), Hash: uint32(resp.GetStatus().GetStateHash()),
+	}, nil
 }
 
 // HashKV covers the member's keys as they were at a revision.
-func (s *maintenanceService) HashKV(ctx context.Context, r *etcdserverpb.HashKVRequest) (*etcdserverpb.HashKVResponse, error) {
+func (s *maintenanceService) HashKV(ctx context.Context,
+	r *etcdserverpb.HashKVRequest) (*etcdserverpb.HashKVResponse, error) {
 	if err := s.require(ctx, auth.Root); err != nil {
 		return nil, err
 	}
-	digest, all := xxhash.New(), &pb.RangeOp{End: []byte(keyrange.ToEnd), Revision: max(r.GetRevision(), 0)}
+	digest := xxhash.New()
+	all := &pb.RangeOp{End: []byte(keyrange.ToEnd), Revision: max(r.GetRevision(), 0)}
 	var numbers []byte
 	summary, err := s.scan(ctx, all, true, func(page []*pb.KeyValue) error {
 		for _, kv := range page {
 			numbers = numbers[:0]
 			for _, n := range [...]int64{
-				int64(len(kv.GetKey())), int64(len(kv.GetValue())), kv.GetCreateRevision(), kv.GetModRevision(), kv.GetVersion(), kv.GetLease(),
+				int64(len(kv.GetKey())), int64(len(kv.GetValue())), kv.GetCreateRevision(), kv.GetModRevision(),
+				kv.GetVersion(), kv.GetLease(),
 			} {
 				numbers = binary.AppendVarint(numbers, n)
 			}

@@ -14,17 +14,22 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-func (s *clusterService) MemberAdd(ctx context.Context, r *etcdserverpb.MemberAddRequest) (*etcdserverpb.MemberAddResponse, error) {
+func (s *clusterService) MemberAdd(ctx context.Context,
+	r *etcdserverpb.MemberAddRequest) (*etcdserverpb.MemberAddResponse, error) {
 	change := ops.NewMember("", r.GetPeerURLs(), r.GetIsLearner())
 	members, err := s.changeMembers(ctx, change)
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.MemberAddResponse{Header: s.header(0), Member: etcdMember(ops.FindMember(members, change.GetId())), Members: lists.Map(members, etcdMember)}, nil
+	return &etcdserverpb.MemberAddResponse{
+		Header: s.header(0), Member: etcdMember(ops.FindMember(members, change.GetId())),
+		Members: lists.Map(members, etcdMember),
+	}, nil
 }
 
-func (s *clusterService) MemberRemove(ctx context.Context, r *etcdserverpb.MemberRemoveRequest) (*etcdserverpb.MemberRemoveResponse, error) {
-	// Natively, a change that is in effect succeeds. etcd refuses it.
+func (s *clusterService) MemberRemove(ctx context.Context,
+	r *etcdserverpb.MemberRemoveRequest) (*etcdserverpb.MemberRemoveResponse, error) {
+	// muster's own API accepts the removal of an unknown member, but etcd rejects it.
 	member, err := s.member(ctx, r.GetID())
 	if err != nil {
 		return nil, err
@@ -33,12 +38,16 @@ func (s *clusterService) MemberRemove(ctx context.Context, r *etcdserverpb.Membe
 	return &etcdserverpb.MemberRemoveResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
-func (s *clusterService) MemberUpdate(ctx context.Context, r *etcdserverpb.MemberUpdateRequest) (*etcdserverpb.MemberUpdateResponse, error) {
-	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_UPDATE, Id: r.GetID(), PeerUrls: r.GetPeerURLs()})
+func (s *clusterService) MemberUpdate(ctx context.Context,
+	r *etcdserverpb.MemberUpdateRequest) (*etcdserverpb.MemberUpdateResponse, error) {
+	members, err := s.changeMembers(ctx, &pb.MemberChange{
+		Kind: pb.MemberChange_KIND_UPDATE, Id: r.GetID(), PeerUrls: r.GetPeerURLs(),
+	})
 	return &etcdserverpb.MemberUpdateResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
-func (s *clusterService) MemberPromote(ctx context.Context, r *etcdserverpb.MemberPromoteRequest) (*etcdserverpb.MemberPromoteResponse, error) {
+func (s *clusterService) MemberPromote(ctx context.Context,
+	r *etcdserverpb.MemberPromoteRequest) (*etcdserverpb.MemberPromoteResponse, error) {
 	member, err := s.member(ctx, r.GetID())
 	if err != nil {
 		return nil, err
@@ -50,7 +59,8 @@ func (s *clusterService) MemberPromote(ctx context.Context, r *etcdserverpb.Memb
 	return &etcdserverpb.MemberPromoteResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
-func (s *maintenanceService) MoveLeader(ctx context.Context, r *etcdserverpb.MoveLeaderRequest) (*etcdserverpb.MoveLeaderResponse, error) {
+func (s *maintenanceService) MoveLeader(ctx context.Context,
+	r *etcdserverpb.MoveLeaderRequest) (*etcdserverpb.MoveLeaderResponse, error) {
 	_, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_MOVE_LEADER, Id: r.GetTargetID()})
 	return &etcdserverpb.MoveLeaderResponse{Header: s.header(0)}, err
 }
@@ -85,10 +95,11 @@ func (f *frontend) changeMembers(ctx context.Context, change *pb.MemberChange) (
 	return resp.GetMembers().GetMembers(), memberStatus(change, err)
 }
 
-// memberStatus is toStatus for codes that mean something of their own here.
+// memberStatus is toStatus for membership changes, where some codes have a more specific etcd error.
 func memberStatus(change *pb.MemberChange, err error) error {
 	switch code := pb.AsError(err).GetCode(); {
-	case change.GetKind() == pb.MemberChange_KIND_MOVE_LEADER && (code == pb.Code_CODE_NOT_FOUND || code == pb.Code_CODE_INVALID):
+	case change.GetKind() == pb.MemberChange_KIND_MOVE_LEADER &&
+		(code == pb.Code_CODE_NOT_FOUND || code == pb.Code_CODE_INVALID):
 		return rpctypes.ErrGRPCBadLeaderTransferee
 	case code == pb.Code_CODE_NOT_FOUND:
 		return rpctypes.ErrGRPCMemberNotFound
@@ -107,5 +118,8 @@ func memberStatus(change *pb.MemberChange, err error) error {
 }
 
 func etcdMember(m *pb.Member) *etcdserverpb.Member {
-	return &etcdserverpb.Member{ID: m.GetId(), Name: m.GetName(), PeerURLs: m.GetPeerUrls(), ClientURLs: m.GetClientUrls(), IsLearner: m.GetLearner()}
+	return &etcdserverpb.Member{
+		ID: m.GetId(), Name: m.GetName(), PeerURLs: m.GetPeerUrls(), ClientURLs: m.GetClientUrls(),
+		IsLearner: m.GetLearner(),
+	}
 }

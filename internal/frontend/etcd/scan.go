@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// A page is asked for in keys, so its size follows from the page before.
+	// A page's limit is a number of keys, which is estimated from the size of the previous page.
 	pageBytes     = 4 << 20
 	firstPageKeys = 32
 	maxPageKeys   = 16 << 10
@@ -19,11 +19,13 @@ const (
 	rangePartBytes = 1 << 20
 )
 
-// scan visits a range in key order, all at one revision. It returns what a
-// single read would have, less the keys.
-func (f *frontend) scan(ctx context.Context, whole *pb.RangeOp, serializable bool, visit func([]*pb.KeyValue) error) (*pb.OpResult, error) {
+// scan visits a range in key order, page by page, all at one revision. It returns the result that a single read would
+// give, without the keys.
+func (f *frontend) scan(ctx context.Context, whole *pb.RangeOp, serializable bool,
+	visit func([]*pb.KeyValue) error) (*pb.OpResult, error) {
 	var summary *pb.OpResult
-	read, pageKeys, seen := proto.CloneOf(whole), int64(firstPageKeys), int64(0)
+	read := proto.CloneOf(whole)
+	pageKeys, seen := int64(firstPageKeys), int64(0)
 	for {
 		if read.Limit = pageKeys; whole.GetLimit() > 0 {
 			read.Limit = min(pageKeys, whole.GetLimit()-seen)

@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	// noWatcher is the id of a refusal, and of progress for the whole stream.
+	// noWatcher is the watch id in a rejection, and in a progress response for the whole stream.
 	noWatcher = -1
-	// maxQueuedSteps bounds a stream's unanswered requests. Beyond it, the stream is not read.
+	// maxQueuedSteps limits a stream's unanswered requests. At the limit, the stream is not read (backpressure).
 	maxQueuedSteps = 1024
 	// maxStreamWatchers bounds the ids in use on one stream.
 	maxStreamWatchers = 1 << 20
@@ -29,22 +29,20 @@ type watchService struct {
 	*frontend
 }
 
-// watchStream carries many watchers, each with a goroutine and a backend watch.
-// Nothing queues events: a watcher takes its next response from the backend only
-// when it has sent the last, so a client that stops reading costs one response
-// for each of its watchers.
+// watchStream carries many watchers, each with a goroutine and a backend watch. Events are never queued: a watcher
+// takes its next response from the backend only after sending the previous one, so a client that stops reading costs
+// one response for each of its watchers.
 type watchStream struct {
 	*frontend
 	ctx  context.Context
 	end  func(error)
 	conn etcdserverpb.Watch_WatchServer
-	// steps run in the order of the requests, since that is how clients tell
-	// which "created" is whose.
+	// steps run in request order, because clients match "created" responses to their requests by order.
 	steps          chan func()
 	progressWanted wake.Signal
 	startProgress  sync.Once
 
-	// mu is held while sending. It guards all below, and the watchers' state.
+	// mu is held while sending. It guards the fields below, and the watchers' state.
 	mu sync.Mutex
 	// watchers has the ids in use, and live the watchers whose events the client expects.
 	watchers map[int64]*watcher
@@ -52,9 +50,9 @@ type watchStream struct {
 	nextID   int64
 	// latest is the highest revision that the backend has reported.
 	latest int64
-	// ceiling, unless zero, is a revision that nothing sent may pass; see reportProgress.
+	// While ceiling is non-zero, no event after that revision may be sent. See reportProgress.
 	ceiling int64
-	// advanced is signalled when a watcher moves on or ends, and lifted when the ceiling goes.
+	// advanced is signalled when a watcher makes progress or ends, and lifted when the ceiling is removed.
 	advanced, lifted sync.Cond
 }
 
@@ -97,8 +95,7 @@ func (s *watchStream) receive() {
 	}
 }
 
-// create places a watcher at once, beside any others that are being placed, and
-// announces it in its turn.
+// create opens a watcher immediately, concurrently with others, but sends its "created" response in request order.
 func (s *watchStream) create(r *etcdserverpb.WatchCreateRequest) {
 	w, reason := s.admit(r)
 	if w == nil {
@@ -113,7 +110,7 @@ func (s *watchStream) create(r *etcdserverpb.WatchCreateRequest) {
 	}
 }
 
-// admit gives a watcher its id, or says why there is to be none.
+// admit assigns a new watcher its id, or returns the reason for rejecting it.
 func (s *watchStream) admit(r *etcdserverpb.WatchCreateRequest) (_ *watcher, reason string) {
 	if len(r.GetKey()) == 0 {
 		r.Key = []byte{0}
@@ -145,7 +142,7 @@ func (s *watchStream) refuse(reason string) {
 	s.reply(&etcdserverpb.WatchResponse{WatchId: noWatcher, Created: true, Canceled: true, CancelReason: reason})
 }
 
-// cancel waits for no other watcher, unless this one has yet to be announced.
+// cancel does not wait for other watchers, unless this watcher's "created" response has not been sent yet.
 func (s *watchStream) cancel(id int64) {
 	s.mu.Lock()
 	w := s.watchers[id]
@@ -166,7 +163,7 @@ func (s *watchStream) cancel(id int64) {
 	}
 }
 
-// reply sends an answer that belongs to no revision, with the store's in its header.
+// reply sends a response that has no revision of its own, with the store's revision in its header.
 func (s *watchStream) reply(response *etcdserverpb.WatchResponse) {
 	revision, err := s.localRevision(s.ctx)
 	if err != nil {
@@ -178,7 +175,7 @@ func (s *watchStream) reply(response *etcdserverpb.WatchResponse) {
 	s.send(revision, response)
 }
 
-// send needs s.mu.
+// send requires s.mu to be held.
 func (s *watchStream) send(revision int64, response *etcdserverpb.WatchResponse) {
 	if s.ctx.Err() != nil {
 		return

@@ -8,10 +8,10 @@ import (
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
-// progressRetry is the pause before a backend whose report fell short is asked again.
+// progressRetry is the delay before asking again after a progress report that was not recent enough.
 const progressRetry = 20 * time.Millisecond
 
-// answerProgress gives one answer to all the requests that came while it was busy.
+// answerProgress answers progress requests. All those that arrive while it is busy share the next answer.
 func (s *watchStream) answerProgress() {
 	for s.progressWanted.Wait(s.ctx) {
 		revision, err := s.localRevision(s.ctx)
@@ -23,12 +23,11 @@ func (s *watchStream) answerProgress() {
 	}
 }
 
-// reportProgress names one revision, this or a later one, for all watchers.
+// reportProgress sends one progress response for all watchers, at the given revision or a later one.
 //
-// The client resumes every watcher from it. So none may be short of it, which
-// would lose events, or past it, which would repeat them. Watchers move on their
-// own, and under load are never level by chance. First they all catch up, holding
-// nobody back; then, for a moment, the foremost wait for the rest.
+// The client resumes every watcher from that revision. So no watcher may be behind it, which would lose events, or
+// ahead of it, which would repeat them. Watchers advance independently, and under load are never at the same revision
+// by chance. So first all catch up, without holding any back; then, briefly, those ahead wait for the rest.
 func (s *watchStream) reportProgress(revision int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -49,8 +48,8 @@ func (s *watchStream) reportProgress(revision int64) {
 	s.lifted.Broadcast()
 }
 
-// awaitWatchers returns once those that are live now have reached a revision or
-// finished, as they all do when the stream ends.
+// awaitWatchers returns once every currently live watcher has reached a revision or finished. All watchers finish when
+// the stream ends.
 func (s *watchStream) awaitWatchers(revision int64) {
 	watchers := slices.Collect(maps.Keys(s.live))
 	for _, w := range watchers {

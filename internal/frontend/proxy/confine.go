@@ -10,9 +10,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// confinement keeps callers within a prefix, whoever they are and whether or not
-// access control is on. The client below it already scopes keys and watches. Every
-// other kind of request concerns the whole cluster, and is refused unless listed here.
+// confinement keeps all callers within a prefix, whether or not access control is on. The underlying client already
+// scopes keys and watches. Other requests concern the whole cluster, and are rejected unless Do lists them.
 type confinement struct {
 	backend.Backend
 	prefix string
@@ -20,7 +19,7 @@ type confinement struct {
 	cluster backend.Backend
 }
 
-// confine returns store as it is if the proxy has no prefix.
+// confine wraps store in a confinement, if the proxy has a prefix.
 func (cfg Config) confine(store backend.Backend) backend.Backend {
 	if cfg.Store.Prefix() == "" {
 		return store
@@ -89,7 +88,7 @@ func denied(prefix, format string, args ...any) error {
 		"permission denied: this proxy serves only the prefix %q, and "+format, append([]any{prefix}, args...)...)
 }
 
-// status keeps what a client needs to tell whether the store can serve it.
+// status returns only the fields that a client needs to tell whether the store can serve it.
 func (c confinement) status(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	resp, err := c.Backend.Do(ctx, req)
 	if err != nil {
@@ -106,7 +105,7 @@ func (c confinement) status(ctx context.Context, req *pb.Request) (*pb.Response,
 	}}, nil
 }
 
-// useJobs limits even root to the teams that it was granted by name.
+// useJobs runs a job request as a confined caller, which limits even root to the teams that it was granted by name.
 func (c confinement) useJobs(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	if err := checkJobsHaveOwners(ctx, c.Backend, c.prefix); err != nil {
 		return nil, err
@@ -116,8 +115,8 @@ func (c confinement) useJobs(ctx context.Context, req *pb.Request) (*pb.Response
 	return c.Backend.Do(ctx, req)
 }
 
-// checkJobsHaveOwners refuses jobs while access control is off. They lie below no
-// prefix, so only a permission can say that a team's jobs are the caller's.
+// checkJobsHaveOwners rejects job requests while access control is off. Jobs are not under any prefix, so only a
+// permission can show that a team's jobs belong to the caller.
 func checkJobsHaveOwners(ctx context.Context, store backend.Backend, prefix string) error {
 	enabled, err := auth.Enabled(ctx, store)
 	if err == nil && !enabled {

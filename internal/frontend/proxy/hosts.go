@@ -7,10 +7,12 @@ import (
 	"github.com/muster/muster/internal/security/auth"
 )
 
-// hosts says by which names plain HTTP may reach the proxy.
+// hosts returns the host names by which plain HTTP may reach the proxy.
 func (cfg Config) hosts() clientport.Hosts {
 	return clientport.Hosts{
 		Names: append([]string{cfg.RPCAddr, cfg.MetricsAddr}, cfg.HostWhitelist...), Lends: cfg.LendIdentity,
-		AccessControlled: clientport.Remember(func(ctx context.Context) (bool, error) { return auth.Enabled(ctx, cfg.Store) }),
+		AccessControlled: clientport.Remember(func(ctx context.Context) (bool, error) {
+			return auth.Enabled(ctx, cfg.Store)
+		}),
 	}
 }

@@ -18,9 +18,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// The cluster does not record a lease's prefix, and a proxy must not need to remember
-// it. A key that said so would raise the revision and show in ranges and watches.
-// So a lease belongs to a prefix in one of three ways:
+// The cluster does not record a lease's prefix, and a proxy must stay stateless. Recording the prefix in a key would
+// raise the revision and show up in ranges and watches. So a lease belongs to a prefix in one of three ways:
 //
 //   - The proxy chose its id, whose upper half is the prefix's tag.
 //   - The client chose its id, and it has a marker: a second lease, whose id is a hash
@@ -29,8 +28,8 @@ import (
 
 const (
 	serialMask = 1<<32 - 1
-	// markerMillis is what a marker's TTL has beyond whole seconds. Callers are
-	// granted only whole seconds, so none can forge a marker.
+	// A marker's TTL is whole seconds plus markerMillis. Callers are granted only whole seconds, so they cannot forge a
+	// marker.
 	markerMillis = 1
 )
 
@@ -39,7 +38,8 @@ func hashID(format string, args ...any) int64 {
 	return int64(binary.BigEndian.Uint64(sum[:]) & math.MaxInt64)
 }
 
-// tag is also an id that the proxy never chooses. Its top bit keeps it clear of small ids.
+// tag returns the upper half of the prefix's lease ids. The proxy never uses the tag itself as an id. Bit 62 is set to
+// keep it away from small ids.
 func (c confinement) tag() int64 { return hashID("tag %s", c.prefix)&^serialMask | 1<<62 }
 
 func (c confinement) tagged(id int64) bool { return id&^serialMask == c.tag() }
@@ -54,8 +54,8 @@ func leaseNotFound(id int64) error {
 
 func isGone(err error) bool { return backend.HasCode(err, pb.Code_CODE_LEASE_NOT_FOUND) }
 
-// inNameOf gives a request of the proxy's own making the credential of the caller's.
-func inNameOf(caller, req *pb.Request) *pb.Request {
+// withCredentialOf copies the caller's credential to a request that the proxy created.
+func withCredentialOf(caller, req *pb.Request) *pb.Request {
 	req.Credential = caller.GetCredential()
 	return req
 }
@@ -69,7 +69,7 @@ func (c confinement) checkLease(ctx context.Context, req *pb.Request, id int64) 
 	if c.tagged(id) {
 		return false, nil
 	}
-	resp, err := c.Backend.Do(ctx, inNameOf(req, lookUp(&pb.LeaseGet{Id: c.markerID(id)})))
+	resp, err := c.Backend.Do(ctx, withCredentialOf(req, lookUp(&pb.LeaseGet{Id: c.markerID(id)})))
 	if err == nil && isMarker(resp.GetLease()) || err != nil && !isGone(err) {
 		return err == nil, err
 	}
@@ -77,23 +77,26 @@ func (c confinement) checkLease(ctx context.Context, req *pb.Request, id int64) 
 	if c.cluster != nil {
 		store = c.cluster
 	}
-	if resp, err = store.Do(ctx, inNameOf(req, lookUp(&pb.LeaseGet{Id: id, Keys: c.cluster != nil}))); err != nil {
+	resp, err = store.Do(ctx, withCredentialOf(req, lookUp(&pb.LeaseGet{Id: id, Keys: c.cluster != nil})))
+	if err != nil {
 		return false, err
 	}
 	outside := func(key []byte) bool { return !bytes.HasPrefix(key, []byte(c.prefix+"/")) }
 	if keys := resp.GetLease().GetKeys(); len(keys) == 0 || slices.ContainsFunc(keys, outside) {
-		return false, denied(c.prefix, "lease %d is another's", id)
+		return false, denied(c.prefix, "lease %d does not belong to it", id)
 	}
 	return false, nil
 }
 
 func (c confinement) grant(ctx context.Context, req *pb.Request) (*pb.Response, error) {
-	id, ttl := req.GetLeaseGrant().GetId(), (req.GetLeaseGrant().GetTtlMs()+999)/1000*1000
+	id := req.GetLeaseGrant().GetId()
+	ttl := (req.GetLeaseGrant().GetTtlMs() + 999) / 1000 * 1000
 	grant := func(id, ttl int64) (*pb.Response, error) {
-		return c.Backend.Do(ctx, inNameOf(req, ops.Grant(&pb.LeaseGrant{Id: id, TtlMs: ttl})))
+		return c.Backend.Do(ctx, withCredentialOf(req, ops.Grant(&pb.LeaseGrant{Id: id, TtlMs: ttl})))
 	}
 	for id == 0 {
-		if resp, err := grant(c.tag()+1+rand.Int64N(serialMask), ttl); !backend.HasCode(err, pb.Code_CODE_LEASE_EXISTS) {
+		resp, err := grant(c.tag()+1+rand.Int64N(serialMask), ttl)
+		if !backend.HasCode(err, pb.Code_CODE_LEASE_EXISTS) {
 			return resp, err
 		}
 	}
@@ -103,19 +106,19 @@ func (c confinement) grant(ctx context.Context, req *pb.Request) (*pb.Response, 
 	}
 	markerTTL := min(ttl, request.MaxLeaseTTLMillis-1000) + markerMillis
 	if _, err = grant(c.markerID(id), markerTTL); backend.HasCode(err, pb.Code_CODE_LEASE_EXISTS) {
-		// It has outlasted an earlier lease of this id, and would expire at the wrong time.
-		_, _ = c.Backend.Do(ctx, inNameOf(req, ops.Revoke(c.markerID(id))))
+		// The marker is left over from an earlier lease with this id, and would expire at the wrong time.
+		_, _ = c.Backend.Do(ctx, withCredentialOf(req, ops.Revoke(c.markerID(id))))
 		_, err = grant(c.markerID(id), markerTTL)
 	}
 	if err != nil {
-		_, _ = c.Backend.Do(ctx, inNameOf(req, ops.Revoke(id))) // or else it expires
+		_, _ = c.Backend.Do(ctx, withCredentialOf(req, ops.Revoke(id))) // if this fails, the lease expires
 		return nil, err
 	}
 	return resp, nil
 }
 
-// renew takes the marker second, and revoke takes it first. So a caller that gives up
-// halfway is left with no marker for an id that someone else could take.
+// renew handles the marker after the lease, and revoke handles it before. So a caller that gives up halfway never
+// leaves a marker for an id that someone else could be granted.
 func (c confinement) renew(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	id := req.GetLeaseRenew().GetId()
 	marked, err := c.checkLease(ctx, req, id)
@@ -124,7 +127,7 @@ func (c confinement) renew(ctx context.Context, req *pb.Request) (*pb.Response, 
 	}
 	resp, err := c.Backend.Do(ctx, req)
 	if err == nil && marked {
-		if _, err := c.Backend.Do(ctx, inNameOf(req, ops.Renew(c.markerID(id)))); err != nil && !isGone(err) {
+		if _, err := c.Backend.Do(ctx, withCredentialOf(req, ops.Renew(c.markerID(id)))); err != nil && !isGone(err) {
 			return nil, err
 		}
 	}
@@ -138,7 +141,7 @@ func (c confinement) revoke(ctx context.Context, req *pb.Request) (*pb.Response,
 		return nil, err
 	}
 	if marked {
-		if _, err := c.Backend.Do(ctx, inNameOf(req, ops.Revoke(c.markerID(id)))); err != nil && !isGone(err) {
+		if _, err := c.Backend.Do(ctx, withCredentialOf(req, ops.Revoke(c.markerID(id)))); err != nil && !isGone(err) {
 			return nil, err
 		}
 	}
@@ -155,13 +158,14 @@ func (c confinement) getLease(ctx context.Context, req *pb.Request) (*pb.Respons
 	return c.Backend.Do(ctx, req)
 }
 
-// listLeases lists those that were granted through the prefix.
+// listLeases lists the leases that were granted through the prefix.
 func (c confinement) listLeases(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	resp, err := c.Backend.Do(ctx, req)
 	if err != nil {
 		return nil, err
 	}
-	markers, own := map[int64]bool{}, &pb.LeaseList{}
+	markers := map[int64]bool{}
+	own := &pb.LeaseList{}
 	for _, lease := range resp.GetLeases().GetLeases() {
 		if isMarker(lease) {
 			markers[lease.GetId()] = true
@@ -175,10 +179,10 @@ func (c confinement) listLeases(ctx context.Context, req *pb.Request) (*pb.Respo
 	return &pb.Response{Revision: resp.GetRevision(), Leases: own}, nil
 }
 
-// checkAttachments refuses a transaction that would attach a key to another's lease.
+// checkAttachments rejects a transaction that would attach a key to a lease outside the prefix.
 //
-// A lease that does not exist is an error only if its branch runs. Someone could grant
-// it before then, so the request that is returned names the tag in its place.
+// A missing lease is an error only if its branch runs, but someone could grant that lease before then. So the returned
+// request refers to the tag instead, which is never granted.
 func (c confinement) checkAttachments(ctx context.Context, req *pb.Request) (*pb.Request, error) {
 	checked, missing := map[int64]bool{0: true}, map[int64]bool{}
 	for _, put := range putsIn(req.GetTxn()) {

@@ -10,8 +10,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// userGuard is the members' rule for a machine's other users: while access control is off,
-// they run no code. The members cannot apply it here, since they see only the proxy's user.
+// userGuard applies the members' rule that, while access control is off, other OS users of this machine may not run
+// code. The members cannot apply it here, since they see only the proxy's user.
 type userGuard struct {
 	backend.Backend
 	cluster backend.Backend
@@ -43,5 +43,7 @@ func (g userGuard) Start(ctx context.Context, req *pb.Request) func() (*pb.Respo
 }
 
 func (g userGuard) check(ctx context.Context, req *pb.Request) *pb.Error {
-	return clientport.CheckJobs(ctx, req, "proxy", func(ctx context.Context) (bool, error) { return auth.Enabled(ctx, g.cluster) })
+	return clientport.CheckJobs(ctx, req, "proxy", func(ctx context.Context) (bool, error) {
+		return auth.Enabled(ctx, g.cluster)
+	})
 }

@@ -6,16 +6,15 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// arrivals merges the ranks that reach a barrier while an earlier add to its
-// key is under way into one add. Each is told the count after them all, as if
-// it had come last.
+// arrivals batches barrier arrivals. Ranks that arrive while an add to the barrier's key is in flight share the next
+// add. Each gets the count after the whole batch, as if it had arrived last.
 type arrivals struct {
 	mu     sync.Mutex
-	latest map[string]*crowd
+	latest map[string]*arrivalBatch
 }
 
-type crowd struct {
-	// Once closed is set, under the lock, ranks no longer changes.
+type arrivalBatch struct {
+	// ranks stops changing once closed is set. Both are guarded by arrivals.mu.
 	ranks  int64
 	closed bool
 
@@ -34,9 +33,9 @@ func (a *arrivals) count(key []byte, write func(*pb.Request) (*pb.Response, erro
 		<-ahead.done
 		return ahead.response, ahead.err
 	}
-	c := &crowd{ranks: 1, closed: ahead == nil, done: make(chan struct{})}
+	c := &arrivalBatch{ranks: 1, closed: ahead == nil, done: make(chan struct{})}
 	if a.latest == nil {
-		a.latest = map[string]*crowd{}
+		a.latest = map[string]*arrivalBatch{}
 	}
 	a.latest[string(key)] = c
 	a.mu.Unlock()

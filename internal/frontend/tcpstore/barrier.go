@@ -9,13 +9,16 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// barrier counts the arrival, once, and then waits for the count. The arrival
-// is a write like any other, so cancelling the wait does not take it back.
+// barrier counts the arrival exactly once, and then waits for the count to reach the barrier's size. The arrival is an
+// ordinary write, so cancelling the wait does not undo it.
 func (c *conn) barrier(cmd *command) error {
-	key, size := cmd.keys[0], cmd.number
+	key := cmd.keys[0]
+	size := cmd.number
 	commit, err := c.takeTurn(cmd, cmd.size, func() (*pb.Response, error) {
 		s := c.server
-		return s.arrivals.count(key, func(add *pb.Request) (*pb.Response, error) { return s.Store.Start(s.writing, add)() })
+		return s.arrivals.count(key, func(add *pb.Request) (*pb.Response, error) {
+			return s.Store.Start(s.writing, add)()
+		})
 	})
 	if err != nil {
 		return err
@@ -43,8 +46,8 @@ func (c *conn) barrier(cmd *command) error {
 	return nil
 }
 
-// barriers lets the ranks of one host share their wait in the backend, where
-// each arrival has to be checked against every wait on its key.
+// barriers lets the ranks of one host share one wait in the backend, where each arrival has to be checked against every
+// wait on its key.
 type barriers struct {
 	server *Server
 
@@ -74,7 +77,7 @@ func (b *barriers) await(ctx context.Context, key string, size int64, waiter str
 			b.leave(w)
 			return ctx.Err()
 		}
-		// An opening before the arrival belongs to an earlier use of the key.
+		// If the barrier opened before this arrival, that was an earlier use of the key.
 		if w.err != nil || w.reached >= arrival {
 			return w.err
 		}
@@ -91,7 +94,9 @@ func (b *barriers) join(key string, size int64, waiter string, arrival int64) *c
 		}
 	}
 	ctx, cancel := context.WithCancel(b.server.serving)
-	w := &countWatch{key: key, waiter: waiter, size: size, since: arrival, ranks: 1, cancel: cancel, done: make(chan struct{})}
+	w := &countWatch{
+		key: key, waiter: waiter, size: size, since: arrival, ranks: 1, cancel: cancel, done: make(chan struct{}),
+	}
 	b.watches[key] = append(b.watches[key], w)
 	b.server.goroutines.Go(func() {
 		resp, err := b.server.Store.Do(ctx, ops.Wait(&pb.Wait{
@@ -112,8 +117,8 @@ func (b *barriers) leave(w *countWatch) {
 	}
 }
 
-// release frees this server's ranks whatever size they gave, as PyTorch's does
-// when an arrival reaches its own. It also spares them a trip to the cluster.
+// release wakes this server's waiting ranks whatever size they gave, as PyTorch's server does when an arrival reaches
+// the size that it gave. This also saves them a round trip to the cluster.
 func (b *barriers) release(key string, revision int64) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -124,7 +129,7 @@ func (b *barriers) release(key string, revision int64) {
 	}
 }
 
-// finish needs mu. Only the first call for a watch counts.
+// finish requires b.mu to be held. Only the first call for a watch has any effect.
 func (b *barriers) finish(w *countWatch, reached int64, err error) {
 	i := slices.Index(b.watches[w.key], w)
 	if i < 0 {
@@ -133,7 +138,8 @@ func (b *barriers) finish(w *countWatch, reached int64, err error) {
 	if b.watches[w.key] = slices.Delete(b.watches[w.key], i, i+1); len(b.watches[w.key]) == 0 {
 		delete(b.watches, w.key)
 	}
-	w.reached, w.err = reached, err
+	w.reached = reached
+	w.err = err
 	w.cancel()
 	close(w.done)
 }

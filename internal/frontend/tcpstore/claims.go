@@ -17,29 +17,28 @@ import (
 )
 
 const (
-	// claimTTL is how long the claims of a dead server keep items from others. It is
-	// cluster time, so an outage does not use it up, and it outlasts a failover.
+	// claimTTL is how long a dead server's claims keep items reserved. It is in cluster time, so it does not run out
+	// during an outage or a failover.
 	claimTTL = 10 * time.Second
 	// claimLeaseReuse is how long new claims share a lease. None is ever renewed.
 	claimLeaseReuse = 2 * time.Second
-	// maxClaimPause bounds the pause between looks at a queue whose items are all claimed.
+	// maxClaimPause limits the delay between polls of a queue whose items are all claimed.
 	maxClaimPause = 100 * time.Millisecond
-	// plainWaitLapses is how many claims must go unused, with no pop between, to show that
-	// a queue's waiters do not mean to pop. A few may only be consumers that have stalled, as
-	// PyTorch's do for seconds between a timeout and its CANCEL_WAIT where reverse DNS is slow.
+	// After plainWaitLapses claims in a row expire without a pop, the queue's waiters are assumed to be only waiting,
+	// not popping. A few unused claims may just be stalled consumers: where reverse DNS is slow, PyTorch stalls for
+	// seconds between a timeout and its CANCEL_WAIT.
 	plainWaitLapses = 8
 )
 
-// claims reserves the items of queues, among all the servers of a namespace.
+// claims reserves queue items, across all the servers of a namespace.
 //
-// PyTorch's blocking pop is a WAIT and then a QUEUE_POP, and only the WAIT can time
-// out. So a waiter may be woken only if an item will be there for it. Popping the
-// item beforehand would lose it with a waiter or server that dies. A claim is
-// instead a leased key, and a queue has no more valid claims than items.
+// PyTorch's blocking pop is a WAIT followed by a QUEUE_POP, and only the WAIT can time out. So a waiter may be woken
+// only if an item will be there for it. Popping the item in advance would lose it if the waiter or the server died.
+// Instead, a claim is a leased key, and a queue never has more valid claims than items.
 type claims struct {
 	server *Server
 
-	// granting guards the lease. It is held across a call, so waiting for it must be cancellable.
+	// granting guards the lease. It is a semaphore because it is held across a call, so waiting must be cancellable.
 	granting  *semaphore.Weighted
 	lease     int64
 	grantedAt time.Time
@@ -53,23 +52,25 @@ func claimsOn(queue []byte) (key, end []byte) {
 	return key, keyrange.End(key)
 }
 
-// lapsesOn returns the key whose version counts a queue's unused claims since its last pop.
+// lapsesOn returns the key whose version counts the claims that expired unused since the queue's last pop.
 func lapsesOn(queue []byte) []byte {
 	return fmt.Appendf(nil, "%slapses/%x", reservedKeys, sha256.Sum256(queue))
 }
 
-// errUnclaimed says that a queue has items, but that the caller is to go on without a claim.
+// errUnclaimed means that a queue has items, but the caller must continue without a claim.
 var errUnclaimed = errors.New("every item is claimed")
 
-// acquire claims an item, and returns the claim's key; nil if the queue is empty. While every
-// item is claimed a patient caller waits, since any of those claims may be given up. That ends
-// with errUnclaimed if nobody pops.
-func (cs *claims) acquire(ctx context.Context, queue []byte, patient bool) (claim []byte, err error) {
+// acquire claims an item and returns the claim's key, or nil if the queue is empty. If every item is claimed, it
+// returns errUnclaimed. With wait, it first waits for a claim to be released, for as long as someone is popping.
+func (cs *claims) acquire(ctx context.Context, queue []byte, wait bool) (claim []byte, err error) {
 	var lapses int64
 	key, end := claimsOn(queue)
 	// count returns the queue's length and claims once the steps have run.
 	count := func(steps ...*pb.Op) (items, claimed int64, err error) {
-		counts := []*pb.Op{ops.QueueLength(queue), ops.Range(&pb.RangeOp{Key: key, End: end, CountOnly: true}), ops.Get(lapsesOn(queue))}
+		counts := []*pb.Op{
+			ops.QueueLength(queue), ops.Range(&pb.RangeOp{Key: key, End: end, CountOnly: true}),
+			ops.Get(lapsesOn(queue)),
+		}
 		resp, err := cs.server.Store.Do(ctx, ops.Batch(append(steps, counts...)...))
 		if err != nil {
 			return 0, 0, err
@@ -93,12 +94,12 @@ func (cs *claims) acquire(ctx context.Context, queue []byte, patient bool) (clai
 				return claim, nil
 			}
 			cs.releaseLater(claim)
-			// The lease is gone if this server was cut off for a while. The next one is new.
+			// The lease is gone if this server was disconnected for a while. The next attempt grants a new one.
 			if err != nil && pb.AsError(err).GetCode() != pb.Code_CODE_LEASE_NOT_FOUND {
 				return nil, err
 			}
 		}
-		if claimed >= items && (!patient || items > 0 && lapses >= plainWaitLapses) {
+		if claimed >= items && (!wait || items > 0 && lapses >= plainWaitLapses) {
 			return nil, errUnclaimed
 		}
 		if !wake.After(ctx, wake.Backoff(attempt, maxClaimPause)) {
@@ -117,24 +118,26 @@ func (cs *claims) currentLease(ctx context.Context) (int64, error) {
 		if err != nil {
 			return 0, err
 		}
-		cs.lease, cs.grantedAt = resp.GetLease().GetId(), now
+		cs.lease = resp.GetLease().GetId()
+		cs.grantedAt = now
 	}
 	return cs.lease, nil
 }
 
-// release gives a claim up. If that fails, the claim goes with its lease.
+// release deletes a claim. If that fails, the claim expires with its lease.
 func (cs *claims) release(claim []byte) {
 	ctx, cancel := context.WithTimeout(cs.server.writing, claimTTL)
 	defer cancel()
 	_, _ = cs.server.Store.Do(ctx, ops.Batch(ops.Delete(claim)))
 }
 
-// lapse releases a claim whose client has stayed silent, and counts it.
+// lapse releases a claim whose client never popped, and counts it.
 func (cs *claims) lapse(queue, claim []byte) {
 	ctx, cancel := context.WithTimeout(cs.server.writing, claimTTL)
 	defer cancel()
 	if lease, err := cs.currentLease(ctx); err == nil {
-		_, _ = cs.server.Store.Do(ctx, ops.Batch(ops.Put(lapsesOn(queue), nil, lease))) // or the next lapse is counted
+		// If this fails, the lapse is not counted.
+		_, _ = cs.server.Store.Do(ctx, ops.Batch(ops.Put(lapsesOn(queue), nil, lease)))
 	}
 	cs.release(claim)
 }

@@ -21,31 +21,29 @@ const (
 	readBufferBytes = 1 << 10
 	// greetingTimeout is how long a new connection has to send VALIDATE.
 	greetingTimeout = 30 * time.Second
-	// silence is how long a socket must stay empty before Shutdown closes it.
-	silence = 100 * time.Millisecond
-	// holdTimeout bounds how long a command is held behind a parked wait.
-	// Meanwhile neither a cancel nor the client's departure can be seen.
+	// drainIdleTime is how long a socket must be idle before Shutdown closes it.
+	drainIdleTime = 100 * time.Millisecond
+	// holdTimeout limits how long a command may wait behind a parked wait. During that time the server can see neither
+	// a cancel nor a disconnect.
 	holdTimeout = time.Minute
 )
 
-// conn is one client. A single goroutine reads its commands and runs them in
-// order, handing off only what must not stop it from seeing a CANCEL_WAIT:
-// writes that have no reply, and the wait itself.
+// conn is one client. A single goroutine, the reader, reads its commands and runs them in order. So that it can always
+// see a CANCEL_WAIT, it hands two things to other goroutines: writes that have no reply, and waits.
 //
-// The socket needs no lock. A parked wait may write to it, and the reader does
-// so only after that wait has ended.
+// The socket needs no lock. A parked wait may write to it, and the reader does so only after that wait has ended.
 type conn struct {
 	server *Server
 	socket net.Conn
 	waiter string
 
-	// These two are the reader's alone.
+	// Only the reader uses these two.
 	lastWrite writeTurn
 	parked    *parkedWait
-	// held is set by a parked wait, and is the reader's once that has ended.
+	// held is set by a parked wait. The reader may use it once that wait has ended.
 	held *heldClaim
 
-	// openBatch is the batch that further unanswered writes may join, if any.
+	// openBatch is the batch that further writes without a reply may join, if any.
 	batchMu   sync.Mutex
 	openBatch *batch
 
@@ -59,7 +57,10 @@ type parkedWait struct {
 }
 
 func newConn(s *Server, socket net.Conn) *conn {
-	c := &conn{server: s, socket: socket, waiter: s.Waiter, lastWrite: noWrite, writeBudget: semaphore.NewWeighted(writeBudgetBytes)}
+	c := &conn{
+		server: s, socket: socket, waiter: s.Waiter, lastWrite: noWrite,
+		writeBudget: semaphore.NewWeighted(writeBudgetBytes),
+	}
 	local, _ := socket.LocalAddr().(*net.TCPAddr)
 	if peer, ok := socket.RemoteAddr().(*net.TCPAddr); ok && !peer.IP.IsLoopback() && !peer.IP.Equal(local.IP) {
 		c.waiter = peer.IP.String()
@@ -97,8 +98,8 @@ func (c *conn) runCommands() error {
 	}
 }
 
-// Read reads the socket. During Shutdown it goes on until the socket falls
-// silent, since a rank's last writes may still lie there after it has exited.
+// Read reads the socket. During Shutdown it continues until the socket is idle, since a rank's last writes may still be
+// buffered there after the rank has exited.
 func (c *conn) Read(p []byte) (int, error) {
 	if !c.server.stopping() {
 		n, err := c.socket.Read(p)
@@ -106,15 +107,15 @@ func (c *conn) Read(p []byte) (int, error) {
 			return n, err
 		}
 	}
-	c.expectSilence()
+	c.setDrainDeadline()
 	return c.socket.Read(p)
 }
 
-func (c *conn) expectSilence() { _ = c.socket.SetDeadline(time.Now().Add(silence)) }
+func (c *conn) setDrainDeadline() { _ = c.socket.SetDeadline(time.Now().Add(drainIdleTime)) }
 
 func (c *conn) close() { _ = c.socket.Close() }
 
-// end closes the connection, and logs why unless it was someone's wish.
+// end closes the connection, and logs the reason unless the client or the server closed it deliberately.
 func (c *conn) end(why error) {
 	departed := errors.Is(why, io.EOF) || errors.Is(why, syscall.ECONNRESET) || errors.Is(why, syscall.EPIPE)
 	if !departed && !errors.Is(why, net.ErrClosed) && !c.server.stopping() {
@@ -125,14 +126,13 @@ func (c *conn) end(why error) {
 
 func (c *conn) run(cmd *command) error {
 	if cmd.op == opCancelWait {
-		// Every other reply tells the client that its earlier writes have
-		// committed. This one it reports as a timeout, which promises nothing,
-		// so it is sent even while they are stalled. The next reply waits for them.
+		// Every other reply tells the client that its earlier writes have committed. The client reports this reply as a
+		// timeout, which promises nothing, so it is sent even while writes are stalled.
 		c.cancelWait()
 		c.releaseClaim()
 		return replyCancelled.writeTo(c.socket)
 	}
-	if err := c.outlastWait(); err != nil {
+	if err := c.awaitParked(); err != nil {
 		return err
 	}
 	if cmd.op == opQueuePop && !c.server.stopping() {
@@ -165,11 +165,11 @@ func (c *conn) run(cmd *command) error {
 	return answer.writeTo(c.socket)
 }
 
-// park answers cmd in the background, once the earlier writes have committed
-// and until has returned.
+// park replies to cmd in the background, once earlier writes have committed and the until function has returned.
 func (c *conn) park(cmd *command, until func(context.Context) error) {
 	ctx, cancel := context.WithCancel(c.server.serving)
-	parked, earlier := &parkedWait{cancel: cancel, ended: make(chan struct{})}, c.lastWrite
+	parked := &parkedWait{cancel: cancel, ended: make(chan struct{})}
+	earlier := c.lastWrite
 	c.parked = parked
 	go func() {
 		defer close(parked.ended)
@@ -196,9 +196,8 @@ func (c *conn) cancelWait() {
 	}
 }
 
-// outlastWait keeps replies in order for a client that sends a command before
-// its wait is answered. PyTorch's never does.
-func (c *conn) outlastWait() error {
+// awaitParked keeps replies in order if a client sends a command before its wait is answered. PyTorch never does.
+func (c *conn) awaitParked() error {
 	if c.parked == nil {
 		return nil
 	}

@@ -106,14 +106,14 @@ func (c *command) String() string {
 	}
 }
 
-// readGreeting returns io.EOF if the peer left without sending anything.
+// readGreeting returns io.EOF if the peer disconnected without sending anything.
 func readGreeting(in *bufio.Reader) error {
 	got := make([]byte, len(greeting))
 	if _, err := io.ReadFull(in, got); err != nil {
 		return err
 	}
 	if string(got) != greeting {
-		return fmt.Errorf("it began with %q, so it is no TCPStore client of PyTorch 2.3 or later", got)
+		return fmt.Errorf("it began with %q, so it is not a TCPStore client of PyTorch 2.3 or later", got)
 	}
 	return nil
 }
@@ -125,7 +125,7 @@ func readCommand(in *bufio.Reader) (*command, error) {
 		return nil, err
 	}
 	if int(op) >= len(layouts) {
-		return nil, fmt.Errorf("%d is no known TCPStore operation", op)
+		return nil, fmt.Errorf("%d is not a known TCPStore operation", op)
 	}
 	d := decoder{in: in, command: &command{op: opcode(op)}}
 	for _, f := range layouts[op].fields {
@@ -203,8 +203,7 @@ func (d *decoder) uint64() uint64 {
 	return n
 }
 
-// bytes takes a short string's length on trust. For a long one, memory grows
-// only as the bytes arrive.
+// bytes reads n bytes. It allocates a short string at once, but grows a long one only as its bytes arrive.
 func (d *decoder) bytes(n int) (s []byte) {
 	switch {
 	case d.err != nil:

@@ -119,7 +119,7 @@ func TestClaimedLengthsAllocateNothing(t *testing.T) {
 		{wire(opSet, "k", maxValueBytes, []byte("only this")), "unexpected EOF"},
 		{wire(opMultiSet, maxKeys, "k", "v"), "unexpected EOF"},
 		{wire(opValidate, []byte("1234")), "wrong magic number"},
-		{[]byte{19}, "19 is no known TCPStore operation"},
+		{[]byte{19}, "19 is not a known TCPStore operation"},
 	} {
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)

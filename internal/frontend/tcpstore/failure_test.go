@@ -103,7 +103,7 @@ func TestBadInputClosesOnlyItsOwnConnection(t *testing.T) {
 
 	require.NoError(t, p.connect().Close())
 	p.connect().send([]byte("GET / HTTP/1.1\r\n\r\n")).expectClosed()
-	p.waitLog(`it began with \"GET /\", so it is no TCPStore client of PyTorch 2.3 or later`)
+	p.waitLog(`it began with \"GET /\", so it is not a TCPStore client of PyTorch 2.3 or later`)
 	p.raw().send(opSet, "/kept", "v", opSet, "/k", 1<<60).expectClosed()
 	p.waitLog("over the limit of 8388608")
 	require.NoError(t, p.raw().send(opMultiSet, 2, "/half", "v", "/k").Close())

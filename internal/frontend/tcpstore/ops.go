@@ -14,8 +14,8 @@ import (
 // transaction. The rest of a request's limit is room for their encoding.
 const atomicSetBytes = request.MaxBytes - 4<<20
 
-// reservedKeys begins the keys that the server keeps for itself in a namespace. They
-// sort after all of PyTorch's, which are "init/" or begin with "/".
+// reservedKeys is the prefix of the server's own keys in a namespace. They sort after all of PyTorch's keys, which are
+// "init/" or begin with "/".
 const reservedKeys = "~muster/"
 
 // unansweredWrites translates a write that has no reply.
@@ -31,7 +31,8 @@ func unansweredWrites(cmd *command) []*pb.Request {
 	for i, key := range cmd.keys {
 		size := len(key) + len(cmd.values[i])
 		if i == 0 || size > room {
-			parts, room = append(parts, ops.Batch()), atomicSetBytes
+			parts = append(parts, ops.Batch())
+			room = atomicSetBytes
 		}
 		room -= size
 		last := parts[len(parts)-1].GetTxn()
@@ -78,9 +79,8 @@ func (c *conn) answer(cmd *command) (reply, error) {
 	}
 }
 
-// read runs req once the connection's earlier writes have committed. It must be
-// linearizable: a GET that saw older state than the WAIT before it would be
-// answered with nothing, which the client takes for the value.
+// read runs req once the connection's earlier writes have committed. It must be linearizable: if a GET saw older state
+// than the WAIT before it, the client would take the empty reply as the value.
 func (c *conn) read(req *pb.Request) (*pb.Response, error) {
 	if err := c.flush(c.server.serving, c.lastWrite); err != nil {
 		return nil, err
@@ -90,7 +90,8 @@ func (c *conn) read(req *pb.Request) (*pb.Response, error) {
 
 // get fetches each key once, so that repeating one cannot multiply its value.
 func (c *conn) get(keys [][]byte) (reply, error) {
-	txn, position := &pb.Txn{}, map[string]int{}
+	txn := &pb.Txn{}
+	position := map[string]int{}
 	for _, key := range keys {
 		if _, seen := position[string(key)]; !seen {
 			position[string(key)] = len(txn.Success)
@@ -109,7 +110,8 @@ func (c *conn) get(keys [][]byte) (reply, error) {
 }
 
 func (c *conn) check(keys [][]byte) (reply, error) {
-	txn, present := &pb.Txn{}, &pb.Compare_Present{Present: true}
+	txn := &pb.Txn{}
+	present := &pb.Compare_Present{Present: true}
 	for _, key := range keys {
 		txn.Compares = append(txn.Compares, &pb.Compare{Key: key, Target: present})
 	}
@@ -120,9 +122,8 @@ func (c *conn) check(keys [][]byte) (reply, error) {
 	return replyReady, err
 }
 
-// compareSet compares here and swaps by revision. torchrun's agents all race to
-// replace one large value; this way the losers write nothing to the log, and
-// the winner only what is new.
+// compareSet compares the value locally, and then swaps if the revision is unchanged. torchrun's agents all race to
+// replace one large value. This way the losers write nothing to the log, and the winner writes only the new value.
 func (c *conn) compareSet(cmd *command) (reply, error) {
 	key, expected, desired := cmd.keys[0], cmd.values[0], cmd.values[1]
 	for {

@@ -15,21 +15,22 @@ import (
 // pop sends it at once, but a plain wait on a queue looks the same and sends none.
 const claimHold = 2 * time.Second
 
-// heldClaim is the claim of a client that has been woken. Whoever stops its timer owns it.
+// heldClaim is the claim of a client that has been woken. Whichever goroutine stops the timer owns the claim.
 type heldClaim struct {
 	queue, key []byte
 	expiry     *time.Timer
 }
 
-// claimForWaiter reports whether the client may be woken, or the queue is empty again.
+// claimForWaiter reports whether the client may be woken. It returns false if the queue is empty again.
 func (c *conn) claimForWaiter(ctx context.Context, queue []byte) (wake bool, err error) {
 	claims := c.server.claims
 	key, err := claims.acquire(ctx, queue, true)
 	if key != nil {
-		c.held = &heldClaim{queue: queue, key: key, expiry: time.AfterFunc(claimHold, func() { claims.lapse(queue, key) })}
+		expiry := time.AfterFunc(claimHold, func() { claims.lapse(queue, key) })
+		c.held = &heldClaim{queue: queue, key: key, expiry: expiry}
 	}
-	// Plain waits go on with errUnclaimed. A store that is too full for a claim must still let its queues be drained.
-	// Any other failure comes again with the pop, and is reported there.
+	// Wake the client on errors too. errUnclaimed means that this is a plain wait, and a store that is too full for a
+	// claim must still let its queues be drained. Any other error will recur in the pop, and is reported there.
 	return key != nil || err != nil, ctx.Err()
 }
 
@@ -51,8 +52,8 @@ func (c *conn) releaseClaim() {
 	c.held = nil
 }
 
-// pop answers a QUEUE_POP. If its client has gone by then, the item goes with it, as on
-// PyTorch's server: putting it back would reorder the queue.
+// pop answers a QUEUE_POP. If the client has disconnected by then, the item is lost, as on PyTorch's server: putting it
+// back would reorder the queue.
 func (c *conn) pop(cmd *command) error {
 	popped, err := c.popItem(cmd)
 	if err != nil {
@@ -64,10 +65,11 @@ func (c *conn) pop(cmd *command) error {
 	return numberReply(popped.GetCount(), popped.GetItem()).writeTo(c.socket)
 }
 
-// popItem takes no item that another client has claimed. It returns nil if there is no other.
-// Only a client that was woken for an item waits to see whether those claims are used.
+// popItem pops an item that no other client has claimed, or returns nil if there is none. Only a client that was woken
+// for an item waits to see whether the other claims are used.
 func (c *conn) popItem(cmd *command) (*pb.OpResult, error) {
-	queue, s := cmd.keys[0], c.server
+	queue := cmd.keys[0]
+	s := c.server
 	woken := c.held != nil && bytes.Equal(c.held.queue, queue)
 	for claim := c.takeClaim(queue); ; {
 		txn := &pb.Txn{Success: []*pb.Op{ops.Pop(queue), ops.Delete(lapsesOn(queue))}}

@@ -7,8 +7,7 @@ import (
 	"sync"
 )
 
-// reply is an answer: some fixed bytes, then strings, each after its length.
-// The protocol has no way to report an error.
+// reply is some fixed bytes followed by length-prefixed strings. The protocol has no way to report an error.
 type reply struct {
 	head    []byte
 	strings [][]byte

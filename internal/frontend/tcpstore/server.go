@@ -1,9 +1,8 @@
 // Package tcpstore serves PyTorch's TCPStore protocol, as torch 2.3 and later
 // speak it, from one namespace of a backend.
 //
-// PyTorch's client never reconnects and cannot be told of an error. So while the
-// cluster is away a call stalls, and a call that can never succeed closes its
-// connection, with the reason in the log.
+// PyTorch's client never reconnects and cannot receive an error. So a call blocks while the cluster is unavailable, and
+// a call that can never succeed closes its connection and logs the reason.
 package tcpstore
 
 import (
@@ -25,21 +24,19 @@ import (
 const (
 	acceptPause     = 20 * time.Millisecond
 	acceptLogPeriod = 10 * time.Second
-	// spareFiles are left for the rest of the process. With none it could not
-	// connect to another member, and the clients it has would stall for good.
+	// spareFiles file descriptors are left for the rest of the process. Without them it could not connect to another
+	// member, and the existing clients would block forever.
 	spareFiles = 64
 )
 
 // Config says what a Server serves.
 type Config struct {
-	// Store is already confined to the namespace, and should hold calls for as
-	// long as the cluster is away.
+	// Store must already be confined to the namespace, and should hold calls while the cluster is unavailable.
 	Store backend.Backend
-	// Logger may be nil, and so may Meter, which is told of the writes.
+	// Logger and Meter are optional. Meter records the writes.
 	Logger hclog.Logger
 	Meter  *metering.Meter
-	// Waiter names this host in the waits of its own clients. Those of a remote
-	// client carry that client's address.
+	// Waiter is the name shown for the waits of local clients. A remote client's waits show its address.
 	Waiter string
 	// Gate, if set, must admit every client on another host.
 	Gate Gate
@@ -54,7 +51,7 @@ type Server struct {
 	claims   *claims
 	signals  signals
 
-	// Shutdown ends serving at once, and writing when its own context ends.
+	// Shutdown cancels serving immediately, and cancels writing when Shutdown's own context ends.
 	serving, writing         context.Context
 	stopServing, stopWriting context.CancelFunc
 	goroutines               sync.WaitGroup
@@ -79,13 +76,12 @@ func Serve(l net.Listener, cfg Config) *Server {
 	return s
 }
 
-// Shutdown stops accepting, closes the connections, and finishes the writes that
-// clients had sent, those not yet read from their sockets included. If ctx ends
-// first, the error says how many may be lost. Close the store only afterwards.
+// Shutdown stops accepting, closes the connections, and finishes the writes that clients have sent, including those not
+// yet read from their sockets. If ctx ends first, the error says how many may be lost. Close the store only afterwards.
 func (s *Server) Shutdown(ctx context.Context) error {
 	s.stopServing()
 	_ = s.listener.Close()
-	s.eachConn((*conn).expectSilence)
+	s.eachConn((*conn).setDrainDeadline)
 
 	abandoned := make(chan int64, 1)
 	keep := context.AfterFunc(ctx, func() {
@@ -97,7 +93,9 @@ func (s *Server) Shutdown(ctx context.Context) error {
 	s.stopWriting()
 	if !keep() {
 		if n := <-abandoned; n > 0 {
-			return fmt.Errorf("the cluster had yet to confirm %d of the TCPStore clients' writes, which may be lost: %w", n, ctx.Err())
+			return fmt.Errorf(
+				"the cluster had yet to confirm %d of the TCPStore clients' writes, which may be lost: %w",
+				n, ctx.Err())
 		}
 	}
 	return nil
@@ -124,8 +122,7 @@ func (s *Server) connCount() uint64 {
 	return uint64(len(s.conns))
 }
 
-// accept outlasts every error but the listener's end. Meanwhile new clients
-// queue in the kernel.
+// accept retries after every error until the listener closes. Meanwhile new clients wait in the kernel's backlog.
 func (s *Server) accept() {
 	var files syscall.Rlimit
 	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) // fails only for an unknown resource
@@ -146,7 +143,9 @@ func (s *Server) accept() {
 		if time.Since(lastLogged) >= acceptLogPeriod {
 			lastLogged = time.Now()
 			if errors.Is(err, syscall.EMFILE) {
-				s.Logger.Error("out of file descriptors, so new TCPStore clients must wait: raise the open-file limit (ulimit -n, or LimitNOFILE under systemd)",
+				s.Logger.Error(
+					"out of file descriptors, so new TCPStore clients must wait: "+
+						"raise the open-file limit (ulimit -n, or LimitNOFILE under systemd)",
 					"limit", files.Cur, "clients", s.connCount())
 			} else {
 				s.Logger.Error("cannot accept TCPStore clients; still trying", "error", err)

@@ -19,18 +19,17 @@ const (
 	maxSignals = 1 << 14
 )
 
-// isSignal reports whether NCCL's background threads poll a key. The heartbeat monitor
-// polls exception_dump, once called timeout_dump. With TORCH_NCCL_PROPAGATE_ERROR, the
-// watchdog of each process group polls remote_error:GROUP.
+// isSignal reports whether a key is one that NCCL's background threads poll. The heartbeat monitor polls
+// exception_dump, formerly timeout_dump. With TORCH_NCCL_PROPAGATE_ERROR, each process group's watchdog polls
+// remote_error:GROUP.
 func isSignal(key []byte) bool {
 	name := key[bytes.LastIndexByte(key, '/')+1:]
 	return string(name) == "exception_dump" || string(name) == "timeout_dump" ||
 		bytes.HasPrefix(name, []byte("remote_error:"))
 }
 
-// signals answers those polls from watches. A poll holds the lock of the rank's one
-// store client, so if it stalled with the cluster, the watchdog could neither report
-// a hung collective nor go on to abort it.
+// signals answers those polls from a cache that watches keep current. A poll holds the lock of the rank's only store
+// client, so if it blocked during a cluster outage, the watchdog could neither report a hung collective nor abort it.
 type signals struct {
 	server *Server
 
@@ -38,7 +37,7 @@ type signals struct {
 	byKey map[string]*signal
 }
 
-// signal is the latest that the server knows of one key.
+// signal is the cached value of one key.
 type signal struct {
 	// loaded ends when the key has first been read, or firstReadTimeout has passed.
 	loaded context.Context
@@ -47,8 +46,8 @@ type signal struct {
 	value    []byte
 	present  bool
 	revision int64
-	// unconfirmed is the latest SET through this server, until it has ended. It counts
-	// at once, so the server's ranks hear of each other's failures without the cluster.
+	// unconfirmed is the latest SET through this server, while it is in flight. It is visible immediately, so this
+	// server's ranks learn of each other's failures even without the cluster.
 	unconfirmed *command
 }
 
@@ -75,7 +74,7 @@ func (ss *signals) answer(cmd *command) (_ reply, ok bool) {
 	return replyReady, present
 }
 
-// sending notes a write that is about to be sent. It must be followed by sent.
+// sending records a write that is about to be sent. The caller must call sent afterwards.
 func (ss *signals) sending(cmd *command) {
 	if cmd.op != opSet {
 		return
@@ -87,7 +86,7 @@ func (ss *signals) sending(cmd *command) {
 	}
 }
 
-// sent notes that a write has ended. resp is nil if it failed.
+// sent records that a write has finished. resp is nil if it failed.
 func (ss *signals) sent(cmd *command, resp *pb.Response) {
 	if cmd.op != opSet {
 		return
@@ -104,14 +103,14 @@ func (ss *signals) sent(cmd *command, resp *pb.Response) {
 	}
 }
 
-// deleted notes a deletion before the watch does, so that its client sees it.
+// deleted records a deletion without waiting for the watch, so that the client reads its own write.
 func (ss *signals) deleted(key []byte, revision int64) {
 	if sig := ss.find(key, false); sig != nil {
 		sig.record(nil, false, revision)
 	}
 }
 
-// find returns the signal of a key, or nil. With start, it begins to watch one that is new.
+// find returns a key's signal, or nil. With start, it begins watching a key that has no signal yet.
 func (ss *signals) find(key []byte, start bool) *signal {
 	if !isSignal(key) {
 		return nil
@@ -140,7 +139,8 @@ func (ss *signals) follow(key []byte, sig *signal, markLoaded func()) {
 			return
 		}
 		if !logged {
-			s.Logger.Warn("the watch of a key that NCCL polls has ended; trying again", "key", string(key), "reason", err)
+			s.Logger.Warn("the watch of a key that NCCL polls has ended; trying again", "key", string(key),
+				"reason", err)
 		}
 	}
 }
@@ -167,7 +167,7 @@ func (ss *signals) watch(key []byte, sig *signal, markLoaded func()) error {
 	}
 }
 
-// record ignores news that is older than what the signal has.
+// record updates the signal, unless it already has a later revision.
 func (sig *signal) record(value []byte, present bool, revision int64) {
 	sig.mu.Lock()
 	defer sig.mu.Unlock()

@@ -10,18 +10,14 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// A connection is not read further while its unfinished writes fill this budget.
+// Backpressure: a connection is not read while its unfinished writes fill this budget.
 const (
 	writeBudgetBytes = 16 << 20
 	maxPendingWrites = 1024
 )
 
-// writeTurn is a write's place in its connection's order. It is closed when that
-// write and all before it have committed or failed.
-//
-// A turn begins only when the one before it has committed. Otherwise a value
-// could be refused, and the key that announces it be applied. The writes that
-// arrive meanwhile are sent together, as one batch.
+// A turn begins only when the previous one has committed. Otherwise a value could be rejected while the key that
+// announces it is applied. The writes that arrive meanwhile are sent together as one batch.
 type writeTurn chan struct{}
 
 // noWrite is the turn before a connection's first.
@@ -31,10 +27,10 @@ var noWrite = func() writeTurn {
 	return past
 }()
 
-// outcome waits for a write to end.
+// outcome waits for a write to finish, and returns its result.
 type outcome = func() (*pb.Response, error)
 
-// pendingWrite is a write that has been read and has not ended.
+// pendingWrite is a write that has been read from the socket but has not finished.
 type pendingWrite struct {
 	cmd   *command
 	cost  int64
@@ -66,7 +62,7 @@ func (c *conn) finish(w pendingWrite, err error) {
 	s.unfinishedWrites.Add(-1)
 }
 
-// nextTurn also closes the open batch, so that no later write can overtake the turn.
+// nextTurn starts a new turn. It closes the open batch, so that no later write can overtake the turn.
 func (c *conn) nextTurn() (previous, turn writeTurn) {
 	c.batchMu.Lock()
 	c.openBatch = nil
@@ -83,8 +79,8 @@ func (c *conn) send(req *pb.Request) (*pb.Response, error) {
 	return c.server.Store.Start(c.server.writing, req)()
 }
 
-// takeTurn gives write the connection's next turn. The caller must call commit, from
-// any goroutine; it outlives the connection. If the write fails, commit returns net.ErrClosed.
+// takeTurn gives write the connection's next turn. The caller must call commit, from any goroutine, even if the
+// connection has closed. If the write fails, commit returns net.ErrClosed.
 func (c *conn) takeTurn(cmd *command, bytes int, write outcome) (commit outcome, err error) {
 	pending, err := c.admit(cmd, bytes)
 	if err != nil {
@@ -162,8 +158,8 @@ func (c *conn) startBatch(first batchedWrite) {
 	})
 }
 
-// commitBatch sends writes as one transaction. If the cluster refuses that, each
-// half is sent in turn, so that the writes before the one at fault are applied.
+// commitBatch sends writes as one transaction. If the cluster rejects it, each half is sent separately, so that the
+// writes before the faulty one are still applied.
 func (c *conn) commitBatch(writes []batchedWrite) {
 	var steps []*pb.Op
 	for _, w := range writes {
