@@ -66,8 +66,8 @@ func drawSchedule(seed uint64) schedule {
 		size:          pick(random, 3, 3, 5),
 		latency:       pick(random, 50*time.Microsecond, 200*time.Microsecond, time.Millisecond),
 		syncTime:      pick(random, 100*time.Microsecond, time.Millisecond, 5*time.Millisecond),
-		logStore:      pick(random, disk.WAL, disk.WAL, disk.WAL, disk.Bolt),
-		snapshotCount: pick[uint64](random, 30, 100, 400),
+		logStore:      pick(random, disk.WAL, disk.WAL, disk.WAL, disk.WAL, disk.WAL, disk.Bolt),
+		snapshotCount: pick[uint64](random, 40, 120, 400),
 		period:        between(random, 200*time.Millisecond, 500*time.Millisecond),
 	}
 	s.burst = s.period / 50

@@ -5,6 +5,7 @@ import (
 	"flag"
 	"fmt"
 	"runtime"
+	"runtime/debug"
 	"runtime/pprof"
 	"sync"
 	"sync/atomic"
@@ -18,6 +19,7 @@ import (
 	"github.com/muster/muster/internal/tools/chaos/check"
 	"github.com/muster/muster/internal/tools/chaos/driver"
 	"github.com/muster/muster/internal/tools/chaos/workload"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 var (
@@ -32,6 +34,8 @@ const searchLimit = time.Minute
 func TestSchedules(t *testing.T) {
 	// A member that panics ends the test binary. The label in its stack then names the seed.
 	t.Setenv("GODEBUG", "tracebacklabels=1")
+	// A schedule keeps little, and would spend a fifth of its time collecting.
+	defer debug.SetGCPercent(debug.SetGCPercent(600))
 	began := time.Now()
 	var begun, passed, faults, calls atomic.Uint64
 	more := func(n uint64) bool {
@@ -88,7 +92,9 @@ func (s schedule) requirePass(t *testing.T) (calls int) {
 	})
 	findings := judge(t, s.cluster(), func(t *testing.T, c *simcluster.Cluster) *workload.Run {
 		load := s.run(t, c, connectAll(t, c))
-		c.Eventually("there is enough to judge", load.HasEnough)
+		over := load.Now()
+		awaitEnough(c, load)
+		t.Logf("%d calls; served again at %v, and enough to judge at %v", len(load.Samples()), over, load.Now())
 		calls = len(load.Samples())
 		return load
 	})
@@ -107,6 +113,12 @@ func (s schedule) run(t *testing.T, c *simcluster.Cluster, clients []driver.Clie
 	c.WaitHealthy()
 	require.NoError(t, load.AwaitService(c.Context()))
 	return load
+}
+
+// awaitEnough keeps the load going until every check has something to judge. If none comes, the checks say so.
+func awaitEnough(c *simcluster.Cluster, load *workload.Run) {
+	for ctx := c.Context(); !load.HasEnough() && wake.After(ctx, 500*time.Millisecond); {
+	}
 }
 
 func connectAll(t *testing.T, c *simcluster.Cluster) []driver.Client {

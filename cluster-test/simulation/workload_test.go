@@ -54,7 +54,7 @@ func TestAStoreSlowerThanAWaitIsStillJudged(t *testing.T) {
 	t.Parallel()
 	requireAllPass(t, judge(t, simcluster.Config{Size: 1}, func(t *testing.T, c *simcluster.Cluster) *workload.Run {
 		load := startLoad(t, slow{Store: c.Client(), delay: 150 * time.Millisecond})
-		c.Eventually("there is enough to judge", load.HasEnough)
+		awaitEnough(c, load)
 		return load
 	}))
 }

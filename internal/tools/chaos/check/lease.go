@@ -9,8 +9,8 @@ import (
 const (
 	// clockSlack covers cluster time's rounding to milliseconds.
 	clockSlack = 10 * time.Millisecond
-	// maxServedStep is the most that cluster time is sure to advance between two writes.
-	maxServedStep = 250 * time.Millisecond
+	// MaxServedStep is the most that cluster time is sure to advance between two writes.
+	MaxServedStep = 250 * time.Millisecond
 	// overstay is how much service a lease may outlast its TTL by: 3 s of grace
 	// after an outage, and 2 s for what elections take from cluster time.
 	overstay = 5 * time.Second
@@ -91,7 +91,7 @@ func LeasesEnd(leases []Lease) error {
 				steps := []Step{l.step("grant or renew lease %d → ok", last, false), l.step("lease %d is still alive", sighting, true)}
 				return violation(steps, "a lease of %v that %s was alive after %v of service", l.TTL, which, served.Round(time.Millisecond))
 			}
-			served += min(sighting.Called-previous.Returned, maxServedStep)
+			served += min(sighting.Called-previous.Returned, MaxServedStep)
 			previous = sighting
 		}
 		if l.Untouched && l.Gone != nil {

@@ -102,12 +102,13 @@ func Rounds(seats []Seat) error {
 			return violation([]Step{seat.step(true)}, "a node wrote with the fence of round %d after that had ended", a.GetRound())
 		}
 		for _, other := range rounds[round] {
-			switch b, steps := other.Assignment, []Step{other.step(false), seat.step(true)}; {
+			steps := func() []Step { return []Step{other.step(false), seat.step(true)} }
+			switch b := other.Assignment; {
 			case a.GetFence().Text() != b.GetFence().Text() || a.GetNodes() != b.GetNodes() || a.GetWorldSize() != b.GetWorldSize():
-				return violation(steps, "two nodes disagree on the size or fence of round %d", a.GetRound())
+				return violation(steps(), "two nodes disagree on the size or fence of round %d", a.GetRound())
 			case a.GetNodeRank() == b.GetNodeRank(),
 				a.GetFirstRank() < b.GetFirstRank()+other.Ranks && b.GetFirstRank() < a.GetFirstRank()+seat.Ranks:
-				return violation(steps, "two nodes held one rank in round %d", a.GetRound())
+				return violation(steps(), "two nodes held one rank in round %d", a.GetRound())
 			}
 		}
 		rounds[round], fences[a.GetFence().Text()] = append(rounds[round], seat), seat

@@ -51,10 +51,10 @@ func Waits(waits []Wait) error {
 	return nil
 }
 
-// timeServed sums the gaps between a client's answered calls, each up to maxServedStep. So an outage counts for little.
+// timeServed sums the gaps between a client's answered calls, each up to MaxServedStep. So an outage counts for little.
 func timeServed(previous Span, calls []Span) (served time.Duration) {
 	for _, call := range calls {
-		served += min(call.Called-previous.Returned, maxServedStep)
+		served += min(call.Called-previous.Returned, MaxServedStep)
 		previous = call
 	}
 	return served

@@ -52,6 +52,14 @@ func (r *Run) watchForStalls() *atomic.Int64 {
 	return stalled
 }
 
+// untilNextSighting has a run in bursts write as seldom as the checker allows, and all holders together.
+func (r *Run) untilNextSighting() time.Duration {
+	if r.config.Burst == 0 {
+		return sightingPause
+	}
+	return check.MaxServedStep - r.Now()%check.MaxServedStep
+}
+
 // grant returns nil if the run stops first.
 func (r *Run) grant(client driver.Client, ttl time.Duration) (*check.Lease, error) {
 	o := r.insist(r.working, callTimeout, client, ops.Grant(&pb.LeaseGrant{TtlMs: ttl.Milliseconds()}))
@@ -113,7 +121,7 @@ func (r *Run) dropLease(client driver.Client, renewals int) error {
 	write := under(leasePrefix, ops.Batch(ops.Put(fmt.Appendf(nil, "%x", lease.ID), nil, lease.ID)))
 	for alive {
 		if alive, err = r.underLease(client, lease, write, &lease.Sightings); alive {
-			wake.After(r.working, sightingPause)
+			wake.After(r.working, r.untilNextSighting())
 		}
 	}
 	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })

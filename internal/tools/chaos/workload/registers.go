@@ -30,6 +30,8 @@ const (
 	maxParked = 100 * time.Millisecond
 	// One call in so many is abandoned within milliseconds, often in mid-flight.
 	abandonOneIn = 100
+	// maxRedraws is how many more times an operation is drawn, if the one drawn has succeeded often enough.
+	maxRedraws = 6
 	// maxPause, between a caller's calls, leaves processor time for the members.
 	maxPause = 4 * time.Millisecond
 	// plannedCalls is the most that all callers make in a run's Length. Each is kept in memory.
@@ -56,7 +58,7 @@ func (r *Run) startRegisters() {
 		r.loop(func(random *rand.Rand) error {
 			r.awaitBurst()
 			c.random, c.prefix = random, r.prefix(id/teamSize, spent.Add(1))
-			op, timeout := choices[random.IntN(len(choices))], timeoutOf(c.client)
+			op, timeout := r.choose(c, choices), timeoutOf(c.client)
 			if random.IntN(abandonOneIn) == 0 {
 				timeout = upTo(random, maxPause)
 			} else if op.blocks {
@@ -80,6 +82,17 @@ func (r *Run) startRegisters() {
 	}
 }
 
+// choose favours the operations that have yet to succeed often enough for a pass.
+func (r *Run) choose(c *caller, choices []operation) operation {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	op := choices[c.random.IntN(len(choices))]
+	for redraws := 0; redraws < maxRedraws && r.succeeded[op.fullName(c.client.Protocol)] >= minOfEachKind; redraws++ {
+		op = choices[c.random.IntN(len(choices))]
+	}
+	return op
+}
+
 // perform makes one call, and adds it to the history.
 func (r *Run) perform(c *caller, op operation, timeout time.Duration) (o check.Operation) {
 	req := under(fmt.Sprintf("%06d", c.prefix), op.request(c))
@@ -89,7 +102,12 @@ func (r *Run) perform(c *caller, op operation, timeout time.Duration) (o check.O
 		o = r.callWithin(timeout, c.client, req)
 	}
 	o.Client, o.Name = c.name, op.fullName(c.client.Protocol)
-	r.record(func() { r.history.Operations = append(r.history.Operations, o) })
+	r.record(func() {
+		r.history.Operations = append(r.history.Operations, o)
+		if o.Err == nil {
+			r.succeeded[o.Name]++
+		}
+	})
 	return o
 }
 

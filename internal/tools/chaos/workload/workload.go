@@ -67,6 +67,8 @@ type Run struct {
 	history  check.History
 	samples  []Sample
 	failures []error
+	// succeeded counts the history's operations by name.
+	succeeded map[string]int
 }
 
 // Sample is the timing of one call, of any workload.
@@ -85,7 +87,7 @@ type pulse struct {
 
 // Start begins a run, which lasts until Finish or the end of ctx.
 func Start(ctx context.Context, config Config) (_ *Run, err error) {
-	r := &Run{config: config, began: time.Now()}
+	r := &Run{config: config, began: time.Now(), succeeded: map[string]int{}}
 	r.ctx, r.abort = context.WithCancel(ctx)
 	r.working, r.stop = context.WithCancel(r.ctx)
 	if config.Light {

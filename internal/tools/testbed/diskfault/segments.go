@@ -30,7 +30,8 @@ type extent struct {
 	data   []byte
 }
 
-// faultyVFS is the file system under raft-wal.
+// faultyVFS is the file system under raft-wal. Create and Delete never wait, since raft-wal calls them
+// under a mutex that its rotation contends for, which would stop the clock of a simulation.
 type faultyVFS struct {
 	types.VFS
 	disk *Disk
@@ -38,10 +39,8 @@ type faultyVFS struct {
 
 func (v faultyVFS) Create(dir, name string, size uint64) (types.WritableFile, error) {
 	d, path := v.disk, filepath.Join(dir, name)
+	d.mu.Lock()
 	defer d.mu.Unlock()
-	if err := d.enter(false); err != nil {
-		return nil, err
-	}
 	if d.full {
 		return nil, noSpace(path)
 	}
@@ -62,9 +61,10 @@ func (v faultyVFS) OpenWriter(dir, name string) (types.WritableFile, error) {
 }
 
 func (v faultyVFS) Delete(dir, name string) error {
+	v.disk.mu.Lock()
 	defer v.disk.mu.Unlock()
-	if err := v.disk.enter(true); err != nil {
-		return err
+	if wake.Closed(v.disk.halted) {
+		return nil
 	}
 	delete(v.disk.unsynced, filepath.Join(dir, name))
 	return v.VFS.Delete(dir, name)
