@@ -8,7 +8,7 @@ import (
 	"go.etcd.io/bbolt"
 )
 
-// boltLockWait bounds the wait for a file that some other tool has open.
+// boltLockWait limits the wait for a file that another tool has locked.
 const boltLockWait = time.Second
 
 func newBolt(path string) (*raftboltdb.BoltStore, error) {
@@ -29,7 +29,7 @@ func createBolt(path string) error {
 
 // openBolt opens a file that must already exist.
 func openBolt(path string) (db *raftboltdb.BoltStore, err error) {
-	err = contain(func() error {
+	err = catchPanic(func() error {
 		if err := checkBolt(path); err != nil {
 			return err
 		}

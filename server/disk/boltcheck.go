@@ -14,10 +14,9 @@ import (
 
 // checkBolt verifies the structure of a Bolt file without writing to it.
 //
-// Bolt cannot be left to find out. It makes a new database of a missing or
-// empty file. One flipped bit in a page header sends its cursors into a loop
-// that allocates without end, and its own checker runs on a goroutine where a
-// panic cannot be caught.
+// Bolt cannot be trusted to detect damage itself. It turns a missing or empty file into a new database. One flipped bit
+// in a page header sends its cursors into a loop that allocates without limit, and its own checker runs on a goroutine
+// where a panic cannot be recovered.
 func checkBolt(path string) error {
 	file, err := os.Open(path)
 	if errors.Is(err, os.ErrNotExist) {
@@ -77,7 +76,7 @@ type boltTree struct {
 	visited  []bool // by page
 }
 
-// claim notes a page's one use.
+// claim marks a page as used, and fails if it already was.
 func (t *boltTree) claim(id uint64) error {
 	if id < 2 || id >= uint64(len(t.visited)) {
 		return fmt.Errorf("it refers to page %d of %d", id, len(t.visited))
@@ -89,7 +88,7 @@ func (t *boltTree) claim(id uint64) error {
 	return nil
 }
 
-// readPage claims and returns a page, with those that continue it.
+// readPage claims and returns a page, with its overflow pages.
 func (t *boltTree) readPage(id uint64) ([]byte, error) {
 	if err := t.claim(id); err != nil {
 		return nil, err
@@ -112,8 +111,7 @@ func (t *boltTree) readPage(id uint64) ([]byte, error) {
 	return page, err
 }
 
-// checkFreeList makes sure that no page in use would be handed out again. Only
-// raft-wal's file stores the list.
+// checkFreeList verifies that no page in use is also on the free list. Only raft-wal's file stores that list.
 func (t *boltTree) checkFreeList(metaPage uint64) error {
 	order := binary.NativeEndian
 	var field [8]byte

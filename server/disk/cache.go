@@ -7,8 +7,7 @@ const (
 	cacheBytes   = 16 << 20
 )
 
-// entryCache holds the newest entries, which raft reads again to replicate and
-// apply them. Its caller does the locking.
+// entryCache holds the newest entries, which raft reads back to replicate and apply them. The caller does the locking.
 type entryCache struct {
 	ring       [cacheEntries]raft.Log
 	first, end uint64 // it holds [first, end)
@@ -25,7 +24,7 @@ func (c *entryCache) get(index uint64, entry *raft.Log) bool {
 	return true
 }
 
-// add takes the entry after the newest, or any entry if the cache is empty.
+// add appends the next entry. If the cache is empty, the entry may have any index.
 func (c *entryCache) add(entry *raft.Log) {
 	for c.first < c.end && (c.end-c.first == cacheEntries || c.bytes+entryBytes(entry) > cacheBytes) {
 		c.dropOldest()

@@ -1,5 +1,4 @@
-// Package disk is a member's data directory: who the member is, its log, its
-// term and vote, and its snapshots.
+// Package disk manages a member's data directory: its identity, its log, its term and vote, and its snapshots.
 //
 //	lock        held while a member runs
 //	identity    format version, ids, the initial cluster and the log store
@@ -9,8 +8,8 @@
 //	code/       jobs' code, which package codestore keeps
 //	unfinished  only while a restore or a recovery is under way
 //
-// Everything carries a checksum. Open reads all that raft will read as it
-// starts, because raft answers damage with a panic or by forgetting entries.
+// Everything has a checksum. Open verifies everything that raft will read at startup, because raft reacts to damage by
+// panicking or by silently dropping entries.
 package disk
 
 import (
@@ -49,19 +48,19 @@ const (
 
 var errNoDir = errors.New("no data directory was named: pass --data-dir")
 
-// Options says which directory to open, and what to make of it if it is new.
+// Options names the directory to open, and says how to initialise it if it is new.
 type Options struct {
 	Dir string
 	// LogStore is WAL or Bolt. Empty means what the directory has, or WAL if it is new.
 	LogStore string
 	// Identity is recorded only if the directory is new.
 	Identity Identity
-	// Purpose is empty for a member that is to run.
+	// Purpose is empty for normal operation.
 	Purpose Rewrite
-	// Join, if set, is asked for the identity of a directory that is new.
+	// Join, if set, is called to get the identity of a new directory.
 	Join   func() (Identity, error)
 	Logger hclog.Logger
-	// Appended, unless nil, is told how long each append to the log took, its sync included.
+	// Appended, if set, is called with the duration of each log append, including its sync.
 	Appended func(time.Duration)
 	// Faults is nil except under test.
 	Faults *Faults
@@ -69,10 +68,9 @@ type Options struct {
 
 // Store is an open data directory.
 type Store struct {
-	// Identity is as stored, which may not be what Options offered.
+	// Identity is the stored identity, which may differ from Options.Identity.
 	Identity Identity
-	// Log keeps the Data of the entries it is given and shares it with
-	// readers, so nobody may modify it.
+	// Log retains the Data of appended entries and shares it with readers, so nobody may modify it.
 	Log       raft.LogStore
 	Stable    raft.StableStore
 	Snapshots raft.SnapshotStore
@@ -109,8 +107,8 @@ func Open(opts Options) (*Store, error) {
 }
 
 func (s *Store) open(opts Options) error {
-	// Before the lock file is made, so that a refusal leaves no trace.
-	if _, err := s.admit(opts.Purpose); err != nil {
+	// Check before creating the lock file, so that a rejected directory is left untouched.
+	if _, err := s.checkUsable(opts.Purpose); err != nil {
 		return err
 	}
 	if opts.Join != nil && !exists(s.path(identityFile)) {
@@ -128,7 +126,7 @@ func (s *Store) open(opts Options) error {
 		return ErrInUse
 	}
 	// Another process may have changed the directory before the lock was ours.
-	if _, err := s.admit(opts.Purpose); err != nil {
+	if _, err := s.checkUsable(opts.Purpose); err != nil {
 		return err
 	}
 	if opts.Purpose == Restore {
@@ -146,7 +144,8 @@ func (s *Store) open(opts Options) error {
 		return err
 	}
 	if opts.LogStore != "" && opts.LogStore != stored.LogStore {
-		return fmt.Errorf("%w: it was made with --log-store=%s, not %s", ErrOtherLogStore, stored.LogStore, opts.LogStore)
+		return fmt.Errorf("%w: it was made with --log-store=%s, not %s",
+			ErrOtherLogStore, stored.LogStore, opts.LogStore)
 	}
 
 	if s.votes, err = openVotes(s.path(voteFile), s.fail); err != nil {
@@ -169,7 +168,8 @@ func (s *Store) open(opts Options) error {
 	}
 	s.Identity, s.Log, s.Stable, s.Snapshots = stored.Identity, s.log, s.votes, snapshots
 	if f := opts.Faults; f != nil {
-		s.votes.write, s.Snapshots = f.votes(s.path(voteFile), s.votes.write), faultySnapshots{snapshots, f, s.log}
+		s.votes.write = f.votes(s.path(voteFile), s.votes.write)
+		s.Snapshots = faultySnapshots{snapshots, f, s.log}
 	}
 	s.log.startMarking()
 	return nil
@@ -186,9 +186,8 @@ func (s *Store) openRawLog(kind string, faults *Faults) (rawLog, error) {
 	return faultyBoltLog{log, faults, s.path(boltLogFile)}, nil
 }
 
-// create sets up a new directory. The identity is written first, as a draft,
-// and takes its real name last. So data beside a draft is a set-up that was cut
-// short, and data with neither has lost its identity.
+// create initialises a new directory. The identity is written first under a draft name, and renamed last. So data next
+// to a draft is an interrupted initialisation, and data with neither file has lost its identity.
 func (s *Store) create(m manifest, faults *Faults) error {
 	m.Disk = cmp.Or(m.Disk, rand.Uint64()|1)
 	data := []string{voteFile, boltLogFile, walDir, snapshotDir}
@@ -248,7 +247,7 @@ func (s *Store) Close() (err error) {
 	return err
 }
 
-// fail reports err on Failed, if it is the first, and returns it.
+// fail reports err on Failed, if it is the first failure, and returns it.
 func (s *Store) fail(err error) error {
 	s.failOnce.Do(func() { s.failed <- s.explain(err) })
 	return err
@@ -258,13 +257,13 @@ func (s *Store) path(elem ...string) string {
 	return filepath.Join(s.dir, filepath.Join(elem...))
 }
 
-// exists is false only if path is certainly absent; any other trouble shows when it is opened.
+// exists returns false only if path certainly does not exist. Any other error shows up when the path is opened.
 func exists(path string) bool {
 	_, err := os.Lstat(path)
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// syncPath flushes a file, or a directory's list of names.
+// syncPath fsyncs a file or a directory.
 func syncPath(path string) error {
 	f, err := os.Open(path)
 	if err != nil {

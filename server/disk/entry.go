@@ -8,13 +8,11 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// MaxEntryBytes bounds an entry's data. raft-wal writes an entry of over
-// 64 MiB but cannot read it back.
+// MaxEntryBytes bounds an entry's data. raft-wal writes an entry of over 64 MiB but cannot read it back.
 const MaxEntryBytes = 32 << 20
 
-// A stored entry's Extensions begin with a seal, so that Data is never copied:
-// a checksum (four bytes), then the format version (one). Every future version
-// keeps both, and what the checksum covers.
+// The checksum (four bytes) and the format version (one byte) are stored as a prefix of the entry's Extensions, so that
+// Data is never copied. Every future version must keep both, and what the checksum covers.
 const (
 	entryVersion = 1
 	checksumLen  = 4
@@ -32,14 +30,14 @@ func entryChecksum(stored *raft.Log) uint32 {
 	return crc32.Update(sum, castagnoli, stored.Extensions[checksumLen:])
 }
 
-// seal returns the entry as it is stored.
+// seal returns the entry in its stored form, with the checksum and version.
 func seal(entry raft.Log, version byte) *raft.Log {
 	entry.Extensions = append([]byte{checksumLen: version}, entry.Extensions...)
 	binary.LittleEndian.PutUint32(entry.Extensions, entryChecksum(&entry))
 	return &entry
 }
 
-// unseal checks what was read for index, and makes it the entry that was given to seal.
+// unseal verifies the stored entry that was read for index, and restores it to the form that was passed to seal.
 func unseal(index uint64, stored *raft.Log) error {
 	if len(stored.Extensions) < sealLen || binary.LittleEndian.Uint32(stored.Extensions) != entryChecksum(stored) {
 		return errChecksum

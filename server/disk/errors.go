@@ -8,14 +8,15 @@ import (
 	"syscall"
 )
 
-// Why a directory is refused. Errors from Open and Failed wrap these.
+// The reasons for rejecting a directory. Errors from Open and Failed wrap these.
 var (
 	ErrInUse         = errors.New("in use by another process")
 	ErrNewerFormat   = errors.New("written by a newer muster")
 	ErrDamaged       = errors.New("damaged")
 	ErrOtherLogStore = errors.New("wrong log store")
-	ErrEtcdData      = errors.New("it holds etcd's data, which muster does not read and has not touched. To bring the data over, " +
-		"run etcd on this directory and muster on a new --data-dir, then 'muster import --from ETCD_ENDPOINTS'; see docs/migrating.md")
+	ErrEtcdData      = errors.New("it holds etcd's data, which muster does not read and has not touched. " +
+		"To bring the data over, run etcd on this directory and muster on a new --data-dir, " +
+		"then 'muster import --from ETCD_ENDPOINTS'; see docs/migrating.md")
 )
 
 var errClosed = errors.New("the data directory is closed")
@@ -24,10 +25,10 @@ func damaged(format string, args ...any) error {
 	return fmt.Errorf("%w: "+format, append([]any{ErrDamaged}, args...)...)
 }
 
-// unreadable classifies a failure to read what: it is damage, unless the
-// machine is what stands in the way.
+// unreadable classifies a read error. It counts as damage unless it comes from the environment, such as a full disk.
 func unreadable(what string, err error) error {
-	for _, obstacle := range []error{ErrInUse, ErrNewerFormat, fs.ErrPermission, syscall.EROFS, syscall.ENOSPC, syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
+	for _, obstacle := range []error{ErrInUse, ErrNewerFormat, fs.ErrPermission, syscall.EROFS, syscall.ENOSPC,
+		syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM} {
 		if errors.Is(err, obstacle) {
 			return fmt.Errorf("%s: %w", what, err)
 		}
@@ -35,7 +36,7 @@ func unreadable(what string, err error) error {
 	return damaged("%s: %w", what, err)
 }
 
-// explain names the directory and says what to do next.
+// explain adds the directory's name, and advice for the operator, to an error.
 func (s *Store) explain(err error) error {
 	advice := ""
 	switch {
@@ -53,9 +54,9 @@ func (s *Store) explain(err error) error {
 	return fmt.Errorf("data directory %s: %w%s", s.dir, err, advice)
 }
 
-// contain runs read and turns a panic into an error. Both log stores trust
-// their files: bad bytes make them panic, or fault in a memory map.
-func contain(read func() error) (err error) {
+// catchPanic runs read and turns a panic into an error. Both log stores trust their files, so corrupt bytes make them
+// panic or fault in a memory map.
+func catchPanic(read func() error) (err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if r := recover(); r != nil {

@@ -7,12 +7,12 @@ import (
 	"github.com/hashicorp/raft-wal/types"
 )
 
-// Faults are the hooks through which a test breaks a data directory. Without them, nothing is wrapped.
+// Faults are hooks with which a test injects faults into a data directory. Without them, nothing is wrapped.
 type Faults struct {
 	// Segments wraps the file system under raft-wal.
 	Segments func(types.VFS) types.VFS
-	// Intercept is called in place of each Step, which do carries out. Bolt and raft's snapshot
-	// store open their own files, so they can only be held or failed from above.
+	// Intercept wraps each Step, and calls do to perform it. Bolt and raft's snapshot store open their own files, so
+	// they can be delayed or failed only at this level.
 	Intercept func(step Step, path string, do func() error) error
 	// SegmentBytes, if set, replaces the size of new segments.
 	SegmentBytes int
@@ -67,12 +67,13 @@ func (s faultySnapshots) Create(version raft.SnapshotVersion, index, term uint64
 ) (raft.SnapshotSink, error) {
 	sink := faultySink{faults: s.faults, finish: FinishOwnSnapshot}
 	if err := s.faults.Intercept(BeginSnapshot, s.dir, func() (err error) {
-		sink.SnapshotSink, err = s.snapshotStore.Create(version, index, term, configuration, configurationIndex, transport)
+		sink.SnapshotSink, err = s.snapshotStore.Create(version, index, term, configuration,
+			configurationIndex, transport)
 		return err
 	}); err != nil {
 		return nil, err
 	}
-	// Only a snapshot that the leader sends reaches past the log.
+	// Only a snapshot received from the leader can be ahead of the log.
 	if _, last := s.log.bounds(); index > last {
 		sink.finish = FinishReceivedSnapshot
 	}

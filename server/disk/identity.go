@@ -2,16 +2,16 @@ package disk
 
 import "os"
 
-// Identity says whose directory this is. It never changes.
+// Identity identifies the cluster and the member that a directory belongs to. It never changes.
 type Identity struct {
 	ClusterID uint64 `json:"cluster_id"`
 	MemberID  uint64 `json:"member_id"`
-	// Members are those that there were when the directory was made.
+	// Members is the membership at the time the directory was created.
 	Members []Member `json:"members"`
-	// Joined says that the cluster's history did not begin with this directory's
-	// log: the member was added, restored or recovered. It never bootstraps.
+	// Joined is set if the cluster's history did not begin with this directory's log, because the member was added,
+	// restored or recovered. Such a member never bootstraps.
 	Joined bool `json:"joined,omitempty"`
-	// Disk is drawn when the directory is made, and tells it from any other of the same member.
+	// Disk is a random id, chosen when the directory is created, that distinguishes it from the member's other ones.
 	Disk uint64 `json:"disk"`
 }
 

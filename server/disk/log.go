@@ -14,8 +14,8 @@ import (
 	"github.com/muster/muster/internal/util/wake"
 )
 
-// The high-water mark may trail the log by markInterval, or on a slow disk by the
-// time of markSyncs syncs, so that a vote seldom has to wait for its write.
+// The high-water mark may trail the log by markInterval or, on a slow disk, by the duration of markSyncs syncs. Writing
+// it this rarely means that a vote seldom has to wait behind it.
 const (
 	markInterval = time.Second
 	markSyncs    = 40
@@ -27,9 +27,8 @@ type rawLog interface {
 	io.Closer
 }
 
-// checkedLog is raft's LogStore: a rawLog with checksums, a cache and a
-// high-water mark. A rawLog takes damage near its end for a torn write and
-// drops the rest in silence; the mark is what gives that away.
+// checkedLog is raft's LogStore: a rawLog with checksums, a cache and a high-water mark. A rawLog treats damage near
+// its end as a torn write and silently drops the rest. The high-water mark is what detects that loss.
 //
 // Lock order: writeMu, markMu, mu.
 type checkedLog struct {
@@ -40,9 +39,9 @@ type checkedLog struct {
 	fail      func(error) error
 
 	writeMu wake.Lock
-	// writeErr refuses all further writes: after a failed sync, what the file holds is unknown.
+	// Once writeErr is set, all writes fail, because the file's contents are unknown after a failed sync.
 	writeErr error
-	// appendStart counts from opened, so that a monotonic time fits in an atomic integer. It is 0 between appends.
+	// appendStart is relative to opened, so that a monotonic time fits in an atomic integer. It is 0 between appends.
 	appendStart atomic.Int64
 	opened      time.Time
 
@@ -56,7 +55,7 @@ type checkedLog struct {
 	cache       entryCache
 }
 
-// IsMonotonic makes raft empty the log when it installs a snapshot, and so leave no gap.
+// IsMonotonic makes raft empty the log when it installs a snapshot, so that the log never has a gap.
 func (l *checkedLog) IsMonotonic() bool { return true }
 
 func (l *checkedLog) bounds() (first, last uint64) {
@@ -79,7 +78,7 @@ func (l *checkedLog) GetLog(index uint64, entry *raft.Log) error {
 	if err := l.get(index, entry); err == nil || errors.Is(err, raft.ErrLogNotFound) {
 		return err
 	}
-	// The read may only have raced with a deletion. Look again with writers shut out.
+	// The read may just have raced with a deletion. Try again while holding the write lock.
 	l.writeMu.Lock()
 	defer l.writeMu.Unlock()
 	if errors.Is(l.writeErr, errClosed) {
@@ -106,12 +105,12 @@ func (l *checkedLog) get(index uint64, entry *raft.Log) error {
 	return l.read(index, entry)
 }
 
-// read takes from disk an entry that ought to be there.
+// read reads an entry from disk. The entry must be within the log's bounds.
 func (l *checkedLog) read(index uint64, entry *raft.Log) error {
-	var stored raft.Log // a decoder would write into entry's buffers, which may be the cache's
-	err := contain(func() error { return l.raw.GetLog(index, &stored) })
+	var stored raft.Log // decoding into entry would overwrite buffers that the cache may share
+	err := catchPanic(func() error { return l.raw.GetLog(index, &stored) })
 	if errors.Is(err, raft.ErrLogNotFound) {
-		err = errors.New("it is missing") // raft must not take this for compaction
+		err = errors.New("it is missing") // raft must not mistake this for compaction
 	} else if err == nil {
 		err = unseal(index, &stored)
 	}
@@ -143,10 +142,11 @@ func (l *checkedLog) StoreLogs(entries []*raft.Log) error {
 			return fmt.Errorf("log entry %d has %d bytes, and the limit is %d", entry.Index, size, MaxEntryBytes)
 		}
 		if last != 0 && entry.Index != last+1 {
-			// Raft would try for ever, and only Open can bring log and snapshot back in step.
+			// Raft would retry forever, and only Open can reconcile the log with the snapshot.
 			return l.writeFailed(fmt.Errorf("log entry %d cannot follow entry %d", entry.Index, last))
 		}
-		stored[i], last = seal(*entry, entryVersion), entry.Index
+		stored[i] = seal(*entry, entryVersion)
+		last = entry.Index
 	}
 	if err := l.votes.flush(); err != nil {
 		return err
@@ -194,11 +194,11 @@ func (l *checkedLog) DeleteRange(from, to uint64) error {
 	case last == 0 || from > to:
 		return nil
 	case from == first && to == last:
-		err = l.shorten(0, 0)
+		err = l.prepareTruncate(0, 0)
 	case from == first:
 		l.setBounds(to+1, last)
 	case to == last:
-		err = l.shorten(first, from-1)
+		err = l.prepareTruncate(first, from-1)
 	default:
 		return fmt.Errorf("entries %d to %d are in the middle of the log and cannot be deleted", from, to)
 	}
@@ -211,9 +211,9 @@ func (l *checkedLog) DeleteRange(from, to uint64) error {
 	return nil
 }
 
-// shorten prepares to cut the log's end. The mark goes down first, or a crash
-// after the cut would look like damage.
-func (l *checkedLog) shorten(first, last uint64) error {
+// prepareTruncate prepares to remove the end of the log. It lowers the high-water mark first, because otherwise a crash
+// after the truncation would look like damage.
+func (l *checkedLog) prepareTruncate(first, last uint64) error {
 	l.markMu.Lock()
 	defer l.markMu.Unlock()
 	snapshot, err := l.snapshots.newest()
@@ -239,7 +239,7 @@ func (l *checkedLog) writeFailed(err error) error {
 	return l.fail(err)
 }
 
-// startMarking raises the mark in the background, off the path of appends.
+// startMarking raises the high-water mark in the background, so that appends do not wait for it.
 func (l *checkedLog) startMarking() {
 	stop, stopped := make(chan struct{}), make(chan struct{})
 	l.stopMarking = func() { close(stop); <-stopped }
@@ -250,7 +250,7 @@ func (l *checkedLog) startMarking() {
 			case <-stop:
 				return
 			case <-time.After(max(markInterval, markSyncs*l.votes.syncs.Get())):
-				_ = l.raiseMark() // the vote store has reported it
+				_ = l.raiseMark() // the vote store has already reported any error
 			}
 		}
 	}()

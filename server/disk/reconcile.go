@@ -2,8 +2,8 @@ package disk
 
 import "github.com/hashicorp/raft"
 
-// reconcile reads the whole log, checks that log, snapshot and term agree, and
-// finishes the steps that raft takes in two writes and a crash may have split.
+// reconcile reads the whole log and checks that log, snapshot and term agree. It also completes the operations that
+// raft performs in two writes, in case a crash came between them.
 func (s *Store) reconcile(snapshots *snapshotStore) error {
 	snapshot, err := snapshots.newest()
 	if err != nil {
@@ -28,12 +28,14 @@ func (s *Store) reconcile(snapshots *snapshotStore) error {
 	case reached < votes.HighWater:
 		return damaged("the log ends at entry %d but had reached entry %d", reached, votes.HighWater)
 	case first > snapshot.Index+1:
-		return damaged("the log starts at entry %d, and no snapshot covers entries %d to %d", first, snapshot.Index+1, first-1)
+		return damaged("the log starts at entry %d, and no snapshot covers entries %d to %d",
+			first, snapshot.Index+1, first-1)
 	case term < max(newest.Term, snapshot.Term):
-		return damaged("%s is at term %d but the log had reached term %d", voteFile, term, max(newest.Term, snapshot.Term))
+		return damaged("%s is at term %d but the log had reached term %d",
+			voteFile, term, max(newest.Term, snapshot.Term))
 
 	case last != 0 && first <= snapshot.Index && atSnapshot.Term != snapshot.Term:
-		// The log stops short of the snapshot or contradicts it, and nothing could be appended.
+		// The log ends before the snapshot or conflicts with it, so nothing could be appended.
 		s.logger.Info("dropping the log that an installed snapshot replaced", "snapshot", snapshot.ID)
 		return s.log.DeleteRange(first, last)
 	case reached == 0 && term == 1:
@@ -45,7 +47,7 @@ func (s *Store) reconcile(snapshots *snapshotStore) error {
 
 // load verifies every entry, and leaves the newest in the cache.
 func (l *checkedLog) load() error {
-	err := contain(func() (err error) {
+	err := catchPanic(func() (err error) {
 		if l.first, err = l.raw.FirstIndex(); err != nil {
 			return err
 		}

@@ -8,7 +8,7 @@ import (
 	"hash/crc32"
 )
 
-// formatVersion covers the directory's layout and its records. Log entries have their own.
+// formatVersion is the version of the directory's layout and records. Log entries have their own version.
 const formatVersion = 1
 
 var (
@@ -22,8 +22,7 @@ var (
 //	{"cluster_id":...}
 //	crc32c 5d1c03aa
 //
-// Every future version keeps those two lines, so that a newer record can be
-// told from a damaged one.
+// Every future version must keep those two lines, so that a newer record can be distinguished from a damaged one.
 const (
 	recordHeader     = "muster format %d\n"
 	recordTrailer    = "crc32c %08x\n"

@@ -11,12 +11,11 @@ import (
 	"github.com/hashicorp/raft"
 )
 
-// Rewrite is a reason to give a directory a new history. That takes several
-// writes, so a file marks the directory until the last, and meanwhile it opens
-// only for the same command to be run again.
+// Rewrite is an operation that gives a directory a new history. It takes several writes, so a marker file stays in the
+// directory until the last one. While it does, the directory opens only to run the same command again.
 type Rewrite string
 
-// The rewrites, as the commands that do them.
+// The rewrites, named after the commands that perform them.
 const (
 	// Restore fills a new directory.
 	Restore Rewrite = "snapshot restore"
@@ -35,7 +34,7 @@ func (s *Store) unfinished() (Rewrite, error) {
 	case !errors.Is(err, os.ErrNotExist):
 		return Rewrite(mark), err
 	case exists(s.path(unfinishedFile+partialSuffix)) && !s.holdsData():
-		// A restore got no further than its first write. A recovery that did has changed nothing.
+		// A restore was interrupted during its first write. A recovery interrupted there has changed nothing.
 		return Restore, nil
 	}
 	return "", nil
@@ -46,9 +45,9 @@ func (s *Store) holdsData() bool {
 		func(name string) bool { return exists(s.path(name)) })
 }
 
-// admit refuses a directory that is not fit for the purpose, and reports whether
-// it is marked. It changes nothing.
-func (s *Store) admit(purpose Rewrite) (marked bool, err error) {
+// checkUsable rejects a directory that does not suit the purpose, and reports whether it has the marker of an
+// unfinished rewrite. It changes nothing.
+func (s *Store) checkUsable(purpose Rewrite) (marked bool, err error) {
 	switch unfinished, err := s.unfinished(); {
 	case err != nil:
 		return false, err
@@ -63,13 +62,14 @@ func (s *Store) admit(purpose Rewrite) (marked bool, err error) {
 	case isNew && purpose == Recover:
 		return false, errors.New("it holds no member; correct --data-dir")
 	case purpose == Restore && s.holdsData():
-		return false, errors.New("it holds a member's data, which a restore never overwrites; move it aside or choose another --data-dir")
+		return false, errors.New(
+			"it holds a member's data, which a restore never overwrites; move it aside or choose another --data-dir")
 	}
 	return false, nil
 }
 
-// BeginRestore marks a directory, so that from now on it opens only for a
-// restore. undo leaves the directory as it was, and may be called until Open is.
+// BeginRestore marks a directory so that it opens only for a restore. undo removes the mark, and may be called at any
+// time before Open.
 func BeginRestore(dir string) (undo func() error, err error) {
 	if dir == "" {
 		return nil, errNoDir
@@ -82,7 +82,7 @@ func BeginRestore(dir string) (undo func() error, err error) {
 }
 
 func (s *Store) beginRestore() (undo func() error, err error) {
-	if marked, err := s.admit(Restore); marked || err != nil {
+	if marked, err := s.checkUsable(Restore); marked || err != nil {
 		return func() error { return nil }, err
 	}
 	unmark := func() error { return os.Remove(s.path(unfinishedFile)) }
@@ -90,7 +90,7 @@ func (s *Store) beginRestore() (undo func() error, err error) {
 	if exists(dir) {
 		return unmark, s.replaceFile(unfinishedFile, []byte(Restore))
 	}
-	// The directory appears with its mark in it, since an empty one would be served.
+	// Create the directory atomically with its marker, since a member would start on an empty one.
 	draft := &Store{dir: filepath.Join(filepath.Dir(dir), "."+filepath.Base(dir)+".restore")}
 	if err := os.MkdirAll(draft.dir, 0o700); err != nil {
 		return nil, err
@@ -104,20 +104,21 @@ func (s *Store) beginRestore() (undo func() error, err error) {
 	return func() error { return errors.Join(unmark(), os.Remove(dir)) }, syncPath(filepath.Dir(dir))
 }
 
-// resetForRestore has a locked directory set up anew, whatever an earlier restore left in it.
+// resetForRestore makes a locked directory count as new, whatever an earlier restore left in it.
 func (s *Store) resetForRestore() error {
 	if err := s.replaceFile(unfinishedFile, []byte(Restore)); err != nil || !exists(s.path(identityFile)) {
 		return err
 	}
-	// Beside a draft, the data counts as a set-up to be done again.
+	// Data next to a draft identity counts as an interrupted initialisation, which create redoes.
 	return os.Rename(s.path(identityFile), s.path(draftFile))
 }
 
-// DirOfSnapshot returns the data directory in which path is a snapshot's state, if it is one.
+// DirOfSnapshot returns the data directory that contains path, if path is a snapshot's state file.
 func DirOfSnapshot(path string) (dir string, found bool) {
 	path, err := filepath.Abs(path)
 	snapshots := filepath.Dir(filepath.Dir(path))
-	return filepath.Dir(snapshots), err == nil && filepath.Base(path) == stateFile && filepath.Base(snapshots) == snapshotDir
+	found = err == nil && filepath.Base(path) == stateFile && filepath.Base(snapshots) == snapshotDir
+	return filepath.Dir(snapshots), found
 }
 
 // History is what a rewritten directory starts from.
@@ -129,8 +130,8 @@ type History struct {
 	Save  func(io.Writer) error
 }
 
-// Rewrite leaves the directory with one snapshot and an empty log. The store is
-// then good only for closing.
+// Rewrite replaces the directory's contents with one snapshot and an empty log. Afterwards the store may only be
+// closed.
 func (s *Store) Rewrite(purpose Rewrite, history History) error {
 	if err := s.rewrite(purpose, history); err != nil {
 		return s.explain(err)
@@ -151,7 +152,7 @@ func (s *Store) rewrite(purpose Rewrite, history History) error {
 	if err := s.replaceFile(unfinishedFile, []byte(purpose)); err != nil {
 		return err
 	}
-	// In this order, the directory is whole after each step.
+	// In this order, the directory is consistent after each step.
 	term := s.votes.read().Numbers[string(currentTermKey)] + 1
 	if err := s.votes.SetUint64(currentTermKey, term); err != nil {
 		return err
@@ -162,7 +163,7 @@ func (s *Store) rewrite(purpose Rewrite, history History) error {
 	if err := s.log.DeleteRange(s.log.bounds()); err != nil {
 		return err
 	}
-	// The mark is what notices if the snapshot goes missing.
+	// The high-water mark detects a loss of the snapshot.
 	if err := s.votes.setHighWater(history.Index); err != nil {
 		return err
 	}
@@ -178,7 +179,8 @@ func (s *Store) rewrite(purpose Rewrite, history History) error {
 func (s *Store) saveSnapshot(history History, term uint64) error {
 	// The file store wants a transport only to encode addresses.
 	_, addresses := raft.NewInmemTransport("")
-	sink, err := s.Snapshots.Create(raft.SnapshotVersionMax, history.Index, term, history.Configuration, history.Index, addresses)
+	sink, err := s.Snapshots.Create(raft.SnapshotVersionMax, history.Index, term, history.Configuration,
+		history.Index, addresses)
 	if err != nil {
 		return err
 	}
@@ -188,7 +190,7 @@ func (s *Store) saveSnapshot(history History, term uint64) error {
 	return sink.Close()
 }
 
-// replaceFile leaves a file with its old contents or its new, whatever happens.
+// replaceFile replaces a file atomically.
 func (s *Store) replaceFile(name string, data []byte) error {
 	if err := writeSynced(s.path(name+partialSuffix), data); err != nil {
 		return err

@@ -11,7 +11,7 @@ import (
 	"github.com/hashicorp/raft-wal/types"
 )
 
-// segmentFiles is raft-wal's own file system, with reopened tails made safe.
+// segmentFiles is raft-wal's own file system, except that a reopened tail segment is wrapped in reopenedTail.
 type segmentFiles struct{ walfs.FS }
 
 func (s *segmentFiles) OpenWriter(dir, name string) (types.WritableFile, error) {
@@ -22,11 +22,10 @@ func (s *segmentFiles) OpenWriter(dir, name string) (types.WritableFile, error) 
 	return &reopenedTail{WritableFile: file}, nil
 }
 
-// reopenedTail erases what a torn append left past the log's end. raft-wal only
-// writes over it, and after the next restart would take the rest for frames.
+// reopenedTail zeroes what a torn append left past the log's end. raft-wal only overwrites part of it, and after the
+// next restart would parse the remainder as frames.
 //
-// That waits for the first append, which shows where the end is, and comes only
-// once the log has been found sound.
+// It does so at the first append, which shows where the log ends and happens only after the log has been verified.
 type reopenedTail struct {
 	types.WritableFile
 	erased bool
@@ -66,8 +65,8 @@ func (t *reopenedTail) eraseFrom(offset int64) error {
 	return t.Sync()
 }
 
-// rotation remembers why the next segment could not be begun. raft-wal does that
-// in the background, and tells later appends only that the last one is sealed.
+// rotation records why the next segment could not be created. raft-wal rotates in the background, and later appends
+// learn only that the last segment is sealed.
 type rotation struct{ failure atomic.Pointer[error] }
 
 func (r *rotation) note(err error) error {
@@ -77,22 +76,22 @@ func (r *rotation) note(err error) error {
 	return err
 }
 
-type notingFiles struct {
+type rotationFiles struct {
 	types.VFS
 	*rotation
 }
 
-func (n notingFiles) Create(dir, name string, size uint64) (types.WritableFile, error) {
+func (n rotationFiles) Create(dir, name string, size uint64) (types.WritableFile, error) {
 	file, err := n.VFS.Create(dir, name, size)
 	return file, n.note(err)
 }
 
-type notingMeta struct {
+type rotationMeta struct {
 	types.MetaStore
 	*rotation
 }
 
-func (n notingMeta) CommitState(state types.PersistentState) error {
+func (n rotationMeta) CommitState(state types.PersistentState) error {
 	return n.note(n.MetaStore.CommitState(state))
 }
 

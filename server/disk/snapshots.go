@@ -16,16 +16,16 @@ import (
 )
 
 const (
-	// keptSnapshots leaves one for a transfer that chose it just before the next was taken.
+	// keptSnapshots keeps the previous snapshot too, for a transfer that chose it just before the newest was taken.
 	keptSnapshots = 2
 	// partialSuffix is on a snapshot's directory until raft has finished writing it.
 	partialSuffix = ".tmp"
-	// metaSumFile vouches for raft's meta.json, which has a checksum of the state but none of itself.
+	// metaSumFile holds a checksum of raft's meta.json, which has a checksum of the state but none of itself.
 	metaSumFile = "meta.sum"
 	stateFile   = "state.bin" // raft chooses this name
 )
 
-// snapshotStore is raft's file store, with its metadata checked and no falling back.
+// snapshotStore is raft's file store, but it verifies the metadata and never falls back to an older snapshot.
 type snapshotStore struct {
 	votes *voteStore
 	files *raft.FileSnapshotStore
@@ -33,12 +33,13 @@ type snapshotStore struct {
 	fail  func(error) error
 }
 
-// quietLogger lowers the file store's account of each file to the debug level.
+// quietLogger demotes the file store's per-file messages to the debug level.
 type quietLogger struct{ hclog.Logger }
 
 func (l quietLogger) Info(msg string, args ...any) { l.Debug(msg, args...) }
 
-func openSnapshots(dataDir string, logger hclog.Logger, votes *voteStore, fail func(error) error) (*snapshotStore, error) {
+func openSnapshots(dataDir string, logger hclog.Logger, votes *voteStore,
+	fail func(error) error) (*snapshotStore, error) {
 	files, err := raft.NewFileSnapshotStoreWithLogger(dataDir, keptSnapshots, quietLogger{logger})
 	if err != nil {
 		return nil, err
@@ -79,7 +80,8 @@ func openSnapshots(dataDir string, logger hclog.Logger, votes *voteStore, fail f
 }
 
 func metaSum(meta *raft.SnapshotMeta) uint32 {
-	covered := fmt.Appendf(nil, "%s %d %d %d %d ", meta.ID, meta.Version, meta.Index, meta.Term, meta.ConfigurationIndex)
+	covered := fmt.Appendf(nil, "%s %d %d %d %d ",
+		meta.ID, meta.Version, meta.Index, meta.Term, meta.ConfigurationIndex)
 	for _, server := range meta.Configuration.Servers {
 		covered = fmt.Appendf(covered, "%d %q %q ", server.Suffrage, server.ID, server.Address)
 	}
@@ -109,8 +111,8 @@ func (s *snapshotStore) Create(version raft.SnapshotVersion, index, term uint64,
 	return sink, nil
 }
 
-// List names the newest snapshot alone. Offered an older one, raft would fall
-// back to it and then panic on entries that are gone.
+// List returns only the newest snapshot. Given an older one, raft would fall back to it and then panic because the
+// entries after it are gone.
 func (s *snapshotStore) List() ([]*raft.SnapshotMeta, error) {
 	all, err := s.files.List()
 	return all[:min(1, len(all))], err

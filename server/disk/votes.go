@@ -23,14 +23,13 @@ var (
 
 var votesKey = []byte("votes")
 
-// votes is stored as a single record. With a Bolt key for each value, damage to
-// a key would read as "never voted".
+// votes is stored as a single record. With a Bolt key for each value, a damaged key would read as "never voted".
 type votes struct {
 	Numbers map[string]uint64 `json:"numbers"`
 	Values  map[string][]byte `json:"values"`
 	// HighWater is an index that the log or a snapshot is known to have reached.
 	HighWater uint64 `json:"high_water"`
-	// Held is, by member id, a committed index that each other member's log is known to have reached.
+	// Held maps each other member's id to a committed index that its log is known to have reached.
 	Held map[uint64]uint64 `json:"held,omitempty"`
 }
 
@@ -39,16 +38,15 @@ const boltSyncs = 2
 
 // voteStore is raft's StableStore, and keeps the log's high-water mark.
 //
-// Raft saves a vote in three calls. A write for each would be slow, and a crash
-// between them would record a vote for the previous candidate. So those calls
-// change only memory, and flush writes them together. It must come before anything
-// that rests on them: a log entry, a snapshot, or a message other than a request for votes.
+// Raft saves a vote in three calls. A write for each would be slow, and a crash between them could record a vote for
+// the previous candidate. So those calls change only memory, and flush writes them together. flush must precede
+// anything that depends on the term or vote: a log entry, a snapshot, or any message except RequestVote.
 //
 // Lock order: writeMu, mu.
 type voteStore struct {
 	fail  func(error) error
 	write func(votes) error
-	// syncs is how long the disk takes over one sync, here and in the log.
+	// syncs tracks the duration of one sync, here and in the log.
 	syncs recent.Median
 
 	writeMu wake.Lock
@@ -56,9 +54,9 @@ type voteStore struct {
 
 	mu      sync.Mutex // never held across I/O
 	current votes
-	// voteTerm is the first half of a vote, kept aside until the candidate follows.
+	// voteTerm is the first half of a vote, held back until Set supplies the candidate.
 	voteTerm uint64
-	// changes counts raft's changes to current, and written those that are on disk.
+	// changes counts raft's changes to current, and written counts those that are on disk.
 	changes, written uint64
 }
 
@@ -83,7 +81,9 @@ func openVotes(path string, fail func(error) error) (*voteStore, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &voteStore{db: db, fail: fail, writeMu: wake.NewLock(), write: func(v votes) error { return writeVotes(db, v) }}
+	s := &voteStore{db: db, fail: fail, writeMu: wake.NewLock(), write: func(v votes) error {
+		return writeVotes(db, v)
+	}}
 	record, err := db.Get(votesKey)
 	if err == nil {
 		err = decodeRecord(record, &s.current)
@@ -95,7 +95,7 @@ func openVotes(path string, fail func(error) error) (*voteStore, error) {
 	return s, nil
 }
 
-// read returns maps that are replaced but never modified.
+// read returns the current votes. Their maps are copied on write, and must not be modified.
 func (s *voteStore) read() votes {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -109,10 +109,10 @@ func (s *voteStore) change(edit func(*votes)) {
 	s.changes++
 }
 
-// Set completes a vote. It starts the write, so that a candidate's runs beside its voters'.
+// Set completes a vote and starts writing it, so that a candidate's write overlaps with its voters' writes.
 func (s *voteStore) Set(key, value []byte) error {
 	if !bytes.Equal(key, candidateKey) {
-		return fmt.Errorf("raft saves %q, which is no part of a vote", key)
+		return fmt.Errorf("raft saves %q, which is not part of a vote", key)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -138,8 +138,8 @@ func (s *voteStore) Get(key []byte) ([]byte, error) { return s.read().Values[str
 // GetUint64 returns 0 for a key that was never set.
 func (s *voteStore) GetUint64(key []byte) (uint64, error) { return s.read().Numbers[string(key)], nil }
 
-// flush returns once the term and vote, as they are now, are on disk. If they
-// already are, it does not wait for a write of the high-water mark.
+// flush returns once the current term and vote are on disk. If they already are, it does not wait for a write of the
+// high-water mark.
 func (s *voteStore) flush() error {
 	s.mu.Lock()
 	wanted, done := s.changes, s.written == s.changes
@@ -155,7 +155,7 @@ func (s *voteStore) flush() error {
 	return s.save(func(*votes) {})
 }
 
-// update writes a change to what raft does not set.
+// update changes and writes the fields that raft does not set.
 func (s *voteStore) update(edit func(*votes)) error {
 	s.writeMu.Lock()
 	defer s.writeMu.Unlock()
@@ -196,7 +196,7 @@ func (s *voteStore) close() error {
 	return errors.Join(err, db.Close())
 }
 
-// SyncVote returns once the term and vote that Stable holds are on disk. The log and the snapshots call it themselves.
+// SyncVote returns once the term and vote in Stable are on disk. The log and the snapshot store do this themselves.
 func (s *Store) SyncVote() error { return s.votes.flush() }
 
 // SyncTime is how long a sync usually takes, or 0 before the first.
@@ -205,5 +205,5 @@ func (s *Store) SyncTime() time.Duration { return s.votes.syncs.Get() }
 // Held returns what KeepHeld last saved.
 func (s *Store) Held() map[uint64]uint64 { return s.votes.read().Held }
 
-// KeepHeld saves what source knows of the other members' logs, along with the high-water mark.
+// KeepHeld periodically saves the other members' log indexes that source returns, along with the high-water mark.
 func (s *Store) KeepHeld(source func() map[uint64]uint64) { s.log.held.Store(&source) }

@@ -16,7 +16,7 @@ import (
 	"github.com/hashicorp/raft-wal/types"
 )
 
-// segmentBytes is allocated ahead for each segment, and is what compaction frees at a time.
+// segmentBytes is preallocated for each segment. Compaction frees whole segments.
 const segmentBytes = 32 << 20
 
 func createWAL(dir string, segmentSize int) error {
@@ -37,9 +37,10 @@ func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 		files = faults.Segments(files)
 	}
 	var log *wal.WAL
-	meta, rotated := &metadb.BoltMetaDB{}, &rotation{}
-	err := contain(func() error {
-		// Without its list of segments, raft-wal would start afresh and delete them all.
+	meta := &metadb.BoltMetaDB{}
+	rotated := &rotation{}
+	err := catchPanic(func() error {
+		// Without its list of segments, raft-wal would start a new log and delete all the segment files.
 		if err := checkBolt(filepath.Join(dir, metadb.FileName)); err != nil {
 			return fmt.Errorf("%s: %w", metadb.FileName, err)
 		}
@@ -50,11 +51,12 @@ func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 		if err := checkSegments(dir, state); err != nil {
 			return err
 		}
-		if err := settleTail(dir, meta, state); err != nil {
+		if err := recoverTail(dir, meta, state); err != nil {
 			return err
 		}
-		log, err = wal.Open(dir, wal.WithMetaStore(notingMeta{meta, rotated}), wal.WithLogger(logger),
-			wal.WithSegmentSize(faults.segmentBytes()), wal.WithSegmentFiler(segment.NewFiler(dir, notingFiles{files, rotated})))
+		log, err = wal.Open(dir, wal.WithMetaStore(rotationMeta{meta, rotated}), wal.WithLogger(logger),
+			wal.WithSegmentSize(faults.segmentBytes()),
+			wal.WithSegmentFiler(segment.NewFiler(dir, rotationFiles{files, rotated})))
 		return err
 	})
 	if err != nil {
@@ -64,9 +66,8 @@ func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 	return rotatingLog{log, rotated}, nil
 }
 
-// checkSegments looks for damage to the list of segments, which has no
-// checksum, before raft-wal deletes the files that are not on it. A file may be
-// off the list because its deletion was cut short, but it is then older than the tail.
+// checkSegments looks for damage to the list of segments, which has no checksum, before raft-wal deletes the files that
+// are not listed. A file may be unlisted because its deletion was interrupted, but then it is older than the tail.
 func checkSegments(dir string, state types.PersistentState) error {
 	if len(state.Segments) == 0 {
 		return fmt.Errorf("%s lists no segments", metadb.FileName)
@@ -86,18 +87,18 @@ func checkSegments(dir string, state types.PersistentState) error {
 	return nil
 }
 
-// settleTail finishes what a crash left undone in the last segment.
+// recoverTail completes what a crash left unfinished in the last segment.
 //
-// An append that was written but not synced is still in the page cache, and
-// raft will take it as durable, so it is synced here.
+// An append that was written but not synced is still in the page cache, and raft will treat it as durable, so it is
+// synced here.
 //
 // raft-wal seals a segment in two steps: it appends an index to the file, and
 // then lists a new tail. After a crash between them it refuses every append.
-func settleTail(dir string, meta types.MetaStore, state types.PersistentState) error {
+func recoverTail(dir string, meta types.MetaStore, state types.PersistentState) error {
 	tail := &state.Segments[len(state.Segments)-1]
 	path := filepath.Join(dir, segment.FileName(*tail))
 	if !exists(path) {
-		return nil // listed but not yet made; if it was lost, the high-water mark tells
+		return nil // listed but not yet created; if it was lost, the high-water mark detects that
 	}
 	if err := errors.Join(syncPath(path), syncPath(dir)); err != nil {
 		return err

@@ -20,17 +20,17 @@ import (
 	"github.com/muster/muster/server/jobfiles/codestore"
 )
 
-// A copy is made or confirmed at most holdPatience before it is vouched for,
-// and a job names it at most vouchTime after that. keepTime outlasts the two.
+// A member stores or confirms its copy at most holdTimeout before the code counts as replicated, and a job must name
+// the code within replicatedTTL after that. keepTime is longer than the two together.
 const (
-	holdPatience = 4 * time.Minute
-	vouchTime    = 5 * time.Minute
-	keepTime     = 10 * time.Minute
+	holdTimeout   = 4 * time.Minute
+	replicatedTTL = 5 * time.Minute
+	keepTime      = 10 * time.Minute
 
-	// chunkPatience bounds a peer's answer with one piece of code.
-	chunkPatience = 10 * time.Second
-	// recently is how long a check of a copy serves for further submissions.
-	recently = time.Minute
+	// chunkTimeout limits the wait for a peer to return one chunk of code.
+	chunkTimeout = 10 * time.Second
+	// recheckAfter is how long a verified copy is trusted for further submissions.
+	recheckAfter = time.Minute
 )
 
 type codeKey struct {
@@ -47,7 +47,7 @@ func (s *Service) Put(ctx context.Context, code *pb.JobCode, fill func(io.Writer
 	}
 	return s.uploads.with(ctx, func() error {
 		err := s.track(func() error {
-			if err := s.check(ctx, code, recently); !errors.Is(err, errNoCopy) {
+			if err := s.check(ctx, code, recheckAfter); !errors.Is(err, errNoCopy) {
 				return err
 			}
 			return s.store.Put(code, fill, codepack.Check)
@@ -55,14 +55,16 @@ func (s *Service) Put(ctx context.Context, code *pb.JobCode, fill func(io.Writer
 		if err != nil {
 			return err
 		}
-		return s.spread(ctx, code)
+		return s.replicate(ctx, code)
 	})
 }
 
-// spread has every peer fetch the code, and waits for a majority.
-func (s *Service) spread(ctx context.Context, code *pb.JobCode) error {
+// replicate asks every peer to fetch the code, and waits until a majority has it.
+func (s *Service) replicate(ctx context.Context, code *pb.JobCode) error {
 	self, peers := s.cluster.Members()
-	outcomes, holders, asked := make(chan error, len(peers)), 0, 0
+	outcomes := make(chan error, len(peers))
+	holders := 0
+	asked := 0
 	if self.Votes {
 		holders++
 	}
@@ -71,7 +73,7 @@ func (s *Service) spread(ctx context.Context, code *pb.JobCode) error {
 			asked++
 		}
 		go func() {
-			_, err := s.call(s.ctx, peer, &peerpb.FilesCall{Call: &peerpb.FilesCall_Hold{Hold: code}}, holdPatience)
+			_, err := s.call(s.ctx, peer, &peerpb.FilesCall{Call: &peerpb.FilesCall_Hold{Hold: code}}, holdTimeout)
 			if err != nil {
 				err = fmt.Errorf("%s: %w", peer.Name, err)
 			}
@@ -86,7 +88,8 @@ func (s *Service) spread(ctx context.Context, code *pb.JobCode) error {
 	for ; holders <= voters/2; asked-- {
 		if asked == 0 {
 			slices.Sort(failures)
-			return pb.Errorf(reason, "only %d of %d members have stored the code (%s)", holders, voters, strings.Join(failures, "; "))
+			return pb.Errorf(reason, "only %d of %d members have stored the code (%s)",
+				holders, voters, strings.Join(failures, "; "))
 		}
 		select {
 		case err := <-outcomes:
@@ -101,29 +104,30 @@ func (s *Service) spread(ctx context.Context, code *pb.JobCode) error {
 			return context.Cause(ctx)
 		}
 	}
-	s.vouch(code)
+	s.markReplicated(code)
 	for _, peer := range peers {
-		// Only a submitter that changes members needs this, and it can upload again.
-		go s.call(s.ctx, peer, &peerpb.FilesCall{Call: &peerpb.FilesCall_Held{Held: code}}, chunkPatience) //nolint:errcheck // see above
+		// Only a submitter that fails over needs this message. If it is lost, the submitter uploads again.
+		held := &peerpb.FilesCall{Call: &peerpb.FilesCall_Held{Held: code}}
+		go s.call(s.ctx, peer, held, chunkTimeout) //nolint:errcheck // see above
 	}
 	return nil
 }
 
-func (s *Service) vouch(code *pb.JobCode) {
+func (s *Service) markReplicated(code *pb.JobCode) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.vouched[keyOf(code)] = time.Now()
+	s.replicatedAt[keyOf(code)] = time.Now()
 }
 
-// Vouches reports whether a job may name the code: a majority has it, and will
-// keep it until the job is in the log. It does not block.
+// Vouches reports whether a job may name the code: a majority is known to have it, and will keep it until the job is in
+// the log. It does not block.
 func (s *Service) Vouches(code *pb.JobCode) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return time.Since(s.vouched[keyOf(code)]) < vouchTime
+	return time.Since(s.replicatedAt[keyOf(code)]) < replicatedTTL
 }
 
-// Open returns a copy that has just been verified, fetching one if need be.
+// Open verifies and opens the local copy, and fetches one first if necessary.
 func (s *Service) Open(ctx context.Context, code *pb.JobCode) (*os.File, error) {
 	if err := s.obtain(ctx, code, 0, 0); err != nil {
 		return nil, err
@@ -131,20 +135,19 @@ func (s *Service) Open(ctx context.Context, code *pb.JobCode) (*os.File, error) 
 	return s.store.Unverified(code)
 }
 
-// Gather is Open for a reader that will call Unverified later. It reports false,
-// and no error, if no member has the code.
+// Gather is like Open, for a reader that will call Unverified later. It returns false, nil if no member has the code.
 func (s *Service) Gather(ctx context.Context, code *pb.JobCode) (found bool, err error) {
 	err = s.obtain(ctx, code, 0, 0)
-	if nowhere(err) || pb.AsError(err).GetCode() == pb.Code_CODE_NO_QUORUM && s.isLost(code) {
+	if noMemberHas(err) || pb.AsError(err).GetCode() == pb.Code_CODE_NO_QUORUM && s.isLost(code) {
 		return false, nil
 	}
 	return err == nil, err
 }
 
-// Unverified opens this member's copy, for a reader that will check it.
+// Unverified opens this member's copy, for a reader that will verify it.
 func (s *Service) Unverified(code *pb.JobCode) (*os.File, error) { return s.store.Unverified(code) }
 
-// Keep treats the code as needed until ctx ends, whatever becomes of its jobs.
+// Keep pins the code until ctx ends, even if its jobs end.
 func (s *Service) Keep(ctx context.Context, code *pb.JobCode) {
 	own := &pb.JobCode{Sha256: code.GetSha256(), Bytes: code.GetBytes()}
 	s.mu.Lock()
@@ -157,7 +160,7 @@ func (s *Service) Keep(ctx context.Context, code *pb.JobCode) {
 	})
 }
 
-// neededCode is that of the jobs that have not ended, and what is kept.
+// neededCode returns the code of the jobs that have not ended, and the code that Keep has pinned.
 func (s *Service) neededCode() []*pb.JobCode {
 	ofJobs := s.cluster.NeededCode()
 	s.mu.Lock()
@@ -181,7 +184,7 @@ func (s *Service) check(ctx context.Context, code *pb.JobCode, maxAge time.Durat
 	return errNoCopy
 }
 
-// obtain sees to it that this member has a sound copy. It asks the member likely first.
+// obtain makes sure that this member has a valid copy. If it must fetch one, it asks the member likely first.
 func (s *Service) obtain(ctx context.Context, code *pb.JobCode, likely uint64, maxAge time.Duration) error {
 	if err := codepack.Validate(code); err != nil {
 		return err
@@ -205,21 +208,22 @@ func (s *Service) obtain(ctx context.Context, code *pb.JobCode, likely uint64, m
 // fetch fails with NOT_FOUND only if every peer has answered.
 func (s *Service) fetch(code *pb.JobCode, likely uint64) error {
 	self, peers := s.cluster.Members()
-	// Else a silent peer could cost its patience for every archive of a long queue.
+	// Start with the last good source, or a silent peer could cost a timeout for every archive of a long queue.
 	likely = cmp.Or(likely, s.lastSource.Load())
 	if i := slices.IndexFunc(peers, func(m Member) bool { return m.ID == likely }); i > 0 {
 		peers = slices.Concat(peers[i:], peers[:i])
 	}
-	failures, reason := []string{self.Name + ": " + errNoCopy.Error()}, pb.Code_CODE_NOT_FOUND
+	failures := []string{self.Name + ": " + errNoCopy.Error()}
+	reason := pb.Code_CODE_NOT_FOUND
 	for _, peer := range peers {
 		fill := func(to io.Writer) error { return s.pull(peer, code, to) }
 		err := s.store.Put(code, fill, nil)
-		// The limit is on new code. A job must not fail because its agent asks a member that is full.
+		// The limit applies to new code only. A job must not fail because its agent asks a member whose store is full.
 		if pb.AsError(err).GetCode() == pb.Code_CODE_NO_SPACE && s.needed(code) {
 			err = s.store.PutBeyondLimit(code, fill)
 		}
 		switch pb.AsError(err).GetCode() {
-		case pb.Code_CODE_NOT_FOUND, pb.Code_CODE_INVALID: // it has none, or a damaged one
+		case pb.Code_CODE_NOT_FOUND, pb.Code_CODE_INVALID: // the peer has no copy, or a damaged one
 		case pb.Code_CODE_NO_SPACE:
 			return err
 		default:
@@ -241,7 +245,8 @@ func (s *Service) needed(code *pb.JobCode) bool {
 func (s *Service) pull(from Member, code *pb.JobCode, to io.Writer) error {
 	for offset := int64(0); offset < code.GetBytes(); offset += backend.ChunkBytes {
 		read := &peerpb.ReadCode{Code: code, Offset: offset}
-		answer, err := s.call(s.ctx, from, &peerpb.FilesCall{Call: &peerpb.FilesCall_ReadCode{ReadCode: read}}, chunkPatience)
+		answer, err := s.call(s.ctx, from, &peerpb.FilesCall{Call: &peerpb.FilesCall_ReadCode{ReadCode: read}},
+			chunkTimeout)
 		if err == nil {
 			_, err = to.Write(answer.GetData())
 		}
@@ -252,7 +257,7 @@ func (s *Service) pull(from Member, code *pb.JobCode, to io.Writer) error {
 	return nil
 }
 
-// readCode leaves it to the peer to verify the whole.
+// readCode returns one unverified chunk. The peer verifies the whole archive.
 func (s *Service) readCode(read *peerpb.ReadCode) (*pb.FileAnswer, error) {
 	if err := codepack.Validate(read.GetCode()); err != nil {
 		return nil, err

@@ -141,7 +141,7 @@ func TestOnlyAMajorityOfVotersIsVouchedFor(t *testing.T) {
 		assert.Equal(t, []int{0, 1, 3}, w.holders())
 		assert.True(t, w.services[1].Vouches(code))
 		assert.False(t, w.services[1].Vouches(&pb.JobCode{Sha256: code.GetSha256(), Bytes: 1}))
-		time.Sleep(vouchTime)
+		time.Sleep(replicatedTTL)
 		assert.False(t, w.services[1].Vouches(code))
 	})
 }
@@ -157,7 +157,7 @@ func TestCodeIsRepairedWhileNeededAndThenCollected(t *testing.T) {
 		assert.Equal(t, []int{0, 1, 2, 3}, w.holders())
 
 		require.NoError(t, os.Remove(w.path(1, code)))
-		time.Sleep(2 * tendPeriod)
+		time.Sleep(2 * reconcilePeriod)
 		assert.Equal(t, []int{0, 1, 2, 3}, w.holders())
 
 		w.set([]int{3})
@@ -280,7 +280,7 @@ func TestGatherGivesUpOnlyOnCodeThatNoMemberHas(t *testing.T) {
 		assert.ErrorContains(t, err, "m1: cut off")
 
 		w.set(nil, lost)
-		time.Sleep(2 * tendPeriod)
+		time.Sleep(2 * reconcilePeriod)
 		w.set([]int{1}, lost)
 		time.Sleep(3 * repairPause)
 		found, err := w.services[0].Gather(t.Context(), lost)

@@ -13,18 +13,18 @@ import (
 )
 
 const (
-	// maxAgentQueries bounds the data that shares an agent's connection with its lease's renewals.
+	// maxAgentQueries limits the data that competes with an agent's lease renewals on its connection.
 	maxAgentQueries = 16
-	// answerPatience is how long an agent has to answer, its wait for a turn included.
-	answerPatience = 30 * time.Second
-	// A query that has taken doubtAfter is followed by pings, which take no turn.
-	doubtAfter   = time.Second
-	pingPatience = 3 * time.Second
-	// hopPatience is added for the way through another member.
-	hopPatience = time.Second
+	// answerTimeout is how long an agent has to answer, including the wait for a free slot.
+	answerTimeout = 30 * time.Second
+	// Once a query has taken pingAfter, the agent is pinged to check that it is alive. Pings need no slot.
+	pingAfter   = time.Second
+	pingTimeout = 3 * time.Second
+	// hopTimeout is added when a query is relayed through another member.
+	hopTimeout = time.Second
 )
 
-// agent is one that is connected to this member.
+// agent is an agent that is connected to this member.
 type agent struct {
 	ctx     context.Context
 	queries chan *pb.RelayedQuery
@@ -35,10 +35,13 @@ type agent struct {
 	waiting map[uint64]chan *pb.RelayedAnswer
 }
 
-// Attach takes a node's queries to its agent until ctx or the stream ends. The
-// caller must then end the stream. A later connection for the node replaces this one.
+// Attach relays a node's queries to its agent until ctx or the stream ends. The caller must then end the stream. A
+// later connection for the same node replaces this one.
 func (s *Service) Attach(ctx context.Context, node string, stream backend.AgentStream) error {
-	a := &agent{queries: make(chan *pb.RelayedQuery), turns: make(slots, maxAgentQueries), waiting: map[uint64]chan *pb.RelayedAnswer{}}
+	a := &agent{
+		queries: make(chan *pb.RelayedQuery), turns: make(slots, maxAgentQueries),
+		waiting: map[uint64]chan *pb.RelayedAnswer{},
+	}
 	ctx, end := context.WithCancelCause(ctx)
 	defer context.AfterFunc(s.ctx, func() { end(errClosed) })()
 	a.ctx = ctx
@@ -113,15 +116,15 @@ func (a *agent) ask(ctx context.Context, query *pb.FileQuery) (*pb.RelayedAnswer
 	}
 }
 
-func away(node string) error {
+func agentAway(node string) error {
 	return pb.Errorf(pb.Code_CODE_NODE_AWAY, "the agent of node %s does not answer", node)
 }
 
-func patienceFor(query *pb.FileQuery) time.Duration {
+func timeoutFor(query *pb.FileQuery) time.Duration {
 	if query.GetQuery() == nil {
-		return pingPatience
+		return pingTimeout
 	}
-	return answerPatience
+	return answerTimeout
 }
 
 // askAgent asks an agent that is connected here.
@@ -130,9 +133,9 @@ func (s *Service) askAgent(ctx context.Context, query *pb.FileQuery) (*pb.FileAn
 	a := s.agents[query.GetNode()]
 	s.mu.Unlock()
 	if a == nil {
-		return nil, away(query.GetNode())
+		return nil, agentAway(query.GetNode())
 	}
-	ctx, cancel := context.WithTimeout(ctx, patienceFor(query))
+	ctx, cancel := context.WithTimeout(ctx, timeoutFor(query))
 	defer cancel()
 	var relayed *pb.RelayedAnswer
 	var err error
@@ -146,14 +149,14 @@ func (s *Service) askAgent(ctx context.Context, query *pb.FileQuery) (*pb.FileAn
 	}
 	switch {
 	case err != nil:
-		return nil, away(query.GetNode())
+		return nil, agentAway(query.GetNode())
 	case relayed.GetError() != nil:
 		return nil, relayed.GetError()
 	}
 	return relayed.GetAnswer(), nil
 }
 
-// Query asks a node's agent, at whichever member it is connected.
+// Query asks a node's agent, through whichever member the agent is connected to.
 func (s *Service) Query(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
 	node := query.GetNode()
 	err = s.queries.with(ctx, func() error {
@@ -161,12 +164,12 @@ func (s *Service) Query(ctx context.Context, query *pb.FileQuery) (answer *pb.Fi
 		route, known := s.routes[node]
 		s.mu.Unlock()
 		if known {
-			if answer, err = s.askWarily(ctx, route, query); !isAway(err) {
+			if answer, err = s.askWithPings(ctx, route, query); !isAway(err) {
 				return err
 			}
 		}
 		if route, err = s.search(ctx, node); err == nil {
-			answer, err = s.askWarily(ctx, route, query)
+			answer, err = s.askWithPings(ctx, route, query)
 		}
 		return err
 	})
@@ -175,19 +178,19 @@ func (s *Service) Query(ctx context.Context, query *pb.FileQuery) (answer *pb.Fi
 
 func isAway(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NODE_AWAY }
 
-// askWarily tells a slow disk from a machine that has gone silent.
-func (s *Service) askWarily(ctx context.Context, via Member, query *pb.FileQuery) (*pb.FileAnswer, error) {
+// askWithPings waits for a slow query only while the agent answers pings, to tell a slow disk from a dead machine.
+func (s *Service) askWithPings(ctx context.Context, via Member, query *pb.FileQuery) (*pb.FileAnswer, error) {
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	go func() {
-		for wake.After(ctx, doubtAfter) && s.ping(via, query.GetNode()) {
+		for wake.After(ctx, pingAfter) && s.ping(via, query.GetNode()) {
 		}
 		giveUp()
 	}()
 	return s.askVia(ctx, via, query)
 }
 
-// ping outlasts its caller, so that the transport gives up a connection that is silent.
+// ping ignores its caller's context and runs to its timeout, so that the transport drops a silent connection.
 func (s *Service) ping(via Member, node string) bool {
 	_, err := s.askVia(s.ctx, via, &pb.FileQuery{Node: node})
 	return !isAway(err)
@@ -197,15 +200,16 @@ func (s *Service) askVia(ctx context.Context, via Member, query *pb.FileQuery) (
 	if self, _ := s.cluster.Members(); via.ID == self.ID {
 		return s.askAgent(ctx, query)
 	}
-	answer, err := s.call(ctx, via, &peerpb.FilesCall{Call: &peerpb.FilesCall_AskAgent{AskAgent: query}}, patienceFor(query)+hopPatience)
+	answer, err := s.call(ctx, via, &peerpb.FilesCall{Call: &peerpb.FilesCall_AskAgent{AskAgent: query}},
+		timeoutFor(query)+hopTimeout)
 	if err != nil && pb.AsError(err) == nil {
-		return nil, away(query.GetNode())
+		return nil, agentAway(query.GetNode())
 	}
 	return answer, err
 }
 
-// search takes the word of the agent itself, since a member can hold a
-// connection that the agent has long given up.
+// search finds the member that a node's agent is connected to. It pings the agent through each member, since a member
+// can still hold a connection that the agent abandoned long ago.
 func (s *Service) search(ctx context.Context, node string) (Member, error) {
 	s.mu.Lock()
 	delete(s.routes, node)
@@ -235,5 +239,5 @@ func (s *Service) search(ctx context.Context, node string) (Member, error) {
 			return Member{}, context.Cause(ctx)
 		}
 	}
-	return Member{}, away(node)
+	return Member{}, agentAway(node)
 }

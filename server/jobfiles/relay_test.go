@@ -75,14 +75,14 @@ func TestAnAgentIsFoundAgainWhenItsOldConnectionFallsSilent(t *testing.T) {
 			got, err = w.read(asker)
 			require.NoError(t, err)
 			assert.Equal(t, "new", got)
-			assert.Equal(t, doubtAfter+pingPatience, time.Since(began))
+			assert.Equal(t, pingAfter+pingTimeout, time.Since(began))
 		})
 	}
 }
 
 func TestASlowAgentIsWaitedForAndNotFlooded(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
-		a := w.attach(0, "slow", answerPatience/3)
+		a := w.attach(0, "slow", answerTimeout/3)
 		outcomes := make(chan error)
 		for i := range 2 * maxAgentQueries {
 			go func() {

@@ -1,6 +1,5 @@
-// Package jobfiles is a member's part in moving jobs' code, logs and outputs, none
-// of which enter the log. Code is kept on the members' disks. Logs and outputs
-// stay on the nodes, and are relayed a piece at a time.
+// Package jobfiles is a member's part in moving jobs' code, logs and outputs, none of which go through the Raft log.
+// Code is stored on the members' disks. Logs and outputs stay on the nodes, and are relayed a chunk at a time.
 //
 // It checks no permissions; the server does.
 package jobfiles
@@ -21,13 +20,13 @@ import (
 	"github.com/muster/muster/server/jobfiles/codestore"
 )
 
-// So much of each kind of work goes on at once. The rest waits its turn.
+// The limits on concurrent work of each kind. Further work waits.
 const (
 	maxUploads = 8
 	maxFetches = 4
-	// maxHashings leaves the processors to raft when every node asks for code.
+	// maxHashings leaves CPU for raft when every node asks for code at once.
 	maxHashings = 2
-	// maxQueries stays below what the transport takes from one peer.
+	// maxQueries stays below the transport's limit on calls from one peer.
 	maxQueries = 128
 )
 
@@ -42,9 +41,9 @@ type Member struct {
 type Cluster interface {
 	// Members returns this member, and the others.
 	Members() (self Member, peers []Member)
-	// Call gives up on a peer that has not answered within patience.
-	Call(ctx context.Context, to uint64, call *peerpb.FilesCall, patience time.Duration) (*peerpb.FilesReply, error)
-	// NeededCode is that of the jobs that have not ended, as far as this member knows.
+	// Call gives up on a peer that has not answered within the timeout.
+	Call(ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration) (*peerpb.FilesReply, error)
+	// NeededCode returns the code of the jobs that have not ended, as far as this member knows.
 	NeededCode() []*pb.JobCode
 	// CatchUp reports whether the member has applied all that was committed.
 	CatchUp(ctx context.Context) bool
@@ -57,9 +56,9 @@ type Service struct {
 	logger  hclog.Logger
 
 	uploads, fetches, hashings, queries slots
-	// obtaining makes one fetch serve all who wait for the same code.
+	// obtaining shares one fetch among all callers that need the same code.
 	obtaining singleflight.Group
-	// lastSource is the member that last gave a copy.
+	// lastSource is the member that last supplied a copy.
 	lastSource atomic.Uint64
 
 	ctx        context.Context
@@ -67,13 +66,13 @@ type Service struct {
 	goroutines sync.WaitGroup
 
 	mu sync.Mutex
-	// vouched has when each code was last known to be on a majority.
-	vouched map[codeKey]time.Time
-	// lost is the needed code of which a repair found no copy at any member, and none has been found since.
+	// replicatedAt has the time at which each archive was last known to be on a majority.
+	replicatedAt map[codeKey]time.Time
+	// lost has the needed archives for which the latest repair found no copy on any member.
 	lost map[codeKey]bool
-	// kept has an entry for each call of Keep that is in force.
+	// kept has an entry for each active call of Keep.
 	kept map[*pb.JobCode]struct{}
-	// agents are those connected here, and routes the member at which each node last answered.
+	// agents has the agents connected to this member. routes has the member through which each node last answered.
 	agents map[string]*agent
 	routes map[string]Member
 }
@@ -84,14 +83,14 @@ func New(cluster Cluster, store *codestore.Store, logger hclog.Logger) *Service 
 		cluster: cluster, store: store, logger: logger,
 		uploads: make(slots, maxUploads), fetches: make(slots, maxFetches),
 		hashings: make(slots, maxHashings), queries: make(slots, maxQueries),
-		vouched: map[codeKey]time.Time{}, agents: map[string]*agent{}, routes: map[string]Member{},
+		replicatedAt: map[codeKey]time.Time{}, agents: map[string]*agent{}, routes: map[string]Member{},
 		kept: map[*pb.JobCode]struct{}{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	return s
 }
 
-// Close ends the work under way, and returns once none of it touches the disk.
+// Close cancels the work in progress, and returns once none of it can touch the disk.
 func (s *Service) Close() {
 	s.mu.Lock()
 	s.stop()
@@ -120,11 +119,11 @@ func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCal
 	var err error
 	switch call := call.GetCall().(type) {
 	case *peerpb.FilesCall_Hold:
-		err = s.obtain(ctx, call.Hold, from, recently)
+		err = s.obtain(ctx, call.Hold, from, recheckAfter)
 	case *peerpb.FilesCall_HoldAll:
 		err = s.holdAll(ctx)
 	case *peerpb.FilesCall_Held:
-		s.vouch(call.Held)
+		s.markReplicated(call.Held)
 	case *peerpb.FilesCall_ReadCode:
 		answer, err = s.readCode(call.ReadCode)
 	case *peerpb.FilesCall_AskAgent:
@@ -136,15 +135,16 @@ func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCal
 }
 
 // call returns a *pb.Error only if the peer has answered.
-func (s *Service) call(ctx context.Context, to Member, call *peerpb.FilesCall, patience time.Duration) (*pb.FileAnswer, error) {
-	reply, err := s.cluster.Call(ctx, to.ID, call, patience)
+func (s *Service) call(ctx context.Context, to Member, call *peerpb.FilesCall,
+	timeout time.Duration) (*pb.FileAnswer, error) {
+	reply, err := s.cluster.Call(ctx, to.ID, call, timeout)
 	if err == nil && reply.GetError() != nil {
 		return nil, reply.GetError()
 	}
 	return reply.GetAnswer(), err
 }
 
-// slots bounds how much of one kind of work goes on at once.
+// slots is a semaphore that limits one kind of concurrent work.
 type slots chan struct{}
 
 func (s slots) with(ctx context.Context, work func() error) error {

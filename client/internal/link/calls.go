@@ -9,7 +9,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// batchBytes is passed only by a batch of one call.
+// batchBytes limits a batch, except that a larger call is sent in a batch of its own.
 const batchBytes = 1 << 20
 
 type call struct {
@@ -20,19 +20,19 @@ type call struct {
 	unwatch func() bool
 }
 
-// callTable holds the calls that await a final reply. The link's lock guards
-// it, and replies are called without that lock.
+// callTable holds the calls that are waiting for a final reply. The link's lock guards it. Reply callbacks run without
+// that lock.
 type callTable struct {
 	lastID uint64
 	byID   map[uint64]*call
-	// unsent has the ids of renewals, which go first, and then of all else, in
-	// order. Those no longer in byID are skipped.
+	// unsent has two queues of ids: renewals, which are sent first, and all other calls. Ids that are no longer in byID
+	// are skipped.
 	unsent  [2][]uint64
 	cancels []uint64
 	closed  bool
 }
 
-// Send implements session.Link. It takes the message over.
+// Send implements session.Link. It takes ownership of the message.
 func (l *Link) Send(ctx context.Context, message *pb.Call, reply func(*pb.Reply)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -45,19 +45,19 @@ func (l *Link) Send(ctx context.Context, message *pb.Call, reply func(*pb.Reply)
 	id := t.lastID
 	message.Id = id
 	c := &call{message: message, reply: reply, unwatch: func() bool { return true }}
-	// A numbered write must be answered, whatever becomes of its caller.
+	// A write with a sequence number must get its reply even if the caller gives up.
 	if ctx.Done() != nil && (message.GetSequence() == 0 || l.current == nil) {
 		c.unwatch = context.AfterFunc(ctx, func() { l.withdraw(id) })
 	}
-	line := t.lineOf(message)
-	t.byID[id], *line = c, append(*line, id)
+	queue := t.queueOf(message)
+	t.byID[id] = c
+	*queue = append(*queue, id)
 	if l.current != nil {
 		l.current.outgoing.Raise()
 	}
 }
 
-// withdraw gives up a call whose context has ended, unless it is a numbered
-// write that has left.
+// withdraw cancels a call whose context has ended, unless it is a write with a sequence number that was already sent.
 func (l *Link) withdraw(id uint64) {
 	l.mu.Lock()
 	t := &l.calls
@@ -70,33 +70,34 @@ func (l *Link) withdraw(id uint64) {
 	if c.sent {
 		t.cancels = append(t.cancels, id)
 		l.current.outgoing.Raise()
-	} else if line := t.lineOf(c.message); len(*line) > 2*len(t.byID) {
-		*line = slices.DeleteFunc(*line, func(id uint64) bool { return t.byID[id] == nil })
+	} else if queue := t.queueOf(c.message); len(*queue) > 2*len(t.byID) {
+		*queue = slices.DeleteFunc(*queue, func(id uint64) bool { return t.byID[id] == nil })
 	}
 	l.mu.Unlock()
 	c.reply(session.Retry(false, "the caller gave up"))
 }
 
-// fill moves what is waiting into a batch, and reports whether more is.
+// fill moves unsent calls into a batch, and reports whether any are left.
 func (t *callTable) fill(batch *pb.CallBatch) (more bool) {
 	batch.Cancel, t.cancels = t.cancels, nil
 	size := 0
 	for i := range t.unsent {
-		for line := &t.unsent[i]; len(*line) > 0; *line = (*line)[1:] {
-			c := t.byID[(*line)[0]]
+		for queue := &t.unsent[i]; len(*queue) > 0; *queue = (*queue)[1:] {
+			c := t.byID[(*queue)[0]]
 			if c == nil {
 				continue
 			}
 			if size += c.message.SizeVT(); size > batchBytes && len(batch.GetCalls()) > 0 {
 				return true
 			}
-			batch.Calls, c.sent = append(batch.Calls, c.message), true
+			batch.Calls = append(batch.Calls, c.message)
+			c.sent = true
 		}
 	}
 	return false
 }
 
-func (t *callTable) lineOf(message *pb.Call) *[]uint64 {
+func (t *callTable) queueOf(message *pb.Call) *[]uint64 {
 	if session.IsRenewal(message) {
 		return &t.unsent[0]
 	}

@@ -32,7 +32,7 @@ func TestPartOfAMessageIsASignOfLife(t *testing.T) {
 	near, far := net.Pipe()
 	go func() { _, _ = far.Write([]byte{0}) }()
 	var heard atomic.Bool
-	_, err := listeningConn{near, &heard}.Read(make([]byte, 100))
+	_, err := activityConn{near, &heard}.Read(make([]byte, 100))
 	require.NoError(t, err)
 	require.True(t, heard.Load())
 }

@@ -8,65 +8,69 @@ import (
 )
 
 const (
-	// stagger is the head start that each endpoint has on the next.
+	// stagger is the delay between dialling one endpoint and the next.
 	stagger = 50 * time.Millisecond
-	// firstStagger holds until a first member has answered or failed. The hosts of
-	// a job start together, and must not each connect to every member.
+	// firstStagger applies instead until the first member has answered or failed. The hosts of a job start together,
+	// and must not each connect to every member.
 	firstStagger   = 500 * time.Millisecond
 	maxRedialPause = 250 * time.Millisecond
-	// firstStay is twice what a member allows a write before it reports trouble.
+	// firstStay is how long the link stays with a member after a switch. It is twice as long as a member lets a write
+	// stall before it reports trouble.
 	firstStay = 2 * time.Second
 )
 
 type endpoint struct {
 	addr   string
 	secure bool
-	// learned endpoints came from a directory. retired ones were given, and are not in it.
+	// learned is set for an endpoint from a member's directory. retired is set for a configured endpoint that the
+	// directory does not list.
 	learned, retired bool
-	// stop ends the search at this endpoint, and its connection. It is nil if there is none.
+	// stop stops dialling this endpoint and closes its connection. It is nil while the endpoint is not being tried.
 	stop context.CancelFunc
 	// conn is set from a connection's first answer until its end.
 	conn    *connection
 	failure string
-	// refused says that the failure is one of TLS, which waiting does not cure.
+	// refused is set if the failure is permanent, such as a TLS error.
 	refused bool
 }
 
-// supervise keeps just one connection while that is healthy, and otherwise one
-// to every endpoint. A member in trouble is left only for one that is not, so a
-// cluster that is slow everywhere is not also flooded with retries.
+// supervise keeps a single connection while it is healthy, and otherwise connects to every endpoint. It leaves a member
+// in trouble only for a healthy one, so that a cluster that is slow everywhere is not also flooded with retries.
 func (l *Link) supervise() {
 	for {
 		l.mu.Lock()
 		orphans := l.switchTo(l.choose())
 		l.learn()
 		l.search()
-		doomed, refusal := l.giveUpIfRefused()
+		rejected, refusal := l.giveUpIfRefused()
 		l.mu.Unlock()
 		orphans.fail(false)
-		doomed.failWith(refusal)
+		rejected.failWith(refusal)
 		if !l.changed.Wait(l.ctx) {
 			break
 		}
 	}
 	l.mu.Lock()
 	orphans := l.calls.drain()
-	l.current, l.calls.closed = nil, true
+	l.current = nil
+	l.calls.closed = true
 	l.mu.Unlock()
 	orphans.fail(true)
 }
 
 func (c *connection) healthy() bool { return c != nil && c.health.GetTrouble() == "" }
 
-// choose returns the index of the endpoint to use, or of any if none is connected.
+// choose returns the index of the endpoint to use or, if none is connected, the one to try first.
 func (l *Link) choose() int {
-	// A write that is merely slow puts each member it is sent to in trouble. To
-	// get its answer the client has to stay, longer each time.
-	if l.current != nil && l.endpoints[l.preferred].conn == l.current && l.desertions > 0 && time.Now().Before(l.stayUntil) {
+	// A slow write makes each member that it is sent to report trouble. To get its reply at all, the client has to stay
+	// with one member, for longer after each switch.
+	if l.current != nil && l.endpoints[l.preferred].conn == l.current && l.troubleSwitches > 0 &&
+		time.Now().Before(l.stayUntil) {
 		return l.preferred
 	}
-	// A member in trouble still answers for its status, and will hold calls.
-	for _, usable := range []func(*connection) bool{(*connection).healthy, func(c *connection) bool { return c != nil }} {
+	// Prefer a healthy member. One in trouble is still useful: it reports its status and holds calls.
+	connected := func(c *connection) bool { return c != nil }
+	for _, usable := range []func(*connection) bool{(*connection).healthy, connected} {
 		for offset := range l.endpoints {
 			if i := (l.preferred + offset) % len(l.endpoints); usable(l.endpoints[i].conn) {
 				return i
@@ -79,7 +83,7 @@ func (l *Link) choose() int {
 	return l.preferred
 }
 
-// switchTo returns the calls that were on the connection it leaves.
+// switchTo makes an endpoint's connection current, and returns the calls that were on the previous one.
 func (l *Link) switchTo(index int) (orphans orphanedCalls) {
 	next := l.endpoints[index].conn
 	l.preferred = index
@@ -89,8 +93,8 @@ func (l *Link) switchTo(index int) (orphans orphanedCalls) {
 	l.stayUntil = time.Time{}
 	if l.current != nil {
 		if l.current.ctx.Err() == nil && len(l.calls.byID) > 0 {
-			l.stayUntil = time.Now().Add(firstStay << min(l.desertions, maxDoublings))
-			l.desertions++
+			l.stayUntil = time.Now().Add(firstStay << min(l.troubleSwitches, maxDoublings))
+			l.troubleSwitches++
 		}
 		l.current.end(context.Canceled)
 		for _, e := range l.endpoints {
@@ -114,8 +118,9 @@ func (l *Link) switchTo(index int) (orphans orphanedCalls) {
 func (l *Link) search() {
 	ahead := 0
 	for offset := range l.endpoints {
-		e, place := l.endpoints[(l.preferred+offset)%len(l.endpoints)], offset
-		// A member that has been replaced keeps none that is there waiting.
+		e := l.endpoints[(l.preferred+offset)%len(l.endpoints)]
+		place := offset
+		// A retired endpoint does not delay the dialling of the others.
 		if !e.retired {
 			place, ahead = ahead, ahead+1
 		}

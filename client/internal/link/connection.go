@@ -23,28 +23,25 @@ import (
 
 const (
 	pingInterval = 250 * time.Millisecond
-	// A crowded member asks for longer intervals, of which only maxTick is spent
-	// waiting for the answer.
+	// A busy member asks for longer ping intervals. At most maxTick of each interval is spent waiting for the answer.
 	maxTick = time.Second
-	// A member is given up after missedPings ticks without a word. Each time
-	// that happens with no call answered between, the allowance doubles, up to
-	// maxDoublings times: a link that is slow, not dead, then gets its call through.
+	// A connection is dropped after missedPings ticks without any data. Each time that happens with no call answered in
+	// between, the limit doubles, up to maxDoublings times, so that a call eventually gets through a slow link.
 	missedPings  = 4
 	maxDoublings = 5
-	// greetingPings is the allowance for a first answer. Other endpoints are being
-	// tried meanwhile, and dialling again only adds to a crowd at a busy member.
+	// greetingPings is the limit for the first answer. Other endpoints are being tried meanwhile, and redialling would
+	// only add load to a busy member.
 	greetingPings = 20
 
 	streamWindowBytes     = 4 << 20
 	connectionWindowBytes = 16 << 20
-	// readBufferBytes is held for as long as the connection. Large frames bypass it.
+	// readBufferBytes stays allocated for the life of the connection. Large frames bypass it.
 	readBufferBytes = 4 << 10
 )
 
 var errSilent = errors.New("no answer")
 
-// connection is one Calls stream, on a gRPC channel of its own. A new channel
-// has none of the back-off that an old one would remember.
+// connection is one Calls stream on its own gRPC channel. Using a new channel avoids gRPC's reconnection back-off.
 type connection struct {
 	link     *Link
 	endpoint *endpoint
@@ -58,7 +55,7 @@ type connection struct {
 	local   netip.Addr
 	remote  string
 
-	// health and directory, which is nil once learned, are guarded by the link's lock.
+	// The link's lock guards directory and health. directory is nil once learn has used it.
 	directory *pb.Directory
 	health    *pb.Health
 	heard     atomic.Bool
@@ -71,7 +68,7 @@ func newConnection(ctx context.Context, l *Link, e *endpoint) *connection {
 	return c
 }
 
-// run lasts as long as the connection, and returns why it ended.
+// run blocks until the connection ends, and returns why.
 func (c *connection) run() (failure string, refused bool) {
 	var helpers sync.WaitGroup
 	helpers.Go(c.ping)
@@ -95,7 +92,7 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 		c.local = local.AddrPort().Addr().Unmap()
 	}
 	c.remote = raw.RemoteAddr().String()
-	conn, err := c.secure(listeningConn{raw, &c.heard})
+	conn, err := c.secure(activityConn{raw, &c.heard})
 	if err != nil {
 		return err
 	}
@@ -125,14 +122,14 @@ func (c *connection) stream(helpers *sync.WaitGroup) error {
 	}
 }
 
-// listeningConn takes any byte as a sign of life, since a large message on a
-// slow link can take longer than a member is allowed to be silent.
-type listeningConn struct {
+// activityConn counts any received byte as a sign of life, since a large message on a slow link can take longer than
+// the ping timeout.
+type activityConn struct {
 	net.Conn
 	heard *atomic.Bool
 }
 
-func (c listeningConn) Read(p []byte) (int, error) {
+func (c activityConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	if n > 0 {
 		c.heard.Store(true)
@@ -150,8 +147,7 @@ func dialOnce(conn net.Conn) func(context.Context, string) (net.Conn, error) {
 	}
 }
 
-// ping counts ticks rather than time, so a client that was itself paused does
-// not blame the member.
+// ping counts ticks rather than time, so that a client that was itself paused does not blame the member.
 func (c *connection) ping() {
 	for missed := 0; ; {
 		if missed == 0 {
@@ -175,17 +171,17 @@ func (c *connection) ping() {
 	}
 }
 
-// pace is how often to look for an answer, how many times, and how long to rest after one.
+// pace returns how often to check for an answer, how many checks may fail, and how long to rest after an answer.
 func (c *connection) pace() (tick time.Duration, allowance int, rest time.Duration) {
 	c.link.mu.Lock()
 	defer c.link.mu.Unlock()
-	allowance = missedPings << min(c.link.silences, maxDoublings)
+	allowance = missedPings << min(c.link.pingTimeouts, maxDoublings)
 	interval := cmp.Or(time.Duration(c.health.GetPingIntervalMs())*time.Millisecond, pingInterval)
 	switch {
 	case c.health == nil:
 		return interval, max(allowance, greetingPings), 0
 	case !c.healthy():
-		// Ask often, to be there as soon as it recovers.
+		// Ping more often, to notice a recovery quickly.
 		const faster = 4
 		interval, allowance = interval/faster, allowance*faster
 		tick = min(interval, maxTick/faster)
@@ -199,7 +195,7 @@ func (c *connection) giveUp() {
 	c.link.mu.Lock()
 	defer c.link.mu.Unlock()
 	if c.link.current == c {
-		c.link.silences++
+		c.link.pingTimeouts++
 	}
 	c.end(errSilent)
 }
@@ -228,19 +224,21 @@ func (c *connection) receive(batch *pb.ReplyBatch) {
 	l.mu.Lock()
 	health := batch.GetHealth()
 	if health != nil {
-		c.heed(health)
+		c.noteHealth(health)
 	}
 	if health != nil && c.ctx.Err() == nil {
-		// Each report of trouble prompts a fresh choice, since a stay may have run out.
+		// Choose again at each report of trouble, since stayUntil may have passed.
 		if c.health == nil || !c.healthy() || health.GetTrouble() != "" {
 			l.changed.Raise()
 		}
-		c.health, c.endpoint.conn = health, c
+		c.health = health
+		c.endpoint.conn = c
 	}
 	if l.current == c {
 		l.health = c.health
 		for i, reply := range replies {
-			calls[i], l.silences, l.desertions = l.calls.match(reply), 0, 0
+			calls[i] = l.calls.match(reply)
+			l.pingTimeouts, l.troubleSwitches = 0, 0
 		}
 	}
 	l.mu.Unlock()

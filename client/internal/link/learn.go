@@ -11,12 +11,11 @@ import (
 // maxLearned bounds the endpoints that are taken from a directory.
 const maxLearned = 64
 
-// learn replaces the learned endpoints with the voters in the directory of the
-// member in use. Those that were given stay for good.
+// learn replaces the learned endpoints with the voters in the current member's directory. Configured endpoints are
+// never removed.
 //
-// It does so only if that member was reached at an address that it advertises.
-// Otherwise a tunnel, a balancer or a proxy stands between, and the advertised
-// addresses would go round it, or lead somewhere else altogether.
+// It does so only if that member was reached at an address that it advertises. Otherwise a tunnel, load balancer or
+// proxy is in between, and the advertised addresses would bypass it or lead somewhere else.
 func (l *Link) learn() {
 	c := l.current
 	if l.fixed || c == nil || c.directory == nil {
@@ -24,7 +23,8 @@ func (l *Link) learn() {
 	}
 	directory := c.directory
 	c.directory = nil
-	if !slices.ContainsFunc(l.usable(c, directory.GetOwnUrls()), func(e *endpoint) bool { return e.addr == c.endpoint.addr || e.addr == c.remote }) {
+	isCurrent := func(e *endpoint) bool { return e.addr == c.endpoint.addr || e.addr == c.remote }
+	if !slices.ContainsFunc(l.usable(c, directory.GetOwnUrls()), isCurrent) {
 		return
 	}
 	voters := l.usable(c, directory.GetVoterUrls())
@@ -41,13 +41,13 @@ func (l *Link) learn() {
 		}
 		return e.learned && e.retired
 	})
-	l.cluster, l.preferred = c.health.GetClusterId(), slices.Index(l.endpoints, c.endpoint)
+	l.cluster = c.health.GetClusterId()
+	l.preferred = slices.Index(l.endpoints, c.endpoint)
 }
 
 func (e *endpoint) isAt(other *endpoint) bool { return e.addr == other.addr }
 
-// usable leaves out URLs that have TLS where c has none or the reverse, and
-// those that mean something else on another host.
+// usable omits URLs whose use of TLS differs from c's, and loopback URLs of a member on another host.
 func (l *Link) usable(c *connection, urls []string) (endpoints []*endpoint) {
 	for _, url := range urls {
 		e, err := l.parseEndpoint(url)
@@ -64,9 +64,8 @@ func isLocal(addr string) bool {
 	return host == "localhost" || ip.IsLoopback() || ip.IsUnspecified()
 }
 
-// heed takes note of a directory, and ends the connection to a learned address
-// that has since passed to another cluster.
-func (c *connection) heed(health *pb.Health) {
+// noteHealth records a directory. It closes the connection if a learned address now belongs to another cluster.
+func (c *connection) noteHealth(health *pb.Health) {
 	if l := c.link; c.endpoint.learned && health.GetClusterId() != l.cluster {
 		c.end(fmt.Errorf("it belongs to cluster %x, not %x", health.GetClusterId(), l.cluster))
 	} else if health.GetDirectory() != nil {

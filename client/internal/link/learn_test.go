@@ -49,8 +49,8 @@ func TestALearnedAddressOfAnotherClusterIsLeft(t *testing.T) {
 	l := connectedTo(t, "a:2379")
 	l.told("http://a:2379", "http://b:2379")
 	c := newConnection(t.Context(), l, l.endpoints[1])
-	c.heed(&pb.Health{ClusterId: 7})
+	c.noteHealth(&pb.Health{ClusterId: 7})
 	require.NoError(t, c.ctx.Err())
-	c.heed(&pb.Health{ClusterId: 8})
+	c.noteHealth(&pb.Health{ClusterId: 8})
 	require.ErrorContains(t, context.Cause(c.ctx), "belongs to cluster 8")
 }

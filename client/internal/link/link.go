@@ -1,5 +1,4 @@
-// Package link keeps the client connected to a member that can serve, and
-// batches its calls onto one stream.
+// Package link keeps the client connected to a member that can serve, and batches its calls onto one stream.
 package link
 
 import (
@@ -40,7 +39,7 @@ type Link struct {
 	// mu guards all below, the endpoints' state, and connections' health.
 	mu        sync.Mutex
 	endpoints []*endpoint
-	// cluster is the one whose members the learned endpoints are.
+	// cluster is the id of the cluster that the learned endpoints belong to.
 	cluster uint64
 	// current carries the calls. It is nil while no member answers.
 	current *connection
@@ -48,15 +47,15 @@ type Link struct {
 	preferred int
 	// switched is closed and replaced when current changes.
 	switched chan struct{}
-	// health is the last that a current connection reported.
+	// health is the latest report on a current connection.
 	health *pb.Health
-	// silences counts the members given up for silence since the last answer.
-	silences int
-	// desertions counts the members left for their trouble, with calls under
-	// way, since the last answer. After one, current is kept until stayUntil.
-	desertions int
-	stayUntil  time.Time
-	calls      callTable
+	// pingTimeouts counts the connections dropped for missed pings since the last reply.
+	pingTimeouts int
+	// troubleSwitches counts the members that were left because of trouble, with calls in flight, since the last reply.
+	// After such a switch, current is kept until stayUntil.
+	troubleSwitches int
+	stayUntil       time.Time
+	calls           callTable
 }
 
 // New starts connecting. With fixed, it learns no other endpoints. A nil dial uses the real network.
@@ -64,8 +63,10 @@ func New(endpoints []string, fixed bool, tlsOptions certs.ClientOptions, dial Di
 	if len(endpoints) == 0 {
 		return nil, errors.New("no endpoints were given")
 	}
-	// Starting anywhere spreads clients over the members.
-	l := &Link{fixed: fixed, changed: wake.NewSignal(), switched: make(chan struct{}), preferred: rand.N(len(endpoints))}
+	// A random start spreads clients over the members.
+	l := &Link{
+		fixed: fixed, changed: wake.NewSignal(), switched: make(chan struct{}), preferred: rand.N(len(endpoints)),
+	}
 	if l.dial = dial; dial == nil {
 		l.dial = new(net.Dialer).DialContext
 	}
@@ -76,7 +77,8 @@ func New(endpoints []string, fixed bool, tlsOptions certs.ClientOptions, dial Di
 	if err != nil {
 		return nil, err
 	}
-	l.tlsOptions, l.tls = tlsOptions, secure
+	l.tlsOptions = tlsOptions
+	l.tls = secure
 	for _, text := range endpoints {
 		e, err := l.parseEndpoint(text)
 		if err != nil {
@@ -102,7 +104,7 @@ func (l *Link) Close() {
 
 var errClosed = pb.Errorf(pb.Code_CODE_CLOSED, "the client is closed")
 
-// Health is what the member in use last said of itself; nil at first.
+// Health returns the current member's latest report, or nil before the first.
 func (l *Link) Health() *pb.Health {
 	l.mu.Lock()
 	defer l.mu.Unlock()

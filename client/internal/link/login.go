@@ -11,11 +11,11 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// refusalLasts is how long after a failed login calls fail without another.
-const refusalLasts = 2 * time.Second
+// For loginRetryDelay after a failed login, calls fail without another attempt.
+const loginRetryDelay = 2 * time.Second
 
-// login keeps a link supplied with a token. It logs in only once a call has
-// been refused, so a cluster without authentication never sees the password.
+// login supplies a link with a token. It logs in only after a call has been rejected, so a cluster without
+// authentication never sees the password.
 type login struct {
 	link     *Link
 	user     string
@@ -29,10 +29,10 @@ type login struct {
 	refusedAt time.Time
 }
 
-// LogInAs has the link act as a user, for whatever has no credential of its own.
-// It must be called before any other method, and its result used for calls.
+// LogInAs makes the link act as a user for calls that have no credential of their own. Call it before any other method,
+// and send calls through the link that it returns.
 func (l *Link) LogInAs(user string, password func() (string, error)) session.Link {
-	// With an empty token, a client certificate would be taken for the user.
+	// With an empty token, the member would identify the user by the client certificate.
 	l.login = &login{link: l, user: user, password: password, token: auth.Nobody}
 	return l.login
 }
@@ -44,14 +44,14 @@ func (l *login) Trouble() *pb.Error { return l.link.Trouble() }
 func (l *login) state() (token string, refusal *pb.Error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.refusal != nil && time.Since(l.refusedAt) > refusalLasts {
+	if l.refusal != nil && time.Since(l.refusedAt) > loginRetryDelay {
 		l.refusal = nil
 	}
 	return l.token, l.refusal
 }
 
-// Send turns the refusal of a token into a retry. Such a refusal uses no
-// sequence number, so pipelined writes keep their order through a login.
+// Send turns a rejected token into a retry. That rejection uses no sequence number, so pipelined writes keep their
+// order across a login.
 func (l *login) Send(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) {
 	req := call.GetRequest()
 	if req.GetCredential() != "" || (req == nil && call.GetKind() != pb.Call_KIND_OPEN_SESSION) {
@@ -61,7 +61,7 @@ func (l *login) Send(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) 
 	token, refusal := l.state()
 	if refusal == nil {
 		call.Credential = token
-	} else { // the call must still go, to use up its number or learn its outcome
+	} else { // still send the call, to use up its sequence number or learn its outcome
 		call.Request = backend.Envelope(req)
 		call.Request.Credential = token
 	}
@@ -73,17 +73,17 @@ func (l *login) Send(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) 
 			reply(&pb.Reply{Error: refusal})
 		default:
 			go func() {
-				_ = l.renew(ctx, token) // the retry meets the refusal
+				_ = l.renew(ctx, token) // the retry reports a failed login
 				reply(session.Retry(false, "logging in"))
 			}()
 		}
 	})
 }
 
-// renew waits, until ctx ends, for a token other than stale or a refusal.
+// renew waits until the stale token is replaced, the login fails, or ctx ends.
 func (l *login) renew(ctx context.Context, stale string) *pb.Error {
 	l.mu.Lock()
-	if l.attempt == nil && l.token == stale && (l.refusal == nil || time.Since(l.refusedAt) > refusalLasts) {
+	if l.attempt == nil && l.token == stale && (l.refusal == nil || time.Since(l.refusedAt) > loginRetryDelay) {
 		l.attempt = make(chan struct{})
 		go l.logIn()
 	}
@@ -113,12 +113,13 @@ func (l *login) logIn() {
 	case err == nil:
 		l.token = response.GetAuth().GetToken()
 	case reason != pb.AuthFailure_AUTH_FAILURE_NOT_ENABLED:
-		l.refusal, l.refusedAt = pb.Errorf(pb.Code_CODE_UNAUTHENTICATED, "cannot log in as %q: %v", l.user, err), time.Now()
+		l.refusal = pb.Errorf(pb.Code_CODE_UNAUTHENTICATED, "cannot log in as %q: %v", l.user, err)
+		l.refusedAt = time.Now()
 		l.refusal.AuthFailure = reason
 	}
 }
 
-// ownToken is the credential for a stream that has none: empty without a login.
+// ownToken returns the link's token, for a stream that has no credential. It is empty without a login.
 func (l *Link) ownToken() string {
 	if l.login == nil {
 		return ""
@@ -127,8 +128,8 @@ func (l *Link) ownToken() string {
 	return token
 }
 
-// afterRefusal returns nil if a stream that failed under ownToken's token is
-// worth opening again, and else the error to give up with.
+// afterRefusal returns nil if a stream that failed with ownToken's token should be reopened, and otherwise the final
+// error.
 func (l *Link) afterRefusal(ctx context.Context, token string, failure *pb.Error) *pb.Error {
 	if token == "" || !unauthenticated(failure) {
 		return failure

@@ -12,8 +12,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// secure shakes hands, if the endpoint has TLS. Doing so here, not in gRPC,
-// keeps the cause of a failure.
+// secure runs the TLS handshake, if the endpoint uses TLS. Doing it here, not in gRPC, preserves the cause of a
+// failure.
 func (c *connection) secure(conn net.Conn) (net.Conn, error) {
 	if !c.endpoint.secure {
 		return conn, nil
@@ -27,7 +27,7 @@ type securedConn struct {
 	owner *connection
 }
 
-// Read catches the member's verdict on this client's certificate.
+// Read detects the member's rejection of this client's certificate, which TLS 1.3 reports after the handshake.
 func (c securedConn) Read(p []byte) (int, error) {
 	n, err := c.Conn.Read(p)
 	if err != nil {
@@ -43,9 +43,8 @@ func isRefusal(cause error) bool {
 	return refused || status.Convert(cause).Message() == certs.UseTLS || status.Code(cause) == codes.PermissionDenied
 }
 
-// misconfigured holds if every endpoint refuses this client, and none has ever served it. Once
-// one has, a refusal is more likely a rotation gone wrong, and calls wait for
-// that to be put right as they do in any outage.
+// misconfigured reports whether every endpoint rejects this client and none has ever served it. After one has, a
+// rejection is more likely a faulty certificate rotation, and calls wait for the fix as they do in any outage.
 func (l *Link) misconfigured() bool {
 	return l.health == nil && !slices.ContainsFunc(l.endpoints, func(e *endpoint) bool { return !e.refused })
 }
@@ -59,8 +58,8 @@ func (l *Link) refusal() *pb.Error {
 	return l.unreachable()
 }
 
-// giveUpIfRefused returns the calls that are to fail, and wakes whatever awaits
-// a connection. It runs after each failed dial, which paces callers that retry.
+// giveUpIfRefused returns the calls that must fail, and wakes the goroutines that are waiting for a connection. It runs
+// after each failed dial, which rate-limits callers that retry.
 func (l *Link) giveUpIfRefused() (orphanedCalls, *pb.Error) {
 	if !l.misconfigured() {
 		return nil, nil

@@ -15,11 +15,11 @@ import (
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 
-// transferPause follows a transfer that failed while its connection stayed.
+// transferPause is the delay before retrying a failed transfer on the same connection.
 const transferPause = 250 * time.Millisecond
 
-// Transfer runs attempt at the member in use, and again at whichever is in use
-// next, until it has an outcome that another try would not change.
+// Transfer runs attempt on the current member, and retries on whichever member is current, until it succeeds or fails
+// permanently.
 func (l *Link) Transfer(ctx context.Context, attempt func(context.Context, musterrpc.FileServiceClient) error) error {
 	var trouble *pb.Error
 	for ctx.Err() == nil {

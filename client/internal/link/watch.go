@@ -12,7 +12,7 @@ import (
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 
-// reopenPause follows a watch stream that broke while its connection stayed.
+// reopenPause is the delay before reopening a broken watch stream on the same connection.
 const reopenPause = 100 * time.Millisecond
 
 // Watch is a watch that follows the link from member to member.
@@ -21,7 +21,7 @@ type Watch struct {
 	ctx  context.Context
 	// req's start revision is always the next one to report.
 	req *pb.WatchRequest
-	// token is the link's own, if that is what req last went with.
+	// token is the link's own token, if req was last sent with it.
 	token    string
 	created  bool
 	failure  error
@@ -33,7 +33,7 @@ type Watch struct {
 	progressDue bool
 }
 
-// Watch takes the request over.
+// Watch takes ownership of the request.
 func (l *Link) Watch(ctx context.Context, req *pb.WatchRequest) *Watch {
 	w := &Watch{link: l, ctx: ctx, req: req}
 	if err := request.ValidateWatch(req); err != nil {
@@ -59,7 +59,7 @@ func (w *Watch) Recv() (*pb.WatchResponse, error) {
 	return nil, w.failure
 }
 
-// accept moves the resume point, and reports whether the response is news.
+// accept advances the resume revision, and reports whether the response is new to the caller.
 func (w *Watch) accept(response *pb.WatchResponse) bool {
 	if response.GetCreated() {
 		w.req.StartRevision = cmp.Or(w.req.GetStartRevision(), response.GetRevision()+1)
@@ -105,7 +105,8 @@ func (w *Watch) broke(err error) {
 	w.mu.Lock()
 	w.stream = nil
 	w.mu.Unlock()
-	if failure := grpcerr.FromStatus(err); failure != nil && failure.GetCode() != pb.Code_CODE_CLOSED && w.ctx.Err() == nil {
+	failure := grpcerr.FromStatus(err)
+	if failure != nil && failure.GetCode() != pb.Code_CODE_CLOSED && w.ctx.Err() == nil {
 		if failure = w.link.afterRefusal(w.ctx, w.token, failure); failure != nil {
 			w.failure = failure
 		}
@@ -122,7 +123,7 @@ func (w *Watch) pause() {
 	}
 }
 
-// RequestProgress is remembered until it is answered, across a failover too.
+// RequestProgress asks for a progress response. The request is resent after a failover until it is answered.
 func (w *Watch) RequestProgress() {
 	w.mu.Lock()
 	defer w.mu.Unlock()

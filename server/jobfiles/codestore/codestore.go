@@ -1,6 +1,5 @@
-// Package codestore is one member's copies of jobs' code: a folder of archives,
-// each named by its SHA-256. A file takes that name only when it is whole,
-// checked and synced.
+// Package codestore holds one member's copies of jobs' code: a folder of archives, each named by its SHA-256. A file
+// gets that name only once it is complete, verified and synced.
 package codestore
 
 import (
@@ -24,16 +23,14 @@ import (
 
 const (
 	draftPattern = "draft-*"
-	// syncBytes bounds the unsynced data of a draft, behind which the log's own
-	// sync might have to wait.
+	// syncBytes limits a draft's unsynced data, which could otherwise delay the Raft log's own syncs.
 	syncBytes = 4 << 20
 )
 
 // ErrDamaged means that a copy did not match its name, and has been removed.
 var ErrDamaged = errors.New("the copy on disk was damaged")
 
-// Store is safe for concurrent use. Its methods take only codes that have
-// passed codepack.Validate.
+// Store is safe for concurrent use. Its methods take only codes that have passed codepack.Validate.
 type Store struct {
 	dir   string
 	limit int64
@@ -50,7 +47,7 @@ type archive struct {
 	wanted, verified time.Time
 }
 
-// Open opens a folder, which is made when it is first needed. Put keeps it within limit bytes.
+// Open opens a folder, which is created when it is first needed. Put keeps it within limit bytes.
 func Open(dir string, limit int64) (*Store, error) {
 	s := &Store{dir: dir, limit: limit, held: map[string]*archive{}}
 	entries, err := os.ReadDir(dir)
@@ -62,7 +59,7 @@ func Open(dir string, limit int64) (*Store, error) {
 		if draft, _ := filepath.Match(draftPattern, entry.Name()); draft {
 			err = os.Remove(s.path(entry.Name()))
 		} else if err == nil && codepack.Validate(&pb.JobCode{Sha256: entry.Name(), Bytes: 1}) == nil {
-			// A submission may have been on its way when the member stopped.
+			// A submission may have been in flight when the member stopped.
 			s.held[entry.Name()] = &archive{bytes: info.Size(), wanted: time.Now()}
 			s.used += info.Size()
 		}
@@ -98,7 +95,7 @@ func (s *Store) PutBeyondLimit(code *pb.JobCode, fill func(io.Writer) error) err
 	return s.put(code, fill, nil)
 }
 
-// put takes over the bytes that were counted for the draft.
+// put stores the code, whose size the caller has already added to s.used.
 func (s *Store) put(code *pb.JobCode, fill func(io.Writer) error, check func(io.Reader) error) error {
 	name, err := s.write(code, fill, check)
 	s.mu.Lock()
@@ -107,17 +104,17 @@ func (s *Store) put(code *pb.JobCode, fill func(io.Writer) error, check func(io.
 		err = os.Rename(name, s.path(code.GetSha256()))
 	}
 	if err == nil {
-		// Until the folder is synced nobody may count on the file, so it is not yet verified.
+		// The file is not durable until the folder is synced, so it does not count as verified yet.
 		s.forget(code.GetSha256())
 		s.held[code.GetSha256()] = &archive{bytes: code.GetBytes(), wanted: time.Now()}
 		s.used += code.GetBytes()
 	}
 	s.mu.Unlock()
 	if err != nil {
-		_ = os.Remove(name) // Open removes what this cannot
+		_ = os.Remove(name) // if this fails, the next Open removes the draft
 		return err
 	}
-	return s.settle(code)
+	return s.makeDurable(code)
 }
 
 func (s *Store) reserve(bytes int64) error {
@@ -125,7 +122,8 @@ func (s *Store) reserve(bytes int64) error {
 	defer s.mu.Unlock()
 	if s.used+bytes > s.limit {
 		return pb.Errorf(pb.Code_CODE_NO_SPACE,
-			"the code store has no room for %s: it holds %s of %s; code goes ten minutes after its job ends, or raise --code-store-bytes",
+			"the code store has no room for %s: it holds %s of %s; code goes ten minutes after its job ends, "+
+				"or raise --code-store-bytes",
 			humanize.IBytes(uint64(bytes)), humanize.IBytes(uint64(s.used)), humanize.IBytes(uint64(s.limit)))
 	}
 	s.used += bytes
@@ -133,7 +131,8 @@ func (s *Store) reserve(bytes int64) error {
 }
 
 // write returns the name of a synced draft.
-func (s *Store) write(code *pb.JobCode, fill func(io.Writer) error, check func(io.Reader) error) (name string, err error) {
+func (s *Store) write(code *pb.JobCode, fill func(io.Writer) error,
+	check func(io.Reader) error) (name string, err error) {
 	if err := os.MkdirAll(s.dir, 0o700); err != nil {
 		return "", err
 	}
@@ -142,7 +141,8 @@ func (s *Store) write(code *pb.JobCode, fill func(io.Writer) error, check func(i
 		return "", err
 	}
 	defer func() { err = cmp.Or(err, file.Close()) }()
-	sum, d := sha256.New(), &draft{file: file, size: code.GetBytes()}
+	sum := sha256.New()
+	d := &draft{file: file, size: code.GetBytes()}
 	if err = fill(io.MultiWriter(d, sum)); err != nil {
 		return file.Name(), err
 	}
@@ -172,8 +172,8 @@ func (d *draft) Write(data []byte) (int, error) {
 	return n, err
 }
 
-// settle makes the name of a sound copy durable, and notes that it is sound.
-func (s *Store) settle(code *pb.JobCode) error {
+// makeDurable syncs the folder entry of a valid copy, and marks the copy as verified.
+func (s *Store) makeDurable(code *pb.JobCode) error {
 	for _, dir := range []string{s.dir, filepath.Dir(s.dir)} {
 		folder, err := os.Open(dir)
 		if err == nil {
@@ -195,8 +195,8 @@ func (s *Store) noteVerified(code *pb.JobCode) {
 	}
 }
 
-// Want puts off the code's collection, and returns when its copy was last found
-// sound and durable: the zero time if never, or if there is no copy.
+// Want postpones the code's collection, and returns when its copy was last verified as intact and durable. It returns
+// the zero time if that never happened, or if there is no copy.
 func (s *Store) Want(code *pb.JobCode) (verified time.Time) {
 	if _, err := os.Stat(s.path(code.GetSha256())); err != nil {
 		return time.Time{}
@@ -211,13 +211,13 @@ func (s *Store) Want(code *pb.JobCode) (verified time.Time) {
 	return a.verified
 }
 
-// Unverified opens the copy, for a reader that will check it. No copy is fs.ErrNotExist.
+// Unverified opens the copy, for a reader that will verify it. It returns fs.ErrNotExist if there is none.
 func (s *Store) Unverified(code *pb.JobCode) (*os.File, error) {
 	s.Want(code)
 	return os.Open(s.path(code.GetSha256()))
 }
 
-// Verify reads the whole copy. One that is wrong is ErrDamaged, and none is fs.ErrNotExist.
+// Verify hashes the whole copy. It returns ErrDamaged if the hash is wrong, and fs.ErrNotExist if there is no copy.
 func (s *Store) Verify(code *pb.JobCode) error {
 	file, err := s.Unverified(code)
 	if err != nil {
@@ -230,15 +230,16 @@ func (s *Store) Verify(code *pb.JobCode) error {
 	case err != nil || hex.EncodeToString(sum.Sum(nil)) != code.GetSha256():
 		return errors.Join(ErrDamaged, err, s.discard(code.GetSha256(), file))
 	case size != code.GetBytes():
-		return pb.Errorf(pb.Code_CODE_INVALID, "the code %s has %d bytes, not %d", code.GetSha256(), size, code.GetBytes())
+		return pb.Errorf(pb.Code_CODE_INVALID, "the code %s has %d bytes, not %d",
+			code.GetSha256(), size, code.GetBytes())
 	case s.Want(code).IsZero():
-		return s.settle(code)
+		return s.makeDurable(code)
 	}
 	s.noteVerified(code)
 	return nil
 }
 
-// discard removes a damaged copy, unless a sound one has already taken its name.
+// discard removes a damaged copy, unless a valid one has already replaced it.
 func (s *Store) discard(name string, damaged *os.File) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
