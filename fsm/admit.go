@@ -3,7 +3,7 @@ package fsm
 import (
 	"sync"
 
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/schema"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

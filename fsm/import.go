@@ -4,7 +4,7 @@ import (
 	"errors"
 	"iter"
 
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/lease"
 	logpb "github.com/muster/muster/proto/muster/log/v1"

@@ -1,7 +1,7 @@
 package fsm
 
 import (
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/txn"
 	"github.com/muster/muster/internal/api/keyrange"

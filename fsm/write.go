@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/txn"
 	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"

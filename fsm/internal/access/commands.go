@@ -9,7 +9,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/internal/api/keyrange"
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 	pb "github.com/muster/muster/proto/muster/v1"

@@ -4,7 +4,7 @@ import (
 	"crypto/sha256"
 	"sort"
 
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -5,8 +5,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/canon"
-	"github.com/muster/muster/fsm/internal/checks"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -5,7 +5,7 @@ import (
 	"cmp"
 	"slices"
 
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

@@ -1,7 +1,7 @@
 package txn
 
 import (
-	"github.com/muster/muster/fsm/internal/checks"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

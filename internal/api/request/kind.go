@@ -1,11 +1,9 @@
-// Package request classifies native requests and holds them to their limits.
-// Clients use it, and members before they propose. The state machine has a frozen
-// copy of its own, so a rule here may become stricter at any time, but not looser.
+// Package request classifies native requests and validates them. Clients use it before they send a request, and
+// members before they propose one.
 package request
 
 import (
-	"slices"
-
+	"github.com/muster/muster/fsm/checks"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -25,7 +23,7 @@ const (
 func KindOf(req *pb.Request) Kind {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_Txn:
-		if AnyOp(body.Txn, mutates) {
+		if checks.AnyOp(body.Txn, mutates) {
 			return Write
 		}
 	case *pb.Request_Compact, *pb.Request_LeaseGrant, *pb.Request_LeaseRevoke, *pb.Request_Import,
@@ -39,7 +37,7 @@ func KindOf(req *pb.Request) Kind {
 
 // Scans reports whether a read's result can have any number of items.
 func Scans(req *pb.Request) bool {
-	return req.GetListLeases() != nil || req.GetListWaits() != nil || AnyOp(req.GetTxn(), func(op *pb.Op) bool {
+	return req.GetListLeases() != nil || req.GetListWaits() != nil || checks.AnyOp(req.GetTxn(), func(op *pb.Op) bool {
 		return op.GetLost() != nil || (len(op.GetRange().GetEnd()) > 0 && !op.GetRange().GetCountOnly())
 	})
 }
@@ -48,14 +46,8 @@ func mutates(op *pb.Op) bool {
 	return op.GetRange() == nil && op.GetQueueLength() == nil && op.GetLost() == nil
 }
 
-// AnyOp reports whether match holds for an op in either branch, at any depth.
-// Nested transactions are searched, not matched.
-func AnyOp(txn *pb.Txn, match func(*pb.Op) bool) bool {
-	search := func(op *pb.Op) bool {
-		if nested := op.GetTxn(); nested != nil {
-			return AnyOp(nested, match)
-		}
-		return match(op)
-	}
-	return slices.ContainsFunc(txn.GetSuccess(), search) || slices.ContainsFunc(txn.GetFailure(), search)
+// ConcernsAlarms reports whether a request is needed to see or clear an alarm,
+// so that even a member whose state is corrupt must accept it.
+func ConcernsAlarms(req *pb.Request) bool {
+	return req.GetGetStatus() != nil || req.GetSetAlarm() != nil || req.GetLogin() != nil
 }

@@ -3,69 +3,35 @@ package request
 import (
 	"unicode/utf8"
 
+	"github.com/muster/muster/fsm/checks"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Apply enforces these too, so raising one needs a new cluster version.
+// The limits that clients and front ends need to know. Package checks describes them.
 const (
-	// MaxKeyBytes bounds a stored key, its prefix included.
-	MaxKeyBytes = 64 << 10
-	// MaxValueBytes bounds a value or queue item in a request.
-	MaxValueBytes = 8 << 20
-	// MaxAppendedBytes bounds a value that has grown by appends.
-	MaxAppendedBytes = 64 << 20
-	// MaxBytes bounds an encoded request.
-	MaxBytes = 24 << 20
-	// MaxResultBytes bounds the keys and values in one response.
-	MaxResultBytes = 1 << 30
-	// maxOps bounds a transaction's compares and ops together, and a wait's keys.
-	maxOps = 1 << 18
-	// MaxPrefixCopiesBytes bounds what a prefix adds to a request, once it stands before every key.
-	MaxPrefixCopiesBytes = 256 << 20
-	// MaxDepth bounds the nesting of transactions.
-	MaxDepth = 128
-	// MaxLeaseTTLMillis is the longest lease, as in etcd.
-	MaxLeaseTTLMillis = 9_000_000_000_000
-	// MinLeaseTTLMillis is the shortest lease.
-	MinLeaseTTLMillis = 500
-	// MaxImportBytes bounds the keys and values of one import.
-	MaxImportBytes = 8 << 30
-	// MaxImportLeases bounds the leases of one import.
-	MaxImportLeases = 1 << 22
-	// maxWaiterBytes bounds the label of a wait.
-	maxWaiterBytes = 256
-	// maxLoginBytes bounds what a stranger can leave in the queue for a hash.
-	maxLoginBytes = 4 << 10
+	MaxKeyBytes          = checks.MaxKeyBytes
+	MaxValueBytes        = checks.MaxValueBytes
+	MaxAppendedBytes     = checks.MaxAppendedBytes
+	MaxBytes             = checks.MaxBytes
+	MaxResultBytes       = checks.MaxResultBytes
+	MaxPrefixCopiesBytes = checks.MaxPrefixCopiesBytes
+	MaxDepth             = checks.MaxDepth
+	MaxLeaseTTLMillis    = checks.MaxLeaseTTLMillis
+	MinLeaseTTLMillis    = checks.MinLeaseTTLMillis
 )
 
-// Validate returns why req can never succeed, or nil.
-func Validate(req *pb.Request) *pb.Error {
-	v := validator{prefixBytes: len(req.GetPrefix())}
-	switch body := req.GetBody().(type) {
-	case nil:
-		return pb.Errorf(pb.Code_CODE_INVALID, "the request is empty, or of a kind that this version does not know")
-	case *pb.Request_Txn:
-		v.txn(body.Txn, 1)
-	case *pb.Request_Wait:
-		v.wait(body.Wait)
-	case *pb.Request_LeaseGrant:
-		v.ttl(body.LeaseGrant.GetTtlMs())
-	case *pb.Request_ChangeMembers:
-		v.memberChange(body.ChangeMembers)
-	case *pb.Request_JobCommand:
-		v.jobCommand(body.JobCommand)
-	case *pb.Request_Login:
-		v.limit("the login", body.Login.SizeVT()+len(req.GetCredential()), maxLoginBytes)
-	case *pb.Request_Import:
-		v.importStep(body.Import)
-	}
-	v.bound(nil)
-	v.limit("the prefix, repeated for each key,", v.prefixBytes*v.ops, MaxPrefixCopiesBytes)
-	if v.failure == nil {
-		v.limit("the request", req.SizeVT(), MaxBytes)
-	}
-	return v.failure
-}
+// The ways in which a Login fails.
+var (
+	ErrAuthOff       = checks.ErrAuthOff
+	ErrWrongPassword = checks.ErrWrongPassword
+)
+
+// ResultTooLarge is the error of a request whose response would pass MaxResultBytes.
+func ResultTooLarge() *pb.Error { return checks.ResultTooLarge() }
+
+// Validate returns why req can never succeed, or nil. It applies the state machine's own rules. A stricter rule
+// belongs here, where it needs no new cluster version and may use any library.
+func Validate(req *pb.Request) *pb.Error { return checks.Validate(req) }
 
 // ValidateWrite also refuses a request that is not of the kind Write.
 func ValidateWrite(req *pb.Request) *pb.Error {
@@ -77,155 +43,13 @@ func ValidateWrite(req *pb.Request) *pb.Error {
 
 // ValidateWatch is Validate for a watch.
 func ValidateWatch(req *pb.WatchRequest) *pb.Error {
-	v := validator{prefixBytes: len(req.GetPrefix())}
-	v.selection(req.GetKey(), req.GetEnd())
-	if !utf8.ValidString(req.GetCredential()) {
-		v.fail(pb.Code_CODE_INVALID, "the credential is not UTF-8")
+	switch err := checks.ValidateRange(req.GetPrefix(), req.GetKey(), req.GetEnd()); {
+	case err != nil:
+		return err
+	case !utf8.ValidString(req.GetCredential()):
+		return pb.Errorf(pb.Code_CODE_INVALID, "the credential is not UTF-8")
+	case req.GetStartRevision() < 0:
+		return pb.Errorf(pb.Code_CODE_INVALID, "the start revision %d is negative", req.GetStartRevision())
 	}
-	if req.GetStartRevision() < 0 {
-		v.fail(pb.Code_CODE_INVALID, "the start revision %d is negative", req.GetStartRevision())
-	}
-	return v.failure
-}
-
-// ResultTooLarge is the error of a request whose response would pass MaxResultBytes.
-func ResultTooLarge() *pb.Error {
-	return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the result is over the limit of %d bytes; ask for it in pages", MaxResultBytes)
-}
-
-// validator keeps the first failure.
-type validator struct {
-	prefixBytes int
-	ops         int
-	failure     *pb.Error
-}
-
-func (v *validator) fail(code pb.Code, format string, args ...any) {
-	if v.failure == nil {
-		v.failure = pb.Errorf(code, format, args...)
-	}
-}
-
-func (v *validator) limit(what string, size, limit int) {
-	if size > limit {
-		v.fail(pb.Code_CODE_TOO_LARGE, "%s is %d bytes, over the limit of %d", what, size, limit)
-	}
-}
-
-func (v *validator) count(n int) {
-	if v.ops += n; v.ops > maxOps {
-		v.fail(pb.Code_CODE_TOO_LARGE, "the request has more than %d keys or operations", maxOps)
-	}
-}
-
-func (v *validator) bound(key []byte) {
-	size := len(key)
-	if v.prefixBytes > 0 {
-		size += v.prefixBytes + len("/")
-	}
-	v.limit("the key with its prefix", size, MaxKeyBytes)
-}
-
-func (v *validator) key(key []byte) {
-	if len(key)+v.prefixBytes == 0 {
-		v.fail(pb.Code_CODE_INVALID, "the key is empty")
-	}
-	v.bound(key)
-}
-
-func (v *validator) selection(key, end []byte) {
-	if len(end) == 0 {
-		v.key(key)
-		return
-	}
-	// A range that resumes after the longest key is one byte longer than it.
-	v.bound(key[:max(len(key)-1, 0)])
-	v.bound(end[:len(end)-1])
-}
-
-func (v *validator) write(key, value []byte) {
-	v.key(key)
-	v.limit("the value", len(value), MaxValueBytes)
-}
-
-func (v *validator) known(what string, names map[int32]string, value int32) {
-	if _, ok := names[value]; !ok {
-		v.fail(pb.Code_CODE_INVALID, "%d is no known %s", value, what)
-	}
-}
-
-func (v *validator) ttl(millis int64) {
-	switch {
-	case millis < MinLeaseTTLMillis:
-		v.fail(pb.Code_CODE_INVALID, "a lease of %d ms is shorter than the minimum of %d ms", millis, MinLeaseTTLMillis)
-	case millis > MaxLeaseTTLMillis:
-		v.fail(pb.Code_CODE_TOO_LARGE, "a lease of %d ms is longer than the limit of %d ms", millis, int64(MaxLeaseTTLMillis))
-	}
-}
-
-func (v *validator) wait(wait *pb.Wait) {
-	v.count(len(wait.GetKeys()))
-	v.limit("the waiter's name", len(wait.GetWaiter()), maxWaiterBytes)
-	for _, key := range wait.GetKeys() {
-		v.key(key)
-	}
-}
-
-func (v *validator) txn(txn *pb.Txn, depth int) {
-	if depth > MaxDepth {
-		v.fail(pb.Code_CODE_TOO_LARGE, "transactions are nested more than %d deep", MaxDepth)
-		return
-	}
-	v.count(len(txn.GetCompares()) + len(txn.GetSuccess()) + len(txn.GetFailure()))
-	for _, compare := range txn.GetCompares() {
-		v.compare(compare)
-	}
-	for _, op := range txn.GetSuccess() {
-		v.op(op, depth)
-	}
-	for _, op := range txn.GetFailure() {
-		v.op(op, depth)
-	}
-}
-
-func (v *validator) compare(compare *pb.Compare) {
-	v.selection(compare.GetKey(), compare.GetEnd())
-	v.known("relation", pb.Compare_Relation_name, int32(compare.GetRelation()))
-	switch compare.GetTarget().(type) {
-	case nil:
-		v.fail(pb.Code_CODE_INVALID, "a compare names nothing to compare with")
-	case *pb.Compare_Present:
-		if len(compare.GetEnd()) > 0 {
-			v.fail(pb.Code_CODE_INVALID, "a compare of presence takes one key, not a range")
-		}
-	}
-}
-
-func (v *validator) op(op *pb.Op, depth int) {
-	switch op := op.GetOp().(type) {
-	case *pb.Op_Range:
-		v.selection(op.Range.GetKey(), op.Range.GetEnd())
-		v.known("sort order", pb.RangeOp_SortBy_name, int32(op.Range.GetSortBy()))
-	case *pb.Op_Put:
-		v.write(op.Put.GetKey(), op.Put.GetValue())
-	case *pb.Op_Delete:
-		v.selection(op.Delete.GetKey(), op.Delete.GetEnd())
-	case *pb.Op_Add:
-		v.key(op.Add.GetKey())
-		v.known("encoding", pb.AddOp_Encoding_name, int32(op.Add.GetEncoding()))
-	case *pb.Op_Append:
-		v.write(op.Append.GetKey(), op.Append.GetValue())
-	case *pb.Op_Push:
-		v.write(op.Push.GetKey(), op.Push.GetItem())
-	case *pb.Op_Pop:
-		v.key(op.Pop.GetKey())
-	case *pb.Op_Lost:
-		v.selection(op.Lost.GetKey(), op.Lost.GetEnd())
-	case *pb.Op_QueueLength:
-		v.key(op.QueueLength.GetKey())
-	case *pb.Op_Txn:
-		v.txn(op.Txn, depth+1)
-	default:
-		v.fail(pb.Code_CODE_INVALID, "an operation is empty, or of a kind that this version does not know")
-	}
+	return nil
 }

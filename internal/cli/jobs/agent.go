@@ -16,6 +16,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/cli/serverflags"
@@ -24,8 +25,6 @@ import (
 	"github.com/muster/muster/internal/util/interrupt"
 	"github.com/muster/muster/internal/util/machine"
 )
-
-const MaxNodeGPUs = 64
 
 // agentFlags are the flags of "muster agent".
 type agentFlags struct {
@@ -88,7 +87,7 @@ func (f *agentFlags) config(ctx context.Context, cmd *cobra.Command) (cfg agent.
 	keepBytes, badSize := humanize.ParseBytes(f.keepBytes)
 	badPattern := func(pattern string) bool { _, err := path.Match(pattern, ""); return err != nil }
 	if problem := cmp.Or(
-		clikit.Within("--gpus", f.gpus, 0, MaxNodeGPUs),
+		clikit.Within("--gpus", f.gpus, 0, checks.MaxNodeGPUs),
 		clikit.Unless(cfg.TTL >= time.Second, "--node-ttl must be at least 1s"),
 		clikit.Unless(cfg.RestoreWait > 0, "--restore-wait must be above zero"),
 		clikit.Unless(cfg.KeepFor >= 0, "--keep-for cannot be negative"),

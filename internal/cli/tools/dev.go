@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/cli/jobs"
 	"github.com/muster/muster/internal/cli/operator"
@@ -81,7 +82,7 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 			ctx, stop = signal.NotifyContext(ctx, syscall.SIGHUP)
 			defer stop()
 		}
-		if problem := cmp.Or(clikit.Within("--gpus", *gpus, 0, jobs.MaxNodeGPUs), clikit.Within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
+		if problem := cmp.Or(clikit.Within("--gpus", *gpus, 0, checks.MaxNodeGPUs), clikit.Within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
 		}
 		clikit.NoteOtherUsers(func(message string) { clikit.Notef(cmd, "%s", message) })

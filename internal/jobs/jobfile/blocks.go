@@ -7,11 +7,11 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/fsm/checks"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// The other bounds are those that the cluster enforces.
+// The other limits are those of package checks, which the cluster enforces.
 const (
 	maxTensorFlowTasks = 10_000
 	maxCPUs            = 1 << 16
@@ -109,8 +109,8 @@ func (f *File) environment(v value) {
 func (f *File) resources(v value) {
 	r := f.Spec.Resources
 	v.block(keys{
-		"instance_count":      countInto(&r.InstanceCount, 1, request.MaxNodes),
-		"gpus_per_instance":   countInto(&r.GpusPerInstance, 0, request.MaxNodeGPUs),
+		"instance_count":      countInto(&r.InstanceCount, 1, checks.MaxNodes),
+		"gpus_per_instance":   countInto(&r.GpusPerInstance, 0, checks.MaxNodeGPUs),
 		"cpus_per_instance":   countInto(&r.CpusPerInstance, 0, maxCPUs),
 		"memory_per_instance": into(&r.MemoryBytesPerInstance, value.bytes),
 		"node_labels":         into(&r.NodeLabels, value.texts),
@@ -142,7 +142,7 @@ func (f *File) distribution(v value) {
 		}
 	}
 	only([]pb.Distribution_Type{pb.Distribution_TYPE_PYTORCH, pb.Distribution_TYPE_MPI}, keys{
-		"process_count_per_instance": countInto(&d.ProcessCountPerInstance, 1, request.MaxProcessesOnNode),
+		"process_count_per_instance": countInto(&d.ProcessCountPerInstance, 1, checks.MaxProcessesOnNode),
 	})
 	only([]pb.Distribution_Type{pb.Distribution_TYPE_TENSORFLOW}, keys{
 		"worker_count":           countInto(&d.WorkerCount, 1, maxTensorFlowTasks),
@@ -188,7 +188,7 @@ func (f *File) queueSettings(v value) {
 func (f *File) limits(v value) {
 	v.block(keys{
 		"timeout":      into(&f.Spec.TimeoutMs, value.milliseconds),
-		"max_restarts": func(v value) { f.Spec.MaxRestarts = new(v.count(0, request.MaxRestarts)) },
+		"max_restarts": func(v value) { f.Spec.MaxRestarts = new(v.count(0, checks.MaxRestarts)) },
 		"stop_grace":   func(v value) { f.Spec.StopGraceMs = new(v.milliseconds()) },
 	}, "job_limits_type")
 }

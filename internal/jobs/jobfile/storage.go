@@ -11,7 +11,7 @@ import (
 
 	"go.yaml.in/yaml/v3"
 
-	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/fsm/checks"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -68,7 +68,7 @@ func (f *File) storage(v value) {
 		}
 	}
 	known := keys{
-		"type":              into(&s.Type, func(v value) string { return v.oneOf(slices.Sorted(maps.Keys(request.StorageFields))...) }),
+		"type":              into(&s.Type, func(v value) string { return v.oneOf(slices.Sorted(maps.Keys(checks.StorageFields))...) }),
 		"host_path":         into(&s.HostPath, slashed),
 		"storage_path":      into(&s.StoragePath, slashed),
 		"bucket":            into(&s.Bucket, trimmed),
@@ -99,7 +99,7 @@ func (f *File) storage(v value) {
 	if account, token, signed := strings.Cut(s.AccountUrl, "?"); signed && secrets[pb.SecretCredential] == "" {
 		s.AccountUrl, secrets[pb.SecretCredential] = account, token
 	}
-	if err := request.ValidateStorage(s, secrets); err != nil && len(v.errors) == before {
+	if err := checks.ValidateStorage(s, secrets); err != nil && len(v.errors) == before {
 		v.errorf("%s", err.GetMessage())
 	}
 	f.Spec.CheckpointStorage, f.Spec.Secrets = s, secrets

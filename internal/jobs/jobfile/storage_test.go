@@ -65,7 +65,7 @@ func TestAWrongStorageBlockIsRefusedByNameAndQuotesNoCredential(t *testing.T) {
 		`{type: azure, container: c, connection_string: hunter2, credential: hunter2}`:     "credential goes with account_url",
 		`{type: azure, container: c, account_url: "AccountKey=hunter2"}`:                   "account_url must be a URL",
 		`{type: s3, bucket: b, secret_key: hunter2}`:                                       "both access_key and secret_key",
-		`{type: s3, bucket: b, endpoint_url: "http://me:hunter2@s3"}`:                      "endpoint_url is shown with the job",
+		`{type: s3, bucket: b, endpoint_url: "http://me:hunter2@s3"}`:                      "without a user, a password or a query",
 		`{type: gcs, bucket: b, secret_key: hunter2}`:                                      "secret_key does not apply to the type gcs",
 		`{type: gcs, bucket: b, prefix: ../p}`:                                             `prefix "../p" cannot have ".."`,
 		`{type: gcs, bucket: b, sync_period: 1ms}`:                                         "sync_period must be from 100ms to 24h",

@@ -1,8 +1,8 @@
-package request
+package checks
 
 import pb "github.com/muster/muster/proto/muster/v1"
 
-// The ways in which a Login fails. A wrong name is not told from a wrong password.
+// The ways in which a Login fails. A wrong name and a wrong password give the same error.
 var (
 	ErrAuthOff = &pb.Error{
 		Code: pb.Code_CODE_CONFLICT, AuthFailure: pb.AuthFailure_AUTH_FAILURE_NOT_ENABLED, Message: "authentication is off",

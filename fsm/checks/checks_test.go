@@ -4,9 +4,11 @@ import (
 	"net/url"
 	"regexp"
 	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 	"unicode"
+	"unicode/utf8"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -14,7 +16,6 @@ import (
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/api/request"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -59,7 +60,28 @@ var nearURLs = rapid.Custom(func(t *rapid.T) string {
 	return scheme + host + maybe.Draw(t, "before the port") + port + maybe.Draw(t, "after the port")
 })
 
-// api/request still has the first release's rules, which lean on the standard library.
+// The first release's rules, which relied on the standard library.
+var (
+	releaseName   = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9._-]*$`)
+	releaseBucket = regexp.MustCompile(`^[A-Za-z0-9$][A-Za-z0-9._-]{0,254}$`)
+)
+
+func releaseAcceptsEndpoint(raw string) bool {
+	u, err := url.Parse(raw)
+	return raw == "" || err == nil && u.Host != "" && (u.Scheme == "http" || u.Scheme == "https") &&
+		u.User == nil && utf8.ValidString(raw) && !strings.ContainsAny(raw, "?#")
+}
+
+func releaseAcceptsPeerURL(raw string) bool {
+	u, err := url.Parse(raw)
+	if err != nil || u.Hostname() == "" || strings.Contains(raw, ",") {
+		return false
+	}
+	port, err := strconv.ParseUint(u.Port(), 10, 16)
+	bare := strings.TrimSuffix(raw, "/")
+	return err == nil && port != 0 && (bare == "http://"+u.Host || bare == "https://"+u.Host)
+}
+
 func TestTheFrozenChecksGiveWhatTheFirstReleasesDid(t *testing.T) {
 	if !strings.HasPrefix(runtime.Version(), "go1.26") {
 		t.Skip("the first release was built with Go 1.26, and another's library may judge differently")
@@ -68,8 +90,14 @@ func TestTheFrozenChecksGiveWhatTheFirstReleasesDid(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		for range 100 {
 			raw, name := nearURLs.Draw(t, "URL"), joined(3, "a", "Z", "0", "_", "$", ".", "-", "\n", "é").Draw(t, "name")
-			for _, req := range []*pb.Request{jobAt(raw, "a"), memberAt(raw), jobAt("", name)} {
-				require.Equal(t, request.Validate(req).GetCode(), Validate(req).GetCode(), "%q, %q", raw, name)
+			for req, accepted := range map[*pb.Request]bool{
+				jobAt(raw, "a"): releaseAcceptsEndpoint(raw),
+				memberAt(raw):   releaseAcceptsPeerURL(raw),
+				jobAt("", name): releaseName.MatchString(name) && releaseBucket.MatchString(name),
+			} {
+				err := Validate(req)
+				require.Equal(t, accepted, err == nil, "%q, %q", raw, name)
+				require.True(t, accepted || err.GetCode() == pb.Code_CODE_INVALID, "%q, %q", raw, name)
 			}
 			require.Equal(t, url.PathEscape("a"+raw), keyrange.Segment("a"+raw))
 		}

@@ -6,8 +6,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// A change of members is no write. But a log of version 1 may hold one that a client sent with a sequence
-// number, and which error that got is part of the state.
+// A membership change is not a write, but these limits are frozen too: a log of version 1 may hold a change that a
+// client sent with a sequence number, and the error that it got is part of the state.
 const (
 	maxMemberText = 512
 	maxPeerURLs   = 8

@@ -32,7 +32,7 @@ const (
 	MaxImportLeases = 1 << 22
 	// maxWaiterBytes bounds the label of a wait.
 	maxWaiterBytes = 256
-	// maxLoginBytes bounds what a stranger can leave in the queue for a hash.
+	// maxLoginBytes bounds what an unauthenticated caller can leave in the queue for password hashing.
 	maxLoginBytes = 4 << 10
 )
 
@@ -62,6 +62,13 @@ func Validate(req *pb.Request) *pb.Error {
 	if v.failure == nil {
 		v.limit("the request", req.SizeVT(), MaxBytes)
 	}
+	return v.failure
+}
+
+// ValidateRange checks the key, or the range from key to end, that is selected below a prefix.
+func ValidateRange(prefix, key, end []byte) *pb.Error {
+	v := validator{prefixBytes: len(prefix)}
+	v.selection(key, end)
 	return v.failure
 }
 

@@ -1,9 +1,7 @@
-package request
+package checks
 
 import (
-	"net/url"
 	"path"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -24,9 +22,7 @@ var StorageFields = map[string][]string{
 	"hdfs":      {"hdfs_url", "hdfs_path", "user"},
 }
 
-var bucketPattern = regexp.MustCompile(`^[A-Za-z0-9$][A-Za-z0-9._-]{0,254}$`)
-
-// ValidateStorage checks a block together with the secrets that go with it.
+// ValidateStorage checks a checkpoint_storage block together with its secrets.
 func ValidateStorage(s *pb.CheckpointStorage, secrets map[string]string) *pb.Error {
 	var v validator
 	v.storage(s, secrets)
@@ -109,7 +105,7 @@ func (v *validator) storagePath(host, value string) {
 }
 
 func (v *validator) bucket(name, value string) {
-	if !bucketPattern.MatchString(value) {
+	if len(value) > 255 || !isWord(value, "$", "._-") {
 		v.storageFail(".%s must be a bare name, with no scheme; put a folder in prefix", name)
 	}
 }
@@ -121,11 +117,8 @@ func (v *validator) storagePrefix(name, value string) {
 }
 
 func (v *validator) storageURL(name, value string) {
-	switch u, err := url.Parse(value); {
-	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https":
-		v.storageFail(".%s must be a URL that begins with http:// or https://", name)
-	case u.User != nil || strings.ContainsAny(value, "?#"):
-		v.storageFail(".%s is shown with the job, so it cannot have a user, a password or a query", name)
+	if strings.ContainsAny(value, "?#") || !isHTTPURL(value) {
+		v.storageFail(".%s must be a URL that begins with http:// or https://, without a user, a password or a query", name)
 	}
 }
 
