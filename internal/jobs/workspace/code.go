@@ -12,13 +12,13 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// CodeSource has the archives of jobs' code.
+// CodeSource supplies the archives of jobs' code.
 type CodeSource interface {
 	GetCode(ctx context.Context, job string, to io.Writer) error
 }
 
-// FetchCode fills Code(), which appears whole or not at all. If it exists
-// already it is left alone. A job without code gets an empty folder.
+// FetchCode downloads and unpacks the job's code into Code(), atomically. It does nothing if Code() already exists. A
+// job without code gets an empty folder.
 func (d Dir) FetchCode(ctx context.Context, from CodeSource, job string, code *pb.JobCode) (err error) {
 	if _, err := os.Lstat(d.Code()); err == nil {
 		return nil

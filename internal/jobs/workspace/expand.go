@@ -14,8 +14,7 @@ var Reference = regexp.MustCompile(`\$\{\{\s*([^{}]*?)\s*\}\}`)
 // Remote matches a URL, or the name of something that is registered with Azure ML.
 var Remote = regexp.MustCompile(`^(azureml:|git\+|[A-Za-z][A-Za-z0-9+.-]+://)`)
 
-// Expand replaces ${{inputs.x}} and ${{outputs.x}}, without quoting. What the
-// job does not define stays as it is.
+// Expand replaces ${{inputs.x}} and ${{outputs.x}}, without quoting. It leaves references that the job does not define.
 func (d Dir) Expand(text string, spec *pb.JobSpec) string {
 	return Reference.ReplaceAllStringFunc(text, func(written string) string {
 		group, name, _ := strings.Cut(Reference.FindStringSubmatch(written)[1], ".")

@@ -14,7 +14,7 @@ import (
 
 // OutputFolders maps the paths of a job's outputs to their names in a download.
 func OutputFolders(spec *pb.JobSpec) map[string]string {
-	folders := map[string]string{OutputsDir: "outputs", CodeLogsDir: Logs + "/node"} // apart from a rank's own logs
+	folders := map[string]string{OutputsDir: "outputs", CodeLogsDir: Logs + "/node"} // separate from each rank's logs
 	for name, output := range spec.GetOutputs() {
 		at := path.Join(CodeDir, output.GetPath())
 		if !path.IsAbs(output.GetPath()) && Within(at, CodeDir) && at != CodeDir && !Within(at, OutputsDir) {
@@ -27,17 +27,18 @@ func OutputFolders(spec *pb.JobSpec) map[string]string {
 // Within reports whether a path is at or below a folder.
 func Within(name, folder string) bool { return name == folder || strings.HasPrefix(name, folder+"/") }
 
-// Grows reports whether a path is a log or an event file, of which any beginning is of use.
+// Grows reports whether a path is a log or an event file, of which even a partial copy is useful.
 func Grows(name string) bool {
 	if Within(name, CodeLogsDir) { // trainers such as Lightning keep their checkpoints there too
 		return path.Ext(name) == ".log" || strings.Contains(path.Base(name), "tfevents")
 	}
 	inRank := strings.SplitN(name, "/", 4)
-	return Within(name, UserLogsDir) || Within(name, TensorBoardDir) || len(inRank) == 4 && inRank[0] == RanksDir && inRank[2] == Logs
+	return Within(name, UserLogsDir) || Within(name, TensorBoardDir) ||
+		len(inRank) == 4 && inRank[0] == RanksDir && inRank[2] == Logs
 }
 
-// PrepareOutputs makes each output's folder or, for a uri_file, the folder above it.
-// It makes ./outputs and ./logs too, unless the job has another use for those names.
+// PrepareOutputs creates each output's folder or, for a uri_file, its parent. It also creates ./outputs and ./logs,
+// unless the job uses those names for something else.
 func (d Dir) PrepareOutputs(spec *pb.JobSpec) error {
 	usual := []string{d.join(OutputsDir), d.join(CodeLogsDir)}
 	for name, output := range spec.GetOutputs() {

@@ -6,15 +6,14 @@ import (
 	"path/filepath"
 )
 
-// RemoveTree is os.RemoveAll for what a job has written. Jobs leave read-only
-// directories, as package caches do.
+// RemoveTree is os.RemoveAll for a job's files, which may include read-only directories such as package caches.
 func RemoveTree(root string) error {
 	if os.RemoveAll(root) == nil {
 		return nil
 	}
 	_ = filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.IsDir() {
-			_ = os.Chmod(path, 0o700) // if it matters, the removal fails
+			_ = os.Chmod(path, 0o700) // RemoveAll reports any failure that matters
 		}
 		return nil
 	})

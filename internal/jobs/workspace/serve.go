@@ -20,14 +20,14 @@ type Relay interface {
 	ServeFiles(ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error)) error
 }
 
-// Serve answers for the workspaces in workDir until ctx ends, or the cluster refuses the agent.
+// Serve answers queries about the workspaces in workDir, until ctx ends or the cluster rejects the agent.
 func Serve(ctx context.Context, relay Relay, node, workDir string) error {
 	return relay.ServeFiles(ctx, node, func(query *pb.FileQuery) (*pb.FileAnswer, error) {
 		return Of(workDir, query.GetJob(), query.GetSerial()).Answer(query)
 	})
 }
 
-// Answer lists or reads. No name or link takes it out of the workspace.
+// Answer lists or reads files. No path or symbolic link can escape the workspace.
 func (d Dir) Answer(query *pb.FileQuery) (*pb.FileAnswer, error) {
 	if query.GetQuery() == nil {
 		return &pb.FileAnswer{}, nil
@@ -38,7 +38,8 @@ func (d Dir) Answer(query *pb.FileQuery) (*pb.FileAnswer, error) {
 	}
 	root, err := os.OpenRoot(string(d))
 	if err != nil {
-		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "node %s has no workspace of job %s: %s", query.GetNode(), query.GetJob(), cause(err))
+		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "node %s has no workspace of job %s: %s",
+			query.GetNode(), query.GetJob(), cause(err))
 	}
 	defer root.Close()
 	if list := query.GetList(); list != nil {
@@ -57,7 +58,7 @@ func (d Dir) Answer(query *pb.FileQuery) (*pb.FileAnswer, error) {
 	return answer, nil
 }
 
-// cause leaves out the node's own paths.
+// cause returns an error's text without the node's local paths.
 func cause(err error) string {
 	if pathError, ok := errors.AsType[*fs.PathError](err); ok {
 		err = pathError.Err
@@ -67,7 +68,7 @@ func cause(err error) string {
 
 var errIrregular = errors.New("it is no regular file")
 
-// open does not wait for a writer if the job has put a pipe there.
+// open does not block if the file is a named pipe.
 func open(root *os.Root, name string) (*os.File, error) {
 	return root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 }
@@ -90,7 +91,7 @@ func read(root *os.Root, name string, req *pb.ReadFile) (*pb.FileAnswer, error) 
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
-	// Looking again shows the reader a write that overlapped.
+	// Stat again, so that the reader can detect a concurrent write.
 	if info, err = file.Stat(); err != nil {
 		return nil, err
 	}
@@ -99,7 +100,8 @@ func read(root *os.Root, name string, req *pb.ReadFile) (*pb.FileAnswer, error) 
 
 func describe(name string, info fs.FileInfo) *pb.FileInfo {
 	return &pb.FileInfo{
-		Path: []byte(name), Size: info.Size(), ModifiedUnixNs: info.ModTime().UnixNano(), Executable: info.Mode()&0o100 != 0,
-		Mode: uint32(info.Mode().Perm()),
+		Path: []byte(name), Size: info.Size(), ModifiedUnixNs: info.ModTime().UnixNano(),
+		Executable: info.Mode()&0o100 != 0,
+		Mode:       uint32(info.Mode().Perm()),
 	}
 }

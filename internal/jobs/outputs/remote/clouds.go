@@ -32,11 +32,13 @@ import (
 
 func openS3(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
 	options := []func(*config.LoadOptions) error{
-		config.WithRegion(cfg.Block.GetRegion()), config.WithDefaultRegion("us-east-1"), config.WithBaseEndpoint(cfg.Block.GetEndpointUrl()),
+		config.WithRegion(cfg.Block.GetRegion()), config.WithDefaultRegion("us-east-1"),
+		config.WithBaseEndpoint(cfg.Block.GetEndpointUrl()),
 		config.WithLogger(logging.Nop{}),
 	}
 	if key := cfg.Secrets[pb.SecretAccessKey]; key != "" {
-		options = append(options, config.WithCredentialsProvider(credentials.NewStaticCredentialsProvider(key, cfg.Secrets[pb.SecretSecretKey], "")))
+		static := credentials.NewStaticCredentialsProvider(key, cfg.Secrets[pb.SecretSecretKey], "")
+		options = append(options, config.WithCredentialsProvider(static))
 	}
 	loaded, err := config.LoadDefaultConfig(ctx, options...)
 	if err != nil {
@@ -44,28 +46,32 @@ func openS3(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
 	}
 	client := s3.NewFromConfig(loaded, retryS3, func(o *s3.Options) {
 		o.APIOptions = append(o.APIOptions, leaveNoParts)
-		if o.BaseEndpoint != nil { // other makers' servers have no host for each bucket, and may lack the newer checksums
+		// Other vendors' servers have no host name for each bucket, and may lack the newer checksums.
+		if o.BaseEndpoint != nil {
 			o.UsePathStyle, o.RequestChecksumCalculation = true, aws.RequestChecksumCalculationWhenRequired
 		}
 	})
-	return s3blob.OpenBucket(ctx, client, cfg.Block.GetBucket(), &s3blob.Options{RequestChecksumCalculation: client.Options().RequestChecksumCalculation})
+	return s3blob.OpenBucket(ctx, client, cfg.Block.GetBucket(), &s3blob.Options{
+		RequestChecksumCalculation: client.Options().RequestChecksumCalculation,
+	})
 }
 
-// leaveNoParts frees the parts of an abandoned upload, which S3 would keep and charge
-// for. gocloud abandons by ending the context of every request, the abort included.
+// leaveNoParts frees the parts of an abandoned upload, which S3 would keep and charge for. gocloud abandons an upload
+// by cancelling the context of every request, including the one that aborts the upload.
 func leaveNoParts(stack *middleware.Stack) error {
-	var outlast func(context.Context) (context.Context, context.CancelFunc)
+	var extend func(context.Context) (context.Context, context.CancelFunc)
 	switch stack.ID() {
-	case "CreateMultipartUpload", "UploadPart": // the abort needs the id from one, and must come after the other
-		outlast = inFlightContext
+	case "CreateMultipartUpload", "UploadPart": // the abort needs the first's id, and must follow the second
+		extend = inFlightContext
 	case "AbortMultipartUpload":
-		outlast = cleanUpContext
+		extend = cleanUpContext
 	default:
 		return nil
 	}
 	return stack.Initialize.Add(middleware.InitializeMiddlewareFunc("LeaveNoParts",
-		func(ctx context.Context, in middleware.InitializeInput, next middleware.InitializeHandler) (middleware.InitializeOutput, middleware.Metadata, error) {
-			ctx, cancel := outlast(ctx)
+		func(ctx context.Context, in middleware.InitializeInput,
+			next middleware.InitializeHandler) (middleware.InitializeOutput, middleware.Metadata, error) {
+			ctx, cancel := extend(ctx)
 			defer cancel()
 			return next.HandleInitialize(ctx, in)
 		}), middleware.Before)
@@ -76,7 +82,7 @@ func openGCS(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Uploads ignore the number of attempts, and would wait out an outage in silence.
+	// Uploads ignore WithMaxAttempts, and would silently retry throughout an outage.
 	client.SetRetry(gcs.WithPolicy(gcs.RetryAlways), gcs.WithMaxAttempts(tries),
 		gcs.WithErrorFunc(func(err error) bool { return !unreachable(err) && gcs.ShouldRetry(err) }))
 	return gcsblob.OpenBucket(ctx, nil, cfg.Block.GetBucket(), &gcsblob.Options{Client: client})
@@ -111,7 +117,8 @@ func azureClient(cfg outputs.Config) (*container.Client, error) {
 		return nil, err
 	}
 	at := account.JoinPath(cfg.Block.GetContainer()).String()
-	// The environment's key only signs, but its tokens would be handed over.
+	// The environment's account key only signs requests, but its tokens would be sent to the host, so they are used
+	// only with Azure's own hosts.
 	ownHost := cfg.AtAzure()
 	credential := cmp.Or(cfg.Secrets[pb.SecretCredential], os.Getenv("AZURE_STORAGE_KEY"))
 	if ownHost {
@@ -129,7 +136,8 @@ func azureClient(cfg outputs.Config) (*container.Client, error) {
 		}
 		return container.NewClientWithSharedKeyCredential(at, key, options)
 	case !ownHost:
-		return nil, errors.New("account_url is not Azure's own, so it needs the block's credential or AZURE_STORAGE_KEY")
+		return nil, errors.New(
+			"account_url is not Azure's own, so it needs the block's credential or AZURE_STORAGE_KEY")
 	}
 	identity, err := azidentity.NewDefaultAzureCredential(nil)
 	if err != nil {
@@ -138,8 +146,8 @@ func azureClient(cfg outputs.Config) (*container.Client, error) {
 	return container.NewClient(at, identity, options)
 }
 
-// brief keeps the cause, without the request ids and whole responses that the SDKs add.
-func brief(err error) error {
+// shortError keeps an error's cause, without the request ids and full responses that the SDKs add.
+func shortError(err error) error {
 	if refused, ok := errors.AsType[*azcore.ResponseError](err); ok {
 		return fmt.Errorf("the server answers %d %s", refused.StatusCode, refused.ErrorCode)
 	}

@@ -1,5 +1,5 @@
-// Package remote has the types of storage that are reached over a network. Only
-// muster-sync may import it, since it brings in the clouds' SDKs.
+// Package remote implements the storage types that are reached over a network. Only muster-sync may import it, since it
+// links the clouds' SDKs.
 package remote
 
 import (
@@ -18,16 +18,16 @@ import (
 )
 
 const (
-	// An upload holds about partsAtOnce+1 parts. S3 takes 10,000, so large files have larger ones.
+	// An upload buffers about partsAtOnce+1 parts. S3 allows 10,000 parts, so large files use larger ones.
 	minPartBytes = 8 << 20
 	maxParts     = 9000
 	partsAtOnce  = 2
-	// Together these fit in the time that muster-sync is given to end.
+	// Together these fit in muster-sync's grace period.
 	inFlightTime = 2 * time.Second
 	cleanUpTime  = 3 * time.Second
 )
 
-// Open is a storage.Opener.
+// Open is an outputs.Opener.
 func Open(ctx context.Context, cfg outputs.Config) (outputs.Store, error) {
 	var opened *blob.Bucket
 	var err error
@@ -49,12 +49,12 @@ func Open(ctx context.Context, cfg outputs.Config) (outputs.Store, error) {
 	return bucket{opened, cfg.Prefix()}, nil
 }
 
-// cleanUpContext is for removing what a failed upload has left, though ctx may have ended.
+// cleanUpContext returns a context for cleaning up after a failed upload, even if ctx has ended.
 func cleanUpContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	return context.WithTimeout(context.WithoutCancel(ctx), cleanUpTime)
 }
 
-// inFlightContext lets a request that begins before ctx ends go on for inFlightTime after.
+// inFlightContext lets a request that starts before ctx ends continue for inFlightTime afterwards.
 func inFlightContext(ctx context.Context) (context.Context, context.CancelFunc) {
 	if ctx.Err() != nil {
 		return ctx, func() {}
@@ -77,20 +77,21 @@ func (b bucket) Put(ctx context.Context, key string, size int64, from io.Reader)
 	ctx, abandon := context.WithCancel(ctx)
 	defer abandon()
 	w, err := b.NewWriter(ctx, path.Join(b.prefix, key), &blob.WriterOptions{
-		ContentType: "application/octet-stream", BufferSize: int(max(minPartBytes, size/maxParts)), MaxConcurrency: partsAtOnce,
+		ContentType: "application/octet-stream", BufferSize: int(max(minPartBytes, size/maxParts)),
+		MaxConcurrency: partsAtOnce,
 	})
 	if err != nil {
-		return brief(err)
+		return shortError(err)
 	}
-	// No SDK sees from, since some take io.ErrUnexpectedEOF for the end of the file.
+	// Do not pass the reader to the SDKs, since some treat io.ErrUnexpectedEOF as the end of the file.
 	if _, err = io.Copy(struct{ io.Writer }{w}, from); err != nil {
 		abandon()
 	}
-	return brief(cmp.Or(err, w.Close()))
+	return shortError(cmp.Or(err, w.Close()))
 }
 
 func (b bucket) Get(ctx context.Context, key string, to io.Writer) error {
-	return brief(b.Download(ctx, path.Join(b.prefix, key), to, nil))
+	return shortError(b.Download(ctx, path.Join(b.prefix, key), to, nil))
 }
 
 func (b bucket) List(ctx context.Context, folder string) (found []outputs.Object, _ error) {
@@ -100,9 +101,11 @@ func (b bucket) List(ctx context.Context, folder string) (found []outputs.Object
 		if errors.Is(err, io.EOF) {
 			return found, nil
 		} else if err != nil {
-			return nil, brief(err)
+			return nil, shortError(err)
 		}
-		found = append(found, outputs.Object{Name: strings.TrimPrefix(object.Key, prefix), Size: object.Size, Stored: object.ModTime})
+		found = append(found, outputs.Object{
+			Name: strings.TrimPrefix(object.Key, prefix), Size: object.Size, Stored: object.ModTime,
+		})
 	}
 	return nil, outputs.ErrTooMany
 }

@@ -18,21 +18,21 @@ import (
 	smithyhttp "github.com/aws/smithy-go/transport/http"
 )
 
-// A busy server is waited for, up to about half a minute for each request, since
-// one part that fails costs the whole file.
+// A request to a busy server is retried for up to about half a minute, since one failed part fails the whole file.
 const (
 	tries      = 8
 	firstPause = 250 * time.Millisecond
 	maxPause   = 10 * time.Second
 )
 
-// pause is the wait after a try, counted from 1.
+// pause returns the back-off after a try. Tries are counted from 1.
 func pause(try int) time.Duration {
 	longest := min(firstPause<<max(try-1, 0), maxPause)
 	return longest/2 + rand.N(longest/2)
 }
 
-// unreachable is not waited for, so that an outage is reported soon. Whoever copies tries again.
+// unreachable reports a dial error. Those are not retried here, so that an outage is reported quickly. The caller
+// retries the whole copy.
 func unreachable(err error) bool {
 	network, ok := errors.AsType[*net.OpError](err)
 	return ok && network.Op == "dial"
@@ -47,7 +47,7 @@ func busy(status int) bool {
 	return false
 }
 
-// bucketRegion sends requests to the region in which S3 has said that the bucket is.
+// bucketRegion sends requests to the region that S3 has reported for the bucket.
 type bucketRegion struct {
 	s3.EndpointResolverV2
 	learned atomic.Pointer[string]
@@ -60,7 +60,7 @@ func (b *bucketRegion) ResolveEndpoint(ctx context.Context, params s3.EndpointPa
 	return b.EndpointResolverV2.ResolveEndpoint(ctx, params)
 }
 
-// learn reports whether a refusal names another region than the request was signed for.
+// learn records the region named in an error response, and reports whether the request was signed for a different one.
 func (b *bucketRegion) learn(refused *smithyhttp.Response) bool {
 	region := refused.Header.Get("X-Amz-Bucket-Region")
 	if region == "" || refused.Request == nil ||
@@ -71,7 +71,7 @@ func (b *bucketRegion) learn(refused *smithyhttp.Response) bool {
 	return true
 }
 
-// retryS3 has a client follow its bucket's region, and wait for a busy server.
+// retryS3 makes a client follow its bucket's region, and retry when the server is busy.
 func retryS3(o *s3.Options) {
 	region := &bucketRegion{EndpointResolverV2: s3.NewDefaultEndpointResolverV2()}
 	first := retry.IsErrorRetryableFunc(func(err error) aws.Ternary {

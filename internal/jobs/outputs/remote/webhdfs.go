@@ -28,11 +28,11 @@ const (
 // webHDFS speaks Hadoop's REST API, with simple authentication.
 type webHDFS struct {
 	nameNodes []string
-	// active counts the name nodes that have been passed over.
+	// active is the index of the name node to try first.
 	active     atomic.Uint32
 	root, user string
 	client     *http.Client
-	// folders has the permissions that each folder has been held to.
+	// folders caches the permission limit that has been applied to each folder.
 	folders sync.Map
 }
 
@@ -50,7 +50,7 @@ func openHDFS(cfg outputs.Config) *webHDFS {
 	}
 }
 
-// remoteException is a refusal, by the name of its Java class.
+// remoteException is a Hadoop error, identified by its Java class.
 type remoteException struct{ Exception, Message string }
 
 func (e *remoteException) Error() string {
@@ -58,7 +58,7 @@ func (e *remoteException) Error() string {
 	return fmt.Sprintf("the server answers %s: %s", e.Exception, message)
 }
 
-// statusError is a refusal that is not Hadoop's own, such as a proxy's.
+// statusError is an HTTP error that did not come from Hadoop, such as a proxy's.
 type statusError struct {
 	code   int
 	status string
@@ -79,21 +79,22 @@ func (h *webHDFS) request(ctx context.Context, method, to string, body io.Reader
 	req.Header.Set("Content-Type", "application/octet-stream")
 	resp, err := h.client.Do(req)
 	if err != nil || resp.StatusCode < http.StatusMultipleChoices || resp.StatusCode == http.StatusTemporaryRedirect {
-		return resp, brief(err)
+		return resp, shortError(err)
 	}
 	defer resp.Body.Close()
 	var refusal struct{ RemoteException *remoteException }
-	if json.NewDecoder(io.LimitReader(resp.Body, maxRefusalBytes)).Decode(&refusal) != nil || refusal.RemoteException == nil {
+	if json.NewDecoder(io.LimitReader(resp.Body, maxRefusalBytes)).Decode(&refusal) != nil ||
+		refusal.RemoteException == nil {
 		return nil, statusError{resp.StatusCode, resp.Status}
 	}
 	return nil, refusal.RemoteException
 }
 
-// ask sends an operation, and again while the server is busy.
+// ask sends an operation, and retries while the server is busy.
 func (h *webHDFS) ask(ctx context.Context, method, file string, query url.Values) (*http.Response, error) {
 	for try := 1; ; try++ {
 		resp, err := h.askActive(ctx, method, file, query)
-		// After other statuses a rename may have been made.
+		// Other statuses are not retried, because a rename may already have happened.
 		refused, _ := errors.AsType[statusError](err)
 		again := refused.code == http.StatusTooManyRequests || refused.code == http.StatusServiceUnavailable ||
 			isException(err, "RetriableException")
@@ -104,17 +105,20 @@ func (h *webHDFS) ask(ctx context.Context, method, file string, query url.Values
 }
 
 // askActive sends an operation to the first name node that is up and not on standby.
-func (h *webHDFS) askActive(ctx context.Context, method, file string, query url.Values) (resp *http.Response, err error) {
+func (h *webHDFS) askActive(ctx context.Context, method, file string,
+	query url.Values) (resp *http.Response, err error) {
 	if h.user != "" {
 		query.Set("user.name", h.user)
 	}
-	// Hadoop takes a bare '+' for a space, and ';' for the start of a parameter.
+	// Hadoop reads a bare '+' as a space, and ';' as the start of a parameter.
 	escaped := strings.NewReplacer("%2F", "/", "+", "%20").Replace(url.QueryEscape(file))
 	first := int(h.active.Load())
 	for i := range h.nameNodes {
 		node := (first + i) % len(h.nameNodes)
-		resp, err = h.request(ctx, method, strings.TrimRight(h.nameNodes[node], "/")+"/webhdfs/v1"+escaped+"?"+query.Encode(), nil)
-		if _, refused := errors.AsType[*remoteException](err); err == nil || refused && !isException(err, "StandbyException") {
+		base := strings.TrimRight(h.nameNodes[node], "/")
+		resp, err = h.request(ctx, method, base+"/webhdfs/v1"+escaped+"?"+query.Encode(), nil)
+		_, refused := errors.AsType[*remoteException](err)
+		if err == nil || refused && !isException(err, "StandbyException") {
 			h.active.Store(uint32(node))
 			break
 		}
@@ -162,7 +166,8 @@ func (h *webHDFS) List(ctx context.Context, folder string) (found []outputs.Obje
 		var answer struct {
 			FileStatuses struct{ FileStatus []fileStatus }
 		}
-		err := h.askJSON(ctx, http.MethodGet, path.Join(h.root, folder, pending[0]), url.Values{"op": {"LISTSTATUS"}}, &answer)
+		err := h.askJSON(ctx, http.MethodGet, path.Join(h.root, folder, pending[0]),
+			url.Values{"op": {"LISTSTATUS"}}, &answer)
 		if err != nil && !isException(err, "FileNotFoundException") {
 			return nil, err
 		}
@@ -180,7 +185,8 @@ func (h *webHDFS) List(ctx context.Context, folder string) (found []outputs.Obje
 				pending = append(pending, name)
 			case entry.Type == "FILE":
 				found = append(found, outputs.Object{
-					Name: name, Size: entry.Length, Stored: time.UnixMilli(entry.ModificationTime), Mode: entry.mode().Perm(),
+					Name: name, Size: entry.Length, Stored: time.UnixMilli(entry.ModificationTime),
+					Mode: entry.mode().Perm(),
 				})
 			}
 		}

@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	// previousPrefix begins the name of a file that has been set aside for its
-	// replacement. Until that has arrived, List and Get take it for the file.
+	// previousPrefix marks a file that has been renamed to make way for its replacement. Until the replacement exists,
+	// List and Get use it instead.
 	previousPrefix = outputs.DraftPrefix + "previous-"
-	// hdfsWidest is what WebHDFS gives by default, since it applies no umask.
+	// hdfsWidest is WebHDFS's default mode, since it applies no umask.
 	hdfsWidest = 0o755
 )
 
@@ -33,7 +33,7 @@ type fileStatus struct {
 	Length, ModificationTime     int64
 }
 
-// mode is in Unix's bits, the sticky bit included.
+// mode returns the Unix permission bits, including the sticky bit.
 func (s fileStatus) mode() fs.FileMode {
 	mode, _ := strconv.ParseUint(s.Permission, 8, 12) // zero is unknown
 	return fs.FileMode(mode)
@@ -49,7 +49,7 @@ func (h *webHDFS) stat(ctx context.Context, file string) (fileStatus, error) {
 	return answer.FileStatus, err
 }
 
-// makeFolder makes a folder, or narrows the one that is there.
+// makeFolder creates a folder, or tightens the permissions of an existing one.
 func (h *webHDFS) makeFolder(ctx context.Context, folder string, widest fs.FileMode) error {
 	if made, ok := h.folders.Load(folder); ok && made == widest {
 		return nil
@@ -65,7 +65,7 @@ func (h *webHDFS) makeFolder(ctx context.Context, folder string, widest fs.FileM
 		}
 	case err == nil && excess != 0:
 		if err = put(folder, "SETPERMISSION", status.mode()&^excess); isException(err, "AccessControlException") {
-			err = nil // it is another user's
+			err = nil // the folder belongs to another user
 		}
 	}
 	if err == nil {
@@ -99,7 +99,7 @@ func (h *webHDFS) Put(ctx context.Context, key string, _ int64, from io.Reader) 
 	if err != nil {
 		ctx, cancel := cleanUpContext(ctx)
 		defer cancel()
-		_ = h.remove(ctx, draft) // lists leave it out anyway
+		_ = h.remove(ctx, draft) // listings omit drafts anyway
 	}
 	return err
 }
@@ -132,7 +132,7 @@ func (h *webHDFS) replace(ctx context.Context, draft, file string) error {
 	if err := h.rename(ctx, draft, file, true); !errors.Is(err, errNotRenamed) {
 		return err
 	}
-	// An HttpFS gateway does not overwrite. If the file is missing, the one set aside earlier is the only copy.
+	// An HttpFS gateway does not overwrite. If the file is missing, the one renamed earlier is the only copy.
 	if status, err := h.stat(ctx, file); err != nil || status.Type != "FILE" {
 		return errNotRenamed
 	}
@@ -147,10 +147,10 @@ func (h *webHDFS) replace(ctx context.Context, draft, file string) error {
 	ctx, cancel := cleanUpContext(ctx)
 	defer cancel()
 	if err != nil {
-		_ = h.rename(ctx, aside, file, false) // or else it is read where it lies
+		_ = h.rename(ctx, aside, file, false) // if this fails, List and Get read it under the other name
 		return err
 	}
-	_ = h.remove(ctx, aside) // lists leave it out anyway
+	_ = h.remove(ctx, aside) // listings omit it anyway
 	return nil
 }
 

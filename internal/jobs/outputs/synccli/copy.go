@@ -78,7 +78,8 @@ func (p *program) mirror(dir, to string) (*outputs.Mirror, error) {
 	if _, err := os.Stat(dir + "/"); err != nil {
 		return nil, err
 	}
-	if p.config.Block.GetType() == "shared_fs" && workspace.Within(path.Join(p.config.String(), to), strings.TrimSuffix(dir, "/")) {
+	target := path.Join(p.config.String(), to)
+	if p.config.Block.GetType() == "shared_fs" && workspace.Within(target, strings.TrimSuffix(dir, "/")) {
 		return nil, fmt.Errorf("the copy would lie inside %s, and be copied in its turn", dir)
 	}
 	mirror := &outputs.Mirror{
@@ -90,22 +91,23 @@ func (p *program) mirror(dir, to string) (*outputs.Mirror, error) {
 	// Without a ledger every run sends every file.
 	if cache, err := os.UserCacheDir(); err == nil && os.MkdirAll(filepath.Join(cache, "muster-sync"), 0o700) == nil {
 		block := p.config.Block
-		route := fmt.Appendf(nil, "%q", []string{dir, to, p.config.String(), block.GetEndpointUrl(), block.GetAccountUrl()})
-		mirror.Ledger = filepath.Join(cache, "muster-sync", fmt.Sprintf("%x.json", sha256.Sum256(route)))
+		route := []string{dir, to, p.config.String(), block.GetEndpointUrl(), block.GetAccountUrl()}
+		sum := sha256.Sum256(fmt.Appendf(nil, "%q", route))
+		mirror.Ledger = filepath.Join(cache, "muster-sync", fmt.Sprintf("%x.json", sum))
 	}
 	return mirror, nil
 }
 
 func (p *program) keepCopying(ctx context.Context, mirror *outputs.Mirror, period time.Duration) {
-	for ok, said := true, ""; ok; ok = wake.After(ctx, period) {
+	for ok, lastError := true, ""; ok; ok = wake.After(ctx, period) {
 		tally, err := mirror.Copy(ctx, outputs.Settle(period))
 		if tally.Files > 0 {
 			p.noteCopied(int64(tally.Files), tally.Bytes)
 		}
-		if err != nil && ctx.Err() == nil && err.Error() != said {
+		if err != nil && ctx.Err() == nil && err.Error() != lastError {
 			p.notef("%v; trying again", err)
 		}
-		said = fmt.Sprint(err)
+		lastError = fmt.Sprint(err)
 	}
 }
 
@@ -117,14 +119,16 @@ func (p *program) downCommand() *cobra.Command {
 		Args:              cmdtree.Args(2, 2),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Nothing, cmdtree.Directories),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return p.withFiles(cmd.Context(), args[0], func(store outputs.Store, folder string, found []outputs.Object) error {
-				return p.down(cmd.Context(), store, folder, found, args[1])
-			})
+			return p.withFiles(cmd.Context(), args[0],
+				func(store outputs.Store, folder string, found []outputs.Object) error {
+					return p.down(cmd.Context(), store, folder, found, args[1])
+				})
 		},
 	}
 }
 
-func (p *program) down(ctx context.Context, store outputs.Store, folder string, found []outputs.Object, dir string) error {
+func (p *program) down(ctx context.Context, store outputs.Store, folder string, found []outputs.Object,
+	dir string) error {
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return err
 	}

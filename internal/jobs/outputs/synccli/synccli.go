@@ -29,7 +29,7 @@ type program struct {
 	remote         outputs.Opener
 	stdout, stderr io.Writer
 	file           string
-	// begun is set once the command line and the block have been accepted.
+	// begun is set once the command line and the storage block have been validated.
 	begun  bool
 	config outputs.Config
 }
@@ -47,8 +47,10 @@ Exit status: 0 done, 1 failed, 2 bad usage or input.`,
 		Version: version.Version,
 	}
 	for _, cmd := range []*cobra.Command{p.upCommand(), p.downCommand(), p.listCommand()} {
-		cmd.Flags().StringVarP(&p.file, "storage", "s", "", "the `file` that has the checkpoint_storage block (required)")
-		cmdtree.Require(cmd, func([]string) bool { return p.file != "" }, "--storage must name a file that has a checkpoint_storage block")
+		cmd.Flags().StringVarP(&p.file, "storage", "s", "",
+			"the `file` that has the checkpoint_storage block (required)")
+		cmdtree.Require(cmd, func([]string) bool { return p.file != "" },
+			"--storage must name a file that has a checkpoint_storage block")
 		root.AddCommand(cmd)
 	}
 	root.AddCommand(&cobra.Command{
@@ -82,7 +84,7 @@ func (p *program) notef(format string, args ...any) {
 	_, _ = fmt.Fprintln(p.stderr, "muster-sync:", safetext.Lines(fmt.Sprintf(format, args...)))
 }
 
-// begin reads the block, and returns a PATH as a store takes it.
+// begin reads the storage block, and converts a PATH argument to the form that a store takes.
 func (p *program) begin(folder string) (_ string, err error) {
 	if p.config.Block, p.config.Secrets, err = jobfile.ReadStorage(p.file); err != nil {
 		return "", err
@@ -103,8 +105,9 @@ func (p *program) open(ctx context.Context) (outputs.Store, error) {
 	return outputs.OpenWith(ctx, p.config, p.remote)
 }
 
-// withFiles calls use for the files below a PATH, of which there must be some.
-func (p *program) withFiles(ctx context.Context, folder string, use func(_ outputs.Store, folder string, _ []outputs.Object) error) error {
+// withFiles calls use with the files below a PATH. It fails if there are none.
+func (p *program) withFiles(ctx context.Context, folder string,
+	use func(_ outputs.Store, folder string, _ []outputs.Object) error) error {
 	folder, err := p.begin(folder)
 	if err != nil {
 		return err
@@ -132,14 +135,17 @@ func (p *program) listCommand() *cobra.Command {
 		Args:    cmdtree.Args(0, 1),
 		Aliases: []string{"ls"},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			return p.withFiles(cmd.Context(), strings.Join(args, ""), func(_ outputs.Store, _ string, found []outputs.Object) error {
-				for _, o := range found {
-					if _, err := fmt.Fprintf(p.stdout, "%s %12d %s\n", o.Stored.UTC().Format(time.RFC3339), o.Size, safetext.Cell(o.Name)); err != nil {
-						return err
+			return p.withFiles(cmd.Context(), strings.Join(args, ""),
+				func(_ outputs.Store, _ string, found []outputs.Object) error {
+					for _, o := range found {
+						stored := o.Stored.UTC().Format(time.RFC3339)
+						_, err := fmt.Fprintf(p.stdout, "%s %12d %s\n", stored, o.Size, safetext.Cell(o.Name))
+						if err != nil {
+							return err
+						}
 					}
-				}
-				return nil
-			})
+					return nil
+				})
 		},
 	}
 }

@@ -8,7 +8,8 @@ import (
 
 const minResumes = 2
 
-// Checkpoint is a sighting of a job's checkpoint: in storage once it was listed as saved, or by an attempt at its start.
+// Checkpoint is an observation of a job's checkpoint: either in storage, after it was reported as saved, or by an
+// attempt as it started.
 type Checkpoint struct {
 	Job     string
 	Attempt uint32
@@ -26,7 +27,7 @@ func (c Checkpoint) step() int {
 	return 0
 }
 
-// Whole reports whether the file had all of a checkpoint.
+// Whole reports whether the file held a complete checkpoint.
 func (c Checkpoint) Whole() bool { return c.step() > 0 }
 
 // ParseStarts reads lines of the form "JOB ATTEMPT [CONTENT]", brackets included.
@@ -42,8 +43,9 @@ func ParseStarts(text string) (found []Checkpoint, _ error) {
 	return found, nil
 }
 
-// CheckpointsKept requires that once a whole checkpoint is saved, storage never has less, and no later attempt starts
-// from less. Each job's saved sightings are in the order of time. It returns how many attempts resumed from one.
+// CheckpointsKept requires that once a complete checkpoint is saved, storage never goes back to an earlier step, and no
+// later attempt starts from one. Each job's saved observations must be in time order. It returns how many attempts
+// resumed from a checkpoint.
 func CheckpointsKept(sightings []Checkpoint) (resumes int, _ error) {
 	latest := map[string]Checkpoint{}
 	for _, c := range sightings {

@@ -13,14 +13,14 @@ const minAdds = 20
 // Counter is a number that started at zero, and to which clients added one at a time.
 type Counter struct {
 	Name string
-	// Adds were acknowledged. Unknown more may or may not have been applied.
+	// Adds are the acknowledged adds. Unknown counts further adds, which may or may not have been applied.
 	Adds    []Add
 	Unknown int64
-	// Final was read after all of them. It is nil if that could not be done.
+	// Final is the value read after all the adds, or nil if that read failed.
 	Final *int64
 }
 
-// Add is an acknowledged add, and the sum that it was told.
+// Add is an acknowledged add, and the sum that it returned.
 type Add struct {
 	Client           string
 	Sum              int64
@@ -28,11 +28,14 @@ type Add struct {
 }
 
 func (a Add) step(offending bool) Step {
-	return Step{Who: a.Client, What: fmt.Sprint("add 1 → ", a.Sum), Called: a.Called, Returned: a.Returned, Offending: offending}
+	return Step{
+		Who: a.Client, What: fmt.Sprint("add 1 → ", a.Sum), Called: a.Called, Returned: a.Returned,
+		Offending: offending,
+	}
 }
 
-// Counters requires that every add was counted once: no two were told the same
-// sum, none is missing at the end, and only adds of unknown outcome left gaps.
+// Counters requires that every add was counted exactly once: no two returned the same sum, none is missing at the end,
+// and only adds of unknown outcome left gaps.
 func Counters(counters []Counter) error {
 	for _, c := range counters {
 		if err := c.check(); err != nil {
@@ -47,7 +50,7 @@ func Counters(counters []Counter) error {
 	return EnoughAdds(counters)
 }
 
-// EnoughAdds is the part of Counters that can be asked while the adds go on.
+// EnoughAdds is the part of Counters that can be checked during the run.
 func EnoughAdds(counters []Counter) error {
 	for _, c := range counters {
 		if len(c.Adds) < minAdds {
@@ -62,20 +65,25 @@ func EnoughAdds(counters []Counter) error {
 
 func (c Counter) check() error {
 	previous := Add{Client: "(the start)"}
-	for i, add := range slices.SortedStableFunc(slices.Values(c.Adds), func(a, b Add) int { return cmp.Compare(a.Sum, b.Sum) }) {
+	bySum := func(a, b Add) int { return cmp.Compare(a.Sum, b.Sum) }
+	for i, add := range slices.SortedStableFunc(slices.Values(c.Adds), bySum) {
 		steps := []Step{previous.step(false), add.step(true)}
 		switch counted := int64(i + 1); {
 		case add.Sum <= previous.Sum:
 			return violation(steps, "two adds were told the sum %d, so one was lost", add.Sum)
 		case c.Final != nil && add.Sum > *c.Final:
-			return violation(steps, "an add was told the sum %d, but the counter ends at %d, so adds were lost", add.Sum, *c.Final)
+			return violation(steps, "an add was told the sum %d, but the counter ends at %d, so adds were lost",
+				add.Sum, *c.Final)
 		case add.Sum > counted+c.Unknown:
-			return violation(steps, "it reached %d after %d acknowledged adds and %d of unknown outcome, so an add counted twice", add.Sum, counted, c.Unknown)
+			return violation(steps,
+				"it reached %d after %d acknowledged adds and %d of unknown outcome, so an add counted twice",
+				add.Sum, counted, c.Unknown)
 		}
 		previous = add
 	}
 	if c.Final != nil && *c.Final > int64(len(c.Adds))+c.Unknown {
-		return violation([]Step{previous.step(true)}, "it ends at %d after %d acknowledged adds and %d of unknown outcome, so an add counted twice",
+		return violation([]Step{previous.step(true)},
+			"it ends at %d after %d acknowledged adds and %d of unknown outcome, so an add counted twice",
 			*c.Final, len(c.Adds), c.Unknown)
 	}
 	return nil

@@ -1,7 +1,7 @@
-// Package check judges what clients saw while a cluster was being broken.
+// Package check verifies the history that clients recorded while faults were injected into a cluster.
 //
-// A check returns nil, a violation, or an error that wraps ErrInconclusive.
-// Only nil is a pass. All times are since the run began, on the clients' one clock.
+// A check returns nil, a violation, or an error that wraps ErrInconclusive. Only nil is a pass. All times are relative
+// to the start of the run, on a single clock that the clients share.
 package check
 
 import (
@@ -16,8 +16,7 @@ import (
 
 // History is the record of one run, during which nobody else wrote.
 type History struct {
-	// Operations under different prefixes share no key, queue or lease, and each
-	// prefix starts out empty.
+	// Operations under different prefixes share no key, queue or lease, and each prefix starts out empty.
 	Operations []Operation
 	// Watches each cover the whole keyspace from Before to After, or further.
 	Watches       []Watch
@@ -38,12 +37,12 @@ type Snapshot struct {
 
 // Operation is one call and how it ended.
 type Operation struct {
-	// Client says who called, and by which way.
+	// Client names the caller and its route to the cluster.
 	Client string
 	// Name is what a user would call it, such as "etcd compare-and-set".
 	Name string
-	// Terse answers, which are TCPStore's, have no revisions, versions or leases,
-	// and a count only for a delete or a queue's length.
+	// Terse is set for TCPStore's responses, which have no revisions, versions or leases, and have a count only for a
+	// delete or a queue's length.
 	Terse            bool
 	Request          *pb.Request
 	Response         *pb.Response
@@ -51,11 +50,11 @@ type Operation struct {
 	Called, Returned time.Duration
 }
 
-// Outcome says how much a call's ending tells about its effect.
+// Outcome says what a call's result tells about its effect.
 type Outcome int
 
 const (
-	// Answered calls got a response, or a refusal that the state must explain.
+	// Answered calls got a response, or an error that the model must also produce.
 	Answered Outcome = iota
 	// NoEffect calls got no answer and changed nothing.
 	NoEffect
@@ -66,11 +65,11 @@ const (
 )
 
 var unanswered = []pb.Code{
-	pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_TIMEOUT, pb.Code_CODE_CLOSED, pb.Code_CODE_SESSION_EXPIRED,
+	pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_TIMEOUT, pb.Code_CODE_CLOSED,
+	pb.Code_CODE_SESSION_EXPIRED,
 }
 
-// Outcome takes the store at its word: if it said that a write was not applied,
-// any trace of that write is a violation.
+// Outcome trusts the store's errors: if the store said that a write was not applied, any trace of it is a violation.
 func (o Operation) Outcome() Outcome {
 	failure := pb.AsError(o.Err)
 	switch {
@@ -110,8 +109,8 @@ func (o Operation) describeEnd() string {
 	return describe(o.Response, pb.AsError(o.Err).GetCode())
 }
 
-// Enough requires that each named operation succeeded at least so many times.
-// A store that answers nothing breaks no other check.
+// Enough requires that each named operation succeeded at least atLeast times. Without this check, a store that answers
+// nothing would pass.
 func Enough(operations []Operation, names []string, atLeast int) error {
 	succeeded := map[string]int{}
 	for _, o := range operations {

@@ -14,13 +14,13 @@ const minJobs = 3
 type Job struct {
 	// ID is empty if the submission was never acknowledged.
 	ID string
-	// Ended is the job as a wait for its end returned it, or else Err says why not.
+	// Ended is the job's final record. If the wait for it failed, Err says why.
 	Ended *pb.Job
 	Err   error
 }
 
-// Sighting is one line of the ledger that all tasks append to while they run. The
-// order of its lines is the order in time, on evidence that the cluster has no part in.
+// Sighting is one line of the ledger, a file that all tasks append to while they run. The order of its lines gives the
+// order of events independently of the cluster.
 type Sighting struct {
 	// Event is "began", "runs" or "done".
 	Event, Job    string
@@ -54,9 +54,8 @@ func (t taskID) String() string {
 	return fmt.Sprintf("rank %d of attempt %d of %s", t.rank, t.attempt, t.job)
 }
 
-// JobsRunOnce requires that every acknowledged job succeeded, having run to its end
-// on every node; that nothing else ran; that no task began twice; and that a job
-// began again only for a reason on its record, after its earlier attempt was over.
+// JobsRunOnce requires that every acknowledged job succeeded and ran to completion on every node; that nothing else
+// ran; that no task began twice; and that a job restarted only for a recorded reason, after its previous attempt ended.
 func JobsRunOnce(jobs []Job, ledger []Sighting) error {
 	byID, unacknowledged := map[string]*pb.Job{}, 0
 	for _, job := range jobs {
@@ -72,15 +71,18 @@ func JobsRunOnce(jobs []Job, ledger []Sighting) error {
 		case byID[job.ID] != nil:
 			return violation(nil, "two submissions were both told %s", job.ID)
 		case status.GetAttempt() != 1+status.GetRestarts()+status.GetEvictions():
-			return violation(nil, "%s had %d attempts, for %d restarts and %d evictions", job.ID, status.GetAttempt(), status.GetRestarts(), status.GetEvictions())
+			return violation(nil, "%s had %d attempts, for %d restarts and %d evictions",
+				job.ID, status.GetAttempt(), status.GetRestarts(), status.GetEvictions())
 		}
 		byID[job.ID] = job.Ended
 	}
-	began, done, latest, strangers := map[taskID]bool{}, map[taskID]bool{}, map[string]uint32{}, map[string]bool{}
+	began, done := map[taskID]bool{}, map[taskID]bool{}
+	latest := map[string]uint32{}
+	unknownJobs := map[string]bool{}
 	for _, s := range ledger {
 		job := byID[s.Job]
 		if job == nil {
-			if strangers[s.Job] = true; len(strangers) > unacknowledged {
+			if unknownJobs[s.Job] = true; len(unknownJobs) > unacknowledged {
 				return violation(nil, "%s ran, and nobody was told of its submission", s.Job)
 			}
 			continue
@@ -93,7 +95,9 @@ func JobsRunOnce(jobs []Job, ledger []Sighting) error {
 		case s.Attempt < latest[s.Job] && !lostANode(job, s.Attempt):
 			return violation(nil, "%s ran on after attempt %d had begun", s.task(), latest[s.Job])
 		}
-		began[s.task()], done[s.task()], latest[s.Job] = true, s.Event == "done", max(latest[s.Job], s.Attempt)
+		began[s.task()] = true
+		done[s.task()] = s.Event == "done"
+		latest[s.Job] = max(latest[s.Job], s.Attempt)
 	}
 	for _, job := range jobs {
 		for rank := range job.Ended.GetSpec().GetResources().GetInstanceCount() {
@@ -108,14 +112,15 @@ func JobsRunOnce(jobs []Job, ledger []Sighting) error {
 	return nil
 }
 
-// lostANode allows for an agent that runs on until it hears that its lease has ended.
+// lostANode reports whether an attempt lost a node. That node's agent keeps running until it learns that its lease
+// ended.
 func lostANode(job *pb.Job, attempt uint32) bool {
 	return slices.ContainsFunc(job.GetHistory(), func(a *pb.JobAttempt) bool {
 		return a.GetNumber() == attempt && strings.HasSuffix(a.GetReason(), "was lost")
 	})
 }
 
-// GPUsExclusive requires that no task was seen on a GPU after another had been since.
+// GPUsExclusive requires that once another task has been seen on a GPU, the earlier task is never seen on it again.
 func GPUsExclusive(ledger []Sighting) error {
 	type gpu struct{ node, index string }
 	type use struct {
@@ -132,7 +137,8 @@ func GPUsExclusive(ledger []Sighting) error {
 				}
 				handovers++
 			}
-			holders[g], used[use{g, s.task()}] = s.task(), true
+			holders[g] = s.task()
+			used[use{g, s.task()}] = true
 		}
 	}
 	if handovers < minJobs {

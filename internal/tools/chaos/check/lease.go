@@ -11,9 +11,9 @@ const (
 	clockSlack = 10 * time.Millisecond
 	// MaxServedStep is the most that cluster time is sure to advance between two writes.
 	MaxServedStep = 250 * time.Millisecond
-	// overstay is how much service a lease may outlast its TTL by: 3 s of grace
-	// after an outage, and 2 s for what elections take from cluster time.
-	overstay = 5 * time.Second
+	// expirySlack is how long past its TTL a lease may live, counted while the cluster is serving: 3 s of grace period
+	// after an outage, and 2 s for the cluster time that elections lose.
+	expirySlack = 5 * time.Second
 
 	minRenewals = 3
 )
@@ -25,13 +25,13 @@ type Lease struct {
 	TTL    time.Duration
 	// Renewals are the acknowledged ones, in order. The first is the grant.
 	Renewals []Span
-	// Kept says that the holder renewed until the run or the lease ended.
+	// Kept is set if the holder kept renewing until the run or the lease ended.
 	Kept bool
-	// Stalled says that the machine kept the holder from running after its last renewal.
+	// Stalled is set if the machine did not schedule the holder for a while after its last renewal.
 	Stalled bool
-	// Untouched says that no renewal was ever sent, so none can arrive late.
+	// Untouched is set if no renewal was ever sent, so none can arrive late.
 	Untouched bool
-	// Sightings are writes that found the lease's key still there, in order.
+	// Sightings are the writes that found the lease still alive, in order.
 	Sightings []Span
 	// Gone is the call that found the lease ended, if one did.
 	Gone *Span
@@ -41,7 +41,10 @@ type Lease struct {
 type Span struct{ Called, Returned time.Duration }
 
 func (l Lease) step(what string, span Span, offending bool) Step {
-	return Step{Who: l.Client, What: fmt.Sprintf(what, l.ID), Called: span.Called, Returned: span.Returned, Offending: offending}
+	return Step{
+		Who: l.Client, What: fmt.Sprintf(what, l.ID), Called: span.Called, Returned: span.Returned,
+		Offending: offending,
+	}
 }
 
 // LeasesLast requires that no lease ended sooner than its TTL after an
@@ -60,7 +63,8 @@ func LeasesLast(leases []Lease) error {
 		steps := []Step{l.step("grant or renew lease %d → ok", last, false), l.step("lease %d is gone", *l.Gone, true)}
 		switch lasted := l.Gone.Returned - last.Called; {
 		case lasted < l.TTL-clockSlack:
-			return violation(steps, "a lease of %v was gone %v after its last acknowledged renewal was sent", l.TTL, lasted.Round(time.Millisecond))
+			return violation(steps, "a lease of %v was gone %v after its last acknowledged renewal was sent",
+				l.TTL, lasted.Round(time.Millisecond))
 		case l.Kept && !l.Stalled:
 			return violation(steps, "a lease of %v was lost while its holder kept renewing it", l.TTL)
 		case l.Kept:
@@ -73,14 +77,13 @@ func LeasesLast(leases []Lease) error {
 	return undecided
 }
 
-// LeasesEnd requires that a lease which was never renewed ended within its TTL
-// and overstay, counted in the time during which its holder was being served.
-// One that was renewed and dropped gets that twice over, since a fault may hold
-// back a copy of a renewal until the lease has nearly run out.
+// LeasesEnd requires that a lease that was never renewed ended within its TTL plus expirySlack, counting only the time
+// during which its holder was being served. A lease that was renewed and then dropped gets twice that, since a fault
+// may delay a duplicate renewal until the lease has nearly expired.
 func LeasesEnd(leases []Lease) error {
 	ended := 0
 	for _, l := range leases {
-		limit, which := l.TTL+overstay, "nobody renewed"
+		limit, which := l.TTL+expirySlack, "nobody renewed"
 		if !l.Untouched {
 			limit, which = 2*limit, "its holder had dropped"
 		}
@@ -88,8 +91,12 @@ func LeasesEnd(leases []Lease) error {
 		served, previous := time.Duration(0), last
 		for _, sighting := range l.Sightings {
 			if served > limit {
-				steps := []Step{l.step("grant or renew lease %d → ok", last, false), l.step("lease %d is still alive", sighting, true)}
-				return violation(steps, "a lease of %v that %s was alive after %v of service", l.TTL, which, served.Round(time.Millisecond))
+				steps := []Step{
+					l.step("grant or renew lease %d → ok", last, false),
+					l.step("lease %d is still alive", sighting, true),
+				}
+				return violation(steps, "a lease of %v that %s was alive after %v of service",
+					l.TTL, which, served.Round(time.Millisecond))
 			}
 			served += min(sighting.Called-previous.Returned, MaxServedStep)
 			previous = sighting

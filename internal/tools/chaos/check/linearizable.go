@@ -26,14 +26,13 @@ var model = porcupine.Model{
 	Equal: func(a, b any) bool { return typed[store](a).equal(typed[store](b)) },
 }
 
-// typed recovers what this file handed to Porcupine.
+// typed converts a value that this file passed to Porcupine back to its type.
 func typed[T any](value any) T {
 	t, _ := value.(T)
 	return t
 }
 
-// notLinearizable shows the end of the longest order that works, and the calls
-// that were open when it could not go on.
+// notLinearizable reports the end of the longest valid linearization, and the calls that could not extend it.
 func notLinearizable(prefix string, operations []porcupine.Operation, info porcupine.LinearizationInfo) error {
 	const shown = 12
 	var longest []int
@@ -53,7 +52,9 @@ func notLinearizable(prefix string, operations []porcupine.Operation, info porcu
 			steps = append(steps, typed[Operation](o.Input).step(true))
 		}
 	}
-	return violation(steps, "no order explains the calls under %q: after the %d that can be ordered, none can come next", prefix, len(longest))
+	return violation(steps,
+		"no order explains the calls under %q: after the %d that can be ordered, none can come next",
+		prefix, len(longest))
 }
 
 // Linearizable requires that the operations could have run one at a time, each
@@ -76,7 +77,7 @@ func Linearizable(operations []Operation, limit time.Duration) error {
 	var undecided error
 	for _, prefix := range slices.Sorted(maps.Keys(byPrefix)) {
 		result, info := porcupine.Unknown, porcupine.LinearizationInfo{}
-		// A hard prefix gets only half of what is left, since a later one may hold a violation.
+		// Give each prefix only half of the remaining time, since a later one may hold a violation.
 		if left := time.Until(deadline) / 2; left > 0 {
 			result, info = porcupine.CheckOperationsVerbose(model, byPrefix[prefix], left)
 		}
@@ -85,7 +86,8 @@ func Linearizable(operations []Operation, limit time.Duration) error {
 		case porcupine.Illegal:
 			return notLinearizable(prefix, byPrefix[prefix], info)
 		case porcupine.Unknown:
-			undecided = cmp.Or(undecided, fmt.Errorf("%w: ran out of time (%v) at prefix %q", ErrInconclusive, limit, prefix))
+			undecided = cmp.Or(undecided,
+				fmt.Errorf("%w: ran out of time (%v) at prefix %q", ErrInconclusive, limit, prefix))
 		}
 	}
 	return undecided
@@ -98,7 +100,7 @@ func forPorcupine(o Operation) porcupine.Operation {
 	if o.Outcome() == Answered {
 		converted.Output = o.describeEnd()
 	} else if o.Outcome() == Unknown {
-		// Taking effect after everything else is the same as never.
+		// Taking effect after all other calls is equivalent to never taking effect.
 		converted.Return = math.MaxInt64
 	}
 	return converted
@@ -124,13 +126,16 @@ func splitWait(whole Operation) []Operation {
 	return parts
 }
 
-// RevisionsAdvance requires that no transaction reports an older revision than
-// one that returned before it was called. Unlike Linearizable it spans prefixes,
-// and so catches a stale read even of keys that did not change.
+// RevisionsAdvance requires that no transaction reports an older revision than one that returned before it was called.
+// Unlike Linearizable it spans prefixes, and so catches a stale read even of keys that did not change.
 func RevisionsAdvance(operations []Operation) error {
-	called := slices.DeleteFunc(slices.Clone(operations), func(o Operation) bool { return o.Terse || o.Response.GetTxn() == nil })
+	called := slices.DeleteFunc(slices.Clone(operations), func(o Operation) bool {
+		return o.Terse || o.Response.GetTxn() == nil
+	})
 	slices.SortFunc(called, byCall)
-	returned := slices.SortedFunc(slices.Values(called), func(a, b Operation) int { return cmp.Compare(a.Returned, b.Returned) })
+	returned := slices.SortedFunc(slices.Values(called), func(a, b Operation) int {
+		return cmp.Compare(a.Returned, b.Returned)
+	})
 	var newest Operation
 	for _, o := range called {
 		for ; returned[0].Returned < o.Called; returned = returned[1:] {

@@ -11,9 +11,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// store is the sequential model of one prefix. It shares no code with the real
-// store, and knows neither revisions, which span prefixes, nor time: a lease
-// lasts until it is revoked.
+// store is the sequential model of one prefix. It shares no code with the real store. It has no revisions, which span
+// prefixes, and no time: a lease lasts until it is revoked.
 type store struct {
 	keys   map[string]entry
 	queues map[string][]string
@@ -50,7 +49,7 @@ func (s store) step(o Operation) (store, string) {
 	return next, describe(response, refusal)
 }
 
-// abridge drops what a terse answer leaves out.
+// abridge removes the fields that a terse response lacks.
 func abridge(txn *pb.Txn, answer *pb.TxnResult) {
 	for i, result := range answer.GetResults() {
 		for _, kv := range result.GetKvs() {
@@ -259,8 +258,7 @@ func selectNames[V any](m map[string]V, key, end []byte) []string {
 	})
 }
 
-// describe renders all of an answer that the model predicts. Two answers agree
-// if they read the same.
+// describe renders every part of a response that the model predicts. Two responses agree if their texts are equal.
 func describe(response *pb.Response, refusal pb.Code) string {
 	switch {
 	case refusal != accepted:
@@ -292,7 +290,8 @@ func describeTxn(txn *pb.TxnResult) string {
 func describeKVs(kvs []*pb.KeyValue) string {
 	var text strings.Builder
 	for _, kv := range kvs {
-		fmt.Fprintf(&text, " (%q=%q%s%s)", kv.GetKey(), kv.GetValue(), describeNumber("version", kv.GetVersion()), describeNumber("lease", kv.GetLease()))
+		fmt.Fprintf(&text, " (%q=%q%s%s)", kv.GetKey(), kv.GetValue(), describeNumber("version", kv.GetVersion()),
+			describeNumber("lease", kv.GetLease()))
 	}
 	return text.String()
 }

@@ -21,28 +21,31 @@ type Arrival struct {
 	Client string
 	Span
 	Err error
-	// Value is what it brought, and Gathered what it left with, if its protocol has values.
+	// Value is what the rank contributed, and Gathered is what it received, if its protocol has values.
 	Value    string
 	Gathered []string
 }
 
-// Barriers requires that no rank left a barrier before the last had come to it,
-// that all did leave, and that each gathered every rank's value.
+// Barriers requires that no rank left a barrier before the last one arrived, that every rank left, and that each
+// gathered every rank's value.
 func Barriers(barriers []Barrier) error {
 	for _, b := range barriers {
 		var lastCall time.Duration
 		var values []string
 		for _, a := range b.Arrivals {
-			lastCall, values = max(lastCall, a.Called), append(values, a.Value)
+			lastCall = max(lastCall, a.Called)
+			values = append(values, a.Value)
 		}
 		for rank, a := range b.Arrivals {
 			switch {
 			case a.Err != nil:
 				return violation(b.steps(rank), "rank %d did not pass the barrier %q: %v", rank, b.Name, a.Err)
 			case a.Returned < lastCall:
-				return violation(b.steps(rank), "rank %d left the barrier %q %v before the last rank came", rank, b.Name, lastCall-a.Returned)
+				return violation(b.steps(rank), "rank %d left the barrier %q %v before the last rank came",
+					rank, b.Name, lastCall-a.Returned)
 			case a.Value != "" && !slices.Equal(a.Gathered, values):
-				return violation(b.steps(rank), "rank %d gathered %q at the barrier %q, not %q", rank, a.Gathered, b.Name, values)
+				return violation(b.steps(rank), "rank %d gathered %q at the barrier %q, not %q",
+					rank, a.Gathered, b.Name, values)
 			}
 		}
 	}
@@ -63,14 +66,14 @@ func (b Barrier) steps(offender int) []Step {
 	return steps
 }
 
-// Seat is a place in a round, as one node was told of it.
+// Seat is one node's assignment in a round, as the node saw it.
 type Seat struct {
 	Client string
 	Node   *pb.NodeRef
 	// Ranks is how many the node offered.
 	Ranks      uint32
 	Assignment *pb.Assignment
-	// Span runs from learning of the seat to knowing that the round had ended.
+	// Span runs from receiving the assignment to learning that the round had ended.
 	Span
 	// WroteLate says that a write with the round's fence was accepted after that.
 	WroteLate bool
@@ -80,14 +83,14 @@ func (s Seat) step(offending bool) Step {
 	a := s.Assignment
 	return Step{
 		Who: s.Client, Called: s.Called, Returned: s.Returned, Offending: offending,
-		What: fmt.Sprintf("node %d is node rank %d of %d in round %d, with ranks %d to %d of %d and fence %s", s.Node.GetNode(),
-			a.GetNodeRank(), a.GetNodes(), a.GetRound(), a.GetFirstRank(), a.GetFirstRank()+s.Ranks-1, a.GetWorldSize(), a.GetFence().Text()),
+		What: fmt.Sprintf("node %d is node rank %d of %d in round %d, with ranks %d to %d of %d and fence %s",
+			s.Node.GetNode(), a.GetNodeRank(), a.GetNodes(), a.GetRound(),
+			a.GetFirstRank(), a.GetFirstRank()+s.Ranks-1, a.GetWorldSize(), a.GetFence().Text()),
 	}
 }
 
-// Rounds requires that no rank of a round had two holders, that its nodes agreed
-// on its size and fence, that no other round had that fence, and that the fence
-// stopped writes once the round was over.
+// Rounds requires that no rank of a round had two holders, that its nodes agreed on its size and fence, that no other
+// round had that fence, and that the fence stopped writes once the round was over.
 func Rounds(seats []Seat) error {
 	rounds, fences := map[string][]Seat{}, map[string]Seat{}
 	roundOf := func(s Seat) string { return fmt.Sprint(s.Node.GetRun().Text(), " ", s.Assignment.GetRound()) }
@@ -99,19 +102,22 @@ func Rounds(seats []Seat) error {
 		case used && roundOf(earlier) != round:
 			return violation([]Step{earlier.step(false), seat.step(true)}, "two rounds had one fence")
 		case seat.WroteLate:
-			return violation([]Step{seat.step(true)}, "a node wrote with the fence of round %d after that had ended", a.GetRound())
+			return violation([]Step{seat.step(true)}, "a node wrote with the fence of round %d after that had ended",
+				a.GetRound())
 		}
 		for _, other := range rounds[round] {
 			steps := func() []Step { return []Step{other.step(false), seat.step(true)} }
 			switch b := other.Assignment; {
-			case a.GetFence().Text() != b.GetFence().Text() || a.GetNodes() != b.GetNodes() || a.GetWorldSize() != b.GetWorldSize():
+			case a.GetFence().Text() != b.GetFence().Text() || a.GetNodes() != b.GetNodes() ||
+				a.GetWorldSize() != b.GetWorldSize():
 				return violation(steps(), "two nodes disagree on the size or fence of round %d", a.GetRound())
 			case a.GetNodeRank() == b.GetNodeRank(),
 				a.GetFirstRank() < b.GetFirstRank()+other.Ranks && b.GetFirstRank() < a.GetFirstRank()+seat.Ranks:
 				return violation(steps(), "two nodes held one rank in round %d", a.GetRound())
 			}
 		}
-		rounds[round], fences[a.GetFence().Text()] = append(rounds[round], seat), seat
+		rounds[round] = append(rounds[round], seat)
+		fences[a.GetFence().Text()] = seat
 	}
 	compared := 0
 	for _, round := range rounds {

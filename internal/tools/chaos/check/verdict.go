@@ -11,7 +11,7 @@ import (
 // ErrInconclusive means that a history was neither accepted nor refuted.
 var ErrInconclusive = errors.New("inconclusive")
 
-// Verdict is a check's answer. Of two, the greater is the worse.
+// Verdict is the result of a check. Greater values are worse.
 type Verdict int
 
 // The verdicts.
@@ -41,19 +41,20 @@ type Step struct {
 	// Request is the call in full, if What does not say it all.
 	Request          string
 	Called, Returned time.Duration
-	// Offending steps are the ones that the others rule out.
+	// Offending is set for the steps that contradict the others.
 	Offending bool
 }
 
 func (s Step) String() string {
-	return strings.TrimSpace(fmt.Sprintf("%.4fs to %.4fs, %s: %s  %s", s.Called.Seconds(), s.Returned.Seconds(), s.Who, s.What, s.Request))
+	return strings.TrimSpace(
+		fmt.Sprintf("%.4fs to %.4fs, %s: %s  %s", s.Called.Seconds(), s.Returned.Seconds(), s.Who, s.What, s.Request))
 }
 
 func tooFew(what string, got, needed int) error {
 	return fmt.Errorf("%w: too few operations to tell: %d %s, and it takes %d", ErrInconclusive, got, what, needed)
 }
 
-// Finding is what became of one promise.
+// Finding is the result of checking one promise.
 type Finding struct {
 	Promise string
 	Verdict Verdict
@@ -68,7 +69,10 @@ func Judge(promise string, err error, evidence string) Finding {
 	case err == nil:
 		return Finding{Promise: promise, Verdict: Pass, Detail: evidence}
 	case errors.Is(err, ErrInconclusive):
-		return Finding{Promise: promise, Verdict: Inconclusive, Detail: strings.TrimPrefix(err.Error(), ErrInconclusive.Error()+": ")}
+		return Finding{
+			Promise: promise, Verdict: Inconclusive,
+			Detail: strings.TrimPrefix(err.Error(), ErrInconclusive.Error()+": "),
+		}
 	}
 	finding := Finding{Promise: promise, Verdict: Fail, Detail: err.Error()}
 	if shown, ok := errors.AsType[*Violation](err); ok {

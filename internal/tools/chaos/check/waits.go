@@ -6,8 +6,8 @@ import (
 )
 
 const (
-	// maxWakeDelay is how much service a wait may sleep through once its key is set. A member that can read
-	// the key has applied the write, so this is only slack for a client that is moving to another member.
+	// maxWakeDelay is how long a wait may stay blocked after its key is set, counted while its client is being served.
+	// A member that can read the key has applied the write, so this is only slack for a client that is failing over.
 	maxWakeDelay = 3 * time.Second
 
 	minWakeUps = 3
@@ -25,15 +25,21 @@ type Wait struct {
 	Reads []Span
 }
 
-// Overdue reports whether the wait has slept through more service than it may.
+// Overdue reports whether the wait has stayed blocked for longer than maxWakeDelay.
 func (w Wait) Overdue() bool { return timeServed(w.Set, w.Reads) > maxWakeDelay }
 
 // Waits requires that every wait returned once its key was set, and no sooner.
 func Waits(waits []Wait) error {
 	for _, w := range waits {
 		steps := []Step{
-			{Who: "another client", What: fmt.Sprintf("set %q → ok", w.Key), Called: w.Set.Called, Returned: w.Set.Returned},
-			{Who: w.Client, What: fmt.Sprintf("wait for %q", w.Key), Called: w.Called, Returned: w.Returned, Offending: true},
+			{
+				Who: "another client", What: fmt.Sprintf("set %q → ok", w.Key), Called: w.Set.Called,
+				Returned: w.Set.Returned,
+			},
+			{
+				Who: w.Client, What: fmt.Sprintf("wait for %q", w.Key), Called: w.Called, Returned: w.Returned,
+				Offending: true,
+			},
 		}
 		switch {
 		case w.Overdue():

@@ -8,15 +8,14 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Watch is all that one client's watch was sent.
+// Watch is everything that one client's watch received.
 type Watch struct {
 	Client    string
 	Responses []*pb.WatchResponse
 }
 
-// Watches requires that every watch was ordered, gapless and without repeats,
-// that replaying it leads from Before to After, and that it agrees with every
-// version of a key that an operation read.
+// Watches requires that every watch was ordered, gapless and without repeats, that replaying it leads from Before to
+// After, and that it agrees with every version of a key that an operation read.
 func Watches(h *History) error {
 	if len(h.Watches) == 0 || h.After.Revision <= h.Before.Revision {
 		return fmt.Errorf("%w: there was nothing to watch, or nobody watched", ErrInconclusive)
@@ -43,9 +42,8 @@ func checkWatch(h *History, responses []*pb.WatchResponse) error {
 	return agreeWithReads(events, h.Operations)
 }
 
-// inOrder returns the events, and the revision they reach, if each revision
-// comes once, whole and in its turn. Every revision changes some key, so one
-// that is missing is a gap.
+// inOrder returns the events and the revision that they reach. It fails unless each revision arrives exactly once, in
+// one response and in order. Every revision changes some key, so a missing one is a gap.
 func inOrder(responses []*pb.WatchResponse, reached int64) ([]*pb.Event, int64, error) {
 	var events []*pb.Event
 	for i, response := range responses {
@@ -67,13 +65,14 @@ func inOrder(responses []*pb.WatchResponse, reached int64) ([]*pb.Event, int64, 
 			}
 		}
 		if response.GetRevision() != reached {
-			return nil, 0, fmt.Errorf("reported progress to revision %d with events up to %d", response.GetRevision(), reached)
+			return nil, 0,
+				fmt.Errorf("reported progress to revision %d with events up to %d", response.GetRevision(), reached)
 		}
 	}
 	return events, reached, nil
 }
 
-// replay finds an event lost or doubled within a revision.
+// replay detects an event that was lost or duplicated within a revision.
 func replay(events []*pb.Event, before, after Snapshot) error {
 	keys := map[string]*pb.KeyValue{}
 	for _, kv := range before.KVs {

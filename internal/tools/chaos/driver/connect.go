@@ -10,7 +10,7 @@ import (
 	"github.com/muster/muster/client"
 )
 
-// Hosts is how many training hosts are played, each with a client and, against muster, a proxy.
+// Hosts is how many training hosts are simulated. Each has a client and, against muster, a proxy.
 const Hosts = 2
 
 // Dial is like net.Dialer's DialContext.
@@ -21,7 +21,7 @@ type Cluster struct {
 	// Names and Endpoints describe the members, in one order.
 	Names, Endpoints []string
 	Proxies          []Proxy
-	// Etcd says that the members are etcd's, and so have no native protocol.
+	// Etcd is set if the members are etcd servers, which have no native protocol.
 	Etcd bool
 	Dial Dial
 }
@@ -29,7 +29,7 @@ type Cluster struct {
 // Proxy is a muster proxy that serves Namespace.
 type Proxy struct{ Name, RPCAddr, TorchAddr string }
 
-// Clients are the ways into a cluster that a run uses.
+// Clients are the clients that a run uses.
 type Clients []Client
 
 // EndpointsOf returns the endpoints in the order in which a host lists them. Each host starts at another member.
@@ -49,7 +49,7 @@ func (c Cluster) ConnectOne() (Clients, error) {
 	return c.open(nil, Client{Protocol: c.protocols()[0], Route: "to any member"}, c.Endpoints...)
 }
 
-// ConnectAll returns clients of every protocol, by every route. They are to be closed, even with an error.
+// ConnectAll returns clients for every protocol and route. The caller must close them, even after an error.
 func (c Cluster) ConnectAll() (clients Clients, err error) {
 	add := func(way Client, endpoints ...string) {
 		if err == nil {
@@ -97,7 +97,7 @@ func (c Cluster) open(clients Clients, way Client, endpoints ...string) (_ Clien
 	return append(clients, way), nil
 }
 
-// Close closes the clients side by side, since a native one takes a moment to miss a dead cluster.
+// Close closes the clients concurrently, since a native client takes a moment to give up on a dead cluster.
 func (clients Clients) Close() {
 	var closing sync.WaitGroup
 	for _, c := range clients {

@@ -1,6 +1,5 @@
-// Package driver lets one workload speak three protocols. It carries native
-// requests over etcd's API or TCPStore's, as far as each can express them, and
-// brings the answers back in native terms. It shares no code with the front ends.
+// Package driver lets one workload speak three protocols. It translates native requests to etcd's API or TCPStore's, as
+// far as each can express them, and translates the responses back. It shares no code with the front ends.
 package driver
 
 import (
@@ -20,24 +19,22 @@ const (
 	TCPStore Protocol = "TCPStore"
 )
 
-// Store is the part of backend.Backend that a workload needs. It is safe for
-// concurrent use.
+// Store is the part of backend.Backend that a workload needs. It is safe for concurrent use.
 type Store interface {
 	Do(ctx context.Context, req *pb.Request) (*pb.Response, error)
 	OpenWatch(ctx context.Context, req *pb.WatchRequest) backend.WatchStream
 }
 
-// Client is one way into a cluster.
+// Client is a store together with its protocol and route.
 type Client struct {
 	Store
 	Protocol Protocol
 	// Route says where it connects, such as "to m2".
 	Route string
-	// Tied clients stay with one member when it is cut off, deposed or behind.
-	// The others move to one that can serve.
+	// Tied clients stay with one member even when it is partitioned, deposed or behind. The others fail over.
 	Tied bool
-	// Patient clients give a call far longer than a member holds it. So it is the member that gives up
-	// in an outage, and the client's library that decides whether to send the call again.
+	// Patient clients use a timeout far longer than a member holds a call. In an outage the member therefore gives up
+	// first, and the client's library decides whether to retry.
 	Patient bool
 }
 

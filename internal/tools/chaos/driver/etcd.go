@@ -23,7 +23,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// redialPause is short, so that a member that is back is soon found.
+// redialPause is short, so that a restarted member is found quickly.
 const redialPause = 100 * time.Millisecond
 
 var redialSoon = grpc.WithConnectParams(grpc.ConnectParams{
@@ -38,8 +38,7 @@ func WithDialer(dial Dial) grpc.DialOption {
 	})
 }
 
-// refusals are the errors that the state must explain. No other error is taken
-// as a promise that the call had no effect.
+// refusals are the errors that the model must also produce. After any other error, the outcome is unknown.
 var refusals = map[string]pb.Code{
 	rpctypes.ErrLeaseNotFound.Error(): pb.Code_CODE_LEASE_NOT_FOUND,
 	rpctypes.ErrLeaseExist.Error():    pb.Code_CODE_LEASE_EXISTS,
@@ -70,8 +69,8 @@ func DialClientv3(dial Dial, endpoints ...string) (*EtcdStore, error) {
 	return &EtcdStore{conns: []*grpc.ClientConn{library.ActiveConnection()}, library: library}, nil
 }
 
-// DialEtcd returns a store on the given host:ports, without waiting for them. It repeats no call,
-// and turns to its next endpoint when one fails.
+// DialEtcd returns a store for the given host:ports, without waiting for them. It never retries a call, and moves to
+// the next endpoint when one fails.
 func DialEtcd(dial Dial, endpoints ...string) (*EtcdStore, error) {
 	s := &EtcdStore{}
 	for _, endpoint := range endpoints {
@@ -88,7 +87,6 @@ func DialEtcd(dial Dial, endpoints ...string) (*EtcdStore, error) {
 	return s, nil
 }
 
-// Close hangs up.
 func (s *EtcdStore) Close() (err error) {
 	if s.library != nil {
 		return s.library.Close()
@@ -134,7 +132,9 @@ func (s *EtcdStore) Do(ctx context.Context, req *pb.Request) (*pb.Response, erro
 			response, err = etcdScope{keyrange.ScopeOf(req.GetPrefix())}.run(ctx, etcd.NewKVClient(conn), body.Txn)
 		case *pb.Request_LeaseGrant:
 			var granted *etcd.LeaseGrantResponse
-			granted, err = leases.LeaseGrant(ctx, &etcd.LeaseGrantRequest{ID: body.LeaseGrant.GetId(), TTL: body.LeaseGrant.GetTtlMs() / 1000})
+			granted, err = leases.LeaseGrant(ctx, &etcd.LeaseGrantRequest{
+				ID: body.LeaseGrant.GetId(), TTL: body.LeaseGrant.GetTtlMs() / 1000,
+			})
 			response.Lease = &pb.Lease{Id: granted.GetID(), TtlMs: granted.GetTTL() * 1000}
 		case *pb.Request_LeaseRevoke:
 			_, err = leases.LeaseRevoke(ctx, &etcd.LeaseRevokeRequest{ID: body.LeaseRevoke.GetId()})

@@ -9,6 +9,7 @@ import (
 	"go.etcd.io/etcd/api/v3/mvccpb"
 
 	"github.com/muster/muster/internal/api/keyrange"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -22,7 +23,7 @@ var etcdRelations = map[pb.Compare_Relation]etcd.Compare_CompareResult{
 // etcdScope translates the keys below one prefix.
 type etcdScope struct{ keyrange.Scope }
 
-// run sends a lone step by its own RPC, as users do, and anything else as a Txn.
+// run sends a single op through its own RPC, as users do, and anything else as a Txn.
 func (s etcdScope) run(ctx context.Context, kv etcd.KVClient, txn *pb.Txn) (*pb.Response, error) {
 	sent := s.txn(txn)
 	var lone *etcd.RequestOp
@@ -30,7 +31,9 @@ func (s etcdScope) run(ctx context.Context, kv etcd.KVClient, txn *pb.Txn) (*pb.
 		lone = sent.GetSuccess()[0]
 	}
 	answer := func(header *etcd.ResponseHeader, result *pb.OpResult) *pb.Response {
-		return &pb.Response{Revision: header.GetRevision(), Txn: &pb.TxnResult{Succeeded: true, Results: []*pb.OpResult{result}}}
+		return &pb.Response{
+			Revision: header.GetRevision(), Txn: &pb.TxnResult{Succeeded: true, Results: []*pb.OpResult{result}},
+		}
 	}
 	switch op := lone.GetRequest().(type) {
 	case *etcd.RequestOp_RequestRange:
@@ -58,9 +61,9 @@ func (s etcdScope) span(key, end []byte) (etcdKey, etcdEnd []byte) {
 
 func (s etcdScope) txn(txn *pb.Txn) *etcd.TxnRequest {
 	return &etcd.TxnRequest{
-		Compare: convert(txn.GetCompares(), s.compare),
-		Success: convert(txn.GetSuccess(), s.op),
-		Failure: convert(txn.GetFailure(), s.op),
+		Compare: lists.Map(txn.GetCompares(), s.compare),
+		Success: lists.Map(txn.GetSuccess(), s.op),
+		Failure: lists.Map(txn.GetFailure(), s.op),
 	}
 }
 
@@ -83,7 +86,8 @@ func (s etcdScope) op(op *pb.Op) *etcd.RequestOp {
 	switch op := op.GetOp().(type) {
 	case *pb.Op_Range:
 		read := &etcd.RangeRequest{
-			Limit: op.Range.GetLimit(), Revision: op.Range.GetRevision(), KeysOnly: op.Range.GetKeysOnly(), CountOnly: op.Range.GetCountOnly(),
+			Limit: op.Range.GetLimit(), Revision: op.Range.GetRevision(), KeysOnly: op.Range.GetKeysOnly(),
+			CountOnly: op.Range.GetCountOnly(),
 		}
 		read.Key, read.RangeEnd = s.span(op.Range.GetKey(), op.Range.GetEnd())
 		return &etcd.RequestOp{Request: &etcd.RequestOp_RequestRange{RequestRange: read}}
@@ -92,7 +96,9 @@ func (s etcdScope) op(op *pb.Op) *etcd.RequestOp {
 		return &etcd.RequestOp{Request: &etcd.RequestOp_RequestPut{RequestPut: put}}
 	case *pb.Op_Delete:
 		key, end := s.span(op.Delete.GetKey(), op.Delete.GetEnd())
-		return &etcd.RequestOp{Request: &etcd.RequestOp_RequestDeleteRange{RequestDeleteRange: &etcd.DeleteRangeRequest{Key: key, RangeEnd: end}}}
+		return &etcd.RequestOp{Request: &etcd.RequestOp_RequestDeleteRange{
+			RequestDeleteRange: &etcd.DeleteRangeRequest{Key: key, RangeEnd: end},
+		}}
 	case *pb.Op_Txn:
 		return &etcd.RequestOp{Request: &etcd.RequestOp_RequestTxn{RequestTxn: s.txn(op.Txn)}}
 	default:
@@ -101,20 +107,21 @@ func (s etcdScope) op(op *pb.Op) *etcd.RequestOp {
 }
 
 func (s etcdScope) txnResult(got *etcd.TxnResponse) *pb.TxnResult {
-	return &pb.TxnResult{Succeeded: got.GetSucceeded(), Results: convert(got.GetResponses(), func(op *etcd.ResponseOp) *pb.OpResult {
-		switch {
-		case op.GetResponseRange() != nil:
-			return s.rangeResult(op.GetResponseRange())
-		case op.GetResponseTxn() != nil:
-			return &pb.OpResult{Txn: s.txnResult(op.GetResponseTxn())}
-		default:
-			return &pb.OpResult{Count: op.GetResponseDeleteRange().GetDeleted()}
-		}
-	})}
+	return &pb.TxnResult{Succeeded: got.GetSucceeded(),
+		Results: lists.Map(got.GetResponses(), func(op *etcd.ResponseOp) *pb.OpResult {
+			switch {
+			case op.GetResponseRange() != nil:
+				return s.rangeResult(op.GetResponseRange())
+			case op.GetResponseTxn() != nil:
+				return &pb.OpResult{Txn: s.txnResult(op.GetResponseTxn())}
+			default:
+				return &pb.OpResult{Count: op.GetResponseDeleteRange().GetDeleted()}
+			}
+		})}
 }
 
 func (s etcdScope) rangeResult(got *etcd.RangeResponse) *pb.OpResult {
-	return &pb.OpResult{Kvs: convert(got.GetKvs(), s.keyValue), Count: got.GetCount(), More: got.GetMore()}
+	return &pb.OpResult{Kvs: lists.Map(got.GetKvs(), s.keyValue), Count: got.GetCount(), More: got.GetMore()}
 }
 
 func (s etcdScope) keyValue(kv *mvccpb.KeyValue) *pb.KeyValue {
@@ -122,12 +129,4 @@ func (s etcdScope) keyValue(kv *mvccpb.KeyValue) *pb.KeyValue {
 		Key: s.Relative(string(kv.GetKey())), Value: kv.GetValue(), Lease: kv.GetLease(),
 		CreateRevision: kv.GetCreateRevision(), ModRevision: kv.GetModRevision(), Version: kv.GetVersion(),
 	}
-}
-
-func convert[From, To any](list []From, f func(From) To) []To {
-	converted := make([]To, len(list))
-	for i, item := range list {
-		converted[i] = f(item)
-	}
-	return converted
 }

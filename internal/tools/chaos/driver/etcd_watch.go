@@ -14,10 +14,13 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// OpenWatch starts a watch, which must have a start revision. When its stream
-// breaks it resumes as etcd's own client does: after the last revision it heard of.
+// OpenWatch starts a watch, which must have a start revision. When its stream breaks, it resumes after the last
+// revision that it received, as etcd's own client does.
 func (s *EtcdStore) OpenWatch(ctx context.Context, req *pb.WatchRequest) backend.WatchStream {
-	return &etcdWatch{store: s, ctx: ctx, request: req, scope: etcdScope{keyrange.ScopeOf(req.GetPrefix())}, next: req.GetStartRevision()}
+	return &etcdWatch{
+		store: s, ctx: ctx, request: req, scope: etcdScope{keyrange.ScopeOf(req.GetPrefix())},
+		next: req.GetStartRevision(),
+	}
 }
 
 type etcdWatch struct {
@@ -62,7 +65,9 @@ func (w *etcdWatch) receive() (*etcd.WatchResponse, error) {
 	}
 	if w.wantProgress.Swap(false) {
 		// If the stream has broken, Recv says so.
-		_ = w.stream.Send(&etcd.WatchRequest{RequestUnion: &etcd.WatchRequest_ProgressRequest{ProgressRequest: &etcd.WatchProgressRequest{}}})
+		_ = w.stream.Send(&etcd.WatchRequest{RequestUnion: &etcd.WatchRequest_ProgressRequest{
+			ProgressRequest: &etcd.WatchProgressRequest{},
+		}})
 	}
 	return w.stream.Recv()
 }
@@ -77,10 +82,12 @@ func (w *etcdWatch) open(conn *grpc.ClientConn) (err error) {
 }
 
 func (w *etcdWatch) translate(got *etcd.WatchResponse) *pb.WatchResponse {
-	// The header vouches for its revision only in a progress report.
+	// Only in a progress report does the header's revision mean that all events up to it were sent.
 	response := &pb.WatchResponse{Revision: got.GetHeader().GetRevision()}
 	for _, event := range got.GetEvents() {
-		response.Events = append(response.Events, &pb.Event{Deleted: event.GetType() == mvccpb.Event_DELETE, Kv: w.scope.keyValue(event.GetKv())})
+		response.Events = append(response.Events, &pb.Event{
+			Deleted: event.GetType() == mvccpb.Event_DELETE, Kv: w.scope.keyValue(event.GetKv()),
+		})
 		response.Revision = event.GetKv().GetModRevision()
 	}
 	w.next = response.GetRevision() + 1

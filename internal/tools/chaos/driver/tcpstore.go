@@ -10,6 +10,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/tools/testbed/torchclient"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -23,8 +24,8 @@ const (
 	maxIdleConns = 32
 )
 
-// TorchStore speaks TCPStore to a proxy, with a connection for each call under
-// way. Its answers are terse (see check.Operation), and it has no watches.
+// TorchStore speaks TCPStore to a proxy, with one connection for each call in flight. Its responses are terse (see
+// check.Operation), and it has no watches.
 type TorchStore struct {
 	dial Dial
 	addr string
@@ -36,7 +37,7 @@ func DialTCPStore(dial Dial, addr string) *TorchStore {
 	return &TorchStore{dial: dial, addr: addr, idle: make(chan *torchclient.Client, maxIdleConns)}
 }
 
-// Close hangs up the connections that no call is using.
+// Close closes the idle connections.
 func (s *TorchStore) Close() (err error) {
 	for {
 		select {
@@ -53,8 +54,8 @@ func (*TorchStore) OpenWatch(context.Context, *pb.WatchRequest) backend.WatchStr
 	panic("TCPStore has no watches")
 }
 
-// Do runs a request below Root that one TCPStore call stands for. TCPStore cannot
-// abandon a call, so the end of ctx closes the connection.
+// Do runs a request below Root that maps to one TCPStore call. TCPStore cannot cancel a call, so the connection is
+// closed when ctx ends.
 func (s *TorchStore) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	conn, err := s.connection(ctx)
 	if err != nil {
@@ -68,7 +69,7 @@ func (s *TorchStore) Do(ctx context.Context, req *pb.Request) (*pb.Response, err
 	case err != nil && abandoned:
 		return nil, unanswered(ctx.Err())
 	case err != nil:
-		// PyTorch would die of this, so it is an answer, and one that no model explains.
+		// This would crash PyTorch, so report an error that the model never produces.
 		_ = conn.Close()
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "the proxy broke the connection: %v", err)
 	}
@@ -106,11 +107,12 @@ func (c torchCall) name(key []byte) string { return c.scope + string(key) }
 
 func (c torchCall) do(req *pb.Request) (*pb.Response, error) {
 	if wait := req.GetWait(); wait != nil {
-		return &pb.Response{}, c.Wait(convert(wait.GetKeys(), c.name)...)
+		return &pb.Response{}, c.Wait(lists.Map(wait.GetKeys(), c.name)...)
 	}
 	if arrival := req.GetRendezvousCommand().GetArrive(); arrival != nil {
 		open := &pb.Barrier{Size: arrival.GetSize(), Arrived: arrival.GetSize()}
-		return &pb.Response{Rendezvous: &pb.RendezvousResult{Barrier: open}}, c.Barrier(c.name([]byte(arrival.GetName())), int64(arrival.GetSize()))
+		return &pb.Response{Rendezvous: &pb.RendezvousResult{Barrier: open}},
+			c.Barrier(c.name([]byte(arrival.GetName())), int64(arrival.GetSize()))
 	}
 	result, err := c.txn(req.GetTxn())
 	return &pb.Response{Txn: result}, err
@@ -122,9 +124,9 @@ func (c torchCall) txn(txn *pb.Txn) (*pb.TxnResult, error) {
 	case len(txn.GetCompares()) > 0:
 		return c.compareSet(txn.GetCompares()[0], steps[0].GetPut().GetValue())
 	case len(steps) > 1:
-		keys := convert(steps, func(op *pb.Op) string { return c.name(op.GetPut().GetKey()) })
-		values := convert(steps, func(op *pb.Op) []byte { return op.GetPut().GetValue() })
-		results := convert(steps, func(*pb.Op) *pb.OpResult { return &pb.OpResult{} })
+		keys := lists.Map(steps, func(op *pb.Op) string { return c.name(op.GetPut().GetKey()) })
+		values := lists.Map(steps, func(op *pb.Op) []byte { return op.GetPut().GetValue() })
+		results := lists.Map(steps, func(*pb.Op) *pb.OpResult { return &pb.OpResult{} })
 		return &pb.TxnResult{Succeeded: true, Results: results}, c.confirm(c.MultiSet(keys, values))
 	default:
 		result, err := c.op(steps[0])
@@ -132,7 +134,7 @@ func (c torchCall) txn(txn *pb.Txn) (*pb.TxnResult, error) {
 	}
 }
 
-// compareSet stands for a transaction that puts if the compare holds, and else gets.
+// compareSet implements a transaction that puts if the compare holds, and otherwise gets.
 func (c torchCall) compareSet(compare *pb.Compare, desired []byte) (*pb.TxnResult, error) {
 	stored, err := c.CompareSet(c.name(compare.GetKey()), compare.GetValue(), desired)
 	swapped := bytes.Equal(stored, desired)
@@ -183,7 +185,7 @@ func (c torchCall) confirm(sent error) error {
 	return c.Ping()
 }
 
-// found takes an empty value for a missing key, as TCPStore does.
+// found treats an empty value as a missing key, as TCPStore does.
 func found(key, value []byte) []*pb.KeyValue {
 	if len(value) == 0 {
 		return nil

@@ -1,7 +1,7 @@
-// Package fault is the catalogue of ways to break a testbed cluster, and mends it again.
+// Package fault is the catalogue of faults that can be injected into a testbed cluster, and undone again.
 //
-// To add a fault, add a row to one of the lists that All joins. Schedules, the
-// command's help and the tests all draw on All.
+// To add a fault, add a row to one of the lists that All joins. Schedules, the command's help and the tests all use
+// All.
 package fault
 
 import (
@@ -13,23 +13,23 @@ import (
 	"github.com/muster/muster/internal/tools/testbed"
 )
 
-// Fault is one way to break a cluster of three or more. It lasts until it is mended.
+// Fault is one way to break a cluster of three or more members. It lasts until Mend undoes it.
 type Fault struct {
 	// Name is how a schedule asks for it.
 	Name string
 	// About says what it does, in a few words.
 	About string
-	// Outage says that no client can be served while the fault lasts.
+	// Outage is set if no client can be served while the fault lasts.
 	Outage bool
-	// Disk faults act inside muster's own process, so another server has none.
+	// Disk faults act inside muster's own process, so they cannot be injected into another server.
 	Disk bool
 	// Membership faults use muster's own API.
 	Membership bool
 
-	inject func(*scene) error
+	inject func(*faultEnv) error
 }
 
-// MusterOnly reports whether the fault cannot be done to another server.
+// MusterOnly reports whether the fault can be injected only into muster.
 func (f Fault) MusterOnly() bool { return f.Disk || f.Membership }
 
 // All returns every fault.
@@ -53,8 +53,8 @@ func Named(name string) (Fault, bool) {
 	return Fault{}, false
 }
 
-// scene is a healthy cluster as a fault finds it.
-type scene struct {
+// faultEnv is the healthy cluster that a fault is injected into.
+type faultEnv struct {
 	*testbed.Cluster
 	ctx       context.Context
 	random    *rand.Rand
@@ -67,32 +67,31 @@ type scene struct {
 }
 
 // hit names members as the fault's victims, and returns them.
-func (s *scene) hit(members ...*testbed.Member) []*testbed.Member {
+func (s *faultEnv) hit(members ...*testbed.Member) []*testbed.Member {
 	s.victims = append(s.victims, members...)
 	return members
 }
 
-func (s *scene) hitLeader() *testbed.Member   { return s.hit(s.leader)[0] }
-func (s *scene) hitFollower() *testbed.Member { return s.hit(s.followers[0])[0] }
+func (s *faultEnv) hitLeader() *testbed.Member   { return s.hit(s.leader)[0] }
+func (s *faultEnv) hitFollower() *testbed.Member { return s.hit(s.followers[0])[0] }
 
-// minority returns the leader and as many followers as fall short of a quorum.
-func (s *scene) minority() []*testbed.Member {
+// minority returns the leader and as many followers as possible without forming a quorum.
+func (s *faultEnv) minority() []*testbed.Member {
 	return append([]*testbed.Member{s.leader}, s.followers[:len(s.Members)/2-1]...)
 }
 
 // always adapts an injection that cannot fail.
-func always(inject func(*scene)) func(*scene) error {
-	return func(s *scene) error {
+func always(inject func(*faultEnv)) func(*faultEnv) error {
+	return func(s *faultEnv) error {
 		inject(s)
 		return nil
 	}
 }
 
-// Injected is a fault in force.
-type Injected struct{ scene *scene }
+// Injected is an active fault.
+type Injected struct{ env *faultEnv }
 
-// Inject waits for a leader and then breaks the cluster. random picks the
-// followers involved.
+// Inject waits for a leader and then breaks the cluster. random picks the followers involved.
 func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *rand.Rand) (Injected, error) {
 	leader, err := cluster.Leader(ctx)
 	if err != nil {
@@ -100,7 +99,7 @@ func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *ran
 	}
 	followers := cluster.Others(leader)
 	random.Shuffle(len(followers), func(i, j int) { followers[i], followers[j] = followers[j], followers[i] })
-	s := &scene{Cluster: cluster, ctx: ctx, random: random, leader: leader, followers: followers}
+	s := &faultEnv{Cluster: cluster, ctx: ctx, random: random, leader: leader, followers: followers}
 	if err := f.inject(s); err != nil {
 		return Injected{}, fmt.Errorf("%s: %w", f.Name, err)
 	}
@@ -110,7 +109,7 @@ func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *ran
 // Victims names the members that the fault was aimed at.
 func (i Injected) Victims() []string {
 	var names []string
-	for _, m := range i.scene.victims {
+	for _, m := range i.env.victims {
 		names = append(names, m.Name)
 	}
 	slices.Sort(names)
@@ -119,7 +118,7 @@ func (i Injected) Victims() []string {
 
 // Mend undoes the fault, and waits until all members serve.
 func (i Injected) Mend(ctx context.Context) error {
-	s := i.scene
+	s := i.env
 	s.ctx = ctx
 	for _, undo := range s.undo {
 		if err := undo(); err != nil {

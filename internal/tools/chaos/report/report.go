@@ -1,5 +1,4 @@
-// Package report draws a chaos run as one HTML page, which has no script and
-// fetches nothing.
+// Package report draws a chaos run as one HTML page, which has no script and fetches nothing.
 package report
 
 import (
@@ -18,7 +17,7 @@ import (
 //go:embed report.html
 var pageText string
 
-// Write writes the page. replay is the command line that repeats the schedule.
+// Write writes the page. replay is the command line that reruns the schedule.
 func Write(w io.Writer, result *chaos.Result, replay string) error {
 	page, err := template.New("report").Funcs(template.FuncMap{
 		"seconds": func(d time.Duration) string { return fmt.Sprintf("%.2f", d.Seconds()) },

@@ -29,7 +29,7 @@ type timeline struct {
 	Faults, Leaders         []band
 	// These are SVG paths.
 	Answered, Median, Tail string
-	// Offences are where the offending calls returned.
+	// Offences are the positions at which the offending calls returned.
 	Offences []float64
 }
 
@@ -38,7 +38,7 @@ type tick struct {
 	Label string
 }
 
-// band is a span of time. A fault's is followed by its recovery.
+// band is a span of time. For a fault, it is followed by the recovery.
 type band struct {
 	X, Width, Recovery float64
 	Label, Title       string
@@ -62,7 +62,9 @@ func draw(result *chaos.Result) *timeline {
 	}
 	leaders := append(result.Leaders(), chaos.Event{At: result.Length})
 	for i, e := range leaders[:len(leaders)-1] {
-		t.Leaders = append(t.Leaders, fit(band{X: x(e.At), Width: x(max(leaders[i+1].At-e.At, 0)), Label: e.Leader, Title: e.Text, Shade: i % 2}))
+		t.Leaders = append(t.Leaders, fit(band{
+			X: x(e.At), Width: x(max(leaders[i+1].At-e.At, 0)), Label: e.Leader, Title: e.Text, Shade: i % 2,
+		}))
 	}
 	for _, finding := range result.Findings {
 		if i := slices.IndexFunc(finding.History, func(s check.Step) bool { return s.Offending }); i >= 0 {
@@ -83,7 +85,8 @@ func fit(b band) band {
 
 func (t *timeline) plot(result *chaos.Result) {
 	buckets := int(max(min(result.Length/minBucket, maxBuckets), 1))
-	perSecond, rates, times := float64(buckets)/result.Length.Seconds(), make([]float64, buckets), make([][]time.Duration, buckets)
+	perSecond := float64(buckets) / result.Length.Seconds()
+	rates, times := make([]float64, buckets), make([][]time.Duration, buckets)
 	for _, sample := range result.Samples {
 		if i := int(sample.Returned.Seconds() * perSecond); i < buckets && sample.Outcome == check.Answered {
 			if rates[i] += perSecond; !sample.Parked {
@@ -119,14 +122,14 @@ func (t *timeline) plot(result *chaos.Result) {
 	t.Answered, t.Median, t.Tail = fmt.Sprintf("%sV%vZ", &answered, plotHeight), median.String(), tail.String()
 }
 
-// height is the y of a share of a plot's range.
+// height returns the y coordinate for a fraction of a plot's range.
 func height(share float64) float64 { return round(plotHeight * (1 - min(max(share, 0), 1))) }
 
 func latencyHeight(d time.Duration) float64 {
 	return height(math.Log10(float64(d)/float64(leastLatency)) / latencyDecades)
 }
 
-// roundUp returns the least of 1, 2, 5, 10, 20 and so on, fractions included, that is at least n.
+// roundUp returns the smallest number of the series ..., 0.5, 1, 2, 5, 10, ... that is at least n.
 func roundUp(n float64) float64 {
 	unit := math.Pow(10, math.Floor(math.Log10(n)))
 	for _, factor := range []float64{1, 2, 5} {

@@ -14,13 +14,13 @@ import (
 
 const (
 	defaultAfter, defaultFor = time.Second, 2 * time.Second
-	// maxStepPart keeps a fault well short of the ten minutes in which a session expires.
+	// maxStepPart keeps a fault well below the ten minutes after which an idle session expires.
 	maxStepPart = 5 * time.Minute
 	example     = `"- {fault: kill-leader, after: 1s, for: 2s}"`
 )
 
-// Parse reads a schedule file: a YAML list, in which each step is a fault's
-// name, or a mapping of fault, after and for. With etcd, it refuses those that need muster.
+// Parse reads a schedule file: a YAML list in which each step is a fault's name, or a mapping of fault, after and for.
+// With etcd, it rejects the faults that need muster.
 func Parse(text []byte, etcd bool) (Schedule, error) {
 	var schedule Schedule
 	for decoder := yaml.NewDecoder(bytes.NewReader(text)); ; {
@@ -40,7 +40,8 @@ func Parse(text []byte, etcd bool) (Schedule, error) {
 				return nil, err
 			}
 			if etcd && step.Fault.MusterOnly() {
-				return nil, errorAt(item, "%s acts inside muster, and cannot be done to another server", step.Fault.Name)
+				return nil, errorAt(item, "%s acts inside muster, and cannot be done to another server",
+					step.Fault.Name)
 			}
 			schedule = append(schedule, step)
 		}
@@ -97,7 +98,8 @@ func parseFault(node *yaml.Node) (fault.Fault, error) {
 func parseDuration(key string, node *yaml.Node) (time.Duration, error) {
 	d, err := time.ParseDuration(node.Value)
 	if err != nil || d < 0 || d > maxStepPart {
-		return 0, errorAt(node, "%s is %q, but must be a time with its unit, such as 500ms or 2s, of at most 5m", key, node.Value)
+		return 0, errorAt(node, "%s is %q, but must be a time with its unit, such as 500ms or 2s, of at most 5m",
+			key, node.Value)
 	}
 	return d, nil
 }

@@ -1,4 +1,4 @@
-// Package schedule says which faults come when: drawn from a seed, or read from a file.
+// Package schedule decides which fault happens when. A schedule is generated from a seed or read from a file.
 package schedule
 
 import (
@@ -11,13 +11,13 @@ import (
 const (
 	minCalm, maxCalm     = 200 * time.Millisecond, 1500 * time.Millisecond
 	minLength, maxLength = 200 * time.Millisecond, 3 * time.Second
-	// One fault in so many outlasts the leases that clients keep renewing, and the 7 s for which a member holds a call.
+	// One fault in longOneIn lasts longer than the TTL of the renewed leases, and than the 7 s that a member holds a
+	// call.
 	longOneIn  = 8
 	longLength = 9 * time.Second
 )
 
-// Step is one fault. It begins After the cluster has recovered from the step
-// before, and is mended For later.
+// Step is one fault. It begins After the cluster has recovered from the previous step, and lasts For.
 type Step struct {
 	Fault      fault.Fault
 	After, For time.Duration
@@ -26,7 +26,7 @@ type Step struct {
 // Schedule is a series of faults, one at a time.
 type Schedule []Step
 
-// Length is how long the schedule takes, recoveries aside.
+// Length is how long the schedule takes, not counting recoveries.
 func (s Schedule) Length() (total time.Duration) {
 	for _, step := range s {
 		total += step.After + step.For
@@ -34,8 +34,7 @@ func (s Schedule) Length() (total time.Duration) {
 	return total
 }
 
-// Draw returns a schedule of exactly the given length, the same for the same
-// arguments. No fault comes twice before all have come once.
+// Draw returns a schedule of exactly the given length. It is deterministic. No fault repeats before all have occurred.
 func Draw(seed uint64, length time.Duration, faults []fault.Fault) Schedule {
 	random := rand.New(rand.NewPCG(seed, 0))
 	between := func(least, most time.Duration) time.Duration {

@@ -16,11 +16,11 @@ import (
 const (
 	barrierPrefix = "barriers"
 	barrierSize   = 4
-	// maxLateness spreads the arrivals, so that a release before the last one shows.
+	// maxLateness spreads out the arrivals, so that an early release is detectable.
 	maxLateness = 100 * time.Millisecond
 )
 
-// startBarriers sends one group of ranks for each protocol through barrier after barrier.
+// startBarriers runs one group of ranks for each protocol through a series of barriers.
 func (r *Run) startBarriers() {
 	for _, protocol := range notEtcd {
 		clients, passed := r.roaming(protocol), 0
@@ -30,7 +30,8 @@ func (r *Run) startBarriers() {
 		r.loop(func(random *rand.Rand) error {
 			r.awaitBurst()
 			passed++
-			barrier := check.Barrier{Name: fmt.Sprintf("%s-%d", protocol, passed), Arrivals: make([]check.Arrival, barrierSize)}
+			barrier := check.Barrier{Name: fmt.Sprintf("%s-%d", protocol, passed),
+				Arrivals: make([]check.Arrival, barrierSize)}
 			var ranks sync.WaitGroup
 			for rank := range barrier.Arrivals {
 				lateness := upTo(random, maxLateness)
@@ -51,12 +52,15 @@ func (r *Run) startBarriers() {
 
 func (r *Run) arrive(ctx context.Context, client driver.Client, name string, rank int) check.Arrival {
 	arrival := check.Arrival{Client: client.String()}
-	sent := &pb.ArriveAtBarrier{Name: name, Size: barrierSize, Ranks: []uint32{uint32(rank)}, Host: fmt.Sprint("host", rank)}
+	sent := &pb.ArriveAtBarrier{
+		Name: name, Size: barrierSize, Ranks: []uint32{uint32(rank)}, Host: fmt.Sprint("host", rank),
+	}
 	if client.Protocol == driver.Native {
 		arrival.Value = fmt.Sprint(name, ".", rank)
 		sent.Values = [][]byte{[]byte(arrival.Value)}
 	}
-	o := r.call(ctx, client, under(barrierPrefix, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: sent}})))
+	arrive := &pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: sent}}
+	o := r.call(ctx, client, under(barrierPrefix, ops.RendezvousCommand(arrive)))
 	arrival.Called = o.Called
 	// TCPStore's one call both arrives and waits.
 	if o.Err == nil && client.Protocol == driver.Native {

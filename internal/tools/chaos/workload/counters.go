@@ -18,11 +18,11 @@ const (
 	maxAddPause   = 20 * time.Millisecond
 )
 
-// tally is a way to count for some of the clients.
+// tally describes one counter, and the clients that add to it.
 type tally struct {
 	key     []byte
 	clients func(*Run) []driver.Client
-	// exact adds have no deadline, so an unknown outcome is a failure, and excuses no gap.
+	// exact adds have no deadline, so an unknown outcome is a failure and does not excuse a gap.
 	exact bool
 	// add adds one, and returns the sum.
 	add func(r *Run, client driver.Client, key []byte) (check.Operation, int64)
@@ -39,7 +39,7 @@ var tallies = []tally{
 			return o, ops.First(o.Response).GetSum()
 		},
 		read: func(kv *pb.KeyValue) int64 {
-			sum, _ := strconv.ParseInt(string(kv.GetValue()), 10, 64) // what is no number holds no add
+			sum, _ := strconv.ParseInt(string(kv.GetValue()), 10, 64) // a value that is not a number counts as 0
 			return sum
 		},
 	},
@@ -47,7 +47,7 @@ var tallies = []tally{
 		key: []byte("puts"), add: countPut, read: (*pb.KeyValue).GetVersion,
 		clients: func(r *Run) []driver.Client { return r.roaming(etcd...) },
 	},
-	// These have a counter of their own, since each unknown outcome of the others would excuse a put that was resent.
+	// These have their own counter, since each unknown outcome among the other puts could hide a duplicated put.
 	{key: []byte("patient puts"), add: countPut, read: (*pb.KeyValue).GetVersion, clients: (*Run).patient},
 }
 
@@ -60,7 +60,7 @@ func countPut(r *Run, client driver.Client, key []byte) (check.Operation, int64)
 	return o, ops.Found(o.Response.GetTxn().GetResults()[1]).GetVersion()
 }
 
-// talliesInUse is in the order of the history's counters.
+// talliesInUse returns the tallies that have clients, in the order of the history's counters.
 func (r *Run) talliesInUse() (used []tally) {
 	for _, t := range tallies {
 		if len(t.clients(r)) > 0 {
@@ -77,11 +77,11 @@ func (r *Run) startCounters() {
 		counter := &r.history.Counters[i]
 		counter.Name = string(t.key)
 		for _, client := range t.clients(r) {
-			pulse, name := r.newPulse(client), client.String()
+			lastSuccess, name := r.trackSuccess(client), client.String()
 			r.loop(func(random *rand.Rand) error {
 				r.awaitBurst()
 				o, sum := t.add(r, client, t.key)
-				pulse.note(o)
+				lastSuccess.note(o)
 				switch {
 				case o.Err == nil:
 					add := check.Add{Client: name, Sum: sum, Called: o.Called, Returned: o.Returned}
@@ -104,7 +104,7 @@ func (r *Run) startCounters() {
 
 func (r *Run) readCounters(ctx context.Context) error {
 	for i, t := range r.talliesInUse() {
-		o := r.insist(ctx, callTimeout, r.config.Clients[0], under(counterPrefix, ops.Batch(ops.Get(t.key))))
+		o := r.retry(ctx, callTimeout, r.config.Clients[0], under(counterPrefix, ops.Batch(ops.Get(t.key))))
 		if o.Err != nil {
 			return fmt.Errorf("read the counter %q: %w", t.key, o.Err)
 		}

@@ -12,7 +12,7 @@ import (
 	"github.com/muster/muster/internal/tools/chaos/driver"
 )
 
-// The promises that a history is held to.
+// The promises that a history is checked against.
 const (
 	Linearizable = "calls are linearizable"
 	AddsCount    = "every add counts once"
@@ -27,8 +27,7 @@ const (
 // minOfEachKind is how often each operation must succeed, over each protocol, for a pass.
 const minOfEachKind = 3
 
-// Judge applies every check that the run's clients could give work to. The search
-// for a linearization takes at most limit.
+// Judge runs every check that applies to the run's clients. The search for a linearization takes at most limit.
 func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 	var adds, answered, renewals, expiries int
 	for _, counter := range h.Counters {
@@ -56,7 +55,8 @@ func (r *Run) Judge(h *check.History, limit time.Duration) []check.Finding {
 			check.Judge(Linearizable, cmp.Or(check.RevisionsAdvance(h.Operations), r.enoughOfEachKind(h)), ""),
 		),
 		counted,
-		check.Judge(WatchesWhole, check.Watches(h), count(len(h.Watches), "watches of ")+count(int(h.After.Revision-h.Before.Revision), "revisions")),
+		check.Judge(WatchesWhole, check.Watches(h),
+			count(len(h.Watches), "watches of ")+count(int(h.After.Revision-h.Before.Revision), "revisions")),
 		check.Judge(LeasesLast, check.LeasesLast(h.Leases), count(renewals, "renewals")),
 		check.Judge(LeasesEnd, check.LeasesEnd(h.Leases), count(expiries, "expiries")),
 	}
@@ -80,7 +80,7 @@ func (r *Run) enoughOfEachKind(h *check.History) error {
 	return check.Enough(h.Operations, kinds, minOfEachKind)
 }
 
-// HasEnough reports whether the run has yet done enough work to be judged.
+// HasEnough reports whether the run has done enough work for every check to be conclusive.
 func (r *Run) HasEnough() bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()

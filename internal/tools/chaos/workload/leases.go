@@ -18,15 +18,15 @@ const (
 	// keptTTL is shorter than the longest faults, and shortTTL is etcd's minimum.
 	keptTTL, shortTTL = 5 * time.Second, 2 * time.Second
 	renewalPause      = 500 * time.Millisecond
-	// etcdRenewalTimeout is how long an etcd client gives one member, as a native one does.
+	// etcdRenewalTimeout is how long an etcd client waits for one member, which matches a native client.
 	etcdRenewalTimeout = time.Second
 	sightingPause      = 100 * time.Millisecond
 	// maxStall leaves a holder enough of keptTTL to get past two bad members.
 	maxStall = 1500 * time.Millisecond
 )
 
-// startLeases gives each roaming client a lease to keep, a series of leases to
-// renew a little and drop, and a series never to renew.
+// startLeases gives each roaming client one lease to keep renewing, a series of leases to renew a few times and then
+// drop, and a series never to renew.
 func (r *Run) startLeases() {
 	stalled := r.watchForStalls()
 	for _, client := range r.roaming(notTorch...) {
@@ -36,8 +36,8 @@ func (r *Run) startLeases() {
 	}
 }
 
-// watchForStalls keeps the time at which this process last came out of a stall.
-// A machine that does not let a holder run is no fault of the store's.
+// watchForStalls tracks when this process last resumed after a stall. If the machine does not schedule a lease's
+// holder, that is not the store's fault.
 func (r *Run) watchForStalls() *atomic.Int64 {
 	stalled, last := &atomic.Int64{}, r.Now()
 	r.loop(func(*rand.Rand) error {
@@ -62,24 +62,27 @@ func (r *Run) untilNextSighting() time.Duration {
 
 // grant returns nil if the run stops first.
 func (r *Run) grant(client driver.Client, ttl time.Duration) (*check.Lease, error) {
-	o := r.insist(r.working, callTimeout, client, ops.Grant(&pb.LeaseGrant{TtlMs: ttl.Milliseconds()}))
+	o := r.retry(r.working, callTimeout, client, ops.Grant(&pb.LeaseGrant{TtlMs: ttl.Milliseconds()}))
 	switch {
 	case o.Outcome() != check.Answered:
 		return nil, nil
 	case o.Err != nil:
 		return nil, fmt.Errorf("%s was refused a lease: %w", client, o.Err)
 	}
-	return &check.Lease{Client: client.String(), ID: o.Response.GetLease().GetId(), TTL: ttl, Renewals: []check.Span{spanOf(o)}}, nil
+	return &check.Lease{
+		Client: client.String(), ID: o.Response.GetLease().GetId(), TTL: ttl, Renewals: []check.Span{spanOf(o)},
+	}, nil
 }
 
-// underLease makes a call that fails if the lease has ended, and reports whether
-// the lease is alive and the run goes on. Any other refusal is an error.
-func (r *Run) underLease(client driver.Client, lease *check.Lease, req *pb.Request, acknowledged *[]check.Span) (bool, error) {
+// underLease makes a call that fails if the lease has ended, and reports whether the lease is alive and the run
+// continues. Any other rejection is an error.
+func (r *Run) underLease(client driver.Client, lease *check.Lease, req *pb.Request,
+	acknowledged *[]check.Span) (bool, error) {
 	timeout := keptTTL
 	if client.Protocol == driver.Etcd {
 		timeout = etcdRenewalTimeout
 	}
-	o := r.insist(r.working, timeout, client, req)
+	o := r.retry(r.working, timeout, client, req)
 	switch span := spanOf(o); {
 	case o.Err == nil:
 		*acknowledged = append(*acknowledged, span)
@@ -102,12 +105,13 @@ func (r *Run) keepLease(client driver.Client, stalled *atomic.Int64) error {
 		}
 	}
 	wake.After(r.working, 2*sightingPause) // for a stall to be noticed
-	lease.Kept, lease.Stalled = true, time.Duration(stalled.Load()) > lease.Renewals[len(lease.Renewals)-1].Called
+	lease.Kept = true
+	lease.Stalled = time.Duration(stalled.Load()) > lease.Renewals[len(lease.Renewals)-1].Called
 	r.record(func() { r.history.Leases = append(r.history.Leases, *lease) })
 	return err
 }
 
-// dropLease renews a lease so many times, and then writes under it until it is gone.
+// dropLease renews a lease the given number of times, and then writes under it until it expires.
 func (r *Run) dropLease(client driver.Client, renewals int) error {
 	lease, err := r.grant(client, shortTTL)
 	if lease == nil {

@@ -11,7 +11,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// endlessTTL outlasts any run, because the model knows no time.
+// endlessTTL is longer than any run, because the model has no time.
 const endlessTTL = 24 * time.Hour
 
 var (
@@ -50,8 +50,10 @@ var operations = []operation{
 		return ops.Wait(&pb.Wait{Keys: [][]byte{c.key(), counter}})
 	}},
 	{name: "add", in: notEtcd, request: func(c *caller) *pb.Request { return ops.Batch(c.add(counter)) }},
-	// Often refused, since the key holds text: then the put must not happen either.
-	{name: "set and add", in: native, request: func(c *caller) *pb.Request { return ops.Batch(c.put(keys[0]), c.add(keys[1])) }},
+	// This often fails because the key holds text, and then the put must not be applied either.
+	{name: "set and add", in: native, request: func(c *caller) *pb.Request {
+		return ops.Batch(c.put(keys[0]), c.add(keys[1]))
+	}},
 	{name: "compare-and-set", in: notTorch, request: func(c *caller) *pb.Request {
 		key := c.key()
 		return ops.CompareAndSet(ops.ValueIs(key, c.guess(key)), c.valueFor(key), 0)
@@ -59,7 +61,9 @@ var operations = []operation{
 	{name: "compare-and-set", in: torch, request: func(c *caller) *pb.Request {
 		key := c.key()
 		expect := ops.ValueIs(key, c.guess(key))
-		return ops.Txn(&pb.Txn{Compares: []*pb.Compare{expect}, Success: []*pb.Op{c.put(key)}, Failure: []*pb.Op{ops.Get(key)}})
+		return ops.Txn(&pb.Txn{
+			Compares: []*pb.Compare{expect}, Success: []*pb.Op{c.put(key)}, Failure: []*pb.Op{ops.Get(key)},
+		})
 	}},
 	{name: "set if absent", in: notTorch, request: func(c *caller) *pb.Request {
 		key := c.key()
@@ -73,20 +77,28 @@ var operations = []operation{
 		return ops.Batch(op)
 	}},
 	{name: "list", in: notTorch, paged: true, request: func(*caller) *pb.Request { return ops.Batch(readAll()) }},
-	{name: "append", in: notEtcd, request: func(c *caller) *pb.Request { return ops.Batch(ops.Append(c.key(), c.value())) }},
+	{name: "append", in: notEtcd, request: func(c *caller) *pb.Request {
+		return ops.Batch(ops.Append(c.key(), c.value()))
+	}},
 	{name: "multi-get", in: notTorch, request: func(*caller) *pb.Request {
 		return ops.Batch(ops.Get(keys[0]), ops.Get(keys[1]), ops.Get(keys[2]), ops.Get(counter))
 	}},
-	{name: "multi-set", in: anyProtocol, request: func(c *caller) *pb.Request { return ops.Batch(c.put(keys[0]), c.put(keys[2])) }},
+	{name: "multi-set", in: anyProtocol, request: func(c *caller) *pb.Request {
+		return ops.Batch(c.put(keys[0]), c.put(keys[2]))
+	}},
 	{name: "txn", in: native, request: (*caller).txn},
 	{name: "txn", in: etcd, request: (*caller).etcdTxn},
 	{name: "push", in: notEtcd, request: func(c *caller) *pb.Request { return ops.Batch(ops.Push(queue, c.value())) }},
 	{name: "pop", in: notEtcd, request: func(*caller) *pb.Request { return ops.Batch(ops.Pop(queue)) }},
-	{name: "queue length", in: notEtcd, request: func(*caller) *pb.Request { return ops.Batch(ops.QueueLength(queue)) }},
+	{name: "queue length", in: notEtcd, request: func(*caller) *pb.Request {
+		return ops.Batch(ops.QueueLength(queue))
+	}},
 	{name: "grant", in: notTorch, request: func(c *caller) *pb.Request {
 		return ops.Grant(&pb.LeaseGrant{Id: c.lease(), TtlMs: endlessTTL.Milliseconds()})
 	}},
-	{name: "set under lease", in: notTorch, request: func(c *caller) *pb.Request { return ops.Batch(ops.Put(c.key(), c.value(), c.lease())) }},
+	{name: "set under lease", in: notTorch, request: func(c *caller) *pb.Request {
+		return ops.Batch(ops.Put(c.key(), c.value(), c.lease()))
+	}},
 	// etcd renews outside its log, and does not promise that to be linearizable.
 	{name: "renew", in: native, request: func(c *caller) *pb.Request { return ops.Renew(c.lease()) }},
 	{name: "revoke", in: notTorch, request: func(c *caller) *pb.Request { return ops.Revoke(c.lease()) }},
@@ -104,7 +116,9 @@ func (op operation) fullName(protocol driver.Protocol) string {
 }
 
 func operationsOf(protocol driver.Protocol) []operation {
-	return slices.DeleteFunc(slices.Clone(operations), func(op operation) bool { return !slices.Contains(op.in, protocol) })
+	return slices.DeleteFunc(slices.Clone(operations), func(op operation) bool {
+		return !slices.Contains(op.in, protocol)
+	})
 }
 
 // caller makes one call at a time.
@@ -117,7 +131,7 @@ type caller struct {
 	values int
 	// written is what it last wrote to each key, so that some swaps succeed.
 	written map[string][]byte
-	// latency is how long its last answer took, of those that wait for no other caller.
+	// latency is the duration of its last non-blocking call.
 	latency time.Duration
 }
 
@@ -157,7 +171,9 @@ func (c *caller) add(key []byte) *pb.Op {
 
 // txn branches twice, and reads its own writes.
 func (c *caller) txn() *pb.Request {
-	rewritten := &pb.Compare{Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{Version: 1}}
+	rewritten := &pb.Compare{
+		Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{Version: 1},
+	}
 	leased := &pb.Compare{Key: c.key(), Target: &pb.Compare_Lease{Lease: c.lease()}}
 	key := c.key()
 	return ops.Txn(&pb.Txn{
@@ -173,7 +189,9 @@ func (c *caller) txn() *pb.Request {
 
 // etcdTxn is txn without counters or queues, and writes no key twice, which etcd refuses.
 func (c *caller) etcdTxn() *pb.Request {
-	rewritten := &pb.Compare{Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{Version: 1}}
+	rewritten := &pb.Compare{
+		Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{Version: 1},
+	}
 	leased := &pb.Compare{Key: c.key(), Target: &pb.Compare_Lease{Lease: c.lease()}}
 	return ops.Txn(&pb.Txn{
 		Compares: []*pb.Compare{rewritten},

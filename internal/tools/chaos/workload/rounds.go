@@ -15,15 +15,16 @@ import (
 
 const (
 	roundPrefix = "rounds"
-	// A run has more nodes than a round has places, so ranks change hands.
+	// A run has more nodes than fit in a round, so ranks move between nodes.
 	runNodes, minRoundNodes, maxRoundNodes = 5, 3, 4
 	maxRoundLength                         = 500 * time.Millisecond
-	// One member in so many ends its round by leaving, and comes back as a new node.
+	// One node in leaveOneIn ends its round by leaving, and comes back as a new node.
 	leaveOneIn = 4
 )
 
 var runSettings = &pb.RunSettings{
-	MinNodes: minRoundNodes, MaxNodes: maxRoundNodes, MaxRestarts: math.MaxInt32, LastCallMs: 100, JoinTimeoutMs: endlessTTL.Milliseconds(),
+	MinNodes: minRoundNodes, MaxNodes: maxRoundNodes, MaxRestarts: math.MaxInt32, LastCallMs: 100,
+	JoinTimeoutMs: endlessTTL.Milliseconds(),
 }
 
 // startRounds keeps one run forming and ending rounds.
@@ -41,8 +42,7 @@ func (r *Run) startRounds() {
 	}
 }
 
-// node takes part in the run under one lease, as a launcher does. Its calls are
-// held until the workload stops.
+// node takes part in the run under one lease, as a launcher does. Its calls are held until the workload stops.
 type node struct {
 	*Run
 	client driver.Client
@@ -66,7 +66,7 @@ func (n *node) live() error {
 		case state != pb.RunState_RUN_STATE_ENDING && role == pb.NodeRole_NODE_ROLE_AWAY:
 			err = n.join()
 		case role == pb.NodeRole_NODE_ROLE_MEMBER:
-			err = n.sit()
+			err = n.runRound()
 		default:
 			err = n.await()
 		}
@@ -74,9 +74,11 @@ func (n *node) live() error {
 	return err
 }
 
-// sit takes the node's seat until the round is over, and tries a late write.
-func (n *node) sit() (err error) {
-	seat := check.Seat{Client: n.client.String(), Node: n.view.GetRef(), Ranks: n.offer.GetRanks(), Assignment: n.view.GetAssignment()}
+// runRound takes part in a round until it ends, and then tries a write with the stale fence.
+func (n *node) runRound() (err error) {
+	seat := check.Seat{
+		Client: n.client.String(), Node: n.view.GetRef(), Ranks: n.offer.GetRanks(), Assignment: n.view.GetAssignment(),
+	}
 	seat.Called = n.Now()
 	var failures []*pb.RankFailure
 	if n.view.GetState() == pb.RunState_RUN_STATE_RUNNING {
@@ -88,12 +90,15 @@ func (n *node) sit() (err error) {
 		err = n.leave()
 	} else {
 		report := &pb.ReportRound{Ref: seat.Node, Round: seat.Assignment.GetRound(), Failures: failures}
-		err = n.follow(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
+		err = n.follow(ops.RendezvousCommand(&pb.RendezvousCommand{
+			Command: &pb.RendezvousCommand_Report{Report: report},
+		}))
 	}
 	seat.Returned = n.Now()
 	seat.WroteLate = err == nil && n.write(seat.Assignment)
 	n.record(func() { n.history.Seats = append(n.history.Seats, seat) })
-	for err == nil && n.lease != 0 && n.view.GetAssignment().GetRound() == seat.Assignment.GetRound() && n.view.GetRole() == pb.NodeRole_NODE_ROLE_MEMBER {
+	for err == nil && n.lease != 0 && n.view.GetAssignment().GetRound() == seat.Assignment.GetRound() &&
+		n.view.GetRole() == pb.NodeRole_NODE_ROLE_MEMBER {
 		err = n.await()
 	}
 	return err

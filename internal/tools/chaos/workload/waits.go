@@ -20,7 +20,7 @@ const (
 	maxSetDelay = time.Second
 )
 
-// startWaits has each client that can wait do so for key after key, which the first client sets.
+// startWaits makes each client that supports waits wait for a series of keys, which the first client sets.
 func (r *Run) startWaits() {
 	for i, client := range r.config.Clients {
 		if client.Protocol == driver.Etcd {
@@ -51,7 +51,7 @@ func (r *Run) waitForKey(client driver.Client, key []byte, delay time.Duration) 
 
 	wake.After(r.working, delay)
 	wait := check.Wait{Client: client.String(), Key: string(key), Set: check.Span{Called: r.Now()}}
-	set := r.insist(r.ctx, callTimeout, r.config.Clients[0], under(waitPrefix, ops.Batch(ops.Put(key, key, 0))))
+	set := r.retry(r.ctx, callTimeout, r.config.Clients[0], under(waitPrefix, ops.Batch(ops.Put(key, key, 0))))
 	if set.Err != nil {
 		return fmt.Errorf("set a key that %s waits for: %w", client, set.Err)
 	}

@@ -83,7 +83,8 @@ func (w *watcher) finish(ctx context.Context, revision int64) (check.Watch, erro
 		case reached >= revision:
 			return watch, nil
 		case err != nil:
-			return watch, fmt.Errorf("the watch of %s ended at revision %d of %d: %w", watch.Client, reached, revision, err)
+			return watch, fmt.Errorf("the watch of %s ended at revision %d of %d: %w",
+				watch.Client, reached, revision, err)
 		case !wake.After(ctx, pollPause):
 			return watch, fmt.Errorf("the watch of %s is stuck at revision %d of %d", watch.Client, reached, revision)
 		}
@@ -91,7 +92,7 @@ func (w *watcher) finish(ctx context.Context, revision int64) (check.Watch, erro
 }
 
 func (r *Run) snapshot(ctx context.Context) (check.Snapshot, error) {
-	o := r.insist(ctx, 5*callTimeout, r.config.Clients[0], ops.Batch(readAll()))
+	o := r.retry(ctx, 5*callTimeout, r.config.Clients[0], ops.Batch(readAll()))
 	if o.Err != nil {
 		return check.Snapshot{}, fmt.Errorf("read the whole store: %w", o.Err)
 	}

@@ -1,5 +1,4 @@
-// Package workload drives a cluster over all its protocols at once, and records
-// a history for package check.
+// Package workload drives a cluster over all its protocols at once, and records a history for package check.
 package workload
 
 import (
@@ -34,15 +33,15 @@ type Config struct {
 	// and after, and so must be neither tied nor TCPStore's.
 	Clients []driver.Client
 	Seed    uint64
-	// Teams is how many teams of callers there are, if more than the least.
+	// Teams is the number of teams of callers, if more than the minimum are wanted.
 	Teams int
 	// Length is how long the run is meant to last. A long one is paced, to bound its history.
 	Length time.Duration
-	// Burst, if set, is how much of each Period the busiest workloads work. Calls then overlap as much
-	// as ever, but there are far fewer. Each period begins with its burst, and the first with the run.
+	// Burst, if set, limits the busiest workloads to the first Burst of each Period. Calls then overlap as much as
+	// before, but there are far fewer.
 	Burst, Period time.Duration
-	// Light leaves out all but a slow counter, for a cluster that others use too.
-	// Otherwise the cluster must hold no earlier run, and have no other writers.
+	// Light runs only a slow counter, for a cluster that others use too. Otherwise the cluster must hold no data from
+	// an earlier run, and have no other writers.
 	Light bool
 }
 
@@ -56,8 +55,8 @@ type Run struct {
 	abort, stop  context.CancelFunc
 	loops        sync.WaitGroup
 	streams      uint64 // of random numbers, handed out so far
-	// pulses has, for some loops, when each made its latest call that succeeded.
-	pulses []*pulse
+	// progress has, for some loops, the time of the latest call that succeeded.
+	progress []*lastSuccess
 
 	teams    []team
 	watchers []*watcher
@@ -80,7 +79,7 @@ type Sample struct {
 	Parked bool
 }
 
-type pulse struct {
+type lastSuccess struct {
 	client driver.Client
 	called atomic.Int64
 }
@@ -130,7 +129,7 @@ func (r *Run) Samples() []Sample {
 // AwaitService waits until every client has succeeded in a call made from now on.
 func (r *Run) AwaitService(ctx context.Context) error {
 	since := int64(r.Now())
-	for _, p := range r.pulses {
+	for _, p := range r.progress {
 		for p.called.Load() < since {
 			if !wake.After(ctx, pollPause) {
 				return fmt.Errorf("the client %q is not being served: %w", p.client, ctx.Err())
@@ -140,9 +139,8 @@ func (r *Run) AwaitService(ctx context.Context) error {
 	return nil
 }
 
-// Finish stops the workloads, reads the final state, and returns the history.
-// If the cluster does not let it do so before ctx ends, the error says what is
-// missing, and the history is whatever there is.
+// Finish stops the workloads, reads the final state, and returns the history. If the cluster does not let it do so
+// before ctx ends, the error says what is missing, and the history is whatever there is.
 func (r *Run) Finish(ctx context.Context) (*check.History, error) {
 	defer r.abort()
 	defer context.AfterFunc(ctx, r.abort)()
@@ -164,8 +162,7 @@ func (r *Run) Finish(ctx context.Context) (*check.History, error) {
 	return &r.history, err
 }
 
-// loop runs step again and again, with random numbers of its own, until the run
-// stops or step fails.
+// loop runs step repeatedly, with its own random number stream, until the run stops or step fails.
 func (r *Run) loop(step func(*rand.Rand) error) {
 	r.streams++
 	random := rand.New(rand.NewPCG(r.config.Seed, r.streams))
@@ -192,7 +189,7 @@ func (r *Run) record(change func()) {
 	change()
 }
 
-// roaming returns the clients that soon leave a member that cannot serve, and speak one of these protocols.
+// roaming returns the clients that speak one of these protocols and fail over quickly.
 func (r *Run) roaming(protocols ...driver.Protocol) []driver.Client {
 	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c driver.Client) bool {
 		return c.Tied || c.Patient || !slices.Contains(protocols, c.Protocol)
@@ -210,13 +207,13 @@ func timeoutOf(client driver.Client) time.Duration {
 	return callTimeout
 }
 
-func (r *Run) newPulse(client driver.Client) *pulse {
-	p := &pulse{client: client}
-	r.pulses = append(r.pulses, p)
+func (r *Run) trackSuccess(client driver.Client) *lastSuccess {
+	p := &lastSuccess{client: client}
+	r.progress = append(r.progress, p)
 	return p
 }
 
-func (p *pulse) note(o check.Operation) {
+func (p *lastSuccess) note(o check.Operation) {
 	if o.Err == nil {
 		p.called.Store(int64(o.Called))
 	}
@@ -229,8 +226,10 @@ func (r *Run) call(ctx context.Context, client driver.Client, req *pb.Request) c
 	o.Returned = r.Now()
 
 	sample := Sample{
-		Returned: o.Returned, Took: o.Returned - o.Called, Outcome: o.Outcome(), Write: request.KindOf(req) == request.Write,
-		Parked: req.GetWait() != nil || req.GetRendezvousQuery() != nil || req.GetRendezvousCommand().GetArrive() != nil,
+		Returned: o.Returned, Took: o.Returned - o.Called, Outcome: o.Outcome(),
+		Write: request.KindOf(req) == request.Write,
+		Parked: req.GetWait() != nil || req.GetRendezvousQuery() != nil ||
+			req.GetRendezvousCommand().GetArrive() != nil,
 	}
 	if sample.Write && o.Err == nil {
 		r.writes.Add(1)
@@ -246,8 +245,9 @@ func (r *Run) callWithin(timeout time.Duration, client driver.Client, req *pb.Re
 	return r.call(ctx, client, req)
 }
 
-// insist repeats a call that is safe to repeat until it is answered, or ctx ends.
-func (r *Run) insist(ctx context.Context, timeout time.Duration, client driver.Client, req *pb.Request) check.Operation {
+// retry repeats an idempotent call until it is answered or ctx ends.
+func (r *Run) retry(ctx context.Context, timeout time.Duration, client driver.Client,
+	req *pb.Request) check.Operation {
 	for {
 		if o := r.callWithin(timeout, client, req); o.Outcome() == check.Answered || !wake.After(ctx, failurePause) {
 			return o
