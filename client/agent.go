@@ -38,7 +38,7 @@ const maxAnswers = 32
 func (c *Client) ServeFiles(ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
 	// Answers are not waited for: one may be stuck on a disk.
 	answering := make(chan struct{}, maxAnswers)
-	return c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
+	return c.link.Transfer(c.withIdentity(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
 		stream, err := files.ServeFiles(ctx)
 		if err != nil {
 			return err

@@ -13,6 +13,12 @@ import (
 
 var _ backend.Files = (*Client)(nil)
 
+// CallFiles is Do for the streams of FileService. It runs call as the view's user, and runs it again
+// on another member if the connection fails.
+func (c *Client) CallFiles(ctx context.Context, call func(context.Context, musterrpc.FileServiceClient) error) error {
+	return c.link.Transfer(c.withIdentity(ctx), call)
+}
+
 // PutCode stores a gzipped tar on a majority of the members. A job may name the
 // result for the next five minutes. Code that the cluster has is not sent again.
 func (c *Client) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (*pb.JobCode, error) {
@@ -20,7 +26,7 @@ func (c *Client) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (
 	if err != nil {
 		return nil, err
 	}
-	return code, c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
+	return code, c.CallFiles(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
 		stream, err := files.PutCode(ctx)
 		if err != nil {
 			return err
@@ -48,7 +54,7 @@ func (c *Client) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (
 // GetCode writes the archive of a job that has not ended.
 func (c *Client) GetCode(ctx context.Context, job string, to io.Writer) error {
 	var offset int64
-	return c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) error {
+	return c.CallFiles(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
 		stream, err := files.GetCode(ctx, &pb.GetCodeRequest{Job: job, Offset: offset})
 		for err == nil {
 			var piece *pb.GetCodeResponse

@@ -105,7 +105,7 @@ func ownCall(ctx context.Context) context.Context { return metadata.NewIncomingC
 
 // QueryFiles lists or reads a job's files on one node.
 func (c *Client) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
-	err = c.link.Transfer(c.vouch(ctx), func(ctx context.Context, files musterrpc.FileServiceClient) (err error) {
+	err = c.CallFiles(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) (err error) {
 		answer, err = files.QueryFiles(ctx, query)
 		return err
 	})

@@ -8,6 +8,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
@@ -24,7 +25,7 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 	c := cluster.Client()
 	lease, err := c.Grant(ctx, 2*membertest.Patience)
 	require.NoError(t, err)
-	news, err := c.RegisterNode(ctx, &pb.NodeSpec{Name: "n", Gpus: 1}, lease)
+	news, err := agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "n", Gpus: 1}, lease)
 	require.NoError(t, err)
 	const jobs = 3
 	for i := range jobs {
@@ -44,13 +45,13 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 	}()
 	cluster.Stop(cluster.Leader())
 	for i := range jobs {
-		news, err = c.AwaitAssignments(ctx, "n", lease, news.GetVersion())
+		news, err = agentcalls.AwaitAssignments(ctx, c, "n", lease, news.GetVersion())
 		require.NoError(t, err)
 		require.Len(t, news.GetAssignments(), 1)
 		job := news.GetAssignments()[0].GetJob()
 		require.Equal(t, fmt.Sprint(i), job.GetSpec().GetId())
 		exited := &pb.TaskStatus{State: pb.TaskState_TASK_STATE_EXITED}
-		require.NoError(t, c.ReportTask(ctx, &pb.ReportTask{Node: "n", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: exited}))
+		require.NoError(t, agentcalls.ReportTask(ctx, c, &pb.ReportTask{Node: "n", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: exited}))
 	}
 	require.Equal(t, pb.JobState_JOB_STATE_SUCCEEDED, (<-last).GetStatus().GetState())
 
@@ -61,7 +62,7 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 	}
 	require.Equal(t, []string{"0", "1", "2"}, listed)
 	require.NoError(t, c.Revoke(ctx, lease))
-	_, err = c.AwaitAssignments(ctx, "n", lease, news.GetVersion())
+	_, err = agentcalls.AwaitAssignments(ctx, c, "n", lease, news.GetVersion())
 	require.ErrorIs(t, err, client.ErrFenced)
 }
 

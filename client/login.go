@@ -70,8 +70,8 @@ func (c *Client) identity(given string) (credential string, confined bool) {
 	return c.token, c.confined
 }
 
-// vouch puts the view's identity in the metadata of a gRPC call.
-func (c *Client) vouch(ctx context.Context) context.Context {
+// withIdentity puts the view's identity in the metadata of a gRPC call.
+func (c *Client) withIdentity(ctx context.Context) context.Context {
 	if c.token != "" {
 		ctx = metadata.AppendToOutgoingContext(ctx, auth.Header, c.token)
 	}

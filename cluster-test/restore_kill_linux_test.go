@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server"
@@ -138,7 +139,7 @@ func smallCluster(t *testing.T, logStore string) (config server.Config, backup s
 	require.NoError(t, store.Set(patient(t), "k", []byte("v")))
 	lease, err := store.Grant(patient(t), 10*patience)
 	require.NoError(t, err)
-	_, err = store.RegisterNode(patient(t), &pb.NodeSpec{Name: "node", Address: "127.0.0.1"}, lease)
+	_, err = agentcalls.RegisterNode(patient(t), store, &pb.NodeSpec{Name: "node", Address: "127.0.0.1"}, lease)
 	require.NoError(t, err)
 	_, err = store.DrainNode(patient(t), &pb.DrainNode{Name: "node"})
 	require.NoError(t, err)

@@ -15,6 +15,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -76,7 +77,7 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 	must(c.Txn(ctx, batch))
 	lease, err := c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	must(c.RegisterNode(ctx, &pb.NodeSpec{Name: "gpu1", AgentId: "1", Address: "10.0.0.1"}, lease))
+	must(agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "gpu1", AgentId: "1", Address: "10.0.0.1"}, lease))
 	for _, id := range []string{"llama", "l$(id)"} {
 		lease, err := c.Grant(ctx, time.Hour)
 		require.NoError(t, err)

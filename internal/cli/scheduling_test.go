@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/cli/clikit"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -30,7 +31,7 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	c := cluster.Client()
 	lease, err := c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	_, err = c.RegisterNode(ctx, &pb.NodeSpec{Name: "gpu1", Address: "10.0.0.1", Gpus: 2, Labels: map[string]string{"kind": "\033[2J"}}, lease)
+	_, err = agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "gpu1", Address: "10.0.0.1", Gpus: 2, Labels: map[string]string{"kind": "\033[2J"}}, lease)
 	require.NoError(t, err)
 	for _, id := range []string{"a", "b", "c"} {
 		_, err = c.SubmitJob(ctx, &pb.JobSpec{
@@ -42,7 +43,7 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	report := func(id string, status *pb.TaskStatus) {
 		job, err := c.AwaitJob(ctx, &pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_STARTING})
 		require.NoError(t, err)
-		require.NoError(t, c.ReportTask(ctx, &pb.ReportTask{Node: "gpu1", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: status}))
+		require.NoError(t, agentcalls.ReportTask(ctx, c, &pb.ReportTask{Node: "gpu1", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: status}))
 	}
 	board := &pb.ServiceAddress{Name: "board", Type: "tensor_board", Address: "10.0.0.1:6006"}
 	report("a", &pb.TaskStatus{State: pb.TaskState_TASK_STATE_RUNNING, Services: []*pb.ServiceAddress{board}})

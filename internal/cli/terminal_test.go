@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -33,7 +34,7 @@ func TestNoListingLetsUsersTextActOnATerminal(t *testing.T) {
 	}}})))
 	lease, err = c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	must(c.RegisterNode(ctx, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: hostile, Gpus: 1, GpuModel: hostile}, lease))
+	must(agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: hostile, Gpus: 1, GpuModel: hostile}, lease))
 	must(c.DrainNode(ctx, &pb.DrainNode{Name: "n1", Reason: hostile}))
 	must(c.SubmitJob(ctx, &pb.JobSpec{
 		Id: "j", DisplayName: hostile, ExperimentName: hostile, Description: hostile, Command: hostile, Resources: &pb.JobResources{InstanceCount: 1},

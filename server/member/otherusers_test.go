@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/security/auth"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/testkit/otheruser"
@@ -103,7 +104,7 @@ func TestAnotherUserOfAMemberOnLoopbackKeepsKeysButRunsNoCode(t *testing.T) {
 
 	lease, err := owner.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	_, err = owner.RegisterNode(ctx, &pb.NodeSpec{Name: "n1", Address: "127.0.0.1", AgentId: "1", Cpus: 1}, lease)
+	_, err = agentcalls.RegisterNode(ctx, owner, &pb.NodeSpec{Name: "n1", Address: "127.0.0.1", AgentId: "1", Cpus: 1}, lease)
 	require.NoError(t, err)
 	_, err = owner.Do(ctx, submit())
 	require.NoError(t, err)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
@@ -20,7 +21,7 @@ func TestSchedulerService(t *testing.T) {
 	agent := cluster.Client()
 	lease, err := agent.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	_, err = agent.RegisterNode(ctx, &pb.NodeSpec{Name: "n", Gpus: 2}, lease)
+	_, err = agentcalls.RegisterNode(ctx, agent, &pb.NodeSpec{Name: "n", Gpus: 2}, lease)
 	require.NoError(t, err)
 	conn := membertest.Dial(t, cluster.Endpoints()[0])
 	scheduler := musterrpc.NewSchedulerServiceClient(conn)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -127,7 +128,7 @@ func TestATeamsListsHoldOnlyItsOwn(t *testing.T) {
 		require.NoError(t, err)
 		return lease
 	}
-	must(c.RegisterNode(ctx, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: "127.0.0.1", Gpus: 2}, grant()))
+	must(agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: "127.0.0.1", Gpus: 2}, grant()))
 	for _, team := range []string{"ours", "theirs"} {
 		s.set("RUNNING", team+"/ppo/1/status/w", "shared/"+team)
 		for prefix, id := range map[string]string{team: "below", "": team} {
@@ -177,7 +178,7 @@ func TestNoAnswerHasAStorageCredential(t *testing.T) {
 	c, ctx := s.store, t.Context()
 	lease, err := c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	_, err = c.RegisterNode(ctx, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: "127.0.0.1", Gpus: 1}, lease)
+	_, err = agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: "127.0.0.1", Gpus: 1}, lease)
 	require.NoError(t, err)
 	for _, spec := range []*pb.JobSpec{{
 		Id: "placed", CheckpointStorage: &pb.CheckpointStorage{Type: "s3", Bucket: "b"},

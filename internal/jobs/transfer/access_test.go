@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/security/auth"
 	"github.com/muster/muster/internal/testkit/membertest"
@@ -58,7 +59,7 @@ func TestFilesAreForThoseWhoMaySeeTheJob(t *testing.T) {
 		_, err := c.QueryFiles(l.ctx, query)
 		assert.ErrorIs(t, err, refusal)
 		assert.ErrorIs(t, c.GetCode(l.ctx, "coded", io.Discard), refusal)
-		assert.ErrorIs(t, workspace.Serve(l.ctx, c, "a", source), refusal)
+		assert.ErrorIs(t, workspace.Serve(l.ctx, agentcalls.FileRelay{Client: c}, "a", source), refusal)
 	}
 	_, err = reader.PutCode(l.ctx, strings.NewReader("x"), 1)
 	assert.ErrorIs(t, err, client.ErrPermissionDenied)

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -39,7 +40,7 @@ func newLab(t *testing.T) *lab {
 	for _, name := range []string{"a", "b"} {
 		lease, err := l.user.Grant(ctx, time.Hour)
 		require.NoError(t, err)
-		_, err = l.user.RegisterNode(ctx, &pb.NodeSpec{Name: name, Address: "127.0.0.1", AgentId: name}, lease)
+		_, err = agentcalls.RegisterNode(ctx, l.user, &pb.NodeSpec{Name: name, Address: "127.0.0.1", AgentId: name}, lease)
 		require.NoError(t, err)
 		l.nodes[name] = &node{lease: lease, workDir: t.TempDir()}
 		l.serve(name, l.Client())
@@ -51,7 +52,7 @@ func (l *lab) serve(name string, through *client.Client) {
 	ctx, cancel := context.WithCancel(l.ctx)
 	n := l.nodes[name]
 	var serving sync.WaitGroup
-	serving.Go(func() { _ = workspace.Serve(ctx, through, name, n.workDir) })
+	serving.Go(func() { _ = workspace.Serve(ctx, agentcalls.FileRelay{Client: through}, name, n.workDir) })
 	n.stop = func() { cancel(); serving.Wait() }
 	l.t.Cleanup(n.stop)
 }
@@ -76,7 +77,7 @@ func (l *lab) report(id string, state pb.TaskState) *pb.Job {
 	job, err := l.user.AwaitJob(l.ctx, &pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_STARTING})
 	require.NoError(l.t, err)
 	for i, name := range []string{"a", "b"} {
-		require.NoError(l.t, l.user.ReportTask(l.ctx, &pb.ReportTask{
+		require.NoError(l.t, agentcalls.ReportTask(l.ctx, l.user, &pb.ReportTask{
 			Node: name, Lease: int64(l.nodes[name].lease), Job: job.GetSerial(), Attempt: job.GetStatus().GetAttempt(),
 			Status: &pb.TaskStatus{State: state, Processes: []*pb.TaskProcess{{Rank: uint32(2 * i)}, {Rank: uint32(2*i + 1)}}},
 		}))

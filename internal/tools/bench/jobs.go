@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -102,13 +103,13 @@ func (f *fleet) register(ctx context.Context, i int) (err error) {
 		return err
 	}
 	labels := map[string]string{"muster-bench": "true", "pool": fmt.Sprint(i % nodePools)}
-	_, err = f.store.RegisterNode(ctx, &pb.NodeSpec{Name: nodeName(i), Gpus: nodeGPUs, Labels: labels}, f.leases[i])
+	_, err = agentcalls.RegisterNode(ctx, f.store, &pb.NodeSpec{Name: nodeName(i), Gpus: nodeGPUs, Labels: labels}, f.leases[i])
 	return err
 }
 
 func (f *fleet) agent(ctx context.Context, i int) error {
 	for version := uint64(0); ; {
-		news, err := f.store.AwaitAssignments(ctx, nodeName(i), f.leases[i], version)
+		news, err := agentcalls.AwaitAssignments(ctx, f.store, nodeName(i), f.leases[i], version)
 		if err != nil {
 			return err
 		}
@@ -128,7 +129,7 @@ func (f *fleet) agent(ctx context.Context, i int) error {
 				f.mu.Unlock()
 			}
 			report := &pb.ReportTask{Node: nodeName(i), Lease: int64(f.leases[i]), Job: job.GetSerial(), Attempt: job.GetStatus().GetAttempt(), Status: status}
-			if err := f.store.ReportTask(ctx, report); err != nil {
+			if err := agentcalls.ReportTask(ctx, f.store, report); err != nil {
 				return err
 			}
 		}

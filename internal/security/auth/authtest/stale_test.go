@@ -10,6 +10,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/security/auth"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -55,7 +56,7 @@ func TestAnOldLeaseGoesByTheNodeOrArrivalThatItHolds(t *testing.T) {
 		s.must(err)
 		leases[holder] = lease
 	}
-	_, err := s.root.RegisterNode(s.ctx, &pb.NodeSpec{Name: "n1", Address: "127.0.0.1", AgentId: "1", Cpus: 1}, leases["agent"])
+	_, err := agentcalls.RegisterNode(s.ctx, s.root, &pb.NodeSpec{Name: "n1", Address: "127.0.0.1", AgentId: "1", Cpus: 1}, leases["agent"])
 	s.must(err)
 	_, err = s.root.WithPrefix("a").Do(s.ctx, &pb.Request{Body: &pb.Request_RendezvousCommand{RendezvousCommand: &pb.RendezvousCommand{
 		Command: &pb.RendezvousCommand_Arrive{Arrive: &pb.ArriveAtBarrier{Name: "gate", Size: 2, Ranks: []uint32{0}, Lease: int64(leases["ana"])}},
