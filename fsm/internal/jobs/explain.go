@@ -197,10 +197,13 @@ func explainResources(e *explanation, s shape, suitable []*room) {
 
 func (p *pass) explainNodes(e *explanation, j *job) {
 	const kind = pb.JobExplanation_Reason_KIND_NODES
-	var lost, draining []string
+	var lost, draining, outdated []string
 	for name, n := range p.nodes.Scan {
 		switch {
-		case n.usable() || !n.matches(j) || !n.size().covers(j.shape.each):
+		case !n.hasLabelsOf(j) || !n.size().covers(j.shape.each):
+		case !n.matches(j):
+			outdated = append(outdated, name)
+		case n.usable():
 		case n.lost():
 			lost = append(lost, name)
 		default:
@@ -209,6 +212,9 @@ func (p *pass) explainNodes(e *explanation, j *job) {
 	}
 	if !p.possible(j) {
 		e.say(kind, "too few nodes are up to give it %s even when idle, so none is held for it", j.shape)
+	}
+	if len(outdated) > 0 {
+		e.say(kind, "it has checkpoints, which the agent on %s is too old to restore; upgrade it", some(outdated))
 	}
 	if len(lost) > 0 {
 		e.say(kind, "%s that would suit it: %s", count(len(lost), "lost node"), some(lost))

@@ -89,7 +89,14 @@ type shape struct {
 	// nodes is zero if total GPUs may be spread at will; each then has one GPU, the least on any node.
 	nodes, total int
 	each         amount
-	labels       unique.Handle[string]
+	selector
+}
+
+// selector says which nodes a job may use, whatever their size.
+type selector struct {
+	labels unique.Handle[string]
+	// restores is set while the job waits to resume from checkpoints.
+	restores bool
 }
 
 var (
@@ -108,7 +115,7 @@ func newJob(record *pb.Job, secrets map[string]string) *job {
 		class:     tierRank[spec.GetTier()]*len(priorityRank) + priorityRank[spec.GetPriority()],
 		specBytes: spec.SizeVT() + (&pb.JobSpec{Secrets: secrets}).SizeVT(),
 		shape: shape{
-			nodes: int(asked.GetInstanceCount()), total: asked.GPUs(), labels: unique.Make(labelText(labels)),
+			nodes: int(asked.GetInstanceCount()), total: asked.GPUs(), selector: selector{labels: unique.Make(labelText(labels))},
 			each: amount{gpus: int(asked.GetGpusPerInstance()), cpus: int64(asked.GetCpusPerInstance()), memory: asked.GetMemoryBytesPerInstance(), tasks: 1},
 		},
 	}

@@ -68,6 +68,7 @@ func (l *lab) grant(millis int64) int64 {
 
 func (l *lab) register(spec *pb.NodeSpec) {
 	spec.AgentId, spec.Cpus, spec.MemoryBytes = spec.GetName(), 16, 64<<30
+	spec.RestoresFiles = l.log.Version >= 2 && !strings.HasPrefix(spec.GetName(), "old")
 	l.leases[spec.GetName()] = l.grant(forEver)
 	l.log.Must(ops.RegisterNode(spec, l.leases[spec.GetName()]))
 }

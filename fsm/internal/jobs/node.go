@@ -47,6 +47,10 @@ func (n *node) used() (used usage) {
 }
 
 func (n *node) matches(j *job) bool {
+	return n.hasLabelsOf(j) && (!j.shape.restores || n.Spec.GetRestoresFiles())
+}
+
+func (n *node) hasLabelsOf(j *job) bool {
 	return !slices.ContainsFunc(j.labels, func(l label) bool { return !slices.Contains(n.labels, l) })
 }
 

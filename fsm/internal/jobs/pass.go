@@ -20,7 +20,7 @@ type pass struct {
 
 	rooms   []*room
 	byLabel map[label][]*room
-	pools   map[unique.Handle[string]]*pool
+	pools   map[selector]*pool
 	teams   map[unique.Handle[string]]*team
 	// hopeless has the shapes of jobs that could neither start nor reserve. Later
 	// ones would fare no better, so a long queue costs little. unsharable is the same for sharing.
@@ -70,7 +70,7 @@ func (t *team) admits(gpus int, at horizon) bool {
 
 func newPass(v *View) *pass {
 	p := &pass{
-		View: v, plan: &logpb.Plan{}, pools: map[unique.Handle[string]]*pool{}, teams: map[unique.Handle[string]]*team{},
+		View: v, plan: &logpb.Plan{}, pools: map[selector]*pool{}, teams: map[unique.Handle[string]]*team{},
 		hopeless: map[unique.Handle[shape]]bool{}, unsharable: map[unique.Handle[shape]]bool{},
 	}
 	gangs, rooms := map[uint64]*runner{}, make([]room, 0, v.nodes.Len())
@@ -138,7 +138,7 @@ func (p *pass) teamOf(j *job) *team {
 }
 
 func (p *pass) poolOf(j *job) *pool {
-	if found := p.pools[j.shape.labels]; found != nil {
+	if found := p.pools[j.shape.selector]; found != nil {
 		return found
 	}
 	// Any label's rooms will do to start from, and all are in the order of their names.
@@ -149,8 +149,8 @@ func (p *pass) poolOf(j *job) *pool {
 		}
 	}
 	all := slices.DeleteFunc(slices.Clone(candidates), func(r *room) bool { return !r.matches(j) })
-	p.pools[j.shape.labels] = &pool{all: all, open: slices.Clone(all)}
-	return p.pools[j.shape.labels]
+	p.pools[j.shape.selector] = &pool{all: all, open: slices.Clone(all)}
+	return p.pools[j.shape.selector]
 }
 
 func (p *pass) labelled(l label) []*room {

@@ -8,6 +8,7 @@ package jobs
 import (
 	"cmp"
 	"strconv"
+	"unique"
 
 	"github.com/tidwall/btree"
 
@@ -171,6 +172,10 @@ func (t *Table) save(j *job) {
 
 func (t *Table) index(j *job) {
 	j.is = j.standing()
+	if restores := j.is.inQueue && j.hasCheckpoints(); restores != j.shape.restores {
+		j.shape.restores = restores
+		j.shapeKey = unique.Make(j.shape)
+	}
 	if j.state().Final() {
 		t.ended.Set(j.timer())
 		t.endedBytes += j.endedCost()

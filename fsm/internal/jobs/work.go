@@ -20,42 +20,77 @@ const (
 
 func (t *Table) followsWork() bool { return t.host.Version() >= 2 }
 
-// handOver notes where the files of the attempt that has ended are, and returns the next attempt's tasks in the order
-// of their node ranks. A node that has a rank's files gets that rank again.
+// sourceCount is how many entries of the job's sources belong to a task.
+func (j *job) sourceCount(task *pb.Task) int {
+	if j.Spec.RanksMove() {
+		return len(task.GetGpus())
+	}
+	return 1
+}
+
+// handOver records where the files of the attempt that has ended are, and returns the next attempt's tasks in the
+// order of their node ranks.
 func (j *job) handOver(tasks []*pb.Task) []*pb.Task {
+	needed := 0
+	for _, task := range tasks {
+		needed += j.sourceCount(task)
+	}
 	sources := slices.Clone(j.Sources)
-	for len(sources) < max(len(tasks), len(j.Tasks)) {
+	for len(sources) < max(needed, len(j.Tasks)) {
 		sources = append(sources, &pb.WorkSource{})
 	}
-	for rank, task := range j.Tasks {
-		// An agent of the first release fetches nothing, so what it ran does not stand for known checkpoints.
-		if s := task.GetStatus(); s.GetWork() != nil || len(s.GetProcesses()) > 0 && !sources[rank].GetWork().GetWritten() {
-			sources[rank] = &pb.WorkSource{
-				Node: task.GetNode(), Attempt: j.Status.GetAttempt(), Work: s.GetWork(), Lost: s.GetState() == taskLost,
+	rank := 0
+	for _, task := range j.Tasks {
+		s := task.GetStatus()
+		source := &pb.WorkSource{
+			Node: task.GetNode(), Attempt: j.Status.GetAttempt(), Work: s.GetWork(), Lost: s.GetState() == taskLost,
+		}
+		for range j.sourceCount(task) {
+			// An agent of the first release fetches nothing, so its task does not replace known checkpoints.
+			ran := len(s.GetProcesses()) > 0 && !sources[rank].GetWork().GetWritten()
+			mayHaveRun := source.Lost && sources[rank].GetNode() == ""
+			if s.GetWork() != nil || ran || mayHaveRun {
+				sources[rank] = source
 			}
+			rank++
 		}
 	}
 	j.Sources = sources
+	return j.orderBySource(tasks, sources[:needed])
+}
 
-	ranks := map[string]int{}
-	for rank, source := range slices.Backward(sources[:len(tasks)]) {
-		ranks[source.GetNode()] = rank
+// orderBySource gives a node the rank whose files it already has, where that is possible.
+func (j *job) orderBySource(tasks []*pb.Task, sources []*pb.WorkSource) (ordered []*pb.Task) {
+	hasFiles, unplaced := map[string]bool{}, map[string]*pb.Task{}
+	for _, source := range sources {
+		hasFiles[source.GetNode()] = true
 	}
-	ordered := make([]*pb.Task, len(tasks))
-	var newcomers []*pb.Task
+	var newcomers, holders []*pb.Task
 	for _, task := range tasks {
-		if rank, held := ranks[task.GetNode()]; held {
-			ordered[rank] = task
+		unplaced[task.GetNode()] = task
+		if hasFiles[task.GetNode()] {
+			holders = append(holders, task)
 		} else {
 			newcomers = append(newcomers, task)
 		}
 	}
-	for rank := range ordered {
-		if ordered[rank] == nil {
-			ordered[rank], newcomers = newcomers[0], newcomers[1:]
+	others := slices.Concat(newcomers, holders)
+	for rank := 0; rank < len(sources); {
+		task := unplaced[sources[rank].GetNode()]
+		for ; task == nil; others = others[1:] {
+			task = unplaced[others[0].GetNode()]
 		}
+		delete(unplaced, task.GetNode())
+		ordered = append(ordered, task)
+		rank += j.sourceCount(task)
 	}
 	return ordered
+}
+
+// hasCheckpoints reports whether the next attempt must not start without the files of earlier ones.
+func (j *job) hasCheckpoints() bool {
+	return slices.ContainsFunc(j.Tasks, func(task *pb.Task) bool { return task.GetStatus().GetWork().GetWritten() }) ||
+		slices.ContainsFunc(j.Sources, func(source *pb.WorkSource) bool { return source.GetWork().GetWritten() })
 }
 
 // ranOn reports whether a node has a task of the latest attempt, or of one that is remembered.

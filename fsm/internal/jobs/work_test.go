@@ -189,3 +189,48 @@ func TestAKillDuringTheLastCopyKeepsAJobsFailure(t *testing.T) {
 	l.expect("a failed")
 	assert.Equal(t, "on node n0: out of memory", l.status("a").GetReason())
 }
+
+func TestAJobWithCheckpointsAvoidsAgentsThatCannotRestoreThem(t *testing.T) {
+	l := newLab(t, 2)
+	l.submit("a", 1, 1)
+	l.submit("blank", 1, 1)
+	l.register(&pb.NodeSpec{Name: "old", Gpus: 2})
+	l.log.Must(ops.DrainNode(&pb.DrainNode{Name: "n0", Evict: true}))
+	l.reportOn("n0", "a", &pb.TaskStatus{State: exited, Work: &pb.TaskWork{Written: true}})
+	l.reportOn("n0", "blank", &pb.TaskStatus{State: exited, Work: &pb.TaskWork{}})
+	l.reload()
+	l.schedule()
+	l.expect("a queued", "blank starting old:0")
+	assert.Contains(t, l.why("a"), "it has checkpoints, which the agent on old is too old to restore; upgrade it")
+	l.register(&pb.NodeSpec{Name: "upgraded", Gpus: 4})
+	l.schedule()
+	l.expect("a starting upgraded:0")
+}
+
+func TestAnEggrollJobHasASourceForEachRank(t *testing.T) {
+	l := newLab(t, 2, 1)
+	l.submit("a", 0, 0, total(3), func(s *pb.JobSpec) {
+		s.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_EGGROLL}
+	})
+	l.register(&pb.NodeSpec{Name: "n2", Gpus: 1})
+	l.register(&pb.NodeSpec{Name: "n3", Gpus: 1})
+	l.log.Must(ops.DrainNode(&pb.DrainNode{Name: "n0", Evict: true}))
+	for _, node := range []string{"n0", "n1"} {
+		l.reportOn(node, "a", &pb.TaskStatus{State: exited, Work: &pb.TaskWork{Written: true}})
+	}
+	l.expect("a starting n2:0 n3:0 n1:0")
+	var nodes []string
+	for _, source := range l.machine.Job("a").GetSources() {
+		nodes = append(nodes, source.GetNode())
+	}
+	assert.Equal(t, []string{"n0", "n0", "n1"}, nodes)
+}
+
+func TestATaskThatIsLostBeforeItsFirstReportMayHaveLeftFiles(t *testing.T) {
+	l := newLab(t, 1, 1)
+	l.submit("a", 1, 1)
+	l.lose("n0")
+	l.advance(minute)
+	l.expect("a starting n1:0")
+	assert.Equal(t, "n0", l.machine.Job("a").GetSources()[0].GetNode())
+}

@@ -511,7 +511,9 @@ type FileInfo struct {
 	// Why it cannot be read, if it cannot.
 	Problem string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
 	// The permission bits, or zero if the agent does not report them.
-	Mode          uint32 `protobuf:"varint,6,opt,name=mode,proto3" json:"mode,omitempty"`
+	Mode uint32 `protobuf:"varint,6,opt,name=mode,proto3" json:"mode,omitempty"`
+	// The target of a symbolic link that cannot be read as a file. A target in the workspace is given as a relative path.
+	Link          []byte `protobuf:"bytes,7,opt,name=link,proto3" json:"link,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -586,6 +588,13 @@ func (x *FileInfo) GetMode() uint32 {
 		return x.Mode
 	}
 	return 0
+}
+
+func (x *FileInfo) GetLink() []byte {
+	if x != nil {
+		return x.Link
+	}
+	return nil
 }
 
 // RelayedQuery goes from a member to an agent.
@@ -742,7 +751,7 @@ const file_muster_v1_files_proto_rawDesc = "" +
 	"FileAnswer\x12)\n" +
 	"\x05files\x18\x01 \x03(\v2\x13.muster.v1.FileInfoR\x05files\x12\x12\n" +
 	"\x04more\x18\x02 \x01(\bR\x04more\x12\x12\n" +
-	"\x04data\x18\x03 \x01(\fR\x04data\"\xaa\x01\n" +
+	"\x04data\x18\x03 \x01(\fR\x04data\"\xbe\x01\n" +
 	"\bFileInfo\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12(\n" +
@@ -751,7 +760,8 @@ const file_muster_v1_files_proto_rawDesc = "" +
 	"executable\x18\x04 \x01(\bR\n" +
 	"executable\x12\x18\n" +
 	"\aproblem\x18\x05 \x01(\tR\aproblem\x12\x12\n" +
-	"\x04mode\x18\x06 \x01(\rR\x04mode\"J\n" +
+	"\x04mode\x18\x06 \x01(\rR\x04mode\x12\x12\n" +
+	"\x04link\x18\a \x01(\fR\x04link\"J\n" +
 	"\fRelayedQuery\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12*\n" +
 	"\x05query\x18\x02 \x01(\v2\x14.muster.v1.FileQueryR\x05query\"\x8a\x01\n" +

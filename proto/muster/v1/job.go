@@ -24,6 +24,12 @@ func (r *JobResources) GPUs() int {
 	return int(r.GetTotalGpus()) + int(r.GetInstanceCount())*int(r.GetGpusPerInstance())
 }
 
+// RanksMove reports whether a restart may divide the job's ranks among its nodes differently. The job's files then
+// follow each global rank, and not each node rank.
+func (s *JobSpec) RanksMove() bool {
+	return s.GetResources().GetTotalGpus() > 0 && s.GetDistribution().GetType() == Distribution_TYPE_EGGROLL
+}
+
 // Word is "up", "draining" or "lost".
 func (n *Node) Word() string {
 	switch {

@@ -227,8 +227,9 @@ type Job struct {
 	Tasks []*Task `protobuf:"bytes,5,rep,name=tasks,proto3" json:"tasks,omitempty"`
 	// The last ten attempts that have ended, oldest first.
 	History []*JobAttempt `protobuf:"bytes,6,rep,name=history,proto3" json:"history,omitempty"`
-	// By node rank: where the latest attempt finds the files of earlier ones. It has an entry, which may be empty, for
-	// each task. If it has none, the attempt was placed at cluster version 1, and its agents report only what that knew.
+	// Where the latest attempt finds the files of earlier ones. There is an entry, which may be empty, for each node
+	// rank, or for each global rank if this is an Eggroll job with total_gpus. If there are no entries, the attempt was
+	// placed at cluster version 1, and its agents report only the fields of that version.
 	Sources       []*WorkSource `protobuf:"bytes,7,rep,name=sources,proto3" json:"sources,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -313,7 +314,7 @@ func (x *Job) GetSources() []*WorkSource {
 	return nil
 }
 
-// WorkSource is the latest task that held the models and outputs of one node rank.
+// WorkSource is the latest task that held the models and outputs of one rank.
 type WorkSource struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Node    string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -1083,7 +1084,9 @@ type NodeSpec struct {
 	// The same across restarts of one agent, and different for any other.
 	AgentId string `protobuf:"bytes,3,opt,name=agent_id,json=agentId,proto3" json:"agent_id,omitempty"`
 	// Why the agent cannot run jobs at present. The node is drained for as long as this is set.
-	Fault         string `protobuf:"bytes,10,opt,name=fault,proto3" json:"fault,omitempty"`
+	Fault string `protobuf:"bytes,10,opt,name=fault,proto3" json:"fault,omitempty"`
+	// The agent fetches the files of a job's earlier attempts. A job that has checkpoints is placed only on such nodes.
+	RestoresFiles bool `protobuf:"varint,11,opt,name=restores_files,json=restoresFiles,proto3" json:"restores_files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1186,6 +1189,13 @@ func (x *NodeSpec) GetFault() string {
 		return x.Fault
 	}
 	return ""
+}
+
+func (x *NodeSpec) GetRestoresFiles() bool {
+	if x != nil {
+		return x.RestoresFiles
+	}
+	return false
 }
 
 // Node is a machine that an agent has registered.
@@ -1508,7 +1518,7 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12 \n" +
 	"\texit_code\x18\x03 \x01(\x05H\x00R\bexitCode\x88\x01\x01B\f\n" +
 	"\n" +
-	"_exit_code\"\xea\x02\n" +
+	"_exit_code\"\x91\x03\n" +
 	"\bNodeSpec\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x18\n" +
 	"\aaddress\x18\x02 \x01(\tR\aaddress\x12\x12\n" +
@@ -1520,7 +1530,8 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\rallow_sharing\x18\t \x01(\bR\fallowSharing\x12\x19\n" +
 	"\bagent_id\x18\x03 \x01(\tR\aagentId\x12\x14\n" +
 	"\x05fault\x18\n" +
-	" \x01(\tR\x05fault\x1a9\n" +
+	" \x01(\tR\x05fault\x12%\n" +
+	"\x0erestores_files\x18\v \x01(\bR\rrestoresFiles\x1a9\n" +
 	"\vLabelsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xc2\x01\n" +
