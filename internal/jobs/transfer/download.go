@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -69,8 +68,7 @@ func (f File) Copy(ctx context.Context, to io.Writer) error {
 
 // stillHolds lets logs grow. Any other file that has changed might be half old and half new.
 func (f File) stillHolds(now *pb.FileInfo) bool {
-	top, _, _ := strings.Cut(f.Name, "/")
-	if slices.Contains([]string{workspace.UserLogsDir, workspace.Logs, workspace.TensorBoardDir}, top) {
+	if workspace.Grows(string(f.Info.GetPath())) {
 		return now.GetSize() >= f.Info.GetSize()
 	}
 	return now.GetSize() == f.Info.GetSize() && now.GetModifiedUnixNs() == f.Info.GetModifiedUnixNs()

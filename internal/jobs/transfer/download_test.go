@@ -43,6 +43,7 @@ func TestDownload(t *testing.T) {
 		b.Folder(2, workspace.Result) + "/r.json": "{}", b.Log(3): "printed", b.Output("model") + "/m": "model",
 		a.Code() + "/made/here/p.png": "plot", a.Code() + "/train.py": "code", a.TensorBoard() + "/events": "events",
 		b.Folder(0, workspace.Models) + "/stale.pt": "from an attempt in which b had rank 0",
+		a.Code() + "/logs/metrics.csv":              "rows",
 	} {
 		l.append(path, text)
 	}
@@ -65,6 +66,7 @@ func TestDownload(t *testing.T) {
 		"rank-1/logs/INFO.log": "info", "rank-2/result/r.json": "{}", "rank-2/outputs/model/m": "model",
 		"rank-0/user_logs/std_log_process_0.txt": "", "rank-1/user_logs/std_log_process_1.txt": "",
 		"rank-2/user_logs/std_log_process_2.txt": "", "rank-3/user_logs/std_log_process_3.txt": "printed",
+		"rank-0/logs/node/metrics.csv": "rows",
 	}, files)
 	require.Len(t, notes, 1)
 	assert.Contains(t, notes[0], `leaving out "rank-0/models/out": it is a link`)
@@ -73,6 +75,8 @@ func TestDownload(t *testing.T) {
 	assert.Equal(t, map[string]string{"rank-2/result/r.json": "{}"}, files)
 	files, _ = download(client.DownloadOptions{Content: "logs", Ranks: []int{1}})
 	assert.Equal(t, map[string]string{"rank-1/logs/INFO.log": "info", "rank-1/user_logs/std_log_process_1.txt": ""}, files)
+	files, _ = download(client.DownloadOptions{Content: "logs", Ranks: []int{0}})
+	assert.Equal(t, map[string]string{"rank-0/logs/node/metrics.csv": "rows", "rank-0/user_logs/std_log_process_0.txt": ""}, files)
 	files, _ = download(client.DownloadOptions{Content: "models", Node: "b"})
 	assert.Contains(t, files, "rank-0/models/stale.pt")
 

@@ -67,8 +67,12 @@ func list(ctx context.Context, files backend.Files, id string, selection Selecti
 		return nil, notStarted(job)
 	}
 	names := map[string]string{workspace.UserLogsDir: workspace.UserLogsDir, workspace.RanksDir: ""}
+	for folder, name := range workspace.OutputFolders(job.GetSpec()) {
+		if top, _, _ := strings.Cut(name, "/"); folders == nil || slices.Contains(folders, top) {
+			names[folder] = name
+		}
+	}
 	if folders == nil {
-		maps.Copy(names, workspace.OutputFolders(job.GetSpec()))
 		names[workspace.TensorBoardDir] = workspace.TensorBoardDir
 	}
 	paths := slices.Sorted(maps.Keys(names))
