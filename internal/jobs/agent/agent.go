@@ -56,8 +56,8 @@ type Config struct {
 
 	// WorkDir holds the workspaces. One agent at a time can use it.
 	WorkDir string
-	// The workspaces of jobs that have ended are kept for so long. Those that are
-	// not the only copy of a job's models or outputs are also kept within so many bytes.
+	// The workspaces of jobs that have ended are kept for so long, and within so many bytes. One that has the only
+	// copy of a job's models, results or outputs is never deleted.
 	KeepFor   time.Duration
 	KeepBytes int64
 	// RestoreWait is how long an attempt waits for checkpoints that cannot be had, before its job fails.

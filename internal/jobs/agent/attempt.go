@@ -129,14 +129,15 @@ func (at *attempt) run(ctx context.Context) {
 		err = at.runTask(ctx, &saver)
 	}
 	var fault string
+	full, isFull := errors.AsType[noRoom](err)
+	if isFull {
+		at.session.awaitRoom(at, full.bytes)
+	}
 	if failed := err != nil || at.snapshot().GetFailure() != "" || at.peerFailed.Load(); failed && ctx.Err() == nil {
 		fault = at.session.checkHealth(ctx)
 	}
-	if _, full := errors.AsType[noRoom](err); full && fault == "" {
-		// The probe needs less room. The node is drained until the next one, so that the job is placed elsewhere.
-		fault = "its work directory has no room for a job's files"
-		at.session.setFault(ctx, fault)
-		at.session.faulty.Raise()
+	if isFull && fault == "" {
+		fault = noRoomFault
 	}
 	at.kill(nil) // frees the contexts
 	at.Update(func(s *pb.TaskStatus) {

@@ -3,7 +3,6 @@ package agent
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"sync"
 	"time"
@@ -26,9 +25,9 @@ func detach(ctx context.Context, open func(context.Context) (outputs.Store, erro
 func (d detached) call(ctx context.Context, to io.Writer, run func(context.Context, outputs.Store, io.Writer) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	silence := time.AfterFunc(d.limit, func() { cancel(fmt.Errorf("the storage has not answered for %s", d.limit)) })
-	defer silence.Stop()
-	g := &gate{to: to, moved: func() { silence.Reset(d.limit) }}
+	moved, stop := outputs.Watchdog(d.limit, cancel)
+	defer stop()
+	g := &gate{to: to, moved: moved}
 	defer g.shut()
 	done := make(chan error, 1)
 	go func() {

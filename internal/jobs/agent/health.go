@@ -7,8 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -16,6 +18,7 @@ import (
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/wake"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 const (
@@ -24,8 +27,11 @@ const (
 	probeBytes = 4 << 20
 	probeLimit = time.Minute
 	// probePeriod is how often a faulty node is probed again.
-	probePeriod  = 2 * time.Second
-	leavingFault = "its agent is shutting down"
+	probePeriod = 2 * time.Second
+	// versionPeriod is how often an agent asks whether a cluster at version 1 has been upgraded.
+	versionPeriod = 5 * time.Second
+	leavingFault  = "its agent is shutting down"
+	noRoomFault   = "its work directory has no room for a job's files"
 )
 
 // probe writes a file where the workspaces are, through to the disk. It returns what is wrong, if anything.
@@ -40,7 +46,9 @@ func (d *workDir) probe(ctx context.Context) (fault string) {
 		if pathError, ok := errors.AsType[*fs.PathError](err); ok {
 			err = pathError.Err
 		}
-		if err != nil {
+		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+			return fmt.Sprint("its work directory cannot be written: ", err, d.howToFreeSpace())
+		} else if err != nil {
 			return fmt.Sprint("its work directory cannot be written: ", err)
 		}
 	case <-limit.Done():
@@ -50,8 +58,13 @@ func (d *workDir) probe(ctx context.Context) (fault string) {
 	return ""
 }
 
+func (d *workDir) howToFreeSpace() string {
+	return fmt.Sprintf("; to free space, save what you need from the folders of ended jobs in %s, and delete them",
+		workspace.Folder(d.path))
+}
+
 func writeProbe(workDir string) error {
-	folder := filepath.Dir(string(workspace.Of(workDir, probeName, 0)))
+	folder := workspace.Folder(workDir)
 	if err := os.MkdirAll(folder, 0o755); err != nil {
 		return err
 	}
@@ -65,15 +78,44 @@ func writeProbe(workDir string) error {
 	return cmp.Or(err, file.Sync(), file.Close(), os.Remove(file.Name()))
 }
 
-// checkHealth probes the work directory, and has the node drained for as long as that fails.
+// checkHealth probes the work directory, and has the node drained for as long as that fails or a job's files do not
+// fit. It returns only the probe's fault, since the lack of room for one job explains no other job's failure.
 func (s *session) checkHealth(ctx context.Context) (fault string) {
-	if fault = s.dir.probe(ctx); ctx.Err() == nil {
-		s.setFault(ctx, fault)
+	fault = s.dir.probe(ctx)
+	reason := fault
+	if reason == "" && s.lacksRoom(ctx) {
+		reason = noRoomFault + s.dir.howToFreeSpace()
 	}
-	if fault != "" {
+	if ctx.Err() == nil {
+		s.setFault(ctx, reason)
+	}
+	if reason != "" {
 		s.faulty.Raise()
 	}
 	return fault
+}
+
+// awaitRoom keeps the node drained until it has so many bytes free, or the attempt's job no longer needs a node.
+func (s *session) awaitRoom(at *attempt, bytes int64) {
+	s.faultMu.Lock()
+	defer s.faultMu.Unlock()
+	s.roomNeeded[at] = bytes
+}
+
+func (s *session) lacksRoom(ctx context.Context) bool {
+	s.faultMu.Lock()
+	defer s.faultMu.Unlock()
+	maps.DeleteFunc(s.roomNeeded, func(at *attempt, bytes int64) bool {
+		var disk syscall.Statfs_t
+		if syscall.Statfs(s.dir.path, &disk) == nil && disk.Bavail*uint64(disk.Bsize) >= uint64(bytes) {
+			return true
+		}
+		job := at.Assignment.GetJob()
+		now, err := s.assignmentOf(ctx, workspace.Entry{Job: job.GetSpec().GetId(), Serial: job.GetSerial(), Dir: at.Workspace})
+		state := now.GetJob().GetStatus().GetState()
+		return err == nil && (now == nil || state.Final() || state == pb.JobState_JOB_STATE_RUNNING)
+	})
+	return len(s.roomNeeded) > 0
 }
 
 // watchHealth probes at the start, since a fault may outlast an agent, and then for as long as there is one.
@@ -83,30 +125,52 @@ func (s *session) watchHealth(ctx context.Context) {
 	}
 }
 
+// awaitUpgrade registers the node again once a cluster that was at version 1 can be told all about it.
+func (s *session) awaitUpgrade(ctx context.Context) {
+	for done := false; !done && wake.After(ctx, versionPeriod); {
+		s.faultMu.Lock()
+		done = s.registered.GetRestoresFiles() || s.registerAgain(ctx, "") == nil && s.registered.GetRestoresFiles()
+		s.faultMu.Unlock()
+	}
+}
+
+// describe returns the node's spec. At cluster version 1 it has no newer field, since a member of the first release
+// would put that in the log without knowing it.
+func (a *agent) describe(ctx context.Context, fault string) (*pb.NodeSpec, error) {
+	node := proto.CloneOf(a.node)
+	status, err := a.Client.Status(ctx)
+	if status.GetClusterVersion() >= 2 {
+		node.RestoresFiles = true
+		node.Fault = fault
+	}
+	return node, err
+}
+
+// registerAgain tells the cluster of a change to the node. The caller holds faultMu.
+func (s *session) registerAgain(ctx context.Context, fault string) error {
+	node, err := s.describe(ctx, fault)
+	if err != nil || proto.Equal(node, s.registered) {
+		return err
+	}
+	if _, err = s.Client.RegisterNode(ctx, node, s.lease); err == nil {
+		s.registered = node
+	}
+	return err
+}
+
 func (s *session) setFault(ctx context.Context, fault string) {
 	s.faultMu.Lock()
 	defer s.faultMu.Unlock()
-	if fault == s.fault || s.fault == leavingFault {
+	if was := s.registered.GetFault(); was == fault || was == leavingFault {
 		return
 	}
-	// A member of the first release would put the field in the log without knowing it.
-	status, err := s.Client.Status(ctx)
-	if err == nil && status.GetClusterVersion() < 2 {
-		return
-	}
-	node := proto.CloneOf(s.node)
-	node.Fault = fault
-	if err == nil {
-		_, err = s.Client.RegisterNode(ctx, node, s.lease)
-	}
-	switch {
+	switch err := s.registerAgain(ctx, fault); {
 	case err != nil:
 		s.faulty.Raise()
-		return
+	case s.registered.GetFault() != fault, fault == leavingFault:
 	case fault == "":
-		s.Logger.Info("the work directory can be written again, so the node takes jobs")
-	case fault != leavingFault:
+		s.Logger.Info("the node's fault is gone, so it takes jobs again")
+	default:
 		s.Logger.Warn("the node is drained until its fault is gone", "fault", fault)
 	}
-	s.fault = fault
 }

@@ -19,12 +19,16 @@ import (
 // isolateVariable is set to false where jobs need what a user namespace takes away, such as sudo.
 const isolateVariable = "MUSTER_ISOLATE_JOBS"
 
-// credentialVariables name files with which the agent reaches the cluster or a storage.
+// credentialVariables name the files and folders with which the agent reaches the cluster or a storage.
 var credentialVariables = []string{
-	"MUSTER_KEY", "MUSTER_PASSWORD_FILE", "GOOGLE_APPLICATION_CREDENTIALS",
-	"AWS_SHARED_CREDENTIALS_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
-	"AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE",
+	"MUSTER_KEY", "MUSTER_PASSWORD_FILE", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG",
+	"AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "AWS_WEB_IDENTITY_TOKEN_FILE",
+	"AWS_CONTAINER_AUTHORIZATION_TOKEN_FILE",
+	"AZURE_CLIENT_CERTIFICATE_PATH", "AZURE_FEDERATED_TOKEN_FILE", "AZURE_CONFIG_DIR",
 }
+
+// privateInHome are where the clouds' SDKs look for credentials, and where this user's agents work, by default.
+var privateInHome = []string{".aws", ".azure", ".azd", ".config/gcloud", ".muster/agents"}
 
 // chooseIsolation settles what jobs are kept from, or says why they cannot be.
 func chooseIsolation(workDir string, credentialFiles, inherited []string, log hclog.Logger) (task.Isolation, error) {
@@ -50,15 +54,23 @@ func chooseIsolation(workDir string, credentialFiles, inherited []string, log hc
 // privatePaths leaves the rest of the work directory alone, since it may be a disk that holds data sets too.
 func privatePaths(workDir string, credentialFiles, inherited []string) ([]string, error) {
 	paths := slices.Clone(credentialFiles)
+	var passed []string // the operator means these for jobs
 	for _, name := range credentialVariables {
-		if file := os.Getenv(name); !slices.Contains(inherited, name+"="+file) { // or else it is meant for jobs
+		if file := os.Getenv(name); slices.Contains(inherited, name+"="+file) {
+			passed = append(passed, filepath.Clean(file))
+		} else {
 			paths = append(paths, file)
 		}
 	}
 	paths = slices.DeleteFunc(paths, func(path string) bool { return path == "" })
-	paths = append(paths, filepath.Dir(string(workspace.Of(workDir, "", 0))), filepath.Join(workDir, trashName))
-	if home, err := os.UserHomeDir(); err == nil { // where this user's other agents work by default
-		paths = append(paths, filepath.Join(home, ".muster", "agents"))
+	paths = append(paths, workspace.Folder(workDir), filepath.Join(workDir, trashName))
+	if home, err := os.UserHomeDir(); err == nil {
+		for _, name := range privateInHome {
+			folder := filepath.Join(home, name)
+			if !slices.ContainsFunc(passed, func(file string) bool { return workspace.Within(file, folder) }) {
+				paths = append(paths, folder)
+			}
+		}
 	}
 	for i, path := range paths {
 		var err error

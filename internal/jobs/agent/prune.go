@@ -17,40 +17,25 @@ import (
 // timeToDownload is how long a workspace is kept, whatever its size.
 const timeToDownload = time.Hour
 
-// value is what deleting a workspace would lose.
-type value int
-
-const (
-	// needed: its job may yet want its files, or its copy to storage is owed.
-	needed value = iota
-	// onlyCopy: it has models or outputs that are nowhere else.
-	onlyCopy
-	spare
-)
-
-// valueOf is for a workspace whose job has ended, with no copy left to make. The job is nil if it is forgotten.
-func (d *workDir) valueOf(w workspace.Dir, job *pb.Job) value {
+// isSpare reports whether a workspace whose job has ended can be deleted without losing the only copy of any models,
+// results or outputs. The job is nil if the cluster has forgotten it.
+func (d *workDir) isSpare(w workspace.Dir, job *pb.Job) bool {
 	r, _ := d.record(w)
-	if r.Saved {
-		return spare
+	if r.Saved || r.Superseded {
+		return true
 	}
-	if r.Written || r.Owed {
-		return onlyCopy
-	}
-	if r.Attempt == 0 {
-		for name := range workFiles(w, job.GetSpec()) {
-			if isCheckpoint(job.GetSpec(), name) {
-				return onlyCopy
-			}
+	for name := range workFiles(w, job.GetSpec()) {
+		if isCheckpoint(job.GetSpec(), name) || isResult(name) {
+			return false
 		}
 	}
-	return spare
+	return !r.Written // without the job, some of its output folders are unknown
 }
 
-// prune deletes the idle workspaces that are too old, and the oldest spare ones until the rest of those fit in
-// keepBytes. It keeps those that worth does not list.
+// prune deletes the spare workspaces that are too old, and then the oldest until the rest fit in keepBytes. ended has
+// the workspaces that their jobs no longer need, and says which of them are spare.
 func (d *workDir) prune(
-	ctx context.Context, keepFor time.Duration, keepBytes int64, worth map[workspace.Dir]value,
+	ctx context.Context, keepFor time.Duration, keepBytes int64, ended map[workspace.Dir]bool,
 ) (removed []workspace.Dir, err error) {
 	entries, err := workspace.List(d.path)
 	if err != nil {
@@ -62,20 +47,19 @@ func (d *workDir) prune(
 	}
 	var candidates []idle
 	for _, entry := range entries {
-		if d.used(entry.Dir) || worth[entry.Dir] == needed {
+		if spare, unneeded := ended[entry.Dir]; d.used(entry.Dir) || !unneeded {
 			touch(entry.Dir) // its age counts from when it was last needed
-		} else if info, err := os.Stat(string(entry.Dir)); err == nil {
+		} else if info, err := os.Stat(string(entry.Dir)); err == nil && spare {
 			candidates = append(candidates, idle{entry.Dir, time.Since(info.ModTime())})
 		}
 	}
 	slices.SortFunc(candidates, func(a, b idle) int { return cmp.Compare(a.age, b.age) })
 	var total int64
 	for _, w := range candidates {
-		counts := worth[w.dir] == spare
-		if counts && total <= keepBytes {
+		if total <= keepBytes {
 			total += size(ctx, string(w.dir))
 		}
-		if w.age > keepFor || counts && total > keepBytes && w.age > timeToDownload {
+		if w.age > keepFor || total > keepBytes && w.age > timeToDownload {
 			if failure := d.discard(w.dir); failure != nil {
 				err = errors.Join(err, failure)
 			} else {

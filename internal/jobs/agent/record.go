@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"io"
 	"os"
 	"path/filepath"
@@ -16,12 +17,16 @@ import (
 // recordName is the file in a workspace that holds its record. Other agents ask for it by that name too.
 const recordName = "work.json"
 
+var errDeleted = errors.New("checkpoint files have been deleted from the workspace, and are not in storage")
+
 // record says whose models and outputs a workspace holds, and what is still to be done with them.
 type record struct {
 	// Attempt is the latest that had them, as NodeRank. Zero means that the workspace holds none that count.
 	Attempt  uint32 `json:"attempt"`
 	NodeRank uint32 `json:"node_rank"`
-	// Folder chooses the workspace's folder in storage; see storage.Layout.NodeFrom.
+	// Ranks has, for a job whose ranks move between nodes, the latest attempt in which each global rank ran here.
+	Ranks map[int]uint32 `json:"ranks,omitempty"`
+	// Folder chooses the workspace's folder in storage; see outputs.Layout.NodeFrom.
 	Folder uint32 `json:"folder,omitempty"`
 	// Written says that the job has written checkpoints.
 	Written bool `json:"written,omitempty"`
@@ -31,13 +36,38 @@ type record struct {
 	// NeverWhole are those of CutOff that have no whole version, and Deleted the stored files that stand in for them.
 	NeverWhole []string `json:"never_whole,omitempty"`
 	Deleted    []string `json:"deleted,omitempty"`
-	// Checkpoints counts those that the task left, if an agent saw it end.
+	// Checkpoints counts the checkpoint files that the task left, without NeverWhole. It is nil if no agent saw the
+	// task end.
 	Checkpoints *int `json:"checkpoints,omitempty"`
 	// Owed says that storage may lack some of the files, and Saved that it has all. Failing says that nobody should
 	// wait for the copy.
 	Owed    bool `json:"owed,omitempty"`
 	Saved   bool `json:"saved,omitempty"`
 	Failing bool `json:"failing,omitempty"`
+	// Superseded says that a later attempt on another node has made the files unnecessary.
+	Superseded bool `json:"superseded,omitempty"`
+}
+
+// countCheckpoints counts the distinct names that are checkpoints which a restart should get.
+func (r record) countCheckpoints(spec *pb.JobSpec, names []string) int {
+	found := map[string]bool{}
+	for _, name := range names {
+		if isCheckpoint(spec, name) {
+			found[name] = true
+		}
+	}
+	for _, name := range r.NeverWhole {
+		delete(found, name)
+	}
+	return len(found)
+}
+
+// checkIntact returns errDeleted if the names have fewer checkpoints than the task is known to have left.
+func (r record) checkIntact(spec *pb.JobSpec, names []string) error {
+	if r.Checkpoints != nil && r.countCheckpoints(spec, names) < *r.Checkpoints {
+		return errDeleted
+	}
+	return nil
 }
 
 // record returns false for a workspace that has none, as those of the first release do not.

@@ -5,13 +5,17 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
 	"os"
 	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -37,13 +41,21 @@ var errCopying = errors.New("it is making its last copy to storage")
 type lostWork struct{ error }
 
 // noRoom is the error of an attempt whose node has no room for the files of earlier ones.
-type noRoom struct{ error }
+type noRoom struct {
+	error
+	// bytes is how much room they need.
+	bytes int64
+}
 
-// restorer brings the files of a job's earlier attempts to a workspace.
+// restorer brings the files of one source to a workspace.
 type restorer struct {
 	*work
 	source *pb.WorkSource
-	store  outputs.Store
+	// ranks are the global ranks whose folders come from the source, if the job's ranks move between nodes.
+	ranks []int
+	store outputs.Store
+	// unrepaired says that the job gets files that may be cut off, since their whole versions cannot be read.
+	unrepaired bool
 	// written says that the job is known to have checkpoints, so it must not start without them.
 	written bool
 	// troubled says that a try has failed since the last progress. waited is the time since the first that did, in
@@ -52,77 +64,144 @@ type restorer struct {
 	waited   atomic.Int64
 	// furthest has, by name, the most bytes of a file that any try has got. Only more than that is progress.
 	furthest map[string]*atomic.Int64
-	// full is set once this node's disk has had no room for the files.
-	full error
 	// doing words the progress note.
 	doing atomic.Pointer[func() string]
 }
 
-// wanted is a file to restore or, if it has no fetch, to keep from the job.
+// wanted is a file to restore or, if it has neither a fetch nor a link, to keep from the job.
 type wanted struct {
 	outputs.Mirrored
 	fetch func(context.Context, io.Writer) error
 }
 
-func (w *work) restorer() *restorer {
-	r := &restorer{work: w, furthest: map[string]*atomic.Int64{}}
-	if sources, rank := w.job.GetSources(), w.Assignment.GetNodeRank(); int(rank) < len(sources) {
-		r.source = sources[rank]
+// globalRanks returns the task's ranks if they may have been on different nodes before, and else nil.
+func (w *work) globalRanks() (ranks []int) {
+	if !w.job.GetSpec().RanksMove() {
+		return nil
 	}
-	return r
+	next := 0
+	for nodeRank, task := range w.job.GetTasks() {
+		for range task.GetGpus() {
+			if nodeRank == int(w.Assignment.GetNodeRank()) {
+				ranks = append(ranks, next)
+			}
+			next++
+		}
+	}
+	return ranks
+}
+
+// restorers returns one for each source of the task's files.
+func (w *work) restorers() (all []*restorer) {
+	from := func(index int) *restorer {
+		var source *pb.WorkSource
+		if sources := w.job.GetSources(); index < len(sources) {
+			source = sources[index]
+		}
+		if len(all) == 0 || !proto.Equal(all[len(all)-1].source, source) {
+			all = append(all, &restorer{
+				work: w, source: source, written: source.GetWork().GetWritten(), furthest: map[string]*atomic.Int64{},
+			})
+		}
+		return all[len(all)-1]
+	}
+	for _, rank := range w.globalRanks() {
+		r := from(rank)
+		r.ranks = append(r.ranks, rank)
+	}
+	if len(all) == 0 {
+		from(int(w.Assignment.GetNodeRank()))
+	}
+	return all
+}
+
+// wants reports whether a path in the workspace is to come from this source. What belongs to no rank follows the
+// task's first rank.
+func (r *restorer) wants(name string) bool {
+	if follows := follows(r.job.GetSpec(), name); !follows || r.ranks == nil {
+		return follows
+	}
+	if rank, _, ok := workspace.RankOfFile(name); ok {
+		return slices.Contains(r.ranks, rank)
+	}
+	return r.ranks[0] == r.globalRanks()[0]
+}
+
+// heldBy reports whether a workspace with this record has the source's files, or newer ones.
+func (r *restorer) heldBy(held record) bool {
+	attempt := max(r.source.GetAttempt(), 1)
+	if r.ranks == nil {
+		return held.Attempt >= attempt && held.NodeRank == r.Assignment.GetNodeRank()
+	}
+	return !slices.ContainsFunc(r.ranks, func(rank int) bool { return held.Ranks[rank] < attempt })
+}
+
+// inPlace reports whether this node's workspace already holds the source's files.
+func (r *restorer) inPlace() bool {
+	held, recorded := r.dir.record(r.Workspace)
+	switch {
+	case len(r.job.GetSources()) == 0: // at cluster version 1 nothing says where the files are
+		return true
+	case recorded:
+		return r.heldBy(held)
+	default: // the first release's agents keep no record, and report no work
+		_, err := os.Stat(r.Workspace.Code())
+		return err == nil && r.source.GetNode() == r.session.Name && r.source.GetWork() == nil
+	}
 }
 
 // restore returns once the workspace holds the job's code and its latest files, and the cluster is being told so.
 func (w *work) restore(ctx context.Context) error {
-	spec, rank, r := w.job.GetSpec(), w.Assignment.GetNodeRank(), w.restorer()
-	defer r.close()
-	held, recorded := w.dir.record(w.Workspace)
-	inPlace := held.Attempt >= max(r.source.GetAttempt(), 1) && held.NodeRank == rank
-	if _, err := os.Stat(w.Workspace.Code()); !recorded {
-		// Only the first release's agents keep no record, and they report no work.
-		inPlace = err == nil && r.source.GetNode() == w.session.Name && r.source.GetWork() == nil
-	}
-	// At cluster version 1 nothing says where the files are, so a workspace is used as it is found.
-	inPlace = inPlace || len(w.job.GetSources()) == 0
-	r.written = r.source.GetWork().GetWritten() || inPlace && held.Written
+	all := w.restorers()
+	remote := slices.DeleteFunc(slices.Clone(all), (*restorer).inPlace)
+	spec := w.job.GetSpec()
 	if err := w.Workspace.FetchCode(ctx, w.session.Client, spec.GetId(), spec.GetCode()); err != nil {
 		return err
 	}
-
-	var err error
-	if !inPlace {
-		held = record{Folder: w.freeFolder()}
-		w.makeMirrors(held.Folder)
-		err = r.move(ctx)
-	} else if len(held.CutOff) > 0 && w.outputs != nil {
-		r.written = true
-		err = r.persist(ctx, func(ctx context.Context) error {
-			files, err := r.lastWhole(ctx, held)
-			if err != nil {
+	held, _ := w.dir.record(w.Workspace)
+	newFolder := len(remote) > 0
+	for _, r := range all {
+		if !slices.Contains(remote, r) {
+			if err := r.repair(ctx, held); err != nil {
 				return err
 			}
-			return r.bring(ctx, "storage", files, false)
-		})
+			newFolder = newFolder || r.unrepaired // the whole versions must survive in the old folder
+		}
 	}
-	// A broken file that was set aside would look like a checkpoint that someone has deleted.
-	if err == nil && inPlace && r.written && len(held.NeverWhole) == 0 {
-		err = r.refill(ctx, held.Checkpoints)
-	}
-	if err != nil {
-		return err
+	ranks := map[int]uint32{}
+	maps.Copy(ranks, held.Ranks)
+	if newFolder {
+		for _, r := range remote {
+			maps.DeleteFunc(ranks, func(rank int, _ uint32) bool { return slices.Contains(r.ranks, rank) })
+		}
+		if err := w.move(ctx, remote, record{Folder: held.Folder, Ranks: maps.Clone(ranks)}); err != nil {
+			return err
+		}
+		held.Folder = w.freeFolder()
 	}
 	if w.outputs != nil {
 		w.outputs.SetCutOff(nil)
 	}
-	err = w.dir.amend(w.Workspace, func(now *record) {
+	for _, rank := range w.globalRanks() {
+		ranks[rank] = w.number
+	}
+	written := slices.ContainsFunc(all, func(r *restorer) bool { return r.written }) && w.hasCheckpoint()
+	err := w.dir.amend(w.Workspace, func(now *record) {
 		*now = record{
-			Attempt: w.number, NodeRank: rank, Folder: held.Folder, Written: r.written, Running: true, Owed: w.outputs != nil,
+			Attempt: w.number, NodeRank: w.Assignment.GetNodeRank(), Ranks: ranks, Folder: held.Folder,
+			Written: written, Running: true, Owed: w.outputs != nil,
 		}
 	})
-	if err == nil {
-		w.announce(r.written, r.folders())
+	if err != nil {
+		return err
 	}
-	return err
+	// No one earlier folder can stand in for this attempt's if it has the files of several.
+	var earlier []string
+	if len(all) == 1 {
+		earlier = all[0].folders()
+	}
+	w.announce(written, earlier)
+	return nil
 }
 
 func (r *restorer) close() {
@@ -150,24 +229,50 @@ func (r *restorer) folders() []string {
 	return r.source.GetWork().GetFolders()
 }
 
-// move fills a workspace that does not hold the job's latest files.
-func (r *restorer) move(ctx context.Context) error {
-	if err := r.dir.amend(r.Workspace, func(now *record) { *now = record{} }); err != nil {
-		return err
+// move fetches the files that the workspace lacks, and starts a new folder in storage. Until it has finished, the
+// workspace's record is meanwhile.
+func (w *work) move(ctx context.Context, from []*restorer, meanwhile record) error {
+	if len(from) > 0 {
+		if err := w.dir.amend(w.Workspace, func(now *record) { *now = meanwhile }); err != nil {
+			return err
+		}
 	}
-	if r.source.GetNode() == "" {
+	w.makeMirrors(w.freeFolder())
+	restarted := len(from) == 0
+	for _, r := range from {
+		if r.source.GetNode() == "" {
+			continue
+		}
+		restarted = true
+		if err := r.persist(ctx, r.fetch); err != nil {
+			return err
+		}
+	}
+	if w.outputs == nil || !restarted {
 		return nil
 	}
-	if err := r.persist(ctx, r.fetch); err != nil || r.outputs == nil {
-		return err
-	}
-	return r.outputs.Inherit()
+	return w.outputs.Inherit()
 }
 
-// refill fetches what has been deleted from a workspace since its task ended, leaving so many checkpoints if that is
-// known. Storage is needed only if there are fewer now, so its outage holds up no other restart.
-func (r *restorer) refill(ctx context.Context, left *int) error {
-	if left != nil && r.checkpoints() >= *left {
+// repair replaces the workspace's cut-off files with their last whole versions, and fetches what has been deleted since
+// its task ended. Storage is needed only in those cases, so that an outage holds up no other restart.
+func (r *restorer) repair(ctx context.Context, held record) error {
+	spec := r.job.GetSpec()
+	r.written = r.written || held.Written || record{}.countCheckpoints(spec, held.CutOff) > 0
+	if len(held.CutOff) > 0 && r.outputs != nil {
+		err := r.persist(ctx, func(ctx context.Context) error {
+			files, err := r.lastWhole(ctx, held)
+			if err != nil {
+				return err
+			}
+			return r.bring(ctx, "storage", files, false)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	counted := held.Checkpoints != nil
+	if !r.written || counted && held.checkIntact(spec, r.fileNames()) == nil {
 		return nil
 	}
 	return r.persist(ctx, func(ctx context.Context) error {
@@ -175,10 +280,13 @@ func (r *restorer) refill(ctx context.Context, left *int) error {
 		if r.outputs != nil {
 			err = r.bringMissing(ctx)
 		}
-		switch has := r.checkpoints() > 0; {
-		case !has && err == nil:
-			return errors.New("they have been deleted from its workspace, and are not in storage")
-		case has && err != nil && left == nil && r.full == nil && ctx.Err() == nil && len(r.furthest) == 0:
+		fetching := len(r.furthest) > 0
+		switch has := r.hasCheckpoint(); {
+		case err == nil && !has && len(held.NeverWhole) == 0:
+			return errDeleted
+		case err == nil:
+			return held.checkIntact(spec, r.fileNames())
+		case has && !counted && !fetching && ctx.Err() == nil:
 			r.log.Warn("could not check the workspace against storage, and nothing is known to be missing", "error", err)
 			return nil
 		}
@@ -195,8 +303,15 @@ func (r *restorer) bringMissing(ctx context.Context) error {
 	return r.bring(ctx, "storage", slices.DeleteFunc(files, func(f wanted) bool { return present[f.Name] != nil }), false)
 }
 
-// persist calls try until it succeeds, or has made no progress for RestoreWait since it failed. For a job that is not
-// known to have checkpoints it tries once.
+// mayHaveStored reports whether storage may hold checkpoints that the cluster was never told of, because their agent
+// was cut off from it or is of the first release.
+func (r *restorer) mayHaveStored() bool {
+	told := r.source.GetWork()
+	return r.outputs != nil && (told == nil || r.source.GetLost() && told.GetSave() != pb.TaskWork_SAVE_DONE)
+}
+
+// persist calls try until it succeeds, or has made no progress for RestoreWait since it failed. It tries only once for
+// a job that is known to have no checkpoints.
 func (r *restorer) persist(ctx context.Context, try func(context.Context) error) error {
 	noting, stopNoting := context.WithCancel(ctx)
 	noted := make(chan struct{})
@@ -223,20 +338,26 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 		err := try(ctx)
 		r.close()
 		r.troubled.Store(!errors.Is(err, errCopying))
-		switch {
+		switch _, full := errors.AsType[noRoom](err); {
 		case err == nil:
 			return nil
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case r.full != nil:
-			return noRoom{r.full}
+		case full:
+			return err
 		case errors.Is(err, errCopying) && r.written:
 			r.say(func() string {
 				return fmt.Sprintf("waiting for node %s to finish its last copy to storage (%s so far)",
 					node, time.Since(start).Truncate(notePeriod))
 			})
+		case !r.written && r.mayHaveStored() && r.left() > 0 && !outputs.Denied(err):
+			r.say(func() string {
+				return fmt.Sprintf("attempt %d on node %s may have stored checkpoints; waiting for storage, and starting "+
+					"without them in %s: %.1000s", attempt, node, max(r.left(), 0), err)
+			})
 		case !r.written:
-			r.log.Info("starting without the files of an earlier attempt, which wrote no checkpoint", "reason", err)
+			r.tellUser(fmt.Sprintf("starting without the files of attempt %d on node %s, which is not known to have "+
+				"written a checkpoint: %.1000s", attempt, node, err))
 			return nil
 		case r.left() <= 0:
 			return lostWork{fmt.Errorf("the checkpoints that attempt %d had on node %s could not be had within %s: %.1000s",

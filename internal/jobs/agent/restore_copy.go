@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"maps"
+	"math"
 	"os"
 	"path"
 	"sync/atomic"
@@ -18,20 +20,13 @@ import (
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/util/wholefile"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // This file copies the files that a restart needs into its workspace.
 
 // bring copies files to the workspace. Of two with one name the first counts. With only, the job is to find no others.
-func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) (err error) {
-	if r.full != nil {
-		return r.full
-	}
-	defer func() {
-		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-			r.full = err
-		}
-	}()
+func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) error {
 	root, err := os.OpenRoot(string(r.Workspace))
 	if err != nil {
 		return err
@@ -39,13 +34,18 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	defer root.Close()
 	spec := r.job.GetSpec()
 	present, seen := workFiles(r.Workspace, spec), map[string]bool{}
-	var due []wanted
+	maps.DeleteFunc(present, func(name string, _ *pb.FileInfo) bool { return !r.wants(name) })
+	var due, links []wanted
 	var total int64
 	for _, file := range files {
-		if !follows(spec, file.Name) || seen[file.Name] {
+		if !r.wants(file.Name) || seen[file.Name] {
 			continue
 		}
-		if seen[file.Name] = true; file.fetch == nil {
+		seen[file.Name] = true
+		if file.Link != "" {
+			links = append(links, file)
+		}
+		if file.Link != "" || file.fetch == nil {
 			continue
 		}
 		r.written = r.written || isCheckpoint(spec, file.Name)
@@ -63,10 +63,30 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 			}
 		}
 	}
+	for _, link := range links {
+		_ = root.Remove(link.Name) // an empty folder may be in the way, and Symlink reports anything else
+		if err := cmp.Or(root.MkdirAll(path.Dir(link.Name), 0o777), root.Symlink(link.Link, link.Name)); err != nil {
+			return err
+		}
+	}
 	if len(due) == 0 {
 		return nil
 	}
+	err = r.download(ctx, root, from, due, total)
+	switch {
+	case errors.Is(err, syscall.EDQUOT):
+		total = math.MaxInt64 // the disk's free space says nothing about a quota
+	case !errors.Is(err, syscall.ENOSPC):
+		return err
+	}
+	for _, file := range due {
+		_ = root.Remove(file.Name) // the job goes elsewhere, and this node needs the room
+	}
+	return noRoom{err, total}
+}
 
+// download fetches files that have total bytes in all, and shows its progress.
+func (r *restorer) download(ctx context.Context, root *os.Root, from string, due []wanted, total int64) error {
 	var arrived struct{ files, bytes atomic.Int64 }
 	r.say(func() string {
 		return fmt.Sprintf("fetching the job's files from %s: %d of %d files, %s of %s", from, arrived.files.Load(), len(due),
@@ -100,7 +120,7 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	r.tellUser(root, fmt.Sprintf("restored %s in %d files from %s", humanize.IBytes(uint64(total)), len(due), from))
+	r.tellUser(fmt.Sprintf("restored %s in %d files from %s", humanize.IBytes(uint64(total)), len(due), from))
 	return nil
 }
 
@@ -118,8 +138,13 @@ func (f wanted) save(ctx context.Context, root *os.Root, count func(bytes int64)
 }
 
 // tellUser adds a line to the node's log, which a full disk may refuse.
-func (r *restorer) tellUser(root *os.Root, text string) {
+func (r *restorer) tellUser(text string) {
 	r.log.Info(text)
+	root, err := os.OpenRoot(string(r.Workspace))
+	if err != nil {
+		return
+	}
+	defer root.Close()
 	_ = root.MkdirAll(workspace.UserLogsDir, 0o755)
 	if log, err := root.OpenFile(workspace.Dir("").NodeLog(), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o644); err == nil {
 		_, _ = fmt.Fprintf(log, "%s muster: %s\n", time.Now().Format(time.RFC3339), text)

@@ -26,21 +26,21 @@ func (r *restorer) fetch(ctx context.Context) error {
 	saved := r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
 	var fromStorage error
 	if saved && stored {
-		if fromStorage = r.fromStorage(ctx); fromStorage == nil {
-			return nil
+		if fromStorage = r.fromStorage(ctx); conclusive(fromStorage) {
+			return fromStorage
 		}
 	}
 	held, fromNode := r.ask(ctx)
 	r.written = r.written || fromNode == nil && held.Written // the cluster may not have been told in time
 	switch {
 	case fromNode != nil:
-	case held.Owed && !held.Failing && r.written:
+	case held.Owed && !held.Failing && r.written && held.Attempt < r.number:
 		return errCopying
 	case held.Saved && stored && !saved && r.fromStorage(ctx) == nil:
 		return nil
 	default:
-		if fromNode = r.fromNode(ctx, held); fromNode == nil {
-			return nil
+		if fromNode = r.fromNode(ctx, held); conclusive(fromNode) {
+			return fromNode
 		}
 	}
 	if !stored {
@@ -49,8 +49,8 @@ func (r *restorer) fetch(ctx context.Context) error {
 	gone := r.source.GetLost() || node == r.session.Name || backend.HasCode(fromNode, pb.Code_CODE_NOT_FOUND)
 	patient := r.written && time.Duration(r.waited.Load()) < min(nodePatience, r.session.RestoreWait/2)
 	if !saved && (gone || !patient) {
-		if fromStorage = r.fromStorage(ctx); fromStorage == nil {
-			return nil
+		if fromStorage = r.fromStorage(ctx); conclusive(fromStorage) {
+			return fromStorage
 		}
 	}
 	if fromStorage == nil {
@@ -59,15 +59,18 @@ func (r *restorer) fetch(ctx context.Context) error {
 	return fmt.Errorf("%w; and from %s: %w", fromNode, r.storageConfig(), fromStorage)
 }
 
+// conclusive reports whether trying another place could not improve on an outcome.
+func conclusive(err error) bool {
+	_, full := errors.AsType[noRoom](err)
+	return err == nil || full || errors.Is(err, errDeleted)
+}
+
 // ask returns the record of the source's workspace, if that still holds the files.
 func (r *restorer) ask(ctx context.Context) (held record, _ error) {
 	node := r.source.GetNode()
 	emptied := pb.Errorf(pb.Code_CODE_NOT_FOUND, "node %s no longer has them", node)
 	if node == r.session.Name {
 		return held, emptied
-	}
-	if r.source.GetLost() && !r.written {
-		return held, fmt.Errorf("node %s was lost", node)
 	}
 	ctx, cancel := awake.WithTimeout(ctx, askLimit)
 	defer cancel()
@@ -92,7 +95,7 @@ func (r *restorer) ask(ctx context.Context) (held record, _ error) {
 	if err := json.Unmarshal(text, &held); err != nil {
 		return held, fmt.Errorf("the record of node %s: %w", node, err)
 	}
-	if held.Attempt < r.source.GetAttempt() || held.NodeRank != r.Assignment.GetNodeRank() {
+	if !r.heldBy(held) {
 		return held, emptied
 	}
 	return held, nil
@@ -110,19 +113,39 @@ func (r *restorer) fromNode(ctx context.Context, held record) error {
 	}
 	for _, file := range listed {
 		info := file.Info
-		if info.GetProblem() != "" {
+		if info.GetProblem() != "" && len(info.GetLink()) == 0 {
 			continue
 		}
 		mode := fs.FileMode(info.GetMode())
 		if mode == 0 && info.GetExecutable() {
 			mode = 0o700
 		}
-		files = append(files, wanted{
-			outputs.Mirrored{Name: file.Name, Size: info.GetSize(), Modified: time.Unix(0, info.GetModifiedUnixNs()), Mode: mode},
-			file.Copy,
-		})
+		files = append(files, wanted{outputs.Mirrored{
+			Name: file.Name, Size: info.GetSize(), Modified: time.Unix(0, info.GetModifiedUnixNs()), Mode: mode,
+			Link: string(info.GetLink()),
+		}, file.Copy})
+	}
+	spec := r.job.GetSpec()
+	if held.checkIntact(spec, regularNames(files)) != nil && r.outputs != nil {
+		stored, _, err := r.newest(ctx, r.folders())
+		if err != nil {
+			return err
+		}
+		files = append(files, stored...)
+	}
+	if err := held.checkIntact(spec, regularNames(files)); err != nil {
+		return err
 	}
 	return r.bring(ctx, "node "+node, files, true)
+}
+
+func regularNames(files []wanted) (names []string) {
+	for _, file := range files {
+		if file.Link == "" {
+			names = append(names, file.Name)
+		}
+	}
+	return names
 }
 
 func (r *restorer) contents(ctx context.Context, folder string) (files []wanted, listed bool, err error) {
@@ -138,8 +161,8 @@ func (r *restorer) contents(ctx context.Context, folder string) (files []wanted,
 	return files, listed, err
 }
 
-// newest returns the files of the first folder that has a manifest, behind the whole files of the folders before it.
-// An attempt writes no manifest until it has stored all that it was given, and the first release's agents write none.
+// newest returns the files of the first complete folder, behind the whole files of the folders before it. A folder is
+// complete once its attempt has stored all that it was given. The first release's folders never count as complete.
 func (r *restorer) newest(ctx context.Context, folders []string) (files []wanted, listed bool, _ error) {
 	for _, folder := range folders {
 		found, listed, err := r.contents(ctx, folder)
@@ -158,10 +181,10 @@ func (r *restorer) fromStorage(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	checkpoint := func(f wanted) bool { return isCheckpoint(r.job.GetSpec(), f.Name) }
+	checkpoints := record{}.countCheckpoints(r.job.GetSpec(), regularNames(files))
 	firstPassUnfinished := !listed && len(folders) == 1 && told.GetWritten()
 	deletedByJob := listed && told.GetSave() == pb.TaskWork_SAVE_DONE
-	if firstPassUnfinished || r.written && !deletedByJob && !slices.ContainsFunc(files, checkpoint) {
+	if firstPassUnfinished || r.written && !deletedByJob && checkpoints == 0 {
 		return errors.New("no checkpoint of the job is there")
 	}
 	return r.bring(ctx, "storage", files, true)
@@ -183,7 +206,12 @@ func (r *restorer) lastWhole(ctx context.Context, held record) (files []wanted, 
 	}
 	for _, folder := range append([]string{r.outputs.To}, r.folders()...) {
 		found, _, err := r.contents(ctx, folder)
-		if err != nil {
+		if outputs.Denied(err) {
+			r.unrepaired = true
+			r.tellUser(fmt.Sprintf("the job gets %.200q as it is, though it may be cut off, since the credentials do not "+
+				"allow reading its last whole version from storage: %.1000s", cut[0], err))
+			return files, nil
+		} else if err != nil {
 			return nil, err
 		}
 		for _, file := range found {

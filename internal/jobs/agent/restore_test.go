@@ -3,9 +3,12 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -30,7 +33,7 @@ func (l *lab) restorerFor(job *pb.Job, source *pb.WorkSource) *restorer {
 	s := &session{agent: &agent{Config: cfg, dir: dir}}
 	at := newAttempt(l.ctx, s, &pb.TaskAssignment{Job: job}, source.GetAttempt()+1)
 	require.NoError(l.t, os.MkdirAll(string(at.Workspace), 0o700))
-	return at.keep(true).restorer()
+	return at.keep(true).restorers()[0]
 }
 
 // afterLoss returns the restorer of a job whose node is gone, and whose storage holds the given files.
@@ -142,12 +145,13 @@ func TestAFolderWithoutAManifestIsLaidOverTheOneBefore(t *testing.T) {
 func TestARestartInPlaceGetsBackWhatWasDeletedMeanwhile(t *testing.T) {
 	needLinux(t)
 	for name, deleted := range map[string][]string{
-		"a file": {models + "last.pt"}, "the record too": {models + "last.pt", recordName}, "no storage": {"ranks", "code"},
+		"a file": {models + "last.pt"}, "the record too": {models + "last.pt", recordName},
+		"no storage": {"ranks", "code"}, "no storage, and a small file is left": {models + "last.pt"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			l, spec := startLab(t, 0), counting("stays", 1)
-			if name != "no storage" {
+			if !strings.HasPrefix(name, "no storage") {
 				stored(spec, t.TempDir())
 			}
 			cfg := l.config("n0")
@@ -160,7 +164,7 @@ func TestARestartInPlaceGetsBackWhatWasDeletedMeanwhile(t *testing.T) {
 				require.NoError(t, workspace.RemoveTree(filepath.Join(string(l.workspace(job, 0)), name)))
 			}
 			l.startLeaver(cfg)
-			if name == "no storage" {
+			if strings.HasPrefix(name, "no storage") {
 				assert.Contains(t, l.wait(job, pb.JobState_JOB_STATE_FAILED).GetStatus().GetReason(), "have been deleted")
 			} else {
 				assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("stays", 2, 0))
@@ -179,4 +183,142 @@ func TestARestoreBelievesTheOldNodeThatThereAreCheckpoints(t *testing.T) {
 	})
 	r := l.restorerFor(job, &pb.WorkSource{Node: "n0", Attempt: 1, Work: &pb.TaskWork{Save: pb.TaskWork_SAVE_OWED}})
 	assert.ErrorIs(t, r.fetch(l.ctx), errCopying)
+}
+
+func TestStorageIsAskedForCheckpointsThatALostNodeNeverReported(t *testing.T) {
+	t.Parallel()
+	l := startLab(t, 0)
+	r := l.afterLoss(map[string]string{
+		"a/" + outputs.ManifestName: `{"` + models + `last.pt": {}}`, "a/" + models + "last.pt": "step 100\n",
+	}, "a")
+	r.written, r.source.Work.Written, r.source.Work.Save = false, false, pb.TaskWork_SAVE_OWED
+	r.session.RestoreWait = patience
+	open, outage := r.outputs.Open, true
+	r.outputs.Open = func(ctx context.Context) (outputs.Store, error) {
+		if outage {
+			outage = false
+			return nil, errors.New("connection refused")
+		}
+		return open(ctx)
+	}
+	require.NoError(t, r.persist(l.ctx, r.fetch))
+	assert.True(t, r.hasCheckpoint())
+
+	r.written, r.outputs = false, nil
+	require.NoError(t, r.persist(l.ctx, r.fetch))
+	assert.Contains(t, l.line(r.Workspace.NodeLog()), "starting without the files of attempt 1 on node gone")
+}
+
+func TestALastCopyDoesNotTakeOthersDeletionsForTheJobs(t *testing.T) {
+	needLinux(t)
+	for _, test := range []string{"stored", "agent killed", "never stored"} {
+		t.Run(test, func(t *testing.T) {
+			t.Parallel()
+			l := startLab(t, 0)
+			cfg := l.config("n0")
+			leave := l.startLeaver(cfg)
+			job := l.start(stored(counting("moves", 1), t.TempDir()))
+			l.found("moves", 1, 0)
+			leave()
+			// Put the workspace back to before its last copy, and delete from it.
+			w, dir := l.workspace(job, 0), &workDir{unwritten: map[workspace.Dir]record{}}
+			require.NoError(t, os.Remove(filepath.Join(string(w), models, "last.pt")))
+			require.NoError(t, dir.amend(w, func(r *record) {
+				r.Owed, r.Saved, r.Running = true, false, test == "agent killed"
+			}))
+			if test == "never stored" {
+				require.NoError(t, os.Remove(filepath.Join(string(w), "synced-outputs.json")))
+			}
+			_, err := l.store.DrainNode(l.ctx, &pb.DrainNode{Name: "n0"})
+			require.NoError(t, err)
+			l.startLeaver(cfg)
+			next := l.config("n1")
+			if test == "never stored" {
+				l.awaitNote(job, pb.StorageNotSaved)
+				next.RestoreWait = time.Millisecond
+				l.startLeaver(next)
+				assert.Contains(t, l.wait(job, pb.JobState_JOB_STATE_FAILED).GetStatus().GetReason(), "have been deleted")
+				return
+			}
+			require.Eventually(t, func() bool { r, _ := dir.record(w); return r.Saved }, patience, 5*time.Millisecond)
+			l.startLeaver(next)
+			assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("moves", 2, 0))
+		})
+	}
+}
+
+func TestLinksFollowAJob(t *testing.T) {
+	needLinux(t)
+	for _, from := range []string{"storage", "the node"} {
+		t.Run(from, func(t *testing.T) {
+			t.Parallel()
+			l := startLab(t, 2)
+			spec := script("linked", 1, 2, `cd $MUSTER_MODELS_DIR
+				if [ $MUSTER_ATTEMPT = 1 ]; then
+					mkdir step-900; echo weights >step-900/w; ln -s step-900/ latest; ln -s $PWD/step-900 best; ln -s /usr data
+				fi
+				echo $(readlink latest best data) $(cat latest/w best/w) >../logs/found-$MUSTER_ATTEMPT; sleep 600`)
+			if from == "storage" {
+				stored(spec, t.TempDir())
+			}
+			l.start(spec)
+			l.found("linked", 1, 0)
+			l.evict("n0")
+			assert.Equal(t, "step-900/ step-900 /usr weights weights", l.found("linked", 2, 0))
+		})
+	}
+}
+
+func TestEggrollRanksKeepTheirFilesWhenTheyAreDividedDifferently(t *testing.T) {
+	needLinux(t)
+	l := startLab(t, 2)
+	python := filepath.Join(t.TempDir(), "python")
+	require.NoError(t, os.WriteFile(python, []byte(`#!/bin/sh
+		echo $RANK.$MUSTER_ATTEMPT >>models/history; echo $(cat models/history) >logs/found-$MUSTER_ATTEMPT; exec sleep 600`), 0o700))
+	l.start(&pb.JobSpec{Id: "split", Resources: &pb.JobResources{TotalGpus: 4}, Distribution: &pb.Distribution{
+		Type: pb.Distribution_TYPE_EGGROLL, Options: map[string]string{"eggroll.container.deepspeed.python.exec": python},
+	}})
+	check := func(attempt uint32, nodeOfRank []int, history string) {
+		job := l.awaitAttempt("split", attempt)
+		for rank, node := range nodeOfRank {
+			found := filepath.Join(l.workspace(job, node).Folder(rank, workspace.Logs), fmt.Sprint("found-", attempt))
+			assert.Equal(t, strings.ReplaceAll(history, "R", fmt.Sprint(rank)), l.line(found))
+		}
+	}
+	check(1, []int{0, 0, 1, 1}, "R.1")
+	large := l.config("n2")
+	large.GPUs = append(large.GPUs, "GPU-c")
+	l.startAgent(large)
+	l.evict("n0")
+	check(2, []int{0, 0, 0, 1}, "R.1 R.2") // n2 takes ranks from n0 and n1
+	require.NoError(t, l.store.ResumeNode(l.ctx, "n0"))
+	l.evict("n2")
+	check(3, []int{0, 0, 1, 1}, "R.1 R.2 R.3") // n1 keeps one rank, and has old files of the other
+}
+
+// writeOnly refuses to be read.
+type writeOnly struct{ outputs.Store }
+
+func (writeOnly) List(context.Context, string) ([]outputs.Object, error) {
+	return nil, fs.ErrPermission
+}
+
+func TestARestartThatMayNotReadStorageKeepsItsFilesAndTakesANewFolder(t *testing.T) {
+	t.Parallel()
+	l := startLab(t, 0)
+	r := l.afterLoss(nil)
+	last := filepath.Join(string(r.Workspace), models, "last.pt")
+	require.NoError(t, errors.Join(os.MkdirAll(filepath.Dir(last), 0o700), os.WriteFile(last, []byte("half\n"), 0o600)))
+	r.amend(func(held *record) {
+		*held = record{Attempt: 1, Written: true, CutOff: []string{models + "last.pt"}, Checkpoints: new(1)}
+	})
+	open, folder := r.outputs.Open, r.outputs.To
+	r.outputs.Open = func(ctx context.Context) (outputs.Store, error) {
+		store, err := open(ctx)
+		return writeOnly{store}, err
+	}
+	require.NoError(t, r.restore(l.ctx))
+	assert.Equal(t, "half", l.line(last))
+	assert.Contains(t, l.line(r.Workspace.NodeLog()), `the job gets "ranks/0/models/last.pt" as it is`)
+	assert.NotEqual(t, folder, r.outputs.To)
 }

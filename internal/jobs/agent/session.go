@@ -30,8 +30,10 @@ type session struct {
 	owing, faulty wake.Signal
 
 	faultMu sync.Mutex
-	// fault is the node's, as the cluster has it.
-	fault string
+	// registered is the node as the cluster has it.
+	registered *pb.NodeSpec
+	// roomNeeded has the bytes that attempts could not fit in the work directory.
+	roomNeeded map[*attempt]int64
 }
 
 type attemptID struct {
@@ -52,8 +54,10 @@ func (a *agent) register(ctx context.Context) (*session, error) {
 	s := &session{
 		agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease),
 		known: map[attemptID]*attempt{}, owing: wake.NewSignal(), faulty: wake.NewSignal(),
+		roomNeeded: map[*attempt]int64{},
 	}
-	if s.assigned, err = a.Client.RegisterNode(ctx, a.node, lease); err != nil {
+	s.registered, _ = a.describe(ctx, "") // awaitUpgrade asks again
+	if s.assigned, err = a.Client.RegisterNode(ctx, s.registered, lease); err != nil {
 		s.revoke(ctx)
 		return nil, fmt.Errorf("register node %q: %w", a.Name, err)
 	}
@@ -82,6 +86,7 @@ func (s *session) run(ctx context.Context) {
 	defer end()
 	chores.Go(func() { s.keepUp(lasting, ctx) })
 	chores.Go(func() { s.watchHealth(lasting) })
+	chores.Go(func() { s.awaitUpgrade(lasting) })
 	for ctx.Err() == nil {
 		s.reconcile(ctx)
 		assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, s.assigned.GetVersion())

@@ -125,7 +125,7 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mir
 			}
 			gone, settle = nil, 0
 		}
-		tally, err := mirror.Copy(ctx, settle)
+		tally, err := s.copy(ctx, mirror, settle)
 		if err != nil && ctx.Err() != nil {
 			return
 		}
@@ -134,6 +134,9 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mir
 		}
 		held, _ := s.dir.record(s.Workspace)
 		switch record(pass{tally, err, last && err == nil}); {
+		case errors.Is(err, errDeleted):
+			s.giveUp(errors.New("gave up"))
+			return
 		case err != nil && lastTries >= hopelessTries && !held.Written && !s.worked.Load():
 			s.giveUp(errors.New("gave up, since the storage has never worked and the job wrote no checkpoint"))
 			return
@@ -145,6 +148,19 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mir
 			pause, backoff = s.period, retryPause
 		}
 	}
+}
+
+// copy makes one pass, which is a last one if settle is zero. A file that is missing by then stays in the manifest,
+// unless the workspace is known to be as the task left it.
+func (s *syncer) copy(ctx context.Context, mirror *outputs.Mirror, settle time.Duration) (outputs.Tally, error) {
+	if settle > 0 || mirror != s.outputs {
+		return mirror.Copy(ctx, settle)
+	}
+	held, _ := s.dir.record(s.Workspace)
+	spec, present := s.job.GetSpec(), s.fileNames()
+	mirror.KeepDeleted = held.Checkpoints == nil || held.checkIntact(spec, present) != nil
+	tally, err := mirror.Copy(ctx, 0)
+	return tally, cmp.Or(err, held.checkIntact(spec, append(present, mirror.Stored()...)))
 }
 
 // show puts the state of the copies on the job, and in the record. end is why no more will be tried, if so.

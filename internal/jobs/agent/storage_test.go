@@ -72,14 +72,14 @@ func TestTheNextAttemptTakesOverALastCopy(t *testing.T) {
 	l, host := startLab(t, 1), filepath.Join(t.TempDir(), "mount")
 	spec := savesOnSignal("again", host)
 	spec.MaxRestarts = new(uint32(1))
-	spec.Command = `cd $MUSTER_MODELS_DIR; echo $MUSTER_ATTEMPT | tee last.pt >>../logs/$MUSTER_ATTEMPT; ln -sf /etc/passwd; [ $MUSTER_ATTEMPT = 2 ]`
+	spec.Command = `cd $MUSTER_MODELS_DIR; echo $MUSTER_ATTEMPT | tee last.pt >>../logs/$MUSTER_ATTEMPT; mkfifo pipe; [ $MUSTER_ATTEMPT = 2 ]`
 	job, err := l.store.SubmitJob(l.ctx, spec)
 	require.NoError(t, err)
 	l.await("again", func(job *pb.Job) bool { return job.GetStatus().GetSaving() })
 	assert.Contains(t, l.why("again"), "it will be succeeded once n0 has made the last copy to storage")
 	require.NoError(t, os.Mkdir(host, 0o700))
 	job = l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
-	assert.Contains(t, l.awaitNote(job, pb.StorageSaved), `leaving out 1, such as "ranks/0/models/passwd": it is a link`)
+	assert.Contains(t, l.awaitNote(job, pb.StorageSaved), `leaving out 1, such as "ranks/0/models/pipe": it is no regular file`)
 	assert.Equal(t, "2", l.line(l.storedCheckpoint(job)))
 	assert.Equal(t, "1", l.line(filepath.Join(l.storedCheckpoint(job), "../../logs/1")))
 }

@@ -22,22 +22,23 @@ func (s *session) keepUp(ctx, leaving context.Context) {
 	ended := map[workspace.Dir]*pb.Job{}
 	for ctx.Err() == nil {
 		entries, err := workspace.List(s.dir.path)
-		worth, stillEnded := map[workspace.Dir]value{}, map[workspace.Dir]*pb.Job{}
+		spare, stillEnded := map[workspace.Dir]bool{}, map[workspace.Dir]*pb.Job{}
 		for _, entry := range entries {
 			job, known := ended[entry.Dir]
 			if !known && !s.dir.used(entry.Dir) {
 				job, known = s.review(ctx, leaving, entry)
 			}
 			if known {
-				stillEnded[entry.Dir], worth[entry.Dir] = job, s.dir.valueOf(entry.Dir, job)
+				stillEnded[entry.Dir] = job
+				spare[entry.Dir] = s.dir.isSpare(entry.Dir, job)
 			} else if r, _ := s.dir.record(entry.Dir); r.Saved && len(laterWork(job, r)) > 0 {
-				worth[entry.Dir] = spare
+				spare[entry.Dir] = true
 			}
 		}
 		if ended = stillEnded; ctx.Err() != nil {
 			return
 		}
-		removed, failure := s.dir.prune(ctx, s.KeepFor, s.KeepBytes, worth)
+		removed, failure := s.dir.prune(ctx, s.KeepFor, s.KeepBytes, spare)
 		for _, w := range removed {
 			s.Logger.Info("deleted an old workspace", "path", string(w))
 		}
@@ -63,11 +64,12 @@ func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_
 	if !recorded && job != nil {
 		r = s.adopt(entry.Dir, job)
 	}
-	// It has had its try, for the sake of its logs. The job's secrets may be gone by now.
-	saved := func(work *pb.TaskWork) bool { return work.GetSave() == pb.TaskWork_SAVE_DONE }
-	if r.Owed && r.Failing && slices.ContainsFunc(laterWork(job, r), saved) {
+	// A copy that is owed still gets one try, for the sake of its logs.
+	if !r.Superseded && (!r.Owed || r.Failing) && isSuperseded(job, r) {
 		_ = s.dir.amend(entry.Dir, func(now *record) { // it holds in memory in any case
-			now.Owed = now.Owed && now.Attempt != r.Attempt
+			if now.Attempt == r.Attempt {
+				now.Owed, now.Superseded = false, true
+			}
 		})
 		r.Owed = false
 	}
@@ -89,8 +91,20 @@ func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_
 	return nil, false
 }
 
+// isSuperseded reports whether a later attempt has taken over a workspace's files, and has then saved them or
+// succeeded.
+func isSuperseded(job *pb.Job, r record) bool {
+	succeeded := job.GetStatus().GetState() == pb.JobState_JOB_STATE_SUCCEEDED
+	return r.Attempt > 0 && slices.ContainsFunc(laterWork(job, r), func(work *pb.TaskWork) bool {
+		return succeeded || work.GetSave() == pb.TaskWork_SAVE_DONE
+	})
+}
+
 // laterWork returns what is known of the attempts that have taken a workspace's files over.
 func laterWork(job *pb.Job, r record) (later []*pb.TaskWork) {
+	if job.GetSpec().RanksMove() { // its files may have gone to several tasks
+		return nil
+	}
 	rank, tasks, sources := int(r.NodeRank), job.GetTasks(), job.GetSources()
 	if rank < len(tasks) && job.GetStatus().GetAttempt() > r.Attempt {
 		later = append(later, tasks[rank].GetStatus().GetWork())
@@ -169,7 +183,7 @@ func (s *session) resume(leaving context.Context, assignment *pb.TaskAssignment,
 		if tasks := job.GetTasks(); int(r.NodeRank) < len(tasks) && tasks[r.NodeRank].GetNode() == s.Name {
 			earlier = tasks[r.NodeRank].GetStatus().GetWork()
 		}
-		if earlier == nil && int(r.NodeRank) < len(job.GetSources()) {
+		if earlier == nil && int(r.NodeRank) < len(job.GetSources()) && !job.GetSpec().RanksMove() {
 			earlier = job.GetSources()[r.NodeRank].GetWork()
 		}
 		w.announce(r.Written || earlier.GetWritten(), earlier.GetFolders())

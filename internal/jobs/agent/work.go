@@ -75,7 +75,7 @@ func (at *attempt) keep(takeOver bool) *work {
 	r, _ := d.record(at.Workspace)
 	w.makeMirrors(r.Folder)
 	if r.Running {
-		w.settle(doubtAfterDeath(at.Workspace), nil)
+		w.settle(doubtAfterDeath(at.Workspace), false)
 	}
 	return w
 }
@@ -142,16 +142,26 @@ func isCheckpoint(spec *pb.JobSpec, name string) bool {
 		}
 	}
 	below := strings.TrimPrefix(name, folder)
-	switch parts := strings.SplitN(name, "/", 4); {
+	if _, inRank, ok := workspace.RankOfFile(name); ok {
+		below = "/" + inRank
+	}
+	switch {
 	case folder == "", workspace.Grows(name), strings.Contains(path.Dir("/"+below), "/."):
 		return false
 	case path.Ext(name) == ".log", strings.Contains(path.Base(name), "tfevents"):
 		return false
-	case folder == workspace.CodeLogsDir:
-		return checkpointLike.MatchString(below)
-	default:
-		return folder != workspace.RanksDir || len(parts) < 4 || parts[2] != workspace.Result
+	case folder != workspace.RanksDir && folder != workspace.CodeLogsDir:
+		return true
+	case folder == workspace.RanksDir && workspace.Within(below, "/"+workspace.Models):
+		return true
+	default: // these also hold logs, or an Eggroll rank's copy of the code
+		return !isResult(name) && path.Ext(name) != ".py" && checkpointLike.MatchString(below)
 	}
+}
+
+func isResult(name string) bool {
+	_, below, inRank := workspace.RankOfFile(name)
+	return inRank && workspace.Within(below, workspace.Result)
 }
 
 // workFiles returns, by name, the files in a workspace that follow its job.
@@ -172,14 +182,18 @@ func workFiles(w workspace.Dir, spec *pb.JobSpec) map[string]*pb.FileInfo {
 	return files
 }
 
-// checkpoints counts those in the workspace.
-func (w *work) checkpoints() (count int) {
-	for name := range workFiles(w.Workspace, w.job.GetSpec()) {
-		if isCheckpoint(w.job.GetSpec(), name) {
-			count++
+// fileNames lists the regular files in the workspace that follow the job.
+func (w *work) fileNames() (names []string) {
+	for name, file := range workFiles(w.Workspace, w.job.GetSpec()) {
+		if file.GetProblem() == "" {
+			names = append(names, name)
 		}
 	}
-	return count
+	return names
+}
+
+func (w *work) hasCheckpoint() bool {
+	return record{}.countCheckpoints(w.job.GetSpec(), w.fileNames()) > 0
 }
 
 // tell changes what the cluster is told of the work, unless the attempt was placed before the cluster knew of such.
@@ -242,7 +256,7 @@ func (w *work) around(run func(stop context.Context)) {
 	w.mu.Lock()
 	end.at, end.atStop = cmp.Or(w.failedAt, end.at), w.atStop
 	w.mu.Unlock()
-	w.settle(end.doubt, new(w.checkpoints()))
+	w.settle(end.doubt, true)
 }
 
 // awaitCheckpoint looks once more when ctx has ended.
@@ -274,12 +288,16 @@ func (w *work) lookBeforeStop() {
 }
 
 // settle records that the task is gone, and which files it may have left unfinished.
-func (w *work) settle(doubt func(outputs.Change) outputs.Doubt, checkpoints *int) {
+func (w *work) settle(doubt func(outputs.Change) outputs.Doubt, sawEnd bool) {
 	var cut, neverWhole, deleted []string
 	if w.outputs != nil {
 		cut = w.outputs.FindCutOff(doubt)
 		w.outputs.SetCutOff(cut)
 		neverWhole, deleted = w.outputs.Gaps()
+	}
+	var checkpoints *int
+	if sawEnd {
+		checkpoints = new(record{NeverWhole: neverWhole}.countCheckpoints(w.job.GetSpec(), w.fileNames()))
 	}
 	w.amend(func(r *record) {
 		r.Running, r.Checkpoints = false, checkpoints

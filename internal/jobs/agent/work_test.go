@@ -238,6 +238,7 @@ func TestOnlySpareWorkspacesOfEndedJobsArePruned(t *testing.T) {
 	const writes = "echo model >$MUSTER_MODELS_DIR/last.pt; "
 	saved := l.wait(l.start(stored(script("saved", 1, 0, writes), t.TempDir())), pb.JobState_JOB_STATE_SUCCEEDED)
 	only := l.wait(l.start(script("only", 1, 0, writes)), pb.JobState_JOB_STATE_SUCCEEDED)
+	result := l.wait(l.start(script("result", 1, 0, "echo 1 >$MUSTER_RESULT_DIR/score")), pb.JobState_JOB_STATE_SUCCEEDED)
 	waiting := l.startReady(script("waiting", 1, 0, "echo ready; sleep 600"))
 	l.start(stored(script("owed", 1, 0, writes), host))
 	l.await("owed", func(job *pb.Job) bool { return job.GetStatus().GetSaving() })
@@ -247,8 +248,8 @@ func TestOnlySpareWorkspacesOfEndedJobsArePruned(t *testing.T) {
 	require.NoError(t, err)
 	leave()
 
-	for _, job := range []*pb.Job{saved, only, waiting, owed} {
-		require.NoError(t, os.Chtimes(string(l.workspace(job, 0)), time.Time{}, time.Now().Add(-2*timeToDownload)))
+	for _, job := range []*pb.Job{saved, only, result, waiting, owed} {
+		require.NoError(t, os.Chtimes(string(l.workspace(job, 0)), time.Time{}, time.Now().Add(-2*DefaultKeepFor)))
 	}
 	cfg.KeepBytes = 0
 	leave = l.startLeaver(cfg)
@@ -257,7 +258,7 @@ func TestOnlySpareWorkspacesOfEndedJobsArePruned(t *testing.T) {
 		return err != nil
 	}, patience, 5*time.Millisecond)
 	leave()
-	for _, job := range []*pb.Job{only, waiting, owed} {
+	for _, job := range []*pb.Job{only, result, waiting, owed} {
 		assert.DirExists(t, string(l.workspace(job, 0)))
 	}
 
@@ -296,6 +297,9 @@ func TestOnlyWhatMayBeACheckpointIsWaitedFor(t *testing.T) {
 	for name, want := range map[string]bool{
 		"ranks/0/models/state":                     true,
 		"ranks/0/result/score.json":                false,
+		"ranks/0/checkpoint.py":                    false,
+		"ranks/0/conf.json":                        false,
+		"ranks/0/out/model.pt":                     true,
 		"code/outputs/state.json":                  true,
 		"code/outputs/day/time/.hydra/config.yaml": false,
 		"code/outputs/day/time/train.log":          false,
@@ -314,14 +318,15 @@ func TestOnlyWhatMayBeACheckpointIsWaitedFor(t *testing.T) {
 }
 
 // awaitPruned restarts the agent of a job's first node with limits that keep no workspace which may go.
-func (l *lab) awaitPruned(job *pb.Job, cfg Config) {
+func (l *lab) awaitPruned(job *pb.Job, cfg Config) (leave func()) {
 	l.t.Helper()
 	cfg.KeepFor = time.Nanosecond
-	l.startLeaver(cfg)
+	leave = l.startLeaver(cfg)
 	require.Eventually(l.t, func() bool {
 		_, err := os.Stat(string(l.workspace(job, 0)))
 		return err != nil
 	}, patience, 5*time.Millisecond)
+	return leave
 }
 
 func TestASavedWorkspaceIsSpareOnceItsJobHasMovedOn(t *testing.T) {
@@ -358,9 +363,6 @@ func TestAnOwedWorkspaceIsPrunedOnceItsCopyIsPointless(t *testing.T) {
 		owed := `{"attempt": 1, "written": true, "owed": true, "failing": true}`
 		require.NoError(t, os.WriteFile(filepath.Join(string(w), recordName), []byte(owed), 0o600))
 	}
-	l.awaitPruned(job, cfg)
-	require.Eventually(t, func() bool {
-		_, err := os.Stat(string(forgotten))
-		return err != nil
-	}, patience, 5*time.Millisecond)
+	l.awaitPruned(job, cfg)()
+	assert.DirExists(t, string(forgotten), "nothing shows that its files are anywhere else")
 }

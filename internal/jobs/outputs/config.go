@@ -66,6 +66,15 @@ func (l Layout) Outputs() string { return fmt.Sprint(l.trial("outputs"), "/", l.
 // other node writes there, one that is late cannot replace a later attempt's files.
 func (l Layout) Node(name string) string { return l.Outputs() + "/" + segment(name) }
 
+// NodeFrom is the folder of a workspace that took over a job's files in the given attempt, on a node that had run the
+// job before. Only one workspace ever writes to a folder. An attempt of zero gives Node.
+func (l Layout) NodeFrom(name string, attempt uint32) string {
+	if attempt == 0 {
+		return l.Node(name)
+	}
+	return fmt.Sprint(l.Node(name), "@", attempt)
+}
+
 func (l Layout) trial(kind string) string {
 	spec := l.Job.GetSpec()
 	block := spec.GetCheckpointStorage()

@@ -53,6 +53,8 @@ type Mirror struct {
 	Manifest bool
 	// Ending, if set, reports that the writers are being stopped. Until the last pass only growing files are then sent.
 	Ending func() bool
+	// KeepDeleted leaves the files that Dir has lost in the manifest, since their writer may not be who deleted them.
+	KeepDeleted bool
 
 	mu sync.Mutex
 	// sent is the ledger, and recalled says that it has been checked against the storage.
@@ -63,6 +65,11 @@ type Mirror struct {
 	// present has the files that the latest pass saw, and waits counts the passes that each has been waiting for.
 	present map[string]bool
 	waits   map[string]int
+	// links has the targets of the links that the latest pass saw, and open the files that it found open for writing.
+	links map[string]string
+	open  map[string]openFile
+	// passes counts the passes that have begun.
+	passes int
 	// cut has the files that must not replace their stored versions, and sentAside those stored beside them.
 	cut       map[string]bool
 	sentAside map[string]version
@@ -83,7 +90,7 @@ type Tally struct {
 	LeftOut []string
 	// Behind names, in order, the files that several passes in a row found changing or open, and could not send.
 	Behind []string
-	// Published says that the manifest is in storage and up to date.
+	// Published says that the manifest is up to date, and that all of its files are in this folder.
 	Published bool
 }
 
@@ -97,7 +104,11 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 		return tally, err
 	}
 	defer root.Close()
-	moved, stop := m.watch()
+	moved, stop := Watchdog(hangLimit, func(err error) {
+		if m.Hung != nil {
+			m.Hung(err)
+		}
+	})
 	defer stop()
 	if err := m.recall(ctx); err != nil {
 		return tally, err
@@ -159,25 +170,6 @@ func (m *Mirror) sendAll(
 	return cmp.Or(append(failures, context.Cause(ctx))...)
 }
 
-// watch calls Hung when moved has not been called for hangLimit, and never once stop has returned.
-func (m *Mirror) watch() (moved, stop func()) {
-	var mu sync.Mutex
-	limit, report := hangLimit, m.Hung
-	timer := time.AfterFunc(limit, func() {
-		mu.Lock()
-		defer mu.Unlock()
-		if report != nil {
-			report(silentFor(limit))
-		}
-	})
-	return func() { timer.Reset(limit) }, func() {
-		mu.Lock()
-		defer mu.Unlock()
-		timer.Stop()
-		report = nil
-	}
-}
-
 func (m *Mirror) key(name string) string { return path.Join(m.To, strings.TrimPrefix(name, m.Strip)) }
 
 // look is the start of a pass. It returns the files to send, small ones first.
@@ -185,6 +177,8 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	sizes, seen := map[string]int64{}, map[string]bool{}
+	m.links = map[string]string{}
+	m.passes++
 	for _, folder := range m.Folders {
 		for _, file := range workspace.Walk(root, folder, MaxFiles) {
 			name, now := string(file.GetPath()), version{file.GetSize(), file.GetModifiedUnixNs()}
@@ -193,7 +187,11 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 			}
 			seen[name] = true
 			switch {
+			case m.Manifest && len(file.GetLink()) > 0 && utf8.ValidString(name) && utf8.Valid(file.GetLink()):
+				m.links[name] = string(file.GetLink())
+				delete(m.waits, name)
 			case file.GetProblem() != "":
+				delete(m.waits, name)
 				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: %s", name, file.GetProblem()))
 			case !utf8.ValidString(name):
 				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: its name is not UTF-8", name))
@@ -215,6 +213,7 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 	}
 	m.present = seen
 	maps.DeleteFunc(m.waits, func(name string, _ int) bool { return !seen[name] })
+	maps.DeleteFunc(m.open, func(_ string, f openFile) bool { return f.lastPass < m.passes })
 	maps.DeleteFunc(m.failures, func(name string, _ int) bool { return !seen[name] })
 	return slices.SortedFunc(maps.Keys(sizes), func(a, b string) int {
 		return cmp.Or(m.failures[a]-m.failures[b], cmp.Compare(sizes[a], sizes[b]), strings.Compare(a, b))

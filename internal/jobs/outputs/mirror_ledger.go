@@ -33,6 +33,10 @@ type entry struct {
 	// Identity tells the file from another that later has its name, and Sum is the hash of its ends. Zero is unknown.
 	Identity uint64 `json:"identity,omitempty"`
 	Sum      uint64 `json:"sum,omitempty"`
+	// Tail is the hash of its last block.
+	Tail uint64 `json:"tail,omitempty"`
+	// Link is the target of a symbolic link. A link is stored only as its entry in the manifest.
+	Link string `json:"link,omitempty"`
 	// Unfinished says that it was still being written, so it is not worth protecting.
 	Unfinished bool `json:"unfinished,omitempty"`
 	// Inherited says that this version came from elsewhere, and is not in this mirror's folder yet.
@@ -48,7 +52,9 @@ func (m *Mirror) load() {
 		m.sent = map[string]entry{}
 	}
 	m.failures, m.waits, m.sentAside = map[string]int{}, map[string]int{}, map[string]version{}
-	m.recalled, m.unpublished = len(m.sent) == 0, true
+	m.open = map[string]openFile{}
+	m.recalled = len(m.sent) == 0
+	m.unpublished = true
 }
 
 // note changes an entry. The caller holds mu.
@@ -95,7 +101,7 @@ func (m *Mirror) recall(ctx context.Context) error {
 	defer m.mu.Unlock()
 	for name, e := range m.sent {
 		switch size, has := sizes[m.key(name)]; {
-		case e.Inherited:
+		case e.Inherited, e.Link != "":
 		case unlisted != nil:
 			e.ModifiedNs = 0
 			m.sent[name] = e
@@ -110,8 +116,8 @@ func (m *Mirror) recall(ctx context.Context) error {
 	return nil
 }
 
-// Inherit begins the ledger afresh, for files that were copied to Dir from elsewhere. No manifest is written until all
-// of them are stored, so one that exists never has less than its predecessor.
+// Inherit begins the ledger afresh, for files that were copied to Dir from elsewhere. The manifest marks each of them
+// as inherited until it is stored, so that a restore knows to read the previous folder too.
 func (m *Mirror) Inherit() error {
 	root, err := os.OpenRoot(m.Dir)
 	if err != nil {
@@ -124,7 +130,11 @@ func (m *Mirror) Inherit() error {
 	clear(m.sent)
 	for _, folder := range m.Folders {
 		for _, file := range workspace.Walk(root, folder, MaxFiles) {
-			if name := string(file.GetPath()); file.GetProblem() == "" && fs.ValidPath(name) && !m.Grows(name) {
+			switch name := string(file.GetPath()); {
+			case !fs.ValidPath(name) || m.Grows(name):
+			case len(file.GetLink()) > 0:
+				m.sent[name] = entry{Link: string(file.GetLink())}
+			case file.GetProblem() == "":
 				e := describe(root, name, version{file.GetSize(), file.GetModifiedUnixNs()}, 0)
 				e.Inherited = true
 				m.sent[name] = e
@@ -140,12 +150,12 @@ func (m *Mirror) Inherit() error {
 func (m *Mirror) finish(tally *Tally) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	complete := true
+	var unstored []string
 	for name := range m.cut {
 		if !m.lacksWhole(name) {
 			continue
 		}
-		complete = false
+		unstored = append(unstored, name)
 		if _, known := m.sent[name]; known { // the part of it that an earlier pass sent is not to be restored
 			delete(m.sent, name)
 			m.unsaved, m.unpublished = true, true
@@ -156,15 +166,22 @@ func (m *Mirror) finish(tally *Tally) {
 			continue
 		}
 		if _, known := m.sent[name]; !known {
-			complete = false
+			unstored = append(unstored, name)
 		}
 		if waits >= patientPasses && m.failures[name] == 0 {
 			tally.Behind = append(tally.Behind, name)
 		}
 	}
 	slices.Sort(tally.Behind)
+	for name, target := range m.links {
+		// A link such as "latest" keeps its old target until all of the new one is stored.
+		inTarget := func(file string) bool { return workspace.Within(file, path.Join(path.Dir(name), target)) }
+		if m.sent[name].Link != target && !slices.ContainsFunc(unstored, inTarget) {
+			m.note(name, entry{Link: target})
+		}
+	}
 	for name := range m.sent {
-		if complete && !m.present[name] {
+		if len(unstored) == 0 && !m.KeepDeleted && !m.present[name] {
 			delete(m.sent, name)
 			m.unsaved, m.unpublished = true, true
 		}
@@ -172,6 +189,18 @@ func (m *Mirror) finish(tally *Tally) {
 	if m.unsaved && m.Ledger != "" {
 		_ = m.save() // without it, files are only sent again
 	}
+}
+
+// Stored returns the names of the files that a restore would get.
+func (m *Mirror) Stored() (names []string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for name, e := range m.sent {
+		if m.lists(name) && e.Link == "" {
+			names = append(names, name)
+		}
+	}
+	return names
 }
 
 // lists reports whether a stored file belongs in the manifest. A draft does not, since List leaves those out.
@@ -182,22 +211,18 @@ func (m *Mirror) lists(name string) bool {
 // publish writes the manifest, if it is due.
 func (m *Mirror) publish(ctx context.Context, tally *Tally) error {
 	m.mu.Lock()
-	if !m.Manifest || !m.unpublished {
-		m.mu.Unlock()
-		tally.Published = m.Manifest
-		return nil
-	}
-	listed := maps.Clone(m.sent)
-	m.mu.Unlock()
-	for name, e := range listed {
-		switch {
-		case !m.lists(name):
-			delete(listed, name)
-		case e.Inherited:
-			return nil
-		default:
-			listed[name] = entry{version: e.version, Mode: e.Mode}
+	listed, complete := map[string]entry{}, true
+	for name, e := range m.sent {
+		if m.Manifest && m.lists(name) {
+			listed[name] = entry{version: e.version, Mode: e.Mode, Link: e.Link, Inherited: e.Inherited}
+			complete = complete && !e.Inherited
 		}
+	}
+	due := m.Manifest && m.unpublished
+	m.mu.Unlock()
+	if !due {
+		tally.Published = m.Manifest && complete
+		return nil
 	}
 	manifest, err := json.Marshal(listed)
 	if err != nil {
@@ -213,7 +238,8 @@ func (m *Mirror) publish(ctx context.Context, tally *Tally) error {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.unpublished, tally.Published = false, true
+	m.unpublished = false
+	tally.Published = complete
 	return nil
 }
 
@@ -223,16 +249,20 @@ type Mirrored struct {
 	Size     int64
 	Modified time.Time
 	Mode     fs.FileMode
+	// Link is set for a symbolic link, which has no content.
+	Link string
 }
 
-// Contents returns the files in a folder's manifest. If it has none, listed is false and they are all that it holds.
-func Contents(ctx context.Context, store Store, folder string) (files []Mirrored, listed bool, _ error) {
+// Contents returns the files in a folder's manifest, or all its files if it has none. complete says that there is a
+// manifest, and that no file in it is still to be found in an earlier folder.
+func Contents(ctx context.Context, store Store, folder string) (files []Mirrored, complete bool, _ error) {
 	objects, err := store.List(ctx, folder)
 	if err != nil {
 		return nil, false, err
 	}
 	var manifest map[string]entry
-	if listed = slices.ContainsFunc(objects, func(o Object) bool { return o.Name == ManifestName }); listed {
+	listed := slices.ContainsFunc(objects, func(o Object) bool { return o.Name == ManifestName })
+	if listed {
 		var text bytes.Buffer
 		if err := store.Get(ctx, path.Join(folder, ManifestName), &text); err != nil {
 			return nil, false, err
@@ -240,6 +270,16 @@ func Contents(ctx context.Context, store Store, folder string) (files []Mirrored
 		if err := json.Unmarshal(text.Bytes(), &manifest); err != nil {
 			return nil, false, fmt.Errorf("%s/%s is damaged: %w", folder, ManifestName, err)
 		}
+	}
+	complete = listed
+	for name, e := range manifest {
+		if e.Link != "" {
+			files = append(files, Mirrored{Name: name, Link: e.Link})
+		}
+		if e.Link != "" || e.Inherited {
+			delete(manifest, name)
+		}
+		complete = complete && !e.Inherited
 	}
 	for _, o := range objects {
 		e, wanted := manifest[o.Name]
@@ -256,5 +296,5 @@ func Contents(ctx context.Context, store Store, folder string) (files []Mirrored
 		missing := slices.Min(slices.Collect(maps.Keys(manifest)))
 		return nil, false, fmt.Errorf("%s lacks %.200q, which its manifest lists", folder, missing)
 	}
-	return files, listed, nil
+	return files, complete, nil
 }

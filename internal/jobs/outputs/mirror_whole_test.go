@@ -3,9 +3,13 @@ package outputs
 import (
 	"archive/zip"
 	"bytes"
+	"context"
 	"io"
 	"os"
+	"os/exec"
 	"path/filepath"
+	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -46,6 +50,7 @@ func (l *lab) contents(m *Mirror) (names []string) {
 }
 
 func TestWhichFilesCountAsCutOff(t *testing.T) {
+	block, sqlite := strings.Repeat("a", tailBytes), "SQLite format 3\x00"
 	small, large := zipOf(t, "small"), zipOf(t, strings.Repeat("large", 100))
 	for name, test := range map[string]struct {
 		was, is string
@@ -58,6 +63,10 @@ func TestWhichFilesCountAsCutOff(t *testing.T) {
 		"longer, at a crash":           {"whole", "a longer one", StrongDoubt, true},
 		"as long, at a crash":          {"whole", "other", StrongDoubt, false},
 		"as long, and still open":      {"whole", "other", Interrupted, true},
+		"half overwritten in place":    {block + block, "x" + block[1:] + block, StrongDoubt, true},
+		"overwritten to its end":       {block + block, block + block[1:] + "x", StrongDoubt, false},
+		"a database":                   {sqlite + "rows", sqlite + "ROWS and more", Interrupted, false},
+		"half a copy of a database":    {sqlite + "rows", sqlite + "R", Interrupted, true},
 		"appended to":                  {"whole", "whole and more", Interrupted, false},
 		"a whole archive":              {small, large, StrongDoubt, false},
 		"an archive with no directory": {small, large[:400], NoDoubt, true},
@@ -220,4 +229,106 @@ func TestABrokenArchiveUnderANewNameTakesNoCheckpointsPlace(t *testing.T) {
 		assert.Equal(t, archive[:400], l.stored()["200.pt"+CutOffSuffix], when)
 		assert.Empty(t, l.stored()["200.pt"], when)
 	}
+}
+
+func TestWhichNewFilesCountAsCutOff(t *testing.T) {
+	usual := strings.Repeat("weights", 100)
+	for _, test := range []struct {
+		name, content string
+		doubt         Doubt
+		cut           bool
+	}{
+		{"other.bin", usual, Interrupted, true},
+		{"other.bin", "small", StrongDoubt, false},
+		{"other.pt", zipOf(t, "whole"), Interrupted, false},
+		{"metrics.csv", "row", Interrupted, false},
+		{"runs.db-wal", "pages", Interrupted, false},
+		{"step-200.bin", usual[:300], StrongDoubt, true},
+		{"step-200.bin", usual[2:], StrongDoubt, false},
+		{"step-200.bin", usual[:300], SomeDoubt, false},
+	} {
+		l := newLab(t)
+		l.write("step-100.bin", usual)
+		l.copy(l.mirror(), 0)
+		l.write(test.name, test.content)
+		cut := l.mirror().FindCutOff(func(Change) Doubt { return test.doubt })
+		assert.Equal(t, test.cut, len(cut) > 0, "%s of %d bytes, doubt %d", test.name, len(test.content), test.doubt)
+	}
+}
+
+// holdOpen overwrites the beginning of a file, and leaves it open.
+func (l *lab) holdOpen(name, content string) *os.File {
+	if runtime.GOOS != "linux" {
+		l.t.Skip("only Linux tells which files are open")
+	}
+	file, err := os.OpenFile(filepath.Join(l.from, name), os.O_WRONLY, 0)
+	require.NoError(l.t, err)
+	l.t.Cleanup(func() { _ = file.Close() })
+	_, err = file.WriteString(content)
+	require.NoError(l.t, err)
+	return file
+}
+
+func TestAFileThatIsKeptOpenIsCutOffWithoutItsFolder(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	for _, name := range []string{"buffer.h5", "last.bin"} {
+		l.write(name, "step 1")
+		l.age(name)
+	}
+	l.copy(m, 0)
+	file := l.holdOpen("buffer.h5", "STEP")
+	for range patientPasses {
+		l.copy(m, time.Hour)
+	}
+	l.write("last.bin", "step 2")
+	require.NoError(t, file.Close())
+	assert.Equal(t, []string{"buffer.h5"}, m.FindCutOff(func(Change) Doubt { return SomeDoubt }))
+}
+
+func TestAnInheritedFileIsNotStoredWhileItIsBeingRewritten(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	m.Manifest = true
+	l.write("last.bin", "step 1")
+	l.age("last.bin")
+	require.NoError(t, m.Inherit())
+	l.holdOpen("last.bin", "STEP")
+	for range 2 * patientPasses {
+		assert.False(t, l.copy(m, time.Hour).Published)
+	}
+	assert.NotContains(t, l.stored(), "last.bin")
+}
+
+func TestALinkKeepsItsTargetUntilTheNewOneIsStored(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	m.Manifest = true
+	save := func(folder string) {
+		require.NoError(t, os.Mkdir(filepath.Join(l.from, folder), 0o700))
+		l.write(folder+"/weights", folder)
+		require.NoError(t, os.RemoveAll(filepath.Join(l.from, "latest")))
+		require.NoError(t, os.Symlink(filepath.Join(l.from, folder), filepath.Join(l.from, "latest")))
+	}
+	manifest := func() string {
+		text, err := os.ReadFile(filepath.Join(l.host, "to", ManifestName))
+		require.NoError(t, err)
+		return string(text)
+	}
+	save("step-1")
+	l.copy(m, 0)
+	save("step-2")
+	l.copy(m, time.Hour)
+	assert.Contains(t, manifest(), `"link":"step-1"`)
+	l.copy(m, 0)
+	assert.Contains(t, manifest(), `"link":"step-2"`)
+}
+
+func TestTheWatchdogDoesNotCountAPauseOfTheProcess(t *testing.T) {
+	ctx, expired := context.WithCancelCause(t.Context())
+	_, stop := Watchdog(2*time.Second, expired)
+	defer stop()
+	pause := exec.Command("sh", "-c", "kill -STOP $0; sleep 2.2; kill -CONT $0; sleep 0.1", strconv.Itoa(os.Getpid()))
+	require.NoError(t, pause.Run())
+	assert.NoError(t, context.Cause(ctx))
 }

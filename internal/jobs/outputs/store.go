@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -27,9 +28,13 @@ var (
 	hangLimit = stallLimit + 10*time.Second
 )
 
-func silentFor(limit time.Duration) error {
-	return fmt.Errorf("the storage has not answered for %s", limit)
-}
+// refusal matches the words in which each type of storage refuses a caller that it knows. muster-sync passes on only
+// the text of an error.
+var refusal = regexp.MustCompile(
+	`AccessDenied|AuthorizationPermissionMismatch|AccessControlException|storage\.objects\.(get|list)|permission denied`)
+
+// Denied reports whether an error says that the credentials do not allow a call, which no retry will change.
+func Denied(err error) bool { return err != nil && refusal.MatchString(err.Error()) }
 
 // ErrTooMany is for a list that would pass MaxFiles.
 var ErrTooMany = fmt.Errorf("there are over %d files", MaxFiles)
@@ -99,10 +104,9 @@ func (g guarded) call(ctx context.Context, key string, run func(_ context.Contex
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	limit := stallLimit
-	stalled := time.AfterFunc(limit, func() { cancel(silentFor(limit)) })
-	defer stalled.Stop()
-	err := run(ctx, func() { stalled.Reset(limit) })
+	moved, stop := Watchdog(stallLimit, cancel)
+	defer stop()
+	err := run(ctx, moved)
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
 	}

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"path"
 	"slices"
-	"strconv"
 	"strings"
 
 	"github.com/muster/muster/internal/api/backend"
@@ -107,10 +106,7 @@ func rankOf(file *pb.FileInfo) (rank int, name string, ok bool) {
 	if rank, _ := workspace.RankOfLog(name); rank != workspace.NoRank {
 		return rank, name, true
 	}
-	rest, ok := strings.CutPrefix(name, workspace.RanksDir+"/")
-	number, name, isFolder := strings.Cut(rest, "/")
-	rank, err := strconv.Atoi(number)
-	return rank, name, ok && isFolder && err == nil && rank >= 0 && strconv.Itoa(rank) == number
+	return workspace.RankOfFile(name)
 }
 
 // homesOf finds each rank's node. A node may still have the files of a rank that

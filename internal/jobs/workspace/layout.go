@@ -58,8 +58,19 @@ func RankOfLog(path string) (rank int, ok bool) {
 	return NoRank, path == Dir("").NodeLog()
 }
 
+// RankOfFile splits a path in a rank's folder into the rank and the path below that folder.
+func RankOfFile(path string) (rank int, below string, ok bool) {
+	rest, inRanks := strings.CutPrefix(path, RanksDir+"/")
+	number, below, inFolder := strings.Cut(rest, "/")
+	rank, err := strconv.Atoi(number)
+	return rank, below, inRanks && inFolder && err == nil && rank >= 0 && strconv.Itoa(rank) == number
+}
+
 // Dir is the path of a workspace. The empty Dir gives paths as a pb.FileQuery names them.
 type Dir string
+
+// Folder returns the folder of a work directory that holds its workspaces.
+func Folder(workDir string) string { return filepath.Join(workDir, jobsDir) }
 
 // Of returns a job's workspace. The serial tells apart jobs that had the same id.
 func Of(workDir, job string, serial uint64) Dir {

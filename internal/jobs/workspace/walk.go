@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -62,11 +63,27 @@ func (l *lister) visit(name string) {
 	case len(l.page.Files) == pageFiles || l.pathBytes > backend.ChunkBytes:
 		l.page.More = true
 	case err != nil:
-		l.page.Files = append(l.page.Files, &pb.FileInfo{Path: []byte(name), Problem: cause(err)})
+		l.page.Files = append(l.page.Files, &pb.FileInfo{Path: []byte(name), Problem: cause(err), Link: l.link(name)})
 	default:
 		l.page.Files = append(l.page.Files, describe(name, info))
 	}
 	l.pathBytes += len(name)
+}
+
+// link returns the target of a symbolic link, or nil. An absolute target inside the root is made relative, so that the
+// link also works in another node's workspace.
+func (l *lister) link(name string) []byte {
+	target, err := l.root.Readlink(name)
+	if err != nil {
+		return nil
+	}
+	resolved, _ := filepath.EvalSymlinks(l.root.Name()) // a job's getcwd gives this spelling
+	for _, top := range []string{l.root.Name(), resolved} {
+		if path.IsAbs(top) && Within(path.Clean(target), top) {
+			target, _ = filepath.Rel(path.Join(top, path.Dir(name)), target) // both paths are absolute
+		}
+	}
+	return []byte(target)
 }
 
 func (l *lister) visitFolder(name string) error {
