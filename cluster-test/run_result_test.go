@@ -119,3 +119,26 @@ func TestLogDirectoryThatTakesNoNewFileStopsNoJob(t *testing.T) {
 	assert.Contains(t, a.succeed(), "in round 2")
 	assert.Contains(t, a.Stderr(), "the job goes on, but rank 0 has no log in this round")
 }
+
+func TestProgressFilesThatCannotBeMadeAtARestartStopNoJob(t *testing.T) {
+	t.Parallel()
+	temp := t.TempDir()
+	j := startCluster(t, 1).job(`gate end; [ $MUSTER_ROUND = 2 ] && touch "$MUSTER_PROGRESS_FILE"`,
+		"--max-restarts=1", "--progress-timeout=1h")
+	a := start(t, withEnv(j.muster(j.args("a", nil)...), "TMPDIR="+temp))
+	a.rankPID(1)
+	require.NoError(t, os.RemoveAll(temp))
+	j.open("end")
+	assert.Contains(t, a.succeed(), "in round 2")
+	assert.Contains(t, a.Stderr(), "the job goes on, but its progress is not watched in this round")
+}
+
+func TestFullStderrHoldsUpNeitherRunNorRegister(t *testing.T) {
+	t.Parallel()
+	c, stderr := startCluster(t, 1), newLogPipe(t)
+	stderr.fill()
+	for _, args := range [][]string{{"run", "--max-restarts=1", "--log-level=trace"}, {"register", "key", "value"}} {
+		ended := run(t, stderr.asStderrOf(c.muster(append(args, "--", "false")...)))
+		assert.Equal(t, 1, ended.status, args[0])
+	}
+}

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/testkit/needs"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // launcher starts a node of a job.
@@ -166,11 +167,69 @@ func TestKilledSaveIsReportedWithItsFlag(t *testing.T) {
 	})
 }
 
+func TestChildOfAParentThatWaitsIsSignalledOnce(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("this needs /proc")
+	}
+	const parent = `
+import signal, subprocess, sys
+signal.signal(signal.SIGTERM, lambda *_: sys.argv[1] == "forwards" and child.terminate())
+child = subprocess.Popen(["sh", "-c", """trap 'echo asked to stop' TERM; echo ready
+    until [ -e "$0/saved" ]; do sleep 0.05; done""", sys.argv[2]])
+child.wait()
+`
+	underEachLauncher(t, func(t *testing.T, l launcher) {
+		for _, kind := range []string{"ignores", "forwards"} {
+			j := startCluster(t, 1).job("exec " + needs.Torch(t) + ` "$DIR/parent.py" ` + kind + ` "$DIR"`)
+			j.write("parent.py", parent)
+			a := l.start(j, "a")
+			a.waitLine(`ready`)
+			a.Signal(syscall.SIGTERM)
+			a.waitLine(`asked to stop`)
+			outlastEchoes()
+			j.open("saved")
+			assert.Equal(t, 1, strings.Count(a.wait().stdout, "asked to stop"), kind)
+		}
+	})
+}
+
+func TestStopOfOneNodeLetsAllRanksSaveTogether(t *testing.T) {
+	const script = `trap 'touch "$DIR/$NODE"; gate a; gate b; echo saved; exit' TERM; echo ready; gate never`
+	underEachLauncher(t, func(t *testing.T, l launcher) {
+		j := startCluster(t, 1).job(script, "--nnodes=2")
+		a, b := l.start(j, "a"), l.start(j, "b")
+		a.waitLine(`ready`)
+		b.waitLine(`ready`)
+		b.Signal(syscall.SIGTERM)
+		for _, node := range []*process{a, b} {
+			ended := node.wait()
+			assert.NotZero(t, ended.status)
+			assert.Contains(t, ended.stdout, "saved")
+			assert.NotContains(t, ended.stderr, "killed")
+		}
+		assert.Contains(t, a.Stderr(), "b (rank 1) left")
+	})
+}
+
+func TestStopOfOneAgentLetsAllRanksSaveTogether(t *testing.T) {
+	t.Parallel()
+	f := startFleet(t)
+	spec := f.scriptJob("saver", 2, gpusPerAgent, `[ $MUSTER_ATTEMPT = 1 ] || exec test -e "$DIR/saved0" -a -e "$DIR/saved1"
+		trap 'touch "$DIR/$RANK"; gate 0; gate 1; touch "$DIR/saved$RANK"; exit' TERM; echo ready; gate never`)
+	spec.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_PYTORCH, ProcessCountPerInstance: 1}
+	job := f.awaitRunning(f.submit(spec), 1)
+	f.awaitPrinted(job, 0, 0, `(ready)`)
+	f.awaitPrinted(job, 1, 1, `(ready)`)
+	f.agentOf(job, 1).Signal(syscall.SIGTERM)
+	f.awaitEnd("saver", pb.JobState_JOB_STATE_SUCCEEDED)
+}
+
 func TestKillReportNamesWhatWasNeverSignalled(t *testing.T) {
 	const parent = `
-import signal, subprocess
+import signal, subprocess, time
 signal.signal(signal.SIGTERM, lambda *_: None)
-subprocess.run(["sh", "-c", "echo ready; exec sleep 600"])
+subprocess.Popen(["sh", "-c", "echo ready; exec sleep 600"])
+time.sleep(600)
 `
 	underEachLauncher(t, func(t *testing.T, l launcher) {
 		j := startCluster(t, 1).job("exec "+needs.Torch(t)+` "$DIR/parent.py"`, l.graceFlag+"="+l.second)
@@ -214,7 +273,7 @@ func TestLongerGraceUnderASchedulerIsAnnounced(t *testing.T) {
 			a := start(t, withEnv(command(j), "SLURM_JOB_ID=77"))
 			a.waitLine(`ready`)
 			a.Signal(syscall.SIGTERM)
-			a.waitLine(`waiting for rank 0 to exit; .* up to 10m0s unless ` + flag + ` is given`)
+			a.waitLine(`waiting for rank 0 to exit; .* no time limit unless ` + flag + ` is given`)
 			j.open("saved")
 			assert.Contains(t, a.wait().stdout, "saved")
 		})

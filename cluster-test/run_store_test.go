@@ -30,6 +30,11 @@ func TestStoreStaysOpenWhileAnotherNodesRanksSave(t *testing.T) {
 				b.waitLine(`saving`)
 				requireGone(t, first)
 				outlastEchoes()
+				if name == "a peer's SIGTERM" {
+					a.Signal(syscall.SIGTERM) // a repeated signal does not end node 0's wait
+					outlastEchoes()
+					assert.NotContains(t, a.Stderr(), "Traceback")
+				}
 				requireSum(t, store, 2)
 				requireSum(t, b.dialStore(1), 3)
 				j.open("saved")
@@ -38,6 +43,37 @@ func TestStoreStaysOpenWhileAnotherNodesRanksSave(t *testing.T) {
 				assert.Equal(t, "0\n", start(t, j.muster("count")).succeed())
 			})
 		}
+	})
+}
+
+func TestRestartWaitsForASaveThatOutlastsTheJoinTimeout(t *testing.T) {
+	t.Parallel()
+	const script = printStore + `[ $MUSTER_ROUND = 1 ] || exit 0
+		if [ $NODE = a ]; then gate fail; exit 1; fi
+		trap 'sleep 8; echo saving; gate saved; exit' TERM; echo ready; gate never`
+	j := startCluster(t, 1).job(script, "--nnodes=2", "--max-restarts=1", "--join-timeout=6s")
+	a, b := j.node("a"), j.node("b")
+	b.waitLine(`ready`)
+	spare := j.node("spare")
+	spare.waitLine(`waiting as a spare`)
+	j.open("fail")
+	b.waitLine(`saving`)
+	requireSum(t, b.dialStore(1), 1)
+	j.open("saved")
+	assert.Contains(t, b.succeed(), "in round 2")
+	a.succeed()
+}
+
+func TestSecondCtrlCEndsTheWaitForOtherNodes(t *testing.T) {
+	underEachLauncher(t, func(t *testing.T, l launcher) {
+		j := startCluster(t, 1).job(`[ $NODE = a ] || trap '' TERM; echo ready; gate never`, "--nnodes=2", l.graceFlag+"=360"+l.second)
+		a, b := l.start(j, "a"), l.start(j, "b")
+		a.waitLine(`ready`)
+		b.waitLine(`ready`)
+		a.Signal(syscall.SIGINT)
+		a.waitLine(`serving the store until`)
+		a.Signal(syscall.SIGINT)
+		assert.NotZero(t, a.wait().status)
 	})
 }
 

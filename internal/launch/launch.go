@@ -10,6 +10,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"syscall"
 
 	"github.com/muster/muster/internal/api/keyrange"
@@ -19,7 +20,6 @@ import (
 
 // Config describes one node of a job.
 type Config struct {
-	// Node's Notify may block here: its news is queued.
 	Node    membership.Config
 	Command []string
 	// Env is what the ranks inherit, and Dir, if set, their working directory.
@@ -41,7 +41,7 @@ type Config struct {
 // launcher is one call of Run.
 type launcher struct {
 	Config
-	console *console
+	output  sync.Mutex // held while a line of any rank is written
 	signals *signals
 	// killed reports the ranks that had to be killed when the node was stopped, if any.
 	killed string
@@ -56,10 +56,8 @@ func Run(ctx context.Context, cfg Config) error {
 			return fmt.Errorf("make the log directory: %w", err)
 		}
 	}
-	l := &launcher{Config: cfg, console: newConsole(cfg.Node.Notify), signals: relaySignals(ctx, cfg.Signals, cfg.Grace)}
+	l := &launcher{Config: cfg, signals: relaySignals(ctx, cfg.Signals, cfg.Grace)}
 	defer l.signals.close()
-	defer l.console.close(l.signals.hurried)
-	cfg.Node.Notify = l.console.notify
 	node := membership.New(cfg.Node)
 	defer l.signals.leave(node)
 
@@ -85,7 +83,7 @@ func (l *launcher) runRound(round *membership.Round) error {
 	for i := range specs {
 		specs[i] = ranks.Spec{
 			Command: l.Command, Env: slices.Concat(round.DefaultEnv(), l.Env, round.Env(i)), Dir: l.Dir, Stdin: l.Stdin,
-			Prefix: fmt.Sprintf("[rank %d] ", round.Rank(i)), Stdout: l.console.writer(l.Stdout), Stderr: l.console.writer(l.Stderr),
+			Prefix: fmt.Sprintf("[rank %d] ", round.Rank(i)), Stdout: l.serialized(l.Stdout), Stderr: l.serialized(l.Stderr),
 		}
 		if l.RankEnv != nil {
 			specs[i].Env = append(specs[i].Env, l.RankEnv(i)...)
@@ -96,11 +94,11 @@ func (l *launcher) runRound(round *membership.Round) error {
 		name := fmt.Sprintf("%s.round%d.rank%d.log", keyrange.Segment(l.Node.RunID), round.GetRound(), round.Rank(i))
 		log, err := os.OpenFile(filepath.Join(l.LogDir, name), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o640)
 		if err != nil {
-			l.console.notify(fmt.Sprintf("the job goes on, but rank %d has no log in this round: %v", round.Rank(i), err))
+			l.Node.Notify(fmt.Sprintf("the job goes on, but rank %d has no log in this round: %v", round.Rank(i), err))
 			continue
 		}
 		defer log.Close()
-		specs[i].Log = l.console.watch(log)
+		specs[i].Log = l.watchLog(log)
 	}
 
 	group := ranks.Start(specs...)
@@ -110,6 +108,7 @@ func (l *launcher) runRound(round *membership.Round) error {
 	})
 	sig := l.supervise(round, group)
 	succeeded := group.Succeeded()
+	release := round.KeepStore()
 	if l.signals.stopping.Err() != nil {
 		group.Interrupt(sig)
 	} else {
@@ -118,15 +117,18 @@ func (l *launcher) runRound(round *membership.Round) error {
 	grace, cancel := l.signals.grace()
 	defer cancel()
 	const flag = "--shutdown-grace"
-	go l.signals.explainWait(grace, group.Running, round.Rank(0), flag, l.console.notify)
+	go l.signals.explainWait(grace, group.Running, round.Rank(0), flag, l.Node.Notify)
 	err := group.Stop(grace)
+	release()
 	switch killed := l.signals.describeKill(group.Killed(), round.Rank(0), flag, group.Unsignalled()); {
 	case l.signals.stopping.Err() != nil:
-		l.killed = killed // it goes with the result, since news may be dropped by now
+		l.killed = killed
 	case killed != "" && !succeeded:
-		l.console.notify(killed)
+		l.Node.Notify(killed)
 	}
-	group.Flush(l.signals.hurried)
+	flush, cancel := l.signals.flushContext()
+	defer cancel()
+	group.Flush(flush)
 	return err
 }
 
@@ -134,7 +136,7 @@ func (l *launcher) runRound(round *membership.Round) error {
 func (l *launcher) supervise(round *membership.Round, group *ranks.Group) syscall.Signal {
 	for {
 		select {
-		case sig := <-l.signals.passing:
+		case sig := <-l.signals.forwarded:
 			group.Signal(sig)
 			continue
 		case <-l.signals.stopping.Done():
@@ -150,13 +152,43 @@ func (l *launcher) supervise(round *membership.Round, group *ranks.Group) syscal
 		}
 		if group.Succeeded() {
 			round.Succeed()
-			return syscall.SIGTERM // for what they left behind
+		} else {
+			ReportFailures(round, group.Failures())
 		}
-		var failures []membership.Failure
-		for _, f := range group.Failures() {
-			failures = append(failures, membership.Failure{LocalRank: f.Index, What: f.What, At: f.At, LastLines: f.LastLines})
-		}
-		round.Fail(failures...)
-		return syscall.SIGTERM
+		return syscall.SIGTERM // even after a success, since the ranks may have left processes behind
 	}
+}
+
+// ReportFailures calls round.Fail with the failures of this node's ranks.
+func ReportFailures(round *membership.Round, failures []ranks.Failure) {
+	reports := make([]membership.Failure, len(failures))
+	for i, f := range failures {
+		reports[i] = membership.Failure{LocalRank: f.Index, What: f.What, At: f.At, LastLines: f.LastLines}
+	}
+	round.Fail(reports...)
+}
+
+type writerFunc func([]byte) (int, error)
+
+func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
+
+// serialized keeps lines whole. Both streams share one lock, since they are often one pipe.
+func (l *launcher) serialized(to io.Writer) io.Writer {
+	return writerFunc(func(line []byte) (int, error) {
+		l.output.Lock()
+		defer l.output.Unlock()
+		return to.Write(line)
+	})
+}
+
+// watchLog reports the first failure to write a log.
+func (l *launcher) watchLog(log *os.File) io.Writer {
+	var once sync.Once
+	return writerFunc(func(p []byte) (int, error) {
+		n, err := log.Write(p)
+		if err != nil {
+			once.Do(func() { l.Node.Notify(fmt.Sprintf("the job goes on, but its log will have gaps: %v", err)) })
+		}
+		return n, err
+	})
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
+	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/testkit/membertest"
@@ -34,6 +35,7 @@ func TestStuckTerminalDoesNotKeepANodeFromStopping(t *testing.T) {
 		Node: membership.Config{
 			Client: membertest.Start(t, 1).Client(), RunID: "job", MinNodes: 1, MaxNodes: 1, Host: "gpu1", Ranks: 2,
 			TTL: time.Minute, JoinTimeout: time.Minute, ClusterTimeout: time.Minute, Notify: func(string) {},
+			Proxy: tcpstore.RoundProxy{},
 		},
 		Command: []string{"yes"}, Env: os.Environ(), Stdout: terminal, Stderr: terminal,
 	})

@@ -21,7 +21,7 @@ import (
 )
 
 // SidecarProtocol numbers the messages below. The Python package names the one it speaks.
-// Each adds to the last: 2 has Stop and Signal.
+// Each adds to the last: 2 has Stop, Signal, Leave and ExitCode.
 const SidecarProtocol = 2
 
 // SidecarEvent is a line to the supervisor, with one field set. A Round is
@@ -57,7 +57,8 @@ type sidecarRound struct {
 // sidecarRequest is a line from the supervisor, with one field set.
 type sidecarRequest struct {
 	// Ranks is sent once they have started, and again whenever it changes.
-	Ranks   []sidecarRank   `json:"ranks"`
+	Ranks []sidecarRank `json:"ranks"`
+	// Verdict is only in protocol 1. Since then the sidecar finds it from Ranks.
 	Verdict *sidecarVerdict `json:"verdict"`
 	// Stop has the sidecar stop the ranks, as "muster run" would.
 	Stop *sidecarStop `json:"stop"`
@@ -65,13 +66,24 @@ type sidecarRequest struct {
 	Signal syscall.Signal `json:"signal"`
 	// Next says that the ranks are gone, and asks for the next Round or the Result.
 	Next bool `json:"next"`
+	// Leave is like the end of the requests, except that a Signal may still follow.
+	Leave bool `json:"leave"`
 }
 
 type sidecarRank struct {
 	PID       int    `json:"pid"`
 	Exited    bool   `json:"exited"`
 	LastLines string `json:"last_lines"`
+	// ExitCode is negative if a signal killed the rank.
+	ExitCode *int `json:"exit_code"`
+	// The times are in microseconds since 1970.
+	ExitedAt int64 `json:"exited_at"`
+	StderrAt int64 `json:"stderr_at"`
 }
+
+func (r sidecarRank) succeeded() bool { return r.ExitCode != nil && *r.ExitCode == 0 }
+
+func (r sidecarRank) failed() bool { return r.ExitCode != nil && *r.ExitCode != 0 }
 
 type sidecarStop struct {
 	Signal syscall.Signal `json:"signal"`
@@ -92,7 +104,6 @@ type sidecarVerdict struct {
 // Sidecar is a node whose ranks this process's parent runs, as torchrun does.
 // The two exchange lines of JSON.
 type Sidecar struct {
-	// Node's Notify may block here: its news is queued.
 	Node membership.Config
 	// Env has NAME=value settings for every rank.
 	Env      []string
@@ -102,7 +113,8 @@ type Sidecar struct {
 
 	signals *signals
 	// signalled is set before the Stop that follows a Signal is served, which signals may hear of later.
-	signalled atomic.Bool
+	signalled    atomic.Bool
+	ranksChanged wake.Signal
 
 	mu    sync.Mutex
 	ranks []sidecarRank // of the round under way
@@ -115,18 +127,14 @@ var errSupervisorGone = errors.New("the launcher has gone")
 func (s *Sidecar) Run(ctx context.Context) error {
 	ctx, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	requests, received := make(chan sidecarRequest), make(chan os.Signal, 8)
+	// The buffer lets listen go on reading Ranks while a Stop waits for the verdict.
+	requests := make(chan sidecarRequest, 8)
+	received := make(chan os.Signal, 8)
 	s.signals = relaySignals(context.WithoutCancel(ctx), received, s.Grace)
 	defer s.signals.close()
-	go func() { stop(s.listen(ctx, requests, received)) }()
+	s.ranksChanged = wake.NewSignal()
+	go func() { stop(s.listen(ctx, stop, requests, received)) }()
 
-	console := newConsole(s.Node.Notify)
-	defer func() {
-		flush, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushTimeout)
-		defer cancel()
-		console.close(flush)
-	}()
-	s.Node.Notify = console.notify
 	node := membership.New(s.Node)
 	defer s.signals.leave(node)
 	defer s.killRanks() // before leaving, which lets the next round start
@@ -145,7 +153,10 @@ func (s *Sidecar) Run(ctx context.Context) error {
 	}
 }
 
-func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest, received chan<- os.Signal) error {
+// listen reads the requests. It acts at once on those that must not wait for a Stop or a verdict.
+func (s *Sidecar) listen(
+	ctx context.Context, stop context.CancelCauseFunc, requests chan<- sidecarRequest, received chan<- os.Signal,
+) error {
 	for lines := json.NewDecoder(s.Requests); ; {
 		var request sidecarRequest
 		switch err := lines.Decode(&request); {
@@ -155,18 +166,22 @@ func (s *Sidecar) listen(ctx context.Context, requests chan<- sidecarRequest, re
 			return fmt.Errorf("read the launcher's request: %w", err)
 		case request.Ranks != nil && len(request.Ranks) != s.Node.Ranks:
 			return fmt.Errorf("the launcher describes %d ranks, but joined with %d", len(request.Ranks), s.Node.Ranks)
-		case request.Signal != 0: // it must not wait for a Stop to finish
+		case request.Ranks != nil:
+			s.swapRanks(request.Ranks)
+			s.ranksChanged.Raise()
+		case request.Signal != 0:
 			s.signalled.Store(true)
 			select {
 			case received <- request.Signal:
 			default:
 			}
-			continue
-		}
-		select {
-		case requests <- request:
-		case <-ctx.Done():
-			return nil
+		case request.Leave:
+			stop(errSupervisorGone)
+		default:
+			select {
+			case requests <- request:
+			case <-ctx.Done():
+			}
 		}
 	}
 }
@@ -176,34 +191,75 @@ func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests 
 	witness := sync.OnceValue(ranks.NewWitness)
 	defer func() { witness().Close() }()
 	err := s.Events.Encode(SidecarEvent{Round: s.describe(round)})
+	watch := sync.OnceFunc(func() {
+		witness()
+		round.WatchProgress(s.inspect)
+	})
+	judge := sync.OnceFunc(func() { s.judge(round) })
 	for ended := round.Ended(); err == nil; {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-ended:
 			ended, err = nil, s.Events.Encode(SidecarEvent{Ended: true})
+		case <-s.ranksChanged:
+			if s.latestRanks() != nil {
+				watch()
+			}
+			if s.ranksDone() {
+				judge()
+			}
 		case request := <-requests:
 			switch {
 			case request.Next:
+				if s.ranksDone() { // this request may have overtaken ranksChanged
+					judge()
+				}
 				s.swapRanks(nil)
 				return nil
 			case request.Verdict != nil:
 				request.Verdict.tell(round)
 			case request.Stop != nil:
+				judge() // first, since stopping the ranks makes healthy ones fail too
 				err = s.stopRanks(ctx, round, request.Stop, witness())
-			case request.Ranks != nil:
-				if s.swapRanks(request.Ranks) == nil {
-					witness()
-					round.WatchProgress(s.inspect)
-				}
 			}
 		}
 	}
 	return err
 }
 
+// ranksDone reports whether a rank has failed, or all have succeeded.
+func (s *Sidecar) ranksDone() bool {
+	latest := s.latestRanks()
+	return slices.ContainsFunc(latest, sidecarRank.failed) || allSucceeded(latest)
+}
+
+func allSucceeded(described []sidecarRank) bool {
+	return described != nil && !slices.ContainsFunc(described, func(r sidecarRank) bool { return !r.succeeded() })
+}
+
+// judge tells the round what the ranks did, by the rules of "muster run".
+func (s *Sidecar) judge(round *membership.Round) {
+	switch latest := s.latestRanks(); {
+	case s.signalled.Load():
+		round.Fail() // with no failure: the node is leaving
+	case allSucceeded(latest):
+		round.Succeed()
+	default:
+		ReportFailures(round, ranks.FindFailures(len(latest), func(i int) ranks.State {
+			rank := s.latestRanks()[i]
+			state := ranks.State{StderrAt: time.UnixMicro(rank.StderrAt), LastLines: rank.LastLines}
+			if rank.ExitCode != nil {
+				state.Exit = ranks.Exited(*rank.ExitCode, time.UnixMicro(rank.ExitedAt))
+			}
+			return state
+		}))
+	}
+}
+
 // stopRanks kills them at once if the supervisor goes away meanwhile.
 func (s *Sidecar) stopRanks(ctx context.Context, round *membership.Round, stop *sidecarStop, witness *ranks.Witness) error {
+	defer round.KeepStore()()
 	grace, cancel := s.signals.grace()
 	defer cancel()
 	grace, release := wake.Either(grace, ctx)
@@ -258,10 +314,14 @@ func (s *Sidecar) swapRanks(latest []sidecarRank) (previous []sidecarRank) {
 	return previous
 }
 
-func (s *Sidecar) inspect(localRank int) membership.RankState {
+func (s *Sidecar) latestRanks() []sidecarRank {
 	s.mu.Lock()
-	latest := s.ranks
-	s.mu.Unlock()
+	defer s.mu.Unlock()
+	return s.ranks
+}
+
+func (s *Sidecar) inspect(localRank int) membership.RankState {
+	latest := s.latestRanks()
 	if latest == nil || latest[localRank].Exited {
 		return membership.RankState{Exited: true}
 	}

@@ -17,8 +17,7 @@ import (
 	"github.com/muster/muster/internal/util/interrupt"
 )
 
-// flushTimeout is how long output may hold up a node that was told to stop, once
-// the grace is over.
+// flushTimeout is how long unread output may delay a node that was told to stop, once the grace period is over.
 const flushTimeout = 2 * time.Second
 
 // Interrupted is the result of a node that a signal stopped.
@@ -33,56 +32,55 @@ func CatchSignals() (_ <-chan os.Signal, release func()) {
 	if !signal.Ignored(syscall.SIGHUP) { // or nohup would be undone
 		signal.Notify(caught, syscall.SIGHUP)
 	}
-	// Or else the death of a "tee" would be the job's. Caught, unlike ignored, is not inherited.
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	return caught, func() { signal.Stop(caught) }
 }
 
 // Grace is how long ranks have to exit before they are killed.
 type Grace struct {
 	Usual time.Duration
-	// AfterSIGTERM, if it is longer, applies once the node itself has been sent SIGTERM.
-	AfterSIGTERM time.Duration
+	// Scheduled means that there is no limit once the node itself has been sent SIGTERM. A scheduler sends SIGKILL
+	// when its own grace period ends, and does not say when that will be.
+	Scheduled bool
 }
 
-// signals sorts what the launcher is sent.
+// signals turns the signals that the launcher receives into contexts.
 type signals struct {
-	// stopping ends at the first signal to stop, and impatient at a second Ctrl-C.
-	// hurried ends with that, or when the first has had its time.
-	stopping, impatient, hurried context.Context
-	// passing has the signals that are only for the ranks. With no ranks they are dropped.
-	passing chan syscall.Signal
-	close   func()
-	limits  Grace
+	// stopping ends at the first signal to stop, and killing at a second Ctrl-C.
+	stopping, killing context.Context
+	// overdue is closed one usual grace period after stopping has ended.
+	overdue chan struct{}
+	// forwarded has the signals that are only for the ranks. They are dropped while there are no ranks.
+	forwarded chan syscall.Signal
+	close     func()
+	limits    Grace
 }
 
 func relaySignals(ctx context.Context, incoming <-chan os.Signal, limits Grace) *signals {
 	stopping, stop := context.WithCancelCause(ctx)
-	impatient, cutShort := context.WithCancel(context.WithoutCancel(ctx))
-	hurried, hurry := context.WithCancel(impatient)
+	killing, kill := context.WithCancel(context.WithoutCancel(ctx))
 	s := &signals{
-		stopping: stopping, impatient: impatient, hurried: hurried, limits: limits,
-		passing: make(chan syscall.Signal), close: func() { cutShort(); stop(nil) },
+		stopping: stopping, killing: killing, overdue: make(chan struct{}), limits: limits,
+		forwarded: make(chan syscall.Signal), close: func() { kill(); stop(nil) },
 	}
 	context.AfterFunc(stopping, func() {
-		defer hurry()
-		awake.Sleep(hurried, s.limit()+flushTimeout)
+		defer close(s.overdue)
+		awake.Sleep(killing, limits.Usual)
 	})
 	go func() {
 		var ctrlC interrupt.CtrlC
 		for {
 			select {
-			case <-impatient.Done():
+			case <-killing.Done():
 				return
 			case received := <-incoming:
 				switch sig, _ := received.(syscall.Signal); {
 				case sig == syscall.SIGUSR1 || sig == syscall.SIGUSR2:
 					select {
-					case s.passing <- sig:
+					case s.forwarded <- sig:
 					case <-time.After(100 * time.Millisecond):
 					}
 				case ctrlC.Again(sig):
-					cutShort()
+					kill()
 				default:
 					stop(Interrupted{sig}) // only the first counts
 				}
@@ -92,45 +90,62 @@ func relaySignals(ctx context.Context, incoming <-chan os.Signal, limits Grace) 
 	return s
 }
 
-func (s *signals) limit() time.Duration {
-	if errors.Is(context.Cause(s.stopping), Interrupted{syscall.SIGTERM}) {
-		return max(s.limits.Usual, s.limits.AfterSIGTERM)
-	}
-	return s.limits.Usual
+// unlimited reports whether only the scheduler may end the grace period.
+func (s *signals) unlimited() bool {
+	return s.limits.Scheduled && errors.Is(context.Cause(s.stopping), Interrupted{syscall.SIGTERM})
 }
 
-// grace begins a grace period. A SIGTERM that arrives in the course of it may still lengthen it.
+// grace begins a grace period. A SIGTERM that arrives during it may still lift its limit.
 func (s *signals) grace() (context.Context, context.CancelFunc) {
-	ctx, cancel := context.WithCancel(s.impatient)
+	ctx, cancel := context.WithCancel(s.killing)
 	go func() {
-		defer cancel()
-		awake.Sleep(ctx, s.limits.Usual)
-		awake.Sleep(ctx, s.limit()-s.limits.Usual)
+		if awake.Sleep(ctx, s.limits.Usual) && !s.unlimited() {
+			cancel()
+		}
 	}()
 	return ctx, cancel
 }
 
-// leave allows the other nodes' ranks a grace period, since they may only now be told to stop.
+// flushContext bounds the wait for the ranks' last output. There is no bound unless the node is told to stop.
+func (s *signals) flushContext() (context.Context, context.CancelFunc) {
+	ctx, cancel := context.WithCancel(s.killing)
+	go func() {
+		defer cancel()
+		select {
+		case <-s.overdue:
+			awake.Sleep(ctx, flushTimeout)
+		case <-ctx.Done():
+		}
+	}()
+	return ctx, cancel
+}
+
+// leave serves the store to the other nodes' ranks for their grace period, which may only now begin. Under a
+// scheduler that has no limit, since any of those nodes may have been sent SIGTERM.
 func (s *signals) leave(node *membership.Node) {
+	if s.limits.Scheduled {
+		node.Leave(s.killing)
+		return
+	}
 	grace, cancel := s.grace()
 	defer cancel()
 	node.Leave(grace)
 }
 
-// explainWait says why a node that was sent SIGTERM may take longer than usual to stop: as the longer grace period
-// begins, and again once the usual one is over. It returns by the end of grace.
+// explainWait says why a node that was sent SIGTERM may take longer than usual to stop. It says so at once, and again
+// after the usual grace period. It returns by the end of grace.
 func (s *signals) explainWait(grace context.Context, running func() []int, firstRank int, flag string, notify func(string)) {
 	select {
 	case <-s.stopping.Done():
 	case <-grace.Done():
 	}
-	if grace.Err() != nil || s.limit() == s.limits.Usual {
+	if grace.Err() != nil || !s.unlimited() {
 		return
 	}
 	tell := func(waiting string) {
 		if localRanks := running(); len(localRanks) > 0 {
-			notify(fmt.Sprintf("%s for %s to exit; under a scheduler, SIGTERM allows up to %v unless %s is given",
-				waiting, nameRanks(localRanks, firstRank), s.limit(), flag))
+			notify(fmt.Sprintf("%s for %s to exit; under a scheduler, SIGTERM sets no time limit unless %s is given",
+				waiting, nameRanks(localRanks, firstRank), flag))
 		}
 	}
 	tell("waiting")
@@ -159,8 +174,9 @@ func (s *signals) describeKill(localRanks []int, firstRank int, flag, unsignalle
 	if len(localRanks) > 1 {
 		who = nameRanks(localRanks, firstRank) + " were"
 	}
-	report := fmt.Sprintf("%s killed after a grace period of %v, so a save may be incomplete; %s allows more time", who, s.limit(), flag)
-	if s.impatient.Err() != nil {
+	report := fmt.Sprintf("%s killed after a grace period of %v, so a save may be incomplete; %s allows more time",
+		who, s.limits.Usual, flag)
+	if s.killing.Err() != nil {
 		report = who + " killed at the second Ctrl-C, so a save may be incomplete"
 	}
 	if unsignalled != "" {

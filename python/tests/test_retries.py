@@ -2,9 +2,11 @@
 
 import pytest
 from conftest import PATIENCE, eventually
+from muster_rdzv import RefusedError
 from muster_rdzv._lease import Lease
 from muster_rdzv._store import Store
 from muster_rdzv._tls import HandshakeError
+from muster_rdzv.areal import MusterNameRecordRepository
 
 
 def test_a_wait_does_not_take_wrong_tls_settings_for_an_outage(member):
@@ -40,3 +42,8 @@ def test_a_write_replaces_a_renewing_thread_that_has_ended(own_member, monkeypat
     lease.put("second", "value")
     eventually(lambda: store.get("first") is not None)
     lease.close(store)
+
+
+def test_a_refused_call_is_not_retried(member):
+    with pytest.raises(RefusedError):
+        MusterNameRecordRepository(member.endpoint, timeout=PATIENCE).add("k" * 1_000_000, "value")

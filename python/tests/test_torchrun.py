@@ -8,6 +8,7 @@ import pytest
 from muster_rdzv import BinaryNotFoundError
 from muster_rdzv._torchrun import entry_point
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
     RendezvousConnectionError,
@@ -112,3 +113,17 @@ def test_a_stalled_worker_is_quoted(launch):
     script = 'echo "loading batch 7" >&2; touch "$MUSTER_PROGRESS_FILE"; exec sleep 120'
     with pytest.raises(RendezvousClosedError, match=r"rank 0 on \S+ made no progress for .*\n.*\n  \| loading batch 7"):
         launch("sh", "-c", script, nproc_per_node=1, max_restarts=0, rdzv_configs={"progress_timeout": 3})
+
+
+@pytest.mark.parametrize(
+    "first, second, message",
+    [
+        ("echo Traceback >&2; touch $0; sleep 0.5; exit 3", "exit 1", r"rank 0 on \S+ exited with status 3"),
+        ("echo reset >&2; touch $0; exit 1", "kill -9 $$", r"rank 1 on \S+ was killed by SIGKILL"),
+    ],
+)
+def test_the_cause_is_named_and_not_the_first_exit(launch, tmp_path, first, second, message):
+    script = tmp_path / "script"
+    script.write_text(f"if [ $RANK = 0 ]; then {first}; fi; until [ -e $0 ]; do sleep 0.01; done; {second}")
+    with pytest.raises(ChildFailedError, match=f"failed: {message}"):
+        launch("sh", "-c", f'. "{script}"', str(tmp_path / "noticed"), max_restarts=0)

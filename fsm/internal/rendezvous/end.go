@@ -34,6 +34,9 @@ func (t *Table) report(prefix string, report *pb.ReportRound) (*pb.RendezvousRes
 		t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_RANK_STALLED})
 	case report.GetSucceeded():
 		n.change(func() { n.Role = finished })
+	case report.GetLeaving() && n.KeepStore:
+		// A collective save needs every rank, so the other nodes must stop theirs now.
+		t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_NODE_LEFT, Node: n.label()})
 	}
 	if r.State == ending {
 		n.change(func() { n.Answered = true })

@@ -63,7 +63,7 @@ func (r *run) formsAt() int64 {
 }
 
 func (t *Table) form(r *run, size uint32) {
-	t.closeKeptStore(r)
+	t.closeKeptStore(t.keptStores[r.path()])
 	r.seats = r.seat(r.choose(size))
 	fence, number := t.host.NewToken(), r.Round.GetRound()+1
 	var worldSize uint32

@@ -50,7 +50,9 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 		n = t.addNode(r, &logpb.NodeRecord{Id: r.LastNode, Offer: join.GetOffer()})
 	}
 	t.leases[join.GetLease()] = n
-	if !join.GetLeaseOnly() {
+	if join.GetLeaseOnly() {
+		t.awaitSavingRanks(n)
+	} else {
 		t.ranksGone(n)
 	}
 	n.KeepStore = join.GetKeepStore() && t.host.Version() >= 2
@@ -196,7 +198,6 @@ func disagreement(a, b *pb.RunSettings) (inA, inB string) {
 }
 
 func (t *Table) startRun(prefix string, join *pb.JoinRun) *run {
-	t.closeKeptStore(t.current[pathOf(prefix, join.GetId())])
 	r := newRun(&logpb.RunRecord{
 		Token:       t.host.NewToken(),
 		Prefix:      []byte(prefix),

@@ -124,7 +124,8 @@ func (w *world) checkInvariants() {
 			require.True(w.t, n.alive() || n.seated())
 			if n.Stopping {
 				kept = true
-				require.True(w.t, n.alive() && n.veteran() && r.State != running && !r.Superseded)
+				require.True(w.t, n.alive() && n.veteran() && r.State != running)
+				require.True(w.t, r == w.keptStores[r.path()])
 			}
 			if n.Offer.NodeRank != nil && n.Role != away && n.Unfit == "" {
 				require.False(w.t, claimed[n.Offer.GetNodeRank()], "two nodes claim one rank")
@@ -140,6 +141,7 @@ func (w *world) checkInvariants() {
 			continue
 		}
 		require.False(w.t, r.Superseded)
+		require.Nil(w.t, w.keptStores[r.path()], "a run id has two valid fences")
 		size, next := uint32(len(r.seats)), uint32(0)
 		require.True(w.t, r.Settings.GetMinNodes() <= size && size <= r.Settings.GetMaxNodes() && size%multiple(r.Settings) == 0)
 		for rank, n := range r.seats {
@@ -205,6 +207,7 @@ func TestRandomHistories(t *testing.T) {
 			w.pass(joinTimeout)
 			require.False(t, w.HasDeadlines(), "an idle cluster would go on writing")
 			require.Empty(t, w.leases)
+			require.Empty(t, w.keptStores)
 			require.Empty(t, w.barriers.byLease)
 			require.Len(t, w.runs, w.retired.Len())
 			for _, r := range w.runs {

@@ -101,6 +101,9 @@ func (t *Table) loadNode(record *logpb.NodeRecord) error {
 	if r == nil || record.GetOffer() == nil {
 		return errMisplaced
 	}
+	if record.GetStopping() {
+		t.keptStores[r.path()] = r
+	}
 	if n := t.addNode(r, record); n.seated() {
 		if int(n.NodeRank) >= len(r.seats) {
 			return errMisplaced

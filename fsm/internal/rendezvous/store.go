@@ -17,10 +17,20 @@ func (t *Table) keepOrCloseStore(r *run) {
 	for _, n := range r.seats {
 		if n.KeepStore && n.Role == member && n.alive() {
 			n.change(func() { n.Stopping = true })
+			t.keptStores[r.path()] = r
 		}
 	}
 	if !r.storeOpen() {
 		t.closeStore(r)
+	}
+}
+
+// awaitSavingRanks restarts the next round's timeouts, because a node says that its ranks are still in their grace
+// period. The node repeats that for as long as it is true, so a launcher that hangs delays nobody.
+func (t *Table) awaitSavingRanks(n *node) {
+	if r := n.run; n.Stopping && r.State == forming {
+		r.StateSinceMs = t.host.Now()
+		r.RegroupUntilMs = max(r.RegroupUntilMs, t.host.Now()+regroupMillis)
 	}
 }
 
@@ -45,6 +55,7 @@ func (t *Table) closeKeptStore(r *run) {
 }
 
 func (t *Table) closeStore(r *run) {
+	delete(t.keptStores, r.path())
 	t.host.Wake(FenceTopic(r.Round.GetFence()))
 	t.host.DeletePrefix(r.roundPrefix())
 }

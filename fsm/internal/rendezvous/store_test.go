@@ -57,6 +57,23 @@ func TestStoreIsKeptUntilItsRanksAreGone(t *testing.T) {
 		w.endLease(b.Lease, true)
 		w.requireStore(fence, false)
 	})
+	t.Run("however long they take to save", func(t *testing.T) {
+		for _, withSpare := range []bool{true, false} {
+			w, a, b, fence := failed(1)
+			a.join()
+			if withSpare {
+				w.agent("spare").join()
+			}
+			for range 2 * joinTimeout / regroupMillis {
+				b.promise()
+				w.pass(regroupMillis - 1)
+			}
+			w.requireStore(fence, true)
+			b.join()
+			assert.Equal(t, []string{"a", "b"}, w.members())
+			w.requireStore(fence, false)
+		}
+	})
 	t.Run("but not into the next round", func(t *testing.T) {
 		w, a, b, fence := failed(1)
 		b.promise()
@@ -67,16 +84,38 @@ func TestStoreIsKeptUntilItsRanksAreGone(t *testing.T) {
 		assert.Equal(t, running, w.run().GetState())
 		w.requireStore(fence, false)
 	})
-	t.Run("nor into the next run", func(t *testing.T) {
+	t.Run("nor into the first round of the next run", func(t *testing.T) {
 		w, _, _, fence := failed(0)
 		w.agent("again").join()
-		w.requireStore(fence, false)
+		w.requireStore(fence, true)
+		twin := w.restored()
+		twin.settings = w.settings
+		for _, replica := range []*world{w, twin} {
+			replica.agent("and again").join()
+			replica.requireStore(fence, false)
+		}
 	})
 	t.Run("nor through a restore", func(t *testing.T) {
 		w, _, _, fence := failed(1)
 		w.AbandonAll()
 		w.requireStore(fence, false)
 	})
+}
+
+func TestLeavingNodeEndsTheRoundAndKeepsItsStore(t *testing.T) {
+	for version, want := range map[uint32]pb.RunState{1: running, 2: ending} {
+		w := newWorld(t, 2, 2, 1)
+		w.version = version
+		a, b, fence := w.keeping()
+		report := &pb.ReportRound{Ref: a.Ref, Round: 1, Leaving: true}
+		_, err := w.Apply("team", &pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}})
+		require.Nil(t, err)
+		assert.Equal(t, want, b.view().GetState())
+		w.requireStore(fence, true)
+		if want == ending {
+			assert.Equal(t, "a (ranks 0-1) left", b.view().GetEnding().GetSummary())
+		}
+	}
 }
 
 func TestFixedRoundOutlastsEveryLease(t *testing.T) {

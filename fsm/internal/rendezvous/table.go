@@ -18,9 +18,11 @@ type Table struct {
 	runs    map[token]*run
 	current map[string]*run // by path: the latest run to use each id
 	rounds  map[token]*run  // by fence: live rounds, and those in a history
-	leases  map[int64]*node
-	timers  *btree.BTreeG[timer]
-	retired list.List // of *run: ended and without nodes, oldest first
+	// keptStores has, by path, the run whose ended round still has its store.
+	keptStores map[string]*run
+	leases     map[int64]*node
+	timers     *btree.BTreeG[timer]
+	retired    list.List // of *run: ended and without nodes, oldest first
 
 	barriers barriers
 	loading  loading
@@ -56,6 +58,7 @@ func New(host Host) *Table {
 		runs:        map[token]*run{},
 		current:     map[string]*run{},
 		rounds:      map[token]*run{},
+		keptStores:  map[string]*run{},
 		leases:      map[int64]*node{},
 		timers:      btree.NewBTreeGOptions(timer.before, btree.Options{NoLocks: true}),
 		barriers:    barriers{byPath: map[string]*barrier{}, byLease: map[int64]map[*barrier][]int{}},

@@ -1,6 +1,7 @@
 package clikit
 
 import (
+	"io"
 	"log"
 	"os"
 	"os/signal"
@@ -15,15 +16,23 @@ import (
 func WithQueuedStderr(cmd *cobra.Command) *cobra.Command {
 	run := cmd.RunE
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		// Unless SIGPIPE is handled, Go ends a program that writes to a stderr or stdout whose reader has gone.
-		signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
-		queue := logqueue.New(cmd.ErrOrStderr())
-		cmd.SetErr(queue)
-		// Libraries that were given no logger, such as net/http, use the standard one.
-		log.SetOutput(queue)
+		QueueStderr(cmd)
 		return run(cmd, args)
 	}
 	return cmd
+}
+
+// QueueStderr keeps a command's own messages from ever blocking it. It returns the real stderr, for the output of
+// child processes, which must not be dropped.
+func QueueStderr(cmd *cobra.Command) (direct io.Writer) {
+	// Unless SIGPIPE is handled, Go ends a program that writes to a stderr or stdout whose reader has gone.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
+	direct = cmd.ErrOrStderr()
+	queue := logqueue.New(direct)
+	cmd.Root().SetErr(queue)
+	// Libraries that were given no logger, such as net/http, use the standard one.
+	log.SetOutput(queue)
+	return direct
 }
 
 // FlushStderr comes after a command's last words.

@@ -106,7 +106,7 @@ func (f *registerFlags) config(cmd *cobra.Command, args []string) (register.Conf
 	if checked {
 		cfg.Health = &f.health
 	}
-	cfg.Process = ranks.Spec{Command: args[2:], Env: append(os.Environ(), f.CredentialEnv()...), Stdout: cmd.OutOrStdout(), Stderr: cmd.ErrOrStderr()}
+	cfg.Process = ranks.Spec{Command: args[2:], Env: append(os.Environ(), f.CredentialEnv()...), Stdout: cmd.OutOrStdout(), Stderr: clikit.QueueStderr(cmd)}
 	cfg.Process.Stdin, _ = cmd.InOrStdin().(*os.File)
 	cfg.Notify = func(format string, args ...any) { clikit.Notef(cmd, format, args...) }
 	return cfg, clikit.CheckCommand(cmd, cfg.Process.Command)

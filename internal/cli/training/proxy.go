@@ -11,9 +11,9 @@ import (
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/frontend/proxy"
-	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/interrupt"
+	"github.com/muster/muster/internal/util/machine"
 )
 
 func NewProxyCommand() *cobra.Command {
@@ -60,7 +60,7 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 		case cfg.TorchAddr == "" && len(*allowed) > 0:
 			return cmdtree.Usagef(cmd, "--torch-allow applies only to --torch")
 		}
-		if cfg.TorchNetworks, err = tcpstore.ParseNetworks(*allowed); err != nil {
+		if cfg.TorchNetworks, err = machine.ParseNetworks(*allowed); err != nil {
 			return cmdtree.Usagef(cmd, "--torch-allow: %w", err)
 		}
 		cfg.RPCAddr = strings.TrimPrefix(cfg.RPCAddr, "http://")

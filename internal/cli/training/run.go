@@ -39,6 +39,7 @@ environment.`,
 	grace := addGraceFlag(cmd)
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+		job.Stdout, job.Stderr = cmd.OutOrStdout(), clikit.QueueStderr(cmd)
 		if job.RankEnv, err = flags.discover(cmd); err != nil {
 			return err
 		}
@@ -59,7 +60,6 @@ environment.`,
 		job.Command, job.Signals, job.Grace = args, signals, grace()
 		job.Env = append(os.Environ(), flags.ChildEnv(endpoints)...)
 		job.Stdin, _ = cmd.InOrStdin().(*os.File)
-		job.Stdout, job.Stderr = cmd.OutOrStdout(), cmd.ErrOrStderr()
 		return jobResult(launch.Run(cmd.Context(), job))
 	}
 	return cmd

@@ -15,6 +15,7 @@ import (
 
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/cli/serverflags"
+	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/util/cmdtree"
@@ -24,22 +25,13 @@ import (
 // which could not outlive a node without any.
 const elasticRestarts = 3
 
-// schedulerGrace is how long ranks have after SIGTERM under a scheduler, which sends SIGKILL when its own grace
-// period ends but does not say when that is. The limit is for a SIGTERM that was not the scheduler's, and is a
-// job's longest stop_grace.
-const schedulerGrace = 10 * time.Minute
-
 // addGraceFlag returns a function to call once the flags are parsed.
 func addGraceFlag(cmd *cobra.Command) func() launch.Grace {
 	usual := cmd.Flags().Duration("shutdown-grace", 30*time.Second,
-		"how long ranks have to exit before they are killed; unless it is given, a scheduler's SIGTERM allows up to 10m")
+		"how long ranks have to exit before they are killed; unless it is given, a scheduler sets the limit after SIGTERM")
 	return func() launch.Grace {
-		grace := launch.Grace{Usual: *usual}
 		scheduled := cmp.Or(os.Getenv("SLURM_JOB_ID"), os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("MUSTER_JOB_ID")) != ""
-		if scheduled && !cmd.Flags().Changed("shutdown-grace") {
-			grace.AfterSIGTERM = schedulerGrace
-		}
-		return grace
+		return launch.Grace{Usual: *usual, Scheduled: scheduled && !cmd.Flags().Changed("shutdown-grace")}
 	}
 }
 
@@ -121,7 +113,7 @@ func (f *nodeFlags) config(cmd *cobra.Command) (cfg membership.Config, err error
 		cfg.HealthCheck = launch.ShellCheck(f.healthCheck, cfg.JoinTimeout)
 	}
 	cfg.Notify = func(message string) { clikit.Notef(cmd, "%s", message) }
-	cfg.Logger = f.level.Logger(cmd)
+	cfg.Proxy = tcpstore.RoundProxy{Logger: f.level.Logger(cmd)}
 	if cfg.Host == "" {
 		cfg.Host, err = os.Hostname()
 	}

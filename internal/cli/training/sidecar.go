@@ -43,7 +43,8 @@ func runSidecar(cmd *cobra.Command, flags *nodeFlags, grace launch.Grace) (err e
 	// Schedulers signal every process of a job, and the ranks need their store while
 	// they save their work. So only the end of stdin ends this one.
 	ignored := make(chan os.Signal, 1)
-	signal.Notify(ignored, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM, syscall.SIGPIPE)
+	signal.Notify(ignored, syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM)
+	clikit.QueueStderr(cmd)
 
 	sidecar := launch.Sidecar{Grace: grace, Requests: cmd.InOrStdin(), Events: json.NewEncoder(cmd.OutOrStdout())}
 	if sidecar.Node, err = flags.config(cmd); err == nil && !cmd.Flags().Changed("nnodes") {

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"net/netip"
 
-	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/util/machine"
 )
 
 // allowedNetworks is the gate of a TCPStore port that other hosts can reach.
@@ -14,7 +14,7 @@ type allowedNetworks []netip.Prefix
 var errNotAllowed = errors.New("its address is not in --torch-allow")
 
 func (networks allowedNetworks) Admit(_ context.Context, peer netip.Addr) error {
-	if !tcpstore.Networks(networks).Contain(peer) {
+	if !machine.Networks(networks).Contain(peer) {
 		return errNotAllowed
 	}
 	return nil

@@ -14,7 +14,7 @@ import (
 )
 
 // Gate says which other hosts may use a server. PyTorch's client has no login, so it goes by address.
-type Gate interface {
+type Gate = interface {
 	// Admit returns why a client at that address is refused, or nil. It may block.
 	Admit(ctx context.Context, peer netip.Addr) error
 	// Introduce is told that the holder of a token dials from that address.

@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -28,7 +27,7 @@ const allowVariable = "MUSTER_TORCH_ALLOW"
 
 // gate lets only the hosts of a round use node 0's store.
 type gate struct {
-	allowed tcpstore.Networks
+	allowed machine.Networks
 	// loaded is closed once the hosts' records have been read. Then open and tokens no longer change.
 	loaded chan struct{}
 	// open lets everyone in, because some member's addresses are unknown.
@@ -48,7 +47,7 @@ func (n *Node) newGate() *gate {
 	}
 	g.add(machine.Addresses()...)
 	var err error
-	if g.allowed, err = tcpstore.ParseNetworks(strings.Fields(strings.ReplaceAll(os.Getenv(allowVariable), ",", " "))); err != nil {
+	if g.allowed, err = machine.ParseNetworks(strings.Fields(strings.ReplaceAll(os.Getenv(allowVariable), ",", " "))); err != nil {
 		n.notifyf("ignoring %s: %v", allowVariable, err) // the job may not need it
 	}
 	return g

@@ -12,7 +12,6 @@ import (
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/util/machine"
 	"github.com/muster/muster/internal/util/wake"
 )
@@ -78,7 +77,7 @@ func (r *Round) keepIntroduced(ctx context.Context, token string) {
 	once := func() (netip.Addr, error) {
 		attempt, cancel := context.WithTimeout(ctx, introductionTimeout)
 		defer cancel()
-		return tcpstore.Introduce(attempt, store, token)
+		return r.node.cfg.Proxy.Introduce(attempt, store, token)
 	}
 	for failures, pause := 0, time.Duration(0); wake.After(ctx, pause); {
 		switch gated, err := sampler.introduce(once); {

@@ -24,9 +24,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
-
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -72,8 +71,22 @@ type Config struct {
 
 	// Notify is given news for the user, from any goroutine. It must not block.
 	Notify func(message string)
-	// Logger is for the proxy, and may be nil.
-	Logger hclog.Logger
+	Proxy  Proxy
+}
+
+// Proxy speaks the protocol of the ranks' store. tcpstore.RoundProxy implements it.
+type Proxy interface {
+	// Serve serves store on l until it is shut down. host names this node in reports. gate may be nil.
+	Serve(l net.Listener, store backend.Backend, host string, gate Gate) (shutdown func(context.Context) error)
+	// Introduce presents token to the proxy at address, and returns this host's address as that proxy saw it.
+	// The result is invalid if that proxy has no gate.
+	Introduce(ctx context.Context, address, token string) (seen netip.Addr, err error)
+}
+
+// Gate decides which other hosts may use a proxy.
+type Gate = interface {
+	Admit(ctx context.Context, peer netip.Addr) error
+	Introduce(ctx context.Context, peer netip.Addr, token string) error
 }
 
 // JobError is the result of a job that failed.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -27,6 +28,7 @@ func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, pla
 	defer cancel()
 	cfg.Client, cfg.RunID, cfg.Ranks, cfg.Notify = c.WithPrefix("team"), "job", 2, func(string) {}
 	cfg.TTL, cfg.JoinTimeout, cfg.ClusterTimeout = membertest.Patience, time.Hour, time.Hour
+	cfg.Proxy = tcpstore.RoundProxy{}
 	results := make([]error, nodes)
 	var driving sync.WaitGroup
 	for i := range nodes {
@@ -145,6 +147,7 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 		return membership.New(membership.Config{
 			Client: c, RunID: "job", MinNodes: 1, MaxNodes: 1, MaxRestarts: 1, Host: host, Ranks: 1, Notify: func(string) {},
 			TTL: membertest.Patience, JoinTimeout: time.Hour, ClusterTimeout: time.Hour,
+			Proxy: tcpstore.RoundProxy{},
 		})
 	}
 	member, spare := start("member"), start("spare")

@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strconv"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -21,6 +21,13 @@ import (
 // failure elsewhere has ended the round. The cluster waits three seconds.
 const verdictTimeout = 2 * time.Second
 
+// leavingDelay is how long a node that was told to stop waits before it ends the round. A scheduler may be
+// signalling every node, and the other nodes' ranks must not get one signal from it and another from their launcher.
+const leavingDelay = time.Second
+
+// holdPeriod is how often a node whose ranks are saving asks the next round to wait. The cluster waits a minute.
+const holdPeriod = 20 * time.Second
+
 // Round is a node's place in one round. Any goroutine may call its methods.
 type Round struct {
 	*pb.Assignment
@@ -28,14 +35,18 @@ type Round struct {
 	StoreHost string
 	StorePort int
 
-	node     *Node
-	iface    string
-	proxy    *tcpstore.Server // nil if the ranks use node 0's
-	progress *progress        // nil without a progress timeout
+	node      *Node
+	iface     string
+	stopProxy func(context.Context) error // nil if the ranks use node 0's proxy
+	progress  *progress                   // nil without a progress timeout
 
-	decide  sync.Once
-	decided chan struct{}
-	verdict *pb.ReportRound // set before that closes
+	decide    sync.Once
+	decided   chan struct{}
+	verdict   *pb.ReportRound // set before that closes
+	reportDue chan struct{}   // closed when the verdict is to be sent to a running round
+
+	saving  atomic.Bool // see KeepStore
+	closing wake.Signal // raised by Next
 
 	ended    chan struct{}
 	ending   *pb.RoundEnding // set before that closes, if the cluster has said why
@@ -62,10 +73,15 @@ func (n *Node) begin() (_ *Round, err error) {
 		Assignment: a, StoreHost: a.GetMasterAddress(), StorePort: int(a.GetMasterPort()),
 		node: n, iface: n.iface,
 		decided: make(chan struct{}), ended: make(chan struct{}), followed: make(chan struct{}),
+		reportDue: make(chan struct{}), closing: wake.NewSignal(),
 	}
 	if n.cfg.ProgressTimeout > 0 {
-		if r.progress, err = newProgress(n.cfg.Ranks, &n.contact.clock); err != nil {
+		r.progress, err = newProgress(n.cfg.Ranks, &n.contact.clock)
+		if err != nil && n.round == nil {
 			return nil, err
+		}
+		if err != nil {
+			n.notifyf("the job goes on, but its progress is not watched in this round: %v", err)
 		}
 	}
 	if n.cfg.LocalStore {
@@ -91,7 +107,7 @@ func (n *Node) begin() (_ *Round, err error) {
 	n.tasks.Go(func() {
 		defer close(r.followed)
 		if r.err = r.follow(n.life); r.err == nil {
-			r.err = n.promise(n.life) // the ranks may be slow to stop
+			r.err = r.holdNextRound(n.life)
 		}
 	})
 	return r, nil
@@ -101,13 +117,13 @@ func (n *Node) begin() (_ *Round, err error) {
 func (r *Round) serveStore(ctx context.Context) {
 	n := r.node
 	store := n.cfg.Client.WithPrefix(r.GetNamespace()).WithFence(r.GetFence()).Confined()
-	cfg := tcpstore.Config{Store: store, Logger: n.cfg.Logger, Waiter: n.cfg.Host}
+	var admission Gate
 	if n.sharesStore() {
 		g := n.newGate()
 		n.tasks.Go(func() { g.load(ctx, n, r.Assignment) })
-		cfg.Gate = g
+		admission = g
 	}
-	r.proxy = tcpstore.Serve(n.listener, cfg)
+	r.stopProxy = n.cfg.Proxy.Serve(n.listener, store, n.cfg.Host, admission)
 	n.listener = nil
 }
 
@@ -139,6 +155,8 @@ func (r *Round) Env(localRank int) []string {
 	set("MUSTER_FENCE", r.GetFence().Text())
 	if r.progress != nil {
 		set("MUSTER_PROGRESS_FILE", r.progress.file(localRank))
+	} else if cfg.ProgressTimeout > 0 {
+		set("MUSTER_PROGRESS_FILE", os.DevNull) // the script expects a file that it can touch
 	}
 	return env
 }
@@ -168,8 +186,8 @@ func (r *Round) Succeed() { r.conclude(&pb.ReportRound{Succeeded: true}) }
 // Fail says which ranks failed by themselves, which ends the round. Call it also
 // once Ended has closed, at once and with no failures if there were none.
 //
-// Before that, no failures mean that the node is leaving. The round goes on until
-// Close, so the store stays open while the ranks save their work.
+// Before that, no failures mean that the node is leaving. That ends the round too, so that the ranks of all nodes
+// can save together. At cluster version 1, which would close the store, the round goes on until Close.
 func (r *Round) Fail(failures ...Failure) {
 	reports := make([]*pb.RankFailure, len(failures))
 	for i, f := range failures {
@@ -194,6 +212,11 @@ func (r *Round) conclude(verdict *pb.ReportRound) {
 		verdict.Round, verdict.Failures = r.GetRound(), failures[:min(len(failures), maxReportedFailures)]
 		r.verdict = verdict
 		close(r.decided)
+		if verdict.GetLeaving() {
+			time.AfterFunc(leavingDelay, func() { close(r.reportDue) })
+		} else {
+			close(r.reportDue)
+		}
 	})
 }
 
@@ -253,7 +276,7 @@ func (r *Round) follow(ctx context.Context) error {
 }
 
 func (r *Round) followWhileRunning(ctx context.Context) (err error) {
-	n, unreported, lost := r.node, r.decided, 0
+	n, unreported, lost := r.node, r.reportDue, 0
 	for err == nil && n.view.GetState() == pb.RunState_RUN_STATE_RUNNING && n.view.GetAssignment().GetRound() == r.GetRound() {
 		for ; lost < len(n.view.GetLost()); lost++ {
 			n.notifyf("the lease of %s has expired; the round goes on, since the job could not restart", n.view.GetLost()[lost])
@@ -271,8 +294,35 @@ func (r *Round) followWhileRunning(ctx context.Context) (err error) {
 	return err
 }
 
+// KeepStore keeps the next round from forming, which would close this round's store, until release is called.
+// Call it as the ranks' grace period begins.
+func (r *Round) KeepStore() (release func()) {
+	r.saving.Store(true)
+	return func() { r.saving.Store(false) }
+}
+
+// holdNextRound asks the next round to wait for this node, and asks again for as long as its ranks are saving.
+func (r *Round) holdNextRound(ctx context.Context) error {
+	n := r.node
+	err := n.promise(ctx)
+	for err == nil {
+		select {
+		case <-r.closing:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(min(holdPeriod, n.cfg.JoinTimeout/3)):
+		}
+		if r.saving.Load() {
+			err = n.promise(ctx)
+		}
+	}
+	return err
+}
+
 // close waits for the round to end, and then stops serving it once its store has closed.
 func (r *Round) close(ctx context.Context) error {
+	r.closing.Raise()
 	select {
 	case <-r.followed:
 		r.node.tasks.Go(func() {
@@ -288,7 +338,7 @@ func (r *Round) close(ctx context.Context) error {
 
 // awaitStoreClosed waits for as long as any rank may be using this node's proxy.
 func (r *Round) awaitStoreClosed(ctx context.Context) {
-	if r.proxy == nil {
+	if r.stopProxy == nil {
 		return
 	}
 	// No rank writes this key, so only the fence ends the wait.
@@ -297,10 +347,10 @@ func (r *Round) awaitStoreClosed(ctx context.Context) {
 }
 
 func (r *Round) cleanUp() {
-	if r.proxy != nil {
+	if r.stopProxy != nil {
 		ctx, cancel := awake.WithTimeout(context.Background(), partingTimeout)
 		defer cancel()
-		_ = r.proxy.Shutdown(ctx) // unfinished writes would go with the round's keys
+		_ = r.stopProxy(ctx) // unfinished writes would go with the round's keys
 	}
 	if r.progress != nil {
 		_ = os.RemoveAll(r.progress.dir)

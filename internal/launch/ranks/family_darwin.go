@@ -60,3 +60,11 @@ func program(pid int) string {
 
 // readsFrom finds no pipelines, since macOS shows another process's files only through cgo.
 func readsFrom(int, []kin) bool { return false }
+
+// On macOS only shells count as wrappers, and their commands are never paused.
+
+func onlyWaits(int) bool { return false }
+
+func catches(int, syscall.Signal) bool { return false }
+
+func runs(int) bool { return false }

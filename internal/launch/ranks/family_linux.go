@@ -67,3 +67,40 @@ func readsFrom(pid int, others []kin) bool {
 		return other.pid != pid && (procLink(other.pid, "fd/1") == input || procLink(other.pid, "fd/2") == input)
 	})
 }
+
+// maxWrapperCPUSeconds tells a wrapper from a trainer that happens to be waiting for a command, such as an upload.
+// It allows for slow imports, and a trainer that has used less has little to lose.
+var maxWrapperCPUSeconds = 30.0
+
+func statOf(pid int) (procfs.ProcStat, error) {
+	process, err := procfs.NewProc(pid)
+	if err != nil {
+		return procfs.ProcStat{}, err
+	}
+	return process.Stat()
+}
+
+func procText(pid int, name string) string {
+	text, _ := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, name)) // the process may have gone
+	return string(text)
+}
+
+// onlyWaits reports whether a process is blocked until a child exits, and has done little work of its own.
+func onlyWaits(pid int) bool {
+	stat, err := statOf(pid)
+	return err == nil && stat.CPUTime() < maxWrapperCPUSeconds && strings.HasPrefix(procText(pid, "wchan"), "do_wait")
+}
+
+// catches reports whether a process has a handler for sig.
+func catches(pid int, sig syscall.Signal) bool {
+	_, rest, _ := strings.Cut(procText(pid, "status"), "\nSigCgt:")
+	var mask uint64
+	_, _ = fmt.Sscanf(rest, "%x", &mask) // it stays zero if the process has gone
+	return mask&(1<<(sig-1)) != 0
+}
+
+// runs reports whether a process has neither stopped nor exited.
+func runs(pid int) bool {
+	stat, err := statOf(pid)
+	return err == nil && stat.State != "T" && stat.State != "Z"
+}

@@ -16,12 +16,8 @@ import (
 	"github.com/muster/muster/internal/util/wake"
 )
 
-const (
-	// lingering is how long Failures waits for ranks that seem about to exit.
-	lingering = 1500 * time.Millisecond
-	// killTimeout is how long SIGKILL may take. A hung driver or disk can block it.
-	killTimeout = time.Minute
-)
+// killTimeout is how long SIGKILL may take. A hung driver or disk can block it.
+const killTimeout = time.Minute
 
 var errUnkillable = errors.New("a rank's processes are still there a minute after SIGKILL; look for a hung device or file system")
 
@@ -39,8 +35,8 @@ type Group struct {
 func Start(specs ...Spec) *Group {
 	g := &Group{done: make(chan struct{})}
 	exits := make(chan struct{}, len(specs))
-	for i, spec := range specs {
-		g.ranks = append(g.ranks, startRank(i, spec, func() { exits <- struct{}{} }))
+	for _, spec := range specs {
+		g.ranks = append(g.ranks, startRank(spec, func() { exits <- struct{}{} }))
 	}
 	g.witness = sync.OnceValue(func() *Witness {
 		for _, r := range g.ranks {
@@ -52,7 +48,7 @@ func Start(specs ...Spec) *Group {
 	go func() {
 		defer close(g.done)
 		for range specs {
-			if <-exits; len(g.failures()) > 0 {
+			if <-exits; slices.ContainsFunc(g.ranks, (*rank).failed) {
 				return
 			}
 		}
@@ -65,32 +61,12 @@ func (g *Group) Done() <-chan struct{} { return g.done }
 
 // Succeeded reports whether every rank has exited with status 0.
 func (g *Group) Succeeded() bool {
-	return !slices.ContainsFunc(g.ranks, func(r *rank) bool { return !wake.Closed(r.exited) || r.failure != nil })
+	return !slices.ContainsFunc(g.ranks, func(r *rank) bool { return !wake.Closed(r.exited) || r.failed() })
 }
 
-// Failures returns the ranks that have failed. It waits a moment for those that
-// have just written to stderr, since the first to fail may be slow to exit.
+// Failures returns the ranks that have failed; see FindFailures.
 func (g *Group) Failures() []Failure {
-	patience, cancel := context.WithTimeout(context.Background(), lingering)
-	defer cancel()
-	for _, r := range g.ranks {
-		if time.Since(r.output.lastComplaint()) < dyingWords {
-			select {
-			case <-r.exited:
-			case <-patience.Done():
-			}
-		}
-	}
-	return g.failures()
-}
-
-func (g *Group) failures() (failures []Failure) {
-	for _, r := range g.ranks {
-		if wake.Closed(r.exited) && r.failure != nil {
-			failures = append(failures, *r.failure)
-		}
-	}
-	return failures
+	return FindFailures(len(g.ranks), func(i int) State { return g.ranks[i].state() })
 }
 
 // Inspect says whether a rank has exited, whether it or a process of its own is
@@ -105,13 +81,10 @@ func (g *Group) Inspect(index int) (exited, frozen bool, lastLines string) {
 func (g *Group) Process(index int) (pid int, status *int) {
 	r := g.ranks[index]
 	<-r.started
-	switch {
-	case !wake.Closed(r.exited):
+	if !wake.Closed(r.exited) {
 		return r.pid, nil
-	case r.failure != nil:
-		return r.pid, &r.failure.Status
 	}
-	return r.pid, new(0)
+	return r.pid, &r.final.Exit.Status
 }
 
 // Signal sends sig to each rank's own process.

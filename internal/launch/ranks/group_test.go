@@ -218,12 +218,17 @@ func TestNothingIsLeftBehind(t *testing.T) {
 	assert.True(t, g.Succeeded())
 }
 
-func TestHelperIsInterruptedOnlyOnceItsParentHasExited(t *testing.T) {
-	// A copy of the shell under another name stands for a program that saves its work.
-	dir := t.TempDir()
+// copyShell installs the shell under a name by which it is not known for one.
+func copyShell(t *testing.T, name string) (dir string) {
+	dir = t.TempDir()
 	sh, err := os.ReadFile("/bin/sh")
 	require.NoError(t, err)
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "trainer"), sh, 0o700))
+	require.NoError(t, os.WriteFile(filepath.Join(dir, name), sh, 0o700))
+	return dir
+}
+
+func TestHelperIsInterruptedOnlyOnceItsParentHasExited(t *testing.T) {
+	dir := copyShell(t, "trainer")
 	const helper = `trap "echo helper stops; exit" TERM; echo ready; while :; do sleep 0.01; done`
 	var out screen
 	spec := shell(`trap : TERM; ./trainer -c 'trap "sleep 0.5; echo saved; exit" TERM; sh -c "$0" & wait' '`+helper+`'; true`, &out)

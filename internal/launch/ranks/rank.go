@@ -12,22 +12,11 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/muster/muster/internal/util/wake"
 )
 
-const (
-	// outputLag is how long a rank's last lines may take to be read after its exit.
-	outputLag = 200 * time.Millisecond
-	// dyingWords is how long before its exit a rank's stderr counts as the failure itself.
-	dyingWords = 2 * time.Second
-)
-
-const (
-	statusNotRun    = 126
-	statusSignalled = 128
-)
+// outputLag is how long a rank's last lines may take to be read after its exit.
+const outputLag = 200 * time.Millisecond
 
 // Spec describes one rank.
 type Spec struct {
@@ -45,42 +34,28 @@ type Spec struct {
 	Log io.Writer
 }
 
-// Failure is how a rank ended, if not with status 0.
-type Failure struct {
-	// Index is that of its Spec.
-	Index int
-	// What is a predicate, such as "exited with status 1".
-	What string
-	// Status is as a shell reports it: 128+n after signal n, and 126 if it never ran.
-	Status int
-	// At is when it failed. A program can take seconds to exit after printing its
-	// error, and its peers may be quicker, so last words on stderr date the failure.
-	At        time.Time
-	LastLines string
-}
-
 type rank struct {
 	output  output
 	guard   int
 	orders  *os.File
 	started chan struct{} // pid is set, or will never be
 	pid     int
-	exited  chan struct{} // failure is set, or will never be
-	failure *Failure
-	gone    chan struct{} // and so is its whole family
+	exited  chan struct{} // closed once final is set
+	final   State
+	gone    chan struct{} // closed once the rank's whole family has exited
 	drained chan struct{}
 	killed  atomic.Bool // by Stop
 }
 
 // startRank reports through the rank whatever goes wrong.
-func startRank(index int, spec Spec, onExit func()) *rank {
+func startRank(spec Spec, onExit func()) *rank {
 	r := &rank{
 		output:  output{prefix: spec.Prefix, log: spec.Log},
 		started: make(chan struct{}), exited: make(chan struct{}), gone: make(chan struct{}), drained: make(chan struct{}),
 	}
 	guard, ends, err := startGuard(spec)
 	if err != nil {
-		r.failure = &Failure{Index: index, What: fmt.Sprint("could not be started: ", err), Status: statusNotRun, At: time.Now()}
+		r.final.Exit = &Exit{What: fmt.Sprint("could not be started: ", err), Status: statusNotRun, At: time.Now()}
 		for _, done := range []chan struct{}{r.started, r.exited, r.gone, r.drained} {
 			close(done)
 		}
@@ -97,9 +72,14 @@ func startRank(index int, spec Spec, onExit func()) *rank {
 	}()
 	go func() {
 		defer close(r.gone)
-		if what, status := r.hear(json.NewDecoder(ends[1])); status != 0 {
-			r.failure = r.describe(index, what, status)
+		exit := r.awaitExit(json.NewDecoder(ends[1]))
+		if exit.Status != 0 {
+			select {
+			case <-r.drained:
+			case <-time.After(outputLag):
+			}
 		}
+		r.final = State{exit, r.output.lastComplaint(), r.output.lastLines()}
 		close(r.exited)
 		onExit()
 		if guard.Wait() != nil && r.pid != 0 {
@@ -150,46 +130,31 @@ func closeAll(files []*os.File) {
 	}
 }
 
-// hear follows the guard's news, and returns what went wrong with the rank.
-func (r *rank) hear(guard *json.Decoder) (what string, status int) {
+// awaitExit reads the guard's messages until the rank has exited.
+func (r *rank) awaitExit(guard *json.Decoder) *Exit {
 	var start, end news
 	err := guard.Decode(&start)
 	r.pid = start.PID
 	close(r.started)
 	switch {
 	case start.Error != "":
-		return "could not be started: " + start.Error, statusNotRun
+		return &Exit{"could not be started: " + start.Error, statusNotRun, time.Now()}
 	case err != nil || guard.Decode(&end) != nil:
-		return "was killed along with its guard process", statusSignalled + int(syscall.SIGKILL)
+		return &Exit{"was killed along with its guard process", statusSignalled + int(syscall.SIGKILL), time.Now()}
 	case end.Status.Signaled():
-		return "was killed by " + SignalName(end.Status.Signal()), statusSignalled + int(end.Status.Signal())
+		return Exited(-int(end.Status.Signal()), time.Now())
 	}
-	return fmt.Sprint("exited with status ", end.Status.ExitStatus()), end.Status.ExitStatus()
+	return Exited(end.Status.ExitStatus(), time.Now())
 }
 
-// SignalName returns a name such as SIGTERM.
-func SignalName(sig syscall.Signal) string {
-	if name := unix.SignalName(sig); name != "" {
-		return name
+func (r *rank) state() State {
+	if wake.Closed(r.exited) {
+		return r.final
 	}
-	return fmt.Sprintf("signal %d", sig)
+	return State{StderrAt: r.output.lastComplaint()}
 }
 
-func (r *rank) describe(index int, what string, status int) *Failure {
-	at := time.Now()
-	select {
-	case <-r.drained:
-	case <-time.After(outputLag):
-	}
-	switch sig, spoke := syscall.Signal(status-statusSignalled), r.output.lastComplaint(); {
-	case sig == syscall.SIGKILL || sig == syscall.SIGSEGV || sig == syscall.SIGBUS:
-		// No peer's failure causes these, and peers notice them before the parent does.
-		at = at.Add(-dyingWords)
-	case spoke.Before(at) && at.Sub(spoke) < dyingWords:
-		at = spoke
-	}
-	return &Failure{index, what, status, at, r.output.lastLines()}
-}
+func (r *rank) failed() bool { return wake.Closed(r.exited) && r.final.Exit.Status != 0 }
 
 func (r *rank) send(o order) {
 	_ = json.NewEncoder(r.orders).Encode(o) // a guard that has gone has nobody to signal

@@ -23,15 +23,23 @@ func deliveryPause(stopping time.Duration) time.Duration {
 	return time.Second
 }
 
-// wrappers are programs that neither pass a signal on to their command nor can be relied on to die of it.
-var wrappers = []string{"ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "sh", "tcsh", "time", "zsh"}
+// forwardTime is how long a wrapper that handles the signal has to pass it on to its command.
+const forwardTime = 500 * time.Millisecond
 
-func isWrapper(pid int) bool { return slices.Contains(wrappers, filepath.Base(program(pid))) }
+// shells are programs that do not reliably pass a signal on to their commands, or die of it.
+var shells = []string{"ash", "bash", "busybox", "csh", "dash", "fish", "ksh", "mksh", "sh", "tcsh", "time", "zsh"}
+
+// isWrapper reports whether a process only runs commands, so that its children do the work and are not its helpers.
+func isWrapper(pid int) bool {
+	name := filepath.Base(program(pid))
+	// Another muster waits for its guards, and stops its own ranks.
+	return slices.Contains(shells, name) || name != "muster" && onlyWaits(pid)
+}
 
 // stopRequest takes one signal down a family of processes, to each of them at most once.
 //
 // A program that is saving its work needs its helpers: a DataLoader raises if a worker dies. So a process is
-// signalled only once its parent has exited, unless that parent is a shell. For the same reason the "tee" at the
+// signalled only once its parent has exited, unless that parent is a wrapper. For the same reason the "tee" at the
 // end of a pipeline is signalled only once nothing writes to it.
 type stopRequest struct {
 	signal syscall.Signal
@@ -43,40 +51,88 @@ func newStopRequest(sig syscall.Signal) *stopRequest {
 	return &stopRequest{signal: sig, sent: map[int]bool{}}
 }
 
-// deliver signals those whose turn it is. Call it until the family is gone.
+// deliver signals the processes whose turn it is. Call it until the family is gone.
 func (s *stopRequest) deliver(family []kin) {
-	living, children := map[int]bool{}, map[int][]kin{}
+	living, children := map[int]bool{}, map[int][]int{}
 	for _, process := range family {
 		living[process.pid] = true
-		children[process.parent] = append(children[process.parent], process)
+		children[process.parent] = append(children[process.parent], process.pid)
 	}
 	maps.DeleteFunc(s.sent, func(pid int, _ bool) bool { return !living[pid] })
 
-	due := slices.DeleteFunc(slices.Clone(family), func(process kin) bool {
-		_, hadTurn := s.sent[process.pid]
-		return living[process.parent] && !hadTurn
-	})
-	for i := 0; i < len(due); i++ {
-		pid := due[i].pid
-		if s.sent[pid] {
-			continue
+	// claim returns the processes to signal now, out of those whose turn has come.
+	claim := func(pids []int) (due []int) {
+		for _, pid := range pids {
+			if s.sent[pid] {
+				continue
+			}
+			if s.sent[pid] = !readsFrom(pid, family); s.sent[pid] {
+				due = append(due, pid)
+			}
 		}
-		if s.sent[pid] = !readsFrom(pid, family); !s.sent[pid] {
-			continue
+		return due
+	}
+	var roots []int
+	for _, process := range family {
+		if _, hadTurn := s.sent[process.pid]; hadTurn || !living[process.parent] {
+			roots = append(roots, process.pid)
 		}
-		if isWrapper(pid) {
-			due = append(due, children[pid]...)
+	}
+	// Find every wrapper first, since a signal changes what a process is doing.
+	var levels []level
+	for due := claim(roots); len(due) > 0; {
+		current := level{targets: due}
+		due = nil
+		for _, pid := range current.targets {
+			if !isWrapper(pid) {
+				continue
+			}
+			commands := claim(children[pid])
+			due = append(due, commands...)
+			if catches(pid, s.signal) {
+				current.paused = append(current.paused, commands...)
+			}
 		}
-		_ = syscall.Kill(pid, s.signal) // it may have just exited
+		levels = append(levels, current)
+	}
+	for _, l := range levels {
+		l.signal(s.signal)
 	}
 }
 
-// describeUnsignalled tells of the processes that a stopRequest is leaving to their parents, if there are any.
-// Nothing tells a trainer whose parent only waits for it from the helper of a parent that is saving.
+// level is processes that are signalled together. The commands of the wrappers among them are the next level.
+type level struct {
+	targets []int
+	// paused are the commands whose wrapper has a handler, and so may pass the signal on. They are stopped until
+	// their own level is signalled. The kernel merges equal signals to a stopped process, so each gets just one.
+	paused []int
+}
+
+func (l level) signal(sig syscall.Signal) {
+	signalEach(l.paused, syscall.SIGSTOP)
+	for deadline := time.Now().Add(forwardTime); slices.ContainsFunc(l.paused, runs) && time.Now().Before(deadline); {
+		time.Sleep(time.Millisecond)
+	}
+	signalEach(l.targets, sig)
+	signalEach(l.targets, syscall.SIGCONT)
+	if len(l.paused) > 0 {
+		time.Sleep(forwardTime)
+	}
+}
+
+func signalEach(pids []int, sig syscall.Signal) {
+	for _, pid := range pids {
+		_ = syscall.Kill(pid, sig) // it may have just exited
+	}
+}
+
+// describeUnsignalled names the processes that a stopRequest is leaving to their parents, if there are any.
+// A trainer whose parent polls for its exit looks just like the helper of a parent that is saving.
 func describeUnsignalled(family []kin) string {
 	var programs []string
 	for _, process := range family {
-		if slices.ContainsFunc(family, func(k kin) bool { return k.pid == process.parent }) && !isWrapper(process.parent) {
+		hasParent := slices.ContainsFunc(family, func(k kin) bool { return k.pid == process.parent })
+		if hasParent && !isWrapper(process.parent) {
 			programs = append(programs, filepath.Base(cmp.Or(program(process.pid), "unknown")))
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/hex"
-	"fmt"
 	"net/netip"
 	"os"
 	"regexp"
@@ -16,7 +15,6 @@ import (
 	"time"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/util/interrupt"
 )
@@ -43,7 +41,7 @@ type Config struct {
 	// and the command is killed at a second Ctrl-C or after ShutdownGrace.
 	Signals       <-chan os.Signal
 	ShutdownGrace time.Duration
-	// Notify tells the user something. It may block.
+	// Notify tells the user something. It must not block.
 	Notify func(format string, args ...any)
 }
 
@@ -68,11 +66,6 @@ func ExpandIP(value string, ip netip.Addr) string {
 // Run returns the command's exit status, once nothing is left of its processes.
 // The end of ctx counts as SIGTERM.
 func Run(ctx context.Context, cfg Config) (status int) {
-	// A full pipe hangs the command and our own messages alike, just when the key has to go.
-	tell := cfg.Notify
-	queue, flushNews := launch.QueueNews(func(message string) { tell("%s", message) })
-	cfg.Notify = func(format string, args ...any) { queue(fmt.Sprintf(format, args...)) }
-
 	command := ranks.Start(cfg.Process)
 	key := keep(context.WithoutCancel(ctx), cfg)
 	stop := await(ctx, command, cfg.Signals)
@@ -103,7 +96,6 @@ func Run(ctx context.Context, cfg Config) (status int) {
 	flushing, cancel := context.WithTimeout(context.WithoutCancel(ctx), flushTimeout)
 	defer cancel()
 	command.Flush(flushing)
-	flushNews(flushing)
 
 	if command.Succeeded() {
 		return 0

@@ -1,7 +1,6 @@
 package register
 
 import (
-	"context"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -49,7 +48,7 @@ func TestAHungServerFailsItsCheck(t *testing.T) {
 	require.ErrorContains(t, health.check(t.Context()), "no answer within 20ms")
 }
 
-func TestTheKeyFollowsTheCommandThoughNobodyReadsTheMessages(t *testing.T) {
+func TestTheKeyFollowsTheCommandsHealthAndExit(t *testing.T) {
 	var sick atomic.Bool
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		if sick.Load() {
@@ -68,14 +67,13 @@ func TestTheKeyFollowsTheCommandThoughNobodyReadsTheMessages(t *testing.T) {
 		require.Equal(t, deleted, events[0].Deleted)
 	}
 
-	reading, read := context.WithCancel(t.Context())
 	signals, status := make(chan os.Signal, 1), make(chan int, 1)
 	go func() {
 		status <- Run(t.Context(), Config{
 			Client: store, Key: "key", TTL: time.Hour, Signals: signals,
 			Health:  &Health{URL: server.URL, Interval: 10 * time.Millisecond, Timeout: time.Minute},
 			Process: ranks.Spec{Command: []string{"sleep", "600"}, Env: os.Environ(), Stdout: io.Discard, Stderr: io.Discard},
-			Notify:  func(string, ...any) { <-reading.Done() },
+			Notify:  func(string, ...any) {},
 		})
 	}()
 	requireNext(false)
@@ -85,6 +83,5 @@ func TestTheKeyFollowsTheCommandThoughNobodyReadsTheMessages(t *testing.T) {
 	requireNext(false)
 	signals <- syscall.SIGUSR1 // it dies of that
 	requireNext(true)
-	read()
 	assert.Equal(t, 128+int(syscall.SIGUSR1), <-status)
 }

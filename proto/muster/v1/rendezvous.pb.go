@@ -592,9 +592,10 @@ type JoinRun struct {
 	// AWAY, and cannot join within 3 s, asks the next round to wait for it.
 	LeaseOnly bool `protobuf:"varint,7,opt,name=lease_only,json=leaseOnly,proto3" json:"lease_only,omitempty"`
 	// Keep the round's keys and fence while this node's ranks may be running. After
-	// the round's end, that is until the node offers itself again, its lease ends, or
-	// a later round or run begins. A round that outlasts leases also waits the join
-	// timeout when all its members are lost. This needs cluster version 2.
+	// the round ends, they are kept until the node offers itself again, its lease
+	// ends, or another round forms under the run's id. Meanwhile each lease_only join
+	// restarts the next round's timeouts. A round that outlasts leases also waits the
+	// join timeout when all its members are lost. This needs cluster version 2.
 	KeepStore     bool `protobuf:"varint,8,opt,name=keep_store,json=keepStore,proto3" json:"keep_store,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -937,7 +938,8 @@ type ReportRound struct {
 	Succeeded bool           `protobuf:"varint,3,opt,name=succeeded,proto3" json:"succeeded,omitempty"`
 	Failures  []*RankFailure `protobuf:"bytes,4,rep,name=failures,proto3" json:"failures,omitempty"`
 	// The node was told to stop, and leaves once its ranks have. If its peers' ranks
-	// fail meanwhile, they are not blamed.
+	// fail meanwhile, they are not blamed. If the node joined with keep_store, this
+	// ends the round, so that all ranks can save together.
 	Leaving       bool `protobuf:"varint,5,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

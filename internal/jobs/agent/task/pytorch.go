@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/util/wake"
 )
@@ -41,7 +43,7 @@ func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membershi
 		Host: t.name(), Ranks: count, NodeRank: &t.NodeRank,
 		// The agent's lease runs out first, so that the scheduler decides who is lost.
 		TTL: 2 * t.TTL, JoinTimeout: joinTimeout, ClusterTimeout: clusterTimeout,
-		Notify: func(message string) { t.notef("%s", message) }, Logger: t.Logger,
+		Notify: func(message string) { t.notef("%s", message) }, Proxy: tcpstore.RoundProxy{Logger: t.Logger},
 	}
 	if len(t.peers) > 1 {
 		var err error
@@ -76,12 +78,11 @@ func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membershi
 	if g.Succeeded() {
 		round.Succeed()
 	} else {
-		var failures []membership.Failure
-		for _, f := range g.Failures() {
-			failures = append(failures, membership.Failure{LocalRank: f.Index, What: f.What, At: f.At, LastLines: f.LastLines})
+		failures := g.Failures()
+		for _, f := range failures {
 			statuses[round.Rank(f.Index)] = f.Status
 		}
-		round.Fail(failures...)
+		launch.ReportFailures(round, failures)
 	}
 	_, err = node.Next(ctx)
 	if _, unconfirmed := errors.AsType[*membership.Unconfirmed](err); unconfirmed {

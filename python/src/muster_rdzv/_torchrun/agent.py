@@ -64,9 +64,13 @@ class _Director:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._signals.restore()
-        self._handler.shutdown()  # which torchrun leaves out after a signal
-        self._dismiss_workers()
+        try:
+            # torchrun leaves this out after a signal. It may wait for other nodes, and no signal may cut that short.
+            with self._signals.held():
+                self._handler.shutdown()
+        finally:
+            self._signals.restore()
+            self._dismiss_workers()
 
     def conclude(self, own: RunResult | None) -> RunResult:
         """Go by the job's result, and not by that of this node's workers."""
@@ -112,6 +116,7 @@ class _Director:
         own: RunResult = self._stock["_monitor_workers"](group)
         if own.state not in (WorkerState.SUCCEEDED, WorkerState.FAILED):
             return own
+        self._workers.observe(final=True)
         self._agent._in_exit_barrier = True  # so that its health check does not expect progress
         upcoming = self._handler.look_ahead()
         self._agent._in_exit_barrier = False

@@ -46,7 +46,7 @@ class Handler(RendezvousHandler):
 
     def join(self, ranks: int, max_restarts: int, grace: int | None) -> None:
         flags = [f"--nproc-per-node={ranks}", *options.restart_flags(max_restarts), *options.grace_flags(grace)]
-        self._sidecar = Sidecar(self._binary, flags + self._flags, grace)
+        self._sidecar = Sidecar(self._binary, flags + self._flags)
 
     @property
     def sidecar(self) -> Sidecar:

@@ -8,14 +8,14 @@ import os
 import queue
 import subprocess
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, cast
 
 _PROTOCOL = 2
-# Leaving takes a few calls to the cluster, each of which the sidecar bounds.
-_PARTING_SECONDS = 20
-# It also serves the other nodes' workers for a grace period, which by default is at most this.
-_LONGEST_DEFAULT_GRACE = 600
+# How long the process may take to exit once it has sent its result.
+_EXIT_SECONDS = 20
+_POLL_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Result:
 class Sidecar:
     """A node of a run. The process leaves it and ends when its stdin does."""
 
-    def __init__(self, binary: str, flags: list[str], grace: int | None) -> None:
+    def __init__(self, binary: str, flags: list[str]) -> None:
         # In a session of its own, it is left to clean up after a kill of torchrun's whole group.
         self._process = subprocess.Popen(
             [binary, "sidecar", f"--protocol={_PROTOCOL}", *flags],
@@ -54,12 +54,12 @@ class Sidecar:
             start_new_session=True,
         )
         self._binary = binary
-        self._patience = _PARTING_SECONDS + max(grace or 0, _LONGEST_DEFAULT_GRACE)
         self._requests = cast("IO[str]", self._process.stdin)
         self._answers: queue.SimpleQueue[Round | Result] = queue.SimpleQueue()
         self._ended = threading.Event()
         self._stopped = threading.Event()
-        self._in_round = self._over = False
+        self._finished = threading.Event()
+        self._in_round = False
         threading.Thread(target=self._listen, name="muster sidecar", daemon=True).start()
 
     @property
@@ -77,12 +77,13 @@ class Sidecar:
         with contextlib.suppress(OSError, ValueError):  # it has gone, or has been closed
             os.write(self._requests.fileno(), json.dumps({"signal": number}).encode() + b"\n")
 
-    def stop_workers(self, number: int, pids: list[int]) -> None:
-        """Return once nothing is left of the workers, or the sidecar has gone."""
+    def stop_workers(self, number: int, pids: list[int], observe: Callable[[], None]) -> None:
+        """Return once nothing is left of the workers, or the sidecar has gone. Call observe meanwhile."""
         self._stopped.clear()
-        if self._in_round and not self._over:
+        if self._in_round and not self._finished.is_set():
             self.send(stop={"signal": number, "pids": pids})
-            self._stopped.wait()
+            while not self._stopped.wait(_POLL_SECONDS):
+                observe()
 
     def next(self) -> Round | Result:
         """Wait for what follows. The last round's workers must be gone."""
@@ -94,11 +95,14 @@ class Sidecar:
         return answer
 
     def close(self) -> None:
-        """Leave the run."""
+        """Leave the run. The sidecar may first serve the store while other nodes' workers save their work."""
+        if not self._finished.is_set():
+            self.send(leave=True)  # stdin stays open, so that a second Ctrl-C can still end the wait
+            self._finished.wait()
         with contextlib.suppress(BrokenPipeError):
             self._requests.close()
         try:
-            self._process.wait(self._patience)
+            self._process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -108,7 +112,7 @@ class Sidecar:
             result = self._relay_rounds()
         except (ValueError, TypeError, AttributeError) as error:
             result = Result(2, f"{self._binary} does not answer as muster would: {error}")
-        self._over = True
+        self._finished.set()
         self._ended.set()
         self._stopped.set()
         self._answers.put(result)

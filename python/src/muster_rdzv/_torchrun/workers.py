@@ -15,16 +15,8 @@ from muster_rdzv._torchrun.output import ErrorFile, LogFile, Relay
 from muster_rdzv._torchrun.sidecar import Round, Sidecar
 from muster_rdzv._torchrun.signals import StopSignals
 
-# A worker can take seconds to exit after it has printed its error, and its peers may be
-# quicker. So words on stderr this soon before an exit date the failure,
-_DYING_WORDS_SECONDS = 2
-# and a worker that has just spoken gets this long to exit by itself.
-_LINGER_SECONDS = 1.5
-_POLL_SECONDS = 0.02
 # For this long after a worker's exit, its process id still stands for the group that it led.
 _GROUP_SECONDS = 5
-# No peer's failure causes these, and peers notice them before the parent does.
-_SUDDEN_DEATHS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS)
 
 
 class Workers(LogsSpecs):
@@ -43,7 +35,8 @@ class Workers(LogsSpecs):
         self._context: Any = None
         self._exits: dict[int, tuple[int, float]] = {}  # by local rank: exit code, and when it was seen
         self._described: object = None
-        self._judged = self._stopped = False
+        self._stopped = False
+        self._finished = False
 
     @property
     def root_log_dir(self) -> str:
@@ -65,42 +58,37 @@ class Workers(LogsSpecs):
         return destinations
 
     def watch(self, context: PContext, signals: StopSignals) -> None:
-        """Follow the workers from their start. The verdict comes just before torchrun stops them,
-        which can take long, and makes the innocent fail too."""
+        """Follow the workers from their start, and have the sidecar stop them when torchrun would."""
         self._context = context
         close = context.close
 
-        def judge_and_close(death_sig: signal.Signals | None = None, *args: Any, **kwargs: Any) -> None:
+        def stop_and_close(death_sig: signal.Signals | None = None, *args: Any, **kwargs: Any) -> None:
             with signals.held():
-                self._judge()
+                self.observe()
                 self._stop(death_sig or signal.SIGTERM)
                 self._thaw()
                 close(death_sig, *args, **kwargs)  # which finds workers only if the sidecar has died
                 self.observe()
 
-        self._context.close = judge_and_close
+        self._context.close = stop_and_close
         self.observe()
 
-    def observe(self) -> None:
+    def observe(self, final: bool = False) -> None:
+        """Describe the workers to the sidecar, which decides from that whether they succeeded and who failed first."""
+        if self._finished:  # the sidecar would take the description for one of the next round
+            return
+        self._finished = final
         self._note_exits()
-        ranks = [
-            {"pid": pid, "exited": rank in self._exits, "last_lines": self._lines_for_a_stall(rank)}
-            for rank, pid in sorted(self._context.pids().items())
-        ]
+        ranks = [self._describe(rank, pid) for rank, pid in sorted(self._context.pids().items())]
         if ranks != self._described:
             self._described = ranks
             self._sidecar.send(ranks=ranks)
-        if any(code for code, _ in self._exits.values()):
-            self._judge()
 
     def close(self) -> None:
+        self._finished = True
         while self._outputs:
             self._outputs.pop(0).close()
         self._pipes.cleanup()
-
-    def _lines_for_a_stall(self, rank: int) -> str:
-        watched = not self._judged and "MUSTER_PROGRESS_FILE" in self._round.env[rank]
-        return self._outputs[rank].tail().lines if watched else ""
 
     def _note_exits(self) -> None:
         if self._runs_function:
@@ -108,38 +96,27 @@ class Workers(LogsSpecs):
         else:
             codes = {rank: handler.proc.poll() for rank, handler in self._context.subprocess_handlers.items()}
         for rank, code in codes.items():
-            if code is not None:
-                self._exits.setdefault(rank, (code, time.time()))
+            if code is not None and rank not in self._exits:
+                self._exits[rank] = (code, time.time())
+                if code:
+                    self._outputs[rank].catch_up()
 
     def _running(self) -> list[int]:
         self._note_exits()
         return [rank for rank in self._context.pids() if rank not in self._exits]
 
-    def _judge(self) -> None:
-        if self._judged:
-            return
-        self._judged = True
-        self._linger()
-        failures = [self._describe(rank, code, seen) for rank, (code, seen) in self._exits.items() if code]
-        succeeded = not failures and len(self._exits) == len(self._outputs)
-        self._sidecar.send(verdict={"succeeded": succeeded, "failures": failures})
-
-    def _linger(self) -> None:
-        deadline, recently = time.monotonic() + _LINGER_SECONDS, time.time() - _DYING_WORDS_SECONDS
-        dying = {rank for rank in self._running() if self._outputs[rank].tail().written_at > recently}
-        # With no failure here or elsewhere, it is a signal that stops the workers, and it must not wait.
-        if self._sidecar.round_ended or any(code for code, _ in self._exits.values()):
-            while dying.intersection(self._running()) and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
-
-    def _describe(self, rank: int, code: int, seen: float) -> dict[str, object]:
-        self._outputs[rank].catch_up()
+    def _describe(self, rank: int, pid: int) -> dict[str, object]:
         tail = self._outputs[rank].tail()
-        at = tail.written_at if 0 < seen - tail.written_at < _DYING_WORDS_SECONDS else seen
-        if -code in _SUDDEN_DEATHS:
-            at = seen - _DYING_WORDS_SECONDS
-        what = f"exited with status {code}" if code > 0 else f"was killed by {_signal_name(-code)}"
-        return {"local_rank": rank, "what": what, "at_unix_micros": int(at * 1e6), "last_lines": tail.lines}
+        code, exited_at = self._exits.get(rank, (None, 0.0))
+        return {
+            "pid": pid,
+            "exited": code is not None,
+            "exit_code": code,
+            "exited_at": int(exited_at * 1e6),
+            "stderr_at": int(tail.written_at * 1e6),
+            # Only a failure or a stall is ever quoted.
+            "last_lines": tail.lines if code or "MUSTER_PROGRESS_FILE" in self._round.env[rank] else "",
+        }
 
     def _stop(self, number: int) -> None:
         """torchrun would signal a worker's DataLoader too, and would not wait for a script under a shell."""
@@ -148,7 +125,7 @@ class Workers(LogsSpecs):
         self._stopped = True
         stale = {rank for rank, (_, seen) in self._exits.items() if seen < time.time() - _GROUP_SECONDS}
         pids = [0 if rank in stale else pid for rank, pid in sorted(self._context.pids().items())]
-        self._sidecar.stop_workers(number, pids)
+        self._sidecar.stop_workers(number, pids, self.observe)
 
     def _thaw(self) -> None:
         """A stopped worker could not act on SIGTERM, and would use up all its grace."""
@@ -157,10 +134,3 @@ class Workers(LogsSpecs):
             for kill in (os.kill, os.killpg):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     kill(pids[rank], signal.SIGCONT)
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"

@@ -1,4 +1,4 @@
-package tcpstore
+package machine
 
 import (
 	"fmt"
@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// Networks are those that an operator has told a Gate to admit.
+// Networks are IP networks that an operator has listed.
 type Networks []netip.Prefix
 
 // ParseNetworks reads IP addresses and CIDR networks.
