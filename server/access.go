@@ -94,7 +94,7 @@ func (s *Server) login(ctx, limit context.Context, req *pb.Request) (*pb.Respons
 	login := req.GetLogin()
 	held, release := wake.Either(ctx, limit)
 	defer release()
-	if err := s.catchUpFor(ctx, limit, req); err != nil {
+	if err := s.catchUpFor(ctx, limit); err != nil {
 		return nil, err
 	}
 	if !s.machine.AuthEnabled() {

@@ -43,7 +43,8 @@ func (s *Server) checkKnown(call *pb.Call) *pb.Error {
 // refuse answers a call without proposing it. If the call has a sequence number, a no-op takes that, since the
 // session's later writes would otherwise wait for it.
 func (s *Server) refuse(call *pb.Call, refusal *pb.Error, reply func(*pb.Reply)) (noOp *pb.Call, _ func(*pb.Reply)) {
-	if call.GetSequence() == 0 || call.GetSession() == nil || refusal.GetCode() == pb.Code_CODE_RETRY {
+	resent := refusal.GetCode() == pb.Code_CODE_RETRY || refusal.GetCode() == pb.Code_CODE_BUSY
+	if call.GetSequence() == 0 || call.GetSession() == nil || resent {
 		go reply(&pb.Reply{Error: s.metrics.calls.Failed(refusal)})
 		return nil, nil
 	}

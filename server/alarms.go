@@ -20,7 +20,7 @@ const alarmNoticeInterval = time.Second
 // Alarms returns those in force, as far as this member has applied the log.
 // Statuses, health checks, metrics and the log all take them from here.
 func (s *Server) Alarms() []*pb.Alarm {
-	return append(slices.Clip(s.machine.Alarms()), s.spaceAlarms()...)
+	return append(slices.Clip(s.machine.Alarms()), s.limiter.spaceAlarms(s.self.ID)...)
 }
 
 // heedAlarms follows each change to the machine's alarms.

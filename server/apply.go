@@ -34,11 +34,12 @@ func (a applier) ApplyBatch(entries []*raft.Log) []any {
 
 func (a applier) apply(entry *raft.Log) {
 	if entry.Type == raft.LogCommand {
-		applied, err := a.hub.Apply(entry.Index, entry.Term, entry.Data)
+		applied, err := a.machine.Apply(entry.Index, entry.Term, entry.Data)
 		if err != nil {
 			a.fail(permanent(err))
 			return
 		}
+		a.hub.Applied(applied)
 		if applied.StateChecks != nil {
 			a.noteStateChecks(entry.Index, applied)
 		}
@@ -69,10 +70,11 @@ func (a applier) Snapshot() (raft.FSMSnapshot, error) {
 }
 
 func (a applier) Restore(snapshot io.ReadCloser) error {
-	if err := a.hub.Restore(snapshot); err != nil {
+	if err := a.machine.Restore(snapshot); err != nil {
 		a.fail(err)
 		return err
 	}
+	a.hub.Restored()
 	a.heedAlarms()
 	a.notePublished()
 	index := a.machine.Position().Index

@@ -76,8 +76,8 @@ type Config struct {
 	TokenTTL time.Duration
 	// CertificateName, if set, gives the name in the verified certificate of a call's sender, or "".
 	CertificateName func(context.Context) string
-	// AwaitRoom, if set, holds a scan back for as long as its reply would have to wait.
-	AwaitRoom func(context.Context)
+	// ReplyBacklog, if set, returns nil if a large reply to a call could be sent now, and else a way to wait for that.
+	ReplyBacklog func(context.Context) (await func())
 	// StateCheckInterval is how often the members compare their states. The leader's value counts.
 	StateCheckInterval time.Duration
 
@@ -93,7 +93,7 @@ type Peer struct {
 }
 
 func (c Config) withDefaults() Config {
-	c.HistoryBytes = cmp.Or(c.HistoryBytes, DefaultHistoryBytes)
+	c.HistoryBytes = cmp.Or(c.HistoryBytes, min(DefaultHistoryBytes, c.Limits.Memory.Bytes()/16))
 	c.SnapshotCount = cmp.Or(c.SnapshotCount, DefaultSnapshotCount)
 	c.StateCheckInterval = cmp.Or(c.StateCheckInterval, DefaultStateCheckInterval)
 	c.ElectionTimeout = cmp.Or(c.ElectionTimeout, MinHeartbeatsPerTimeout*c.HeartbeatInterval)

@@ -7,8 +7,14 @@ import (
 	"runtime"
 
 	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/semaphore"
 
+	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/internal/api/metering"
+	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/util/memlimit"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/watch"
@@ -16,97 +22,167 @@ import (
 
 // Limits bound what callers can make a member hold. Zero stands for the default.
 type Limits struct {
+	// Memory is the process's limit. Without one the member sheds no load.
+	Memory *memlimit.Limit
 	// QuotaBytes bounds the store, unless it is negative, and Leases its leases.
 	// The leader's values count.
 	QuotaBytes, Leases int64
 	// Watchers and Waiters bound the watches open and the calls parked on this member.
 	Watchers, Waiters int
-	// PendingBytes bounds the calls that this member holds while they await a quorum or their turn.
-	PendingBytes int64
 }
 
-// DefaultLimits has etcd's quota.
+// DefaultLimits has the defaults that do not depend on Memory.
 var DefaultLimits = Limits{
-	QuotaBytes: 2 << 30, Leases: 1 << 22, PendingBytes: metering.DefaultPendingBytes,
-	Watchers: watch.DefaultLimits.Watchers, Waiters: watch.DefaultLimits.Parked,
+	Leases: 1 << 22, Watchers: watch.DefaultLimits.Watchers, Waiters: watch.DefaultLimits.Parked,
 }
+
+// SafeQuota is the largest store that fits in a memory limit. A member holds the store twice while it
+// loads the leader's snapshot, and at worst twice while it saves its own.
+func SafeQuota(memory *memlimit.Limit) int64 { return memory.Bytes() / 4 }
 
 func (l Limits) withDefaults() Limits {
-	d := DefaultLimits
-	return Limits{
-		QuotaBytes: cmp.Or(l.QuotaBytes, d.QuotaBytes), Leases: cmp.Or(l.Leases, d.Leases), PendingBytes: cmp.Or(l.PendingBytes, d.PendingBytes),
-		Watchers: cmp.Or(l.Watchers, d.Watchers), Waiters: cmp.Or(l.Waiters, d.Waiters),
-	}
+	const etcdQuota = 2 << 30
+	l.QuotaBytes = cmp.Or(l.QuotaBytes, min(etcdQuota, SafeQuota(l.Memory)))
+	l.Leases = cmp.Or(l.Leases, DefaultLimits.Leases)
+	l.Watchers = cmp.Or(l.Watchers, DefaultLimits.Watchers)
+	l.Waiters = cmp.Or(l.Waiters, DefaultLimits.Waiters)
+	return l
 }
 
 // quota is zero if there is none, as entries have it.
 func (l Limits) quota() int64 { return max(l.QuotaBytes, 0) }
 
+func (l Limits) forHub() watch.Limits {
+	return watch.Limits{Watchers: l.Watchers, Parked: l.Waiters, Memory: l.Memory}
+}
+
+// limiter applies a member's Limits to its callers.
+type limiter struct {
+	metering.Shedder
+	limits       Limits
+	machine      *fsm.Machine
+	replyBacklog func(context.Context) (await func())
+	// scans is weighted by the memory of the results that are being built.
+	scans *semaphore.Weighted
+}
+
+func newLimiter(config Config, machine *fsm.Machine) *limiter {
+	l := &limiter{limits: config.Limits, machine: machine, replyBacklog: config.ReplyBacklog}
+	l.Memory = config.Limits.Memory
+	l.scans = semaphore.NewWeighted(request.MaxReplyBytes(l.Memory.Bytes()))
+	return l
+}
+
 // quota is the one in force. A snapshot does not hold it, so until the next entry
 // this member's own stands in for the leader's.
-func (s *Server) quota(status *pb.Status) int64 {
-	if !s.machine.KnowsLimits() {
-		return s.config.Limits.quota()
+func (l *limiter) quota(status *pb.Status) int64 {
+	if !l.machine.KnowsLimits() {
+		return l.limits.quota()
 	}
 	return status.GetQuotaBytes()
 }
 
 // spaceAlarms has NOSPACE while the store is full. It is not stored, so nobody has to clear it.
-func (s *Server) spaceAlarms() []*pb.Alarm {
-	status := s.machine.Status()
-	quota := s.quota(status)
-	if quota == 0 || status.GetUsedBytes() < quota {
+func (l *limiter) spaceAlarms(member uint64) []*pb.Alarm {
+	status := l.machine.Status()
+	var detail string
+	switch quota := l.quota(status); {
+	case quota > 0 && status.GetUsedBytes() >= quota:
+		detail = fmt.Sprintf("the store holds %s and its quota is %s; delete keys, or raise --quota-backend-bytes, "+
+			"which by default follows --memory-limit",
+			humanize.IBytes(uint64(status.GetUsedBytes())), humanize.IBytes(uint64(quota)))
+	case l.Memory.Lasting(memlimit.Critical):
+		detail = l.outOfMemory().GetMessage()
+	default:
 		return nil
 	}
-	return []*pb.Alarm{{Kind: pb.Alarm_KIND_NOSPACE, MemberId: s.self.ID, Detail: fmt.Sprintf(
-		"the store holds %s and its quota is %s; delete keys, or raise --quota-backend-bytes",
-		humanize.IBytes(uint64(status.GetUsedBytes())), humanize.IBytes(uint64(quota)))}}
+	return []*pb.Alarm{{Kind: pb.Alarm_KIND_NOSPACE, MemberId: member, Detail: detail}}
 }
 
-func (s *Server) applyLimits() {
-	limits := s.config.Limits
-	s.hub.Limits.Watchers, s.hub.Limits.Parked = limits.Watchers, limits.Waiters
-	s.pending, s.proposals.meter = metering.NewBudget(limits.PendingBytes), s.metrics.calls
-	s.scans = make(chan struct{}, scansPerCore*runtime.GOMAXPROCS(0))
+func (l *limiter) outOfMemory() *pb.Error {
+	return pb.Errorf(pb.Code_CODE_NO_SPACE, "the member is full: what it holds has come too near its %v; "+
+		"delete keys, or give it more memory", l.Memory)
 }
 
-// scansPerCore lets a few short scans pass a long one. More would only take memory.
-const scansPerCore = 4
-
-// awaitScanTurn takes a place in s.scans, unless it fails. A few bytes ask for a
-// result of any size, which must not be built faster than it is sent.
-func (s *Server) awaitScanTurn(ctx, limit context.Context, req *pb.Request) error {
-	taken, refusal := s.pending.Admit(req)
-	if refusal != nil {
-		return s.metrics.calls.Failed(refusal)
+// admitWrite has a write sent again during a burst. If memory stays short, it refuses the write for good,
+// so that the caller learns why, and the deletes behind it in its session can go on.
+func (l *limiter) admitWrite(req *pb.Request) *pb.Error {
+	err := l.AdmitWrite(req)
+	if err != nil && l.Memory.Lasting(memlimit.Critical) {
+		return l.outOfMemory()
 	}
-	defer s.pending.Return(taken)
-	select {
-	case s.scans <- struct{}{}:
-	case <-ctx.Done():
-		return s.interrupted(ctx)
-	case <-limit.Done():
-		return s.interrupted(limit)
-	}
-	if s.config.AwaitRoom != nil {
-		s.config.AwaitRoom(ctx)
-	}
-	if ctx.Err() != nil {
-		<-s.scans
-		return s.interrupted(ctx)
-	}
-	return nil
+	return err
 }
 
-// catchUpFor is catchUp for a caller's read, which counts as pending meanwhile.
-func (s *Server) catchUpFor(ctx, limit context.Context, req *pb.Request) error {
-	taken, refusal := s.pending.Admit(req)
-	if refusal != nil {
-		return s.metrics.calls.Failed(refusal)
+const (
+	// scansPerCore lets a few short scans pass a long one. More would only take memory.
+	scansPerCore = 4
+	// pageKeys is the size of a scan that is served however short memory is.
+	pageKeys = 1 << 14
+)
+
+// read answers from the machine. It returns neither response nor error if ctx or limit ends first.
+func (l *limiter) read(ctx, limit context.Context, req *pb.Request) (*pb.Response, *pb.Error) {
+	most := request.MaxReplyBytes(l.Memory.Bytes())
+	if request.Scans(req) {
+		keys := l.keysToReturn(req)
+		switch {
+		case keys*request.ReplyKeyBytes > most:
+			return nil, request.ReplyTooLarge(most)
+		case keys > pageKeys && l.Memory.At(memlimit.High):
+			return nil, metering.Busy(l.Memory, "large scans")
+		}
+		weight := max(keys*request.ReplyKeyBytes, most/int64(scansPerCore*runtime.GOMAXPROCS(0)))
+		if ok, err := l.awaitScanTurn(ctx, limit, weight); !ok {
+			return nil, err
+		}
+		defer l.scans.Release(weight)
 	}
-	defer s.pending.Return(taken)
-	if !s.catchUp(ctx, limit) {
-		return s.interrupted(wake.Ended(ctx, limit))
+	response, _, err := l.machine.Read(req)
+	if int64(response.GetTxn().SizeVT()) > most {
+		return nil, request.ReplyTooLarge(most)
 	}
-	return nil
+	return response, err
+}
+
+// keysToReturn counts the keys in a read's ranges, which takes no scan. It cannot count what a filter leaves.
+func (l *limiter) keysToReturn(req *pb.Request) (keys int64) {
+	checks.AnyOp(req.GetTxn(), func(op *pb.Op) bool {
+		r := op.GetRange()
+		filtered := r.GetMinModRevision()|r.GetMaxModRevision()|r.GetMinCreateRevision()|r.GetMaxCreateRevision() != 0
+		if len(r.GetEnd()) == 0 || r.GetCountOnly() || filtered {
+			return false
+		}
+		count := ops.Batch(ops.Range(&pb.RangeOp{Key: r.GetKey(), End: r.GetEnd(), CountOnly: true}))
+		count.Prefix = req.GetPrefix()
+		counted, _, _ := l.machine.Read(count) // the read itself reports any error
+		found := ops.First(counted).GetCount()
+		keys += min(found, cmp.Or(max(r.GetLimit(), 0), found))
+		return false
+	})
+	return keys
+}
+
+// awaitScanTurn reports whether it has taken weight from l.scans. A few bytes ask for a result of any size,
+// which must not be built faster than it is sent. A slow reader waits without a turn, and so delays nobody.
+func (l *limiter) awaitScanTurn(ctx, limit context.Context, weight int64) (bool, *pb.Error) {
+	done, err := l.AdmitRead()
+	if err != nil {
+		return false, err
+	}
+	defer done()
+	held, release := wake.Either(ctx, limit)
+	defer release()
+	for l.scans.Acquire(held, weight) == nil {
+		var await func()
+		if l.replyBacklog != nil {
+			await = l.replyBacklog(held)
+		}
+		if await == nil {
+			return true, nil
+		}
+		l.scans.Release(weight)
+		await()
+	}
+	return false, nil
 }

@@ -19,9 +19,7 @@ import (
 // leader, and answers from its own Apply. It never sends a command twice: if in
 // doubt it answers RETRY, and the session's owner sends it again.
 const (
-	// maxQueuedBytes bounds the writes, and the renewals, that await a batch; each counts
-	// commandOverhead more than its size.
-	maxQueuedBytes  = 256 << 20
+	// commandOverhead is what a command counts for in a batch beyond its size.
 	commandOverhead = 256
 	// batchBytes is passed only by a batch of one command.
 	batchBytes = 4 << 20
@@ -109,10 +107,6 @@ func (q *proposalQueue) addWithWork(ctx context.Context, command *logpb.Command,
 		go reply(session.Retry(false, "the member is shutting down"))
 	case p.size > maxCommandBytes:
 		go reply(&pb.Reply{Error: pb.Errorf(pb.Code_CODE_TOO_LARGE, "the call is %d bytes, over the limit of %d", p.size, maxCommandBytes)})
-	case line.bytes+p.size > maxQueuedBytes:
-		go func() {
-			reply(&pb.Reply{Error: q.meter.Failed(pb.Errorf(pb.Code_CODE_BUSY, "the member has too many writes waiting"))})
-		}()
 	default:
 		if !q.owedSince.IsZero() && q.waiting()+len(q.inFlight) == 0 && time.Since(q.lastFailure) > patience {
 			q.owedSince = time.Time{}

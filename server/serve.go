@@ -56,18 +56,25 @@ func (s *Server) Start(ctx context.Context, req *pb.Request) (wait func() (*pb.R
 	if err := s.refuseIfCorrupt(req); err != nil {
 		return backend.Failed(err)
 	}
-	// Once the writer has taken it, the writer's own window bounds it.
-	taken, err := s.pending.Admit(req)
-	if err != nil {
+	if err := s.limiter.admitWrite(req); err != nil {
 		return backend.Failed(s.metrics.calls.Failed(err))
 	}
-	defer s.pending.Return(taken)
 	return s.writer.Start(ctx, s.holdLimit(), req)
 }
 
 // Relay proposes a call for a client that owns its session, after those relayed
 // before it. It does not block, and reply, which is called once, must not either.
 func (s *Server) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) {
+	if refusal := s.limiter.admitWrite(call.GetRequest()); refusal != nil {
+		if call, reply = s.refuse(call, refusal, reply); call == nil {
+			return
+		}
+	}
+	s.relayAdmitted(ctx, call, reply)
+}
+
+// relayAdmitted sheds no load. The member's own session uses it, since those writes hold memory until they are applied.
+func (s *Server) relayAdmitted(ctx context.Context, call *pb.Call, reply func(*pb.Reply)) {
 	if err := s.refuseIfCorrupt(call.GetRequest()); err != nil {
 		go reply(session.Retry(false, err.GetMessage()))
 		return
@@ -113,7 +120,7 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 		defer s.metrics.readEnded(metering.Now())
 	}
 	if !local {
-		if err := s.catchUpFor(ctx, limit, req); err != nil {
+		if err := s.catchUpFor(ctx, limit); err != nil {
 			return nil, err
 		}
 	}
@@ -127,6 +134,19 @@ func (s *Server) read(ctx, limit context.Context, req *pb.Request, parked func(i
 		return nil, refusal
 	}
 	return response, err
+}
+
+// catchUpFor is catchUp for a caller's read, which may be shed.
+func (s *Server) catchUpFor(ctx, limit context.Context) error {
+	done, refusal := s.limiter.AdmitRead()
+	if refusal != nil {
+		return s.metrics.calls.Failed(refusal)
+	}
+	defer done()
+	if !s.catchUp(ctx, limit) {
+		return s.interrupted(wake.Ended(ctx, limit))
+	}
+	return nil
 }
 
 // answeredLocally reports whether a read may skip the quorum, and so be judged by
@@ -155,14 +175,8 @@ func (s *Server) answer(ctx, limit context.Context, req *pb.Request, guard fsm.G
 		return s.readBackup(req.GetReadBackup())
 	}
 	if req.GetWait() == nil && req.GetRendezvousQuery() == nil && !fsm.JobQueryParks(req) {
-		if request.Scans(req) {
-			if err := s.awaitScanTurn(ctx, limit, req); err != nil {
-				return nil, err
-			}
-			defer func() { <-s.scans }()
-		}
-		response, _, err := s.machine.Read(req)
-		return s.outcome(ctx, response, err)
+		response, err := s.limiter.read(ctx, limit, req)
+		return s.outcome(wake.Ended(ctx, limit), response, err)
 	}
 	ctx, release := wake.Either(ctx, s.ctx)
 	defer release()
@@ -198,7 +212,7 @@ func (l memberLink) Send(ctx context.Context, call *pb.Call, reply func(*pb.Repl
 	if call.GetKind() == pb.Call_KIND_OPEN_SESSION {
 		ctx, call = auth.AsMember(ctx), &pb.Call{Kind: call.GetKind()}
 	}
-	l.Relay(ctx, call, reply)
+	l.relayAdmitted(ctx, call, reply)
 }
 
 func (l memberLink) Trouble() *pb.Error {

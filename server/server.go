@@ -22,7 +22,6 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/muster/muster/fsm"
-	"github.com/muster/muster/internal/api/metering"
 	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/security/auth"
 	"github.com/muster/muster/internal/util/wake"
@@ -49,8 +48,7 @@ type Server struct {
 	metrics    *metrics
 	jobMetrics *jobMetrics
 	files      *jobfiles.Service
-	pending    *metering.Budget
-	scans      chan struct{}
+	limiter    *limiter
 
 	epoch   atomic.Pointer[epoch]
 	hold    atomic.Pointer[hold]
@@ -87,7 +85,9 @@ type Server struct {
 func Start(ctx context.Context, config Config) (*Server, error) {
 	s := &Server{config: config.withDefaults(), machine: fsm.New(), passwords: auth.NewVerifier(), failed: make(chan error, 1)}
 	s.logger, s.hub, s.metrics = s.config.Logger, watch.NewHub(s.machine), newMetrics(s.config.Logger)
-	s.applyLimits()
+	s.limiter = newLimiter(s.config, s.machine)
+	s.hub.Limits = s.config.Limits.forHub()
+	s.proposals.meter = s.metrics.calls
 	s.jobMetrics = newJobMetrics(s.machine)
 	s.ctx, s.stop = context.WithCancel(context.Background())
 	s.leaving, s.leave = context.WithCancel(s.ctx)

@@ -33,7 +33,7 @@ func (s *Server) status(ctx context.Context, req *pb.GetStatus) (*pb.Response, e
 	}
 	status.ClusterId, status.MemberId, status.Term = s.Identity()
 	status.LeaderId, status.CommitIndex = s.epoch.Load().leader, s.raft.CommitIndex()
-	status.QuotaBytes = s.quota(status)
+	status.QuotaBytes = s.limiter.quota(status)
 	status.Version, status.Trouble, status.Alarms = version.Version, s.trouble(), s.Alarms()
 	status.Members = s.describe(roster, func(id uint64) bool { return activity[id] != nil })
 	s.describeVersions(status, versions)

@@ -59,6 +59,9 @@ func (w *watchStream) open() (*pb.WatchResponse, *pb.Error) {
 	if err := request.ValidateWatch(w.req); err != nil {
 		return nil, err
 	}
+	if err := w.server.limiter.AdmitWatch(w.ctx); err != nil {
+		return nil, err
+	}
 	fromNow, guard := w.req.GetStartRevision() == 0, w.server.watchGuard(w.ctx, w.req)
 	// A watch that resumes on a lagging member must not be refused for its lag.
 	if (fromNow || w.server.accessIsStale() || guard.Check() != nil) && !w.server.catchUp(w.ctx, w.ctx) {

@@ -98,7 +98,9 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 2
           resources:
-            requests: {cpu: "2", memory: 6Gi}
+            requests: {cpu: "2", memory: 8Gi}
+            # The member stays within this limit, and lets the store take a quarter of it.
+            limits: {memory: 8Gi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true

@@ -98,19 +98,19 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refuses calls. Its log names the limit."
 
-      - alert: MusterShortOfCallMemory
-        expr: rate(muster_calls_refused_total{job=~"muster|muster-proxy"}[2m]) > 0
+      - alert: MusterShortOfMemory
+        expr: muster_memory_used_bytes{job=~"muster|muster-proxy"} / muster_memory_limit_bytes > 0.5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is near the point at which it sheds load. Give it a higher --memory-limit."
+
+      - alert: MusterShedsLoad
+        expr: avg_over_time(muster_memory_shedding{job=~"muster|muster-proxy"}[2m]) > 0
         for: 3m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} refuses calls at --max-call-bytes, or puts off reads at --max-reply-bytes."
-
-      - alert: MusterPausesConnections
-        expr: muster_connections_paused{job=~"muster|muster-proxy"} > 0
-        for: 2m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $labels.instance }} has no room for arriving requests, so their connections wait. See --max-call-bytes."
+          summary: "{{ $labels.instance }} sheds load to stay within its --memory-limit."
 
       - alert: MusterDropsConnections
         expr: increase(muster_connections_dropped_total{job=~"muster|muster-proxy"}[5m]) > 0
@@ -129,7 +129,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is near --max-connections, or what its open-file limit allows."
+          summary: "{{ $labels.instance }} is near --max-connections, or what its memory or open-file limit allows."
 
       - alert: MusterManyOpenFiles
         expr: process_open_fds{job=~"muster|muster-proxy"} / process_max_fds{job=~"muster|muster-proxy"} > 0.8
@@ -137,20 +137,6 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is near its open-file limit."
-
-      - alert: MusterManyOpenCalls
-        expr: muster_call_bytes{job=~"muster|muster-proxy"} / muster_call_bytes_limit{job=~"muster|muster-proxy"} > 0.8
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $labels.instance }} is near --max-call-bytes."
-
-      - alert: MusterManyPendingCalls
-        expr: muster_pending_bytes{job=~"muster|muster-proxy"} / muster_pending_bytes_limit{job=~"muster|muster-proxy"} > 0.8
-        for: 5m
-        labels: {severity: warning}
-        annotations:
-          summary: "{{ $labels.instance }} is near --max-pending-bytes."
 
       - alert: MusterManyLeases
         expr: max by (job) (muster_leases{job="muster"} / muster_leases_limit{job="muster"}) > 0.8

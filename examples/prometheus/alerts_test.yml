@@ -38,13 +38,10 @@ tests:
       - {series: 'muster_certificate_expiry_timestamp_seconds{job="muster", instance="a", kind="server"}', values: 9000000x20}
       - {series: 'muster_state_checks_total{job="muster", instance="a", result="incomplete"}', values: 0+1x20}
       - {series: 'muster_state_checks_total{job="muster", instance="a", result="equal"}', values: 0+1x20}
-      - {series: 'muster_calls_refused_total{job="muster", instance="a"}', values: 1x20}
-      - {series: 'muster_connections_paused{job="muster", instance="a"}', values: 0x20}
+      - {series: 'muster_memory_shedding{job="muster", instance="a"}', values: 0x20}
       - {series: 'muster_connections_dropped_total{job="muster", instance="a"}', values: 1x20}
-      - {series: 'muster_call_bytes{job="muster", instance="a"}', values: 10x20}
-      - {series: 'muster_call_bytes_limit{job="muster", instance="a"}', values: 100x20}
-      - {series: 'muster_pending_bytes{job="muster", instance="a"}', values: 10x20}
-      - {series: 'muster_pending_bytes_limit{job="muster", instance="a"}', values: 100x20}
+      - {series: 'muster_memory_used_bytes{job="muster", instance="a"}', values: 10x20}
+      - {series: 'muster_memory_limit_bytes{job="muster", instance="a"}', values: 100x20}
       - {series: 'muster_nodes{job="muster", instance="a", state="lost"}', values: 0x20}
       - {series: 'up{job="muster-proxy", instance="a"}', values: 1x20}
       - {series: 'muster_proxy_connected{job="muster-proxy", instance="a"}', values: 1x20}
@@ -86,13 +83,10 @@ tests:
       - {series: 'muster_certificate_expiry_timestamp_seconds{job="muster", instance="a", kind="server"}', values: 86400x20}
       - {series: 'muster_state_checks_total{job="muster", instance="a", result="incomplete"}', values: 0+1x20}
       - {series: 'muster_state_checks_total{job="muster", instance="a", result="equal"}', values: 1x20}
-      - {series: 'muster_calls_refused_total{job="muster", instance="a"}', values: 1+1x20}
-      - {series: 'muster_connections_paused{job="muster", instance="a"}', values: 3x20}
+      - {series: 'muster_memory_shedding{job="muster", instance="a"}', values: 1x20}
       - {series: 'muster_connections_dropped_total{job="muster", instance="a"}', values: 1+1x20}
-      - {series: 'muster_call_bytes{job="muster", instance="a"}', values: 90x20}
-      - {series: 'muster_call_bytes_limit{job="muster", instance="a"}', values: 100x20}
-      - {series: 'muster_pending_bytes{job="muster", instance="a"}', values: 90x20}
-      - {series: 'muster_pending_bytes_limit{job="muster", instance="a"}', values: 100x20}
+      - {series: 'muster_memory_used_bytes{job="muster", instance="a"}', values: 90x20}
+      - {series: 'muster_memory_limit_bytes{job="muster", instance="a"}', values: 100x20}
       - {series: 'muster_nodes{job="muster", instance="a", state="lost"}', values: 1x20}
       - {series: 'up{job="muster-proxy", instance="a"}', values: 0x20}
       - {series: 'muster_proxy_connected{job="muster-proxy", instance="a"}', values: 0x20}
@@ -123,10 +117,8 @@ tests:
           - {labels: '{alertname="MusterCertificateExpires"}', value: 1}
           - {labels: '{alertname="MusterProxyCutOff"}', value: 1}
           - {labels: '{alertname="MusterStatesNotCompared"}', value: 1}
-          - {labels: '{alertname="MusterShortOfCallMemory"}', value: 1}
-          - {labels: '{alertname="MusterPausesConnections"}', value: 1}
+          - {labels: '{alertname="MusterShortOfMemory"}', value: 1}
+          - {labels: '{alertname="MusterShedsLoad"}', value: 1}
           - {labels: '{alertname="MusterDropsConnections"}', value: 1}
-          - {labels: '{alertname="MusterManyOpenCalls"}', value: 1}
-          - {labels: '{alertname="MusterManyPendingCalls"}', value: 1}
           - {labels: '{alertname="MusterNodeLost"}', value: 1}
           - {labels: '{alertname="MusterProxyDown"}', value: 1}

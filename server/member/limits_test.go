@@ -1,10 +1,12 @@
 package member_test
 
 import (
-	"context"
+	"bytes"
 	"fmt"
 	"io"
 	"net/http"
+	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -18,8 +20,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
+	"github.com/muster/muster/internal/util/memlimit"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 	"github.com/muster/muster/server"
@@ -157,12 +161,20 @@ func TestWatchesWaitsAndLeasesAreRefusedPastTheirLimits(t *testing.T) {
 	assert.Equal(t, rpctypes.ErrTooManyRequests, rpctypes.Error(err))
 }
 
+// startWithMemory has no measurement of the heap, which is the test's too. The test says how full memory is.
+func startWithMemory(t *testing.T, size int) (endpoint string, fill func(percent int64)) {
+	const limitBytes = 128 << 20
+	memory := memlimit.New(limitBytes)
+	endpoint = startLimited(t, size, func(cfg *member.Config) { cfg.Server.Limits.Memory = memory })
+	return endpoint, func(percent int64) { memory.Observe(limitBytes/100*percent, 0) }
+}
+
 func TestAMemberWithoutAQuorumHoldsOnlySoManyCalls(t *testing.T) {
 	t.Parallel()
-	const calls, held = 20, 3
-	endpoint := startLimited(t, 3, func(cfg *member.Config) { cfg.Server.Limits.PendingBytes = held*(4<<10) + 1000 })
-	ctx, cancel := context.WithCancel(membertest.Context(t))
-	defer cancel()
+	const calls, held = 300, 256
+	endpoint, fill := startWithMemory(t, 3)
+	fill(66)
+	ctx := membertest.Context(t)
 	kv, answers := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint)), make(chan error, calls)
 	for i := range calls {
 		go func() {
@@ -173,7 +185,87 @@ func TestAMemberWithoutAQuorumHoldsOnlySoManyCalls(t *testing.T) {
 	for range calls - held {
 		require.Equal(t, rpctypes.ErrTooManyRequests, <-answers)
 	}
-	cancel()
-	awaitMetric(t, endpoint, "muster_pending_bytes", 0)
 	assert.EqualValues(t, calls-held, metricAt(t, endpoint, `muster_request_errors_total{code="busy"}`))
+}
+
+func TestAMemberNearItsMemoryLimitShedsGrowthButNoRenewalOrDelete(t *testing.T) {
+	t.Parallel()
+	endpoint, fill := startWithMemory(t, 1)
+	ctx, c := membertest.Context(t), clientOf(t, endpoint)
+	kv := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint))
+	assert.EqualValues(t, 32<<20, metricAt(t, endpoint, "etcd_server_quota_backend_bytes"))
+	lease, err := c.Grant(ctx, time.Minute)
+	require.NoError(t, err)
+
+	// In a burst, etcd's clients are refused, and the Go client's write is applied once, later.
+	fill(66)
+	_, err = kv.Put(ctx, &etcdserverpb.PutRequest{Key: []byte("k")})
+	require.Equal(t, rpctypes.ErrTooManyRequests, rpctypes.Error(err))
+	add := c.Start(ctx, ops.Batch(ops.Add([]byte("n"), 1, pb.AddOp_ENCODING_DECIMAL)))
+	awaitAtLeast(t, endpoint, `muster_request_errors_total{code="busy"}`, 3)
+	_, err = c.Renew(ctx, lease)
+	require.NoError(t, err)
+	_, err = kv.DeleteRange(ctx, &etcdserverpb.DeleteRangeRequest{Key: []byte("k")})
+	require.NoError(t, err)
+	fill(0)
+	added, err := add()
+	require.NoError(t, err)
+	assert.EqualValues(t, 1, ops.First(added).GetSum())
+
+	// If memory stays short, the member is full. A delete goes on behind the refused write.
+	fill(66)
+	put := c.Start(ctx, ops.Batch(ops.Put([]byte("k"), nil, 0)))
+	deleted, err := c.Do(ctx, ops.Batch(ops.Delete([]byte("n"))))
+	require.NoError(t, err)
+	assert.EqualValues(t, 1, ops.First(deleted).GetCount())
+	_, err = put()
+	assert.ErrorIs(t, err, client.ErrNoSpace)
+	assert.ErrorContains(t, err, "--memory-limit of 128 MiB")
+	assert.EqualValues(t, 1, metricAt(t, endpoint, `muster_alarm{kind="nospace"}`))
+	_, err = c.Watch(ctx, "k", client.WatchOptions{})
+	assert.ErrorIs(t, err, client.ErrTooMany)
+	_, err = kv.Range(ctx, largeRange)
+	require.NoError(t, err)
+	fill(0)
+	require.NoError(t, c.Set(ctx, "k", nil))
+}
+
+func TestAResultThatIsTooLargeForMemoryIsRefused(t *testing.T) {
+	t.Parallel()
+	endpoint, _ := startWithMemory(t, 1)
+	ctx, c := membertest.Context(t), clientOf(t, endpoint)
+	puts := []*pb.Op{ops.Put([]byte("large"), make([]byte, 1<<20), 0)}
+	for i := range 66_000 {
+		puts = append(puts, ops.Put(fmt.Append(nil, "k", i), nil, 0))
+	}
+	_, err := c.Do(ctx, ops.Batch(puts...))
+	require.NoError(t, err)
+
+	_, err = c.Do(ctx, ops.Batch(slices.Repeat([]*pb.Op{ops.Get([]byte("large"))}, 100)...))
+	assert.ErrorIs(t, err, client.ErrTooLarge)
+	kv := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint))
+	_, err = kv.Range(ctx, largeRange)
+	assert.ErrorContains(t, err, "ask for it in pages")
+	page, err := kv.Range(ctx, &etcdserverpb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("l"), Limit: 1000})
+	require.NoError(t, err)
+	assert.Len(t, page.GetKvs(), 1000)
+}
+
+func TestARequestOfTooManyPartsIsRefusedBeforeItIsDecoded(t *testing.T) {
+	endpoint, ctx := startLimited(t, 1, func(*member.Config) {}), membertest.Context(t)
+	const parts = 2 << 20
+	txn := &etcdserverpb.TxnRequest{}
+	txn.ProtoReflect().SetUnknown(bytes.Repeat([]byte{0x12, 0}, parts)) // empty steps
+	kv := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint))
+	body := `{"success": [` + strings.Repeat("{},", parts) + `{}]}`
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	_, err := kv.Txn(ctx, txn)
+	assert.Equal(t, codes.InvalidArgument, status.Code(err))
+	assert.ErrorContains(t, err, "messages and list items")
+	code, answer := postJSON(t, endpoint, "/v3/kv/txn", strings.NewReader(body))
+	assert.Equal(t, http.StatusBadRequest, code)
+	assert.Contains(t, answer, "messages and list items")
+	runtime.ReadMemStats(&after)
+	assert.Less(t, after.Mallocs-before.Mallocs, uint64(parts/10))
 }

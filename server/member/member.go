@@ -30,7 +30,7 @@ type Config struct {
 	// Etcd has the settings of the etcd front end.
 	Etcd     etcd.Config
 	Security Security
-	// Port bounds what the client port holds.
+	// Port bounds what the client port holds. Its Memory is replaced by the server's.
 	Port clientport.Limits
 	// ListenClients and ListenPeers are host:port addresses to listen on, with
 	// https:// before those that have TLS.
@@ -66,7 +66,9 @@ func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 		cfg.Server.Logger = hclog.NewNullLogger()
 	}
 	metrics := prometheus.NewRegistry()
-	cfg.Server.Metrics, cfg.Server.AwaitRoom = metrics, clientport.AwaitRoom
+	cfg.Server.Metrics = metrics
+	cfg.Server.ReplyBacklog = clientport.ReplyBacklog
+	cfg.Port.Memory = cfg.Server.Limits.Memory
 	if !cfg.Security.IgnoreCertificateNames {
 		cfg.Server.CertificateName = clientport.CertificateName
 	}

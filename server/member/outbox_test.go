@@ -1,23 +1,21 @@
 package member_test
 
 import (
-	"context"
 	"runtime"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
-
-const queuedMetric = "muster_queued_reply_bytes"
 
 func liveBytes() int64 {
 	runtime.GC()
@@ -27,43 +25,44 @@ func liveBytes() int64 {
 	return int64(stats.HeapAlloc + stats.StackInuse)
 }
 
-func TestOutboxesAreBoundedInSum(t *testing.T) {
+func TestAStreamIsNotReadWhileItsClientTakesNoReplies(t *testing.T) {
 	// Neither empty answers nor waiting scans share anything with the store.
-	for name, call := range map[string]*pb.Call{
-		"replies": {Request: ops.Batch(ops.Range(&pb.RangeOp{Key: []byte("absent")}))},
-		"scans":   {Request: ops.Batch(ops.Range(&pb.RangeOp{Key: []byte("k"), End: []byte("l")}))},
+	for name, req := range map[string]*pb.Request{
+		"replies": ops.Batch(ops.Range(&pb.RangeOp{Key: []byte("absent")})),
+		"scans":   ops.Batch(ops.Range(&pb.RangeOp{Key: []byte("k"), End: []byte("l")})),
 	} {
 		t.Run(name, func(t *testing.T) {
-			endpoint := startWithLargeValue(t, largeValueBytes)
-			ctx, giveUp := context.WithCancel(membertest.Context(t))
-			defer giveUp()
+			endpoint, ctx := startWithLargeValue(t, largeValueBytes), membertest.Context(t)
 			before := liveBytes()
-			for range 3 {
-				conn, err := grpc.NewClient(endpoint, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithNoProxy(), grpc.WithStaticStreamWindowSize(64<<10))
-				require.NoError(t, err)
-				t.Cleanup(func() { _ = conn.Close() })
-				stream, err := musterrpc.NewStreamServiceClient(conn).Calls(ctx)
-				require.NoError(t, err)
-				for id := uint64(1); id < 30_000 && err == nil; {
+			conn := membertest.Dial(t, endpoint, grpc.WithStaticStreamWindowSize(64<<10))
+			stream, err := musterrpc.NewStreamServiceClient(conn).Calls(ctx)
+			require.NoError(t, err)
+			const calls = 1_000_000
+			var sent atomic.Uint64
+			go func() {
+				for err := error(nil); err == nil && sent.Load() < calls; {
 					batch := &pb.CallBatch{}
-					for ; len(batch.Calls) < 500; id++ {
-						batch.Calls = append(batch.Calls, &pb.Call{Id: id, Request: call.GetRequest()})
+					for range 500 {
+						batch.Calls = append(batch.Calls, &pb.Call{Id: sent.Add(1), Request: req})
 					}
-					err = stream.Send(batch) // it fails once the connection has been dropped
+					err = stream.Send(batch)
 				}
-			}
-			awaitAtLeast(t, endpoint, droppedMetric, 1)
-			require.EventuallyWithT(t, func(t *assert.CollectT) {
-				assert.Less(t, liveBytes()-before, int64(4*replyRoom))
-			}, membertest.Patience, 10*membertest.Poll)
-			require.NoError(t, clientOf(t, endpoint).Set(ctx, "small", nil))
-			giveUp()
-			awaitMetric(t, endpoint, queuedMetric, 0)
+			}()
+			// Others are served, for as long as the flood goes on and after it has been held up.
+			other := clientOf(t, endpoint)
+			var last uint64
+			require.Eventually(t, func() bool {
+				assert.NoError(t, other.Set(ctx, "small", nil))
+				previous := last
+				last = sent.Load()
+				return last == previous && liveBytes()-before < 4*replyRoom
+			}, membertest.Patience, 250*time.Millisecond)
+			assert.Less(t, last, uint64(calls))
 		})
 	}
 }
 
-func TestGoClientsThatReadMoreThanThereIsRoomForAskAgain(t *testing.T) {
+func TestGoClientsThatReadMoreThanThereIsRoomForTakeTurns(t *testing.T) {
 	endpoint, ctx := startWithLargeValue(t, largeValueBytes), membertest.Context(t)
 	var readers sync.WaitGroup
 	for range 4 {
@@ -78,6 +77,5 @@ func TestGoClientsThatReadMoreThanThereIsRoomForAskAgain(t *testing.T) {
 		}
 	}
 	readers.Wait()
-	awaitMetric(t, endpoint, queuedMetric, 0)
 	assert.Zero(t, metricAt(t, endpoint, droppedMetric))
 }

@@ -85,12 +85,12 @@ func TestScansWaitForAClientThatTakesNoReplies(t *testing.T) {
 	}
 	require.NoError(t, stream.Send(batch))
 
-	// 64 MiB of replies, those being built, and those in gRPC's windows.
-	require.Eventually(t, func() bool { return metricAt(t, endpoint, reads) >= 64 }, membertest.Patience, membertest.Poll)
+	// 8 MiB of replies, those being built, and those in gRPC's windows.
+	require.Eventually(t, func() bool { return metricAt(t, endpoint, reads) >= 8 }, membertest.Patience, membertest.Poll)
 	for range 20 {
 		require.NoError(t, other.Set(ctx, "other", nil))
 	}
-	assert.Less(t, metricAt(t, endpoint, reads), 150.0)
+	assert.Less(t, metricAt(t, endpoint, reads), 60.0)
 	for answered := 0; answered < scans; {
 		replies, err := stream.Recv()
 		require.NoError(t, err)
@@ -101,35 +101,17 @@ func TestScansWaitForAClientThatTakesNoReplies(t *testing.T) {
 	}
 }
 
-func TestLargeHTTPBodiesShareABudget(t *testing.T) {
-	const budget, free = 100 << 10, 16 << 10
-	endpoint := startLimited(t, 1, func(cfg *member.Config) { cfg.Port.BodyBytes = budget })
-	put := func(size int) string { return `{"key": "aw==", "value": "` + strings.Repeat("A", size) + `"}` }
-	large := put(80 << 10)
-	code := func(body string) int {
-		code, _ := postJSON(t, endpoint, "/v3/kv/put", strings.NewReader(body))
-		return code
-	}
-	require.Equal(t, http.StatusOK, code(large))
-
+func TestUnfinishedHTTPBodiesAreDroppedOnceMemoryIsExhausted(t *testing.T) {
+	t.Parallel()
+	endpoint, fill := startWithMemory(t, 1)
 	stalled := dialTCP(t, endpoint)
-	_, err := fmt.Fprintf(stalled, "POST /v3/kv/put HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\n\r\n%s", len(large), large[:len(large)-1])
+	_, err := fmt.Fprintf(stalled, "POST /v3/kv/put HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\n\r\n{\"value\": \"%s",
+		30<<20, strings.Repeat("A", 20<<20))
 	require.NoError(t, err)
-	// This one asks first, so it takes nothing from the stalled one. It fits until all of that has been read.
-	room := budget - (len(large) - 1 - free) + free
-	require.Eventually(t, func() bool {
-		asking := dialTCP(t, endpoint)
-		defer asking.Close()
-		_, _ = fmt.Fprintf(asking, "POST /v3/kv/put HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\nExpect: 100-continue\r\n\r\n", room+1)
-		line, _ := bufio.NewReader(asking).ReadString('\n')
-		return strings.Contains(line, "429")
-	}, membertest.Patience, membertest.Poll)
-	_, answer := postJSON(t, endpoint, "/v3/kv/put", io.MultiReader(strings.NewReader(large))) // of unknown length
-	assert.Contains(t, answer, "too many large HTTP requests")
-	assert.Equal(t, http.StatusOK, code(put(100)))
-
-	require.NoError(t, stalled.Close())
-	require.Eventually(t, func() bool { return code(large) == http.StatusOK }, membertest.Patience, membertest.Poll)
+	fill(80)
+	awaitMetric(t, endpoint, droppedMetric, 1)
+	code, _ := postJSON(t, endpoint, "/v3/kv/deleterange", strings.NewReader(`{"key": "aw=="}`))
+	assert.Equal(t, http.StatusOK, code)
 }
 
 func TestAnHTTPClientThatStopsReadingIsDropped(t *testing.T) {

@@ -14,20 +14,22 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/muster/muster/internal/testkit/membertest"
+	"github.com/muster/muster/internal/util/memlimit"
 	"github.com/muster/muster/server/member"
 )
 
 const (
-	replyRoom       = 8 << 20
+	// replyRoom is what large replies may take of a memory limit of 64 MiB, and replyShare one connection's part.
+	replyRoom       = 12 << 20
+	replyShare      = 2 << 20
 	largeValueBytes = 1 << 20
-	unsentMetric    = "muster_unsent_reply_bytes"
 	droppedMetric   = "muster_connections_dropped_total"
 )
 
 var largeRange = &etcdserverpb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("l")}
 
 func startWithLargeValue(t *testing.T, valueBytes int) (endpoint string) {
-	endpoint = startLimited(t, 1, func(cfg *member.Config) { cfg.Port.ReplyBytes = replyRoom })
+	endpoint = startLimited(t, 1, func(cfg *member.Config) { cfg.Server.Limits.Memory = memlimit.New(64 << 20) })
 	require.NoError(t, clientOf(t, endpoint).Set(membertest.Context(t), "k", make([]byte, valueBytes)))
 	return endpoint
 }
@@ -50,32 +52,31 @@ func awaitAtLeast(t *testing.T, endpoint, series string, least float64) {
 
 func TestAClientThatAsksForMuchAndReadsNothingLosesItsConnection(t *testing.T) {
 	endpoint := startWithLargeValue(t, largeValueBytes)
+	before := liveBytes()
 	askWithoutReading(membertest.Context(t), t, endpoint, 200)
-	awaitAtLeast(t, endpoint, droppedMetric, 1)
-	assert.LessOrEqual(t, metricAt(t, endpoint, unsentMetric), float64(2*replyRoom))
 	_, err := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint)).Range(membertest.Context(t), largeRange)
 	require.NoError(t, err)
+	assert.Less(t, liveBytes()-before, int64(3*replyRoom))
+	awaitAtLeast(t, endpoint, droppedMetric, 1)
 }
 
 func TestStalledClientsKeepTheirRoomOnlyUntilAnotherNeedsIt(t *testing.T) {
-	endpoint := startWithLargeValue(t, replyRoom/4)
-	ctx, giveUp := context.WithCancel(membertest.Context(t))
-	defer giveUp()
-	for range 4 {
-		askWithoutReading(ctx, t, endpoint, 1)
+	t.Parallel()
+	endpoint, ctx := startWithLargeValue(t, replyShare-1<<10), membertest.Context(t)
+	for range replyRoom / replyShare {
+		conn := membertest.Dial(t, endpoint, grpc.WithStaticStreamWindowSize(64<<10))
+		stream, err := conn.NewStream(ctx, &grpc.StreamDesc{}, etcdserverpb.KV_Range_FullMethodName)
+		require.NoError(t, err)
+		require.NoError(t, stream.SendMsg(largeRange))
+		_, err = stream.Header() // the reply has its room
+		require.NoError(t, err)
 	}
-	awaitMetric(t, endpoint, unsentMetric, replyRoom)
 	require.NoError(t, clientOf(t, endpoint).Set(ctx, "small", nil))
 	assert.Zero(t, metricAt(t, endpoint, droppedMetric))
 
 	_, err := etcdserverpb.NewKVClient(membertest.Dial(t, endpoint)).Range(ctx, largeRange)
 	require.NoError(t, err)
 	assert.Positive(t, metricAt(t, endpoint, droppedMetric))
-
-	askWithoutReading(ctx, t, endpoint, 1)
-	awaitAtLeast(t, endpoint, unsentMetric, replyRoom/4)
-	giveUp()
-	awaitMetric(t, endpoint, unsentMetric, 0)
 }
 
 func TestReadersOfMoreThanThereIsRoomForTakeTurns(t *testing.T) {
@@ -91,19 +92,18 @@ func TestReadersOfMoreThanThereIsRoomForTakeTurns(t *testing.T) {
 		})
 	}
 	readers.Wait()
-	awaitMetric(t, endpoint, unsentMetric, 0)
 	assert.Zero(t, metricAt(t, endpoint, droppedMetric))
 }
 
 func TestUnreadHTTPAnswersAreBoundedInSum(t *testing.T) {
-	endpoint := startWithLargeValue(t, 8<<20) // more than a socket's buffers take
+	t.Parallel()
+	endpoint := startWithLargeValue(t, 7<<20) // more than a socket's buffers take
 	const body = `{"key": "aw=="}`
-	for range 5 {
+	for range 2 { // each takes all the room
 		_, err := fmt.Fprintf(dialTCP(t, endpoint), "POST /v3/kv/range HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\n\r\n%s", len(body), body)
 		require.NoError(t, err)
 	}
 	awaitMetric(t, endpoint, droppedMetric, 1)
-	awaitMetric(t, endpoint, unsentMetric, replyRoom)
 }
 
 func TestAnotherSitesPageCannotPostToTheGateway(t *testing.T) {

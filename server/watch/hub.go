@@ -4,28 +4,32 @@ package watch
 
 import (
 	"context"
-	"io"
 	"sync"
 
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/util/wake"
+	"github.com/muster/muster/internal/util/weakcache"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Hub is the only way by which its machine moves on.
+// Hub must be told of each step that its machine takes, before the next.
 type Hub struct {
 	// Limits may be changed before the hub is used.
 	Limits  Limits
 	machine *fsm.Machine
 
-	// mu is held across an entry and its wake-ups, so whoever looks at the state
-	// and then parks, under mu, misses nothing. It comes before the machine's lock.
-	mu       sync.Mutex
+	// large has the responses for revisions with many events.
+	large weakcache.Cache[largeRevision, pb.WatchResponse]
+
+	// An entry's wake-ups take mu after the entry has been applied. So whoever looks at the
+	// state and then parks, under mu, misses nothing. It comes before the machine's lock.
+	mu sync.Mutex
+	// history ends with the last entry whose wake-ups are done. The machine may be one entry ahead.
+	history  fsm.History
 	watchers watcherIndex
 	waits    map[string]*keyWaits
 	topics   map[string]map[wake.Signal]struct{}
 	parked   map[wake.Signal]struct{}
-	keyBytes int64
 	// restores counts the times that the state has jumped.
 	restores int
 	progress progressSchedule
@@ -34,19 +38,17 @@ type Hub struct {
 // NewHub returns the hub of a machine.
 func NewHub(machine *fsm.Machine) *Hub {
 	return &Hub{
-		Limits: DefaultLimits, machine: machine, watchers: newWatcherIndex(), waits: map[string]*keyWaits{},
-		topics: map[string]map[wake.Signal]struct{}{}, parked: map[wake.Signal]struct{}{},
+		Limits: DefaultLimits, machine: machine, history: machine.History(), watchers: newWatcherIndex(),
+		waits: map[string]*keyWaits{}, topics: map[string]map[wake.Signal]struct{}{},
+		parked: map[wake.Signal]struct{}{},
 	}
 }
 
-// Apply applies a log entry and wakes those it concerns.
-func (h *Hub) Apply(index, term uint64, data []byte) (*fsm.Applied, error) {
+// Applied wakes those whom an entry concerns.
+func (h *Hub) Applied(applied *fsm.Applied) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	applied, err := h.machine.Apply(index, term, data)
-	if err != nil {
-		return nil, err
-	}
+	h.history = h.machine.History()
 	if applied.Imported {
 		h.jumped(1) // any watcher may have missed something
 	}
@@ -68,19 +70,15 @@ func (h *Hub) Apply(index, term uint64, data []byte) (*fsm.Applied, error) {
 		}
 	}
 	h.reportProgress()
-	return applied, nil
 }
 
-// Restore loads a snapshot, and has everyone look at the state again.
-func (h *Hub) Restore(snapshot io.Reader) error {
+// Restored has everyone look at the state again, once the machine has loaded a snapshot.
+func (h *Hub) Restored() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	unseen := h.machine.History().Revision + 1
-	if err := h.machine.Restore(snapshot); err != nil {
-		return err
-	}
+	unseen := h.history.Revision + 1
+	h.history = h.machine.History()
 	h.jumped(unseen)
-	return nil
 }
 
 // jumped has everyone look at the state again, and watchers from a revision on.
@@ -115,19 +113,17 @@ func (h *Hub) Query(ctx context.Context, req *pb.Request, guard fsm.Guard) (*pb.
 		if response != nil || err != nil {
 			return response, err
 		}
-		if err := h.park(ctx, signal, req.GetFence(), topic); err != nil {
+		if err := h.admitWait(); err != nil {
 			return nil, err
 		}
+		h.park(ctx, signal, req.GetFence(), topic)
 	}
 	return nil, nil
 }
 
 // park releases h.mu until the signal is raised, a topic or the fence is woken,
 // the state is restored or ctx ends.
-func (h *Hub) park(ctx context.Context, signal wake.Signal, fence *pb.Token, topics ...string) *pb.Error {
-	if len(h.parked) >= h.Limits.Parked {
-		return tooMany("waits", h.Limits.Parked, "--max-waiters")
-	}
+func (h *Hub) park(ctx context.Context, signal wake.Signal, fence *pb.Token, topics ...string) {
 	if fence != nil {
 		topics = append(topics, fsm.FenceTopic(fence))
 	}
@@ -142,7 +138,6 @@ func (h *Hub) park(ctx context.Context, signal wake.Signal, fence *pb.Token, top
 		removeFrom(h.topics, topic, signal)
 	}
 	delete(h.parked, signal)
-	return nil
 }
 
 // Counts returns how many watches are open and how many calls are parked.

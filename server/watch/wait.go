@@ -65,18 +65,16 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, guard fsm.Guard, parked
 		}
 	}()
 
-	since, restores := cmp.Or(wait.GetSinceRevision(), h.machine.History().Revision), h.restores
+	since, restores := cmp.Or(wait.GetSinceRevision(), h.history.Revision), h.restores
 	if len(w.missing) > 0 {
-		cost := keysCost(req.GetPrefix(), wait.GetKeys()...)
-		if err := h.holdKeys(cost); err != nil {
+		if err := h.admitWait(); err != nil {
 			return nil, err
 		}
-		defer func() { h.keyBytes -= cost }()
 		parked(since)
 	}
 	for len(w.missing) > 0 {
-		if err := h.park(ctx, w.signal, req.GetFence()); err != nil || ctx.Err() != nil {
-			return nil, err
+		if h.park(ctx, w.signal, req.GetFence()); ctx.Err() != nil {
+			return nil, nil
 		}
 		if h.restores != restores {
 			restores = h.restores
@@ -86,7 +84,7 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, guard fsm.Guard, parked
 			return nil, err
 		}
 	}
-	result, err := w.result(scope)
+	result, err := w.result(scope, request.MaxReplyBytes(h.Limits.Memory.Bytes()))
 	if err != nil {
 		return nil, err
 	}
@@ -195,19 +193,19 @@ func (h *Hub) offerAgainLater(queue string, waits *keyWaits) {
 	}
 }
 
-func (w *waiter) result(scope keyrange.Scope) (*pb.WaitResult, *pb.Error) {
+func (w *waiter) result(scope keyrange.Scope, maxBytes int64) (*pb.WaitResult, *pb.Error) {
 	result := &pb.WaitResult{SawQueue: w.sawQueue}
 	if w.seen == nil {
 		return result, nil
 	}
-	size := 0
+	var size int64
 	for _, key := range w.wait.GetKeys() {
 		kv := &pb.KeyValue{}
 		if version := w.seen[scope.Key(key)]; version != nil {
 			kv = version.KeyValue(scope)
 		}
-		if size += kv.SizeVT(); size > request.MaxResultBytes {
-			return nil, request.ResultTooLarge()
+		if size += int64(kv.SizeVT()); size > maxBytes {
+			return nil, request.ReplyTooLarge(maxBytes)
 		}
 		result.Kvs = append(result.Kvs, kv)
 	}

@@ -33,7 +33,21 @@ func run(t *testing.T, test func(b bench)) {
 func newBench(t *testing.T) bench {
 	machine := fsm.New()
 	hub := watch.NewHub(machine)
-	return bench{t, machine, hub, fsmtest.New(t, hub)}
+	return bench{t, machine, hub, fsmtest.New(t, applier{machine, hub})}
+}
+
+// applier tells the hub of each entry, as a member does.
+type applier struct {
+	machine *fsm.Machine
+	hub     *watch.Hub
+}
+
+func (a applier) Apply(index, term uint64, data []byte) (*fsm.Applied, error) {
+	applied, err := a.machine.Apply(index, term, data)
+	if err == nil {
+		a.hub.Applied(applied)
+	}
+	return applied, err
 }
 
 func put(key, value string) *pb.Request { return ops.Batch(ops.Put([]byte(key), []byte(value), 0)) }
@@ -70,7 +84,8 @@ func (b bench) skipBySnapshot(requests ...*pb.Request) {
 	}
 	var saved bytes.Buffer
 	require.NoError(b, ahead.machine.Snapshot().Save(&saved))
-	require.NoError(b, b.hub.Restore(&saved))
+	require.NoError(b, b.machine.Restore(&saved))
+	b.hub.Restored()
 }
 
 func (b bench) watch(req *pb.WatchRequest) *watch.Watcher {

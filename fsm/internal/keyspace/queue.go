@@ -13,6 +13,7 @@ type queueUndo struct {
 	name       string
 	items      [][]byte
 	addedBytes int64
+	popped     bool
 }
 
 // Push adds an item to a queue and returns the new length.
@@ -53,7 +54,7 @@ func (s *Store) DeleteQueues(r keyrange.Range) {
 }
 
 func (s *Store) replaceQueue(name string, from, to [][]byte, addedBytes int64) {
-	s.queueUndo = append(s.queueUndo, queueUndo{name, from, addedBytes})
+	s.queueUndo = append(s.queueUndo, queueUndo{name, from, addedBytes, len(to) < len(from)})
 	s.setQueue(name, to, addedBytes)
 }
 
@@ -75,4 +76,21 @@ func (s *Store) rollbackQueues() {
 		s.setQueue(undo.name, undo.items, -undo.addedBytes)
 	}
 	s.queueUndo, s.openPushes = nil, nil
+}
+
+// freePopped moves a queue to a new array once the popped items, which the old one keeps alive, outweigh the cost of
+// the copy. They cannot be cleared in place, since a frozen view may have them. It is for Commit.
+func (s *Store) freePopped() {
+	for _, undo := range s.queueUndo {
+		switch items, _ := s.queues.Get(undo.name); {
+		case len(items) == 0:
+			delete(s.poppedBytes, undo.name)
+		case undo.popped:
+			s.poppedBytes[undo.name] += int64(len(undo.items[0])) + itemCost
+			if s.poppedBytes[undo.name] >= int64(len(items))*itemCost {
+				s.queues.Set(undo.name, slices.Clone(items))
+				delete(s.poppedBytes, undo.name)
+			}
+		}
+	}
 }

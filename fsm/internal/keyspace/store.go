@@ -22,6 +22,8 @@ type Store struct {
 	historyBytes, lostBytes int64
 	// meters is indexed by lastSegment.
 	meters map[string]*meter
+	// poppedBytes is at least what each queue's array keeps alive before its first item. It is no part of the state.
+	poppedBytes map[string]int64
 
 	// committed is the length of history when the open transaction began.
 	committed   int
@@ -48,9 +50,10 @@ func New() *Store {
 		leased: btree.NewBTreeGOptions(func(a, b leasedKey) bool {
 			return cmp.Or(cmp.Compare(a.lease, b.lease), cmp.Compare(a.key, b.key)) < 0
 		}, btree.Options{NoLocks: true}),
-		deletions: map[string]Change{},
-		meters:    map[string]*meter{},
-		lostByAge: btree.NewBTreeGOptions(lostEarlier, btree.Options{NoLocks: true}),
+		deletions:   map[string]Change{},
+		meters:      map[string]*meter{},
+		poppedBytes: map[string]int64{},
+		lostByAge:   btree.NewBTreeGOptions(lostEarlier, btree.Options{NoLocks: true}),
 	}
 }
 
@@ -183,6 +186,7 @@ func (s *Store) Commit() (changes []Change, pushes []string) {
 		}
 	}
 	s.forgetSuperseded(changes)
+	s.freePopped()
 	s.committed = len(s.changes)
 	s.queueUndo, s.openPushes, s.openDeletes = nil, nil, nil
 	return changes, pushes

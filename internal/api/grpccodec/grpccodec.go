@@ -15,7 +15,7 @@ import (
 )
 
 // Buffers gives none of more than twice the size that is asked for, up to 1 MiB. gRPC's
-// own pool gives 1 MiB for 33 KiB, far more than a limit has counted.
+// own pool gives 1 MiB for 33 KiB, which thousands of unsent replies would each hold.
 var Buffers, _ = mem.NewBinaryTieredBufferPool(11, 12, 13, 14, 15, 16, 17, 18, 19, 20) // it fails only for sizes that no machine has
 
 type generated interface {
@@ -34,6 +34,9 @@ type codec struct {
 // decoder could neither drop them nor bound the nesting.
 func Server() encoding.CodecV2 {
 	return codec{encoding.GetCodecV2(grpcproto.Name), func(data []byte, into proto.Message) error {
+		if err := CheckParts(data, into); err != nil {
+			return err
+		}
 		switch into.(type) {
 		case *pb.CallBatch, *pb.Request:
 			return proto.Unmarshal(data, into)

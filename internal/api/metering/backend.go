@@ -6,27 +6,26 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/util/memlimit"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Backend meters the Do of another and, if it has a Budget, holds it to that. It
-// is for a proxy, whose client keeps every call for as long as the cluster is away.
+// Backend meters the Do of another and, if it has a Shedder, sheds load. It is
+// for a proxy, whose client keeps every call for as long as the cluster is away.
 type Backend struct {
 	backend.Backend
-	Meter  *Meter
-	Budget *Budget
+	Meter   *Meter
+	Shedder *Shedder
 }
 
-// Do refuses no renewal, or an overload would end leases.
+// Do is backend.Backend's.
 func (b Backend) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	kind := request.KindOf(req)
-	if b.Budget != nil && kind != request.Renewal {
-		taken, err := b.Budget.Admit(req)
-		if err != nil {
-			return nil, b.Meter.Failed(err)
-		}
-		defer b.Budget.Return(taken)
+	done, refusal := b.admit(kind, req)
+	if refusal != nil {
+		return nil, b.Meter.Failed(refusal)
 	}
+	defer done()
 	began := Now()
 	response, err := b.Backend.Do(ctx, req)
 	if kind != request.Read || req.GetTxn() != nil {
@@ -37,3 +36,30 @@ func (b Backend) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 	}
 	return response, err
 }
+
+func (b Backend) admit(kind request.Kind, req *pb.Request) (done func(), err *pb.Error) {
+	switch {
+	case b.Shedder == nil:
+		return func() {}, nil
+	case kind != request.Read:
+		return func() {}, b.Shedder.AdmitWrite(req)
+	case req.GetWait() != nil && b.Shedder.Memory.At(memlimit.High):
+		return nil, Busy(b.Shedder.Memory, "waits")
+	}
+	return b.Shedder.AdmitRead()
+}
+
+// OpenWatch is backend.Backend's.
+func (b Backend) OpenWatch(ctx context.Context, req *pb.WatchRequest) backend.WatchStream {
+	if b.Shedder != nil {
+		if err := b.Shedder.AdmitWatch(ctx); err != nil {
+			return refusedWatch{b.Meter.Failed(err)}
+		}
+	}
+	return b.Backend.OpenWatch(ctx, req)
+}
+
+type refusedWatch struct{ err error }
+
+func (w refusedWatch) Recv() (*pb.WatchResponse, error) { return nil, w.err }
+func (refusedWatch) RequestProgress()                   {}

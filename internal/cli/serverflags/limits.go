@@ -1,32 +1,76 @@
 package serverflags
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"strconv"
 
+	"github.com/hashicorp/go-hclog"
 	"github.com/spf13/pflag"
 
 	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/internal/util/memlimit"
 	"github.com/muster/muster/server"
 )
 
 func addLimitFlags(flags *pflag.FlagSet, limits *server.Limits) {
 	*limits = server.DefaultLimits
-	flags.Var((*quotaSize)(&limits.QuotaBytes), "quota-backend-bytes", "the size at which the store refuses to grow; 0 is the default, and -1 no limit")
+	flags.Var((*quotaSize)(&limits.QuotaBytes), "quota-backend-bytes",
+		"the size at which the store refuses to grow; -1 for none (default: a quarter of --memory-limit, up to 2 GiB)")
 	flags.Var(limitFlag[int64]{&limits.Leases}, "max-leases", "the most leases in the cluster")
 	flags.Var(limitFlag[int]{&limits.Watchers}, "max-watchers", "the most watches open on this member")
 	flags.Var(limitFlag[int]{&limits.Waiters}, "max-waiters", "the most waits parked on this member")
 }
 
-// AddPortLimits adds those that a proxy has too.
-func AddPortLimits(flags *pflag.FlagSet, limits *clientport.Limits, pendingBytes *int64) {
-	*limits, *pendingBytes = clientport.DefaultLimits, server.DefaultLimits.PendingBytes
-	flags.Var(limitFlag[int]{&limits.Connections}, "max-connections", "the most connections of gRPC and HTTP clients, if the open-file limit allows")
-	flags.Var(limitFlag[int]{&limits.Streams}, "max-concurrent-streams", "the most gRPC calls under way on one connection")
-	flags.Var((*byteSize)(&limits.CallBytes), "max-call-bytes", "memory for the open gRPC calls of all connections, at 16 KiB and its request for each")
-	flags.Var((*byteSize)(&limits.ReplyBytes), "max-reply-bytes", "memory for replies that clients have yet to take")
-	flags.Var((*byteSize)(pendingBytes), "max-pending-bytes", "memory for calls that await a quorum or their turn")
+// PortLimits is the flags for limits that a proxy has too.
+type PortLimits struct {
+	limits      clientport.Limits
+	memoryBytes memorySize
+}
+
+// AddPortLimits adds them.
+func AddPortLimits(flags *pflag.FlagSet) *PortLimits {
+	p := &PortLimits{limits: clientport.DefaultLimits}
+	flags.Var(&p.memoryBytes, "memory-limit",
+		"the memory to stay within, by shedding load (default: the cgroup's limit, or the machine's memory)")
+	flags.Var(limitFlag[int]{&p.limits.Connections}, "max-connections",
+		"the most connections of gRPC and HTTP clients, if memory and the open-file limit allow")
+	flags.Var(limitFlag[int]{&p.limits.Streams}, "max-concurrent-streams",
+		"the most gRPC calls under way on one connection")
+	return p
+}
+
+// Enforce holds the process to its memory limit until stop is called.
+func (p *PortLimits) Enforce() (limits clientport.Limits, stop func()) {
+	limits = p.limits
+	limits.Memory = memlimit.New(cmp.Or(int64(p.memoryBytes), memlimit.Available()))
+	return limits, limits.Memory.Enforce()
+}
+
+// logMemoryLimit warns of a quota that does not fit.
+func logMemoryLimit(logger hclog.Logger, limits server.Limits) {
+	logger.Info("staying within the " + limits.Memory.String())
+	if limits.QuotaBytes > server.SafeQuota(limits.Memory) {
+		logger.Warn("--quota-backend-bytes is over a quarter of the " + limits.Memory.String() +
+			", so the member may refuse writes before the quota is reached")
+	}
+}
+
+// MinMemoryBytes is the least --memory-limit.
+const MinMemoryBytes = 128 << 20
+
+// memorySize is a byteSize that catches a forgotten unit.
+type memorySize byteSize
+
+func (s *memorySize) Type() string   { return "size" }
+func (s *memorySize) String() string { return (*byteSize)(s).String() }
+
+func (s *memorySize) Set(text string) error {
+	if err := (*byteSize)(s).Set(text); err != nil || *s < MinMemoryBytes {
+		return errors.New("give a size of at least 128MiB, such as 4GiB")
+	}
+	return nil
 }
 
 // quotaSize is a byteSize that also takes etcd's zero and negative numbers.

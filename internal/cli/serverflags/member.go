@@ -40,7 +40,7 @@ type Member struct {
 	initialState                    string
 	compactionMode, retention       string
 	maxRequestBytes                 byteSize
-	portLimits                      clientport.Limits
+	portLimits                      *PortLimits
 	etcd                            etcd.Config
 	log                             *logFlags
 	security                        *securityFlags
@@ -54,7 +54,6 @@ func AddMember(cmd *cobra.Command) *Member {
 	f.pprof = AddPprof(cmd)
 	cmdtree.Section(flags, "Flags for security", func(flags *pflag.FlagSet) { f.security = addSecurityFlags(flags) })
 	completeTLSVersions(cmd)
-	f.server.HistoryBytes = server.DefaultHistoryBytes
 	f.server.CodeStoreBytes = server.DefaultCodeStoreBytes
 	flags.StringVar(&f.server.Name, "name", "default", "this member's `name` in --initial-cluster")
 	flags.StringVar(&f.server.DataDir, "data-dir", "", "the `directory` for the log and snapshots (default NAME.muster)")
@@ -73,7 +72,8 @@ func AddMember(cmd *cobra.Command) *Member {
 	flags.Uint64Var(&f.server.SnapshotCount, "snapshot-count", server.DefaultSnapshotCount, "log `entries` between snapshots, at most")
 	flags.DurationVar(&f.server.StateCheckInterval, "corrupt-check-time", server.DefaultStateCheckInterval, "how often the members compare their states, if those have changed")
 	AddLogStore(cmd, &f.server.LogStore, `: as the data directory has it, and "wal" in a new one`)
-	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes", "memory for past revisions, which watches resume from")
+	flags.Var((*byteSize)(&f.server.HistoryBytes), "history-bytes",
+		"memory for past revisions, which watches resume from (default: a sixteenth of --memory-limit, up to 64 MiB)")
 	flags.Var((*byteSize)(&f.server.CodeStoreBytes), "code-store-bytes", "disk space for the code of jobs")
 	flags.Var(&f.listenHTTP, "listen-client-http-urls", "where else to listen for HTTP clients")
 	flags.Var(&f.listenMetrics, "listen-metrics-urls", "where else to serve /metrics, /health, /livez and /readyz, and nothing more")
@@ -86,7 +86,7 @@ func AddMember(cmd *cobra.Command) *Member {
 	flags.String(configFileFlag, "", "etcd's YAML or JSON `file`, which replaces all other flags and variables")
 	cmdtree.Section(flags, "Flags for limits", func(flags *pflag.FlagSet) {
 		addLimitFlags(flags, &f.server.Limits)
-		AddPortLimits(flags, &f.portLimits, &f.server.Limits.PendingBytes)
+		f.portLimits = AddPortLimits(flags)
 	})
 	addForeignFlags(flags)
 	return f
@@ -94,7 +94,7 @@ func AddMember(cmd *cobra.Command) *Member {
 
 // config fills in the defaults that depend on other flags, and refuses contradictions.
 func (f *Member) config() (member.Config, error) {
-	cfg := member.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.URLList, ListenMetrics: f.listenMetrics.URLList, Etcd: f.etcd, Port: f.portLimits}
+	cfg := member.Config{Server: f.server, ListenClients: f.listenClients, ListenHTTP: f.listenHTTP.URLList, ListenMetrics: f.listenMetrics.URLList, Etcd: f.etcd, Port: f.portLimits.limits}
 	switch {
 	case f.server.Name == "":
 		return cfg, errors.New("--name is empty")
@@ -202,7 +202,7 @@ func (f *Member) ownPeerAddresses() (URLList, error) {
 }
 
 // Settle gathers the settings from all their sources, opens the log, says there
-// what has no effect, and serves profiles. closeLog ends those too.
+// what has no effect, serves profiles and enforces the memory limit. closeLog ends those too.
 func (f *Member) Settle(cmd *cobra.Command) (cfg member.Config, closeLog func(), err error) {
 	var notes []string
 	ctx := cmd.Context()
@@ -239,6 +239,10 @@ func (f *Member) Settle(cmd *cobra.Command) (cfg member.Config, closeLog func(),
 		closeLog()
 		return cfg, nil, err
 	}
+	var stopEnforcing func()
+	cfg.Port, stopEnforcing = f.portLimits.Enforce()
+	cfg.Server.Limits.Memory = cfg.Port.Memory
+	logMemoryLimit(cfg.Server.Logger, cfg.Server.Limits)
 	closeOnlyLog := closeLog
-	return cfg, func() { stopProfiles(); closeOnlyLog() }, nil
+	return cfg, func() { stopEnforcing(); stopProfiles(); closeOnlyLog() }, nil
 }

@@ -18,8 +18,15 @@ import (
 // byteSize is a flag such as 1048576 or 64MiB.
 type byteSize int64
 
-func (s *byteSize) Type() string   { return "size" }
-func (s *byteSize) String() string { return humanize.IBytes(uint64(*s)) }
+func (s *byteSize) Type() string { return "size" }
+
+// String is "0" for a size that is unset, which the help then shows no default for.
+func (s *byteSize) String() string {
+	if *s == 0 {
+		return "0"
+	}
+	return humanize.IBytes(uint64(*s))
+}
 
 func (s *byteSize) Set(text string) error {
 	size, err := humanize.ParseBytes(text)

@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -28,6 +29,7 @@ import (
 	"github.com/muster/muster/internal/tools/devcluster"
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/interrupt"
+	"github.com/muster/muster/internal/util/memlimit"
 	"github.com/muster/muster/internal/util/safetext"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -101,8 +103,11 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 			return err
 		}
 		defer func() { err = errors.Join(err, os.RemoveAll(dir)) }()
+		// The three members share the machine with each other, and with the agent and its jobs.
+		memory := strconv.FormatInt(max(memlimit.Available()/4, serverflags.MinMemoryBytes), 10)
 		cluster, err := devcluster.New(ctx, devcluster.Config{
-			Command: []string{program, "dev", "member", "--log-level", level.String()}, Dir: dir, FirstPort: int(*port),
+			Command: []string{program, "dev", "member", "--log-level", level.String(), "--memory-limit", memory},
+			Dir:     dir, FirstPort: int(*port),
 			Log: cmd.ErrOrStderr(), Notef: func(format string, args ...any) { clikit.Notef(cmd, format, args...) },
 		})
 		if err != nil {

@@ -38,7 +38,7 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 	allowed := cmd.Flags().StringSlice("torch-allow", nil, "let these other hosts use --torch, as IP `addresses` or CIDR networks")
 	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's at this `host:port`, or with TLS at https://host:port")
 	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "", "serve /metrics and /health, and nothing more, at this `host:port`")
-	serverflags.AddPortLimits(cmd.Flags(), &cfg.Port, &cfg.PendingBytes)
+	limits := serverflags.AddPortLimits(cmd.Flags())
 	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false, "let callers of --listen that have no token act as the proxy's user, within --prefix")
 	cmd.Flags().BoolVar(&cfg.AllowOpenJobs, "unsafe-open-jobs", false, "take Eggroll's jobs although other hosts can reach --listen and need no token")
 	serverflags.AddHostWhitelist(cmd.Flags(), &cfg.HostWhitelist)
@@ -80,6 +80,9 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 			return err
 		}
 		defer stopProfiles()
+		var stopEnforcing func()
+		cfg.Port, stopEnforcing = limits.Enforce()
+		defer stopEnforcing()
 		if err = proxy.Run(ctx, cfg); errors.Is(err, context.DeadlineExceeded) {
 			return clikit.WithStatus(clikit.ExitNoCluster, err) // writes were left unconfirmed
 		}

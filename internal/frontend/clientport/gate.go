@@ -27,6 +27,8 @@ const (
 	// spareFiles are kept from clients. A member that cannot open its next log
 	// file has to stop, and one that cannot dial its peers has no quorum.
 	spareFiles = 256
+	// connectionBytes is the part of the memory limit that each connection needs. An idle one takes a third of it.
+	connectionBytes = 128 << 10
 	// usualConnections is the least that a member must take to serve the hosts of a large job.
 	usualConnections = 1 << 14
 	// refusalTimeout is how long a caller over the limit has to ask, and be told why not.
@@ -62,6 +64,9 @@ func newGate(cfg Config, probes http.Handler) *gate {
 	g := &gate{most: int64(cfg.Limits.Connections), mostRefusing: spare / 4, logger: cfg.Logger}
 	g.logRefusal.Interval, g.logShortage.Interval = metering.LogPeriod, metering.LogPeriod
 	remedy := "raise --max-connections"
+	if memory := cfg.Limits.Memory; memory != nil && memory.Bytes()/connectionBytes < g.most {
+		g.most, remedy = memory.Bytes()/connectionBytes, "raise its "+memory.String()
+	}
 	if files-spare < g.most {
 		g.most, remedy = files-spare, fmt.Sprintf("it may open %d files: %s", files, raiseFileLimit)
 		if g.most < usualConnections {
@@ -73,7 +78,7 @@ func newGate(cfg Config, probes http.Handler) *gate {
 	g.refused = prometheus.NewCounter(prometheus.CounterOpts{Name: "muster_connections_refused_total", Help: "Connections that came over the limit."})
 	cfg.Metrics.MustRegister(g.refused,
 		metering.Gauge("muster_connections", "Open connections of gRPC and HTTP clients.", g.open.Load),
-		metering.Gauge("muster_connections_limit", "The most connections that --max-connections and the open-file limit allow.", func() int64 { return g.most }))
+		metering.Gauge("muster_connections_limit", "The most connections that the flags and the open-file limit allow.", func() int64 { return g.most }))
 	return g
 }
 

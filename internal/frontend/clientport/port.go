@@ -35,9 +35,10 @@ const (
 	// over the limit is refused by name and not by gRPC.
 	maxMessageBytes = request.MaxBytes + 1<<20
 	maxHeaderBytes  = 64 << 10
-	// Static windows spare every call the pings with which gRPC would size them.
-	streamWindowBytes     = 8 << 20
-	connectionWindowBytes = 32 << 20
+	// Static windows spare every call the pings with which gRPC would size them. A stream's bounds what a client can
+	// send before it is read; gRPC widens it for the one request that is being read.
+	streamWindowBytes     = 1 << 20
+	connectionWindowBytes = 8 << 20
 
 	// readBufferBytes is held by every connection, idle or not. Large frames bypass it.
 	readBufferBytes = 8 << 10
@@ -80,12 +81,10 @@ type Port struct {
 	// Self reaches GRPC with no socket, for HTTP handlers that translate.
 	Self *grpc.ClientConn
 
-	limits    Limits
 	ownerOnly bool
 	logger    hclog.Logger
 	gate      *gate
-	ledger    *ledger
-	pools     *pools
+	memory    *backpressure
 	pipe      net.Listener
 	web       *http.Server
 	probes    *http.Server
@@ -99,14 +98,19 @@ type Port struct {
 // New returns a Port that is not yet serving.
 func New(cfg Config) *Port {
 	cfg.Limits = cfg.Limits.withDefaults()
-	p := &Port{limits: cfg.Limits, ledger: newLedger(cfg), GRPC: Server{newGRPCServer(cfg.Limits)}, HTTP: http.NewServeMux(), failed: make(chan error, 1)}
-	p.ownerOnly, p.logger = cfg.OwnerOnly, cfg.Logger
-	p.pools = newPools(cfg, p.ledger.dropped)
+	p := &Port{
+		HTTP: http.NewServeMux(), ownerOnly: cfg.OwnerOnly, logger: cfg.Logger, memory: newBackpressure(cfg),
+		failed: make(chan error, 1),
+	}
+	p.GRPC = Server{newGRPCServer(cfg.Limits), p.memory}
 	p.pipe, p.Self = newPipe()
 	p.open, p.hangUp = context.WithCancel(context.Background())
-	p.web = newHTTPServer(cfg.Hosts.Guard(origin.Handler(boundBodies(p.HTTP, cfg.Limits.BodyBytes))), cfg.Logger)
+	p.web = newHTTPServer(cfg.Hosts.Guard(origin.Handler(releaseAfter(p.HTTP))), cfg.Logger)
 	p.probes = newHTTPServer(cfg.Hosts.Guard(probesOf(p.HTTP)), cfg.Logger)
 	p.gate = newGate(cfg, p.probes.Handler)
+	if cfg.Limits.Memory != nil {
+		go p.memory.evictWhenCritical(p.open)
+	}
 	reflection.Register(p.GRPC)
 	registerHealth(p, cfg)
 	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
@@ -121,7 +125,10 @@ func newHTTPServer(handler http.Handler, logger hclog.Logger) *http.Server {
 		ReadTimeout:       httpReadTimeout,
 		IdleTimeout:       httpIdleTimeout,
 		MaxHeaderBytes:    maxHeaderBytes,
-		ErrorLog:          logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
+		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, c)
+		},
+		ErrorLog: logger.StandardLogger(&hclog.StandardLoggerOptions{ForceLevel: hclog.Warn}),
 	}
 }
 
@@ -144,16 +151,17 @@ func probesOf(all *http.ServeMux) http.Handler {
 
 func newGRPCServer(limits Limits) *grpc.Server {
 	return grpc.NewServer(
-		grpc.ForceServerCodecV2(accountingCodec{grpccodec.Server()}),
+		grpc.ForceServerCodecV2(portCodec{grpccodec.Server()}),
 		experimental.BufferPool(grpccodec.Buffers),
-		grpc.InTapHandle(openCall),
 		grpc.MaxRecvMsgSize(maxMessageBytes),
 		grpc.MaxHeaderListSize(maxHeaderBytes),
 		grpc.ConnectionTimeout(greetingTimeout),
 		grpc.StaticStreamWindowSize(streamWindowBytes),
 		grpc.StaticConnWindowSize(connectionWindowBytes),
-		grpc.ReadBufferSize(0), // meteredConn has the buffer
-		grpc.KeepaliveParams(keepalive.ServerParameters{Time: pingAfter, Timeout: pingTimeout, MaxConnectionIdle: limits.Idle}),
+		grpc.ReadBufferSize(readBufferBytes),
+		grpc.KeepaliveParams(keepalive.ServerParameters{
+			Time: pingAfter, Timeout: pingTimeout, MaxConnectionIdle: limits.Idle,
+		}),
 		grpc.MaxConcurrentStreams(uint32(min(limits.Streams, math.MaxInt32))),
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
 		// Workers keep their grown stacks. A call that finds them all busy gets a goroutine.
@@ -172,7 +180,7 @@ func (p *Port) Serve(listeners ...net.Listener) {
 		grpcSide, httpSide := mux.Match(cmux.HTTP2()), mux.Match(cmux.HTTP1Fast(http.MethodPatch))
 		mux.MatchWithWriters(tellNotToUseTLS)
 		// These two end when the mux does, which reports why.
-		p.serving.Go(func() { _ = p.GRPC.Serve(accountedListener{meteredListener{grpcSide, p.pools}, p.ledger, false}) })
+		p.serving.Go(func() { _ = p.GRPC.Serve(connListener{Listener: grpcSide, memory: p.memory}) })
 		p.serving.Go(func() { _ = p.web.Serve(p.forHTTP(httpSide)) })
 		mux.HandleError(pauseAfterAcceptError)
 		p.serving.Go(func() { p.noteEnd(mux.Serve()) })
@@ -199,7 +207,7 @@ func (p *Port) admit(listener net.Listener) net.Listener {
 }
 
 func (p *Port) forHTTP(listener net.Listener) net.Listener {
-	return accountedListener{impatientListener{listener, p.limits.Idle}, p.ledger, true}
+	return connListener{Listener: listener, memory: p.memory, isHTTP: true}
 }
 
 func (p *Port) serveHTTP(server *http.Server, listeners []net.Listener, admit func(net.Listener) net.Listener) {

@@ -76,6 +76,9 @@ func withCaller(ctx context.Context) context.Context {
 	headers, _ := metadata.FromOutgoingContext(ctx)
 	headers = metadata.Join(headers)
 	headers.Set(nameHeader, CertificateName(ctx))
+	if headers.Delete(connHeader); connOf(ctx) != nil {
+		headers.Set(connHeader, connOf(ctx).id)
+	}
 	origin.Forward(ctx, headers)
 	return metadata.NewOutgoingContext(ctx, headers)
 }

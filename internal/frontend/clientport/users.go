@@ -40,13 +40,13 @@ func CheckJobs(ctx context.Context, req *pb.Request, server string, accessContro
 
 // checkUser is origin's CheckUser for the caller of a gRPC or HTTP handler.
 func checkUser(ctx context.Context) error {
-	a := accountOf(ctx)
-	if a != nil && a.userChecked.Load() {
+	c := connOf(ctx)
+	if c != nil && c.userChecked.Load() {
 		return nil
 	}
 	err := origin.Of(ctx).CheckUser()
-	if a != nil && err == nil {
-		a.userChecked.Store(true)
+	if c != nil && err == nil {
+		c.userChecked.Store(true)
 	}
 	return err
 }

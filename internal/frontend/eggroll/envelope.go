@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/api/grpccodec"
 	eggrollpb "github.com/muster/muster/proto/eggroll"
 )
 
@@ -27,6 +28,9 @@ func commandOf[Request any, RequestPointer interface {
 }, Response proto.Message](method func(context.Context, RequestPointer) (Response, error)) command {
 	return func(ctx context.Context, arg []byte) ([]byte, error) {
 		req := RequestPointer(new(Request))
+		if err := grpccodec.CheckParts(arg, req); err != nil {
+			return nil, err
+		}
 		if err := proto.Unmarshal(arg, req); err != nil {
 			return nil, fmt.Errorf("args[0] is not a %s: %w", proto.MessageName(req).Name(), err)
 		}

@@ -320,6 +320,7 @@ func TestBadSubmissionsStartNothing(t *testing.T) {
 		{"not a zip archive", zipped("lib", []byte("text"))},
 		{"past its limit of 256 MiB", zipped("lib", zipDeclaring(t, codepack.MaxBytes+1))},
 		{"past its limit of 256 MiB", zipped("lib", zipDeclaring(t, 1<<63))},
+		{"more than 200000 entries", zipped("lib", bytes.Repeat([]byte("PK\x01\x02"), 200_001))},
 		{"is damaged", zipped("lib", zipDeclaring(t, 1))},
 	} {
 		req := l.request(1, "true")

@@ -66,6 +66,12 @@ func (p *packer) unzip(folder string, content []byte) error {
 	if err := p.Folder(folder); err != nil {
 		return err
 	}
+	// Opening an archive takes memory for each entry, before the limit on a job's files applies. This counts the
+	// entries' signatures, with room for those of archives that are stored inside it.
+	const maxSignatures = 200_000
+	if bytes.Count(content, []byte("PK\x01\x02")) > maxSignatures {
+		return invalid("it has more than %d entries", maxSignatures)
+	}
 	archive, err := zip.NewReader(bytes.NewReader(content), int64(len(content)))
 	if err != nil {
 		return invalid("it is not a zip archive: %v", err)

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
 
@@ -15,6 +16,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/clientport"
 	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/weakcache"
 	recipepb "github.com/muster/muster/proto/etcd"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -47,6 +49,8 @@ type frontend struct {
 	backend backend.Backend
 	trouble func() string
 	proxyID uint64 // zero on a member
+	// converted has the long lists of events that watchers are sending.
+	converted weakcache.Cache[eventsKey, []*mvccpb.Event]
 }
 
 // Register adds etcd's services and HTTP routes to a port. trouble says why the

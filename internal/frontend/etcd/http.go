@@ -1,7 +1,9 @@
 package etcd
 
 import (
+	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -17,6 +19,7 @@ import (
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/api/grpccodec"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/frontend/clientport"
 	recipepb "github.com/muster/muster/proto/etcd"
@@ -25,9 +28,31 @@ import (
 // maxBodyBytes leaves room for the largest request in base64.
 const maxBodyBytes = request.MaxBytes * 3 / 2
 
-var jsonFormat = &runtime.JSONPb{
+var jsonFormat = &boundedJSON{runtime.JSONPb{
 	MarshalOptions:   protojson.MarshalOptions{UseProtoNames: true},
 	UnmarshalOptions: protojson.UnmarshalOptions{DiscardUnknown: true},
+}}
+
+// boundedJSON refuses a request with too many parts before it decodes them.
+type boundedJSON struct{ runtime.JSONPb }
+
+func (j *boundedJSON) Unmarshal(text []byte, into any) error {
+	// Each message begins with a brace, and each further item of a list with a comma. Base64 has neither.
+	if max(bytes.Count(text, []byte("{")), bytes.Count(text, []byte(","))) > grpccodec.MaxParts {
+		return grpccodec.ErrTooManyParts
+	}
+	return j.JSONPb.Unmarshal(text, into)
+}
+
+func (j *boundedJSON) NewDecoder(body io.Reader) runtime.Decoder {
+	texts := json.NewDecoder(body)
+	return runtime.DecoderFunc(func(into any) error {
+		var text json.RawMessage
+		if err := texts.Decode(&text); err != nil {
+			return err
+		}
+		return j.Unmarshal(text, into)
+	})
 }
 
 func (f *frontend) registerHTTP(port *clientport.Port) {

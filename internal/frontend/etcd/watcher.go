@@ -5,9 +5,11 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"runtime"
 	"slices"
 	"sort"
 	"time"
+	"weak"
 
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -204,8 +206,9 @@ func (w *watcher) deliver(response *pb.WatchResponse) {
 func (w *watcher) advance(events []*pb.Event, revision int64) {
 	s := w.stream
 	w.through = max(w.through, revision)
-	if wanted := w.convert(events); len(wanted) > 0 || w.notifyDue {
-		w.send(wanted)
+	if wanted := w.convertShared(events); len(*wanted) > 0 || w.notifyDue {
+		w.send(*wanted)
+		runtime.KeepAlive(wanted) // for the other watchers, while this one waits to send
 		if w.notifyDue = false; w.quiet != nil {
 			w.quiet.Reset(s.ProgressInterval)
 		}
@@ -236,6 +239,27 @@ func previous(events []*pb.Event, i int) *pb.KeyValue {
 		}
 	}
 	return before
+}
+
+// eventsKey identifies a backend's list of events, and the filters for it.
+type eventsKey struct {
+	first           weak.Pointer[pb.Event]
+	length          int
+	noPut, noDelete bool
+}
+
+// convertShared converts a long list once for all the watchers that the backend has given it to.
+func (w *watcher) convertShared(events []*pb.Event) *[]*mvccpb.Event {
+	const long = 256
+	convert := func() *[]*mvccpb.Event { return new(w.convert(events)) }
+	if len(events) <= long {
+		return convert()
+	}
+	return w.stream.converted.Get(eventsKey{
+		first: weak.Make(events[0]), length: len(events),
+		noPut:    slices.Contains(w.request.GetFilters(), etcdserverpb.WatchCreateRequest_NOPUT),
+		noDelete: slices.Contains(w.request.GetFilters(), etcdserverpb.WatchCreateRequest_NODELETE),
+	}, convert)
 }
 
 // convert leaves out the events that the watcher filters.

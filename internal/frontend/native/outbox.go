@@ -4,49 +4,41 @@ import (
 	"context"
 	"sync"
 
-	"github.com/muster/muster/internal/frontend/clientport"
+	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 const (
-	// A stream is not read while this much awaits sending; each reply counts
-	// replyOverhead more than its size.
-	maxUnsentBytes = 64 << 20
-	replyOverhead  = 128
+	// A stream is not read while maxUnsentBytes await sending, or maxRelayed writes await their answers.
+	maxUnsentBytes = 8 << 20
+	maxRelayed     = 1 << 16
+	// replyOverhead is about the memory of a reply that has no keys or values.
+	replyOverhead = 512
 	// replyBatchBytes is passed only by a batch of one reply.
 	replyBatchBytes = 1 << 20
-	// A reply of less than this is never put off, since a refusal would save little.
-	putOffBytes = 1 << 10
 )
-
-var errPutOff = pb.Errorf(pb.Code_CODE_BUSY, "clients have yet to take too many replies (--max-reply-bytes); try again later")
 
 // outbox holds a stream's replies, so that neither Apply nor another client
 // ever waits for this one to read.
 type outbox struct {
-	call            *clientport.Call
 	filled, drained wake.Signal
 
-	mu       sync.Mutex
-	replies  []sizedReply
-	bytes    int
-	pongDue  bool
-	expected int
-	finished bool
-	// idle means that the next reply will be taken at once. That one is not held
-	// against the port, or one value for ten thousand clients would pass for ten thousand.
-	idle bool
+	mu      sync.Mutex
+	replies []queuedReply
+	bytes   int
+	// expected counts the calls whose final reply is still to come, and relayed the writes among them.
+	expected, relayed int
+	pongDue, finished bool
 }
 
-type sizedReply struct {
-	reply      *pb.Reply
-	size, held int
+type queuedReply struct {
+	reply *pb.Reply
+	// counted is its part of the outbox's bytes.
+	counted int
 }
 
-func newOutbox(call *clientport.Call) *outbox {
-	return &outbox{call: call, filled: wake.NewSignal(), drained: wake.NewSignal(), idle: true}
-}
+func newOutbox() *outbox { return &outbox{filled: wake.NewSignal(), drained: wake.NewSignal()} }
 
 func (o *outbox) update(change func()) {
 	o.mu.Lock()
@@ -56,32 +48,37 @@ func (o *outbox) update(change func()) {
 }
 
 // expect notes a call whose final reply is still to come.
-func (o *outbox) expect() {
+func (o *outbox) expect(relayed bool) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.expected++
+	if o.expected++; relayed {
+		o.relayed++
+	}
 }
 
-func (o *outbox) add(reply *pb.Reply) { o.put(reply, false) }
-
-// addRead is add for the answer to a read, which the client can ask for again.
-func (o *outbox) addRead(reply *pb.Reply) { o.put(reply, true) }
-
-func (o *outbox) put(reply *pb.Reply, repeatable bool) {
-	size, held := reply.SizeVT()+replyOverhead, 0
+// addRelayed queues the reply to a write. It runs in the Apply goroutine, so it measures nothing.
+func (o *outbox) addRelayed(reply *pb.Reply) {
 	o.update(func() {
-		if !o.idle {
-			if repeatable && size >= putOffBytes && o.call.PutOff() {
-				reply = &pb.Reply{Id: reply.GetId(), Error: errPutOff}
-				size = reply.SizeVT() + replyOverhead
-			}
-			held = o.call.Hold(size)
-		}
-		o.replies, o.bytes, o.idle = append(o.replies, sizedReply{reply, size, held}), o.bytes+size, false
-		if reply.GetParkedRevision() == 0 {
-			o.expected--
-		}
+		o.push(reply, replyOverhead)
+		o.relayed--
 	})
+}
+
+// add queues any other reply.
+func (o *outbox) add(reply *pb.Reply) {
+	size := replyOverhead + reply.SizeVT()
+	for _, result := range reply.GetResponse().GetTxn().GetResults() {
+		size += len(result.GetKvs()) * request.ReplyKeyBytes
+	}
+	o.update(func() { o.push(reply, size) })
+}
+
+func (o *outbox) push(reply *pb.Reply, counted int) {
+	o.replies = append(o.replies, queuedReply{reply, counted})
+	o.bytes += counted
+	if reply.GetParkedRevision() == 0 {
+		o.expected--
+	}
 }
 
 func (o *outbox) pong() { o.update(func() { o.pongDue = true }) }
@@ -97,18 +94,25 @@ func (o *outbox) take(ctx context.Context) (replies []*pb.Reply, pong, more bool
 		if ctx.Err() != nil || (o.finished && o.expected == 0) {
 			return nil, false, false
 		}
-		o.idle = true
 		o.mu.Unlock()
 		o.filled.Wait(ctx)
 		o.mu.Lock()
 	}
-	size, held := 0, 0
-	for len(o.replies) > 0 && (size == 0 || size+o.replies[0].size <= replyBatchBytes) {
-		replies, size, held = append(replies, o.replies[0].reply), size+o.replies[0].size, held+o.replies[0].held
-		o.replies[0], o.replies = sizedReply{}, o.replies[1:]
+	// Others only append, so these can be measured without the lock, for which Apply would wait.
+	queued, size, counted := o.replies, 0, 0
+	o.mu.Unlock()
+	for _, next := range queued {
+		if size += next.reply.SizeVT(); size > replyBatchBytes && len(replies) > 0 {
+			break
+		}
+		replies = append(replies, next.reply)
+		counted += next.counted
 	}
-	o.call.Release(held)
-	pong, o.pongDue, o.bytes, o.idle = o.pongDue, false, o.bytes-size, false
+	o.mu.Lock()
+	clear(o.replies[:len(replies)])
+	o.replies = o.replies[len(replies):]
+	o.bytes -= counted
+	pong, o.pongDue = o.pongDue, false
 	o.drained.Raise()
 	return replies, pong, true
 }
@@ -117,7 +121,7 @@ func (o *outbox) take(ctx context.Context) (replies []*pb.Reply, pong, more bool
 func (o *outbox) awaitRoom(ctx context.Context) bool {
 	for woken := false; ; woken = true {
 		o.mu.Lock()
-		room := o.bytes < maxUnsentBytes
+		room := o.bytes < maxUnsentBytes && o.relayed < maxRelayed
 		o.mu.Unlock()
 		if room && woken {
 			o.drained.Raise() // for the next who waits

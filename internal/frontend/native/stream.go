@@ -14,7 +14,6 @@ import (
 	"github.com/muster/muster/internal/api/grpcerr"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/api/session"
-	"github.com/muster/muster/internal/frontend/clientport"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
@@ -35,9 +34,9 @@ const (
 	// maxReads bounds one stream's reads and waits under way.
 	maxReads = 1 << 18
 	// maxScans bounds those of them whose results are being built.
-	maxScans = 32
-	// scanOverhead is about the stack of a scan that awaits its turn.
-	scanOverhead = 4 << 10
+	maxScans = 4
+	// maxQueuedScans bounds the scans that wait for their turn.
+	maxQueuedScans = 1024
 	// Clients ping every minPingMillis, or less often once that would make more
 	// than maxPingsPerSecond. maxPingMillis lets a launcher leave a silent member
 	// well within its lease.
@@ -77,8 +76,10 @@ func (s *streamService) run(directions ...func() error) error {
 func (s *streamService) Calls(stream musterrpc.StreamService_CallsServer) error {
 	s.streams.Add(1)
 	defer s.streams.Add(-1)
-	call := clientport.CallOf(stream.Context())
-	c := &callStream{service: s, stream: stream, call: call, outbox: newOutbox(call), scans: make(chan struct{}, maxScans), reads: map[uint64]context.CancelFunc{}}
+	c := &callStream{
+		service: s, stream: stream, outbox: newOutbox(),
+		scans: make(chan struct{}, maxScans), reads: map[uint64]context.CancelFunc{},
+	}
 	return s.run(c.receive, c.send)
 }
 
@@ -89,11 +90,11 @@ func (s *streamService) health() *pb.Health {
 }
 
 type callStream struct {
-	service *streamService
-	stream  musterrpc.StreamService_CallsServer
-	call    *clientport.Call
-	outbox  *outbox
-	scans   chan struct{}
+	service     *streamService
+	stream      musterrpc.StreamService_CallsServer
+	outbox      *outbox
+	scans       chan struct{}
+	queuedScans atomic.Int64
 
 	mu    sync.Mutex
 	reads map[uint64]context.CancelFunc
@@ -126,27 +127,24 @@ func (c *callStream) receive() error {
 
 func (c *callStream) dispatch(ctx context.Context, call *pb.Call) {
 	id, req := call.GetId(), call.GetRequest()
-	c.outbox.expect()
-	if req == nil || call.GetKind() != pb.Call_KIND_REQUEST || call.GetSequence() != 0 || request.KindOf(req) != request.Read {
+	relayed := req == nil || call.GetKind() != pb.Call_KIND_REQUEST || call.GetSequence() != 0 ||
+		request.KindOf(req) != request.Read
+	c.outbox.expect(relayed)
+	if relayed {
 		c.service.member.Relay(ctx, call, func(reply *pb.Reply) {
-			c.outbox.add(&pb.Reply{Id: id, Response: reply.GetResponse(), Error: reply.GetError()})
+			c.outbox.addRelayed(&pb.Reply{Id: id, Response: reply.GetResponse(), Error: reply.GetError()})
 		})
 		return
 	}
 	req.Credential = cmp.Or(req.GetCredential(), call.GetCredential())
-	scans := request.Scans(req)
-	if scans && len(c.scans) == maxScans && c.call.PutOff() {
-		c.outbox.add(&pb.Reply{Id: id, Error: errPutOff})
-		return
-	}
-	ctx, refusal := c.beginRead(ctx, id)
+	ctx, refusal := c.beginRead(ctx, id, req)
 	if refusal != nil {
 		c.outbox.add(&pb.Reply{Id: id, Error: refusal})
 		return
 	}
 	go func() {
-		if scans {
-			defer c.awaitScanTurn(ctx, req)()
+		if request.Scans(req) {
+			defer c.awaitScanTurn(ctx)()
 			if ctx.Err() != nil {
 				c.endRead(id)
 				c.outbox.add(&pb.Reply{Id: id, Error: session.Retry(false, "the caller gave up").GetError()})
@@ -161,15 +159,16 @@ func (c *callStream) dispatch(ctx context.Context, call *pb.Call) {
 		if reply.GetError().GetCode() == pb.Code_CODE_CLOSED {
 			reply.Error = session.Retry(false, err.Error()).GetError()
 		}
-		c.outbox.addRead(reply)
+		c.outbox.add(reply)
 	}()
 }
 
 // awaitScanTurn returns once ctx has ended or the scan may run. A few bytes ask
 // for a result of any size, so not reading the stream is not enough: one batch of
 // scans from a client that takes no replies could fill the memory.
-func (c *callStream) awaitScanTurn(ctx context.Context, req *pb.Request) (done func()) {
-	defer c.call.Release(c.call.Hold(req.SizeVT() + scanOverhead))
+func (c *callStream) awaitScanTurn(ctx context.Context) (done func()) {
+	c.queuedScans.Add(1)
+	defer c.queuedScans.Add(-1)
 	select {
 	case c.scans <- struct{}{}:
 		c.outbox.awaitRoom(ctx)
@@ -179,7 +178,7 @@ func (c *callStream) awaitScanTurn(ctx context.Context, req *pb.Request) (done f
 	}
 }
 
-func (c *callStream) beginRead(ctx context.Context, id uint64) (context.Context, *pb.Error) {
+func (c *callStream) beginRead(ctx context.Context, id uint64, req *pb.Request) (context.Context, *pb.Error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.reads[id] != nil {
@@ -187,6 +186,9 @@ func (c *callStream) beginRead(ctx context.Context, id uint64) (context.Context,
 	}
 	if len(c.reads) >= maxReads {
 		return nil, pb.Errorf(pb.Code_CODE_BUSY, "this stream already has %d reads and waits under way", maxReads)
+	}
+	if c.queuedScans.Load() >= maxQueuedScans && request.Scans(req) {
+		return nil, pb.Errorf(pb.Code_CODE_BUSY, "this stream already has %d scans waiting", maxQueuedScans)
 	}
 	ctx, c.reads[id] = context.WithCancel(ctx)
 	return ctx, nil

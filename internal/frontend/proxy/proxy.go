@@ -3,7 +3,6 @@
 package proxy
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -59,9 +58,8 @@ type Config struct {
 	MetricsAddr string
 	// HostWhitelist adds to the names by which plain HTTP may reach RPCAddr and MetricsAddr.
 	HostWhitelist []string
-	// Port and PendingBytes bound what the callers at RPCAddr can make the proxy hold.
-	Port         clientport.Limits
-	PendingBytes int64
+	// Port bounds what the callers at RPCAddr can make the proxy hold. Its Memory holds for TorchAddr too.
+	Port clientport.Limits
 
 	// Listen, if set, opens RPCAddr and TorchAddr in place of the real network, and without TLS.
 	Listen func(address string) (net.Listener, error)
@@ -165,8 +163,10 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 	if err != nil {
 		return err
 	}
-	store := metering.Backend{Backend: cfg.guardUsers(cfg.confine(cfg.guardedRelay(listeners))), Meter: cfg.meter, Budget: metering.NewBudget(cmp.Or(cfg.PendingBytes, metering.DefaultPendingBytes))}
-	cfg.metrics.MustRegister(store.Budget.Metrics()...)
+	store := metering.Backend{
+		Backend: cfg.guardUsers(cfg.confine(cfg.guardedRelay(listeners))),
+		Meter:   cfg.meter, Shedder: &metering.Shedder{Memory: cfg.Port.Memory},
+	}
 	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
 	eggroll.Register(port.GRPC, meteredFiles{store, cfg.viewOfCaller}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
 	port.Serve(listeners...)
@@ -201,10 +201,11 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace)).Confined()
 	host, _ := os.Hostname() // only a label
 	cfg.Logger.Info("serving TCPStore", "address", listeners[0].Addr(), "prefix", store.Prefix())
-	// It has no budget: these clients cannot be refused, and each has one call at a time.
+	// It has no shedder: these clients cannot be refused, so the server stops reading instead.
 	metered := metering.Backend{Backend: store, Meter: cfg.meter}
 	server := tcpstore.Serve(listeners[0], tcpstore.Config{
 		Store: metered, Meter: cfg.meter, Logger: cfg.Logger, Waiter: host, Gate: allowedNetworks(cfg.TorchNetworks),
+		Memory: cfg.Port.Memory,
 	})
 	cfg.metrics.MustRegister(
 		metering.Gauge("muster_tcpstore_connections", "Connected TCPStore clients.", func() int64 { connections, _ := server.Counts(); return connections }),

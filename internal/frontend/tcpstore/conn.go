@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+
+	"github.com/muster/muster/internal/util/memlimit"
 )
 
 const (
@@ -88,13 +90,20 @@ func (c *conn) runCommands() error {
 	_ = c.socket.SetReadDeadline(time.Time{})
 
 	for {
-		cmd, err := readCommand(in)
+		cmd, err := readCommand(in, c.awaitMemory)
 		if err != nil {
 			return err
 		}
 		if err := c.run(cmd); err != nil {
 			return fmt.Errorf("%v: %w", cmd, err)
 		}
+	}
+}
+
+// awaitMemory is backpressure, since TCPStore has no way to refuse a command.
+func (c *conn) awaitMemory() {
+	for c.server.Memory.At(memlimit.High) && !c.server.stopping() {
+		time.Sleep(memlimit.PollInterval)
 	}
 }
 

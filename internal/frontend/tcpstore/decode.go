@@ -118,8 +118,9 @@ func readGreeting(in *bufio.Reader) error {
 	return nil
 }
 
-// readCommand returns io.EOF if the input ends between two commands.
-func readCommand(in *bufio.Reader) (*command, error) {
+// readCommand returns io.EOF if the input ends between two commands. It calls beforeLarge once,
+// before it reads more of a command than fits in a key. So a command that has to wait holds little.
+func readCommand(in *bufio.Reader, beforeLarge func()) (*command, error) {
 	op, err := in.ReadByte()
 	if err != nil {
 		return nil, err
@@ -127,7 +128,7 @@ func readCommand(in *bufio.Reader) (*command, error) {
 	if int(op) >= len(layouts) {
 		return nil, fmt.Errorf("%d is not a known TCPStore operation", op)
 	}
-	d := decoder{in: in, command: &command{op: opcode(op)}}
+	d := decoder{in: in, beforeLarge: beforeLarge, command: &command{op: opcode(op)}}
 	for _, f := range layouts[op].fields {
 		d.field(f)
 	}
@@ -146,8 +147,9 @@ func readCommand(in *bufio.Reader) (*command, error) {
 // decoder fills in a command. After its first error it reads nothing more.
 type decoder struct {
 	*command
-	in  *bufio.Reader
-	err error
+	in          *bufio.Reader
+	err         error
+	beforeLarge func()
 }
 
 func (d *decoder) field(f field) {
@@ -174,6 +176,9 @@ func (d *decoder) appendString(list [][]byte, what string, limit int) [][]byte {
 	n := d.length(what, limit)
 	if d.size += n; d.size > maxCommandBytes && d.err == nil {
 		d.err = fmt.Errorf("its keys and values are over the limit of %d bytes in all", maxCommandBytes)
+	}
+	if d.err == nil && d.size > maxKeyBytes && d.size-n <= maxKeyBytes {
+		d.beforeLarge()
 	}
 	if s := d.bytes(n); d.err == nil {
 		return append(list, s)

@@ -82,19 +82,19 @@ func encode(cmd *command) []byte {
 }
 
 func decode(input []byte) (*command, error) {
-	return readCommand(bufio.NewReader(bytes.NewReader(input)))
+	return readCommand(bufio.NewReader(bytes.NewReader(input)), func() {})
 }
 
 func TestCommandsArriveByteByByte(t *testing.T) {
 	require.Len(t, samples, 19)
 	in := bufio.NewReader(iotest.OneByteReader(bytes.NewReader(slices.Concat(samples...))))
 	for op, sample := range samples {
-		cmd, err := readCommand(in)
+		cmd, err := readCommand(in, func() {})
 		require.NoError(t, err)
 		assert.EqualValues(t, op, cmd.op)
 		assert.Equal(t, sample, encode(cmd))
 	}
-	_, err := readCommand(in)
+	_, err := readCommand(in, func() {})
 	assert.Equal(t, io.EOF, err)
 }
 
@@ -137,7 +137,7 @@ func TestOneCommandIsBounded(t *testing.T) {
 	for range pairs {
 		parts = append(parts, bytes.NewReader(pair))
 	}
-	_, err := readCommand(bufio.NewReader(io.MultiReader(parts...)))
+	_, err := readCommand(bufio.NewReader(io.MultiReader(parts...)), func() {})
 	require.ErrorContains(t, err, "over the limit of 134217728 bytes in all")
 }
 
@@ -152,7 +152,7 @@ func FuzzReadCommand(f *testing.F) {
 		source := bytes.NewReader(input)
 		in := bufio.NewReaderSize(source, 16)
 		for start := 0; ; {
-			cmd, err := readCommand(in)
+			cmd, err := readCommand(in, func() {})
 			if err != nil {
 				require.Equal(t, start == len(input), err == io.EOF, "%v", err) //nolint:errorlint // a wrapped EOF would be a fault
 				return
@@ -162,4 +162,20 @@ func FuzzReadCommand(f *testing.F) {
 			start = end
 		}
 	})
+}
+
+func TestALargeCommandWaitsForMemoryOnceAndBeforeItIsRead(t *testing.T) {
+	for valueBytes, want := range map[int]int{100: 0, 1 << 20: 1} {
+		input := binary.LittleEndian.AppendUint64([]byte{byte(opCompareSet)}, 0)
+		for range 2 {
+			input = append(binary.LittleEndian.AppendUint64(input, uint64(valueBytes)), make([]byte, valueBytes)...)
+		}
+		unread, waits := bytes.NewReader(input), 0
+		_, err := readCommand(bufio.NewReader(unread), func() {
+			waits++
+			require.Greater(t, unread.Len(), valueBytes)
+		})
+		require.NoError(t, err)
+		require.Equal(t, want, waits)
+	}
 }

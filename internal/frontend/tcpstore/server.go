@@ -19,6 +19,7 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/metering"
+	"github.com/muster/muster/internal/util/memlimit"
 )
 
 const (
@@ -40,6 +41,8 @@ type Config struct {
 	Waiter string
 	// Gate, if set, must admit every client on another host.
 	Gate Gate
+	// Memory, if set, holds back large values while it is short.
+	Memory *memlimit.Limit
 }
 
 // Server serves one listener.

@@ -1,0 +1,243 @@
+package clientport
+
+import (
+	"cmp"
+	"context"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
+
+	"github.com/muster/muster/internal/api/metering"
+	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/util/memlimit"
+	"github.com/muster/muster/internal/util/wake"
+)
+
+const (
+	// While memory is short, maxSenders connections at a time may send large requests, each for turnTime.
+	maxSenders = 4
+	turnTime   = time.Second
+	// A connection has stalled if, in stallTime, it takes less than largeBytes or a sixteenth of its reservations.
+	stallTime = 2 * time.Second
+	// Connections are closed once refusing calls has not relieved critical memory for evictAfter.
+	evictAfter = time.Second
+)
+
+// backpressure bounds the memory that a port's connections hold. A large reply waits for room before it is
+// encoded, since until then it shares its values with the store.
+//
+// Never reject a reply: its write may have committed. Close the connection instead, which clients treat as
+// "outcome unknown".
+type backpressure struct {
+	limit        *memlimit.Limit
+	writeTimeout time.Duration
+	// room is for the large replies that are being sent, and shareBytes is one connection's part of it.
+	room                  *semaphore.Weighted
+	roomBytes, shareBytes int64
+	senders               *semaphore.Weighted
+	// conns has each *conn by its id.
+	conns  sync.Map
+	lastID atomic.Int64
+	// checkDue says that a check for stalls has been scheduled.
+	checkDue atomic.Bool
+
+	dropped prometheus.Counter
+	logger  hclog.Logger
+	logDrop rate.Sometimes
+}
+
+func newBackpressure(cfg Config) *backpressure {
+	limit := cfg.Limits.Memory
+	largest := request.MaxReplyBytes(limit.Bytes())
+	b := &backpressure{
+		limit: limit, writeTimeout: cfg.Limits.Idle, roomBytes: largest * 3 / 2, shareBytes: largest / 4,
+		senders: semaphore.NewWeighted(maxSenders), logger: cfg.Logger,
+	}
+	b.room = semaphore.NewWeighted(b.roomBytes)
+	b.logDrop.Interval = metering.LogPeriod
+	b.dropped = prometheus.NewCounter(prometheus.CounterOpts{
+		Name: "muster_connections_dropped_total", Help: "Connections that were closed for the memory that they held.",
+	})
+	cfg.Metrics.MustRegister(b.dropped,
+		metering.Gauge("muster_memory_limit_bytes", "The value of --memory-limit.", limit.Bytes),
+		metering.Gauge("muster_memory_used_bytes", "The live heap and the stacks, as last measured.", limit.Used),
+		metering.Flag("muster_memory_shedding", "Whether load is being shed, since memory is near its limit.",
+			func() bool { return limit.At(memlimit.High) }))
+	return b
+}
+
+// reservation is the room of one large reply.
+type reservation struct{ share, room int64 }
+
+// reserve waits for room to encode a reply. release may be called more than once.
+func (c *conn) reserve(ctx context.Context, size int64) (release func(), err error) {
+	b := c.memory
+	if size > b.roomBytes {
+		b.drop(c, "a reply to it is too large")
+		return nil, net.ErrClosed
+	}
+	if c.isHTTP {
+		size *= 4 // it is copied as it is turned into JSON
+	}
+	r := &reservation{share: min(size, b.shareBytes), room: min(size, b.roomBytes)}
+	c.other.Add(size)
+	defer c.other.Add(-size)
+	if err := c.acquire(ctx, c.share, r.share); err != nil {
+		return nil, err
+	}
+	if err := c.acquire(ctx, b.room, r.room); err != nil {
+		c.share.Release(r.share)
+		return nil, err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.reserved[r] = struct{}{}
+	if c.open.Err() != nil || ctx.Err() != nil {
+		c.releaseLocked(r)
+		return nil, cmp.Or(ctx.Err(), net.ErrClosed)
+	}
+	return func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.releaseLocked(r)
+	}, nil
+}
+
+func (c *conn) acquire(ctx context.Context, from *semaphore.Weighted, weight int64) error {
+	if from.TryAcquire(weight) {
+		return nil
+	}
+	c.waiting.Add(1)
+	defer c.waiting.Add(-1)
+	c.memory.scheduleStallCheck()
+	return from.Acquire(ctx, weight)
+}
+
+func (c *conn) releaseLocked(r *reservation) {
+	if _, held := c.reserved[r]; held {
+		delete(c.reserved, r)
+		c.share.Release(r.share)
+		c.memory.room.Release(r.room)
+		c.mustWrite = 0
+	}
+}
+
+func (c *conn) releaseAll() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for r := range c.reserved {
+		c.releaseLocked(r)
+	}
+}
+
+func (c *conn) reservedLocked() (bytes int64) {
+	for r := range c.reserved {
+		bytes += r.room
+	}
+	return bytes
+}
+
+// held estimates the memory that closing the connection would free.
+func (c *conn) held() int64 {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.arriving.Load() + c.leaving.Load() + c.other.Load() + c.reservedLocked()
+}
+
+// ReplyBacklog returns nil unless large replies to a gRPC call's connection are waiting for room.
+// Then it returns a function that waits behind them, until ctx ends. It is for work that makes a large reply.
+func ReplyBacklog(ctx context.Context) (await func()) {
+	c := connOf(ctx)
+	if c == nil || (c.share.TryAcquire(0) && c.memory.room.TryAcquire(0)) {
+		return nil
+	}
+	return func() {
+		// The caller sees for itself that ctx has ended.
+		_ = c.share.Acquire(ctx, 0)
+		_ = c.memory.room.Acquire(ctx, 0)
+	}
+}
+
+func (b *backpressure) scheduleStallCheck() {
+	if b.checkDue.CompareAndSwap(false, true) {
+		time.AfterFunc(stallTime, b.dropStalled)
+	}
+}
+
+// dropStalled spares a connection for as long as no reply waits for its room.
+func (b *backpressure) dropStalled() {
+	b.checkDue.Store(false)
+	contended := !b.room.TryAcquire(0)
+	for _, value := range b.conns.Range {
+		c := value.(*conn)
+		wanted := contended || c.waiting.Load() > 0
+		if wanted {
+			b.scheduleStallCheck()
+		}
+		if c.hasStalled(wanted) {
+			b.drop(c, "it does not take its replies, and others wait for the room")
+		}
+	}
+}
+
+// hasStalled checks the progress since the last call, and sets the goal for the next.
+func (c *conn) hasStalled(roomWanted bool) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	written, goal := c.written.Load(), c.mustWrite
+	if c.mustWrite = 0; !roomWanted || len(c.reserved) == 0 {
+		return false
+	}
+	c.mustWrite = written + max(largeBytes, c.reservedLocked()/16)
+	return written < goal
+}
+
+// evictWhenCritical takes memory back that refusing calls does not, until ctx ends.
+func (b *backpressure) evictWhenCritical(ctx context.Context) {
+	for wake.After(ctx, 100*time.Millisecond) {
+		if b.limit.At(memlimit.Exhausted) || b.limit.For(memlimit.Critical) >= evictAfter {
+			b.evict()
+		}
+	}
+}
+
+// evict closes the connections that hold the most, until the rest hold a sixteenth of the limit.
+// If it is the store that fills the memory, they hold less than that already.
+func (b *backpressure) evict() {
+	type holder struct {
+		*conn
+		bytes int64
+	}
+	var holders []holder
+	var total int64
+	for _, value := range b.conns.Range {
+		c := value.(*conn)
+		bytes := c.held()
+		holders = append(holders, holder{c, bytes})
+		total += bytes
+	}
+	slices.SortFunc(holders, func(a, b holder) int { return cmp.Compare(b.bytes, a.bytes) })
+	for _, h := range holders {
+		if total <= b.limit.Bytes()/16 {
+			return
+		}
+		b.drop(h.conn, "it holds the most memory")
+		total -= h.bytes
+	}
+}
+
+func (b *backpressure) drop(c *conn, why string) {
+	b.dropped.Inc()
+	b.logDrop.Do(func() {
+		b.logger.Warn("closing a connection to stay within the "+b.limit.String(),
+			"reason", why, "remote", c.Conn.RemoteAddr())
+	})
+	_ = c.Close()
+}
