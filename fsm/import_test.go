@@ -54,7 +54,7 @@ func TestImportAppearsAllAtOnce(t *testing.T) {
 	requireSame(t, &pb.KeyValue{Key: []byte("a"), CreateRevision: 5, ModRevision: 52, Version: 4}, allKeys(t, machine, 0)[0])
 }
 
-func TestImportCommitsOnlyWhatIsWholeIntoWhatIsEmpty(t *testing.T) {
+func TestImportCommitsOnlyCompleteDataIntoAnEmptyStore(t *testing.T) {
 	orphan := &pb.Import_Chunk{Kvs: []*pb.KeyValue{importedKey("a", 8)}}
 	for name, c := range map[string]struct {
 		meanwhile func(*fsmtest.Log, *pb.Token)

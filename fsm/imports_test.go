@@ -23,7 +23,7 @@ var allowedImports = strings.Fields(`
 	google.golang.org/protobuf/reflect/protoreflect google.golang.org/protobuf/runtime/protoimpl
 `)
 
-func TestTheStateMachineImportsNothingThatCouldSplitIt(t *testing.T) {
+func TestTheStateMachineImportsNothingNondeterministic(t *testing.T) {
 	listing, err := exec.CommandContext(t.Context(), "go", "list", "-deps", "-f", `{{.ImportPath}} {{join .Imports " "}}`, ".").Output()
 	require.NoError(t, err)
 	var shared []string

@@ -126,7 +126,7 @@ func TestLostKeyIsForgottenByACommittedWriteOrDelete(t *testing.T) {
 	assert.Equal(t, before.Bytes(), after.Bytes())
 }
 
-func TestOldestLostKeysMakeRoomAlikeOnARestoredReplica(t *testing.T) {
+func TestARestoredReplicaEvictsTheSameLostKeys(t *testing.T) {
 	r := newLostRig(t)
 	r.lose(make([]byte, 5000), "z/oldest")
 	assert.Len(t, r.lost("z")[0].GetKv().GetValue(), 1024)

@@ -8,11 +8,8 @@ import (
 )
 
 type (
-	// Version is one version of a key.
 	Version = keyspace.Version
-	// Change is one step of history.
-	Change = keyspace.Change
-	// History is the changes that have not been compacted.
+	Change  = keyspace.Change
 	History = keyspace.History
 )
 

@@ -21,7 +21,7 @@ func restoreAndReset(t *testing.T, saved []byte, revisionBump, unixMillis int64)
 	return machine, log
 }
 
-func TestANewHistoryKeepsDataAndEndsWhatClientsHeld(t *testing.T) {
+func TestARestoreKeepsDataAndEndsSessionsAndRounds(t *testing.T) {
 	old, log := start(t)
 	log.Must(grant(1), grant(2), ops.Batch(ops.Put([]byte("leased"), []byte("v"), 2), ops.Put([]byte("plain"), []byte("w"), 0)))
 	view := log.Must(ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
@@ -54,7 +54,7 @@ func TestANewHistoryKeepsDataAndEndsWhatClientsHeld(t *testing.T) {
 	require.Len(t, allKeys(t, machine, 0), 1)
 }
 
-func TestANewHistoryBeginsPastTheOldOne(t *testing.T) {
+func TestARestoreBumpsTheRevisionPastTheOldHistory(t *testing.T) {
 	old, log := start(t)
 	revision := log.Must(ops.Batch(ops.Put([]byte("k"), nil, 0))).GetRevision()
 	saved := save(t, old)

@@ -28,7 +28,7 @@ func edited(t *testing.T, machine *fsm.Machine, edit func(*logpb.Record)) *fsm.M
 	return restore(t, saved.Bytes())
 }
 
-func TestOtherWordsAreNoOtherState(t *testing.T) {
+func TestRewordedMessagesDoNotChangeTheStateHash(t *testing.T) {
 	machine, log := start(t)
 	log.Must(ops.Grant(&pb.LeaseGrant{Id: 1, TtlMs: ttl}), ops.RegisterNode(&pb.NodeSpec{Name: "n", Address: "n"}, 1))
 	log.Must(ops.SubmitJob(&pb.JobSpec{Id: "j", Command: "true", QueueTimeoutMs: 1, Resources: &pb.JobResources{InstanceCount: 1}}))

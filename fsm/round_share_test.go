@@ -71,7 +71,7 @@ func TestAtVersion1ARoundsShareIsOnlyForecast(t *testing.T) {
 	require.Zero(t, forecast(ops.Delete(key)))
 }
 
-// A replica that has just loaded a snapshot measures a round anew, and must find what the others have kept count of.
+// A replica that has just loaded a snapshot measures a round again, and must find what the others have kept count of.
 func TestReplicasAgreeOnWhatARoundHolds(t *testing.T) {
 	rapid.Check(t, func(rt *rapid.T) {
 		machine := fsm.New()

@@ -40,7 +40,7 @@ func firstWrite(log *fsmtest.Log, req *pb.Request) *logpb.Command {
 	return &logpb.Command{Body: &logpb.Command_Call{Call: &pb.Call{Session: log.Session, Sequence: 1, Request: req}}}
 }
 
-func TestAnEntrysFormatRaisesTheVersionForGood(t *testing.T) {
+func TestAnEntrysFormatRaisesTheVersionPermanently(t *testing.T) {
 	machine, log := startAt(t, 1)
 	format := func() uint32 { return binary.BigEndian.Uint32(save(t, machine)[len("MUSTSNAP"):]) }
 	require.EqualValues(t, 1, format())

@@ -49,7 +49,6 @@ func (b *workBudget) spend(work int64) {
 	}
 }
 
-// take calls admit and, if that succeeds, spend.
 func (b *workBudget) take(work int64) *pb.Error {
 	err := b.admit(work)
 	if err == nil {

@@ -99,7 +99,7 @@ func TestWritesCountOnlyAgainstTheRangesThatHoldThem(t *testing.T) {
 	require.EqualValues(t, 4000, machine.Status().GetKeys())
 }
 
-func TestAnEntryPutsOffScansOnceItsWorkIsSpent(t *testing.T) {
+func TestScansGetBusyOnceTheEntrysWorkBudgetIsSpent(t *testing.T) {
 	machine, log := start(t)
 	log.Must(grant(1), ops.Batch(putMany(manyKeys, 0)...))
 	scanner, other := log.Open(), log.Open()

@@ -66,7 +66,6 @@ type Options struct {
 	Faults *Faults
 }
 
-// Store is an open data directory.
 type Store struct {
 	// Identity is the stored identity, which may differ from Options.Identity.
 	Identity Identity

@@ -15,14 +15,12 @@ type Identity struct {
 	Disk uint64 `json:"disk"`
 }
 
-// Member is one of Identity.Members.
 type Member struct {
 	ID       uint64   `json:"id"`
 	Name     string   `json:"name"`
 	PeerURLs []string `json:"peer_urls"`
 }
 
-// manifest is the record in the identity file.
 type manifest struct {
 	Identity
 	LogStore string `json:"log_store"`

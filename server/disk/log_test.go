@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const patience = 30 * time.Second
+const timeout = 30 * time.Second
 
 func TestFlippedEntryIsRefused(t *testing.T) {
 	eachLogStore(t, func(t *testing.T, s *Store) {
@@ -66,7 +66,7 @@ func TestTruncatedLogIsRefused(t *testing.T) {
 	eachLogStore(t, func(t *testing.T, s *Store) {
 		appendEntries(t, s, 1, 500, 2)
 		appendEntries(t, s, 501, 1000, 2)
-		require.Eventually(t, func() bool { return s.votes.read().HighWater == 1000 }, patience, 10*time.Millisecond)
+		require.Eventually(t, func() bool { return s.votes.read().HighWater == 1000 }, timeout, 10*time.Millisecond)
 		crash(t, s)
 		path := logFile(t, s)
 		require.NoError(t, os.Truncate(path, int64(bytes.Index(head(t, path), payload(900, 2)))))
@@ -186,7 +186,7 @@ func TestStalledThenFailedAppend(t *testing.T) {
 	result := make(chan error)
 	go func() { result <- s.Log.StoreLog(&raft.Log{Index: 6, Term: 2}) }()
 
-	require.Eventually(t, func() bool { return s.AppendingFor() > 5*time.Millisecond }, patience, time.Millisecond)
+	require.Eventually(t, func() bool { return s.AppendingFor() > 5*time.Millisecond }, timeout, time.Millisecond)
 	requireEntries(t, s, 1, 5, 2) // readers do not wait for it
 	gate.verdicts <- syscall.ENOSPC
 	require.ErrorIs(t, <-result, syscall.ENOSPC)

@@ -190,7 +190,6 @@ func (s *Store) saveSnapshot(history History, term uint64) error {
 	return sink.Close()
 }
 
-// replaceFile replaces a file atomically.
 func (s *Store) replaceFile(name string, data []byte) error {
 	if err := writeSynced(s.path(name+partialSuffix), data); err != nil {
 		return err

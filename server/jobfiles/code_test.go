@@ -128,7 +128,7 @@ func (w *world) holders() (members []int) {
 	return members
 }
 
-func TestOnlyAMajorityOfVotersIsVouchedFor(t *testing.T) {
+func TestCodeIsReplicatedOnlyOnceAMajorityOfVotersHasIt(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		w.set([]int{1, 2})
 		code, err := w.put(0, archiveOf(t, 10))

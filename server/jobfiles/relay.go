@@ -24,7 +24,6 @@ const (
 	hopTimeout = time.Second
 )
 
-// agent is an agent that is connected to this member.
 type agent struct {
 	ctx     context.Context
 	queries chan *pb.RelayedQuery
@@ -127,7 +126,6 @@ func timeoutFor(query *pb.FileQuery) time.Duration {
 	return answerTimeout
 }
 
-// askAgent asks an agent that is connected here.
 func (s *Service) askAgent(ctx context.Context, query *pb.FileQuery) (*pb.FileAnswer, error) {
 	s.mu.Lock()
 	a := s.agents[query.GetNode()]

@@ -30,7 +30,6 @@ const (
 	maxQueries = 128
 )
 
-// Member is a member of the cluster.
 type Member struct {
 	ID    uint64
 	Name  string
@@ -39,7 +38,6 @@ type Member struct {
 
 // Cluster is what the service needs of its member.
 type Cluster interface {
-	// Members returns this member, and the others.
 	Members() (self Member, peers []Member)
 	// Call gives up on a peer that has not answered within the timeout.
 	Call(ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration) (*peerpb.FilesReply, error)
@@ -77,7 +75,6 @@ type Service struct {
 	routes map[string]Member
 }
 
-// New returns a service, which must be closed.
 func New(cluster Cluster, store *codestore.Store, logger hclog.Logger) *Service {
 	s := &Service{
 		cluster: cluster, store: store, logger: logger,
@@ -113,7 +110,6 @@ func (s *Service) track(work func() error) error {
 	return work()
 }
 
-// Answer serves another member's call.
 func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCall) *peerpb.FilesReply {
 	var answer *pb.FileAnswer
 	var err error

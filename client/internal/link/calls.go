@@ -122,13 +122,9 @@ func (t *callTable) drain() orphanedCalls {
 	return orphans
 }
 
-func (orphans orphanedCalls) fail(closed bool) {
+func (orphans orphanedCalls) retry() {
 	for _, c := range orphans {
 		c.unwatch()
-		if closed {
-			c.reply(&pb.Reply{Error: errClosed})
-		} else {
-			c.reply(session.Retry(c.sent, "the connection to the member ended"))
-		}
+		c.reply(session.Retry(c.sent, "the connection to the member ended"))
 	}
 }

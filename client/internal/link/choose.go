@@ -44,7 +44,7 @@ func (l *Link) supervise() {
 		l.search()
 		rejected, refusal := l.giveUpIfRefused()
 		l.mu.Unlock()
-		orphans.fail(false)
+		orphans.retry()
 		rejected.failWith(refusal)
 		if !l.changed.Wait(l.ctx) {
 			break
@@ -55,7 +55,7 @@ func (l *Link) supervise() {
 	l.current = nil
 	l.calls.closed = true
 	l.mu.Unlock()
-	orphans.fail(true)
+	orphans.failWith(errClosed)
 }
 
 func (c *connection) healthy() bool { return c != nil && c.health.GetTrouble() == "" }

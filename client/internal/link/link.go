@@ -17,7 +17,6 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Dial is like net.Dialer's DialContext.
 type Dial = func(ctx context.Context, network, address string) (net.Conn, error)
 
 // Link is a session.Link.

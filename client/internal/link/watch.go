@@ -42,7 +42,6 @@ func (l *Link) Watch(ctx context.Context, req *pb.WatchRequest) *Watch {
 	return w
 }
 
-// Recv blocks for the next response.
 func (w *Watch) Recv() (*pb.WatchResponse, error) {
 	for w.failure == nil {
 		if w.stream == nil {

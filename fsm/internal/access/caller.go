@@ -87,10 +87,8 @@ func (c Caller) Owner() uint64 {
 	return c.user.record.GetId()
 }
 
-// IsRoot reports whether the caller may do everything.
 func (c Caller) IsRoot() bool { return c.trusted || (!c.confined && c.rights().root) }
 
-// Holds reports whether the caller holds a role.
 func (c Caller) Holds(role string) bool { return c.user != nil && !c.confined && c.user.holds(role) }
 
 var noRights rights
@@ -119,7 +117,6 @@ func (c Caller) require(held bool, format string, args ...any) *pb.Error {
 	return c.Denied(format, args...)
 }
 
-// Root requires the root role.
 func (c Caller) Root() *pb.Error { return c.require(false, `do this, which needs the role "root"`) }
 
 // Agent requires the permission to run jobs on a node.
@@ -146,10 +143,8 @@ func (c Caller) AnyJobs() *pb.Error {
 	return c.require(len(c.rights().teams) > 0, `use jobs, which needs the permission "jobs" for a team`)
 }
 
-// Read requires read access to every key in a range.
 func (c Caller) Read(keys keyrange.Range) *pb.Error { return c.use("read", c.rights().read, keys) }
 
-// Write requires write access to every key in a range.
 func (c Caller) Write(keys keyrange.Range) *pb.Error { return c.use("write", c.rights().write, keys) }
 
 func (c Caller) ReadWrite(keys keyrange.Range) *pb.Error {

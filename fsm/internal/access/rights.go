@@ -12,7 +12,6 @@ import (
 // jobKeys is where agents keep the rounds and ports of the jobs they run.
 var jobKeys = keyrange.Scope("muster/jobs/").All()
 
-// rights is the union of the permissions of a user's roles.
 type rights struct {
 	root, agent, nodes bool
 	teams              map[string]bool

@@ -42,7 +42,6 @@ func (t *Table) Freeze() iter.Seq[*logpb.Record] {
 	}
 }
 
-// Load adds the next record of a snapshot.
 func (t *Table) Load(record *logpb.AccessRecord) error {
 	switch r := record.GetRecord().(type) {
 	case *logpb.AccessRecord_Settings_:

@@ -60,7 +60,6 @@ var prose = map[protoreflect.FullName]bool{
 // not know it. Those keep it in their state and snapshots as an unknown field, but do not hash it.
 const unhashedField protoreflect.FullName = "muster.v1.Member.max_version"
 
-// Hash returns the XXH64 of the records' canonical forms.
 func Hash(records iter.Seq[*logpb.Record]) uint64 {
 	f := form{digest: xxhash.New()}
 	for record := range records {

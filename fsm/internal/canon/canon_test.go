@@ -102,7 +102,7 @@ func sample(field protoreflect.FieldDescriptor, n int) protoreflect.Value {
 	}[field.Kind()])
 }
 
-func TestEveryFieldCountsButTheWordsOfProse(t *testing.T) {
+func TestEveryFieldIsHashedExceptTheTextOfProse(t *testing.T) {
 	for _, p := range everyPath() {
 		unset, one, other := p.record(0), p.record(1), p.record(2)
 		if p.last().FullName() == unhashedField {

@@ -25,7 +25,6 @@ const (
 // maxReused limits how many commands' messages a Decoder keeps for reuse.
 const maxReused = 2048
 
-// Decoder is not safe for concurrent use.
 type Decoder struct {
 	reused []*oneOp
 	inUse  int

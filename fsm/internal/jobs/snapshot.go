@@ -29,7 +29,6 @@ func (v *View) Records(yield func(*logpb.Record) bool) {
 	})
 }
 
-// Load adds a record from a snapshot.
 func (t *Table) Load(record *logpb.JobRecord) error {
 	switch r := record.GetRecord().(type) {
 	case *logpb.JobRecord_LastSerial:

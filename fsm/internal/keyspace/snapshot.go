@@ -94,7 +94,6 @@ type Loader struct {
 	earliest map[string]*Version
 }
 
-// NewLoader begins a store at the header's revisions.
 func NewLoader(header *logpb.Header) *Loader {
 	store := New()
 	store.Revision, store.Compacted = header.GetRevision(), header.GetCompactedRevision()
@@ -111,7 +110,6 @@ func (s *Store) Load(record *logpb.Version) {
 	s.reindex(replaced, version)
 }
 
-// Change loads the next older change.
 func (l *Loader) Change(record *logpb.Change) error {
 	key := string(record.GetKey())
 	after, seen := l.earliest[key]

@@ -83,7 +83,6 @@ func FutureError(wanted, current int64) *pb.Error {
 		wanted, current)
 }
 
-// View gives read access to a keyspace.
 type View struct {
 	History
 	keys   *btree.BTreeG[*Version]
@@ -96,7 +95,6 @@ type View struct {
 // DataBytes is the size of the current keys, values and queue items.
 func (v *View) DataBytes() int64 { return v.dataBytes }
 
-// QueueItems is the number of items in all queues.
 func (v *View) QueueItems() int64 { return v.queueItems }
 
 // Get returns the current version of a key, or nil.
@@ -107,7 +105,6 @@ func (v *View) Get(key string) *Version {
 
 func (v *View) Len() int { return v.keys.Len() }
 
-// QueueLen is the number of items in a queue.
 func (v *View) QueueLen(name string) int {
 	items, _ := v.queues.Get(name)
 	return len(items)

@@ -19,7 +19,7 @@ func TestTheListsOfReleasedVersionsAreWellFormed(t *testing.T) {
 	}
 }
 
-func TestWhatNoReleasedVersionHadNeedsTheNext(t *testing.T) {
+func TestANewFieldRequiresTheNextVersion(t *testing.T) {
 	data, err := (&pb.Call{Request: ops.Batch(ops.Add([]byte("k"), 1, pb.AddOp_ENCODING_BIG_ENDIAN))}).MarshalVT()
 	require.NoError(t, err)
 	need, err := CheckCall(data)

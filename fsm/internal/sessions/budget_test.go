@@ -10,7 +10,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-func TestAKeptErrorIsNoLargerThanItCountsFor(t *testing.T) {
+func TestAKeptErrorIsTruncatedToItsChargedSize(t *testing.T) {
 	words := strings.Repeat("é", 5000)
 	long := errorReply(pb.Code_CODE_INVALID, "%s", words)
 	kept := resultForRetry(nil, long)

@@ -22,7 +22,6 @@ func (t *Table) Freeze() []*logpb.Record {
 	return records
 }
 
-// LoadSession adds the next session of a snapshot.
 func (t *Table) LoadSession(r *logpb.Session) error {
 	if t.bySerial[r.GetSerial()] != nil {
 		return errors.New("a session appears twice")

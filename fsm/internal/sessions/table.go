@@ -56,7 +56,6 @@ func (t *Table) Open(serial, secret uint64, now int64) {
 	t.bySerial[serial] = t.byUse.PushBack(&session{serial: serial, secret: secret, usedAt: now})
 }
 
-// Close ends a session, if it exists.
 func (t *Table) Close(serial uint64) {
 	if element, ok := t.bySerial[serial]; ok {
 		t.bytes -= sessionOf(element).bytes

@@ -14,9 +14,7 @@ import (
 //
 // Apply uses these costs, so changing one changes how old logs replay.
 const (
-	// KeyWork is the cost of returning, deleting or sorting a key.
-	KeyWork = 8
-	// seekWork is the cost of finding and counting a range.
+	KeyWork  = 8
 	seekWork = 128
 	// bytesPerUnit is how many bytes can be compared or copied for one unit.
 	bytesPerUnit = 256

@@ -11,7 +11,6 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// maxPause bounds the pause between attempts.
 const maxPause = 100 * time.Millisecond
 
 // Link carries calls to the cluster.

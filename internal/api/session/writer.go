@@ -134,7 +134,6 @@ func (wr *write) resolve(reply *pb.Reply) {
 	}
 }
 
-// pump sends what can be sent.
 func (w *Writer) pump() {
 	if w.draining || w.closed || w.sent == len(w.queue) {
 		return
@@ -221,7 +220,6 @@ func (w *Writer) trim() {
 	}
 }
 
-// callFinished notes that a call is no longer in flight.
 func (w *Writer) callFinished() {
 	if w.inFlight--; w.inFlight > 0 || w.closed {
 		return

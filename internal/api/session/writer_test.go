@@ -72,7 +72,7 @@ func (l *cruelLink) deliver() {
 	}
 }
 
-func TestWritesApplyOnceInOrderOrSaySo(t *testing.T) {
+func TestWritesApplyOnceInOrderOrReportAnUnknownOutcome(t *testing.T) {
 	outcomes := map[string]int{}
 	for seed := range uint64(60) {
 		bubble.Test(t, func(t *testing.T) {

@@ -195,7 +195,6 @@ func (j *jobs) prepareDownload(ctx context.Context,
 	}, err
 }
 
-// DownloadBySplit streams each rank's zip as it is made.
 func (j *jobs) DownloadBySplit(req *eggrollpb.DsDownloadRequest,
 	stream grpc.ServerStreamingServer[eggrollpb.DsDownloadSplitResponse]) error {
 	return toStatus(j.eachZip(stream.Context(), req, func(r rank, write func(io.Writer) error) error {

@@ -14,13 +14,11 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Config adjusts the job API.
 type Config struct {
 	// VetoJobs, if set, may reject a submission that the cluster would accept.
 	VetoJobs func(context.Context) error
 }
 
-// Register adds the store and the job API to server.
 func Register(server grpc.ServiceRegistrar, b backend.Files, cfg Config) {
 	j := newJobs(b, cfg)
 	eggrollpb.RegisterDsDownloadServiceServer(server, j)

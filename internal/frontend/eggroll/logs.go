@@ -17,7 +17,6 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// The codes of a GetLogResponse.
 const (
 	codeLines  = "0"
 	codeNoFile = "110"

@@ -15,7 +15,6 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// The submission options that muster interprets.
 const (
 	ScriptOption = "eggroll.container.deepspeed.script.path"
 	PythonOption = "eggroll.container.deepspeed.python.exec"

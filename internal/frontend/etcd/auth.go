@@ -13,6 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/security/auth"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -128,11 +129,8 @@ func (s *authService) UserGet(ctx context.Context,
 func (s *authService) UserList(ctx context.Context,
 	_ *etcdserverpb.AuthUserListRequest) (*etcdserverpb.AuthUserListResponse, error) {
 	header, result, err := s.ask(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_ListUsers{ListUsers: true}}))
-	list := &etcdserverpb.AuthUserListResponse{Header: header}
-	for _, user := range result.GetUsers() {
-		list.Users = append(list.Users, user.GetName())
-	}
-	return list, err
+	names := lists.Map(result.GetUsers(), (*pb.User).GetName)
+	return &etcdserverpb.AuthUserListResponse{Header: header, Users: names}, err
 }
 
 func (s *authService) UserGrantRole(ctx context.Context,
@@ -190,11 +188,8 @@ func (s *authService) RoleGet(ctx context.Context,
 func (s *authService) RoleList(ctx context.Context,
 	_ *etcdserverpb.AuthRoleListRequest) (*etcdserverpb.AuthRoleListResponse, error) {
 	header, result, err := s.ask(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_ListRoles{ListRoles: true}}))
-	list := &etcdserverpb.AuthRoleListResponse{Header: header}
-	for _, role := range result.GetRoles() {
-		list.Roles = append(list.Roles, role.GetName())
-	}
-	return list, err
+	names := lists.Map(result.GetRoles(), (*pb.Role).GetName)
+	return &etcdserverpb.AuthRoleListResponse{Header: header, Roles: names}, err
 }
 
 func (s *authService) RoleGrantPermission(ctx context.Context,

@@ -56,7 +56,7 @@ func allKeys(start int64) *etcdserverpb.WatchCreateRequest {
 	return &etcdserverpb.WatchCreateRequest{RangeEnd: []byte{0}, StartRevision: start}
 }
 
-func TestProgressIsLevelWithEveryWatcherOfTheStream(t *testing.T) {
+func TestProgressMatchesEveryWatcherOfTheStream(t *testing.T) {
 	t.Parallel()
 	onMemberAndProxy(t, etcd.Config{}, func(t *testing.T, c *membertest.Cluster, addr string) {
 		const history, writes, busy = 2000, 8000, 4
@@ -143,7 +143,7 @@ func TestPipelinedRequestsAreAnsweredInOrder(t *testing.T) {
 	})
 }
 
-func TestAStalledWatcherDelaysNobodyAndIsToldWhenHistoryHasMovedOn(t *testing.T) {
+func TestAStalledWatcherDelaysNobodyAndIsToldOfCompaction(t *testing.T) {
 	t.Parallel()
 	for _, kind := range []string{"member", "proxy"} {
 		t.Run(kind, func(t *testing.T) {

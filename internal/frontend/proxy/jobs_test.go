@@ -24,7 +24,7 @@ type listenerAt struct {
 
 func (l listenerAt) Addr() net.Addr { return &net.TCPAddr{IP: net.ParseIP(l.ip), Port: 4670} }
 
-func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
+func TestAProxyOpenToAnonymousCallersTakesNoJobs(t *testing.T) {
 	cluster, ctx := membertest.Start(t, 1), t.Context()
 	root := membertest.Connect(t, client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
 	cfg, open := Config{Store: root, Logger: hclog.NewNullLogger()}, []net.Listener{listenerAt{ip: "0.0.0.0"}}
@@ -45,7 +45,7 @@ func TestAProxyThatStrangersCanUseTakesNoJobs(t *testing.T) {
 	assert.Nil(t, cfg.jobVeto(open))
 }
 
-func TestStrangersCannotMakeThemselvesRootThroughAProxy(t *testing.T) {
+func TestAnonymousCallersCannotMakeThemselvesRootThroughAProxy(t *testing.T) {
 	cluster, ctx := membertest.Start(t, 1), t.Context()
 	root := membertest.Connect(t, client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})
 	require.NoError(t, root.AddUser(ctx, "root", "secret"))
@@ -71,7 +71,7 @@ func TestStrangersCannotMakeThemselvesRootThroughAProxy(t *testing.T) {
 	require.NoError(t, change(cfg, "0.0.0.0", login.GetAuth().GetToken(), pb.AuthCommand_ACTION_DISABLE))
 }
 
-func TestATransferGoesByItsCallersToken(t *testing.T) {
+func TestATransferUsesItsCallersToken(t *testing.T) {
 	t.Parallel()
 	cluster, ctx := membertest.Start(t, 1), t.Context()
 	root := membertest.Connect(t, client.Config{Endpoints: cluster.Endpoints(), User: "root", Password: "secret"})

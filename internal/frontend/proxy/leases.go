@@ -206,7 +206,6 @@ func (c confinement) checkAttachments(ctx context.Context, req *pb.Request) (*pb
 	return req, nil
 }
 
-// putsIn returns the puts of both branches, at any depth.
 func putsIn(txn *pb.Txn) (puts []*pb.PutOp) {
 	for _, op := range slices.Concat(txn.GetSuccess(), txn.GetFailure()) {
 		if put := op.GetPut(); put != nil {

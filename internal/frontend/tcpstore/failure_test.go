@@ -174,7 +174,7 @@ func TestShutdownFinishesWhatWasSent(t *testing.T) {
 	assert.Empty(t, p.log.String())
 }
 
-func TestShutdownSaysWhatItGaveUp(t *testing.T) {
+func TestShutdownReportsAbandonedWrites(t *testing.T) {
 	cluster := membertest.Start(t, 1)
 	p := serve(t, cluster.Client())
 	cluster.Stop(0)

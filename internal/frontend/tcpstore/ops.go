@@ -7,6 +7,7 @@ import (
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -69,10 +70,7 @@ func (c *conn) answer(cmd *command) (reply, error) {
 		return numberReply(ops.First(resp).GetCount()), err
 	case opListKeys:
 		resp, err := c.read(ops.Batch(ops.Range(&pb.RangeOp{End: []byte(reservedKeys), KeysOnly: true})))
-		var keys [][]byte
-		for _, kv := range ops.First(resp).GetKvs() {
-			keys = append(keys, kv.GetKey())
-		}
+		keys := lists.Map(ops.First(resp).GetKvs(), (*pb.KeyValue).GetKey)
 		return numberReply(int64(len(keys)), keys...), err
 	default:
 		panic(fmt.Sprintf("tcpstore: %v has no answer", cmd))

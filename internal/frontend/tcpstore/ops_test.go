@@ -156,7 +156,7 @@ func TestARemoteClientWaitsUnderItsOwnAddress(t *testing.T) {
 	}
 }
 
-func TestNamespacesDoNotMeet(t *testing.T) {
+func TestNamespacesAreIsolated(t *testing.T) {
 	store := membertest.Start(t, 1).Client()
 	one, ten := serve(t, store.WithPrefix("job1")).raw(), serve(t, store.WithPrefix("job10")).raw()
 	ten.send(opSet, "/k", "v").send(opQueuePush, "/q", "v").send(opAdd, "init/", 1).expect(1)

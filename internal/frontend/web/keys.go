@@ -115,7 +115,6 @@ func (c *caller) read(ctx context.Context, keys keyrange.Range, op *pb.RangeOp) 
 	return ops.First(resp), err
 }
 
-// count counts the keys in a range that the caller can read.
 func (c *caller) count(ctx context.Context, keys keyrange.Range) (total int64, _ error) {
 	for _, part := range c.within(keys) {
 		result, err := c.read(ctx, part, &pb.RangeOp{CountOnly: true})

@@ -7,7 +7,6 @@ import (
 	"github.com/muster/muster/internal/util/lists"
 )
 
-// page is a part of a list.
 type page[T any] struct {
 	Items []T `json:"items"`
 	Skip  int `json:"skip"`
@@ -26,7 +25,6 @@ func convertPage[From, To any](p page[From], convert func(From) To) page[To] {
 	return page[To]{lists.Map(p.Items, convert), p.Skip, p.Size, p.Total}
 }
 
-// trueFirst is a comparison that sorts true before false.
 func trueFirst(a, b bool) int {
 	switch {
 	case a == b:

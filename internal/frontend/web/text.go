@@ -19,7 +19,6 @@ func escape(raw string) string {
 	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
 }
 
-// unescape undoes escape for one parameter.
 func unescape(query url.Values, name string) (string, error) {
 	text := query.Get(name)
 	raw, err := strconv.Unquote(`"` + strings.ReplaceAll(text, `"`, `\"`) + `"`)

@@ -21,7 +21,6 @@ import (
 )
 
 const (
-	// answerTimeout limits the time to build one response.
 	answerTimeout = 10 * time.Second
 	// maxConcurrentViews keeps many browsers from exhausting a member's CPU and memory.
 	maxConcurrentViews = 4

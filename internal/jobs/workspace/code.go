@@ -12,7 +12,6 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// CodeSource supplies the archives of jobs' code.
 type CodeSource interface {
 	GetCode(ctx context.Context, job string, to io.Writer) error
 }

@@ -116,14 +116,12 @@ func (d Dir) Prepare(ranks ...int) error {
 	return nil
 }
 
-// Entry is a workspace that is on disk.
 type Entry struct {
 	Job    string
 	Serial uint64
 	Dir    Dir
 }
 
-// List returns the workspaces in a work directory.
 func List(workDir string) ([]Entry, error) {
 	found, err := os.ReadDir(filepath.Join(workDir, jobsDir))
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {

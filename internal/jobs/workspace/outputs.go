@@ -24,7 +24,6 @@ func OutputFolders(spec *pb.JobSpec) map[string]string {
 	return folders
 }
 
-// Within reports whether a path is at or below a folder.
 func Within(name, folder string) bool { return name == folder || strings.HasPrefix(name, folder+"/") }
 
 // Grows reports whether a path is a log or an event file, of which even a partial copy is useful.

@@ -6,7 +6,7 @@ import (
 	"github.com/stretchr/testify/assert"
 )
 
-func TestWhatIsLostOfAWorkerDoesNotHideItsSuccessor(t *testing.T) {
+func TestAWorkersLostKeysDoNotHideItsReplacement(t *testing.T) {
 	at := func(revision int64, liveness Liveness, value string) Entry {
 		return Entry{Value: value, Liveness: liveness, revision: revision}
 	}

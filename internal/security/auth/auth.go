@@ -44,7 +44,6 @@ var (
 	AnyJobs = Jobs("")
 )
 
-// Jobs is the permission to use a team's jobs.
 func Jobs(team string) *pb.Permission {
 	return &pb.Permission{Kind: pb.Permission_KIND_JOBS, Team: team}
 }
@@ -89,12 +88,10 @@ func Confined(ctx context.Context) bool {
 	return len(metadata.ValueFromIncomingContext(ctx, ConfinedHeader)) > 0
 }
 
-// Query wraps an auth query in a request.
 func Query(q *pb.AuthQuery) *pb.Request {
 	return &pb.Request{Body: &pb.Request_AuthQuery{AuthQuery: q}}
 }
 
-// Command wraps an auth command in a request.
 func Command(cmd *pb.AuthCommand) *pb.Request {
 	return &pb.Request{Body: &pb.Request_AuthCommand{AuthCommand: cmd}}
 }

@@ -36,7 +36,6 @@ func Hash(ctx context.Context, password string) (hash []byte, err error) {
 	return hash, err
 }
 
-// IsHash reports whether text looks like a bcrypt hash.
 func IsHash(text []byte) bool {
 	_, err := bcrypt.Cost(text)
 	return err == nil

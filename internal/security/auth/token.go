@@ -14,7 +14,6 @@ import (
 // A token is 130 random bits, a dot, and the Unix time at which it expires. The cluster stores only its digest, so
 // tokens cannot be recovered from a log or a backup.
 
-// NewToken returns a token and its digest.
 func NewToken(expires time.Time) (token string, digest []byte) {
 	token = rand.Text() + "." + strconv.FormatInt(expires.Unix(), 10)
 	sum := sha256.Sum256([]byte(token))

@@ -21,7 +21,6 @@ type ClientOptions struct {
 	Base                      *tls.Config
 }
 
-// Client is the client side of TLS.
 type Client struct {
 	base *tls.Config
 	cas  *Reloading[authorities]
@@ -68,7 +67,6 @@ func (c *Client) Handshake(ctx context.Context, raw net.Conn, address string, pr
 	return Conn{conn, c.open.add(raw, conn.ConnectionState())}, nil
 }
 
-// Conn is a client's TLS connection.
 type Conn struct {
 	*tls.Conn
 	unwatch func()

@@ -12,7 +12,6 @@ import (
 	"github.com/hashicorp/go-hclog"
 )
 
-// ServerOptions describe the TLS of one port.
 type ServerOptions struct {
 	CertFile, KeyFile string
 	// SelfSigned, if positive, is the validity of a generated certificate that replaces CertFile and KeyFile. Client
@@ -32,7 +31,6 @@ type ServerOptions struct {
 	CipherSuites           []uint16
 }
 
-// Server is the server side of TLS.
 type Server struct {
 	options      ServerOptions
 	pair, caller *Reloading[*tls.Certificate]

@@ -88,7 +88,6 @@ func Usagef(cmd *cobra.Command, format string, args ...any) error {
 	return usageError{fmt.Errorf(format, args...), cmd.CommandPath()}
 }
 
-// IsUsage reports whether err comes from Usagef.
 func IsUsage(err error) bool {
 	_, is := errors.AsType[usageError](err)
 	return is

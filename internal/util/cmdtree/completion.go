@@ -41,7 +41,6 @@ var (
 	Nothing     = cobra.FixedCompletions(nil, cobra.ShellCompDirectiveNoFileComp)
 )
 
-// Words completes to one of words.
 func Words(words ...string) cobra.CompletionFunc {
 	return func(_ *cobra.Command, _ []string, typed string) ([]string, cobra.ShellCompDirective) {
 		differs := func(word string) bool { return !strings.HasPrefix(word, typed) }

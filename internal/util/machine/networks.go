@@ -9,7 +9,6 @@ import (
 // Networks are IP networks that an operator has listed.
 type Networks []netip.Prefix
 
-// ParseNetworks reads IP addresses and CIDR networks.
 func ParseNetworks(texts []string) (networks Networks, err error) {
 	for _, text := range texts {
 		network, err := netip.ParsePrefix(text)
@@ -24,7 +23,6 @@ func ParseNetworks(texts []string) (networks Networks, err error) {
 	return networks, nil
 }
 
-// Contain reports whether peer is in any of the networks.
 func (networks Networks) Contain(peer netip.Addr) bool {
 	return slices.ContainsFunc(networks, func(network netip.Prefix) bool { return network.Contains(peer) })
 }

@@ -15,7 +15,6 @@ import (
 // Ends are the addresses of an accepted TCP connection. They are zero for a call from within the process.
 type Ends struct{ Local, Remote netip.AddrPort }
 
-// OfConn returns the ends of an accepted connection.
 func OfConn(conn net.Conn) Ends {
 	return parse(conn.LocalAddr().String(), conn.RemoteAddr().String())
 }

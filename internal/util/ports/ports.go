@@ -25,7 +25,6 @@ type Port struct {
 	claim io.Closer
 }
 
-// Reserve reserves a free port until Release.
 func Reserve() (*Port, error) {
 	var err error
 	for range 100 {

@@ -10,7 +10,6 @@ import (
 // Version is the release that this source belongs to. python/pyproject.toml repeats it.
 const Version = "0.1.0"
 
-// Build describes a program's source and platform.
 type Build struct {
 	Version string `json:"version"`
 	// Commit is empty unless the program was built in a git checkout.
@@ -21,7 +20,6 @@ type Build struct {
 	Platform string `json:"platform"`
 }
 
-// Current describes the running program.
 func Current() Build {
 	build := Build{Version: Version, Go: runtime.Version(), Platform: runtime.GOOS + "/" + runtime.GOARCH}
 	if info, ok := debug.ReadBuildInfo(); ok {

@@ -4,11 +4,8 @@ package wake
 // goroutine that waits for a sync.Mutex stops the clock, so the holder would never finish.
 type Lock chan struct{}
 
-// NewLock returns a lock that is free.
 func NewLock() Lock { return make(Lock, 1) }
 
-// Lock waits until the lock is free, and takes it.
 func (l Lock) Lock() { l <- struct{}{} }
 
-// Unlock frees the lock.
 func (l Lock) Unlock() { <-l }

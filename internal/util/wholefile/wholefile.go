@@ -14,7 +14,6 @@ import (
 // DraftPrefix is the prefix of the temporary name of a file that is still being written.
 const DraftPrefix = ".muster-partial-"
 
-// Attributes are a file's permissions and modification time.
 type Attributes struct {
 	Executable bool
 	// Umask is removed from the permissions, in addition to the process's umask.

@@ -27,7 +27,6 @@ var errNotRenamed = errors.New("the server will not rename the finished file")
 
 func previous(file string) string { return path.Join(path.Dir(file), previousPrefix+path.Base(file)) }
 
-// fileStatus describes a file or folder.
 type fileStatus struct {
 	PathSuffix, Type, Permission string
 	Length, ModificationTime     int64

@@ -24,7 +24,6 @@ const (
 	exitUsage  = 2
 )
 
-// program is one run of muster-sync.
 type program struct {
 	remote         outputs.Opener
 	stdout, stderr io.Writer

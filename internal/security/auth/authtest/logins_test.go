@@ -163,17 +163,17 @@ func TestOpenWaitsAndWatchesEndWithTheirPermission(t *testing.T) {
 	}
 }
 
-func TestTurningAuthOnEndsStrangersWatchesAndGuardsOldLeases(t *testing.T) {
+func TestEnablingAuthEndsAnonymousWatchesAndProtectsOldLeases(t *testing.T) {
 	t.Parallel()
 	s := startSecured(t, 1)
 	s.must(s.root.DisableAuth(s.ctx))
-	stranger := s.Client()
-	watcher, err := stranger.Watch(s.ctx, "a/quiet", client.WatchOptions{})
+	anonymous := s.Client()
+	watcher, err := anonymous.Watch(s.ctx, "a/quiet", client.WatchOptions{})
 	require.NoError(t, err)
 	defer watcher.Close()
-	lease, err := stranger.Grant(s.ctx, time.Hour)
+	lease, err := anonymous.Grant(s.ctx, time.Hour)
 	require.NoError(t, err)
-	_, err = stranger.Do(s.ctx, ops.Batch(ops.Put([]byte("a/k"), nil, int64(lease))))
+	_, err = anonymous.Do(s.ctx, ops.Batch(ops.Put([]byte("a/k"), nil, int64(lease))))
 	require.NoError(t, err)
 	ana := s.as("ana") // who has had no need to log in
 	hers, err := ana.Watch(s.ctx, "a/k", client.WatchOptions{})
@@ -185,7 +185,7 @@ func TestTurningAuthOnEndsStrangersWatchesAndGuardsOldLeases(t *testing.T) {
 	s.must(s.root.EnableAuth(s.ctx))
 	_, err = watcher.Next()
 	assert.ErrorIs(t, err, client.ErrUnauthenticated)
-	assert.ErrorIs(t, stranger.Set(s.ctx, "a/k", nil), client.ErrUnauthenticated, "its session is older than authentication")
+	assert.ErrorIs(t, anonymous.Set(s.ctx, "a/k", nil), client.ErrUnauthenticated, "its session is older than authentication")
 	assert.ErrorIs(t, s.as("bob").Revoke(s.ctx, lease), client.ErrPermissionDenied)
 	assert.NoError(t, ana.Revoke(s.ctx, lease))
 	_, err = hers.Next()
@@ -272,7 +272,7 @@ func TestNoSecretReachesTheDiskOrTheLog(t *testing.T) {
 	assert.NotNil(t, s.relay(&pb.Call{Sequence: 1, Request: auth.Login("ana", passwordOf("ana"))}).GetError())
 	_, err = s.root.Do(s.ctx, auth.Command(&pb.AuthCommand{Action: pb.AuthCommand_ACTION_ADD_USER, User: "u", PasswordHash: []byte(passwordOf("u"))}))
 	assert.ErrorIs(t, err, client.ErrInvalid)
-	_, err = s.Server(0).Do(s.ctx, ops.Batch(ops.Put([]byte("k"), bytes.Repeat([]byte("a stranger's bulk "), 100), 0)))
+	_, err = s.Server(0).Do(s.ctx, ops.Batch(ops.Put([]byte("k"), bytes.Repeat([]byte("unauthenticated bulk "), 100), 0)))
 	assert.ErrorIs(t, err, client.ErrUnauthenticated)
 
 	s.Stop(0)
@@ -286,7 +286,7 @@ func TestNoSecretReachesTheDiskOrTheLog(t *testing.T) {
 		return err
 	}))
 	require.True(t, bytes.Contains(all, []byte("a value that is no secret")))
-	for _, secret := range []string{passwordOf(""), token[:26], "a stranger's bulk"} {
+	for _, secret := range []string{passwordOf(""), token[:26], "unauthenticated bulk"} {
 		assert.False(t, bytes.Contains(all, []byte(secret)), secret)
 	}
 }

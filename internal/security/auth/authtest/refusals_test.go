@@ -81,22 +81,22 @@ var (
 	refused       = regexp.MustCompile(noCredential.String() + "|" + badCredential.String() + "|" + denied.String())
 )
 
-func (w *world) knock(d door, token string, patience time.Duration) string {
-	ctx, cancel := context.WithTimeout(w.ctx, patience)
+func (w *world) attempt(d entryPoint, token string, timeout time.Duration) string {
+	ctx, cancel := context.WithTimeout(w.ctx, timeout)
 	defer cancel()
-	return d.knock(ctx, token)
+	return d.attempt(ctx, token)
 }
 
-func (w *world) expect(d door, token string, answer *regexp.Regexp, caller string) {
-	assert.Regexp(w.t, answer, w.knock(d, token, membertest.Patience), "%s, by %s", d.label, caller)
+func (w *world) expect(d entryPoint, token string, answer *regexp.Regexp, caller string) {
+	assert.Regexp(w.t, answer, w.attempt(d, token, membertest.Patience), "%s, by %s", d.label, caller)
 }
 
-func (w *world) expectAdmitted(d door, user string) {
-	patience := membertest.Patience
+func (w *world) expectAdmitted(d entryPoint, user string) {
+	timeout := membertest.Patience
 	if d.quirks&blocks != 0 {
-		patience = 200 * time.Millisecond
+		timeout = 200 * time.Millisecond
 	}
-	answer, _, _ := strings.Cut(w.knock(d, w.tokens[user], patience), "MUSTSNAP") // a backup holds others' refusals
+	answer, _, _ := strings.Cut(w.attempt(d, w.tokens[user], timeout), "MUSTSNAP") // a backup holds others' refusals
 	assert.NotRegexp(w.t, refused, answer, "%s, by %q", d.label, user)
 	assert.NotRegexp(w.t, unimplemented, answer, d.label)
 	if d.quirks&blocks == 0 {
@@ -104,28 +104,28 @@ func (w *world) expectAdmitted(d door, user string) {
 	}
 }
 
-// proxyDoors serves them from a proxy that is itself root, so that it has the most to give away.
-func (w *world) proxyDoors(cfg proxy.Config) []door {
-	doors := w.doorsAt(w.startProxy(cfg).RPCAddr)
-	for i := range doors {
-		if doors[i].quirks&memberOnly != 0 {
-			doors[i].who = unserved
+// proxyEntryPoints serves them from a proxy that is itself root, so that it has the most to give away.
+func (w *world) proxyEntryPoints(cfg proxy.Config) []entryPoint {
+	entryPoints := w.entryPointsAt(w.startProxy(cfg).RPCAddr)
+	for i := range entryPoints {
+		if entryPoints[i].quirks&memberOnly != 0 {
+			entryPoints[i].who = unserved
 		}
 	}
-	return doors
+	return entryPoints
 }
 
-func TestEveryCallRefusesStrangers(t *testing.T) {
+func TestEveryCallRefusesUnauthenticatedCallers(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)
 	w := startWorld(t)
-	doors := slices.Concat(w.requestDoors(), w.doorsAt(w.Endpoints()[0]), w.proxyDoors(proxy.Config{Store: w.root}))
-	t.Logf("%d ways in", len(doors))
+	entryPoints := slices.Concat(w.requestEntryPoints(), w.entryPointsAt(w.Endpoints()[0]), w.proxyEntryPoints(proxy.Config{Store: w.root}))
+	t.Logf("%d ways in", len(entryPoints))
 	_, expiry, _ := strings.Cut(w.tokens["root"], ".")
 	wrong := map[string]string{"a made-up token": "AAAAAAAAAAAAAAAAAAAAAAAAAA." + expiry, "an ended token": w.tokens["spare"]}
 
 	before := w.contents()
-	for _, d := range doors {
+	for _, d := range entryPoints {
 		switch d.who {
 		case anyone:
 			continue
@@ -144,7 +144,7 @@ func TestEveryCallRefusesStrangers(t *testing.T) {
 	require.Equal(t, before, w.contents())
 
 	// A refusal proves nothing unless the same call is let through for someone.
-	for _, d := range doors {
+	for _, d := range entryPoints {
 		switch {
 		case d.who == unserved || d.quirks&final != 0:
 		case d.who == anyone:
@@ -157,7 +157,7 @@ func TestEveryCallRefusesStrangers(t *testing.T) {
 	}
 }
 
-func TestListsShowOnlyOnesOwn(t *testing.T) {
+func TestListsShowOnlyWhatTheCallerMaySee(t *testing.T) {
 	t.Parallel()
 	w := startWorld(t)
 	for user, jobs := range map[string]int{"ana": 1, "bob": 0, "operator": 1} {
@@ -181,7 +181,7 @@ func TestListsShowOnlyOnesOwn(t *testing.T) {
 func TestALentIdentityStaysInItsNamespace(t *testing.T) {
 	t.Parallel()
 	w := startWorld(t)
-	for _, d := range w.proxyDoors(proxy.Config{Store: w.root.WithPrefix("lent"), LendIdentity: true}) {
+	for _, d := range w.proxyEntryPoints(proxy.Config{Store: w.root.WithPrefix("lent"), LendIdentity: true}) {
 		onKeys := strings.Contains(d.name, "/Range") // which the prefix confines
 		if (d.who == "root" && !onKeys) || strings.Contains(d.message, "$SPARE") || strings.HasSuffix(d.name, "KeepAlive") {
 			w.expect(d, "", denied, "a caller with root's identity lent")

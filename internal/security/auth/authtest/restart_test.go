@@ -24,7 +24,7 @@ func staleGet(credential string) *pb.Request {
 	return req
 }
 
-func TestARestartedMemberDoesNotGoByTheRulesOfItsSnapshot(t *testing.T) {
+func TestARestartedMemberDoesNotUseItsSnapshotsStalePermissions(t *testing.T) {
 	t.Parallel()
 	readAll := &pb.Permission{Kind: pb.Permission_KIND_READ, Key: []byte("secret")}
 	for name, c := range map[string]struct {

@@ -16,7 +16,7 @@ import (
 )
 
 // A member that has restarted without a quorum has applied none of its log.
-func TestAMemberThatHasNotCaughtUpChangesNoMembersForAStranger(t *testing.T) {
+func TestALaggingMemberRejectsUnauthenticatedMembershipChanges(t *testing.T) {
 	t.Parallel()
 	s := startSecured(t, 3)
 	for member := range 3 {
@@ -45,7 +45,7 @@ func TestAMemberThatHasNotCaughtUpChangesNoMembersForAStranger(t *testing.T) {
 	assert.Len(t, list.GetMembers().GetMembers(), 3)
 }
 
-func TestAnOldLeaseGoesByTheNodeOrArrivalThatItHolds(t *testing.T) {
+func TestAnOwnerlessLeaseNeedsPermissionForItsNodeOrArrival(t *testing.T) {
 	t.Parallel()
 	s := startSecured(t, 1)
 	s.addUser("agent", &pb.Permission{Kind: pb.Permission_KIND_AGENT})

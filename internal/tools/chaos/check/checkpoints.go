@@ -27,7 +27,6 @@ func (c Checkpoint) step() int {
 	return 0
 }
 
-// Whole reports whether the file held a complete checkpoint.
 func (c Checkpoint) Whole() bool { return c.step() > 0 }
 
 // ParseStarts reads lines of the form "JOB ATTEMPT [CONTENT]", brackets included.

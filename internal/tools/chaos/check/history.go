@@ -35,7 +35,6 @@ type Snapshot struct {
 	KVs      []*pb.KeyValue
 }
 
-// Operation is one call and how it ended.
 type Operation struct {
 	// Client names the caller and its route to the cluster.
 	Client string

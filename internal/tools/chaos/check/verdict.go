@@ -14,7 +14,6 @@ var ErrInconclusive = errors.New("inconclusive")
 // Verdict is the result of a check. Greater values are worse.
 type Verdict int
 
-// The verdicts.
 const (
 	Pass Verdict = iota
 	Inconclusive
@@ -35,7 +34,6 @@ func violation(history []Step, format string, args ...any) error {
 	return &Violation{fmt.Sprintf(format, args...), history}
 }
 
-// Step is one call of an offending history.
 type Step struct {
 	Who, What string
 	// Request is the call in full, if What does not say it all.

@@ -13,10 +13,8 @@ import (
 // Hosts is how many training hosts are simulated. Each has a client and, against muster, a proxy.
 const Hosts = 2
 
-// Dial is like net.Dialer's DialContext.
 type Dial = func(ctx context.Context, network, address string) (net.Conn, error)
 
-// Cluster says where clients can connect.
 type Cluster struct {
 	// Names and Endpoints describe the members, in one order.
 	Names, Endpoints []string
@@ -29,7 +27,6 @@ type Cluster struct {
 // Proxy is a muster proxy that serves Namespace.
 type Proxy struct{ Name, RPCAddr, TorchAddr string }
 
-// Clients are the clients that a run uses.
 type Clients []Client
 
 // EndpointsOf returns the endpoints in the order in which a host lists them. Each host starts at another member.
@@ -79,7 +76,6 @@ func (c Cluster) ConnectAll() (clients Clients, err error) {
 	return clients, err
 }
 
-// open appends a client to the list.
 func (c Cluster) open(clients Clients, way Client, endpoints ...string) (_ Clients, err error) {
 	switch {
 	case way.Protocol == Native:

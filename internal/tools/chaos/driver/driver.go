@@ -9,10 +9,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Protocol is what a client speaks.
 type Protocol string
 
-// The protocols.
 const (
 	Native   Protocol = "native"
 	Etcd     Protocol = "etcd"
@@ -25,7 +23,6 @@ type Store interface {
 	OpenWatch(ctx context.Context, req *pb.WatchRequest) backend.WatchStream
 }
 
-// Client is a store together with its protocol and route.
 type Client struct {
 	Store
 	Protocol Protocol

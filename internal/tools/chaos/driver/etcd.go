@@ -31,7 +31,6 @@ var redialSoon = grpc.WithConnectParams(grpc.ConnectParams{
 	MinConnectTimeout: 5 * time.Second,
 })
 
-// WithDialer has gRPC make its connections with dial.
 func WithDialer(dial Dial) grpc.DialOption {
 	return grpc.WithContextDialer(func(ctx context.Context, address string) (net.Conn, error) {
 		return dial(ctx, "tcp", address)

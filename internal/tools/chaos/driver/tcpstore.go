@@ -37,7 +37,6 @@ func DialTCPStore(dial Dial, addr string) *TorchStore {
 	return &TorchStore{dial: dial, addr: addr, idle: make(chan *torchclient.Client, maxIdleConns)}
 }
 
-// Close closes the idle connections.
 func (s *TorchStore) Close() (err error) {
 	for {
 		select {

@@ -15,9 +15,7 @@ import (
 
 // Fault is one way to break a cluster of three or more members. It lasts until Mend undoes it.
 type Fault struct {
-	// Name is how a schedule asks for it.
-	Name string
-	// About says what it does, in a few words.
+	Name  string
 	About string
 	// Outage is set if no client can be served while the fault lasts.
 	Outage bool
@@ -32,7 +30,6 @@ type Fault struct {
 // MusterOnly reports whether the fault can be injected only into muster.
 func (f Fault) MusterOnly() bool { return f.Disk || f.Membership }
 
-// All returns every fault.
 func All() []Fault {
 	return slices.Concat(
 		processFaults,
@@ -44,7 +41,6 @@ func All() []Fault {
 	)
 }
 
-// Named returns the fault with this name.
 func Named(name string) (Fault, bool) {
 	all := All()
 	if i := slices.IndexFunc(all, func(f Fault) bool { return f.Name == name }); i >= 0 {
@@ -66,7 +62,6 @@ type faultEnv struct {
 	undo []func() error
 }
 
-// hit names members as the fault's victims, and returns them.
 func (s *faultEnv) hit(members ...*testbed.Member) []*testbed.Member {
 	s.victims = append(s.victims, members...)
 	return members
@@ -80,7 +75,6 @@ func (s *faultEnv) minority() []*testbed.Member {
 	return append([]*testbed.Member{s.leader}, s.followers[:len(s.Members)/2-1]...)
 }
 
-// always adapts an injection that cannot fail.
 func always(inject func(*faultEnv)) func(*faultEnv) error {
 	return func(s *faultEnv) error {
 		inject(s)
@@ -88,7 +82,6 @@ func always(inject func(*faultEnv)) func(*faultEnv) error {
 	}
 }
 
-// Injected is an active fault.
 type Injected struct{ env *faultEnv }
 
 // Inject waits for a leader and then breaks the cluster. random picks the followers involved.
@@ -106,7 +99,6 @@ func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *ran
 	return Injected{s}, nil
 }
 
-// Victims names the members that the fault was aimed at.
 func (i Injected) Victims() []string {
 	var names []string
 	for _, m := range i.env.victims {

@@ -23,7 +23,6 @@ type Step struct {
 	After, For time.Duration
 }
 
-// Schedule is a series of faults, one at a time.
 type Schedule []Step
 
 // Length is how long the schedule takes, not counting recoveries.

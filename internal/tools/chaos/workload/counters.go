@@ -24,10 +24,8 @@ type tally struct {
 	clients func(*Run) []driver.Client
 	// exact adds have no deadline, so an unknown outcome is a failure and does not excuse a gap.
 	exact bool
-	// add adds one, and returns the sum.
-	add func(r *Run, client driver.Client, key []byte) (check.Operation, int64)
-	// read returns the count that a key holds.
-	read func(*pb.KeyValue) int64
+	add   func(r *Run, client driver.Client, key []byte) (check.Operation, int64)
+	read  func(*pb.KeyValue) int64
 }
 
 var tallies = []tally{

@@ -32,7 +32,6 @@ var (
 	anyProtocol = []driver.Protocol{driver.Native, driver.Etcd, driver.TCPStore}
 )
 
-// operation is one thing that a user can ask of the store.
 type operation struct {
 	name          string
 	in            []driver.Protocol

@@ -96,7 +96,6 @@ func (r *Run) choose(c *caller, choices []operation) operation {
 	return op
 }
 
-// perform makes one call, and adds it to the history.
 func (r *Run) perform(c *caller, op operation, timeout time.Duration) (o check.Operation) {
 	req := under(fmt.Sprintf("%06d", c.prefix), op.request(c))
 	if op.paged {

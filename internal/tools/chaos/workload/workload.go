@@ -27,7 +27,6 @@ const (
 	pollPause    = 10 * time.Millisecond
 )
 
-// Config describes a run.
 type Config struct {
 	// Clients are shared out among the workloads. The first reads the store before
 	// and after, and so must be neither tied nor TCPStore's.
@@ -45,7 +44,6 @@ type Config struct {
 	Light bool
 }
 
-// Run is a workload in progress.
 type Run struct {
 	config Config
 	began  time.Time
@@ -219,7 +217,6 @@ func (p *lastSuccess) note(o check.Operation) {
 	}
 }
 
-// call makes one call and times it.
 func (r *Run) call(ctx context.Context, client driver.Client, req *pb.Request) check.Operation {
 	o := check.Operation{Request: req, Terse: client.Protocol == driver.TCPStore, Called: r.Now()}
 	o.Response, o.Err = client.Do(ctx, req)
@@ -238,7 +235,6 @@ func (r *Run) call(ctx context.Context, client driver.Client, req *pb.Request) c
 	return o
 }
 
-// callWithin is call with a deadline.
 func (r *Run) callWithin(timeout time.Duration, client driver.Client, req *pb.Request) check.Operation {
 	ctx, cancel := context.WithTimeout(r.ctx, timeout)
 	defer cancel()

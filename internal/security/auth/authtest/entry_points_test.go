@@ -34,11 +34,11 @@ import (
 
 // This file finds the ways in, and fails on any that the table does not list.
 
-// door is one way to make a row's call. knock returns the first answer, or the error, as text.
-type door struct {
+// entryPoint is one way to make a row's call. attempt returns the first answer, or the error, as text.
+type entryPoint struct {
 	row
-	label string
-	knock func(ctx context.Context, token string) string
+	label   string
+	attempt func(ctx context.Context, token string) string
 }
 
 func (w *world) parse(kind protoreflect.FullName, text, token string) proto.Message {
@@ -83,8 +83,8 @@ func (r row) is(method protoreflect.MethodDescriptor) bool {
 	return strings.HasSuffix("."+nameOf(method), "."+r.name)
 }
 
-// doorsAt returns the RPCs, routes and Eggroll commands of a member or a proxy.
-func (w *world) doorsAt(address string) (doors []door) {
+// entryPointsAt returns the RPCs, routes and Eggroll commands of a member or a proxy.
+func (w *world) entryPointsAt(address string) (entryPoints []entryPoint) {
 	conn := membertest.Dial(w.t, address)
 	methods, routes := w.methods(conn), w.routesInSource()
 	for _, method := range methods {
@@ -97,29 +97,29 @@ func (w *world) doorsAt(address string) (doors []door) {
 			require.True(w.t, strings.HasPrefix(r.name, "muster.") && address != w.Endpoints()[0], "%s is not served", r.name)
 			continue
 		}
-		doors = append(doors, w.rpcDoor(conn, methods[i], r))
+		entryPoints = append(entryPoints, w.rpcEntryPoint(conn, methods[i], r))
 		for _, path := range pathsOf(methods[i], routes) {
 			tried[path] = true
-			doors = append(doors, w.httpDoor(address, "POST "+path, methods[i], r))
+			entryPoints = append(entryPoints, w.httpEntryPoint(address, "POST "+path, methods[i], r))
 			if r.who != anyone && r.who != anyUser {
 				r.quirks |= final // once is enough
-				doors = append(doors, w.httpDoor(address, "POST "+strings.Replace(path, "/v3/", "/v3beta/", 1), methods[i], r))
+				entryPoints = append(entryPoints, w.httpEntryPoint(address, "POST "+strings.Replace(path, "/v3/", "/v3beta/", 1), methods[i], r))
 			}
 		}
 	}
 	for _, r := range pages {
 		if tried[r.name] = true; r.quirks&memberOnly == 0 || address == w.Endpoints()[0] {
-			doors = append(doors, w.httpDoor(address, r.name+r.message, nil, r))
+			entryPoints = append(entryPoints, w.httpEntryPoint(address, r.name+r.message, nil, r))
 		}
 	}
 	for _, route := range routes {
 		assert.True(w.t, tried[route], "the table does not list the route %s", route)
 	}
-	return append(doors, w.eggrollDoors(conn)...)
+	return append(entryPoints, w.eggrollEntryPoints(conn)...)
 }
 
-func (w *world) rpcDoor(conn *grpc.ClientConn, method protoreflect.MethodDescriptor, r row) door {
-	return door{r, r.name + " " + r.message, func(ctx context.Context, token string) string {
+func (w *world) rpcEntryPoint(conn *grpc.ClientConn, method protoreflect.MethodDescriptor, r row) entryPoint {
+	return entryPoint{r, r.name + " " + r.message, func(ctx context.Context, token string) string {
 		stream, err := conn.NewStream(withToken(ctx, token), &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}, "/"+nameOf(method))
 		if err != nil {
 			return err.Error()
@@ -166,8 +166,8 @@ func pathsOf(method protoreflect.MethodDescriptor, routes []string) (paths []str
 	return paths
 }
 
-func (w *world) httpDoor(address, route string, method protoreflect.MethodDescriptor, r row) door {
-	return door{r, route + " " + r.message, func(ctx context.Context, token string) string {
+func (w *world) httpEntryPoint(address, route string, method protoreflect.MethodDescriptor, r row) entryPoint {
+	return entryPoint{r, route + " " + r.message, func(ctx context.Context, token string) string {
 		var body []byte
 		if method != nil {
 			body = []byte(protojson.Format(w.parse(method.Input().FullName(), r.message, token)))
@@ -189,7 +189,7 @@ func (w *world) httpDoor(address, route string, method protoreflect.MethodDescri
 	}}
 }
 
-func (w *world) eggrollDoors(conn *grpc.ClientConn) (doors []door) {
+func (w *world) eggrollEntryPoints(conn *grpc.ClientConn) (entryPoints []entryPoint) {
 	commands := eggrollpb.NewCommandServiceClient(conn)
 	_, err := commands.Call(w.ctx, &eggrollpb.CommandRequest{})
 	_, served, found := strings.Cut(err.Error(), " it serves ")
@@ -199,26 +199,26 @@ func (w *world) eggrollDoors(conn *grpc.ClientConn) (doors []door) {
 	}
 	for _, r := range eggrollCommands {
 		kind, text, _ := strings.Cut(r.message, " ")
-		doors = append(doors, door{r, r.name, func(ctx context.Context, token string) string {
+		entryPoints = append(entryPoints, entryPoint{r, r.name, func(ctx context.Context, token string) string {
 			arg, err := proto.Marshal(w.parse(proto.MessageName(&eggrollpb.StoreSetRequest{}).Parent().Append(protoreflect.Name(kind)), text, token))
 			w.must(err)
 			return fmt.Sprint(commands.Call(withToken(ctx, token), &eggrollpb.CommandRequest{Uri: "v1/cluster-manager/" + r.name, Args: [][]byte{arg}}))
 		}})
 	}
-	return doors
+	return entryPoints
 }
 
-// requestDoors tries each Request by the member's session, and by a client's own.
-func (w *world) requestDoors() (doors []door) {
+// requestEntryPoints tries each Request by the member's session, and by a client's own.
+func (w *world) requestEntryPoints() (entryPoints []entryPoint) {
 	unary, stream, used := musterrpc.NewStoreServiceClient(membertest.Dial(w.t, w.Endpoints()[0])), w.Client(), map[protoreflect.FullName]bool{}
 	for _, r := range requests {
 		req := w.parse("muster.v1.Request", r.message, "").(*pb.Request)
 		noteFields(req.ProtoReflect(), used)
-		doors = append(doors,
-			door{r, "Do " + r.message, func(ctx context.Context, token string) string {
+		entryPoints = append(entryPoints,
+			entryPoint{r, "Do " + r.message, func(ctx context.Context, token string) string {
 				return fmt.Sprint(unary.Do(withToken(ctx, token), req))
 			}},
-			door{r, "Calls " + r.message, func(ctx context.Context, token string) string {
+			entryPoint{r, "Calls " + r.message, func(ctx context.Context, token string) string {
 				return fmt.Sprint(stream.WithToken(token).Do(ctx, req))
 			}},
 		)
@@ -229,7 +229,7 @@ func (w *world) requestDoors() (doors []door) {
 			assert.True(w.t, used[fields.Get(i).FullName()], "the table has no request with %s", fields.Get(i).FullName())
 		}
 	}
-	return doors
+	return entryPoints
 }
 
 func noteFields(message protoreflect.Message, used map[protoreflect.FullName]bool) {
