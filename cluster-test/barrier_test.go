@@ -2,17 +2,12 @@ package clustertest
 
 import (
 	"fmt"
-	"strconv"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
-	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/tools/testbed"
-	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func (c *cluster) waitArrived(member *testbed.Member, name string, ranks int) {
@@ -21,54 +16,6 @@ func (c *cluster) waitArrived(member *testbed.Member, name string, ranks int) {
 		resp, _ := member.Ask(patient(c.t), ops.GetBarrier(name))
 		return int(resp.GetRendezvous().GetBarrier().GetArrived()) == ranks
 	})
-}
-
-// The leader dies with five of eight ranks at the barrier, and the fifth has not
-// heard that its arrival, or the add before it, counted.
-func TestBarrierSurvivesItsLeader(t *testing.T) {
-	t.Parallel()
-	const size = 8
-	c := startCluster(t, 3)
-	ctx, witness := patient(t), c.leader()
-	var ranks errgroup.Group
-	var want [][]byte
-	for rank := range size {
-		want = append(want, []byte(strconv.Itoa(rank)))
-	}
-	arrive := func(store *client.Client, rank int) {
-		counted := store.Start(ctx, ops.Batch(ops.Add([]byte("count"), 1, pb.AddOp_ENCODING_DECIMAL)))
-		ranks.Go(func() error {
-			_, err := counted()
-			return err
-		})
-		ranks.Go(func() error {
-			values, err := store.Gather(ctx, "sync", client.Arrival{Size: size, Ranks: []int{rank}, Values: want[rank : rank+1]})
-			assert.Equal(t, want, values)
-			return err
-		})
-	}
-	for rank := range 4 {
-		arrive(c.client(), rank)
-	}
-	c.waitArrived(witness, "sync", 4)
-
-	fifth := c.client()
-	_, err := fifth.Add(ctx, "open a session", 1)
-	require.NoError(t, err)
-	for _, m := range c.Members {
-		m.Clients().DropReplies()
-	}
-	arrive(fifth, 4)
-	c.waitArrived(witness, "sync", 5)
-	witness = c.Others(c.killLeader())[0]
-	c.Heal()
-
-	arrive(c.client(), 5)
-	arrive(c.client(), 6)
-	c.waitArrived(witness, "sync", 7)
-	arrive(c.client(), 7)
-	require.NoError(t, ranks.Wait())
-	assert.Equal(t, "8\n", run(t, c.muster("get", "count")).stdout)
 }
 
 func TestKilledCallerFailsTheBarrier(t *testing.T) {

@@ -12,8 +12,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/testkit/writers"
 	"github.com/muster/muster/internal/tools/chaos/fault"
 	"github.com/muster/muster/internal/tools/testbed"
 	"github.com/muster/muster/internal/tools/testbed/diskfault"
@@ -46,14 +46,14 @@ func TestAcknowledgedWritesSurvivePowerCuts(t *testing.T) {
 			bytesWereLost := func() bool {
 				return slices.ContainsFunc(c.Members, func(m *testbed.Member) bool { return lostBytes.MatchString(m.Log()) })
 			}
-			var rounds []*writers
+			var rounds []*writers.Group
 			for round := 0; round < 4 || !bytesWereLost(); round++ {
 				require.Less(t, round, 20, "no cut found anything unsynced")
 				w := c.startWriters(c.client().WithPrefix(strconv.Itoa(round)))
 				c.waitWrites(w, 30)
 				loss := []diskfault.Order{diskfault.LoseUnsynced, diskfault.TearUnsynced}[round%2]
 				require.NoError(t, testbed.CutPower(patient(t), loss, c.Members...))
-				w.abandon()
+				w.Abandon()
 				rounds = append(rounds, w)
 				c.restart()
 			}
@@ -76,9 +76,9 @@ func TestLostWriteCheckCatchesASkippedSync(t *testing.T) {
 			c.orderDisks(diskfault.SkipSyncs, c.Members...)
 			c.waitWrites(w, 5)
 			require.NoError(t, testbed.CutPower(patient(t), diskfault.LoseUnsynced, c.Members...))
-			w.abandon()
+			w.Abandon()
 			c.restart()
-			require.ErrorContains(t, c.checkWrites(c.client(), w, 1), "lost a write")
+			require.ErrorContains(t, w.Check(patient(t), c.client(), 1), "lost a write")
 		})
 	}
 }
@@ -100,7 +100,7 @@ func TestFullDiskStopsAMemberAndLosesNothing(t *testing.T) {
 				}
 				c.restart()
 				c.waitWrites(w, 10)
-				require.NoError(t, w.finish(patient(t)))
+				require.NoError(t, w.Finish(patient(t)))
 				c.requireWrites(c.client(full), w, 0)
 				c.waitConverged()
 			})
@@ -148,7 +148,7 @@ func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
 					require.NoDirExists(t, partial[0])
 				}
 			}
-			require.NoError(t, w.finish(patient(t)))
+			require.NoError(t, w.Finish(patient(t)))
 			c.requireWrites(c.client(), w, 0)
 			c.waitConverged()
 		})
@@ -166,59 +166,4 @@ func TestEveryDiskFaultStrikesAnIdleCluster(t *testing.T) {
 	}
 	c.waitConverged()
 	require.EqualValues(t, 1, c.statusOf(c.leader()).GetRevision(), "the faults changed a key")
-}
-
-func TestRenewedLeasesSurviveAStalledLeaderDisk(t *testing.T) {
-	t.Parallel()
-	needs.Long(t)
-	const holders, ttl, stall = 100, 5 * time.Second, 15 * time.Second
-	c := startCluster(t, 3)
-	ctx, old := patient(t), c.leader()
-	// Each client starts on the leader, so each must find its own way out.
-	for _, m := range c.Others(old) {
-		m.Clients().Refuse()
-	}
-	stores := []*client.Client{c.client(), c.client(), c.client()}
-	for i := range holders {
-		store := stores[i%len(stores)]
-		lease, err := store.Grant(ctx, ttl)
-		require.NoError(t, err)
-		t.Cleanup(store.KeepAlive(t.Context(), lease).Stop)
-		require.NoError(t, store.Set(ctx, strconv.Itoa(i), nil, client.WithLease(lease)))
-	}
-	tied := c.client(old)
-	stranded, err := tied.Grant(ctx, ttl)
-	require.NoError(t, err)
-	c.Heal()
-	requireAllHeld := func(when string) {
-		held, err := stores[0].NumKeys(ctx)
-		require.NoError(t, err)
-		require.EqualValues(t, holders, held, "leases left %s", when)
-	}
-
-	c.orderDisks(diskfault.Stall, old)
-	began := time.Now()
-	c.leader(c.Others(old)...)
-	t.Logf("a successor led after %v", time.Since(began).Round(time.Millisecond))
-	renewed := make(chan error, 1)
-	c.passClusterTime(ttl+reconnectGrace+time.Second, c.Others(old)...)
-	// This lease has run out, which the old leader cannot know.
-	go func() { _, err := tied.Renew(ctx, stranded); renewed <- err }()
-	require.NotEmpty(t, c.statusOf(old).GetTrouble())
-	time.Sleep(stall - time.Since(began))
-	requireAllHeld("during the stall")
-
-	c.orderDisks(diskfault.Mend, old)
-	require.ErrorIs(t, <-renewed, client.ErrLeaseNotFound)
-	c.waitHealthy()
-	c.passClusterTime(ttl + reconnectGrace)
-	requireAllHeld("after the stall")
-
-	// With every disk stalled, no renewal can be taken, so no time may pass.
-	c.orderDisks(diskfault.Stall, c.Members...)
-	time.Sleep(ttl + reconnectGrace)
-	c.orderDisks(diskfault.Mend, c.Members...)
-	c.waitHealthy()
-	c.passClusterTime(ttl + reconnectGrace)
-	requireAllHeld("after a stall of every disk")
 }

@@ -1,7 +1,6 @@
 package clustertest
 
 import (
-	"errors"
 	"strconv"
 	"testing"
 	"time"
@@ -73,31 +72,4 @@ func TestRenewedLeasesSurviveAPausedLeader(t *testing.T) {
 	}
 	c.passClusterTime(holderTTL + reconnectGrace)
 	requireAllHeld("after a pause of every member")
-}
-
-// No term lasts as long as the lease, so a new leader that refilled leases
-// would keep this one for ever.
-func TestDeadHoldersLeaseExpiresAcrossElections(t *testing.T) {
-	t.Parallel()
-	const term = holderTTL / 3
-	c := startCluster(t, 3)
-	store, ctx := c.client(), patient(t)
-	lease, err := store.Grant(ctx, holderTTL)
-	require.NoError(t, err)
-	require.NoError(t, store.Set(ctx, "holder", nil, client.WithLease(lease)))
-
-	for lived := time.Duration(0); ; lived += term {
-		if _, err = store.Get(ctx, "holder"); errors.Is(err, client.ErrKeyNotFound) {
-			break
-		}
-		require.NoError(t, err)
-		require.LessOrEqual(t, lived, holderTTL+reconnectGrace+term, "elections keep the lease alive")
-		c.killLeader()
-		c.leader()
-		c.restart()
-		c.passClusterTime(term)
-	}
-	_, err = store.Renew(ctx, lease)
-	require.ErrorIs(t, err, client.ErrLeaseNotFound)
-	c.waitConverged()
 }

@@ -2,7 +2,7 @@ package clustertest
 
 import (
 	"errors"
-	"math/rand/v2"
+	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
@@ -22,36 +22,27 @@ import (
 // faultLength outlasts an election, so that both sides of a cut have time to act.
 const faultLength = 1500 * time.Millisecond
 
-func TestLinearizableThroughFailover(t *testing.T) {
-	t.Parallel()
-	steps, err := schedule.Parse([]byte("[{fault: kill-leader, after: 2s}, {fault: isolate-leader-silently, after: 2s}]"), false)
-	require.NoError(t, err)
-	passChaos(t, chaos.Config{Members: 3, Seed: 1, Schedule: steps})
-}
-
-// A member gives its callers up after 7 s, and etcd's Go client then decides whether to send their writes again.
-func TestLinearizableThroughOutagesLongerThanACallIsHeld(t *testing.T) {
-	t.Parallel()
-	needs.Long(t)
-	steps, err := schedule.Parse([]byte("[{fault: pause-followers, for: 9s}, {fault: cut-to-leader-silently, for: 9s}]"), false)
-	require.NoError(t, err)
-	passChaos(t, chaos.Config{Members: 3, Seed: 1, Schedule: steps})
-}
-
+// Each fault of muster chaos is done once, to one of three clusters. Package simulation has the many combinations.
 func TestLinearizableUnderEveryFault(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)
-	for name, config := range map[string]chaos.Config{
-		"three members": {Members: 3, Seed: 2},
-		"three members on Bolt with constant snapshots": {Members: 3, Seed: 4, LogStore: "bolt", SnapshotCount: 30},
-		"five members with frequent snapshots":          {Members: 5, Seed: 3, SnapshotCount: 200},
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			faults := fault.All()
-			for _, i := range rand.New(rand.NewPCG(config.Seed, 0)).Perm(len(faults)) {
-				config.Schedule = append(config.Schedule, schedule.Step{Fault: faults[i], After: 100 * time.Millisecond, For: faultLength})
+	configs := []chaos.Config{
+		{Members: 3, Seed: 2, LogStore: "wal"},
+		{Members: 3, Seed: 4, LogStore: "bolt", SnapshotCount: 30},
+		{Members: 5, Seed: 3, LogStore: "wal"},
+	}
+	for i, f := range fault.All() {
+		for n := range configs {
+			// That one makes sure that each cluster sends a snapshot.
+			if i%len(configs) == n || f.Name == "crash-after-install" {
+				step := schedule.Step{Fault: f, After: 100 * time.Millisecond, For: faultLength}
+				configs[n].Schedule = append(configs[n].Schedule, step)
 			}
+		}
+	}
+	for _, config := range configs {
+		t.Run(fmt.Sprintf("%d members on %s", config.Members, config.LogStore), func(t *testing.T) {
+			t.Parallel()
 			result := passChaos(t, config)
 			assert.Positive(t, result.Snapshots)
 			assert.Positive(t, result.Installs)

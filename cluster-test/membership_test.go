@@ -1,130 +1,16 @@
 package clustertest
 
 import (
-	"context"
 	"os/exec"
 	"regexp"
-	"slices"
 	"strings"
-	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/testkit/needs"
-	"github.com/muster/muster/internal/tools/chaos"
-	"github.com/muster/muster/internal/tools/chaos/check"
-	"github.com/muster/muster/internal/tools/chaos/driver"
-	"github.com/muster/muster/internal/tools/chaos/schedule"
-	"github.com/muster/muster/internal/tools/chaos/workload"
-	pb "github.com/muster/muster/proto/muster/v1"
 )
-
-// unfailing fails the test if a call goes unanswered. Workloads give up on some
-// calls on purpose, so all but waits get the test's own patience instead.
-type unfailing struct {
-	*client.Client
-	t     *testing.T
-	calls *atomic.Int64
-}
-
-func (u unfailing) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
-	waits := req.GetWait() != nil || req.GetRendezvousQuery() != nil || req.GetRendezvousCommand().GetArrive() != nil
-	if !waits {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(u.t.Context(), patience)
-		defer cancel()
-	}
-	response, err := u.Client.Do(ctx, req)
-	gaveUp := waits && ctx.Err() != nil
-	if o := (check.Operation{Request: req, Response: response, Err: err}); o.Outcome() != check.Answered && !gaveUp {
-		u.t.Errorf("a call failed: %v", err)
-	}
-	u.calls.Add(1)
-	return response, err
-}
-
-// underLoad runs every workload through Go clients of the present members, while
-// operate does its work and calls progress between its steps.
-func (c *cluster) underLoad(operate func(progress func())) {
-	t, calls := c.t, new(atomic.Int64)
-	var clients []driver.Client
-	for range 3 {
-		clients = append(clients, driver.Client{Protocol: driver.Native, Route: "to any member", Store: unfailing{c.client(), t, calls}})
-	}
-	load, err := workload.Start(t.Context(), workload.Config{Clients: clients, Seed: 1})
-	require.NoError(t, err)
-	defer func() {
-		history, err := load.Finish(patient(t))
-		require.NoError(t, err)
-		for _, finding := range load.Judge(history, patience) {
-			assert.Equal(t, check.Pass, check.Worst([]check.Finding{finding}), finding)
-		}
-		t.Logf("%d calls", calls.Load())
-	}()
-	progress := func() {
-		enough := load.Writes() + 400
-		require.NoError(t, load.AwaitService(patient(t)))
-		eventually(t, "writes go on", func() bool { return load.Writes() >= enough })
-	}
-	progress()
-	operate(progress)
-	eventually(t, "there is enough to judge", load.HasEnough)
-}
-
-func TestEveryMemberIsReplacedUnderLoad(t *testing.T) {
-	t.Parallel()
-	needs.Long(t)
-	c := startCluster(t, 3, "--snapshot-count=100")
-	torch, _ := c.startProxy("--namespace=job", "--torch")
-	rank := dialTorch(t, torch)
-	c.underLoad(func(progress func()) {
-		for _, old := range slices.Clone(c.Members) {
-			fresh, err := c.NewMember()
-			require.NoError(t, err)
-			require.NoError(t, c.Rejoin(patient(t), fresh))
-			_, err = c.client().MoveLeader(patient(t), old.ID()) // the hardest to remove
-			require.NoError(t, err)
-			progress()
-			require.NoError(t, c.Remove(patient(t), old))
-			require.NoError(t, c.Forget(old))
-			progress()
-		}
-	})
-	// The proxy too was given none of the members that there are now.
-	sum, err := rank.Add("n", 1)
-	require.NoError(t, err)
-	require.EqualValues(t, 1, sum)
-	c.waitConverged()
-}
-
-func TestRollingRestartUnderLoad(t *testing.T) {
-	t.Parallel()
-	needs.Long(t)
-	c := startCluster(t, 3, "--snapshot-count=100")
-	c.underLoad(func(progress func()) {
-		for _, m := range c.Members {
-			_, err := c.client().MoveLeader(patient(t), m.ID())
-			require.NoError(t, err)
-			require.NoError(t, m.Terminate(patient(t)))
-			progress()
-			c.restart()
-			progress()
-		}
-	})
-	c.waitConverged()
-}
-
-func TestLinearizableThroughChangesOfMembers(t *testing.T) {
-	t.Parallel()
-	needs.Long(t)
-	steps, err := schedule.Parse([]byte(`[{fault: replace-leader, for: 1s}, {fault: wipe-follower, after: 0s, for: 1s},
-		{fault: crash-changing-members, after: 0s, for: 1s}, {fault: replace-follower, after: 0s, for: 1s}]`), false)
-	require.NoError(t, err)
-	passChaos(t, chaos.Config{Members: 3, Seed: 1, Schedule: steps})
-}
 
 func TestEtcdctlChangesMembers(t *testing.T) {
 	t.Parallel()

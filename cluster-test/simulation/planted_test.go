@@ -164,8 +164,8 @@ var bugs = map[string]bug{
 			}
 			return nil
 		},
-		// Two holders write every 100 ms, for longer than the TTL and the overstay.
-		strikes: 2 * 90, caught: map[string]string{workload.LeasesEnd: "nobody renewed was alive"},
+		// Two holders write every 250 ms, for longer than the TTL and the overstay.
+		strikes: 2 * 45, caught: map[string]string{workload.LeasesEnd: "nobody renewed was alive"},
 	},
 	"an early barrier release": {
 		do: func(_ context.Context, b *buggy, req *pb.Request) *pb.Response {

@@ -63,6 +63,14 @@ func TestSchedules(t *testing.T) {
 		passed.Load(), time.Since(began).Round(time.Second), *firstSeed, faults.Load(), calls.Load())
 }
 
+func TestLinearizableThroughFailover(t *testing.T) {
+	t.Parallel()
+	baseSchedule(
+		step{"kill-leader", 2104 * time.Millisecond, 2 * time.Second},
+		step{"isolate-minority", 6004 * time.Millisecond, 2 * time.Second},
+	).requirePass(t)
+}
+
 // A member gives its callers up after 7 s, and etcd's Go client then decides whether to send their writes again.
 func TestLinearizableThroughOutagesLongerThanACallIsHeld(t *testing.T) {
 	t.Parallel()

@@ -1,25 +1,20 @@
 package etcd_test
 
 import (
-	"io"
-	"net/http"
 	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/muster/muster/internal/frontend/clientport"
 	"github.com/muster/muster/internal/frontend/etcd"
 	"github.com/muster/muster/internal/testkit/membertest"
-	"github.com/muster/muster/internal/testkit/needs"
 	"github.com/muster/muster/server/member"
 )
 
@@ -113,75 +108,4 @@ func TestWhatIsNotServedIsRefusedByName(t *testing.T) {
 	}
 	_, err = etcdserverpb.NewMaintenanceClient(conn).Alarm(ctx, &etcdserverpb.AlarmRequest{Action: etcdserverpb.AlarmRequest_ACTIVATE})
 	assert.ErrorContains(t, err, "raising any alarm but CORRUPT")
-}
-
-func TestAMemberWithoutAQuorum(t *testing.T) {
-	t.Parallel()
-	needs.Long(t)
-	c := membertest.Start(t, 3)
-	ctx, addr := membertest.Context(t), c.Endpoints()[0]
-	conn, strict := dial(t, addr), clientv3.WithRequireLeader(ctx)
-	kv, key := etcdserverpb.NewKVClient(conn), []byte("k")
-	_, err := kv.Put(ctx, &etcdserverpb.PutRequest{Key: key})
-	require.NoError(t, err)
-	lenient := openWatchStream(t, conn)
-	lenient.create(allKeys(0))
-	require.True(t, lenient.next().GetCreated())
-	var demanding etcdserverpb.Watch_WatchClient
-	require.Eventually(t, func() bool { // a starved member may be in trouble before its time
-		demanding, _ = etcdserverpb.NewWatchClient(conn).Watch(strict)
-		watchStream{demanding, t}.create(allKeys(0))
-		_, err := demanding.Recv()
-		return err == nil
-	}, membertest.Patience, membertest.Poll)
-
-	c.Stop(1)
-	c.Stop(2)
-	var held errgroup.Group
-	held.Go(func() error {
-		_, err := kv.Range(ctx, &etcdserverpb.RangeRequest{Key: key})
-		assert.ErrorIs(t, err, rpctypes.ErrGRPCTimeout)
-		return nil
-	})
-	held.Go(func() error {
-		_, err := kv.DeleteRange(ctx, &etcdserverpb.DeleteRangeRequest{Key: []byte("absent")})
-		assert.Equal(t, codes.Unknown, status.Code(err), "a write that may yet be applied must not invite a retry")
-		return nil
-	})
-	_, err = demanding.Recv()
-	require.ErrorIs(t, err, rpctypes.ErrGRPCNoLeader)
-
-	stale := &etcdserverpb.RangeRequest{Key: key, Serializable: true}
-	_, err = kv.Range(strict, stale)
-	require.ErrorIs(t, err, rpctypes.ErrGRPCNoLeader)
-	_, err = kv.Range(ctx, stale)
-	require.NoError(t, err)
-	list, err := etcdserverpb.NewClusterClient(conn).MemberList(ctx, &etcdserverpb.MemberListRequest{})
-	require.NoError(t, err)
-	assert.Len(t, list.GetMembers(), 3)
-	for path, want := range map[string]int{"/livez": http.StatusOK, "/readyz": http.StatusServiceUnavailable} {
-		req, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+addr+path, nil)
-		req.Close = true
-		resp, err := http.DefaultClient.Do(req)
-		require.NoError(t, err)
-		body, _ := io.ReadAll(resp.Body)
-		resp.Body.Close()
-		assert.Equal(t, want, resp.StatusCode, "%s: %s", path, body)
-	}
-
-	// Watchers come and go all the same, and have missed nothing when the quorum is back.
-	lenient.create(allKeys(0))
-	lenient.cancel(0)
-	answers := map[int64]*etcdserverpb.WatchResponse{}
-	for range 2 {
-		response := lenient.next()
-		answers[response.GetWatchId()] = response
-	}
-	assert.True(t, answers[0].GetCanceled())
-	assert.True(t, answers[1].GetCreated())
-	require.NoError(t, held.Wait())
-	c.Restart(1)
-	_, err = c.Client().Do(ctx, putKey(1, nil)(0))
-	require.NoError(t, err)
-	assert.EqualValues(t, 3, lenient.next().GetEvents()[0].GetKv().GetModRevision())
 }

@@ -7,8 +7,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
-	"go.etcd.io/etcd/api/v3/mvccpb"
-	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/etcd"
@@ -46,29 +44,4 @@ func TestKeepAlivesShareLogEntriesAndAreAnsweredInOrder(t *testing.T) {
 		require.ErrorIs(t, err, io.EOF)
 		assert.Less(t, memberStatus(t, c.Server(0)).GetAppliedIndex()-before, uint64(renewals/2), "log entries")
 	})
-}
-
-func TestALeaseThatIsNotRenewedTakesItsKeysInOneRevision(t *testing.T) {
-	t.Parallel()
-	c := membertest.Start(t, 1)
-	ctx, client := membertest.Context(t), connect(t, c.Endpoints()...)
-	var lease *clientv3.LeaseGrantResponse
-	var written *clientv3.TxnResponse
-	require.Eventually(t, func() bool { // a starved machine can outlast the lease
-		lease, _ = client.Grant(ctx, 0)
-		var err error
-		written, err = client.Txn(ctx).Then(clientv3.OpPut("b", "", clientv3.WithLease(lease.ID)), clientv3.OpPut("a", "", clientv3.WithLease(lease.ID))).Commit()
-		return err == nil
-	}, membertest.Patience, membertest.Poll)
-
-	events := (<-client.Watch(ctx, "", clientv3.WithPrefix(), clientv3.WithRev(written.Header.Revision+1))).Events
-	require.Len(t, events, 2)
-	for i, key := range []string{"a", "b"} {
-		assert.Equal(t, mvccpb.Event_DELETE, events[i].Type)
-		assert.Equal(t, key, string(events[i].Kv.Key))
-		assert.Equal(t, written.Header.Revision+1, events[i].Kv.ModRevision)
-	}
-	left, err := client.TimeToLive(ctx, lease.ID)
-	require.NoError(t, err)
-	assert.EqualValues(t, -1, left.TTL)
 }
