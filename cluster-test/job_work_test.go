@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/jobs/jobfile"
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -176,4 +177,78 @@ func TestANodeWithAFullDiskCostsItsJobsNothingAndIsDrained(t *testing.T) {
 	start(t, hosts[0].Command("rm", filler)).succeed()
 	first.Id = "last"
 	f.awaitEnd(f.submit(first), pb.JobState_JOB_STATE_SUCCEEDED)
+}
+
+// moveToA2 stops and empties a1 once a storedJob has printed "saved" there, so that only storage has the job's files.
+// It gives a1's label to a2, and returns the job's second attempt.
+func (f *fleet) moveToA2(id string) *pb.Job {
+	f.awaitPrinted(f.awaitRunning(id, 1), 0, 0, `(saved)`)
+	a1, a2 := f.agents[0], f.agents[1]
+	for _, agent := range []*fleetAgent{a1, a2} {
+		agent.Signal(syscall.SIGTERM)
+		agent.succeed()
+	}
+	require.NoError(f.t, os.RemoveAll(a1.workDir))
+	command := a2.command
+	a2.command = func() *exec.Cmd {
+		cmd := command()
+		cmd.Args = append(cmd.Args, "--label", "agent=a1")
+		return cmd
+	}
+	f.restartAgent(a2)
+	return f.awaitRunning(id, 2)
+}
+
+func TestAJobResumesFromS3(t *testing.T) {
+	needs.Long(t)
+	binary(t)
+	require.NoError(t, buildSync())
+	withoutClouds(t)
+	t.Setenv("PATH", binaryDir+":"+os.Getenv("PATH"))
+	s3, _ := seaweedServer(t)
+	s3.start()
+	f := startFleet(t)
+	eventually(t, "S3 is up", s3.ready)
+	spec := f.storedJob("train", "", `
+		[ $MUSTER_ATTEMPT = 2 ] && echo "found [$(echo * $(stat -c %a latest/w) $(cmp latest/w $DIR/w && cat last.bin))]"
+		[ $MUSTER_ATTEMPT = 2 ] && sleep 600
+		mkdir step-900; head -c 20M /dev/urandom | tee $DIR/w >step-900/w; chmod 640 step-900/w; ln -s step-900 latest
+		echo old >old.bin; echo step 900 >last.bin; gate stored
+		rm old.bin; exec 3>last.bin; echo half >&3; echo saved; sleep 600`)
+	var err error
+	spec.CheckpointStorage, spec.Secrets, err = jobfile.ReadStorage(storageFile(t, s3.block+", sync_period: 200ms"))
+	require.NoError(t, err)
+	folder := f.awaitRunning(f.submit(spec), 1).GetTasks()[0].GetStatus().GetWork().GetFolders()[0]
+	store := openStorage(t, s3.block)
+	eventually(t, "the checkpoint is stored", func() bool {
+		var manifest strings.Builder
+		_ = store.Get(patient(t), folder+"/"+outputs.ManifestName, &manifest) // it may not be there yet
+		return strings.Contains(manifest.String(), `last.bin":{"size":9,`)
+	})
+	f.open("stored")
+	job := f.moveToA2("train")
+	assert.Equal(t, "last.bin latest step-900 640 step 900", f.awaitPrinted(job, 0, 0, `found \[(.*)\]`))
+}
+
+func TestAJobResumesFromWhatTheReleasesAgentStored(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	released := theRelease(t)
+	f := startFleet(t)
+	a1 := f.agents[0]
+	a1.Signal(syscall.SIGTERM)
+	a1.succeed()
+	command := a1.command
+	a1.command = func() *exec.Cmd {
+		cmd := command()
+		cmd.Path = released.muster
+		return cmd
+	}
+	f.restartAgent(a1)
+	f.submit(f.storedJob("train", t.TempDir(), `echo "found [$(cat last.pt ../../../code/outputs/state | xargs)]"
+		echo step 90000 >last.pt; mkdir -p ../../../code/outputs; echo epoch 3 >../../../code/outputs/state
+		echo saved; sleep 600`))
+	job := f.moveToA2("train")
+	require.Nil(t, job.GetSources()[0].GetWork(), "the release's agent reports no work")
+	assert.Equal(t, "step 90000 epoch 3", f.awaitPrinted(job, 0, 0, `found \[(.*)\]`))
 }

@@ -24,6 +24,7 @@ import (
 
 	"github.com/muster/muster/internal/jobs/jobfile"
 	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 )
 
 // hdfsUser is the only user whom a webHDFS lets in.
@@ -150,10 +151,10 @@ func TestHDFSAndItsDownloadsKeepPrivateFilesPrivate(t *testing.T) {
 	}
 	mirror := outputs.Mirror{
 		Dir: from, Folders: []string{"."}, To: "x", Grows: func(string) bool { return false },
-		Open: func(ctx context.Context) (outputs.Store, error) {
+		Open: func(ctx context.Context) (storage.Store, error) {
 			parsed, _, err := jobfile.ReadStorage(storageFile(t, block))
 			require.NoError(t, err)
-			return outputs.Open(ctx, outputs.Config{Block: parsed})
+			return storage.Open(ctx, storage.Config{Block: parsed})
 		},
 	}
 	_, err := mirror.Copy(patient(t), 0)

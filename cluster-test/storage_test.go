@@ -18,7 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/jobs/jobfile"
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/testkit/needs"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -59,10 +59,10 @@ func storageFile(t *testing.T, block string) string {
 	return path
 }
 
-func openStorage(t *testing.T, block string) outputs.Store {
+func openStorage(t *testing.T, block string) storage.Store {
 	parsed, secrets, err := jobfile.ReadStorage(storageFile(t, block))
 	require.NoError(t, err)
-	store, err := outputs.Open(t.Context(), outputs.Config{Block: parsed, Secrets: secrets, Trusted: true})
+	store, err := storage.Open(t.Context(), storage.Config{Block: parsed, Secrets: secrets, Trusted: true})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, store.Close()) })
 	return store
@@ -140,7 +140,7 @@ func TestEveryStorage(t *testing.T) {
 		eventually(t, server.name+" is up", server.ready)
 	}
 
-	stores := map[string]outputs.Store{}
+	stores := map[string]storage.Store{}
 	for _, server := range servers {
 		stores[server.name] = openStorage(t, server.block)
 		t.Run(server.name, func(t *testing.T) { checkStore(t, stores[server.name]) })
@@ -222,7 +222,7 @@ func TestEveryStorage(t *testing.T) {
 }
 
 // checkStore holds a storage to what storage.Store promises.
-func checkStore(t *testing.T, store outputs.Store) {
+func checkStore(t *testing.T, store storage.Store) {
 	ctx := patient(t)
 	large := make([]byte, 17<<20) // three parts
 	_, _ = rand.NewChaCha8([32]byte{}).Read(large)

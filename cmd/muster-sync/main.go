@@ -6,8 +6,8 @@ import (
 	"context"
 	"os"
 
-	"github.com/muster/muster/internal/jobs/outputs/remote"
 	"github.com/muster/muster/internal/jobs/outputs/synccli"
+	"github.com/muster/muster/internal/jobs/storage/remote"
 	"github.com/muster/muster/internal/util/interrupt"
 )
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/util/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -88,7 +88,7 @@ func storageFacts(cluster uint64, job *pb.Job) [][]string {
 	if block == nil {
 		return nil
 	}
-	root, layout := strings.TrimSuffix(outputs.Config{Block: block}.String(), "/")+"/", outputs.Layout{Cluster: cluster, Job: job}
+	root, layout := strings.TrimSuffix(storage.Config{Block: block}.String(), "/")+"/", storage.Layout{Cluster: cluster, Job: job}
 	return [][]string{{"Stored outputs:", root + layout.Outputs()}, {"Stored events:", root + layout.TensorBoard()}}
 }
 

@@ -15,6 +15,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/jobs/agent/task"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/wake"
@@ -226,7 +227,7 @@ func (at *attempt) report(leaving context.Context, finished <-chan struct{}) {
 			status = proto.CloneOf(status)
 			status.StorageNote, status.Work = now.GetStorageNote(), now.GetWork()
 		}
-		err := s.Client.ReportTask(ctx, &pb.ReportTask{
+		err := agentcalls.ReportTask(ctx, s.Client, &pb.ReportTask{
 			Node: s.Name, Lease: s.latestLease.Load(), Job: at.Assignment.GetJob().GetSerial(), Attempt: at.number, Status: status,
 		})
 		switch {

@@ -7,25 +7,25 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 )
 
 // detached reads a store whose calls may never return, as on a dead mount. It abandons a call when its context ends,
 // or when it has been silent for limit.
 type detached struct {
-	open  func() (outputs.Store, error)
+	open  func() (storage.Store, error)
 	limit time.Duration
 }
 
-func detach(ctx context.Context, open func(context.Context) (outputs.Store, error), limit time.Duration) detached {
-	return detached{sync.OnceValues(func() (outputs.Store, error) { return open(ctx) }), limit}
+func detach(ctx context.Context, open func(context.Context) (storage.Store, error), limit time.Duration) detached {
+	return detached{sync.OnceValues(func() (storage.Store, error) { return open(ctx) }), limit}
 }
 
 // call lets nothing reach to once it has returned.
-func (d detached) call(ctx context.Context, to io.Writer, run func(context.Context, outputs.Store, io.Writer) error) error {
+func (d detached) call(ctx context.Context, to io.Writer, run func(context.Context, storage.Store, io.Writer) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	moved, stop := outputs.Watchdog(d.limit, cancel)
+	moved, stop := storage.Watchdog(d.limit, cancel)
 	defer stop()
 	g := &gate{to: to, moved: moved}
 	defer g.shut()
@@ -46,14 +46,14 @@ func (d detached) call(ctx context.Context, to io.Writer, run func(context.Conte
 }
 
 func (d detached) Get(ctx context.Context, key string, to io.Writer) error {
-	return d.call(ctx, to, func(ctx context.Context, store outputs.Store, to io.Writer) error {
+	return d.call(ctx, to, func(ctx context.Context, store storage.Store, to io.Writer) error {
 		return store.Get(ctx, key, to)
 	})
 }
 
-func (d detached) List(ctx context.Context, folder string) ([]outputs.Object, error) {
-	var found []outputs.Object
-	err := d.call(ctx, io.Discard, func(ctx context.Context, store outputs.Store, _ io.Writer) (err error) {
+func (d detached) List(ctx context.Context, folder string) ([]storage.Object, error) {
+	var found []storage.Object
+	err := d.call(ctx, io.Discard, func(ctx context.Context, store storage.Store, _ io.Writer) (err error) {
 		found, err = store.List(ctx, folder)
 		return err
 	})

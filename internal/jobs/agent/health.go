@@ -15,6 +15,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/wake"
@@ -152,7 +153,7 @@ func (s *session) registerAgain(ctx context.Context, fault string) error {
 	if err != nil || proto.Equal(node, s.registered) {
 		return err
 	}
-	if _, err = s.Client.RegisterNode(ctx, node, s.lease); err == nil {
+	if _, err = agentcalls.RegisterNode(ctx, s.Client, node, s.lease); err == nil {
 		s.registered = node
 	}
 	return err

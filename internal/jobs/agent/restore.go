@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/wake"
@@ -53,7 +54,7 @@ type restorer struct {
 	source *pb.WorkSource
 	// ranks are the global ranks whose folders come from the source, if the job's ranks move between nodes.
 	ranks []int
-	store outputs.Store
+	store storage.Store
 	// unrepaired says that the job gets files that may be cut off, since their whole versions cannot be read.
 	unrepaired bool
 	// written says that the job is known to have checkpoints, so it must not start without them.
@@ -350,7 +351,7 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 				return fmt.Sprintf("waiting for node %s to finish its last copy to storage (%s so far)",
 					node, time.Since(start).Truncate(notePeriod))
 			})
-		case !r.written && r.mayHaveStored() && r.left() > 0 && !outputs.Denied(err):
+		case !r.written && r.mayHaveStored() && r.left() > 0 && !storage.Denied(err):
 			r.say(func() string {
 				return fmt.Sprintf("attempt %d on node %s may have stored checkpoints; waiting for storage, and starting "+
 					"without them in %s: %.1000s", attempt, node, max(r.left(), 0), err)

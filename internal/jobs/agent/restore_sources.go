@@ -13,6 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/transfer"
 	"github.com/muster/muster/internal/launch/awake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -206,7 +207,7 @@ func (r *restorer) lastWhole(ctx context.Context, held record) (files []wanted, 
 	}
 	for _, folder := range append([]string{r.outputs.To}, r.folders()...) {
 		found, _, err := r.contents(ctx, folder)
-		if outputs.Denied(err) {
+		if storage.Denied(err) {
 			r.unrepaired = true
 			r.tellUser(fmt.Sprintf("the job gets %.200q as it is, though it may be cut off, since the credentials do not "+
 				"allow reading its last whole version from storage: %.1000s", cut[0], err))

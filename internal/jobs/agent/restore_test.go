@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -72,7 +73,7 @@ func TestARestoreWaitsFromItsFirstErrorWithoutProgress(t *testing.T) {
 
 // deadMount hangs in the middle of a checkpoint, and heeds no context.
 type deadMount struct {
-	outputs.Store
+	storage.Store
 	hang func(io.Writer)
 }
 
@@ -93,7 +94,7 @@ func TestARestoreAbandonsADeadMount(t *testing.T) {
 	ctx, kill := context.WithCancel(l.ctx)
 	defer kill()
 	open, revived, late := r.outputs.Open, make(chan struct{}), make(chan error)
-	r.outputs.Open = func(ctx context.Context) (outputs.Store, error) {
+	r.outputs.Open = func(ctx context.Context) (storage.Store, error) {
 		store, err := open(ctx)
 		return deadMount{store, func(to io.Writer) {
 			_, _ = to.Write([]byte("step"))
@@ -105,7 +106,7 @@ func TestARestoreAbandonsADeadMount(t *testing.T) {
 	}
 	require.ErrorIs(t, r.persist(ctx, r.fetch), context.Canceled)
 
-	silent := detach(l.ctx, func(context.Context) (outputs.Store, error) {
+	silent := detach(l.ctx, func(context.Context) (storage.Store, error) {
 		<-revived
 		return nil, errors.New("too late")
 	}, time.Millisecond)
@@ -194,7 +195,7 @@ func TestStorageIsAskedForCheckpointsThatALostNodeNeverReported(t *testing.T) {
 	r.written, r.source.Work.Written, r.source.Work.Save = false, false, pb.TaskWork_SAVE_OWED
 	r.session.RestoreWait = patience
 	open, outage := r.outputs.Open, true
-	r.outputs.Open = func(ctx context.Context) (outputs.Store, error) {
+	r.outputs.Open = func(ctx context.Context) (storage.Store, error) {
 		if outage {
 			outage = false
 			return nil, errors.New("connection refused")
@@ -297,9 +298,9 @@ func TestEggrollRanksKeepTheirFilesWhenTheyAreDividedDifferently(t *testing.T) {
 }
 
 // writeOnly refuses to be read.
-type writeOnly struct{ outputs.Store }
+type writeOnly struct{ storage.Store }
 
-func (writeOnly) List(context.Context, string) ([]outputs.Object, error) {
+func (writeOnly) List(context.Context, string) ([]storage.Object, error) {
 	return nil, fs.ErrPermission
 }
 
@@ -313,7 +314,7 @@ func TestARestartThatMayNotReadStorageKeepsItsFilesAndTakesANewFolder(t *testing
 		*held = record{Attempt: 1, Written: true, CutOff: []string{models + "last.pt"}, Checkpoints: new(1)}
 	})
 	open, folder := r.outputs.Open, r.outputs.To
-	r.outputs.Open = func(ctx context.Context) (outputs.Store, error) {
+	r.outputs.Open = func(ctx context.Context) (storage.Store, error) {
 		store, err := open(ctx)
 		return writeOnly{store}, err
 	}

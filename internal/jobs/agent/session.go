@@ -8,6 +8,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/jobs/agent/task"
+	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -57,7 +58,7 @@ func (a *agent) register(ctx context.Context) (*session, error) {
 		roomNeeded: map[*attempt]int64{},
 	}
 	s.registered, _ = a.describe(ctx, "") // awaitUpgrade asks again
-	if s.assigned, err = a.Client.RegisterNode(ctx, s.registered, lease); err != nil {
+	if s.assigned, err = agentcalls.RegisterNode(ctx, a.Client, s.registered, lease); err != nil {
 		s.revoke(ctx)
 		return nil, fmt.Errorf("register node %q: %w", a.Name, err)
 	}
@@ -89,7 +90,7 @@ func (s *session) run(ctx context.Context) {
 	chores.Go(func() { s.awaitUpgrade(lasting) })
 	for ctx.Err() == nil {
 		s.reconcile(ctx)
-		assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, s.assigned.GetVersion())
+		assigned, err := agentcalls.AwaitAssignments(ctx, s.Client, s.Name, s.lease, s.assigned.GetVersion())
 		switch {
 		case err == nil:
 			s.assigned = assigned
@@ -124,7 +125,7 @@ func (s *session) leave(ctx context.Context, chores *sync.WaitGroup) {
 	listening.Go(func() { s.setFault(ctx, leavingFault) }) // so that no job is placed here meanwhile
 	listening.Go(func() {
 		for version := s.assigned.GetVersion(); ctx.Err() == nil; {
-			assigned, err := s.Client.AwaitAssignments(ctx, s.Name, s.lease, version)
+			assigned, err := agentcalls.AwaitAssignments(ctx, s.Client, s.Name, s.lease, version)
 			switch {
 			case errors.Is(err, client.ErrFenced):
 				s.endAll(func(at *attempt) { at.kill(errNodeLost) })

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -30,7 +30,7 @@ func (l *lab) startReady(spec *pb.JobSpec) *pb.Job {
 }
 
 func (l *lab) storedCheckpoint(job *pb.Job) string {
-	layout := outputs.Layout{Job: job}
+	layout := storage.Layout{Job: job}
 	layout.Cluster, _, _ = l.store.Identity()
 	return filepath.Join(job.GetSpec().GetCheckpointStorage().GetHostPath(), layout.Node(job.GetTasks()[0].GetNode()), "ranks/0/models/last.pt")
 }

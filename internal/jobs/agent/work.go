@@ -18,6 +18,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/util/wake"
@@ -89,13 +90,13 @@ func (w *work) release() {
 	}
 }
 
-func (w *work) layout() outputs.Layout {
+func (w *work) layout() storage.Layout {
 	cluster, _, _ := w.session.Client.Identity()
-	return outputs.Layout{Cluster: cluster, Job: w.job}
+	return storage.Layout{Cluster: cluster, Job: w.job}
 }
 
-func (w *work) storageConfig() outputs.Config {
-	return outputs.Config{Block: w.job.GetSpec().GetCheckpointStorage(), Secrets: w.Assignment.GetSecrets()}
+func (w *work) storageConfig() storage.Config {
+	return storage.Config{Block: w.job.GetSpec().GetCheckpointStorage(), Secrets: w.Assignment.GetSecrets()}
 }
 
 // makeMirrors gives event files a mirror of their own, so that no checkpoint holds them up.
@@ -104,7 +105,7 @@ func (w *work) makeMirrors(folder uint32) {
 	if cfg.Block == nil {
 		return
 	}
-	open := func(ctx context.Context) (outputs.Store, error) { return outputs.Open(ctx, cfg) }
+	open := func(ctx context.Context) (storage.Store, error) { return storage.Open(ctx, cfg) }
 	w.outputs = &outputs.Mirror{
 		Open: open, Dir: dir, Grows: workspace.Grows, Ledger: filepath.Join(dir, "synced-outputs.json"),
 		To: layout.NodeFrom(w.session.Name, folder), Folders: append(workFolders(w.job.GetSpec()), workspace.UserLogsDir),
@@ -173,7 +174,7 @@ func workFiles(w workspace.Dir, spec *pb.JobSpec) map[string]*pb.FileInfo {
 	}
 	defer root.Close()
 	for _, folder := range workFolders(spec) {
-		for _, file := range workspace.Walk(root, folder, outputs.MaxFiles) {
+		for _, file := range workspace.Walk(root, folder, storage.MaxFiles) {
 			if name := string(file.GetPath()); !workspace.Grows(name) {
 				files[name] = file
 			}

@@ -1,3 +1,5 @@
+// Package outputs keeps a copy of a folder in storage while a job writes to it. It decides which files are whole, and
+// keeps the manifest from which a restart restores them.
 package outputs
 
 import (
@@ -19,6 +21,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 )
 
@@ -31,12 +34,15 @@ const (
 	maxSettle = 5 * time.Second
 )
 
+// hangLimit is longer than the store's own limit, so only a call that could not be cancelled reaches it.
+var hangLimit = storage.StallLimit + 10*time.Second
+
 // Settle is the argument of Mirror.Copy for passes that are period apart.
 func Settle(period time.Duration) time.Duration { return min(period, maxSettle) }
 
 // Mirror copies new and changed files to storage. It deletes nothing.
 type Mirror struct {
-	Open func(context.Context) (Store, error)
+	Open func(context.Context) (storage.Store, error)
 	// Folders are paths below Dir, which need not exist. No link leads out of Dir.
 	Dir     string
 	Folders []string
@@ -104,7 +110,7 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 		return tally, err
 	}
 	defer root.Close()
-	moved, stop := Watchdog(hangLimit, func(err error) {
+	moved, stop := storage.Watchdog(hangLimit, func(err error) {
 		if m.Hung != nil {
 			m.Hung(err)
 		}
@@ -180,7 +186,7 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 	m.links = map[string]string{}
 	m.passes++
 	for _, folder := range m.Folders {
-		for _, file := range workspace.Walk(root, folder, MaxFiles) {
+		for _, file := range workspace.Walk(root, folder, storage.MaxFiles) {
 			name, now := string(file.GetPath()), version{file.GetSize(), file.GetModifiedUnixNs()}
 			if seen[name] {
 				continue
@@ -207,8 +213,8 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 				}
 			}
 		}
-		if len(seen) > MaxFiles {
-			return nil, ErrTooMany
+		if len(seen) > storage.MaxFiles {
+			return nil, storage.ErrTooMany
 		}
 	}
 	m.present = seen
@@ -222,7 +228,7 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 
 // store sends one file, and notes it in the ledger.
 func (m *Mirror) store(
-	ctx context.Context, to Store, root *os.Root, name string, settle time.Duration, moved func(),
+	ctx context.Context, to storage.Store, root *os.Root, name string, settle time.Duration, moved func(),
 ) (int64, error) {
 	as, key, sum := whole, m.key(name), xxhash.New()
 	if !m.Grows(name) {
@@ -266,7 +272,7 @@ func (m *Mirror) store(
 // judged refuses a file that is no longer as long as it was when it was judged, unless it may grow and has. It hashes
 // what is sent, since the file may have changed again by the time that is done.
 type judged struct {
-	Store
+	storage.Store
 	size    int64
 	mayGrow bool
 	sum     *xxhash.Digest

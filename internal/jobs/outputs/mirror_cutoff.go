@@ -11,6 +11,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 )
 
@@ -60,13 +61,13 @@ func (m *Mirror) eachChange(visit func(c Change, file *os.File, now version)) {
 	}
 	defer root.Close()
 	for _, folder := range m.Folders {
-		for _, found := range workspace.Walk(root, folder, MaxFiles) {
+		for _, found := range workspace.Walk(root, folder, storage.MaxFiles) {
 			name := string(found.GetPath())
 			unchanged := !m.lacksWhole(name) && m.sent[name].version == version{found.GetSize(), found.GetModifiedUnixNs()}
 			if unchanged || found.GetProblem() != "" || !fs.ValidPath(name) || m.Grows(name) {
 				continue
 			}
-			if file, info, err := openRegular(root, name); err == nil {
+			if file, info, err := workspace.OpenRegular(root, name); err == nil {
 				writing, known := beingWritten(file)
 				visit(Change{name, info.ModTime(), writing, known && !writing}, file, versionOf(info))
 				_ = file.Close()

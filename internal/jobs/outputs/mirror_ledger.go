@@ -16,6 +16,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/util/wholefile"
 )
@@ -129,7 +130,7 @@ func (m *Mirror) Inherit() error {
 	m.load()
 	clear(m.sent)
 	for _, folder := range m.Folders {
-		for _, file := range workspace.Walk(root, folder, MaxFiles) {
+		for _, file := range workspace.Walk(root, folder, storage.MaxFiles) {
 			switch name := string(file.GetPath()); {
 			case !fs.ValidPath(name) || m.Grows(name):
 			case len(file.GetLink()) > 0:
@@ -205,7 +206,7 @@ func (m *Mirror) Stored() (names []string) {
 
 // lists reports whether a stored file belongs in the manifest. A draft does not, since List leaves those out.
 func (m *Mirror) lists(name string) bool {
-	return !m.Grows(name) && !strings.Contains("/"+name, "/"+DraftPrefix)
+	return !m.Grows(name) && !strings.Contains("/"+name, "/"+storage.DraftPrefix)
 }
 
 // publish writes the manifest, if it is due.
@@ -255,13 +256,13 @@ type Mirrored struct {
 
 // Contents returns the files in a folder's manifest, or all its files if it has none. complete says that there is a
 // manifest, and that no file in it is still to be found in an earlier folder.
-func Contents(ctx context.Context, store Store, folder string) (files []Mirrored, complete bool, _ error) {
+func Contents(ctx context.Context, store storage.Store, folder string) (files []Mirrored, complete bool, _ error) {
 	objects, err := store.List(ctx, folder)
 	if err != nil {
 		return nil, false, err
 	}
 	var manifest map[string]entry
-	listed := slices.ContainsFunc(objects, func(o Object) bool { return o.Name == ManifestName })
+	listed := slices.ContainsFunc(objects, func(o storage.Object) bool { return o.Name == ManifestName })
 	if listed {
 		var text bytes.Buffer
 		if err := store.Get(ctx, path.Join(folder, ManifestName), &text); err != nil {

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/muster/muster/internal/jobs/workspace"
 )
 
 // This file decides whether a file is whole, and so may replace its stored version.
@@ -56,7 +58,7 @@ func (m *Mirror) roleOf(root *os.Root, name string, now version, settle time.Dur
 	case m.Grows(name), settle == 0 && !same:
 		return whole
 	}
-	file, _, err := openRegular(root, name)
+	file, _, err := workspace.OpenRegular(root, name)
 	if err != nil {
 		return whole // sending it reports the error
 	}
@@ -93,7 +95,7 @@ func (m *Mirror) roleOf(root *os.Root, name string, now version, settle time.Dur
 // describe returns the entry of a file that has, or a moment ago had, the given version. A sum of zero is worked out.
 func describe(root *os.Root, name string, v version, sum uint64) entry {
 	e := entry{version: v, Sum: sum}
-	file, info, err := openRegular(root, name)
+	file, info, err := workspace.OpenRegular(root, name)
 	if err != nil {
 		return e
 	}

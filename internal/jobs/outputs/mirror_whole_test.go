@@ -3,13 +3,10 @@ package outputs
 import (
 	"archive/zip"
 	"bytes"
-	"context"
 	"io"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
-	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -322,13 +319,4 @@ func TestALinkKeepsItsTargetUntilTheNewOneIsStored(t *testing.T) {
 	assert.Contains(t, manifest(), `"link":"step-1"`)
 	l.copy(m, 0)
 	assert.Contains(t, manifest(), `"link":"step-2"`)
-}
-
-func TestTheWatchdogDoesNotCountAPauseOfTheProcess(t *testing.T) {
-	ctx, expired := context.WithCancelCause(t.Context())
-	_, stop := Watchdog(2*time.Second, expired)
-	defer stop()
-	pause := exec.Command("sh", "-c", "kill -STOP $0; sleep 2.2; kill -CONT $0; sleep 0.1", strconv.Itoa(os.Getpid()))
-	require.NoError(t, pause.Run())
-	assert.NoError(t, context.Cause(ctx))
 }

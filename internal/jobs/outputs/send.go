@@ -4,17 +4,23 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"os"
+	"path"
+	"slices"
 	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/muster/muster/internal/jobs/storage"
+	"github.com/muster/muster/internal/jobs/workspace"
 )
 
 var errChanged = errors.New("it changed while it was being read")
 
 // send stores a file as it was at one moment, or not at all.
-func send(ctx context.Context, store Store, root *os.Root, name, key string, grows bool, moved func()) (version, error) {
-	file, info, err := openRegular(root, name)
+func send(ctx context.Context, store storage.Store, root *os.Root, name, key string, grows bool, moved func()) (version, error) {
+	file, info, err := workspace.OpenRegular(root, name)
 	if err != nil {
 		return version{}, err
 	}
@@ -23,9 +29,9 @@ func send(ctx context.Context, store Store, root *os.Root, name, key string, gro
 	if err != nil {
 		return version{}, err
 	}
-	ctx = WithPermissions(ctx, permissions)
-	s := &snapshot{file: file, version: versionOf(info), grows: grows, sum: xxhash.New()}
-	if err = store.Put(ctx, key, info.Size(), io.TeeReader(s, progress{ctx, moved})); s.changed.Load() {
+	ctx = storage.WithPermissions(ctx, permissions)
+	s := &snapshot{file: file, version: versionOf(info), grows: grows, sum: xxhash.New(), moved: moved}
+	if err = store.Put(ctx, key, info.Size(), s); s.changed.Load() {
 		err = errChanged
 	}
 	return s.version, err
@@ -38,6 +44,7 @@ type snapshot struct {
 	file *os.File
 	version
 	grows bool
+	moved func()
 
 	offset  int64
 	sum     *xxhash.Digest
@@ -56,6 +63,7 @@ func (s *snapshot) Read(into []byte) (int, error) {
 	}
 	n, err := s.file.ReadAt(into[:min(int64(len(into)), s.Size-s.offset)], s.offset)
 	s.offset += int64(n)
+	s.moved()
 	if s.grows {
 		_, _ = s.sum.Write(into[:n])
 	}
@@ -85,4 +93,33 @@ func (s *snapshot) verify() error {
 	}
 	s.changed.Store(true)
 	return errChanged
+}
+
+// sourcePermissions reads the permissions of a file and of its folders. Users who
+// cannot enter a folder get nothing below it, so the file stays private even in a
+// stored folder that cannot be narrowed.
+func sourcePermissions(root *os.Root, name, key string, file fs.FileMode) (p storage.Permissions, _ error) {
+	folders := []string{path.Dir(name)}
+	for folders[0] != "." {
+		folders = slices.Insert(folders, 0, path.Dir(folders[0]))
+	}
+	reach := fs.ModePerm
+	for _, folder := range folders {
+		info, err := root.Stat(folder)
+		if err != nil {
+			return p, err
+		}
+		p.Folders = append(p.Folders, info.Mode()&reach)
+		for _, class := range []fs.FileMode{0o070, 0o007} {
+			if info.Mode()&class&0o111 == 0 {
+				reach &^= class
+			}
+		}
+	}
+	// The key ends as the name does, and the folder above that part stands for the rest.
+	copied := 0
+	for ; name != "." && path.Base(name) == path.Base(key); name, key = path.Dir(name), path.Dir(key) {
+		copied++
+	}
+	return storage.Permissions{File: file & reach & 0o666, Folders: p.Folders[len(p.Folders)-copied:]}, nil
 }

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/api/backend"
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/util/wholefile"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -98,7 +98,7 @@ type Progress struct {
 // has them. It gets what it can before it reports a node that is away, or a file
 // that would not hold still. cluster gives the cluster's id, once that has answered.
 func Download(ctx context.Context, files backend.Files, cluster func() uint64, id, dir string, opts DownloadOptions) (Progress, error) {
-	given := outputs.Config{Block: opts.Storage, Secrets: opts.Secrets, Trusted: opts.Storage != nil}
+	given := storage.Config{Block: opts.Storage, Secrets: opts.Secrets, Trusted: opts.Storage != nil}
 	stored := &fallback{cluster: cluster, config: given, note: opts.Note, folders: map[[2]string]string{}}
 	defer stored.close()
 	for try := 1; ; try++ {
@@ -224,7 +224,7 @@ func (d *download) save(ctx context.Context, f File) error {
 	}
 	counted := &counter{download: d}
 	attributes := wholefile.Attributes{
-		Executable: f.Info.GetExecutable(), Modified: modified, Umask: outputs.Object{Mode: os.FileMode(f.Info.GetMode())}.Umask(),
+		Executable: f.Info.GetExecutable(), Modified: modified, Umask: storage.Object{Mode: os.FileMode(f.Info.GetMode())}.Umask(),
 	}
 	err := wholefile.Write(d.root, name, attributes, func(to io.Writer) error {
 		counted.to = to

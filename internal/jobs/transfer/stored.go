@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -16,11 +16,11 @@ import (
 type fallback struct {
 	cluster func() uint64
 	// config's Block is nil for the job's own.
-	config outputs.Config
+	config storage.Config
 	note   notes
 
-	layout outputs.Layout
-	store  outputs.Store
+	layout storage.Layout
+	store  storage.Store
 	// folders has, by node and path, the folder in which each listed file lies.
 	folders map[[2]string]string
 }
@@ -36,7 +36,7 @@ func (f *fallback) applies() bool { return f.layout.Job.GetSpec().GetCheckpointS
 
 // standIn fills in the listings that failed with what storage has at the given paths of a workspace.
 func (f *fallback) standIn(ctx context.Context, job *pb.Job, listings []listing, paths []string) {
-	if f.layout = (outputs.Layout{Cluster: f.cluster(), Job: job}); !f.applies() {
+	if f.layout = (storage.Layout{Cluster: f.cluster(), Job: job}); !f.applies() {
 		return
 	}
 	if f.config.Block == nil {
@@ -79,7 +79,7 @@ func (f *fallback) foldersOf(r remote) []string {
 
 func (f *fallback) list(ctx context.Context, r remote, events bool) (found []*pb.FileInfo, err error) {
 	if f.store == nil {
-		if f.store, err = outputs.Open(ctx, f.config); err != nil {
+		if f.store, err = storage.Open(ctx, f.config); err != nil {
 			return nil, err
 		}
 	}

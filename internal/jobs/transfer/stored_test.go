@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -19,7 +19,7 @@ func TestStorageStandsInForOnlyTheNodeThatIsGone(t *testing.T) {
 	l, host, spec := newLab(t), t.TempDir(), specOf("train")
 	spec.CheckpointStorage = &pb.CheckpointStorage{Type: "shared_fs", HostPath: host}
 	a, b := l.run(spec)
-	layout := outputs.Layout{Job: l.report("train", pb.TaskState_TASK_STATE_RUNNING)}
+	layout := storage.Layout{Job: l.report("train", pb.TaskState_TASK_STATE_RUNNING)}
 	layout.Cluster, _, _ = l.user.Identity()
 	store := func(node string, rank int, name, text string) {
 		path := filepath.Join(workspace.Dir(filepath.Join(host, layout.Node(node))).Folder(rank, workspace.Models), name)
@@ -30,7 +30,7 @@ func TestStorageStandsInForOnlyTheNodeThatIsGone(t *testing.T) {
 	l.append(filepath.Join(b.Folder(2, workspace.Models), "last.pt"), "on b")
 	store("a", 0, "last.pt", "stored by a")
 	store("b", 2, "last.pt", "stored by b")
-	store("b", 2, outputs.DraftPrefix+"X", "half")
+	store("b", 2, storage.DraftPrefix+"X", "half")
 	store("b", 0, "last.pt", "of an earlier attempt")
 	download := func(dir string) map[string]string {
 		_, err := l.user.DownloadJob(l.ctx, "train", dir, client.DownloadOptions{Content: "models"})

@@ -73,19 +73,29 @@ func open(root *os.Root, name string) (*os.File, error) {
 	return root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 }
 
-func read(root *os.Root, name string, req *pb.ReadFile) (*pb.FileAnswer, error) {
+// OpenRegular opens a regular file, and refuses anything else.
+func OpenRegular(root *os.Root, name string) (*os.File, fs.FileInfo, error) {
 	file, err := open(root, name)
+	if err != nil {
+		return nil, nil, err
+	}
+	info, err := file.Stat()
+	if err == nil && !info.Mode().IsRegular() {
+		err = &fs.PathError{Op: "open", Path: name, Err: errIrregular}
+	}
+	if err != nil {
+		_ = file.Close()
+		return nil, nil, err
+	}
+	return file, info, nil
+}
+
+func read(root *os.Root, name string, req *pb.ReadFile) (*pb.FileAnswer, error) {
+	file, info, err := OpenRegular(root, name)
 	if err != nil {
 		return nil, err
 	}
 	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	if !info.Mode().IsRegular() {
-		return nil, errIrregular
-	}
 	data := make([]byte, max(min(int64(req.GetLength()), backend.ChunkBytes, info.Size()-req.GetOffset()), 0))
 	n, err := file.ReadAt(data, req.GetOffset())
 	if err != nil && !errors.Is(err, io.EOF) {

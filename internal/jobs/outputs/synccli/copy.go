@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/wake"
@@ -120,14 +121,14 @@ func (p *program) downCommand() *cobra.Command {
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Nothing, cmdtree.Directories),
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return p.withFiles(cmd.Context(), args[0],
-				func(store outputs.Store, folder string, found []outputs.Object) error {
+				func(store storage.Store, folder string, found []storage.Object) error {
 					return p.down(cmd.Context(), store, folder, found, args[1])
 				})
 		},
 	}
 }
 
-func (p *program) down(ctx context.Context, store outputs.Store, folder string, found []outputs.Object,
+func (p *program) down(ctx context.Context, store storage.Store, folder string, found []storage.Object,
 	dir string) error {
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return err

@@ -13,7 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/jobs/jobfile"
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/safetext"
 	"github.com/muster/muster/internal/util/version"
@@ -25,12 +25,12 @@ const (
 )
 
 type program struct {
-	remote         outputs.Opener
+	remote         storage.Opener
 	stdout, stderr io.Writer
 	file           string
 	// begun is set once the command line and the storage block have been validated.
 	begun  bool
-	config outputs.Config
+	config storage.Config
 }
 
 func (p *program) rootCommand() *cobra.Command {
@@ -53,18 +53,18 @@ Exit status: 0 done, 1 failed, 2 bad usage or input.`,
 		root.AddCommand(cmd)
 	}
 	root.AddCommand(&cobra.Command{
-		Use: outputs.ServeCommand, Hidden: true,
+		Use: storage.ServeCommand, Hidden: true,
 		RunE: func(*cobra.Command, []string) error {
 			p.begun = true
-			return outputs.Serve(p.remote)
+			return storage.Serve(p.remote)
 		},
 	})
 	return cmdtree.Finish(root)
 }
 
 // Main runs muster-sync, and returns its exit status.
-func Main(ctx context.Context, remote outputs.Opener, args []string, stdout, stderr io.Writer) int {
-	p := &program{remote: remote, stdout: stdout, stderr: stderr, config: outputs.Config{Trusted: true}}
+func Main(ctx context.Context, remote storage.Opener, args []string, stdout, stderr io.Writer) int {
+	p := &program{remote: remote, stdout: stdout, stderr: stderr, config: storage.Config{Trusted: true}}
 	root := p.rootCommand()
 	root.SetOut(stdout)
 	root.SetErr(stderr)
@@ -100,13 +100,13 @@ func (p *program) begin(folder string) (_ string, err error) {
 	return path.Join("/", clean)[1:], nil
 }
 
-func (p *program) open(ctx context.Context) (outputs.Store, error) {
-	return outputs.OpenWith(ctx, p.config, p.remote)
+func (p *program) open(ctx context.Context) (storage.Store, error) {
+	return storage.OpenWith(ctx, p.config, p.remote)
 }
 
 // withFiles calls use with the files below a PATH. It fails if there are none.
 func (p *program) withFiles(ctx context.Context, folder string,
-	use func(_ outputs.Store, folder string, _ []outputs.Object) error) error {
+	use func(_ storage.Store, folder string, _ []storage.Object) error) error {
 	folder, err := p.begin(folder)
 	if err != nil {
 		return err
@@ -135,7 +135,7 @@ func (p *program) listCommand() *cobra.Command {
 		Aliases: []string{"ls"},
 		RunE: func(cmd *cobra.Command, args []string) error {
 			return p.withFiles(cmd.Context(), strings.Join(args, ""),
-				func(_ outputs.Store, _ string, found []outputs.Object) error {
+				func(_ storage.Store, _ string, found []storage.Object) error {
 					for _, o := range found {
 						stored := o.Stored.UTC().Format(time.RFC3339)
 						_, err := fmt.Fprintf(p.stdout, "%s %12d %s\n", stored, o.Size, safetext.Cell(o.Name))

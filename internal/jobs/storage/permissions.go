@@ -1,4 +1,4 @@
-package outputs
+package storage
 
 import (
 	"context"
@@ -47,35 +47,6 @@ func (p Permissions) FoldersOf(key string) (folders []Folder) {
 	}
 	slices.Reverse(folders)
 	return folders
-}
-
-// sourcePermissions reads the permissions of a file and of its folders. Users who
-// cannot enter a folder get nothing below it, so the file stays private even in a
-// stored folder that cannot be narrowed.
-func sourcePermissions(root *os.Root, name, key string, file fs.FileMode) (p Permissions, _ error) {
-	folders := []string{path.Dir(name)}
-	for folders[0] != "." {
-		folders = slices.Insert(folders, 0, path.Dir(folders[0]))
-	}
-	reach := fs.ModePerm
-	for _, folder := range folders {
-		info, err := root.Stat(folder)
-		if err != nil {
-			return p, err
-		}
-		p.Folders = append(p.Folders, info.Mode()&reach)
-		for _, class := range []fs.FileMode{0o070, 0o007} {
-			if info.Mode()&class&0o111 == 0 {
-				reach &^= class
-			}
-		}
-	}
-	// The key ends as the name does, and the folder above that part stands for the rest.
-	copied := 0
-	for ; name != "." && path.Base(name) == path.Base(key); name, key = path.Dir(name), path.Dir(key) {
-		copied++
-	}
-	return Permissions{File: file & reach & 0o666, Folders: p.Folders[len(p.Folders)-copied:]}, nil
 }
 
 // makeFolder makes a folder, or narrows the one that is there.

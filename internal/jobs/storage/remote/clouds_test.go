@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/testkit/bubble"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -56,7 +56,7 @@ func TestAnAbandonedS3UploadIsAbortedAfterItsRequestsInFlight(t *testing.T) {
 			mock := &uploadsMock{at: at, abandon: abandon}
 			server := httptest.NewServer(mock)
 			defer server.Close()
-			store, err := Open(t.Context(), outputs.Config{
+			store, err := Open(t.Context(), storage.Config{
 				Block:   &pb.CheckpointStorage{Type: "s3", Bucket: "runs", EndpointUrl: server.URL},
 				Secrets: map[string]string{pb.SecretAccessKey: "key", pb.SecretSecretKey: "secret"},
 			})

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/muster/muster/internal/jobs/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -34,7 +35,7 @@ func newLab(t *testing.T) *lab {
 }
 
 type hooked struct {
-	Store
+	storage.Store
 	lab *lab
 }
 
@@ -50,8 +51,8 @@ func (h hooked) Put(ctx context.Context, key string, size int64, from io.Reader)
 func (l *lab) mirror() *Mirror {
 	return &Mirror{
 		Dir: l.from, Folders: []string{"."}, To: "to", Ledger: l.ledger, Grows: func(name string) bool { return filepath.Ext(name) == ".log" },
-		Open: func(ctx context.Context) (Store, error) {
-			store, err := Open(ctx, Config{Block: &pb.CheckpointStorage{Type: "shared_fs", HostPath: l.host}})
+		Open: func(ctx context.Context) (storage.Store, error) {
+			store, err := storage.Open(ctx, storage.Config{Block: &pb.CheckpointStorage{Type: "shared_fs", HostPath: l.host}})
 			return hooked{store, l}, err
 		},
 	}
@@ -192,22 +193,6 @@ func TestNoLinkLeadsOut(t *testing.T) {
 	assert.NoFileExists(t, filepath.Join(outside, "a"))
 }
 
-// silent never answers.
-type silent struct{ Store }
-
-func (silent) Get(ctx context.Context, _ string, _ io.Writer) error {
-	<-ctx.Done()
-	return ctx.Err()
-}
-
-func TestASilentStorageIsGivenUp(t *testing.T) {
-	defer func(was time.Duration) { stallLimit = was }(stallLimit)
-	stallLimit = time.Millisecond
-	store, err := OpenWith(t.Context(), Config{}, func(context.Context, Config) (Store, error) { return silent{}, nil })
-	require.NoError(t, err)
-	assert.EqualError(t, store.Get(t.Context(), "a", io.Discard), "the storage has not answered for 1ms")
-}
-
 func TestADeadMountIsReportedWhileThePassHangs(t *testing.T) {
 	defer func(was time.Duration) { hangLimit = was }(hangLimit)
 	hangLimit = time.Millisecond
@@ -223,54 +208,4 @@ func TestADeadMountIsReportedWhileThePassHangs(t *testing.T) {
 	}
 	assert.Equal(t, 1, l.copy(m, 0).Files)
 	assert.EqualError(t, context.Cause(mount), "the storage has not answered for 1ms")
-}
-
-func TestErrorsLoseTheirCredentials(t *testing.T) {
-	t.Setenv("AWS_SECRET_ACCESS_KEY", "from/env")
-	c := newCensor(Config{Secrets: map[string]string{pb.SecretConnectionString: "AccountName=lab;AccountKey=k+y=="}})
-	assert.EqualError(t, c.clean(errors.New("lab: k+y== or k%2By%3D%3D,\n\tfrom/env at http://a/b?sv=1&sig=other&x")),
-		"lab: [hidden] or [hidden], [hidden] at http://a/b?sv=1&sig=[hidden]&x")
-}
-
-// The stand-in for muster-sync shows what other processes could read of it.
-func TestTheHelperIsStartedWithNoCredential(t *testing.T) {
-	cfg, dir := Config{Block: &pb.CheckpointStorage{Type: "s3"}, Secrets: map[string]string{pb.SecretSecretKey: "hunter2"}}, t.TempDir()
-	t.Setenv("PATH", dir)
-	t.Setenv("AWS_SECRET_ACCESS_KEY", "hunter3")
-	_, err := Open(t.Context(), cfg)
-	require.EqualError(t, err, "storage of type s3 needs the program muster-sync, beside muster or on PATH")
-
-	script := "#!/bin/sh\n{ echo \"$@\"; export -p; [ -S /dev/stdin ] && echo socket; } >\"$0.seen\"\nread -r greeting\n"
-	require.NoError(t, os.WriteFile(filepath.Join(dir, helperName), []byte(script), 0o700))
-	store, err := Open(t.Context(), cfg)
-	if err == nil {
-		assert.Error(t, store.Put(t.Context(), "a", 0, strings.NewReader("")), "a helper that dies has stored nothing")
-		require.NoError(t, store.Close())
-	}
-	seen, err := os.ReadFile(filepath.Join(dir, helperName+".seen"))
-	require.NoError(t, err)
-	assert.True(t, strings.HasPrefix(string(seen), "serve\n"))
-	assert.NotContains(t, string(seen), "hunter")
-	assert.True(t, strings.HasSuffix(string(seen), "\nsocket\n"), "others can open a pipe through /proc")
-}
-
-func TestPaths(t *testing.T) {
-	for want, block := range map[string]*pb.CheckpointStorage{
-		"/mnt":                    {Type: "shared_fs", HostPath: "/mnt/"},
-		"/mnt/a":                  {Type: "shared_fs", HostPath: "/mnt", StoragePath: "/mnt/a/"},
-		"/mnt/b":                  {Type: "shared_fs", HostPath: "/mnt", StoragePath: "../mnt/b"},
-		"/c":                      {Type: "shared_fs", HostPath: "/", StoragePath: "c"},
-		"s3://b/p":                {Type: "s3", Bucket: "b", Prefix: "/p/"},
-		"az://c":                  {Type: "azure", Container: "c"},
-		"webhdfs://a:9870/p/runs": {Type: "hdfs", HdfsUrl: "http://a:9870/;http://b", HdfsPath: "/p/runs"},
-	} {
-		assert.Equal(t, want, Config{Block: block}.String())
-	}
-	layout := Layout{0xabc, &pb.Job{Serial: 7, Spec: &pb.JobSpec{Id: "a"}}}
-	assert.Equal(t, "0000000000000abc/tensorboard/experiment/default/trial/a", layout.TensorBoard())
-	layout.Job.Spec.ExperimentName, layout.Job.Spec.CheckpointStorage = "..", &pb.CheckpointStorage{Trial: "x/y: z"}
-	assert.Equal(t, "0000000000000abc/outputs/experiment/.%2E/trial/x%2Fy%3A%20z/7/n1", layout.Node("n1"))
-	long := strings.Repeat("é", 200)
-	assert.Len(t, segment(long), 200)
-	assert.NotEqual(t, segment(long), segment(long+"2"))
 }

@@ -26,11 +26,11 @@ import (
 	"gocloud.dev/blob/gcsblob"
 	"gocloud.dev/blob/s3blob"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-func openS3(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
+func openS3(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	options := []func(*config.LoadOptions) error{
 		config.WithRegion(cfg.Block.GetRegion()), config.WithDefaultRegion("us-east-1"),
 		config.WithBaseEndpoint(cfg.Block.GetEndpointUrl()),
@@ -77,7 +77,7 @@ func leaveNoParts(stack *middleware.Stack) error {
 		}), middleware.Before)
 }
 
-func openGCS(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
+func openGCS(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	client, err := gcs.NewClient(ctx, gcs.WithJSONReads())
 	if err != nil {
 		return nil, err
@@ -88,7 +88,7 @@ func openGCS(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
 	return gcsblob.OpenBucket(ctx, nil, cfg.Block.GetBucket(), &gcsblob.Options{Client: client})
 }
 
-func openAzure(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
+func openAzure(ctx context.Context, cfg storage.Config) (*blob.Bucket, error) {
 	client, err := azureClient(cfg)
 	if err != nil {
 		return nil, err
@@ -96,7 +96,7 @@ func openAzure(ctx context.Context, cfg outputs.Config) (*blob.Bucket, error) {
 	return azureblob.OpenBucket(ctx, client, nil)
 }
 
-func azureClient(cfg outputs.Config) (*container.Client, error) {
+func azureClient(cfg storage.Config) (*container.Client, error) {
 	options := &container.ClientOptions{}
 	options.Retry.MaxRetries, options.Retry.RetryDelay, options.Retry.MaxRetryDelay = tries-1, firstPause, maxPause
 	options.Retry.ShouldRetry = func(resp *http.Response, err error) bool {

@@ -1,4 +1,4 @@
-package outputs
+package storage
 
 import (
 	"cmp"

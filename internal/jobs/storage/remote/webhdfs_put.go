@@ -12,13 +12,13 @@ import (
 	"path"
 	"strconv"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 )
 
 const (
 	// previousPrefix marks a file that has been renamed to make way for its replacement. Until the replacement exists,
 	// List and Get use it instead.
-	previousPrefix = outputs.DraftPrefix + "previous-"
+	previousPrefix = storage.DraftPrefix + "previous-"
 	// hdfsWidest is WebHDFS's default mode, since it applies no umask.
 	hdfsWidest = 0o755
 )
@@ -75,14 +75,14 @@ func (h *webHDFS) makeFolder(ctx context.Context, folder string, widest fs.FileM
 
 // Put writes a draft and renames it, since HDFS shows a file while it is being written.
 func (h *webHDFS) Put(ctx context.Context, key string, _ int64, from io.Reader) error {
-	permissions := outputs.PermissionsOf(ctx)
+	permissions := storage.PermissionsOf(ctx)
 	for _, folder := range permissions.FoldersOf(key) {
 		if err := h.makeFolder(ctx, path.Join(h.root, folder.Name), folder.Mode); err != nil {
 			return err
 		}
 	}
 	file := path.Join(h.root, key)
-	draft := path.Join(path.Dir(file), outputs.DraftPrefix+rand.Text())
+	draft := path.Join(path.Dir(file), storage.DraftPrefix+rand.Text())
 	redirect, err := h.ask(ctx, http.MethodPut, draft, withPermission("CREATE", permissions.File&hdfsWidest))
 	if err != nil {
 		return err

@@ -1,4 +1,4 @@
-package outputs
+package storage
 
 import (
 	"cmp"
@@ -9,7 +9,6 @@ import (
 	"os"
 	"path"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/muster/muster/internal/jobs/workspace"
@@ -48,7 +47,7 @@ func (s sharedFS) Put(ctx context.Context, key string, _ int64, from io.Reader) 
 }
 
 func (s sharedFS) Get(_ context.Context, key string, to io.Writer) error {
-	file, _, err := openRegular(s.root, path.Join(s.prefix, key))
+	file, _, err := workspace.OpenRegular(s.root, path.Join(s.prefix, key))
 	if err != nil {
 		return err
 	}
@@ -78,21 +77,4 @@ func (s sharedFS) List(_ context.Context, folder string) (found []Object, _ erro
 		return nil, ErrTooMany
 	}
 	return found, nil
-}
-
-// openRegular does not wait for a writer if there is a pipe by that name.
-func openRegular(root *os.Root, name string) (*os.File, os.FileInfo, error) {
-	file, err := root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, nil, err
-	}
-	info, err := file.Stat()
-	if err == nil && !info.Mode().IsRegular() {
-		err = fmt.Errorf("%q is no regular file", name)
-	}
-	if err != nil {
-		_ = file.Close()
-		return nil, nil, err
-	}
-	return file, info, nil
 }

@@ -13,19 +13,19 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // openMock opens a storage whose server is the handler.
-func openMock(t *testing.T, kind string, handler http.HandlerFunc) outputs.Store {
+func openMock(t *testing.T, kind string, handler http.HandlerFunc) storage.Store {
 	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, _ = io.Copy(io.Discard, r.Body)
 		handler(w, r)
 	}))
 	t.Cleanup(server.Close)
 	t.Setenv("STORAGE_EMULATOR_HOST", server.URL)
-	store, err := Open(t.Context(), outputs.Config{
+	store, err := Open(t.Context(), storage.Config{
 		Block: &pb.CheckpointStorage{
 			Type: kind, Bucket: "runs", Container: "runs",
 			EndpointUrl: server.URL, AccountUrl: server.URL + "/lab", HdfsUrl: server.URL,

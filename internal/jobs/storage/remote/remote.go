@@ -14,7 +14,7 @@ import (
 
 	"gocloud.dev/blob"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 )
 
 const (
@@ -27,8 +27,8 @@ const (
 	cleanUpTime  = 3 * time.Second
 )
 
-// Open is an outputs.Opener.
-func Open(ctx context.Context, cfg outputs.Config) (outputs.Store, error) {
+// Open is an storage.Opener.
+func Open(ctx context.Context, cfg storage.Config) (storage.Store, error) {
 	var opened *blob.Bucket
 	var err error
 	switch cfg.Block.GetType() {
@@ -94,18 +94,18 @@ func (b bucket) Get(ctx context.Context, key string, to io.Writer) error {
 	return shortError(b.Download(ctx, path.Join(b.prefix, key), to, nil))
 }
 
-func (b bucket) List(ctx context.Context, folder string) (found []outputs.Object, _ error) {
+func (b bucket) List(ctx context.Context, folder string) (found []storage.Object, _ error) {
 	prefix := strings.TrimPrefix(path.Join(b.prefix, folder)+"/", "/")
-	for objects := b.Bucket.List(&blob.ListOptions{Prefix: prefix}); len(found) <= outputs.MaxFiles; {
+	for objects := b.Bucket.List(&blob.ListOptions{Prefix: prefix}); len(found) <= storage.MaxFiles; {
 		object, err := objects.Next(ctx)
 		if errors.Is(err, io.EOF) {
 			return found, nil
 		} else if err != nil {
 			return nil, shortError(err)
 		}
-		found = append(found, outputs.Object{
+		found = append(found, storage.Object{
 			Name: strings.TrimPrefix(object.Key, prefix), Size: object.Size, Stored: object.ModTime,
 		})
 	}
-	return nil, outputs.ErrTooMany
+	return nil, storage.ErrTooMany
 }

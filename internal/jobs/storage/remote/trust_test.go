@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/testkit/needs"
 	"github.com/muster/muster/internal/tools/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -56,25 +56,25 @@ func TestTheEnvironmentsCredentialsGoOnlyWhereTheyAreTrustedToGo(t *testing.T) {
 	azure := &pb.CheckpointStorage{Type: "azure", Container: "runs", AccountUrl: mock.URL + "/lab"}
 	hdfs := &pb.CheckpointStorage{Type: "hdfs", HdfsUrl: mock.URL, HdfsPath: "/runs"}
 	for name, c := range map[string]struct {
-		config  outputs.Config
+		config  storage.Config
 		trusted string
 		// sent is empty if there must be no request.
 		sent string
 	}{
-		"s3":                 {outputs.Config{Block: s3}, "", ""},
-		"s3, another listed": {outputs.Config{Block: s3}, mock.URL + "0," + mock.URL + "/below,", ""},
-		"s3, listed":         {outputs.Config{Block: s3}, "http://127.0.0.1:1, " + mock.URL + "/", "AGENTTOKEN"},
-		"s3, the user's own": {outputs.Config{Block: s3, Trusted: true}, "", "AGENTTOKEN"},
-		"s3 with a key":      {outputs.Config{Block: s3, Secrets: map[string]string{pb.SecretAccessKey: "JOBKEY", pb.SecretSecretKey: "jobsecret"}}, "", "JOBKEY"},
-		"azure":              {outputs.Config{Block: azure}, "", ""},
-		"azure, host listed": {outputs.Config{Block: azure}, mock.URL, ""},
-		"azure, listed":      {outputs.Config{Block: azure}, mock.URL + "/lab", "SharedKey lab:"},
-		"azure with a token": {outputs.Config{Block: azure, Secrets: map[string]string{pb.SecretCredential: "sig=JOBSAS"}}, "", "JOBSAS"},
-		"hdfs":               {outputs.Config{Block: hdfs}, "", "/webhdfs/"},
+		"s3":                 {storage.Config{Block: s3}, "", ""},
+		"s3, another listed": {storage.Config{Block: s3}, mock.URL + "0," + mock.URL + "/below,", ""},
+		"s3, listed":         {storage.Config{Block: s3}, "http://127.0.0.1:1, " + mock.URL + "/", "AGENTTOKEN"},
+		"s3, the user's own": {storage.Config{Block: s3, Trusted: true}, "", "AGENTTOKEN"},
+		"s3 with a key":      {storage.Config{Block: s3, Secrets: map[string]string{pb.SecretAccessKey: "JOBKEY", pb.SecretSecretKey: "jobsecret"}}, "", "JOBKEY"},
+		"azure":              {storage.Config{Block: azure}, "", ""},
+		"azure, host listed": {storage.Config{Block: azure}, mock.URL, ""},
+		"azure, listed":      {storage.Config{Block: azure}, mock.URL + "/lab", "SharedKey lab:"},
+		"azure with a token": {storage.Config{Block: azure, Secrets: map[string]string{pb.SecretCredential: "sig=JOBSAS"}}, "", "JOBSAS"},
+		"hdfs":               {storage.Config{Block: hdfs}, "", "/webhdfs/"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Setenv("MUSTER_TRUSTED_STORAGE_URLS", c.trusted)
-			store, err := outputs.OpenWith(t.Context(), c.config, Open)
+			store, err := storage.OpenWith(t.Context(), c.config, Open)
 			if err == nil {
 				require.Error(t, store.Put(t.Context(), "probe", 1, strings.NewReader("x")), "the mock refuses")
 				require.NoError(t, store.Close())

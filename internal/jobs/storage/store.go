@@ -1,4 +1,4 @@
-package outputs
+package storage
 
 import (
 	"context"
@@ -15,18 +15,17 @@ import (
 )
 
 const (
-	// MaxFiles bounds a list, and the files that one Mirror copies.
+	// MaxFiles bounds a list, and the files that one workspace stores.
 	MaxFiles = 1_000_000
 	// DraftPrefix begins the name of a file that is still being written, where renaming is what commits.
 	DraftPrefix = wholefile.DraftPrefix
 )
 
-var (
-	// stallLimit is how long a call may go without moving a byte.
-	stallLimit = 3 * time.Minute
-	// hangLimit is longer, so only a call that could not be ended reaches it.
-	hangLimit = stallLimit + 10*time.Second
-)
+// StallLimit is how long a call may go without moving a byte.
+const StallLimit = 3 * time.Minute
+
+// stallLimit is shorter in tests.
+var stallLimit = StallLimit
 
 // refusal matches the words in which each type of storage refuses a caller that it knows. muster-sync passes on only
 // the text of an error.

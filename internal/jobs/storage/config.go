@@ -1,7 +1,6 @@
-// Package outputs copies folders to a job's checkpoint_storage, and reads them
-// back. It does shared_fs itself. For the other types it runs muster-sync, so
-// that no cloud's SDK is linked into muster.
-package outputs
+// Package storage reads and writes the files in a job's checkpoint_storage. It implements shared_fs itself. For the
+// other types it runs muster-sync, so that no cloud's SDK is linked into muster.
+package storage
 
 import (
 	"cmp"

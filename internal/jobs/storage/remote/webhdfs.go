@@ -16,7 +16,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/muster/muster/internal/jobs/outputs"
+	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/util/wake"
 )
 
@@ -36,7 +36,7 @@ type webHDFS struct {
 	folders sync.Map
 }
 
-func openHDFS(cfg outputs.Config) *webHDFS {
+func openHDFS(cfg storage.Config) *webHDFS {
 	return &webHDFS{
 		nameNodes: strings.Split(cfg.Block.GetHdfsUrl(), ";"), root: "/" + cfg.Prefix(),
 		user: cmp.Or(cfg.Block.GetUser(), os.Getenv("HADOOP_USER_NAME"), os.Getenv("USER")),
@@ -161,7 +161,7 @@ func (h *webHDFS) Get(ctx context.Context, key string, to io.Writer) error {
 	return err
 }
 
-func (h *webHDFS) List(ctx context.Context, folder string) (found []outputs.Object, _ error) {
+func (h *webHDFS) List(ctx context.Context, folder string) (found []storage.Object, _ error) {
 	for pending := []string{""}; len(pending) > 0; pending = pending[1:] {
 		var answer struct {
 			FileStatuses struct{ FileStatus []fileStatus }
@@ -184,14 +184,14 @@ func (h *webHDFS) List(ctx context.Context, folder string) (found []outputs.Obje
 			case entry.Type == "DIRECTORY":
 				pending = append(pending, name)
 			case entry.Type == "FILE":
-				found = append(found, outputs.Object{
+				found = append(found, storage.Object{
 					Name: name, Size: entry.Length, Stored: time.UnixMilli(entry.ModificationTime),
 					Mode: entry.mode().Perm(),
 				})
 			}
 		}
-		if len(found)+len(pending) > outputs.MaxFiles {
-			return nil, outputs.ErrTooMany
+		if len(found)+len(pending) > storage.MaxFiles {
+			return nil, storage.ErrTooMany
 		}
 	}
 	return found, nil
