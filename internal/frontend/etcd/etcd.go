@@ -28,18 +28,18 @@ const (
 	DefaultProgressInterval = 10 * time.Minute
 )
 
-// Config holds the settings that etcd has. Zero stands for the default.
+// Config holds the settings that etcd has. Zero means the default.
 type Config struct {
 	// MaxRequestBytes bounds an encoded write.
 	MaxRequestBytes int
-	// MaxTxnOps bounds each list of a transaction, together with those it is nested in.
+	// MaxTxnOps limits the length of each list in a transaction, added to the lengths of the enclosing lists.
 	MaxTxnOps int
-	// ProgressInterval is how long a watcher that asked for progress_notify stays quiet.
+	// ProgressInterval is how long a watcher with progress_notify may be idle before it gets a notification.
 	ProgressInterval time.Duration
-	// ProxyAddress is set by a proxy, to the host:port it listens on. It then
-	// poses as a cluster of one, so that clients which follow MemberList stay with it.
+	// ProxyAddress is set only by a proxy, to the host:port that it listens on. The proxy then presents itself as a
+	// one-member cluster, so that clients that follow MemberList keep using it.
 	ProxyAddress string
-	// ProxyTLS says that ProxyAddress speaks TLS.
+	// ProxyTLS is set if ProxyAddress uses TLS.
 	ProxyTLS bool
 }
 
@@ -53,8 +53,7 @@ type frontend struct {
 	converted weakcache.Cache[eventsKey, []*mvccpb.Event]
 }
 
-// Register adds etcd's services and HTTP routes to a port. trouble says why the
-// backend cannot serve now, or "" if it can.
+// Register adds etcd's services and HTTP routes to a port. trouble returns why the backend cannot serve, or "".
 func Register(port *clientport.Port, b backend.Backend, trouble func() string, cfg Config) {
 	cfg.MaxRequestBytes = cmp.Or(cfg.MaxRequestBytes, DefaultMaxRequestBytes)
 	cfg.MaxTxnOps = cmp.Or(cfg.MaxTxnOps, DefaultMaxTxnOps)
@@ -72,7 +71,7 @@ func Register(port *clientport.Port, b backend.Backend, trouble func() string, c
 	f.registerHTTP(port)
 }
 
-// call is the first request made for a gRPC call: it heeds hasleader.
+// call is do for the first request of a gRPC call. It honours the hasleader metadata.
 func (f *frontend) call(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	if err := f.checkLeader(ctx); err != nil {
 		return nil, err
@@ -80,7 +79,7 @@ func (f *frontend) call(ctx context.Context, req *pb.Request) (*pb.Response, err
 	return f.do(ctx, req)
 }
 
-// write is call for a request that is held to etcd's size limit, as it was sent.
+// write is like call, but first applies etcd's size limit to the message that the client sent.
 func (f *frontend) write(ctx context.Context, sent proto.Message, req *pb.Request) (*pb.Response, error) {
 	if proto.Size(sent) > f.MaxRequestBytes {
 		return nil, rpctypes.ErrGRPCRequestTooLarge
@@ -88,7 +87,7 @@ func (f *frontend) write(ctx context.Context, sent proto.Message, req *pb.Reques
 	return f.call(ctx, req)
 }
 
-// do runs a request in the name of ctx's caller, and fails in etcd's words.
+// do runs a request as ctx's caller, and returns etcd's errors.
 func (f *frontend) do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	resp, err := auth.Do(ctx, f.backend, req)
 	return resp, toStatus(err)
@@ -102,7 +101,7 @@ func (f *frontend) localRevision(ctx context.Context) (int64, error) {
 	return resp.GetRevision(), err
 }
 
-// localHeader is the header of an answer that has no revision of its own.
+// localHeader returns the header for a response that has no revision of its own.
 func (f *frontend) localHeader(ctx context.Context) (*etcdserverpb.ResponseHeader, error) {
 	revision, err := f.localRevision(ctx)
 	return f.header(revision), err
@@ -110,5 +109,7 @@ func (f *frontend) localHeader(ctx context.Context) (*etcdserverpb.ResponseHeade
 
 func (f *frontend) header(revision int64) *etcdserverpb.ResponseHeader {
 	cluster, member, term := f.backend.Identity()
-	return &etcdserverpb.ResponseHeader{ClusterId: cluster, MemberId: cmp.Or(f.proxyID, member), Revision: revision, RaftTerm: term}
+	return &etcdserverpb.ResponseHeader{
+		ClusterId: cluster, MemberId: cmp.Or(f.proxyID, member), Revision: revision, RaftTerm: term,
+	}
 }

@@ -56,7 +56,7 @@ func (j *boundedJSON) NewDecoder(body io.Reader) runtime.Decoder {
 }
 
 func (f *frontend) registerHTTP(port *clientport.Port) {
-	// Any page may have a browser post to loopback, or with its client certificate.
+	// Any web page can make a browser post to loopback, or post with the user's client certificate.
 	gateway := http.NewCrossOriginProtection().Handler(http.MaxBytesHandler(newGateway(port.Self), maxBodyBytes))
 	port.HTTP.Handle("/v3/", gateway)
 	port.HTTP.HandleFunc("/v3beta/", func(w http.ResponseWriter, r *http.Request) {
@@ -83,7 +83,8 @@ func (f *frontend) registerHTTP(port *clientport.Port) {
 // newGateway turns JSON into gRPC calls, so that both pass the same checks.
 func newGateway(conn *grpc.ClientConn) *runtime.ServeMux {
 	mux := runtime.NewServeMux(runtime.WithMarshalerOption(runtime.MIMEWildcard, jsonFormat))
-	ctx, locks, elections := context.Background(), recipepb.NewLockClient(conn), recipepb.NewElectionClient(conn)
+	ctx := context.Background()
+	locks, elections := recipepb.NewLockClient(conn), recipepb.NewElectionClient(conn)
 	err := errors.Join(
 		gw.RegisterKVHandler(ctx, mux, conn),
 		gw.RegisterWatchHandler(ctx, mux, conn),
@@ -91,9 +92,11 @@ func newGateway(conn *grpc.ClientConn) *runtime.ServeMux {
 		gw.RegisterClusterHandler(ctx, mux, conn),
 		gw.RegisterMaintenanceHandler(ctx, mux, conn),
 		gw.RegisterAuthHandler(ctx, mux, conn),
-		// The later of two handlers for a path is the one that counts.
-		routeStream[etcdserverpb.WatchRequest, *etcdserverpb.WatchResponse](mux, "/v3/watch", etcdserverpb.NewWatchClient(conn).Watch),
-		routeStream[etcdserverpb.LeaseKeepAliveRequest, *etcdserverpb.LeaseKeepAliveResponse](mux, "/v3/lease/keepalive", etcdserverpb.NewLeaseClient(conn).LeaseKeepAlive),
+		// These replace the generated handlers above, because the later handler for a path wins.
+		routeStream[etcdserverpb.WatchRequest, *etcdserverpb.WatchResponse](mux, "/v3/watch",
+			etcdserverpb.NewWatchClient(conn).Watch),
+		routeStream[etcdserverpb.LeaseKeepAliveRequest, *etcdserverpb.LeaseKeepAliveResponse](mux,
+			"/v3/lease/keepalive", etcdserverpb.NewLeaseClient(conn).LeaseKeepAlive),
 		route(mux, "/v3/lock/lock", locks.Lock),
 		route(mux, "/v3/lock/unlock", locks.Unlock),
 		route(mux, "/v3/election/campaign", elections.Campaign),
@@ -109,7 +112,8 @@ func newGateway(conn *grpc.ClientConn) *runtime.ServeMux {
 }
 
 // route serves one method of the Lock or Election service.
-func route[Request, Answer any](mux *runtime.ServeMux, path string, method func(context.Context, *Request, ...grpc.CallOption) (Answer, error)) error {
+func route[Request, Answer any](mux *runtime.ServeMux, path string,
+	method func(context.Context, *Request, ...grpc.CallOption) (Answer, error)) error {
 	call := func(r *http.Request) (any, error) {
 		ctx, err := runtime.AnnotateContext(r.Context(), mux, r, path)
 		if err != nil {
@@ -119,7 +123,7 @@ func route[Request, Answer any](mux *runtime.ServeMux, path string, method func(
 		if err := jsonFormat.NewDecoder(r.Body).Decode(req); err != nil && !errors.Is(err, io.EOF) {
 			return nil, status.Error(codes.InvalidArgument, err.Error())
 		}
-		// Only once the body is read does the server notice that a caller has gone.
+		// net/http notices a disconnected caller only after the body has been read.
 		_, _ = io.Copy(io.Discard, r.Body)
 		return method(ctx, req)
 	}
@@ -132,7 +136,9 @@ func route[Request, Answer any](mux *runtime.ServeMux, path string, method func(
 		}
 		switch answer := answer.(type) {
 		case recipepb.Election_ObserveClient:
-			runtime.ForwardResponseStream(ctx, mux, jsonFormat, w, r, func() (proto.Message, error) { return answer.Recv() })
+			runtime.ForwardResponseStream(ctx, mux, jsonFormat, w, r, func() (proto.Message, error) {
+				return answer.Recv()
+			})
 		case proto.Message:
 			runtime.ForwardResponseMessage(ctx, mux, jsonFormat, w, r, answer)
 		}

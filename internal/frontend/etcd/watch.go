@@ -147,7 +147,7 @@ func (s *watchStream) cancel(id int64) {
 	s.mu.Lock()
 	w := s.watchers[id]
 	delete(s.watchers, id)
-	waiting := w != nil && w.state == placing
+	waiting := w != nil && w.state == starting
 	s.mu.Unlock()
 	if w == nil {
 		return

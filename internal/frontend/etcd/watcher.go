@@ -23,17 +23,17 @@ import (
 )
 
 const (
-	// placePatience is how long a watch from "now" waits for a quorum to say what
-	// now is. After that it takes the member's word, as etcd always does.
-	placePatience = time.Second
-	// fragmentMargin is how far a fragment may pass MaxRequestBytes.
+	// quorumTimeout is how long a watch from "now" waits for a quorum to confirm the current revision. After that it
+	// uses the member's local revision, as etcd always does.
+	quorumTimeout = time.Second
+	// fragmentMargin is how far a fragment may exceed MaxRequestBytes.
 	fragmentMargin = 512 << 10
 )
 
 type watcherState int
 
 const (
-	placing watcherState = iota
+	starting watcherState = iota
 	live
 	// A finished watcher sends no more. Its id is in use until the client cancels it.
 	finished
@@ -49,10 +49,10 @@ type watcher struct {
 
 	// The stream's lock guards these.
 	state watcherState
-	// through is the revision up to which the client has every event, and wanted
-	// the one that a progress request waits for.
+	// through is the revision up to which the client has every event. wanted is the revision that a progress request is
+	// waiting for.
 	through, wanted int64
-	// quiet, with progress_notify, sets notifyDue.
+	// With progress_notify, the quiet timer sets notifyDue when the watcher has been idle for ProgressInterval.
 	quiet     *time.Timer
 	notifyDue bool
 }
@@ -65,7 +65,7 @@ func newWatcher(s *watchStream, id int64, r *etcdserverpb.WatchCreateRequest) *w
 
 func (w *watcher) run(turn <-chan struct{}, announced chan<- struct{}) {
 	defer w.finish()
-	revision, err := w.place()
+	revision, err := w.start()
 	<-turn
 	if err == nil {
 		w.announce(revision)
@@ -83,14 +83,14 @@ func (w *watcher) run(turn <-chan struct{}, announced chan<- struct{}) {
 	}
 }
 
-// place opens the backend's watch, and returns the revision for "created".
-func (w *watcher) place() (int64, error) {
-	if start := w.request.GetStartRevision(); start > 0 {
-		return w.open(w.ctx, start)
+// start opens the backend's watch, and returns the revision for the "created" response.
+func (w *watcher) start() (int64, error) {
+	if from := w.request.GetStartRevision(); from > 0 {
+		return w.open(w.ctx, from)
 	}
 	attempt, giveUp := context.WithCancel(w.ctx)
-	patience := time.AfterFunc(placePatience, giveUp)
-	if revision, err := w.open(attempt, 0); patience.Stop() {
+	timeout := time.AfterFunc(quorumTimeout, giveUp)
+	if revision, err := w.open(attempt, 0); timeout.Stop() {
 		return revision, err
 	}
 	revision, err := w.stream.localRevision(w.ctx)
@@ -116,7 +116,8 @@ func (w *watcher) announce(revision int64) {
 	for s.ceiling != 0 {
 		s.lifted.Wait()
 	}
-	w.state, w.through = live, cmp.Or(w.request.GetStartRevision(), revision+1)-1
+	w.state = live
+	w.through = cmp.Or(w.request.GetStartRevision(), revision+1) - 1
 	s.live[w] = struct{}{}
 	s.latest = max(s.latest, revision)
 	s.send(revision, &etcdserverpb.WatchResponse{WatchId: w.id, Created: true})
@@ -130,7 +131,7 @@ func (w *watcher) announce(revision int64) {
 	}
 }
 
-// refuse ends the stream if the fault is the member's, so that the client tries another.
+// refuse rejects the watcher. If the member is unavailable, it ends the stream, so that the client tries another.
 func (w *watcher) refuse(err error) {
 	s := w.stream
 	if status.Code(err) == codes.Unavailable {
@@ -157,17 +158,21 @@ func (w *watcher) fail(err error) {
 	switch failure := pb.AsError(err); {
 	case w.state != live || s.ctx.Err() != nil:
 	case failure.GetCode() == pb.Code_CODE_COMPACTED:
-		s.send(0, &etcdserverpb.WatchResponse{WatchId: w.id, Canceled: true, CompactRevision: failure.GetOldestRevision()})
+		s.send(0, &etcdserverpb.WatchResponse{
+			WatchId: w.id, Canceled: true, CompactRevision: failure.GetOldestRevision(),
+		})
 	case failure.GetCode() == pb.Code_CODE_UNAUTHENTICATED:
 		s.end(errStaleStream)
 	case failure.GetCode() == pb.Code_CODE_PERMISSION_DENIED:
-		s.send(0, &etcdserverpb.WatchResponse{WatchId: w.id, Canceled: true, CancelReason: rpctypes.ErrPermissionDenied.Error()})
+		s.send(0, &etcdserverpb.WatchResponse{
+			WatchId: w.id, Canceled: true, CancelReason: rpctypes.ErrPermissionDenied.Error(),
+		})
 	default:
 		s.end(toStatus(err))
 	}
 }
 
-// finish may be called more than once. Nothing of the watcher's is sent after it.
+// finish is idempotent. After it, nothing more is sent for the watcher.
 func (w *watcher) finish() {
 	s := w.stream
 	s.mu.Lock()
@@ -181,9 +186,10 @@ func (w *watcher) finish() {
 	s.advanced.Signal()
 }
 
-// deliver sends a backend's response, in two parts if the ceiling lies within it.
+// deliver sends a backend's response. If the response spans the ceiling, the later part waits until that is lifted.
 func (w *watcher) deliver(response *pb.WatchResponse) {
-	s, events, revision := w.stream, response.GetEvents(), response.GetRevision()
+	s := w.stream
+	events, revision := response.GetEvents(), response.GetRevision()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.latest = max(s.latest, revision)
@@ -198,7 +204,7 @@ func (w *watcher) deliver(response *pb.WatchResponse) {
 	}
 	w.advance(events, revision)
 	if len(response.GetEvents()) == 0 && w.through < w.wanted {
-		// The report was under way already, or comes from a member that is behind.
+		// The report was already in flight, or comes from a member that is behind.
 		time.AfterFunc(progressRetry, w.source.RequestProgress)
 	}
 }
@@ -229,8 +235,7 @@ func (w *watcher) send(events []*mvccpb.Event) {
 	}
 }
 
-// previous is an event's key as the revision before left it, even if one
-// transaction has changed it twice.
+// previous returns an event's key as of the preceding revision, even if one transaction changed the key twice.
 func previous(events []*pb.Event, i int) *pb.KeyValue {
 	kv, before := events[i].GetKv(), events[i].GetPrevious()
 	for i--; i >= 0 && before.GetModRevision() == kv.GetModRevision(); i-- {
@@ -262,7 +267,7 @@ func (w *watcher) convertShared(events []*pb.Event) *[]*mvccpb.Event {
 	}, convert)
 }
 
-// convert leaves out the events that the watcher filters.
+// convert converts events to etcd's, omitting those that the watcher filters out.
 func (w *watcher) convert(events []*pb.Event) []*mvccpb.Event {
 	converted := make([]*mvccpb.Event, 0, len(events))
 	for i, event := range events {
@@ -271,7 +276,9 @@ func (w *watcher) convert(events []*pb.Event) []*mvccpb.Event {
 			kind, filter = mvccpb.Event_DELETE, etcdserverpb.WatchCreateRequest_NODELETE
 		}
 		if !slices.Contains(w.request.GetFilters(), filter) {
-			converted = append(converted, &mvccpb.Event{Type: kind, Kv: keyValue(event.GetKv()), PrevKv: keyValue(previous(events, i))})
+			converted = append(converted, &mvccpb.Event{
+				Type: kind, Kv: keyValue(event.GetKv()), PrevKv: keyValue(previous(events, i)),
+			})
 		}
 	}
 	return converted

@@ -1,5 +1,5 @@
-// Package proxy is `muster proxy`: it serves the protocols whose clients cannot
-// change servers, from a client that can.
+// Package proxy implements `muster proxy`. It serves the protocols whose clients cannot fail over between servers,
+// using the Go client, which can.
 package proxy
 
 import (
@@ -30,7 +30,7 @@ const (
 	// shutdownGrace is how long a stopping proxy tries to finish the writes that
 	// its TCPStore clients believe to be done.
 	shutdownGrace = 10 * time.Second
-	// troublePeriod is how often the log may report on the cluster.
+	// troublePeriod is how often the proxy checks whether to log a change in the cluster's availability.
 	troublePeriod = time.Second
 )
 
@@ -42,14 +42,14 @@ type Config struct {
 	// that was not granted through the prefix, if all its keys lie there.
 	Cluster *client.Client
 	Logger  hclog.Logger
-	// LendIdentity has callers of RPCAddr that bring no token act as Store's user,
-	// confined to its prefix. TCPStore's callers always do.
+	// LendIdentity makes callers of RPCAddr that have no token act as Store's user, confined to its prefix. TCPStore
+	// clients always do.
 	LendIdentity bool
-	// AllowOpenJobs has RPCAddr take jobs although strangers could submit them.
+	// AllowOpenJobs makes RPCAddr accept jobs even though unauthenticated callers could submit them.
 	AllowOpenJobs bool
 	// TorchAddr serves PyTorch's TCPStore, from Namespace.
 	TorchAddr, Namespace string
-	// TorchNetworks has the other hosts that may use it. Without any, it must be on loopback.
+	// TorchNetworks lists the other hosts that may use TorchAddr. If it is empty, TorchAddr must be on loopback.
 	TorchNetworks []netip.Prefix
 	// RPCAddr serves the gRPC protocols, with TLS if it begins with https://.
 	RPCAddr string
@@ -71,10 +71,14 @@ type Config struct {
 // Run serves until ctx ends. It listens whether or not the cluster can be reached.
 func Run(ctx context.Context, cfg Config) (err error) {
 	var failed <-chan error
-	cfg.metrics, cfg.meter = prometheus.NewRegistry(), metering.NewMeter(cfg.Logger)
-	cfg.metrics.MustRegister(cfg.meter, metering.Flag("muster_proxy_connected", "Whether the proxy has a member that can serve.", func() bool { return cfg.trouble() == "" }))
+	cfg.metrics = prometheus.NewRegistry()
+	cfg.meter = metering.NewMeter(cfg.Logger)
+	cfg.metrics.MustRegister(cfg.meter, metering.Flag("muster_proxy_connected",
+		"Whether the proxy has a member that can serve.", func() bool { return cfg.trouble() == "" }))
 	if cfg.RPCAddr != "" || cfg.MetricsAddr != "" {
-		port := clientport.New(clientport.Config{Trouble: cfg.trouble, Metrics: cfg.metrics, Limits: cfg.Port, Hosts: cfg.hosts(), Logger: cfg.Logger})
+		port := clientport.New(clientport.Config{
+			Trouble: cfg.trouble, Metrics: cfg.metrics, Limits: cfg.Port, Hosts: cfg.hosts(), Logger: cfg.Logger,
+		})
 		defer port.Close()
 		if err := errors.Join(cfg.serveRPC(ctx, port), cfg.serveMetrics(ctx, port)); err != nil {
 			return err
@@ -93,7 +97,7 @@ func Run(ctx context.Context, cfg Config) (err error) {
 		}()
 	}
 
-	// Clients only stall in an outage, so the log has to say why.
+	// During an outage clients just block, so the log has to say why.
 	for away, tick := false, time.Tick(troublePeriod); ; {
 		select {
 		case <-ctx.Done():
@@ -136,7 +140,7 @@ func (cfg Config) relay() *client.Client {
 	return cfg.Store.WithToken(auth.Nobody)
 }
 
-// viewOfCaller is relay for a transfer, which has no request to hold the caller's credential.
+// viewOfCaller is relay for a file transfer, which has no Request to carry the caller's credential.
 func (cfg Config) viewOfCaller(ctx context.Context) (backend.Files, error) {
 	view := cfg.relay()
 	if credential := auth.Credential(ctx); credential != "" {
@@ -167,7 +171,9 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 		Backend: cfg.guardUsers(cfg.confine(cfg.guardedRelay(listeners))),
 		Meter:   cfg.meter, Shedder: &metering.Shedder{Memory: cfg.Port.Memory},
 	}
-	etcd.Register(port, store, cfg.trouble, etcd.Config{ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil})
+	etcd.Register(port, store, cfg.trouble, etcd.Config{
+		ProxyAddress: listeners[0].Addr().String(), ProxyTLS: secure != nil,
+	})
 	eggroll.Register(port.GRPC, meteredFiles{store, cfg.viewOfCaller}, eggroll.Config{VetoJobs: cfg.jobVeto(listeners)})
 	port.Serve(listeners...)
 	clientport.WarnOfExposure(cfg.Logger, false, listeners...)
@@ -208,7 +214,9 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 		Memory: cfg.Port.Memory,
 	})
 	cfg.metrics.MustRegister(
-		metering.Gauge("muster_tcpstore_connections", "Connected TCPStore clients.", func() int64 { connections, _ := server.Counts(); return connections }),
-		metering.Gauge("muster_tcpstore_writes_pending", "Their writes that the cluster has yet to confirm.", func() int64 { _, writes := server.Counts(); return writes }))
+		metering.Gauge("muster_tcpstore_connections",
+			"Connected TCPStore clients.", func() int64 { connections, _ := server.Counts(); return connections }),
+		metering.Gauge("muster_tcpstore_writes_pending", "Their writes that the cluster has yet to confirm.",
+			func() int64 { _, writes := server.Counts(); return writes }))
 	return server, nil
 }

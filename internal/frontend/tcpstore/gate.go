@@ -13,24 +13,24 @@ import (
 	"strings"
 )
 
-// Gate says which other hosts may use a server. PyTorch's client has no login, so it goes by address.
+// Gate decides which other hosts may use a server. It goes by address, because PyTorch's client cannot log in.
 type Gate = interface {
-	// Admit returns why a client at that address is refused, or nil. It may block.
+	// Admit returns an error if a client at that address is not allowed. It may block.
 	Admit(ctx context.Context, peer netip.Addr) error
-	// Introduce is told that the holder of a token dials from that address.
+	// Introduce is called when a client at that address presents a token.
 	Introduce(ctx context.Context, peer netip.Addr, token string) error
 }
 
-// An introduction is a connection whose first command is a GET of introductionKey and a
-// token. PyTorch never begins with a GET, and a server without a gate finds no such key.
+// An introduction is a connection whose first command is a GET of introductionKey followed by a token. PyTorch never
+// begins with a GET, and a server without a gate simply finds no such key.
 const (
 	introductionKey = reservedKeys + "introduce/"
 	// maxIntroductionBytes bounds what is read from a client before it is admitted.
 	maxIntroductionBytes = 128
 )
 
-// Introduce tells the server at address that this host holds token, and returns the address that
-// the server saw, which a NAT may have changed. That is invalid if the server has no gate.
+// Introduce presents token to the server at address. It returns this host's address as the server saw it, which a NAT
+// may have changed. The returned address is invalid if the server has no gate.
 func Introduce(ctx context.Context, address, token string) (seen netip.Addr, err error) {
 	socket, err := new(net.Dialer).DialContext(ctx, "tcp", address)
 	if err != nil {
@@ -81,7 +81,7 @@ func addressOf(endpoint net.Addr) netip.Addr {
 	return tcp.AddrPort().Addr().Unmap().WithZone("")
 }
 
-// readIntroduction consumes nothing unless it finds one. A failure to read shows at the next read.
+// readIntroduction consumes input only if it is an introduction. It leaves read errors for the next read to report.
 func readIntroduction(in *bufio.Reader) (token string, ok bool) {
 	const headBytes = 1 + 8 // the opcode and the key's length
 	if op, _ := in.Peek(1); !slices.Equal(op, []byte{byte(opGet)}) {

@@ -1,5 +1,4 @@
-// Package workspace is a job's folder on one node: where things lie in it, how
-// the job's code gets there, and how its files are served.
+// Package workspace manages a job's folder on one node: its layout, fetching the job's code, and serving its files.
 //
 //	jobs/ID.SERIAL/
 //	  code/                the job's code, and its working directory
@@ -9,8 +8,7 @@
 //	  ranks/RANK/          models/, logs/ and result/
 //	  tensorboard/
 //
-// A workspace outlasts an attempt, so a job that restarts on the same node
-// finds its checkpoints.
+// A workspace is kept between attempts, so a job that restarts on the same node finds its checkpoints.
 package workspace
 
 import (
@@ -47,12 +45,13 @@ const (
 	rankLogFormat = "std_log_process_%d.txt"
 )
 
-// NoRank stands for what belongs to a whole node.
+// NoRank is the rank of files that belong to a whole node.
 const NoRank = -1
 
 // RankOfLog reports whether a path in a workspace is the log of a rank, or of NoRank.
 func RankOfLog(path string) (rank int, ok bool) {
-	if _, err := fmt.Sscanf(path, UserLogsDir+"/"+rankLogFormat, &rank); err == nil && rank >= 0 && path == Dir("").Log(rank) {
+	_, err := fmt.Sscanf(path, UserLogsDir+"/"+rankLogFormat, &rank)
+	if err == nil && rank >= 0 && path == Dir("").Log(rank) {
 		return rank, true
 	}
 	return NoRank, path == Dir("").NodeLog()
@@ -72,7 +71,7 @@ type Dir string
 // Folder returns the folder of a work directory that holds its workspaces.
 func Folder(workDir string) string { return filepath.Join(workDir, jobsDir) }
 
-// Of returns a job's workspace. The serial tells apart jobs that had the same id.
+// Of returns a job's workspace. The serial distinguishes jobs that had the same id.
 func Of(workDir, job string, serial uint64) Dir {
 	return Dir(filepath.Join(workDir, jobsDir, fmt.Sprintf("%s.%d", url.PathEscape(job), serial)))
 }
@@ -82,13 +81,13 @@ func (d Dir) join(elem ...string) string { return filepath.Join(string(d), filep
 // Code is the job's working directory.
 func (d Dir) Code() string { return d.join(CodeDir) }
 
-// Log takes a rank's stdout and stderr. It is only ever appended to.
+// Log is the file for a rank's stdout and stderr. It is append-only.
 func (d Dir) Log(rank int) string { return d.join(UserLogsDir, fmt.Sprintf(rankLogFormat, rank)) }
 
-// NodeLog takes the output that belongs to no one rank.
+// NodeLog is the file for output that belongs to no single rank.
 func (d Dir) NodeLog() string { return d.join(UserLogsDir, nodeLogName) }
 
-// ServiceLog takes a service's output.
+// ServiceLog is the file for a service's output.
 func (d Dir) ServiceLog(name string) string {
 	return d.join(UserLogsDir, "service_"+url.PathEscape(name)+".txt")
 }

@@ -13,21 +13,21 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// pageFiles bounds a page of a list, as backend.ChunkBytes bounds its paths.
+// pageFiles limits the files in a page of a list. backend.ChunkBytes limits the total length of their paths.
 const pageFiles = 1000
 
-// Walk returns what a download would list at or below a path of root. It stops soon after most files.
-func Walk(root *os.Root, name string, most int) (files []*pb.FileInfo) {
+// Walk returns the files that a download would list at or below a path in root. It stops soon after limit files.
+func Walk(root *os.Root, name string, limit int) (files []*pb.FileInfo) {
 	for after := ""; ; after = string(files[len(files)-1].GetPath()) {
 		l := lister{root: root, after: strings.Split(after, "/"), page: &pb.FileAnswer{}}
 		l.visit(name)
-		if files = append(files, l.page.Files...); len(l.page.Files) == 0 || !l.page.More || len(files) > most {
+		if files = append(files, l.page.Files...); len(l.page.Files) == 0 || !l.page.More || len(files) > limit {
 			return files
 		}
 	}
 }
 
-// lister walks depth first, in the order of names. fs.WalkDir would refuse those that are not UTF-8.
+// lister walks depth first, in the order of names. fs.WalkDir would reject names that are not UTF-8.
 type lister struct {
 	root      *os.Root
 	after     []string
@@ -38,7 +38,8 @@ type lister struct {
 func (l *lister) visit(name string) {
 	parts := strings.Split(name, "/")
 	done := name != "." && slices.Compare(parts, l.after) <= 0
-	if onTheWay := len(parts) < len(l.after) && slices.Equal(parts, l.after[:len(parts)]); l.page.More || done && !onTheWay {
+	onTheWay := len(parts) < len(l.after) && slices.Equal(parts, l.after[:len(parts)])
+	if l.page.More || done && !onTheWay {
 		return
 	}
 	info, err := l.root.Lstat(name)
@@ -51,7 +52,7 @@ func (l *lister) visit(name string) {
 			return
 		}
 	case info.Mode()&fs.ModeSymlink != 0:
-		// A link to a file stands for the file. One to a folder could make a loop.
+		// Follow a link to a file, but not to a folder, which could form a loop.
 		if info, err = l.root.Stat(name); err != nil || !info.Mode().IsRegular() {
 			err = errors.New("it is a link, and not a relative one to a file in the workspace")
 		}
