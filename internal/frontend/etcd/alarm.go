@@ -5,7 +5,7 @@ import (
 	"errors"
 	"slices"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/muster/muster/internal/api/ops"
@@ -14,8 +14,7 @@ import (
 
 // Alarm responds to an activation or deactivation with the alarm concerned, as etcd does. Deactivating NOSPACE succeeds
 // but does nothing, since that alarm clears automatically.
-func (s *maintenanceService) Alarm(ctx context.Context,
-	r *etcdserverpb.AlarmRequest) (*etcdserverpb.AlarmResponse, error) {
+func (s *maintenanceService) Alarm(ctx context.Context, r *etcdpb.AlarmRequest) (*etcdpb.AlarmResponse, error) {
 	// A member with a CORRUPT alarm refuses reads, but must still list it.
 	if _, err := s.call(ctx, ops.Batch()); err != nil && !errors.Is(err, rpctypes.ErrGRPCCorrupt) {
 		return nil, err
@@ -24,21 +23,21 @@ func (s *maintenanceService) Alarm(ctx context.Context,
 	if err != nil {
 		return nil, err
 	}
-	answer := &etcdserverpb.AlarmResponse{Header: s.header(resp.GetRevision())}
+	answer := &etcdpb.AlarmResponse{Header: s.header(resp.GetRevision())}
 	named := &pb.Alarm{
 		Kind: pb.Alarm_Kind(r.GetAlarm()), MemberId: r.GetMemberID(), Detail: "raised through etcd's Alarm call",
 	}
-	deactivate := r.GetAction() == etcdserverpb.AlarmRequest_DEACTIVATE
+	deactivate := r.GetAction() == etcdpb.AlarmRequest_DEACTIVATE
 	set := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: named, Clear: deactivate}}}
 	switch r.GetAction() {
-	case etcdserverpb.AlarmRequest_GET:
+	case etcdpb.AlarmRequest_GET:
 		for _, alarm := range resp.GetStatus().GetAlarms() {
 			if named.GetKind() == pb.Alarm_KIND_UNSPECIFIED || named.GetKind() == alarm.GetKind() {
 				answer.Alarms = append(answer.Alarms, alarmMember(alarm))
 			}
 		}
 		return answer, nil
-	case etcdserverpb.AlarmRequest_DEACTIVATE:
+	case etcdpb.AlarmRequest_DEACTIVATE:
 		active := slices.ContainsFunc(resp.GetStatus().GetAlarms(), func(a *pb.Alarm) bool {
 			return a.GetKind() == named.GetKind() && a.GetMemberId() == named.GetMemberId()
 		})
@@ -57,6 +56,6 @@ func (s *maintenanceService) Alarm(ctx context.Context,
 	return answer, nil
 }
 
-func alarmMember(alarm *pb.Alarm) *etcdserverpb.AlarmMember {
-	return &etcdserverpb.AlarmMember{MemberID: alarm.GetMemberId(), Alarm: etcdserverpb.AlarmType(alarm.GetKind())}
+func alarmMember(alarm *pb.Alarm) *etcdpb.AlarmMember {
+	return &etcdpb.AlarmMember{MemberID: alarm.GetMemberId(), Alarm: etcdpb.AlarmType(alarm.GetKind())}
 }

@@ -6,7 +6,7 @@ import (
 	"encoding/base64"
 
 	"go.etcd.io/etcd/api/v3/authpb"
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -20,7 +20,7 @@ import (
 // authService's handlers build their response even after an error: protobuf getters accept nil, and gRPC discards the
 // response.
 type authService struct {
-	etcdserverpb.UnimplementedAuthServer
+	etcdpb.UnimplementedAuthServer
 	*frontend
 }
 
@@ -29,12 +29,12 @@ var permissionKinds = map[authpb.Permission_Type]pb.Permission_Kind{
 	authpb.Permission_READWRITE: pb.Permission_KIND_READWRITE,
 }
 
-func (s *authService) ask(ctx context.Context, req *pb.Request) (*etcdserverpb.ResponseHeader, *pb.AuthResult, error) {
+func (s *authService) ask(ctx context.Context, req *pb.Request) (*etcdpb.ResponseHeader, *pb.AuthResult, error) {
 	resp, err := s.call(ctx, req)
 	return s.header(resp.GetRevision()), resp.GetAuth(), err
 }
 
-func (s *authService) change(ctx context.Context, cmd *pb.AuthCommand) (*etcdserverpb.ResponseHeader, error) {
+func (s *authService) change(ctx context.Context, cmd *pb.AuthCommand) (*etcdpb.ResponseHeader, error) {
 	header, _, err := s.ask(ctx, auth.Command(cmd))
 	return header, err
 }
@@ -48,29 +48,27 @@ func (f *frontend) require(ctx context.Context, need *pb.Permission) error {
 }
 
 func (s *authService) Authenticate(ctx context.Context,
-	r *etcdserverpb.AuthenticateRequest) (*etcdserverpb.AuthenticateResponse, error) {
+	r *etcdpb.AuthenticateRequest) (*etcdpb.AuthenticateResponse, error) {
 	header, result, err := s.ask(ctx, auth.Login(r.GetName(), r.GetPassword()))
-	return &etcdserverpb.AuthenticateResponse{Header: header, Token: result.GetToken()}, err
+	return &etcdpb.AuthenticateResponse{Header: header, Token: result.GetToken()}, err
 }
 
-func (s *authService) AuthStatus(ctx context.Context,
-	_ *etcdserverpb.AuthStatusRequest) (*etcdserverpb.AuthStatusResponse, error) {
+func (s *authService) AuthStatus(ctx context.Context, _ *etcdpb.AuthStatusRequest) (*etcdpb.AuthStatusResponse, error) {
 	header, result, err := s.ask(ctx, auth.Query(&pb.AuthQuery{}))
-	return &etcdserverpb.AuthStatusResponse{
+	return &etcdpb.AuthStatusResponse{
 		Header: header, Enabled: result.GetEnabled(), AuthRevision: result.GetRevision(),
 	}, err
 }
 
-func (s *authService) AuthEnable(ctx context.Context,
-	_ *etcdserverpb.AuthEnableRequest) (*etcdserverpb.AuthEnableResponse, error) {
+func (s *authService) AuthEnable(ctx context.Context, _ *etcdpb.AuthEnableRequest) (*etcdpb.AuthEnableResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{Action: pb.AuthCommand_ACTION_ENABLE})
-	return &etcdserverpb.AuthEnableResponse{Header: header}, err
+	return &etcdpb.AuthEnableResponse{Header: header}, err
 }
 
 func (s *authService) AuthDisable(ctx context.Context,
-	_ *etcdserverpb.AuthDisableRequest) (*etcdserverpb.AuthDisableResponse, error) {
+	_ *etcdpb.AuthDisableRequest) (*etcdpb.AuthDisableResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{Action: pb.AuthCommand_ACTION_DISABLE})
-	return &etcdserverpb.AuthDisableResponse{Header: header}, err
+	return &etcdpb.AuthDisableResponse{Header: header}, err
 }
 
 // hash returns the hash of a password. Like etcd, it also accepts a ready bcrypt hash in base64.
@@ -88,7 +86,7 @@ func (s *authService) hash(ctx context.Context, password, hashed string) ([]byte
 }
 
 func (s *authService) UserAdd(ctx context.Context,
-	r *etcdserverpb.AuthUserAddRequest) (_ *etcdserverpb.AuthUserAddResponse, err error) {
+	r *etcdpb.AuthUserAddRequest) (_ *etcdpb.AuthUserAddResponse, err error) {
 	cmd := &pb.AuthCommand{Action: pb.AuthCommand_ACTION_ADD_USER, User: r.GetName()}
 	if !r.GetOptions().GetNoPassword() {
 		if cmd.PasswordHash, err = s.hash(ctx, r.GetPassword(), r.GetHashedPassword()); err != nil {
@@ -96,11 +94,11 @@ func (s *authService) UserAdd(ctx context.Context,
 		}
 	}
 	header, err := s.change(ctx, cmd)
-	return &etcdserverpb.AuthUserAddResponse{Header: header}, err
+	return &etcdpb.AuthUserAddResponse{Header: header}, err
 }
 
 func (s *authService) UserChangePassword(ctx context.Context,
-	r *etcdserverpb.AuthUserChangePasswordRequest) (*etcdserverpb.AuthUserChangePasswordResponse, error) {
+	r *etcdpb.AuthUserChangePasswordRequest) (*etcdpb.AuthUserChangePasswordResponse, error) {
 	hash, err := s.hash(ctx, r.GetPassword(), r.GetHashedPassword())
 	if err != nil {
 		return nil, err
@@ -108,67 +106,64 @@ func (s *authService) UserChangePassword(ctx context.Context,
 	header, err := s.change(ctx, &pb.AuthCommand{
 		Action: pb.AuthCommand_ACTION_SET_PASSWORD, User: r.GetName(), PasswordHash: hash,
 	})
-	return &etcdserverpb.AuthUserChangePasswordResponse{Header: header}, err
+	return &etcdpb.AuthUserChangePasswordResponse{Header: header}, err
 }
 
 func (s *authService) UserDelete(ctx context.Context,
-	r *etcdserverpb.AuthUserDeleteRequest) (*etcdserverpb.AuthUserDeleteResponse, error) {
+	r *etcdpb.AuthUserDeleteRequest) (*etcdpb.AuthUserDeleteResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{Action: pb.AuthCommand_ACTION_DELETE_USER, User: r.GetName()})
-	return &etcdserverpb.AuthUserDeleteResponse{Header: header}, err
+	return &etcdpb.AuthUserDeleteResponse{Header: header}, err
 }
 
-func (s *authService) UserGet(ctx context.Context,
-	r *etcdserverpb.AuthUserGetRequest) (*etcdserverpb.AuthUserGetResponse, error) {
+func (s *authService) UserGet(ctx context.Context, r *etcdpb.AuthUserGetRequest) (*etcdpb.AuthUserGetResponse, error) {
 	header, result, err := s.ask(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_User{User: r.GetName()}}))
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.AuthUserGetResponse{Header: header, Roles: result.GetUsers()[0].GetRoles()}, nil
+	return &etcdpb.AuthUserGetResponse{Header: header, Roles: result.GetUsers()[0].GetRoles()}, nil
 }
 
 func (s *authService) UserList(ctx context.Context,
-	_ *etcdserverpb.AuthUserListRequest) (*etcdserverpb.AuthUserListResponse, error) {
+	_ *etcdpb.AuthUserListRequest) (*etcdpb.AuthUserListResponse, error) {
 	header, result, err := s.ask(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_ListUsers{ListUsers: true}}))
 	names := lists.Map(result.GetUsers(), (*pb.User).GetName)
-	return &etcdserverpb.AuthUserListResponse{Header: header, Users: names}, err
+	return &etcdpb.AuthUserListResponse{Header: header, Users: names}, err
 }
 
 func (s *authService) UserGrantRole(ctx context.Context,
-	r *etcdserverpb.AuthUserGrantRoleRequest) (*etcdserverpb.AuthUserGrantRoleResponse, error) {
+	r *etcdpb.AuthUserGrantRoleRequest) (*etcdpb.AuthUserGrantRoleResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{
 		Action: pb.AuthCommand_ACTION_GRANT_ROLE, User: r.GetUser(), Role: r.GetRole(),
 	})
-	return &etcdserverpb.AuthUserGrantRoleResponse{Header: header}, err
+	return &etcdpb.AuthUserGrantRoleResponse{Header: header}, err
 }
 
 func (s *authService) UserRevokeRole(ctx context.Context,
-	r *etcdserverpb.AuthUserRevokeRoleRequest) (*etcdserverpb.AuthUserRevokeRoleResponse, error) {
+	r *etcdpb.AuthUserRevokeRoleRequest) (*etcdpb.AuthUserRevokeRoleResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{
 		Action: pb.AuthCommand_ACTION_REVOKE_ROLE, User: r.GetName(), Role: r.GetRole(),
 	})
-	return &etcdserverpb.AuthUserRevokeRoleResponse{Header: header}, err
+	return &etcdpb.AuthUserRevokeRoleResponse{Header: header}, err
 }
 
-func (s *authService) RoleAdd(ctx context.Context,
-	r *etcdserverpb.AuthRoleAddRequest) (*etcdserverpb.AuthRoleAddResponse, error) {
+func (s *authService) RoleAdd(ctx context.Context, r *etcdpb.AuthRoleAddRequest) (*etcdpb.AuthRoleAddResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{Action: pb.AuthCommand_ACTION_ADD_ROLE, Role: r.GetName()})
-	return &etcdserverpb.AuthRoleAddResponse{Header: header}, err
+	return &etcdpb.AuthRoleAddResponse{Header: header}, err
 }
 
 func (s *authService) RoleDelete(ctx context.Context,
-	r *etcdserverpb.AuthRoleDeleteRequest) (*etcdserverpb.AuthRoleDeleteResponse, error) {
+	r *etcdpb.AuthRoleDeleteRequest) (*etcdpb.AuthRoleDeleteResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{Action: pb.AuthCommand_ACTION_DELETE_ROLE, Role: r.GetRole()})
-	return &etcdserverpb.AuthRoleDeleteResponse{Header: header}, err
+	return &etcdpb.AuthRoleDeleteResponse{Header: header}, err
 }
 
 // RoleGet omits the permissions for jobs and nodes, which etcd's API cannot express.
-func (s *authService) RoleGet(ctx context.Context,
-	r *etcdserverpb.AuthRoleGetRequest) (*etcdserverpb.AuthRoleGetResponse, error) {
+func (s *authService) RoleGet(ctx context.Context, r *etcdpb.AuthRoleGetRequest) (*etcdpb.AuthRoleGetResponse, error) {
 	header, result, err := s.ask(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_Role{Role: r.GetRole()}}))
 	if err != nil {
 		return nil, err
 	}
-	role := &etcdserverpb.AuthRoleGetResponse{Header: header}
+	role := &etcdpb.AuthRoleGetResponse{Header: header}
 	if r.GetRole() == "root" {
 		role.Perm = []*authpb.Permission{{PermType: authpb.Permission_READWRITE, RangeEnd: []byte(keyrange.ToEnd)}}
 		return role, nil
@@ -186,14 +181,14 @@ func (s *authService) RoleGet(ctx context.Context,
 }
 
 func (s *authService) RoleList(ctx context.Context,
-	_ *etcdserverpb.AuthRoleListRequest) (*etcdserverpb.AuthRoleListResponse, error) {
+	_ *etcdpb.AuthRoleListRequest) (*etcdpb.AuthRoleListResponse, error) {
 	header, result, err := s.ask(ctx, auth.Query(&pb.AuthQuery{Query: &pb.AuthQuery_ListRoles{ListRoles: true}}))
 	names := lists.Map(result.GetRoles(), (*pb.Role).GetName)
-	return &etcdserverpb.AuthRoleListResponse{Header: header, Roles: names}, err
+	return &etcdpb.AuthRoleListResponse{Header: header, Roles: names}, err
 }
 
 func (s *authService) RoleGrantPermission(ctx context.Context,
-	r *etcdserverpb.AuthRoleGrantPermissionRequest) (*etcdserverpb.AuthRoleGrantPermissionResponse, error) {
+	r *etcdpb.AuthRoleGrantPermissionRequest) (*etcdpb.AuthRoleGrantPermissionResponse, error) {
 	perm := r.GetPerm()
 	if perm == nil {
 		return nil, cmp.Or(s.require(ctx, auth.Root), rpctypes.ErrGRPCPermissionNotGiven)
@@ -204,14 +199,14 @@ func (s *authService) RoleGrantPermission(ctx context.Context,
 			Kind: permissionKinds[perm.GetPermType()], Key: perm.GetKey(), End: perm.GetRangeEnd(),
 		},
 	})
-	return &etcdserverpb.AuthRoleGrantPermissionResponse{Header: header}, err
+	return &etcdpb.AuthRoleGrantPermissionResponse{Header: header}, err
 }
 
 func (s *authService) RoleRevokePermission(ctx context.Context,
-	r *etcdserverpb.AuthRoleRevokePermissionRequest) (*etcdserverpb.AuthRoleRevokePermissionResponse, error) {
+	r *etcdpb.AuthRoleRevokePermissionRequest) (*etcdpb.AuthRoleRevokePermissionResponse, error) {
 	header, err := s.change(ctx, &pb.AuthCommand{
 		Action: pb.AuthCommand_ACTION_REVOKE_PERMISSION, Role: r.GetRole(),
 		Permission: &pb.Permission{Kind: pb.Permission_KIND_READWRITE, Key: r.GetKey(), End: r.GetRangeEnd()},
 	})
-	return &etcdserverpb.AuthRoleRevokePermissionResponse{Header: header}, err
+	return &etcdpb.AuthRoleRevokePermissionResponse{Header: header}, err
 }

@@ -6,7 +6,7 @@ import (
 	"os"
 
 	"github.com/cespare/xxhash/v2"
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"google.golang.org/grpc/metadata"
 
 	"github.com/muster/muster/internal/api/ops"
@@ -15,24 +15,24 @@ import (
 )
 
 type clusterService struct {
-	etcdserverpb.UnimplementedClusterServer
+	etcdpb.UnimplementedClusterServer
 	*frontend
 }
 
 func (s *clusterService) MemberList(ctx context.Context,
-	r *etcdserverpb.MemberListRequest) (*etcdserverpb.MemberListResponse, error) {
+	r *etcdpb.MemberListRequest) (*etcdpb.MemberListResponse, error) {
 	barrier := ops.Batch()
 	barrier.Serializable = !r.GetLinearizable()
 	if _, err := s.call(ctx, barrier); err != nil {
 		return nil, err
 	}
-	list := &etcdserverpb.MemberListResponse{Header: s.header(0)}
+	list := &etcdpb.MemberListResponse{Header: s.header(0)}
 	if s.proxyID != 0 {
 		scheme := "http://"
 		if s.ProxyTLS {
 			scheme = "https://"
 		}
-		list.Members = []*etcdserverpb.Member{{
+		list.Members = []*etcdpb.Member{{
 			ID: s.proxyID, Name: "muster-proxy", ClientURLs: []string{scheme + s.reachedAt(ctx)},
 		}}
 		return list, nil

@@ -7,7 +7,7 @@ import (
 	"context"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/protobuf/proto"
@@ -60,12 +60,12 @@ func Register(port *clientport.Port, b backend.Backend, trouble func() string, c
 	cfg.ProgressInterval = cmp.Or(cfg.ProgressInterval, DefaultProgressInterval)
 	f := &frontend{Config: cfg, backend: b, trouble: trouble, proxyID: proxyID(cfg.ProxyAddress)}
 
-	etcdserverpb.RegisterKVServer(port.GRPC, &kvService{frontend: f})
-	etcdserverpb.RegisterWatchServer(port.GRPC, &watchService{frontend: f})
-	etcdserverpb.RegisterLeaseServer(port.GRPC, &leaseService{frontend: f})
-	etcdserverpb.RegisterClusterServer(port.GRPC, &clusterService{frontend: f})
-	etcdserverpb.RegisterMaintenanceServer(port.GRPC, &maintenanceService{frontend: f})
-	etcdserverpb.RegisterAuthServer(port.GRPC, &authService{frontend: f})
+	etcdpb.RegisterKVServer(port.GRPC, &kvService{frontend: f})
+	etcdpb.RegisterWatchServer(port.GRPC, &watchService{frontend: f})
+	etcdpb.RegisterLeaseServer(port.GRPC, &leaseService{frontend: f})
+	etcdpb.RegisterClusterServer(port.GRPC, &clusterService{frontend: f})
+	etcdpb.RegisterMaintenanceServer(port.GRPC, &maintenanceService{frontend: f})
+	etcdpb.RegisterAuthServer(port.GRPC, &authService{frontend: f})
 	recipepb.RegisterLockServer(port.GRPC, &lockService{frontend: f})
 	recipepb.RegisterElectionServer(port.GRPC, &electionService{frontend: f})
 	f.registerHTTP(port)
@@ -102,14 +102,14 @@ func (f *frontend) localRevision(ctx context.Context) (int64, error) {
 }
 
 // localHeader returns the header for a response that has no revision of its own.
-func (f *frontend) localHeader(ctx context.Context) (*etcdserverpb.ResponseHeader, error) {
+func (f *frontend) localHeader(ctx context.Context) (*etcdpb.ResponseHeader, error) {
 	revision, err := f.localRevision(ctx)
 	return f.header(revision), err
 }
 
-func (f *frontend) header(revision int64) *etcdserverpb.ResponseHeader {
+func (f *frontend) header(revision int64) *etcdpb.ResponseHeader {
 	cluster, member, term := f.backend.Identity()
-	return &etcdserverpb.ResponseHeader{
+	return &etcdpb.ResponseHeader{
 		ClusterId: cluster, MemberId: cmp.Or(f.proxyID, member), Revision: revision, RaftTerm: term,
 	}
 }

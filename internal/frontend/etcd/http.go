@@ -11,7 +11,7 @@ import (
 	"strings"
 
 	"github.com/grpc-ecosystem/grpc-gateway/v2/runtime"
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/etcdserverpb/gw"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -93,10 +93,10 @@ func newGateway(conn *grpc.ClientConn) *runtime.ServeMux {
 		gw.RegisterMaintenanceHandler(ctx, mux, conn),
 		gw.RegisterAuthHandler(ctx, mux, conn),
 		// These replace the generated handlers above, because the later handler for a path wins.
-		routeStream[etcdserverpb.WatchRequest, *etcdserverpb.WatchResponse](mux, "/v3/watch",
-			etcdserverpb.NewWatchClient(conn).Watch),
-		routeStream[etcdserverpb.LeaseKeepAliveRequest, *etcdserverpb.LeaseKeepAliveResponse](mux,
-			"/v3/lease/keepalive", etcdserverpb.NewLeaseClient(conn).LeaseKeepAlive),
+		routeStream[etcdpb.WatchRequest, *etcdpb.WatchResponse](mux, "/v3/watch",
+			etcdpb.NewWatchClient(conn).Watch),
+		routeStream[etcdpb.LeaseKeepAliveRequest, *etcdpb.LeaseKeepAliveResponse](mux,
+			"/v3/lease/keepalive", etcdpb.NewLeaseClient(conn).LeaseKeepAlive),
 		route(mux, "/v3/lock/lock", locks.Lock),
 		route(mux, "/v3/lock/unlock", locks.Unlock),
 		route(mux, "/v3/election/campaign", elections.Campaign),

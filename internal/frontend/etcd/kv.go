@@ -3,7 +3,7 @@ package etcd
 import (
 	"context"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
@@ -11,11 +11,11 @@ import (
 )
 
 type kvService struct {
-	etcdserverpb.UnimplementedKVServer
+	etcdpb.UnimplementedKVServer
 	*frontend
 }
 
-func (s *kvService) Range(ctx context.Context, r *etcdserverpb.RangeRequest) (*etcdserverpb.RangeResponse, error) {
+func (s *kvService) Range(ctx context.Context, r *etcdpb.RangeRequest) (*etcdpb.RangeResponse, error) {
 	op, err := rangeOp(r)
 	if err != nil {
 		return nil, err
@@ -30,7 +30,7 @@ func (s *kvService) Range(ctx context.Context, r *etcdserverpb.RangeRequest) (*e
 }
 
 // RangeStream reads page by page, so that a large range is never held whole.
-func (s *kvService) RangeStream(r *etcdserverpb.RangeRequest, stream etcdserverpb.KV_RangeStreamServer) error {
+func (s *kvService) RangeStream(r *etcdpb.RangeRequest, stream etcdpb.KV_RangeStreamServer) error {
 	op, err := rangeOp(r)
 	if err != nil {
 		return err
@@ -42,12 +42,12 @@ func (s *kvService) RangeStream(r *etcdserverpb.RangeRequest, stream etcdserverp
 	case read.GetMinModRevision()|read.GetMaxModRevision()|read.GetMinCreateRevision()|read.GetMaxCreateRevision() != 0:
 		return errStreamFiltered
 	}
-	send := func(part *etcdserverpb.RangeResponse) error {
-		return stream.Send(&etcdserverpb.RangeStreamResponse{RangeResponse: part})
+	send := func(part *etcdpb.RangeResponse) error {
+		return stream.Send(&etcdpb.RangeStreamResponse{RangeResponse: part})
 	}
 	summary, err := s.scan(stream.Context(), read, r.GetSerializable(), func(page []*pb.KeyValue) error {
 		for part := range partsOf(rangedKeyValues(r, page), rangePartBytes) {
-			if err := send(&etcdserverpb.RangeResponse{Kvs: part}); err != nil {
+			if err := send(&etcdpb.RangeResponse{Kvs: part}); err != nil {
 				return err
 			}
 		}
@@ -59,7 +59,7 @@ func (s *kvService) RangeStream(r *etcdserverpb.RangeRequest, stream etcdserverp
 	return send(rangeResponse(s.header(summary.GetRevision()), r, summary))
 }
 
-func (s *kvService) Put(ctx context.Context, r *etcdserverpb.PutRequest) (*etcdserverpb.PutResponse, error) {
+func (s *kvService) Put(ctx context.Context, r *etcdpb.PutRequest) (*etcdpb.PutResponse, error) {
 	op, err := putOp(r)
 	if err != nil {
 		return nil, err
@@ -72,7 +72,7 @@ func (s *kvService) Put(ctx context.Context, r *etcdserverpb.PutRequest) (*etcds
 }
 
 func (s *kvService) DeleteRange(ctx context.Context,
-	r *etcdserverpb.DeleteRangeRequest) (*etcdserverpb.DeleteRangeResponse, error) {
+	r *etcdpb.DeleteRangeRequest) (*etcdpb.DeleteRangeResponse, error) {
 	op, err := deleteOp(r)
 	if err != nil {
 		return nil, err
@@ -84,7 +84,7 @@ func (s *kvService) DeleteRange(ctx context.Context,
 	return deleteResponse(s.header(resp.GetRevision()), ops.First(resp)), nil
 }
 
-func (s *kvService) Txn(ctx context.Context, r *etcdserverpb.TxnRequest) (*etcdserverpb.TxnResponse, error) {
+func (s *kvService) Txn(ctx context.Context, r *etcdpb.TxnRequest) (*etcdpb.TxnResponse, error) {
 	txn, err := nativeTxn(r, s.MaxTxnOps)
 	if err != nil {
 		return nil, err
@@ -106,11 +106,10 @@ func (s *kvService) Txn(ctx context.Context, r *etcdserverpb.TxnRequest) (*etcds
 }
 
 // Compact ignores "physical", because memory is released as soon as the compaction is applied.
-func (s *kvService) Compact(ctx context.Context,
-	r *etcdserverpb.CompactionRequest) (*etcdserverpb.CompactionResponse, error) {
+func (s *kvService) Compact(ctx context.Context, r *etcdpb.CompactionRequest) (*etcdpb.CompactionResponse, error) {
 	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: r.GetRevision()}}})
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.CompactionResponse{Header: s.header(resp.GetRevision())}, nil
+	return &etcdpb.CompactionResponse{Header: s.header(resp.GetRevision())}, nil
 }

@@ -3,7 +3,7 @@ package etcd
 import (
 	"slices"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -15,40 +15,40 @@ import (
 // These functions validate a request, with the checks in etcd's order, and convert it to a native one. Keys and values
 // are shared, not copied.
 
-var sortTargets = map[etcdserverpb.RangeRequest_SortTarget]pb.RangeOp_SortBy{
-	etcdserverpb.RangeRequest_KEY:     pb.RangeOp_SORT_BY_KEY,
-	etcdserverpb.RangeRequest_VERSION: pb.RangeOp_SORT_BY_VERSION,
-	etcdserverpb.RangeRequest_CREATE:  pb.RangeOp_SORT_BY_CREATE_REVISION,
-	etcdserverpb.RangeRequest_MOD:     pb.RangeOp_SORT_BY_MOD_REVISION,
-	etcdserverpb.RangeRequest_VALUE:   pb.RangeOp_SORT_BY_VALUE,
+var sortTargets = map[etcdpb.RangeRequest_SortTarget]pb.RangeOp_SortBy{
+	etcdpb.RangeRequest_KEY:     pb.RangeOp_SORT_BY_KEY,
+	etcdpb.RangeRequest_VERSION: pb.RangeOp_SORT_BY_VERSION,
+	etcdpb.RangeRequest_CREATE:  pb.RangeOp_SORT_BY_CREATE_REVISION,
+	etcdpb.RangeRequest_MOD:     pb.RangeOp_SORT_BY_MOD_REVISION,
+	etcdpb.RangeRequest_VALUE:   pb.RangeOp_SORT_BY_VALUE,
 }
 
-var relations = map[etcdserverpb.Compare_CompareResult]pb.Compare_Relation{
-	etcdserverpb.Compare_EQUAL:     pb.Compare_RELATION_EQUAL,
-	etcdserverpb.Compare_NOT_EQUAL: pb.Compare_RELATION_NOT_EQUAL,
-	etcdserverpb.Compare_LESS:      pb.Compare_RELATION_LESS,
-	etcdserverpb.Compare_GREATER:   pb.Compare_RELATION_GREATER,
+var relations = map[etcdpb.Compare_CompareResult]pb.Compare_Relation{
+	etcdpb.Compare_EQUAL:     pb.Compare_RELATION_EQUAL,
+	etcdpb.Compare_NOT_EQUAL: pb.Compare_RELATION_NOT_EQUAL,
+	etcdpb.Compare_LESS:      pb.Compare_RELATION_LESS,
+	etcdpb.Compare_GREATER:   pb.Compare_RELATION_GREATER,
 }
 
-func rangeOp(r *etcdserverpb.RangeRequest) (*pb.Op, error) {
+func rangeOp(r *etcdpb.RangeRequest) (*pb.Op, error) {
 	sortBy, known := sortTargets[r.GetSortTarget()]
 	switch {
 	case len(r.GetKey()) == 0:
 		return nil, rpctypes.ErrGRPCEmptyKey
-	case !known, r.GetSortOrder() < etcdserverpb.RangeRequest_NONE,
-		r.GetSortOrder() > etcdserverpb.RangeRequest_DESCEND:
+	case !known, r.GetSortOrder() < etcdpb.RangeRequest_NONE,
+		r.GetSortOrder() > etcdpb.RangeRequest_DESCEND:
 		return nil, rpctypes.ErrGRPCInvalidSortOption
 	}
 	return ops.Range(&pb.RangeOp{
 		Key: r.GetKey(), End: r.GetRangeEnd(), Limit: r.GetLimit(), Revision: r.GetRevision(),
 		KeysOnly: r.GetKeysOnly(), CountOnly: r.GetCountOnly(),
-		SortBy: sortBy, Descending: r.GetSortOrder() == etcdserverpb.RangeRequest_DESCEND,
+		SortBy: sortBy, Descending: r.GetSortOrder() == etcdpb.RangeRequest_DESCEND,
 		MinModRevision: r.GetMinModRevision(), MaxModRevision: r.GetMaxModRevision(),
 		MinCreateRevision: r.GetMinCreateRevision(), MaxCreateRevision: r.GetMaxCreateRevision(),
 	}), nil
 }
 
-func putOp(r *etcdserverpb.PutRequest) (*pb.Op, error) {
+func putOp(r *etcdpb.PutRequest) (*pb.Op, error) {
 	switch {
 	case len(r.GetKey()) == 0:
 		return nil, rpctypes.ErrGRPCEmptyKey
@@ -63,7 +63,7 @@ func putOp(r *etcdserverpb.PutRequest) (*pb.Op, error) {
 	}}}, nil
 }
 
-func deleteOp(r *etcdserverpb.DeleteRangeRequest) (*pb.Op, error) {
+func deleteOp(r *etcdpb.DeleteRangeRequest) (*pb.Op, error) {
 	if len(r.GetKey()) == 0 {
 		return nil, rpctypes.ErrGRPCEmptyKey
 	}
@@ -73,7 +73,7 @@ func deleteOp(r *etcdserverpb.DeleteRangeRequest) (*pb.Op, error) {
 }
 
 // nativeTxn limits each list to allowed entries. A nested transaction gets what the longest list leaves over.
-func nativeTxn(r *etcdserverpb.TxnRequest, allowed int) (_ *pb.Txn, err error) {
+func nativeTxn(r *etcdpb.TxnRequest, allowed int) (_ *pb.Txn, err error) {
 	if allowed -= max(len(r.GetCompare()), len(r.GetSuccess()), len(r.GetFailure())); allowed < 0 {
 		return nil, rpctypes.ErrGRPCTooManyOps
 	}
@@ -90,7 +90,7 @@ func nativeTxn(r *etcdserverpb.TxnRequest, allowed int) (_ *pb.Txn, err error) {
 	return txn, err
 }
 
-func nativeBranch(requests []*etcdserverpb.RequestOp, allowed int) (_ []*pb.Op, err error) {
+func nativeBranch(requests []*etcdpb.RequestOp, allowed int) (_ []*pb.Op, err error) {
 	branch := make([]*pb.Op, len(requests))
 	for i, r := range requests {
 		if branch[i], err = nativeOp(r, allowed); err != nil {
@@ -100,15 +100,15 @@ func nativeBranch(requests []*etcdserverpb.RequestOp, allowed int) (_ []*pb.Op, 
 	return branch, nil
 }
 
-func nativeOp(r *etcdserverpb.RequestOp, allowed int) (*pb.Op, error) {
+func nativeOp(r *etcdpb.RequestOp, allowed int) (*pb.Op, error) {
 	switch r := r.GetRequest().(type) {
-	case *etcdserverpb.RequestOp_RequestRange:
+	case *etcdpb.RequestOp_RequestRange:
 		return rangeOp(r.RequestRange)
-	case *etcdserverpb.RequestOp_RequestPut:
+	case *etcdpb.RequestOp_RequestPut:
 		return putOp(r.RequestPut)
-	case *etcdserverpb.RequestOp_RequestDeleteRange:
+	case *etcdpb.RequestOp_RequestDeleteRange:
 		return deleteOp(r.RequestDeleteRange)
-	case *etcdserverpb.RequestOp_RequestTxn:
+	case *etcdpb.RequestOp_RequestTxn:
 		txn, err := nativeTxn(r.RequestTxn, allowed)
 		return ops.Nested(txn), err
 	default:
@@ -117,7 +117,7 @@ func nativeOp(r *etcdserverpb.RequestOp, allowed int) (*pb.Op, error) {
 }
 
 // nativeCompare uses the operand that matches the target. If the client set a different one, the operand is zero.
-func nativeCompare(c *etcdserverpb.Compare) (*pb.Compare, error) {
+func nativeCompare(c *etcdpb.Compare) (*pb.Compare, error) {
 	if len(c.GetKey()) == 0 {
 		return nil, rpctypes.ErrGRPCEmptyKey
 	}
@@ -127,15 +127,15 @@ func nativeCompare(c *etcdserverpb.Compare) (*pb.Compare, error) {
 	}
 	compare := &pb.Compare{Key: c.GetKey(), End: c.GetRangeEnd(), Relation: relation}
 	switch c.GetTarget() {
-	case etcdserverpb.Compare_VERSION:
+	case etcdpb.Compare_VERSION:
 		compare.Target = &pb.Compare_Version{Version: c.GetVersion()}
-	case etcdserverpb.Compare_CREATE:
+	case etcdpb.Compare_CREATE:
 		compare.Target = &pb.Compare_CreateRevision{CreateRevision: c.GetCreateRevision()}
-	case etcdserverpb.Compare_MOD:
+	case etcdpb.Compare_MOD:
 		compare.Target = &pb.Compare_ModRevision{ModRevision: c.GetModRevision()}
-	case etcdserverpb.Compare_VALUE:
+	case etcdpb.Compare_VALUE:
 		compare.Target = &pb.Compare_Value{Value: c.GetValue()}
-	case etcdserverpb.Compare_LEASE:
+	case etcdpb.Compare_LEASE:
 		compare.Target = &pb.Compare_Lease{Lease: c.GetLease()}
 	default:
 		return nil, status.Errorf(codes.InvalidArgument, "muster: %d is not a known compare target", c.GetTarget())
@@ -144,8 +144,8 @@ func nativeCompare(c *etcdserverpb.Compare) (*pb.Compare, error) {
 }
 
 // serializable reports whether a transaction has reads, and all allow stale answers.
-func serializable(r *etcdserverpb.TxnRequest) bool {
+func serializable(r *etcdpb.TxnRequest) bool {
 	all := slices.Concat(r.GetSuccess(), r.GetFailure())
-	strict := func(op *etcdserverpb.RequestOp) bool { return !op.GetRequestRange().GetSerializable() }
+	strict := func(op *etcdpb.RequestOp) bool { return !op.GetRequestRange().GetSerializable() }
 	return len(all) > 0 && !slices.ContainsFunc(all, strict)
 }

@@ -3,7 +3,7 @@ package etcd
 import (
 	"iter"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"google.golang.org/protobuf/proto"
 
@@ -23,9 +23,9 @@ func keyValue(kv *pb.KeyValue) *mvccpb.KeyValue {
 }
 
 // rangedKeyValues leaves the lease out where etcd 3.7 does.
-func rangedKeyValues(r *etcdserverpb.RangeRequest, kvs []*pb.KeyValue) []*mvccpb.KeyValue {
+func rangedKeyValues(r *etcdpb.RangeRequest, kvs []*pb.KeyValue) []*mvccpb.KeyValue {
 	converted := lists.Map(kvs, keyValue)
-	if r.GetKeysOnly() && r.GetSortTarget() != etcdserverpb.RangeRequest_VALUE {
+	if r.GetKeysOnly() && r.GetSortTarget() != etcdpb.RangeRequest_VALUE {
 		for _, kv := range converted {
 			kv.Lease = 0
 		}
@@ -33,54 +33,50 @@ func rangedKeyValues(r *etcdserverpb.RangeRequest, kvs []*pb.KeyValue) []*mvccpb
 	return converted
 }
 
-func rangeResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.RangeRequest,
-	result *pb.OpResult) *etcdserverpb.RangeResponse {
-	return &etcdserverpb.RangeResponse{
+func rangeResponse(header *etcdpb.ResponseHeader, r *etcdpb.RangeRequest, result *pb.OpResult) *etcdpb.RangeResponse {
+	return &etcdpb.RangeResponse{
 		Header: header, Kvs: rangedKeyValues(r, result.GetKvs()), More: result.GetMore(), Count: result.GetCount(),
 	}
 }
 
-func putResponse(header *etcdserverpb.ResponseHeader, result *pb.OpResult) *etcdserverpb.PutResponse {
-	return &etcdserverpb.PutResponse{Header: header, PrevKv: keyValue(ops.Found(result))}
+func putResponse(header *etcdpb.ResponseHeader, result *pb.OpResult) *etcdpb.PutResponse {
+	return &etcdpb.PutResponse{Header: header, PrevKv: keyValue(ops.Found(result))}
 }
 
-func deleteResponse(header *etcdserverpb.ResponseHeader, result *pb.OpResult) *etcdserverpb.DeleteRangeResponse {
-	return &etcdserverpb.DeleteRangeResponse{
+func deleteResponse(header *etcdpb.ResponseHeader, result *pb.OpResult) *etcdpb.DeleteRangeResponse {
+	return &etcdpb.DeleteRangeResponse{
 		Header: header, Deleted: result.GetCount(), PrevKvs: lists.Map(result.GetKvs(), keyValue),
 	}
 }
 
-func txnResponse(header *etcdserverpb.ResponseHeader, r *etcdserverpb.TxnRequest,
-	result *pb.TxnResult) *etcdserverpb.TxnResponse {
+func txnResponse(header *etcdpb.ResponseHeader, r *etcdpb.TxnRequest, result *pb.TxnResult) *etcdpb.TxnResponse {
 	branch := r.GetFailure()
 	if result.GetSucceeded() {
 		branch = r.GetSuccess()
 	}
-	responses := make([]*etcdserverpb.ResponseOp, len(branch))
+	responses := make([]*etcdpb.ResponseOp, len(branch))
 	for i, op := range branch {
 		responses[i] = opResponse(op, result.GetResults()[i])
 	}
-	return &etcdserverpb.TxnResponse{Header: header, Succeeded: result.GetSucceeded(), Responses: responses}
+	return &etcdpb.TxnResponse{Header: header, Succeeded: result.GetSucceeded(), Responses: responses}
 }
 
 // opResponse builds an op's response. Its header has only the revision, or is empty for a nested transaction.
-func opResponse(op *etcdserverpb.RequestOp, result *pb.OpResult) *etcdserverpb.ResponseOp {
-	header := &etcdserverpb.ResponseHeader{Revision: result.GetRevision()}
-	response := &etcdserverpb.ResponseOp{}
+func opResponse(op *etcdpb.RequestOp, result *pb.OpResult) *etcdpb.ResponseOp {
+	header := &etcdpb.ResponseHeader{Revision: result.GetRevision()}
+	response := &etcdpb.ResponseOp{}
 	switch op := op.GetRequest().(type) {
-	case *etcdserverpb.RequestOp_RequestRange:
-		response.Response = &etcdserverpb.ResponseOp_ResponseRange{
+	case *etcdpb.RequestOp_RequestRange:
+		response.Response = &etcdpb.ResponseOp_ResponseRange{
 			ResponseRange: rangeResponse(header, op.RequestRange, result),
 		}
-	case *etcdserverpb.RequestOp_RequestPut:
-		response.Response = &etcdserverpb.ResponseOp_ResponsePut{ResponsePut: putResponse(header, result)}
-	case *etcdserverpb.RequestOp_RequestDeleteRange:
-		response.Response = &etcdserverpb.ResponseOp_ResponseDeleteRange{
-			ResponseDeleteRange: deleteResponse(header, result),
-		}
-	case *etcdserverpb.RequestOp_RequestTxn:
+	case *etcdpb.RequestOp_RequestPut:
+		response.Response = &etcdpb.ResponseOp_ResponsePut{ResponsePut: putResponse(header, result)}
+	case *etcdpb.RequestOp_RequestDeleteRange:
+		response.Response = &etcdpb.ResponseOp_ResponseDeleteRange{ResponseDeleteRange: deleteResponse(header, result)}
+	case *etcdpb.RequestOp_RequestTxn:
 		header.Revision = 0
-		response.Response = &etcdserverpb.ResponseOp_ResponseTxn{
+		response.Response = &etcdpb.ResponseOp_ResponseTxn{
 			ResponseTxn: txnResponse(header, op.RequestTxn, result.GetTxn()),
 		}
 	}

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"io"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/muster/muster/internal/api/ops"
@@ -21,7 +21,7 @@ const (
 )
 
 type leaseService struct {
-	etcdserverpb.UnimplementedLeaseServer
+	etcdpb.UnimplementedLeaseServer
 	*frontend
 }
 
@@ -29,7 +29,7 @@ type leaseService struct {
 func grantedSeconds(lease *pb.Lease) int64 { return (lease.GetTtlMs() + 999) / 1000 }
 
 func (s *leaseService) LeaseGrant(ctx context.Context,
-	r *etcdserverpb.LeaseGrantRequest) (*etcdserverpb.LeaseGrantResponse, error) {
+	r *etcdpb.LeaseGrantRequest) (*etcdpb.LeaseGrantResponse, error) {
 	if r.GetTTL() > request.MaxLeaseTTLMillis/1000 {
 		return nil, rpctypes.ErrGRPCLeaseTTLTooLarge
 	}
@@ -37,34 +37,34 @@ func (s *leaseService) LeaseGrant(ctx context.Context,
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.LeaseGrantResponse{
+	return &etcdpb.LeaseGrantResponse{
 		Header: s.header(resp.GetRevision()), ID: resp.GetLease().GetId(), TTL: grantedSeconds(resp.GetLease()),
 	}, nil
 }
 
 func (s *leaseService) LeaseRevoke(ctx context.Context,
-	r *etcdserverpb.LeaseRevokeRequest) (*etcdserverpb.LeaseRevokeResponse, error) {
+	r *etcdpb.LeaseRevokeRequest) (*etcdpb.LeaseRevokeResponse, error) {
 	resp, err := s.call(ctx, ops.Revoke(r.GetID()))
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.LeaseRevokeResponse{Header: s.header(resp.GetRevision())}, nil
+	return &etcdpb.LeaseRevokeResponse{Header: s.header(resp.GetRevision())}, nil
 }
 
 func (s *leaseService) LeaseTimeToLive(ctx context.Context,
-	r *etcdserverpb.LeaseTimeToLiveRequest) (*etcdserverpb.LeaseTimeToLiveResponse, error) {
+	r *etcdpb.LeaseTimeToLiveRequest) (*etcdpb.LeaseTimeToLiveResponse, error) {
 	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_LeaseGet{
 		LeaseGet: &pb.LeaseGet{Id: r.GetID(), Keys: r.GetKeys()},
 	}})
 	if errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
 		header, err := s.localHeader(ctx)
-		return &etcdserverpb.LeaseTimeToLiveResponse{Header: header, ID: r.GetID(), TTL: -1}, err
+		return &etcdpb.LeaseTimeToLiveResponse{Header: header, ID: r.GetID(), TTL: -1}, err
 	}
 	if err != nil {
 		return nil, err
 	}
 	lease := resp.GetLease()
-	return &etcdserverpb.LeaseTimeToLiveResponse{
+	return &etcdpb.LeaseTimeToLiveResponse{
 		Header: s.header(resp.GetRevision()), ID: r.GetID(), GrantedTTL: grantedSeconds(lease), Keys: lease.GetKeys(),
 		// Round down an exact number of seconds too: some time has passed since cluster time last advanced.
 		TTL: max(lease.GetRemainingMs()-1, 0) / 1000,
@@ -72,27 +72,27 @@ func (s *leaseService) LeaseTimeToLive(ctx context.Context,
 }
 
 func (s *leaseService) LeaseLeases(ctx context.Context,
-	_ *etcdserverpb.LeaseLeasesRequest) (*etcdserverpb.LeaseLeasesResponse, error) {
+	_ *etcdpb.LeaseLeasesRequest) (*etcdpb.LeaseLeasesResponse, error) {
 	resp, err := s.call(ctx, &pb.Request{Body: &pb.Request_ListLeases{ListLeases: &pb.ListLeases{}}})
 	if err != nil {
 		return nil, err
 	}
-	list := &etcdserverpb.LeaseLeasesResponse{Header: s.header(resp.GetRevision())}
+	list := &etcdpb.LeaseLeasesResponse{Header: s.header(resp.GetRevision())}
 	for _, lease := range resp.GetLeases().GetLeases() {
-		list.Leases = append(list.Leases, &etcdserverpb.LeaseStatus{ID: lease.GetId()})
+		list.Leases = append(list.Leases, &etcdpb.LeaseStatus{ID: lease.GetId()})
 	}
 	return list, nil
 }
 
 type renewal struct {
 	done     chan struct{}
-	response *etcdserverpb.LeaseKeepAliveResponse
+	response *etcdpb.LeaseKeepAliveResponse
 	err      error
 }
 
 // LeaseKeepAlive starts each renewal as it arrives, so that many share a log
 // entry, and answers them in the order they came.
-func (s *leaseService) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveServer) error {
+func (s *leaseService) LeaseKeepAlive(stream etcdpb.Lease_LeaseKeepAliveServer) error {
 	return s.serveStream(stream.Context(), func(ctx context.Context, end func(error)) {
 		renewals := make(chan *renewal, maxRenewalsInFlight)
 		go func() {
@@ -105,7 +105,7 @@ func (s *leaseService) LeaseKeepAlive(stream etcdserverpb.Lease_LeaseKeepAliveSe
 	})
 }
 
-func (s *leaseService) startRenewals(ctx context.Context, stream etcdserverpb.Lease_LeaseKeepAliveServer,
+func (s *leaseService) startRenewals(ctx context.Context, stream etcdpb.Lease_LeaseKeepAliveServer,
 	renewals chan<- *renewal) error {
 	for {
 		r, err := stream.Recv()
@@ -125,7 +125,7 @@ func (s *leaseService) startRenewals(ctx context.Context, stream etcdserverpb.Le
 	}
 }
 
-func answerRenewals(stream etcdserverpb.Lease_LeaseKeepAliveServer, renewals <-chan *renewal) error {
+func answerRenewals(stream etcdpb.Lease_LeaseKeepAliveServer, renewals <-chan *renewal) error {
 	for r := range renewals {
 		if <-r.done; r.err != nil {
 			return r.err
@@ -137,13 +137,13 @@ func answerRenewals(stream etcdserverpb.Lease_LeaseKeepAliveServer, renewals <-c
 	return nil
 }
 
-func (s *leaseService) renew(ctx context.Context, id int64) (*etcdserverpb.LeaseKeepAliveResponse, error) {
+func (s *leaseService) renew(ctx context.Context, id int64) (*etcdpb.LeaseKeepAliveResponse, error) {
 	resp, err := s.do(ctx, ops.Renew(id))
 	if errors.Is(err, rpctypes.ErrGRPCLeaseNotFound) {
 		header, err := s.localHeader(ctx)
-		return &etcdserverpb.LeaseKeepAliveResponse{Header: header, ID: id}, err
+		return &etcdpb.LeaseKeepAliveResponse{Header: header, ID: id}, err
 	}
-	return &etcdserverpb.LeaseKeepAliveResponse{
+	return &etcdpb.LeaseKeepAliveResponse{
 		Header: s.header(resp.GetRevision()), ID: id, TTL: grantedSeconds(resp.GetLease()),
 	}, err
 }

@@ -6,7 +6,7 @@ import (
 	"encoding/binary"
 
 	"github.com/cespare/xxhash/v2"
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/muster/muster/internal/api/keyrange"
@@ -22,22 +22,21 @@ const (
 )
 
 type maintenanceService struct {
-	etcdserverpb.UnimplementedMaintenanceServer
+	etcdpb.UnimplementedMaintenanceServer
 	*frontend
 }
 
-func (s *maintenanceService) Status(ctx context.Context,
-	_ *etcdserverpb.StatusRequest) (*etcdserverpb.StatusResponse, error) {
+func (s *maintenanceService) Status(ctx context.Context, _ *etcdpb.StatusRequest) (*etcdpb.StatusResponse, error) {
 	resp, err := s.call(ctx, ops.Status(&pb.GetStatus{}))
 	if err != nil {
 		return nil, err
 	}
 	status := resp.GetStatus()
 	size := status.GetUsedBytes()
-	answer := &etcdserverpb.StatusResponse{
+	answer := &etcdpb.StatusResponse{
 		Header: s.header(status.GetRevision()), Version: ServerVersion, StorageVersion: clusterVersion,
 		DbSize: size, DbSizeInUse: size, DbSizeQuota: status.GetQuotaBytes(),
-		DowngradeInfo: &etcdserverpb.DowngradeInfo{}, RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(),
+		DowngradeInfo: &etcdpb.DowngradeInfo{}, RaftTerm: status.GetTerm(), RaftIndex: status.GetCommitIndex(),
 		RaftAppliedIndex: status.GetAppliedIndex(),
 	}
 	answer.IsLearner = s.proxyID == 0 && ops.FindMember(status.GetMembers(), status.GetMemberId()).GetLearner()
@@ -57,25 +56,23 @@ func (s *maintenanceService) Status(ctx context.Context,
 
 // Defragment has nothing to do: keys live in memory, and the log is deleted by whole files.
 func (s *maintenanceService) Defragment(ctx context.Context,
-	_ *etcdserverpb.DefragmentRequest) (*etcdserverpb.DefragmentResponse, error) {
-	return &etcdserverpb.DefragmentResponse{}, s.require(ctx, auth.Root)
+	_ *etcdpb.DefragmentRequest) (*etcdpb.DefragmentResponse, error) {
+	return &etcdpb.DefragmentResponse{}, s.require(ctx, auth.Root)
 }
 
 // Hash covers the member's whole state, so it is equal on members at the same log index.
-func (s *maintenanceService) Hash(ctx context.Context,
-	_ *etcdserverpb.HashRequest) (*etcdserverpb.HashResponse, error) {
+func (s *maintenanceService) Hash(ctx context.Context, _ *etcdpb.HashRequest) (*etcdpb.HashResponse, error) {
 	resp, err := s.call(ctx, ops.Status(&pb.GetStatus{Hash: true}))
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.HashResponse{
+	return &etcdpb.HashResponse{
 		Header: s.header(resp.GetRevision()), Hash: uint32(resp.GetStatus().GetStateHash()),
 	}, nil
 }
 
 // HashKV covers the member's keys as they were at a revision.
-func (s *maintenanceService) HashKV(ctx context.Context,
-	r *etcdserverpb.HashKVRequest) (*etcdserverpb.HashKVResponse, error) {
+func (s *maintenanceService) HashKV(ctx context.Context, r *etcdpb.HashKVRequest) (*etcdpb.HashKVResponse, error) {
 	if err := s.require(ctx, auth.Root); err != nil {
 		return nil, err
 	}
@@ -105,7 +102,7 @@ func (s *maintenanceService) HashKV(ctx context.Context,
 		return nil, err
 	}
 	const neverCompacted = -1
-	return &etcdserverpb.HashKVResponse{
+	return &etcdpb.HashKVResponse{
 		Header: s.header(summary.GetRevision()), Hash: uint32(digest.Sum64()),
 		HashRevision:    cmp.Or(all.GetRevision(), summary.GetRevision()),
 		CompactRevision: cmp.Or(resp.GetStatus().GetCompactedRevision(), neverCompacted),

@@ -3,7 +3,7 @@ package etcd
 import (
 	"context"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -14,40 +14,39 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-func (s *clusterService) MemberAdd(ctx context.Context,
-	r *etcdserverpb.MemberAddRequest) (*etcdserverpb.MemberAddResponse, error) {
+func (s *clusterService) MemberAdd(ctx context.Context, r *etcdpb.MemberAddRequest) (*etcdpb.MemberAddResponse, error) {
 	change := ops.NewMember("", r.GetPeerURLs(), r.GetIsLearner())
 	members, err := s.changeMembers(ctx, change)
 	if err != nil {
 		return nil, err
 	}
-	return &etcdserverpb.MemberAddResponse{
+	return &etcdpb.MemberAddResponse{
 		Header: s.header(0), Member: etcdMember(ops.FindMember(members, change.GetId())),
 		Members: lists.Map(members, etcdMember),
 	}, nil
 }
 
 func (s *clusterService) MemberRemove(ctx context.Context,
-	r *etcdserverpb.MemberRemoveRequest) (*etcdserverpb.MemberRemoveResponse, error) {
+	r *etcdpb.MemberRemoveRequest) (*etcdpb.MemberRemoveResponse, error) {
 	// muster's own API accepts the removal of an unknown member, but etcd rejects it.
 	member, err := s.member(ctx, r.GetID())
 	if err != nil {
 		return nil, err
 	}
 	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_REMOVE, Id: member.GetId()})
-	return &etcdserverpb.MemberRemoveResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
+	return &etcdpb.MemberRemoveResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
 func (s *clusterService) MemberUpdate(ctx context.Context,
-	r *etcdserverpb.MemberUpdateRequest) (*etcdserverpb.MemberUpdateResponse, error) {
+	r *etcdpb.MemberUpdateRequest) (*etcdpb.MemberUpdateResponse, error) {
 	members, err := s.changeMembers(ctx, &pb.MemberChange{
 		Kind: pb.MemberChange_KIND_UPDATE, Id: r.GetID(), PeerUrls: r.GetPeerURLs(),
 	})
-	return &etcdserverpb.MemberUpdateResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
+	return &etcdpb.MemberUpdateResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
 func (s *clusterService) MemberPromote(ctx context.Context,
-	r *etcdserverpb.MemberPromoteRequest) (*etcdserverpb.MemberPromoteResponse, error) {
+	r *etcdpb.MemberPromoteRequest) (*etcdpb.MemberPromoteResponse, error) {
 	member, err := s.member(ctx, r.GetID())
 	if err != nil {
 		return nil, err
@@ -56,13 +55,13 @@ func (s *clusterService) MemberPromote(ctx context.Context,
 		return nil, rpctypes.ErrGRPCMemberNotLearner
 	}
 	members, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_PROMOTE, Id: r.GetID()})
-	return &etcdserverpb.MemberPromoteResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
+	return &etcdpb.MemberPromoteResponse{Header: s.header(0), Members: lists.Map(members, etcdMember)}, err
 }
 
 func (s *maintenanceService) MoveLeader(ctx context.Context,
-	r *etcdserverpb.MoveLeaderRequest) (*etcdserverpb.MoveLeaderResponse, error) {
+	r *etcdpb.MoveLeaderRequest) (*etcdpb.MoveLeaderResponse, error) {
 	_, err := s.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_MOVE_LEADER, Id: r.GetTargetID()})
-	return &etcdserverpb.MoveLeaderResponse{Header: s.header(0)}, err
+	return &etcdpb.MoveLeaderResponse{Header: s.header(0)}, err
 }
 
 var errProxyMembers = unsupported("changing members through a proxy, which poses as a cluster of one; ask a member")
@@ -117,8 +116,8 @@ func memberStatus(change *pb.MemberChange, err error) error {
 	}
 }
 
-func etcdMember(m *pb.Member) *etcdserverpb.Member {
-	return &etcdserverpb.Member{
+func etcdMember(m *pb.Member) *etcdpb.Member {
+	return &etcdpb.Member{
 		ID: m.GetId(), Name: m.GetName(), PeerURLs: m.GetPeerUrls(), ClientURLs: m.GetClientUrls(),
 		IsLearner: m.GetLearner(),
 	}

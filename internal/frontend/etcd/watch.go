@@ -8,7 +8,7 @@ import (
 	"io"
 	"sync"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 
 	"github.com/muster/muster/internal/api/keyrange"
@@ -25,7 +25,7 @@ const (
 )
 
 type watchService struct {
-	etcdserverpb.UnimplementedWatchServer
+	etcdpb.UnimplementedWatchServer
 	*frontend
 }
 
@@ -36,7 +36,7 @@ type watchStream struct {
 	*frontend
 	ctx  context.Context
 	end  func(error)
-	conn etcdserverpb.Watch_WatchServer
+	conn etcdpb.Watch_WatchServer
 	// steps run in request order, because clients match "created" responses to their requests by order.
 	steps          chan func()
 	progressWanted wake.Signal
@@ -56,7 +56,7 @@ type watchStream struct {
 	advanced, lifted sync.Cond
 }
 
-func (w *watchService) Watch(conn etcdserverpb.Watch_WatchServer) error {
+func (w *watchService) Watch(conn etcdpb.Watch_WatchServer) error {
 	return w.serveStream(conn.Context(), func(ctx context.Context, end func(error)) {
 		s := &watchStream{
 			frontend: w.frontend, ctx: ctx, end: end, conn: conn,
@@ -96,7 +96,7 @@ func (s *watchStream) receive() {
 }
 
 // create opens a watcher immediately, concurrently with others, but sends its "created" response in request order.
-func (s *watchStream) create(r *etcdserverpb.WatchCreateRequest) {
+func (s *watchStream) create(r *etcdpb.WatchCreateRequest) {
 	w, reason := s.admit(r)
 	if w == nil {
 		s.steps <- func() { s.refuse(reason) }
@@ -111,7 +111,7 @@ func (s *watchStream) create(r *etcdserverpb.WatchCreateRequest) {
 }
 
 // admit assigns a new watcher its id, or returns the reason for rejecting it.
-func (s *watchStream) admit(r *etcdserverpb.WatchCreateRequest) (_ *watcher, reason string) {
+func (s *watchStream) admit(r *etcdpb.WatchCreateRequest) (_ *watcher, reason string) {
 	if len(r.GetKey()) == 0 {
 		r.Key = []byte{0}
 	}
@@ -139,7 +139,7 @@ func (s *watchStream) admit(r *etcdserverpb.WatchCreateRequest) (_ *watcher, rea
 }
 
 func (s *watchStream) refuse(reason string) {
-	s.reply(&etcdserverpb.WatchResponse{WatchId: noWatcher, Created: true, Canceled: true, CancelReason: reason})
+	s.reply(&etcdpb.WatchResponse{WatchId: noWatcher, Created: true, Canceled: true, CancelReason: reason})
 }
 
 // cancel does not wait for other watchers, unless this watcher's "created" response has not been sent yet.
@@ -154,7 +154,7 @@ func (s *watchStream) cancel(id int64) {
 	}
 	acknowledge := func() {
 		w.finish()
-		s.reply(&etcdserverpb.WatchResponse{WatchId: id, Canceled: true})
+		s.reply(&etcdpb.WatchResponse{WatchId: id, Canceled: true})
 	}
 	if waiting {
 		s.steps <- acknowledge
@@ -164,7 +164,7 @@ func (s *watchStream) cancel(id int64) {
 }
 
 // reply sends a response that has no revision of its own, with the store's revision in its header.
-func (s *watchStream) reply(response *etcdserverpb.WatchResponse) {
+func (s *watchStream) reply(response *etcdpb.WatchResponse) {
 	revision, err := s.localRevision(s.ctx)
 	if err != nil {
 		s.end(err)
@@ -176,7 +176,7 @@ func (s *watchStream) reply(response *etcdserverpb.WatchResponse) {
 }
 
 // send requires s.mu to be held.
-func (s *watchStream) send(revision int64, response *etcdserverpb.WatchResponse) {
+func (s *watchStream) send(revision int64, response *etcdpb.WatchResponse) {
 	if s.ctx.Err() != nil {
 		return
 	}

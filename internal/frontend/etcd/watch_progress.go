@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 )
 
 // progressRetry is the delay before asking again after a progress report that was not recent enough.
@@ -42,7 +42,7 @@ func (s *watchStream) reportProgress(revision int64) {
 	s.ceiling = revision
 	s.awaitWatchers(revision)
 	if len(s.live) > 0 {
-		s.send(revision, &etcdserverpb.WatchResponse{WatchId: noWatcher})
+		s.send(revision, &etcdpb.WatchResponse{WatchId: noWatcher})
 	}
 	s.ceiling = 0
 	s.lifted.Broadcast()

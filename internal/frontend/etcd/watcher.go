@@ -11,7 +11,7 @@ import (
 	"time"
 	"weak"
 
-	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	etcdpb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc/codes"
@@ -42,7 +42,7 @@ const (
 type watcher struct {
 	stream  *watchStream
 	id      int64
-	request *etcdserverpb.WatchCreateRequest
+	request *etcdpb.WatchCreateRequest
 	ctx     context.Context
 	stop    context.CancelFunc
 	source  backend.WatchStream
@@ -57,7 +57,7 @@ type watcher struct {
 	notifyDue bool
 }
 
-func newWatcher(s *watchStream, id int64, r *etcdserverpb.WatchCreateRequest) *watcher {
+func newWatcher(s *watchStream, id int64, r *etcdpb.WatchCreateRequest) *watcher {
 	w := &watcher{stream: s, id: id, request: r}
 	w.ctx, w.stop = context.WithCancel(s.ctx)
 	return w
@@ -120,7 +120,7 @@ func (w *watcher) announce(revision int64) {
 	w.through = cmp.Or(w.request.GetStartRevision(), revision+1) - 1
 	s.live[w] = struct{}{}
 	s.latest = max(s.latest, revision)
-	s.send(revision, &etcdserverpb.WatchResponse{WatchId: w.id, Created: true})
+	s.send(revision, &etcdpb.WatchResponse{WatchId: w.id, Created: true})
 	if w.request.GetProgressNotify() {
 		w.quiet = time.AfterFunc(s.ProgressInterval, func() {
 			s.mu.Lock()
@@ -158,13 +158,11 @@ func (w *watcher) fail(err error) {
 	switch failure := pb.AsError(err); {
 	case w.state != live || s.ctx.Err() != nil:
 	case failure.GetCode() == pb.Code_CODE_COMPACTED:
-		s.send(0, &etcdserverpb.WatchResponse{
-			WatchId: w.id, Canceled: true, CompactRevision: failure.GetOldestRevision(),
-		})
+		s.send(0, &etcdpb.WatchResponse{WatchId: w.id, Canceled: true, CompactRevision: failure.GetOldestRevision()})
 	case failure.GetCode() == pb.Code_CODE_UNAUTHENTICATED:
 		s.end(errStaleStream)
 	case failure.GetCode() == pb.Code_CODE_PERMISSION_DENIED:
-		s.send(0, &etcdserverpb.WatchResponse{
+		s.send(0, &etcdpb.WatchResponse{
 			WatchId: w.id, Canceled: true, CancelReason: rpctypes.ErrPermissionDenied.Error(),
 		})
 	default:
@@ -225,13 +223,13 @@ func (w *watcher) advance(events []*pb.Event, revision int64) {
 func (w *watcher) send(events []*mvccpb.Event) {
 	s := w.stream
 	if !w.request.GetFragment() || len(events) < 2 {
-		s.send(w.through, &etcdserverpb.WatchResponse{WatchId: w.id, Events: events})
+		s.send(w.through, &etcdpb.WatchResponse{WatchId: w.id, Events: events})
 		return
 	}
 	left := len(events)
 	for part := range partsOf(events, s.MaxRequestBytes+fragmentMargin) {
 		left -= len(part)
-		s.send(w.through, &etcdserverpb.WatchResponse{WatchId: w.id, Events: part, Fragment: left > 0})
+		s.send(w.through, &etcdpb.WatchResponse{WatchId: w.id, Events: part, Fragment: left > 0})
 	}
 }
 
@@ -262,8 +260,8 @@ func (w *watcher) convertShared(events []*pb.Event) *[]*mvccpb.Event {
 	}
 	return w.stream.converted.Get(eventsKey{
 		first: weak.Make(events[0]), length: len(events),
-		noPut:    slices.Contains(w.request.GetFilters(), etcdserverpb.WatchCreateRequest_NOPUT),
-		noDelete: slices.Contains(w.request.GetFilters(), etcdserverpb.WatchCreateRequest_NODELETE),
+		noPut:    slices.Contains(w.request.GetFilters(), etcdpb.WatchCreateRequest_NOPUT),
+		noDelete: slices.Contains(w.request.GetFilters(), etcdpb.WatchCreateRequest_NODELETE),
 	}, convert)
 }
 
@@ -271,9 +269,9 @@ func (w *watcher) convertShared(events []*pb.Event) *[]*mvccpb.Event {
 func (w *watcher) convert(events []*pb.Event) []*mvccpb.Event {
 	converted := make([]*mvccpb.Event, 0, len(events))
 	for i, event := range events {
-		kind, filter := mvccpb.Event_PUT, etcdserverpb.WatchCreateRequest_NOPUT
+		kind, filter := mvccpb.Event_PUT, etcdpb.WatchCreateRequest_NOPUT
 		if event.GetDeleted() {
-			kind, filter = mvccpb.Event_DELETE, etcdserverpb.WatchCreateRequest_NODELETE
+			kind, filter = mvccpb.Event_DELETE, etcdpb.WatchCreateRequest_NODELETE
 		}
 		if !slices.Contains(w.request.GetFilters(), filter) {
 			converted = append(converted, &mvccpb.Event{
