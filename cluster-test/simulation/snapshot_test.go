@@ -98,21 +98,21 @@ func TestIdleClusterWritesNothing(t *testing.T) {
 		})
 
 		time.Sleep(quiet) // The log's high-water mark is still to be raised.
-		index, files := c.Leader().Status().GetCommitIndex(), c.fileStamps()
+		index, files := c.Leader().Status().GetCommitIndex(), c.fileStamps(c.Members...)
 		for _, m := range c.Members {
 			_, err := m.Ask(c.Context(), ops.Batch(ops.Get([]byte("kept"))))
 			require.NoError(t, err)
 		}
 		time.Sleep(quiet)
 		require.Equal(t, index, c.Leader().Status().GetCommitIndex())
-		require.Equal(t, files, c.fileStamps())
+		require.Equal(t, files, c.fileStamps(c.Members...))
 	})
 }
 
 // fileStamps returns the size and time of each file in the data directories.
-func (c cluster) fileStamps() map[string]string {
+func (c cluster) fileStamps(members ...*simcluster.Member) map[string]string {
 	stamps := map[string]string{}
-	for _, m := range c.Members {
+	for _, m := range members {
 		require.NoError(c.t, filepath.WalkDir(m.DataDir(), func(path string, entry fs.DirEntry, err error) error {
 			if err != nil {
 				return err
