@@ -15,7 +15,7 @@ import (
 type Arrival struct {
 	// Size is how many ranks the barrier waits for. All callers must agree.
 	Size int
-	// Ranks are those that the caller speaks for, from 0 to Size-1. A launcher
+	// Ranks are those that the caller arrives for, from 0 to Size-1. A launcher
 	// that arrives for all its host's ranks fetches the gathered values only once.
 	Ranks []int
 	// Values is empty, or has one value for each of Ranks.
@@ -23,7 +23,7 @@ type Arrival struct {
 	// Host names the caller in errors. By default it is this host's name.
 	Host string
 	// Lease, unless zero, fails the barrier for everyone if it expires before the
-	// barrier opens. Revoking it leaves the arrival standing.
+	// barrier opens. Revoking it does not undo the arrival.
 	Lease LeaseID
 }
 
@@ -34,7 +34,7 @@ type AbsentError struct {
 	cause  error
 }
 
-// Error names the absent.
+// Error names the absent ranks.
 func (e *AbsentError) Error() string { return e.cause.Error() }
 
 // Unwrap returns the timeout.
@@ -55,10 +55,10 @@ type AbsentRanks struct {
 // too: a rank counts once, and a barrier stays open.
 //
 // At ctx's deadline it takes up to five more seconds to return an *AbsentError,
-// and the arrival stands. If a caller's lease expires it returns ErrFenced.
+// and the arrival still counts. If a caller's lease expires it returns ErrFenced.
 //
 // On a view from WithFence the barrier belongs to that round: it fails when a
-// member is lost, goes when the round ends, and knows the hosts of the absent.
+// member is lost, goes when the round ends, and knows the hosts of the absent ranks.
 func (c *Client) Barrier(ctx context.Context, name string, arrival Arrival) error {
 	_, err := c.pass(ctx, name, arrival, false)
 	return err
@@ -81,11 +81,13 @@ func (c *Client) pass(ctx context.Context, name string, arrival Arrival, gather 
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "barrier %q cannot have size %d", name, arrival.Size)
 	}
 	sent := &pb.ArriveAtBarrier{
-		Name: name, Size: uint32(arrival.Size), Values: arrival.Values, Host: arrival.Host, Lease: int64(arrival.Lease), Round: c.fence,
+		Name: name, Size: uint32(arrival.Size), Values: arrival.Values, Host: arrival.Host, Lease: int64(arrival.Lease),
+		Round: c.fence,
 	}
 	for _, rank := range arrival.Ranks {
 		if rank < 0 || rank >= arrival.Size {
-			return nil, pb.Errorf(pb.Code_CODE_INVALID, "barrier %q has no rank %d: its ranks are from 0 to %d", name, rank, arrival.Size-1)
+			return nil, pb.Errorf(pb.Code_CODE_INVALID,
+				"barrier %q has no rank %d: its ranks are from 0 to %d", name, rank, arrival.Size-1)
 		}
 		sent.Ranks = append(sent.Ranks, uint32(rank))
 	}

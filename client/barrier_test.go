@@ -59,12 +59,14 @@ func checkAbsentAreNamed(ctx context.Context, t *testing.T, c *client.Client) {
 	brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond)
 	defer cancel()
 	err := c.Barrier(brief, "sync", arrivals[0])
-	require.EqualError(t, err, `barrier "sync" timed out with 77 of 80 ranks present: ranks 4, 23 and 40 have not arrived`)
+	require.EqualError(t, err,
+		`barrier "sync" timed out with 77 of 80 ranks present: ranks 4, 23 and 40 have not arrived`)
 	assert.ErrorIs(t, err, client.ErrTimeout)
 	assert.ErrorIs(t, err, context.DeadlineExceeded)
 	var absent *client.AbsentError
 	require.ErrorAs(t, err, &absent)
-	assert.Equal(t, []client.AbsentRanks{{First: 4, Last: 4}, {First: 23, Last: 23}, {First: 40, Last: 40}}, absent.Absent)
+	assert.Equal(t, []client.AbsentRanks{{First: 4, Last: 4}, {First: 23, Last: 23}, {First: 40, Last: 40}},
+		absent.Absent)
 
 	require.NoError(t, c.Barrier(ctx, "sync", client.Arrival{Size: 80, Ranks: late}))
 	require.NoError(t, waiting.Wait())
@@ -76,7 +78,8 @@ func checkGather(ctx context.Context, t *testing.T, c *client.Client) {
 	for _, ranks := range [][]int{{3, 0}, {1, 2}, {3, 0}} { // the last is a retry
 		hosts.Go(func() error {
 			got, err := c.Gather(ctx, "sync", client.Arrival{
-				Size: 4, Ranks: ranks, Values: [][]byte{want[ranks[0]], want[ranks[1]]}, Host: fmt.Sprint("host", ranks[0]),
+				Size: 4, Ranks: ranks, Values: [][]byte{want[ranks[0]], want[ranks[1]]},
+				Host: fmt.Sprint("host", ranks[0]),
 			})
 			assert.Equal(t, want, got)
 			return err
@@ -90,7 +93,8 @@ func checkBarrierConflicts(ctx context.Context, t *testing.T, c *client.Client) 
 	err := c.Barrier(ctx, "sync", client.Arrival{Size: 5, Ranks: []int{0}, Host: "gpu2"})
 	assert.ErrorIs(t, err, client.ErrConflict)
 	assert.ErrorContains(t, err, `rank 0 on gpu2 gives barrier "sync" size 5, but rank 1 on gpu1 gave it size 4`)
-	assert.ErrorContains(t, c.Barrier(ctx, "sync", client.Arrival{Size: 4, Ranks: []int{1}, Host: "gpu2"}), "from gpu1, and now from gpu2")
+	assert.ErrorContains(t, c.Barrier(ctx, "sync", client.Arrival{Size: 4, Ranks: []int{1}, Host: "gpu2"}),
+		"from gpu1, and now from gpu2")
 	for _, bad := range []client.Arrival{{}, {Size: 4}, {Size: 4, Ranks: []int{-1}}, {Size: 4, Ranks: []int{4}}} {
 		assert.ErrorIs(t, c.Barrier(ctx, "sync", bad), client.ErrInvalid)
 	}

@@ -26,7 +26,7 @@ type Config struct {
 	// The client also learns the addresses that the voters advertise, from any
 	// member that it reaches at one of those.
 	Endpoints []string
-	// FixedEndpoints keeps the client to the Endpoints that it is given.
+	// FixedEndpoints limits the client to the Endpoints that it is given.
 	FixedEndpoints bool
 	TLS            TLS
 	// Dial, if set, makes every connection in place of a net.Dialer.
@@ -69,7 +69,10 @@ func New(config Config) (*Client, error) {
 	if config.User != "" {
 		calls = l.LogInAs(config.User, config.password)
 	}
-	return &Client{link: l, calls: calls, writer: session.NewWriter(calls), granted: new(atomic.Pointer[grant]), token: config.Token}, nil
+	return &Client{
+		link: l, calls: calls, writer: session.NewWriter(calls), granted: new(atomic.Pointer[grant]),
+		token: config.Token,
+	}, nil
 }
 
 // WithPrefix returns a view in which key k is the key prefix/k of c. It shares

@@ -31,7 +31,7 @@ func (c *Client) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (
 		if err != nil {
 			return err
 		}
-		_ = stream.Send(&pb.PutCodeRequest{Code: code}) // a failure shows in Recv
+		_ = stream.Send(&pb.PutCodeRequest{Code: code}) // Recv reports a failure
 		if response, err := stream.Recv(); !response.GetSendData() {
 			return err
 		}

@@ -49,7 +49,7 @@ var (
 	ErrUnreachable = sentinel(pb.Code_CODE_UNREACHABLE, "no member is reachable")
 	// ErrClosed means that the client was closed.
 	ErrClosed = sentinel(pb.Code_CODE_CLOSED, "closed")
-	// ErrResultLost means that the write was applied, but its answer went astray
+	// ErrResultLost means that the write was applied, but its reply was lost
 	// and was too large to keep for the retry.
 	ErrResultLost = sentinel(pb.Code_CODE_RESULT_LOST, "applied, but the result is lost")
 
@@ -61,7 +61,7 @@ var (
 func sentinel(code pb.Code, message string) error { return &pb.Error{Code: code, Message: message} }
 
 // permanent reports whether every repeat of a failed call would fail too. A refused
-// password or permission is not permanent, since an administrator may put it right.
+// password or permission is not permanent, since an administrator may fix it.
 func permanent(err error) bool {
 	switch failure := pb.AsError(err); failure.GetCode() {
 	case pb.Code_CODE_CLOSED, pb.Code_CODE_FENCED, pb.Code_CODE_INVALID, pb.Code_CODE_TOO_LARGE:

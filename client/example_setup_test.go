@@ -42,8 +42,10 @@ func connectWithAgent() (c *client.Client, ctx context.Context, stop func()) {
 	registered, ended := make(chan struct{}, 1), make(chan error, 1)
 	go func() {
 		ended <- agent.Run(life, agent.Config{
-			Client: c, Name: "gpu1", TTL: time.Minute, WorkDir: dir, KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes,
-			Env: agent.Inheritable(os.Environ(), nil), Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
+			Client: c, Name: "gpu1", TTL: time.Minute, WorkDir: dir, KeepFor: agent.DefaultKeepFor,
+			KeepBytes: agent.DefaultKeepBytes,
+			Env:       agent.Inheritable(os.Environ(), nil), Logger: hclog.NewNullLogger(),
+			Registered: func() { registered <- struct{}{} },
 		})
 	}()
 	select {

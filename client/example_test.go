@@ -140,7 +140,9 @@ func ExampleClient_Gather() {
 	gathered := make(chan [][]byte)
 	for rank, address := range []string{"10.0.0.1:9000", "10.0.0.2:9000"} {
 		go func() { // as each process would
-			all, err := c.Gather(ctx, "addresses", client.Arrival{Size: 2, Ranks: []int{rank}, Values: [][]byte{[]byte(address)}})
+			all, err := c.Gather(ctx, "addresses", client.Arrival{
+				Size: 2, Ranks: []int{rank}, Values: [][]byte{[]byte(address)},
+			})
 			check(err)
 			gathered <- all
 		}()
@@ -196,7 +198,8 @@ func ExampleClient_Do_rendezvous() {
 		view = changed.GetRendezvous().GetView()
 	}
 	round := view.GetAssignment()
-	fmt.Printf("round %d: ranks from %d of %d, master %s\n", round.GetRound(), round.GetFirstRank(), round.GetWorldSize(), round.GetMasterAddress())
+	fmt.Printf("round %d: ranks from %d of %d, master %s\n",
+		round.GetRound(), round.GetFirstRank(), round.GetWorldSize(), round.GetMasterAddress())
 
 	// The round's own keys. Once it has ended, this view fails with ErrFenced.
 	store := c.WithPrefix(round.GetNamespace()).WithFence(round.GetFence())
@@ -213,7 +216,8 @@ func ExampleClient_SubmitFolder() {
 	defer os.RemoveAll(folder)
 	check(os.WriteFile(filepath.Join(folder, "train.sh"), []byte("echo loss 0.25"), 0o600))
 
-	job, err := c.SubmitFolder(ctx, &pb.JobSpec{Command: "sh train.sh", Resources: &pb.JobResources{InstanceCount: 1}}, folder)
+	job, err := c.SubmitFolder(ctx, &pb.JobSpec{Command: "sh train.sh", Resources: &pb.JobResources{InstanceCount: 1}},
+		folder)
 	check(err)
 	id := job.GetSpec().GetId()
 	check(c.JobLogs(ctx, id, client.LogOptions{Ranks: []int{0}, Follow: true}, func(piece client.LogPiece) error {

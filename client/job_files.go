@@ -27,17 +27,17 @@ func (c *Client) SubmitFolder(ctx context.Context, spec *pb.JobSpec, folder stri
 
 // LogOptions choose among a job's logs. The zero value is all that its latest attempt's nodes have.
 type LogOptions struct {
-	// Ranks, unless empty, keeps to these ranks.
+	// Ranks, unless empty, selects only these ranks.
 	Ranks []int
-	// Node keeps to one node, which may be one of an earlier attempt.
+	// Node selects only one node, which may belong to an earlier attempt.
 	Node string
 	// Path is a file in the workspace to read instead, such as user_logs/service_NAME.txt.
 	Path string
-	// Tail, if set, begins with the last so many lines of each log.
+	// Tail, if set, is the number of lines from the end of each log to begin with.
 	Tail *int
 	// Follow waits for the job to start, and goes on through its restarts until it has ended.
 	Follow bool
-	// Note, if set, is told of what does not stop the reading.
+	// Note, if set, receives warnings that do not stop the reading.
 	Note func(string)
 }
 
@@ -45,7 +45,7 @@ type LogOptions struct {
 // line unless that is very long, or its end is slow to come.
 type LogPiece struct {
 	Node string
-	// Rank is -1 for output that is no one rank's.
+	// Rank is -1 for output that does not belong to a single rank.
 	Rank int
 	Data []byte
 }
@@ -66,7 +66,7 @@ type DownloadOptions struct {
 	// Ranks and Node are as in LogOptions.
 	Ranks []int
 	Node  string
-	// Progress and Note, if set, are called one at a time. Note is told of files that are left out.
+	// Progress and Note, if set, are called one at a time. Note receives a message for each file that is left out.
 	Progress func(DownloadProgress)
 	Note     func(string)
 	// Storage and Secrets, as in a JobSpec, say how to reach the job's checkpoint_storage
@@ -85,7 +85,7 @@ type DownloadProgress struct {
 
 // DownloadJob copies a job's files to dir/rank-R/, and returns how far it got. A
 // file takes its name only when it is whole, and one that is there already is skipped.
-// The job's checkpoint_storage stands in for a node that is gone.
+// The job's checkpoint_storage is read in place of a node that is gone.
 func (c *Client) DownloadJob(ctx context.Context, job, dir string, opts DownloadOptions) (DownloadProgress, error) {
 	chosen := transfer.DownloadOptions{
 		Selection: transfer.Selection{Content: opts.Content, Ranks: opts.Ranks, Node: opts.Node},
@@ -99,8 +99,8 @@ func (c *Client) DownloadJob(ctx context.Context, job, dir string, opts Download
 	return DownloadProgress(done), err
 }
 
-// ownCall hides the token of a call that the program is serving, which package
-// transfer would take for a front end's caller's.
+// ownCall removes the metadata of any gRPC call that the program is serving. Package transfer would otherwise forward
+// that call's token to the cluster, as it does for a front end.
 func ownCall(ctx context.Context) context.Context { return metadata.NewIncomingContext(ctx, nil) }
 
 // QueryFiles lists or reads a job's files on one node.

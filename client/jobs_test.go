@@ -51,7 +51,9 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 		job := news.GetAssignments()[0].GetJob()
 		require.Equal(t, fmt.Sprint(i), job.GetSpec().GetId())
 		exited := &pb.TaskStatus{State: pb.TaskState_TASK_STATE_EXITED}
-		require.NoError(t, agentcalls.ReportTask(ctx, c, &pb.ReportTask{Node: "n", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: exited}))
+		require.NoError(t, agentcalls.ReportTask(ctx, c, &pb.ReportTask{
+			Node: "n", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: exited,
+		}))
 	}
 	require.Equal(t, pb.JobState_JOB_STATE_SUCCEEDED, (<-last).GetStatus().GetState())
 

@@ -13,11 +13,11 @@ import (
 const (
 	// renewalsPerTTL leaves two thirds of the TTL for a renewal to get through.
 	renewalsPerTTL = 3
-	// renewalRetryPause follows a renewal that failed in a way that may pass.
+	// renewalRetryPause is the delay before retrying a renewal that failed temporarily.
 	renewalRetryPause = 250 * time.Millisecond
 )
 
-// Keeper renews a lease, and tells two kinds of bad news apart.
+// Keeper renews a lease, and reports when it is uncertain and when it is lost.
 //
 // The lease is uncertain when a whole TTL has passed here since the last
 // confirmed renewal was sent. It may have ended, if this client is cut off, or
@@ -118,7 +118,7 @@ func (k *Keeper) Err() error {
 	return k.cause
 }
 
-// Uncertain reports whether the lease may have ended unbeknown to this client.
+// Uncertain reports whether the lease may have ended without this client knowing.
 // It reads the clock, so it is right even just after the process was paused. A
 // lease that is lost is not uncertain.
 func (k *Keeper) Uncertain() bool {
@@ -132,8 +132,8 @@ func (k *Keeper) Uncertain() bool {
 	return !k.certainUntil.After(time.Now())
 }
 
-// Changed receives after Uncertain has changed; call that for the news. Changes
-// that nobody has collected merge into one. It is never closed, and is for one receiver.
+// Changed receives after Uncertain has changed; call that for the new value. Changes that nobody has received merge
+// into one. It is never closed, and is for one receiver.
 func (k *Keeper) Changed() <-chan struct{} { return k.changed }
 
 // Stop ends the renewals, and waits until they have ended. The lease then runs

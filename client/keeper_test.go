@@ -106,7 +106,7 @@ func TestKeeperOfAFreshGrantWaitsForTheFirstRenewal(t *testing.T) {
 	})
 }
 
-func TestKeeperOutlastsARefusalThatCanBePutRight(t *testing.T) {
+func TestKeeperRetriesARefusalThatAnAdministratorCanFix(t *testing.T) {
 	bubble.Test(t, func(t *testing.T) {
 		k, answer := scriptedKeeper(t)
 		for _, err := range []error{ErrPermissionDenied, ErrUnauthenticated, nil} {

@@ -135,13 +135,17 @@ func (c *Client) Append(ctx context.Context, key string, value []byte) (length i
 
 // CompareAndSet writes value if the key exists and holds expected. Either way,
 // current is the key as the call left it. SetIfAbsent requires a missing key instead.
-func (c *Client) CompareAndSet(ctx context.Context, key string, expected, value []byte, opts ...SetOption) (current KeyValue, swapped bool, err error) {
+func (c *Client) CompareAndSet(
+	ctx context.Context, key string, expected, value []byte, opts ...SetOption,
+) (current KeyValue, swapped bool, err error) {
 	return c.setIf(ctx, ValueOf(key).Equal(expected), value, opts)
 }
 
 // SetIfAbsent writes value if the key does not exist. Either way, current is
 // the key as the call left it, so every racing caller learns the winner's value.
-func (c *Client) SetIfAbsent(ctx context.Context, key string, value []byte, opts ...SetOption) (current KeyValue, created bool, err error) {
+func (c *Client) SetIfAbsent(
+	ctx context.Context, key string, value []byte, opts ...SetOption,
+) (current KeyValue, created bool, err error) {
 	return c.setIf(ctx, Absent(key), value, opts)
 }
 

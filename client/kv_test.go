@@ -182,7 +182,8 @@ func checkWait(ctx context.Context, t *testing.T, c *client.Client) {
 
 func checkPrefixesArePaths(ctx context.Context, t *testing.T, c *client.Client) {
 	setKeys(ctx, t, c, "trial1", "trial1/a", "trial1/b/c", "trial10/a")
-	assert.Equal(t, []string{"trial1/a", "trial1/b/c"}, listKeys(ctx, t, c, client.ListOptions{Below: "trial1", PageSize: 1}))
+	assert.Equal(t, []string{"trial1/a", "trial1/b/c"},
+		listKeys(ctx, t, c, client.ListOptions{Below: "trial1", PageSize: 1}))
 	assert.Equal(t, []string{"a", "b/c"}, listKeys(ctx, t, c.WithPrefix("trial1"), client.ListOptions{}))
 	count, err := c.WithPrefix("trial1").NumKeys(ctx)
 	require.NoError(t, err)
@@ -221,7 +222,8 @@ func checkTransactions(ctx context.Context, t *testing.T, c *client.Client) {
 	require.NoError(t, err)
 	require.True(t, result.Succeeded)
 	assert.EqualValues(t, 2, result.Results[1].Sum)
-	assert.EqualValues(t, 3, result.Results[2].Txn.Results[0].Count, "a nested condition sees the state before the whole")
+	assert.EqualValues(t, 3, result.Results[2].Txn.Results[0].Count,
+		"a nested condition sees the state before the whole")
 
 	again, err := c.Txn(ctx, txn)
 	require.NoError(t, err)
@@ -241,12 +243,14 @@ func checkConditions(ctx context.Context, t *testing.T, c *client.Client) {
 	require.NoError(t, err)
 	for want, conds := range map[bool][]client.Cond{
 		true: {
-			client.Exists("k"), client.Absent("gone"), client.ValueOf("k").Less([]byte("w")), client.VersionOf("k").Equal(2),
+			client.Exists("k"), client.Absent("gone"), client.ValueOf("k").Less([]byte("w")),
+			client.VersionOf("k").Equal(2),
 			client.CreateRevisionOf("k").Equal(kv.CreateRevision), client.ModRevisionOf("k").Greater(kv.CreateRevision),
 			client.LeaseOf("k").Equal(0),
 		},
 		false: {
-			client.Absent("k"), client.Exists("gone"), client.ValueOf("gone").NotEqual(nil), client.VersionOf("k").Less(2),
+			client.Absent("k"), client.Exists("gone"), client.ValueOf("gone").NotEqual(nil),
+			client.VersionOf("k").Less(2),
 			client.ModRevisionOf("k").NotEqual(kv.ModRevision), client.LeaseOf("k").Greater(0),
 		},
 	} {

@@ -9,7 +9,7 @@ import (
 
 // ListOptions select keys to list. The zero value is all below the client's prefix.
 type ListOptions struct {
-	// Below keeps to the keys below this path. They are still named relative to the client's prefix.
+	// Below selects only the keys below this path. They are still named relative to the client's prefix.
 	Below string
 	// From is the least key to return.
 	From string

@@ -46,14 +46,14 @@ func (c Config) password() (string, error) {
 	return password, nil
 }
 
-// WithToken returns a view that acts by a token from Login, and not as c's own user.
+// WithToken returns a view that authenticates with a token from Login, and not as c's own user.
 func (c *Client) WithToken(token string) *Client {
 	view := *c
 	view.token = token
 	return &view
 }
 
-// Confined returns a view that is fit to serve callers who have no credential.
+// Confined returns a view that is safe for serving callers who have no credential.
 // Whatever its user may do, it can use only the keys below its prefix, the
 // leases that it granted itself, and the jobs of the user's own teams.
 func (c *Client) Confined() *Client {
@@ -62,7 +62,7 @@ func (c *Client) Confined() *Client {
 	return &view
 }
 
-// identity is what goes with a request that came with the given credential, or with none.
+// identity returns the credential to send: the request's own if it has one, and otherwise the view's.
 func (c *Client) identity(given string) (credential string, confined bool) {
 	if given != "" {
 		return given, false

@@ -24,14 +24,18 @@ func (c *Client) Members(ctx context.Context) (*pb.MemberList, error) {
 }
 
 // AddMember adds a learner that becomes a voter once it has started and caught up.
-func (c *Client) AddMember(ctx context.Context, name string, peerURLs ...string) (id uint64, _ *pb.MemberList, _ error) {
+func (c *Client) AddMember(
+	ctx context.Context, name string, peerURLs ...string,
+) (id uint64, _ *pb.MemberList, _ error) {
 	change := ops.NewMember(name, peerURLs, false)
 	list, err := c.changeMembers(ctx, change)
 	return change.GetId(), list, err
 }
 
 // AddLearner adds a member that has no vote until PromoteMember.
-func (c *Client) AddLearner(ctx context.Context, name string, peerURLs ...string) (id uint64, _ *pb.MemberList, _ error) {
+func (c *Client) AddLearner(
+	ctx context.Context, name string, peerURLs ...string,
+) (id uint64, _ *pb.MemberList, _ error) {
 	change := ops.NewMember(name, peerURLs, true)
 	list, err := c.changeMembers(ctx, change)
 	return change.GetId(), list, err
@@ -42,13 +46,13 @@ func (c *Client) PromoteMember(ctx context.Context, id uint64) (*pb.MemberList, 
 	return c.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_PROMOTE, Id: id})
 }
 
-// RemoveMember removes a member, which then stops. A leader hands over first.
+// RemoveMember removes a member, which then stops. A leader transfers its leadership first.
 // It fails with ErrUnsafe if too few of the others are up.
 func (c *Client) RemoveMember(ctx context.Context, id uint64) (*pb.MemberList, error) {
 	return c.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_REMOVE, Id: id})
 }
 
-// UpdateMember changes where the others look for a member.
+// UpdateMember changes a member's peer URLs.
 func (c *Client) UpdateMember(ctx context.Context, id uint64, peerURLs ...string) (*pb.MemberList, error) {
 	return c.changeMembers(ctx, &pb.MemberChange{Kind: pb.MemberChange_KIND_UPDATE, Id: id, PeerUrls: peerURLs})
 }
@@ -61,7 +65,7 @@ func (c *Client) MoveLeader(ctx context.Context, id uint64) (*pb.MemberList, err
 func (c *Client) changeMembers(ctx context.Context, change *pb.MemberChange) (*pb.MemberList, error) {
 	response, err := c.Do(ctx, ops.ChangeMembers(change))
 	if err != nil && ctx.Err() != nil {
-		// It is repeated like a read, but may have taken effect like a write.
+		// The call is retried like a read, but like a write it may have taken effect.
 		err = backend.Interrupted(ctx, c.link.Trouble(), true)
 	}
 	return response.GetMembers(), err

@@ -17,48 +17,48 @@ import (
 // process lives: a worker's address and its changing status, say.
 //
 // A key that goes missing, because the lease was lost or somebody deleted it, is
-// written again. One that somebody else has written is left to them while it
-// exists, so a worker that was paused does not displace its successor.
+// written again. A key that somebody else has written is not overwritten while it exists, so a worker that was paused
+// does not displace its successor.
 //
-// It gives its keys up once the view's round or token has ended; Set then says why.
+// It stops restoring its keys once the view's round or token has ended, and Set then returns the cause.
 //
 // It is safe for concurrent use.
 type Registration struct {
 	client *Client
 	ttl    time.Duration
-	// upkeep is nil until the first Set, and after an end.
-	upkeep atomic.Pointer[upkeep]
+	// maintenance is nil until the first Set, and after an end.
+	maintenance atomic.Pointer[maintenance]
 
-	// turn is a lock that can be given up on. It orders the writes, and guards the rest.
-	turn   chan struct{}
+	// lock is a mutex whose wait can be canceled. It orders the writes, and guards the fields below.
+	lock   chan struct{}
 	lease  LeaseID // zero until a write needs one
 	keeper *Keeper
 	values map[string][]byte
 }
 
-// upkeep is the renewals and guards. Stopping it takes no turn, since a guard
-// keeps its turn through an outage.
-type upkeep struct {
+// maintenance is the background work that renews the lease and restores the keys. Stopping it does not take the lock,
+// because a guard holds the lock throughout an outage.
+type maintenance struct {
 	ctx  context.Context
 	stop context.CancelFunc
-	// guards stops each key's own. It is used in turn.
+	// guards has the function that stops each key's guard. It is used under the lock.
 	guards map[string]context.CancelFunc
 }
 
 // NewRegistration returns an empty Registration whose keys outlive this process
 // by at most ttl. End it with Close or Abandon.
 func (c *Client) NewRegistration(ttl time.Duration) *Registration {
-	return &Registration{client: c, ttl: ttl, turn: make(chan struct{}, 1), values: map[string][]byte{}}
+	return &Registration{client: c, ttl: ttl, lock: make(chan struct{}, 1), values: map[string][]byte{}}
 }
 
 // Set writes a key and keeps it. ctx bounds this write alone.
 func (r *Registration) Set(ctx context.Context, key string, value []byte) error {
-	return r.inTurn(ctx, func() error {
-		u := r.upkeep.Load()
+	return r.withLock(ctx, func() error {
+		u := r.maintenance.Load()
 		if u == nil {
-			u = &upkeep{guards: map[string]context.CancelFunc{}}
+			u = &maintenance{guards: map[string]context.CancelFunc{}}
 			u.ctx, u.stop = context.WithCancel(context.Background())
-			r.upkeep.Store(u)
+			r.maintenance.Store(u)
 			r.lease = 0 // an earlier one is no longer renewed
 		}
 		if err := r.write(ctx, u, If(), key, value); err != nil {
@@ -76,11 +76,11 @@ func (r *Registration) Set(ctx context.Context, key string, value []byte) error 
 
 // SetFinal writes a key that outlives the Registration, such as the status COMPLETED.
 func (r *Registration) SetFinal(ctx context.Context, key string, value []byte) error {
-	return r.inTurn(ctx, func() error {
+	return r.withLock(ctx, func() error {
 		if err := r.client.Set(ctx, key, value); err != nil {
 			return err
 		}
-		if u := r.upkeep.Load(); u != nil && u.guards[key] != nil {
+		if u := r.maintenance.Load(); u != nil && u.guards[key] != nil {
 			u.guards[key]()
 			delete(u.guards, key)
 		}
@@ -116,13 +116,13 @@ func (r *Registration) Abandon(ctx context.Context) error {
 
 func (r *Registration) end(ctx context.Context, finish func() error) error {
 	stop := func() {
-		if u := r.upkeep.Swap(nil); u != nil {
+		if u := r.maintenance.Swap(nil); u != nil {
 			u.stop()
 		}
 	}
 	stop()
-	return r.inTurn(ctx, func() error {
-		stop() // a Set may have had its turn first
+	return r.withLock(ctx, func() error {
+		stop() // a Set may have taken the lock first
 		return finish()
 	})
 }
@@ -139,10 +139,10 @@ func (r *Registration) endLease(ctx context.Context, end func(lease int64) *pb.R
 	return nil
 }
 
-func (r *Registration) inTurn(ctx context.Context, act func() error) error {
+func (r *Registration) withLock(ctx context.Context, act func() error) error {
 	select {
-	case r.turn <- struct{}{}:
-		defer func() { <-r.turn }()
+	case r.lock <- struct{}{}:
+		defer func() { <-r.lock }()
 		return act()
 	case <-ctx.Done():
 		return backend.Interrupted(ctx, r.client.link.Trouble(), false)
@@ -150,7 +150,7 @@ func (r *Registration) inTurn(ctx context.Context, act func() error) error {
 }
 
 // write sets a key if txn's conditions hold, under a new lease if the last has ended.
-func (r *Registration) write(ctx context.Context, u *upkeep, txn Txn, key string, value []byte) error {
+func (r *Registration) write(ctx context.Context, u *maintenance, txn Txn, key string, value []byte) error {
 	for {
 		if r.lease == 0 {
 			lease, err := r.client.Grant(ctx, r.ttl)
@@ -159,7 +159,8 @@ func (r *Registration) write(ctx context.Context, u *upkeep, txn Txn, key string
 			}
 			r.lease, r.keeper = lease, r.client.KeepAlive(u.ctx, lease)
 		}
-		if _, err := r.client.Txn(ctx, txn.Then(OpSet(key, value, WithLease(r.lease)))); !errors.Is(err, ErrLeaseNotFound) {
+		_, err := r.client.Txn(ctx, txn.Then(OpSet(key, value, WithLease(r.lease))))
+		if !errors.Is(err, ErrLeaseNotFound) {
 			return err
 		}
 		r.keeper.Stop()
@@ -168,7 +169,7 @@ func (r *Registration) write(ctx context.Context, u *upkeep, txn Txn, key string
 }
 
 // guard restores a key whenever it goes, which is also how the lease's end is noticed.
-func (r *Registration) guard(ctx context.Context, u *upkeep, key string) {
+func (r *Registration) guard(ctx context.Context, u *maintenance, key string) {
 	for {
 		err := r.restoreOnce(ctx, u, key)
 		if err != nil && (permanent(err) || !wake.After(ctx, renewalRetryPause)) {
@@ -178,14 +179,14 @@ func (r *Registration) guard(ctx context.Context, u *upkeep, key string) {
 }
 
 // restoreOnce restores the key if it is missing, and returns when it next goes.
-func (r *Registration) restoreOnce(ctx context.Context, u *upkeep, key string) error {
+func (r *Registration) restoreOnce(ctx context.Context, u *maintenance, key string) error {
 	watcher, err := r.client.Watch(ctx, key, WatchOptions{})
 	if err != nil {
 		return err
 	}
 	defer watcher.Close()
-	err = r.inTurn(ctx, func() error {
-		if ctx.Err() != nil { // the key was let go while this waited
+	err = r.withLock(ctx, func() error {
+		if ctx.Err() != nil { // the key was released while this waited for the lock
 			return ctx.Err()
 		}
 		return r.write(ctx, u, If(Absent(key)), key, r.values[key])

@@ -12,7 +12,7 @@ type TLS struct {
 	CAFile string
 	// CertFile and KeyFile are the client's own, for members that ask for one.
 	CertFile, KeyFile string
-	// InsecureSkipVerify takes any server for a member.
+	// InsecureSkipVerify accepts any server's certificate.
 	InsecureSkipVerify bool
 	// Base, if set, supplies all that the fields above do not, such as certificates held in memory.
 	Base *tls.Config

@@ -117,7 +117,9 @@ func (c *Client) GrantPermission(ctx context.Context, role string, p *pb.Permiss
 
 // RevokePermission takes a permission from a role, and ends the waits and watches that needed it.
 func (c *Client) RevokePermission(ctx context.Context, role string, p *pb.Permission) error {
-	return c.changeAuth(ctx, &pb.AuthCommand{Action: pb.AuthCommand_ACTION_REVOKE_PERMISSION, Role: role, Permission: p})
+	return c.changeAuth(ctx, &pb.AuthCommand{
+		Action: pb.AuthCommand_ACTION_REVOKE_PERMISSION, Role: role, Permission: p,
+	})
 }
 
 // PrefixPermission covers what WithPrefix(prefix) can reach: the keys, queues,

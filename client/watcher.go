@@ -101,7 +101,9 @@ func (w *Watcher) fill() error {
 		}
 		w.revision = max(w.revision, resp.GetRevision())
 		w.unread = convertAll(resp.GetEvents(), func(e *pb.Event) Event {
-			return Event{KeyValue: keyValueOf(e.GetKv()), Deleted: e.GetDeleted(), Previous: keyValueOf(e.GetPrevious())}
+			return Event{
+				KeyValue: keyValueOf(e.GetKv()), Deleted: e.GetDeleted(), Previous: keyValueOf(e.GetPrevious()),
+			}
 		})
 	}
 	return nil

@@ -36,8 +36,9 @@ func TestURLsAreJudgedAlikeUnderEveryGODEBUG(t *testing.T) {
 		t.Setenv("GODEBUG", setting)
 		for endpoint, valid := range map[string]bool{
 			"http://minio:9000": true, "HTTPS://minio/a%20b": true, "http://[fe80::1%25eth0]:1": true, "http://:": true,
-			"http://minio:9000:9000": false, "http://[1.2.3.4]": false, "http://me@minio": false, "http://minio/%zz": false,
-			"http://minio?": false, "minio:9000": false, "http://": false,
+			"http://minio:9000:9000": false, "http://[1.2.3.4]": false, "http://me@minio": false,
+			"http://minio/%zz": false,
+			"http://minio?":    false, "minio:9000": false, "http://": false,
 		} {
 			assert.Equal(t, valid, Validate(jobAt(endpoint, "a")) == nil, "%s under %q", endpoint, setting)
 		}
@@ -46,15 +47,19 @@ func TestURLsAreJudgedAlikeUnderEveryGODEBUG(t *testing.T) {
 
 // joined draws texts that come close to the grammar of which the pieces are parts.
 func joined(most int, pieces ...string) *rapid.Generator[string] {
-	return rapid.Map(rapid.SliceOfN(rapid.SampledFrom(pieces), 0, most), func(s []string) string { return strings.Join(s, "") })
+	return rapid.Map(rapid.SliceOfN(rapid.SampledFrom(pieces), 0, most),
+		func(s []string) string { return strings.Join(s, "") })
 }
 
 var nearURLs = rapid.Custom(func(t *rapid.T) string {
-	odd := joined(3, "a", "1", ":", "/", "%", "%25", "%41", "%c3", "%20", "%2f", "é", "\xff", " ", "\x7f", "[", "]", "@", "?", "#", ",", "<", "^", "+")
+	odd := joined(3, "a", "1", ":", "/", "%", "%25", "%41", "%c3", "%20", "%2f", "é", "\xff", " ", "\x7f", "[", "]",
+		"@", "?", "#", ",", "<", "^", "+")
 	groups := joined(9, "1:", "1:", "1:", "ab:", "0000:", "00000:", ":", "::", "g:").Draw(t, "groups")
 	last := rapid.SampledFrom([]string{"", "1", "1", "1.2.3.4", "1.2.3", "01.2.3.4", "1.2.3.256"}).Draw(t, "last")
-	host := rapid.SampledFrom([]string{"host", "host", "", "[" + groups + last + "]", "[::1%25" + odd.Draw(t, "zone") + "]"}).Draw(t, "host")
-	scheme := rapid.SampledFrom([]string{"http://", "http://", "http://", "https://", "HTTP://", "http:/", "ftp://", ""}).Draw(t, "scheme")
+	host := rapid.SampledFrom([]string{"host", "host", "", "[" + groups + last + "]",
+		"[::1%25" + odd.Draw(t, "zone") + "]"}).Draw(t, "host")
+	scheme := rapid.SampledFrom([]string{"http://", "http://", "http://", "https://", "HTTP://", "http:/", "ftp://",
+		""}).Draw(t, "scheme")
 	maybe := rapid.OneOf(rapid.Just(""), rapid.Just(""), odd)
 	port := rapid.SampledFrom([]string{"", ":", ":80", ":80", ":80/", ":0", ":65536", ":1:2"}).Draw(t, "port")
 	return scheme + host + maybe.Draw(t, "before the port") + port + maybe.Draw(t, "after the port")
@@ -89,7 +94,8 @@ func TestTheFrozenChecksGiveWhatTheFirstReleasesDid(t *testing.T) {
 	t.Setenv("GODEBUG", "")
 	rapid.Check(t, func(t *rapid.T) {
 		for range 100 {
-			raw, name := nearURLs.Draw(t, "URL"), joined(3, "a", "Z", "0", "_", "$", ".", "-", "\n", "é").Draw(t, "name")
+			raw, name := nearURLs.Draw(t, "URL"),
+				joined(3, "a", "Z", "0", "_", "$", ".", "-", "\n", "é").Draw(t, "name")
 			for req, accepted := range map[*pb.Request]bool{
 				jobAt(raw, "a"): releaseAcceptsEndpoint(raw),
 				memberAt(raw):   releaseAcceptsPeerURL(raw),

@@ -36,7 +36,8 @@ const (
 func (v *validator) name(what, name string) {
 	const maxBytes = 200
 	if v.limit(what, len(name), maxBytes); !isWord(name, "_", "._-") {
-		v.fail(pb.Code_CODE_INVALID, "%s %q must be letters, digits, '_', '-' and '.', and cannot begin with the last two", what, name)
+		v.fail(pb.Code_CODE_INVALID,
+			"%s %q must be letters, digits, '_', '-' and '.', and cannot begin with the last two", what, name)
 	}
 }
 

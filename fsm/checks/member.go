@@ -33,7 +33,8 @@ func (v *validator) memberChange(change *pb.MemberChange) {
 func (v *validator) memberName(name string) {
 	v.limit("the member's name", len(name), maxMemberText)
 	if strings.ContainsFunc(name, func(r rune) bool { return r == '=' || r == ',' || r == ' ' || !isPrint(r) }) {
-		v.fail(pb.Code_CODE_INVALID, "the member's name %q has a space, a comma, an equals sign or a control character", name)
+		v.fail(pb.Code_CODE_INVALID,
+			"the member's name %q has a space, a comma, an equals sign or a control character", name)
 	}
 }
 
@@ -44,7 +45,8 @@ func (v *validator) peerURLs(urls []string) {
 	for _, raw := range urls {
 		v.limit("a peer URL", len(raw), maxMemberText)
 		if !isPeerURL(raw) {
-			v.fail(pb.Code_CODE_INVALID, "the peer URL %q is not of the form http://HOST:PORT or https://HOST:PORT", raw)
+			v.fail(pb.Code_CODE_INVALID,
+				"the peer URL %q is not of the form http://HOST:PORT or https://HOST:PORT", raw)
 		}
 	}
 }

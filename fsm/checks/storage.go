@@ -118,7 +118,8 @@ func (v *validator) storagePrefix(name, value string) {
 
 func (v *validator) storageURL(name, value string) {
 	if strings.ContainsAny(value, "?#") || !isHTTPURL(value) {
-		v.storageFail(".%s must be a URL that begins with http:// or https://, without a user, a password or a query", name)
+		v.storageFail(".%s must be a URL that begins with http:// or https://, without a user, a password or a query",
+			name)
 	}
 }
 

@@ -74,7 +74,8 @@ func ValidateRange(prefix, key, end []byte) *pb.Error {
 
 // ResultTooLarge is the error of a request whose response would pass MaxResultBytes.
 func ResultTooLarge() *pb.Error {
-	return pb.Errorf(pb.Code_CODE_TOO_LARGE, "the result is over the limit of %d bytes; ask for it in pages", MaxResultBytes)
+	return pb.Errorf(pb.Code_CODE_TOO_LARGE,
+		"the result is over the limit of %d bytes; ask for it in pages", MaxResultBytes)
 }
 
 // validator keeps the first failure.
@@ -144,7 +145,8 @@ func (v *validator) ttl(millis int64) {
 	case millis < MinLeaseTTLMillis:
 		v.fail(pb.Code_CODE_INVALID, "a lease of %d ms is shorter than the minimum of %d ms", millis, MinLeaseTTLMillis)
 	case millis > MaxLeaseTTLMillis:
-		v.fail(pb.Code_CODE_TOO_LARGE, "a lease of %d ms is longer than the limit of %d ms", millis, int64(MaxLeaseTTLMillis))
+		v.fail(pb.Code_CODE_TOO_LARGE,
+			"a lease of %d ms is longer than the limit of %d ms", millis, int64(MaxLeaseTTLMillis))
 	}
 }
 

@@ -31,7 +31,8 @@ func TestChaosRefusesBadInput(t *testing.T) {
 		"-- ./missing": "cannot run the command",
 	} {
 		var stderr strings.Builder
-		assert.Equal(t, clikit.ExitBadInput, Main(t.Context(), strings.Fields("chaos "+args), nil, t.Output(), &stderr), args)
+		assert.Equal(t, clikit.ExitBadInput, Main(t.Context(), strings.Fields("chaos "+args), nil, t.Output(), &stderr),
+			args)
 		assert.Contains(t, stderr.String(), says, args)
 	}
 }

@@ -66,7 +66,10 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 		t.Helper()
 		require.NoError(t, err)
 	}
-	keys := []string{"a/b", "a/b/c", "a/z", "ana/ppo/t1/status/w", "zone", "é", "-rf", "z\x1b[2J", "z$(id)", "z`id`", "z;id", "z y", "z\nid", "z\tx", "z*", "z\u202e", "z\xff"}
+	keys := []string{
+		"a/b", "a/b/c", "a/z", "ana/ppo/t1/status/w", "zone", "é", "-rf", "z\x1b[2J", "z$(id)", "z`id`", "z;id", "z y",
+		"z\nid", "z\tx", "z*", "z\u202e", "z\xff",
+	}
 	for i := range 150 { // more than a page
 		keys = append(keys, fmt.Sprint("a/m/", i))
 	}
@@ -81,10 +84,11 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 	for _, id := range []string{"llama", "l$(id)"} {
 		lease, err := c.Grant(ctx, time.Hour)
 		require.NoError(t, err)
-		must(c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
-			Id: id, Lease: int64(lease), Offer: &pb.NodeOffer{Host: "h", Address: "10.0.0.1", Ranks: 1},
-			Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
-		}}})))
+		must(c.Do(ctx,
+			ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+				Id: id, Lease: int64(lease), Offer: &pb.NodeOffer{Host: "h", Address: "10.0.0.1", Ranks: 1},
+				Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
+			}}})))
 	}
 	must(c.DrainNode(ctx, &pb.DrainNode{Name: "gpu1"})) // a job that is placed ends only on its agent's word
 	for _, id := range []string{"old", "new"} {
@@ -110,7 +114,8 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 		"user grant ana re": "readers " + thenNothing,
 	} {
 		// On a busy machine the bound may pass first.
-		assert.EventuallyWithT(t, func(c *assert.CollectT) { assert.Equal(c, want, offered(t, line)) }, membertest.Patience, membertest.Poll, line)
+		assert.EventuallyWithT(t, func(c *assert.CollectT) { assert.Equal(c, want, offered(t, line)) },
+			membertest.Patience, membertest.Poll, line)
 	}
 }
 

@@ -25,7 +25,8 @@ func TestHelpPutsACommandsOwnFlagsFirstAndShowsNoneThatItIgnores(t *testing.T) {
 	}
 	assert.Regexp(t, `(?s)Run a cluster:\n  dev .*Train:\n  run .*This program:\n  version .*completion`, help())
 	assert.NotContains(t, help(), "sidecar")
-	assert.Regexp(t, `(?s)Examples:.*\nFlags:\n.*--prefix.*--wait .*\nFlags for reaching the cluster:\n.*--endpoints`, help("get"))
+	assert.Regexp(t, `(?s)Examples:.*\nFlags:\n.*--prefix.*--wait .*\nFlags for reaching the cluster:\n.*--endpoints`,
+		help("get"))
 	assert.NotRegexp(t, "--prefix|--json", help("user", "grant"))
 }
 

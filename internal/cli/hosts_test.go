@@ -55,10 +55,15 @@ func TestAReboundPageIsRefusedWhereverNoCredentialIsNeeded(t *testing.T) {
 	require.NoError(t, root.GrantRole(t.Context(), "root", "root"))
 
 	proxy, lender, proxyMetrics := reserveAddress(t), reserveAddress(t), reserveAddress(t)
-	invoke(t, "", "proxy", "--endpoints="+member, whitelist, "--listen="+proxy, "--listen-metrics="+proxyMetrics).stderr.await(t, "serving metrics")
-	invoke(t, "", "proxy", "--endpoints="+member, whitelist, "--listen="+lender, "--lend-identity", "--prefix=a").stderr.await(t, "serving gRPC")
+	invoke(t, "", "proxy", "--endpoints="+member, whitelist, "--listen="+proxy,
+		"--listen-metrics="+proxyMetrics).stderr.await(t, "serving metrics")
+	invoke(t, "", "proxy", "--endpoints="+member, whitelist, "--listen="+lender, "--lend-identity",
+		"--prefix=a").stderr.await(t, "serving gRPC")
 
-	guarded := []string{member + "/v3/kv/put", member + "/v3/maintenance/snapshot", member + "/ui/api/keys", web + "/v3/kv/range", proxy + "/v3/kv/put"}
+	guarded := []string{
+		member + "/v3/kv/put", member + "/v3/maintenance/snapshot", member + "/ui/api/keys", web + "/v3/kv/range",
+		proxy + "/v3/kv/put",
+	}
 	scraped := []string{member + "/metrics", metrics + "/metrics", proxyMetrics + "/metrics", lender + "/metrics"}
 	open := []string{profiles + "/debug/pprof/", lender + "/v3/kv/put"}
 	refused := func(host, target string) {
@@ -67,10 +72,15 @@ func TestAReboundPageIsRefusedWhereverNoCredentialIsNeeded(t *testing.T) {
 		assert.Contains(t, body, "--host-whitelist")
 	}
 	for _, target := range slices.Concat(guarded, scraped, open) {
-		for _, host := range []string{page, "page.test.", "127.0.0.1.page.test", "listed.test.page.test", "www.listed.test"} {
+		for _, host := range []string{
+			page, "page.test.", "127.0.0.1.page.test", "listed.test.page.test", "www.listed.test",
+		} {
 			refused(host, target)
 		}
-		for _, host := range []string{"127.0.0.1:1", "10.0.0.1", "[::1]:1", "[::ffff:10.0.0.1]", "localhost:1", "muster", "LISTED.test.:1", "other.test"} {
+		for _, host := range []string{
+			"127.0.0.1:1", "10.0.0.1", "[::1]:1", "[::ffff:10.0.0.1]", "localhost:1", "muster", "LISTED.test.:1",
+			"other.test",
+		} {
 			status, body := askAs(t, host, target)
 			assert.Equal(t, http.StatusOK, status, "%s at %s: %.200s", host, target, body)
 		}

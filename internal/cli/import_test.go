@@ -39,13 +39,15 @@ func TestImportCopiesOnceAndSaysWhat(t *testing.T) {
 	to("import", "--from", from).prints(t, "imported and checked revision 1: 0 keys (0 B), 0 leases\n")
 
 	commandsFor(t, source.Endpoints())("set", "k", "v").prints(t, "")
-	to("import", "--json", "--from", from).prints(t, `{"revision":2,"keys":1,"bytes":2,"leases":0,"source_revision":2}`+"\n")
+	to("import", "--json", "--from", from).prints(t,
+		`{"revision":2,"keys":1,"bytes":2,"leases":0,"source_revision":2}`+"\n")
 	to("get", "k").prints(t, "v\n")
 	to("import", "--from", from).fails(t, clikit.ExitBadInput, "the cluster is not empty")
 
 	password := filepath.Join(t.TempDir(), "password")
 	require.NoError(t, os.WriteFile(password, []byte("hush"), 0o600))
-	to("import", "--from", from, "--from-user=root", "--from-password-file", password).fails(t, clikit.ExitBadInput, "access control is not copied")
+	to("import", "--from", from, "--from-user=root", "--from-password-file", password).fails(t, clikit.ExitBadInput,
+		"access control is not copied")
 
 	source.Stop(0)
 	to("import", "--from", from, "--timeout=300ms").fails(t, clikit.ExitNoCluster, "etcd does not answer at "+from)

@@ -48,7 +48,8 @@ func (b *lockedBuffer) String() string {
 // await waits until the buffer holds text, and returns all that it holds.
 func (b *lockedBuffer) await(t *testing.T, text string) string {
 	t.Helper()
-	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Contains(t, b.String(), text) }, membertest.Patience, membertest.Poll)
+	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Contains(t, b.String(), text) }, membertest.Patience,
+		membertest.Poll)
 	return b.String()
 }
 
@@ -88,7 +89,8 @@ func TestKeyCommands(t *testing.T) {
 
 	muster("set", "--prefix=trial1", "a", "hello").prints(t, "")
 	muster("get", "trial1/a").prints(t, "hello\n")
-	muster("get", "--prefix=trial1/", "--json", "a").prints(t, `{"key":"a","value":"hello","create_revision":2,"mod_revision":2,"version":1}`+"\n")
+	muster("get", "--prefix=trial1/", "--json", "a").prints(t,
+		`{"key":"a","value":"hello","create_revision":2,"mod_revision":2,"version":1}`+"\n")
 	muster("add", "trial1/n", "-5", "--json").prints(t, `{"sum":-5}`+"\n")
 	muster("add", "trial1/n", "7").prints(t, "2\n")
 	wait.prints(t, "")
@@ -133,8 +135,10 @@ func TestAnyBytesSurviveAndStayText(t *testing.T) {
 	muster("get", "--raw", key).prints(t, value)
 	muster("ls", "--values").prints(t, `"bell\a\x1b[2J"`+"\t"+`"\ufeffa\r\n\x00\xff"`+"\n")
 	muster("ls", "--values", "--json").prints(t,
-		`{"key":"bell\u0007\u001b[2J","value_base64":"77u/YQ0KAP8=","create_revision":2,"mod_revision":2,"version":1}`+"\n")
-	assert.Equal(t, "é \"q\" \\ \\x1b[2J\\r\n\t\\xff\\u202e\ufffd", safetext.Lines("é \"q\" \\ \x1b[2J\r\n\t\xff\u202e\ufffd"))
+		`{"key":"bell\u0007\u001b[2J","value_base64":"77u/YQ0KAP8=","create_revision":2,"mod_revision":2,"version":1}`+
+			"\n")
+	assert.Equal(t, "é \"q\" \\ \\x1b[2J\\r\n\t\\xff\\u202e\ufffd",
+		safetext.Lines("é \"q\" \\ \x1b[2J\r\n\t\xff\u202e\ufffd"))
 }
 
 func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
@@ -144,7 +148,7 @@ func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 	muster("set", "k", "text").prints(t, "")
 	for message, args := range map[string][]string{
 		`"k"`:                           {"add", "k", "1"},
-		"no whole number":               {"add", "n", "1.5"},
+		"not a whole number":            {"add", "n", "1.5"},
 		"over the limit of 65536":       {"set", strings.Repeat("k", request.MaxKeyBytes+1), "v"},
 		"over the limit of 8388608":     {"set", "k", strings.Repeat("v", request.MaxValueBytes+1)},
 		"the key is empty":              {"set", "", "v"},
@@ -182,7 +186,8 @@ func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	require.NoError(t, json.Unmarshal([]byte(run.stdout.String()), &status))
 	assert.True(t, status.Healthy)
 	assert.Len(t, status.Members, 3)
-	assert.True(t, slices.ContainsFunc(status.Members, func(m shownMember) bool { return m.Leader && m.Name == status.Leader }))
+	assert.True(t,
+		slices.ContainsFunc(status.Members, func(m shownMember) bool { return m.Leader && m.Name == status.Leader }))
 
 	stopped := []int{(leader + 1) % 3, (leader + 2) % 3}
 	cluster.Stop(stopped[0])
@@ -191,8 +196,11 @@ func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	assert.Regexp(t, fmt.Sprintf(`(?s)degraded.*\nm%d +\w+ +unreachable`, stopped[0]+1), run.stdout.String())
 
 	cluster.Stop(stopped[1])
-	require.Eventually(t, func() bool { return cluster.Server(leader).Health().GetTrouble() != "" }, membertest.Patience, membertest.Poll)
-	for _, run := range []*invocation{muster("status"), muster("set", "--timeout=4s", "k", "v"), muster("wait", "--timeout=4s", "k")} {
+	require.Eventually(t, func() bool { return cluster.Server(leader).Health().GetTrouble() != "" },
+		membertest.Patience, membertest.Poll)
+	for _, run := range []*invocation{
+		muster("status"), muster("set", "--timeout=4s", "k", "v"), muster("wait", "--timeout=4s", "k"),
+	} {
 		run.fails(t, clikit.ExitNoCluster, "no quorum")
 		for _, member := range stopped {
 			assert.Contains(t, run.stderr.String(), fmt.Sprint("m", member+1))

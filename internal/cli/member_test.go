@@ -16,7 +16,8 @@ func TestMemberCommands(t *testing.T) {
 	t.Parallel()
 	cluster := membertest.Start(t, 1)
 	member := func(args ...string) *invocation {
-		return invoke(t, "", append(append([]string{"member"}, args...), "--timeout=30s", "--endpoints="+cluster.Endpoints()[0])...)
+		return invoke(t, "",
+			append(append([]string{"member"}, args...), "--timeout=30s", "--endpoints="+cluster.Endpoints()[0])...)
 	}
 	output := func(args ...string) string {
 		run := member(args...)
@@ -31,7 +32,8 @@ func TestMemberCommands(t *testing.T) {
 	}
 	first, second := unused(), unused()
 	member("add", "b", "--learner", "--peer-urls", first).
-		prints(t, "--name b --initial-cluster m1=http://"+cluster.PeerAddress(0)+",b="+first+" --initial-cluster-state existing\n")
+		prints(t, "--name b --initial-cluster m1=http://"+cluster.PeerAddress(0)+",b="+first+
+			" --initial-cluster-state existing\n")
 	member("add", "b", "--peer-urls", second).fails(t, clikit.ExitBadInput, "already has a member b")
 	member("add", "c").fails(t, clikit.ExitBadInput, "--peer-urls is missing")
 	member("add", "c,d", "--peer-urls", second).fails(t, clikit.ExitBadInput, "a comma")
@@ -42,7 +44,8 @@ func TestMemberCommands(t *testing.T) {
 
 	var moved shownMember
 	require.NoError(t, json.Unmarshal([]byte(output("update", "b", "--peer-urls", second, "--json")), &moved))
-	assert.Equal(t, shownMember{Name: "b", ID: moved.ID, Learner: true, ClientURLs: []string{}, PeerURLs: []string{second}}, moved)
+	assert.Equal(t,
+		shownMember{Name: "b", ID: moved.ID, Learner: true, ClientURLs: []string{}, PeerURLs: []string{second}}, moved)
 	member("remove", moved.ID).prints(t, "")
 	assert.NotContains(t, output("list"), moved.ID)
 }

@@ -39,7 +39,7 @@ func Main(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io
 	return clikit.ExitStatus(err)
 }
 
-// rewriteArguments spells out what people type and the flag parser would refuse.
+// rewriteArguments rewrites the argument forms that muster accepts but the flag parser does not.
 func rewriteArguments(args []string) []string {
 	return serverflags.AllowSingleDash(keys.AllowNegativeAddend(args))
 }
@@ -56,15 +56,20 @@ Exit status: 0 done, 1 the answer is no, 2 bad usage or input, 3 no cluster to s
   muster run --nproc-per-node 2 -- python train.py`,
 		Version: version.Version,
 	}
-	cmdtree.Heading(root, "Run a cluster", tools.NewDevCommand(), clikit.WithQueuedStderr(operator.NewServeCommand()), operator.NewStatusCommand())
-	cmdtree.Heading(root, "Train", training.NewRunCommand(), training.NewRdzvCommand(), training.NewBarrierCommand(), clikit.WithQueuedStderr(training.NewProxyCommand()), training.NewSidecarCommand())
+	cmdtree.Heading(root, "Run a cluster",
+		tools.NewDevCommand(), clikit.WithQueuedStderr(operator.NewServeCommand()), operator.NewStatusCommand())
+	cmdtree.Heading(root, "Train", training.NewRunCommand(), training.NewRdzvCommand(), training.NewBarrierCommand(),
+		clikit.WithQueuedStderr(training.NewProxyCommand()), training.NewSidecarCommand())
 	cmdtree.Heading(root, "Read and write keys",
 		keys.NewSetCommand(), keys.NewGetCommand(), keys.NewAddCommand(), keys.NewCASCommand(), keys.NewDelCommand(),
 		keys.NewLsCommand(), keys.NewCountCommand(), keys.NewWaitCommand(), keys.NewWatchCommand())
 	cmdtree.Heading(root, "Register servers and workers", registry.NewRegisterCommand(), registry.NewTrialCommand())
-	cmdtree.Heading(root, "Queue jobs", jobs.NewJobCommand(), clikit.WithQueuedStderr(jobs.NewAgentCommand()), jobs.NewNodeCommand(), jobs.NewTeamCommand())
-	cmdtree.Heading(root, "Maintain a cluster", operator.NewMemberCommand(), operator.NewSnapshotCommand(), operator.NewAlarmCommand(), operator.NewRecoverCommand(), operator.NewImportCommand())
-	cmdtree.Heading(root, "Control access", operator.NewAuthCommand(), operator.NewUserCommand(), operator.NewRoleCommand())
+	cmdtree.Heading(root, "Queue jobs", jobs.NewJobCommand(), clikit.WithQueuedStderr(jobs.NewAgentCommand()),
+		jobs.NewNodeCommand(), jobs.NewTeamCommand())
+	cmdtree.Heading(root, "Maintain a cluster", operator.NewMemberCommand(), operator.NewSnapshotCommand(),
+		operator.NewAlarmCommand(), operator.NewRecoverCommand(), operator.NewImportCommand())
+	cmdtree.Heading(root, "Control access", operator.NewAuthCommand(), operator.NewUserCommand(),
+		operator.NewRoleCommand())
 	cmdtree.Heading(root, "Test a cluster", tools.NewChaosCommand(), tools.NewBenchCommand())
 	root.AddCommand(newVersionCommand())
 	return cmdtree.Finish(root)

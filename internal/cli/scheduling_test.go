@@ -19,7 +19,8 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	t.Parallel()
 	cluster, ctx := membertest.Start(t, 1), t.Context()
 	muster := func(args ...string) *invocation {
-		return invoke(t, "", append([]string{args[0], args[1], "--endpoints=" + cluster.Endpoints()[0], "--timeout=30s"}, args[2:]...)...)
+		return invoke(t, "", append([]string{args[0], args[1], "--endpoints=" + cluster.Endpoints()[0],
+			"--timeout=30s"}, args[2:]...)...)
 	}
 	output := func(args ...string) string {
 		run := muster(args...)
@@ -31,7 +32,8 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	c := cluster.Client()
 	lease, err := c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	_, err = agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "gpu1", Address: "10.0.0.1", Gpus: 2, Labels: map[string]string{"kind": "\033[2J"}}, lease)
+	_, err = agentcalls.RegisterNode(ctx, c,
+		&pb.NodeSpec{Name: "gpu1", Address: "10.0.0.1", Gpus: 2, Labels: map[string]string{"kind": "\033[2J"}}, lease)
 	require.NoError(t, err)
 	for _, id := range []string{"a", "b", "c"} {
 		_, err = c.SubmitJob(ctx, &pb.JobSpec{
@@ -43,22 +45,27 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	report := func(id string, status *pb.TaskStatus) {
 		job, err := c.AwaitJob(ctx, &pb.GetJob{Id: id, Until: pb.JobState_JOB_STATE_STARTING})
 		require.NoError(t, err)
-		require.NoError(t, agentcalls.ReportTask(ctx, c, &pb.ReportTask{Node: "gpu1", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: status}))
+		require.NoError(t, agentcalls.ReportTask(ctx, c, &pb.ReportTask{
+			Node: "gpu1", Lease: int64(lease), Job: job.GetSerial(), Attempt: 1, Status: status,
+		}))
 	}
 	board := &pb.ServiceAddress{Name: "board", Type: "tensor_board", Address: "10.0.0.1:6006"}
 	report("a", &pb.TaskStatus{State: pb.TaskState_TASK_STATE_RUNNING, Services: []*pb.ServiceAddress{board}})
 
-	assert.Regexp(t, `(?s)State: +running.*gpu1 +10.0.0.1 +0,1 +running.*board +tensor_board +gpu1 +10.0.0.1:6006`, output("job", "show", "a"))
+	assert.Regexp(t, `(?s)State: +running.*gpu1 +10.0.0.1 +0,1 +running.*board +tensor_board +gpu1 +10.0.0.1:6006`,
+		output("job", "show", "a"))
 	var shown struct{ ID, State string }
 	require.NoError(t, json.Unmarshal([]byte(output("job", "show", "a", "--json")), &shown))
 	assert.Equal(t, struct{ ID, State string }{"a", "running"}, shown)
-	assert.Regexp(t, `^ID .*\nb +queued +default +standard +medium +1 +2 .*\nc .*\n$`, output("job", "list", "--state=Queued"))
+	assert.Regexp(t, `^ID .*\nb +queued +default +standard +medium +1 +2 .*\nc .*\n$`,
+		output("job", "list", "--state=Queued"))
 	assert.Equal(t, 3, strings.Count(output("job", "list", "--json"), "\n"))
 	assert.Regexp(t, `(?s)number 1 in the queue.*GPU shortfall: 2\n.*\na +running`, output("job", "why", "b"))
 	assert.Regexp(t, `gpu1 +draining \(fan\) +10.0.0.1 +0 of 2 .* a\n`, output("node", "drain", "gpu1", "--reason=fan"))
 	assert.Contains(t, output("job", "why", "b"), "1 draining node")
 	output("node", "resume", "gpu1")
-	assert.Contains(t, output("node", "list", "--json"), `"name":"gpu1","state":"up","gpus":2,"free_gpus":0,"jobs":["a"]`)
+	assert.Contains(t, output("node", "list", "--json"),
+		`"name":"gpu1","state":"up","gpus":2,"free_gpus":0,"jobs":["a"]`)
 	output("team", "cap", "default", "4")
 	assert.Regexp(t, `default +2 +4\n`, output("team", "list"))
 
@@ -78,5 +85,5 @@ func TestJobNodeAndTeamCommands(t *testing.T) {
 	require.NoError(t, c.Revoke(ctx, lease))
 	assert.Contains(t, output("node", "list"), "lost for")
 	output("node", "remove", "gpu1")
-	muster("node", "drain", "gpu1").fails(t, clikit.ExitNo, `there is no node "gpu1"; 'muster node list' has`)
+	muster("node", "drain", "gpu1").fails(t, clikit.ExitNo, `there is no node "gpu1"; 'muster node list' lists them`)
 }

@@ -81,7 +81,8 @@ func TestServeStartsNoEmptyStoreBesideEtcdsDefaultDirectory(t *testing.T) {
 func TestServeAsExistingNeedsItsDirectoryOrAClusterToJoin(t *testing.T) {
 	t.Parallel()
 	dir := filepath.Join(t.TempDir(), "data")
-	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, clikit.ExitBadInput, "names no other through which to join")
+	serveIn(t, dir, "--initial-cluster-state=existing").fails(t, clikit.ExitBadInput,
+		"names no other through which to join")
 	assert.NoDirExists(t, dir)
 	for _, state := range []string{"new", "existing"} {
 		member := serveIn(t, dir, "--initial-cluster-state="+state)

@@ -29,15 +29,18 @@ func TestNoListingLetsUsersTextActOnATerminal(t *testing.T) {
 	require.NoError(t, err)
 	must(nil, c.Set(ctx, "u/e/"+hostile+"/status/"+hostile, []byte(hostile)))
 	must(c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
-		Id: hostile, Lease: int64(lease), Unfit: hostile, Offer: &pb.NodeOffer{Host: hostile, Address: hostile, Ranks: 1},
+		Id: hostile, Lease: int64(lease), Unfit: hostile,
+		Offer:    &pb.NodeOffer{Host: hostile, Address: hostile, Ranks: 1},
 		Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 600_000},
 	}}})))
 	lease, err = c.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	must(agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "n1", AgentId: "1", Address: hostile, Gpus: 1, GpuModel: hostile}, lease))
+	must(agentcalls.RegisterNode(ctx, c,
+		&pb.NodeSpec{Name: "n1", AgentId: "1", Address: hostile, Gpus: 1, GpuModel: hostile}, lease))
 	must(c.DrainNode(ctx, &pb.DrainNode{Name: "n1", Reason: hostile}))
 	must(c.SubmitJob(ctx, &pb.JobSpec{
-		Id: "j", DisplayName: hostile, ExperimentName: hostile, Description: hostile, Command: hostile, Resources: &pb.JobResources{InstanceCount: 1},
+		Id: "j", DisplayName: hostile, ExperimentName: hostile, Description: hostile, Command: hostile,
+		Resources: &pb.JobResources{InstanceCount: 1},
 	}))
 
 	acts := func(r rune) bool { return r != '\n' && r != '\t' && !unicode.IsGraphic(r) }
@@ -50,7 +53,8 @@ func TestNoListingLetsUsersTextActOnATerminal(t *testing.T) {
 		return output
 	}
 	for _, args := range [][]string{
-		{"ls", "--values"}, {"get", hostile}, {"rdzv", "list"}, {"rdzv", "show", hostile}, {"trial", "list"}, {"trial", "show", "u/e/" + hostile},
+		{"ls", "--values"}, {"get", hostile}, {"rdzv", "list"}, {"rdzv", "show", hostile}, {"trial", "list"},
+		{"trial", "show", "u/e/" + hostile},
 		{"node", "list"}, {"job", "list"}, {"job", "show", "j"},
 	} {
 		run(args...)

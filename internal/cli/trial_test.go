@@ -19,7 +19,8 @@ func TestTrialCommands(t *testing.T) {
 	t.Parallel()
 	cluster, ctx := membertest.Start(t, 1), t.Context()
 	muster := func(args ...string) *invocation {
-		return invoke(t, "", append(append([]string{"trial"}, args...), "--timeout=30s", "--endpoints="+cluster.Endpoints()[0])...)
+		return invoke(t, "",
+			append(append([]string{"trial"}, args...), "--timeout=30s", "--endpoints="+cluster.Endpoints()[0])...)
 	}
 	root := cluster.Client()
 	write := func(prefix string, lease client.LeaseID, pairs ...string) {
@@ -29,12 +30,15 @@ func TestTrialCommands(t *testing.T) {
 	}
 	live, err := root.Grant(ctx, time.Hour)
 	require.NoError(t, err)
-	write("", 0, "trial_registry/u/e/trial1", "20250102", "trial_registry/u/e/trial10", "20250103", "not/a/trial/key", "")
+	write("", 0, "trial_registry/u/e/trial1", "20250102", "trial_registry/u/e/trial10", "20250103", "not/a/trial/key",
+		"")
 	write("u/e/trial1", 0,
-		"experiment_status", "ExpStatus.RUNNING", "training_samples", "4096", "model_version/actor", "7", "metrics/a/b", "1",
+		"experiment_status", "ExpStatus.RUNNING", "training_samples", "4096", "model_version/actor", "7", "metrics/a/b",
+		"1",
 		"status/ctl", "READY", "status/model_worker/2", "RUNNING", "status/model_worker/10", "COMPLETED")
 	write("u/e/trial1", live, "status/evil\x1b[2J", "two\nlines", "gen_servers/0a", "http://h:1")
-	write("u/e/trial10", 0, "workers/actor/0", "h:5", "gen_servers/0b", "h:6", "update_weights_from_disk/9", "1.5", "update_weights_from_disk/10", "2.5")
+	write("u/e/trial10", 0, "workers/actor/0", "h:5", "gen_servers/0b", "h:6", "update_weights_from_disk/9", "1.5",
+		"update_weights_from_disk/10", "2.5")
 
 	dying := root.NewRegistration(time.Hour)
 	for key, value := range map[string]string{
@@ -84,7 +88,8 @@ worker_key/k    up          LOST at TIME
 	}
 	only := asJSON("list", "u/e/trial2").Workers[0]
 	assert.WithinDuration(t, time.Now(), only.LostAt, time.Hour)
-	assert.Equal(t, trial.Worker{Name: "only", Status: "LOST", LastStatus: "PAUSED", Liveness: trial.Lost, LostAt: only.LostAt}, only)
+	assert.Equal(t, trial.Worker{Name: "only", Status: "LOST", LastStatus: "PAUSED", Liveness: trial.Lost,
+		LostAt: only.LostAt}, only)
 	neighbour := asJSON("show", "u/e/trial10")
 	assert.Equal(t, "10", neighbour.WeightUpdate.Name)
 

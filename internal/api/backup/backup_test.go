@@ -119,7 +119,9 @@ func members(files ...[]byte) backup.Do {
 			files = files[1:]
 			return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "gone")
 		}
-		return &pb.Response{Backup: &pb.BackupPiece{Id: 1, Size: int64(len(file)), Data: file[offset:min(offset+100, len(file))]}}, nil
+		return &pb.Response{
+			Backup: &pb.BackupPiece{Id: 1, Size: int64(len(file)), Data: file[offset:min(offset+100, len(file))]},
+		}, nil
 	}
 }
 

@@ -108,11 +108,13 @@ func readCode(f *os.File, size int64) (archives []Archive, err error) {
 		if at += headerBytes; header.Bytes <= 0 || header.Bytes > footer.End-at {
 			return nil, errCodeMisplaced
 		}
-		archive := ArchiveAt(&pb.JobCode{Sha256: hex.EncodeToString(header.SHA256[:]), Bytes: header.Bytes}, f.Name(), at)
+		archive := ArchiveAt(&pb.JobCode{Sha256: hex.EncodeToString(header.SHA256[:]), Bytes: header.Bytes}, f.Name(),
+			at)
 		if err := archive.Copy(io.Discard); err != nil {
 			return nil, err
 		}
-		archives, at = append(archives, archive), at+header.Bytes
+		archives = append(archives, archive)
+		at = at + header.Bytes
 	}
 	return archives, nil
 }

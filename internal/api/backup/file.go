@@ -78,7 +78,8 @@ func Write(w io.Writer, save func(io.Writer) error, code ...Archive) error {
 	}
 	var footer []byte
 	if len(code) > 0 {
-		footer, _ = binary.Append(nil, binary.BigEndian, codeFooter{codeStart, int64(size), codeMagic}) // its size is fixed
+		// Its size is fixed.
+		footer, _ = binary.Append(nil, binary.BigEndian, codeFooter{codeStart, int64(size), codeMagic})
 	}
 	zeros := make([]byte, padding(int64(size)+int64(len(footer))))
 	if _, err := out.Write(append(zeros, footer...)); err != nil {

@@ -13,21 +13,25 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// rollCallTimeout is how long after the deadline the absent may take to be named.
-const rollCallTimeout = 5 * time.Second
+// listAbsentTimeout bounds the query for the absent ranks, which runs after the deadline.
+const listAbsentTimeout = 5 * time.Second
 
 // Pass returns the barrier once it is open, with its values if gather is set.
 //
 // If ctx's deadline comes first, the error is a CODE_TIMEOUT that names the
-// absent, and the barrier that lists them is returned with it. The arrival stands.
-func Pass(ctx context.Context, store backend.Backend, prefix []byte, arrival *pb.ArriveAtBarrier, gather bool) (*pb.Barrier, error) {
+// absent, and the barrier that lists them is returned with it. The arrival still counts.
+func Pass(
+	ctx context.Context, store backend.Backend, prefix []byte, arrival *pb.ArriveAtBarrier, gather bool,
+) (*pb.Barrier, error) {
 	do := func(ctx context.Context, req *pb.Request) (*pb.Barrier, error) {
 		req.Prefix = prefix
 		resp, err := store.Do(ctx, req)
 		return resp.GetRendezvous().GetBarrier(), err
 	}
 	arrive := func(ctx context.Context) (*pb.Barrier, error) {
-		return do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}}))
+		return do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{
+			Command: &pb.RendezvousCommand_Arrive{Arrive: arrival},
+		}))
 	}
 	await := func(ctx context.Context) (*pb.Barrier, error) {
 		return do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitBarrier{
@@ -48,22 +52,22 @@ func Pass(ctx context.Context, store backend.Backend, prefix []byte, arrival *pb
 		return state, err
 	}
 
-	rollCall, cancel := context.WithTimeout(context.WithoutCancel(ctx), rollCallTimeout)
+	listing, cancel := context.WithTimeout(context.WithoutCancel(ctx), listAbsentTimeout)
 	defer cancel()
-	// Or else a very short timeout would name the caller itself.
+	// Otherwise a very short timeout would list the caller itself as absent.
 	if !arrived {
 		if pb.AsError(err).GetCode() != pb.Code_CODE_TIMEOUT {
 			return nil, err
 		}
-		if _, err := arrive(rollCall); err != nil {
+		if _, err := arrive(listing); err != nil {
 			return nil, err
 		}
 	}
-	switch state, err = do(rollCall, ops.GetBarrier(arrival.GetName())); {
+	switch state, err = do(listing, ops.GetBarrier(arrival.GetName())); {
 	case err != nil:
 		return nil, fmt.Errorf("barrier %q timed out, and the absent cannot be named: %w", arrival.GetName(), err)
 	case isOpen(state), state.GetFailure() != "":
-		return await(rollCall) // it was settled just now
+		return await(listing) // it has just opened or failed
 	}
 	return state, timeout{pb.Errorf(pb.Code_CODE_TIMEOUT, "barrier %q timed out with %d of %d ranks present: %s",
 		arrival.GetName(), state.GetArrived(), state.GetSize(), state.GetSummary())}

@@ -9,7 +9,9 @@ import (
 func TestAPrefixIsAPath(t *testing.T) {
 	all := ScopeOf([]byte("trial1")).All()
 	require.True(t, all.IsPrefix())
-	for key, inside := range map[string]bool{"trial1/": true, "trial1/\xff\xff": true, "trial1": false, "trial10": false, "trial10/a": false} {
+	for key, inside := range map[string]bool{
+		"trial1/": true, "trial1/\xff\xff": true, "trial1": false, "trial10": false, "trial10/a": false,
+	} {
 		require.Equal(t, inside, all.Contains(key), key)
 		require.True(t, ScopeOf(nil).All().Contains(key))
 	}

@@ -16,7 +16,9 @@ func StageImport(id *pb.Token, chunk *pb.Import_Chunk) *pb.Request {
 
 // CommitImport is the request that makes an import visible.
 func CommitImport(id *pb.Token, keys, leases int64) *pb.Request {
-	return importStep(&pb.Import{Id: id, Step: &pb.Import_Commit_{Commit: &pb.Import_Commit{Keys: keys, Leases: leases}}})
+	return importStep(&pb.Import{
+		Id: id, Step: &pb.Import_Commit_{Commit: &pb.Import_Commit{Keys: keys, Leases: leases}},
+	})
 }
 
 // AbortImport is the request that drops an import.

@@ -44,10 +44,12 @@ func SetTeamCap(set *pb.SetTeamCap) *pb.Request {
 
 // RegisterNode is the request by which an agent offers its node.
 func RegisterNode(spec *pb.NodeSpec, lease int64) *pb.Request {
-	return JobCommand(&pb.JobCommand{Command: &pb.JobCommand_RegisterNode{RegisterNode: &pb.RegisterNode{Spec: spec, Lease: lease}}})
+	return JobCommand(&pb.JobCommand{
+		Command: &pb.JobCommand_RegisterNode{RegisterNode: &pb.RegisterNode{Spec: spec, Lease: lease}},
+	})
 }
 
-// ReportTask is the request by which an agent says how a task stands.
+// ReportTask is the request by which an agent reports a task's status.
 func ReportTask(report *pb.ReportTask) *pb.Request {
 	return JobCommand(&pb.JobCommand{Command: &pb.JobCommand_ReportTask{ReportTask: report}})
 }
@@ -83,7 +85,7 @@ func AwaitAssignments(node string, lease int64, afterVersion uint64) *pb.Request
 	return JobQuery(&pb.JobQuery{Query: &pb.JobQuery_AwaitAssignments{AwaitAssignments: await}})
 }
 
-// GetAssignment is the request by which an agent asks after a job whose workspace it has.
+// GetAssignment is the request by which an agent asks about a job whose workspace it has.
 func GetAssignment(node string, lease int64, serial uint64) *pb.Request {
 	get := &pb.GetAssignment{Node: node, Lease: lease, Job: serial}
 	return JobQuery(&pb.JobQuery{Query: &pb.JobQuery_GetAssignment{GetAssignment: get}})

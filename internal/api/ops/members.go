@@ -18,7 +18,9 @@ func ChangeMembers(change *pb.MemberChange) *pb.Request {
 
 // NewMember is the change that adds a member, under a new id.
 func NewMember(name string, peerURLs []string, staysLearner bool) *pb.MemberChange {
-	change := &pb.MemberChange{Kind: pb.MemberChange_KIND_ADD, Id: max(rand.Uint64(), 1), Name: name, PeerUrls: peerURLs}
+	change := &pb.MemberChange{
+		Kind: pb.MemberChange_KIND_ADD, Id: max(rand.Uint64(), 1), Name: name, PeerUrls: peerURLs,
+	}
 	if staysLearner {
 		change.Kind = pb.MemberChange_KIND_ADD_LEARNER
 	}

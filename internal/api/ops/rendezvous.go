@@ -14,10 +14,14 @@ func RendezvousQuery(query *pb.RendezvousQuery) *pb.Request {
 
 // GetBarrier is the request that lists who is absent from a barrier.
 func GetBarrier(name string) *pb.Request {
-	return RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetBarrier{GetBarrier: &pb.GetBarrier{Name: name}}})
+	return RendezvousQuery(&pb.RendezvousQuery{
+		Query: &pb.RendezvousQuery_GetBarrier{GetBarrier: &pb.GetBarrier{Name: name}},
+	})
 }
 
 // DeleteBarrier is the request that frees a barrier's name.
 func DeleteBarrier(name string) *pb.Request {
-	return RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_DeleteBarrier{DeleteBarrier: &pb.DeleteBarrier{Name: name}}})
+	return RendezvousCommand(&pb.RendezvousCommand{
+		Command: &pb.RendezvousCommand_DeleteBarrier{DeleteBarrier: &pb.DeleteBarrier{Name: name}},
+	})
 }

@@ -21,15 +21,15 @@ const (
 	// completionWait is how long a press of Tab may take, as it does when there is no cluster.
 	completionWait  = time.Second
 	mostCompletions = 1000
-	mostNameBytes   = 256
+	maxNameBytes    = 256
 )
 
-// plainName matches what means nothing to a shell, a terminal or the flag parser. Names are other
-// users' text, and the shells' scripts pass the command line through eval, so no other is offered.
-var plainName = regexp.MustCompile(`^[\pL\pN_./][\pL\pN_./@+:,=-]*$`)
+// safeName matches names without characters that are special to a shell, a terminal or the flag parser. Only these are
+// offered, because other users choose the names and completion scripts pass the command line to eval.
+var safeName = regexp.MustCompile(`^[\pL\pN_./][\pL\pN_./@+:,=-]*$`)
 
 // NameSource returns names from the cluster. They may include ones that do not begin
-// with typed. It has no error to give: it returns what it found in time.
+// with typed. It reports no error, and returns what it found before the timeout.
 type NameSource func(ctx context.Context, c *client.Client, typed string) []string
 
 // Complete offers source's names, from the cluster that the flags typed so far name.
@@ -45,7 +45,7 @@ func (f *ClusterFlags) Complete(source NameSource) cobra.CompletionFunc {
 		ctx, cancel := context.WithTimeout(cmd.Context(), completionWait)
 		defer cancel()
 		names := slices.DeleteFunc(source(ctx, c, typed), func(name string) bool {
-			return !strings.HasPrefix(name, typed) || len(name) > mostNameBytes || !plainName.MatchString(name)
+			return !strings.HasPrefix(name, typed) || len(name) > maxNameBytes || !safeName.MatchString(name)
 		})
 		if slices.ContainsFunc(names, func(name string) bool { return strings.HasSuffix(name, "/") }) {
 			directive |= cobra.ShellCompDirectiveNoSpace
@@ -65,7 +65,9 @@ func (f *ClusterFlags) CompleteArgs(cmd *cobra.Command, sources ...NameSource) {
 
 // KeyNames goes one segment at a time, as a shell does with files: "a/" stands for all the keys below it.
 func KeyNames(ctx context.Context, c *client.Client, typed string) (names []string) {
-	query := client.ListOptions{Below: typed[:max(strings.LastIndex(typed, "/"), 0)], From: typed, KeysOnly: true, PageSize: 100}
+	query := client.ListOptions{
+		Below: typed[:max(strings.LastIndex(typed, "/"), 0)], From: typed, KeysOnly: true, PageSize: 100,
+	}
 	for len(names) < mostCompletions {
 		page, _ := c.ListPage(ctx, query)
 		for _, kv := range page.KVs {

@@ -15,7 +15,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// TroubleNoticeInterval is how often a command that is waiting looks whether the cluster is there.
+// TroubleNoticeInterval is how often a waiting command checks that the cluster is reachable.
 const TroubleNoticeInterval = 2 * time.Second
 
 // Connect returns a client of --endpoints, below --prefix. The caller closes it.
@@ -39,7 +39,7 @@ func (f *ClientFlags) Run(action ClientAction) func(*cobra.Command, []string) er
 	})
 }
 
-// RunInSteps is run for long work, which applies --timeout to each of its steps by itself.
+// RunInSteps is Run for a long action that applies --timeout to each of its steps itself.
 func (f *ClientFlags) RunInSteps(action ClientAction) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		if f.Timeout < 0 {
@@ -83,7 +83,7 @@ func NoteOutages(cmd *cobra.Command, c *client.Client) (stop func()) {
 	}
 }
 
-// Reach fails soon if there is no cluster, for a command whose work may rightly take long.
+// Reach fails quickly if the cluster is unreachable. It is for commands that have no timeout by default.
 func Reach(ctx context.Context, c *client.Client) error {
 	ctx, cancel := context.WithTimeout(ctx, DefaultTimeout)
 	defer cancel()

@@ -32,7 +32,8 @@ func AddClusterFlags(cmd *cobra.Command) *ClusterFlags {
 	f := &ClusterFlags{}
 	cmdtree.Section(cmd.Flags(), "Flags for reaching the cluster", func(flags *pflag.FlagSet) {
 		flags.StringSliceVar(&f.Endpoints, "endpoints", nil,
-			"the `members` to talk to, as comma-separated host:port or URLs (default $MUSTER_ENDPOINTS, else "+serverflags.DefaultEndpoint+")")
+			"the `members` to talk to, as comma-separated host:port or URLs (default $MUSTER_ENDPOINTS, else "+
+				serverflags.DefaultEndpoint+")")
 		f.add(flags)
 	})
 	return f
@@ -74,19 +75,21 @@ type ClientFlags struct {
 
 // AddClientFlags is for a command on the whole cluster. timeout is the default of --timeout.
 func AddClientFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
-	return AddClusterFlags(cmd).andAnswer(cmd, timeout)
+	return AddClusterFlags(cmd).withOutputFlags(cmd, timeout)
 }
 
 // AddKeyFlags is addClientFlags with --prefix.
 func AddKeyFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
-	return AddPrefixedFlags(cmd).andAnswer(cmd, timeout)
+	return AddPrefixedFlags(cmd).withOutputFlags(cmd, timeout)
 }
 
-// HideJSON is for a command that prints nothing. It takes --json all the same, so that a script can give that to every command.
+// HideJSON is for a command that prints nothing. It takes --json all the same, so that a script can give that to every
+// command.
 func HideJSON(cmd *cobra.Command) { cmd.Flags().Lookup("json").Hidden = true }
 
-func (f *ClusterFlags) andAnswer(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
-	flags, usage := &ClientFlags{ClusterFlags: f}, "give up after this long; 0 means never"
+func (f *ClusterFlags) withOutputFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
+	flags := &ClientFlags{ClusterFlags: f}
+	usage := "give up after this long; 0 means never"
 	if timeout == 0 {
 		usage = "give up after this long (default: never)"
 	}

@@ -21,34 +21,39 @@ import (
 // on the host can read a command line, and no error quotes one.
 type loginFlags struct {
 	user, PasswordFile string
-	// Login is what was settled, so that a password is asked for once.
+	// Login caches the credentials, so that a password is asked for once.
 	Login *client.Config
-	// neverAsk keeps off the terminal, which a shell that completes is using.
+	// neverAsk prevents a password prompt during shell completion.
 	neverAsk bool
 }
 
 func (f *loginFlags) addLogin(flags *pflag.FlagSet) {
-	flags.StringVar(&f.user, "user", "", "log in under this `name` (default $MUSTER_USER, else act by $MUSTER_TOKEN or --cert)")
-	flags.StringVar(&f.PasswordFile, "password-file", "", "the `file` with the user's password (default $MUSTER_PASSWORD_FILE, else $MUSTER_PASSWORD, else ask)")
+	flags.StringVar(&f.user, "user", "",
+		"log in under this `name` (default $MUSTER_USER, else authenticate with $MUSTER_TOKEN or --cert)")
+	flags.StringVar(&f.PasswordFile, "password-file", "",
+		"the `file` with the user's password (default $MUSTER_PASSWORD_FILE, else $MUSTER_PASSWORD, else ask)")
 }
 
 // logIn fills in config's user, password and token.
 func (f *loginFlags) logIn(config *client.Config) (err error) {
 	if f.Login == nil {
-		if f.Login, err = f.settleLogin(); err != nil {
+		if f.Login, err = f.resolveLogin(); err != nil {
 			return err
 		}
 	}
-	config.User, config.Password, config.PasswordFile, config.Token = f.Login.User, f.Login.Password, f.Login.PasswordFile, f.Login.Token
+	config.User, config.Token = f.Login.User, f.Login.Token
+	config.Password, config.PasswordFile = f.Login.Password, f.Login.PasswordFile
 	return nil
 }
 
-func (f *loginFlags) settleLogin() (_ *client.Config, err error) {
+func (f *loginFlags) resolveLogin() (_ *client.Config, err error) {
 	login := &client.Config{User: cmp.Or(f.user, variable("MUSTER_USER"))}
-	file, password := cmp.Or(f.PasswordFile, variable("MUSTER_PASSWORD_FILE")), strings.TrimRight(os.Getenv("MUSTER_PASSWORD"), "\r\n")
+	file := cmp.Or(f.PasswordFile, variable("MUSTER_PASSWORD_FILE"))
+	password := strings.TrimRight(os.Getenv("MUSTER_PASSWORD"), "\r\n")
 	switch {
 	case strings.Contains(f.user, ":"):
-		return nil, errors.New("anyone on this host can read a command line: give only the name in --user, and the password in --password-file or MUSTER_PASSWORD")
+		return nil, errors.New("anyone on this host can read a command line: give only the name in --user, and the " +
+			"password in --password-file or MUSTER_PASSWORD")
 	case login.User == "" && f.PasswordFile != "":
 		return nil, errors.New("--password-file needs --user or MUSTER_USER")
 	case login.User == "":

@@ -19,7 +19,7 @@ const (
 	FixedEndpointsVariable = "MUSTER_FIXED_ENDPOINTS"
 )
 
-// credentialFlags say whom a command trusts, and who it is. The names are etcdctl's.
+// credentialFlags hold the CAs that a command trusts and its own credentials. The names are etcdctl's.
 type credentialFlags struct {
 	tls            client.TLS
 	FixedEndpoints bool
@@ -28,17 +28,20 @@ type credentialFlags struct {
 
 func (f *credentialFlags) add(flags *pflag.FlagSet) {
 	f.addLogin(flags)
-	flags.BoolVar(&f.FixedEndpoints, "fixed-endpoints", false, "use only the endpoints given, and learn no others from the cluster (default $"+FixedEndpointsVariable+")")
-	flags.StringVar(&f.tls.CAFile, "cacert", "", "use TLS, and trust the CAs in this `file` (default $MUSTER_CACERT, else the system's for https://)")
+	flags.BoolVar(&f.FixedEndpoints, "fixed-endpoints", false,
+		"use only the endpoints given, and learn no others from the cluster (default $"+FixedEndpointsVariable+")")
+	flags.StringVar(&f.tls.CAFile, "cacert", "",
+		"use TLS, and trust the CAs in this `file` (default $MUSTER_CACERT, else the system's for https://)")
 	flags.StringVar(&f.tls.CertFile, "cert", "", "the `file` with this client's certificate (default $MUSTER_CERT)")
 	flags.StringVar(&f.tls.KeyFile, "key", "", "the `file` with that certificate's key (default $MUSTER_KEY)")
-	flags.BoolVar(&f.tls.InsecureSkipVerify, "insecure-skip-tls-verify", false, "use TLS, but take any server for a member (default $"+skipVerifyVariable+")")
+	flags.BoolVar(&f.tls.InsecureSkipVerify, "insecure-skip-tls-verify", false,
+		"use TLS, but do not verify the server's certificate (default $"+skipVerifyVariable+")")
 }
 
 // variable returns a variable without the CR that a file may have left on it.
 func variable(name string) string { return strings.TrimSpace(os.Getenv(name)) }
 
-func (f *credentialFlags) TlsOptions() client.TLS {
+func (f *credentialFlags) TLSOptions() client.TLS {
 	skip, _ := strconv.ParseBool(variable(skipVerifyVariable))
 	return client.TLS{
 		CAFile:             cmp.Or(f.tls.CAFile, variable("MUSTER_CACERT")),
@@ -48,14 +51,14 @@ func (f *credentialFlags) TlsOptions() client.TLS {
 	}
 }
 
-func (f *credentialFlags) keepsToEndpoints() bool {
+func (f *credentialFlags) usesFixedEndpoints() bool {
 	fixed, _ := strconv.ParseBool(variable(FixedEndpointsVariable))
 	return f.FixedEndpoints || fixed
 }
 
 // ClientConfig is how every command configures a client.
 func (f *credentialFlags) ClientConfig(endpoints []string) (client.Config, error) {
-	config := client.Config{Endpoints: endpoints, FixedEndpoints: f.keepsToEndpoints(), TLS: f.TlsOptions()}
+	config := client.Config{Endpoints: endpoints, FixedEndpoints: f.usesFixedEndpoints(), TLS: f.TLSOptions()}
 	for _, name := range []string{skipVerifyVariable, FixedEndpointsVariable} {
 		if _, err := strconv.ParseBool(cmp.Or(variable(name), "false")); err != nil {
 			return config, fmt.Errorf("%s is %q; set it to true or false", name, variable(name))
@@ -83,14 +86,17 @@ func (f *credentialFlags) ChildEnv(endpoints []string) []string {
 }
 
 func (f *credentialFlags) CredentialEnv() []string {
-	env, options := f.loginEnv(), f.TlsOptions()
-	for _, file := range [][2]string{{"MUSTER_CACERT", options.CAFile}, {"MUSTER_CERT", options.CertFile}, {"MUSTER_KEY", options.KeyFile}} {
+	env := f.loginEnv()
+	options := f.TLSOptions()
+	for _, file := range [][2]string{
+		{"MUSTER_CACERT", options.CAFile}, {"MUSTER_CERT", options.CertFile}, {"MUSTER_KEY", options.KeyFile},
+	} {
 		// The child may change its directory.
 		if path, err := filepath.Abs(file[1]); file[1] != "" && err == nil {
 			env = append(env, file[0]+"="+path)
 		}
 	}
-	if f.keepsToEndpoints() {
+	if f.usesFixedEndpoints() {
 		env = append(env, FixedEndpointsVariable+"=true")
 	}
 	if options.InsecureSkipVerify {

@@ -54,7 +54,8 @@ func ExitStatus(err error) int {
 		return ExitInterrupted
 	}
 	switch pb.AsError(err).GetCode() {
-	case pb.Code_CODE_KEY_NOT_FOUND, pb.Code_CODE_NOT_FOUND, pb.Code_CODE_TIMEOUT, pb.Code_CODE_FENCED, pb.Code_CODE_UNSAFE, pb.Code_CODE_BEHIND, pb.Code_CODE_NODE_AWAY:
+	case pb.Code_CODE_KEY_NOT_FOUND, pb.Code_CODE_NOT_FOUND, pb.Code_CODE_TIMEOUT, pb.Code_CODE_FENCED,
+		pb.Code_CODE_UNSAFE, pb.Code_CODE_BEHIND, pb.Code_CODE_NODE_AWAY:
 		return ExitNo
 	case pb.Code_CODE_NO_QUORUM, pb.Code_CODE_UNREACHABLE, pb.Code_CODE_CLOSED, pb.Code_CODE_BUSY,
 		pb.Code_CODE_SESSION_EXPIRED, pb.Code_CODE_RESULT_LOST, pb.Code_CODE_NO_SPACE, pb.Code_CODE_TOO_MANY:
@@ -73,7 +74,8 @@ func TimedOut(err error) bool {
 func WithAdvice(err error) error {
 	switch pb.AsError(err).GetCode() {
 	case pb.Code_CODE_UNREACHABLE:
-		return fmt.Errorf("%w\nCheck --endpoints or MUSTER_ENDPOINTS, and for TLS --cacert, --cert and --key; 'muster dev' starts a cluster on this machine", err)
+		return fmt.Errorf("%w\nCheck --endpoints or MUSTER_ENDPOINTS, and for TLS --cacert, --cert and --key; "+
+			"'muster dev' starts a cluster on this machine", err)
 	case pb.Code_CODE_NO_QUORUM:
 		return fmt.Errorf("%w\nA majority of the members must run and reach each other; see 'muster status'", err)
 	case pb.Code_CODE_UNAUTHENTICATED:
@@ -83,12 +85,12 @@ func WithAdvice(err error) error {
 	}
 }
 
-// withListing says where the names are, if a command of one of these groups was given an unknown one.
+// withListing points to the group's list command when a name was not found.
 func withListing(cmd *cobra.Command, err error) error {
 	group := cmd.Parent()
 	if slices.Contains([]string{"job", "node", "user", "role"}, group.Name()) &&
 		errors.Is(err, client.ErrNotFound) && strings.HasPrefix(err.Error(), "there is no "+group.Name()+" ") {
-		return fmt.Errorf("%w; '%s list' has those there are", err, group.CommandPath())
+		return fmt.Errorf("%w; '%s list' lists them", err, group.CommandPath())
 	}
 	return err
 }

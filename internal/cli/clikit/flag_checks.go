@@ -10,7 +10,7 @@ import (
 	"github.com/muster/muster/internal/util/cmdtree"
 )
 
-// Unless returns a complaint if ok is false.
+// Unless returns a message if ok is false, and "" otherwise.
 func Unless(ok bool, format string, args ...any) string {
 	if ok {
 		return ""

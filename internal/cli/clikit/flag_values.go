@@ -15,7 +15,8 @@ import (
 type hostAddress netip.Addr
 
 func AddAdvertiseFlag(flags *pflag.FlagSet, address *netip.Addr) {
-	flags.Var((*hostAddress)(address), "advertise-addr", "the IP `address` at which other nodes reach this one (default: the one that reaches the cluster)")
+	flags.Var((*hostAddress)(address), "advertise-addr",
+		"the IP `address` at which other nodes reach this one (default: the one that reaches the cluster)")
 }
 
 func (a *hostAddress) Type() string { return "address" }

@@ -107,7 +107,9 @@ type KeyJSON struct {
 }
 
 func KeyJSONOf(kv client.KeyValue, withValue bool) KeyJSON {
-	shown := KeyJSON{CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version, Lease: kv.Lease}
+	shown := KeyJSON{
+		CreateRevision: kv.CreateRevision, ModRevision: kv.ModRevision, Version: kv.Version, Lease: kv.Lease,
+	}
 	shown.Key, shown.KeyBase64 = TextOrBytes([]byte(kv.Key))
 	if withValue && kv.Exists() {
 		shown.Value, shown.ValueBase64 = TextOrBytes(kv.Value)

@@ -37,7 +37,7 @@ func Pairs(values map[string]string) string {
 	return strings.Join(all, ",")
 }
 
-// Few is a cell for a list that may be long; --json has all of it.
+// Few shortens a list for a table cell. --json shows the whole list.
 func Few(names []string) string {
 	const most = 4
 	if len(names) > most {

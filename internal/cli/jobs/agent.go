@@ -50,19 +50,27 @@ them elsewhere. To let them finish first, use "muster node drain".`,
 	}
 	f := &agentFlags{ClusterFlags: clikit.AddClusterFlags(cmd)}
 	level := serverflags.AddLogLevel(cmd, hclog.Info)
-	flags, cfg := cmd.Flags(), &f.cfg
+	flags := cmd.Flags()
+	cfg := &f.cfg
 	flags.StringVar(&cfg.Name, "name", "", "this node's `name` (default: its host name)")
-	flags.IntVar(&f.gpus, "gpus", 0, "how many GPUs to offer (default: those in $CUDA_VISIBLE_DEVICES, else all that nvidia-smi lists)")
+	flags.IntVar(&f.gpus, "gpus", 0,
+		"how many GPUs to offer (default: those in $CUDA_VISIBLE_DEVICES, else all that nvidia-smi lists)")
 	flags.StringToStringVar(&cfg.Labels, "label", nil, "a `name=value` that jobs can ask for; may be repeated")
-	flags.BoolVar(&cfg.AllowSharing, "allow-sharing", false, "let jobs that ignore a shortage share GPUs that are in use")
+	flags.BoolVar(&cfg.AllowSharing, "allow-sharing", false,
+		"let jobs that ignore a shortage share GPUs that are in use")
 	clikit.AddAdvertiseFlag(flags, &cfg.Address)
-	flags.DurationVar(&cfg.TTL, "node-ttl", agent.DefaultTTL, "how long this node may go unheard before it counts as lost")
-	flags.StringVar(&cfg.WorkDir, "work-dir", "", "the `directory` for the jobs' workspaces (default ~/.muster/agents/NAME)")
-	flags.DurationVar(&cfg.KeepFor, "keep-for", agent.DefaultKeepFor, "how long to keep a workspace after its job has ended")
-	flags.StringVar(&f.keepBytes, "keep-bytes", humanize.IBytes(agent.DefaultKeepBytes), "delete the oldest such workspaces beyond this `size`, but no only copy")
+	flags.DurationVar(&cfg.TTL, "node-ttl", agent.DefaultTTL,
+		"how long this node may miss heartbeats before it counts as lost")
+	flags.StringVar(&cfg.WorkDir, "work-dir", "",
+		"the `directory` for the jobs' workspaces (default ~/.muster/agents/NAME)")
+	flags.DurationVar(&cfg.KeepFor, "keep-for", agent.DefaultKeepFor,
+		"how long to keep a workspace after its job has ended")
+	flags.StringVar(&f.keepBytes, "keep-bytes", humanize.IBytes(agent.DefaultKeepBytes),
+		"delete the oldest such workspaces beyond this `size`, but never the only copy of a job's work")
 	flags.DurationVar(&cfg.RestoreWait, "restore-wait", agent.DefaultRestoreWait,
-		"how long a job that moves here waits for checkpoints that cannot be had, before it fails")
-	flags.StringSliceVar(&f.passEnv, "pass-env", nil, "also let jobs inherit the variables whose names match this `pattern`; may be repeated")
+		"how long a job that moves here waits for unavailable checkpoints before it fails")
+	flags.StringSliceVar(&f.passEnv, "pass-env", nil,
+		"also let jobs inherit the variables whose names match this `pattern`; may be repeated")
 
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		ctx, stop := interrupt.Context(cmd.Context())
@@ -91,13 +99,15 @@ func (f *agentFlags) config(ctx context.Context, cmd *cobra.Command) (cfg agent.
 		clikit.Unless(cfg.TTL >= time.Second, "--node-ttl must be at least 1s"),
 		clikit.Unless(cfg.RestoreWait > 0, "--restore-wait must be above zero"),
 		clikit.Unless(cfg.KeepFor >= 0, "--keep-for cannot be negative"),
-		clikit.Unless(badSize == nil && int64(keepBytes) >= 0, "--keep-bytes %q is not a size, such as 500GiB", f.keepBytes),
+		clikit.Unless(badSize == nil && int64(keepBytes) >= 0,
+			"--keep-bytes %q is not a size, such as 500GiB", f.keepBytes),
 		clikit.Unless(!slices.ContainsFunc(f.passEnv, badPattern), "--pass-env %q has a malformed pattern", f.passEnv),
 	); problem != "" {
 		return cfg, cmdtree.Usagef(cmd, "%s", problem)
 	}
-	cfg.KeepBytes, cfg.Env = int64(keepBytes), JobEnvironment(f.EndpointsOrDefault(), f.passEnv)
-	cfg.CredentialFiles = []string{f.TlsOptions().KeyFile, f.PasswordFile}
+	cfg.KeepBytes = int64(keepBytes)
+	cfg.Env = JobEnvironment(f.EndpointsOrDefault(), f.passEnv)
+	cfg.CredentialFiles = []string{f.TLSOptions().KeyFile, f.PasswordFile}
 
 	if cfg.Name == "" {
 		if cfg.Name, err = os.Hostname(); err != nil {
@@ -115,12 +125,12 @@ func (f *agentFlags) config(ctx context.Context, cmd *cobra.Command) (cfg agent.
 	return cfg, err
 }
 
-// JobEnvironment tells jobs where the cluster is, and not how the agent gets in.
+// JobEnvironment gives jobs the cluster's endpoints, but not the agent's credentials.
 func JobEnvironment(endpoints, patterns []string) []string {
 	return append(agent.Inheritable(os.Environ(), patterns), "MUSTER_ENDPOINTS="+strings.Join(endpoints, ","))
 }
 
-// OfferedGPUs applies --gpus. On a machine that shows none, it takes the flag's word.
+// OfferedGPUs applies --gpus. On a machine that shows no GPUs, it trusts the flag.
 func OfferedGPUs(ctx context.Context, cmd *cobra.Command, count int) ([]string, error) {
 	found, err := machine.GPUs(ctx)
 	switch given := cmd.Flags().Changed("gpus"); {

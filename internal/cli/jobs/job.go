@@ -49,7 +49,10 @@ type jobJSON struct {
 
 func printJobJSON(cmd *cobra.Command, job *pb.Job) error {
 	s := job.GetStatus()
-	return clikit.PrintJSON(cmd, jobJSON{job.GetSpec().GetId(), s.GetState().Word(), s.GetReason(), s.GetAttempt(), s.GetRestarts(), s.GetExitCode(), clikit.RawJSON{job}})
+	return clikit.PrintJSON(cmd, jobJSON{
+		job.GetSpec().GetId(), s.GetState().Word(), s.GetReason(), s.GetAttempt(), s.GetRestarts(), s.GetExitCode(),
+		clikit.RawJSON{Message: job},
+	})
 }
 
 func newJobListCommand() *cobra.Command {
@@ -60,17 +63,20 @@ func newJobListCommand() *cobra.Command {
   muster job list --state queued,running --team vision`,
 		Args: cmdtree.Args(0, 0),
 	}
-	flags, filter := clikit.AddClientFlags(cmd, clikit.DefaultTimeout), &pb.ListJobs{}
+	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	filter := &pb.ListJobs{}
 	states := cmd.Flags().StringSlice("state", nil, "only jobs in these `states`: "+strings.Join(jobStateWords(), ", "))
 	cmd.Flags().StringVar(&filter.Team, "team", "", "only the jobs of this `team`")
-	cmd.Flags().StringVar(&filter.ExperimentName, "experiment", "", "only the jobs whose experiment_name is this `name`")
+	cmd.Flags().StringVar(&filter.ExperimentName, "experiment", "",
+		"only the jobs whose experiment_name is this `name`")
 	cmdtree.CompleteFlag(cmd, "state", cmdtree.List(cmdtree.Words(jobStateWords()...)))
 	cmdtree.CompleteFlag(cmd, "team", flags.Complete(clikit.TeamNames))
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
 		for _, word := range *states {
 			at := slices.Index(jobStateWords(), strings.ToLower(word))
 			if at < 0 {
-				return cmdtree.Usagef(cmd, "there is no state %q; choose from %s", word, strings.Join(jobStateWords(), ", "))
+				return cmdtree.Usagef(cmd,
+					"there is no state %q; choose from %s", word, strings.Join(jobStateWords(), ", "))
 			}
 			filter.States = append(filter.States, pb.JobState_JOB_STATE_QUEUED+pb.JobState(at))
 		}
@@ -110,7 +116,8 @@ func jobRow(job *pb.Job) []string {
 	}
 	return []string{
 		spec.GetId(), status.GetState().Word(), spec.GetTeam(), spec.GetTier().Word(), spec.GetPriority().Word(), nodes,
-		fmt.Sprint(spec.GetResources().GPUs()), fmt.Sprint(status.GetRestarts()), clikit.Age(status.GetSubmittedUnixMs()), cmp.Or(spec.GetDisplayName(), "-"),
+		fmt.Sprint(spec.GetResources().GPUs()), fmt.Sprint(status.GetRestarts()),
+		clikit.Age(status.GetSubmittedUnixMs()), cmp.Or(spec.GetDisplayName(), "-"),
 	}
 }
 
@@ -144,8 +151,9 @@ func jobFailure(job *pb.Job) error {
 	}
 	for _, task := range job.GetTasks() {
 		if note := task.GetStatus().GetStorageNote(); task.Unsaved() || strings.HasPrefix(note, pb.StorageNotSaved) {
-			return clikit.ExitErrorf(clikit.ExitNo, "job %s succeeded, but the outputs on node %s are not saved to storage: %s",
-				id, task.GetNode(), cmp.Or(note, "the node made no last copy"))
+			return clikit.ExitErrorf(clikit.ExitNo,
+				"job %s succeeded, but the outputs on node %s are not saved to storage: %s",
+				id, task.GetNode(), cmp.Or(note, "the node did not make a final upload"))
 		}
 	}
 	return nil
@@ -155,7 +163,8 @@ func awaitJobEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id s
 	defer clikit.NoteOutages(cmd, c)()
 	job, err := c.WaitJob(ctx, id)
 	if clikit.TimedOut(err) {
-		return nil, clikit.ExitErrorf(clikit.ExitNo, "timed out: job %s has not ended; 'muster job why %[1]s' says where it stands", id)
+		return nil, clikit.ExitErrorf(clikit.ExitNo,
+			"timed out: job %s has not ended; 'muster job why %[1]s' shows its state", id)
 	}
 	return job, err
 }
@@ -183,8 +192,11 @@ func newJobKillCommand() *cobra.Command {
 	})
 }
 
-func cancelsJob(cancel func(*client.Client, context.Context, string) (*pb.Job, error), cmd *cobra.Command) *cobra.Command {
-	cmd.Args, cmd.Long = cmdtree.Args(1, 1), cmd.Short+". Print its state. A job that has ended is left as it is."
+func cancelsJob(
+	cancel func(*client.Client, context.Context, string) (*pb.Job, error), cmd *cobra.Command,
+) *cobra.Command {
+	cmd.Args = cmdtree.Args(1, 1)
+	cmd.Long = cmd.Short + ". Print its state. A job that has ended is left as it is."
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.UnfinishedJobIDs)
 	wait := flags.AddWaitFlag(cmd, "return only when it has ended")

@@ -33,13 +33,16 @@ credentials of this environment or of --storage.`,
 		Args: cmdtree.Args(1, 2),
 	}
 	flags := clikit.AddClientFlags(cmd, 0)
-	cmd.ValidArgsFunction = cmdtree.Positions(flags.Complete(clikit.JobIDs), cmdtree.Words("models", "logs", "result", "all"))
+	cmd.ValidArgsFunction = cmdtree.Positions(flags.Complete(clikit.JobIDs),
+		cmdtree.Words("models", "logs", "result", "all"))
 	var opts client.DownloadOptions
 	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
-	cmd.Flags().StringVar(&opts.Node, "node", "", "only the node of this `name`, which may be one of an earlier attempt")
+	cmd.Flags().StringVar(&opts.Node, "node", "",
+		"only the node of this `name`, which may be one of an earlier attempt")
 	cmdtree.CompleteFlag(cmd, "node", flags.Complete(clikit.NodeNames))
 	output := cmd.Flags().StringP("output", "o", "", "the `directory` to write to (default ./ID)")
-	storageFile := cmd.Flags().String("storage", "", "reach the job's storage as the checkpoint_storage block of this `file` says")
+	storageFile := cmd.Flags().String("storage", "",
+		"reach the job's storage as the checkpoint_storage block of this `file` says")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) (err error) {
 		if *storageFile != "" {
 			if opts.Storage, opts.Secrets, err = jobfile.ReadStorage(*storageFile); err != nil {
@@ -53,7 +56,8 @@ credentials of this environment or of --storage.`,
 		if len(args) > 1 {
 			opts.Content = strings.ToLower(args[1])
 		}
-		dir, meter := cmp.Or(*output, args[0]), progressMeter{cmd: cmd, terminal: clikit.IsTerminal(cmd.ErrOrStderr()), began: time.Now()}
+		dir := cmp.Or(*output, args[0])
+		meter := progressMeter{cmd: cmd, terminal: clikit.IsTerminal(cmd.ErrOrStderr()), began: time.Now()}
 		opts.Progress, opts.Note = meter.show, meter.note
 		done, err := c.DownloadJob(ctx, args[0], dir, opts)
 		meter.clear()
@@ -74,7 +78,8 @@ credentials of this environment or of --storage.`,
 }
 
 func describeProgress(p client.DownloadProgress) string {
-	return fmt.Sprintf("%d of %d files, %s of %s", p.Files, p.TotalFiles, humanize.IBytes(uint64(p.Bytes)), humanize.IBytes(uint64(p.TotalBytes)))
+	return fmt.Sprintf("%d of %d files, %s of %s",
+		p.Files, p.TotalFiles, humanize.IBytes(uint64(p.Bytes)), humanize.IBytes(uint64(p.TotalBytes)))
 }
 
 // progressMeter redraws one line of a terminal, and elsewhere adds a line now and then.
@@ -86,7 +91,8 @@ type progressMeter struct {
 }
 
 func (m *progressMeter) show(p client.DownloadProgress) {
-	period, elapsed := 5*time.Second, time.Since(m.began)
+	period := 5 * time.Second
+	elapsed := time.Since(m.began)
 	if m.terminal {
 		period = 100 * time.Millisecond
 	}

@@ -33,9 +33,10 @@ its rank, unless the job has just one or just one is asked for.`,
 	flags := clikit.AddClientFlags(cmd, 0)
 	flags.CompleteArgs(cmd, clikit.JobIDs)
 	var opts client.LogOptions
-	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "go on until the job has ended")
+	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing until the job has ended")
 	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
-	cmd.Flags().StringVar(&opts.Node, "node", "", "only the node of this `name`, which may be one of an earlier attempt")
+	cmd.Flags().StringVar(&opts.Node, "node", "",
+		"only the node of this `name`, which may be one of an earlier attempt")
 	cmdtree.CompleteFlag(cmd, "node", flags.Complete(clikit.NodeNames))
 	tail := cmd.Flags().Uint("tail", 0, "begin with this `number` of last lines of each log (default: all)")
 	service := cmd.Flags().String("service", "", "print the log of the service of this `name` instead")
@@ -64,7 +65,9 @@ func checkRanks(cmd *cobra.Command, ranks []int) error {
 	return nil
 }
 
-func printLogs(ctx context.Context, cmd *cobra.Command, c *client.Client, id string, opts client.LogOptions, asJSON bool) error {
+func printLogs(
+	ctx context.Context, cmd *cobra.Command, c *client.Client, id string, opts client.LogOptions, asJSON bool,
+) error {
 	defer clikit.NoteOutages(cmd, c)()
 	job, err := c.Job(ctx, id)
 	if err != nil {
@@ -73,7 +76,8 @@ func printLogs(ctx context.Context, cmd *cobra.Command, c *client.Client, id str
 	if status := job.GetStatus(); opts.Follow && status.GetAttempt() == 0 && !status.GetState().Final() {
 		defer noteIfQueued(ctx, cmd, c, id)()
 	} else if status.GetAttempt() > 1 && opts.Node == "" {
-		clikit.Notef(cmd, "this is attempt %d; --node reads the logs on a node that only earlier ones used", status.GetAttempt())
+		clikit.Notef(cmd,
+			"this is attempt %d; --node reads the logs on a node that only earlier attempts used", status.GetAttempt())
 	}
 	opts.Note = func(note string) { clikit.Notef(cmd, "%s", note) }
 	if asJSON {
@@ -85,7 +89,7 @@ func printLogs(ctx context.Context, cmd *cobra.Command, c *client.Client, id str
 	defer out.finish()
 	defer aside.finish()
 	return c.JobLogs(ctx, id, opts, func(piece client.LogPiece) error {
-		// Without labels, the agent's words could not be told from the rank's.
+		// Without labels, the agent's messages would look like the rank's output.
 		if !labels && piece.Rank == workspace.NoRank && opts.Path == "" {
 			return aside.print(piece)
 		}
@@ -96,10 +100,11 @@ func printLogs(ctx context.Context, cmd *cobra.Command, c *client.Client, id str
 func hasOneRank(spec *pb.JobSpec) bool {
 	d := spec.GetDistribution()
 	return spec.GetResources().GetInstanceCount() == 1 &&
-		max(d.GetProcessCountPerInstance(), d.GetWorkerCount(), 1)+d.GetParameterServerCount() == 1 && d.GetType() != pb.Distribution_TYPE_EGGROLL
+		max(d.GetProcessCountPerInstance(), d.GetWorkerCount(), 1)+d.GetParameterServerCount() == 1 &&
+		d.GetType() != pb.Distribution_TYPE_EGGROLL
 }
 
-// noteIfQueued explains a silence, unless the job starts at once.
+// noteIfQueued says why there are no logs yet, unless the job starts at once.
 func noteIfQueued(ctx context.Context, cmd *cobra.Command, c *client.Client, id string) (stop func() bool) {
 	return time.AfterFunc(clikit.TroubleNoticeInterval, func() {
 		if job, err := c.Job(ctx, id); err == nil && job.GetStatus().GetState() == pb.JobState_JOB_STATE_QUEUED {
@@ -126,7 +131,7 @@ func printLogJSON(cmd *cobra.Command, piece client.LogPiece) error {
 	return nil
 }
 
-var colourPattern = regexp.MustCompile("\x1b\\[[0-9;]*m")
+var colorPattern = regexp.MustCompile("\x1b\\[[0-9;]*m")
 
 // logPrinter interleaves logs by lines. A terminal gets no control character
 // but a CR, with which a rank can draw over its own line only.
@@ -160,7 +165,7 @@ func (p *logPrinter) print(piece client.LogPiece) error {
 			out = append(out, label...)
 		}
 		if p.terminal {
-			text = []byte(safetext.Lines(string(colourPattern.ReplaceAll(text, nil))))
+			text = []byte(safetext.Lines(string(colorPattern.ReplaceAll(text, nil))))
 		}
 		if out, p.ending = append(out, text...), ending; end >= 0 {
 			out = append(out, ending)
@@ -170,7 +175,7 @@ func (p *logPrinter) print(piece client.LogPiece) error {
 	return err
 }
 
-// finish leaves the prompt a line of its own.
+// finish ends the last line, so that the shell's prompt starts on a new one.
 func (p *logPrinter) finish() {
 	if p.midLine() && (p.terminal || p.labels) {
 		_, _ = io.WriteString(p.to, "\n")

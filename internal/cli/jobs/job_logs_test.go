@@ -21,10 +21,15 @@ func TestLogPrinter(t *testing.T) {
 		want    string
 	}{
 		{logPrinter{}, []client.LogPiece{of(0, hostile), of(0, "\r\nno end")}, hostile + "\r\nno end"},
-		{logPrinter{terminal: true}, []client.LogPiece{of(0, hostile)}, `red \x1b]0;title\a\x1b[2J\x9b\b\u202e é` + "\t\n"},
+		{
+			logPrinter{terminal: true}, []client.LogPiece{of(0, hostile)},
+			`red \x1b]0;title\a\x1b[2J\x9b\b\u202e é` + "\t\n",
+		},
 		{
 			logPrinter{labels: true},
-			[]client.LogPiece{of(0, "a\n\nhalf"), of(0, " more"), of(1, "b\r"), of(1, "\n"), of(-1, "c\n"), of(0, "1%\r2%\r")},
+			[]client.LogPiece{
+				of(0, "a\n\nhalf"), of(0, " more"), of(1, "b\r"), of(1, "\n"), of(-1, "c\n"), of(0, "1%\r2%\r"),
+			},
 			"[rank0]: a\n[rank0]: \n[rank0]: half more\n[rank1]: b\r\n[n1]: c\n[rank0]: 1%\r[rank0]: 2%\r\n",
 		},
 	} {

@@ -39,8 +39,10 @@ credentials. A FILE of - is standard input.`,
 	}
 	flags := clikit.AddClientFlags(cmd, 0)
 	name := cmd.Flags().String("name", "", "the job's `id`, in place of the file's name key")
-	follow := cmd.Flags().BoolP("follow", "f", false, "print the job's logs until it ends, and exit 1 unless it succeeds")
-	dryRun := cmd.Flags().Bool("dry-run", false, "check the file and its code, and print the job as JSON without submitting it")
+	follow := cmd.Flags().BoolP("follow", "f", false,
+		"print the job's logs until it ends, and exit 1 unless it succeeds")
+	dryRun := cmd.Flags().Bool("dry-run", false,
+		"check the file and its code, and print the job as JSON without submitting it")
 	cmdtree.Exclusive(cmd, "dry-run", "follow")
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		file, err := readJobFile(cmd, args[0], *name)
@@ -109,7 +111,8 @@ func packCode(ctx context.Context, cmd *cobra.Command, to io.Writer, file *jobfi
 	}
 	err := codepack.Pack(ctx, to, folder, codepack.Options{Inputs: file.Spec.GetInputs(), Withhold: withhold})
 	if err != nil && ctx.Err() == nil {
-		return fmt.Errorf("cannot send the code in %s: %w\nList what the job does not need in a file .amlignore there", folder, err)
+		return fmt.Errorf("cannot send the code in %s: %w\nList what the job does not need in a file .amlignore there",
+			folder, err)
 	}
 	return err
 }
@@ -125,7 +128,7 @@ func printDryRun(cmd *cobra.Command, file *jobfile.File) (err error) {
 	for name := range file.Spec.GetSecrets() {
 		file.Spec.Secrets[name] = "[hidden]"
 	}
-	return clikit.PrintJSON(cmd, clikit.RawJSON{file.Spec})
+	return clikit.PrintJSON(cmd, clikit.RawJSON{Message: file.Spec})
 }
 
 func submitJobFile(ctx context.Context, cmd *cobra.Command, c *client.Client, file *jobfile.File) (*pb.Job, error) {
@@ -138,7 +141,8 @@ func submitJobFile(ctx context.Context, cmd *cobra.Command, c *client.Client, fi
 	}
 	slow := time.AfterFunc(2*time.Second, func() { clikit.Notef(cmd, "sending the code in %s", file.Code) })
 	defer slow.Stop()
-	return transfer.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, cmd, to, file) }, c.SubmitJob)
+	return transfer.Submit(ctx, c, file.Spec, func(to io.Writer) error { return packCode(ctx, cmd, to, file) },
+		c.SubmitJob)
 }
 
 func followToEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string, asJSON bool) error {

@@ -38,12 +38,16 @@ func printNodes(cmd *cobra.Command, flags *clikit.ClientFlags, uses ...*pb.NodeU
 		node, spec := use.GetNode(), use.GetNode().GetSpec()
 		if flags.JSON {
 			jobs := append([]string{}, use.GetJobs()...)
-			if err := clikit.PrintJSON(cmd, nodeJSON{spec.GetName(), node.Word(), spec.GetGpus(), use.GetFreeGpus(), jobs, clikit.RawJSON{node}}); err != nil {
+			shown := nodeJSON{
+				spec.GetName(), node.Word(), spec.GetGpus(), use.GetFreeGpus(), jobs, clikit.RawJSON{Message: node},
+			}
+			if err := clikit.PrintJSON(cmd, shown); err != nil {
 				return err
 			}
 		}
 		rows = append(rows, []string{
-			spec.GetName(), nodeState(node), cmp.Or(spec.GetAddress(), "-"), fmt.Sprint(use.GetFreeGpus(), " of ", spec.GetGpus()),
+			spec.GetName(), nodeState(node), cmp.Or(spec.GetAddress(), "-"),
+			fmt.Sprint(use.GetFreeGpus(), " of ", spec.GetGpus()),
 			fmt.Sprint(use.GetFreeCpus(), " of ", spec.GetCpus()), humanize.IBytes(uint64(use.GetFreeMemoryBytes())),
 			cmp.Or(clikit.Pairs(spec.GetLabels()), "-"), clikit.Few(use.GetJobs()),
 		})
@@ -92,15 +96,18 @@ func newNodeDrainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "drain NAME",
 		Short: "Keep new jobs off a node",
-		Long:  "Keep new jobs off a node until it is resumed, even if its agent restarts. Its jobs run on, unless --evict is given.",
+		Long: "Keep new jobs off a node until it is resumed, even if its agent restarts. Its jobs run on, unless " +
+			"--evict is given.",
 		Example: `  muster node drain gpu7 --reason "driver upgrade"
   muster node drain gpu7 --evict`,
 		Args: cmdtree.Args(1, 1),
 	}
-	flags, drain := clikit.AddClientFlags(cmd, clikit.DefaultTimeout), &pb.DrainNode{}
+	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	drain := &pb.DrainNode{}
 	flags.CompleteArgs(cmd, clikit.NodeNames)
 	cmd.Flags().StringVar(&drain.Reason, "reason", "", "a `note` for 'muster node list'")
-	cmd.Flags().BoolVar(&drain.Evict, "evict", false, "also stop its jobs gracefully and queue them again, at no cost in restarts")
+	cmd.Flags().BoolVar(&drain.Evict, "evict", false,
+		"also stop its jobs gracefully and queue them again, at no cost in restarts")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		drain.Name = args[0]
 		use, err := c.DrainNode(ctx, drain)

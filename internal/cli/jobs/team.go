@@ -37,7 +37,7 @@ func newTeamListCommand() *cobra.Command {
 		rows := [][]string{{"TEAM", "GPUS IN USE", "CAP"}}
 		for _, team := range teams {
 			if flags.JSON {
-				if err := clikit.PrintJSON(cmd, clikit.RawJSON{team}); err != nil {
+				if err := clikit.PrintJSON(cmd, clikit.RawJSON{Message: team}); err != nil {
 					return err
 				}
 			}
@@ -61,8 +61,9 @@ func newTeamListCommand() *cobra.Command {
 func newTeamCapCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "cap TEAM GPUS|none",
-		Short: "Bound the GPUs that a team's jobs hold at once",
-		Long:  `Bound the GPUs that a team's jobs hold at once. No running job is stopped. Jobs that name no team belong to "default".`,
+		Short: "Limit the GPUs that a team's jobs hold at once",
+		Long: `Limit the GPUs that a team's jobs hold at once. No running job is stopped.
+Jobs that name no team belong to "default".`,
 		Example: `  muster team cap vision 32
   muster team cap vision none`,
 		Args: cmdtree.Args(2, 2),

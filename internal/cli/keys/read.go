@@ -116,7 +116,7 @@ func printListed(cmd *cobra.Command, flags *clikit.ClientFlags, kv client.KeyVal
 	}
 }
 
-// printValue writes a bare value: exactly to a file or pipe, and defused to a terminal.
+// printValue writes a bare value: unchanged to a file or pipe, and with control characters escaped to a terminal.
 func printValue(cmd *cobra.Command, value []byte, ending string) error {
 	text := string(value)
 	if clikit.IsTerminal(cmd.OutOrStdout()) {

@@ -13,8 +13,8 @@ import (
 	"github.com/muster/muster/internal/util/cmdtree"
 )
 
-// mostKeysNamed bounds the keys in a message; --json has them all.
-const mostKeysNamed = 50
+// maxKeysNamed bounds the keys in a message; --json has them all.
+const maxKeysNamed = 50
 
 type waitJSON struct {
 	Missing []string `json:"missing"`
@@ -22,9 +22,10 @@ type waitJSON struct {
 
 func NewWaitCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "wait KEY...",
-		Short:   "Wait until keys exist",
-		Long:    "Wait until each key has been seen to exist. At --timeout, name the keys still missing and exit with 1.",
+		Use:   "wait KEY...",
+		Short: "Wait until keys exist",
+		Long: "Wait until each key has been seen to exist. At --timeout, name the keys still missing and exit " +
+			"with 1.",
 		Example: "  muster wait --prefix trial1 --timeout 10m ready/0 ready/1 ready/2",
 		Args:    cmdtree.Args(1, math.MaxInt),
 	}
@@ -54,11 +55,12 @@ func NewWaitCommand() *cobra.Command {
 
 func stillMissing(flags *clikit.ClientFlags, keys []string) error {
 	var names []string
-	for _, key := range keys[:min(len(keys), mostKeysNamed)] {
+	for _, key := range keys[:min(len(keys), maxKeysNamed)] {
 		names = append(names, clikit.Quoted(key))
 	}
 	if rest := len(keys) - len(names); rest > 0 {
 		names = append(names, fmt.Sprintf("and %d more, which --json lists", rest))
 	}
-	return clikit.ExitErrorf(clikit.ExitNo, "timed out after %v; still missing: %s", flags.Timeout, strings.Join(names, ", "))
+	return clikit.ExitErrorf(clikit.ExitNo,
+		"timed out after %v; still missing: %s", flags.Timeout, strings.Join(names, ", "))
 }

@@ -26,7 +26,8 @@ The watch carries on through a failover, with no gap or repeat.`,
 	flags := clikit.AddKeyFlags(cmd, 0)
 	flags.CompleteArgs(cmd, clikit.KeyNames)
 	var opts client.WatchOptions
-	cmd.Flags().Int64Var(&opts.StartRevision, "from-revision", 0, "start at this `revision`, which may be past, instead of now")
+	cmd.Flags().Int64Var(&opts.StartRevision, "from-revision", 0,
+		"start at this `revision`, which may be past, instead of now")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		defer clikit.NoteOutages(cmd, c)()
 		watch, target := c.WatchPrefix, ""
@@ -59,7 +60,8 @@ func printChanges(cmd *cobra.Command, flags *clikit.ClientFlags, watcher *client
 		case event.Deleted:
 			err = clikit.PrintLine(cmd, "%d\tdel\t%s", event.ModRevision, safetext.Cell(event.Key))
 		default:
-			err = clikit.PrintLine(cmd, "%d\tset\t%s\t%s", event.ModRevision, safetext.Cell(event.Key), safetext.Cell(string(event.Value)))
+			err = clikit.PrintLine(cmd, "%d\tset\t%s\t%s", event.ModRevision, safetext.Cell(event.Key),
+				safetext.Cell(string(event.Value)))
 		}
 		if err != nil {
 			return err

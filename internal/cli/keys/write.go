@@ -50,10 +50,12 @@ func NewSetCommand() *cobra.Command {
   muster set config --file config.json`,
 		Args: cmdtree.Args(1, 2),
 	}
-	flags, leasing := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout), addLeaseFlags(cmd)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
+	leasing := addLeaseFlags(cmd)
 	flags.CompleteArgs(cmd, clikit.KeyNames)
 	file := cmd.Flags().String("file", "", "take the value from this `file`, byte for byte; - is stdin")
-	cmdtree.Require(cmd, func(args []string) bool { return (*file != "") != (len(args) == 2) }, "give either a VALUE or --file")
+	cmdtree.Require(cmd, func(args []string) bool { return (*file != "") != (len(args) == 2) },
+		"give either a VALUE or --file")
 	var value []byte
 	// Before the timeout starts, since a pipe may be slow.
 	cmd.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
@@ -89,7 +91,8 @@ func readValue(cmd *cobra.Command, path string) ([]byte, error) {
 	defer source.Close()
 	value, err := io.ReadAll(io.LimitReader(source, request.MaxValueBytes+1))
 	if len(value) > request.MaxValueBytes {
-		return nil, fmt.Errorf("the value in %q is over the limit of %d bytes; store it elsewhere, and its address here", path, request.MaxValueBytes)
+		return nil, fmt.Errorf("the value in %q is over the limit of %d bytes; store it elsewhere, and its address "+
+			"here", path, request.MaxValueBytes)
 	}
 	return value, err
 }
@@ -108,7 +111,8 @@ func NewAddCommand() *cobra.Command {
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		delta, err := strconv.ParseInt(args[1], 10, 64)
 		if err != nil {
-			return cmdtree.Usagef(cmd, "N is %s, which is no whole number from %d to %d", clikit.Quoted(args[1]), math.MinInt64, math.MaxInt64)
+			return cmdtree.Usagef(cmd, "N is %s, which is not a whole number from %d to %d",
+				clikit.Quoted(args[1]), math.MinInt64, math.MaxInt64)
 		}
 		sum, err := c.Add(ctx, args[0], delta)
 		if err != nil {
@@ -140,10 +144,12 @@ Either way, print the value that the key is left with. Exit with 1 if it was not
   muster cas --absent leader "$(hostname)"   # one caller wins, and all print its name`,
 		Args: cmdtree.Args(2, 3),
 	}
-	flags, leasing := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout), addLeaseFlags(cmd)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
+	leasing := addLeaseFlags(cmd)
 	flags.CompleteArgs(cmd, clikit.KeyNames)
 	absent := cmd.Flags().Bool("absent", false, "require that the key does not exist")
-	cmdtree.Require(cmd, func(args []string) bool { return *absent == (len(args) == 2) }, "give either KEY OLD NEW or --absent KEY NEW")
+	cmdtree.Require(cmd, func(args []string) bool { return *absent == (len(args) == 2) },
+		"give either KEY OLD NEW or --absent KEY NEW")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		lease, err := leasing.lease(ctx, c)
 		if err != nil {
@@ -154,7 +160,8 @@ Either way, print the value that the key is left with. Exit with 1 if it was not
 		if *absent {
 			current, swapped, err = c.SetIfAbsent(ctx, args[0], []byte(args[1]), client.WithLease(lease))
 		} else {
-			current, swapped, err = c.CompareAndSet(ctx, args[0], []byte(args[1]), []byte(args[2]), client.WithLease(lease))
+			current, swapped, err = c.CompareAndSet(ctx, args[0], []byte(args[1]), []byte(args[2]),
+				client.WithLease(lease))
 		}
 		if err != nil {
 			return err
@@ -177,9 +184,11 @@ func reportSwap(cmd *cobra.Command, flags *clikit.ClientFlags, current client.Ke
 	case err != nil || swapped:
 		return err
 	case current.Exists():
-		return clikit.ExitErrorf(clikit.ExitNo, "not written: %s holds %s", clikit.Quoted(current.Key), clikit.Quoted(current.Value))
+		return clikit.ExitErrorf(clikit.ExitNo,
+			"not written: %s holds %s", clikit.Quoted(current.Key), clikit.Quoted(current.Value))
 	default:
-		return clikit.ExitErrorf(clikit.ExitNo, "not written: there is no key %s; --absent creates one", clikit.Quoted(current.Key))
+		return clikit.ExitErrorf(clikit.ExitNo,
+			"not written: there is no key %s; --absent creates one", clikit.Quoted(current.Key))
 	}
 }
 

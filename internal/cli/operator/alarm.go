@@ -67,7 +67,7 @@ func newAlarmDisarmCommand() *cobra.Command {
 		Use:   "disarm",
 		Short: "Clear the CORRUPT alarms, and print them",
 		Long: `Clear the CORRUPT alarms, and print them. Replace the member that an alarm names first:
-once it is cleared, that member serves clients again, until the next comparison raises it anew.
+once it is cleared, that member serves clients again, until the next comparison raises it again.
 NOSPACE clears by itself when there is room.`,
 		Example: "  muster alarm disarm",
 		Args:    cmdtree.Args(0, 0),
@@ -81,10 +81,11 @@ NOSPACE clears by itself when there is room.`,
 		var cleared []alarmJSON
 		for _, alarm := range status.GetAlarms() {
 			if alarm.GetKind() != pb.Alarm_KIND_CORRUPT {
-				clikit.Notef(cmd, "%s stays until its cause has gone", alarm.Word())
+				clikit.Notef(cmd, "%s stays until its cause is resolved", alarm.Word())
 				continue
 			}
-			if _, err := c.Do(ctx, &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarm, Clear: true}}}); err != nil {
+			disarm := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarm, Clear: true}}}
+			if _, err := c.Do(ctx, disarm); err != nil {
 				return err
 			}
 			cleared = append(cleared, alarmJSONOf(alarm))
@@ -94,7 +95,7 @@ NOSPACE clears by itself when there is room.`,
 	return cmd
 }
 
-// currentStatus has the member catch up first, unless it is in no state to.
+// currentStatus makes the member catch up first, if it can.
 func currentStatus(ctx context.Context, c *client.Client) (*pb.Status, error) {
 	status, err := c.Status(ctx)
 	if err != nil || status.GetTrouble() != "" {

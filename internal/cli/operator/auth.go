@@ -11,8 +11,8 @@ import (
 	"github.com/muster/muster/internal/util/cmdtree"
 )
 
-// accessCommand returns a command that takes as many arguments as use has words after
-// the first. known completes those that name something that exists.
+// accessCommand returns a command that takes one argument for each word of use after the first. known has the
+// completion source of each argument that names an existing user or role.
 func accessCommand(use, short, example string, known ...clikit.NameSource) (*cobra.Command, *clikit.ClientFlags) {
 	count := len(strings.Fields(use)) - 1
 	cmd := &cobra.Command{Use: use, Short: short, Example: "  " + example, Args: cmdtree.Args(count, count)}
@@ -35,7 +35,7 @@ func NewAuthCommand() *cobra.Command {
 		Short:   "Turn authentication on or off, or get a token",
 		Example: "  muster user add root --role root\n  muster auth enable",
 	},
-		accessChange("enable", "Refuse all but users from now on; the user root must hold the role root", "muster auth enable",
+		accessChange("enable", "Require authentication; the user root must hold the role root", "muster auth enable",
 			func(ctx context.Context, c *client.Client, _ []string) error { return c.EnableAuth(ctx) }),
 		accessChange("disable", "Let anyone do anything; users and roles are kept", "muster auth disable --user root",
 			func(ctx context.Context, c *client.Client, _ []string) error { return c.DisableAuth(ctx) }),
@@ -65,7 +65,7 @@ func newAuthTokenCommand() *cobra.Command {
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) (err error) {
 		login := *flags.Login
 		if login.User == "" {
-			return cmdtree.Usagef(cmd, "say whose token, with --user")
+			return cmdtree.Usagef(cmd, "name the token's user with --user")
 		}
 		if login.PasswordFile != "" {
 			if login.Password, err = clikit.ReadText(login.PasswordFile); err != nil {

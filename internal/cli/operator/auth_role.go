@@ -33,14 +33,18 @@ func NewRoleCommand() *cobra.Command {
 		accessChange("add ROLE", "Add a role, with no permissions yet", "muster role add vision",
 			func(ctx context.Context, c *client.Client, args []string) error { return c.AddRole(ctx, args[0]) }),
 		accessChange("delete ROLE", "Delete a role, and take it from every user", "muster role delete vision",
-			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteRole(ctx, args[0]) }, clikit.RoleNames),
+			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteRole(ctx, args[0]) },
+			clikit.RoleNames),
 		newPermissionCommand("grant", "Give a role a permission", (*client.Client).GrantPermission),
-		newPermissionCommand("revoke", "Take a permission from a role; on keys, both reading and writing", (*client.Client).RevokePermission),
+		newPermissionCommand("revoke",
+			"Take a permission from a role; on keys, both reading and writing", (*client.Client).RevokePermission),
 		newRoleListCommand(), newRoleShowCommand(),
 	)
 }
 
-func newPermissionCommand(verb, short string, change func(*client.Client, context.Context, string, *pb.Permission) error) *cobra.Command {
+func newPermissionCommand(
+	verb, short string, change func(*client.Client, context.Context, string, *pb.Permission) error,
+) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   verb + " ROLE PERMISSION [PATH|TEAM]",
 		Short: short,
@@ -159,7 +163,8 @@ func printRoles(cmd *cobra.Command, asJSON bool, roles ...*pb.Role) error {
 			rows = append(rows, []string{role.GetName(), "none"})
 		}
 		if asJSON {
-			if err := clikit.PrintJSON(cmd, map[string]any{"name": role.GetName(), "permissions": permissions}); err != nil {
+			shown := map[string]any{"name": role.GetName(), "permissions": permissions}
+			if err := clikit.PrintJSON(cmd, shown); err != nil {
 				return err
 			}
 		}

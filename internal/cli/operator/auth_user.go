@@ -27,7 +27,8 @@ func NewUserCommand() *cobra.Command {
 	},
 		newUserAddCommand(), newUserPasswdCommand(),
 		accessChange("delete USER", "Delete a user, which ends the user's tokens and watches", "muster user delete ana",
-			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteUser(ctx, args[0]) }, clikit.UserNames),
+			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteUser(ctx, args[0]) },
+			clikit.UserNames),
 		accessChange("grant USER ROLE", "Give a user a role", "muster user grant ana vision",
 			func(ctx context.Context, c *client.Client, args []string) error {
 				return c.GrantRole(ctx, args[0], args[1])
@@ -41,7 +42,8 @@ func NewUserCommand() *cobra.Command {
 }
 
 func newUserAddCommand() *cobra.Command {
-	cmd, flags := accessCommand("add USER", "Add a user", "muster user add ana --role vision --new-password-file ana.password")
+	cmd, flags := accessCommand("add USER", "Add a user",
+		"muster user add ana --role vision --new-password-file ana.password")
 	clikit.HideJSON(cmd)
 	chosen := addNewPasswordFlags(cmd)
 	roles := cmd.Flags().StringSlice("role", nil, "also give the user these comma-separated `roles`")
@@ -52,7 +54,8 @@ func newUserAddCommand() *cobra.Command {
 		}
 		for _, role := range *roles {
 			if err := c.GrantRole(ctx, args[0], role); err != nil {
-				return fmt.Errorf("the user was added, but not given every role: %w; go on with 'muster user grant'", err)
+				return fmt.Errorf("the user was added, but not given every role: %w; go on with 'muster user grant'",
+					err)
 			}
 		}
 		return nil
@@ -61,7 +64,8 @@ func newUserAddCommand() *cobra.Command {
 }
 
 func newUserPasswdCommand() *cobra.Command {
-	cmd, flags := accessCommand("passwd USER", "Change a user's password, which ends the user's tokens", "muster user passwd ana", clikit.UserNames)
+	cmd, flags := accessCommand("passwd USER", "Change a user's password, which ends the user's tokens",
+		"muster user passwd ana", clikit.UserNames)
 	clikit.HideJSON(cmd)
 	chosen := addNewPasswordFlags(cmd)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
@@ -104,7 +108,8 @@ func printUsers(cmd *cobra.Command, asJSON bool, users ...*pb.User) error {
 		if !asJSON {
 			rows = append(rows, []string{user.GetName(), password, strings.Join(user.GetRoles(), ", ")})
 		} else if err := clikit.PrintJSON(cmd, map[string]any{
-			"name": user.GetName(), "has_password": !user.GetNoPassword(), "roles": append([]string{}, user.GetRoles()...),
+			"name": user.GetName(), "has_password": !user.GetNoPassword(),
+			"roles": append([]string{}, user.GetRoles()...),
 		}); err != nil {
 			return err
 		}
@@ -125,12 +130,14 @@ type newPasswordFlags struct {
 // addNewPasswordFlags has the password read before the command's timeout starts.
 func addNewPasswordFlags(cmd *cobra.Command) *newPasswordFlags {
 	f := &newPasswordFlags{}
-	cmd.Flags().StringVar(&f.file, "new-password-file", "", "the `file` with the new password (default: ask, or read stdin if it is no terminal)")
-	cmd.Flags().BoolVar(&f.none, "no-password", false, "know the user by a client certificate alone")
+	cmd.Flags().StringVar(&f.file, "new-password-file", "",
+		"the `file` with the new password (default: ask, or read stdin if it is not a terminal)")
+	cmd.Flags().BoolVar(&f.none, "no-password", false, "authenticate the user by a client certificate alone")
 	cmdtree.Exclusive(cmd, "new-password-file", "no-password")
 	cmd.PreRunE = func(cmd *cobra.Command, args []string) (err error) {
 		if strings.Contains(args[0], ":") {
-			return cmdtree.Usagef(cmd, "anyone on this host can read a command line: give only the name, and the password in --new-password-file or on stdin")
+			return cmdtree.Usagef(cmd, "anyone on this host can read a command line: give only the name, and the "+
+				"password in --new-password-file or on stdin")
 		}
 		if f.none {
 			return nil

@@ -40,7 +40,8 @@ The copy appears all at once, so an interrupted import can simply be run again.`
   muster import --from https://etcd1:2379 --from-cacert ca.pem --from-user root --from-password-file password.txt`,
 		Args: cmdtree.Args(0, 0),
 	}
-	flags, from := clikit.AddClientFlags(cmd, importStepTimeout), addSourceFlags(cmd)
+	flags := clikit.AddClientFlags(cmd, importStepTimeout)
+	from := addSourceFlags(cmd)
 	cmd.Flags().Lookup("timeout").Usage = "give up on any one step after this long; 0 means never"
 	var source importer.Source
 	cmd.PreRunE = func(cmd *cobra.Command, _ []string) (err error) {
@@ -54,10 +55,13 @@ The copy appears all at once, so an interrupted import can simply be run again.`
 			asking, cancel := flags.Bound(ctx)
 			defer cancel()
 			if guarded, err := c.AuthEnabled(asking); err == nil && !guarded { // the import reports a failure
-				clikit.Notef(cmd, "warning: etcd's access control is not copied; whoever can reach muster can read and write these keys")
+				clikit.Notef(cmd, "warning: etcd's access control is not copied; whoever can reach muster can read "+
+					"and write these keys")
 			}
 		}
-		result, err := importer.Run(ctx, importer.Config{From: source, To: c, Patience: flags.Timeout, Progress: noteImportProgress(cmd)})
+		result, err := importer.Run(ctx, importer.Config{
+			From: source, To: c, Timeout: flags.Timeout, Progress: noteImportProgress(cmd),
+		})
 		switch {
 		case errors.Is(err, importer.ErrSourceDown):
 			return clikit.WithStatus(clikit.ExitNoCluster, err)
@@ -73,9 +77,11 @@ The copy appears all at once, so an interrupted import can simply be run again.`
 
 func printImport(cmd *cobra.Command, result importer.Result, asJSON bool) error {
 	if result.SourceRevision == 0 {
-		clikit.Notef(cmd, "warning: etcd no longer answers, so it may have taken writes after revision %d", result.Revision)
+		clikit.Notef(cmd,
+			"warning: etcd no longer answers, so it may have taken writes after revision %d", result.Revision)
 	} else if result.SourceRevision > result.Revision {
-		clikit.Notef(cmd, "warning: etcd has moved on to revision %d; its changes after %d are not in the copy", result.SourceRevision, result.Revision)
+		clikit.Notef(cmd, "warning: etcd has moved on to revision %d; its changes after %d are not in the copy",
+			result.SourceRevision, result.Revision)
 	}
 	if asJSON {
 		return clikit.PrintJSON(cmd, result)
@@ -110,20 +116,23 @@ func noteImportProgress(cmd *cobra.Command) func(importer.Progress) {
 type sourceFlags struct{ endpoints, caFile, certFile, keyFile, user, passwordFile string }
 
 func addSourceFlags(cmd *cobra.Command) *sourceFlags {
-	f, flags := &sourceFlags{}, cmd.Flags()
+	f := &sourceFlags{}
+	flags := cmd.Flags()
 	flags.StringVar(&f.endpoints, "from", "", "etcd's `members`, as comma-separated host:port or URLs")
 	flags.StringVar(&f.caFile, "from-cacert", "", "verify etcd with the certificates in this PEM `file`")
-	flags.StringVar(&f.certFile, "from-cert", "", "show etcd the certificate in this PEM `file`")
+	flags.StringVar(&f.certFile, "from-cert", "", "present to etcd the certificate in this PEM `file`")
 	flags.StringVar(&f.keyFile, "from-key", "", "the PEM `file` with that certificate's key")
 	flags.StringVar(&f.user, "from-user", "", "log in to etcd under this `name`")
-	flags.StringVar(&f.passwordFile, "from-password-file", "", "the `file` with that user's password (default: the password is $"+passwordVariable+")")
+	flags.StringVar(&f.passwordFile, "from-password-file", "",
+		"the `file` with that user's password (default: the password is $"+passwordVariable+")")
 	return f
 }
 
 // source quotes nothing that may hold a password.
 func (f *sourceFlags) source() (source importer.Source, err error) {
 	if strings.Contains(f.endpoints, "@") || strings.Contains(f.user, ":") {
-		return source, errors.New("anyone on this host can read a command line: give the name in --from-user, and the password in --from-password-file or " + passwordVariable)
+		return source, errors.New("anyone on this host can read a command line: give the name in --from-user, and " +
+			"the password in --from-password-file or " + passwordVariable)
 	}
 	secure, plain := f.caFile+f.certFile+f.keyFile != "", false
 	for _, endpoint := range serverflags.SplitList(f.endpoints) {
@@ -132,7 +141,9 @@ func (f *sourceFlags) source() (source importer.Source, err error) {
 		if _, port, err := net.SplitHostPort(address); err != nil || port == "" || strings.Contains(address, "/") {
 			return source, fmt.Errorf("--from %q is neither HOST:PORT nor an http or https URL with a port", endpoint)
 		}
-		source.Endpoints, secure, plain = append(source.Endpoints, address), secure || https, plain || http
+		source.Endpoints = append(source.Endpoints, address)
+		secure = secure || https
+		plain = plain || http
 	}
 	switch {
 	case source.Endpoints == nil:

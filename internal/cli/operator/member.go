@@ -20,7 +20,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// changeTimeout leaves time for a leader to hand over first.
+// changeTimeout leaves time for a leadership transfer.
 const changeTimeout = 15 * time.Second
 
 func NewMemberCommand() *cobra.Command {
@@ -28,7 +28,8 @@ func NewMemberCommand() *cobra.Command {
 		Use:     "member",
 		Short:   "List and change the members, while the cluster serves",
 		Example: "  muster member remove c\n  muster member add d --peer-urls http://10.0.0.4:2380",
-	}, newMemberListCommand(), newMemberAddCommand(), newMemberPromoteCommand(), newMemberRemoveCommand(), newMemberUpdateCommand())
+	}, newMemberListCommand(), newMemberAddCommand(), newMemberPromoteCommand(), newMemberRemoveCommand(),
+		newMemberUpdateCommand())
 }
 
 func newMemberListCommand() *cobra.Command {
@@ -65,7 +66,8 @@ the cluster. Once it has caught up it becomes a voter, unless --learner was give
 		Example: "  muster member add d --peer-urls http://10.0.0.4:2380",
 		Args:    cmdtree.Args(1, 1),
 	}
-	flags, peerURLs := clikit.AddClientFlags(cmd, changeTimeout), addPeerURLsFlag(cmd)
+	flags := clikit.AddClientFlags(cmd, changeTimeout)
+	peerURLs := addPeerURLsFlag(cmd)
 	learner := cmd.Flags().Bool("learner", false, "stay a learner until 'muster member promote'")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		if args[0] == "" {
@@ -94,20 +96,23 @@ the cluster. Once it has caught up it becomes a voter, unless --learner was give
 				InitialCluster string `json:"initial_cluster"`
 			}{memberJSONOf(ops.FindMember(list.GetMembers(), id), 0), strings.Join(initial, ",")})
 		}
-		clikit.Notef(cmd, "added %s (%016x). On an empty data directory, give its 'muster serve' these flags:", args[0], id)
-		return clikit.PrintLine(cmd, "--name %s --initial-cluster %s --initial-cluster-state existing", safetext.Cell(args[0]), safetext.Cell(strings.Join(initial, ",")))
+		clikit.Notef(cmd,
+			"added %s (%016x). On an empty data directory, give its 'muster serve' these flags:", args[0], id)
+		return clikit.PrintLine(cmd, "--name %s --initial-cluster %s --initial-cluster-state existing",
+			safetext.Cell(args[0]), safetext.Cell(strings.Join(initial, ",")))
 	})
 	return cmd
 }
 
 func addPeerURLsFlag(cmd *cobra.Command) func() []string {
 	urls := cmd.Flags().StringSlice("peer-urls", nil, "where the other members reach it, as comma-separated `urls`")
-	cmdtree.Require(cmd, func([]string) bool { return len(serverflags.SplitList(strings.Join(*urls, ","))) > 0 }, "--peer-urls is missing")
+	cmdtree.Require(cmd, func([]string) bool { return len(serverflags.SplitList(strings.Join(*urls, ","))) > 0 },
+		"--peer-urls is missing")
 	return func() []string { return serverflags.SplitList(strings.Join(*urls, ",")) }
 }
 
 func newMemberPromoteCommand() *cobra.Command {
-	return changingAMember("promoted", (*client.Client).PromoteMember, &cobra.Command{
+	return runMemberChange("promoted", (*client.Client).PromoteMember, &cobra.Command{
 		Use:     "promote NAME|ID",
 		Short:   "Make a learner a voter",
 		Long:    "Make a learner a voter. Exit with 1 if it has not caught up, and with 0 if it already votes.",
@@ -117,10 +122,10 @@ func newMemberPromoteCommand() *cobra.Command {
 }
 
 func newMemberRemoveCommand() *cobra.Command {
-	return changingAMember("removed", (*client.Client).RemoveMember, &cobra.Command{
+	return runMemberChange("removed", (*client.Client).RemoveMember, &cobra.Command{
 		Use:   "remove NAME|ID",
-		Short: "Remove a member for good",
-		Long: `Remove a member for good. It stops by itself; a leader hands over first.
+		Short: "Remove a member permanently",
+		Long: `Remove a member permanently. It stops by itself; a leader transfers its leadership first.
 Exit with 1 if too few of the others are up to keep a quorum.`,
 		Example: "  muster member remove c",
 		Args:    cmdtree.Args(1, 1),
@@ -130,19 +135,21 @@ Exit with 1 if too few of the others are up to keep a quorum.`,
 func newMemberUpdateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "update NAME|ID --peer-urls URL",
-		Short:   "Change where the others look for a member",
-		Long:    "Change where the others look for a member. Then restart it with --listen-peer-urls to match.",
+		Short:   "Change a member's peer URLs",
+		Long:    "Change a member's peer URLs. Then restart it with --listen-peer-urls to match.",
 		Example: "  muster member update c --peer-urls http://10.0.1.3:2380",
 		Args:    cmdtree.Args(1, 1),
 	}
 	peerURLs := addPeerURLsFlag(cmd)
-	return changingAMember("updated", func(c *client.Client, ctx context.Context, id uint64) (*pb.MemberList, error) {
+	return runMemberChange("updated", func(c *client.Client, ctx context.Context, id uint64) (*pb.MemberList, error) {
 		return c.UpdateMember(ctx, id, peerURLs()...)
 	}, cmd)
 }
 
-// changingAMember makes cmd do change to the member that its argument names.
-func changingAMember(done string, change func(*client.Client, context.Context, uint64) (*pb.MemberList, error), cmd *cobra.Command) *cobra.Command {
+// runMemberChange makes cmd apply change to the member that its argument names.
+func runMemberChange(
+	done string, change func(*client.Client, context.Context, uint64) (*pb.MemberList, error), cmd *cobra.Command,
+) *cobra.Command {
 	flags := clikit.AddClientFlags(cmd, changeTimeout)
 	flags.CompleteArgs(cmd, clikit.MemberNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
@@ -179,7 +186,8 @@ func findMember(members []*pb.Member, nameOrID string) (*pb.Member, error) {
 	if member := ops.FindMember(members, id); member != nil {
 		return member, nil
 	}
-	return nil, clikit.ExitErrorf(clikit.ExitNo, "the cluster has no member %q, only %s", nameOrID, strings.Join(names, ", "))
+	return nil,
+		clikit.ExitErrorf(clikit.ExitNo, "the cluster has no member %q, only %s", nameOrID, strings.Join(names, ", "))
 }
 
 type memberJSON struct {
@@ -199,7 +207,8 @@ func memberJSONOf(member *pb.Member, leader uint64) memberJSON {
 		Name: member.GetName(), ID: fmt.Sprintf("%016x", member.GetId()),
 		Leader: member.GetId() == leader, Learner: member.GetLearner(), PromotesItself: member.GetPromotesItself(),
 		Started: member.GetStarted(), Reachable: member.GetReachable(),
-		ClientURLs: append([]string{}, member.GetClientUrls()...), PeerURLs: append([]string{}, member.GetPeerUrls()...),
+		ClientURLs: append([]string{}, member.GetClientUrls()...),
+		PeerURLs:   append([]string{}, member.GetPeerUrls()...),
 	}
 }
 
@@ -230,7 +239,10 @@ func (m memberJSON) state() string {
 func memberRows(members []memberJSON) [][]string {
 	rows := [][]string{{"MEMBER", "ID", "STATE", "CLIENT URLS", "PEER URLS"}}
 	for _, m := range members {
-		rows = append(rows, []string{cmp.Or(m.Name, "-"), m.ID, m.state(), cmp.Or(strings.Join(m.ClientURLs, ","), "-"), strings.Join(m.PeerURLs, ",")})
+		rows = append(rows, []string{
+			cmp.Or(m.Name, "-"), m.ID, m.state(), cmp.Or(strings.Join(m.ClientURLs, ","), "-"),
+			strings.Join(m.PeerURLs, ","),
+		})
 	}
 	return rows
 }

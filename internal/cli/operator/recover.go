@@ -43,7 +43,8 @@ the highest term, and then at the highest index.`,
 	var peerURLs serverflags.URLList
 	dataDir := cmd.Flags().String("data-dir", "", "the survivor's data `directory`")
 	dryRun := cmd.Flags().Bool("dry-run", false, "only say what the directory holds, and what could be lost")
-	cmd.Flags().Var(&peerURLs, "initial-advertise-peer-urls", "where new members will reach this one (default: where the old ones did)")
+	cmd.Flags().Var(&peerURLs, "initial-advertise-peer-urls",
+		"where new members will reach this one (default: where the old ones did)")
 	asJSON := cmd.Flags().Bool("json", false, clikit.JsonUsage)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *dataDir == "" {
@@ -67,7 +68,8 @@ the highest term, and then at the highest index.`,
 				return err
 			}
 			shown.NewClusterID = fmt.Sprintf("%016x", cluster)
-			clikit.Notef(cmd, "recovered. Start %s as before, and then grow the cluster with 'muster member add'", shown.Name)
+			clikit.Notef(cmd,
+				"recovered. Start %s as before, and then grow the cluster with 'muster member add'", shown.Name)
 		}
 		if *asJSON {
 			return clikit.PrintJSON(cmd, shown)
@@ -85,7 +87,8 @@ the highest term, and then at the highest index.`,
 func survivorJSONOf(s *server.Survivor) survivorJSON {
 	shown := survivorJSON{
 		Name: s.Self.Name, PeerURLs: s.Self.URLs, Others: []string{}, LastTerm: s.LastTerm, LastIndex: s.LastIndex,
-		Revision: s.State.GetRevision(), Keys: s.State.GetKeys(), OldClusterID: fmt.Sprintf("%016x", s.State.GetClusterId()),
+		Revision: s.State.GetRevision(), Keys: s.State.GetKeys(),
+		OldClusterID: fmt.Sprintf("%016x", s.State.GetClusterId()),
 	}
 	for _, other := range s.Others {
 		shown.Others = append(shown.Others, other.Name)
@@ -94,8 +97,9 @@ func survivorJSONOf(s *server.Survivor) survivorJSON {
 }
 
 func warnOfLosses(cmd *cobra.Command, s *server.Survivor, others []string) {
-	clikit.Notef(cmd, "warning: %s has the log up to revision %d. Any later write is lost, even if it was acknowledged, "+
-		"and the last writes that it has are kept, even if they were not", s.Self.Name, s.State.GetRevision())
+	clikit.Notef(cmd,
+		"warning: %s has the log up to revision %d. Any later write is lost, even if it was acknowledged, "+
+			"and the last writes that it has are kept, even if they were not", s.Self.Name, s.State.GetRevision())
 	if len(others) > 0 {
 		clikit.Notef(cmd, "warning: the new cluster leaves out %s. Keep them stopped and wipe their directories: "+
 			"a majority of them could go on as the old cluster", strings.Join(others, ", "))

@@ -23,13 +23,14 @@ func NewServeCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run one member of a cluster",
-		Long: `Run one member of a cluster. With no flags, it is a cluster of one on ` + serverflags.DefaultEndpoint + `.
+		Long: `Run one member of a cluster.
+With no flags, it is a cluster of one on ` + serverflags.DefaultEndpoint + `.
 
 The flags are etcd's. Each can also be set by a variable, such as ETCD_DATA_DIR for
 --data-dir; the flag wins. The --initial-* flags count only for a new data directory.
 etcd's other flags are accepted with a log line if they have no meaning here, and
 refused if ignoring them would be unsafe. Under the name etcd, muster runs this command.
-On SIGTERM or Ctrl-C, a leader hands over to another member before it stops.`,
+On SIGTERM or Ctrl-C, a leader transfers its leadership before it stops.`,
 		Example: `  muster serve
 
   # On 10.0.0.1, and likewise on the other two:

@@ -8,7 +8,7 @@ import (
 )
 
 // startWithInheritedFaults starts a member. If the testbed started this process,
-// the member's disk takes the testbed's orders until the process ends.
+// the testbed can inject faults into the member's disk until the process ends.
 func startWithInheritedFaults(ctx context.Context, cfg member.Config) (*member.Member, error) {
 	orders, err := diskfault.Inherited()
 	if err != nil {

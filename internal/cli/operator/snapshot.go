@@ -21,7 +21,8 @@ import (
 
 const (
 	backupStepTimeout = 30 * time.Second
-	skipHashUsage     = "do without the closing SHA-256, as for a data directory's state.bin; each record's checksum is still checked"
+	skipHashUsage     = "do not require the final SHA-256, as for a data directory's state.bin; each record's " +
+		"checksum is still checked"
 )
 
 func NewSnapshotCommand() *cobra.Command {
@@ -44,7 +45,7 @@ func newSnapshotSaveCommand() *cobra.Command {
 		Use:   "save FILE",
 		Short: "Write the whole state of a running cluster to a file",
 		Long: `Write the whole state of a running cluster to a file, with every write acknowledged by now and
-the code of every job that has not ended. The cluster goes on serving.
+the code of every job that has not ended. The cluster keeps serving.
 FILE is replaced only once the backup is on disk and has been read back.`,
 		Example:           "  muster snapshot save /backups/muster-$(date +%F).snap",
 		Args:              cmdtree.Args(1, 1),
@@ -68,7 +69,8 @@ FILE is replaced only once the backup is on disk and has been read back.`,
 		case flags.JSON:
 			return clikit.PrintJSON(cmd, backupJSON{args[0], file.Size, fmt.Sprintf("%x", file.Digest), revision})
 		}
-		return clikit.PrintLine(cmd, "saved revision %d in %s (%s)", revision, safetext.Cell(args[0]), humanize.IBytes(uint64(file.Size)))
+		return clikit.PrintLine(cmd,
+			"saved revision %d in %s (%s)", revision, safetext.Cell(args[0]), humanize.IBytes(uint64(file.Size)))
 	})
 	return cmd
 }
@@ -79,7 +81,8 @@ func noteBackupProgress(cmd *cobra.Command) func(done, size int64) {
 	return func(done, size int64) {
 		if done < size && time.Since(last) >= time.Second {
 			last = time.Now()
-			clikit.Notef(cmd, "%s of %s (%d%%)", humanize.IBytes(uint64(done)), humanize.IBytes(uint64(size)), 100*done/size)
+			clikit.Notef(cmd,
+				"%s of %s (%d%%)", humanize.IBytes(uint64(done)), humanize.IBytes(uint64(size)), 100*done/size)
 		}
 	}
 }
@@ -89,7 +92,7 @@ func newSnapshotStatusCommand() *cobra.Command {
 		Use:   "status FILE",
 		Short: "Check a backup, and say what it holds",
 		Long: `Check a backup by loading all of it, and say what it holds. It needs no cluster.
-Exit with 2 if the file is damaged or is no backup.`,
+Exit with 2 if the file is damaged or is not a backup.`,
 		Example:           "  muster snapshot status backup.snap",
 		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
@@ -115,7 +118,10 @@ Exit with 2 if the file is damaged or is no backup.`,
 				CodeArchives int      `json:"code_archives"`
 				CodeBytes    int64    `json:"code_bytes"`
 				WithoutCode  []string `json:"jobs_without_code"`
-			}{file, found.State.GetKeys(), found.State.GetLeases(), len(found.Code), codeBytes, append([]string{}, found.WithoutCode...)})
+			}{
+				file, found.State.GetKeys(), found.State.GetLeases(), len(found.Code), codeBytes,
+				append([]string{}, found.WithoutCode...),
+			})
 		}
 		return clikit.PrintTable(cmd, append(stateRows(found.State),
 			[]string{"Code archives:", fmt.Sprintf("%d (%s)", len(found.Code), humanize.IBytes(uint64(codeBytes)))},
@@ -134,7 +140,8 @@ func warnOfMissingCode(cmd *cobra.Command, holder string, jobs []string) {
 	if len(jobs) > maxNamed {
 		named += fmt.Sprintf(" and %d more", len(jobs)-maxNamed)
 	}
-	clikit.Notef(cmd, "warning: %s lacks the code of these jobs, which will fail unless they are submitted again: %s", holder, named)
+	clikit.Notef(cmd,
+		"warning: %s lacks the code of these jobs, which will fail unless they are submitted again: %s", holder, named)
 }
 
 func stateRows(state *pb.Status) [][]string {
@@ -153,7 +160,7 @@ func newSnapshotRestoreCommand() *cobra.Command {
 with the same file, --initial-cluster and token, and then start them. The flags are etcdutl's.
 
 Keys, leases and jobs come back as they were saved. Runs that were under way are abandoned. The
-revision leaps ahead and history is dropped, so watches and waits from before are told to read again.`,
+revision jumps ahead and history is dropped, so earlier watches and waits are told to read again.`,
 		Example: `  muster snapshot restore backup.snap --name a --data-dir /var/lib/muster \
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
 		Args:              cmdtree.Args(1, 1),
@@ -163,7 +170,8 @@ revision leaps ahead and history is dropped, so watches and waits from before ar
 	var options server.RestoreOptions
 	flags := cmd.Flags()
 	flags.BoolVar(&options.Bare, "skip-hash-check", false, skipHashUsage)
-	flags.Int64Var(&options.RevisionLeap, "bump-revision", 0, "raise the revision by this `amount` (default: past any that the old cluster can have reached)")
+	flags.Int64Var(&options.RevisionLeap, "bump-revision", 0,
+		"raise the revision by this `amount` (default: past any that the old cluster can have reached)")
 	compacted := flags.Bool("mark-compacted", true, "drop history, which is always done")
 	walDir := flags.String("wal-dir", "", "")
 	flags.Uint64("initial-memory-map-size", 0, "")
@@ -175,7 +183,8 @@ revision leaps ahead and history is dropped, so watches and waits from before ar
 		case err != nil:
 			return cmdtree.Usagef(cmd, "%w", err)
 		case !*compacted:
-			return cmdtree.Usagef(cmd, "a restore always drops history, or watchers from before would miss that it happened")
+			return cmdtree.Usagef(cmd,
+				"a restore always drops history, or watchers from before would miss that it happened")
 		case *walDir != "":
 			clikit.Notef(cmd, "warning: --wal-dir is ignored; the log is kept in --data-dir")
 		}
@@ -192,7 +201,8 @@ revision leaps ahead and history is dropped, so watches and waits from before ar
 			})
 		}
 		return clikit.PrintLine(cmd, "restored revision %d (%d keys) in %s, for member %s of the new cluster %016x",
-			restored.State.GetRevision(), restored.State.GetKeys(), safetext.Cell(config.DataDir), safetext.Cell(config.Name), cluster)
+			restored.State.GetRevision(), restored.State.GetKeys(), safetext.Cell(config.DataDir),
+			safetext.Cell(config.Name), cluster)
 	}
 	return cmd
 }

@@ -19,8 +19,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// secondOpinionTime is how long the other endpoints get, once one has reported trouble.
-const secondOpinionTime = time.Second
+// otherEndpointsTimeout is how long the other endpoints get, once one has reported trouble.
+const otherEndpointsTimeout = time.Second
 
 type statusJSON struct {
 	Healthy      bool         `json:"healthy"`
@@ -88,7 +88,7 @@ func bestStatus(ctx context.Context, f *clikit.ClusterFlags, endpoints []string)
 			if answers[i].GetTrouble() == "" {
 				enough()
 			}
-			time.AfterFunc(secondOpinionTime, enough)
+			time.AfterFunc(otherEndpointsTimeout, enough)
 		})
 	}
 	asking.Wait()
@@ -100,7 +100,7 @@ func bestStatus(ctx context.Context, f *clikit.ClusterFlags, endpoints []string)
 	if troubled := cmp.Or(answers...); troubled != nil {
 		return troubled, nil
 	}
-	if errors.Is(errs[0], client.ErrUnauthenticated) { // as every member will say
+	if errors.Is(errs[0], client.ErrUnauthenticated) { // every member would give the same error
 		return nil, errs[0]
 	}
 	return nil, errors.Join(errs...)
@@ -152,7 +152,8 @@ func statusJSONOf(status *pb.Status) statusJSON {
 			shown.ReportedBy = member.GetName()
 		}
 		if member.GetHoldsVersionBack() {
-			shown.VersionHeldBy = append(shown.VersionHeldBy, cmp.Or(member.GetName(), fmt.Sprintf("%016x", member.GetId())))
+			shown.VersionHeldBy = append(shown.VersionHeldBy,
+				cmp.Or(member.GetName(), fmt.Sprintf("%016x", member.GetId())))
 		}
 		shown.Members = append(shown.Members, memberJSONOf(member, status.GetLeaderId()))
 	}
@@ -160,7 +161,8 @@ func statusJSONOf(status *pb.Status) statusJSON {
 }
 
 func printStatus(cmd *cobra.Command, status statusJSON) error {
-	members, reachable := memberRows(status.Members), 0
+	members := memberRows(status.Members)
+	reachable := 0
 	for _, member := range status.Members {
 		if member.Reachable {
 			reachable++
@@ -184,7 +186,10 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 		version += ", until these members are upgraded and running: " + strings.Join(status.VersionHeldBy, ", ")
 	}
 	summary := [][]string{
-		{"Health:", fmt.Sprintf("%s; %s reaches %d of %d members", health, status.ReportedBy, reachable, len(status.Members))},
+		{
+			"Health:", fmt.Sprintf("%s; %s reaches %d of %d members",
+				health, status.ReportedBy, reachable, len(status.Members)),
+		},
 		{"Leader:", fmt.Sprintf("%s, in term %d", cmp.Or(status.Leader, "none"), status.Term)},
 		{"Revision:", fmt.Sprint(status.Revision)},
 		{"Keys:", fmt.Sprintf("%d (%s, and %s of history)", status.Keys,

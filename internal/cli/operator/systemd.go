@@ -23,10 +23,10 @@ import (
 )
 
 const (
-	// joinPause follows a read that failed while the member was waiting to join.
+	// joinPause is the delay between the reads that test whether the member has joined.
 	joinPause = 250 * time.Millisecond
-	// joinPatience is how long such a read may take before systemd is told why.
-	joinPatience = 5 * time.Second
+	// joinAttemptTimeout bounds one such read, after which systemd is told the cause of the wait.
+	joinAttemptTimeout = 5 * time.Second
 )
 
 // underSystemd reports whether this process belongs to a unit with Type=notify, which etcd's units have too.
@@ -39,10 +39,10 @@ func notifyOnceJoined(ctx context.Context, member *server.Server, log hclog.Logg
 	status := func(text string) string { return "STATUS=" + strings.ReplaceAll(text, "\n", " ") }
 	ready := daemon.SdNotifyReady
 	for told := ""; ; {
-		attempt, cancel := context.WithTimeout(auth.AsMember(ctx), joinPatience)
+		attempt, cancel := context.WithTimeout(auth.AsMember(ctx), joinAttemptTimeout)
 		_, err := member.Do(attempt, ops.Batch())
 		cancel()
-		if backend.HasCode(err, pb.Code_CODE_CORRUPT) { // it has joined, and no wait clears the alarm
+		if backend.HasCode(err, pb.Code_CODE_CORRUPT) { // it has joined; waiting would not clear the alarm
 			ready += "\n" + status(err.Error())
 			break
 		} else if err == nil {
@@ -53,7 +53,7 @@ func notifyOnceJoined(ctx context.Context, member *server.Server, log hclog.Logg
 		}
 		if cause := cmp.Or(member.Health().GetTrouble(), err.Error()); cause != told {
 			told = cause
-			_, _ = daemon.SdNotify(false, status("waiting to join: "+cause)) // a failure comes again below
+			_, _ = daemon.SdNotify(false, status("waiting to join: "+cause)) // the last call below reports a failure
 		}
 		if !wake.After(ctx, joinPause) {
 			return
@@ -64,7 +64,7 @@ func notifyOnceJoined(ctx context.Context, member *server.Server, log hclog.Logg
 	}
 }
 
-// PreventsRestart reports whether a member should exit with exitPermanent. Its usual statuses say when it failed,
+// PreventsRestart reports whether a member should exit with ExitPermanent. Its usual statuses say when it failed,
 // not why: a damaged directory and a crash both give 2. systemd can decide on a restart by nothing but the status.
 func PreventsRestart(cmd *cobra.Command, err error) bool {
 	if cmd.CommandPath() != "muster serve" || !underSystemd() {

@@ -98,10 +98,11 @@ func livenessTally(counts map[trial.Liveness]int) string {
 
 func newTrialShowCommand() *cobra.Command {
 	cmd := &cobra.Command{
-		Use:     "show USER/EXPERIMENT/TRIAL",
-		Short:   "Show a trial's status, workers, generation servers and model versions",
-		Example: "  muster trial show alice/ppo/trial1\n  muster trial show --json alice/ppo/trial1 | jq '.workers[] | select(.liveness == \"lost\")'",
-		Args:    cmdtree.Args(1, 1),
+		Use:   "show USER/EXPERIMENT/TRIAL",
+		Short: "Show a trial's status, workers, generation servers and model versions",
+		Example: "  muster trial show alice/ppo/trial1\n  muster trial show --json alice/ppo/trial1 | jq '.workers[] " +
+			"| select(.liveness == \"lost\")'",
+		Args: cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.TrialNames)
@@ -133,7 +134,9 @@ func printTrial(cmd *cobra.Command, t *trial.Trial, path string) error {
 		if w.LastStatus != "" {
 			status += " (was " + w.LastStatus + ")"
 		}
-		workers = append(workers, []string{cmp.Or(w.Name, "-"), status, cmp.Or(w.Address, "-"), describeLiveness(w.Liveness, w.LostAt)})
+		workers = append(workers, []string{
+			cmp.Or(w.Name, "-"), status, cmp.Or(w.Address, "-"), describeLiveness(w.Liveness, w.LostAt),
+		})
 	}
 	for _, rows := range [][][]string{
 		workers,
@@ -158,7 +161,9 @@ func trialSummary(t *trial.Trial, path string) [][]string {
 	}
 	add := func(label string, entry *trial.Entry) {
 		if entry != nil {
-			rows = append(rows, []string{label, entry.Value + " (" + describeLiveness(entry.Liveness, entry.LostAt) + ")"})
+			rows = append(rows, []string{
+				label, entry.Value + " (" + describeLiveness(entry.Liveness, entry.LostAt) + ")",
+			})
 		}
 	}
 	add("Status", t.Status)
@@ -172,7 +177,9 @@ func trialSummary(t *trial.Trial, path string) [][]string {
 		rows = append(rows, []string{"Weights on disk", "version " + update.Name + ", saved " + saved})
 	}
 	if t.OtherKeys > 0 {
-		rows = append(rows, []string{"Other keys", fmt.Sprintf("%d; 'muster ls' lists them below %s", t.OtherKeys, path)})
+		rows = append(rows, []string{
+			"Other keys", fmt.Sprintf("%d; 'muster ls' lists them below %s", t.OtherKeys, path),
+		})
 	}
 	return rows
 }
@@ -180,7 +187,9 @@ func trialSummary(t *trial.Trial, path string) [][]string {
 func entryRows(nameTitle, valueTitle string, entries []trial.Entry) [][]string {
 	rows := [][]string{{nameTitle, valueTitle, "LEASE"}}
 	for _, entry := range entries {
-		rows = append(rows, []string{cmp.Or(entry.Name, "-"), entry.Value, describeLiveness(entry.Liveness, entry.LostAt)})
+		rows = append(rows, []string{
+			cmp.Or(entry.Name, "-"), entry.Value, describeLiveness(entry.Liveness, entry.LostAt),
+		})
 	}
 	return rows
 }
@@ -190,7 +199,8 @@ func describeLiveness(liveness trial.Liveness, lostAt time.Time) string {
 	case trial.Live:
 		return "live"
 	case trial.Lost:
-		return fmt.Sprintf("LOST at %s, %v ago", lostAt.Local().Format(time.RFC3339), max(time.Since(lostAt), 0).Round(time.Second))
+		return fmt.Sprintf("LOST at %s, %v ago",
+			lostAt.Local().Format(time.RFC3339), max(time.Since(lostAt), 0).Round(time.Second))
 	default:
 		return "no lease, may be stale"
 	}
@@ -217,7 +227,8 @@ Clearing trial1 never touches trial10.`,
 			return err
 		}
 		if leased > 0 {
-			clikit.Notef(cmd, "%d of the keys had a live lease; a worker that is still running may write its own again", leased)
+			clikit.Notef(cmd,
+				"%d of the keys had a live lease; a worker that is still running may write its own again", leased)
 		}
 		return flags.PrintNumber(cmd, "deleted", deleted)
 	})

@@ -37,13 +37,18 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Words(bench.Works()...)),
 	}
-	cluster, options, flags := clikit.AddPrefixedFlags(cmd), bench.Defaults(), cmd.Flags()
+	cluster := clikit.AddPrefixedFlags(cmd)
+	options := bench.Defaults()
+	flags := cmd.Flags()
 	asJSON := flags.Bool("json", false, clikit.JsonUsage)
-	flags.StringVar(&options.Protocol, "protocol", options.Protocol, "the `protocol` to speak: "+strings.Join(bench.Protocols, ", "))
+	flags.StringVar(&options.Protocol, "protocol", options.Protocol,
+		"the `protocol` to speak: "+strings.Join(bench.Protocols, ", "))
 	cmdtree.CompleteFlag(cmd, "protocol", cmdtree.Words(bench.Protocols...))
 	flags.IntVar(&options.Clients, "clients", options.Clients, "callers, ranks, hosts or leases")
-	flags.IntVar(&options.Connections, "connections", options.Connections, "connections that the clients share; over tcpstore each has its own")
-	flags.DurationVar(&options.Duration, "duration", options.Duration, "how long to run, at most "+bench.MaxDuration.String())
+	flags.IntVar(&options.Connections, "connections", options.Connections,
+		"connections that the clients share; over tcpstore each has its own")
+	flags.DurationVar(&options.Duration, "duration", options.Duration,
+		"how long to run, at most "+bench.MaxDuration.String())
 	flags.Int64Var(&options.Count, "count", 0, "stop sooner, after this many operations")
 	flags.IntVar(&options.Keys, "keys", options.Keys, "put: how many different keys")
 	flags.IntVar(&options.ValueBytes, "value-bytes", options.ValueBytes, "the size of each value")
@@ -57,7 +62,8 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 	cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
 		ctx, stop := interrupt.Context(cmd.Context())
 		defer stop()
-		options.Endpoints, options.Prefix = cluster.EndpointsOrDefault(), cmp.Or(cluster.Path(), options.Prefix)
+		options.Endpoints = cluster.EndpointsOrDefault()
+		options.Prefix = cmp.Or(cluster.Path(), options.Prefix)
 		if options.Client, err = cluster.ClientConfig(nil); err != nil {
 			return err
 		}
@@ -94,7 +100,9 @@ func printBenchResult(cmd *cobra.Command, r bench.Result) error {
 		},
 	}
 	for _, d := range r.Details {
-		rows = append(rows, []string{d.What, "", "", "", "", millis(d.P50Millis), millis(d.P99Millis), millis(d.MaxMillis), ""})
+		rows = append(rows, []string{
+			d.What, "", "", "", "", millis(d.P50Millis), millis(d.P99Millis), millis(d.MaxMillis), "",
+		})
 	}
 	return clikit.PrintTable(cmd, rows)
 }

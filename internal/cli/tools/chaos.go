@@ -21,7 +21,7 @@ import (
 	"github.com/muster/muster/internal/util/textfile"
 )
 
-// A run's history is kept in memory, and a command's is the smaller by far.
+// A run's history is kept in memory. It is far smaller with a COMMAND, so such a run may be longer.
 const maxChaosLength, maxChaosCommandLength = 10 * time.Minute, 24 * time.Hour
 
 type chaosFlags struct {
@@ -35,7 +35,7 @@ type chaosFlags struct {
 func NewChaosCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "chaos [flags] [-- COMMAND...]",
-		Short: "Break a throwaway cluster, and check that it keeps its promises",
+		Short: "Break a throwaway cluster, and check its guarantees",
 		Long: `Start a cluster on loopback, kill, freeze, partition and starve it under load, and
 check what its clients saw. It needs no root, and touches no other cluster.
 
@@ -52,21 +52,26 @@ if every check passes: one that is inconclusive does not.`,
 		Args:                  cobra.ArbitraryArgs,
 		DisableFlagsInUseLine: true,
 	}
-	f, flags := &chaosFlags{}, cmd.Flags()
-	flags.DurationVar(&f.duration, "duration", 30*time.Second, "how long a schedule to draw; recoveries come on top")
-	flags.Uint64Var(&f.config.Seed, "seed", 0, "draw the schedule from this `number` (default: a new one)")
+	f := &chaosFlags{}
+	flags := cmd.Flags()
+	flags.DurationVar(&f.duration, "duration", 30*time.Second,
+		"the length of the random schedule, not counting recoveries")
+	flags.Uint64Var(&f.config.Seed, "seed", 0, "generate the schedule from this `number` (default: a new one)")
 	flags.StringVar(&f.file, "schedule", "", "read the schedule from this YAML `file`")
 	flags.BoolVar(&f.list, "list-faults", false, "list the faults that a schedule can name")
 	flags.IntVar(&f.config.Members, "members", 3, "the size of the cluster: 3 or 5")
 	serverflags.AddLogStore(cmd, &f.config.LogStore, ` "wal"`)
 	cmdtree.CompleteFlag(cmd, "members", cmdtree.Words("3", "5"))
 	flags.StringVar(&f.server, "server-binary", "", "test this etcd `program` in place of muster")
-	flags.DurationVar(&f.config.Patience, "recovery-timeout", chaos.DefaultPatience, "fail if the cluster takes longer to start, or to recover from a fault")
-	flags.BoolVar(&f.config.Checkpoints, "checkpoints", false, "add jobs that write checkpoints while their agents and storage fail")
+	flags.DurationVar(&f.config.Patience, "recovery-timeout", chaos.DefaultPatience,
+		"fail if the cluster takes longer to start, or to recover from a fault")
+	flags.BoolVar(&f.config.Checkpoints, "checkpoints", false,
+		"add jobs that write checkpoints while their agents and storage fail")
 	flags.StringVar(&f.page, "report", "muster-chaos.html", "write the report to this `file`; empty for none")
 	flags.BoolVar(&f.json, "json", false, clikit.JsonUsage)
-	flags.DurationVar(&f.command.Timeout, "timeout", 10*time.Minute, "how long COMMAND may go on after the last fault")
-	flags.BoolVar(&f.command.Service, "service", false, "COMMAND is not meant to end, and survives if it outlasts the faults")
+	flags.DurationVar(&f.command.Timeout, "timeout", 10*time.Minute, "how long COMMAND may run after the last fault")
+	flags.BoolVar(&f.command.Service, "service", false,
+		"COMMAND is not meant to end, and survives if it outlasts the faults")
 	cmdtree.Exclusive(cmd, "list-faults", "json")
 
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
@@ -111,7 +116,8 @@ func (f *chaosFlags) check(cmd *cobra.Command, args []string) error {
 
 // resolve completes the configuration.
 func (f *chaosFlags) resolve(cmd *cobra.Command, args []string) (err error) {
-	c, limit := &f.config, maxChaosLength
+	c := &f.config
+	limit := maxChaosLength
 	if c.Etcd = f.server != ""; c.Etcd {
 		c.Binary, err = exec.LookPath(f.server)
 	} else {
@@ -141,7 +147,8 @@ func (f *chaosFlags) resolve(cmd *cobra.Command, args []string) (err error) {
 		f.duration = c.Schedule.Length()
 	}
 	if f.duration > limit {
-		return cmdtree.Usagef(cmd, "a run of %v is longer than the limit of %v; for more, run one seed after another", f.duration, limit)
+		return cmdtree.Usagef(cmd,
+			"a run of %v is longer than the limit of %v; for more, run one seed after another", f.duration, limit)
 	}
 	if f.file == "" {
 		c.Schedule = schedule.Draw(c.Seed, f.duration, chaos.Faults(c.Etcd))
@@ -166,7 +173,8 @@ func (f *chaosFlags) run(cmd *cobra.Command, args []string) (err error) {
 	if f.config.Dir, err = os.MkdirTemp("", "muster-chaos-"); err != nil {
 		return err
 	}
-	clikit.Notef(cmd, "seed %d: %d faults on %d members, over %v and their recoveries", f.config.Seed, len(f.config.Schedule), f.config.Members, f.duration)
+	clikit.Notef(cmd, "seed %d: %d faults on %d members, over %v and their recoveries",
+		f.config.Seed, len(f.config.Schedule), f.config.Members, f.duration)
 	f.config.Notify = func(event chaos.Event) { cmd.PrintErrln(safetext.Lines(event.String())) }
 	result, err := chaos.Run(ctx, f.config)
 	if err != nil {
@@ -178,5 +186,6 @@ func (f *chaosFlags) run(cmd *cobra.Command, args []string) (err error) {
 	if result.Verdict() == check.Pass {
 		return errors.Join(err, os.RemoveAll(f.config.Dir))
 	}
-	return clikit.WithStatus(clikit.ExitNo, errors.Join(err, fmt.Errorf("the members' logs and data are in %s\nTo repeat the schedule: %s", f.config.Dir, replay)))
+	return clikit.WithStatus(clikit.ExitNo, errors.Join(err,
+		fmt.Errorf("the members' logs and data are in %s\nTo repeat the schedule: %s", f.config.Dir, replay)))
 }

@@ -68,9 +68,11 @@ func (f *chaosFlags) print(cmd *cobra.Command, result *chaos.Result) error {
 	}
 	var text strings.Builder
 	for _, found := range result.Findings {
-		fmt.Fprintln(&text, strings.TrimSpace(fmt.Sprintf("%-12s  %-32s  %s", found.Verdict, found.Promise, abridge(found.Detail))))
+		fmt.Fprintln(&text,
+			strings.TrimSpace(fmt.Sprintf("%-12s  %-32s  %s", found.Verdict, found.Promise, abridge(found.Detail))))
 	}
-	return clikit.PrintLine(cmd, "%s", safetext.Lines(fmt.Sprintf("%s%s: %s", &text, strings.ToUpper(result.Verdict().String()), result.Summary())))
+	return clikit.PrintLine(cmd, "%s",
+		safetext.Lines(fmt.Sprintf("%s%s: %s", &text, strings.ToUpper(result.Verdict().String()), result.Summary())))
 }
 
 // abridge keeps a finding's first line, and the end of the log that may follow it.

@@ -10,5 +10,6 @@ import (
 func TestReplayLineIsSafeToPaste(t *testing.T) {
 	cmd := NewChaosCommand()
 	require.NoError(t, cmd.ParseFlags([]string{"--seed", "7", "--report", "a b.html"}))
-	assert.Equal(t, `muster chaos '--report=a b.html' --seed=7 -- sh -c 'echo '\''$HOME'\''' ''`, replayLine(cmd, []string{"sh", "-c", "echo '$HOME'", ""}))
+	assert.Equal(t, `muster chaos '--report=a b.html' --seed=7 -- sh -c 'echo '\''$HOME'\''' ''`,
+		replayLine(cmd, []string{"sh", "-c", "echo '$HOME'", ""}))
 }

@@ -44,11 +44,11 @@ func NewBarrierCommand() *cobra.Command {
 		Use:   "barrier NAME --rank R --size N",
 		Short: "Wait until all ranks have arrived",
 		Long: `Arrive at a barrier, and wait until all its ranks have. At --timeout, name the
-absent and exit with 1. It is safe to repeat: a rank counts once, and a barrier
+absent ranks and exit with 1. It is safe to repeat: a rank counts once, and a barrier
 stays open. With --value, print every rank's value, one a line.
 
 In a rank of a job, the barrier belongs to the job's round, so that each restart
-has its own and the absent are named with their hosts.`,
+has its own and absent ranks are named with their hosts.`,
 		Example: `  muster barrier data-ready --prefix trial1 --rank 3 --size 80 --timeout 5m
   muster barrier hosts --value "$(hostname -i)"   # under muster run
   muster barrier data-ready --prefix trial1 --delete`,
@@ -61,7 +61,8 @@ has its own and the absent are named with their hosts.`,
 	flags.IntVar(&b.arrival.Size, "size", 0, "how many ranks the barrier waits for (default $WORLD_SIZE)")
 	flags.StringArrayVar(&b.values, "value", nil, "gather this `text`; give one for each --rank")
 	flags.StringVar(&b.arrival.Host, "node-name", "", "this caller's `name` in errors (default: its host name)")
-	flags.DurationVar(&b.ttl, "ttl", 30*time.Second, "fail the barrier for all if this caller goes unheard for so long; 0 means never")
+	flags.DurationVar(&b.ttl, "ttl", 30*time.Second,
+		"fail the barrier for all if this caller sends no heartbeat for this long; 0 means never")
 	flags.BoolVar(&b.global, "global", false, "in a rank of a job, use a barrier that does not belong to the round")
 	flags.BoolVar(&b.delete, "delete", false, "do not arrive, but free the name for another use")
 	cmd.RunE = b.ClientFlags.Run(b.act)
@@ -111,7 +112,8 @@ func (b *barrierCommand) complete() error {
 		case value == "":
 			return cmdtree.Usagef(b.Command, "give --%s, or set %s", flag, variable)
 		case b.Flags().Set(flag, value) != nil:
-			return cmdtree.Usagef(b.Command, "there is no --%s, and %s is %q, which is not a number", flag, variable, value)
+			return cmdtree.Usagef(b.Command,
+				"there is no --%s, and %s is %q, which is not a number", flag, variable, value)
 		}
 	}
 	for _, value := range b.values {

@@ -16,8 +16,8 @@ import (
 	"github.com/muster/muster/internal/util/safetext"
 )
 
-// mostHostsNamed bounds the hosts in one row of blocked keys; --json has them all.
-const mostHostsNamed = 8
+// maxHostsNamed bounds the hosts in one row of blocked keys; --json has them all.
+const maxHostsNamed = 8
 
 func NewRdzvCommand() *cobra.Command {
 	return cmdtree.Group(&cobra.Command{
@@ -74,7 +74,8 @@ func newRdzvShowCommand() *cobra.Command {
 		case err != nil:
 			return err
 		case int(run.TotalNodes) > len(run.Nodes) || run.UnlistedWaits > 0:
-			clikit.Notef(cmd, "%d nodes and %d waits are left out; raise --limit for more", int(run.TotalNodes)-len(run.Nodes), run.UnlistedWaits)
+			clikit.Notef(cmd, "%d nodes and %d waits are left out; raise --limit for more",
+				int(run.TotalNodes)-len(run.Nodes), run.UnlistedWaits)
 		}
 		if flags.JSON {
 			return clikit.PrintJSON(cmd, run)
@@ -121,7 +122,8 @@ func printRun(cmd *cobra.Command, run runview.Detail) error {
 func nodeRows(nodes []runview.Node) [][]string {
 	rows := [][]string{{"NODE", "HOST", "ADDRESS", "RANKS", "HEARTBEAT", "ROLE"}}
 	for _, n := range nodes {
-		place, ranks, heartbeat, role := "-", "-", clikit.Elapsed(n.SilentMs)+" ago", strings.ReplaceAll(n.Role, "_", " ")
+		place, ranks, heartbeat, role := "-", "-", clikit.Elapsed(n.SilentMs)+" ago",
+			strings.ReplaceAll(n.Role, "_", " ")
 		if n.NodeRank != nil {
 			place, ranks = fmt.Sprint(*n.NodeRank), fmt.Sprint(*n.FirstRank)
 			if n.Ranks > 1 {
@@ -143,7 +145,7 @@ func blockedRows(keys []runview.Blocked) [][]string {
 	rows := [][]string{{"BLOCKED ON KEY", "FOR", "HOSTS"}}
 	for _, blocked := range keys {
 		var hosts []string
-		for _, waiter := range blocked.Hosts[:min(len(blocked.Hosts), mostHostsNamed)] {
+		for _, waiter := range blocked.Hosts[:min(len(blocked.Hosts), maxHostsNamed)] {
 			if waiter.Waits > 1 {
 				waiter.Host += fmt.Sprintf(" (%d waits)", waiter.Waits)
 			}
@@ -152,7 +154,9 @@ func blockedRows(keys []runview.Blocked) [][]string {
 		if rest := len(blocked.Hosts) - len(hosts); rest > 0 {
 			hosts = append(hosts, fmt.Sprintf("and %d more", rest))
 		}
-		rows = append(rows, []string{blocked.Key, clikit.Elapsed(blocked.Hosts[0].BlockedMs), strings.Join(hosts, ", ")})
+		rows = append(rows, []string{
+			blocked.Key, clikit.Elapsed(blocked.Hosts[0].BlockedMs), strings.Join(hosts, ", "),
+		})
 	}
 	return rows
 }
@@ -171,7 +175,8 @@ func printLastLines(cmd *cobra.Command, history []runview.Ending) error {
 		if e := history[i]; len(e.Failures) > 0 && e.Failures[0].LastLines != "" {
 			const margin = "\n  | "
 			lines := strings.ReplaceAll(safetext.Lines(e.Failures[0].LastLines), "\n", margin)
-			return clikit.PrintLine(cmd, "\nThe last lines of rank %d in round %d:%s%s", e.Failures[0].Rank, e.Round, margin, lines)
+			return clikit.PrintLine(cmd,
+				"\nThe last lines of rank %d in round %d:%s%s", e.Failures[0].Rank, e.Round, margin, lines)
 		}
 	}
 	return nil

@@ -12,7 +12,7 @@ import (
 	"github.com/muster/muster/internal/util/cmdtree"
 )
 
-// discover sets the flags that were left out from the environment, and says so. It
+// discover fills in omitted flags from the environment, and reports what it found. It
 // returns what the ranks need to share a machine with other tasks' ranks.
 func (f *nodeFlags) discover(cmd *cobra.Command) (rankEnv func(localRank int) []string, err error) {
 	sized := cmd.Flags().Changed("nnodes") // on the command line, since only that overrules the environment
@@ -33,14 +33,15 @@ func (f *nodeFlags) followScheduler(cmd *cobra.Command) (rankEnv func(localRank 
 	place, err := discover.Find(thisHost())
 	switch {
 	case err != nil && given("rdzv-id") && given("nnodes") && given("node-rank") && given("nproc-per-node"):
-		clikit.Notef(cmd, "going by the flags alone: %v", err)
+		clikit.Notef(cmd, "using only the flags: %v", err)
 		return nil, nil
 	case err != nil:
 		return nil, fmt.Errorf("%w\nCorrect that, or give --rdzv-id, --nnodes, --node-rank and --nproc-per-node", err)
 	case place == nil:
 		return nil, nil
 	case place.Nodes == 0 && !given("nnodes"):
-		return nil, cmdtree.Usagef(cmd, "%s makes this node %d, but does not say of how many; give --nnodes, which is 1 if each is a job of its own",
+		return nil, cmdtree.Usagef(cmd, "%s makes this node %d, but does not say of how many; give --nnodes, which "+
+			"is 1 if each is a job of its own",
 			place.Scheduler, place.NodeRank)
 	}
 

@@ -9,7 +9,7 @@ import (
 	"github.com/muster/muster/internal/util/machine"
 )
 
-// rankCount is the value of --nproc-per-node, which takes torchrun's words.
+// rankCount is the value of --nproc-per-node, which accepts torchrun's keywords.
 type rankCount int
 
 func (c *rankCount) Type() string   { return "count" }

@@ -14,7 +14,7 @@ import (
 	"github.com/muster/muster/internal/util/textfile"
 )
 
-// takeTorchrunVariables sets the flags that were left out from torchrun's PET_ variables. Those are all that
+// takeTorchrunVariables fills in omitted flags from torchrun's PET_ variables. Those are all that
 // Kubeflow tells a launcher.
 func (f *nodeFlags) takeTorchrunVariables(cmd *cobra.Command) error {
 	flags := []string{"rdzv-id", "nnodes", "node-rank", "nproc-per-node", "max-restarts"}
@@ -50,13 +50,13 @@ func (f *nodeFlags) takeTorchrunVariables(cmd *cobra.Command) error {
 func sameSize(a, b string) bool { return a == b || a == b+":"+b || b == a+":"+a }
 
 // checkNotAlone is for a node that was not told --nnodes. If it is about to run as a job of its own while the
-// environment speaks of other nodes, each of those would train alone and succeed.
+// environment describes other nodes, each of those would train alone and succeed.
 func (f *nodeFlags) checkNotAlone(cmd *cobra.Command) error {
 	if !sameSize(f.nnodes, "1") {
 		return nil
 	}
 	count := func(name string) int {
-		n, _ := strconv.Atoi(strings.TrimSpace(os.Getenv(name))) // what is no number counts no nodes
+		n, _ := strconv.Atoi(strings.TrimSpace(os.Getenv(name))) // a value that is not a number counts as 0
 		return n
 	}
 	var signs []string
@@ -78,12 +78,12 @@ func (f *nodeFlags) checkNotAlone(cmd *cobra.Command) error {
 	if len(signs) == 0 {
 		return nil
 	}
-	return cmdtree.Usagef(cmd, "the environment speaks of a larger job (%s), but this node would train alone; "+
+	return cmdtree.Usagef(cmd, "the environment describes a larger job (%s), but this node would train alone; "+
 		"give --nnodes and --rdzv-id, or --nnodes 1 if each is a job of its own", strings.Join(signs, ", "))
 }
 
 func thisHost() discover.Host {
-	name, _ := os.Hostname() // then it only finds less
+	name, _ := os.Hostname() // without the name, less is discovered
 	read := func(path string) ([]byte, error) { return textfile.Read(path, 16*textfile.MiB) }
 	return discover.Host{Getenv: os.Getenv, ReadFile: read, Name: name}
 }

@@ -82,7 +82,8 @@ func TestIgnoreFiles(t *testing.T) {
 		"a.py": "", "a.pt": "", "keep.pt": "", "data/x": "", "x.tmp": "",
 		"sub/.gitignore": "*.tmp\n", "sub/x.tmp": "", "sub/b.pt": "", "sub/data": "",
 	})))
-	assert.Equal(t, []string{".amlignore", ".gitignore", "a.py", "keep.pt", "sub/.gitignore", "sub/data", "x.tmp"}, names)
+	assert.Equal(t, []string{".amlignore", ".gitignore", "a.py", "keep.pt", "sub/.gitignore", "sub/data", "x.tmp"},
+		names)
 }
 
 func TestIgnoreFilesAboveTheCodeApplyWithinItsRepository(t *testing.T) {
@@ -95,7 +96,8 @@ func TestIgnoreFilesAboveTheCodeApplyWithinItsRepository(t *testing.T) {
 	})
 	require.NoError(t, os.Symlink("repo/lab/src", filepath.Join(outer, "link")))
 	for code, want := range map[string][]string{
-		"repo/lab/src": {".gitignore", "a.py", "kept.env"}, "link": {".gitignore", "a.py", "kept.env"}, "repo/build/out": {"b.py"},
+		"repo/lab/src": {".gitignore", "a.py", "kept.env"}, "link": {".gitignore", "a.py", "kept.env"},
+		"repo/build/out": {"b.py"},
 	} {
 		_, names := unpack(t, pack(t, filepath.Join(outer, code)))
 		assert.Equal(t, want, names, code)
@@ -110,7 +112,8 @@ func TestInputsArriveWhole(t *testing.T) {
 	require.NoError(t, os.Symlink("sets/two", filepath.Join(source, "latest")))
 	var archive bytes.Buffer
 	require.NoError(t, Pack(t.Context(), &archive, source, Options{Inputs: map[string]*pb.JobData{
-		"a": {Path: "./data/"}, "b": {Path: "sets/one"}, "c": {Path: "latest"}, "all": {Path: "."}, "rate": {Value: "1"},
+		"a": {Path: "./data/"}, "b": {Path: "sets/one"}, "c": {Path: "latest"}, "all": {Path: "."},
+		"rate": {Value: "1"},
 	}}))
 	_, names := unpack(t, archive.Bytes())
 	assert.Equal(t, []string{".gitignore", "data/a.txt", "data/b.csv", "latest", "sets/one/d", "sets/two/e"}, names)
@@ -119,9 +122,11 @@ func TestInputsArriveWhole(t *testing.T) {
 func TestPackRefusesWhatUnpackWould(t *testing.T) {
 	source := folderOf(t, map[string]string{"big": ""})
 	require.NoError(t, os.Symlink("/usr/bin/python3", filepath.Join(source, "python")))
-	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source, Options{}), `the link "python" leads to "/usr/bin/python3"`)
+	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source, Options{}),
+		`the link "python" leads to "/usr/bin/python3"`)
 	require.NoError(t, os.Truncate(filepath.Join(source, "big"), MaxBytes+1))
-	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source, Options{}), `"big" (256 MiB) takes the code past its limit of 256 MiB`)
+	assert.ErrorContains(t, Pack(t.Context(), new(bytes.Buffer), source, Options{}),
+		`"big" (256 MiB) takes the code past its limit of 256 MiB`)
 }
 
 // headersOnly is an archive whose files have no content, whatever size they claim.
@@ -154,8 +159,11 @@ func TestBadArchivesAreRefusedAndTouchNothingOutside(t *testing.T) {
 		{headersOnly(t, link("here", "."), link("here/up", "..")), `"here" is used twice`},
 		{headersOnly(t, link("here/up", ".."), link("here", ".")), `"here" is used twice`},
 		{headersOnly(t, tar.Header{Name: "a"}, tar.Header{Name: "./a"}), `"a" is used twice`},
-		{headersOnly(t, tar.Header{Typeflag: tar.TypeLink, Name: "hard", Linkname: "../out"}), "no file, folder or symbolic link"},
-		{headersOnly(t, tar.Header{Typeflag: tar.TypeFifo, Name: "pipe"}), "no file, folder or symbolic link"},
+		{
+			headersOnly(t, tar.Header{Typeflag: tar.TypeLink, Name: "hard", Linkname: "../out"}),
+			"not a file, folder or symbolic link",
+		},
+		{headersOnly(t, tar.Header{Typeflag: tar.TypeFifo, Name: "pipe"}), "not a file, folder or symbolic link"},
 		{headersOnly(t, tar.Header{Name: strings.Repeat("n", 256)}), "too long"},
 		{headersOnly(t, tar.Header{Name: "bomb", Size: 1 << 40}), `"bomb" (1.0 TiB) takes the code past its limit`},
 		{sound[:len(sound)-4], "no whole gzipped tar"},

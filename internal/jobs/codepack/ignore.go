@@ -43,7 +43,8 @@ func newIgnoreRules(code string) (*ignoreRules, error) {
 		if err != nil {
 			return nil, err
 		}
-		above, dir = append(above, file), path.Join(dir, part)
+		above = append(above, file)
+		dir = path.Join(dir, part)
 	}
 	// The user has asked for this folder, so a pattern that ignores the folder itself does not count.
 	for {

@@ -22,7 +22,8 @@ func TestCheckingKeepsNoHeadersInMemory(t *testing.T) {
 	w := tar.NewWriter(zipped)
 	for i := range entries {
 		require.NoError(t, w.WriteHeader(&tar.Header{
-			Typeflag: tar.TypeReg, Name: fmt.Sprint("größe", i), PAXRecords: map[string]string{"comment": strings.Repeat("x", headerBytes)},
+			Typeflag: tar.TypeReg, Name: fmt.Sprint("größe", i),
+			PAXRecords: map[string]string{"comment": strings.Repeat("x", headerBytes)},
 		}))
 	}
 	require.NoError(t, errors.Join(w.Close(), zipped.Close()))

@@ -41,7 +41,8 @@ func (w *Writer) begin(entry *tar.Header) error {
 
 // File adds size bytes of content. Of the mode, only whether it is executable is kept.
 func (w *Writer) File(name string, mode fs.FileMode, size int64, content io.Reader) error {
-	if err := w.begin(&tar.Header{Typeflag: tar.TypeReg, Name: name, Size: size, Mode: int64(plainMode(mode))}); err != nil {
+	header := &tar.Header{Typeflag: tar.TypeReg, Name: name, Size: size, Mode: int64(plainMode(mode))}
+	if err := w.begin(header); err != nil {
 		return err
 	}
 	if _, err := io.CopyN(w.tar, content, size); err != nil {
@@ -70,8 +71,8 @@ func (w *Writer) Link(name, target string) error {
 // Close ends the archive.
 func (w *Writer) Close() error { return errors.Join(w.tar.Close(), w.zipped.Close()) }
 
-// maxScreenedBytes is the size of the largest job file.
-const maxScreenedBytes = 1 << 20
+// maxInspectedBytes is the size of the largest job file.
+const maxInspectedBytes = 1 << 20
 
 // Options refine what Pack sends.
 type Options struct {
@@ -193,7 +194,7 @@ func (p *packer) entry(ctx context.Context, name string, kind fs.FileMode) error
 	if err != nil {
 		return err
 	}
-	if p.Withhold == nil || info.Size() > maxScreenedBytes {
+	if p.Withhold == nil || info.Size() > maxInspectedBytes {
 		return p.File(name, info.Mode(), info.Size(), file)
 	}
 	content, err := io.ReadAll(io.LimitReader(file, info.Size()))

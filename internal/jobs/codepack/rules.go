@@ -30,7 +30,7 @@ const (
 
 // contents is what an archive has held so far.
 type contents struct {
-	// kinds is by the digests of the names, each of which may pin a header of 1 MiB.
+	// kinds is by the digests of the names, because a name could keep alive a header of 1 MiB.
 	kinds map[[sha256.Size]byte]byte
 	bytes int64
 }
@@ -51,7 +51,8 @@ func (c *contents) admit(entry *tar.Header) error {
 		return invalid("the name %q leaves the job's folder", entry.Name)
 	case len(entry.Name) > maxPathBytes || len(entry.Linkname) > maxPathBytes ||
 		slices.ContainsFunc(parts, func(part string) bool { return len(part) > maxNameBytes }):
-		return invalid("the name %.80q is too long: a path may have %d bytes, and each part %d", entry.Name, maxPathBytes, maxNameBytes)
+		return invalid("the name %.80q is too long: a path may have %d bytes, and each part %d",
+			entry.Name, maxPathBytes, maxNameBytes)
 	}
 	entry.Name = path.Clean(entry.Name)
 	switch entry.Typeflag {
@@ -67,7 +68,7 @@ func (c *contents) admit(entry *tar.Header) error {
 			return invalid("the link %q leads to %q, which may be outside the job's folder", entry.Name, entry.Linkname)
 		}
 	default:
-		return invalid("%q is no file, folder or symbolic link", entry.Name)
+		return invalid("%q is not a file, folder or symbolic link", entry.Name)
 	}
 	return c.record(entry.Name, entry.Typeflag)
 }
@@ -82,7 +83,8 @@ func (c *contents) record(name string, kind byte) error {
 		return invalid("the name %q is used twice, or for both a folder and something else", name)
 	}
 	if len(c.kinds) > maxEntries {
-		return pb.Errorf(pb.Code_CODE_TOO_LARGE, "%q takes the code past its limit of %d files and folders", name, maxEntries)
+		return pb.Errorf(pb.Code_CODE_TOO_LARGE,
+			"%q takes the code past its limit of %d files and folders", name, maxEntries)
 	}
 	c.kinds[digest] = kind
 	return c.record(path.Dir(name), tar.TypeDir)

@@ -27,7 +27,7 @@ func Unpack(archive io.Reader, dir string) error {
 		return err
 	}
 	defer root.Close()
-	// Links come last. Where letter case is ignored, "A/x" could else go through a link "a".
+	// Links come last. Where letter case is ignored, "A/x" could otherwise go through a link "a".
 	type link struct{ name, target string }
 	var links []link
 	err = scan(archive, func(entry *tar.Header, content io.Reader) error {
@@ -38,7 +38,8 @@ func Unpack(archive io.Reader, dir string) error {
 			return err
 		}
 		if entry.Typeflag == tar.TypeSymlink {
-			links = append(links, link{strings.Clone(entry.Name), strings.Clone(entry.Linkname)}) // or they pin the header
+			// Otherwise they keep the header alive.
+			links = append(links, link{strings.Clone(entry.Name), strings.Clone(entry.Linkname)})
 			return nil
 		}
 		file, err := root.OpenFile(entry.Name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, plainMode(entry.FileInfo().Mode()))
@@ -62,7 +63,8 @@ func scan(archive io.Reader, visit func(*tar.Header, io.Reader) error) error {
 		return unreadable(err)
 	}
 	bounded := &io.LimitedReader{R: unzipped, N: maxTarBytes}
-	entries, seen := tar.NewReader(bounded), newContents()
+	entries := tar.NewReader(bounded)
+	seen := newContents()
 	for {
 		entry, err := entries.Next()
 		ended := errors.Is(err, io.EOF)

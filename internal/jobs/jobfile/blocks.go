@@ -22,7 +22,8 @@ var homes = map[string]string{
 	"instance_count": "resources", "gpus_per_instance": "resources", "cpus_per_instance": "resources",
 	"memory_per_instance": "resources", "node_labels": "resources", "process_count_per_instance": "distribution",
 	"job_tier": "queue_settings", "priority": "queue_settings", "team": "queue_settings",
-	"resource_exhausted_strategy": "queue_settings", "timeout": "limits", "max_restarts": "limits", "stop_grace": "limits",
+	"resource_exhausted_strategy": "queue_settings", "timeout": "limits", "max_restarts": "limits",
+	"stop_grace": "limits",
 }
 
 var (
@@ -87,8 +88,9 @@ func named[T any](read func(value) T) func(value) map[string]T {
 		all := map[string]T{}
 		for entry := range v.entries() {
 			if !keyPattern.MatchString(entry.key) {
-				entry.errorf("%q is not a valid name for one of the %s: use up to 100 letters, digits, '-', '_' and '.', "+
-					"beginning with neither '-' nor '.'", entry.key, v.path)
+				entry.errorf(
+					"%q is not a valid name for one of the %s: use up to 100 letters, digits, '-', '_' and '.', "+
+						"beginning with neither '-' nor '.'", entry.key, v.path)
 			}
 			all[entry.key] = read(entry)
 		}
@@ -170,8 +172,9 @@ func (f *File) queueSettings(v value) {
 		},
 		"priority": func(v value) {
 			spec.Priority = choose(v, map[string]pb.Priority{
-				"low": pb.Priority_PRIORITY_LOW, "medium": pb.Priority_PRIORITY_MEDIUM, "high": pb.Priority_PRIORITY_HIGH,
-				"1": pb.Priority_PRIORITY_LOW, "2": pb.Priority_PRIORITY_MEDIUM, "3": pb.Priority_PRIORITY_HIGH,
+				"low": pb.Priority_PRIORITY_LOW, "medium": pb.Priority_PRIORITY_MEDIUM,
+				"high": pb.Priority_PRIORITY_HIGH,
+				"1":    pb.Priority_PRIORITY_LOW, "2": pb.Priority_PRIORITY_MEDIUM, "3": pb.Priority_PRIORITY_HIGH,
 			})
 		},
 		"team": into(&spec.Team, value.name),
@@ -194,7 +197,8 @@ func (f *File) limits(v value) {
 }
 
 func (f *File) service(v value) *pb.JobService {
-	s, before := &pb.JobService{}, len(v.errors)
+	s := &pb.JobService{}
+	before := len(v.errors)
 	kind := func(v value) { s.Type = v.oneOf("tensor_board", "jupyter_lab", "vs_code", "ssh", "custom") }
 	v.block(keys{
 		"type":             kind,

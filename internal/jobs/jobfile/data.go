@@ -29,7 +29,8 @@ func (f *File) code(v value) {
 }
 
 func (f *File) input(v value) *pb.JobData {
-	data, before := &pb.JobData{}, len(v.errors)
+	data := &pb.JobData{}
+	before := len(v.errors)
 	if v.node.Kind != yaml.MappingNode && !isNull(v.node) {
 		data.Value = v.text()
 		return data
@@ -102,10 +103,13 @@ func (f *File) checkReferences(lines []string) {
 			if _, defined := slices.BinarySearch(known, name); defined || v.full() {
 				continue
 			}
-			at, first := v, min(v.line-1, len(lines))
-			at.line += max(slices.IndexFunc(lines[first:], func(line string) bool { return strings.Contains(line, written) }), 0)
+			at := v
+			first := min(v.line-1, len(lines))
+			at.line += max(slices.IndexFunc(lines[first:],
+				func(line string) bool { return strings.Contains(line, written) }), 0)
 			if near := nearest(name, known); near != "" {
-				at.errorf("%s refers to %s, which the job does not define; did you mean ${{%s}}?", v.path, written, near)
+				at.errorf("%s refers to %s, which the job does not define; did you mean ${{%s}}?",
+					v.path, written, near)
 			} else {
 				at.errorf("%s refers to %s, which is none of the job's inputs or outputs", v.path, written)
 			}

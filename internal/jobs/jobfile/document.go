@@ -17,7 +17,10 @@ var hints = []struct{ message, text, hint string }{
 	{"cannot start any token", "```", "remove the lines of ```"},
 	{"cannot start any token", "\t", "indent with spaces, not tabs"},
 	{"tab character", "\t", "indent with spaces, not tabs"},
-	{"mapping values are not allowed", "", `check the indentation, and put a value that has ": " in quotes; comments begin with #`},
+	{
+		"mapping values are not allowed",
+		"", `check the indentation, and put a value that has ": " in quotes; comments begin with #`,
+	},
 	{"escape", `\`, `a backslash needs 'single quotes', or none`},
 	{"hexdecimal", `\`, `a backslash needs 'single quotes', or none`},
 	{"UTF-8", "", "save the file as UTF-8"},

@@ -61,7 +61,9 @@ func Read(name string, from io.Reader) (*File, error) {
 		return nil, errors.New(strings.Join(problems, "\n"))
 	}
 	if len(top.azureOnly) > 0 {
-		f.Warnings = []string{fmt.Sprintf("%s: ignoring what only Azure ML uses: %s", name, strings.Join(top.azureOnly, ", "))}
+		f.Warnings = []string{
+			fmt.Sprintf("%s: ignoring what only Azure ML uses: %s", name, strings.Join(top.azureOnly, ", ")),
+		}
 	}
 	f.Warnings = append(f.Warnings, locate(name, top.warnings)...)
 	return f, nil

@@ -39,19 +39,25 @@ func fullFile(t *testing.T) string {
 func TestEveryField(t *testing.T) {
 	f := mustRead(t, fullFile(t))
 	assertSpec(t, &pb.JobSpec{
-		Id: "resnet-1", DisplayName: "ResNet für Bilder", ExperimentName: "vision", Description: "Two lines\nof text.\n",
+		Id: "resnet-1", DisplayName: "ResNet für Bilder",
+		ExperimentName: "vision", Description: "Two lines\nof text.\n",
 		Tags:    map[string]string{"python": "3.10", "draft": ""},
 		Command: "python train.py --lr ${{inputs.lr}} --data ${{ inputs.data }} --out ${{outputs.model}}",
 		Inputs: map[string]*pb.JobData{
-			"lr": {Value: "1e-3"}, "seed": {Value: "007"}, "data": {Type: "uri_folder", Path: "/mnt/images"}, "labels": {Path: "conf/labels.csv"},
+			"lr": {Value: "1e-3"}, "seed": {Value: "007"}, "data": {Type: "uri_folder", Path: "/mnt/images"},
+			"labels": {Path: "conf/labels.csv"},
 		},
-		Outputs:              map[string]*pb.JobData{"model": {}, "report": {Type: "uri_file", Path: "/mnt/report.txt"}},
+		Outputs: map[string]*pb.JobData{
+			"model": {}, "report": {Type: "uri_file", Path: "/mnt/report.txt"},
+		},
 		EnvironmentVariables: map[string]string{"NCCL_DEBUG": "INFO", "SEED": "${{inputs.seed}}"},
 		Resources: &pb.JobResources{
-			InstanceCount: 2, GpusPerInstance: 4, CpusPerInstance: 16, MemoryBytesPerInstance: 64 << 30, NodeLabels: map[string]string{"rack": "a"},
+			InstanceCount: 2, GpusPerInstance: 4, CpusPerInstance: 16, MemoryBytesPerInstance: 64 << 30,
+			NodeLabels: map[string]string{"rack": "a"},
 		},
 		Distribution: &pb.Distribution{Type: pb.Distribution_TYPE_PYTORCH, ProcessCountPerInstance: 4},
-		Tier:         pb.Tier_TIER_SPOT, Priority: pb.Priority_PRIORITY_HIGH, Team: "cv", WhenShort: pb.WhenShort_WHEN_SHORT_THROW_ERROR,
+		Tier:         pb.Tier_TIER_SPOT, Priority: pb.Priority_PRIORITY_HIGH, Team: "cv",
+		WhenShort:      pb.WhenShort_WHEN_SHORT_THROW_ERROR,
 		QueueTimeoutMs: 90 * 60_000, TimeoutMs: 3_600_000, MaxRestarts: new(uint32(0)), StopGraceMs: new(int64(2500)),
 		Services: map[string]*pb.JobService{
 			"board": {Type: "tensor_board", LogDir: "runs/tb"},
@@ -60,13 +66,15 @@ func TestEveryField(t *testing.T) {
 	}, f.Spec)
 	assert.Equal(t, "/lab/src", f.Code)
 	assert.Equal(t, []string{
-		"/lab/job.yml: ignoring what only Azure ML uses: $schema, environment, compute, resources.instance_type, inputs.data.mode",
+		"/lab/job.yml: ignoring what only Azure ML uses: $schema, environment, compute, resources.instance_type, " +
+			"inputs.data.mode",
 	}, f.Warnings)
 }
 
 func TestAFileSavedOnWindowsReadsTheSame(t *testing.T) {
 	want := mustRead(t, fullFile(t))
-	windows := strings.NewReplacer("\n", "\r\n", "./src/conf/", `.\src\conf\`, "./src", `.\src`, "runs/tb", `runs\tb`).Replace(fullFile(t))
+	windows := strings.NewReplacer("\n", "\r\n", "./src/conf/", `.\src\conf\`, "./src", `.\src`, "runs/tb",
+		`runs\tb`).Replace(fullFile(t))
 	texts := []string{windows, "\ufeff" + windows}
 	for _, order := range []unicode.Endianness{unicode.LittleEndian, unicode.BigEndian} {
 		wide, err := unicode.UTF16(order, unicode.UseBOM).NewEncoder().String(windows)
@@ -81,8 +89,9 @@ func TestAFileSavedOnWindowsReadsTheSame(t *testing.T) {
 }
 
 func TestJSON(t *testing.T) {
-	f := mustRead(t, "\ufeff{\r\n\t\"command\": \"ls \\/ \\ud83d\\ude00\",\r\n\t\"inputs\": {\"lr\": 1.10, \"on\": true},\r\n"+
-		"\t\"queue_settings\": {\"job_tier\": null, \"priority\": 1.0}, \"resources\": {\"instance_count\": 2.0}}")
+	f := mustRead(t,
+		"\ufeff{\r\n\t\"command\": \"ls \\/ \\ud83d\\ude00\",\r\n\t\"inputs\": {\"lr\": 1.10, \"on\": true},\r\n"+
+			"\t\"queue_settings\": {\"job_tier\": null, \"priority\": 1.0}, \"resources\": {\"instance_count\": 2.0}}")
 	assertSpec(t, &pb.JobSpec{
 		Command: "ls / 😀", Inputs: map[string]*pb.JobData{"lr": {Value: "1.10"}, "on": {Value: "true"}},
 		Priority: pb.Priority_PRIORITY_LOW, Resources: &pb.JobResources{InstanceCount: 2},
@@ -93,17 +102,25 @@ func TestJSON(t *testing.T) {
 
 func TestSpellings(t *testing.T) {
 	for text, want := range map[string]*pb.JobSpec{
-		"queue_settings: {job_tier: PREMIUM, priority: Low}": {Tier: pb.Tier_TIER_PREMIUM, Priority: pb.Priority_PRIORITY_LOW},
-		"queue_settings: {job_tier: Null, priority: 2}":      {},
-		"queue_settings: {job_tier: 'null', priority: '3'}":  {Priority: pb.Priority_PRIORITY_HIGH},
-		"queue_settings: {job_tier: basic}\ntype: Command":   {Tier: pb.Tier_TIER_BASIC},
-		"distribution:\nlimits:\nservices: {}\n---\n":        {Services: map[string]*pb.JobService{}},
-		"distribution: {type: MPI}":                          {Distribution: &pb.Distribution{Type: pb.Distribution_TYPE_MPI}},
+		"queue_settings: {job_tier: PREMIUM, priority: Low}": {
+			Tier: pb.Tier_TIER_PREMIUM, Priority: pb.Priority_PRIORITY_LOW,
+		},
+		"queue_settings: {job_tier: Null, priority: 2}":     {},
+		"queue_settings: {job_tier: 'null', priority: '3'}": {Priority: pb.Priority_PRIORITY_HIGH},
+		"queue_settings: {job_tier: basic}\ntype: Command":  {Tier: pb.Tier_TIER_BASIC},
+		"distribution:\nlimits:\nservices: {}\n---\n":       {Services: map[string]*pb.JobService{}},
+		"distribution: {type: MPI}": {
+			Distribution: &pb.Distribution{Type: pb.Distribution_TYPE_MPI},
+		},
 		"distribution: {type: TensorFlow, worker_count: 3, parameter_server_count: 1}": {
-			Distribution: &pb.Distribution{Type: pb.Distribution_TYPE_TENSORFLOW, WorkerCount: 3, ParameterServerCount: 1},
+			Distribution: &pb.Distribution{
+				Type: pb.Distribution_TYPE_TENSORFLOW, WorkerCount: 3, ParameterServerCount: 1,
+			},
 		},
 		"distribution: {type: Ray, include_dashboard: True, head_node_additional_args: -v}": {
-			Distribution: &pb.Distribution{Type: pb.Distribution_TYPE_RAY, IncludeDashboard: true, HeadNodeAdditionalArgs: "-v"},
+			Distribution: &pb.Distribution{
+				Type: pb.Distribution_TYPE_RAY, IncludeDashboard: true, HeadNodeAdditionalArgs: "-v",
+			},
 		},
 		"tags: &t {a: 1, b: 2}\nenvironment_variables: {<<: *t, b: 3}": {
 			Tags: map[string]string{"a": "1", "b": "2"}, EnvironmentVariables: map[string]string{"a": "1", "b": "3"},
@@ -143,7 +160,8 @@ func TestMistakesAreNamedWithTheirLines(t *testing.T) {
 		"code: azureml:src:1":                               "a folder on this machine",
 		"services: {code: {type: vs_code}}":                 "services.code needs a command",
 		"environment_variables: [A=1]":                      "`key: value`",
-		"limits:\n\ttimeout: 1":                             "line 3: found character that cannot start any token (indent with spaces",
+		"limits:\n\ttimeout: 1": "line 3: found character that cannot start any token " +
+			"(indent with spaces",
 		`code: "C:\Users"`:                                  "a backslash needs 'single quotes'",
 		"description: loss: low":                            `put a value that has ": " in quotes`,
 		"description: f\xfcr":                               "save the file as UTF-8",
@@ -152,7 +170,8 @@ func TestMistakesAreNamedWithTheirLines(t *testing.T) {
 		"tags: &a {<<: *a}":                                 "contains itself",
 		"environment_variables: {A: '${{inputs.x'}":         "no }} closes",
 		"environment_variables: {A: '${{search_space.x}}'}": "refers to ${{search_space.x}}, which is none of",
-		"inputs: {rate: 1}\nenvironment_variables:\n  A: |\n    one\n    ${{inputs.rat}}": "line 6: environment_variables.A refers to ${{inputs.rat}}, " +
+		"inputs: {rate: 1}\nenvironment_variables:\n  A: |\n    one\n    ${{inputs.rat}}": "line 6: " +
+			"environment_variables.A refers to ${{inputs.rat}}, " +
 			"which the job does not define; did you mean ${{inputs.rate}}?",
 	} {
 		_, err := read("command: true\n" + text)

@@ -19,10 +19,11 @@ const storageKey = "checkpoint_storage"
 
 // determinedOnly are about Determined's containers, and its deleting of checkpoints.
 var determinedOnly = []string{
-	"propagation", "container_path", "checkpoint_path", "tensorboard_path", "save_experiment_best", "save_trial_best", "save_trial_latest",
+	"propagation", "container_path", "checkpoint_path", "tensorboard_path", "save_experiment_best", "save_trial_best",
+	"save_trial_latest",
 }
 
-// plainWord is what an error may quote from this block. A slip of the pen can put a credential anywhere.
+// plainWord is what an error may quote from this block. A typo can put a credential anywhere.
 var plainWord = regexp.MustCompile(`^[A-Za-z][a-z0-9_-]{0,23}$`)
 
 // ReadStorage reads only the checkpoint_storage block of a file, which need not be a job file.
@@ -55,7 +56,7 @@ func (f *File) storage(v value) {
 	}
 	for entry := range v.entries() {
 		if !plainWord.MatchString(entry.key) {
-			entry.errorf("%s has a key that is no plain word; write `key: value`, with the space", v.path)
+			entry.errorf("%s has a key that is not a plain word; write `key: value`, with the space", v.path)
 			return
 		}
 	}
@@ -68,7 +69,9 @@ func (f *File) storage(v value) {
 		}
 	}
 	known := keys{
-		"type":              into(&s.Type, func(v value) string { return v.oneOf(slices.Sorted(maps.Keys(checks.StorageFields))...) }),
+		"type": into(&s.Type, func(v value) string {
+			return v.oneOf(slices.Sorted(maps.Keys(checks.StorageFields))...)
+		}),
 		"host_path":         into(&s.HostPath, slashed),
 		"storage_path":      into(&s.StoragePath, slashed),
 		"bucket":            into(&s.Bucket, trimmed),

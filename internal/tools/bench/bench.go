@@ -146,7 +146,8 @@ func (o Options) check(work string) error {
 		return fmt.Errorf("there is no work %q; choose one of %s", work, strings.Join(Works(), ", "))
 	case !slices.Contains(Protocols, o.Protocol):
 		return fmt.Errorf("there is no protocol %q; choose one of %s", o.Protocol, strings.Join(Protocols, ", "))
-	case slices.Contains([]string{"join", "jobs", "submit"}, work) && o.Protocol != Native, work == "leases" && o.Protocol == TCPStore:
+	case slices.Contains([]string{"join", "jobs", "submit"}, work) && o.Protocol != Native, work == "leases" &&
+		o.Protocol == TCPStore:
 		return fmt.Errorf("the %s protocol has no %s", o.Protocol, work)
 	case len(o.Endpoints) == 0:
 		return errors.New("no endpoints were given")

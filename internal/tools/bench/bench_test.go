@@ -18,7 +18,9 @@ func TestEveryWorkRunsOverEveryProtocolThatHasIt(t *testing.T) {
 	cluster := membertest.Start(t, 3)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
-	proxy := tcpstore.Serve(listener, tcpstore.Config{Store: cluster.Client().WithPrefix("proxy"), Logger: hclog.NewNullLogger()})
+	proxy := tcpstore.Serve(listener, tcpstore.Config{
+		Store: cluster.Client().WithPrefix("proxy"), Logger: hclog.NewNullLogger(),
+	})
 	defer func() { require.NoError(t, proxy.Shutdown(t.Context())) }()
 
 	const clients, count, rounds = 6, 10, 2

@@ -23,9 +23,9 @@ type conn interface {
 	// get returns nil for a missing key.
 	get(ctx context.Context, key string) ([]byte, error)
 	increment(ctx context.Context, key string) (int64, error)
-	// expect does what must be done ahead of waiting for a key.
+	// expect prepares to wait for a key.
 	expect(ctx context.Context, key string) (wait func() error, err error)
-	// barrier does what must be done ahead of passing one.
+	// barrier prepares to pass a barrier.
 	barrier(ctx context.Context, name string, rank, size int) (pass func() error, err error)
 	clear(ctx context.Context) error
 	close()
@@ -74,7 +74,7 @@ func (r *run) connectClients(ctx context.Context) error {
 		return r.connect(ctx, r.Clients)
 	}
 	if r.Clients == 1 && r.Protocol == Etcd {
-		// It takes the members in turn, so that it matters not who leads.
+		// It takes the members in turn, so that the result does not depend on which one leads.
 		return r.connect(ctx, len(r.Endpoints))
 	}
 	return r.connect(ctx, min(r.Connections, r.Clients))

@@ -17,7 +17,7 @@ import (
 	"github.com/muster/muster/internal/util/wake"
 )
 
-// refusalPause follows a write that the server has shed.
+// refusalPause is the delay before retrying a write that the server has shed.
 const refusalPause = 50 * time.Millisecond
 
 // etcdConn stays with one member, as a client with one address does.
@@ -28,7 +28,8 @@ type etcdConn struct {
 }
 
 func dialEtcd(endpoint string, r *run) (etcdConn, error) {
-	options, security := certs.ClientOptions(r.Client.TLS), insecure.NewCredentials()
+	options := certs.ClientOptions(r.Client.TLS)
+	security := insecure.NewCredentials()
 	address, secure, err := certs.ParseEndpoint(endpoint, options)
 	if err != nil {
 		return etcdConn{}, err
@@ -40,7 +41,8 @@ func dialEtcd(endpoint string, r *run) (etcdConn, error) {
 		}
 		security = credentials.NewTLS(files.Config())
 	}
-	channel, err := grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(security), grpc.WithNoProxy())
+	channel, err := grpc.NewClient("passthrough:///"+address, grpc.WithTransportCredentials(security),
+		grpc.WithNoProxy())
 	return etcdConn{r, channel, etcd.NewKVClient(channel)}, err
 }
 
@@ -51,7 +53,8 @@ func (c etcdConn) write(ctx context.Context, put *etcd.PutRequest) (*etcd.PutRes
 	for {
 		response, err := c.kv.Put(ctx, put)
 		// etcd sends this text under more than one code.
-		if err == nil || status.Convert(err).Message() != rpctypes.ErrorDesc(rpctypes.ErrGRPCRequestTooManyRequests) || !wake.After(ctx, refusalPause) {
+		if err == nil || status.Convert(err).Message() != rpctypes.ErrorDesc(rpctypes.ErrGRPCRequestTooManyRequests) ||
+			!wake.After(ctx, refusalPause) {
 			return response, err
 		}
 		c.run.refused.Add(1)
@@ -82,7 +85,7 @@ func (c etcdConn) expect(ctx context.Context, key string) (wait func() error, er
 	stream, err := etcd.NewWatchClient(c.channel).Watch(ctx)
 	if err == nil {
 		create := &etcd.WatchRequest_CreateRequest{CreateRequest: &etcd.WatchCreateRequest{Key: c.key(key)}}
-		_ = stream.Send(&etcd.WatchRequest{RequestUnion: create}) // a failure shows in Recv
+		_ = stream.Send(&etcd.WatchRequest{RequestUnion: create}) // Recv reports a failure
 		_, err = stream.Recv()
 	}
 	if err != nil {
@@ -131,7 +134,7 @@ func (c etcdConn) renew(ctx context.Context, leases []int64) (alive []int64, err
 	}
 	go func() {
 		for _, lease := range leases {
-			_ = stream.Send(&etcd.LeaseKeepAliveRequest{ID: lease}) // a failure shows in Recv
+			_ = stream.Send(&etcd.LeaseKeepAliveRequest{ID: lease}) // Recv reports a failure
 		}
 	}()
 	for range leases {

@@ -18,7 +18,7 @@ const (
 	leasesPerHolder = 500
 )
 
-// holder is a client that keeps to one connection until that fails it.
+// holder is a client that uses one connection until a call on it fails.
 type holder struct {
 	*run
 	turn int
@@ -88,7 +88,8 @@ func (r *run) leases(ctx context.Context) error {
 }
 
 func (h *holder) keepAlive(ctx context.Context, count int) error {
-	leases, due := make([]int64, count), time.Now()
+	leases := make([]int64, count)
+	due := time.Now()
 	if err := each(ctx, count, setUpWidth, func(ctx context.Context, i int) (err error) {
 		leases[i], err = h.conn(h.turn).(leaser).grant(ctx, h.TTL)
 		return err
@@ -97,7 +98,8 @@ func (h *holder) keepAlive(ctx context.Context, count int) error {
 	}
 	for last := false; !last; {
 		wake.After(ctx, time.Until(due.Add(h.TTL/3)))
-		due, last = time.Now(), h.timeIsUp()
+		due = time.Now()
+		last = h.timeIsUp()
 		if err := h.persist(ctx, h.TTL/3, func(ctx context.Context, c conn) error {
 			alive, err := c.(leaser).renew(ctx, leases)
 			if err == nil {

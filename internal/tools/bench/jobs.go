@@ -43,9 +43,13 @@ func (r *run) jobs(ctx context.Context) (err error) {
 	if err := r.connect(ctx, 2); err != nil {
 		return err
 	}
-	f := &fleet{run: r, store: r.conn(1).(nativeConn).Client, random: rand.New(rand.NewPCG(1, 1)), leases: make([]client.LeaseID, r.Nodes)}
+	f := &fleet{
+		run: r, store: r.conn(1).(nativeConn).Client, random: rand.New(rand.NewPCG(1, 1)),
+		leases: make([]client.LeaseID, r.Nodes),
+	}
 	if nodes, err := f.store.Nodes(ctx); err != nil || len(nodes) > 0 {
-		return cmp.Or(err, errors.New("simulated nodes would take real jobs, so this needs a cluster that has no nodes, such as a new 'muster serve'"))
+		return cmp.Or(err, errors.New("simulated nodes would take real jobs, so this needs a cluster that has no "+
+			"nodes, such as a new 'muster serve'"))
 	}
 	agents, agentCtx := errgroup.WithContext(ctx)
 	agentCtx, stopAgents := context.WithCancel(agentCtx)
@@ -88,7 +92,8 @@ func (r *run) jobs(ctx context.Context) (err error) {
 }
 
 func (r *run) putFor(ctx context.Context, length time.Duration, latencies *histogram) (puts int64, err error) {
-	for began := time.Now(); err == nil && (puts == 0 || time.Since(began) < length) && (r.Count == 0 || puts < r.Count); puts++ {
+	for began := time.Now(); err == nil && (puts == 0 || time.Since(began) < length) &&
+		(r.Count == 0 || puts < r.Count); puts++ {
 		called := time.Now()
 		err = r.conn(0).put(ctx, "key", r.value)
 		latencies.record(time.Since(called))
@@ -103,7 +108,8 @@ func (f *fleet) register(ctx context.Context, i int) (err error) {
 		return err
 	}
 	labels := map[string]string{"muster-bench": "true", "pool": fmt.Sprint(i % nodePools)}
-	_, err = agentcalls.RegisterNode(ctx, f.store, &pb.NodeSpec{Name: nodeName(i), Gpus: nodeGPUs, Labels: labels}, f.leases[i])
+	_, err = agentcalls.RegisterNode(ctx, f.store, &pb.NodeSpec{Name: nodeName(i), Gpus: nodeGPUs, Labels: labels},
+		f.leases[i])
 	return err
 }
 
@@ -115,10 +121,13 @@ func (f *fleet) agent(ctx context.Context, i int) error {
 		}
 		version = news.GetVersion()
 		for _, assigned := range news.GetAssignments() {
-			job, status := assigned.GetJob(), &pb.TaskStatus{State: pb.TaskState_TASK_STATE_RUNNING}
+			job := assigned.GetJob()
+			status := &pb.TaskStatus{State: pb.TaskState_TASK_STATE_RUNNING}
 			switch {
 			case job.GetSpec().GetExperimentName() != f.Prefix:
-				status = &pb.TaskStatus{State: pb.TaskState_TASK_STATE_EXITED, Failure: "it is a benchmark's simulated node"}
+				status = &pb.TaskStatus{
+					State: pb.TaskState_TASK_STATE_EXITED, Failure: "it is a benchmark's simulated node",
+				}
 			case job.GetStatus().GetState() == pb.JobState_JOB_STATE_STOPPING:
 				status.State = pb.TaskState_TASK_STATE_EXITED
 			case job.GetTasks()[assigned.GetNodeRank()].GetStatus().GetState() == status.GetState():
@@ -128,7 +137,10 @@ func (f *fleet) agent(ctx context.Context, i int) error {
 				f.running = append(f.running, job.GetSpec().GetId())
 				f.mu.Unlock()
 			}
-			report := &pb.ReportTask{Node: nodeName(i), Lease: int64(f.leases[i]), Job: job.GetSerial(), Attempt: job.GetStatus().GetAttempt(), Status: status}
+			report := &pb.ReportTask{
+				Node: nodeName(i), Lease: int64(f.leases[i]), Job: job.GetSerial(),
+				Attempt: job.GetStatus().GetAttempt(), Status: status,
+			}
 			if err := agentcalls.ReportTask(ctx, f.store, report); err != nil {
 				return err
 			}
@@ -138,7 +150,10 @@ func (f *fleet) agent(ctx context.Context, i int) error {
 
 // nextJob is most often small, with a tail of gangs, as in published traces.
 func (f *fleet) nextJob() *pb.JobSpec {
-	asks := &pb.JobResources{InstanceCount: 1, GpusPerInstance: []uint32{1, 1, 1, 1, 2, 4, 8}[f.random.IntN(7)], NodeLabels: map[string]string{"muster-bench": "true"}}
+	asks := &pb.JobResources{
+		InstanceCount: 1, GpusPerInstance: []uint32{1, 1, 1, 1, 2, 4, 8}[f.random.IntN(7)],
+		NodeLabels: map[string]string{"muster-bench": "true"},
+	}
 	switch dice := f.random.IntN(20); {
 	case dice == 0:
 		asks.InstanceCount, asks.GpusPerInstance = uint32(min(2<<f.random.IntN(5), f.Nodes)), nodeGPUs
@@ -191,7 +206,10 @@ func (f *fleet) churn(ctx, over context.Context) error {
 func (f *fleet) explainLast(ctx, over context.Context, passes *histogram) error {
 	last, err := f.store.SubmitJob(ctx, &pb.JobSpec{
 		ExperimentName: f.Prefix, Command: "true", Tier: pb.Tier_TIER_SPOT, Priority: pb.Priority_PRIORITY_LOW,
-		Resources: &pb.JobResources{InstanceCount: uint32(f.Nodes), GpusPerInstance: nodeGPUs, NodeLabels: map[string]string{"muster-bench": "true"}},
+		Resources: &pb.JobResources{
+			InstanceCount: uint32(f.Nodes), GpusPerInstance: nodeGPUs,
+			NodeLabels: map[string]string{"muster-bench": "true"},
+		},
 	})
 	for more := true; more && err == nil; more = wake.After(over, whyPeriod) {
 		called := time.Now()
@@ -216,7 +234,9 @@ func (f *fleet) clear(ctx context.Context) error {
 		return err
 	})
 	var live []string
-	for job, failure := range f.store.Jobs(ctx, &pb.ListJobs{ExperimentName: f.Prefix, States: []pb.JobState{pb.JobState_JOB_STATE_QUEUED}}) {
+	for job, failure := range f.store.Jobs(ctx, &pb.ListJobs{
+		ExperimentName: f.Prefix, States: []pb.JobState{pb.JobState_JOB_STATE_QUEUED},
+	}) {
 		live, err = append(live, job.GetSpec().GetId()), cmp.Or(err, failure)
 	}
 	return cmp.Or(err, each(ctx, len(live), setUpWidth, func(ctx context.Context, i int) error {

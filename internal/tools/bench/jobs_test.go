@@ -17,7 +17,8 @@ import (
 func TestJobsLeavesNothingBehindAndSubmitNeedsRealAgents(t *testing.T) {
 	cluster := membertest.Start(t, 1)
 	store, options := cluster.Client(), Defaults()
-	options.Endpoints, options.Duration, options.Count, options.Nodes, options.Queued = cluster.Endpoints(), time.Minute, 3, 12, 50
+	options.Endpoints, options.Duration, options.Count, options.Nodes, options.Queued = cluster.Endpoints(),
+		time.Minute, 3, 12, 50
 	result, err := Run(t.Context(), "jobs", options)
 	require.NoError(t, err)
 	require.EqualValues(t, 3, result.Operations)
@@ -36,7 +37,8 @@ func TestJobsLeavesNothingBehindAndSubmitNeedsRealAgents(t *testing.T) {
 	go func() {
 		ended <- agent.Run(ctx, agent.Config{
 			Client: store, Name: "real", TTL: time.Minute, WorkDir: t.TempDir(), KeepFor: time.Hour, KeepBytes: 1 << 30,
-			Env: agent.Inheritable(os.Environ(), []string{"GORACE"}), Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
+			Env: agent.Inheritable(os.Environ(), []string{"GORACE"}), Logger: hclog.NewNullLogger(),
+			Registered: func() { registered <- struct{}{} },
 		})
 	}()
 	defer func() { stop(); assert.NoError(t, <-ended) }()

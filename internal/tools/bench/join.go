@@ -54,15 +54,21 @@ func (r *run) join(ctx context.Context) error {
 
 func (r *run) joinAndPass(ctx context.Context, c nativeConn, host int, lease client.LeaseID) error {
 	name := fmt.Sprint("host", host)
-	response, err := c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
-		Id: "job", Lease: int64(lease),
-		Settings: &pb.RunSettings{MinNodes: uint32(r.Clients), MaxNodes: uint32(r.Clients), LocalStore: true, JoinTimeoutMs: grace.Milliseconds()},
-		Offer:    &pb.NodeOffer{Host: name, Address: "127.0.0.1", Port: 1, Ranks: uint32(r.RanksPerHost)},
-	}}}))
+	response, err := c.Do(ctx,
+		ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+			Id: "job", Lease: int64(lease),
+			Settings: &pb.RunSettings{
+				MinNodes: uint32(r.Clients), MaxNodes: uint32(r.Clients), LocalStore: true,
+				JoinTimeoutMs: grace.Milliseconds(),
+			},
+			Offer: &pb.NodeOffer{Host: name, Address: "127.0.0.1", Port: 1, Ranks: uint32(r.RanksPerHost)},
+		}}}))
 	view := response.GetRendezvous().GetView()
 	for err == nil && view.GetState() == pb.RunState_RUN_STATE_FORMING {
 		await := &pb.AwaitView{Ref: view.GetRef(), AfterEpoch: view.GetEpoch()}
-		response, err = c.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: await}}))
+		response, err = c.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{
+			Query: &pb.RendezvousQuery_AwaitView{AwaitView: await},
+		}))
 		view = response.GetRendezvous().GetView()
 	}
 	if err != nil {
@@ -72,7 +78,9 @@ func (r *run) joinAndPass(ctx context.Context, c nativeConn, host int, lease cli
 	if place == nil {
 		return errors.New("it was given no place in the round: " + view.GetOutcome())
 	}
-	arrival := &pb.ArriveAtBarrier{Name: "start", Size: place.GetWorldSize(), Host: name, Lease: int64(lease), Round: place.GetFence()}
+	arrival := &pb.ArriveAtBarrier{
+		Name: "start", Size: place.GetWorldSize(), Host: name, Lease: int64(lease), Round: place.GetFence(),
+	}
 	for local := range uint32(r.RanksPerHost) {
 		arrival.Ranks = append(arrival.Ranks, place.GetFirstRank()+local)
 	}

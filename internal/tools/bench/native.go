@@ -51,11 +51,14 @@ func (c nativeConn) barrier(ctx context.Context, name string, rank, size int) (f
 }
 
 func (c nativeConn) pass(ctx context.Context, arrival *pb.ArriveAtBarrier) error {
-	if _, err := c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}})); err != nil {
+	arrive := &pb.RendezvousCommand{Command: &pb.RendezvousCommand_Arrive{Arrive: arrival}}
+	if _, err := c.Do(ctx, ops.RendezvousCommand(arrive)); err != nil {
 		return err
 	}
 	await := &pb.AwaitBarrier{Name: arrival.GetName(), Round: arrival.GetRound()}
-	_, err := c.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitBarrier{AwaitBarrier: await}}))
+	_, err := c.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{
+		Query: &pb.RendezvousQuery_AwaitBarrier{AwaitBarrier: await},
+	}))
 	return err
 }
 

@@ -14,7 +14,7 @@ import (
 // ErrMismatch marks a copy that is not what etcd sent.
 var ErrMismatch = errors.New("the copy differs from etcd's data")
 
-// fingerprint stands for a run of keys, so that the check need not keep them.
+// fingerprint is a digest of consecutive keys, so that the check need not keep them.
 type fingerprint struct {
 	keys   int64
 	digest [sha256.Size]byte
@@ -23,7 +23,8 @@ type fingerprint struct {
 func fingerprintOf(kvs []*pb.KeyValue) fingerprint {
 	digest := sha256.New()
 	for _, kv := range kvs {
-		_, _ = fmt.Fprintln(digest, len(kv.GetKey()), len(kv.GetValue()), kv.GetCreateRevision(), kv.GetModRevision(), kv.GetVersion(), kv.GetLease())
+		_, _ = fmt.Fprintln(digest, len(kv.GetKey()), len(kv.GetValue()), kv.GetCreateRevision(), kv.GetModRevision(),
+			kv.GetVersion(), kv.GetLease())
 		digest.Write(kv.GetKey())
 		digest.Write(kv.GetValue())
 	}
@@ -35,7 +36,8 @@ func (c *copying) check(ctx context.Context, committing time.Time) error {
 	if err := c.checkLeases(ctx, committing); err != nil {
 		return err
 	}
-	page, checked := ops.Page{Revision: c.Revision}, int64(0)
+	page := ops.Page{Revision: c.Revision}
+	checked := int64(0)
 	for _, want := range c.chunks {
 		page.Size = want.keys
 		response, err := c.do(ctx, page.Request())
@@ -45,7 +47,8 @@ func (c *copying) check(ctx context.Context, committing time.Time) error {
 		if fingerprintOf(ops.First(response).GetKvs()) != want {
 			return fmt.Errorf("%w in the %d keys from %.256q on", ErrMismatch, want.keys, page.From)
 		}
-		page, checked = page.Next(response), checked+want.keys
+		page = page.Next(response)
+		checked = checked + want.keys
 		c.report(Checking, checked, c.Keys)
 	}
 	if len(page.From) > 0 {

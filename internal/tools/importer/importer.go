@@ -26,8 +26,10 @@ const (
 	// maxAttempts bounds the copies that compaction may cut short.
 	maxAttempts = 5
 	// etcd walks the rest of its index for each page, so pages are as large as is safe.
-	firstPageKeys, maxPageKeys, pageBytes = 32, 50_000, 8 << 20
-	// chunkBytes is passed only by a chunk's last key.
+	firstPageKeys = 32
+	maxPageKeys   = 50_000
+	pageBytes     = 8 << 20
+	// Only the last key of a chunk may take it past chunkBytes.
 	chunkBytes   = 1 << 20
 	chunkLeases  = 10_000
 	leaseLookups = 32 // at once
@@ -38,8 +40,8 @@ const (
 type Config struct {
 	From Source
 	To   backend.Backend
-	// Patience bounds each call to either side. Zero means no bound.
-	Patience time.Duration
+	// Timeout bounds each call to either side. Zero means no bound.
+	Timeout time.Duration
 	// Progress is called after each step forward.
 	Progress func(Progress)
 }
@@ -73,19 +75,23 @@ type Result struct {
 
 // Run imports. After an error the cluster is as it was, unless the error says otherwise.
 func Run(ctx context.Context, cfg Config) (Result, error) {
-	from, err := dial(cfg.From, cfg.Patience)
+	from, err := dial(cfg.From, cfg.Timeout)
 	if err != nil {
 		return Result{}, err
 	}
 	defer from.close()
 	for attempt := 1; ; attempt++ {
-		c := &copying{Config: cfg, kv: etcdserverpb.NewKVClient(from), lessor: etcdserverpb.NewLeaseClient(from), leases: map[int64]*pb.Lease{}}
+		c := &copying{
+			Config: cfg, kv: etcdserverpb.NewKVClient(from), lessor: etcdserverpb.NewLeaseClient(from),
+			leases: map[int64]*pb.Lease{},
+		}
 		err := c.run(ctx)
 		switch {
 		case !errors.Is(err, rpctypes.ErrCompacted):
 			return c.Result, err
 		case attempt == maxAttempts:
-			return Result{}, fmt.Errorf("etcd compacted the revision being copied %d times in a row; stop its writers or its compaction, and import again", attempt)
+			return Result{}, fmt.Errorf("etcd compacted the revision being copied %d times in a row; stop its "+
+				"writers or its compaction, and import again", attempt)
 		}
 		c.report(Restarting, 0, 0)
 	}
@@ -107,7 +113,9 @@ type copying struct {
 var wholeKeyspace = []byte{0}
 
 func (c *copying) run(ctx context.Context) error {
-	head, err := c.kv.Range(ctx, &etcdserverpb.RangeRequest{Key: wholeKeyspace, RangeEnd: wholeKeyspace, CountOnly: true})
+	head, err := c.kv.Range(ctx, &etcdserverpb.RangeRequest{
+		Key: wholeKeyspace, RangeEnd: wholeKeyspace, CountOnly: true,
+	})
 	if err != nil {
 		return err
 	}
@@ -139,7 +147,7 @@ func (c *copying) run(ctx context.Context) error {
 }
 
 func (c *copying) do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
-	ctx, cancel := bound(ctx, c.Patience)
+	ctx, cancel := bound(ctx, c.Timeout)
 	defer cancel()
 	return c.To.Do(ctx, req)
 }
@@ -161,17 +169,22 @@ func (c *copying) report(phase Phase, done, total int64) {
 }
 
 func (c *copying) copyKeys(ctx context.Context) error {
-	next := &etcdserverpb.RangeRequest{Key: wholeKeyspace, RangeEnd: wholeKeyspace, Revision: c.Revision, Limit: firstPageKeys}
+	next := &etcdserverpb.RangeRequest{
+		Key: wholeKeyspace, RangeEnd: wholeKeyspace, Revision: c.Revision, Limit: firstPageKeys,
+	}
 	var copied int64
 	for c.report(Copying, 0, c.Keys); ; {
 		page, err := c.kv.Range(ctx, next)
-		if status.Code(err) == codes.ResourceExhausted && next.Limit > 1 { // small values gave way to large ones
+		// The values have become larger than the page size assumed.
+		if status.Code(err) == codes.ResourceExhausted && next.Limit > 1 {
 			next.Limit = max(next.Limit/16, 1)
 			continue
 		} else if err != nil {
 			return err
 		}
-		chunk, size, bytesBefore := &pb.Import_Chunk{}, 0, c.Bytes
+		chunk := &pb.Import_Chunk{}
+		size := 0
+		bytesBefore := c.Bytes
 		for i, kv := range page.GetKvs() {
 			chunk.Kvs = append(chunk.Kvs, &pb.KeyValue{
 				Key: kv.GetKey(), Value: kv.GetValue(), Lease: kv.GetLease(),

@@ -41,7 +41,7 @@ func filled(t *testing.T, size int) *membertest.Cluster {
 func importing(t *testing.T, from []string, to backend.Backend, meanwhile func()) (importer.Result, error) {
 	due := false
 	return importer.Run(t.Context(), importer.Config{
-		From: importer.Source{Endpoints: from}, To: to, Patience: membertest.Patience,
+		From: importer.Source{Endpoints: from}, To: to, Timeout: membertest.Patience,
 		Progress: func(p importer.Progress) {
 			if due {
 				meanwhile()
@@ -79,7 +79,9 @@ func TestALeaseKeepsTheTimeItHadLeft(t *testing.T) {
 	source, to := membertest.Start(t, 1), membertest.Start(t, 1).Client()
 	// Only an import can age a lease without waiting.
 	id := must(t, source.Server(0), ops.BeginImport(1)).GetImportId()
-	must(t, source.Server(0), ops.StageImport(id, &pb.Import_Chunk{Leases: []*pb.Lease{{Id: -7, TtlMs: 9_000_000, RemainingMs: 3_000_000}}}))
+	must(t, source.Server(0), ops.StageImport(id, &pb.Import_Chunk{
+		Leases: []*pb.Lease{{Id: -7, TtlMs: 9_000_000, RemainingMs: 3_000_000}},
+	}))
 	must(t, source.Server(0), ops.CommitImport(id, 0, 1))
 
 	_, err := importing(t, source.Endpoints(), to, func() {})
@@ -100,10 +102,11 @@ func TestGivesUpOnASourceThatKeepsCompacting(t *testing.T) {
 	require.EqualValues(t, 1, must(t, to, ops.Page{}.Request()).GetRevision())
 }
 
-func TestMixesNoTwoClusters(t *testing.T) {
+func TestRefusesEndpointsOfTwoClusters(t *testing.T) {
 	t.Parallel()
 	first, second := filled(t, 1), filled(t, 1)
-	_, err := importing(t, append(first.Endpoints(), second.Endpoints()...), membertest.Start(t, 1).Client(), func() { first.Stop(0) })
+	_, err := importing(t, append(first.Endpoints(), second.Endpoints()...), membertest.Start(t, 1).Client(),
+		func() { first.Stop(0) })
 	require.ErrorContains(t, err, "another etcd cluster")
 }
 

@@ -46,8 +46,8 @@ type source struct {
 	// Only Invoke is used.
 	grpc.ClientConnInterface
 	Source
-	patience time.Duration
-	conns    []*grpc.ClientConn
+	timeout time.Duration
+	conns   []*grpc.ClientConn
 
 	mu      sync.Mutex
 	current int
@@ -55,8 +55,9 @@ type source struct {
 	cluster uint64
 }
 
-func dial(cfg Source, patience time.Duration) (*source, error) {
-	s, security := &source{Source: cfg, patience: patience}, insecure.NewCredentials()
+func dial(cfg Source, timeout time.Duration) (*source, error) {
+	s := &source{Source: cfg, timeout: timeout}
+	security := insecure.NewCredentials()
 	if cfg.TLS != nil {
 		security = credentials.NewTLS(cfg.TLS)
 	}
@@ -78,7 +79,7 @@ func (s *source) close() {
 	}
 }
 
-// Invoke tries the members in turn until its patience is spent.
+// Invoke tries the members in turn until its timeout passes.
 func (s *source) Invoke(ctx context.Context, method string, req, reply any, _ ...grpc.CallOption) error {
 	for began := time.Now(); ; {
 		s.mu.Lock()
@@ -86,7 +87,7 @@ func (s *source) Invoke(ctx context.Context, method string, req, reply any, _ ..
 		s.mu.Unlock()
 
 		token, err := s.attempt(ctx, s.conns[member], token, method, req, reply)
-		spent := s.patience > 0 && time.Since(began) >= s.patience
+		spent := s.timeout > 0 && time.Since(began) >= s.timeout
 		switch code := status.Code(err); {
 		case err == nil:
 			return s.settle(member, token, reply)
@@ -107,12 +108,15 @@ func (s *source) Invoke(ctx context.Context, method string, req, reply any, _ ..
 }
 
 // attempt makes one call on one member, after logging in if there is no token.
-func (s *source) attempt(ctx context.Context, conn *grpc.ClientConn, token, method string, req, reply any) (string, error) {
-	// A silent member must leave the others time.
-	ctx, cancel := bound(ctx, s.patience/time.Duration(len(s.conns)))
+func (s *source) attempt(
+	ctx context.Context, conn *grpc.ClientConn, token, method string, req, reply any,
+) (string, error) {
+	// A member that does not answer must not use up the whole timeout.
+	ctx, cancel := bound(ctx, s.timeout/time.Duration(len(s.conns)))
 	defer cancel()
 	if s.User != "" && token == "" {
-		login, err := etcdserverpb.NewAuthClient(conn).Authenticate(ctx, &etcdserverpb.AuthenticateRequest{Name: s.User, Password: s.Password})
+		login, err := etcdserverpb.NewAuthClient(conn).Authenticate(ctx,
+			&etcdserverpb.AuthenticateRequest{Name: s.User, Password: s.Password})
 		if err != nil && !isAny(err, rpctypes.ErrAuthNotEnabled) {
 			return "", err
 		}
@@ -124,14 +128,14 @@ func (s *source) attempt(ctx context.Context, conn *grpc.ClientConn, token, meth
 	return token, conn.Invoke(ctx, method, req, reply)
 }
 
-// moveTo drops the token too, since a member may not honour another's.
+// moveTo drops the token too, since a member may not accept another member's.
 func (s *source) moveTo(member int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.current, s.token = member, ""
 }
 
-// settle stays with a member that has answered, if it is of the same cluster as the first.
+// settle keeps using a member that has answered, if it belongs to the same cluster as the first one.
 func (s *source) settle(member int, token string, reply any) error {
 	cluster := reply.(interface {
 		GetHeader() *etcdserverpb.ResponseHeader

@@ -134,7 +134,7 @@ func (c *Cluster) Others(members ...*Member) []*Member {
 // KillAll is a power cut: every member is signalled before any is waited for.
 func (c *Cluster) KillAll() {
 	for _, m := range c.Members {
-		m.dismiss(syscall.SIGKILL)
+		m.signalToExit(syscall.SIGKILL)
 	}
 	for _, m := range c.Members {
 		m.Kill()

@@ -46,7 +46,7 @@ func (m *Member) Disk(ctx context.Context, order diskfault.Order) error {
 // write, and requires that it then stops and says why.
 func (m *Member) FillDisk(ctx context.Context, provoke func()) error {
 	logged := len(m.Log())
-	process := m.dismiss(0) // No signal: it is to end by itself.
+	process := m.signalToExit(0) // No signal: it is to end by itself.
 	// It may stop before it can answer.
 	orderErr := m.Disk(ctx, diskfault.Fill)
 	if err := poll(ctx, func() error {
@@ -54,12 +54,13 @@ func (m *Member) FillDisk(ctx context.Context, provoke func()) error {
 			return nil
 		}
 		provoke()
-		return errors.Join(fmt.Errorf("%s goes on with a full disk", m), orderErr)
+		return errors.Join(fmt.Errorf("%s keeps running with a full disk", m), orderErr)
 	}); err != nil {
 		return err
 	}
 	status, err := process.Wait(ctx)
-	if said := m.Log()[logged:]; err == nil && (status != 1 || !strings.Contains(said, syscall.ENOSPC.Error()+"; make room")) {
+	if said := m.Log()[logged:]; err == nil &&
+		(status != 1 || !strings.Contains(said, syscall.ENOSPC.Error()+"; make room")) {
 		err = fmt.Errorf("%s answered a full disk with exit status %d:\n%s", m, status, Tail(said))
 	}
 	return err
@@ -75,7 +76,7 @@ func CutPower(ctx context.Context, loss diskfault.Order, members ...*Member) err
 	}
 	halting.Wait()
 	for _, m := range members {
-		m.dismiss(syscall.SIGKILL)
+		m.signalToExit(syscall.SIGKILL)
 	}
 	for _, m := range members {
 		m.Kill()

@@ -23,7 +23,8 @@ func (m *Member) etcdStatus(ctx context.Context, hash bool) (*pb.Status, error) 
 		return nil, err
 	}
 	status := &pb.Status{
-		ClusterId: reported.GetHeader().GetClusterId(), MemberId: reported.GetHeader().GetMemberId(), Revision: reported.GetHeader().GetRevision(),
+		ClusterId: reported.GetHeader().GetClusterId(), MemberId: reported.GetHeader().GetMemberId(),
+		Revision: reported.GetHeader().GetRevision(),
 		LeaderId: reported.GetLeader(), Term: reported.GetRaftTerm(), Trouble: strings.Join(reported.GetErrors(), "; "),
 		CommitIndex: reported.GetRaftIndex(), AppliedIndex: reported.GetRaftAppliedIndex(),
 	}

@@ -121,7 +121,9 @@ func (l *Link) forget(conn *connection) {
 func (l *Link) await(ctx context.Context, conn *connection, dir direction, sent time.Time) bool {
 	for {
 		l.mu.Lock()
-		flow, changed, closed := l.faults.flows[dir], l.changed, ctx.Err() != nil
+		flow := l.faults.flows[dir]
+		changed := l.changed
+		closed := ctx.Err() != nil
 		conn.damaged = conn.damaged || flow.dropped
 		l.mu.Unlock()
 

@@ -39,11 +39,11 @@ type Member struct {
 	id             atomic.Uint64
 	disk           atomic.Pointer[diskfault.Remote] // of the latest process
 
-	mu        sync.Mutex
-	process   *Process
-	dismissed bool // the process was told to end
-	paused    bool
-	crashed   []error // of earlier processes
+	mu           sync.Mutex
+	process      *Process
+	exitExpected bool // the process was told to end
+	paused       bool
+	crashed      []error // of earlier processes
 }
 
 func (m *Member) String() string { return m.Name }
@@ -73,7 +73,7 @@ func (m *Member) wire() (err error) {
 			return nil
 		}
 		dialPeerPort := func(ctx context.Context) (net.Conn, error) { return dialTCP(ctx, m.peerListenAddr) }
-		if m.peers, err = startRelay(dialPeerPort, readDialler); err != nil {
+		if m.peers, err = startRelay(dialPeerPort, readDialer); err != nil {
 			return err
 		}
 		m.PeerAddr = m.peers.addr()
@@ -164,20 +164,20 @@ func (m *Member) Restart() error {
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.process, m.dismissed, m.paused = process, false, false
+	m.process, m.exitExpected, m.paused = process, false, false
 	return nil
 }
 
 // Kill sends SIGKILL and waits until the process is gone.
 func (m *Member) Kill() {
-	if process := m.dismiss(syscall.SIGKILL); process != nil {
+	if process := m.signalToExit(syscall.SIGKILL); process != nil {
 		<-process.done
 	}
 }
 
 // Terminate sends SIGTERM and waits for a clean exit.
 func (m *Member) Terminate(ctx context.Context) error {
-	status, err := m.dismiss(syscall.SIGTERM).Wait(ctx)
+	status, err := m.signalToExit(syscall.SIGTERM).Wait(ctx)
 	// etcd shuts down, and then lets the signal kill it.
 	if clean := status == 0 || m.cluster.config.Etcd && status == 128+int(syscall.SIGTERM); err == nil && !clean {
 		err = fmt.Errorf("%s answered SIGTERM with exit status %d:\n%s", m, status, m.LogTail())
@@ -185,14 +185,14 @@ func (m *Member) Terminate(ctx context.Context) error {
 	return err
 }
 
-func (m *Member) dismiss(signal syscall.Signal) *Process {
+func (m *Member) signalToExit(signal syscall.Signal) *Process {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.process != nil {
 		if err := m.crashLocked(); err != nil {
 			m.crashed = append(m.crashed, err)
 		}
-		m.dismissed = true
+		m.exitExpected = true
 		m.process.signalAll(signal)
 	}
 	return m.process
@@ -224,11 +224,11 @@ func (m *Member) Running() bool {
 	return process != nil && !process.Exited()
 }
 
-// shouldServe reports whether the member was left alone since it last started.
-func (m *Member) shouldServe() bool {
+// expectedToServe reports whether the member has been neither stopped nor paused since it last started.
+func (m *Member) expectedToServe() bool {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return !m.dismissed && !m.paused
+	return !m.exitExpected && !m.paused
 }
 
 // Log returns what all the member's processes have printed.
@@ -258,7 +258,7 @@ func (m *Member) crashes() error {
 }
 
 func (m *Member) crashLocked() error {
-	if m.process == nil || m.dismissed || !m.process.Exited() {
+	if m.process == nil || m.exitExpected || !m.process.Exited() {
 		return nil
 	}
 	return fmt.Errorf("%s ended by itself (%s):\n%s", m, m.process.cmd.ProcessState, m.LogTail())

@@ -47,7 +47,9 @@ func TestKillReachesAServerThatAScriptStarted(t *testing.T) {
 
 func TestAMemberHasItsOwnSessionExceptInABenchmark(t *testing.T) {
 	for _, direct := range []bool{false, true} {
-		c := &Cluster{config: Config{Binary: writeServer(t, "exec sleep 120"), Etcd: true, Dir: t.TempDir(), Direct: direct}}
+		c := &Cluster{
+			config: Config{Binary: writeServer(t, "exec sleep 120"), Etcd: true, Dir: t.TempDir(), Direct: direct},
+		}
 		t.Cleanup(c.Close)
 		m, err := c.newMember(nil)
 		require.NoError(t, err)

@@ -16,7 +16,8 @@ import (
 // it then stops by itself. It stays in Members, to Rejoin or to be forgotten.
 func (c *Cluster) Remove(ctx context.Context, m *Member) error {
 	m.ExpectExit()
-	if _, err := c.ask(ctx, m, ops.ChangeMembers(&pb.MemberChange{Kind: pb.MemberChange_KIND_REMOVE, Id: m.ID()})); err != nil {
+	remove := ops.ChangeMembers(&pb.MemberChange{Kind: pb.MemberChange_KIND_REMOVE, Id: m.ID()})
+	if _, err := c.ask(ctx, m, remove); err != nil {
 		return fmt.Errorf("remove %s: %w", m, err)
 	}
 	if !m.Running() {
@@ -32,21 +33,21 @@ func (m *Member) ExpectExit() {
 	if err := m.crashLocked(); err != nil {
 		m.crashed = append(m.crashed, err)
 	}
-	m.dismissed = true
+	m.exitExpected = true
 }
 
-// RestartRefused is Restart for a member that must then stop with these words.
+// RestartRefused is Restart for a member that must then stop with this text in its log.
 func (m *Member) RestartRefused(ctx context.Context, words string) error {
 	if err := m.Restart(); err != nil {
 		return err
 	}
 	m.mu.Lock()
-	m.dismissed = true
+	m.exitExpected = true
 	m.mu.Unlock()
 	return m.AwaitRefusal(ctx, words)
 }
 
-// AwaitRefusal waits for the member's process to end with these words as its last.
+// AwaitRefusal waits for the member's process to end with this text in the last line of its log.
 func (m *Member) AwaitRefusal(ctx context.Context, words string) error {
 	status, err := m.Process().Wait(ctx)
 	log := strings.TrimSpace(m.Log())
@@ -96,11 +97,11 @@ func (c *Cluster) Forget(m *Member) error {
 	return m.crashes()
 }
 
-// ask puts a request about a member to the others in turn, until one grants it.
+// ask sends a request about a member to each of the others in turn, until it succeeds.
 func (c *Cluster) ask(ctx context.Context, about *Member, req *pb.Request) (list *pb.MemberList, err error) {
 	turn := 0
 	err = poll(ctx, func() error {
-		others := slices.DeleteFunc(c.Others(about), func(m *Member) bool { return !m.shouldServe() })
+		others := slices.DeleteFunc(c.Others(about), func(m *Member) bool { return !m.expectedToServe() })
 		if turn++; len(others) == 0 {
 			return finalError{errors.New("no other member is running")}
 		}

@@ -55,7 +55,8 @@ func NewNetwork(dir string, names ...string) (_ *Network, err error) {
 			n.Close()
 		}
 	}()
-	if err := n.bridge.ip("link add br0 type bridge", "addr add "+bridgeIP+"/24 dev br0", "link set br0 up"); err != nil {
+	if err := n.bridge.ip("link add br0 type bridge", "addr add "+bridgeIP+"/24 dev br0",
+		"link set br0 up"); err != nil {
 		return nil, err
 	}
 	var directory strings.Builder

@@ -49,7 +49,7 @@ func inNetworkOf(pid int, f func()) error {
 		defer away.Close()
 		if err = unix.Setns(int(away.Fd()), unix.CLONE_NEWNET); err == nil {
 			f()
-			// A thread that cannot come home stays locked, and so ends with this goroutine.
+			// A thread that cannot return to its own namespace stays locked, and so ends with this goroutine.
 			if unix.Setns(int(home.Fd()), unix.CLONE_NEWNET) == nil {
 				runtime.UnlockOSThread()
 			}

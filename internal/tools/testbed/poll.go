@@ -9,24 +9,24 @@ import (
 
 const pollInterval = 20 * time.Millisecond
 
-// finalError is a failure that waiting will not cure.
+// finalError is a failure that makes poll stop retrying.
 type finalError struct{ error }
 
-// poll calls check until it passes, and otherwise says what it last objected to.
+// poll calls check until it passes, and otherwise returns its last error.
 func poll(ctx context.Context, check func() error) error {
-	var objection error
+	var lastErr error
 	for {
 		err := check()
 		if _, final := errors.AsType[finalError](err); final || err == nil {
 			return err
 		}
 		// A check that the deadline cut short explains nothing.
-		if objection == nil || ctx.Err() == nil {
-			objection = err
+		if lastErr == nil || ctx.Err() == nil {
+			lastErr = err
 		}
 		select {
 		case <-ctx.Done():
-			return fmt.Errorf("%w: %w", ctx.Err(), objection)
+			return fmt.Errorf("%w: %w", ctx.Err(), lastErr)
 		case <-time.After(pollInterval):
 		}
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/muster/muster/proto/muster/v1/musterrpc"
 )
 
-// Probe puts reads to one member, past its relay. Unlike a client it never
+// Probe sends reads to one member, bypassing its relay. Unlike a client it never
 // retries or moves on, so an answer is that member's own.
 type Probe struct {
 	conn   *grpc.ClientConn
@@ -61,10 +61,10 @@ func (p *Probe) Recv() (*pb.Response, error) {
 	}
 }
 
-// Close hangs up.
+// Close closes the connection.
 func (p *Probe) Close() { _ = p.conn.Close() }
 
-// Ask puts one read to the member through a new Probe.
+// Ask sends one read to the member through a new Probe.
 func (m *Member) Ask(ctx context.Context, read *pb.Request) (*pb.Response, error) {
 	probe, err := m.Probe(ctx)
 	if err != nil {

@@ -135,7 +135,7 @@ func (p *Process) Output() string {
 func (p *Process) WaitLine(ctx context.Context, pattern *regexp.Regexp) ([]string, error) {
 	var match []string
 	err := poll(ctx, func() error {
-		exited := p.Exited() // Asked first, so that last words are read.
+		exited := p.Exited() // Asked first, so that its final output is read.
 		for _, text := range []string{p.Stdout(), p.Stderr()} {
 			for line := range strings.Lines(text) {
 				line, whole := strings.CutSuffix(line, "\n")

@@ -22,17 +22,19 @@ type relay struct {
 	running  sync.WaitGroup
 
 	mu sync.Mutex
-	// links is keyed by the dialler's id, so a connection can be filed before
+	// links is keyed by the dialer's id, so a connection can be filed before
 	// anyone knows which member has that id.
 	links map[uint64]*Link
 }
 
-// anyone is the dialler of every connection that does not introduce itself.
+// anyone is the dialer of every connection that does not identify its sender.
 const anyone = 0
 
 func anonymous(io.Reader) (uint64, error) { return anyone, nil }
 
-func startRelay(dial func(context.Context) (net.Conn, error), identify func(io.Reader) (uint64, error)) (*relay, error) {
+func startRelay(
+	dial func(context.Context) (net.Conn, error), identify func(io.Reader) (uint64, error),
+) (*relay, error) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		return nil, err
@@ -60,13 +62,13 @@ func (r *relay) close() {
 	r.running.Wait()
 }
 
-func (r *relay) link(dialler uint64) *Link {
+func (r *relay) link(dialer uint64) *Link {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.links[dialler] == nil {
-		r.links[dialler] = newLink()
+	if r.links[dialer] == nil {
+		r.links[dialer] = newLink()
 	}
-	return r.links[dialler]
+	return r.links[dialer]
 }
 
 func (r *relay) heal() {
@@ -83,16 +85,17 @@ func (r *relay) serve(ctx context.Context, caller net.Conn) {
 	context.AfterFunc(ctx, func() { _ = caller.Close() })
 
 	var greeting bytes.Buffer
-	dialler, err := r.identify(io.TeeReader(caller, &greeting))
+	dialer, err := r.identify(io.TeeReader(caller, &greeting))
 	if err != nil {
-		dialler = anyone // It is for the member to turn strangers away.
+		dialer = anyone // The member itself refuses unknown callers.
 	}
 	opening := greeting.Bytes()
 	if errors.Is(err, errUnsignedRequest) {
-		// Or else a member could go on to use the connection for Raft, past its link's faults.
+		// Otherwise a member could go on to use the connection for Raft, past its link's faults.
 		opening = bytes.Replace(opening, []byte("\r\n"), []byte("\r\nConnection: close\r\n"), 1)
 	}
-	link, conn := r.link(dialler), &connection{close: hangUp}
+	link := r.link(dialer)
+	conn := &connection{close: hangUp}
 	if !link.admit(conn) {
 		return
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// bench is a relay whose diallers introduce themselves with one byte.
+// bench is a relay whose dialers introduce themselves with one byte.
 type bench struct {
 	*relay
 	t      *testing.T
@@ -35,20 +35,20 @@ func newBench(t *testing.T) *bench {
 	return &bench{r, t, member}
 }
 
-func (b *bench) call(dialler string) end {
+func (b *bench) call(dialer string) end {
 	conn, err := net.Dial("tcp", b.addr())
 	require.NoError(b.t, err)
 	caller := newEnd(b.t, conn)
-	caller.send(dialler)
+	caller.send(dialer)
 	return caller
 }
 
-func (b *bench) connect(dialler string) (caller, member end) {
-	caller = b.call(dialler)
+func (b *bench) connect(dialer string) (caller, member end) {
+	caller = b.call(dialer)
 	conn, err := b.member.Accept()
 	require.NoError(b.t, err)
 	member = newEnd(b.t, conn)
-	member.expect(dialler)
+	member.expect(dialer)
 	return caller, member
 }
 
@@ -95,7 +95,7 @@ func (e end) expectClose() {
 	require.NotErrorIs(e.t, err, os.ErrDeadlineExceeded)
 }
 
-func TestRefuseHitsOneDiallerOnly(t *testing.T) {
+func TestRefuseAffectsOneDialerOnly(t *testing.T) {
 	b := newBench(t)
 	refused, refusedAtMember := b.connect("a")
 	spared, sparedAtMember := b.connect("b")

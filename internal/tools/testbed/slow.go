@@ -19,8 +19,9 @@ func WithSlowSyncs(dir, binary string, delay time.Duration) (string, error) {
 		return "", err
 	}
 	// With -D the member keeps the script's process id, so signals and exit statuses are its own.
-	script := fmt.Sprintf("#!/bin/sh\nexec %q -D -f --seccomp-bpf -qq -o /dev/null -e signal=none -e trace=fsync,fdatasync "+
-		"-e inject=fsync,fdatasync:delay_exit=%d %q \"$@\"\n", strace, delay.Microseconds(), binary)
+	script := fmt.Sprintf(
+		"#!/bin/sh\nexec %q -D -f --seccomp-bpf -qq -o /dev/null -e signal=none -e trace=fsync,fdatasync "+
+			"-e inject=fsync,fdatasync:delay_exit=%d %q \"$@\"\n", strace, delay.Microseconds(), binary)
 	path := filepath.Join(dir, "slow-syncs")
 	return path, os.WriteFile(path, []byte(script), 0o700)
 }

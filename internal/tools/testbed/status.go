@@ -84,7 +84,7 @@ func (s survey) converged() error {
 		}
 	}
 	if !level {
-		return fmt.Errorf("the members are not level: %s", s)
+		return fmt.Errorf("the members are not at the same index: %s", s)
 	}
 	return nil
 }
@@ -97,12 +97,12 @@ func (c *Cluster) await(ctx context.Context, members []*Member, hash bool, check
 		}
 		asked := members
 		if len(asked) == 0 {
-			asked = slices.DeleteFunc(slices.Clone(c.Members), func(m *Member) bool { return !m.shouldServe() })
+			asked = slices.DeleteFunc(slices.Clone(c.Members), func(m *Member) bool { return !m.expectedToServe() })
 		}
 		if len(asked) == 0 {
 			return errors.New("no member is running")
 		}
-		return check(takeSurvey(ctx, asked, hash))
+		return check(askAll(ctx, asked, hash))
 	})
 }
 
@@ -114,7 +114,7 @@ type answer struct {
 	err    error
 }
 
-func takeSurvey(ctx context.Context, members []*Member, hash bool) survey {
+func askAll(ctx context.Context, members []*Member, hash bool) survey {
 	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
 	defer cancel()
 	s := make(survey, len(members))
@@ -146,7 +146,8 @@ func (s survey) leader(quorum int) *Member {
 }
 
 func (a answer) follows(leader answer) bool {
-	return a.err == nil && a.GetTrouble() == "" && a.GetLeaderId() == leader.GetMemberId() && a.GetTerm() == leader.GetTerm()
+	return a.err == nil && a.GetTrouble() == "" && a.GetLeaderId() == leader.GetMemberId() &&
+		a.GetTerm() == leader.GetTerm()
 }
 
 func (a answer) String() string {

@@ -39,14 +39,18 @@ func onMuster(do func(c cluster) ([]float64, error)) experiment {
 }
 
 func (s side) config(etcd bool) testbed.Config {
-	config := testbed.Config{Binary: s.muster, Flags: []string{"--log-store=" + s.logStore}, Dir: s.dir, Size: 3, Direct: true}
+	config := testbed.Config{
+		Binary: s.muster, Flags: []string{"--log-store=" + s.logStore}, Dir: s.dir, Size: 3, Direct: true,
+	}
 	if etcd {
 		config.Binary, config.Flags, config.Etcd = s.etcd, nil, true
 	}
 	return config
 }
 
-func (s side) withCluster(ctx context.Context, config testbed.Config, do func(c cluster) ([]float64, error)) ([]float64, error) {
+func (s side) withCluster(
+	ctx context.Context, config testbed.Config, do func(c cluster) ([]float64, error),
+) ([]float64, error) {
 	ctx, cancel := context.WithTimeout(ctx, trialLimit)
 	defer cancel()
 	members, err := testbed.Start(ctx, config)

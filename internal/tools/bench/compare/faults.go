@@ -17,8 +17,10 @@ import (
 
 var kill, freeze = (*testbed.Member).Kill, (*testbed.Member).Pause
 
-// strikeLeader runs a work, and breaks the leader a third of the way through.
-func (c cluster) strikeLeader(fault func(*testbed.Member), work string, options bench.Options) (bench.Result, error) {
+// failLeaderDuring runs a work, and injects a fault into the leader a third of the way through.
+func (c cluster) failLeaderDuring(
+	fault func(*testbed.Member), work string, options bench.Options,
+) (bench.Result, error) {
 	leader, err := c.Leader(c.ctx)
 	if err != nil {
 		return bench.Result{}, err
@@ -34,7 +36,7 @@ func (c cluster) strikeLeader(fault func(*testbed.Member), work string, options 
 
 func writeGap(fault func(*testbed.Member)) func(cluster) ([]float64, error) {
 	return func(c cluster) ([]float64, error) {
-		result, err := c.strikeLeader(fault, "failover", c.options(1, burst))
+		result, err := c.failLeaderDuring(fault, "failover", c.options(1, burst))
 		if err == nil && result.Lost > 0 {
 			err = fmt.Errorf("%d acknowledged writes were lost", result.Lost)
 		}
@@ -45,7 +47,7 @@ func writeGap(fault func(*testbed.Member)) func(cluster) ([]float64, error) {
 func leasesOutliveLeader(c cluster) ([]float64, error) {
 	options := c.options(100_000, time.Minute)
 	options.Protocol = bench.Native
-	result, err := c.strikeLeader(kill, "leases", options)
+	result, err := c.failLeaderDuring(kill, "leases", options)
 	return []float64{float64(result.Lost)}, err
 }
 
@@ -99,7 +101,8 @@ func (c cluster) timeRestart(members ...*testbed.Member) (time.Duration, error) 
 
 // readOnce uses a new channel, which has no back-off from the attempts before.
 func readOnce(ctx context.Context, member *testbed.Member) error {
-	channel, err := grpc.NewClient("passthrough:///"+member.Endpoint, grpc.WithTransportCredentials(insecure.NewCredentials()))
+	channel, err := grpc.NewClient("passthrough:///"+member.Endpoint,
+		grpc.WithTransportCredentials(insecure.NewCredentials()))
 	if err != nil {
 		return err
 	}

@@ -91,7 +91,8 @@ func overwrites(c cluster) ([]float64, error) {
 	options.Progress = func(operations int64) {
 		half := min(2*operations/total, 1)
 		_, resident, err := c.metric(residentBytes)
-		memory[half], disk[half], sampling = max(memory[half], resident), max(disk[half], c.diskBytes()), errors.Join(sampling, err)
+		memory[half], disk[half], sampling = max(memory[half], resident), max(disk[half], c.diskBytes()),
+			errors.Join(sampling, err)
 	}
 	result, err := bench.Run(c.ctx, "put", options)
 	if err == nil && result.Operations < total {

@@ -111,7 +111,7 @@ func (t trial) repeat(ctx context.Context, s settings, pairs int) ([]row, error)
 				rows[i].add(peer, value)
 			}
 		}
-		// Whoever goes first has the quieter disk.
+		// The side that runs first has a less busy disk.
 		slices.Reverse(order)
 	}
 	return rows, nil

@@ -72,9 +72,11 @@ func (r row) String() string {
 		peer = r.peer + ": " + r.amount(median(r.theirs))
 	}
 	if !r.absolute {
-		ratio, goal = fmt.Sprintf("%.2fx", r.score()), fmt.Sprintf("%s %gx", map[bool]string{true: "≥", false: "≤"}[r.atLeast], r.goal)
+		ratio, goal = fmt.Sprintf("%.2fx", r.score()),
+			fmt.Sprintf("%s %gx", map[bool]string{true: "≥", false: "≤"}[r.atLeast], r.goal)
 	}
-	return fmt.Sprintf("| %s | %s | %s | %s | %s | %s |", r.label, r.amount(median(r.ours)), peer, ratio, goal, map[bool]string{true: "yes", false: "**no**"}[r.met()])
+	return fmt.Sprintf("| %s | %s | %s | %s | %s | %s |",
+		r.label, r.amount(median(r.ours)), peer, ratio, goal, map[bool]string{true: "yes", false: "**no**"}[r.met()])
 }
 
 // amount has three significant digits, and no exponent.
@@ -86,18 +88,25 @@ func (r row) amount(value float64) string {
 // drawChart shows how many times better than its peer muster is, on a log scale.
 func drawChart(rows []row) []byte {
 	const (
-		width, rowHeight, top = 860, 22, 44
-		labelsEnd, parity     = 400, 490
-		pixelsPerDoubling     = 45
+		width             = 860
+		rowHeight         = 22
+		top               = 44
+		labelsEnd, parity = 400, 490
+		pixelsPerDoubling = 45
 	)
 	rows = slices.DeleteFunc(slices.Clone(rows), func(r row) bool { return r.absolute })
 	height := top + rowHeight*len(rows) + 12
 	var svg bytes.Buffer
-	fmt.Fprintf(&svg, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="12">`+"\n", width, height)
+	fmt.Fprintf(&svg, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" `+
+		`font-family="sans-serif" font-size="12">`+"\n", width, height)
 	fmt.Fprintf(&svg, `<rect width="100%%" height="100%%" fill="#fff"/>`+"\n")
-	fmt.Fprintf(&svg, `<text x="12" y="22" font-size="14">How many times better muster does than its peer (log scale; a tick marks the goal)</text>`+"\n")
+	fmt.Fprintf(&svg, `<text x="12" y="22" font-size="14">How many times better muster does than its peer `+
+		`(log scale; a tick marks the goal)</text>`+"\n")
 	for i, r := range rows {
-		better, goal, y, colour := r.score(), r.goal, top+rowHeight*i, "#2a7ab0"
+		better := r.score()
+		goal := r.goal
+		y := top + rowHeight*i
+		colour := "#2a7ab0"
 		if !r.atLeast {
 			better, goal = 1/better, 1/goal
 		}
@@ -105,8 +114,10 @@ func drawChart(rows []row) []byte {
 			colour = "#c8553d"
 		}
 		x := func(ratio float64) float64 { return parity + pixelsPerDoubling*min(max(math.Log2(ratio), -1.8), 7) }
-		fmt.Fprintf(&svg, `<text x="%d" y="%d" text-anchor="end">%s</text>`, labelsEnd, y+12, html.EscapeString(r.label))
-		fmt.Fprintf(&svg, `<rect x="%.0f" y="%d" width="%.0f" height="16" fill="%s"/>`, min(x(better), parity), y, math.Abs(x(better)-parity), colour)
+		fmt.Fprintf(&svg, `<text x="%d" y="%d" text-anchor="end">%s</text>`, labelsEnd, y+12,
+			html.EscapeString(r.label))
+		fmt.Fprintf(&svg, `<rect x="%.0f" y="%d" width="%.0f" height="16" fill="%s"/>`, min(x(better), parity), y,
+			math.Abs(x(better)-parity), colour)
 		fmt.Fprintf(&svg, `<rect x="%.0f" y="%d" width="2" height="20"/>`, x(goal)-1, y-2)
 		fmt.Fprintf(&svg, `<text x="%.0f" y="%d">%.1fx</text>`+"\n", max(x(better), x(goal), parity)+6, y+12, better)
 	}

@@ -47,7 +47,8 @@ func (m machines) writesResume(ctx context.Context, s side) ([]float64, error) {
 func (c cluster) timeResumption() (time.Duration, error) {
 	stores := map[*testbed.Member]etcd.KVClient{}
 	for _, member := range c.Members {
-		channel, err := grpc.NewClient("passthrough:///"+member.ListenAddr, grpc.WithTransportCredentials(insecure.NewCredentials()))
+		channel, err := grpc.NewClient("passthrough:///"+member.ListenAddr,
+			grpc.WithTransportCredentials(insecure.NewCredentials()))
 		if err != nil {
 			return 0, err
 		}
@@ -75,7 +76,8 @@ func (c cluster) timeResumption() (time.Duration, error) {
 	if err != nil {
 		return 0, err
 	}
-	died, resumed := time.Now(), make(chan time.Duration, 1)
+	died := time.Now()
+	resumed := make(chan time.Duration, 1)
 	leader.Kill()
 	for {
 		for _, survivor := range c.Others(leader) {

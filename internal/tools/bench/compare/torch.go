@@ -19,7 +19,8 @@ import (
 )
 
 func (c cluster) start(name string, env []string, command ...string) (*testbed.Process, error) {
-	cmd, log := exec.Command(command[0], command[1:]...), filepath.Join(c.dir, name+".log")
+	cmd := exec.Command(command[0], command[1:]...)
+	log := filepath.Join(c.dir, name+".log")
 	cmd.Env = slices.Concat(testbed.Environ(), env, []string{"PYTHONUNBUFFERED=1", "OMP_NUM_THREADS=1"})
 	return testbed.StartSharingCPU(cmd, log, log)
 }
@@ -36,7 +37,10 @@ func (c cluster) withTCPStore(do func(addr string) ([]float64, error)) ([]float6
 		return nil, err
 	}
 	defer port.Release()
-	command := []string{c.muster, "proxy", "--torch", port.Addr, "--namespace", "bench", "--endpoints", strings.Join(c.Endpoints(), ",")}
+	command := []string{
+		c.muster, "proxy", "--torch", port.Addr, "--namespace", "bench", "--endpoints",
+		strings.Join(c.Endpoints(), ","),
+	}
 	if c.peer {
 		c.KillAll() // it needs no cluster
 		_, number, _ := net.SplitHostPort(port.Addr)
@@ -98,7 +102,8 @@ func (c cluster) timeRecovery(env, command []string) ([]float64, error) {
 	}
 	awaitTraining := func(nodes []*testbed.Process) error {
 		for _, node := range nodes {
-			if _, err := node.WaitLine(c.ctx, regexp.MustCompile(fmt.Sprintf(`rank \d of %d starts`, len(nodes)))); err != nil {
+			if _, err := node.WaitLine(c.ctx,
+				regexp.MustCompile(fmt.Sprintf(`rank \d of %d starts`, len(nodes)))); err != nil {
 				return err
 			}
 		}

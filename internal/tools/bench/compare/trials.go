@@ -40,9 +40,10 @@ var trials = []trial{
 	{name: "resume-sync-400", peer: "etcd", run: machines{sync: 400 * time.Millisecond}.writesResume, figures: []figure{
 		atMost("Writes resume, leader killed, 400 ms more for each sync", " ms", 1),
 	}},
-	{name: "resume-distant", peer: "etcd", run: machines{roundTrip: 80 * time.Millisecond}.writesResume, figures: []figure{
-		atMost("Writes resume, leader killed, members 80 ms apart", " ms", 1),
-	}},
+	{name: "resume-distant", peer: "etcd", run: machines{roundTrip: 80 * time.Millisecond}.writesResume,
+		figures: []figure{
+			atMost("Writes resume, leader killed, members 80 ms apart", " ms", 1),
+		}},
 	{name: "wake", peer: "etcd", run: onCluster(followerWakes), figures: []figure{
 		atMost("A waiter on a follower wakes", " ms", 2),
 		atMost("A waiter on a follower wakes, p99", " ms", 2),

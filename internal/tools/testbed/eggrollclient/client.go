@@ -27,13 +27,15 @@ type Store struct {
 
 // Set overwrites a key.
 func (s Store) Set(ctx context.Context, key string, value []byte) error {
-	return s.call(ctx, "set", &eggrollpb.StoreSetRequest{Prefix: s.Prefix, Key: []byte(key), Value: value}, &eggrollpb.StoreSetResponse{})
+	return s.call(ctx, "set", &eggrollpb.StoreSetRequest{Prefix: s.Prefix, Key: []byte(key), Value: value},
+		&eggrollpb.StoreSetResponse{})
 }
 
 // Get waits for a key and returns its value.
 func (s Store) Get(ctx context.Context, key string, timeout time.Duration) ([]byte, error) {
 	resp := &eggrollpb.StoreGetResponse{}
-	err := s.call(ctx, "get", &eggrollpb.StoreGetRequest{Prefix: s.Prefix, Key: []byte(key), Timeout: durationpb.New(timeout)}, resp)
+	err := s.call(ctx, "get",
+		&eggrollpb.StoreGetRequest{Prefix: s.Prefix, Key: []byte(key), Timeout: durationpb.New(timeout)}, resp)
 	if resp.GetIsTimeout() {
 		return nil, ErrTimeout
 	}
@@ -72,7 +74,8 @@ func Call(ctx context.Context, conn grpc.ClientConnInterface, uri string, req, r
 		return err
 	}
 	if reply.GetId() != id || len(reply.GetResults()) != 1 {
-		return fmt.Errorf("request %s was answered with id %q and %d results", id, reply.GetId(), len(reply.GetResults()))
+		return fmt.Errorf("request %s was answered with id %q and %d results",
+			id, reply.GetId(), len(reply.GetResults()))
 	}
 	return proto.Unmarshal(reply.GetResults()[0], resp)
 }

@@ -50,7 +50,9 @@ func (j Job) Kill(ctx context.Context) error {
 }
 
 func (j Job) downloadRequest(content eggrollpb.ContentType, ranks []int32) *eggrollpb.DsDownloadRequest {
-	return &eggrollpb.DsDownloadRequest{SessionId: j.ID, Ranks: ranks, CompressMethod: "zip", CompressLevel: 1, ContentType: content}
+	return &eggrollpb.DsDownloadRequest{
+		SessionId: j.ID, Ranks: ranks, CompressMethod: "zip", CompressLevel: 1, ContentType: content,
+	}
 }
 
 // Download returns the ranks' zips from one answer, in the order asked for.
@@ -65,7 +67,9 @@ func (j Job) Download(ctx context.Context, content eggrollpb.ContentType, ranks 
 
 // DownloadBySplit takes the three steps of download_job_to, and returns the zips
 // by rank. It follows no address but the one that Conn has.
-func (j Job) DownloadBySplit(ctx context.Context, content eggrollpb.ContentType, ranks ...int32) (map[int32][]byte, error) {
+func (j Job) DownloadBySplit(
+	ctx context.Context, content eggrollpb.ContentType, ranks ...int32,
+) (map[int32][]byte, error) {
 	prepared := &eggrollpb.PrepareDownloadResponse{}
 	if err := Call(ctx, j.Conn, "job/prepareJobDownload", j.downloadRequest(content, ranks), prepared); err != nil {
 		return nil, err
@@ -92,7 +96,8 @@ func (j Job) DownloadBySplit(ctx context.Context, content eggrollpb.ContentType,
 	if !errors.Is(err, io.EOF) {
 		return nil, err
 	}
-	return zips, Call(ctx, j.Conn, "session/stopSession", &eggrollpb.SessionMeta{Id: prepared.GetSessionId()}, &eggrollpb.SessionMeta{})
+	return zips, Call(ctx, j.Conn, "session/stopSession", &eggrollpb.SessionMeta{Id: prepared.GetSessionId()},
+		&eggrollpb.SessionMeta{})
 }
 
 // Log follows a log until the job has ended. A refusal is an error that begins with its code.
@@ -104,7 +109,7 @@ func (j Job) Log(ctx context.Context, req *eggrollpb.GetLogRequest, each func(li
 	if err != nil {
 		return err
 	}
-	_, _, _ = stream.Send(req), stream.Send(req), stream.CloseSend() // a failure shows in Recv
+	_, _, _ = stream.Send(req), stream.Send(req), stream.CloseSend() // Recv reports a failure
 	for {
 		resp, err := stream.Recv()
 		switch {

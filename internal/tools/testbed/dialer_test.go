@@ -16,19 +16,21 @@ import (
 	"github.com/muster/muster/transport/greeting"
 )
 
-func TestReadDialler(t *testing.T) {
+func TestReadDialer(t *testing.T) {
 	var hello bytes.Buffer
 	require.NoError(t, greeting.Hello{From: 0xbeef}.Write(&hello))
-	for _, opening := range []string{hello.String(), "GET /raft/stream/message/beef HTTP/1.1\r\nHost: m2\r\nX-Server-From: beef\r\n\r\n"} {
-		id, err := readDialler(strings.NewReader(opening))
+	for _, opening := range []string{
+		hello.String(), "GET /raft/stream/message/beef HTTP/1.1\r\nHost: m2\r\nX-Server-From: beef\r\n\r\n",
+	} {
+		id, err := readDialer(strings.NewReader(opening))
 		require.NoError(t, err)
 		assert.EqualValues(t, 0xbeef, id)
 	}
 }
 
-func TestAnUnsignedRequestCannotLendItsConnection(t *testing.T) {
+func TestTheConnectionOfAnUnsignedRequestIsNotReused(t *testing.T) {
 	relayEnd, memberEnd := net.Pipe()
-	r, err := startRelay(func(context.Context) (net.Conn, error) { return relayEnd, nil }, readDialler)
+	r, err := startRelay(func(context.Context) (net.Conn, error) { return relayEnd, nil }, readDialer)
 	require.NoError(t, err)
 	t.Cleanup(r.close)
 	caller, err := dialTCP(t.Context(), r.addr())

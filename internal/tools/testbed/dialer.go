@@ -15,14 +15,15 @@ import (
 // sender: probes, version checks and forwarded lease renewals. No fault cuts them.
 var errUnsignedRequest = errors.New("the request does not name its sender")
 
-// readDialler returns the id of the member that opened a peer connection. muster
+// readDialer returns the id of the member that opened a peer connection. muster
 // gives it in its greeting, and etcd in a header.
-func readDialler(conn io.Reader) (uint64, error) {
+func readDialer(conn io.Reader) (uint64, error) {
 	var start bytes.Buffer
 	if hello, err := greeting.Read(io.TeeReader(conn, &start)); err == nil {
 		return hello.From, nil
 	}
-	request, err := http.ReadRequest(bufio.NewReader(io.MultiReader(&start, io.LimitReader(conn, http.DefaultMaxHeaderBytes))))
+	request, err := http.ReadRequest(bufio.NewReader(io.MultiReader(&start,
+		io.LimitReader(conn, http.DefaultMaxHeaderBytes))))
 	if err != nil {
 		return anyone, err
 	}
