@@ -28,9 +28,9 @@ linters:
             - { pkg: math/rand, desc: every member must reach the same state }
             - { pkg: crypto/rand, desc: every member must reach the same state }
         raft-stays-inside:
-          files: ["!**/server/**", "!**/transport/**"]
+          files: ["!**/server/consensus/**", "!**/server/disk/**", "!**/diskfault/**"]
           deny:
-            - { pkg: github.com/hashicorp/raft, desc: only server and transport know of raft }
+            - { pkg: github.com/hashicorp/raft, desc: "server/consensus runs raft; disk and diskfault only store for it" }
         front-ends-only-translate:
           files: ["**/internal/frontend/**", "!$test"]
           deny:

@@ -11,8 +11,13 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/hashicorp/go-hclog"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/api/backup"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/jobfiles"
 )
 
 const (
@@ -38,12 +43,17 @@ type openBackup struct {
 	end      func()
 }
 
-// backupTable holds each backup under the request that may come next, and not at
-// all while a piece is being read.
-type backupTable struct {
-	mu   sync.Mutex
-	next map[backupPlace]*openBackup
-	open int
+// backups sends backups, piece by piece.
+type backups struct {
+	machine *fsm.Machine
+	files   *jobfiles.Service
+	health  *health
+	logger  hclog.Logger
+	served  prometheus.Counter
+
+	open atomic.Int64
+	// next holds each *openBackup under the backupPlace that may be asked for next, but not while a piece is being read.
+	next sync.Map
 }
 
 type backupPlace struct {
@@ -51,23 +61,23 @@ type backupPlace struct {
 	offset int64
 }
 
-// readBackup is for a member that has caught up with the request.
-func (s *Server) readBackup(req *pb.ReadBackup) (*pb.Response, error) {
-	b, err := s.findBackup(req)
+// read is for a member that has caught up with the request.
+func (s *backups) read(req *pb.ReadBackup) (*pb.Response, error) {
+	b, err := s.find(req)
 	if err != nil {
 		return nil, err
 	}
 	data, err := b.read(req.GetOffset())
 	if err != nil {
 		b.end()
-		return nil, s.explainBackup(err)
+		return nil, s.explain(err)
 	}
 	size := b.size.Load()
 	if next := (backupPlace{b.id, req.GetOffset() + int64(len(data))}); next.offset < size {
-		s.backups.put(next, b)
+		s.put(next, b)
 	} else {
 		b.end()
-		s.metrics.backups.Inc()
+		s.served.Inc()
 		s.logger.Info("backup sent", "revision", b.revision, "bytes", size)
 	}
 	return &pb.Response{Revision: b.revision, Backup: &pb.BackupPiece{Id: b.id, Data: data, Size: size}}, nil
@@ -85,50 +95,56 @@ func (b *openBackup) read(offset int64) ([]byte, error) {
 	return data, err
 }
 
-// explainBackup has the caller start over if that may help.
-func (s *Server) explainBackup(err error) error {
+// explain has the caller start over if that may help.
+func (s *backups) explain(err error) error {
 	switch {
-	case s.leaving.Err() != nil:
+	case s.health.leaving.Err() != nil:
 		return errBackupGone
 	case errors.Is(err, errCodeUnavailable):
-		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.self.Name, err)
+		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.health.name(), err)
 	default:
-		return pb.Errorf(pb.Code_CODE_NOT_FOUND, "the backup was broken off by member %s: %v", s.self.Name, err)
+		return pb.Errorf(pb.Code_CODE_NOT_FOUND, "the backup was broken off by member %s: %v", s.health.name(), err)
 	}
 }
 
 var errCodeUnavailable = errors.New("a backup must hold the code of every job that has not ended")
 
-var errBackupGone = pb.Errorf(pb.Code_CODE_NOT_FOUND, "the backup was broken off: its member went away, or it was left unread for %v", backupIdleTime)
+var errBackupGone = pb.Errorf(pb.Code_CODE_NOT_FOUND,
+	"the backup was broken off: its member went away, or it was left unread for %v", backupIdleTime)
 
-func (s *Server) findBackup(req *pb.ReadBackup) (*openBackup, error) {
+func (s *backups) find(req *pb.ReadBackup) (*openBackup, error) {
 	if req.GetId() == 0 && req.GetOffset() == 0 {
-		return s.beginBackup()
+		return s.begin()
 	}
-	b := s.backups.take(backupPlace{req.GetId(), req.GetOffset()})
-	if b == nil {
+	found, _ := s.next.LoadAndDelete(backupPlace{req.GetId(), req.GetOffset()})
+	b, ok := found.(*openBackup)
+	if !ok {
 		return nil, errBackupGone
 	}
+	b.idle.Stop()
 	return b, nil
 }
 
-func (s *Server) beginBackup() (*openBackup, error) {
-	if !s.backups.count(+1) {
-		return nil, pb.Errorf(pb.Code_CODE_BUSY, "member %s is already sending %d backups, which is its limit", s.self.Name, maxBackups)
+func (s *backups) begin() (*openBackup, error) {
+	if s.open.Add(1) > maxBackups {
+		s.open.Add(-1)
+		return nil, pb.Errorf(pb.Code_CODE_BUSY,
+			"member %s is already sending %d backups, which is its limit", s.health.name(), maxBackups)
 	}
 	snapshot := s.machine.Snapshot()
 	stateBytes, err := backup.SnapshotSize(snapshot.Save)
 	if err != nil {
-		s.backups.count(-1)
+		s.open.Add(-1)
 		return nil, pb.Errorf(pb.Code_CODE_UNSPECIFIED, "cannot encode the state: %v", err)
 	}
-	ctx, end := context.WithCancel(s.ctx)
+	ctx, end := context.WithCancel(s.health.running)
 	r, w := io.Pipe()
 	context.AfterFunc(ctx, func() {
 		_ = r.Close()
-		s.backups.count(-1)
+		s.open.Add(-1)
 	})
-	b := &openBackup{id: rand.Uint64() | 1, revision: snapshot.Status().GetRevision(), gathered: make(chan struct{}), file: r, end: end}
+	b := &openBackup{id: rand.Uint64() | 1, gathered: make(chan struct{}), file: r, end: end}
+	b.revision = snapshot.Status().GetRevision()
 	jobs := oneForEachArchive(snapshot.JobsWithCode())
 	b.size.Store(backup.Size(stateBytes, s.keepArchives(ctx, jobs)...))
 	go func() {
@@ -154,7 +170,7 @@ func oneForEachArchive(jobs []*pb.JobSpec) []*pb.JobSpec {
 }
 
 // keepArchives keeps the jobs' code on this member until ctx ends, even if the jobs end first.
-func (s *Server) keepArchives(ctx context.Context, jobs []*pb.JobSpec) (code []backup.Archive) {
+func (s *backups) keepArchives(ctx context.Context, jobs []*pb.JobSpec) (code []backup.Archive) {
 	for _, job := range jobs {
 		s.files.Keep(ctx, job.GetCode())
 		code = append(code, s.archiveOf(job))
@@ -162,18 +178,19 @@ func (s *Server) keepArchives(ctx context.Context, jobs []*pb.JobSpec) (code []b
 	return code
 }
 
-func (s *Server) archiveOf(job *pb.JobSpec) backup.Archive {
-	return backup.Archive{Code: job.GetCode(), Open: func() (io.ReadCloser, error) { return s.files.Unverified(job.GetCode()) }}
+func (s *backups) archiveOf(job *pb.JobSpec) backup.Archive {
+	code := job.GetCode()
+	return backup.Archive{Code: code, Open: func() (io.ReadCloser, error) { return s.files.Unverified(code) }}
 }
 
-// gatherCode sees to it that this member has a sound copy of the jobs' code. It
+// gatherCode makes sure that this member has an intact copy of the jobs' code. It
 // leaves out only what no member has, so that one lost archive does not prevent every backup.
-func (s *Server) gatherCode(ctx context.Context, jobs []*pb.JobSpec) (code []backup.Archive, err error) {
+func (s *backups) gatherCode(ctx context.Context, jobs []*pb.JobSpec) (code []backup.Archive, err error) {
 	for _, job := range jobs {
 		switch found, err := s.files.Gather(ctx, job.GetCode()); {
 		case err != nil:
-			return nil, fmt.Errorf("%w, and that of job %s cannot be had: %w; start the members that are down, or cancel the job",
-				errCodeUnavailable, job.GetId(), err)
+			return nil, fmt.Errorf("%w, and that of job %s cannot be had: %w; "+
+				"start the members that are down, or cancel the job", errCodeUnavailable, job.GetId(), err)
 		case found:
 			code = append(code, s.archiveOf(job))
 		default:
@@ -183,38 +200,11 @@ func (s *Server) gatherCode(ctx context.Context, jobs []*pb.JobSpec) (code []bac
 	return code, nil
 }
 
-// count reports false, and changes nothing, if there would be too many.
-func (t *backupTable) count(delta int) bool {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.open+delta > maxBackups {
-		return false
-	}
-	t.open += delta
-	return true
-}
-
-func (t *backupTable) put(place backupPlace, b *openBackup) {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if t.next == nil {
-		t.next = map[backupPlace]*openBackup{}
-	}
-	t.next[place] = b
+func (s *backups) put(place backupPlace, b *openBackup) {
 	b.idle = time.AfterFunc(backupIdleTime, func() {
-		if t.take(place) != nil {
+		if _, unread := s.next.LoadAndDelete(place); unread {
 			b.end()
 		}
 	})
-}
-
-func (t *backupTable) take(place backupPlace) *openBackup {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	b := t.next[place]
-	if b != nil {
-		delete(t.next, place)
-		b.idle.Stop()
-	}
-	return b
+	s.next.Store(place, b)
 }

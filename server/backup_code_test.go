@@ -33,7 +33,7 @@ func (c *testCluster) awaitCode(code string) (content []byte) {
 			var err error
 			content, err = os.ReadFile(filepath.Join(config.DataDir, code))
 			return err == nil
-		}, testPatience, testPoll)
+		}, testTimeout, testPoll)
 	}
 	return content
 }
@@ -111,7 +111,7 @@ func TestABackupLeavesOutOnlyCodeThatNoMemberHas(t *testing.T) {
 	loseCopy(2)
 	c.start(2)
 	var saved RestoreOptions
-	require.Eventually(t, func() bool { saved, err = c.saveBackup(0); return err == nil }, testPatience, testPoll)
+	require.Eventually(t, func() bool { saved, err = c.saveBackup(0); return err == nil }, testTimeout, testPoll)
 	_, restored := restoreAlone(t, saved)
 	require.Len(t, restored.WithoutCode, 1)
 }
@@ -121,7 +121,7 @@ func TestASurvivorsCodeIsRestoredOrReportedMissing(t *testing.T) {
 	c := startCluster(t, 1)
 	code, dataDir := c.queueCode(0), c.configs[0].DataDir
 	content := c.awaitCode(code)
-	require.NoError(t, c.members[0].takeSnapshot(minTrailingEntries))
+	require.NoError(t, c.members[0].TakeSnapshot())
 	c.stop(0)
 	states, err := filepath.Glob(filepath.Join(dataDir, "snapshots", "*", "state.bin"))
 	require.NoError(t, err)

@@ -53,7 +53,7 @@ func TestBackupsAreBoundedAndReadInOrder(t *testing.T) {
 		require.Equal(t, pb.Code_CODE_NOT_FOUND, refusal(readBackup(id, offset)))
 	}
 	c.do(0, readBackup(id, backupPieceBytes))
-	require.Eventually(t, func() bool { return refusal(readBackup(0, 0)) == pb.Code_CODE_UNSPECIFIED }, testPatience, testPoll)
+	require.Eventually(t, func() bool { return refusal(readBackup(0, 0)) == pb.Code_CODE_UNSPECIFIED }, testTimeout, testPoll)
 }
 
 func TestOnlyTheSameRestoreGivesTheSameCluster(t *testing.T) {
@@ -92,7 +92,7 @@ func TestRecoveryReplaysTheLogBehindASnapshot(t *testing.T) {
 			t.Parallel()
 			c := startCluster(t, 3, func(config *Config) { config.LogStore = store })
 			c.persist(0, put("k", []byte("in the snapshot")))
-			require.NoError(t, c.members[0].takeSnapshot(minTrailingEntries))
+			require.NoError(t, c.members[0].TakeSnapshot())
 			c.persist(0, put("later", []byte("in the log")))
 			_, err := OpenSurvivor(c.configs[0].DataDir)
 			require.ErrorContains(t, err, "in use")

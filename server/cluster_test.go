@@ -9,7 +9,6 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
@@ -19,8 +18,8 @@ import (
 func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const (
-	testPatience = time.Minute
-	testPoll     = 5 * time.Millisecond
+	testTimeout = time.Minute
+	testPoll    = 5 * time.Millisecond
 )
 
 // testCluster runs members in this process, on real disks and sockets.
@@ -35,7 +34,7 @@ type testCluster struct {
 
 func startCluster(t *testing.T, size int, adjust ...func(*Config)) *testCluster {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), testPatience)
+	ctx, cancel := context.WithTimeout(t.Context(), testTimeout)
 	t.Cleanup(cancel)
 	c := &testCluster{t: t, ctx: ctx, members: make([]*Server, size)}
 	var peers []Peer
@@ -88,12 +87,12 @@ func (c *testCluster) leader() int {
 	leader := -1
 	require.Eventually(c.t, func() bool {
 		for i, member := range c.members {
-			if member != nil && member.epoch.Load().office != nil {
+			if member != nil && member.node.Leadership().Local {
 				leader = i
 			}
 		}
 		return leader >= 0
-	}, testPatience, testPoll)
+	}, testTimeout, testPoll)
 	return leader
 }
 
@@ -135,13 +134,17 @@ func (c *testCluster) requireSameState() {
 			states[[2]uint64{status.GetAppliedIndex(), status.GetStateHash()}] = true
 		}
 		return len(states) == 1
-	}, testPatience, testPoll)
+	}, testTimeout, testPoll)
 }
 
-func (c *testCluster) entries(i int) []raft.Log {
-	entries := make([]raft.Log, c.members[i].raft.LastIndex())
-	for n := range entries {
-		require.NoError(c.t, c.members[i].disk.Log.GetLog(uint64(n+1), &entries[n]))
+// entries returns what was proposed for each entry that is in a member's log.
+func (c *testCluster) entries(i int) (entries [][]byte) {
+	first, err := c.members[i].disk.Log.FirstIndex()
+	require.NoError(c.t, err)
+	for index := first; index <= c.members[i].node.LastIndex(); index++ {
+		data, err := c.members[i].node.Entry(index)
+		require.NoError(c.t, err)
+		entries = append(entries, data)
 	}
 	return entries
 }

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"context"
 	"time"
 
 	"github.com/muster/muster/internal/security/auth"
@@ -46,16 +47,17 @@ func (r *retention) oldestKept(now time.Time, revision int64) (oldest int64) {
 }
 
 // compactOnSchedule samples on every member, so that a new leader carries on.
-func (s *Server) compactOnSchedule() {
+func (s *Server) compactOnSchedule(ctx context.Context) {
 	r := retention{age: s.config.HistoryAge, revisions: s.config.HistoryRevisions}
-	for (r.age > 0 || r.revisions > 0) && wake.After(s.ctx, r.interval()) {
+	for (r.age > 0 || r.revisions > 0) && wake.After(ctx, r.interval()) {
 		history := s.machine.History()
 		oldest := r.oldestKept(time.Now(), history.Revision)
-		if oldest <= max(history.Compacted, 1) || s.epoch.Load().office == nil {
+		if oldest <= max(history.Compacted, 1) || !s.node.Leadership().Local {
 			continue
 		}
 		// After a failure the next interval tries again.
-		_, err := s.Do(auth.AsMember(s.ctx), &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: oldest}}})
-		s.logger.Debug("scheduled compaction", "revision", oldest, "error", err)
+		compact := &pb.Request{Body: &pb.Request_Compact{Compact: &pb.Compact{Revision: oldest}}}
+		_, err := s.Do(auth.AsMember(ctx), compact)
+		s.config.Logger.Debug("scheduled compaction", "revision", oldest, "error", err)
 	}
 }

@@ -15,15 +15,22 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/disk"
 	"github.com/muster/muster/transport"
 )
 
 // The defaults of a Config.
 const (
-	DefaultHistoryBytes  = 64 << 20
-	DefaultSnapshotCount = 100_000
+	DefaultHistoryBytes       = 64 << 20
+	DefaultSnapshotCount      = 100_000
+	DefaultCodeStoreBytes     = 8 << 30
+	DefaultTokenTTL           = 24 * time.Hour
+	DefaultStateCheckInterval = 5 * time.Minute
 )
+
+// MinHeartbeatsPerTimeout is etcd's rule for its two timing flags.
+const MinHeartbeatsPerTimeout = 5
 
 // Config describes one member.
 type Config struct {
@@ -32,15 +39,15 @@ type Config struct {
 
 	// InitialCluster lists every member, this one included. With ClusterToken it
 	// fixes the cluster's identity, so all members must be given the same. Once
-	// the data directory exists, that has the say.
+	// the data directory exists, the directory decides.
 	InitialCluster []Peer
 	ClusterToken   string
 	// Existing says that the cluster has run before. With a new data directory the
 	// member joins it, having been added, through the others in InitialCluster.
 	Existing bool
-	// Unprecedented says that the cluster cannot have run before, as when a test has
+	// NeverRan says that the cluster cannot have run before, as when a test has
 	// just drawn its ports. A lone founder then does not listen for former peers.
-	Unprecedented bool
+	NeverRan bool
 	// ElectionTimeout, if set, is how long a leader may be silent before it is replaced, and
 	// HeartbeatInterval how often it speaks at least. Otherwise both follow what the members observe.
 	ElectionTimeout, HeartbeatInterval time.Duration
@@ -50,7 +57,7 @@ type Config struct {
 	PeerListeners []net.Listener
 	// Dial makes every connection to another member. Nil means the real network.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
-	// PeerGuard is how members know each other.
+	// PeerGuard is how members authenticate each other.
 	PeerGuard transport.Guard
 	// GuardsJobs makes the whole cluster refuse jobs and agents while access control is off.
 	GuardsJobs bool
@@ -98,9 +105,20 @@ func (c Config) withDefaults() Config {
 	c.StateCheckInterval = cmp.Or(c.StateCheckInterval, DefaultStateCheckInterval)
 	c.ElectionTimeout = cmp.Or(c.ElectionTimeout, MinHeartbeatsPerTimeout*c.HeartbeatInterval)
 	c.HeartbeatInterval = cmp.Or(c.HeartbeatInterval, c.ElectionTimeout/MinHeartbeatsPerTimeout)
+	c.CodeStoreBytes = cmp.Or(c.CodeStoreBytes, DefaultCodeStoreBytes)
+	c.TokenTTL = cmp.Or(c.TokenTTL, DefaultTokenTTL)
 	c.Limits = c.Limits.withDefaults()
 	c.Logger = cmp.Or(c.Logger, hclog.NewNullLogger())
+	c.Metrics = cmp.Or[prometheus.Registerer](c.Metrics, prometheus.NewRegistry())
 	return c
+}
+
+func (c Config) consensus(leaving <-chan struct{}) consensus.Config {
+	return consensus.Config{
+		Network:         transport.Config{Listeners: c.PeerListeners, Guard: c.PeerGuard, Dial: c.Dial},
+		ElectionTimeout: c.ElectionTimeout, HeartbeatInterval: c.HeartbeatInterval, SnapshotCount: c.SnapshotCount,
+		NeverRan: c.NeverRan, Leaving: leaving, Logger: c.Logger, Metrics: c.Metrics,
+	}
 }
 
 // identity derives the ids, so that members agree on them without talking.
@@ -121,9 +139,9 @@ func (c Config) identity() (disk.Identity, error) {
 	for _, peer := range c.InitialCluster {
 		urls := slices.Sorted(slices.Values(peer.URLs))
 		member := disk.Member{ID: digest(c.ClusterToken, withoutTLS(urls)), Name: peer.Name, PeerURLs: urls}
-		reached, err := transportMember(member)
+		parsed, err := consensus.ParseMember(member.ID, member.Name, urls)
 		err = cmp.Or(err, claim("the name "+peer.Name, peer.Name))
-		for _, addr := range reached.Addrs {
+		for _, addr := range parsed.Addrs {
 			err = cmp.Or(err, claim("the address "+addr, peer.Name))
 		}
 		if err != nil {
@@ -136,7 +154,8 @@ func (c Config) identity() (disk.Identity, error) {
 		ids = append(ids, fmt.Sprint(member.ID))
 	}
 	if identity.MemberID == 0 {
-		return identity, fmt.Errorf("the initial cluster has no member named %q; --name must be one of the names in --initial-cluster", c.Name)
+		return identity, fmt.Errorf("the initial cluster has no member named %q; "+
+			"--name must be one of the names in --initial-cluster", c.Name)
 	}
 	// Members must begin with the same log, whatever order they were listed in.
 	slices.SortFunc(identity.Members, func(a, b disk.Member) int { return cmp.Compare(a.Name, b.Name) })
@@ -155,8 +174,4 @@ func withoutTLS(urls []string) (plain []string) {
 func digest(token string, parts []string) uint64 {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q%q", token, parts))
 	return max(binary.BigEndian.Uint64(sum[:]), 1)
-}
-
-func transportMember(member disk.Member) (transport.Member, error) {
-	return transport.ParseMember(member.ID, member.Name, member.PeerURLs)
 }

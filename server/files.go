@@ -1,16 +1,15 @@
 package server
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
-	"path/filepath"
 	"slices"
 	"time"
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/jobs/codepack"
@@ -18,50 +17,46 @@ import (
 	"github.com/muster/muster/internal/util/wake"
 	peerpb "github.com/muster/muster/proto/muster/peer/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/jobfiles"
-	"github.com/muster/muster/server/jobfiles/codestore"
 )
 
 const (
-	// DefaultCodeStoreBytes bounds the jobs' code on a member's disk.
-	DefaultCodeStoreBytes = 8 << 30
-	codeDir               = "code"
+	codeDir = "code"
 	// agentRecheck is how long an agent may go on serving files after it has lost its permission.
 	agentRecheck = time.Minute
 )
 
 var _ backend.Files = (*Server)(nil)
 
-func (s *Server) openFiles() error {
-	store, err := codestore.Open(filepath.Join(s.config.DataDir, codeDir), cmp.Or(s.config.CodeStoreBytes, DefaultCodeStoreBytes))
-	if err == nil {
-		s.files = jobfiles.New(filesCluster{s}, store, s.logger)
-	}
-	return err
+// fileService is the part of a Server that serves jobs' code and files. It checks each caller's permission.
+type fileService struct {
+	files   *jobfiles.Service
+	store   backend.Backend
+	machine *fsm.Machine
+	health  *health
 }
 
-func (s *Server) tendCode() { s.files.Tend(s.ctx) }
-
-// withFiles runs work that ends when clients should go elsewhere, and gives its error a code.
-func (s *Server) withFiles(ctx context.Context, work func(context.Context) error) error {
-	held, release := wake.Either(ctx, s.leaving)
+// run runs work that ends when clients should go elsewhere, and gives its error a code.
+func (s *fileService) run(ctx context.Context, work func(context.Context) error) error {
+	held, release := wake.Either(ctx, s.health.leaving)
 	defer release()
 	switch err := work(held); {
 	case err == nil:
 		return nil
 	case ctx.Err() != nil:
-		return s.interrupted(ctx)
-	case s.leaving.Err() != nil:
-		return pb.Errorf(pb.Code_CODE_CLOSED, "member %s is shutting down", s.self.Name)
+		return s.health.interrupted(ctx)
+	case s.health.leaving.Err() != nil:
+		return pb.Errorf(pb.Code_CODE_CLOSED, "member %s is shutting down", s.health.name())
 	case pb.AsError(err) == nil:
-		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.self.Name, backend.Sendable(err))
+		return pb.Errorf(pb.Code_CODE_UNSPECIFIED, "member %s: %v", s.health.name(), backend.Sendable(err))
 	default:
 		return err
 	}
 }
 
 // PutCode stores an archive on a majority of the members.
-func (s *Server) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (*pb.JobCode, error) {
+func (s *fileService) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (*pb.JobCode, error) {
 	code, err := codepack.Name(io.NewSectionReader(archive, 0, size))
 	if err != nil {
 		return nil, backend.Sendable(err)
@@ -73,9 +68,9 @@ func (s *Server) PutCode(ctx context.Context, archive io.ReaderAt, size int64) (
 }
 
 // StoreCode is PutCode for an archive that has yet to arrive. If this member has it, fill is not called.
-func (s *Server) StoreCode(ctx context.Context, code *pb.JobCode, fill func(io.Writer) error) error {
-	return s.withFiles(ctx, func(ctx context.Context) error {
-		if err := auth.Check(ctx, s, auth.AnyJobs); err != nil {
+func (s *fileService) StoreCode(ctx context.Context, code *pb.JobCode, fill func(io.Writer) error) error {
+	return s.run(ctx, func(ctx context.Context) error {
+		if err := auth.Check(ctx, s.store, auth.AnyJobs); err != nil {
 			return err
 		}
 		if err := s.machine.CheckJobsAreSafe(); err != nil {
@@ -85,30 +80,17 @@ func (s *Server) StoreCode(ctx context.Context, code *pb.JobCode, fill func(io.W
 	})
 }
 
-// screenCode marks a submission whose code may not be on a majority, so that
-// Apply refuses it. Refusing it here would stall its session, and would also
-// refuse the repeat of a submission that has been applied.
-func (s *Server) screenCode(req *pb.Request) *pb.Request {
-	code := req.GetJobCommand().GetSubmit().GetCode()
-	if code == nil || s.files.Vouches(code) {
-		return req
-	}
-	req = proto.CloneOf(req)
-	req.GetJobCommand().GetSubmit().Code.Unstored = true
-	return req
-}
-
 // visibleJob reads a job as the caller.
-func (s *Server) visibleJob(ctx context.Context, id string) (*pb.Job, error) {
-	resp, err := auth.Do(ctx, s, ops.GetJob(&pb.GetJob{Id: id}))
+func (s *fileService) visibleJob(ctx context.Context, id string) (*pb.Job, error) {
+	resp, err := auth.Do(ctx, s.store, ops.GetJob(&pb.GetJob{Id: id}))
 	return resp.GetJobs().GetJob(), err
 }
 
 // OpenCode returns the verified archive of a job that has not ended, to an agent or one who may see the job.
-func (s *Server) OpenCode(ctx context.Context, id string) (archive io.ReadSeekCloser, err error) {
-	err = s.withFiles(ctx, func(ctx context.Context) error {
+func (s *fileService) OpenCode(ctx context.Context, id string) (archive io.ReadSeekCloser, err error) {
+	err = s.run(ctx, func(ctx context.Context) error {
 		job, err := s.visibleJob(ctx, id)
-		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s, auth.Agent) == nil {
+		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s.store, auth.Agent) == nil {
 			job, err = s.machine.Job(id), nil
 		}
 		switch {
@@ -124,7 +106,7 @@ func (s *Server) OpenCode(ctx context.Context, id string) (archive io.ReadSeekCl
 }
 
 // GetCode writes what OpenCode returns.
-func (s *Server) GetCode(ctx context.Context, job string, to io.Writer) error {
+func (s *fileService) GetCode(ctx context.Context, job string, to io.Writer) error {
 	archive, err := s.OpenCode(ctx, job)
 	if err != nil {
 		return err
@@ -135,14 +117,14 @@ func (s *Server) GetCode(ctx context.Context, job string, to io.Writer) error {
 }
 
 // QueryFiles lists or reads a job's files on one node, for one who may see the job.
-func (s *Server) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
-	err = s.withFiles(ctx, func(ctx context.Context) error {
+func (s *fileService) QueryFiles(ctx context.Context, query *pb.FileQuery) (answer *pb.FileAnswer, err error) {
+	err = s.run(ctx, func(ctx context.Context) error {
 		const maxQueryBytes = 16 << 10
 		if query.SizeVT() > maxQueryBytes {
 			return pb.Errorf(pb.Code_CODE_TOO_LARGE, "a query about files may have at most %d bytes", maxQueryBytes)
 		}
 		job, err := s.visibleJob(ctx, query.GetJob())
-		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s, auth.Agent) == nil {
+		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s.store, auth.Agent) == nil {
 			if moving := s.machine.Job(query.GetJob()); isMoving(moving, query.GetNode()) {
 				job, err = moving, nil
 			}
@@ -180,9 +162,9 @@ func ranOn(job *pb.Job, node string) bool {
 
 // AttachAgent relays the queries about a node's files to a stream, until that
 // fails or ctx ends. The caller must then end the stream.
-func (s *Server) AttachAgent(ctx context.Context, node string, stream backend.AgentStream) error {
-	return s.withFiles(ctx, func(ctx context.Context) error {
-		if err := auth.Check(ctx, s, auth.Agent); err != nil {
+func (s *fileService) AttachAgent(ctx context.Context, node string, stream backend.AgentStream) error {
+	return s.run(ctx, func(ctx context.Context) error {
+		if err := auth.Check(ctx, s.store, auth.Agent); err != nil {
 			return err
 		}
 		attached, detach := context.WithCancelCause(ctx)
@@ -192,8 +174,8 @@ func (s *Server) AttachAgent(ctx context.Context, node string, stream backend.Ag
 				if !s.machine.AuthEnabled() {
 					continue
 				}
-				// Whatever the reason, the agent's next connection is checked afresh.
-				if err := auth.Check(attached, s, auth.Agent); err != nil {
+				// Whatever the reason, the agent's next connection is checked again.
+				if err := auth.Check(attached, s.store, auth.Agent); err != nil {
 					detach(pb.Errorf(pb.Code_CODE_CLOSED, "connect again: %v", err))
 				}
 			}
@@ -205,24 +187,25 @@ func (s *Server) AttachAgent(ctx context.Context, node string, stream backend.Ag
 	})
 }
 
-func (h peerHandler) Files(ctx context.Context, from uint64, call *peerpb.FilesCall) *peerpb.FilesReply {
-	return h.files.Answer(ctx, from, call)
-}
-
-// filesCluster is the cluster as package files sees it.
-type filesCluster struct{ *Server }
-
-func (c filesCluster) Members() (self jobfiles.Member, peers []jobfiles.Member) {
-	roster := c.transport.Roster()
-	for _, peer := range roster.Peers {
-		peers = append(peers, jobfiles.Member{ID: peer.ID, Name: peer.String(), Votes: !peer.Learner})
-	}
-	return jobfiles.Member{ID: c.self.ID, Name: c.self.Name, Votes: roster.Votes}, peers
-}
-
-func (c filesCluster) Call(ctx context.Context, to uint64, call *peerpb.FilesCall, patience time.Duration) (*peerpb.FilesReply, error) {
-	return c.transport.Files(ctx, to, call, patience)
+// filesCluster is the cluster as package jobfiles sees it.
+type filesCluster struct {
+	node    *consensus.Node
+	machine *fsm.Machine
 }
 
 func (c filesCluster) NeededCode() []*pb.JobCode        { return c.machine.JobCode() }
-func (c filesCluster) CatchUp(ctx context.Context) bool { return c.catchUp(ctx, ctx) }
+func (c filesCluster) CatchUp(ctx context.Context) bool { return c.node.CatchUp(ctx, ctx) }
+
+func (c filesCluster) Members() (self jobfiles.Member, peers []jobfiles.Member) {
+	roster := c.node.Roster()
+	for _, peer := range roster.Peers {
+		peers = append(peers, jobfiles.Member{ID: peer.ID, Name: peer.String(), Votes: !peer.Learner})
+	}
+	return jobfiles.Member{ID: c.node.Self().ID, Name: c.node.Self().Name, Votes: roster.Votes}, peers
+}
+
+func (c filesCluster) Call(
+	ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration,
+) (*peerpb.FilesReply, error) {
+	return c.node.Files(ctx, to, call, timeout)
+}

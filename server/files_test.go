@@ -20,7 +20,7 @@ func (c *testCluster) queueCode(via int) string {
 	w := codepack.NewWriter(&archive)
 	require.NoError(c.t, w.File("train.py", 0, 4, strings.NewReader("pass")))
 	require.NoError(c.t, w.Close())
-	lease := c.persist(via, ops.Grant(&pb.LeaseGrant{TtlMs: 10 * testPatience.Milliseconds()})).GetLease().GetId()
+	lease := c.persist(via, ops.Grant(&pb.LeaseGrant{TtlMs: 10 * testTimeout.Milliseconds()})).GetLease().GetId()
 	c.persist(via, ops.RegisterNode(&pb.NodeSpec{Name: "node", Address: "127.0.0.1"}, lease))
 	code, err := c.members[via].PutCode(c.ctx, bytes.NewReader(archive.Bytes()), int64(archive.Len()))
 	require.NoError(c.t, err)
@@ -32,19 +32,19 @@ func TestNoChangeOfMembersLeavesJobsCodeBehind(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 1)
 	code := c.queueCode(0)
-	fresh, id := c.enlist(0, addLearner)
+	fresh, id := c.addMember(0, addLearner)
 	c.start(fresh)
 	folder, copied := filepath.Join(c.configs[fresh].DataDir, codeDir), filepath.Join(c.configs[fresh].DataDir, code)
 	// While a file stands in the folder's place, the member can store nothing.
 	block := func() {
-		require.Eventually(t, func() bool { return os.RemoveAll(folder) == nil && os.WriteFile(folder, nil, 0o600) == nil }, testPatience, testPoll)
+		require.Eventually(t, func() bool { return os.RemoveAll(folder) == nil && os.WriteFile(folder, nil, 0o600) == nil }, testTimeout, testPoll)
 	}
 	answer := func(req *pb.Request, words string) {
 		t.Helper()
 		require.Eventually(t, func() bool {
 			_, err := c.members[0].Do(c.ctx, req)
 			return err == nil && words == "" || err != nil && words != "" && strings.Contains(err.Error(), words)
-		}, testPatience, testPoll)
+		}, testTimeout, testPoll)
 	}
 
 	block()
@@ -76,7 +76,7 @@ func TestAMemberThatIsDownIsNotRemovedWithTheLastCopyOfCode(t *testing.T) {
 	require.Eventually(t, func() bool {
 		_, err := c.members[0].Do(c.ctx, changeOf(remove, holder))
 		return err != nil && strings.Contains(err.Error(), "could lose jobs' code")
-	}, testPatience, testPoll)
+	}, testTimeout, testPoll)
 
 	c.start(2)
 	c.awaitCode(code)

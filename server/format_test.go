@@ -39,7 +39,7 @@ func startLone(t *testing.T, config Config) lone {
 	s, err := Start(t.Context(), config)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Close()) })
-	require.True(t, s.catchUp(t.Context(), t.Context()))
+	require.True(t, s.node.CatchUp(t.Context(), t.Context()))
 	return lone{s, t}
 }
 

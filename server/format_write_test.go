@@ -78,20 +78,20 @@ func writeFormatContents(l lone) {
 		Kvs:    []*pb.KeyValue{{Key: []byte("staged"), CreateRevision: 5, ModRevision: 6, Version: 2, Lease: 7}},
 		Leases: []*pb.Lease{{Id: 7, TtlMs: 9000, RemainingMs: 2000}},
 	}))
-	require.Eventually(l.t, func() bool { return len(l.machine.Status().GetMembers()) > 0 }, testPatience, testPoll)
+	require.Eventually(l.t, func() bool { return len(l.machine.Status().GetMembers()) > 0 }, testTimeout, testPoll)
 	for i, half := range formatHalves {
 		writeKeys(l, half)
 		writeRun(l, half)
 		writeJob(l, half)
 		writeUser(l, half)
 		l.must(&pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT, MemberId: uint64(i + 1)}}}})
-		require.True(l.t, l.proposeStateCheck(l.t.Context(), &logpb.StateCheck{Step: &logpb.StateCheck_Begin{Begin: true}}))
+		require.True(l.t, l.checker.commit(l.t.Context(), &logpb.StateCheck{Step: &logpb.StateCheck_Begin{Begin: true}}))
 		if i == 0 {
 			writeUser(l, "root")
 			l.must(auth.Command(&pb.AuthCommand{Action: pb.AuthCommand_ACTION_ENABLE}))
 			writeUnacknowledged(l)
 			l.must(auth.Login(half, formatPassword))
-			require.NoError(l.t, l.takeSnapshot(minTrailingEntries))
+			require.NoError(l.t, l.TakeSnapshot())
 		}
 	}
 }
@@ -133,7 +133,7 @@ func writeJob(l lone, half string) {
 		Id: half, Team: half, Command: "true", EnvironmentVariables: map[string]string{"A": "1", "B": "2"},
 		Secrets: map[string]string{"KEY": formatPassword}, Resources: &pb.JobResources{InstanceCount: 1, GpusPerInstance: 1, NodeLabels: labels},
 	}))
-	require.Eventually(l.t, func() bool { return len(l.machine.Job(half).GetTasks()) > 0 }, testPatience, testPoll)
+	require.Eventually(l.t, func() bool { return len(l.machine.Job(half).GetTasks()) > 0 }, testTimeout, testPoll)
 	l.must(ops.ReportTask(&pb.ReportTask{
 		Node: half, Lease: lease, Job: l.machine.Job(half).GetSerial(), Attempt: 1,
 		Status: &pb.TaskStatus{

@@ -12,7 +12,7 @@ func TestANewMemberOutwaitsAnOutageOfTheOthers(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 2)
 	c.settle()
-	fresh, id := c.enlist(0, addLearner)
+	fresh, id := c.addMember(0, addLearner)
 	c.stop(0)
 	c.stop(1)
 
@@ -24,7 +24,7 @@ func TestANewMemberOutwaitsAnOutageOfTheOthers(t *testing.T) {
 		}
 		return false
 	}})
-	require.Equal(t, id, c.start(fresh).self.ID)
+	require.Equal(t, id, c.start(fresh).node.Self().ID)
 	c.settle()
 	c.requireSameState()
 }

@@ -12,14 +12,13 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/security/certs"
 	"github.com/muster/muster/internal/testkit/certstest"
 	pb "github.com/muster/muster/proto/muster/v1"
-	"github.com/muster/muster/transport"
+	"github.com/muster/muster/server/consensus"
 )
 
 const (
@@ -35,7 +34,7 @@ func changeOf(kind pb.MemberChange_Kind, id uint64, urls ...string) *pb.Request 
 	return &pb.Request{Body: &pb.Request_ChangeMembers{ChangeMembers: &pb.MemberChange{Kind: kind, Id: id, PeerUrls: urls}}}
 }
 
-func (c *testCluster) id(i int) uint64 { return c.members[i].self.ID }
+func (c *testCluster) id(i int) uint64 { return c.members[i].node.Self().ID }
 
 func (c *testCluster) newSocket() (*net.TCPListener, string) {
 	socket, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
@@ -44,8 +43,8 @@ func (c *testCluster) newSocket() (*net.TCPListener, string) {
 	return socket, "http://" + socket.Addr().String()
 }
 
-// enlist adds a member through another, and leaves it to be started.
-func (c *testCluster) enlist(via int, kind pb.MemberChange_Kind) (i int, id uint64) {
+// addMember adds a member through another, and leaves it to be started.
+func (c *testCluster) addMember(via int, kind pb.MemberChange_Kind) (i int, id uint64) {
 	i, id = len(c.members), rand.Uint64()
 	socket, url := c.newSocket()
 	config := c.configs[via]
@@ -64,9 +63,9 @@ func (c *testCluster) settle() {
 	c.t.Helper()
 	require.Eventually(c.t, func() bool {
 		return !slices.ContainsFunc(c.members, func(s *Server) bool {
-			return s != nil && (!s.catchUp(c.ctx, c.ctx) || slices.ContainsFunc(s.transport.Roster().Members, func(m transport.Member) bool { return m.Disk == 0 || m.Rising }))
+			return s != nil && (!s.node.CatchUp(c.ctx, c.ctx) || slices.ContainsFunc(s.node.Roster().Members, func(m consensus.Member) bool { return m.DataDirID == 0 || m.AutoPromote }))
 		})
-	}, testPatience, testPoll)
+	}, testTimeout, testPoll)
 }
 
 func (c *testCluster) refused(via int, req *pb.Request, code pb.Code, reason string) {
@@ -95,7 +94,7 @@ func TestEveryMemberIsReplacedLeaderFirst(t *testing.T) {
 	}
 	first := c.leader()
 	for _, old := range []int{first, (first + 1) % 3, (first + 2) % 3} {
-		fresh, _ := c.enlist(old, addVoter)
+		fresh, _ := c.addMember(old, addVoter)
 		c.start(fresh)
 		c.settle()
 		id := c.id(old)
@@ -118,7 +117,7 @@ func TestEveryMemberIsReplacedLeaderFirst(t *testing.T) {
 func TestALearnerWaitsForPromotionAndCountsInNoMajority(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 2)
-	learner, id := c.enlist(0, addLearner)
+	learner, id := c.addMember(0, addLearner)
 	c.refused(0, changeOf(promote, id), pb.Code_CODE_BEHIND, "has not caught up")
 	c.start(learner)
 	c.settle()
@@ -127,26 +126,24 @@ func TestALearnerWaitsForPromotionAndCountsInNoMajority(t *testing.T) {
 	c.refused(0, changeOf(moveLeader, id), pb.Code_CODE_INVALID, "is a learner")
 
 	leader := c.leader()
-	office := c.members[leader].epoch.Load().office
+	term := c.members[leader].node.Term()
 	c.stop(1 - leader)
 	// Until its lease runs out, only the count of confirmations keeps the leader from answering.
-	for _, witness := range []uint64{id, c.id(leader)} {
+	for _, i := range []int{leader, learner} {
 		ctx, cancel := context.WithTimeout(c.ctx, 100*time.Millisecond)
-		_, err := c.members[leader].confirmIndex(ctx, office, witness)
+		require.False(t, c.members[i].node.CatchUp(ctx, ctx))
 		cancel()
-		require.Error(t, err)
 	}
 	require.Eventually(t, func() bool {
-		return c.members[leader].standing().GetLeaderless() && c.members[learner].standing().GetLeaderless()
-	}, testPatience, testPoll)
+		return c.members[leader].node.Status().GetLeaderless() && c.members[learner].node.Status().GetLeaderless()
+	}, testTimeout, testPoll)
 	for _, i := range []int{leader, learner} {
-		c.members[i].campaignIfBest()
-		require.Equal(t, office.term, c.members[i].raft.CurrentTerm(), "m%d campaigned", i)
+		require.Equal(t, term, c.members[i].node.Term(), "m%d campaigned", i)
 	}
 
 	c.start(1 - leader)
 	c.settle()
-	require.True(t, c.members[learner].transport.Roster().Size() == 2, "the learner promoted itself")
+	require.True(t, c.members[learner].node.Roster().Size() == 2, "the learner promoted itself")
 	c.persist(learner, changeOf(promote, id))
 	require.Equal(t, id, c.persist(0, changeOf(moveLeader, id)).GetMembers().GetLeaderId())
 }
@@ -182,11 +179,14 @@ func (c *testCluster) loseACampaign() (loser int) {
 		leader := c.leader()
 		var campaigns sync.WaitGroup
 		for _, i := range []int{(leader + 1) % 3, (leader + 2) % 3} {
-			campaigns.Go(func() { assert.NoError(c.t, c.members[i].transport.Campaign()) })
+			campaigns.Go(func() { assert.NoError(c.t, c.members[i].node.Campaign()) })
 		}
 		campaigns.Wait()
 		c.persist(leader, add("n"))
-		if loser = slices.IndexFunc(c.members, func(s *Server) bool { return s.raft.State() == raft.Candidate }); loser >= 0 {
+		if loser = slices.IndexFunc(c.members, func(s *Server) bool {
+			status := s.node.Status()
+			return !status.GetLeading() && !status.GetCanCampaign() // as only a candidate is, of those that are healthy
+		}); loser >= 0 {
 			return loser
 		}
 	}
@@ -219,7 +219,7 @@ func TestSnapshotsSucceedWhileTheMembersChange(t *testing.T) {
 	defer done()
 	snapshots.Go(func() {
 		for changing.Err() == nil && !t.Failed() {
-			assert.NoError(t, c.members[0].takeSnapshot(minTrailingEntries))
+			assert.NoError(t, c.members[0].TakeSnapshot())
 		}
 	})
 	_, url := c.newSocket()
@@ -262,7 +262,7 @@ func TestWipedMembersTakeNoPart(t *testing.T) {
 	wiped := []*Server{c.start(1), c.start(2)}
 	for i, s := range wiped {
 		c.stops(i+1, "cannot take part under its old identity")
-		require.Zero(t, s.raft.LastIndex(), "it took an entry")
+		require.Zero(t, s.node.LastIndex(), "it took an entry")
 	}
 }
 
@@ -271,7 +271,7 @@ func TestAMemberThatMissedAChangeStillVotesForTheNewcomer(t *testing.T) {
 	c := startCluster(t, 3)
 	c.settle()
 	c.stop(2)
-	fresh, id := c.enlist(0, addVoter)
+	fresh, id := c.addMember(0, addVoter)
 	c.start(fresh)
 	c.settle()
 	c.persist(0, changeOf(remove, c.id(1)))
@@ -288,7 +288,7 @@ func TestAMemberThatMissedAChangeStillVotesForTheNewcomer(t *testing.T) {
 	require.Equal(t, "v", c.value(2, "k"))
 }
 
-func TestAJoinerIsToldWhatIsAmiss(t *testing.T) {
+func TestAJoinerIsToldWhatIsWrong(t *testing.T) {
 	list := &pb.MemberList{Members: []*pb.Member{
 		{Id: 1, Name: "a", PeerUrls: []string{"http://a:1"}, Started: true},
 		{Id: 2, Name: "b", PeerUrls: []string{"http://b:1"}},
@@ -300,18 +300,18 @@ func TestAJoinerIsToldWhatIsAmiss(t *testing.T) {
 		{"a", "http://c:1", "member a is not at http://c:1"},
 		{"d", "http://d:1", "'muster member add d --peer-urls http://d:1'"},
 	} {
-		self, err := transport.ParseMember(0, test[0], []string{test[1]})
+		self, err := consensus.ParseMember(0, test[0], []string{test[1]})
 		require.NoError(t, err)
 		_, err = identityIn(list, self)
 		require.ErrorContains(t, err, test[2])
 	}
 }
 
-func TestRemovedMembersThatBeginAfreshTakeNoPart(t *testing.T) {
+func TestRemovedMembersOnNewDirectoriesTakeNoPart(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3)
 	c.persist(0, put("k", []byte("v")))
-	fresh, _ := c.enlist(2, addVoter)
+	fresh, _ := c.addMember(2, addVoter)
 	c.start(fresh)
 	c.settle()
 	for _, old := range []int{1, 2} {
@@ -321,7 +321,7 @@ func TestRemovedMembersThatBeginAfreshTakeNoPart(t *testing.T) {
 	}
 	// They are a majority of the cluster that their flags describe, and no leader can say otherwise.
 	c.stop(fresh)
-	require.Eventually(t, func() bool { return c.members[0].epoch.Load().leader == 0 }, testPatience, testPoll)
+	require.Eventually(t, func() bool { return c.members[0].node.Leadership().Leader == 0 }, testTimeout, testPoll)
 	c.start(1)
 	c.start(2)
 	c.stops(1, "'muster member add")

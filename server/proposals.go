@@ -2,6 +2,9 @@ package server
 
 import (
 	"context"
+	"maps"
+	"math/rand/v2"
+	"runtime"
 	"slices"
 	"sync"
 	"time"
@@ -13,11 +16,9 @@ import (
 	"github.com/muster/muster/internal/util/wake"
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 )
 
-// A member gathers its callers' commands into batches, hands those to the
-// leader, and answers from its own Apply. It never sends a command twice: if in
-// doubt it answers RETRY, and the session's owner sends it again.
 const (
 	// commandOverhead is what a command counts for in a batch beyond its size.
 	commandOverhead = 256
@@ -28,77 +29,59 @@ const (
 	// maxBatchesInFlight is small so that, under load, commands pile up into
 	// large batches. An idle member sends at once.
 	maxBatchesInFlight = 2
+	// forwardTimeout is how long a batch may stay neither applied nor refused.
+	forwardTimeout = 5 * time.Second
 )
 
 type proposal struct {
 	ctx     context.Context
 	command *logpb.Command
 	size    int
-	work    int64
-	reply   func(*pb.Reply)
-	began   metering.Moment
+	// work is what fsm.Machine.Forecast expects the command to take.
+	work  int64
+	reply func(*pb.Reply)
+	began metering.Moment
 }
 
-type flight struct {
+type sentBatch struct {
 	proposals []proposal
-	// land ends the wait for a refusal.
-	land context.CancelFunc
+	// cancel ends the wait for a refusal.
+	cancel context.CancelFunc
 }
 
-// line is commands in the order they came.
-type line struct {
-	proposals []proposal
-	bytes     int
-	// work is counted only for a batch.
-	work int64
-}
-
-// takeInto moves commands to a batch for as long as they fit.
-func (l *line) takeInto(batch *line) {
-	for len(l.proposals) > 0 && batch.work < fsm.EntryWork && (batch.bytes == 0 || batch.bytes+l.proposals[0].size <= batchBytes) {
-		batch.push(l.proposals[0])
-		batch.work += l.proposals[0].work
-		l.bytes -= l.proposals[0].size
-		l.proposals[0], l.proposals = proposal{}, l.proposals[1:]
-	}
-}
-
-func (l *line) push(p proposal) { l.proposals, l.bytes = append(l.proposals, p), l.bytes+p.size }
-
-// proposalQueue calls replies without its lock, since they may propose again.
+// proposalQueue gathers this member's commands into batches, forwards those to the leader, and answers from the
+// member's own Apply. It never sends a command twice: if in doubt it answers RETRY, and the session's owner sends it
+// again. It calls replies without its lock, since they may propose again.
 type proposalQueue struct {
+	node    *consensus.Node
+	metrics *metrics
 	// origin tells this process's batches from all others.
 	origin uint64
 	// changed is raised when there may be a batch to send.
 	changed wake.Signal
-	meter   *metering.Meter
 
 	mu sync.Mutex
 	// renewals go first: behind a backlog of writes, a healthy lease could expire.
-	renewals, writes line
+	renewals, writes []proposal
 	lastID           uint64
-	inFlight         map[uint64]flight
-	// owedSince is when a batch was first sent with none applied since. It
-	// outlives failed batches, unless their callers have stopped trying.
-	owedSince, lastFailure time.Time
-	closed                 bool
+	inFlight         map[uint64]sentBatch
+	// stalledSince is when writes last stopped making progress. Retries do not reset it; going idle does.
+	stalledSince, lastFailure time.Time
+	closed                    bool
 }
 
-func (q *proposalQueue) init(origin uint64) {
-	q.origin, q.changed, q.inFlight = origin, wake.NewSignal(), map[uint64]flight{}
+func newProposalQueue(node *consensus.Node, metrics *metrics) *proposalQueue {
+	return &proposalQueue{
+		node: node, metrics: metrics, origin: rand.Uint64(), changed: wake.NewSignal(), inFlight: map[uint64]sentBatch{},
+	}
 }
 
 // add follows session.Link's rules.
-func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, reply func(*pb.Reply)) {
-	q.addWithWork(ctx, command, 0, reply)
-}
-
-// addWithWork is add for a command that fsm.Machine.Forecast expects to take a while.
-func (q *proposalQueue) addWithWork(ctx context.Context, command *logpb.Command, work int64, reply func(*pb.Reply)) {
+func (q *proposalQueue) add(ctx context.Context, command *logpb.Command, work int64, reply func(*pb.Reply)) {
 	p := proposal{ctx, command, command.SizeVT() + commandOverhead, work, reply, metering.Now()}
-	line := &q.writes
+	queue := &q.writes
 	if session.IsRenewal(command.GetCall()) {
-		line = &q.renewals
+		queue = &q.renewals
 	}
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -106,20 +89,80 @@ func (q *proposalQueue) addWithWork(ctx context.Context, command *logpb.Command,
 	case q.closed:
 		go reply(session.Retry(false, "the member is shutting down"))
 	case p.size > maxCommandBytes:
-		go reply(&pb.Reply{Error: pb.Errorf(pb.Code_CODE_TOO_LARGE, "the call is %d bytes, over the limit of %d", p.size, maxCommandBytes)})
+		err := pb.Errorf(pb.Code_CODE_TOO_LARGE, "the call is %d bytes, over the limit of %d", p.size, maxCommandBytes)
+		go reply(&pb.Reply{Error: err})
 	default:
-		if !q.owedSince.IsZero() && q.waiting()+len(q.inFlight) == 0 && time.Since(q.lastFailure) > patience {
-			q.owedSince = time.Time{}
+		idle := q.waiting()+len(q.inFlight) == 0
+		if idle && !q.stalledSince.IsZero() && time.Since(q.lastFailure) > consensus.StallTimeout {
+			q.stalledSince = time.Time{}
 		}
-		line.push(p)
+		*queue = append(*queue, p)
 		q.changed.Raise()
 	}
 }
 
-func (q *proposalQueue) waiting() int { return len(q.renewals.proposals) + len(q.writes.proposals) }
+// commit proposes one of the member's own commands, once, and reports whether the member applied it before ctx ended.
+func (q *proposalQueue) commit(ctx context.Context, command *logpb.Command) bool {
+	replies := make(chan *pb.Reply, 1)
+	q.add(ctx, command, 0, func(reply *pb.Reply) { replies <- reply })
+	select {
+	case reply := <-replies:
+		return reply.GetError() == nil
+	case <-ctx.Done():
+		return false
+	}
+}
+
+func (q *proposalQueue) waiting() int { return len(q.renewals) + len(q.writes) }
+
+// forward sends batches to the leader until ctx ends, and then answers what is left.
+func (q *proposalQueue) forward(ctx context.Context) {
+	var sent sync.WaitGroup
+	for q.changed.Wait(ctx) {
+		// On a busy machine, callers that are ready to run get to join the batch.
+		runtime.Gosched()
+		if l := q.node.AwaitLeader(); l != nil {
+			q.sendBatch(l, &sent)
+		}
+	}
+	q.mu.Lock()
+	queued := slices.Concat(q.renewals, q.writes)
+	q.renewals, q.writes = nil, nil
+	q.closed = true
+	q.mu.Unlock()
+	answerAll(queued, session.Retry(false, "the member is shutting down"))
+	sent.Wait()
+}
+
+func (q *proposalQueue) sendBatch(l *consensus.Leadership, sent *sync.WaitGroup) {
+	ctx, cancel := context.WithTimeout(l.Context, forwardTimeout)
+	batch := q.take(cancel)
+	if batch == nil {
+		cancel()
+		return
+	}
+	var await func(context.Context) error
+	encoded, err := batch.MarshalVT()
+	if err == nil {
+		await, err = q.node.Forward(l, encoded)
+	}
+	id := batch.GetId()
+	sent.Go(func() {
+		if err == nil {
+			err = await(ctx)
+		}
+		if ctx.Err() == nil { // It has ended if the batch was applied.
+			wake.After(ctx, consensus.RetryPause) // The batch keeps its place for a moment, or retries would spin.
+		}
+		if failed := q.remove(id, false); failed != nil {
+			q.metrics.proposalsFailed.Add(float64(len(failed)))
+			answerAll(failed, session.Retry(true, "the leader did not confirm the write: "+err.Error()))
+		}
+	})
+}
 
 // take puts the next batch in flight. It returns nil if there is none, or no room.
-func (q *proposalQueue) take(land context.CancelFunc) *logpb.Batch {
+func (q *proposalQueue) take(cancel context.CancelFunc) *logpb.Batch {
 	var taken, abandoned []proposal
 	defer func() { answerAll(abandoned, session.Retry(false, "the caller gave up")) }()
 	q.mu.Lock()
@@ -127,15 +170,18 @@ func (q *proposalQueue) take(land context.CancelFunc) *logpb.Batch {
 	if len(q.inFlight) >= maxBatchesInFlight {
 		return nil
 	}
-	var next line
-	q.renewals.takeInto(&next)
-	q.writes.takeInto(&next)
-	taken = next.proposals[:0]
-	for _, p := range next.proposals {
-		if p.ctx.Err() == nil {
-			taken = append(taken, p)
-		} else {
-			abandoned = append(abandoned, p)
+	size, work := 0, int64(0)
+	for _, queue := range []*[]proposal{&q.renewals, &q.writes} {
+		for len(*queue) > 0 && work < fsm.EntryWork && (size == 0 || size+(*queue)[0].size <= batchBytes) {
+			p := (*queue)[0]
+			(*queue)[0], *queue = proposal{}, (*queue)[1:]
+			size += p.size
+			work += p.work
+			if p.ctx.Err() == nil {
+				taken = append(taken, p)
+			} else {
+				abandoned = append(abandoned, p)
+			}
 		}
 	}
 	if q.waiting() > 0 {
@@ -145,9 +191,9 @@ func (q *proposalQueue) take(land context.CancelFunc) *logpb.Batch {
 		return nil
 	}
 	q.lastID++
-	q.inFlight[q.lastID] = flight{taken, land}
-	if q.owedSince.IsZero() {
-		q.owedSince = time.Now()
+	q.inFlight[q.lastID] = sentBatch{taken, cancel}
+	if q.stalledSince.IsZero() {
+		q.stalledSince = time.Now()
 	}
 	batch := &logpb.Batch{Origin: q.origin, Id: q.lastID, Commands: make([]*logpb.Command, len(taken))}
 	for i, p := range taken {
@@ -160,91 +206,69 @@ func (q *proposalQueue) take(land context.CancelFunc) *logpb.Batch {
 func (q *proposalQueue) remove(id uint64, applied bool) []proposal {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	f, ok := q.inFlight[id]
+	batch, ok := q.inFlight[id]
 	if !ok {
 		return nil
 	}
-	f.land()
+	batch.cancel()
 	delete(q.inFlight, id)
-	if applied {
-		q.owedSince = time.Time{}
-		if len(q.inFlight) > 0 {
-			q.owedSince = time.Now()
-		}
-	} else {
+	switch {
+	case !applied:
 		q.lastFailure = time.Now()
+	case len(q.inFlight) > 0:
+		q.stalledSince = time.Now()
+	default:
+		q.stalledSince = time.Time{}
 	}
 	if q.waiting() > 0 {
 		q.changed.Raise()
 	}
-	return f.proposals
+	return batch.proposals
 }
 
+// resolve answers the commands of a batch that has been applied, if that is this member's.
 func (q *proposalQueue) resolve(result fsm.BatchResult) {
-	if result.Origin == q.origin {
-		now := metering.Now()
-		for i, p := range q.remove(result.ID, true) {
-			q.observe(p, now, result.Replies[i])
-			p.reply(result.Replies[i])
+	if result.Origin != q.origin {
+		return
+	}
+	now := metering.Now()
+	for i, p := range q.remove(result.ID, true) {
+		reply := result.Replies[i]
+		switch call := p.command.GetCall(); {
+		case session.IsRenewal(call):
+			q.metrics.calls.Observe(request.Renewal, now-p.began, reply.GetError())
+		case call.GetRequest() != nil:
+			q.metrics.calls.Observe(request.Write, now-p.began, reply.GetError())
 		}
+		p.reply(reply)
 	}
-}
-
-func (q *proposalQueue) observe(p proposal, now metering.Moment, reply *pb.Reply) {
-	switch call := p.command.GetCall(); {
-	case session.IsRenewal(call):
-		q.meter.Observe(request.Renewal, now-p.began, reply.GetError())
-	case call.GetRequest() != nil:
-		q.meter.Observe(request.Write, now-p.began, reply.GetError())
-	}
-}
-
-func (q *proposalQueue) fail(id uint64, reason string) (commands int) {
-	failed := q.remove(id, false)
-	answerAll(failed, session.Retry(true, reason))
-	return len(failed)
 }
 
 func (q *proposalQueue) failInFlight(reason string) {
 	q.mu.Lock()
-	var ids []uint64
-	for id := range q.inFlight {
-		ids = append(ids, id)
-	}
+	ids := slices.Sorted(maps.Keys(q.inFlight))
 	q.mu.Unlock()
 	for _, id := range ids {
-		q.fail(id, reason)
+		answerAll(q.remove(id, false), session.Retry(true, reason))
 	}
 }
 
-func (q *proposalQueue) close() {
-	q.mu.Lock()
-	queued := slices.Concat(q.renewals.proposals, q.writes.proposals)
-	q.renewals, q.writes, q.closed = line{}, line{}, true
-	q.mu.Unlock()
-	answerAll(queued, session.Retry(false, "the member is shutting down"))
-}
-
-// backlog returns how many commands are unanswered, and since when none was applied.
-func (q *proposalQueue) backlog() (commands int, since time.Time) {
+// backlog returns how many commands are unanswered and, if there are any, since when none was applied.
+func (q *proposalQueue) backlog() (commands int, stalledSince time.Time) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	commands = q.waiting()
-	for _, f := range q.inFlight {
-		commands += len(f.proposals)
+	for _, batch := range q.inFlight {
+		commands += len(batch.proposals)
 	}
-	return commands, q.owedSince
+	if commands == 0 {
+		return 0, time.Time{}
+	}
+	return commands, q.stalledSince
 }
 
 func answerAll(proposals []proposal, reply *pb.Reply) {
 	for _, p := range proposals {
 		p.reply(reply)
 	}
-}
-
-func (q *proposalQueue) isInFlight(id uint64) bool {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	_, ok := q.inFlight[id]
-	return ok
 }

@@ -6,12 +6,10 @@ import (
 	"math/rand/v2"
 	"slices"
 
-	"github.com/hashicorp/raft"
-
 	"github.com/muster/muster/fsm"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/disk"
-	"github.com/muster/muster/transport"
 )
 
 // Survivor is a stopped member's data directory, held open, from which a cluster
@@ -31,7 +29,6 @@ type Survivor struct {
 
 	store   *disk.Store
 	machine *fsm.Machine
-	members raft.Configuration
 }
 
 // OpenSurvivor reads a data directory. It changes nothing that starting the
@@ -47,21 +44,23 @@ func OpenSurvivor(dataDir string) (*Survivor, error) {
 		return nil, fmt.Errorf("data directory %s: %w", dataDir, err)
 	}
 	jobs := s.machine.Snapshot().JobsWithCode()
-	s.WithoutCode = lackingCode(jobs, soundCodeIn(dataDir, jobs))
+	s.WithoutCode = lackingCode(jobs, intactCodeIn(dataDir, jobs))
 	return s, nil
 }
 
 func (s *Survivor) load() error {
-	if err := s.loadSnapshot(); err != nil {
+	end, err := consensus.Replay(s.store, s.machine.Restore, func(index, term uint64, data []byte) error {
+		_, err := s.machine.Apply(index, term, data)
+		return err
+	})
+	if err != nil {
 		return err
 	}
-	if err := s.replayLog(); err != nil {
-		return err
-	}
+	s.LastTerm, s.LastIndex = end.Term, end.Index
 	s.State = s.machine.Status()
-	s.State.ClusterId, s.State.MemberId, s.State.Alarms = s.store.Identity.ClusterID, s.store.Identity.MemberID, s.machine.Alarms()
-	for _, server := range s.members.Servers {
-		member := transport.MemberOf(server)
+	s.State.ClusterId, s.State.MemberId = s.store.Identity.ClusterID, s.store.Identity.MemberID
+	s.State.Alarms = s.machine.Alarms()
+	for _, member := range end.Members {
 		if peer := (Peer{Name: member.String(), URLs: member.URLs}); member.ID == s.store.Identity.MemberID {
 			s.Self.URLs = peer.URLs
 		} else {
@@ -77,37 +76,6 @@ func (s *Survivor) load() error {
 		s.Self.URLs = s.store.Identity.Members[i].PeerURLs
 	}
 	return nil
-}
-
-func (s *Survivor) loadSnapshot() error {
-	saved, err := s.store.Snapshots.List()
-	if err != nil || len(saved) == 0 {
-		return err
-	}
-	meta, state, err := s.store.Snapshots.Open(saved[0].ID)
-	if err != nil {
-		return err
-	}
-	defer state.Close()
-	s.LastTerm, s.LastIndex, s.members = meta.Term, meta.Index, meta.Configuration
-	return s.machine.Restore(state)
-}
-
-func (s *Survivor) replayLog() error {
-	last, err := s.store.Log.LastIndex()
-	for err == nil && s.LastIndex < last {
-		var entry raft.Log
-		if err := s.store.Log.GetLog(s.LastIndex+1, &entry); err != nil {
-			return err
-		}
-		switch s.LastTerm, s.LastIndex = entry.Term, entry.Index; entry.Type {
-		case raft.LogCommand:
-			_, err = s.machine.Apply(entry.Index, entry.Term, entry.Data)
-		case raft.LogConfiguration:
-			s.members = raft.DecodeConfiguration(entry.Data)
-		}
-	}
-	return err
 }
 
 // Recover makes the directory that of a new cluster whose one member is Self,

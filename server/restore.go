@@ -11,6 +11,7 @@ import (
 	"github.com/muster/muster/internal/api/backup"
 	"github.com/muster/muster/internal/jobs/codepack"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/disk"
 	"github.com/muster/muster/server/jobfiles/codestore"
 )
@@ -20,7 +21,7 @@ type RestoreOptions struct {
 	File string
 	// Bare accepts a file without its closing SHA-256.
 	Bare bool
-	// RevisionLeap is added to the revision. Zero leaps past any revision that
+	// RevisionLeap is added to the revision. Zero moves it past any revision that
 	// the old cluster can have reached.
 	RevisionLeap int64
 }
@@ -49,13 +50,13 @@ func loadBackup(options RestoreOptions) (*fsm.Machine, Backup, error) {
 	jobs := machine.Snapshot().JobsWithCode()
 	// A snapshot that is still in its data directory has the code nearby.
 	if dataDir, found := disk.DirOfSnapshot(options.File); found && options.Bare {
-		file.Code = soundCodeIn(dataDir, jobs)
+		file.Code = intactCodeIn(dataDir, jobs)
 	}
 	return machine, Backup{File: file, State: machine.Status(), WithoutCode: lackingCode(jobs, file.Code)}, nil
 }
 
-// soundCodeIn lists as much of the jobs' code as a data directory has undamaged.
-func soundCodeIn(dataDir string, jobs []*pb.JobSpec) (code []backup.Archive) {
+// intactCodeIn lists as much of the jobs' code as a data directory has undamaged.
+func intactCodeIn(dataDir string, jobs []*pb.JobSpec) (code []backup.Archive) {
 	for _, job := range oneForEachArchive(slices.Clone(jobs)) {
 		archive := backup.ArchiveAt(job.GetCode(), filepath.Join(dataDir, codeDir, job.GetCode().GetSha256()), 0)
 		if codepack.Validate(archive.Code) == nil && archive.Copy(io.Discard) == nil {
@@ -101,10 +102,12 @@ func Restore(config Config, options RestoreOptions) (restored Backup, cluster ui
 		return restored, 0, errors.Join(err, undo())
 	}
 	machine.ResetAfterRestore(options.RevisionLeap)
-	// The hash, unlike the file's digest, also tells apart leaps, and versions of muster that restore differently.
+	// The hash, unlike the file's digest, also tells apart revision bumps, and versions of muster that restore differently.
 	hash := machine.Snapshot().Hash()
 	identity.ClusterID = digest("restored", []string{fmt.Sprint(identity.ClusterID, restored.Digest, hash)})
-	store, err := disk.Open(disk.Options{Dir: config.DataDir, LogStore: config.LogStore, Identity: identity, Purpose: disk.Restore})
+	store, err := disk.Open(disk.Options{
+		Dir: config.DataDir, LogStore: config.LogStore, Identity: identity, Purpose: disk.Restore,
+	})
 	if err != nil {
 		return restored, 0, err
 	}
@@ -130,17 +133,6 @@ func restoreCode(dataDir string, code []backup.Archive) error {
 
 // rewrite has a directory begin with the machine's state, and the identity's members.
 func rewrite(store *disk.Store, purpose disk.Rewrite, identity disk.Identity, machine *fsm.Machine) error {
-	identity.Joined = true
 	history := disk.History{Identity: identity, Index: machine.Position().Index, Save: machine.Snapshot().Save}
-	for _, stored := range identity.Members {
-		member, err := transportMember(stored)
-		if err != nil {
-			return err
-		}
-		history.Configuration.Servers = append(history.Configuration.Servers, member.Server())
-	}
-	if err := store.Rewrite(purpose, history); err != nil {
-		return err
-	}
-	return store.Close()
+	return consensus.Rewrite(store, purpose, history)
 }

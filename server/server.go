@@ -1,238 +1,228 @@
-// Package server is one member of a muster cluster: Raft, the paths that
-// writes, reads and waits take, and the leader's duties. It has no client port;
-// front ends call it.
+// Package server is one member of a muster cluster, without its client port: front ends call it. It is not a public
+// API, and changes without notice.
 //
-// Begin at [Start] and [Server.Do]. A write goes through proposals.go, forward.go,
-// lead.go and apply.go, in that order; a read goes through read.go.
+// [Start] wires the parts together. Each is a type in a file of its own, and Raft is in package consensus.
+//
+//	writes.go, reads.go, watch.go  the calls of a [Server]
+//	proposals.go                   proposalQueue: batches this member's writes and forwards them to the leader
+//	leader.go                      leader: merges all members' batches into log entries
+//	apply.go                       applier: applies the entries, and tells the other parts
+//	access.go                      access: who is calling, and what of a call may enter the log
+//	health.go                      health: whether the member can serve
+//	directory.go, membership.go    directory: how the members appear to clients; membership: changing them
+//	limits.go                      limiter: the quota, and shedding load
+//	status.go, statecheck.go, scheduler.go, backup.go, files.go
 package server
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"math"
-	"math/rand/v2"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/hashicorp/go-hclog"
-	"github.com/hashicorp/raft"
-	"golang.org/x/sync/semaphore"
-
 	"github.com/muster/muster/fsm"
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/session"
 	"github.com/muster/muster/internal/security/auth"
 	"github.com/muster/muster/internal/util/wake"
-	pb "github.com/muster/muster/proto/muster/v1"
+	peerpb "github.com/muster/muster/proto/muster/peer/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/disk"
 	"github.com/muster/muster/server/jobfiles"
+	"github.com/muster/muster/server/jobfiles/codestore"
 	"github.com/muster/muster/server/watch"
-	"github.com/muster/muster/transport"
 )
+
+var _ backend.Backend = (*Server)(nil)
 
 // Server is a running member.
 type Server struct {
-	config Config
-	logger hclog.Logger
-	self   transport.Member
+	*fileService
 
-	disk       *disk.Store
-	transport  *transport.Transport
-	raft       *raft.Raft
-	machine    *fsm.Machine
-	passwords  *auth.Verifier
-	hub        *watch.Hub
-	writer     *session.Writer
-	metrics    *metrics
-	jobMetrics *jobMetrics
-	files      *jobfiles.Service
-	limiter    *limiter
+	config    Config
+	disk      *disk.Store
+	node      *consensus.Node
+	machine   *fsm.Machine
+	hub       *watch.Hub
+	passwords *auth.Verifier
+	// writer is the session that the member lends to callers without one.
+	writer *session.Writer
+	hold   atomic.Pointer[hold]
 
-	epoch   atomic.Pointer[epoch]
-	hold    atomic.Pointer[hold]
-	applied appliedIndex
-	// reloading orders the changes to raft's settings.
-	reloading    sync.Mutex
-	proposals    proposalQueue
-	reads        readQueue
-	snapshots    snapshotTrigger
-	membership   membership
-	backups      backupTable
-	checks       stateChecks
-	accessReplay accessReplay
-	// corrupt is what clients are told while an alarm names this member.
-	corrupt atomic.Pointer[pb.Error]
+	metrics   *metrics
+	limiter   *limiter
+	proposals *proposalQueue
+	leader    *leader
+	access    *access
+	health    *health
+	directory *directory
+	reporter  *reporter
+	checker   *stateChecker
+	backups   *backups
 
-	failure atomic.Pointer[error]
-	failed  chan error
-
-	// leaving ends when clients should go elsewhere, and ctx when the member stops.
-	leaving    context.Context
-	leave      context.CancelFunc
+	// ctx ends when the member stops.
 	ctx        context.Context
 	stop       context.CancelFunc
 	goroutines sync.WaitGroup
-	// unsettled has a unit taken for each entry that raft has yet to answer for.
-	unsettled *semaphore.Weighted
-	close     func() error
+	close      func() error
 }
 
 // Start opens the data directory and joins the cluster. It does not wait for a
 // quorum: calls are held until there is one. ctx ends only a new member's wait
 // to be told who it is.
 func Start(ctx context.Context, config Config) (*Server, error) {
-	s := &Server{config: config.withDefaults(), machine: fsm.New(), passwords: auth.NewVerifier(), failed: make(chan error, 1)}
-	s.logger, s.hub, s.metrics = s.config.Logger, watch.NewHub(s.machine), newMetrics(s.config.Logger)
-	s.limiter = newLimiter(s.config, s.machine)
-	s.hub.Limits = s.config.Limits.forHub()
-	s.proposals.meter = s.metrics.calls
-	s.jobMetrics = newJobMetrics(s.machine)
+	s := &Server{config: config.withDefaults(), machine: fsm.New(), passwords: auth.NewVerifier()}
 	s.ctx, s.stop = context.WithCancel(context.Background())
-	s.leaving, s.leave = context.WithCancel(s.ctx)
-	s.writer, s.close = session.NewWriter(memberLink{s}), sync.OnceValue(s.shutDown)
-	s.unsettled = semaphore.NewWeighted(math.MaxInt64)
-	s.membership.init()
-	s.proposals.init(rand.Uint64())
-	s.reads.arrived, s.snapshots.due = wake.NewSignal(), wake.NewSignal()
-	s.checks.marked, s.checks.reported = wake.NewSignal(), wake.NewSignal()
-	s.epoch.Store(s.newEpoch(0, 0, nil))
-
+	s.close = sync.OnceValue(s.shutDown)
 	if err := s.open(ctx); err != nil {
 		for _, listener := range config.PeerListeners {
 			_ = listener.Close()
 		}
 		return nil, errors.Join(err, s.release())
 	}
-	s.transport.Serve(s.raft, peerHandler{s})
-	s.disk.KeepHeld(s.transport.Held)
-	for _, duty := range []func(){
-		s.trackLeadership, s.sendProposals, s.confirmReads, s.watchLeader, s.takeSnapshots, s.publishSelf, s.watchDisk, s.watchMembership, s.compactOnSchedule,
-		s.checkStates, s.reportHashes, s.watchAlarms, s.tendCode,
-	} {
-		s.goroutines.Go(duty)
-	}
-	s.logger.Info("member started", "name", s.self.Name, "id", fmt.Sprintf("%x", s.self.ID),
-		"cluster", fmt.Sprintf("%x", s.disk.Identity.ClusterID), "members", len(s.transport.Roster().Members), "last_index", s.raft.LastIndex())
 	return s, nil
 }
 
 func (s *Server) open(ctx context.Context) error {
-	identity, err := s.config.identity()
+	config := &s.config
+	identity, err := config.identity()
 	if err != nil {
 		return permanent(err)
 	}
-	var join func() (disk.Identity, error)
-	if s.config.Existing {
-		join = func() (disk.Identity, error) { return s.join(ctx, identity) }
+	s.metrics = newMetrics(config)
+	options := disk.Options{
+		Dir: config.DataDir, LogStore: config.LogStore, Identity: identity, Logger: config.Logger,
+		Faults: config.DiskFaults, Appended: func(took time.Duration) { s.metrics.syncSeconds.Observe(took.Seconds()) },
 	}
-	s.disk, err = disk.Open(disk.Options{
-		Dir: s.config.DataDir, LogStore: s.config.LogStore, Identity: identity, Join: join, Logger: s.logger,
-		Faults: s.config.DiskFaults, Appended: s.metrics.appended,
-	})
+	if config.Existing {
+		options.Join = func() (disk.Identity, error) { return join(ctx, config.consensus(nil), identity) }
+	}
+	if s.disk, err = disk.Open(options); err != nil {
+		return err
+	}
+	code, err := codestore.Open(filepath.Join(config.DataDir, codeDir), config.CodeStoreBytes)
 	if err != nil {
 		return err
 	}
-	if err := s.openFiles(); err != nil {
+	s.health = newHealth(s.ctx, config.Logger)
+	if s.node, err = consensus.New(s.ctx, config.consensus(s.Leaving()), s.disk); err != nil {
 		return err
 	}
-	voters, peers, err := s.loadMembers()
-	if err != nil {
-		return err
+	if name := s.node.Self().Name; name != config.Name {
+		return permanent(fmt.Errorf("the data directory %s belongs to member %q, not %q; correct --name or --data-dir",
+			config.DataDir, name, config.Name))
 	}
-	if s.disk.Identity.ClusterID != identity.ClusterID && !s.config.Existing && !s.disk.Identity.Joined {
-		s.logger.Warn("the data directory belongs to another cluster than the flags describe; following the directory")
+	if s.disk.Identity.ClusterID != identity.ClusterID && !config.Existing && !s.disk.Identity.Joined {
+		config.Logger.Warn("the data directory belongs to another cluster than the flags describe; following the directory")
 	}
-	config := s.transportConfig()
-	config.Cluster, config.Self, config.Peers, config.Listeners = s.disk.Identity.ClusterID, s.self, peers, s.config.PeerListeners
-	config.SyncVote, config.Held = s.disk.SyncVote, s.disk.Held()
-	if config.Found, err = s.founder(voters); err != nil {
-		return err
+	if err := s.node.Start(s.assemble(code)); err != nil {
+		return fmt.Errorf("cannot start from the data directory %s: %w", config.DataDir, err)
 	}
-	s.transport = transport.New(config)
-	if err := s.startRaft(); err != nil {
-		return fmt.Errorf("cannot start from the data directory %s: %w", s.config.DataDir, err)
+	config.Metrics.MustRegister(s.metrics.calls, stateMetrics{s})
+	for _, loop := range []func(context.Context){
+		s.proposals.forward, s.directory.publish, s.health.watchAlarms, s.checker.reportHashes, s.checker.checkOnSchedule,
+		s.files.KeepReconciled, s.compactOnSchedule, s.watchDisk,
+	} {
+		s.goroutines.Go(func() { loop(s.ctx) })
 	}
-	return s.registerMetrics()
+	return nil
 }
 
-// transportConfig has what holds even before the member has an identity.
-func (s *Server) transportConfig() transport.Config {
-	return transport.Config{
-		Dial: s.config.Dial, Guard: s.config.PeerGuard, Stalled: s.diskStalled, Logger: s.logger, Unprecedented: s.config.Unprecedented,
-		ElectionTimeout: s.config.ElectionTimeout, HeartbeatInterval: s.config.HeartbeatInterval,
+// assemble makes the parts, and returns the two ways by which the node calls them.
+func (s *Server) assemble(code *codestore.Store) (consensus.StateMachine, consensus.Callbacks) {
+	config, logger := &s.config, s.config.Logger
+	node, machine := s.node, s.machine
+	files := jobfiles.New(filesCluster{node, machine}, code, logger)
+	s.hub = watch.NewHub(machine)
+	s.hub.Limits = config.Limits.forHub()
+	s.limiter = newLimiter(*config, machine)
+	s.writer = session.NewWriter(memberLink{s})
+	s.proposals = newProposalQueue(node, s.metrics)
+	s.health.node, s.health.machine, s.health.limiter, s.health.proposals = node, machine, s.limiter, s.proposals
+	s.fileService = &fileService{files: files, store: s, machine: machine, health: s.health}
+	s.access = &access{ctx: s.ctx, config: config, node: node, machine: machine, files: files}
+	s.directory = &directory{config: config, node: node, machine: machine, proposals: s.proposals}
+	s.directory.reload()
+	s.backups = &backups{machine: machine, files: files, health: s.health, logger: logger, served: s.metrics.backups}
+	s.reporter = &reporter{
+		node: node, machine: machine, hub: s.hub,
+		health: s.health, directory: s.directory, limiter: s.limiter, meter: s.metrics.calls,
 	}
-}
-
-// founder returns what writes a new cluster's first entry, or nil if this member has a cluster already.
-func (s *Server) founder(voters raft.Configuration) (func(), error) {
-	last, err := s.disk.Log.LastIndex()
-	snapshots, listErr := s.disk.Snapshots.List()
-	if err = cmp.Or(err, listErr); err != nil || last > 1 || len(snapshots) > 0 || s.disk.Identity.Joined {
-		return nil, err
+	s.checker = &stateChecker{
+		config: config, node: node, machine: machine, proposals: s.proposals, results: s.metrics.stateChecks,
+		marked: wake.NewSignal(), reported: wake.NewSignal(),
 	}
-	return func() {
-		// It is refused if the entry is there, or a leader has spoken and will send it. The disk reports its own failures.
-		_ = s.raft.BootstrapCluster(voters).Error()
-	}, nil
-}
-
-// loadMembers reads those that there were when the data directory was made.
-func (s *Server) loadMembers() (voters raft.Configuration, peers []transport.Member, _ error) {
-	for _, stored := range s.disk.Identity.Members {
-		member, err := transportMember(stored)
-		if err != nil {
-			return voters, nil, err
-		}
-		voters.Servers = append(voters.Servers, member.Server())
-		if member.ID == s.disk.Identity.MemberID {
-			s.self = member
-			s.self.Disk = s.disk.Identity.Disk
-		} else {
-			peers = append(peers, member)
-		}
+	s.leader = &leader{config: config, node: node, machine: machine, goroutines: &s.goroutines}
+	members := &membership{
+		node: node, leader: s.leader, directory: s.directory, files: files, logger: logger, changed: wake.NewSignal(),
 	}
-	if s.self.Name != s.config.Name {
-		return voters, nil, permanent(fmt.Errorf("the data directory %s belongs to member %q, not %q; correct --name or --data-dir",
-			s.config.DataDir, s.self.Name, s.config.Name))
+	scheduler := &scheduler{machine: machine, hub: s.hub, proposals: s.proposals, passes: s.metrics.planSeconds}
+	s.leader.duties = []func(*consensus.Leadership){members.watchNewMembers, scheduler.run}
+
+	applier := &applier{
+		machine: machine, hub: s.hub, proposals: s.proposals,
+		health: s.health, directory: s.directory, checker: s.checker, logger: logger,
 	}
-	return voters, peers, nil
-}
-
-func (s *Server) startRaft() (err error) {
-	config := raft.DefaultConfig()
-	config.LocalID, config.Logger = s.self.Server().ID, newRaftLogger(s.logger)
-	config.HeartbeatTimeout, config.ElectionTimeout, config.LeaderLeaseTimeout = s.raftTimeout(), s.raftTimeout(), s.raftTimeout()
-	// Commit notices do this timer's job, unless one is lost.
-	config.CommitTimeout = 250 * time.Millisecond
-	// Raft counts entries, whose sizes vary a millionfold; takeSnapshots counts bytes too.
-	config.SnapshotThreshold, config.SnapshotInterval = math.MaxUint64, 24*time.Hour
-	config.MaxAppendEntries, config.NoLegacyTelemetry = 256, true
-
-	d := s.disk
-	s.raft, err = raft.NewRaft(config, applier{s}, d.Log, d.Stable, d.Snapshots, s.transport)
-	// Raft settles for an older snapshot if the latest does not load, and hides why.
-	if cause := s.failure.Load(); cause != nil {
-		return *cause
-	}
-	return err
-}
-
-// Failed yields once if the member cannot go on, after which it should be closed.
-func (s *Server) Failed() <-chan error { return s.failed }
-
-func (s *Server) fail(err error) {
-	if s.failure.CompareAndSwap(nil, &err) {
-		s.leave()
-		s.failed <- err
+	return applier, consensus.Callbacks{
+		Lead: s.leader.begin, Submit: s.leader.submit, ChangeMembers: members.change,
+		Files: files.Answer, ListWaits: s.hub.Blocked,
+		Expelled: func(cause error) { s.health.fail(explainExpulsion(cause, node.Self(), config.DataDir)) },
+		Describe: func(status *peerpb.PeerStatus) {
+			status.Calls = s.metrics.calls.Counts()
+			status.MaxVersion = fsm.MaxVersion
+		},
 	}
 }
 
-func (s *Server) watchDisk() {
+func (s *Server) watchDisk(ctx context.Context) {
 	select {
 	case err := <-s.disk.Failed():
-		s.fail(err)
-	case <-s.ctx.Done():
+		s.health.fail(err)
+	case <-ctx.Done():
 	}
+}
+
+// TakeSnapshot saves a snapshot now, and keeps as little of the log as the member ever does.
+func (s *Server) TakeSnapshot() error { return s.node.TakeSnapshot() }
+
+// HandOver transfers leadership, if this member has it, and then sends clients elsewhere.
+// It takes two seconds at most, or longer on slow machines. Calls under way go on until Close.
+func (s *Server) HandOver() {
+	defer s.health.leave()
+	ctx, cancel := context.WithTimeout(s.health.leaving, consensus.TransferTimeout+s.node.Allowance())
+	defer cancel()
+	if s.node.Leadership().Local && !s.node.TransferLeadership(ctx) {
+		s.config.Logger.Warn("no other member took over in time")
+	}
+}
+
+// Close stops the member. Calls under way fail with CODE_CLOSED.
+func (s *Server) Close() error { return s.close() }
+
+func (s *Server) shutDown() error {
+	ctx, cancel := context.WithTimeout(s.ctx, 500*time.Millisecond)
+	defer cancel()
+	s.writer.Close(ctx)
+	return s.release()
+}
+
+// release ends whatever has been started.
+func (s *Server) release() error {
+	s.stop()
+	if s.node != nil {
+		if err := s.node.Close(); err != nil {
+			return err
+		}
+	}
+	s.goroutines.Wait()
+	if s.fileService != nil {
+		s.files.Close()
+	}
+	if s.disk == nil {
+		return nil
+	}
+	return s.disk.Close()
 }

@@ -78,7 +78,7 @@ func TestFollowerCatchesUpBySnapshotAndRestartsFromIt(t *testing.T) {
 			t.Parallel()
 			c := startCluster(t, 3, func(config *Config) { config.SnapshotCount, config.LogStore = 20, logStore })
 			away := c.follower()
-			missedFrom := c.members[away].raft.LastIndex()
+			missedFrom := c.members[away].node.LastIndex()
 			c.stop(away)
 			other, adds := (away+1)%3, 0
 			for compacted := false; !compacted; adds++ {
@@ -123,7 +123,7 @@ func TestWaitAndWatchOnAFollowerWake(t *testing.T) {
 	require.Eventually(t, func() bool {
 		waits := c.do(c.leader(), &pb.Request{Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{}}}).GetWaits()
 		return waits.GetTotal() == 2 && waits.GetBlocked()[0].GetWaiter() == "host7"
-	}, testPatience, testPoll)
+	}, testTimeout, testPoll)
 	for _, req := range []*pb.Request{put("a", []byte("1")), del("a"), put("b", nil)} {
 		c.do(c.leader(), req)
 	}
@@ -148,7 +148,7 @@ func TestNoQuorumNamesTheMissingMembers(t *testing.T) {
 	c.stop(2)
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		assert.Regexp(t, `^no quorum: member m0 .* cannot reach m1 \(.*\), m2 \(.*\); 2 of the 3`, c.members[0].Health().GetTrouble())
-	}, testPatience, testPoll)
+	}, testTimeout, testPoll)
 
 	for _, req := range []*pb.Request{get("k"), put("k", []byte("late"))} {
 		ctx, cancel := context.WithTimeout(c.ctx, 50*time.Millisecond)
@@ -173,8 +173,8 @@ func TestHandOverLeavesAnotherLeader(t *testing.T) {
 		c.do(i, add("counter"))
 	}
 	old := c.members[c.leader()]
-	require.True(t, old.abdicate(c.ctx))
-	require.Nil(t, old.epoch.Load().office)
+	require.True(t, old.node.TransferLeadership(c.ctx))
+	require.False(t, old.node.Leadership().Local)
 	old.HandOver()
 	require.Contains(t, old.Health().GetTrouble(), "shutting down")
 }
@@ -185,10 +185,7 @@ func TestCredentialsNeverReachTheLog(t *testing.T) {
 	req := put("k", []byte("public"))
 	req.Credential = "secret"
 	c.do(0, req)
-	var logged []byte
-	for _, entry := range c.entries(0) {
-		logged = append(logged, entry.Data...)
-	}
+	logged := bytes.Join(c.entries(0), nil)
 	require.Contains(t, string(logged), "public")
 	require.NotContains(t, string(logged), "secret")
 }
@@ -198,8 +195,8 @@ func TestMembersOfAnotherClusterAreRefused(t *testing.T) {
 	c := startCluster(t, 3, func(config *Config) { config.ClusterToken = config.Name })
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
 		m := c.members[0]
-		assert.ErrorContains(t, m.transport.Absence(m.transport.Roster().Peers[0].ID), "m1 belongs to cluster")
-	}, testPatience, testPoll)
+		assert.ErrorContains(t, m.node.Unreachable(m.node.Roster().Peers[0].ID), "m1 belongs to cluster")
+	}, testTimeout, testPoll)
 }
 
 func TestBadConfigurationsAreNamed(t *testing.T) {

@@ -16,13 +16,13 @@ func (c *testCluster) awaitChecked() {
 	c.t.Helper()
 	require.Eventually(c.t, func() bool {
 		for _, member := range c.members {
-			_, hashes := member.checks.reports()
-			if len(hashes) < len(c.members) || member.checks.outdated(member.machine.Status()) {
+			_, hashes := member.checker.reports()
+			if len(hashes) < len(c.members) || member.checker.outdated(member.machine.Status()) {
 				return false
 			}
 		}
 		return true
-	}, testPatience, testPoll)
+	}, testTimeout, testPoll)
 }
 
 func TestEqualStatesRaiseNoAlarmAndAnIdleClusterIsNotChecked(t *testing.T) {
@@ -34,10 +34,10 @@ func TestEqualStatesRaiseNoAlarmAndAnIdleClusterIsNotChecked(t *testing.T) {
 	// An election is a change too, so on a busy machine it may take several looks.
 	require.Eventually(t, func() bool {
 		c.awaitChecked()
-		last := c.members[0].raft.LastIndex()
+		last := c.members[0].node.LastIndex()
 		time.Sleep(30 * c.configs[0].StateCheckInterval)
-		return c.members[0].raft.LastIndex() == last
-	}, testPatience, testPoll)
+		return c.members[0].node.LastIndex() == last
+	}, testTimeout, testPoll)
 	require.Empty(t, c.members[0].Alarms())
 }
 
@@ -57,11 +57,11 @@ func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
 			// It misses an entry, as a fault in Apply might make it.
 			member.machine.Reconfigure(member.machine.Position().Index+1, nil)
 			c.persist(sound, put("k", []byte("new")))
-			require.Eventually(t, func() bool { return len(c.members[sound].Alarms()) > 0 }, testPatience, testPoll)
+			require.Eventually(t, func() bool { return len(c.members[sound].Alarms()) > 0 }, testTimeout, testPoll)
 			alarms := c.members[sound].Alarms()
 			require.Len(t, alarms, 1)
-			require.Equal(t, member.self.ID, alarms[0].GetMemberId())
-			require.Eventually(t, func() bool { return member.corrupt.Load() != nil && member.epoch.Load().office == nil }, testPatience, testPoll)
+			require.Equal(t, member.node.Self().ID, alarms[0].GetMemberId())
+			require.Eventually(t, func() bool { return member.health.corrupt.Load() != nil && !member.node.Leadership().Local }, testTimeout, testPoll)
 
 			require.Contains(t, member.Health().GetTrouble(), "CORRUPT")
 			for _, req := range []*pb.Request{get("k"), put("k", nil), {Body: &pb.Request_ReadBackup{ReadBackup: &pb.ReadBackup{}}}} {
@@ -76,7 +76,7 @@ func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
 			// A restart applies the log afresh, but only an operator clears the alarm.
 			c.stop(odd)
 			member = c.start(odd)
-			require.Eventually(t, func() bool { return member.corrupt.Load() != nil }, testPatience, testPoll)
+			require.Eventually(t, func() bool { return member.health.corrupt.Load() != nil }, testTimeout, testPoll)
 			c.persist(sound, put("other", nil))
 			c.awaitChecked()
 			c.persist(odd, &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarms[0], Clear: true}}})
@@ -86,7 +86,7 @@ func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
 	}
 }
 
-func TestOddOnesOut(t *testing.T) {
+func TestOutliers(t *testing.T) {
 	for _, c := range []struct {
 		hashes map[uint64]uint64
 		want   []uint64
@@ -99,6 +99,6 @@ func TestOddOnesOut(t *testing.T) {
 		{map[uint64]uint64{1: 7, 2: 7, 3: 8, 4: 8, 5: 9}, []uint64{0}},
 		{map[uint64]uint64{1: 9, 2: 7, 3: 8, 4: 8, 5: 8}, []uint64{1, 2}},
 	} {
-		require.Equal(t, c.want, oddOnesOut(c.hashes), "%v", c.hashes)
+		require.Equal(t, c.want, outliers(c.hashes), "%v", c.hashes)
 	}
 }

@@ -1,7 +1,6 @@
 package server
 
 import (
-	"context"
 	"slices"
 	"strings"
 	"time"
@@ -9,7 +8,7 @@ import (
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
-	"github.com/muster/muster/transport"
+	"github.com/muster/muster/server/consensus"
 )
 
 // The cluster version is the least of the highest versions that the members support, learners included. It never falls.
@@ -20,52 +19,51 @@ import (
 // versionPause is how often the leader asks, while the version is below its own highest.
 const versionPause = 250 * time.Millisecond
 
-// tendVersion raises the cluster version as far as this build can, or until the term ends.
-func (s *Server) tendVersion(ctx context.Context, o *office) {
-	for o.version.Load() < fsm.MaxVersion {
-		if s.raiseVersion(ctx, o) {
-			o.arrived.Raise()
-		} else if !wake.After(ctx, versionPause) {
+// keepRaisingVersion raises the cluster version as far as this build can, or until the term ends.
+func (l *leader) keepRaisingVersion(term *leaderState) {
+	for term.version.Load() < fsm.MaxVersion {
+		if l.raiseVersion(term) {
+			term.arrived.Raise()
+		} else if !wake.After(term.Context, versionPause) {
 			return
 		}
 	}
 }
 
 // raiseVersion reports whether every member supports a higher version. If so, the term's next entry has that format.
-func (s *Server) raiseVersion(ctx context.Context, o *office) bool {
-	roster, current := s.transport.Refresh(), o.version.Load()
-	least, answered := uint32(fsm.MaxVersion), map[uint64]bool{s.self.ID: true}
+func (l *leader) raiseVersion(term *leaderState) bool {
+	current, least := term.version.Load(), uint32(fsm.MaxVersion)
 	if least <= current {
 		return false
 	}
-	for member, standing := range s.poll(ctx, roster.Peers, surveyPatience) {
-		least, answered[member.ID] = min(least, standing.GetMaxVersion()), true
+	answered := map[uint64]bool{l.node.Self().ID: true}
+	for member, status := range l.node.Poll(term.Context, l.node.LatestRoster().Peers, pollTimeout) {
+		least = min(least, status.GetMaxVersion())
+		answered[member.ID] = true
 	}
 	// The roster is read again, since a member may have been added meanwhile.
-	silent := func(member transport.Member) bool { return !answered[member.ID] }
-	if least <= current || slices.ContainsFunc(s.transport.Refresh().Members, silent) {
+	silent := func(member consensus.Member) bool { return !answered[member.ID] }
+	if least <= current || slices.ContainsFunc(l.node.LatestRoster().Members, silent) {
 		return false
 	}
-	o.version.Store(least)
+	term.version.Store(least)
 	return true
 }
 
 // publishedVersion is zero for a member that has published nothing.
-func (s *Server) publishedVersion(id uint64) uint32 {
-	for _, member := range *s.membership.published.Load() {
-		if member.GetId() == id {
-			return max(member.GetMaxVersion(), 1)
-		}
+func (d *directory) publishedVersion(id uint64) uint32 {
+	if member := d.publishedBy(id); member != nil {
+		return max(member.GetMaxVersion(), 1)
 	}
 	return 0
 }
 
 // describeVersions completes a status. answers has the highest version of each member that answered just now.
-func (s *Server) describeVersions(status *pb.Status, answers map[uint64]uint32) {
+func (d *directory) describeVersions(status *pb.Status, answers map[uint64]uint32) {
 	highest := uint32(0)
 	for _, member := range status.GetMembers() {
 		if member.MaxVersion = answers[member.GetId()]; member.GetMaxVersion() == 0 {
-			member.MaxVersion = s.publishedVersion(member.GetId())
+			member.MaxVersion = d.publishedVersion(member.GetId())
 		}
 		highest = max(highest, member.GetMaxVersion())
 	}
@@ -75,18 +73,27 @@ func (s *Server) describeVersions(status *pb.Status, answers map[uint64]uint32) 
 	}
 }
 
+// checkKnown refuses a call that this member, or any other, would not understand.
+func (d *directory) checkKnown(call *pb.Call) *pb.Error {
+	need, err := fsm.NeedOf(call)
+	if err != nil {
+		return err
+	}
+	return d.requireVersion(need.Version, need.Feature)
+}
+
 // requireVersion refuses a feature that the cluster's version does not have yet, and names the members to upgrade.
-func (s *Server) requireVersion(version uint32, feature string) *pb.Error {
-	current := s.machine.Version()
+func (d *directory) requireVersion(version uint32, feature string) *pb.Error {
+	current := d.machine.Version()
 	if current >= version {
 		return nil
 	}
-	if s.publishedVersion(s.self.ID) < version {
+	if d.publishedVersion(d.node.Self().ID) < version {
 		return pb.Errorf(pb.Code_CODE_RETRY, "the member has just started, and does not know the cluster version yet")
 	}
 	var behind []string
-	for _, member := range s.transport.Roster().Peers {
-		if s.publishedVersion(member.ID) < version {
+	for _, member := range d.node.Roster().Peers {
+		if d.publishedVersion(member.ID) < version {
 			behind = append(behind, member.String())
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/hashicorp/raft"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -16,8 +15,8 @@ import (
 	"github.com/muster/muster/internal/testkit/fsmtest"
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/disk"
-	"github.com/muster/muster/transport"
 )
 
 // startAtVersion1 restores a backup of format 1, and keeps the last of three members down.
@@ -40,14 +39,10 @@ func startAtVersion1(t *testing.T, adjust ...func(*Config)) *testCluster {
 
 // formats lists those of the entries with commands in a member's log, with repeats left out.
 func (c *testCluster) formats(i int) (formats []byte) {
-	first, err := c.members[i].disk.Log.FirstIndex()
-	require.NoError(c.t, err)
-	for index := first; index <= c.members[i].raft.LastIndex(); index++ {
-		var entry raft.Log
-		require.NoError(c.t, c.members[i].disk.Log.GetLog(index, &entry))
+	for _, data := range c.entries(i) {
 		var decoded logpb.Entry
-		if entry.Type == raft.LogCommand && decoded.UnmarshalVT(entry.Data[1:]) == nil && len(decoded.GetBatches()) > 0 {
-			formats = append(formats, entry.Data[0])
+		if len(data) > 0 && decoded.UnmarshalVT(data[1:]) == nil && len(decoded.GetBatches()) > 0 {
+			formats = append(formats, data[0])
 		}
 	}
 	return slices.Compact(formats)
@@ -72,27 +67,27 @@ func TestTheVersionRisesOnlyOnceEveryMemberHasConfirmedIt(t *testing.T) {
 		}
 		return names
 	}
-	require.Eventually(t, func() bool { return len(leader.machine.Status().GetMembers()) == 2 }, testPatience, testPoll)
-	require.Eventually(t, func() bool { return slices.Equal(heldBy(), []string{"m2"}) }, testPatience, testPoll)
-	require.EqualError(t, leader.requireVersion(2, "the feature"),
+	require.Eventually(t, func() bool { return len(leader.machine.Status().GetMembers()) == 2 }, testTimeout, testPoll)
+	require.Eventually(t, func() bool { return slices.Equal(heldBy(), []string{"m2"}) }, testTimeout, testPoll)
+	require.EqualError(t, leader.directory.requireVersion(2, "the feature"),
 		"the feature needs cluster version 2, and the cluster is at version 1; upgrade and start these members: m2")
 
 	// A member that published version 2 and is down may come back as the first release.
-	absent := slices.IndexFunc(leader.transport.Roster().Members, func(m transport.Member) bool { return m.Name == "m2" })
-	published, replies := &pb.Member{Id: leader.transport.Roster().Members[absent].ID, MaxVersion: 2}, make(chan *pb.Reply, 1)
-	leader.proposals.add(c.ctx, &logpb.Command{Body: &logpb.Command_Publish{Publish: published}}, func(r *pb.Reply) { replies <- r })
-	require.Nil(t, (<-replies).GetError())
-	require.False(t, leader.raiseVersion(c.ctx, leader.epoch.Load().office))
+	members := leader.node.Roster().Members
+	absent := members[slices.IndexFunc(members, func(m consensus.Member) bool { return m.Name == "m2" })]
+	published := &logpb.Command_Publish{Publish: &pb.Member{Id: absent.ID, MaxVersion: 2}}
+	require.True(t, leader.proposals.commit(c.ctx, &logpb.Command{Body: published}))
+	require.False(t, leader.leader.raiseVersion(leader.leader.latest.Load()))
 	require.Equal(t, []byte{1}, c.formats(0))
 
 	c.start(2)
 	for _, member := range c.members {
-		require.Eventually(t, func() bool { return member.machine.Version() == 2 }, testPatience, testPoll)
+		require.Eventually(t, func() bool { return member.machine.Version() == 2 }, testTimeout, testPoll)
 	}
 	c.persist(2, put("k", nil))
 	require.Equal(t, []byte{1, 2}, c.formats(2))
 	require.Empty(t, heldBy())
-	require.Nil(t, leader.requireVersion(2, "the feature"))
+	require.Nil(t, leader.directory.requireVersion(2, "the feature"))
 	c.requireSameState()
 }
 
@@ -120,10 +115,9 @@ func TestAtVersion1TheNewerRulesHoldBeforeProposing(t *testing.T) {
 }
 
 func TestABatchEndsOnceItHasAnEntrysWork(t *testing.T) {
-	var queue proposalQueue
-	queue.init(1)
+	queue := newProposalQueue(nil, nil)
 	for range 3 {
-		queue.addWithWork(t.Context(), &logpb.Command{}, fsm.EntryWork/2, func(*pb.Reply) {})
+		queue.add(t.Context(), &logpb.Command{}, fsm.EntryWork/2, func(*pb.Reply) {})
 	}
 	assert.Len(t, queue.take(func() {}).GetCommands(), 2)
 }
@@ -132,14 +126,14 @@ func TestNoBatchCanOutgrowAnEntry(t *testing.T) {
 	c := startCluster(t, 1)
 	c.persist(0, put("k", nil))
 	leader, refusals := c.members[0], make(chan error, 1)
-	term := leader.raft.CurrentTerm()
+	term := leader.node.Term()
 
-	peerHandler{leader}.Forward(make([]byte, disk.MaxEntryBytes), func(err error) { refusals <- err })
+	leader.leader.submit(make([]byte, disk.MaxEntryBytes), func(err error) { refusals <- err })
 	require.ErrorContains(t, <-refusals, "over the limit")
 	huge := &logpb.Command{Body: &logpb.Command_Call{Call: &pb.Call{Request: put("k", make([]byte, disk.MaxEntryBytes))}}}
-	leader.proposals.add(c.ctx, huge, func(reply *pb.Reply) { refusals <- reply.GetError() })
+	leader.proposals.add(c.ctx, huge, 0, func(reply *pb.Reply) { refusals <- reply.GetError() })
 	require.Equal(t, pb.Code_CODE_TOO_LARGE, pb.AsError(<-refusals).GetCode())
 
 	c.do(0, put("k", nil))
-	require.Equal(t, term, leader.raft.CurrentTerm())
+	require.Equal(t, term, leader.node.Term())
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/api/request"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -39,15 +40,15 @@ func (w *watchStream) Recv() (*pb.WatchResponse, error) {
 		next = func() (*pb.WatchResponse, *pb.Error) { return w.watcher.Next(w.ctx) }
 	}
 	switch response, err := next(); {
-	case response != nil && w.server.corrupt.Load() != nil:
+	case response != nil && w.server.health.corrupt.Load() != nil:
 		// This code makes every kind of client resume elsewhere.
-		w.failure = pb.Errorf(pb.Code_CODE_CLOSED, "%s", w.server.trouble())
+		w.failure = pb.Errorf(pb.Code_CODE_CLOSED, "%s", w.server.health.trouble())
 	case response != nil:
 		return response, nil
 	case err != nil:
 		w.failure = w.server.metrics.calls.Failed(err)
 	default:
-		w.failure = w.server.interrupted(w.ctx)
+		w.failure = w.server.health.interrupted(w.ctx)
 	}
 	w.release()
 	return nil, w.failure
@@ -62,9 +63,13 @@ func (w *watchStream) open() (*pb.WatchResponse, *pb.Error) {
 	if err := w.server.limiter.AdmitWatch(w.ctx); err != nil {
 		return nil, err
 	}
-	fromNow, guard := w.req.GetStartRevision() == 0, w.server.watchGuard(w.ctx, w.req)
+	// For access control, a watch is a read of its range that never ends.
+	read := ops.Batch(ops.Range(&pb.RangeOp{Key: w.req.GetKey(), End: w.req.GetEnd()}))
+	read.Prefix, read.Confined = w.req.GetPrefix(), w.req.GetConfined()
+	guard := w.server.access.guard(w.ctx, w.req.GetCredential(), read)
+	fromNow := w.req.GetStartRevision() == 0
 	// A watch that resumes on a lagging member must not be refused for its lag.
-	if (fromNow || w.server.accessIsStale() || guard.Check() != nil) && !w.server.catchUp(w.ctx, w.ctx) {
+	if (fromNow || w.server.access.isStale() || guard.Check() != nil) && !w.server.node.CatchUp(w.ctx, w.ctx) {
 		return nil, nil
 	}
 	if err := guard.Check(); err != nil {

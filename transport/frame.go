@@ -20,6 +20,7 @@ const (
 	bufferBytes   = 64 << 10
 	// maxScratchBytes bounds what a connection keeps between frames, in each direction.
 	maxScratchBytes = 1 << 20
+	writeTimeout    = 30 * time.Second
 )
 
 // framedConn carries messages, each after its big-endian length. One goroutine
@@ -61,9 +62,9 @@ func (c *framedConn) send(message *peerpb.Message) error {
 	return err
 }
 
-// Write gives up on a peer that takes nothing for bulkTimeout.
+// Write gives up on a peer that takes nothing for writeTimeout.
 func (c *framedConn) Write(data []byte) (int, error) {
-	if err := c.SetWriteDeadline(time.Now().Add(bulkTimeout)); err != nil {
+	if err := c.SetWriteDeadline(time.Now().Add(writeTimeout)); err != nil {
 		return 0, err
 	}
 	return c.Conn.Write(data)

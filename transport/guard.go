@@ -21,9 +21,8 @@ import (
 
 const nonceBytes = 32
 
-// Guard is how members know each other. A greeting is only a claim: whoever is
-// let past it can write the log, and so is beyond all access control.
-// The zero Guard takes every caller's word.
+// Guard is how members authenticate each other. Whoever passes it can write the log, and so is beyond all access
+// control. The zero Guard believes every greeting.
 type Guard struct {
 	// TLS, if set, is spoken on every connection, whatever the scheme of a peer's URL.
 	TLS *certs.Server
@@ -36,8 +35,8 @@ type Guard struct {
 	Secrets *certs.Secrets
 }
 
-// KeepsStrangersOut reports whether a caller needs something that only members have.
-func (g Guard) KeepsStrangersOut() bool {
+// Authenticates reports whether a caller needs something that only members have.
+func (g Guard) Authenticates() bool {
 	return g.Secrets != nil || g.TLS.NamesCallers() || g.checksHosts()
 }
 
@@ -50,7 +49,8 @@ func (g Guard) listen(listener net.Listener) net.Listener {
 		return listener
 	}
 	return g.TLS.Listen(listener, func(plain net.Conn) {
-		_ = newFramedConn(plain).send(&peerpb.Message{Error: "that member speaks only TLS to its peers; give this one https:// peer URLs and a certificate"})
+		const advice = "that member speaks only TLS to its peers; give this one https:// peer URLs and a certificate"
+		_ = newFramedConn(plain).send(&peerpb.Message{Error: advice})
 	})
 }
 
@@ -96,10 +96,10 @@ func (g Guard) greet(ctx context.Context, raw net.Conn, addr string, hello greet
 
 const errNoProof = certs.Refusal("whatever answers there does not know the cluster's secret")
 
-// unproven takes a refusal that came without a proof. Whoever holds the port of
+// unproven replaces a permanent refusal that came without a proof. Whoever holds the port of
 // a member that is down must not be able to stop the others.
 func (g Guard) unproven(err error) error {
-	if g.Secrets != nil && !g.checksHosts() && finalRefusal(err) != nil {
+	if g.Secrets != nil && !g.checksHosts() && (errors.Is(err, ErrOtherDataDir) || errors.Is(err, ErrRemoved)) {
 		return errNoProof
 	}
 	return err
@@ -115,13 +115,13 @@ func receiveAnswer(conn *framedConn) (*peerpb.Message, error) {
 
 // admit is the answering half. It returns the message that accepts the caller, and words its
 // errors for the caller. It reads only fixed sizes, since anyone may be calling.
-func (g Guard) admit(conn *framedConn, hello greeting.Hello, isMembers func(*x509.Certificate) bool) (*peerpb.Message, error) {
+func (g Guard) admit(conn *framedConn, hello greeting.Hello, memberAddrs func() []string) (*peerpb.Message, error) {
 	proof := transcript{hello: hello, challenge: nonce()}
 	if caller := certs.CallerAt(conn.LocalAddr()); caller != nil {
 		proof.tls = &caller.State
-		if cert := caller.Certificate; g.checksHosts() && !isMembers(cert) {
-			return nil, fmt.Errorf("the certificate of %q is for %q, and no member has a peer URL there; see --peer-cert-allowed-cn",
-				cert.Subject.CommonName, certs.Hosts(cert))
+		if cert := caller.Certificate; g.checksHosts() && !validForAny(cert, memberAddrs()) {
+			return nil, fmt.Errorf("the certificate of %q is for %q, and no member has a peer URL there; "+
+				"see --peer-cert-allowed-cn", cert.Subject.CommonName, certs.Hosts(cert))
 		}
 	}
 	if g.Secrets == nil {
@@ -185,17 +185,10 @@ func readGreeting(raw net.Conn) (greeting.Hello, error) {
 	return greeting.Read(certs.Replay(first, raw))
 }
 
-func (t *Transport) isMembersCertificate(cert *x509.Certificate) bool {
-	return validForAny(cert, t.Refresh().Members) || validForAny(cert, *t.hearsay.Load())
-}
-
-func validForAny(cert *x509.Certificate, members []Member) bool {
-	var hosts []string
-	for _, member := range members {
-		for _, addr := range member.Addrs {
-			host, _, _ := net.SplitHostPort(addr)
-			hosts = append(hosts, host)
-		}
+func validForAny(cert *x509.Certificate, addrs []string) bool {
+	hosts := make([]string, len(addrs))
+	for i, addr := range addrs {
+		hosts[i], _, _ = net.SplitHostPort(addr)
 	}
 	return certs.ValidForAny(cert, hosts)
 }

@@ -74,13 +74,13 @@ func TestATrueGreetingIsNotEnough(t *testing.T) {
 			}
 		})
 	}
-	assert.True(t, member.KeepsStrangersOut() && named.KeepsStrangersOut() && secret.KeepsStrangersOut())
-	assert.False(t, Guard{TLS: auto}.KeepsStrangersOut() || Guard{TLS: member.TLS, AnyHost: true}.KeepsStrangersOut())
+	assert.True(t, member.Authenticates() && named.Authenticates() && secret.Authenticates())
+	assert.False(t, Guard{TLS: auto}.Authenticates() || Guard{TLS: member.TLS, AnyHost: true}.Authenticates())
 }
 
-// callGuarded greets as the leader would, and makes one call.
+// callGuarded greets as a member would, and makes one call.
 func callGuarded(p pair, caller Guard) error {
-	addr, hello := p.to.greeting(laneControl)
+	addr, hello := p.link.greeting(LaneControl)
 	raw, err := net.Dial("tcp", addr)
 	require.NoError(p, err)
 	defer raw.Close()
@@ -102,7 +102,7 @@ func (r *recorder) Write(p []byte) (int, error) { return io.MultiWriter(&r.sent,
 
 func TestAProofIsGoodOnceAndHidesTheSecret(t *testing.T) {
 	guard := Guard{Secrets: secrets(t, "a")}
-	addr, hello := startGuardedPair(t, guard).to.greeting(laneControl)
+	addr, hello := startGuardedPair(t, guard).link.greeting(LaneControl)
 	open := func() net.Conn {
 		conn, err := net.Dial("tcp", addr)
 		require.NoError(t, err)
@@ -125,11 +125,9 @@ func TestAProofIsGoodOnceAndHidesTheSecret(t *testing.T) {
 
 func TestOnlyAMemberCanTellAnotherToStop(t *testing.T) {
 	secret := Guard{Secrets: secrets(t, "a")}
-	for want, port := range map[error]Guard{errOtherDisk: secret, errNoProof: {}} {
+	for want, port := range map[error]Guard{ErrOtherDataDir: secret, errNoProof: {}} {
 		p := startGuardedPair(t, port)
-		p.follower.rosterMu.Lock()
-		p.follower.setRoster([]Member{{ID: p.leader.config.Self.ID, Disk: 5}}, nil)
-		p.follower.rosterMu.Unlock()
+		p.handler.otherDataDir.Store(true)
 		require.EqualError(t, callGuarded(p, secret), want.Error())
 	}
 }

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
+	"sync"
 	"time"
 
 	"github.com/muster/muster/internal/util/wake"
@@ -15,13 +17,74 @@ import (
 const (
 	// greetingTimeout is how long a caller has to say who it is.
 	greetingTimeout = 5 * time.Second
-	// maxHandlers bounds the requests of one connection that are being answered at once.
-	maxHandlers = 256
+	// streamTimeout is how long a sender of unframed bytes may be silent.
+	streamTimeout = 5 * time.Second
+	// maxBackground bounds the requests of one connection that are being answered at once.
+	maxBackground = 256
+	// maxUnauthenticated is more than the other members open at once.
+	maxUnauthenticated = 32
 )
 
-type inboundKey struct {
-	from uint64
-	lane lane
+// Handler decides which callers are members, and answers them.
+type Handler interface {
+	// MemberAddrs lists the host:port addresses whose hosts' certificates the Guard accepts.
+	MemberAddrs() []string
+	// UnknownHost is told of a caller that has a certificate of the CA and greets this member correctly, but that
+	// the Guard refuses. It reports whether the caller should be told that it was removed.
+	UnknownHost(greeting.Hello) (removed bool)
+	// Admit may refuse a caller that is authenticated and greets this member correctly.
+	Admit(greeting.Hello) error
+	// Handle is given a connection's requests one at a time, in order. An error closes the connection.
+	Handle(*Inbound, *peerpb.Message) error
+	// AnswerJoiner answers a member that is about to join and knows no ids yet, whatever it asks.
+	AnswerJoiner() (*peerpb.Message, error)
+	// Disconnected says that a member has closed its control lane. It must not block.
+	Disconnected(from uint64)
+}
+
+// Inbound is one accepted connection.
+type Inbound struct {
+	// From is the caller's id.
+	From uint64
+
+	transport  *Transport
+	conn       *framedConn
+	background chan struct{}
+}
+
+// Reply answers the request with the given id.
+func (in *Inbound) Reply(id uint64, reply *peerpb.Message) {
+	reply.Id = id
+	if in.conn.send(reply) != nil {
+		_ = in.conn.Close() // which ends the read loop
+	}
+}
+
+// Go runs answer in the background, unless the connection has too many requests there. Only Handle may call it.
+func (in *Inbound) Go(answer func()) error {
+	select {
+	case in.background <- struct{}{}:
+		in.transport.goroutines.Go(func() {
+			answer()
+			<-in.background
+		})
+		return nil
+	default:
+		return errors.New("too many requests at once")
+	}
+}
+
+// Read reads the unframed bytes that follow a request. It may be called only until Handle returns.
+func (in *Inbound) Read(p []byte) (int, error) {
+	if err := in.conn.SetReadDeadline(time.Now().Add(streamTimeout)); err != nil {
+		return 0, err
+	}
+	n, err := in.conn.in.Read(p)
+	if err != nil {
+		_ = in.conn.Close() // the next frame can no longer be found
+		return n, err
+	}
+	return n, in.conn.SetReadDeadline(time.Time{})
 }
 
 func (t *Transport) accept(listener net.Listener) {
@@ -37,9 +100,9 @@ func (t *Transport) accept(listener net.Listener) {
 			}
 			continue
 		}
-		t.strangers.add(conn)
+		t.unauthenticated.add(conn)
 		t.goroutines.Go(func() {
-			defer t.strangers.remove(conn)
+			defer t.unauthenticated.remove(conn)
 			defer func() { _ = conn.Close() }()
 			defer context.AfterFunc(t.ctx, func() { _ = conn.Close() })()
 			if err := t.serveConn(conn); err != nil {
@@ -58,12 +121,12 @@ func (t *Transport) serveConn(raw net.Conn) error {
 		return err
 	}
 	conn := newFramedConn(raw)
-	// Before all else, so that a stranger learns and changes nothing.
-	accepted, err := t.config.Guard.admit(conn, hello, t.isMembersCertificate)
+	// This comes first, so that an unauthenticated caller learns nothing and changes nothing.
+	accepted, err := t.config.Guard.admit(conn, hello, t.handler.MemberAddrs)
 	if err != nil {
 		t.refusals.Note(raw.RemoteAddr(), err)
-		t.heedFormerPeer(hello)
-		if t.asksAfterRemoval(hello) {
+		forUs := hello.Cluster == t.config.Cluster && hello.To == t.config.ID
+		if forUs && t.config.Guard.checksHosts() && t.handler.UnknownHost(hello) {
 			err = ErrRemoved
 		}
 		return errors.Join(err, conn.send(&peerpb.Message{Error: err.Error()}))
@@ -75,146 +138,102 @@ func (t *Transport) serveConn(raw net.Conn) error {
 	if err := errors.Join(raw.SetReadDeadline(time.Time{}), conn.send(accepted)); err != nil {
 		return err
 	}
-	in := inbound{t, Member{ID: hello.From}, conn, make(chan struct{}, maxHandlers)}
-	if isInquiry(hello) {
-		return errors.Join(raw.SetReadDeadline(time.Now().Add(greetingTimeout)), in.answerInquiry())
+	in := &Inbound{From: hello.From, transport: t, conn: conn, background: make(chan struct{}, maxBackground)}
+	if isJoiner(hello) {
+		return errors.Join(raw.SetReadDeadline(time.Now().Add(greetingTimeout)), t.answerJoiner(in))
 	}
-	t.strangers.remove(raw)
-	defer t.register(inboundKey{hello.From, lane(hello.Lane)}, conn)()
+	t.unauthenticated.remove(raw)
+	defer t.register(inboundKey{hello.From, Lane(hello.Lane)}, conn)()
 	for {
 		request, err := conn.receive()
 		if err == nil {
-			err = t.checkHeld(hello.From, request)
+			err = t.handler.Handle(in, request)
 		}
 		if err != nil {
 			return err
 		}
-		in.dispatch(request)
 	}
 }
 
 // check words its errors for the caller, who will log them.
 func (t *Transport) check(hello greeting.Hello) error {
-	self := t.config.Self
-	switch {
-	case hello.Protocol != greeting.Protocol || lane(hello.Lane) >= laneCount:
+	switch self := &t.config; {
+	case hello.Protocol != greeting.Protocol || Lane(hello.Lane) >= laneCount:
 		return fmt.Errorf("%s speaks peer protocol %d, not %d", self.Name, greeting.Protocol, hello.Protocol)
-	case isInquiry(hello):
+	case isJoiner(hello):
 		return nil
-	case hello.Cluster != t.config.Cluster:
-		return fmt.Errorf("%s belongs to cluster %x, not %x; all members must first start with the same --initial-cluster and token, "+
-			"and a cluster that was restored or recovered takes none of its old members",
-			self.Name, t.config.Cluster, hello.Cluster)
+	case hello.Cluster != self.Cluster:
+		return fmt.Errorf("%s belongs to cluster %x, not %x; all members must first start with the same "+
+			"--initial-cluster and token, and a cluster that was restored or recovered takes none of its old members",
+			self.Name, self.Cluster, hello.Cluster)
 	case hello.To != self.ID:
 		return fmt.Errorf("that address leads to %s", self.Name)
 	}
-	return t.checkDisks(hello)
+	return t.handler.Admit(hello)
 }
 
-// register ends the lane's earlier connection, which its caller has given up.
+func isJoiner(hello greeting.Hello) bool {
+	return Lane(hello.Lane) == LaneMembers && hello.Cluster == 0 && hello.From == 0 && hello.To == 0
+}
+
+func (t *Transport) answerJoiner(in *Inbound) error {
+	request, err := in.conn.receive()
+	if err != nil {
+		return err
+	}
+	reply, err := t.handler.AnswerJoiner()
+	if err != nil {
+		reply = &peerpb.Message{Error: err.Error()}
+	}
+	in.Reply(request.GetId(), reply)
+	return nil
+}
+
+type inboundKey struct {
+	from uint64
+	lane Lane
+}
+
+// register closes the lane's earlier connection, which its caller has given up.
 func (t *Transport) register(key inboundKey, conn *framedConn) (unregister func()) {
-	t.inboundMu.Lock()
-	defer t.inboundMu.Unlock()
-	if earlier := t.inbound[key]; earlier != nil {
+	t.mu.Lock()
+	earlier := t.inbound[key]
+	t.inbound[key] = conn
+	t.mu.Unlock()
+	if earlier != nil {
 		_ = earlier.Close()
 	}
-	t.inbound[key] = conn
 	return func() {
-		t.inboundMu.Lock()
-		defer t.inboundMu.Unlock()
+		t.mu.Lock()
+		defer t.mu.Unlock()
 		if t.inbound[key] == conn {
 			delete(t.inbound, key)
-			if key.lane == laneControl {
-				t.follower.hungUp(key.from)
+			if key.lane == LaneControl {
+				t.handler.Disconnected(key.from)
 			}
 		}
 	}
 }
 
-// inbound answers one accepted connection.
-type inbound struct {
-	*Transport
-	from     Member
-	conn     *framedConn
-	handlers chan struct{}
+// unauthenticatedConns bounds the connections that have not yet authenticated, which could otherwise use up the file
+// descriptors that the log needs. The oldest is closed to make room, so a member never waits behind idle callers.
+type unauthenticatedConns struct {
+	mu    sync.Mutex
+	conns []net.Conn
 }
 
-// dispatch answers in place what is quick or must keep its order, and the rest
-// in the background, so that nothing holds up a heartbeat.
-func (in *inbound) dispatch(request *peerpb.Message) {
-	switch body := request.GetBody().(type) {
-	case *peerpb.Message_Committed:
-		in.follower.noteCommit(body.Committed)
-	case *peerpb.Message_Forward:
-		// A removed member would never learn what became of its writes.
-		if _, err := in.peer(in.from.ID); err != nil {
-			in.reply(request, nil, err)
-			return
-		}
-		in.handler.Forward(body.Forward, func(err error) {
-			// The handler's goroutine must not wait for this peer's socket.
-			go in.reply(request, nil, err)
-		})
-	case *peerpb.Message_Term, *peerpb.Message_InstallSnapshot:
-		in.respond(request)
-	case *peerpb.Message_Append:
-		if isHeartbeat(body.Append) && !in.following(in.from, body.Append.GetTerm()) {
-			in.background(request)
-		} else {
-			in.respond(request)
-		}
-	default:
-		in.background(request)
+func (u *unauthenticatedConns) add(conn net.Conn) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	if len(u.conns) == maxUnauthenticated {
+		_ = u.conns[0].Close()
+		u.conns = slices.Delete(u.conns, 0, 1)
 	}
+	u.conns = append(u.conns, conn)
 }
 
-func (in *inbound) background(request *peerpb.Message) {
-	select {
-	case in.handlers <- struct{}{}:
-		in.goroutines.Go(func() {
-			in.respond(request)
-			<-in.handlers
-		})
-	default:
-		in.reply(request, nil, errors.New("too many requests at once"))
-	}
-}
-
-func (in *inbound) respond(request *peerpb.Message) {
-	reply, err := in.answer(request)
-	in.reply(request, reply, err)
-}
-
-func (in *inbound) answer(request *peerpb.Message) (*peerpb.Message, error) {
-	switch body := request.GetBody().(type) {
-	case *peerpb.Message_Term:
-		return &peerpb.Message{Body: &peerpb.Message_Term{Term: in.raft.CurrentTerm()}}, nil
-	case *peerpb.Message_Status:
-		return &peerpb.Message{Body: &peerpb.Message_Status{Status: in.handler.Standing()}}, nil
-	case *peerpb.Message_Members:
-		return in.answerMembers(body.Members.GetChange())
-	case *peerpb.Message_FilesCall:
-		return &peerpb.Message{Body: &peerpb.Message_FilesReply{FilesReply: in.handler.Files(in.ctx, in.from.ID, body.FilesCall)}}, nil
-	case *peerpb.Message_ListWaits:
-		waits := in.handler.ListWaits(body.ListWaits.GetPrefix(), body.ListWaits.GetLimit())
-		return &peerpb.Message{Body: &peerpb.Message_WaitList{WaitList: waits}}, nil
-	case *peerpb.Message_ReadIndex:
-		ctx, cancel := context.WithTimeout(in.ctx, in.config.controlTimeout()/2)
-		defer cancel()
-		index, err := in.handler.ReadIndex(ctx, in.from.ID, body.ReadIndex.GetTerm())
-		return &peerpb.Message{Body: &peerpb.Message_ReadIndex{ReadIndex: &peerpb.ReadIndex{Index: index}}}, err
-	default:
-		reply, err := in.answerRaft(request)
-		return &peerpb.Message{Body: &peerpb.Message_RaftReply{RaftReply: reply}}, err
-	}
-}
-
-func (in *inbound) reply(request, reply *peerpb.Message, err error) {
-	if err != nil {
-		reply = &peerpb.Message{Error: err.Error()}
-	}
-	reply.Id, reply.ReachedIndex = request.GetId(), in.heldBy(in.from.ID)
-	if in.conn.send(reply) != nil {
-		_ = in.conn.Close() // which ends the read loop
-	}
+func (u *unauthenticatedConns) remove(conn net.Conn) {
+	u.mu.Lock()
+	defer u.mu.Unlock()
+	u.conns = slices.DeleteFunc(u.conns, func(other net.Conn) bool { return other == conn })
 }

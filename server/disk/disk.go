@@ -10,6 +10,9 @@
 //
 // Everything has a checksum. Open verifies everything that raft will read at startup, because raft reacts to damage by
 // panicking or by silently dropping entries.
+//
+// The log, the votes and the snapshots implement hashicorp/raft's storage interfaces, and so use its types: types of
+// our own would only add a layer. Nothing but package consensus runs raft.
 package disk
 
 import (
@@ -188,7 +191,7 @@ func (s *Store) openRawLog(kind string, faults *Faults) (rawLog, error) {
 // create initialises a new directory. The identity is written first under a draft name, and renamed last. So data next
 // to a draft is an interrupted initialisation, and data with neither file has lost its identity.
 func (s *Store) create(m manifest, faults *Faults) error {
-	m.Disk = cmp.Or(m.Disk, rand.Uint64()|1)
+	m.DataDirID = cmp.Or(m.DataDirID, rand.Uint64()|1)
 	data := []string{voteFile, boltLogFile, walDir, snapshotDir}
 	interrupted := exists(s.path(draftFile))
 	for _, name := range data {

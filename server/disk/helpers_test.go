@@ -13,7 +13,7 @@ import (
 )
 
 var (
-	testIdentity = Identity{Disk: 5, ClusterID: 1<<63 + 1, MemberID: 7, Members: []Member{
+	testIdentity = Identity{DataDirID: 5, ClusterID: 1<<63 + 1, MemberID: 7, Members: []Member{
 		{ID: 7, Name: "a", PeerURLs: []string{"http://a:2380"}},
 		{ID: 8, Name: "b", PeerURLs: []string{"http://b:2380"}},
 	}}

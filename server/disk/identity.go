@@ -11,8 +11,8 @@ type Identity struct {
 	// Joined is set if the cluster's history did not begin with this directory's log, because the member was added,
 	// restored or recovered. Such a member never bootstraps.
 	Joined bool `json:"joined,omitempty"`
-	// Disk is a random id, chosen when the directory is created, that distinguishes it from the member's other ones.
-	Disk uint64 `json:"disk"`
+	// DataDirID is chosen at random when the directory is created, and distinguishes it from the member's other ones.
+	DataDirID uint64 `json:"disk"`
 }
 
 type Member struct {

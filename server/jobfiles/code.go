@@ -119,9 +119,9 @@ func (s *Service) markReplicated(code *pb.JobCode) {
 	s.replicatedAt[keyOf(code)] = time.Now()
 }
 
-// Vouches reports whether a job may name the code: a majority is known to have it, and will keep it until the job is in
+// IsReplicated reports whether a job may name the code: a majority is known to have it, and will keep it until the job is in
 // the log. It does not block.
-func (s *Service) Vouches(code *pb.JobCode) bool {
+func (s *Service) IsReplicated(code *pb.JobCode) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return time.Since(s.replicatedAt[keyOf(code)]) < replicatedTTL

@@ -83,7 +83,7 @@ func inWorld(t *testing.T, test func(*testing.T, *world)) {
 			t.Cleanup(w.services[i].Close)
 		}
 		for _, s := range w.services {
-			go s.Tend(t.Context())
+			go s.KeepReconciled(t.Context())
 		}
 		test(t, w)
 	})
@@ -134,15 +134,15 @@ func TestCodeIsReplicatedOnlyOnceAMajorityOfVotersHasIt(t *testing.T) {
 		code, err := w.put(0, archiveOf(t, 10))
 		assert.EqualError(t, err, "only 1 of 3 members have stored the code (m1: cut off; m2: cut off)")
 		assert.Equal(t, []int{0, 3}, w.holders())
-		assert.False(t, w.services[0].Vouches(code))
+		assert.False(t, w.services[0].IsReplicated(code))
 
 		w.set([]int{2})
 		require.NoError(t, w.services[0].Put(t.Context(), code, nil), "what the member has is not sent again")
 		assert.Equal(t, []int{0, 1, 3}, w.holders())
-		assert.True(t, w.services[1].Vouches(code))
-		assert.False(t, w.services[1].Vouches(&pb.JobCode{Sha256: code.GetSha256(), Bytes: 1}))
+		assert.True(t, w.services[1].IsReplicated(code))
+		assert.False(t, w.services[1].IsReplicated(&pb.JobCode{Sha256: code.GetSha256(), Bytes: 1}))
 		time.Sleep(replicatedTTL)
-		assert.False(t, w.services[1].Vouches(code))
+		assert.False(t, w.services[1].IsReplicated(code))
 	})
 }
 

@@ -23,9 +23,9 @@ const (
 	holdAllTimeout = time.Second
 )
 
-// Tend reconciles this member's copies with the jobs until ctx ends: it fetches the code that they need, and removes
-// the rest.
-func (s *Service) Tend(ctx context.Context) {
+// KeepReconciled matches this member's copies to the jobs until ctx ends: it fetches the code that they need, and
+// removes the rest.
+func (s *Service) KeepReconciled(ctx context.Context) {
 	t := reconciler{Service: s, lastBehind: time.Now()}
 	for wake.After(ctx, reconcilePeriod) {
 		t.round(ctx)

@@ -21,7 +21,7 @@ import (
 // guardLoopback gives the peer ports that have no other guard to this user alone.
 // It reports whether the client port needs a jobGuard.
 func (cfg *Config) guardLoopback() (guardJobs bool, _ error) {
-	guardPeers := !cfg.Server.PeerGuard.KeepsStrangersOut() && !cfg.Security.AllowOpenPeerPort
+	guardPeers := !cfg.Server.PeerGuard.Authenticates() && !cfg.Security.AllowOpenPeerPort
 	guardJobs = !cfg.Server.GuardsJobs && !cfg.Security.AllowOpenJobs && !cfg.Security.OwnerOnly
 	if open := clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.Server.PeerListeners)...); open != nil && cfg.Security.OwnerOnly {
 		return false, fmt.Errorf("--owner-only needs loopback addresses, since other hosts do not say who calls; this member listens on %s", open[0])
@@ -77,14 +77,7 @@ func (g jobGuard) Relay(ctx context.Context, call *pb.Call, reply func(*pb.Reply
 	case refusal.GetCode() != pb.Code_CODE_PERMISSION_DENIED:
 		go reply(session.Retry(false, refusal.GetMessage()))
 	default:
-		// A no-op takes the call's place in its session, whose later writes would wait for its number.
-		noOp := &pb.Call{Session: call.GetSession(), Sequence: call.GetSequence(), Acknowledged: call.GetAcknowledged()}
-		g.Server.Relay(ctx, noOp, func(outcome *pb.Reply) {
-			if outcome.GetError() == nil && outcome.GetResponse() == nil {
-				outcome = &pb.Reply{Error: refusal}
-			}
-			reply(outcome)
-		})
+		g.Refuse(ctx, call, refusal, reply)
 	}
 }
 

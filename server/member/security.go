@@ -103,7 +103,7 @@ func (m *Member) accessControlled(ctx context.Context) (bool, error) {
 
 // openPeerPorts returns the addresses at which a stranger on the network could pose as a member.
 func (cfg *Config) openPeerPorts() []string {
-	if cfg.Server.PeerGuard.KeepsStrangersOut() {
+	if cfg.Server.PeerGuard.Authenticates() {
 		return nil
 	}
 	return clientport.OffLoopback(cfg.Server.PeerListeners...)

@@ -46,7 +46,7 @@ func Start(t testing.TB, size int, adjust ...func(*server.Config)) *Cluster {
 	for i := range configs {
 		cfg := &configs[i]
 		cfg.Server.Logger = hclog.New(&hclog.LoggerOptions{Name: cfg.Server.Name, Level: hclog.Warn, Output: t.Output()})
-		cfg.Server.Unprecedented = true
+		cfg.Server.NeverRan = true
 		for _, change := range adjust {
 			change(&cfg.Server)
 		}
