@@ -10,33 +10,37 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// An attempt goes STARTING, RUNNING, STOPPING, and ends only when every task has
-// exited or been lost. So a job never has two attempts on nodes that are up.
+// An attempt goes through STARTING, RUNNING and STOPPING, and ends only when every task has exited or been lost. So a
+// job never has two attempts on live nodes.
 //
-// The functions here that take an edited job change it; settle stores it.
+// The functions here that take an edited job modify it in place. settle then stores it.
 
 const (
 	startLimitMillis = 10 * 60 * 1000
-	// overdueMillis is how long past its grace period a job is expected to take in stopping.
+	// overdueMillis is how long past its grace period a job may take to stop before it counts as overdue.
 	overdueMillis      = 2 * 60 * 1000
 	firstBackoffMillis = 1000
 	maxBackoffMillis   = 30_000
-	// lostNodeRestarts is for jobs that name no limit.
+	// lostNodeRestarts is how often a job without max_restarts is restarted after losing a node.
 	lostNodeRestarts = 3
 	keptAttempts     = 10
 )
 
 func (t *Table) start(edited *job, tasks []*pb.Task, shared bool) {
 	if t.followsWork() {
-		tasks = edited.handOver(tasks)
+		tasks = edited.assignNodeRanks(tasks)
 	}
-	s, now := edited.Status, t.host.Now()
-	s.State, s.Attempt, s.Shared, s.Reason, s.ExitCode = starting, s.Attempt+1, shared, "", 0
-	s.PlacedMs, s.BackoffMs, s.StartedUnixMs = now, 0, cmp.Or(s.StartedUnixMs, t.host.UnixMillis())
+	s := edited.Status
+	s.State = starting
+	s.Attempt++
+	s.Shared = shared
+	s.Reason, s.ExitCode, s.BackoffMs = "", 0, 0
+	s.PlacedMs = t.host.Now()
+	s.StartedUnixMs = cmp.Or(s.StartedUnixMs, t.host.UnixMillis())
 	t.allowTimeToStart(edited)
 	edited.Tasks = tasks
 	for rank := range tasks {
-		t.seat(edited, rank)
+		t.allocate(edited, rank)
 	}
 	t.notifyAgents(edited)
 	t.save(edited)
@@ -50,7 +54,7 @@ func (t *Table) allowTimeToStart(edited *job) {
 	}
 }
 
-// timeLimit is when the present attempt uses up the job's time, or zero.
+// timeLimit returns when the current attempt reaches the job's timeout, or zero if it has none.
 func (j *job) timeLimit() int64 {
 	if j.Spec.GetTimeoutMs() == 0 {
 		return 0
@@ -68,10 +72,10 @@ func (t *Table) stop(edited *job, next pb.JobState, reason string) {
 		s.State, s.DeadlineMs = stopping, t.host.Now()+edited.Spec.GetStopGraceMs()+overdueMillis
 		t.notifyAgents(edited)
 	}
-	s.Next, s.Reason = next, brief(reason)
+	s.Next, s.Reason = next, truncateReason(reason)
 }
 
-// fail stops an attempt, for good unless the job has a restart left.
+// fail stops an attempt. The job is requeued if it has a restart left, and otherwise fails.
 func (t *Table) fail(edited *job, reason string, nodeLost bool) {
 	s, allowed := edited.Status, edited.Spec.GetMaxRestarts()
 	if nodeLost && edited.Spec.MaxRestarts == nil {
@@ -96,7 +100,7 @@ func (t *Table) evict(j *job, reason string) {
 	t.settle(edited)
 }
 
-// settle draws the consequences of the tasks' states, and stores the job.
+// settle advances the job's state to match its tasks' states, and stores the job.
 func (t *Table) settle(edited *job) {
 	s := edited.Status
 	if s.State == starting && edited.reached(taskRunning) {
@@ -135,7 +139,9 @@ func (t *Table) endAttempt(edited *job) {
 
 func (t *Table) end(edited *job, state pb.JobState, reason string) {
 	s := edited.Status
-	s.State, s.Reason, s.EndedUnixMs, s.DeadlineMs = state, brief(reason), t.host.UnixMillis(), t.host.Now()+keepMillis
+	s.State, s.Reason = state, truncateReason(reason)
+	s.EndedUnixMs = t.host.UnixMillis()
+	s.DeadlineMs = t.host.Now() + keepMillis
 	s.AwaitedNodes = nil
 	edited.dropSecrets()
 }
@@ -160,7 +166,7 @@ func (t *Table) cancel(user string, stop *pb.StopJob) (*pb.JobResult, *pb.Error)
 	switch next := j.Status.GetNext(); {
 	case j.state() == queued:
 		t.end(edited, cancelled, reason)
-	case j.Status.GetSaving(): // how it ended is settled, and only the wait is left
+	case j.Status.GetSaving(): // the final state is already decided; only the last upload is pending
 	case next != succeeded && next != timedOut && (next != cancelled || !j.Status.GetKill()):
 		t.stop(edited, cancelled, reason)
 	}
@@ -180,11 +186,13 @@ func (t *Table) deadlinePassed(j *job) {
 	case j.backingOff() || j.state() == stopping:
 		edited.Status.DeadlineMs = 0
 	case j.state() == queued:
-		t.end(edited, failed, fmt.Sprintf("its queue timeout of %s passed before it could get %s", seconds(j.Spec.GetQueueTimeoutMs()), j.shape))
+		t.end(edited, failed, fmt.Sprintf("its queue timeout of %s passed before it could get %s",
+			seconds(j.Spec.GetQueueTimeoutMs()), j.shape))
 	case limit != 0 && limit <= t.host.Now():
 		t.stop(edited, timedOut, j.timeLimitText())
 	default:
-		t.fail(edited, fmt.Sprintf("it had not started on %s after %s", some(j.nodesBefore(taskRunning)), seconds(startLimitMillis)), false)
+		t.fail(edited, fmt.Sprintf("it had not started on %s after %s",
+			joinNames(j.nodesBefore(taskRunning)), seconds(startLimitMillis)), false)
 	}
 	t.settle(edited)
 }
@@ -201,7 +209,8 @@ func (t *Table) report(report *pb.ReportTask) *pb.Error {
 	if rank < 0 {
 		return nil
 	}
-	was, status, edited := j.Tasks[rank].GetStatus(), cmp.Or(report.GetStatus(), &pb.TaskStatus{}), j.edit()
+	was, status := j.Tasks[rank].GetStatus(), cmp.Or(report.GetStatus(), &pb.TaskStatus{})
+	edited := j.edit()
 	switch {
 	case t.followsWork() && was.GetState() >= taskExited && status.GetWork() != nil:
 		note, work := status.GetStorageNote(), status.GetWork()
@@ -214,7 +223,7 @@ func (t *Table) report(report *pb.ReportTask) *pb.Error {
 		status = proto.CloneOf(was)
 		status.StorageNote = note
 	case status.GetState() == taskExited:
-		t.unseat(j, rank)
+		t.deallocate(j, rank)
 	}
 	edited.setTask(rank, status)
 	if j.state().Final() {
@@ -242,7 +251,7 @@ func (t *Table) report(report *pb.ReportTask) *pb.Error {
 }
 
 func (t *Table) taskLost(j *job, rank int, reason string, mayBeAlive bool) {
-	t.unseat(j, rank)
+	t.deallocate(j, rank)
 	edited, status := j.edit(), &pb.TaskStatus{}
 	proto.Merge(status, j.Tasks[rank].GetStatus())
 	status.State = taskLost
@@ -250,8 +259,8 @@ func (t *Table) taskLost(j *job, rank int, reason string, mayBeAlive bool) {
 	if t.followsWork() && mayBeAlive && j.hasAbsoluteOutput() {
 		edited.Status.AwaitedNodes = append(edited.Status.AwaitedNodes, j.Tasks[rank].GetNode())
 	}
-	// A node's peers usually fail of its death before its lease runs out. The loss
-	// is then the true cause, and may allow the restart that the failure did not.
+	// When a node dies, its peers usually fail before its lease expires. The lost node is then the real cause, and may
+	// allow a restart that the peers' failure did not.
 	switch s := edited.Status; {
 	case j.active() || s.Next == failed:
 		s.ExitCode = 0

@@ -5,8 +5,8 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Commit carries out the steps of a plan that still hold. A step can fail only
-// because of a change since the plan was made, and that change has woken PlanTopic.
+// Commit applies the steps of a plan that are still valid. A step can fail only because of a change since the plan was
+// made, and that change has already woken PlanTopic.
 func (t *Table) Commit(plan *logpb.Plan) {
 	for _, start := range plan.GetStarts() {
 		if j := t.job(start.GetJob()); j != nil && j.is.startable && j.Status.GetAttempt() == start.GetAttempt() {
@@ -23,7 +23,7 @@ func (t *Table) Commit(plan *logpb.Plan) {
 		}
 	}
 	for _, refusal := range plan.GetRefusals() {
-		if j := t.job(refusal.GetJob()); j != nil && j.is.impatient {
+		if j := t.job(refusal.GetJob()); j != nil && j.is.failFast {
 			edited := j.edit()
 			t.end(edited, failed, refusal.GetReason())
 			t.save(edited)
@@ -31,7 +31,7 @@ func (t *Table) Commit(plan *logpb.Plan) {
 	}
 }
 
-// admit returns the tasks of a whole gang, or nil if any of it does not fit.
+// admit returns the tasks of a whole gang, or nil if any part of it no longer fits.
 func (t *Table) admit(j *job, start *logpb.Plan_Start) []*pb.Task {
 	used, _ := t.gpusInUse.Get(j.team())
 	if limit, capped := t.caps.Get(j.team()); capped && j.shape.total > 0 && used+j.shape.total > limit {
@@ -42,13 +42,16 @@ func (t *Table) admit(j *job, start *logpb.Plan_Start) []*pb.Task {
 	}
 	var tasks []*pb.Task
 	gpus, taken := 0, map[string]bool{}
-	for _, seat := range start.GetSeats() {
-		n, ok := t.nodes.Get(seat.GetNode())
-		if !ok || taken[seat.GetNode()] || !n.admits(j, seat.GetGpus(), start.GetShared()) {
+	for _, placement := range start.GetSeats() {
+		n, ok := t.nodes.Get(placement.GetNode())
+		if !ok || taken[placement.GetNode()] || !n.admits(j, placement.GetGpus(), start.GetShared()) {
 			return nil
 		}
-		taken[seat.GetNode()], gpus = true, gpus+len(seat.GetGpus())
-		tasks = append(tasks, &pb.Task{Node: n.name(), Address: n.Spec.GetAddress(), Gpus: seat.GetGpus(), Status: &pb.TaskStatus{}})
+		taken[placement.GetNode()] = true
+		gpus += len(placement.GetGpus())
+		tasks = append(tasks, &pb.Task{
+			Node: n.name(), Address: n.Spec.GetAddress(), Gpus: placement.GetGpus(), Status: &pb.TaskStatus{},
+		})
 	}
 	if gpus != j.shape.total || (j.shape.nodes > 0 && len(tasks) != j.shape.nodes) {
 		return nil
@@ -66,5 +69,5 @@ func (n *node) admits(j *job, gpus []uint32, shared bool) bool {
 	case shared && n.Spec.GetAllowSharing():
 		return used.tasks < maxTasksOnNode
 	}
-	return set&used.busy == 0 && n.size().minus(used.amount).covers(need)
+	return set&used.busy == 0 && n.size().minus(used.resources).covers(need)
 }

@@ -29,11 +29,13 @@ func (e *explanation) blame(j *job, gpus int) {
 	}
 	e.named[j.Serial] = true
 	if e.InTheWayTotal++; len(e.InTheWay) < maxObstacles {
-		e.InTheWay = append(e.InTheWay, &pb.JobExplanation_Obstacle{Id: j.id(), State: j.state(), Tier: j.Spec.GetTier(), Team: j.team(), Gpus: uint32(gpus)})
+		e.InTheWay = append(e.InTheWay, &pb.JobExplanation_Obstacle{
+			Id: j.id(), State: j.state(), Tier: j.Spec.GetTier(), Team: j.team(), Gpus: uint32(gpus),
+		})
 	}
 }
 
-// explain runs the planner as far as the job, so its reasons are the planner's own.
+// explain runs the planner up to the job, so it reports the reasons that the planner really has.
 func (v *View) explain(j *job) *pb.JobExplanation {
 	if j.state() != queued || !j.is.inQueue {
 		e := newExplanation(j)
@@ -48,13 +50,13 @@ func (v *View) explain(j *job) *pb.JobExplanation {
 		if ahead == j {
 			break
 		}
-		if position++; !ahead.is.impatient {
+		if position++; !ahead.is.failFast {
 			p.consider(ahead)
 		}
 	}
 	p.reach(j)
 	e := newExplanation(j)
-	if seats, _ := p.place(j); seats != nil {
+	if placements, _ := p.place(j); placements != nil {
 		e.say(pb.JobExplanation_Reason_KIND_STATE, "nothing is in its way: it is about to be placed")
 	} else {
 		e = p.shortages(j)
@@ -68,28 +70,32 @@ func (v *View) explain(j *job) *pb.JobExplanation {
 func (j *job) progress() string {
 	switch j.state() {
 	case starting:
-		return "it is placed, and has yet to start on " + some(j.nodesBefore(taskRunning))
+		return "it is placed, and has yet to start on " + joinNames(j.nodesBefore(taskRunning))
 	case running:
 		return "it is running"
 	case stopping:
 		return fmt.Sprintf("it is stopping (%s), and will be %s once its processes are gone from %s",
-			cmp.Or(j.Status.GetReason(), "its work is done"), j.Status.GetNext().Word(), some(j.nodesBefore(taskExited)))
+			cmp.Or(j.Status.GetReason(), "its work is done"), j.Status.GetNext().Word(),
+			joinNames(j.nodesBefore(taskExited)))
 	case succeeded:
 		return "it has succeeded"
 	}
 	return fmt.Sprintf("it has ended (%s): %s", j.state().Word(), j.Status.GetReason())
 }
 
-// shortages says why a job cannot be placed at this point of the pass.
+// shortages explains why a job cannot be placed at this point in the pass.
 func (p *pass) shortages(j *job) *explanation {
 	e := newExplanation(j)
 	if j.backingOff() {
 		const tenth = 100
 		e.say(pb.JobExplanation_Reason_KIND_BACKOFF, "restart %d is due in %s; attempt %d ended: %s",
-			j.Status.GetRestarts(), seconds((j.Status.GetDeadlineMs()-p.now+tenth-1)/tenth*tenth), j.Status.GetAttempt(), j.Status.GetReason())
+			j.Status.GetRestarts(), seconds((j.Status.GetDeadlineMs()-p.now+tenth-1)/tenth*tenth),
+			j.Status.GetAttempt(), j.Status.GetReason())
 	}
 	p.explainCap(e, j)
-	suitable := slices.DeleteFunc(slices.Clone(p.poolOf(j).all), func(r *room) bool { return !r.has[idle].covers(j.shape.each) })
+	suitable := slices.DeleteFunc(slices.Clone(p.poolOf(j).all), func(r *planNode) bool {
+		return !r.has[idle].covers(j.shape.each)
+	})
 	if !enough(p.gather(suitable, j.shape, now), j.shape) {
 		explainHolds(e, j, suitable)
 		if !enough(p.gather(suitable, j.shape, vacant), j.shape) {
@@ -114,8 +120,9 @@ func (p *pass) explainCap(e *explanation, j *job) {
 	case gpus > t.cap:
 		e.say(kind, "it asks for %s, and the cap of team %s is now %d", count(gpus, "GPU"), j.team(), t.cap)
 	case t.inUse+gpus > t.cap:
-		e.say(kind, "team %s is using %d of its cap of %s, and it asks for %d", j.team(), t.inUse, count(t.cap, "GPU"), gpus)
-		for _, r := range t.runners {
+		e.say(kind, "team %s is using %d of its cap of %s, and it asks for %d",
+			j.team(), t.inUse, count(t.cap, "GPU"), gpus)
+		for _, r := range t.placedJobs {
 			if r.gpus > 0 {
 				e.blame(r.job, r.gpus)
 			}
@@ -128,7 +135,7 @@ func (p *pass) explainCap(e *explanation, j *job) {
 	}
 }
 
-func explainHolds(e *explanation, j *job, suitable []*room) {
+func explainHolds(e *explanation, j *job, suitable []*planNode) {
 	var holders []*job
 	held := 0
 	for _, r := range suitable {
@@ -146,22 +153,25 @@ func explainHolds(e *explanation, j *job, suitable []*room) {
 		e.blame(holder, holder.shape.total)
 	}
 	if held > 0 {
-		e.say(pb.JobExplanation_Reason_KIND_HELD, "capacity on %d of the %s that would suit it is held for %s, ahead of it in the queue", held, count(len(suitable), "node"), j.mention(holders))
+		e.say(pb.JobExplanation_Reason_KIND_HELD,
+			"capacity on %d of the %s that would suit it is held for %s, ahead of it in the queue",
+			held, count(len(suitable), "node"), j.describeOthers(holders))
 	}
 }
 
-// explainResources looks at the nodes that come nearest to having room.
-func explainResources(e *explanation, s shape, suitable []*room) {
-	lack := func(r *room) amount { return s.each.minus(r.has[vacant]) }
-	slices.SortStableFunc(suitable, func(a, b *room) int {
+// explainResources reports what is lacking on the nodes that come closest to fitting the job.
+func explainResources(e *explanation, s shape, suitable []*planNode) {
+	lack := func(r *planNode) resources { return s.each.minus(r.has[vacant]) }
+	slices.SortStableFunc(suitable, func(a, b *planNode) int {
 		x, y := lack(a), lack(b)
-		return cmp.Or(cmp.Compare(x.gpus, y.gpus), cmp.Compare(x.cpus, y.cpus), cmp.Compare(x.memory, y.memory), cmp.Compare(x.tasks, y.tasks))
+		return cmp.Or(cmp.Compare(x.gpus, y.gpus), cmp.Compare(x.cpus, y.cpus), cmp.Compare(x.memory, y.memory),
+			cmp.Compare(x.tasks, y.tasks))
 	})
 	nearest := suitable
 	if s.nodes > 0 {
 		nearest = suitable[:min(s.nodes, len(suitable))]
 	}
-	var lacking amount
+	var lacking resources
 	found := 0
 	for _, r := range nearest {
 		lacking = lacking.plus(lack(r))
@@ -171,7 +181,8 @@ func explainResources(e *explanation, s shape, suitable []*room) {
 			found += r.has[vacant].gpus
 		}
 		for _, o := range r.occupants {
-			if short := lack(r); short.cpus > 0 || short.memory > 0 || short.tasks > 0 || (o.on != 0 && (short.gpus > 0 || s.nodes == 0)) {
+			short := lack(r)
+			if short.cpus > 0 || short.memory > 0 || short.tasks > 0 || (o.on != 0 && (short.gpus > 0 || s.nodes == 0)) {
 				e.blame(o.job, o.gpus)
 			}
 		}
@@ -191,7 +202,7 @@ func explainResources(e *explanation, s shape, suitable []*room) {
 		short = append(short, fmt.Sprintf("a place among the %d jobs that a node can run", maxTasksOnNode))
 	}
 	if len(short) > 0 {
-		e.say(pb.JobExplanation_Reason_KIND_RESOURCES, "it asks for %s, and is short of %s", s, some(short))
+		e.say(pb.JobExplanation_Reason_KIND_RESOURCES, "it asks for %s, and is short of %s", s, joinNames(short))
 	}
 }
 
@@ -214,13 +225,13 @@ func (p *pass) explainNodes(e *explanation, j *job) {
 		e.say(kind, "too few nodes are up to give it %s even when idle, so none is held for it", j.shape)
 	}
 	if len(outdated) > 0 {
-		e.say(kind, "it has checkpoints, which the agent on %s is too old to restore; upgrade it", some(outdated))
+		e.say(kind, "it has checkpoints, which the agent on %s is too old to restore; upgrade it", joinNames(outdated))
 	}
 	if len(lost) > 0 {
-		e.say(kind, "%s that would suit it: %s", count(len(lost), "lost node"), some(lost))
+		e.say(kind, "%s that would suit it: %s", count(len(lost), "lost node"), joinNames(lost))
 	}
 	if len(draining) > 0 {
-		e.say(kind, "%s that would suit it: %s", count(len(draining), "draining node"), some(draining))
+		e.say(kind, "%s that would suit it: %s", count(len(draining), "draining node"), joinNames(draining))
 	}
 }
 
@@ -229,27 +240,28 @@ func (p *pass) explainReservation(e *explanation, j *job) {
 	if !t.admits(j.shape.total, j.furthest()) {
 		return
 	}
-	var waitsFor []*runner
-	seats := p.reserve(j)
-	for _, seat := range seats {
-		for _, o := range seat.occupants {
-			if !seat.has[vacant].covers(j.shape.with(seat.gpus)) {
-				waitsFor = append(waitsFor, o.runner)
+	var waitsFor []*placedJob
+	placements := p.reserve(j)
+	for _, placement := range placements {
+		for _, o := range placement.occupants {
+			if !placement.has[vacant].covers(j.shape.with(placement.gpus)) {
+				waitsFor = append(waitsFor, o.placedJob)
 			}
 		}
 	}
-	if seats != nil && t.inUse+j.shape.total > t.cap {
-		waitsFor = append(waitsFor, t.runners...)
+	if placements != nil && t.inUse+j.shape.total > t.cap {
+		waitsFor = append(waitsFor, t.placedJobs...)
 	}
-	slices.SortFunc(waitsFor, runnerOrder)
-	var going []*job
+	slices.SortFunc(waitsFor, placedJobOrder)
+	var releasing []*job
 	for _, r := range slices.Compact(waitsFor) {
-		if r.going {
-			going = append(going, r.job)
+		if r.releasing {
+			releasing = append(releasing, r.job)
 			e.blame(r.job, r.gpus)
 		}
 	}
-	if len(going) > 0 {
-		e.say(pb.JobExplanation_Reason_KIND_EVICTING, "room is reserved for it, and waits for %s to stop", j.mention(going))
+	if len(releasing) > 0 {
+		e.say(pb.JobExplanation_Reason_KIND_EVICTING, "room is reserved for it, and waits for %s to stop",
+			j.describeOthers(releasing))
 	}
 }

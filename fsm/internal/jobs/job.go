@@ -32,9 +32,9 @@ const (
 )
 
 type job struct {
-	// A pass reads the first fields of every job that it meets. They are together, and
-	// follow no pointer, because its time goes on cache misses.
-	is       standing
+	// A pass reads these first fields of every queued job, and its time goes on cache misses. So they are adjacent, and
+	// need no pointer to be followed.
+	is       jobFlags
 	mayShare bool
 	class    int
 	teamKey  unique.Handle[string]
@@ -47,27 +47,28 @@ type job struct {
 	specBytes int
 }
 
-// standing follows from the status, and is set when a job is stored.
-type standing struct {
+// jobFlags are derived from the status whenever a job is stored.
+type jobFlags struct {
 	startable bool
-	// impatient jobs would rather fail than wait for their first start.
-	impatient bool
-	// leaving jobs' processes can be counted on to go soon. Those that are long
-	// overdue cannot, and nothing is made to wait for them.
+	// A failFast job fails rather than wait for its first start.
+	failFast bool
+	// A leaving job is stopping, and its resources can be expected to be free soon. A job that is long overdue does not
+	// count as leaving, so nothing waits for it.
 	leaving   bool
 	evictable bool
-	// inQueue includes a job that is stopping in order to start again: otherwise its
-	// nodes would be given away one by one as its tasks exit.
+	// inQueue includes a job that is stopping in order to restart. Otherwise its nodes would be given away one by one
+	// as its tasks exit.
 	inQueue bool
 }
 
-func (j *job) standing() standing {
+func (j *job) jobFlags() jobFlags {
 	leaving := j.state() == stopping && j.Status.GetDeadlineMs() != 0
-	// A job that awaits a lost node may do so for ever, so no room is kept for it.
+	// A job may wait forever for a lost node, so no capacity is reserved for it.
 	free := len(j.Status.GetAwaitedNodes()) == 0
-	return standing{
+	return jobFlags{
 		startable: free && j.state() == queued && !j.backingOff(),
-		impatient: j.Spec.GetWhenShort() == pb.WhenShort_WHEN_SHORT_THROW_ERROR && j.state() == queued && j.Status.GetAttempt() == 0,
+		failFast: j.Spec.GetWhenShort() == pb.WhenShort_WHEN_SHORT_THROW_ERROR && j.state() == queued &&
+			j.Status.GetAttempt() == 0,
 		leaving:   leaving,
 		evictable: j.spot() && j.active(),
 		inQueue:   free && (j.state() == queued || (leaving && j.Status.GetNext() == queued)),
@@ -84,11 +85,11 @@ func labelsOf(labels map[string]string) (all []label) {
 	return all
 }
 
-// shape is what a job asks for, in a form that can be a map's key.
+// shape is a job's resource request, in a form that can be a map key.
 type shape struct {
-	// nodes is zero if total GPUs may be spread at will; each then has one GPU, the least on any node.
+	// nodes is zero if the total GPUs may be spread over any nodes. each then has one GPU, the minimum for a node.
 	nodes, total int
-	each         amount
+	each         resources
 	selector
 }
 
@@ -100,8 +101,12 @@ type selector struct {
 }
 
 var (
-	tierRank     = map[pb.Tier]int{pb.Tier_TIER_PREMIUM: 0, pb.Tier_TIER_STANDARD: 1, pb.Tier_TIER_BASIC: 2, pb.Tier_TIER_SPOT: 3}
-	priorityRank = map[pb.Priority]int{pb.Priority_PRIORITY_HIGH: 0, pb.Priority_PRIORITY_MEDIUM: 1, pb.Priority_PRIORITY_LOW: 2}
+	tierRank = map[pb.Tier]int{
+		pb.Tier_TIER_PREMIUM: 0, pb.Tier_TIER_STANDARD: 1, pb.Tier_TIER_BASIC: 2, pb.Tier_TIER_SPOT: 3,
+	}
+	priorityRank = map[pb.Priority]int{
+		pb.Priority_PRIORITY_HIGH: 0, pb.Priority_PRIORITY_MEDIUM: 1, pb.Priority_PRIORITY_LOW: 2,
+	}
 )
 
 var firstSpotClass = tierRank[pb.Tier_TIER_SPOT] * len(priorityRank)
@@ -115,8 +120,12 @@ func newJob(record *pb.Job, secrets map[string]string) *job {
 		class:     tierRank[spec.GetTier()]*len(priorityRank) + priorityRank[spec.GetPriority()],
 		specBytes: spec.SizeVT() + (&pb.JobSpec{Secrets: secrets}).SizeVT(),
 		shape: shape{
-			nodes: int(asked.GetInstanceCount()), total: asked.GPUs(), selector: selector{labels: unique.Make(labelText(labels))},
-			each: amount{gpus: int(asked.GetGpusPerInstance()), cpus: int64(asked.GetCpusPerInstance()), memory: asked.GetMemoryBytesPerInstance(), tasks: 1},
+			nodes: int(asked.GetInstanceCount()), total: asked.GPUs(),
+			selector: selector{labels: unique.Make(labelText(labels))},
+			each: resources{
+				gpus: int(asked.GetGpusPerInstance()), cpus: int64(asked.GetCpusPerInstance()),
+				memory: asked.GetMemoryBytesPerInstance(), tasks: 1,
+			},
 		},
 	}
 	if j.shape.nodes == 0 {
@@ -134,16 +143,16 @@ func labelText(labels []label) string {
 	return strings.Join(pairs, ", ")
 }
 
-// with is what the job takes of a node on which it has so many GPUs.
-func (s shape) with(gpus int) amount {
+// with returns what the job uses of a node on which it has the given number of GPUs.
+func (s shape) with(gpus int) resources {
 	s.each.gpus = gpus
 	return s.each
 }
 
-// weightless jobs ask for nothing, so they neither hold nodes nor wait for those that do.
-func (s shape) weightless() bool { return s.each == amount{tasks: 1} }
+// needsNothing reports whether the job requests no resources. Such a job neither holds nodes nor waits for holds.
+func (s shape) needsNothing() bool { return s.each == resources{tasks: 1} }
 
-// queueOrder is tier, then priority, then submission. A job that is queued again keeps its place.
+// queueOrder sorts by tier, then priority, then submission. A requeued job keeps its place.
 func queueOrder(a, b *job) int {
 	return cmp.Or(cmp.Compare(a.class, b.class), cmp.Compare(a.Serial, b.Serial))
 }
@@ -158,8 +167,8 @@ func (j *job) edit() *job {
 	return &edited
 }
 
-// endedCost is what a job counts for against maxEndedBytes. It is not canon.Size of
-// the whole, since each of a large job's tasks may report after its end.
+// endedCost is a job's size for maxEndedBytes. It avoids canon.Size of the whole job, which would be recomputed for
+// each of a large job's tasks that reports after the job has ended.
 func (j *job) endedCost() int {
 	cost := j.Spec.SizeVT() + len(j.Owner) + canon.Size(j.Status)
 	for _, task := range j.Tasks {
@@ -190,19 +199,19 @@ func (j *job) state() pb.JobState { return j.Status.GetState() }
 func (j *job) spot() bool         { return j.class >= firstSpotClass }
 func (j *job) timer() timer       { return timer{j.Status.GetDeadlineMs(), j.Serial} }
 
-// active reports whether an attempt is under way, and nobody has asked it to stop.
+// active reports whether an attempt is in progress and has not been asked to stop.
 func (j *job) active() bool { return j.state() == starting || j.state() == running }
 
 func (j *job) backingOff() bool {
 	return j.state() == queued && j.Status.GetAttempt() > 0 && j.Status.GetDeadlineMs() != 0
 }
 
-// reached reports whether every task has come as far as a state.
+// reached reports whether every task has reached a state.
 func (j *job) reached(state pb.TaskState) bool {
 	return !slices.ContainsFunc(j.Tasks, func(task *pb.Task) bool { return task.GetStatus().GetState() < state })
 }
 
-// nodesBefore names the nodes whose tasks have not come as far as a state.
+// nodesBefore returns the nodes whose tasks have not reached a state.
 func (j *job) nodesBefore(state pb.TaskState) []string {
 	var names []string
 	for _, task := range j.Tasks {

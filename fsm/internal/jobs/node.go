@@ -12,22 +12,22 @@ import (
 type node struct {
 	*pb.Node
 	labels []label
-	// tenants are the tasks that have neither exited nor been lost, by job. They
-	// alone hold the node's resources.
-	tenants []tenant
+	// allocs are the tasks that have neither exited nor been lost, sorted by job. Only they hold the node's resources.
+	allocs []alloc
 }
 
-type tenant struct {
+type alloc struct {
 	job  uint64
 	rank int
-	each amount
+	each resources
 	gpus gpuSet
 }
 
 // edit returns a copy whose own fields may be changed.
 func (n *node) edit() *node {
-	return &node{labels: n.labels, tenants: n.tenants, Node: &pb.Node{
-		Spec: n.Spec, Lease: n.Lease, Draining: n.Draining, DrainReason: n.DrainReason, Version: n.Version, SinceUnixMs: n.SinceUnixMs,
+	return &node{labels: n.labels, allocs: n.allocs, Node: &pb.Node{
+		Spec: n.Spec, Lease: n.Lease, Draining: n.Draining, DrainReason: n.DrainReason, Version: n.Version,
+		SinceUnixMs: n.SinceUnixMs,
 	}}
 }
 
@@ -35,13 +35,16 @@ func (n *node) name() string { return n.Spec.GetName() }
 func (n *node) lost() bool   { return n.Lease == 0 }
 func (n *node) usable() bool { return !n.lost() && !n.Draining && n.Spec.GetFault() == "" }
 
-func (n *node) size() amount {
-	return amount{gpus: int(n.Spec.GetGpus()), cpus: int64(n.Spec.GetCpus()), memory: n.Spec.GetMemoryBytes(), tasks: maxTasksOnNode}
+func (n *node) size() resources {
+	return resources{
+		gpus: int(n.Spec.GetGpus()), cpus: int64(n.Spec.GetCpus()), memory: n.Spec.GetMemoryBytes(),
+		tasks: maxTasksOnNode,
+	}
 }
 
 func (n *node) used() (used usage) {
-	for _, tenant := range n.tenants {
-		used.add(tenant.each, tenant.gpus)
+	for _, alloc := range n.allocs {
+		used.add(alloc.each, alloc.gpus)
 	}
 	return used
 }
@@ -62,19 +65,22 @@ func (t *Table) editNode(name string, change func(*node)) *node {
 	return n
 }
 
-func (t *Table) seat(j *job, rank int) {
+func (t *Table) allocate(j *job, rank int) {
 	task := j.Tasks[rank]
 	t.editNode(task.GetNode(), func(n *node) {
-		at, _ := slices.BinarySearchFunc(n.tenants, j.Serial, func(t tenant, job uint64) int { return cmp.Compare(t.job, job) })
-		n.tenants = slices.Insert(slices.Clone(n.tenants), at, tenant{j.Serial, rank, j.shape.each, setOf(task.GetGpus())})
+		at, _ := slices.BinarySearchFunc(n.allocs, j.Serial, func(a alloc, job uint64) int {
+			return cmp.Compare(a.job, job)
+		})
+		added := alloc{j.Serial, rank, j.shape.each, setOf(task.GetGpus())}
+		n.allocs = slices.Insert(slices.Clone(n.allocs), at, added)
 	})
 	t.charge(j.team(), len(task.GetGpus()))
 }
 
-func (t *Table) unseat(j *job, rank int) {
+func (t *Table) deallocate(j *job, rank int) {
 	task := j.Tasks[rank]
 	t.editNode(task.GetNode(), func(n *node) {
-		n.tenants = slices.DeleteFunc(slices.Clone(n.tenants), func(t tenant) bool { return t.job == j.Serial })
+		n.allocs = slices.DeleteFunc(slices.Clone(n.allocs), func(a alloc) bool { return a.job == j.Serial })
 	})
 	t.charge(j.team(), -len(task.GetGpus()))
 	t.host.Wake(PlanTopic)
@@ -88,7 +94,7 @@ func (t *Table) charge(team string, gpus int) {
 	}
 }
 
-// notifyAgents wakes the agents that still have a task of the job, and no others.
+// notifyAgents wakes only the agents that still have a task of the job.
 func (t *Table) notifyAgents(j *job) {
 	for _, name := range j.nodesBefore(taskExited) {
 		t.editNode(name, func(n *node) { n.Version++ })
@@ -99,7 +105,8 @@ func (t *Table) notifyAgents(j *job) {
 func (v *View) heldNode(name string, lease int64) (*node, *pb.Error) {
 	n, ok := v.nodes.Get(name)
 	if !ok || n.lost() || n.Lease != lease {
-		return nil, pb.Errorf(pb.Code_CODE_FENCED, "node %.200q is not registered under lease %d: end its tasks and register it again", name, lease)
+		return nil, pb.Errorf(pb.Code_CODE_FENCED,
+			"node %.200q is not registered under lease %d: end its tasks and register it again", name, lease)
 	}
 	return n, nil
 }
@@ -118,19 +125,23 @@ func (t *Table) register(register *pb.RegisterNode) (*pb.JobResult, *pb.Error) {
 	case holder != "":
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "lease %d already serves node %s", lease, holder)
 	case !known && t.nodes.Len() >= checks.MaxNodes:
-		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "the cluster has %d nodes, which is its limit; remove some that are lost", checks.MaxNodes)
+		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE,
+			"the cluster has %d nodes, which is its limit; remove some that are lost", checks.MaxNodes)
 	case !known:
 		t.nodes.Set(name, &node{Node: &pb.Node{Spec: spec}})
 	case old.lost():
 		t.stopAwaiting(name)
 	case spec.GetAgentId() == "" || spec.GetAgentId() != old.Spec.GetAgentId():
-		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "another agent, at %q, is running as node %s; give this one another name", old.Spec.GetAddress(), name)
+		return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+			"another agent, at %q, is running as node %s; give this one another name", old.Spec.GetAddress(), name)
 	default:
-		t.lose(name, fmt.Sprintf("the agent of node %s restarted", name), false)
+		t.markLost(name, fmt.Sprintf("the agent of node %s restarted", name), false)
 	}
 	t.holders[lease] = name
 	n := t.editNode(name, func(n *node) {
-		n.Spec, n.Lease, n.Version, n.SinceUnixMs = spec, lease, n.Version+1, t.host.UnixMillis()
+		n.Spec, n.Lease = spec, lease
+		n.Version++
+		n.SinceUnixMs = t.host.UnixMillis()
 		n.labels = labelsOf(spec.GetLabels())
 	})
 	t.host.Wake(nodeTopic(name))
@@ -138,43 +149,42 @@ func (t *Table) register(register *pb.RegisterNode) (*pb.JobResult, *pb.Error) {
 	return &pb.JobResult{Assignments: t.assignments(n)}, nil
 }
 
-// LeaseEnded is told of every lease that expires or is revoked.
+// LeaseEnded must be called for every lease that expires or is revoked.
 func (t *Table) LeaseEnded(id int64, expired bool) {
 	switch name, held := t.holders[id]; {
 	case held && expired:
-		t.lose(name, fmt.Sprintf("node %s was lost", name), true)
+		t.markLost(name, fmt.Sprintf("node %s was lost", name), true)
 	case held:
-		t.lose(name, fmt.Sprintf("the agent of node %s shut down", name), false)
+		t.markLost(name, fmt.Sprintf("the agent of node %s shut down", name), false)
 	}
 }
 
-// HoldsNode reports whether a lease is an agent's.
+// HoldsNode reports whether a node is registered under a lease.
 func (t *Table) HoldsNode(lease int64) bool {
 	_, held := t.holders[lease]
 	return held
 }
 
-// lose leaves a node unusable until its agent vouches for it by registering again.
-// mayBeAlive says that the agent has not ended its tasks, as far as anyone knows.
-func (t *Table) lose(name, reason string, mayBeAlive bool) {
+// markLost makes a node unusable until its agent registers again. mayBeAlive is set if its tasks may still be running.
+func (t *Table) markLost(name, reason string, mayBeAlive bool) {
 	n := t.editNode(name, func(n *node) {
 		delete(t.holders, n.Lease)
 		n.Lease, n.SinceUnixMs = 0, t.host.UnixMillis()
 	})
-	for _, tenant := range n.tenants {
-		t.taskLost(t.job(tenant.job), tenant.rank, reason, mayBeAlive)
+	for _, alloc := range n.allocs {
+		t.taskLost(t.job(alloc.job), alloc.rank, reason, mayBeAlive)
 	}
 	t.host.Wake(nodeTopic(name))
 	t.host.Wake(PlanTopic)
 }
 
-// ResetAfterRestore is for a state that is restored from a backup. Its agents may have run
-// jobs that it knows nothing of, so all must register again, and serials skip ahead.
+// ResetAfterRestore prepares a state that was restored from a backup. Agents may have run jobs that the backup does not
+// know, so all must register again, and job serials skip ahead.
 func (t *Table) ResetAfterRestore() {
 	const skipped = 1_000_000
 	for _, n := range t.nodes.Values() {
 		if !n.lost() {
-			t.lose(n.name(), "the cluster was restored from a backup", true)
+			t.markLost(n.name(), "the cluster was restored from a backup", true)
 		}
 	}
 	if t.nodes.Len() > 0 {
@@ -186,9 +196,11 @@ func (t *Table) drain(drain *pb.DrainNode) (*pb.JobResult, *pb.Error) {
 	if _, err := t.findNode(drain.GetName()); err != nil {
 		return nil, err
 	}
-	n := t.editNode(drain.GetName(), func(n *node) { n.Draining, n.DrainReason = true, cmp.Or(drain.GetReason(), n.DrainReason) })
-	for _, tenant := range n.tenants {
-		if j := t.job(tenant.job); drain.GetEvict() && j.active() {
+	n := t.editNode(drain.GetName(), func(n *node) {
+		n.Draining, n.DrainReason = true, cmp.Or(drain.GetReason(), n.DrainReason)
+	})
+	for _, alloc := range n.allocs {
+		if j := t.job(alloc.job); drain.GetEvict() && j.active() {
 			t.evict(j, fmt.Sprintf("node %s was drained", n.name()))
 		}
 	}

@@ -8,120 +8,122 @@ import (
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 )
 
-// pass is the planner's scratch copy of the cluster, as it walks the queue.
+// pass is the planner's working copy of the cluster during one walk of the queue.
 type pass struct {
 	*View
 	plan *logpb.Plan
-	// work is what the plan will cost Apply, in tasks.
+	// work is the plan's cost for Apply, in tasks.
 	work         int
 	reservations int
 	// amongSpot is set once the walk has reached the spot tier.
 	amongSpot bool
 
-	rooms   []*room
-	byLabel map[label][]*room
-	pools   map[selector]*pool
-	teams   map[unique.Handle[string]]*team
-	// hopeless has the shapes of jobs that could neither start nor reserve. Later
-	// ones would fare no better, so a long queue costs little. unsharable is the same for sharing.
-	hopeless, unsharable map[unique.Handle[shape]]bool
-	offers               []offer
+	planNodes []*planNode
+	byLabel   map[label][]*planNode
+	pools     map[selector]*pool
+	teams     map[unique.Handle[string]]*team
+	// blockedShapes has the shapes of jobs that could neither start nor reserve. Later jobs of the same shape would
+	// fail too, so they are skipped and a long queue is cheap. unsharable is the same for placement on shared nodes.
+	blockedShapes, unsharable map[unique.Handle[shape]]bool
+	offers                    []offer
 }
 
-// pool is the rooms that have a job's labels.
+// pool is the set of nodes that have a job's labels.
 type pool struct {
-	all []*room
-	// open is those that are not closed, and some that have closed since it was last read.
-	open []*room
+	all []*planNode
+	// open has the nodes that are not closed, and may have some that were closed since openNodes last ran.
+	open []*planNode
 }
 
-func (p *pool) openRooms() []*room {
-	p.open = slices.DeleteFunc(p.open, func(r *room) bool { return r.closed })
+func (p *pool) openNodes() []*planNode {
+	p.open = slices.DeleteFunc(p.open, func(r *planNode) bool { return r.closed })
 	return p.open
 }
 
 const uncapped = math.MaxInt
 
 type team struct {
-	cap     int
-	runners []*runner
-	// Of the GPUs in use, going are soon free and evictable could be.
-	inUse, going, evictable, reserved int
-	// held is for the jobs that hold nodes. Without it, later jobs could use up the
-	// cap elsewhere, and so cost them their holds again and again.
+	cap        int
+	placedJobs []*placedJob
+	// Of the GPUs in use, releasing will soon be free and evictable could be freed.
+	inUse, releasing, evictable, reserved int
+	// held is the GPUs of the waiting jobs that hold nodes. Without it, later jobs could use up the cap on other nodes,
+	// and so make those jobs lose their holds again and again.
 	held    int
 	heldFor []*job
-	// closedBy is the first job that the cap blocks. Later ones wait behind it.
+	// closedBy is the first job that the cap blocks. Later jobs wait behind it.
 	closedBy *job
 }
 
-// admits reports whether the cap allows so many more GPUs at a horizon.
+// admits reports whether the cap allows that many more GPUs at a horizon.
 func (t *team) admits(gpus int, at horizon) bool {
-	used := t.inUse - t.going + t.reserved
-	firm := used - t.evictable + t.held
+	used := t.inUse - t.releasing + t.reserved
+	unevictable := used - t.evictable + t.held
 	switch at {
 	case now:
 		used = max(used, t.inUse)
 	case afterEvictions:
-		used = firm
+		used = unevictable
 	}
-	return gpus == 0 || (t.closedBy == nil && max(used, firm)+gpus <= t.cap)
+	return gpus == 0 || (t.closedBy == nil && max(used, unevictable)+gpus <= t.cap)
 }
 
 func newPass(v *View) *pass {
 	p := &pass{
 		View: v, plan: &logpb.Plan{}, pools: map[selector]*pool{}, teams: map[unique.Handle[string]]*team{},
-		hopeless: map[unique.Handle[shape]]bool{}, unsharable: map[unique.Handle[shape]]bool{},
+		blockedShapes: map[unique.Handle[shape]]bool{}, unsharable: map[unique.Handle[shape]]bool{},
 	}
-	gangs, rooms := map[uint64]*runner{}, make([]room, 0, v.nodes.Len())
+	gangs, planNodes := map[uint64]*placedJob{}, make([]planNode, 0, v.nodes.Len())
 	for _, n := range v.nodes.Scan {
-		rooms = append(rooms, room{node: n, occupants: make([]occupant, 0, len(n.tenants))})
-		r := &rooms[len(rooms)-1]
-		for _, tenant := range n.tenants {
-			runner := gangs[tenant.job]
-			if runner == nil {
-				if runner = p.newRunner(v.job(tenant.job)); runner.shape.nodes != 1 {
-					gangs[tenant.job] = runner
+		planNodes = append(planNodes, planNode{node: n, occupants: make([]occupant, 0, len(n.allocs))})
+		r := &planNodes[len(planNodes)-1]
+		for _, alloc := range n.allocs {
+			placedJob := gangs[alloc.job]
+			if placedJob == nil {
+				if placedJob = p.newPlacedJob(v.job(alloc.job)); placedJob.shape.nodes != 1 {
+					gangs[alloc.job] = placedJob
 				}
 			}
-			runner.occupy(r, tenant.gpus)
+			placedJob.occupy(r, alloc.gpus)
 		}
 		if n.usable() {
-			p.rooms = append(p.rooms, r)
+			p.planNodes = append(p.planNodes, r)
 		}
 	}
-	for _, r := range p.rooms {
+	for _, r := range p.planNodes {
 		r.measure()
 	}
 	return p
 }
 
-func (p *pass) newRunner(j *job) *runner {
-	r := &runner{job: j, team: p.teamOf(j), going: j.is.leaving}
-	r.team.runners = append(r.team.runners, r)
+func (p *pass) newPlacedJob(j *job) *placedJob {
+	r := &placedJob{job: j, team: p.teamOf(j), releasing: j.is.leaving}
+	r.team.placedJobs = append(r.team.placedJobs, r)
 	return r
 }
 
-func (r *runner) occupy(room *room, gpus gpuSet) {
-	room.occupants = append(room.occupants, occupant{r, gpus})
-	r.rooms, r.gpus = append(r.rooms, room), r.gpus+gpus.len()
+func (r *placedJob) occupy(planNode *planNode, gpus gpuSet) {
+	planNode.occupants = append(planNode.occupants, occupant{r, gpus})
+	r.planNodes = append(r.planNodes, planNode)
+	r.gpus += gpus.len()
 	t := r.team
-	if t.inUse += gpus.len(); r.going {
-		t.going += gpus.len()
+	if t.inUse += gpus.len(); r.releasing {
+		t.releasing += gpus.len()
 	} else if r.evictable() {
 		t.evictable += gpus.len()
 	}
 }
 
-// setGoing marks an evictable job as evicted, or takes that back.
-func (r *runner) setGoing(going bool) {
+// setReleasing marks an evictable job as evicted, or undoes that.
+func (r *placedJob) setReleasing(releasing bool) {
 	t, gpus := r.team, r.gpus
-	if r.going = going; !going {
+	if r.releasing = releasing; !releasing {
 		gpus = -gpus
 	}
-	t.going, t.evictable = t.going+gpus, t.evictable-gpus
-	for _, room := range r.rooms {
-		room.measure()
+	t.releasing += gpus
+	t.evictable -= gpus
+	for _, planNode := range r.planNodes {
+		planNode.measure()
 	}
 }
 
@@ -141,22 +143,22 @@ func (p *pass) poolOf(j *job) *pool {
 	if found := p.pools[j.shape.selector]; found != nil {
 		return found
 	}
-	// Any label's rooms will do to start from, and all are in the order of their names.
-	candidates := p.rooms
+	// Start from the label with the fewest nodes. Every such list is sorted by name, so the result is the same.
+	candidates := p.planNodes
 	for _, l := range j.labels {
 		if labelled := p.labelled(l); len(labelled) < len(candidates) {
 			candidates = labelled
 		}
 	}
-	all := slices.DeleteFunc(slices.Clone(candidates), func(r *room) bool { return !r.matches(j) })
+	all := slices.DeleteFunc(slices.Clone(candidates), func(r *planNode) bool { return !r.matches(j) })
 	p.pools[j.shape.selector] = &pool{all: all, open: slices.Clone(all)}
 	return p.pools[j.shape.selector]
 }
 
-func (p *pass) labelled(l label) []*room {
+func (p *pass) labelled(l label) []*planNode {
 	if p.byLabel == nil {
-		p.byLabel = map[label][]*room{}
-		for _, r := range p.rooms {
+		p.byLabel = map[label][]*planNode{}
+		for _, r := range p.planNodes {
 			for _, has := range r.labels {
 				p.byLabel[has] = append(p.byLabel[has], r)
 			}
@@ -165,11 +167,11 @@ func (p *pass) labelled(l label) []*room {
 	return p.byLabel[l]
 }
 
-// gather returns the offers of some rooms at a horizon. They last until the next call.
-func (p *pass) gather(rooms []*room, s shape, at horizon) []offer {
-	heedsHolds := at == now && !s.weightless()
+// gather returns the offers of some nodes at a horizon. They are valid until the next call.
+func (p *pass) gather(planNodes []*planNode, s shape, at horizon) []offer {
+	heedsHolds := at == now && !s.needsNothing()
 	p.offers = p.offers[:0]
-	for _, r := range rooms {
+	for _, r := range planNodes {
 		if r.has[at].covers(s.each) && (!heedsHolds || r.heldBy == nil) {
 			p.offers = append(p.offers, r.offerAt(at, s))
 		}

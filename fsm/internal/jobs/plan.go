@@ -8,22 +8,21 @@ import (
 )
 
 const (
-	// A plan ends once it has this much work, so that key operations wait little
-	// behind it. Committing it brings on the next pass.
+	// A plan ends once it has this much work, so that it delays key operations only briefly. Committing it triggers the
+	// next pass.
 	planWork = 128
-	// refusalWork stands for the cost of finding a refusal's reasons.
+	// refusalWork is the cost of finding the reasons for a refusal.
 	refusalWork = 8
-	// maxReservations bounds the jobs for which others are being stopped at one time.
+	// maxReservations limits the jobs for which other jobs are being stopped at one time.
 	maxReservations = 256
 )
 
 // Plan returns what to start, evict and refuse, or nil if there is nothing to do.
 //
-// It walks the queue in order. Each job starts if it can. If not, it reserves what
-// leaving and evicted jobs will free. Failing that it is blocked. In both cases it
-// holds the nodes that suit it against the jobs behind it. Nothing is remembered
-// between passes: an eviction shows in the next as a job that is leaving, and the
-// same waiting job reserves its GPUs again.
+// It walks the queue in order. Each job starts if it can. If not, it reserves what leaving and evicted jobs will free.
+// Failing that, it is blocked. In both cases it holds the nodes that suit it, so that later jobs cannot take them.
+// Passes share no state: in the next pass an evicted job appears as leaving, and the same waiting job reserves its GPUs
+// again.
 func (v *View) Plan() *logpb.Plan {
 	if v.queue.Len() == 0 {
 		return nil
@@ -43,33 +42,33 @@ func (v *View) Plan() *logpb.Plan {
 func (p *pass) consider(j *job) {
 	p.reach(j)
 	t := p.teamOf(j)
-	if t.cap == uncapped && p.hopeless[j.shapeKey] && !j.is.impatient && (!j.mayShare || p.unsharable[j.shapeKey]) {
-		return // as for most of a long queue
+	if t.cap == uncapped && p.blockedShapes[j.shapeKey] && !j.is.failFast && (!j.mayShare || p.unsharable[j.shapeKey]) {
+		return // the common case in a long queue
 	}
-	if seats, shared := p.place(j); seats != nil {
-		p.start(j, seats, shared)
+	if placements, shared := p.place(j); placements != nil {
+		p.start(j, placements, shared)
 		return
 	}
 	switch {
-	case j.is.impatient:
+	case j.is.failFast:
 		p.refuse(j)
 	case !t.admits(j.shape.total, j.furthest()):
 		if t.closedBy == nil && j.shape.total <= t.cap && p.possible(j) {
 			t.closedBy = j
 		}
-	case p.hopeless[j.shapeKey] || j.shape.weightless():
+	case p.blockedShapes[j.shapeKey] || j.shape.needsNothing():
 	case p.reserve(j) != nil:
-		// A job that pauses between attempts keeps its seats, but must not stall the rest.
+		// A job in back-off keeps its reservation, but must not hold up the rest of the queue.
 		if j.is.startable {
 			p.hold(j, false)
 		}
 	default:
 		p.hold(j, true)
-		p.hopeless[j.shapeKey] = true
+		p.blockedShapes[j.shapeKey] = true
 	}
 }
 
-// furthest is the last horizon that a job may count on.
+// furthest returns the last horizon whose capacity a job may count on.
 func (j *job) furthest() horizon {
 	if j.spot() {
 		return soon
@@ -77,14 +76,14 @@ func (j *job) furthest() horizon {
 	return afterEvictions
 }
 
-// reach lifts the holds when the walk comes to the spot tier, which may pass
-// blocked jobs because they can evict it. Reservations stand.
+// reach lifts the holds when the walk reaches the spot tier. Spot jobs may overtake blocked jobs, because those can
+// evict them. Reservations stay in force.
 func (p *pass) reach(j *job) {
 	if !j.spot() || p.amongSpot {
 		return
 	}
 	p.amongSpot = true
-	for _, r := range p.rooms {
+	for _, r := range p.planNodes {
 		r.heldBy, r.closed = nil, false
 	}
 	for _, t := range p.teams {
@@ -94,30 +93,30 @@ func (p *pass) reach(j *job) {
 	for _, pool := range p.pools {
 		pool.open = append(pool.open[:0], pool.all...)
 	}
-	clear(p.hopeless)
+	clear(p.blockedShapes)
 	clear(p.unsharable)
 }
 
-// place finds seats that a job can have at once.
-func (p *pass) place(j *job) (seats []seat, shared bool) {
+// place finds placements that a job can have immediately.
+func (p *pass) place(j *job) (placements []placement, shared bool) {
 	if !j.is.startable || !p.teamOf(j).admits(j.shape.total, now) {
 		return nil, false
 	}
 	switch pool := p.poolOf(j); {
-	case j.shape.weightless():
-		seats = choose(p.gather(pool.all, j.shape, now), j.shape)
-	case !p.hopeless[j.shapeKey]:
-		seats = choose(p.gather(pool.openRooms(), j.shape, now), j.shape)
+	case j.shape.needsNothing():
+		placements = choose(p.gather(pool.all, j.shape, now), j.shape)
+	case !p.blockedShapes[j.shapeKey]:
+		placements = choose(p.gather(pool.openNodes(), j.shape, now), j.shape)
 	}
-	if seats != nil || !j.mayShare || p.unsharable[j.shapeKey] {
-		return seats, false
+	if placements != nil || !j.mayShare || p.unsharable[j.shapeKey] {
+		return placements, false
 	}
-	seats = choose(p.gatherShared(j), j.shape)
-	p.unsharable[j.shapeKey] = seats == nil
-	return seats, true
+	placements = choose(p.gatherShared(j), j.shape)
+	p.unsharable[j.shapeKey] = placements == nil
+	return placements, true
 }
 
-// gatherShared offers all of each room that allows sharing, and what is free in the others.
+// gatherShared offers the whole of each node that allows sharing, and the free part of the others.
 func (p *pass) gatherShared(j *job) []offer {
 	p.offers = p.offers[:0]
 	for _, r := range p.poolOf(j).all {
@@ -127,27 +126,29 @@ func (p *pass) gatherShared(j *job) []offer {
 			for _, gpu := range r.leastLoaded(min(r.has[idle].gpus, j.shape.total/max(j.shape.nodes, 1))) {
 				uses += gpu.uses
 			}
-			p.offers = append(p.offers, offer{seat{r, r.has[idle].gpus}, cost{uses, len(r.occupants)}})
+			p.offers = append(p.offers, offer{placement{r, r.has[idle].gpus}, cost{uses, len(r.occupants)}})
 		case r.heldBy == nil && r.has[now].covers(j.shape.each):
-			p.offers = append(p.offers, offer{seat: seat{r, r.has[now].gpus}})
+			p.offers = append(p.offers, offer{placement: placement{r, r.has[now].gpus}})
 		}
 	}
 	return p.offers
 }
 
-func (p *pass) start(j *job, seats []seat, shared bool) {
-	start, r := &logpb.Plan_Start{Job: j.Serial, Attempt: j.Status.GetAttempt(), Shared: shared}, p.newRunner(j)
-	for _, seat := range seats {
+func (p *pass) start(j *job, placements []placement, shared bool) {
+	start := &logpb.Plan_Start{Job: j.Serial, Attempt: j.Status.GetAttempt(), Shared: shared}
+	r := p.newPlacedJob(j)
+	for _, placement := range placements {
 		var gpus []uint32
-		for _, gpu := range seat.leastLoaded(seat.gpus) {
+		for _, gpu := range placement.leastLoaded(placement.gpus) {
 			gpus = append(gpus, gpu.index)
 		}
 		slices.Sort(gpus)
-		start.Seats = append(start.Seats, &logpb.Plan_Seat{Node: seat.name(), Gpus: gpus})
-		r.occupy(seat.room, setOf(gpus))
-		seat.measure()
+		start.Seats = append(start.Seats, &logpb.Plan_Seat{Node: placement.name(), Gpus: gpus})
+		r.occupy(placement.planNode, setOf(gpus))
+		placement.measure()
 	}
-	p.plan.Starts, p.work = append(p.plan.Starts, start), p.work+len(seats)
+	p.plan.Starts = append(p.plan.Starts, start)
+	p.work += len(placements)
 }
 
 func (p *pass) refuse(j *job) {
@@ -155,93 +156,102 @@ func (p *pass) refuse(j *job) {
 	for _, reason := range p.shortages(j).GetReasons() {
 		reasons = append(reasons, reason.GetMessage())
 	}
-	refusal := &logpb.Plan_Refusal{Job: j.Serial, Reason: brief("it would not wait: " + strings.Join(reasons, "; "))}
-	p.plan.Refusals, p.work = append(p.plan.Refusals, refusal), p.work+refusalWork
+	refusal := &logpb.Plan_Refusal{
+		Job: j.Serial, Reason: truncateReason("it would not wait: " + strings.Join(reasons, "; ")),
+	}
+	p.plan.Refusals = append(p.plan.Refusals, refusal)
+	p.work += refusalWork
 }
 
-// reserve promises a job the seats that it can have once others have left,
-// evicting those that need not otherwise. It returns nil if there are none.
-func (p *pass) reserve(j *job) []seat {
-	open := p.poolOf(j).openRooms()
-	seats := choose(p.gather(open, j.shape, soon), j.shape)
-	if seats == nil && !j.spot() {
-		seats = choose(p.gather(open, j.shape, afterEvictions), j.shape)
+// reserve reserves the placements that a job can have once other jobs have left, and evicts jobs where necessary. It
+// returns nil if there are none.
+func (p *pass) reserve(j *job) []placement {
+	open := p.poolOf(j).openNodes()
+	placements := choose(p.gather(open, j.shape, soon), j.shape)
+	if placements == nil && !j.spot() {
+		placements = choose(p.gather(open, j.shape, afterEvictions), j.shape)
 	}
-	if seats == nil {
+	if placements == nil {
 		return nil
 	}
 	if p.reservations++; p.reservations > maxReservations {
-		// Its turn will come, and what spot jobs began meanwhile would only be evicted.
+		// Block the nodes until this job can reserve them, since spot jobs that started meanwhile would only be
+		// evicted.
 		for _, r := range open {
-			r.reserved, r.reservedFor = r.has[idle], append(r.reservedFor, j)
+			r.reserved = r.has[idle]
+			r.reservedFor = append(r.reservedFor, j)
 			r.reserved.tasks = 0
 			r.measure()
 		}
 		return nil
 	}
-	for _, victim := range p.makeRoom(j, seats) {
-		p.plan.Evictions = append(p.plan.Evictions, &logpb.Plan_Eviction{Job: victim.Serial, Attempt: victim.Status.GetAttempt(), ForJob: j.Serial})
-		p.work += len(victim.rooms)
+	for _, victim := range p.makeRoom(j, placements) {
+		p.plan.Evictions = append(p.plan.Evictions, &logpb.Plan_Eviction{
+			Job: victim.Serial, Attempt: victim.Status.GetAttempt(), ForJob: j.Serial,
+		})
+		p.work += len(victim.planNodes)
 	}
-	for _, seat := range seats {
-		seat.reserved, seat.reservedFor = seat.reserved.plus(j.shape.with(seat.gpus)), append(seat.reservedFor, j)
-		seat.measure()
+	for _, placement := range placements {
+		placement.reserved = placement.reserved.plus(j.shape.with(placement.gpus))
+		placement.reservedFor = append(placement.reservedFor, j)
+		placement.measure()
 	}
 	p.teamOf(j).reserved += j.shape.total
-	return seats
+	return placements
 }
 
-// makeRoom evicts every spot job from the seats' rooms, and then spares, from the
-// front of the queue's order, each that the job can do without.
-func (p *pass) makeRoom(j *job, seats []seat) (victims []*runner) {
-	needs := map[*room]amount{}
-	for _, seat := range seats {
-		needs[seat.room] = j.shape.with(seat.gpus)
-		for _, o := range seat.occupants {
-			if o.evictable() && !seat.has[soon].covers(needs[seat.room]) {
-				victims = append(victims, o.runner)
+// makeRoom chooses the jobs to evict. It first marks every spot job on the chosen nodes, and then spares, in queue
+// order, each one that the job can do without.
+func (p *pass) makeRoom(j *job, placements []placement) (victims []*placedJob) {
+	needs := map[*planNode]resources{}
+	for _, placement := range placements {
+		needs[placement.planNode] = j.shape.with(placement.gpus)
+		for _, o := range placement.occupants {
+			if o.evictable() && !placement.has[soon].covers(needs[placement.planNode]) {
+				victims = append(victims, o.placedJob)
 			}
 		}
 	}
-	slices.SortFunc(victims, runnerOrder)
+	slices.SortFunc(victims, placedJobOrder)
 	victims = slices.Compact(victims)
 	for _, victim := range victims {
-		victim.setGoing(true)
+		victim.setReleasing(true)
 	}
-	victims = slices.DeleteFunc(victims, func(victim *runner) bool {
-		victim.setGoing(false)
-		needed := slices.ContainsFunc(victim.rooms, func(r *room) bool { return !r.has[soon].covers(needs[r]) })
+	victims = slices.DeleteFunc(victims, func(victim *placedJob) bool {
+		victim.setReleasing(false)
+		needed := slices.ContainsFunc(victim.planNodes, func(r *planNode) bool { return !r.has[soon].covers(needs[r]) })
 		if needed {
-			victim.setGoing(true)
+			victim.setReleasing(true)
 		}
 		return !needed
 	})
 
 	t := p.teamOf(j)
 	if !t.admits(j.shape.total, soon) {
-		slices.SortFunc(t.runners, runnerOrder)
+		slices.SortFunc(t.placedJobs, placedJobOrder)
 	}
-	for i := len(t.runners) - 1; !t.admits(j.shape.total, soon); i-- {
-		if r := t.runners[i]; r.evictable() && r.gpus > 0 {
-			r.setGoing(true)
+	for i := len(t.placedJobs) - 1; !t.admits(j.shape.total, soon); i-- {
+		if r := t.placedJobs[i]; r.evictable() && r.gpus > 0 {
+			r.setReleasing(true)
 			victims = append(victims, r)
 		}
 	}
 	return victims
 }
 
-func runnerOrder(a, b *runner) int { return queueOrder(a.job, b.job) }
+func placedJobOrder(a, b *placedJob) int { return queueOrder(a.job, b.job) }
 
-// hold keeps later jobs off the nodes that suit a waiting one. A job that would not
-// fit even on idle nodes holds none: it may wait for ever.
+// hold keeps later jobs off the nodes that suit a waiting job. A job that would not fit even on idle nodes holds none,
+// because it may wait forever.
 func (p *pass) hold(j *job, blocked bool) {
-	open := p.poolOf(j).openRooms()
-	suits := func(r *room) bool { return r.has[idle].covers(j.shape.each) }
+	open := p.poolOf(j).openNodes()
+	suits := func(r *planNode) bool { return r.has[idle].covers(j.shape.each) }
 	if !slices.ContainsFunc(open, suits) || (blocked && !p.possible(j)) {
 		return
 	}
 	if t := p.teamOf(j); blocked && j.shape.total > 0 {
-		t.held, t.heldFor = t.held+j.shape.total, append(t.heldFor, j)
+		t.held += j.shape.total
+		t.heldFor = append(t.heldFor, j)
 	}
 	for _, r := range open {
 		if suits(r) {

@@ -314,7 +314,7 @@ func (w *world) check() {
 	}
 }
 
-// finish mends everything, after which every job must end.
+// finish heals every fault, after which every job must end.
 func (w *world) finish() {
 	w.log.Must(ops.SetTeamCap(&pb.SetTeamCap{Team: "x"}))
 	for _, a := range w.agents {

@@ -15,11 +15,11 @@ const (
 	maxPageBytes = 2 << 20
 )
 
-// Parks reports whether a query may have to wait. Such queries are quick. The others
-// grow with the cluster, and must be asked of a frozen view.
+// Parks reports whether a query may block. Such queries are cheap. The cost of the others grows with the cluster, so
+// they must run on a frozen view.
 func Parks(q *pb.JobQuery) bool { return q.GetGetJob() != nil || q.GetAwaitAssignments() != nil }
 
-// Query answers q. With neither a result nor an error, ask again once topic is woken.
+// Query answers q. If it returns neither a result nor an error, call it again once topic is woken.
 func (v *View) Query(q *pb.JobQuery) (result *pb.JobResult, topic string, err *pb.Error) {
 	switch q := q.GetQuery().(type) {
 	case *pb.JobQuery_GetJob:
@@ -48,7 +48,8 @@ func (v *View) Query(q *pb.JobQuery) (result *pb.JobResult, topic string, err *p
 		return &pb.JobResult{Nodes: v.Nodes()}, "", nil
 	case *pb.JobQuery_ListTeams:
 		result = &pb.JobResult{}
-		for _, name := range slices.Compact(slices.Sorted(slices.Values(append(v.caps.Keys(), v.gpusInUse.Keys()...)))) {
+		names := slices.Sorted(slices.Values(append(v.caps.Keys(), v.gpusInUse.Keys()...)))
+		for _, name := range slices.Compact(names) {
 			result.Teams = append(result.Teams, v.describeTeam(name))
 		}
 		return result, "", nil
@@ -80,15 +81,18 @@ func (j *job) hasBeen(state pb.JobState) bool {
 
 func (v *View) assignments(n *node) *pb.TaskAssignments {
 	all := &pb.TaskAssignments{Version: n.Version}
-	for _, tenant := range n.tenants {
-		j := v.job(tenant.job)
-		all.Assignments = append(all.Assignments, &pb.TaskAssignment{Job: j.Job, NodeRank: uint32(tenant.rank), AllReady: j.reached(taskReady), Secrets: j.secrets})
+	for _, alloc := range n.allocs {
+		j := v.job(alloc.job)
+		all.Assignments = append(all.Assignments, &pb.TaskAssignment{
+			Job: j.Job, NodeRank: uint32(alloc.rank), AllReady: j.reached(taskReady), Secrets: j.secrets,
+		})
 	}
 	return all
 }
 
 func (v *View) listJobs(list *pb.ListJobs) *pb.JobList {
-	page, size, limit := &pb.JobList{}, 0, int(min(cmp.Or(list.GetLimit(), maxPageJobs), maxPageJobs))
+	page, size := &pb.JobList{}, 0
+	limit := int(min(cmp.Or(list.GetLimit(), maxPageJobs), maxPageJobs))
 	matches := func(filter, value string) bool { return filter == "" || filter == value }
 	states := slices.Compact(slices.Sorted(slices.Values(list.GetStates())))
 	wanted := func(state pb.JobState) bool {
@@ -102,7 +106,8 @@ func (v *View) listJobs(list *pb.ListJobs) *pb.JobList {
 		case len(page.Jobs) == limit || size >= maxPageBytes:
 			page.Next = page.Jobs[len(page.Jobs)-1].GetSerial()
 		default:
-			page.Jobs, size = append(page.Jobs, j.Job), size+j.SizeVT()
+			page.Jobs = append(page.Jobs, j.Job)
+			size += j.SizeVT()
 		}
 		return page.Next == 0
 	})
@@ -118,14 +123,16 @@ func (v *View) Nodes() (nodes []*pb.NodeUse) {
 }
 
 func (v *View) describeNode(n *node) *pb.NodeUse {
-	free := n.size().minus(n.used().amount)
-	use := &pb.NodeUse{Node: n.Node, FreeGpus: uint32(free.gpus), FreeCpus: uint32(free.cpus), FreeMemoryBytes: free.memory}
+	free := n.size().minus(n.used().resources)
+	use := &pb.NodeUse{
+		Node: n.Node, FreeGpus: uint32(free.gpus), FreeCpus: uint32(free.cpus), FreeMemoryBytes: free.memory,
+	}
 	if fault := n.Spec.GetFault(); fault != "" && !n.lost() {
 		use.Node = n.edit().Node
 		use.Node.Draining, use.Node.DrainReason = true, strings.TrimPrefix(n.DrainReason+"; "+fault, "; ")
 	}
-	for _, tenant := range n.tenants {
-		use.Jobs = append(use.Jobs, v.job(tenant.job).id())
+	for _, alloc := range n.allocs {
+		use.Jobs = append(use.Jobs, v.job(alloc.job).id())
 	}
 	return use
 }

@@ -8,7 +8,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Records yields a frozen view as a snapshot holds it.
+// Records yields a frozen view as snapshot records.
 func (v *View) Records(yield func(*logpb.Record) bool) {
 	more := true
 	emit := func(record *logpb.JobRecord) bool {
@@ -19,13 +19,17 @@ func (v *View) Records(yield func(*logpb.Record) bool) {
 		emit(&logpb.JobRecord{Record: &logpb.JobRecord_LastSerial{LastSerial: v.lastSerial}})
 	}
 	v.caps.Scan(func(name string, _ int) bool {
-		return emit(&logpb.JobRecord{Record: &logpb.JobRecord_Team{Team: &pb.Team{Name: name, GpuCap: v.describeTeam(name).GpuCap}}})
+		return emit(&logpb.JobRecord{Record: &logpb.JobRecord_Team{Team: &pb.Team{
+			Name: name, GpuCap: v.describeTeam(name).GpuCap,
+		}}})
 	})
 	v.nodes.Scan(func(_ string, n *node) bool {
 		return emit(&logpb.JobRecord{Record: &logpb.JobRecord_Node{Node: n.Node}})
 	})
 	v.jobs.Scan(func(_ uint64, j *job) bool {
-		return emit(&logpb.JobRecord{Record: &logpb.JobRecord_Job{Job: &logpb.JobRecord_Stored{Job: j.Job, Secrets: j.secrets}}})
+		return emit(&logpb.JobRecord{Record: &logpb.JobRecord_Job{
+			Job: &logpb.JobRecord_Stored{Job: j.Job, Secrets: j.secrets},
+		}})
 	})
 }
 
@@ -60,7 +64,7 @@ func (t *Table) loadJob(stored *logpb.JobRecord_Stored) error {
 		if _, err := t.findNode(task.GetNode()); err != nil {
 			return fmt.Errorf("job %s: %w", j.id(), err)
 		}
-		t.seat(j, rank)
+		t.allocate(j, rank)
 	}
 	t.jobs.Set(j.Serial, j)
 	t.serials.Set(j.id(), j.Serial)

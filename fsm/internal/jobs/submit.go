@@ -16,9 +16,11 @@ const (
 
 func (t *Table) submit(user string, asked *pb.JobSpec) (*pb.JobResult, *pb.Error) {
 	if taken, _ := t.findJob(asked.GetId()); taken != nil {
-		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "job %s already exists (%s); choose another name, or give none", taken.id(), taken.state().Word())
+		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "job %s already exists (%s); choose another name, or give none",
+			taken.id(), taken.state().Word())
 	}
-	spec, serial := proto.CloneOf(asked), t.lastSerial+1
+	spec := proto.CloneOf(asked)
+	serial := t.lastSerial + 1
 	for spec.Id == "" {
 		id := fmt.Sprint("job-", serial)
 		if _, taken := t.serials.Get(id); taken {
@@ -27,7 +29,8 @@ func (t *Table) submit(user string, asked *pb.JobSpec) (*pb.JobResult, *pb.Error
 			spec.Id = id
 		}
 	}
-	spec.Team, spec.Secrets = cmp.Or(spec.Team, DefaultTeam), nil
+	spec.Team = cmp.Or(spec.Team, DefaultTeam)
+	spec.Secrets = nil
 	if spec.StopGraceMs == nil {
 		spec.StopGraceMs = proto.Int64(defaultGraceMillis)
 	}
@@ -41,7 +44,8 @@ func (t *Table) submit(user string, asked *pb.JobSpec) (*pb.JobResult, *pb.Error
 		return nil, pb.Errorf(pb.Code_CODE_INVALID, "the job can never start: %s", why)
 	}
 	if live := t.jobs.Len() - t.ended.Len(); live >= maxLiveJobs || t.liveBytes+j.specBytes > maxLiveBytes {
-		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "the queue is full, with %d jobs of %s that have not ended; the limits are %d and %s",
+		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE,
+			"the queue is full, with %d jobs of %s that have not ended; the limits are %d and %s",
 			live, bytesText(int64(t.liveBytes)), maxLiveJobs, bytesText(maxLiveBytes))
 	}
 	t.lastSerial = serial
@@ -50,20 +54,20 @@ func (t *Table) submit(user string, asked *pb.JobSpec) (*pb.JobResult, *pb.Error
 	return &pb.JobResult{Job: j.Job}, nil
 }
 
-// neverFits says why a job could not start even if every node were up and idle,
-// and is empty if it could.
+// neverFits returns why a job could not start even if every node were up and idle, or "" if it could.
 func (v *View) neverFits(j *job) string {
 	if limit, capped := v.caps.Get(j.team()); capped && j.shape.total > limit {
 		return fmt.Sprintf("it asks for %s, and the cap of team %s is %d", count(j.shape.total, "GPU"), j.team(), limit)
 	}
 	var labelled, suitable, gpus int
-	var largest amount
+	var largest resources
 	for _, n := range v.nodes.Scan {
 		if !n.matches(j) {
 			continue
 		}
 		size := n.size()
-		labelled, largest = labelled+1, largest.plus(size.minus(largest))
+		labelled++
+		largest = largest.plus(size.minus(largest))
 		if size.covers(j.shape.each) {
 			if suitable, gpus = suitable+1, gpus+size.gpus; suitable >= j.shape.nodes && gpus >= j.shape.total {
 				return ""
@@ -80,7 +84,8 @@ func (v *View) neverFits(j *job) string {
 		return fmt.Sprintf("%s, and no node is that large: the most on any is %s, %s and %s of memory",
 			asks, count(largest.gpus, "GPU"), count(int(largest.cpus), "CPU"), bytesText(largest.memory))
 	}
-	return fmt.Sprintf("%s, and the cluster has only %s, with %s in all", asks, count(suitable, "such node"), count(gpus, "GPU"))
+	return fmt.Sprintf("%s, and the cluster has only %s, with %s in all",
+		asks, count(suitable, "such node"), count(gpus, "GPU"))
 }
 
 func (t *Table) setCap(set *pb.SetTeamCap) (*pb.JobResult, *pb.Error) {

@@ -1,8 +1,7 @@
 // Package jobs is the replicated state of the scheduler: jobs, nodes and teams.
 //
-// View.Plan decides what should run. It is a pure function of a frozen view, so
-// the leader runs it beside Apply; Table.Commit then checks the plan against the
-// state that the log has reached.
+// View.Plan decides what should run. It is a pure function of a frozen view, so the leader runs it concurrently with
+// Apply. Table.Commit then checks the plan against the state at the time its log entry is applied.
 package jobs
 
 import (
@@ -15,11 +14,11 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Apply enforces these, so changing one changes what an old log means.
+// Apply enforces these limits, so changing one changes how old logs replay.
 const (
 	maxLiveJobs  = 50_000
 	maxLiveBytes = 128 << 20
-	// Beyond these, the jobs that ended first are forgotten early.
+	// Beyond these limits, the jobs that ended first are deleted early.
 	maxEndedJobs  = 10_000
 	maxEndedBytes = 128 << 20
 	keepMillis    = 7 * 24 * 60 * 60 * 1000
@@ -38,17 +37,17 @@ func nodeTopic(name string) string  { return "node/" + name }
 type Host interface {
 	// Now is cluster time in milliseconds.
 	Now() int64
-	// UnixMillis dates the entry being applied, for people.
+	// UnixMillis is the wall-clock time of the entry being applied, for display only.
 	UnixMillis() int64
 	// Version is the cluster version of the entry being applied.
 	Version() uint32
 	CheckLease(id int64) *pb.Error
-	// Wake has the queries parked on a topic asked again, once the entry is applied.
+	// Wake retries the queries that are blocked on a topic, once the entry has been applied.
 	Wake(topic string)
 }
 
-// View is the state that plans and queries read. Jobs and nodes are replaced,
-// never changed, so a frozen view and the answers given from it share them.
+// View is the state that plans and queries read. Jobs and nodes are copied on write, so a frozen view and its query
+// results can share them.
 type View struct {
 	// now is set only in a frozen view.
 	now        int64
@@ -62,7 +61,7 @@ type View struct {
 	caps, gpusInUse *btree.Map[string, int]
 }
 
-// Table is a View that can change. It has no lock of its own.
+// Table is a writable View. It is not safe for concurrent use.
 type Table struct {
 	View
 	host Host
@@ -70,9 +69,9 @@ type Table struct {
 	// timers has the deadlines of live jobs, and ended those of the rest.
 	timers, ended         *btree.BTreeG[timer]
 	liveBytes, endedBytes int
-	// holders names the node that each lease serves.
+	// holders maps each agent's lease to its node.
 	holders map[int64]string
-	// awaiting has the jobs that a lost node's return or removal may move on.
+	// awaiting has the jobs that are waiting for a lost node to return or be removed.
 	awaiting btree.Set[uint64]
 }
 
@@ -85,7 +84,6 @@ func (a timer) before(b timer) bool {
 	return cmp.Or(cmp.Compare(a.at, b.at), cmp.Compare(a.job, b.job)) < 0
 }
 
-// New returns an empty table.
 func New(host Host) *Table {
 	unlocked := btree.Options{NoLocks: true}
 	return &Table{
@@ -100,8 +98,7 @@ func New(host Host) *Table {
 	}
 }
 
-// Freeze returns the state as it is now, in constant time. It counts as a write
-// for the purposes of locking.
+// Freeze takes a copy-on-write snapshot of the state, in constant time. The caller must hold the write lock.
 func (t *Table) Freeze() *View {
 	return &View{
 		now: t.host.Now(), lastSerial: t.lastSerial, jobs: t.jobs.Copy(), serials: t.serials.Copy(),
@@ -109,7 +106,7 @@ func (t *Table) Freeze() *View {
 	}
 }
 
-// Apply carries out a valid command for a user. An error changes nothing.
+// Apply runs a valid command for a user. If it returns an error, nothing has changed.
 func (t *Table) Apply(user string, cmd *pb.JobCommand) (*pb.JobResult, *pb.Error) {
 	switch cmd := cmd.GetCommand().(type) {
 	case *pb.JobCommand_Submit:
@@ -152,8 +149,8 @@ func (t *Table) Expire() {
 	}
 }
 
-// HasDeadlines reports whether cluster time has to move for some job's sake.
-// Ended jobs are no such reason: an idle cluster would write for a week.
+// HasDeadlines reports whether a live job needs cluster time to advance. Ended jobs do not count, or an idle cluster
+// would keep writing for a week.
 func (t *Table) HasDeadlines() bool { return t.timers.Len() > 0 }
 
 // save stores a new job, or an edited copy of a stored one.
@@ -171,7 +168,7 @@ func (t *Table) save(j *job) {
 }
 
 func (t *Table) index(j *job) {
-	j.is = j.standing()
+	j.is = j.jobFlags()
 	if restores := j.is.inQueue && j.hasCheckpoints(); restores != j.shape.restores {
 		j.shape.restores = restores
 		j.shapeKey = unique.Make(j.shape)
@@ -213,7 +210,8 @@ func (v *View) job(serial uint64) *job {
 func (v *View) findJob(id string) (*job, *pb.Error) {
 	serial, ok := v.serials.Get(id)
 	if !ok {
-		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "there is no job %.200q: it was never submitted, or ended long ago", id)
+		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND,
+			"there is no job %.200q: it was never submitted, or ended long ago", id)
 	}
 	return v.job(serial), nil
 }

@@ -8,13 +8,13 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// This file has the rules by which a job's files follow it, and by which a node's fault is not the job's. They begin
-// at cluster version 2. An agent that reports no TaskWork is never waited for.
+// This file has the rules that move a job's files with it, and that keep a node's fault from counting against the job.
+// They apply from cluster version 2. An agent that reports no TaskWork is never waited for.
 
 const (
-	// saveLimitMillis is a little over the hour for which an agent tries to make a last copy.
+	// saveLimitMillis is a little over the hour for which an agent retries the final upload.
 	saveLimitMillis = 65 * 60 * 1000
-	// freeRequeues are few, since it may be the job that fills each node's disk.
+	// freeRequeues is small, since it may be the job that fills each node's disk.
 	freeRequeues = 3
 )
 
@@ -28,9 +28,9 @@ func (j *job) sourceCount(task *pb.Task) int {
 	return 1
 }
 
-// handOver records where the files of the attempt that has ended are, and returns the next attempt's tasks in the
-// order of their node ranks.
-func (j *job) handOver(tasks []*pb.Task) []*pb.Task {
+// assignNodeRanks records where the files of the attempt that has ended are, and returns the next attempt's tasks in
+// the order of their node ranks.
+func (j *job) assignNodeRanks(tasks []*pb.Task) []*pb.Task {
 	needed := 0
 	for _, task := range tasks {
 		needed += j.sourceCount(task)
@@ -99,7 +99,7 @@ func (j *job) ranOn(name string) bool {
 		slices.ContainsFunc(j.History, func(a *pb.JobAttempt) bool { return slices.Contains(a.GetNodes(), name) })
 }
 
-// savers names the nodes whose last copies are worth waiting for.
+// savers returns the nodes whose final uploads are worth waiting for.
 func (v *View) savers(j *job) (names []string) {
 	for _, task := range j.Tasks {
 		s := task.GetStatus()
@@ -113,7 +113,7 @@ func (v *View) savers(j *job) (names []string) {
 	return names
 }
 
-// awaitSave reports whether a job whose processes are gone must wait for its last copies before it ends.
+// awaitSave reports whether a job whose processes have exited must wait for its final uploads before it ends.
 func (t *Table) awaitSave(edited *job) bool {
 	s := edited.Status
 	if s.Next == queued || s.Kill || len(t.savers(edited)) == 0 {
@@ -125,7 +125,7 @@ func (t *Table) awaitSave(edited *job) bool {
 	return true
 }
 
-// dropSecrets keeps those of an ended job for as long as an agent may need them to finish a copy.
+// dropSecrets deletes an ended job's secrets, unless an agent may still need them to finish an upload.
 func (j *job) dropSecrets() {
 	if !slices.ContainsFunc(j.Tasks, (*pb.Task).Unsaved) {
 		j.secrets = nil
@@ -138,8 +138,8 @@ func (j *job) failedAttempt() bool {
 	return s.State == stopping && (s.Next == failed || s.Next == queued && s.BackoffMs > 0)
 }
 
-// blameNode takes back what a failed attempt has cost its job. The node's peers may have failed first. A job that has
-// nowhere else to go fails, since it may be its own files that keep its nodes drained.
+// blameNode refunds the restart that a failed attempt cost its job, even if the node's peers reported their failures
+// first. A job that has no other nodes to run on fails, since its own files may be what keeps its nodes drained.
 func (t *Table) blameNode(edited *job, name, fault string) {
 	s, reason := edited.Status, fmt.Sprintf("node %s is faulty: %s", name, fault)
 	faultyPeer := func(task *pb.Task) bool { return task.GetNode() != name && task.GetStatus().GetNodeFault() != "" }
@@ -165,8 +165,8 @@ func (t *Table) blameNode(edited *job, name, fault string) {
 	t.stop(edited, queued, reason)
 }
 
-// fitsElsewhere reports whether a job could run without the faulty nodes. One that is to restart in any case may wait
-// for those that are lost or drained, as any queued job does.
+// fitsElsewhere reports whether a job could run without the faulty nodes. A job that will restart anyway may wait for
+// lost or drained nodes, as any queued job does.
 func (v *View) fitsElsewhere(j *job) bool {
 	faulty := map[string]bool{}
 	for _, task := range j.Tasks {
@@ -194,7 +194,7 @@ func (j *job) hasAbsoluteOutput() bool {
 	return false
 }
 
-// stopAwaiting is told of a lost node that has been removed, or whose agent vouches that its old tasks are gone.
+// stopAwaiting is called when a lost node is removed, or its agent confirms that its old tasks are gone.
 func (t *Table) stopAwaiting(name string) {
 	for _, serial := range t.awaiting.Keys() {
 		j := t.job(serial)
@@ -231,12 +231,12 @@ func (v *View) explainWork(e *explanation, j *job) {
 	if awaited := j.Status.GetAwaitedNodes(); len(awaited) > 0 {
 		e.say(pb.JobExplanation_Reason_KIND_NODES, "attempt %d may still be running on %s and writing to an absolute "+
 			"output, so the job waits for that to return; if it is switched off, run 'muster node remove %s'",
-			j.Status.GetAttempt(), some(awaited), awaited[0])
+			j.Status.GetAttempt(), joinNames(awaited), awaited[0])
 	}
 	if j.Status.GetSaving() {
 		e.say(kind, "its processes are gone, and it will be %s once %s has made the last copy to storage, or in %s; "+
 			"'muster job kill' ends the wait",
-			j.Status.GetNext().Word(), some(v.savers(j)), seconds((j.Status.GetDeadlineMs()-v.now)/second*second))
+			j.Status.GetNext().Word(), joinNames(v.savers(j)), seconds((j.Status.GetDeadlineMs()-v.now)/second*second))
 	}
 	for _, task := range j.Tasks {
 		switch s := task.GetStatus(); {

@@ -13,11 +13,11 @@ func count(n int, noun string) string {
 	return fmt.Sprintf("%d %ss", n, noun)
 }
 
-// some names the first few of a list.
-func some(names []string) string {
-	const most = 5
-	if len(names) > most {
-		return fmt.Sprintf("%s and %d more", strings.Join(names[:most], ", "), len(names)-most)
+// joinNames lists the first few names, and counts the rest.
+func joinNames(names []string) string {
+	const limit = 5
+	if len(names) > limit {
+		return fmt.Sprintf("%s and %d more", strings.Join(names[:limit], ", "), len(names)-limit)
 	}
 	if last := len(names) - 1; last > 0 {
 		return strings.Join(names[:last], ", ") + " and " + names[last]
@@ -25,29 +25,29 @@ func some(names []string) string {
 	return strings.Join(names, "")
 }
 
-// mention is for text about j, which all of its team may read. So it names only
-// that team's jobs, and counts the rest.
-func (j *job) mention(others []*job) string {
+// describeOthers lists jobs in text about j, which all of j's team may read. So it names only that team's jobs, and
+// just counts the rest.
+func (j *job) describeOthers(others []*job) string {
 	var names []string
 	for _, other := range others {
 		if other.teamKey == j.teamKey {
 			names = append(names, other.id())
 		}
 	}
-	strangers := "a job of another team"
+	otherTeams := "a job of another team"
 	switch n := len(others) - len(names); {
 	case n == 0:
-		return some(names)
+		return joinNames(names)
 	case n > 1:
-		strangers = fmt.Sprint(n, " jobs of other teams")
+		otherTeams = fmt.Sprint(n, " jobs of other teams")
 	}
 	if len(names) == 0 {
-		return strangers
+		return otherTeams
 	}
-	return some(names) + ", and " + strangers
+	return joinNames(names) + ", and " + otherTeams
 }
 
-// evictedFor keeps to the rule of mention.
+// evictedFor returns the reason for an eviction. Like describeOthers, it names no other team's job.
 func (j *job) evictedFor(claimant *job) string {
 	tier := claimant.Spec.GetTier().Word()
 	if claimant.teamKey != j.teamKey {
@@ -67,16 +67,16 @@ func seconds(millis int64) string {
 	return strconv.FormatFloat(float64(millis)/1000, 'f', -1, 64) + " s"
 }
 
-// brief keeps a reason short enough to be stored with each attempt.
-func brief(text string) string {
-	const most = 1000
-	if len(text) > most {
-		return strings.ToValidUTF8(text[:most], "") + "..."
+// truncateReason keeps a reason short enough to be stored with each attempt.
+func truncateReason(text string) string {
+	const limit = 1000
+	if len(text) > limit {
+		return strings.ToValidUTF8(text[:limit], "") + "..."
 	}
 	return text
 }
 
-// String is such as "2 nodes with 8 GPUs and 16 CPUs each".
+// String returns text such as "2 nodes with 8 GPUs and 16 CPUs each".
 func (s shape) String() string {
 	var parts []string
 	if s.nodes > 0 && s.each.gpus > 0 {
@@ -93,7 +93,7 @@ func (s shape) String() string {
 		text = count(s.total, "GPU") + " on any nodes"
 	}
 	if len(parts) > 0 {
-		if text += " with " + some(parts); s.nodes != 1 {
+		if text += " with " + joinNames(parts); s.nodes != 1 {
 			text += " each"
 		}
 	}
