@@ -13,7 +13,6 @@ const (
 	MaxValueBytes        = checks.MaxValueBytes
 	MaxAppendedBytes     = checks.MaxAppendedBytes
 	MaxBytes             = checks.MaxBytes
-	MaxResultBytes       = checks.MaxResultBytes
 	MaxPrefixCopiesBytes = checks.MaxPrefixCopiesBytes
 	MaxDepth             = checks.MaxDepth
 	MaxLeaseTTLMillis    = checks.MaxLeaseTTLMillis
@@ -25,9 +24,6 @@ var (
 	ErrAuthOff       = checks.ErrAuthOff
 	ErrWrongPassword = checks.ErrWrongPassword
 )
-
-// ResultTooLarge is the error of a request whose response would pass MaxResultBytes.
-func ResultTooLarge() *pb.Error { return checks.ResultTooLarge() }
 
 // Validate returns why req can never succeed, or nil. It applies the state machine's own rules. A stricter rule
 // belongs here, where it needs no new cluster version and may use any library.
