@@ -203,7 +203,7 @@ func TestADamagedCopyIsNeverServed(t *testing.T) {
 func TestRefusedUploadsLeaveNothing(t *testing.T) {
 	inWorld(t, func(t *testing.T, w *world) {
 		_, err := w.put(0, []byte("no archive"))
-		assert.ErrorContains(t, err, "no whole gzipped tar")
+		assert.ErrorContains(t, err, "not a complete gzipped tar")
 		_, err = w.put(0, archiveOf(t, storeBytes))
 		assert.ErrorContains(t, err, "raise --code-store-bytes")
 

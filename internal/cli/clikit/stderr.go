@@ -35,7 +35,7 @@ func QueueStderr(cmd *cobra.Command) (direct io.Writer) {
 	return direct
 }
 
-// FlushStderr comes after a command's last words.
+// FlushStderr comes after a command's last message.
 func FlushStderr(cmd *cobra.Command) {
 	if queue, queued := cmd.ErrOrStderr().(*logqueue.Queue); queued {
 		queue.Close()

@@ -71,7 +71,10 @@ func jobFacts(job *pb.Job) [][]string {
 		{"Command:", strings.TrimSpace(spec.GetCommand())},
 		{"Size:", size},
 		{"Node labels:", clikit.Pairs(asks.GetNodeLabels())},
-		{"Queue:", fmt.Sprintf("team %s, tier %s, priority %s", spec.GetTeam(), spec.GetTier().Word(), spec.GetPriority().Word())},
+		{
+			"Queue:", fmt.Sprintf("team %s, tier %s, priority %s",
+				spec.GetTeam(), spec.GetTier().Word(), spec.GetPriority().Word()),
+		},
 		{"Owner:", job.GetOwner()},
 		{"Time limit:", timeLimit},
 		{"Attempt:", fmt.Sprint(status.GetAttempt())},
@@ -88,7 +91,8 @@ func storageFacts(cluster uint64, job *pb.Job) [][]string {
 	if block == nil {
 		return nil
 	}
-	root, layout := strings.TrimSuffix(storage.Config{Block: block}.String(), "/")+"/", storage.Layout{Cluster: cluster, Job: job}
+	root := strings.TrimSuffix(storage.Config{Block: block}.String(), "/") + "/"
+	layout := storage.Layout{Cluster: cluster, Job: job}
 	return [][]string{{"Stored outputs:", root + layout.Outputs()}, {"Stored events:", root + layout.TensorBoard()}}
 }
 
@@ -102,7 +106,9 @@ func taskRows(job *pb.Job) [][]string {
 		}
 		gpus := strings.ReplaceAll(strings.Trim(fmt.Sprint(task.GetGpus()), "[]"), " ", ",")
 		note := strings.Trim(status.GetFailure()+"; "+cmp.Or(status.GetRestoreNote(), status.GetStorageNote()), "; ")
-		rows = append(rows, []string{task.GetNode(), cmp.Or(task.GetAddress(), "-"), cmp.Or(gpus, "-"), state, cmp.Or(note, "-")})
+		rows = append(rows, []string{
+			task.GetNode(), cmp.Or(task.GetAddress(), "-"), cmp.Or(gpus, "-"), state, cmp.Or(note, "-"),
+		})
 	}
 	return rows
 }
@@ -124,7 +130,10 @@ func serviceRows(job *pb.Job) [][]string {
 func attemptRows(job *pb.Job) [][]string {
 	rows := [][]string{{"ATTEMPT", "NODES", "ENDED", "REASON"}}
 	for _, attempt := range job.GetHistory() {
-		rows = append(rows, []string{fmt.Sprint(attempt.GetNumber()), clikit.Few(attempt.GetNodes()), clikit.Date(attempt.GetEndedUnixMs()), cmp.Or(attempt.GetReason(), "succeeded")})
+		rows = append(rows, []string{
+			fmt.Sprint(attempt.GetNumber()), clikit.Few(attempt.GetNodes()), clikit.Date(attempt.GetEndedUnixMs()),
+			cmp.Or(attempt.GetReason(), "succeeded"),
+		})
 	}
 	return rows
 }
@@ -144,7 +153,7 @@ func newJobWhyCommand() *cobra.Command {
 		case err != nil:
 			return err
 		case flags.JSON:
-			return clikit.PrintJSON(cmd, clikit.RawJSON{why})
+			return clikit.PrintJSON(cmd, clikit.RawJSON{Message: why})
 		}
 		return clikit.PrintTable(cmd, explanationRows(args[0], why))
 	})
@@ -167,7 +176,10 @@ func explanationRows(id string, why *pb.JobExplanation) [][]string {
 		rows = append(rows, nil, []string{"IN ITS WAY", "STATE", "TEAM", "TIER", "GPUS"})
 	}
 	for _, other := range why.GetInTheWay() {
-		rows = append(rows, []string{other.GetId(), other.GetState().Word(), other.GetTeam(), other.GetTier().Word(), fmt.Sprint(other.GetGpus())})
+		rows = append(rows, []string{
+			other.GetId(), other.GetState().Word(), other.GetTeam(), other.GetTier().Word(),
+			fmt.Sprint(other.GetGpus()),
+		})
 	}
 	if rest := int(why.GetInTheWayTotal()) - len(why.GetInTheWay()); rest > 0 {
 		rows = append(rows, []string{fmt.Sprint("and ", rest, " more")})

@@ -44,12 +44,16 @@ this host reaches the cluster. Signals are passed on, and the exit status is COM
 	flags.DurationVar(&f.cfg.TTL, "ttl", 10*time.Second, "how long the key outlives this process or its host")
 	flags.BoolVar(&f.unique, "unique", false, "add a random last segment to KEY")
 	flags.StringVar(&f.health.URL, "health", "", "keep the key only while a GET of this `url` is answered with 2xx")
-	flags.IntVar(&f.health.Tolerated, "health-failures", 3, "how many health checks in a row may fail before the next failure removes the key")
+	flags.IntVar(&f.health.Tolerated, "health-failures", 3,
+		"how many health checks in a row may fail before the next failure removes the key")
 	flags.DurationVar(&f.health.Interval, "health-interval", time.Second, "the pause between health checks")
 	flags.DurationVar(&f.health.Timeout, "health-timeout", 5*time.Second, "how long one health check may take")
-	flags.DurationVar(&f.cfg.ShutdownGrace, "shutdown-grace", 30*time.Second, "how long COMMAND has to exit after a signal, before it is killed")
-	flags.DurationVar(&f.clusterTimeout, "cluster-timeout", time.Minute, "how long to wait for the cluster before COMMAND is started")
-	cmdtree.Require(cmd, func([]string) bool { return cmd.ArgsLenAtDash() == 2 }, "give KEY and VALUE, then -- and the command")
+	flags.DurationVar(&f.cfg.ShutdownGrace, "shutdown-grace", 30*time.Second,
+		"how long COMMAND has to exit after a signal, before it is killed")
+	flags.DurationVar(&f.clusterTimeout, "cluster-timeout", time.Minute,
+		"how long to wait for the cluster before COMMAND is started")
+	cmdtree.Require(cmd, func([]string) bool { return cmd.ArgsLenAtDash() == 2 },
+		"give KEY and VALUE, then -- and the command")
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
 		if len(args) >= 2 {
 			return cmdtree.Files(cmd, args, typed)
@@ -67,7 +71,7 @@ this host reaches the cluster. Signals are passed on, and the exit status is COM
 		}
 		defer cfg.Client.Close()
 		defer clikit.NoteOutages(cmd, cfg.Client)()
-		if err := f.meetCluster(cmd, &cfg); err != nil {
+		if err := f.checkCluster(cmd, &cfg); err != nil {
 			return clikit.WithAdvice(err)
 		}
 		signals, release := launch.CatchSignals()
@@ -86,14 +90,18 @@ func (f *registerFlags) config(cmd *cobra.Command, args []string) (register.Conf
 	const shortestTTL = request.MinLeaseTTLMillis * time.Millisecond
 	cfg, checked := f.cfg, cmd.Flags().Changed("health")
 	target, err := url.Parse(f.health.URL)
-	tuned := cmd.Flags().Changed("health-failures") || cmd.Flags().Changed("health-interval") || cmd.Flags().Changed("health-timeout")
+	tuned := cmd.Flags().Changed("health-failures") || cmd.Flags().Changed("health-interval") ||
+		cmd.Flags().Changed("health-timeout")
 	if problem := cmp.Or(
 		clikit.Unless(cfg.TTL >= shortestTTL, "--ttl must be at least %v", shortestTTL),
-		clikit.Unless(!checked || err == nil && (target.Scheme == "http" || target.Scheme == "https") && target.Hostname() != "",
+		clikit.Unless(!checked || err == nil && (target.Scheme == "http" || target.Scheme == "https") &&
+			target.Hostname() != "",
 			"--health %q is not a URL such as http://127.0.0.1:8000/health", f.health.URL),
 		clikit.Unless(checked || !tuned, "the --health-* flags need a --health URL"),
-		clikit.Unless(f.health.Tolerated >= 0 && cfg.ShutdownGrace >= 0, "--health-failures and --shutdown-grace cannot be negative"),
-		clikit.Unless(min(f.health.Interval, f.health.Timeout, f.clusterTimeout) > 0, "--health-interval, --health-timeout and --cluster-timeout must be positive"),
+		clikit.Unless(f.health.Tolerated >= 0 && cfg.ShutdownGrace >= 0,
+			"--health-failures and --shutdown-grace cannot be negative"),
+		clikit.Unless(min(f.health.Interval, f.health.Timeout, f.clusterTimeout) > 0,
+			"--health-interval, --health-timeout and --cluster-timeout must be positive"),
 	); problem != "" {
 		return cfg, cmdtree.Usagef(cmd, "%s", problem)
 	}
@@ -106,18 +114,22 @@ func (f *registerFlags) config(cmd *cobra.Command, args []string) (register.Conf
 	if checked {
 		cfg.Health = &f.health
 	}
-	cfg.Process = ranks.Spec{Command: args[2:], Env: append(os.Environ(), f.CredentialEnv()...), Stdout: cmd.OutOrStdout(), Stderr: clikit.QueueStderr(cmd)}
+	cfg.Process = ranks.Spec{
+		Command: args[2:], Env: append(os.Environ(), f.CredentialEnv()...), Stdout: cmd.OutOrStdout(),
+		Stderr: clikit.QueueStderr(cmd),
+	}
 	cfg.Process.Stdin, _ = cmd.InOrStdin().(*os.File)
 	cfg.Notify = func(format string, args ...any) { clikit.Notef(cmd, format, args...) }
 	return cfg, clikit.CheckCommand(cmd, cfg.Process.Command)
 }
 
-// meetCluster expands {ip}, and finds a wrong endpoint or key before a server is
+// checkCluster expands {ip}, and finds a wrong endpoint or key before a server is
 // started that nobody would hear of.
-func (f *registerFlags) meetCluster(cmd *cobra.Command, cfg *register.Config) error {
+func (f *registerFlags) checkCluster(cmd *cobra.Command, cfg *register.Config) error {
 	ctx, cancel := context.WithTimeout(cmd.Context(), f.clusterTimeout)
 	defer cancel()
-	if _, err := cfg.Client.Do(ctx, ops.Batch(ops.Stat([]byte(cfg.Key)))); err != nil || !strings.Contains(cfg.Value, "{ip}") {
+	if _, err := cfg.Client.Do(ctx, ops.Batch(ops.Stat([]byte(cfg.Key)))); err != nil ||
+		!strings.Contains(cfg.Value, "{ip}") {
 		return err
 	}
 	ip, err := cfg.Client.LocalAddr(ctx)

@@ -74,7 +74,8 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 	gpus := cmd.Flags().Int("gpus", 0, "how many GPUs the agent offers (default: this machine's)")
 	noAgent := cmd.Flags().Bool("no-agent", false, "run no agent, and so no jobs")
 	cmdtree.Exclusive(cmd, "no-agent", "gpus")
-	pidFile := cmd.Flags().String("leader-pid-file", "muster-leader.pid", "keep the leader's process id in this `file`; empty for none")
+	pidFile := cmd.Flags().String("leader-pid-file", "muster-leader.pid",
+		"keep the leader's process id in this `file`; empty for none")
 	level := serverflags.AddLogLevel(cmd, hclog.Off)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) (err error) {
 		ctx, stop := interrupt.Context(cmd.Context())
@@ -84,7 +85,8 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 			ctx, stop = signal.NotifyContext(ctx, syscall.SIGHUP)
 			defer stop()
 		}
-		if problem := cmp.Or(clikit.Within("--gpus", *gpus, 0, checks.MaxNodeGPUs), clikit.Within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
+		if problem := cmp.Or(clikit.Within("--gpus", *gpus, 0, checks.MaxNodeGPUs),
+			clikit.Within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
 		}
 		clikit.NoteOtherUsers(func(message string) { clikit.Notef(cmd, "%s", message) })
@@ -131,7 +133,9 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 
 // newDevMemberCommand is "muster serve" on inherited sockets, for as long as its standard input is open.
 func newDevMemberCommand() *cobra.Command {
-	cmd := &cobra.Command{Use: "member", Short: "Run one of the members of 'muster dev'", Hidden: true, Args: cmdtree.Args(0, 0)}
+	cmd := &cobra.Command{
+		Use: "member", Short: "Run one of the members of 'muster dev'", Hidden: true, Args: cmdtree.Args(0, 0),
+	}
 	flags := serverflags.AddMember(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		ctx, stop := context.WithCancel(cmd.Context())
@@ -158,11 +162,15 @@ func newDevMemberCommand() *cobra.Command {
 }
 
 // runDevCluster runs no agent if devAgent is nil.
-func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.Cluster, devAgent *agent.Config, pidFile string) error {
-	endpoints, welcome := cluster.Endpoints(), devWelcome
+func runDevCluster(
+	ctx context.Context, cmd *cobra.Command, cluster *devcluster.Cluster, devAgent *agent.Config, pidFile string,
+) error {
+	endpoints := cluster.Endpoints()
+	welcome := devWelcome
 	login := client.Config{Endpoints: endpoints}
 	if devAgent != nil {
-		login.User, login.Password, welcome = devAgentUser, rand.Text(), welcome+devAgentNotice+"\n"
+		login.User, login.Password = devAgentUser, rand.Text()
+		welcome += devAgentNotice + "\n"
 	}
 	store, err := client.New(login)
 	if err != nil {
@@ -187,14 +195,17 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.
 		} else if err != nil {
 			return err
 		}
-		devAgent.Client, devAgent.Env, devAgent.Registered = store, jobs.JobEnvironment(endpoints, nil), agentReady.Raise
+		devAgent.Client = store
+		devAgent.Env = jobs.JobEnvironment(endpoints, nil)
+		devAgent.Registered = agentReady.Raise
 		return agent.Run(ctx, *devAgent)
 	})
 	running.Go(func() error {
 		if !agentReady.Wait(ctx) || cluster.WaitHealthy(ctx, cluster.Members...) != nil {
 			return nil
 		}
-		if err := clikit.PrintLine(cmd, welcome, programName(), strings.Join(endpoints, ","), endpoints[0]); err != nil {
+		if err := clikit.PrintLine(cmd, welcome, programName(), strings.Join(endpoints, ","),
+			endpoints[0]); err != nil {
 			return err
 		}
 		cluster.FollowLeader(ctx, store, pidFile)
@@ -206,7 +217,8 @@ func runDevCluster(ctx context.Context, cmd *cobra.Command, cluster *devcluster.
 // addAgentUser lets the agent keep its node when access control is turned on.
 func addAgentUser(ctx context.Context, c *client.Client, password string) error {
 	return cmp.Or(
-		c.AddUser(ctx, devAgentUser, password), c.AddRole(ctx, devAgentUser), c.GrantRole(ctx, devAgentUser, devAgentUser),
+		c.AddUser(ctx, devAgentUser, password), c.AddRole(ctx, devAgentUser),
+		c.GrantRole(ctx, devAgentUser, devAgentUser),
 		c.GrantPermission(ctx, devAgentUser, &pb.Permission{Kind: pb.Permission_KIND_AGENT}),
 	)
 }

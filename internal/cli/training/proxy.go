@@ -34,13 +34,19 @@ Once authentication is on, callers of --listen act by their own tokens. Callers 
 	}
 	var cfg proxy.Config
 	cmd.Flags().StringVar(&cfg.TorchAddr, "torch", "", "serve PyTorch's TCPStore at this `host:port`")
-	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "", "the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
-	allowed := cmd.Flags().StringSlice("torch-allow", nil, "let these other hosts use --torch, as IP `addresses` or CIDR networks")
-	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "", "serve etcd's API and Eggroll's at this `host:port`, or with TLS at https://host:port")
-	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "", "serve /metrics and /health, and nothing more, at this `host:port`")
+	cmd.Flags().StringVar(&cfg.Namespace, "namespace", "",
+		"the `name` below which the TCPStore's keys are kept: new for each job, the same on all its hosts")
+	allowed := cmd.Flags().StringSlice("torch-allow", nil,
+		"let these other hosts use --torch, as IP `addresses` or CIDR networks")
+	cmd.Flags().StringVar(&cfg.RPCAddr, "listen", "",
+		"serve etcd's API and Eggroll's at this `host:port`, or with TLS at https://host:port")
+	cmd.Flags().StringVar(&cfg.MetricsAddr, "listen-metrics", "",
+		"serve /metrics and /health, and nothing more, at this `host:port`")
 	limits := serverflags.AddPortLimits(cmd.Flags())
-	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false, "let callers of --listen that have no token act as the proxy's user, within --prefix")
-	cmd.Flags().BoolVar(&cfg.AllowOpenJobs, "unsafe-open-jobs", false, "take Eggroll's jobs although other hosts can reach --listen and need no token")
+	cmd.Flags().BoolVar(&cfg.LendIdentity, "lend-identity", false,
+		"let callers of --listen that have no token act as the proxy's user, within --prefix")
+	cmd.Flags().BoolVar(&cfg.AllowOpenJobs, "unsafe-open-jobs", false,
+		"take Eggroll's jobs although other hosts can reach --listen and need no token")
 	serverflags.AddHostWhitelist(cmd.Flags(), &cfg.HostWhitelist)
 	cluster := clikit.AddPrefixedFlags(cmd)
 	level := serverflags.AddLogLevel(cmd, hclog.Info)

@@ -78,7 +78,9 @@ func jobResult(err error) error {
 
 // attach sets cfg.Client. A job of one node that names no cluster gets a member
 // of its own.
-func (f *nodeFlags) attach(ctx context.Context, cfg *membership.Config) (endpoints []string, disconnect func(), err error) {
+func (f *nodeFlags) attach(
+	ctx context.Context, cfg *membership.Config,
+) (endpoints []string, disconnect func(), err error) {
 	endpoints, stopMember := f.EndpointsOrDefault(), func() {}
 	if len(f.NamedEndpoints()) == 0 && cfg.MaxNodes == 1 {
 		embedded, stop, err := member.StartTemporary(ctx)

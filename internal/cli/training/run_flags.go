@@ -28,9 +28,11 @@ const elasticRestarts = 3
 // addGraceFlag returns a function to call once the flags are parsed.
 func addGraceFlag(cmd *cobra.Command) func() launch.Grace {
 	usual := cmd.Flags().Duration("shutdown-grace", 30*time.Second,
-		"how long ranks have to exit before they are killed; unless it is given, a scheduler sets the limit after SIGTERM")
+		"how long ranks have to exit before they are killed; unless it is given, a scheduler sets the limit after "+
+			"SIGTERM")
 	return func() launch.Grace {
-		scheduled := cmp.Or(os.Getenv("SLURM_JOB_ID"), os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("MUSTER_JOB_ID")) != ""
+		scheduled := cmp.Or(os.Getenv("SLURM_JOB_ID"), os.Getenv("KUBERNETES_SERVICE_HOST"),
+			os.Getenv("MUSTER_JOB_ID")) != ""
 		return launch.Grace{Usual: *usual, Scheduled: scheduled && !cmd.Flags().Changed("shutdown-grace")}
 	}
 }
@@ -53,23 +55,30 @@ func addNodeFlags(cmd *cobra.Command) *nodeFlags {
 	flags.StringVar(&cfg.RunID, "rdzv-id", "", "the run's `id`, the same on all its nodes; optional with --nnodes 1")
 	flags.StringVar(&f.nnodes, "nnodes", "1", "how many nodes the job has: a number, or `MIN:MAX`")
 	cfg.Ranks = 1
-	flags.Var((*rankCount)(&cfg.Ranks), "nproc-per-node", "how many ranks this node runs: a `number`, or one for each gpu or cpu; auto is gpu if there is one")
+	flags.Var((*rankCount)(&cfg.Ranks), "nproc-per-node",
+		"how many ranks this node runs: a `number`, or one for each gpu or cpu; auto is gpu if there is one")
 	flags.IntVar(&f.nodeRank, "node-rank", 0, "this node's place among the nodes (default: by host name)")
 	flags.StringVar(&cfg.Host, "node-name", "", "this node's `name` in reports (default: its host name)")
 	flags.IntVar(&cfg.NodeMultiple, "node-multiple", 1, "keep the number of nodes a multiple of this")
 	flags.IntVar(&cfg.MaxRestarts, "max-restarts", 0,
-		fmt.Sprintf("how often a failed rank or lost node may restart the job (default 0, or %d if MIN is below MAX)", elasticRestarts))
-	flags.StringVar(&f.store, "store", "rank0", "whose `proxy` the ranks use as their store: that of rank0's node, or the local one")
+		fmt.Sprintf("how often a failed rank or lost node may restart the job (default 0, or %d if MIN is below MAX)",
+			elasticRestarts))
+	flags.StringVar(&f.store, "store", "rank0",
+		"whose `proxy` the ranks use as their store: that of rank0's node, or the local one")
 	cmdtree.CompleteFlag(cmd, "store", cmdtree.Words("rank0", "local"))
 	cmdtree.CompleteFlag(cmd, "nproc-per-node", cmdtree.Words("gpu", "cpu", "auto"))
 	cmdtree.CompleteFlag(cmd, "rdzv-id", f.Complete(clikit.RunIDs))
 	clikit.AddAdvertiseFlag(flags, &cfg.Address)
-	flags.StringVar(&f.healthCheck, "health-check", "", "a shell `command` to run before each round; while it fails, this node sits out")
+	flags.StringVar(&f.healthCheck, "health-check", "",
+		"a shell `command` to run before each round; while it fails, this node sits out")
 	flags.DurationVar(&cfg.LastCall, "last-call", 10*time.Second, "how long to wait for more nodes once there are MIN")
 	flags.DurationVar(&cfg.JoinTimeout, "join-timeout", 10*time.Minute, "how long to wait for MIN nodes")
-	flags.DurationVar(&cfg.TTL, "node-ttl", 30*time.Second, "how long this node may go unheard before it counts as lost")
-	flags.DurationVar(&cfg.ProgressTimeout, "progress-timeout", 0, "end the round when a rank has not touched $MUSTER_PROGRESS_FILE for this long (default: never)")
-	flags.DurationVar(&cfg.ClusterTimeout, "cluster-timeout", time.Minute, "how long to wait for a cluster that is out of reach, at the start and the end of the job")
+	flags.DurationVar(&cfg.TTL, "node-ttl", 30*time.Second,
+		"how long this node may miss heartbeats before it counts as lost")
+	flags.DurationVar(&cfg.ProgressTimeout, "progress-timeout", 0,
+		"end the round when a rank has not touched $MUSTER_PROGRESS_FILE for this long (default: never)")
+	flags.DurationVar(&cfg.ClusterTimeout, "cluster-timeout", time.Minute,
+		"how long to wait for a cluster that is out of reach, at the start and the end of the job")
 	return f
 }
 
@@ -92,11 +101,14 @@ func (f *nodeFlags) config(cmd *cobra.Command) (cfg membership.Config, err error
 		clikit.Unless(cfg.NodeMultiple > 0 && cfg.MaxNodes/cfg.NodeMultiple*cfg.NodeMultiple >= cfg.MinNodes,
 			"no multiple of %d, the --node-multiple, lies within --nnodes %s", cfg.NodeMultiple, f.nnodes),
 		clikit.Within("--max-restarts", cfg.MaxRestarts, 0, 1<<31-1),
-		clikit.Unless(cfg.RunID != "" || cfg.MaxNodes == 1, "--rdzv-id is needed, so that the job's nodes can find each other"),
+		clikit.Unless(cfg.RunID != "" || cfg.MaxNodes == 1,
+			"--rdzv-id is needed, so that the job's nodes can find each other"),
 		clikit.Unless(f.store == "rank0" || f.store == "local", "--store %q is neither rank0 nor local", f.store),
 		clikit.Unless(cfg.TTL >= time.Second, "--node-ttl must be at least 1s"),
-		clikit.Unless(cfg.JoinTimeout > 0 && cfg.ClusterTimeout > 0, "--join-timeout and --cluster-timeout must be positive"),
-		clikit.Unless(cfg.LastCall >= 0 && cfg.ProgressTimeout >= 0, "--last-call and --progress-timeout cannot be negative"),
+		clikit.Unless(cfg.JoinTimeout > 0 && cfg.ClusterTimeout > 0,
+			"--join-timeout and --cluster-timeout must be positive"),
+		clikit.Unless(cfg.LastCall >= 0 && cfg.ProgressTimeout >= 0,
+			"--last-call and --progress-timeout cannot be negative"),
 	); problem != "" {
 		return cfg, cmdtree.Usagef(cmd, "%s", problem)
 	}

@@ -31,7 +31,8 @@ func NewSidecarCommand() *cobra.Command {
 	cmd.SetFlagErrorFunc(sendResult)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *protocol < 1 || *protocol > launch.SidecarProtocol {
-			return sendResult(cmd, fmt.Errorf("muster %s speaks protocol %d, and the muster-rdzv package %d; install both from one release",
+			return sendResult(cmd, fmt.Errorf(
+				"muster %s speaks protocol %d, and the muster-rdzv package %d; install both from one release",
 				version.Version, launch.SidecarProtocol, *protocol))
 		}
 		return sendResult(cmd, runSidecar(cmd, flags, grace()))

@@ -166,8 +166,8 @@ func TestBadArchivesAreRefusedAndTouchNothingOutside(t *testing.T) {
 		{headersOnly(t, tar.Header{Typeflag: tar.TypeFifo, Name: "pipe"}), "not a file, folder or symbolic link"},
 		{headersOnly(t, tar.Header{Name: strings.Repeat("n", 256)}), "too long"},
 		{headersOnly(t, tar.Header{Name: "bomb", Size: 1 << 40}), `"bomb" (1.0 TiB) takes the code past its limit`},
-		{sound[:len(sound)-4], "no whole gzipped tar"},
-		{[]byte("PK\x03\x04 is a zip"), "no whole gzipped tar"},
+		{sound[:len(sound)-4], "not a complete gzipped tar"},
+		{[]byte("PK\x03\x04 is a zip"), "not a complete gzipped tar"},
 	} {
 		outer := t.TempDir()
 		dir := filepath.Join(outer, "code")

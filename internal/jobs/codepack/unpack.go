@@ -91,5 +91,5 @@ func scan(archive io.Reader, visit func(*tar.Header, io.Reader) error) error {
 }
 
 func unreadable(cause error) error {
-	return invalid("the code is no whole gzipped tar archive: %v", cause)
+	return invalid("the code is not a complete gzipped tar archive: %v", cause)
 }
