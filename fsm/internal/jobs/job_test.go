@@ -14,7 +14,7 @@ func TestAnEndedJobCostsTheSameInOtherWords(t *testing.T) {
 		status, history := &pb.JobStatus{State: failed, Reason: reason}, []*pb.JobAttempt{{Reason: reason}}
 		return newJob(&pb.Job{Spec: &pb.JobSpec{}, Status: status, History: history}, nil).endedCost()
 	}
-	longest := brief(strings.Repeat("x", 5000))
+	longest := truncateReason(strings.Repeat("x", 5000))
 	require.Equal(t, cost("short"), cost(longest))
 	require.Greater(t, cost(longest), 2*len(longest))
 }
