@@ -31,20 +31,20 @@ func (s nameScript) rounds() int { return strings.Count(s.Stdout(), "\n") }
 
 func (s nameScript) awaitRound(n int) { s.waitLine(fmt.Sprintf(`^round %d$`, n)) }
 
-// goesOn waits for a round that has not yet begun.
-func (s nameScript) goesOn() { s.awaitRound(s.rounds() + 2) }
+// awaitProgress waits for a round that has not yet begun.
+func (s nameScript) awaitProgress() { s.awaitRound(s.rounds() + 2) }
 
 func (s nameScript) finish() {
 	require.NoError(s.t, s.input.Close())
 	s.succeed()
 }
 
-// killEachInTurn requires that the script goes on while each member is down.
+// killEachInTurn requires that the script makes progress while each member is down.
 func (c *cluster) killEachInTurn(script nameScript) {
 	for _, m := range c.Members {
-		script.goesOn()
+		script.awaitProgress()
 		m.Kill()
-		script.goesOn()
+		script.awaitProgress()
 		c.restart()
 	}
 }
@@ -76,13 +76,13 @@ func TestAReaLRepositoryKeepsCallsWatchesAndLeasesWhileMembersFail(t *testing.T)
 	needs.Long(t)
 	c := startCluster(t, 3)
 	script := startNameScript(t, needs.Program(t, "python3"), "steady", strings.Join(c.Endpoints(), ","))
-	script.goesOn()
+	script.awaitProgress()
 	store := c.client()
 	leased := awaitKey(t, store, someTrial+"/leased")
 	c.killEachInTurn(script)
 	for _, m := range c.Members {
 		m.Pause()
-		script.goesOn()
+		script.awaitProgress()
 		m.Resume()
 		c.waitHealthy()
 	}

@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	// markup is a user's text that would run, or act on a terminal, if it were taken for more than text.
+	// markup is user text that would run as script, or control a terminal, if it were not escaped.
 	markup      = `<img src=x onerror=ran=1>"'` + "\x1b[2J\u202e"
 	markupShown = `<img src=x onerror=ran=1>"'\x1b[2J\u202e`
 )
@@ -62,7 +62,7 @@ func (v tour) see(wanted ...string) string {
 	return text
 }
 
-// playedRun speaks for the nodes of a run, of eight ranks each.
+// playedRun simulates the nodes of a run, with eight ranks each.
 type playedRun struct {
 	tour
 	store *client.Client

@@ -13,8 +13,8 @@ import (
 	"github.com/muster/muster/internal/testkit/needs"
 )
 
-// sayPlace is the arguments of a "muster run" whose ranks print their place.
-func sayPlace(flags ...string) []string {
+// printRankArgs returns the arguments of a "muster run" whose ranks print their rank.
+func printRankArgs(flags ...string) []string {
 	return slices.Concat([]string{"run"}, flags, []string{"--", "sh", "-c", `echo "is $RANK/$WORLD_SIZE, here $LOCAL_RANK/$LOCAL_WORLD_SIZE"; echo "on $GROUP_RANK/$GROUP_WORLD_SIZE"`})
 }
 
@@ -73,7 +73,7 @@ func TestRunFindsItsPlace(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			var tasks []*process
 			for _, own := range test.tasks {
-				tasks = append(tasks, start(t, withEnv(c.muster(sayPlace(test.flags...)...), slices.Concat(test.shared, strings.Split(own, ";"))...)))
+				tasks = append(tasks, start(t, withEnv(c.muster(printRankArgs(test.flags...)...), slices.Concat(test.shared, strings.Split(own, ";"))...)))
 			}
 			var output string
 			for _, task := range tasks {
@@ -92,7 +92,7 @@ func TestRunRefusesToGuessItsPlace(t *testing.T) {
 		"JOB_COMPLETION_INDEX=2":        "Kubernetes makes this node 2, but does not say of how many; give --nnodes",
 		"PHILLY_RUNTIME_CONFIG=missing": "read PHILLY_RUNTIME_CONFIG: open missing",
 	} {
-		ended := run(t, withEnv(muster(t, sayPlace()...), setting))
+		ended := run(t, withEnv(muster(t, printRankArgs()...), setting))
 		assert.Equal(t, 2, ended.status)
 		assert.Contains(t, ended.stderr, want)
 	}
@@ -103,7 +103,7 @@ func TestRunUnderMpirun(t *testing.T) {
 	const tasks = 3
 	mpirun, c := needs.Program(t, "mpirun"), startCluster(t, 1)
 	args := slices.Concat([]string{"--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", fmt.Sprint(tasks), binary(t)},
-		sayPlace("--endpoints", c.Endpoints()[0]))
+		printRankArgs("--endpoints", c.Endpoints()[0]))
 	job := start(t, exec.Command(mpirun, args...))
 	assert.Equal(t, []string{"0/3, here 0/3", "1/3, here 1/3", "2/3, here 2/3"}, placesIn(job.succeed()))
 	assert.Len(t, allMatches(`(found under Open MPI: --rdzv-id mpi-\S+ --nnodes 3)`, job.Stderr()), tasks)

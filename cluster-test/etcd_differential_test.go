@@ -42,7 +42,7 @@ type etcdSide struct {
 	notices chan *etcdserverpb.WatchResponse
 }
 
-// differential requires of every side the answers of the first, which is etcd.
+// differential requires every side to give the same answers as the first, which is etcd.
 type differential struct {
 	*etcdProgram
 	t        *testing.T
@@ -82,9 +82,8 @@ func startDifferential(t *testing.T) *differential {
 	return d
 }
 
-// levelled spells an answer out, without what two clusters cannot share and what
-// etcd leaves unordered.
-func levelled(answer proto.Message, err error) string {
+// normalized renders an answer without the fields that differ between clusters, and sorts what etcd leaves unordered.
+func normalized(answer proto.Message, err error) string {
 	if err != nil {
 		return err.Error()
 	}
@@ -117,7 +116,7 @@ func agree[Answer proto.Message](d *differential, what string, req proto.Message
 	d.t.Helper()
 	want, wantErr := ask(d.sides[0])
 	for _, side := range d.sides[1:] {
-		require.Equal(d.t, levelled(want, wantErr), levelled(ask(side)),
+		require.Equal(d.t, normalized(want, wantErr), normalized(ask(side)),
 			"%s differs from etcd at revision %d, compacted to %d, in %s of\n%s", side.name, d.revision, d.compacted, what, prototext.Format(req))
 	}
 	if wantErr != nil {

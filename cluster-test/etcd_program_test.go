@@ -17,7 +17,7 @@ func oneOf[T any](p *etcdProgram, choices ...T) T { return choices[p.IntN(len(ch
 
 func (p *etcdProgram) oneIn(n int) bool { return p.IntN(n) == 0 }
 
-// key draws from ten: etcd keeps equals in key order only when it sorts at most twelve.
+// key picks one of ten keys, because etcd's sort is stable only for up to twelve.
 func (p *etcdProgram) key() []byte {
 	if p.oneIn(150) {
 		return nil

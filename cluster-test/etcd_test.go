@@ -27,7 +27,7 @@ func startReferenceEtcd(t *testing.T) string {
 	return addr
 }
 
-// bareConn has one address and, unlike clientv3, repeats no call and reopens no stream.
+// bareConn connects to one address. Unlike clientv3, it retries no call and reopens no stream.
 func bareConn(t *testing.T, addr string) *grpc.ClientConn {
 	t.Helper()
 	conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDisableRetry(),

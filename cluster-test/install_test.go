@@ -17,18 +17,18 @@ import (
 	"github.com/muster/muster/internal/util/version"
 )
 
-// newcomer is a user with an empty home folder, and of this machine's settings only Go's.
-type newcomer struct {
+// newUser is a user with an empty home folder, and of this machine's settings only Go's.
+type newUser struct {
 	t            *testing.T
 	home, python string
 	checkout     string
 	goSettings   []string
 }
 
-func newNewcomer(t *testing.T) *newcomer {
+func startNewUser(t *testing.T) *newUser {
 	t.Helper()
 	needs.Long(t)
-	n := &newcomer{t: t, home: t.TempDir(), python: needs.Torch(t)}
+	n := &newUser{t: t, home: t.TempDir(), python: needs.Torch(t)}
 	var err error
 	n.checkout, err = filepath.Abs(moduleRoot)
 	require.NoError(t, err)
@@ -42,7 +42,7 @@ func newNewcomer(t *testing.T) *newcomer {
 }
 
 // setUp runs a step of an installation in dir. It has no time limit, since it may have everything to compile.
-func (n *newcomer) setUp(dir, program string, args ...string) string {
+func (n *newUser) setUp(dir, program string, args ...string) string {
 	n.t.Helper()
 	cmd := exec.Command(needs.Program(n.t, program), args...)
 	cmd.Dir = dir
@@ -54,14 +54,14 @@ func (n *newcomer) setUp(dir, program string, args ...string) string {
 }
 
 // use returns a command that runs at home with nothing on its PATH, so that it can find no other muster.
-func (n *newcomer) use(program string, args ...string) *exec.Cmd {
+func (n *newUser) use(program string, args ...string) *exec.Cmd {
 	cmd := exec.Command(program, args...)
 	cmd.Dir, cmd.Env = n.home, []string{"HOME=" + n.home, "PATH=" + n.t.TempDir(), "TMPDIR=" + n.t.TempDir(), "OMP_NUM_THREADS=1"}
 	return cmd
 }
 
 // repository commits the checkout as it stands to a new repository, and has builds record their commit.
-func (n *newcomer) repository() (path, commit string) {
+func (n *newUser) repository() (path, commit string) {
 	path = n.t.TempDir()
 	n.setUp(path, "git", "init", "--bare")
 	git := func(args ...string) string {
@@ -74,7 +74,7 @@ func (n *newcomer) repository() (path, commit string) {
 }
 
 // pipInstall makes a virtual environment that sees the tests' torch, installs in it, and returns its bin folder.
-func (n *newcomer) pipInstall(requirement ...string) string {
+func (n *newUser) pipInstall(requirement ...string) string {
 	n.setUp(n.home, n.python, "-m", "venv", "--without-pip", "venv")
 	python := filepath.Join(n.home, "venv/bin/python")
 	const site = "import sysconfig; print(sysconfig.get_path('purelib'))"
@@ -85,7 +85,7 @@ func (n *newcomer) pipInstall(requirement ...string) string {
 }
 
 // requireBuild checks what the muster in bin says of itself.
-func (n *newcomer) requireBuild(bin, commit string) {
+func (n *newUser) requireBuild(bin, commit string) {
 	n.t.Helper()
 	var got version.Build
 	require.NoError(n.t, json.Unmarshal([]byte(start(n.t, n.use(filepath.Join(bin, "muster"), "version", "--json")).succeed()), &got))
@@ -93,35 +93,35 @@ func (n *newcomer) requireBuild(bin, commit string) {
 }
 
 // train runs the training example under a launcher.
-func (n *newcomer) train(launcher string, args ...string) {
+func (n *newUser) train(launcher string, args ...string) {
 	n.t.Helper()
 	require.NoError(n.t, os.CopyFS(filepath.Join(n.home, "examples"), os.DirFS(filepath.Join(n.checkout, "examples"))))
 	requireSameWeights(n.t, 1, start(n.t, n.use(launcher, append(args, "examples/train.py", "--steps=20")...)))
 }
 
 // trainWithPrograms is for the ways that install both programs in bin.
-func (n *newcomer) trainWithPrograms(bin string) {
+func (n *newUser) trainWithPrograms(bin string) {
 	n.t.Helper()
 	assert.Contains(n.t, start(n.t, n.use(filepath.Join(bin, "muster-sync"), "--version")).succeed(), version.Version)
 	n.train(filepath.Join(bin, "muster"), "run", "--", n.python)
 }
 
 // trainWithTorchrun is for the ways of pip. The environment is not activated.
-func (n *newcomer) trainWithTorchrun(bin string) {
+func (n *newUser) trainWithTorchrun(bin string) {
 	n.t.Helper()
 	n.train(filepath.Join(bin, "python"), filepath.Join(filepath.Dir(n.python), "torchrun"), "--rdzv-backend=muster")
 }
 
 func TestInstallWithGo(t *testing.T) {
 	t.Parallel()
-	n := newNewcomer(t)
+	n := startNewUser(t)
 	n.setUp(n.checkout, "go", "install", "./cmd/...")
 	n.trainWithPrograms(filepath.Join(n.home, "go/bin"))
 }
 
 func TestInstallFromAGitURL(t *testing.T) {
 	t.Parallel()
-	n := newNewcomer(t)
+	n := startNewUser(t)
 	repository, commit := n.repository()
 	bin := n.pipInstall("git+file://" + repository + "#subdirectory=python")
 	n.requireBuild(bin, commit)
@@ -133,7 +133,7 @@ func TestInstallFromARelease(t *testing.T) {
 	if runtime.GOOS != "linux" {
 		t.Skip("make dist needs Linux")
 	}
-	maker, dist := newNewcomer(t), t.TempDir()
+	maker, dist := startNewUser(t), t.TempDir()
 	repository, commit := maker.repository()
 	clone := filepath.Join(maker.home, "muster")
 	maker.setUp(maker.home, "git", "clone", repository, clone)
@@ -148,7 +148,7 @@ func TestInstallFromARelease(t *testing.T) {
 	require.Regexp(t, `-py3-none-manylinux.*\.musllinux.*\.whl$`, verified[1])
 
 	t.Run("archive", func(t *testing.T) {
-		n := newNewcomer(t)
+		n := startNewUser(t)
 		n.setUp(n.home, "tar", "-xzf", filepath.Join(dist, verified[0]))
 		unpacked := filepath.Join(n.home, name)
 		requireTexts(t, unpacked, map[string]string{
@@ -161,7 +161,7 @@ func TestInstallFromARelease(t *testing.T) {
 		n.trainWithPrograms(unpacked)
 	})
 	t.Run("wheel", func(t *testing.T) {
-		n := newNewcomer(t)
+		n := startNewUser(t)
 		bin := n.pipInstall(filepath.Join(dist, verified[1]))
 		requireTexts(t, filepath.Dir(bin), map[string]string{
 			"lib/*/site-packages/muster_rdzv-*/licenses/LICENSE":             "Apache License",

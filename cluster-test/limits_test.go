@@ -49,7 +49,7 @@ func TestIdleConnectionsCannotTakeAMembersFiles(t *testing.T) {
 	defer early.Close()
 	require.NoError(t, early.Set(patient(t), "k", nil))
 
-	// They dial at once. In turn, on a busy machine, the first are dropped for their silence before the last have come.
+	// They dial concurrently. Dialling in turn on a busy machine, the first would time out before the last connected.
 	idlers := make([]net.Conn, 2*files)
 	var dialling errgroup.Group
 	for i := range idlers {

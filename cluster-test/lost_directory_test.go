@@ -96,7 +96,7 @@ func TestAWipedFounderAcknowledgesNothing(t *testing.T) {
 	require.NotContains(t, process.Output(), "leader elected")
 }
 
-// copyAside restarts a member, and returns what puts back its directory as it was meanwhile.
+// copyAside restarts a member, copying its directory while it is down. It returns a function that restores the copy.
 func (c *cluster) copyAside(m *testbed.Member) (putBack func()) {
 	c.t.Helper()
 	require.NoError(c.t, m.Terminate(patient(c.t)))

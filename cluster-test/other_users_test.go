@@ -60,13 +60,13 @@ func TestDevServesOnlyTheUserWhoStartedIt(t *testing.T) {
 	assert.Contains(t, start(t, as(owner, "./muster", "job", "submit", "id.yml", "--follow")).succeed(), owner)
 	start(t, as(owner, append(curl, "http://"+addresses[0]+"/ui/api/keys")...)).succeed()
 
-	// The owner's proxy does not lend the owner's name.
+	// The owner's proxy does not give other users the owner's identity.
 	proxy := start(t, as(owner, "./muster", "proxy", "--listen=127.0.0.1:0")).proxyAddr()
 	putJobKey := slices.Concat(curl, []string{"http://" + proxy + "/v3/kv/put", "-d", `{"key":"bXVzdGVyL2pvYnMvaw=="}`})
 	assert.Contains(t, run(t, as(other, putJobKey...)).stdout, "permission denied")
 	start(t, as(owner, putJobKey...)).succeed()
 
-	// Nobody can stand in for a member that is down, whose port the agent goes on calling.
+	// No other user can impersonate a member that is down, although the agent keeps dialling its port.
 	name, pid := leaderOfDev(dev)
 	require.NoError(t, syscall.Kill(pid, syscall.SIGKILL))
 	dev.waitLine(name + " is down")

@@ -166,7 +166,7 @@ func TestAFlippedByteIsReportedAndNeverServed(t *testing.T) {
 	require.Equal(t, inLog+"\n", start(t, c.muster("get", "k/g")).succeed(), "the refusals changed nothing")
 }
 
-// flipBit alters text in each file at or below root that has it, for as long as meanwhile runs.
+// flipBit corrupts text in each file at or below root that contains it, while meanwhile runs.
 func flipBit(t *testing.T, root, text string, meanwhile func()) {
 	t.Helper()
 	originals := map[string][]byte{}

@@ -211,7 +211,7 @@ for i in itertools.count():
 		bothGoOn()
 		certstest.Overwrite(t, step[0], step[1:]...)
 	}
-	// Each restart makes the other members, and in the end the client, shake hands anew.
+	// Each restart forces new handshakes with the other members, and finally with the client.
 	for i := range c.members {
 		c.members[i].Kill()
 		bothGoOn()
@@ -221,7 +221,7 @@ for i in itertools.count():
 	old := c.ca.Issue("alice")
 	assert.Contains(t, run(t, c.muster("status", "--cert", old.CertFile, "--key", old.KeyFile)).stderr, "does not trust the CA")
 
-	// A client's certificate makes no member, even with a member's data directory.
+	// A client's certificate is not accepted as a member's, even with a member's data directory.
 	c.members[2].Kill()
 	impostor := c.serve(2, "--peer-client-cert-file", alice.CertFile, "--peer-client-key-file", alice.KeyFile)
 	impostor.waitLine(`member is unreachable.*no member has a peer URL there`)

@@ -180,8 +180,8 @@ func (u *upgrade) restart(m *testbed.Member, program string, leader *testbed.Mem
 	require.NoError(t, u.load.AwaitService(patient(t)))
 }
 
-// checkStates has a follower take the lead until it has found all the members' states equal, and checks what
-// each says of the cluster. A check ends with its term, so that one began after the latest restart.
+// checkStates transfers leadership to a follower, waits until it has found all members' state hashes equal, and checks
+// each member's status. A state check ends with its term, so this one began after the latest restart.
 func (u *upgrade) checkStates(leader *testbed.Member, version int) {
 	t := u.t
 	t.Helper()
