@@ -83,13 +83,13 @@ func (l *lab) setCap(team string, gpus uint32) {
 
 type option = func(*pb.JobSpec)
 
-func premium(s *pb.JobSpec)   { s.Tier = pb.Tier_TIER_PREMIUM }
-func basic(s *pb.JobSpec)     { s.Tier = pb.Tier_TIER_BASIC }
-func spot(s *pb.JobSpec)      { s.Tier = pb.Tier_TIER_SPOT }
-func high(s *pb.JobSpec)      { s.Priority = pb.Priority_PRIORITY_HIGH }
-func low(s *pb.JobSpec)       { s.Priority = pb.Priority_PRIORITY_LOW }
-func impatient(s *pb.JobSpec) { s.WhenShort = pb.WhenShort_WHEN_SHORT_THROW_ERROR }
-func sharing(s *pb.JobSpec)   { s.WhenShort = pb.WhenShort_WHEN_SHORT_IGNORE }
+func premium(s *pb.JobSpec)  { s.Tier = pb.Tier_TIER_PREMIUM }
+func basic(s *pb.JobSpec)    { s.Tier = pb.Tier_TIER_BASIC }
+func spot(s *pb.JobSpec)     { s.Tier = pb.Tier_TIER_SPOT }
+func high(s *pb.JobSpec)     { s.Priority = pb.Priority_PRIORITY_HIGH }
+func low(s *pb.JobSpec)      { s.Priority = pb.Priority_PRIORITY_LOW }
+func failFast(s *pb.JobSpec) { s.WhenShort = pb.WhenShort_WHEN_SHORT_THROW_ERROR }
+func sharing(s *pb.JobSpec)  { s.WhenShort = pb.WhenShort_WHEN_SHORT_IGNORE }
 
 func team(name string) option  { return func(s *pb.JobSpec) { s.Team = name } }
 func restarts(n uint32) option { return func(s *pb.JobSpec) { s.MaxRestarts = &n } }

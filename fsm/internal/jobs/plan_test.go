@@ -208,8 +208,8 @@ func TestMoreEvictionsThanOnePassAllowsAllHappenOnce(t *testing.T) {
 func TestWhenResourcesAreShort(t *testing.T) {
 	l := newLab(t, 2)
 	l.register(&pb.NodeSpec{Name: "open", Gpus: 2, AllowSharing: true, Labels: map[string]string{"pool": "open"}})
-	l.submit("full", 2, 2, impatient)
-	l.submit("now", 1, 1, impatient)
+	l.submit("full", 2, 2, failFast)
+	l.submit("now", 1, 1, failFast)
 	l.expect("full starting n0:0,1 open:0,1", "now failed")
 	require.Equal(t, "it would not wait: it asks for 1 node with 1 GPU, and is short of 1 GPU", l.status("now").GetReason())
 

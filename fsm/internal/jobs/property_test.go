@@ -141,7 +141,7 @@ func (w *world) submitAny() {
 	s.Resources.CpusPerInstance, s.Tags, s.Secrets = pick[uint32](w, 0, 0, 6), map[string]string{"a": "", "b": "", "c": ""}, map[string]string{"d": "", "e": ""}
 	s.Tier, s.Priority = pick[pb.Tier](w, 0, 1, 2, 3, 3, 3), pick[pb.Priority](w, 0, 1, 2)
 	s.TimeoutMs, s.QueueTimeoutMs = pick[int64](w, 0, 0, 4000), pick[int64](w, 0, 0, 5000)
-	for _, change := range []option{pool(pick(w, "a", "b")), restarts(2), impatient, sharing} {
+	for _, change := range []option{pool(pick(w, "a", "b")), restarts(2), failFast, sharing} {
 		if w.oneIn(5) {
 			change(s)
 		}

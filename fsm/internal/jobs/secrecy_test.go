@@ -59,7 +59,7 @@ func TestNoAnswerNamesAJobThatItsCallerMayNotSee(t *testing.T) {
 	l.submit("secret-spot1", 1, 1, theirs, spot)
 	l.submit("secret-spot2", 1, 2, theirs, spot)
 	l.submit("secret-vip", 1, 4, theirs, premium)
-	l.submit("hasty", 1, 1, ours, impatient)
+	l.submit("hasty", 1, 1, ours, failFast)
 	l.submit("first", 1, 4, ours, premium, high)
 	l.submit("behind", 1, 1, ours)
 	l.secure(map[string]*pb.Permission{"ana": auth.Jobs("ours"), "operator": auth.Nodes})
