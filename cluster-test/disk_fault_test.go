@@ -140,7 +140,7 @@ func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
 				victim := c.Members[slices.IndexFunc(c.Members, func(m *testbed.Member) bool { return !m.Running() })]
 				partial, err := filepath.Glob(filepath.Join(victim.DataDir, "snapshots", "*.tmp"))
 				require.NoError(t, err)
-				require.NoError(t, injected.Mend(patient(t)), name)
+				require.NoError(t, injected.Repair(patient(t)), name)
 				if name == "crash-after-install" {
 					require.Contains(t, victim.Log(), "dropping the log that an installed snapshot replaced")
 				} else {
@@ -161,7 +161,7 @@ func TestEveryDiskFaultStrikesAnIdleCluster(t *testing.T) {
 	c := startCluster(t, 3)
 	for _, f := range fault.All() {
 		if f.Disk {
-			require.NoError(t, c.inject(f.Name).Mend(patient(t)), f.Name)
+			require.NoError(t, c.inject(f.Name).Repair(patient(t)), f.Name)
 		}
 	}
 	c.waitConverged()

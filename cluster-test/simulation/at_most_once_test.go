@@ -17,7 +17,7 @@ import (
 )
 
 // etcdWrite is a call of clientv3's on a key of its own. Its answer, if it gets one, shows whether it ran twice.
-type etcdWrite func(ctx context.Context, client *clientv3.Client, key string, lease clientv3.LeaseID) (once bool, err error)
+type etcdWrite func(_ context.Context, _ *clientv3.Client, key string, _ clientv3.LeaseID) (once bool, err error)
 
 var etcdWrites = map[string]etcdWrite{
 	"put": func(ctx context.Context, client *clientv3.Client, key string, _ clientv3.LeaseID) (bool, error) {
@@ -61,7 +61,7 @@ func TestClientv3WritesApplyAtMostOnceAcrossALossOfQuorum(t *testing.T) {
 					<-begin
 					once, err := write(ctx, client, key, lease.ID)
 					if route == "member" {
-						assert.ErrorIs(t, err, rpctypes.ErrTimeoutDueToConnectionLost, "%s: applied once: %v", key, once)
+						assert.ErrorIs(t, err, rpctypes.ErrTimeoutDueToConnectionLost, "%s: once: %v", key, once)
 					} else {
 						assert.True(t, once, "%s: a proxy holds the write until it can answer: %v", key, err)
 					}
@@ -71,10 +71,12 @@ func TestClientv3WritesApplyAtMostOnceAcrossALossOfQuorum(t *testing.T) {
 		refusals.Go(func() {
 			<-begin
 			body := fmt.Sprintf(`{"key": %q}`, base64.StdEncoding.EncodeToString([]byte("json")))
-			req, _ := http.NewRequestWithContext(ctx, http.MethodPost, "http://"+leader.Endpoint+"/v3/kv/put", strings.NewReader(body))
+			url := "http://" + leader.Endpoint + "/v3/kv/put"
+			req, _ := http.NewRequestWithContext(ctx, http.MethodPost, url, strings.NewReader(body))
 			if resp, err := c.httpClient().Do(req); assert.NoError(t, err) {
 				resp.Body.Close()
-				assert.Equal(t, http.StatusInternalServerError, resp.StatusCode, "Patroni sends a write again after 503 and 504")
+				assert.Equal(t, http.StatusInternalServerError, resp.StatusCode,
+					"Patroni sends a write again after 503 and 504")
 			}
 		})
 

@@ -29,7 +29,8 @@ func createWatch(create *etcdserverpb.WatchCreateRequest) *etcdserverpb.WatchReq
 }
 
 func requestProgress() *etcdserverpb.WatchRequest {
-	return &etcdserverpb.WatchRequest{RequestUnion: &etcdserverpb.WatchRequest_ProgressRequest{ProgressRequest: &etcdserverpb.WatchProgressRequest{}}}
+	progress := &etcdserverpb.WatchRequest_ProgressRequest{ProgressRequest: &etcdserverpb.WatchProgressRequest{}}
+	return &etcdserverpb.WatchRequest{RequestUnion: progress}
 }
 
 // etcdUser keeps one connection, one watch stream and one keep-alive stream. Any
@@ -65,7 +66,8 @@ func (c cluster) startEtcdUser(addr, key string) *etcdUser {
 			return fmt.Errorf("read {%v}: %w", read, err)
 		}
 		seen, err := watch.Recv()
-		if err != nil || len(seen.GetEvents()) != 1 || seen.GetEvents()[0].GetKv().GetModRevision() != put.GetHeader().GetRevision() {
+		if err != nil || len(seen.GetEvents()) != 1 ||
+			seen.GetEvents()[0].GetKv().GetModRevision() != put.GetHeader().GetRevision() {
 			return fmt.Errorf("watched {%v}: %w", seen, err)
 		}
 		_ = keepAlive.Send(&etcdserverpb.LeaseKeepAliveRequest{ID: lease.GetID()}) // a failure shows in Recv
@@ -177,7 +179,8 @@ func TestEtcdWatchResumedOnALaggingMemberDoesNotGoBack(t *testing.T) {
 
 		watch, err := etcdserverpb.NewWatchClient(c.bareConn(lagging.Endpoint)).Watch(ctx)
 		require.NoError(t, err)
-		require.NoError(t, watch.Send(createWatch(&etcdserverpb.WatchCreateRequest{Key: []byte("key"), StartRevision: seen + 1})))
+		resume := &etcdserverpb.WatchCreateRequest{Key: []byte("key"), StartRevision: seen + 1}
+		require.NoError(t, watch.Send(createWatch(resume)))
 		created, err := watch.Recv()
 		require.NoError(t, err)
 		require.Less(t, created.GetHeader().GetRevision(), seen, "the member does not lag")

@@ -105,7 +105,8 @@ func TestBarrierSurvivesItsLeader(t *testing.T) {
 				return err
 			})
 			ranks.Go(func() error {
-				values, err := store.Gather(ctx, "sync", client.Arrival{Size: size, Ranks: []int{rank}, Values: want[rank : rank+1]})
+				arrival := client.Arrival{Size: size, Ranks: []int{rank}, Values: want[rank : rank+1]}
+				values, err := store.Gather(ctx, "sync", arrival)
 				assert.Equal(t, want, values)
 				return err
 			})
@@ -149,7 +150,8 @@ func TestWritesResumeOnSlowDisks(t *testing.T) {
 	t.Parallel()
 	for _, delay := range []time.Duration{150 * time.Millisecond, 400 * time.Millisecond} {
 		t.Run(delay.String(), func(t *testing.T) {
-			simulate(t, simcluster.Config{Size: 3, SyncTime: delay}, func(_ *testing.T, c cluster) { c.outliveLeader() })
+			config := simcluster.Config{Size: 3, SyncTime: delay}
+			simulate(t, config, func(_ *testing.T, c cluster) { c.outliveLeader() })
 		})
 	}
 }

@@ -51,7 +51,8 @@ type members = []*simcluster.Member
 func newScene(t *testing.T, c *simcluster.Cluster, random *rand.Rand, length time.Duration) *scene {
 	lasting, cancel := context.WithTimeout(t.Context(), length)
 	t.Cleanup(cancel)
-	s := &scene{Cluster: c, random: random, lasting: lasting, leader: cmp.Or(c.CurrentLeader(), pick(random, c.Members...))}
+	s := &scene{Cluster: c, random: random, lasting: lasting}
+	s.leader = cmp.Or(c.CurrentLeader(), pick(random, c.Members...))
 	s.followers = c.Others(s.leader)
 	random.Shuffle(len(s.followers), func(i, j int) { s.followers[i], s.followers[j] = s.followers[j], s.followers[i] })
 	s.victim = pick(random, s.leader, s.followers[0])
@@ -68,6 +69,13 @@ func (s *scene) until(repairs ...func()) error {
 }
 
 func (s *scene) breakLinks(faults ...simnet.Fault) error { return s.until(s.Network.Break(faults...)) }
+
+// breakVictimsLinks applies a fault to the connections that the victim dials, and to those that it accepts.
+func (s *scene) breakVictimsLinks(f simnet.Fault) error {
+	dialled, accepted := f, f
+	dialled.From, accepted.To = s.victim.Name, s.victim.Name
+	return s.breakLinks(dialled, accepted)
+}
 
 func (s *scene) manner() simcluster.Manner {
 	return pick(s.random, simcluster.Closed, simcluster.Silent)
@@ -164,11 +172,10 @@ var faults = []fault{
 		return s.breakLinks(simcluster.Cut(simcluster.Silent, s.followers, members{s.leader})...)
 	}},
 	{name: "reset-connections", maxLength: time.Millisecond, play: func(s *scene) error {
-		return s.breakLinks(simnet.Fault{From: s.victim.Name, Refuse: true}, simnet.Fault{To: s.victim.Name, Refuse: true})
+		return s.breakVictimsLinks(simnet.Fault{Refuse: true})
 	}},
 	{name: "delay", play: func(s *scene) error {
-		delay := between(s.random, time.Millisecond, 80*time.Millisecond)
-		return s.breakLinks(simnet.Fault{From: s.victim.Name, Delay: delay}, simnet.Fault{To: s.victim.Name, Delay: delay})
+		return s.breakVictimsLinks(simnet.Fault{Delay: between(s.random, time.Millisecond, 80*time.Millisecond)})
 	}},
 	{name: "hold-replies-to-leader", play: func(s *scene) error {
 		return s.breakLinks(simnet.Fault{From: s.leader.Name, HoldReplies: true})
@@ -192,7 +199,9 @@ var faults = []fault{
 		s.victim.KillAt(s.lasting, diskfault.HaltSaving)
 		return s.restartLater(s.victim)
 	}},
-	{name: "kill-installing-snapshot", play: func(s *scene) error { return s.killInstalling(diskfault.HaltInstalling) }},
+	{name: "kill-installing-snapshot", play: func(s *scene) error {
+		return s.killInstalling(diskfault.HaltInstalling)
+	}},
 	{name: "kill-after-install", play: func(s *scene) error { return s.killInstalling(diskfault.HaltInstalled) }},
 
 	{name: "transfer-leadership", play: func(s *scene) error {

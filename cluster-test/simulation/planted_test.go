@@ -103,7 +103,8 @@ func withTTL(millis int64) func(context.Context, *buggy, *pb.Request) *pb.Respon
 var bugs = map[string]bug{
 	"a stale read": {
 		do: func(ctx context.Context, b *buggy, req *pb.Request) *pb.Response {
-			if read := loneStep(req).GetRange(); read == nil || len(read.GetEnd()) > 0 || request.KindOf(req) != request.Read {
+			read := loneStep(req).GetRange()
+			if read == nil || len(read.GetEnd()) > 0 || request.KindOf(req) != request.Read {
 				return nil
 			}
 			past := proto.CloneOf(req)
@@ -119,7 +120,8 @@ var bugs = map[string]bug{
 			}
 			return nil
 		},
-		strikes: 60, caught: map[string]string{workload.AddsCount: "counted twice", workload.Linearizable: "no order explains"},
+		strikes: 60,
+		caught:  map[string]string{workload.AddsCount: "counted twice", workload.Linearizable: "no order explains"},
 	},
 	"a lost write": {
 		do: func(_ context.Context, b *buggy, req *pb.Request) *pb.Response {
@@ -155,7 +157,10 @@ var bugs = map[string]bug{
 		},
 		strikes: 10, caught: map[string]string{workload.WatchesWhole: "reported progress"},
 	},
-	"an early expiry": {do: withTTL(500), strikes: 6, caught: map[string]string{workload.LeasesLast: "after its last acknowledged renewal"}},
+	"an early expiry": {
+		do:      withTTL(500),
+		strikes: 6, caught: map[string]string{workload.LeasesLast: "after its last acknowledged renewal"},
+	},
 	"a lease that never ends": {
 		do: func(ctx context.Context, b *buggy, req *pb.Request) *pb.Response {
 			if isSighting(req) {
@@ -187,7 +192,8 @@ var bugs = map[string]bug{
 				return nil
 			}
 			lie := b.truth(ctx, req)
-			if view := lie.GetRendezvous().GetView(); view.GetState() == pb.RunState_RUN_STATE_RUNNING && view.GetAssignment() != nil {
+			view := lie.GetRendezvous().GetView()
+			if view.GetState() == pb.RunState_RUN_STATE_RUNNING && view.GetAssignment() != nil {
 				view.Assignment.NodeRank = 0
 				b.strike(lie)
 			}

@@ -15,7 +15,6 @@ import (
 	"github.com/muster/muster/internal/testkit/simcluster"
 	"github.com/muster/muster/internal/tools/chaos/workload"
 	"github.com/muster/muster/internal/util/wake"
-	"github.com/muster/muster/server"
 	"github.com/muster/muster/server/disk"
 )
 
@@ -26,7 +25,7 @@ const (
 	// The faults of a wave begin within waveLength of each other, which is about what a failover takes.
 	minWaveFaults, maxWaveFaults = 2, 4
 	waveLength                   = 600 * time.Millisecond
-	// One fault in longOneIn outlasts the leases that clients keep renewing, and the 7 s for which a member holds a call.
+	// One fault in longOneIn outlasts the TTL of the renewed leases, and the 7 s for which a member holds a call.
 	longOneIn = 25
 	longFault = 9 * time.Second
 )
@@ -54,9 +53,11 @@ func between(random *rand.Rand, least, most time.Duration) time.Duration {
 
 func pick[T any](random *rand.Rand, choices ...T) T { return choices[random.IntN(len(choices))] }
 
-// baseSchedule has no faults.
+// baseSchedule is for faults that a test chooses. Those at a few milliseconds past a period strike in a burst.
 func baseSchedule(steps ...step) schedule {
-	return schedule{size: 3, snapshotCount: 200, burst: 8 * time.Millisecond, period: 300 * time.Millisecond, steps: steps}
+	return schedule{
+		size: 3, snapshotCount: 200, burst: 8 * time.Millisecond, period: 300 * time.Millisecond, steps: steps,
+	}
 }
 
 func drawSchedule(seed uint64) schedule {
@@ -107,9 +108,9 @@ func (s schedule) String() string {
 }
 
 func (s schedule) cluster() simcluster.Config {
-	return simcluster.Config{Size: s.size, Latency: s.latency, SyncTime: s.syncTime, Adjust: func(config *server.Config) {
-		config.LogStore, config.SnapshotCount = s.logStore, s.snapshotCount
-	}}
+	return simcluster.Config{
+		Size: s.size, Latency: s.latency, SyncTime: s.syncTime, Adjust: snapshotsEvery(s.snapshotCount, s.logStore),
+	}
 }
 
 // play does each fault on a goroutine of its own, and returns when all are over.

@@ -94,8 +94,9 @@ func TestLinearizableThroughChangesOfMembers(t *testing.T) {
 func (s schedule) requirePass(t *testing.T) (calls int) {
 	t.Cleanup(func() {
 		if t.Failed() && s.seed != 0 {
-			t.Logf("seed %d: %s\nRun it again with: go test ./cluster-test/simulation -run TestSchedules -seed %[1]d -seeds 1 -count 50",
-				s.seed, s)
+			t.Logf("seed %d: %s", s.seed, s)
+			t.Logf("to run it again: go test ./cluster-test/simulation -run TestSchedules -count 50 -seeds 1 -seed %d",
+				s.seed)
 		}
 	})
 	findings := judge(t, s.cluster(), func(t *testing.T, c *simcluster.Cluster) *workload.Run {
@@ -112,7 +113,8 @@ func (s schedule) requirePass(t *testing.T) (calls int) {
 
 // run starts the workloads, plays the faults, and requires that every member and client is then served again.
 func (s schedule) run(t *testing.T, c *simcluster.Cluster, clients []driver.Client) *workload.Run {
-	load, err := workload.Start(t.Context(), workload.Config{Clients: clients, Seed: s.seed, Burst: s.burst, Period: s.period})
+	config := workload.Config{Clients: clients, Seed: s.seed, Burst: s.burst, Period: s.period}
+	load, err := workload.Start(t.Context(), config)
 	require.NoError(t, err)
 	s.play(t, c, load)
 	for _, m := range c.Members {
@@ -145,8 +147,11 @@ func connectAll(t *testing.T, c *simcluster.Cluster) []driver.Client {
 	return clients
 }
 
+// scenario starts workloads on a cluster, and returns when they have run for long enough.
+type scenario = func(*testing.T, *simcluster.Cluster) *workload.Run
+
 // judge finishes the workloads that run returns, requires equal states, and returns the findings by promise.
-func judge(t *testing.T, config simcluster.Config, run func(*testing.T, *simcluster.Cluster) *workload.Run) map[string]check.Finding {
+func judge(t *testing.T, config simcluster.Config, run scenario) map[string]check.Finding {
 	var load *workload.Run
 	var history *check.History
 	simcluster.Test(t, config, func(t *testing.T, c *simcluster.Cluster) {

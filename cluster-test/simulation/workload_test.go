@@ -81,7 +81,10 @@ func TestErrorsThatNoFaultExplainsFailTheRun(t *testing.T) {
 			when: func(req *pb.Request) bool { return string(loneStep(req).GetAdd().GetKey()) == "adds" },
 			with: &pb.Error{Code: pb.Code_CODE_NO_QUORUM, Message: "planted", OutcomeUnknown: true},
 		},
-		"a write under a live lease is refused": {when: isSighting, with: &pb.Error{Code: pb.Code_CODE_INVALID, Message: "planted"}},
+		"a write under a live lease is refused": {
+			when: isSighting,
+			with: &pb.Error{Code: pb.Code_CODE_INVALID, Message: "planted"},
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			simcluster.Test(t, simcluster.Config{Size: 1}, func(t *testing.T, c *simcluster.Cluster) {

@@ -63,7 +63,7 @@ if every check passes: one that is inconclusive does not.`,
 	serverflags.AddLogStore(cmd, &f.config.LogStore, ` "wal"`)
 	cmdtree.CompleteFlag(cmd, "members", cmdtree.Words("3", "5"))
 	flags.StringVar(&f.server, "server-binary", "", "test this etcd `program` in place of muster")
-	flags.DurationVar(&f.config.Patience, "recovery-timeout", chaos.DefaultPatience,
+	flags.DurationVar(&f.config.RecoveryTimeout, "recovery-timeout", chaos.DefaultRecoveryTimeout,
 		"fail if the cluster takes longer to start, or to recover from a fault")
 	flags.BoolVar(&f.config.Checkpoints, "checkpoints", false,
 		"add jobs that write checkpoints while their agents and storage fail")
@@ -108,7 +108,7 @@ func (f *chaosFlags) check(cmd *cobra.Command, args []string) error {
 		return cmdtree.Usagef(cmd, "--checkpoints needs muster's scheduler, and does not go with --server-binary")
 	case f.file != "" && given("duration"):
 		return cmdtree.Usagef(cmd, "--schedule sets its own length, so leave out --duration")
-	case f.duration <= 0 || f.config.Patience <= 0 || f.command.Timeout <= 0:
+	case f.duration <= 0 || f.config.RecoveryTimeout <= 0 || f.command.Timeout <= 0:
 		return cmdtree.Usagef(cmd, "--duration, --recovery-timeout and --timeout must be more than zero")
 	}
 	return nil

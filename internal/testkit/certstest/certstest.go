@@ -80,7 +80,9 @@ func (ca *CA) IssueUntil(expiry time.Time, commonName string, hosts ...string) P
 // Revoke returns a file with a revocation list of just these certificates.
 func (ca *CA) Revoke(pairs ...Pair) (file string) {
 	ca.t.Helper()
-	list := &x509.RevocationList{Number: big.NewInt(time.Now().UnixNano()), ThisUpdate: time.Now(), NextUpdate: time.Now().Add(validity)}
+	list := &x509.RevocationList{
+		Number: big.NewInt(time.Now().UnixNano()), ThisUpdate: time.Now(), NextUpdate: time.Now().Add(validity),
+	}
 	for _, pair := range pairs {
 		list.RevokedCertificateEntries = append(list.RevokedCertificateEntries,
 			x509.RevocationListEntry{SerialNumber: pair.Cert.SerialNumber, RevocationTime: time.Now()})

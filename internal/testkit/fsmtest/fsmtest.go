@@ -51,7 +51,10 @@ func NewAtVersion(t require.TestingT, target Applier, version uint32) *Log {
 
 // Resume is New for a machine that was restored at a position.
 func Resume(t require.TestingT, target Applier, from fsm.Position, first *logpb.Entry) *Log {
-	l := &Log{t: t, target: target, Version: fsm.MaxVersion, Term: 1, TimeMillis: from.TimeMillis, Entries: make([]Entry, from.Index)}
+	l := &Log{
+		t: t, target: target, Version: fsm.MaxVersion, Term: 1,
+		TimeMillis: from.TimeMillis, Entries: make([]Entry, from.Index),
+	}
 	l.Append(first)
 	l.Session = l.Open()
 	return l
@@ -98,7 +101,8 @@ func (l *Log) Write(requests ...*pb.Request) *pb.Reply {
 	calls, acknowledged := []*pb.Call{}, l.sequence
 	for _, req := range requests {
 		l.sequence++
-		calls = append(calls, &pb.Call{Request: req, Session: l.Session, Sequence: l.sequence, Acknowledged: acknowledged})
+		call := &pb.Call{Request: req, Session: l.Session, Sequence: l.sequence, Acknowledged: acknowledged}
+		calls = append(calls, call)
 	}
 	return l.Call(calls...)[len(calls)-1]
 }

@@ -11,7 +11,8 @@ import (
 func (l *Log) Commit(plan *logpb.Plan) {
 	batch, err := (&logpb.Batch{Commands: []*logpb.Command{{Body: &logpb.Command_Plan{Plan: plan}}}}).MarshalVT()
 	require.NoError(l.t, err)
-	data, err := fsm.EncodeEntry(l.Version, &logpb.Entry{Stamp: &logpb.Stamp{Term: l.Term, TimeMs: l.TimeMillis}, Batches: [][]byte{batch}})
+	stamp := &logpb.Stamp{Term: l.Term, TimeMs: l.TimeMillis}
+	data, err := fsm.EncodeEntry(l.Version, &logpb.Entry{Stamp: stamp, Batches: [][]byte{batch}})
 	require.NoError(l.t, err)
 	index := uint64(len(l.Entries) + 1)
 	l.Entries = append(l.Entries, Entry{index, l.Term, data})

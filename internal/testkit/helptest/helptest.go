@@ -58,7 +58,8 @@ func checkWording(t *testing.T, cmd *cobra.Command) {
 // the others, and returns the arguments of each call.
 func callsIn(t *testing.T, bash, program, example string) (calls [][]string) {
 	dir := t.TempDir()
-	standIns := program + `() { printf '%s\0' "$@" $'\n' >>calls; echo 1; }; command_not_found_handle() { :; }; : >calls` + "\n"
+	standIns := program + `() { printf '%s\0' "$@" $'\n' >>calls; echo 1; }; ` +
+		`command_not_found_handle() { :; }; : >calls` + "\n"
 	shell := exec.Command(bash, "--norc", "-c", standIns+example+"\ntrue")
 	shell.Dir, shell.Env = dir, []string{"PATH=" + dir, "HOME=" + dir, "USER=ana"}
 	output, err := shell.CombinedOutput()

@@ -45,7 +45,9 @@ func Start(t testing.TB, size int, adjust ...func(*server.Config)) *Cluster {
 	c := &Cluster{t: t}
 	for i := range configs {
 		cfg := &configs[i]
-		cfg.Server.Logger = hclog.New(&hclog.LoggerOptions{Name: cfg.Server.Name, Level: hclog.Warn, Output: t.Output()})
+		cfg.Server.Logger = hclog.New(&hclog.LoggerOptions{
+			Name: cfg.Server.Name, Level: hclog.Warn, Output: t.Output(),
+		})
 		cfg.Server.NeverRan = true
 		for _, change := range adjust {
 			change(&cfg.Server)

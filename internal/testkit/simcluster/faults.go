@@ -63,7 +63,7 @@ func (m *Member) Freeze() (resume func()) {
 func (m *Member) StallDisk() (repair func()) {
 	p := m.latest.Load()
 	m.order(p, diskfault.Stall)
-	return func() { m.order(p, diskfault.Mend) }
+	return func() { m.order(p, diskfault.Repair) }
 }
 
 // Disk gives an order to the disk of the member's latest run, and waits until it has been carried out.

@@ -53,7 +53,9 @@ func (m *Member) startEmpty(id uint64) error {
 }
 
 // askOthers puts a request about a member to the others in turn, until one grants it and check, if any, passes.
-func (c *Cluster) askOthers(ctx context.Context, about *Member, req *pb.Request, check func(*pb.MemberList) error) error {
+func (c *Cluster) askOthers(ctx context.Context, about *Member, req *pb.Request,
+	check func(*pb.MemberList) error,
+) error {
 	const attemptTimeout = 3 * time.Second
 	others, turn := c.Others(about), 0
 	return poll(ctx, func() error {

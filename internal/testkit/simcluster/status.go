@@ -67,7 +67,8 @@ func (c *Cluster) WaitConverged() {
 	c.Await(func() (err error) {
 		_, statuses, err = c.survey(nil, &pb.GetStatus{Hash: true})
 		if err == nil && slices.ContainsFunc(statuses, func(s *pb.Status) bool {
-			return s.GetAppliedIndex() != statuses[0].GetAppliedIndex() || s.GetCommitIndex() != statuses[0].GetCommitIndex()
+			return s.GetAppliedIndex() != statuses[0].GetAppliedIndex() ||
+				s.GetCommitIndex() != statuses[0].GetCommitIndex()
 		}) {
 			err = fmt.Errorf("the members are not at one index: %v", statuses)
 		}

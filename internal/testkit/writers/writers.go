@@ -82,7 +82,8 @@ func (g *Group) Check(ctx context.Context, store *client.Client, unknown int64) 
 	for i := range g.acknowledged {
 		acknowledged := g.acknowledged[i].Load()
 		key, end := ops.Below(seenPath(i))
-		response, err := store.Do(ctx, ops.Batch(ops.Get(countKey(i)), ops.Range(&pb.RangeOp{Key: key, End: end, CountOnly: true})))
+		countSeen := ops.Range(&pb.RangeOp{Key: key, End: end, CountOnly: true})
+		response, err := store.Do(ctx, ops.Batch(ops.Get(countKey(i)), countSeen))
 		if err != nil {
 			return err
 		}
@@ -91,7 +92,7 @@ func (g *Group) Check(ctx context.Context, store *client.Client, unknown int64) 
 		case seen < acknowledged:
 			return fmt.Errorf("writer %d lost a write: %d were acknowledged and %d are there", i, acknowledged, seen)
 		case seen > acknowledged+unknown:
-			return fmt.Errorf("writer %d has writes that it never made: %d were acknowledged and %d are there", i, acknowledged, seen)
+			return fmt.Errorf("writer %d has extra writes: %d were acknowledged and %d are there", i, acknowledged, seen)
 		case count != strconv.FormatInt(seen, 10):
 			return fmt.Errorf("writer %d's %d adds came to %q", i, seen, count)
 		}

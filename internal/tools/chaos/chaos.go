@@ -34,8 +34,8 @@ const (
 )
 
 const (
-	// DefaultPatience is far more than a busy machine needs, so running out of it means a hang.
-	DefaultPatience = time.Minute
+	// DefaultRecoveryTimeout is far more than a busy machine needs, so to exceed it is to hang.
+	DefaultRecoveryTimeout = time.Minute
 	// searchLimit bounds the search for a linearization.
 	searchLimit = 5 * time.Minute
 	// defaultSnapshotCount is low, so that snapshots are saved, and sent to members that were away.
@@ -61,8 +61,8 @@ type Config struct {
 	Seed uint64
 	// Teams is as in workload.Config.
 	Teams int
-	// Patience is how long a start or a recovery may take.
-	Patience time.Duration
+	// RecoveryTimeout is how long a start or a recovery may take.
+	RecoveryTimeout time.Duration
 	// Command, unless nil, runs in place of the workloads.
 	Command *Command
 	// Checkpoints adds jobs that write checkpoints, while their agents and their storage fail.
@@ -87,8 +87,9 @@ type run struct {
 // Run carries a run out. Whatever the cluster does wrong is in the result: an
 // error means that ctx ended, or that this machine could not set the run up.
 func Run(ctx context.Context, config Config) (*Result, error) {
-	r, result := &run{Config: config}, &Result{Config: config, Began: time.Now()}
-	starting, cancel := context.WithTimeout(ctx, config.Patience)
+	r := &run{Config: config}
+	result := &Result{Config: config, Began: time.Now()}
+	starting, cancel := context.WithTimeout(ctx, config.RecoveryTimeout)
 	defer cancel()
 	var err error
 	if r.cluster, err = testbed.Start(starting, r.clusterConfig()); err != nil {
@@ -106,7 +107,8 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	defer abort()
 	giveUp := context.AfterFunc(starting, abort)
 	r.load, err = workload.Start(ctx, workload.Config{
-		Clients: clients.all, Seed: config.Seed, Teams: config.Teams, Length: config.Schedule.Length(), Light: config.Command != nil,
+		Clients: clients.all, Seed: config.Seed, Teams: config.Teams,
+		Length: config.Schedule.Length(), Light: config.Command != nil,
 	})
 	if err == nil {
 		err = r.load.AwaitService(starting)
@@ -137,7 +139,7 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	result.Length, result.Samples = r.load.Now(), r.load.Samples()
 	result.Faults, result.Events = r.journal.close()
 
-	finishing, cancel := context.WithTimeout(ctx, config.Patience)
+	finishing, cancel := context.WithTimeout(ctx, config.RecoveryTimeout)
 	defer cancel()
 	saving, saverCrashes := checkpoints.finish()
 	history, err := r.load.Finish(finishing)
@@ -187,7 +189,10 @@ func (r *run) clusterConfig() testbed.Config {
 	if own, _ := os.Executable(); r.Binary == own && origin.CanCheckUsers() == nil {
 		flags = append(flags, "--owner-only")
 	}
-	return testbed.Config{Binary: r.Binary, Etcd: r.Etcd, Dir: r.Dir, Size: r.Members, Flags: flags, Env: []string{"GORACE=halt_on_error=1"}}
+	return testbed.Config{
+		Binary: r.Binary, Etcd: r.Etcd, Dir: r.Dir, Size: r.Members, Flags: flags,
+		Env: []string{"GORACE=halt_on_error=1"},
+	}
 }
 
 // play goes through the schedule while wanted lasts, and stops at the first fault
@@ -207,7 +212,7 @@ func (r *run) play(ctx, wanted context.Context) error {
 }
 
 func (r *run) playStep(ctx, wanted context.Context, step schedule.Step, random *rand.Rand) error {
-	injecting, cancel := context.WithTimeout(ctx, r.Patience)
+	injecting, cancel := context.WithTimeout(ctx, r.RecoveryTimeout)
 	defer cancel()
 	episode := Episode{Fault: step.Fault, Began: r.load.Now()}
 	injected, err := step.Fault.Inject(injecting, r.cluster, random)
@@ -220,14 +225,14 @@ func (r *run) playStep(ctx, wanted context.Context, step schedule.Step, random *
 	wake.After(wanted, step.For)
 	stalled := r.awaitWrites(ctx, step.Fault, enough)
 
-	mending, cancel := context.WithTimeout(ctx, r.Patience)
+	repairing, cancel := context.WithTimeout(ctx, r.RecoveryTimeout)
 	defer cancel()
-	episode.Mended = r.load.Now()
-	if err = injected.Mend(mending); err == nil {
-		err = r.load.AwaitService(mending)
+	episode.Repaired = r.load.Now()
+	if err = injected.Repair(repairing); err == nil {
+		err = r.load.AwaitService(repairing)
 	}
 	episode.Recovered = r.load.Now()
-	r.journal.mended(episode, err == nil)
+	r.journal.repaired(episode, err == nil)
 	if err != nil {
 		return fmt.Errorf("after %s: %w", step.Fault.Name, err)
 	}
@@ -237,7 +242,7 @@ func (r *run) playStep(ctx, wanted context.Context, step schedule.Step, random *
 // awaitWrites keeps a fault that leaves a quorum in force until so many writes
 // have been acknowledged. etcd is not held to that, since it does not promise it.
 func (r *run) awaitWrites(ctx context.Context, f fault.Fault, enough int64) error {
-	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	ctx, cancel := context.WithTimeout(ctx, r.RecoveryTimeout)
 	defer cancel()
 	for !f.Outage && !r.Etcd && r.load.Writes() < enough {
 		if !wake.After(ctx, 10*time.Millisecond) {
@@ -250,7 +255,7 @@ func (r *run) awaitWrites(ctx context.Context, f fault.Fault, enough int64) erro
 // awaitEnough keeps the load going until every check has something to judge, so
 // that the verdict does not depend on the machine's speed.
 func (r *run) awaitEnough(ctx context.Context, jobs *jobLoad, checkpoints *checkpointLoad) {
-	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	ctx, cancel := context.WithTimeout(ctx, r.RecoveryTimeout)
 	defer cancel()
 	for !r.load.HasEnough() || !jobs.hasEnough() || !checkpoints.hasEnough() {
 		if !wake.After(ctx, 100*time.Millisecond) {
@@ -265,16 +270,17 @@ func judgeRecovery(err error, episodes []Episode) check.Finding {
 	}
 	var slowest time.Duration
 	for _, e := range episodes {
-		slowest = max(slowest, e.Recovered-e.Mended)
+		slowest = max(slowest, e.Recovered-e.Repaired)
 	}
-	return check.Judge(Recovers, err, fmt.Sprintf("%s, the slowest recovery %v", english.Plural(len(episodes), "fault", ""), slowest.Round(time.Millisecond)))
+	return check.Judge(Recovers, err, fmt.Sprintf("%s, the slowest recovery %v",
+		english.Plural(len(episodes), "fault", ""), slowest.Round(time.Millisecond)))
 }
 
 func (r *run) judgeStates(ctx context.Context, trouble error) check.Finding {
 	if trouble != nil {
 		return check.Judge(StatesAgree, fmt.Errorf("%w: the cluster did not recover", check.ErrInconclusive), "")
 	}
-	ctx, cancel := context.WithTimeout(ctx, r.Patience)
+	ctx, cancel := context.WithTimeout(ctx, r.RecoveryTimeout)
 	defer cancel()
 	return check.Judge(StatesAgree, r.cluster.WaitConverged(ctx), fmt.Sprint(r.Members, " hashes at one index"))
 }

@@ -74,7 +74,8 @@ func (c *startedCommand) finish(ctx context.Context, j *journal) []check.Finding
 	what, until := "it was still running", j.now()
 	switch {
 	case c.running.Err() == nil && !c.Service:
-		err = fmt.Errorf("it had not ended %v after the last fault; raise --timeout, or give --service if it is not meant to end", c.Timeout)
+		err = fmt.Errorf("it had not ended %v after the last fault; "+
+			"raise --timeout, or give --service if it is not meant to end", c.Timeout)
 	case c.running.Err() == nil:
 	case !c.group.Succeeded():
 		err = fmt.Errorf("it %s at %.1fs", c.group.Failures()[0].What, c.ended.Seconds())

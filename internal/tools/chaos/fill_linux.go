@@ -2,8 +2,8 @@ package chaos
 
 import "golang.org/x/sys/unix"
 
-// refuseWrites stands in for a full disk without root: a process can then make no file grow, until mend.
-func refuseWrites(pid int) (mend func()) {
+// refuseWrites stands in for a full disk without root: a process can then make no file grow, until repair.
+func refuseWrites(pid int) (repair func()) {
 	var was unix.Rlimit
 	if unix.Prlimit(pid, unix.RLIMIT_FSIZE, nil, &was) != nil { // it has ended
 		return func() {}

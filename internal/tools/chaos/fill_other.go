@@ -3,4 +3,4 @@
 package chaos
 
 // refuseWrites does nothing: only Linux lets one process set another's limits.
-func refuseWrites(int) (mend func()) { return func() {} }
+func refuseWrites(int) (repair func()) { return func() {} }

@@ -31,12 +31,14 @@ const (
 
 const (
 	agents, agentGPUs = 3, 2
-	// So many jobs are live at a time, which is more than fit.
+	// submitters is how many jobs are live at a time. That is more than fit.
 	submitters = 4
 	// One agent is killed and started again this often.
 	agentLife = 7 * time.Second
 	// jobScript outlives SIGTERM by a beat, so that GPUs freed too soon would show.
-	jobScript = `note() { echo "$1 $MUSTER_JOB_ID $MUSTER_ATTEMPT $NODE_RANK $MUSTER_NODE_NAME $CUDA_VISIBLE_DEVICES" >>"$LEDGER"; }
+	jobScript = `note() {
+  echo "$1 $MUSTER_JOB_ID $MUSTER_ATTEMPT $NODE_RANK $MUSTER_NODE_NAME $CUDA_VISIBLE_DEVICES" >>"$LEDGER"
+}
 trap 'sleep 0.1; note runs; exit 143' TERM
 note began; for beat in 1 2 3 4; do sleep 0.2; note runs; done; note done`
 )
@@ -123,7 +125,9 @@ func (l *jobLoad) startAgent(i int, endpoints string) error {
 func (l *jobLoad) runJob(ctx context.Context, random *rand.Rand) {
 	submitted, err := l.store.SubmitJob(ctx, &pb.JobSpec{
 		Command: jobScript, EnvironmentVariables: map[string]string{"LEDGER": l.ledger},
-		Resources:   &pb.JobResources{InstanceCount: 1 + random.Uint32N(agents), GpusPerInstance: 1 + random.Uint32N(agentGPUs)},
+		Resources: &pb.JobResources{
+			InstanceCount: 1 + random.Uint32N(agents), GpusPerInstance: 1 + random.Uint32N(agentGPUs),
+		},
 		Tier:        []pb.Tier{pb.Tier_TIER_PREMIUM, pb.Tier_TIER_STANDARD, pb.Tier_TIER_SPOT}[random.IntN(3)],
 		MaxRestarts: proto.Uint32(1000),
 	})
@@ -156,7 +160,7 @@ func (l *jobLoad) sightings() ([]check.Sighting, error) {
 	return check.ParseLedger(string(text))
 }
 
-// hasEnough asks only after the GPUs, since each submitter sees two jobs through in any case.
+// hasEnough checks only the GPUs, since each submitter runs at least two jobs to their end.
 func (l *jobLoad) hasEnough() bool {
 	if l == nil {
 		return true
@@ -180,7 +184,8 @@ func (l *jobLoad) finish(ctx context.Context) (_ []check.Finding, crashes error)
 	ledger, err := l.sightings()
 	var restarts, evictions uint32
 	for _, job := range l.jobs {
-		restarts, evictions = restarts+job.Ended.GetStatus().GetRestarts(), evictions+job.Ended.GetStatus().GetEvictions()
+		restarts += job.Ended.GetStatus().GetRestarts()
+		evictions += job.Ended.GetStatus().GetEvictions()
 	}
 	once, exclusive := err, err
 	if err == nil {

@@ -15,7 +15,7 @@ import (
 // leaderPoll is how often each member is asked who leads.
 const leaderPoll = 250 * time.Millisecond
 
-// journal records faults and leaders, and tells of them as they come.
+// journal records faults and leaders, and reports them as they happen.
 type journal struct {
 	now     func() time.Duration
 	notify  func(Event)
@@ -28,13 +28,16 @@ type journal struct {
 	events   []Event
 }
 
-func startJournal(ctx context.Context, cluster *testbed.Cluster, now func() time.Duration, notify func(Event)) *journal {
+func startJournal(ctx context.Context, cluster *testbed.Cluster, now func() time.Duration,
+	notify func(Event),
+) *journal {
 	j := &journal{now: now, notify: notify}
 	ctx, j.stop = context.WithCancel(ctx)
 	for i, m := range cluster.Members {
 		j.polling.Go(func() {
 			// Staggered, so that together they notice a change sooner.
-			for pause := leaderPoll * time.Duration(i) / time.Duration(len(cluster.Members)); wake.After(ctx, pause); pause = leaderPoll {
+			first := leaderPoll * time.Duration(i) / time.Duration(len(cluster.Members))
+			for pause := first; wake.After(ctx, pause); pause = leaderPoll {
 				j.askLeader(ctx, cluster, m)
 			}
 		})
@@ -74,18 +77,18 @@ func (j *journal) broke(e Episode) {
 	j.note(fmt.Sprintf("%s: %s (%s)", e.Fault.Name, e.Fault.About, strings.Join(e.Victims, ", ")))
 }
 
-func (j *journal) mended(e Episode, recovered bool) {
+func (j *journal) repaired(e Episode, recovered bool) {
 	outcome := "all clients are served again after"
 	if !recovered {
 		outcome = "service has NOT returned after"
 	}
-	j.note(fmt.Sprintf("mended; %s %v", outcome, (e.Recovered - e.Mended).Round(time.Millisecond)))
+	j.note(fmt.Sprintf("mended; %s %v", outcome, (e.Recovered - e.Repaired).Round(time.Millisecond)))
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.episodes = append(j.episodes, e)
 }
 
-// faultsBefore counts the faults, mended by now, that began before a time.
+// faultsBefore counts the faults, repaired by now, that began before a time.
 func (j *journal) faultsBefore(t time.Duration) (n int) {
 	j.mu.Lock()
 	defer j.mu.Unlock()

@@ -34,7 +34,7 @@ type Episode struct {
 	Fault   fault.Fault
 	Victims []string
 	// Recovered is when every member and client was being served again.
-	Began, Mended, Recovered time.Duration
+	Began, Repaired, Recovered time.Duration
 }
 
 // Event is one line of a run's log.

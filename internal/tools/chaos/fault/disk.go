@@ -34,7 +34,7 @@ var diskFaults = []Fault{
 }
 
 func (s *faultEnv) stall(m *testbed.Member) error {
-	s.undo = append(s.undo, func() error { return m.Disk(s.ctx, diskfault.Mend) })
+	s.undo = append(s.undo, func() error { return m.Disk(s.ctx, diskfault.Repair) })
 	return m.Disk(s.ctx, diskfault.Stall)
 }
 

@@ -13,7 +13,7 @@ import (
 	"github.com/muster/muster/internal/tools/testbed"
 )
 
-// Fault is one way to break a cluster of three or more members. It lasts until Mend undoes it.
+// Fault is one way to break a cluster of three or more members. It lasts until Repair undoes it.
 type Fault struct {
 	Name  string
 	About string
@@ -58,7 +58,7 @@ type faultEnv struct {
 	followers []*testbed.Member // in random order
 
 	victims []*testbed.Member
-	// undo is what Mend must do before it heals links, resumes and restarts.
+	// undo is what Repair must do before it heals links, resumes and restarts.
 	undo []func() error
 }
 
@@ -108,8 +108,8 @@ func (i Injected) Victims() []string {
 	return slices.Compact(names)
 }
 
-// Mend undoes the fault, and waits until all members serve.
-func (i Injected) Mend(ctx context.Context) error {
+// Repair undoes the fault, and waits until all members serve.
+func (i Injected) Repair(ctx context.Context) error {
 	s := i.env
 	s.ctx = ctx
 	for _, undo := range s.undo {

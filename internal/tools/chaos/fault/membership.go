@@ -48,7 +48,7 @@ var membershipFaults = []Fault{
 		}},
 }
 
-// toRejoin makes Mend remove a member, unless it was already removed, and add it again.
+// toRejoin makes Repair remove a member, unless it was already removed, and add it again.
 func (s *faultEnv) toRejoin(m *testbed.Member) *testbed.Member {
 	s.undo = append(s.undo, func() error {
 		if err := s.Remove(s.ctx, m); err != nil {

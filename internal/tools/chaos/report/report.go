@@ -52,7 +52,7 @@ func episodesOf(result *chaos.Result) []episode {
 	slices.Sort(acknowledged)
 	var rows []episode
 	for i, e := range result.Faults {
-		row := episode{Episode: e, Number: i + 1, Lasted: e.Mended - e.Began, Recovery: e.Recovered - e.Mended}
+		row := episode{Episode: e, Number: i + 1, Lasted: e.Repaired - e.Began, Recovery: e.Recovered - e.Repaired}
 		first, _ := slices.BinarySearch(acknowledged, e.Began)
 		last, _ := slices.BinarySearch(acknowledged, e.Recovered)
 		previous := e.Began

@@ -20,7 +20,7 @@ func outage() *chaos.Result {
 	result := &chaos.Result{
 		Config: chaos.Config{Binary: "<script>"},
 		Length: 10 * time.Second,
-		Faults: []chaos.Episode{{Victims: []string{markup}, Began: 4 * time.Second, Mended: 5 * time.Second, Recovered: 7 * time.Second}},
+		Faults: []chaos.Episode{{Victims: []string{markup}, Began: 4 * time.Second, Repaired: 5 * time.Second, Recovered: 7 * time.Second}},
 		Events: []chaos.Event{{Text: markup, Leader: markup}},
 		Findings: []check.Finding{{Verdict: check.Fail, Detail: markup, History: []check.Step{
 			{Who: markup, What: markup, Request: markup, Called: time.Second, Returned: 2 * time.Second},

@@ -56,7 +56,7 @@ func draw(result *chaos.Result) *timeline {
 	}
 	for i, e := range result.Faults {
 		t.Faults = append(t.Faults, fit(band{
-			X: x(e.Began), Width: x(e.Mended - e.Began), Recovery: x(e.Recovered - e.Began),
+			X: x(e.Began), Width: x(e.Repaired - e.Began), Recovery: x(e.Recovered - e.Began),
 			Label: fmt.Sprint(i + 1), Title: fmt.Sprintf("%s (%s)", e.Fault.Name, strings.Join(e.Victims, ", ")),
 		}))
 	}

@@ -69,7 +69,7 @@ func (d *Disk) CarryOut(order Order) error {
 		d.full = true
 	case SkipSyncs:
 		d.skipping = true
-	case Mend:
+	case Repair:
 		d.stalled, d.full, d.skipping = false, false, false
 	case HaltSaving, HaltInstalling, HaltInstalled:
 		d.haltAt = order

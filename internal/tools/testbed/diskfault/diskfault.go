@@ -27,7 +27,7 @@ const variable = "MUSTER_DISK_FAULT_FD"
 // Order is one line to the member, which repeats it once it has been carried out.
 type Order string
 
-// A fault lasts until Mend, or the end of the process.
+// A fault lasts until Repair, or the end of the process.
 const (
 	// Stall makes every sync wait.
 	Stall Order = "stall"
@@ -35,8 +35,8 @@ const (
 	Fill Order = "fill"
 	// SkipSyncs makes the disk lie. It is a planted bug, for testing checkers.
 	SkipSyncs Order = "skip-syncs"
-	// Mend lifts the faults above.
-	Mend Order = "mend"
+	// Repair lifts the faults above.
+	Repair Order = "mend"
 
 	// LoseUnsynced halts the disk for good, during a sync if one comes soon, and
 	// takes back what was written but not synced.
@@ -139,7 +139,8 @@ func Inherited() (net.Conn, error) {
 	_ = os.Unsetenv(variable)
 	fd, err := strconv.Atoi(text)
 	if err != nil || !isSocketPair(fd) {
-		return nil, fmt.Errorf("%s=%s does not name an inherited socket pair; unset it, since only muster chaos has a use for it", variable, text)
+		return nil, fmt.Errorf("%s=%s does not name an inherited socket pair; "+
+			"unset it, since only muster chaos has a use for it", variable, text)
 	}
 	return adopt(fd)
 }

@@ -53,5 +53,5 @@ func TestOrderIsAnsweredWithItsOutcome(t *testing.T) {
 	require.NoError(t, remote.Give(t.Context(), Stall))
 	require.ErrorContains(t, remote.Give(t.Context(), Snapshot), "no room; at all")
 	require.NoError(t, conn.Close())
-	require.Error(t, remote.Give(t.Context(), Mend))
+	require.Error(t, remote.Give(t.Context(), Repair))
 }
