@@ -52,7 +52,7 @@ type backups struct {
 	served  prometheus.Counter
 
 	open atomic.Int64
-	// next holds each *openBackup under the backupPlace that may be asked for next, but not while a piece is being read.
+	// next holds each *openBackup under the backupPlace that may be asked for next, except while a piece is read.
 	next sync.Map
 }
 
@@ -74,7 +74,12 @@ func (s *backups) read(req *pb.ReadBackup) (*pb.Response, error) {
 	}
 	size := b.size.Load()
 	if next := (backupPlace{b.id, req.GetOffset() + int64(len(data))}); next.offset < size {
-		s.put(next, b)
+		b.idle = time.AfterFunc(backupIdleTime, func() {
+			if _, unread := s.next.LoadAndDelete(next); unread {
+				b.end()
+			}
+		})
+		s.next.Store(next, b)
 	} else {
 		b.end()
 		s.served.Inc()
@@ -146,7 +151,12 @@ func (s *backups) begin() (*openBackup, error) {
 	b := &openBackup{id: rand.Uint64() | 1, gathered: make(chan struct{}), file: r, end: end}
 	b.revision = snapshot.Status().GetRevision()
 	jobs := oneForEachArchive(snapshot.JobsWithCode())
-	b.size.Store(backup.Size(stateBytes, s.keepArchives(ctx, jobs)...))
+	var archives []backup.Archive
+	for _, job := range jobs {
+		s.files.Keep(ctx, job.GetCode()) // even if the job ends first
+		archives = append(archives, s.archiveOf(job))
+	}
+	b.size.Store(backup.Size(stateBytes, archives...))
 	go func() {
 		code, err := s.gatherCode(ctx, jobs)
 		b.size.Store(backup.Size(stateBytes, code...))
@@ -169,15 +179,6 @@ func oneForEachArchive(jobs []*pb.JobSpec) []*pb.JobSpec {
 	})
 }
 
-// keepArchives keeps the jobs' code on this member until ctx ends, even if the jobs end first.
-func (s *backups) keepArchives(ctx context.Context, jobs []*pb.JobSpec) (code []backup.Archive) {
-	for _, job := range jobs {
-		s.files.Keep(ctx, job.GetCode())
-		code = append(code, s.archiveOf(job))
-	}
-	return code
-}
-
 func (s *backups) archiveOf(job *pb.JobSpec) backup.Archive {
 	code := job.GetCode()
 	return backup.Archive{Code: code, Open: func() (io.ReadCloser, error) { return s.files.Unverified(code) }}
@@ -198,13 +199,4 @@ func (s *backups) gatherCode(ctx context.Context, jobs []*pb.JobSpec) (code []ba
 		}
 	}
 	return code, nil
-}
-
-func (s *backups) put(place backupPlace, b *openBackup) {
-	b.idle = time.AfterFunc(backupIdleTime, func() {
-		if _, unread := s.next.LoadAndDelete(place); unread {
-			b.end()
-		}
-	})
-	s.next.Store(place, b)
 }

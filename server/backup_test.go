@@ -53,7 +53,8 @@ func TestBackupsAreBoundedAndReadInOrder(t *testing.T) {
 		require.Equal(t, pb.Code_CODE_NOT_FOUND, refusal(readBackup(id, offset)))
 	}
 	c.do(0, readBackup(id, backupPieceBytes))
-	require.Eventually(t, func() bool { return refusal(readBackup(0, 0)) == pb.Code_CODE_UNSPECIFIED }, testTimeout, testPoll)
+	require.Eventually(t, func() bool { return refusal(readBackup(0, 0)) == pb.Code_CODE_UNSPECIFIED }, testTimeout,
+		testPoll)
 }
 
 func TestOnlyTheSameRestoreGivesTheSameCluster(t *testing.T) {
@@ -80,7 +81,7 @@ func TestOnlyTheSameRestoreGivesTheSameCluster(t *testing.T) {
 	require.Equal(t, restore(first, ""), restore(first, ""))
 	clusters := map[uint64]bool{
 		original: true, restore(first, ""): true, restore(second, ""): true, restore(first, "other"): true,
-		restore(RestoreOptions{File: first.File, RevisionLeap: 5}, ""): true,
+		restore(RestoreOptions{File: first.File, RevisionBump: 5}, ""): true,
 	}
 	require.Len(t, clusters, 5)
 }
@@ -101,7 +102,8 @@ func TestRecoveryReplaysTheLogBehindASnapshot(t *testing.T) {
 			}
 			// The second time is as after a first that was cut short at its very end.
 			for range 2 {
-				require.NoError(t, os.WriteFile(filepath.Join(c.configs[0].DataDir, "unfinished"), []byte("recover"), 0o600))
+				require.NoError(t,
+					os.WriteFile(filepath.Join(c.configs[0].DataDir, "unfinished"), []byte("recover"), 0o600))
 				survivor, err := OpenSurvivor(c.configs[0].DataDir)
 				require.NoError(t, err)
 				_, err = survivor.Recover()
@@ -122,8 +124,10 @@ func TestOnlyRootSavesBackupsAndSetsAlarms(t *testing.T) {
 	writeUser(member, "alice")
 	member.must(auth.Command(&pb.AuthCommand{Action: pb.AuthCommand_ACTION_ENABLE}))
 	token := func(user string) string { return member.must(auth.Login(user, formatPassword)).GetAuth().GetToken() }
-	for credential, allowed := range map[string]bool{"": false, "forged": false, token("alice"): false, token("root"): true} {
-		disarm := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT}, Clear: true}}}
+	for credential, allowed := range map[string]bool{"": false, "forged": false, token("alice"): false,
+		token("root"): true} {
+		alarm := &pb.SetAlarm{Alarm: &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT}, Clear: true}
+		disarm := &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: alarm}}
 		for _, req := range []*pb.Request{readBackup(0, 0), disarm} {
 			req.Credential = credential
 			_, err := member.Do(t.Context(), req)

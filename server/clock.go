@@ -24,12 +24,9 @@ type clusterClock struct {
 	baseAt     time.Time
 }
 
-func newClusterClock(term uint64, appliedMillis int64, now time.Time) *clusterClock {
-	return &clusterClock{term: term, baseMillis: appliedMillis, baseAt: now}
-}
-
 func (c *clusterClock) stamp(now time.Time, applied fsm.Position) *logpb.Stamp {
-	stamp := &logpb.Stamp{Term: c.term, TimeMs: c.baseMillis + now.Sub(c.baseAt).Milliseconds(), UnixMs: now.UnixMilli()}
+	elapsed := now.Sub(c.baseAt).Milliseconds()
+	stamp := &logpb.Stamp{Term: c.term, TimeMs: c.baseMillis + elapsed, UnixMs: now.UnixMilli()}
 	if limit := applied.TimeMillis + maxStepMillis; stamp.GetTimeMs() > limit {
 		// Without deadlines there are no ticks, and a long gap is only idleness.
 		stamp.AfterOutage = applied.HasDeadlines && stamp.GetTimeMs()-limit >= outageMillis

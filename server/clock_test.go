@@ -11,7 +11,7 @@ import (
 
 func TestClusterTimeDropsWhatCouldNotBeApplied(t *testing.T) {
 	start := time.Now()
-	clock := newClusterClock(3, 1000, start)
+	clock := clusterClock{term: 3, baseMillis: 1000, baseAt: start}
 	for _, step := range []struct {
 		why                     string
 		elapsed, applied, stamp int64
@@ -24,7 +24,9 @@ func TestClusterTimeDropsWhatCouldNotBeApplied(t *testing.T) {
 		{why: "and is not made up later", elapsed: 15_100, applied: 1500, stamp: 1600},
 		{why: "idleness is no outage", elapsed: 99_000, applied: 1600, stamp: 1850, idle: true},
 	} {
-		stamp := clock.stamp(start.Add(time.Duration(step.elapsed)*time.Millisecond), fsm.Position{TimeMillis: step.applied, HasDeadlines: !step.idle})
-		require.Equal(t, []any{uint64(3), step.stamp, step.outage}, []any{stamp.GetTerm(), stamp.GetTimeMs(), stamp.GetAfterOutage()}, step.why)
+		stamp := clock.stamp(start.Add(time.Duration(step.elapsed)*time.Millisecond),
+			fsm.Position{TimeMillis: step.applied, HasDeadlines: !step.idle})
+		require.Equal(t, []any{uint64(3), step.stamp, step.outage},
+			[]any{stamp.GetTerm(), stamp.GetTimeMs(), stamp.GetAfterOutage()}, step.why)
 	}
 }

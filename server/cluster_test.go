@@ -47,8 +47,9 @@ func startCluster(t *testing.T, size int, adjust ...func(*Config)) *testCluster 
 	}
 	for _, peer := range peers {
 		config := Config{
-			Name: peer.Name, DataDir: t.TempDir(), InitialCluster: peers, ClientURLs: []string{"http://" + peer.Name + ":2379"},
-			Logger: hclog.New(&hclog.LoggerOptions{Name: peer.Name, Output: t.Output()}),
+			Name: peer.Name, DataDir: t.TempDir(), InitialCluster: peers,
+			ClientURLs: []string{"http://" + peer.Name + ":2379"},
+			Logger:     hclog.New(&hclog.LoggerOptions{Name: peer.Name, Output: t.Output()}),
 		}
 		for _, change := range adjust {
 			change(&config)

@@ -31,7 +31,8 @@ func TestEachLeaderCompactsByAge(t *testing.T) {
 		leader := c.leader()
 		c.do(leader, add("counter"))
 		latest := c.members[leader].machine.History().Revision
-		require.Eventually(t, func() bool { return c.members[leader].machine.History().Compacted == latest }, time.Minute, 10*time.Millisecond)
+		require.Eventually(t, func() bool { return c.members[leader].machine.History().Compacted == latest },
+			time.Minute, 10*time.Millisecond)
 		c.stop(leader)
 	}
 }

@@ -37,9 +37,8 @@ type Config struct {
 	Name    string
 	DataDir string
 
-	// InitialCluster lists every member, this one included. With ClusterToken it
-	// fixes the cluster's identity, so all members must be given the same. Once
-	// the data directory exists, the directory decides.
+	// InitialCluster lists every member, this one included. With ClusterToken it fixes the cluster's identity, so all
+	// members must be given the same. Once the data directory exists, the directory decides.
 	InitialCluster []Peer
 	ClusterToken   string
 	// Existing says that the cluster has run before. With a new data directory the

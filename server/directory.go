@@ -3,6 +3,7 @@ package server
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"google.golang.org/protobuf/proto"
@@ -97,4 +98,59 @@ func (d *directory) publish(ctx context.Context) {
 	for d.node.CatchUp(ctx, ctx) && !slices.ContainsFunc(d.machine.Status().GetMembers(), isOurs) {
 		d.proposals.commit(ctx, command)
 	}
+}
+
+// publishedVersion is zero for a member that has published nothing.
+func (d *directory) publishedVersion(id uint64) uint32 {
+	if member := d.publishedBy(id); member != nil {
+		return max(member.GetMaxVersion(), 1)
+	}
+	return 0
+}
+
+// describeVersions completes a status. answers has the highest version of each member that answered just now.
+func (d *directory) describeVersions(status *pb.Status, answers map[uint64]uint32) {
+	highest := uint32(0)
+	for _, member := range status.GetMembers() {
+		if member.MaxVersion = answers[member.GetId()]; member.GetMaxVersion() == 0 {
+			member.MaxVersion = d.publishedVersion(member.GetId())
+		}
+		highest = max(highest, member.GetMaxVersion())
+	}
+	current := status.GetClusterVersion()
+	for _, member := range status.GetMembers() {
+		member.HoldsVersionBack = highest > current && answers[member.GetId()] <= current
+	}
+}
+
+// checkKnown refuses a call that this member, or any other, would not understand.
+func (d *directory) checkKnown(call *pb.Call) *pb.Error {
+	need, err := fsm.NeedOf(call)
+	if err != nil {
+		return err
+	}
+	return d.requireVersion(need.Version, need.Feature)
+}
+
+// requireVersion refuses a feature that the cluster's version does not have yet, and names the members to upgrade.
+func (d *directory) requireVersion(version uint32, feature string) *pb.Error {
+	current := d.machine.Version()
+	if current >= version {
+		return nil
+	}
+	if d.publishedVersion(d.node.Self().ID) < version {
+		return pb.Errorf(pb.Code_CODE_RETRY, "the member has just started, and does not know the cluster version yet")
+	}
+	var behind []string
+	for _, member := range d.node.Roster().Peers {
+		if d.publishedVersion(member.ID) < version {
+			behind = append(behind, member.String())
+		}
+	}
+	remedy := "it rises once every member is running; see 'muster status'"
+	if len(behind) > 0 {
+		remedy = "upgrade and start these members: " + strings.Join(behind, ", ")
+	}
+	return pb.Errorf(pb.Code_CODE_CONFLICT, "%s needs cluster version %d, and the cluster is at version %d; %s",
+		feature, version, current, remedy)
 }

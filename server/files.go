@@ -15,7 +15,6 @@ import (
 	"github.com/muster/muster/internal/jobs/codepack"
 	"github.com/muster/muster/internal/security/auth"
 	"github.com/muster/muster/internal/util/wake"
-	peerpb "github.com/muster/muster/proto/muster/peer/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/jobfiles"
@@ -133,7 +132,8 @@ func (s *fileService) QueryFiles(ctx context.Context, query *pb.FileQuery) (answ
 		case err != nil:
 			return err
 		case query.GetSerial() != 0 && query.GetSerial() != job.GetSerial():
-			return pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %s has been forgotten, and its id is now another's", query.GetJob())
+			return pb.Errorf(pb.Code_CODE_NOT_FOUND,
+				"job %s has been forgotten, and its id is now another's", query.GetJob())
 		case !ranOn(job, query.GetNode()):
 			return pb.Errorf(pb.Code_CODE_NOT_FOUND, "job %s has not run on a node %q", query.GetJob(), query.GetNode())
 		}
@@ -151,13 +151,15 @@ func isMoving(job *pb.Job, from string) bool {
 }
 
 func isSource(job *pb.Job, node string) bool {
-	return node != "" && slices.ContainsFunc(job.GetSources(), func(s *pb.WorkSource) bool { return s.GetNode() == node })
+	return node != "" &&
+		slices.ContainsFunc(job.GetSources(), func(s *pb.WorkSource) bool { return s.GetNode() == node })
 }
 
 func ranOn(job *pb.Job, node string) bool {
+	inAttempt := func(a *pb.JobAttempt) bool { return slices.Contains(a.GetNodes(), node) }
 	return isSource(job, node) ||
 		slices.ContainsFunc(job.GetTasks(), func(t *pb.Task) bool { return t.GetNode() == node }) ||
-		slices.ContainsFunc(job.GetHistory(), func(a *pb.JobAttempt) bool { return slices.Contains(a.GetNodes(), node) })
+		slices.ContainsFunc(job.GetHistory(), inAttempt)
 }
 
 // AttachAgent relays the queries about a node's files to a stream, until that
@@ -189,23 +191,17 @@ func (s *fileService) AttachAgent(ctx context.Context, node string, stream backe
 
 // filesCluster is the cluster as package jobfiles sees it.
 type filesCluster struct {
-	node    *consensus.Node
+	*consensus.Node
 	machine *fsm.Machine
 }
 
 func (c filesCluster) NeededCode() []*pb.JobCode        { return c.machine.JobCode() }
-func (c filesCluster) CatchUp(ctx context.Context) bool { return c.node.CatchUp(ctx, ctx) }
+func (c filesCluster) CatchUp(ctx context.Context) bool { return c.Node.CatchUp(ctx, ctx) }
 
 func (c filesCluster) Members() (self jobfiles.Member, peers []jobfiles.Member) {
-	roster := c.node.Roster()
+	roster := c.Roster()
 	for _, peer := range roster.Peers {
 		peers = append(peers, jobfiles.Member{ID: peer.ID, Name: peer.String(), Votes: !peer.Learner})
 	}
-	return jobfiles.Member{ID: c.node.Self().ID, Name: c.node.Self().Name, Votes: roster.Votes}, peers
-}
-
-func (c filesCluster) Call(
-	ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration,
-) (*peerpb.FilesReply, error) {
-	return c.node.Files(ctx, to, call, timeout)
+	return jobfiles.Member{ID: c.Self().ID, Name: c.Self().Name, Votes: roster.Votes}, peers
 }

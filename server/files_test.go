@@ -24,7 +24,8 @@ func (c *testCluster) queueCode(via int) string {
 	c.persist(via, ops.RegisterNode(&pb.NodeSpec{Name: "node", Address: "127.0.0.1"}, lease))
 	code, err := c.members[via].PutCode(c.ctx, bytes.NewReader(archive.Bytes()), int64(archive.Len()))
 	require.NoError(c.t, err)
-	c.persist(via, ops.SubmitJob(&pb.JobSpec{Command: "true", Code: code, Resources: &pb.JobResources{InstanceCount: 1}}))
+	c.persist(via, ops.SubmitJob(&pb.JobSpec{Command: "true", Code: code,
+		Resources: &pb.JobResources{InstanceCount: 1}}))
 	return filepath.Join(codeDir, code.GetSha256())
 }
 
@@ -37,7 +38,10 @@ func TestNoChangeOfMembersLeavesJobsCodeBehind(t *testing.T) {
 	folder, copied := filepath.Join(c.configs[fresh].DataDir, codeDir), filepath.Join(c.configs[fresh].DataDir, code)
 	// While a file stands in the folder's place, the member can store nothing.
 	block := func() {
-		require.Eventually(t, func() bool { return os.RemoveAll(folder) == nil && os.WriteFile(folder, nil, 0o600) == nil }, testTimeout, testPoll)
+		require.Eventually(t, func() bool {
+			return os.RemoveAll(folder) == nil &&
+				os.WriteFile(folder, nil, 0o600) == nil
+		}, testTimeout, testPoll)
 	}
 	answer := func(req *pb.Request, words string) {
 		t.Helper()

@@ -32,7 +32,8 @@ type lone struct {
 }
 
 func loneConfig(dir string) Config {
-	return Config{Name: "only", DataDir: dir, ClientURLs: []string{"http://127.0.0.1:2379"}, InitialCluster: []Peer{{"only", []string{"http://127.0.0.1:2380"}}}}
+	return Config{Name: "only", DataDir: dir, ClientURLs: []string{"http://127.0.0.1:2379"},
+		InitialCluster: []Peer{{"only", []string{"http://127.0.0.1:2380"}}}}
 }
 
 func startLone(t *testing.T, config Config) lone {
@@ -87,12 +88,15 @@ func TestDataOfEveryFormatOpens(t *testing.T) {
 			require.NoError(t, err)
 			hash, err := os.ReadFile(stem + ".hash")
 			require.NoError(t, err)
-			require.Equal(t, string(hash), hashLine(machine.Snapshot()), "members of that release would take this build for corrupt")
-			require.Equal(t, string(hash), hashLine(stateOf(t, dir)), "the log no longer leads to the state that it did")
+			require.Equal(t, string(hash), hashLine(machine.Snapshot()),
+				"members of that release would take this build for corrupt")
+			require.Equal(t, string(hash), hashLine(stateOf(t, dir)),
+				"the log no longer leads to the state that it did")
 			require.Equal(t, filepath.Dir(path), fmt.Sprint("testdata/format", machine.Version()))
 			saved, err := os.ReadFile(path)
 			require.NoError(t, err)
-			require.True(t, bytes.Equal(saved, encodeBackup(t, machine.Snapshot())), "loading and saving the backup changes it")
+			require.True(t, bytes.Equal(saved, encodeBackup(t, machine.Snapshot())),
+				"loading and saving the backup changes it")
 
 			member := startLone(t, loneConfig(dir))
 			requireLastingContents(member)
@@ -111,7 +115,8 @@ func requireLastingContents(l lone) {
 	t, first := l.t, func(op *pb.Op) *pb.OpResult { return ops.First(l.must(ops.Batch(op))) }
 	for _, half := range formatHalves {
 		name := func(text string) []byte { return []byte(half + "/" + text) }
-		for key, value := range map[string]string{"plain": "new", "appended": "one two", "counter": "7", "\x00\xff": "\xff\x00", "leased": "held"} {
+		for key, value := range map[string]string{"plain": "new", "appended": "one two", "counter": "7",
+			"\x00\xff": "\xff\x00", "leased": "held"} {
 			require.Equal(t, value, string(ops.Found(first(ops.Get(name(key)))).GetValue()), "%q", name(key))
 		}
 		require.Nil(t, ops.Found(first(ops.Get(name("deleted")))))
@@ -142,7 +147,8 @@ func requirePassingContents(l lone) {
 		plain := &pb.RangeOp{Key: []byte(half + "/plain")}
 		plain.Revision = ops.Found(ops.First(l.must(ops.Batch(ops.Range(plain))))).GetCreateRevision()
 		require.Equal(t, "old", string(ops.Found(ops.First(l.must(ops.Batch(ops.Range(plain))))).GetValue()))
-		run := l.must(ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: half}}})).GetRendezvous().GetRun()
+		query := &pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: half}}}
+		run := l.must(ops.RendezvousQuery(query)).GetRendezvous().GetRun()
 		require.Equal(t, pb.RunState_RUN_STATE_RUNNING, run.GetState())
 		require.EqualValues(t, 2, l.must(ops.GetBarrier(half)).GetRendezvous().GetBarrier().GetSize())
 		require.Len(t, l.must(ops.GetJob(&pb.GetJob{Id: half})).GetJobs().GetJob().GetTasks(), 1)

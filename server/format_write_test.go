@@ -84,8 +84,10 @@ func writeFormatContents(l lone) {
 		writeRun(l, half)
 		writeJob(l, half)
 		writeUser(l, half)
-		l.must(&pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT, MemberId: uint64(i + 1)}}}})
-		require.True(l.t, l.checker.commit(l.t.Context(), &logpb.StateCheck{Step: &logpb.StateCheck_Begin{Begin: true}}))
+		alarm := &pb.Alarm{Kind: pb.Alarm_KIND_CORRUPT, MemberId: uint64(i + 1)}
+		l.must(&pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarm}}})
+		require.True(l.t, l.checker.commit(l.t.Context(),
+			&logpb.StateCheck{Step: &logpb.StateCheck_Begin{Begin: true}}))
 		if i == 0 {
 			writeUser(l, "root")
 			l.must(auth.Command(&pb.AuthCommand{Action: pb.AuthCommand_ACTION_ENABLE}))
@@ -128,10 +130,12 @@ func writeJob(l lone, half string) {
 	labels := map[string]string{"half": half}
 	lease := l.grant()
 	l.must(ops.SetTeamCap(&pb.SetTeamCap{Team: half, Gpus: new(uint32(8))}))
-	l.must(ops.RegisterNode(&pb.NodeSpec{Name: half, Address: "127.0.0.1", AgentId: half, Gpus: 2, Labels: labels}, lease))
+	l.must(ops.RegisterNode(&pb.NodeSpec{Name: half, Address: "127.0.0.1", AgentId: half, Gpus: 2, Labels: labels},
+		lease))
 	l.must(ops.SubmitJob(&pb.JobSpec{
 		Id: half, Team: half, Command: "true", EnvironmentVariables: map[string]string{"A": "1", "B": "2"},
-		Secrets: map[string]string{"KEY": formatPassword}, Resources: &pb.JobResources{InstanceCount: 1, GpusPerInstance: 1, NodeLabels: labels},
+		Secrets:   map[string]string{"KEY": formatPassword},
+		Resources: &pb.JobResources{InstanceCount: 1, GpusPerInstance: 1, NodeLabels: labels},
 	}))
 	require.Eventually(l.t, func() bool { return len(l.machine.Job(half).GetTasks()) > 0 }, testTimeout, testPoll)
 	l.must(ops.ReportTask(&pb.ReportTask{
@@ -167,5 +171,6 @@ func writeUnacknowledged(l lone) {
 		require.Nil(l.t, reply.GetError())
 		return reply.GetResponse()
 	}
-	relay(&pb.Call{Session: relay(&pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}).GetSession(), Sequence: 1, Request: add("unheard")})
+	relay(&pb.Call{Session: relay(&pb.Call{Kind: pb.Call_KIND_OPEN_SESSION}).GetSession(), Sequence: 1,
+		Request: add("unheard")})
 }

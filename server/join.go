@@ -100,14 +100,15 @@ func identityIn(list *pb.MemberList, self consensus.Member) (disk.Identity, erro
 		default:
 			identity.MemberID, member.Name = member.ID, self.Name
 		}
-		identity.Members = append(identity.Members, disk.Member{ID: member.ID, Name: member.Name, PeerURLs: member.URLs})
+		stored := disk.Member{ID: member.ID, Name: member.Name, PeerURLs: member.URLs}
+		identity.Members = append(identity.Members, stored)
 	}
 	switch urls := strings.Join(self.URLs, ","); {
 	case nameTaken:
 		return identity, fmt.Errorf("the cluster's member %s is not at %s; see 'muster member list'", self.Name, urls)
 	case identity.MemberID == 0:
-		return identity, fmt.Errorf("the cluster has no member at %s; first run 'muster member add %s --peer-urls %[1]s'",
-			urls, self.Name)
+		return identity, fmt.Errorf("the cluster has no member at %s; "+
+			"first run 'muster member add %s --peer-urls %[1]s'", urls, self.Name)
 	}
 	return identity, nil
 }

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -26,6 +27,8 @@ const (
 	// maxSubmittedBytes bounds the batches that await an entry.
 	maxSubmittedBytes = 256 << 20
 	tickInterval      = 100 * time.Millisecond
+	// versionPause is how often the leader asks for the members' versions, while the cluster's is below its own.
+	versionPause = 250 * time.Millisecond
 )
 
 // This fails to compile unless the leader takes every batch that a member can make.
@@ -135,7 +138,7 @@ func (l *leader) lead(term *leaderState) {
 		l.goroutines.Go(func() { duty(term.Leadership) })
 	}
 
-	clock := newClusterClock(term.Term, l.machine.Position().TimeMillis, time.Now())
+	clock := clusterClock{term: term.Term, baseMillis: l.machine.Position().TimeMillis, baseAt: time.Now()}
 	tick := time.NewTimer(tickInterval)
 	defer tick.Stop()
 	for inFlight, tickDue := 0, true; ; {
@@ -210,4 +213,39 @@ func (l *leader) propose(version uint32, entry *logpb.Entry, batches []submissio
 	} else {
 		l.node.Propose(data, finish)
 	}
+}
+
+// keepRaisingVersion raises the cluster version as far as this build can, or until the term ends. The version is the
+// least of the highest versions that the members support, learners included.
+//
+// What a member has published is not enough to raise it: the member may have been rolled back since, and be down
+// or not yet have published again. So the leader asks every member, and one that does not answer holds it back.
+func (l *leader) keepRaisingVersion(term *leaderState) {
+	for term.version.Load() < fsm.MaxVersion {
+		if l.raiseVersion(term) {
+			term.arrived.Raise()
+		} else if !wake.After(term.Context, versionPause) {
+			return
+		}
+	}
+}
+
+// raiseVersion reports whether every member supports a higher version. If so, the term's next entry has that format.
+func (l *leader) raiseVersion(term *leaderState) bool {
+	current, least := term.version.Load(), uint32(fsm.MaxVersion)
+	if least <= current {
+		return false
+	}
+	answered := map[uint64]bool{l.node.Self().ID: true}
+	for member, status := range l.node.Poll(term.Context, l.node.LatestRoster().Peers, pollTimeout) {
+		least = min(least, status.GetMaxVersion())
+		answered[member.ID] = true
+	}
+	// The roster is read again, since a member may have been added meanwhile.
+	silent := func(member consensus.Member) bool { return !answered[member.ID] }
+	if least <= current || slices.ContainsFunc(l.node.LatestRoster().Members, silent) {
+		return false
+	}
+	term.version.Store(least)
+	return true
 }

@@ -31,7 +31,8 @@ const (
 )
 
 func changeOf(kind pb.MemberChange_Kind, id uint64, urls ...string) *pb.Request {
-	return &pb.Request{Body: &pb.Request_ChangeMembers{ChangeMembers: &pb.MemberChange{Kind: kind, Id: id, PeerUrls: urls}}}
+	return &pb.Request{Body: &pb.Request_ChangeMembers{ChangeMembers: &pb.MemberChange{Kind: kind, Id: id,
+		PeerUrls: urls}}}
 }
 
 func (c *testCluster) id(i int) uint64 { return c.members[i].node.Self().ID }
@@ -49,7 +50,8 @@ func (c *testCluster) addMember(via int, kind pb.MemberChange_Kind) (i int, id u
 	socket, url := c.newSocket()
 	config := c.configs[via]
 	config.Name, config.DataDir, config.Existing = fmt.Sprint("m", i), c.t.TempDir(), true
-	config.InitialCluster = append(slices.Clone(c.configs[i-1].InitialCluster), Peer{Name: config.Name, URLs: []string{url}})
+	config.InitialCluster = append(slices.Clone(c.configs[i-1].InitialCluster),
+		Peer{Name: config.Name, URLs: []string{url}})
 	config.ClientURLs = []string{"http://" + config.Name + ":2379"}
 	config.Logger = hclog.New(&hclog.LoggerOptions{Name: config.Name, Output: c.t.Output()})
 	c.configs, c.sockets, c.members = append(c.configs, config), append(c.sockets, socket), append(c.members, nil)
@@ -63,7 +65,8 @@ func (c *testCluster) settle() {
 	c.t.Helper()
 	require.Eventually(c.t, func() bool {
 		return !slices.ContainsFunc(c.members, func(s *Server) bool {
-			return s != nil && (!s.node.CatchUp(c.ctx, c.ctx) || slices.ContainsFunc(s.node.Roster().Members, func(m consensus.Member) bool { return m.DataDirID == 0 || m.AutoPromote }))
+			return s != nil && (!s.node.CatchUp(c.ctx, c.ctx) || slices.ContainsFunc(s.node.Roster().Members,
+				func(m consensus.Member) bool { return m.DataDirID == 0 || m.AutoPromote }))
 		})
 	}, testTimeout, testPoll)
 }
@@ -110,7 +113,8 @@ func TestEveryMemberIsReplacedLeaderFirst(t *testing.T) {
 	c.start(4)
 	c.persist(3, get("n"))
 	require.Equal(t, "43", c.value(3, "n"))
-	require.ElementsMatch(t, []string{"http://m3:2379", "http://m4:2379", "http://m5:2379"}, c.members[3].Directory().GetVoterUrls())
+	require.ElementsMatch(t, []string{"http://m3:2379", "http://m4:2379", "http://m5:2379"},
+		c.members[3].Directory().GetVoterUrls())
 	require.Len(t, c.members[3].machine.Status().GetMembers(), 3, "what the removed had published is kept")
 }
 
@@ -156,7 +160,8 @@ func TestChangesThatWouldLoseTheQuorumAreRefused(t *testing.T) {
 	up, down := (leader+1)%3, (leader+2)%3
 	away, taken := c.id(down), c.configs[0].InitialCluster[up].URLs[0]
 	c.stop(down)
-	c.refused(up, changeOf(remove, c.id(up)), pb.Code_CODE_UNSAFE, fmt.Sprintf("2 of 2 voters must be up, and 1 would be; m%d is not up", down))
+	c.refused(up, changeOf(remove, c.id(up)), pb.Code_CODE_UNSAFE,
+		fmt.Sprintf("2 of 2 voters must be up, and 1 would be; m%d is not up", down))
 	c.refused(up, changeOf(remove, c.id(leader)), pb.Code_CODE_UNSAFE, "would lose the quorum")
 	c.refused(up, changeOf(update, c.id(up), "http://127.0.0.1:1"), pb.Code_CODE_UNSAFE, "would lose the quorum")
 	c.refused(up, changeOf(moveLeader, away), pb.Code_CODE_UNSAFE, "is not up")
@@ -207,10 +212,12 @@ func TestAMemberThatLostACampaignCountsAsUp(t *testing.T) {
 func TestSnapshotsSucceedWhileTheMembersChange(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 1, func(config *Config) {
-		config.Logger = hclog.New(&hclog.LoggerOptions{Output: t.Output(), Exclude: func(level hclog.Level, message string, _ ...any) bool {
-			assert.False(t, level == hclog.Error && strings.Contains(message, "take snapshot"), "logged as an error: %s", message)
-			return false
-		}})
+		config.Logger = hclog.New(&hclog.LoggerOptions{Output: t.Output(),
+			Exclude: func(level hclog.Level, message string, _ ...any) bool {
+				assert.False(t, level == hclog.Error && strings.Contains(message, "take snapshot"),
+					"logged as an error: %s", message)
+				return false
+			}})
 	})
 	c.persist(0, put("k", nil))
 	changing, done := context.WithCancel(c.ctx)
@@ -342,7 +349,8 @@ func TestARemovedMemberStopsThoughItsCertificateIsRefused(t *testing.T) {
 		}
 		pair := ca.Issue(config.Name, host)
 		var err error
-		config.PeerGuard.TLS, err = certs.NewServer(certs.ServerOptions{CertFile: pair.CertFile, KeyFile: pair.KeyFile, CAFile: ca.File}, config.Logger)
+		config.PeerGuard.TLS, err = certs.NewServer(certs.ServerOptions{CertFile: pair.CertFile, KeyFile: pair.KeyFile,
+			CAFile: ca.File}, config.Logger)
 		require.NoError(t, err)
 	})
 	c.settle()

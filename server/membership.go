@@ -157,7 +157,9 @@ func (m *membership) remove(ctx context.Context, roster *consensus.Roster, membe
 	return m.report(m.node.RemoveMember(member.ID), member, "member removed")
 }
 
-func (m *membership) update(ctx context.Context, roster *consensus.Roster, member consensus.Member, urls []string) error {
+func (m *membership) update(
+	ctx context.Context, roster *consensus.Roster, member consensus.Member, urls []string,
+) error {
 	moved, err := parseUnique(roster, member.ID, member.Name, urls)
 	if err != nil || slices.Equal(moved.URLs, member.URLs) {
 		return err
@@ -210,7 +212,7 @@ func (m *membership) moveLeader(ctx context.Context, target consensus.Member) er
 	}
 	// Writes wait while the target catches up, so it must be close.
 	committed := m.node.CommitIndex()
-	caughtUp := func(status *peerpb.PeerStatus) bool { return status.GetFollows() && status.GetLastIndex() >= committed }
+	caughtUp := func(s *peerpb.PeerStatus) bool { return s.GetFollows() && s.GetLastIndex() >= committed }
 	status := m.pollUntil(ctx, 1, caughtUp, target)[target.ID]
 	if status == nil || ctx.Err() != nil {
 		return refusal(ctx, pb.Code_CODE_UNSAFE, "member %s is not up, or has not caught up, and cannot lead", target)

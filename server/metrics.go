@@ -110,10 +110,10 @@ func (s stateMetrics) collectMember(to scrape) {
 	to.gauge("muster_history_bytes", "The size of history.", status.GetHistoryBytes())
 	to.gauge("muster_sessions", "Open sessions.", status.GetSessions())
 	to.gauge("muster_cluster_version", "The version that all members work by.", int64(s.machine.Version()))
-	to.gauge("muster_cluster_version_supported", "The highest cluster version that this member supports.", fsm.MaxVersion)
-	for label, kind := range map[string]pb.Alarm_Kind{"nospace": pb.Alarm_KIND_NOSPACE, "corrupt": pb.Alarm_KIND_CORRUPT} {
+	to.gauge("muster_cluster_version_supported", "The highest version that this member supports.", fsm.MaxVersion)
+	for _, kind := range []pb.Alarm_Kind{pb.Alarm_KIND_NOSPACE, pb.Alarm_KIND_CORRUPT} {
 		raised := slices.ContainsFunc(status.GetAlarms(), func(a *pb.Alarm) bool { return a.GetKind() == kind })
-		to.flag("muster_alarm", "Whether the cluster has an alarm of this kind.", raised, "kind", label)
+		to.flag("muster_alarm", "Whether this kind of alarm is on.", raised, "kind", metering.Label(kind, "KIND_"))
 	}
 	for _, member := range status.GetMembers() {
 		if member.GetId() != status.GetMemberId() {

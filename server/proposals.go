@@ -72,7 +72,8 @@ type proposalQueue struct {
 
 func newProposalQueue(node *consensus.Node, metrics *metrics) *proposalQueue {
 	return &proposalQueue{
-		node: node, metrics: metrics, origin: rand.Uint64(), changed: wake.NewSignal(), inFlight: map[uint64]sentBatch{},
+		node: node, metrics: metrics,
+		origin: rand.Uint64(), changed: wake.NewSignal(), inFlight: map[uint64]sentBatch{},
 	}
 }
 
@@ -141,16 +142,13 @@ func (q *proposalQueue) sendBatch(l *consensus.Leadership, sent *sync.WaitGroup)
 		cancel()
 		return
 	}
-	var await func(context.Context) error
 	encoded, err := batch.MarshalVT()
+	await, id := func() error { return err }, batch.GetId()
 	if err == nil {
-		await, err = q.node.Forward(l, encoded)
+		await = q.node.Forward(ctx, l, encoded)
 	}
-	id := batch.GetId()
 	sent.Go(func() {
-		if err == nil {
-			err = await(ctx)
-		}
+		err := await()
 		if ctx.Err() == nil { // It has ended if the batch was applied.
 			wake.After(ctx, consensus.RetryPause) // The batch keeps its place for a moment, or retries would spin.
 		}

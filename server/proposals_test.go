@@ -16,7 +16,8 @@ import (
 
 func enqueue(t *testing.T, q *proposalQueue, req *pb.Request) <-chan *pb.Reply {
 	replies := make(chan *pb.Reply, 1)
-	q.add(t.Context(), &logpb.Command{Body: &logpb.Command_Call{Call: &pb.Call{Request: req}}}, 0, func(reply *pb.Reply) { replies <- reply })
+	q.add(t.Context(), &logpb.Command{Body: &logpb.Command_Call{Call: &pb.Call{Request: req}}}, 0,
+		func(reply *pb.Reply) { replies <- reply })
 	return replies
 }
 

@@ -134,9 +134,8 @@ func (s *Server) catchUp(ctx, limit context.Context) error {
 	return nil
 }
 
-// answeredLocally reports whether a read may skip the quorum, and so be judged by
-// old permissions: a member that is cut off may not even know that access
-// control is on. That is safe only for what shows no more than the same old state.
+// answeredLocally reports whether a read may skip the quorum, and so be judged by old permissions: a member that is cut
+// off may not even know that access control is on. That is safe only for what shows no more than the same old state.
 func answeredLocally(req *pb.Request) bool {
 	switch req.GetBody().(type) {
 	case *pb.Request_GetStatus, *pb.Request_ListWaits: // see listWaits

@@ -31,8 +31,7 @@ type Survivor struct {
 	machine *fsm.Machine
 }
 
-// OpenSurvivor reads a data directory. It changes nothing that starting the
-// member would not. The caller closes it.
+// OpenSurvivor reads a data directory. It changes nothing that starting the member would not. The caller closes it.
 func OpenSurvivor(dataDir string) (*Survivor, error) {
 	store, err := disk.Open(disk.Options{Dir: dataDir, Purpose: disk.Recover})
 	if err != nil {
@@ -58,22 +57,23 @@ func (s *Survivor) load() error {
 	}
 	s.LastTerm, s.LastIndex = end.Term, end.Index
 	s.State = s.machine.Status()
-	s.State.ClusterId, s.State.MemberId = s.store.Identity.ClusterID, s.store.Identity.MemberID
+	identity := s.store.Identity
+	s.State.ClusterId, s.State.MemberId = identity.ClusterID, identity.MemberID
 	s.State.Alarms = s.machine.Alarms()
 	for _, member := range end.Members {
-		if peer := (Peer{Name: member.String(), URLs: member.URLs}); member.ID == s.store.Identity.MemberID {
+		if peer := (Peer{Name: member.String(), URLs: member.URLs}); member.ID == identity.MemberID {
 			s.Self.URLs = peer.URLs
 		} else {
 			s.Others = append(s.Others, peer)
 		}
 	}
 	// The log may not have reached the entry that added it, or may have removed it.
-	i := slices.IndexFunc(s.store.Identity.Members, func(m disk.Member) bool { return m.ID == s.store.Identity.MemberID })
+	i := slices.IndexFunc(identity.Members, func(m disk.Member) bool { return m.ID == identity.MemberID })
 	if i < 0 || s.LastIndex == 0 {
 		return errors.New("its member never received any of the cluster's log")
 	}
-	if s.Self.Name = s.store.Identity.Members[i].Name; s.Self.URLs == nil {
-		s.Self.URLs = s.store.Identity.Members[i].PeerURLs
+	if s.Self.Name = identity.Members[i].Name; s.Self.URLs == nil {
+		s.Self.URLs = identity.Members[i].PeerURLs
 	}
 	return nil
 }

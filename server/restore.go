@@ -21,9 +21,8 @@ type RestoreOptions struct {
 	File string
 	// Bare accepts a file without its closing SHA-256.
 	Bare bool
-	// RevisionLeap is added to the revision. Zero moves it past any revision that
-	// the old cluster can have reached.
-	RevisionLeap int64
+	// RevisionBump is added to the revision. Zero moves it past any revision that the old cluster can have reached.
+	RevisionBump int64
 }
 
 // Backup describes a backup file.
@@ -85,7 +84,7 @@ func lackingCode(jobs []*pb.JobSpec, code []backup.Archive) (ids []string) {
 // The cluster's id depends on the file too. So the old cluster's members are
 // refused, and so is one that was restored from another file, or not at all.
 func Restore(config Config, options RestoreOptions) (restored Backup, cluster uint64, err error) {
-	if options.RevisionLeap < 0 || options.RevisionLeap > fsm.MaxRevisionBump {
+	if options.RevisionBump < 0 || options.RevisionBump > fsm.MaxRevisionBump {
 		return restored, 0, fmt.Errorf("the revision can be raised by 1 to %d", int64(fsm.MaxRevisionBump))
 	}
 	identity, err := config.identity()
@@ -101,8 +100,8 @@ func Restore(config Config, options RestoreOptions) (restored Backup, cluster ui
 	if err != nil {
 		return restored, 0, errors.Join(err, undo())
 	}
-	machine.ResetAfterRestore(options.RevisionLeap)
-	// The hash, unlike the file's digest, also tells apart revision bumps, and versions of muster that restore differently.
+	machine.ResetAfterRestore(options.RevisionBump)
+	// The hash, unlike the file's digest, also tells apart revision bumps, and builds that restore differently.
 	hash := machine.Snapshot().Hash()
 	identity.ClusterID = digest("restored", []string{fmt.Sprint(identity.ClusterID, restored.Digest, hash)})
 	store, err := disk.Open(disk.Options{

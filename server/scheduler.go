@@ -41,9 +41,8 @@ func (s *scheduler) run(l *consensus.Leadership) {
 	}
 }
 
-// planPeriod is the least time from one pass to the next. However fast jobs arrive,
-// planning gets a twentieth of one core, so that it is seldom in a key operation's
-// way. Where that would hold jobs up for long, it gets up to half.
+// planPeriod is the least time from one pass to the next. However fast jobs arrive, planning gets a twentieth of one
+// core, so that it is seldom in a key operation's way. Where that would hold jobs up for long, it gets up to half.
 func planPeriod(took time.Duration) time.Duration {
 	return min(20*took, 2*took+100*time.Millisecond)
 }

@@ -11,7 +11,7 @@
 //	health.go                      health: whether the member can serve
 //	directory.go, membership.go    directory: how the members appear to clients; membership: changing them
 //	limits.go                      limiter: the quota, and shedding load
-//	status.go, statecheck.go, scheduler.go, backup.go, files.go
+//	the rest                       status, state checks, the job scheduler, backups and jobs' files
 package server
 
 import (
@@ -70,9 +70,8 @@ type Server struct {
 	close      func() error
 }
 
-// Start opens the data directory and joins the cluster. It does not wait for a
-// quorum: calls are held until there is one. ctx ends only a new member's wait
-// to be told who it is.
+// Start opens the data directory and joins the cluster. It does not wait for a quorum: calls are held until there is
+// one. ctx ends only a new member's wait to be told who it is.
 func Start(ctx context.Context, config Config) (*Server, error) {
 	s := &Server{config: config.withDefaults(), machine: fsm.New(), passwords: auth.NewVerifier()}
 	s.ctx, s.stop = context.WithCancel(context.Background())
@@ -116,15 +115,16 @@ func (s *Server) open(ctx context.Context) error {
 			config.DataDir, name, config.Name))
 	}
 	if s.disk.Identity.ClusterID != identity.ClusterID && !config.Existing && !s.disk.Identity.Joined {
-		config.Logger.Warn("the data directory belongs to another cluster than the flags describe; following the directory")
+		config.Logger.Warn(
+			"the data directory belongs to another cluster than the flags describe; following the directory")
 	}
 	if err := s.node.Start(s.assemble(code)); err != nil {
 		return fmt.Errorf("cannot start from the data directory %s: %w", config.DataDir, err)
 	}
 	config.Metrics.MustRegister(s.metrics.calls, stateMetrics{s})
 	for _, loop := range []func(context.Context){
-		s.proposals.forward, s.directory.publish, s.health.watchAlarms, s.checker.reportHashes, s.checker.checkOnSchedule,
-		s.files.KeepReconciled, s.compactOnSchedule, s.watchDisk,
+		s.proposals.forward, s.directory.publish, s.health.watchAlarms, s.checker.reportHashes,
+		s.checker.checkOnSchedule, s.files.KeepReconciled, s.compactOnSchedule, s.watchDisk,
 	} {
 		s.goroutines.Go(func() { loop(s.ctx) })
 	}
@@ -213,9 +213,7 @@ func (s *Server) shutDown() error {
 func (s *Server) release() error {
 	s.stop()
 	if s.node != nil {
-		if err := s.node.Close(); err != nil {
-			return err
-		}
+		s.node.Close()
 	}
 	s.goroutines.Wait()
 	if s.fileService != nil {

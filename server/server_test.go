@@ -147,7 +147,8 @@ func TestNoQuorumNamesTheMissingMembers(t *testing.T) {
 	c.stop(1)
 	c.stop(2)
 	require.EventuallyWithT(t, func(t *assert.CollectT) {
-		assert.Regexp(t, `^no quorum: member m0 .* cannot reach m1 \(.*\), m2 \(.*\); 2 of the 3`, c.members[0].Health().GetTrouble())
+		assert.Regexp(t, `^no quorum: member m0 .* cannot reach m1 \(.*\), m2 \(.*\); 2 of the 3`,
+			c.members[0].Health().GetTrouble())
 	}, testTimeout, testPoll)
 
 	for _, req := range []*pb.Request{get("k"), put("k", []byte("late"))} {

@@ -36,16 +36,15 @@ type stateChecker struct {
 	results   *prometheus.CounterVec
 
 	marked, reported wake.Signal
-	// hashTook is how long this member's latest hash took.
-	hashTook atomic.Int64
+	// pause is hashPauseFactor times what this member's latest hash took, in nanoseconds.
+	pause atomic.Int64
 	// unchecked is set while a hash has arrived that no check of this member's has seen.
 	unchecked atomic.Bool
 
 	mu sync.Mutex
 	// frozen is the state at the latest mark, until it is hashed.
 	frozen *fsm.Snapshot
-	// index and revision are the latest mark's, and ownEntries counts the entries
-	// that checks have made since.
+	// index and revision are the latest mark's, and ownEntries counts the entries that checks have made since.
 	index, ownEntries uint64
 	revision          int64
 	hashes            map[uint64]uint64 // by member
@@ -81,7 +80,7 @@ func (c *stateChecker) reportHashes(ctx context.Context) {
 		}
 		began := time.Now()
 		hash := frozen.Hash()
-		c.hashTook.Store(int64(time.Since(began)))
+		c.pause.Store(hashPauseFactor * int64(time.Since(began)))
 		report := &logpb.StateHash{MemberId: c.node.Self().ID, Index: index, Hash: hash}
 		c.commit(ctx, &logpb.StateCheck{Step: &logpb.StateCheck_Report{Report: report}})
 	}
@@ -93,17 +92,13 @@ func (c *stateChecker) commit(ctx context.Context, step *logpb.StateCheck) bool 
 }
 
 func (c *stateChecker) checkOnSchedule(ctx context.Context) {
-	for wake.After(ctx, max(c.config.StateCheckInterval, c.pause())) {
+	for wake.After(ctx, max(c.config.StateCheckInterval, time.Duration(c.pause.Load()))) {
 		// A member that was away, or has restarted, reports when it reaches the mark.
 		l, late := c.node.Leadership(), c.unchecked.Load()
 		if l.Local && len(c.node.Roster().Peers) > 0 && (late || c.outdated(c.machine.Status())) {
 			c.check(l.Context)
 		}
 	}
-}
-
-func (c *stateChecker) pause() time.Duration {
-	return hashPauseFactor * time.Duration(c.hashTook.Load())
 }
 
 // outdated is false if nothing but the latest check has been applied since its
@@ -126,7 +121,7 @@ func (c *stateChecker) check(ctx context.Context) {
 	}
 	members, began := len(c.node.Roster().Members), time.Now()
 	_, hashes := c.reports()
-	for len(hashes) < members && ctx.Err() == nil && time.Since(began) < reportTimeout+c.pause() {
+	for len(hashes) < members && ctx.Err() == nil && time.Since(began) < reportTimeout+time.Duration(c.pause.Load()) {
 		waiting, cancel := context.WithTimeout(ctx, time.Second)
 		c.reported.Wait(waiting)
 		cancel()

@@ -61,10 +61,14 @@ func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
 			alarms := c.members[sound].Alarms()
 			require.Len(t, alarms, 1)
 			require.Equal(t, member.node.Self().ID, alarms[0].GetMemberId())
-			require.Eventually(t, func() bool { return member.health.corrupt.Load() != nil && !member.node.Leadership().Local }, testTimeout, testPoll)
+			require.Eventually(t, func() bool {
+				return member.health.corrupt.Load() != nil &&
+					!member.node.Leadership().Local
+			}, testTimeout, testPoll)
 
 			require.Contains(t, member.Health().GetTrouble(), "CORRUPT")
-			for _, req := range []*pb.Request{get("k"), put("k", nil), {Body: &pb.Request_ReadBackup{ReadBackup: &pb.ReadBackup{}}}} {
+			for _, req := range []*pb.Request{get("k"), put("k", nil),
+				{Body: &pb.Request_ReadBackup{ReadBackup: &pb.ReadBackup{}}}} {
 				_, err := member.Do(c.ctx, req)
 				require.Equal(t, pb.Code_CODE_CORRUPT, pb.AsError(err).GetCode())
 			}
@@ -79,7 +83,8 @@ func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
 			require.Eventually(t, func() bool { return member.health.corrupt.Load() != nil }, testTimeout, testPoll)
 			c.persist(sound, put("other", nil))
 			c.awaitChecked()
-			c.persist(odd, &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarms[0], Clear: true}}})
+			c.persist(odd, &pb.Request{Body: &pb.Request_SetAlarm{SetAlarm: &pb.SetAlarm{Alarm: alarms[0],
+				Clear: true}}})
 			c.awaitChecked()
 			require.Equal(t, "new", c.value(odd, "k"))
 		})

@@ -99,7 +99,8 @@ func TestAtVersion1TheNewerRulesHoldBeforeProposing(t *testing.T) {
 	}
 	c.persist(0, ops.Batch(puts...))
 	exist := &pb.Compare{End: []byte{0}, Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{}}
-	c.refused(0, ops.Txn(&pb.Txn{Compares: slices.Repeat([]*pb.Compare{exist}, 1000), Success: puts[:1]}), pb.Code_CODE_TOO_LARGE, "too many keys")
+	c.refused(0, ops.Txn(&pb.Txn{Compares: slices.Repeat([]*pb.Compare{exist}, 1000), Success: puts[:1]}),
+		pb.Code_CODE_TOO_LARGE, "too many keys")
 
 	lease := c.do(0, ops.Grant(&pb.LeaseGrant{TtlMs: formatTTLMillis})).GetLease().GetId()
 	round := c.do(0, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
@@ -130,7 +131,8 @@ func TestNoBatchCanOutgrowAnEntry(t *testing.T) {
 
 	leader.leader.submit(make([]byte, disk.MaxEntryBytes), func(err error) { refusals <- err })
 	require.ErrorContains(t, <-refusals, "over the limit")
-	huge := &logpb.Command{Body: &logpb.Command_Call{Call: &pb.Call{Request: put("k", make([]byte, disk.MaxEntryBytes))}}}
+	huge := &logpb.Command{Body: &logpb.Command_Call{Call: &pb.Call{Request: put("k",
+		make([]byte, disk.MaxEntryBytes))}}}
 	leader.proposals.add(c.ctx, huge, 0, func(reply *pb.Reply) { refusals <- reply.GetError() })
 	require.Equal(t, pb.Code_CODE_TOO_LARGE, pb.AsError(<-refusals).GetCode())
 

@@ -23,8 +23,7 @@ const (
 	writeTimeout    = 30 * time.Second
 )
 
-// framedConn carries messages, each after its big-endian length. One goroutine
-// reads; any may write.
+// framedConn carries messages, each after its big-endian length. One goroutine reads; any may write.
 type framedConn struct {
 	net.Conn
 	in       *bufio.Reader

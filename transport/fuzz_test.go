@@ -31,7 +31,8 @@ func (*scriptedConn) SetWriteDeadline(time.Time) error { return nil }
 // FuzzPeerConnection covers all from the greeting to the requests that the handler is given.
 func FuzzPeerConnection(f *testing.F) {
 	for _, message := range []*peerpb.Message{
-		{Body: &peerpb.Message_Append{Append: &peerpb.Append{Term: 2, Entries: []*peerpb.LogEntry{{Data: []byte("x")}}}}},
+		{Body: &peerpb.Message_Append{Append: &peerpb.Append{Term: 2,
+			Entries: []*peerpb.LogEntry{{Data: []byte("x")}}}}},
 		{Body: &peerpb.Message_InstallSnapshot{InstallSnapshot: &peerpb.InstallSnapshot{Term: 2, Size: 3}}},
 		{Body: &peerpb.Message_Term{}},
 		{Id: 1, Error: "a reply in place of a request"},

@@ -26,9 +26,8 @@ const nonceBytes = 32
 type Guard struct {
 	// TLS, if set, is spoken on every connection, whatever the scheme of a peer's URL.
 	TLS *certs.Server
-	// AnyHost admits every certificate of the CA. Otherwise a caller's must be
-	// valid for a member's host, or have a name that TLS allows: the same CA may
-	// well sign for clients.
+	// AnyHost admits every certificate of the CA. Otherwise a caller's must be valid for a member's host, or have a
+	// name that TLS allows: the same CA may well sign for clients.
 	AnyHost bool
 	// Secrets, if set, must be proved by both ends. A caller proves the first,
 	// and any is accepted, so they can be changed one member at a time.

@@ -40,26 +40,31 @@ func peerTLS(t *testing.T, options certs.ServerOptions) *certs.Server {
 func TestATrueGreetingIsNotEnough(t *testing.T) {
 	ca := certstest.NewCA(t)
 	holding := func(pair certstest.Pair, allowed ...string) *certs.Server {
-		return peerTLS(t, certs.ServerOptions{CertFile: pair.CertFile, KeyFile: pair.KeyFile, CAFile: ca.File, AllowedNames: allowed})
+		return peerTLS(t, certs.ServerOptions{CertFile: pair.CertFile, KeyFile: pair.KeyFile, CAFile: ca.File,
+			AllowedNames: allowed})
 	}
 	own, auto := ca.Issue("member", "127.0.0.1"), peerTLS(t, certs.ServerOptions{SelfSigned: time.Hour})
-	member, named, client := Guard{TLS: holding(own)}, Guard{TLS: holding(own, "member")}, Guard{TLS: holding(ca.Issue("alice"))}
+	member, named, client := Guard{TLS: holding(own)}, Guard{TLS: holding(own, "member")},
+		Guard{TLS: holding(ca.Issue("alice"))}
 	secret := Guard{Secrets: secrets(t, "a")}
 	for name, c := range map[string]struct {
 		port, caller Guard
 		refusal      string
 	}{
-		"a member's certificate":       {member, member, ""},
-		"a client's, of the same CA":   {member, client, "no member has a peer URL there"},
-		"the same, where any will do":  {Guard{TLS: member.TLS, AnyHost: true}, client, ""},
-		"an allowed name":              {named, Guard{TLS: holding(ca.Issue("member"))}, ""},
-		"another name":                 {named, Guard{TLS: holding(ca.Issue("alice", "127.0.0.1"))}, "refuses this client's certificate"},
-		"another CA":                   {member, Guard{TLS: holding(certstest.NewCA(t).Issue("member", "127.0.0.1"))}, "does not trust the CA"},
-		"a port of another CA":         {Guard{TLS: auto}, member, "the server's certificate"},
-		"no TLS":                       {member, Guard{}, "speaks only TLS"},
-		"TLS at a plain port":          {Guard{}, member, "does not speak TLS"},
-		"the secret":                   {secret, secret, ""},
-		"the secret under auto TLS":    {Guard{TLS: auto, Secrets: secret.Secrets}, Guard{TLS: auto, Secrets: secret.Secrets}, ""},
+		"a member's certificate":      {member, member, ""},
+		"a client's, of the same CA":  {member, client, "no member has a peer URL there"},
+		"the same, where any will do": {Guard{TLS: member.TLS, AnyHost: true}, client, ""},
+		"an allowed name":             {named, Guard{TLS: holding(ca.Issue("member"))}, ""},
+		"another name": {named, Guard{TLS: holding(ca.Issue("alice", "127.0.0.1"))},
+			"refuses this client's certificate"},
+		"another CA": {member, Guard{TLS: holding(certstest.NewCA(t).Issue("member", "127.0.0.1"))},
+			"does not trust the CA"},
+		"a port of another CA": {Guard{TLS: auto}, member, "the server's certificate"},
+		"no TLS":               {member, Guard{}, "speaks only TLS"},
+		"TLS at a plain port":  {Guard{}, member, "does not speak TLS"},
+		"the secret":           {secret, secret, ""},
+		"the secret under auto TLS": {Guard{TLS: auto, Secrets: secret.Secrets},
+			Guard{TLS: auto, Secrets: secret.Secrets}, ""},
 		"the second secret":            {Guard{Secrets: secrets(t, "b", "a")}, secret, ""},
 		"another secret":               {secret, Guard{Secrets: secrets(t, "b")}, "is not in this member's"},
 		"no secret":                    {secret, Guard{}, "asks for the cluster's secret"},

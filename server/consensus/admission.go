@@ -172,17 +172,6 @@ func (n *Node) watchRemoval() {
 	}
 }
 
-// LostEntriesError says that another member knows this one's log to have been longer.
-type LostEntriesError struct {
-	Witness       Member
-	Reached, Last uint64
-}
-
-func (e LostEntriesError) Error() string {
-	return fmt.Sprintf("its log ends at entry %d, but member %s knows that it had reached entry %d",
-		e.Last, e.Witness, e.Reached)
-}
-
 // checkReached must come before a message is acted on.
 func (n *Node) checkReached(from uint64, message *peerpb.Message) error {
 	reached := message.GetReachedIndex()
@@ -191,7 +180,8 @@ func (n *Node) checkReached(from uint64, message *peerpb.Message) error {
 	}
 	if last := n.raft.LastIndex(); last < reached {
 		witness, _ := n.Roster().Find(from)
-		err := LostEntriesError{Witness: witness, Reached: reached, Last: last}
+		err := fmt.Errorf("its log ends at entry %d, but member %s knows that it had reached entry %d",
+			last, witness, reached)
 		n.expel(err)
 		return err
 	}

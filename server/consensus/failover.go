@@ -1,7 +1,7 @@
 package consensus
 
 import (
-	"cmp"
+	"slices"
 	"time"
 
 	"github.com/hashicorp/raft"
@@ -94,7 +94,7 @@ func (n *Node) campaignIfBest() {
 		}
 		if other.GetLeaderless() {
 			agreeing++
-			best = best && cmp.Or(compareCandidates(own, other), cmp.Compare(n.self.ID, member.ID)) > 0
+			best = best && slices.Compare(rank(n.self.ID, own), rank(member.ID, other)) > 0
 		}
 	}
 	// Meanwhile a leader may have spoken, or a candidate asked for our vote.
@@ -106,18 +106,13 @@ func (n *Node) campaignIfBest() {
 	}
 }
 
-// compareCandidates prefers the log that the other could vote for.
-func compareCandidates(a, b *peerpb.PeerStatus) int {
-	able := func(s *peerpb.PeerStatus) int {
-		if s.GetCanCampaign() {
-			return 1
-		}
-		return 0
+// rank orders candidates. The log that the others could vote for comes out highest.
+func rank(id uint64, s *peerpb.PeerStatus) []uint64 {
+	able := uint64(0)
+	if s.GetCanCampaign() {
+		able = 1
 	}
-	return cmp.Or(
-		cmp.Compare(a.GetLastTerm(), b.GetLastTerm()), cmp.Compare(a.GetLastIndex(), b.GetLastIndex()),
-		cmp.Compare(a.GetTerm(), b.GetTerm()), cmp.Compare(able(a), able(b)),
-	)
+	return []uint64{s.GetLastTerm(), s.GetLastIndex(), s.GetTerm(), able, id}
 }
 
 // Campaign makes this member stand for election at once, without a pre-vote.

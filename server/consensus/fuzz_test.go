@@ -18,7 +18,8 @@ import (
 func FuzzPeerMessage(f *testing.F) {
 	for _, message := range []*peerpb.Message{
 		{Body: &peerpb.Message_Append{Append: &peerpb.Append{Term: 1}}},
-		{Body: &peerpb.Message_Append{Append: &peerpb.Append{Term: 2, CommitIndex: 1, Entries: []*peerpb.LogEntry{{}}}}},
+		{Body: &peerpb.Message_Append{Append: &peerpb.Append{Term: 2, CommitIndex: 1,
+			Entries: []*peerpb.LogEntry{{}}}}},
 		{Body: &peerpb.Message_Committed{Committed: &peerpb.Committed{Term: 2, Index: 1}}},
 		{Body: &peerpb.Message_Vote{Vote: &peerpb.Vote{Term: 3, PreVote: true}}},
 		{Body: &peerpb.Message_TimeoutNow{TimeoutNow: &peerpb.TimeoutNow{}}},

@@ -68,7 +68,11 @@ func start(t testing.TB, adjust ...func(*Config)) *harness {
 	h.Node, err = New(t.Context(), config, store)
 	require.NoError(t, err)
 	h.disk = h.fakeDisk
-	t.Cleanup(func() { require.NoError(t, h.Close()) })
+	t.Cleanup(func() {
+		if h.raft.State() != raft.Shutdown {
+			h.Close()
+		}
+	})
 	require.NoError(t, h.Start(h.machine, Callbacks{
 		Lead:      func(*Leadership) {},
 		Submit:    func(_ []byte, refuse func(error)) { refuse(ErrNotLeader) },

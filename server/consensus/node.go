@@ -56,11 +56,11 @@ type Callbacks struct {
 	ChangeMembers func(context.Context, *Leadership, *pb.MemberChange) (*pb.MemberList, error)
 	// Describe adds to this member's status what the Node does not know.
 	Describe func(*peerpb.PeerStatus)
-	// Files and ListWaits answer other members' calls of the same names.
+	// Files and ListWaits answer other members' CallFiles and ListWaits.
 	Files     func(ctx context.Context, from uint64, call *peerpb.FilesCall) *peerpb.FilesReply
 	ListWaits func(prefix []byte, limit uint32) *pb.WaitList
-	// Expelled says that the member must stop, for transport.ErrRemoved, transport.ErrOtherDataDir or a
-	// LostEntriesError. It may be called more than once, and must not block.
+	// Expelled says that the member must stop, for transport.ErrRemoved or transport.ErrOtherDataDir. Any other cause
+	// means that it has lost entries. It may be called more than once, and must not block.
 	Expelled func(cause error)
 }
 
@@ -135,7 +135,8 @@ func New(ctx context.Context, config Config, store *disk.Store) (*Node, error) {
 	n.self.DataDirID = store.Identity.DataDirID
 
 	network := config.network()
-	network.Cluster, network.ID, network.Name, network.DataDirID = n.ClusterID(), n.self.ID, n.self.Name, n.self.DataDirID
+	network.Cluster = n.ClusterID()
+	network.ID, network.Name, network.DataDirID = n.self.ID, n.self.Name, n.self.DataDirID
 	n.transport = transport.New(n.connected, network)
 	n.leadership.Store(n.newLeadership(0, 0))
 	n.admission.unconfirmedPeers.Store(&initial)
@@ -191,7 +192,7 @@ func (n *Node) awaitStart(ctx context.Context) bool {
 }
 
 // Close stops the Node. It leaves the data directory open.
-func (n *Node) Close() error {
+func (n *Node) Close() {
 	// Under this lock, so that no new peer starts its goroutines afterwards.
 	n.rosterMu.Lock()
 	n.stop()
@@ -203,12 +204,9 @@ func (n *Node) Close() error {
 		ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
 		defer cancel()
 		_ = n.futures.Acquire(ctx, math.MaxInt64)
-		if err := n.raft.Shutdown().Error(); err != nil {
-			return err
-		}
+		_ = n.raft.Shutdown().Error() // which only waits
 	}
 	n.goroutines.Wait()
-	return nil
 }
 
 // Propose appends an entry to the leader's log. It calls done with nil once this member has applied the entry.
@@ -255,4 +253,23 @@ func (n *Node) reload(change func(*raft.ReloadableConfig)) {
 	config := n.raft.ReloadableConfig()
 	change(&config)
 	_ = n.raft.ReloadConfig(config) // it refuses only an election timeout below raftTimeout
+}
+
+// raftLogger lowers raft's routine messages to the debug level. The Node reports
+// elections, snapshots and unreachable members itself, once each.
+type raftLogger struct{ hclog.Logger }
+
+func (l raftLogger) Info(msg string, args ...any)  { l.Debug(msg, args...) }
+func (l raftLogger) Warn(msg string, args ...any)  { l.Debug(msg, args...) }
+func (l raftLogger) With(args ...any) hclog.Logger { return raftLogger{l.Logger.With(args...)} }
+
+func (l raftLogger) Error(msg string, args ...any) {
+	switch msg {
+	case "failed to make requestVote RPC", "failed to heartbeat to", "failed to appendEntries to",
+		"failed to take snapshot", // takeSnapshot tries again, and its caller reports a real failure
+		"failed to get log":       // a snapshot follows; damage is reported by the data directory
+		l.Debug(msg, args...)
+	default:
+		l.Logger.Error(msg, args...)
+	}
 }

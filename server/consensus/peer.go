@@ -51,38 +51,28 @@ func (n *Node) newPeer(member Member) *peer {
 	return p
 }
 
-// call and control are the link's, with the checks that expel a member whose data directory is not what it was.
-func (p *peer) call(ctx context.Context, lane transport.Lane, request *peerpb.Message) (*peerpb.Message, error) {
-	request.ReachedIndex = p.reached.Load()
-	return p.checked(p.link.Call(ctx, lane, request))
-}
-
-func (p *peer) control(ctx context.Context, request *peerpb.Message) (*peerpb.Message, error) {
-	request.ReachedIndex = p.reached.Load()
-	return p.checked(p.link.Control(ctx, request))
-}
-
-func (p *peer) checked(reply *peerpb.Message, err error) (*peerpb.Message, error) {
-	if errors.Is(err, transport.ErrOtherDataDir) || errors.Is(err, transport.ErrRemoved) {
-		p.node.expel(err)
-	}
-	return reply, cmp.Or(err, p.node.checkReached(p.id, reply))
-}
-
 func (n *Node) call(ctx context.Context, to uint64, lane transport.Lane, m *peerpb.Message) (*peerpb.Message, error) {
-	p, err := n.peer(to)
-	if err != nil {
-		return nil, err
-	}
-	return p.call(ctx, lane, m)
+	return n.exchange(to, m, func(link *transport.Link) (*peerpb.Message, error) { return link.Call(ctx, lane, m) })
 }
 
-func (n *Node) control(ctx context.Context, to uint64, request *peerpb.Message) (*peerpb.Message, error) {
+func (n *Node) control(ctx context.Context, to uint64, m *peerpb.Message) (*peerpb.Message, error) {
+	return n.exchange(to, m, func(link *transport.Link) (*peerpb.Message, error) { return link.Control(ctx, m) })
+}
+
+// exchange makes a call, with the checks that expel a member whose data directory is not what it was.
+func (n *Node) exchange(
+	to uint64, request *peerpb.Message, send func(*transport.Link) (*peerpb.Message, error),
+) (*peerpb.Message, error) {
 	p, err := n.peer(to)
 	if err != nil {
 		return nil, err
 	}
-	return p.control(ctx, request)
+	request.ReachedIndex = p.reached.Load()
+	reply, err := send(p.link)
+	if errors.Is(err, transport.ErrOtherDataDir) || errors.Is(err, transport.ErrRemoved) {
+		n.expel(err)
+	}
+	return reply, cmp.Or(err, n.checkReached(to, reply))
 }
 
 // probe asks for the peer's status once a second, which also keeps a connection ready for an election.
@@ -96,7 +86,7 @@ func (p *peer) probe(ctx context.Context) {
 func (p *peer) status(ctx context.Context) (*peerpb.PeerStatus, error) {
 	connected := p.link.Connected(transport.LaneControl) // the time of a dial is no round trip
 	began := time.Now()
-	reply, err := p.control(ctx, &peerpb.Message{Body: &peerpb.Message_Status{Status: &peerpb.PeerStatus{}}})
+	reply, err := p.node.control(ctx, p.id, &peerpb.Message{Body: &peerpb.Message_Status{Status: &peerpb.PeerStatus{}}})
 	if err != nil {
 		return nil, err
 	}
@@ -172,9 +162,9 @@ func askAll[T any](
 	}
 }
 
-// Files makes a call about jobs' files. If the peer takes longer than the timeout, the
+// CallFiles makes a call about jobs' files. If the peer takes longer than the timeout, the
 // lane is dialled again. If only ctx ends, the lane's other calls go on.
-func (n *Node) Files(
+func (n *Node) CallFiles(
 	ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration,
 ) (*peerpb.FilesReply, error) {
 	bounded, cancel := context.WithTimeoutCause(n.connected, timeout, transport.ErrTimeout)
@@ -185,35 +175,27 @@ func (n *Node) Files(
 	return reply.GetFilesReply(), err
 }
 
-// Forward hands an encoded batch to the leader, after those that were forwarded before it. Success has no reply,
-// since this member will apply the entry itself. So await returns only when the batch is refused, its connection
-// fails or await's context ends.
-func (n *Node) Forward(l *Leadership, batch []byte) (await func(context.Context) error, err error) {
+// Forward hands an encoded batch to the leader, after those that were forwarded before it. Success has no reply, since
+// this member will apply the entry itself. So await returns only when the batch is refused or lost, or ctx ends.
+func (n *Node) Forward(ctx context.Context, l *Leadership, batch []byte) (await func() error) {
 	if l.Local {
-		refused := make(chan error, 1)
-		n.callbacks.Submit(batch, func(err error) { refused <- err })
-		return func(ctx context.Context) error {
-			select {
-			case err := <-refused:
-				return err
-			case <-ctx.Done():
-				return ctx.Err()
-			}
-		}, nil
+		ctx, refuse := context.WithCancelCause(ctx)
+		n.callbacks.Submit(batch, refuse)
+		return func() error { <-ctx.Done(); return context.Cause(ctx) }
 	}
+	var conn *transport.Conn
 	p, err := n.peer(l.Leader)
-	if err != nil {
-		return nil, err
+	if err == nil {
+		conn, err = p.link.Connect(l.Context, transport.LaneForward)
 	}
-	conn, err := p.link.Connect(l.Context, transport.LaneForward)
 	if err != nil {
-		return nil, err
+		return func() error { return err }
 	}
 	// A frozen leader blocks the write, which must not outlast its leadership.
 	defer context.AfterFunc(l.Context, func() { conn.Close(l.Context.Err()) })()
 	wait := conn.Start(&peerpb.Message{Body: &peerpb.Message_Forward{Forward: batch}})
-	return func(ctx context.Context) error {
+	return func() error {
 		_, err := wait(ctx)
 		return cmp.Or(err, ErrNotLeader)
-	}, nil
+	}
 }

@@ -180,7 +180,9 @@ func (n *Node) deliver(command any, data io.Reader) (*peerpb.RaftReply, error) {
 func raftReply(response any) *peerpb.RaftReply {
 	switch r := response.(type) {
 	case *raft.AppendEntriesResponse:
-		return &peerpb.RaftReply{Term: r.Term, Success: r.Success, LastIndex: r.LastLog, NoRetryBackoff: r.NoRetryBackoff}
+		return &peerpb.RaftReply{
+			Term: r.Term, Success: r.Success, LastIndex: r.LastLog, NoRetryBackoff: r.NoRetryBackoff,
+		}
 	case *raft.RequestVoteResponse:
 		return &peerpb.RaftReply{Term: r.Term, Success: r.Granted}
 	case *raft.RequestPreVoteResponse:

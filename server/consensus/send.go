@@ -30,8 +30,9 @@ type sender struct{ node *Node }
 // Without this raft would quietly do without pre-vote.
 var _ raft.WithPreVote = sender{}
 
-func (s sender) Consumer() <-chan raft.RPC                                { return s.node.rpcs }
-func (s sender) LocalAddr() raft.ServerAddress                            { return raft.ServerAddress(serverID(s.node.self.ID)) }
+func (s sender) Consumer() <-chan raft.RPC     { return s.node.rpcs }
+func (s sender) LocalAddr() raft.ServerAddress { return raft.ServerAddress(serverID(s.node.self.ID)) }
+
 func (sender) EncodePeer(_ raft.ServerID, addr raft.ServerAddress) []byte { return []byte(addr) }
 func (sender) DecodePeer(addr []byte) raft.ServerAddress                  { return raft.ServerAddress(addr) }
 
@@ -86,12 +87,12 @@ func isHeartbeat(a *peerpb.Append) bool {
 func (p *peer) append(chunk *peerpb.Append) (*peerpb.RaftReply, error) {
 	request := &peerpb.Message{Body: &peerpb.Message_Append{Append: chunk}}
 	if isHeartbeat(chunk) {
-		reply, err := p.control(p.node.connected, request)
+		reply, err := p.node.control(p.node.connected, p.id, request)
 		return reply.GetRaftReply(), err
 	}
 	ctx, cancel := context.WithTimeout(p.node.connected, appendTimeout)
 	defer cancel()
-	reply, err := p.call(ctx, transport.LaneLog, request)
+	reply, err := p.node.call(ctx, p.id, transport.LaneLog, request)
 	return reply.GetRaftReply(), err
 }
 

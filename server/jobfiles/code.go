@@ -119,8 +119,8 @@ func (s *Service) markReplicated(code *pb.JobCode) {
 	s.replicatedAt[keyOf(code)] = time.Now()
 }
 
-// IsReplicated reports whether a job may name the code: a majority is known to have it, and will keep it until the job is in
-// the log. It does not block.
+// IsReplicated reports whether a job may name the code: a majority is known to have it, and will keep it until the
+// job is in the log. It does not block.
 func (s *Service) IsReplicated(code *pb.JobCode) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

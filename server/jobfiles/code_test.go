@@ -49,7 +49,9 @@ func (v view) Members() (Member, []Member) {
 	return v.members[v.self], slices.Delete(slices.Clone(v.members), v.self, v.self+1)
 }
 
-func (v view) Call(ctx context.Context, to uint64, call *peerpb.FilesCall, _ time.Duration) (*peerpb.FilesReply, error) {
+func (v view) CallFiles(
+	ctx context.Context, to uint64, call *peerpb.FilesCall, _ time.Duration,
+) (*peerpb.FilesReply, error) {
 	if !v.CatchUp(ctx) || !(view{v.world, int(to) - 1}).CatchUp(ctx) {
 		return nil, errors.New("cut off")
 	}

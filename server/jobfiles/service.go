@@ -39,8 +39,8 @@ type Member struct {
 // Cluster is what the service needs of its member.
 type Cluster interface {
 	Members() (self Member, peers []Member)
-	// Call gives up on a peer that has not answered within the timeout.
-	Call(ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration) (*peerpb.FilesReply, error)
+	// CallFiles gives up on a peer that has not answered within the timeout.
+	CallFiles(ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration) (*peerpb.FilesReply, error)
 	// NeededCode returns the code of the jobs that have not ended, as far as this member knows.
 	NeededCode() []*pb.JobCode
 	// CatchUp reports whether the member has applied all that was committed.
@@ -133,7 +133,7 @@ func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCal
 // call returns a *pb.Error only if the peer has answered.
 func (s *Service) call(ctx context.Context, to Member, call *peerpb.FilesCall,
 	timeout time.Duration) (*pb.FileAnswer, error) {
-	reply, err := s.cluster.Call(ctx, to.ID, call, timeout)
+	reply, err := s.cluster.CallFiles(ctx, to.ID, call, timeout)
 	if err == nil && reply.GetError() != nil {
 		return nil, reply.GetError()
 	}

@@ -170,7 +170,7 @@ revision jumps ahead and history is dropped, so earlier watches and waits are to
 	var options server.RestoreOptions
 	flags := cmd.Flags()
 	flags.BoolVar(&options.Bare, "skip-hash-check", false, skipHashUsage)
-	flags.Int64Var(&options.RevisionLeap, "bump-revision", 0,
+	flags.Int64Var(&options.RevisionBump, "bump-revision", 0,
 		"raise the revision by this `amount` (default: past any that the old cluster can have reached)")
 	compacted := flags.Bool("mark-compacted", true, "drop history, which is always done")
 	walDir := flags.String("wal-dir", "", "")

@@ -1,7 +1,6 @@
 package consensus
 
 import (
-	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 )
@@ -29,24 +28,5 @@ func newMetrics(registry prometheus.Registerer) metrics {
 		snapshotBytes: factory.NewGauge(prometheus.GaugeOpts{
 			Name: "muster_snapshot_bytes", Help: "The size of the last snapshot that this member saved.",
 		}),
-	}
-}
-
-// raftLogger lowers raft's routine messages to the debug level. The Node reports
-// elections, snapshots and unreachable members itself, once each.
-type raftLogger struct{ hclog.Logger }
-
-func (l raftLogger) Info(msg string, args ...any)  { l.Debug(msg, args...) }
-func (l raftLogger) Warn(msg string, args ...any)  { l.Debug(msg, args...) }
-func (l raftLogger) With(args ...any) hclog.Logger { return raftLogger{l.Logger.With(args...)} }
-
-func (l raftLogger) Error(msg string, args ...any) {
-	switch msg {
-	case "failed to make requestVote RPC", "failed to heartbeat to", "failed to appendEntries to",
-		"failed to take snapshot", // takeSnapshot tries again, and its caller reports a real failure
-		"failed to get log":       // a snapshot follows; damage is reported by the data directory
-		l.Debug(msg, args...)
-	default:
-		l.Logger.Error(msg, args...)
 	}
 }
