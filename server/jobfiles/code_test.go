@@ -218,7 +218,8 @@ func TestRefusedUploadsLeaveNothing(t *testing.T) {
 				return err
 			}), want)
 		}
-		assert.ErrorContains(t, w.services[0].Put(t.Context(), &pb.JobCode{Sha256: "../identity", Bytes: 1}, nil), "no SHA-256")
+		assert.ErrorContains(t, w.services[0].Put(t.Context(), &pb.JobCode{Sha256: "../identity", Bytes: 1}, nil),
+			"is not a SHA-256")
 		assert.Empty(t, w.holders())
 		assert.Zero(t, w.services[0].store.Used())
 	})
