@@ -68,7 +68,8 @@ func TestJobsRunOnWithoutTheClusterUntilTheirNodeIsLost(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)
 	f := startFleet(t)
-	job := f.awaitRunning(f.submit(f.scriptJob("steady", 1, 1, `echo "pid $$ of $MUSTER_ATTEMPT"; gate ping; echo pong; gate end`)), 1)
+	job := f.awaitRunning(f.submit(f.scriptJob("steady", 1, 1,
+		`echo "pid $$ of $MUSTER_ATTEMPT"; gate ping; echo pong; gate end`)), 1)
 	agent, pid := f.agentOf(job, 0), f.awaitPID(job, 0, `pid (\d+) of 1`)
 
 	f.KillAll()
@@ -99,7 +100,8 @@ func TestAnAgentThatIsSentSIGTERMTwiceLeavesItsJobTimeToSave(t *testing.T) {
 	t.Parallel()
 	f := startFleet(t)
 	saving := filepath.Join(t.TempDir(), "saving")
-	script := `trap 'touch ` + saving + `; echo saving; while [ -e ` + saving + ` ]; do sleep 0.05; done; echo saved; exit' TERM; ` +
+	script := `trap 'touch ` + saving + `; echo saving; while [ -e ` + saving +
+		` ]; do sleep 0.05; done; echo saved; exit' TERM; ` +
 		`echo ready; while :; do sleep 0.05; done`
 	job := f.awaitRunning(f.submit(f.scriptJob("saver", 1, 0, script)), 1)
 	f.awaitPrinted(job, 0, 0, `(ready)`)
@@ -135,7 +137,8 @@ func TestPremiumJobEvictsSpotJobsAndGetsTheirGPUs(t *testing.T) {
 		f.awaitPrinted(spot, 0, 0, `(saving)`)
 	}
 	f.awaitJob("premium", func(job *pb.Job) bool {
-		return assert.Equal(t, pb.JobState_JOB_STATE_QUEUED, job.GetStatus().GetState(), "while the spot jobs have processes")
+		return assert.Equal(t, pb.JobState_JOB_STATE_QUEUED, job.GetStatus().GetState(),
+			"while the spot jobs have processes")
 	})
 	f.open("saved")
 	premium := f.awaitEnd("premium", pb.JobState_JOB_STATE_SUCCEEDED)
@@ -196,23 +199,27 @@ func TestCrashedAgentLeavesNoProcesses(t *testing.T) {
 
 func TestDevRunsJobs(t *testing.T) {
 	t.Parallel()
-	dev := start(t, withEnv(muster(t, "dev", "--port", "0", "--gpus", "3", "--leader-pid-file="), "CUDA_VISIBLE_DEVICES=4,5,6,7"))
+	dev := start(t, withEnv(muster(t, "dev", "--port", "0", "--gpus", "3", "--leader-pid-file="),
+		"CUDA_VISIBLE_DEVICES=4,5,6,7"))
 	endpoints := dev.waitLine(`MUSTER_ENDPOINTS=\S+`)[0]
 	job := func(args ...string) string {
 		return start(t, withEnv(muster(t, append([]string{"job"}, args...)...), endpoints)).succeed()
 	}
 	file := filepath.Join(t.TempDir(), "job.yml")
-	require.NoError(t, os.WriteFile(file, []byte("command: echo has $CUDA_VISIBLE_DEVICES\nresources: {gpus_per_instance: 3}\n"), 0o600))
+	require.NoError(t, os.WriteFile(file, []byte("command: echo has $CUDA_VISIBLE_DEVICES\nresources: "+
+		"{gpus_per_instance: 3}\n"), 0o600))
 	id := strings.TrimSpace(job("submit", file))
 	job("wait", id)
 	assert.Contains(t, job("logs", id), "has 4,5,6\n")
 
-	store, err := client.New(client.Config{Endpoints: strings.Split(strings.TrimPrefix(endpoints, "MUSTER_ENDPOINTS="), ",")})
+	store, err := client.New(client.Config{Endpoints: strings.Split(strings.TrimPrefix(endpoints,
+		"MUSTER_ENDPOINTS="), ",")})
 	require.NoError(t, err)
 	defer store.Close()
 	enableAuth(t, store)
 	job = func(args ...string) string {
-		return start(t, withEnv(muster(t, append([]string{"job"}, args...)...), endpoints, "MUSTER_USER=root", "MUSTER_PASSWORD="+rootPassword)).succeed()
+		return start(t, withEnv(muster(t, append([]string{"job"}, args...)...), endpoints, "MUSTER_USER=root",
+			"MUSTER_PASSWORD="+rootPassword)).succeed()
 	}
 	job("wait", strings.TrimSpace(job("submit", file)))
 	dev.Signal(syscall.SIGINT)

@@ -75,7 +75,8 @@ func TestLogsAreFollowedThroughDeathsOfMembersAndOfAnAgent(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)
 	f := startFleet(t)
-	file, src := jobFolder(t, fmt.Sprintf("name: talk\ncommand: sh talk.sh %s ${{outputs.said}}\noutputs: {said: }\nresources: {instance_count: 2}\n", f.dir))
+	file, src := jobFolder(t, fmt.Sprintf("name: talk\ncommand: sh talk.sh %s ${{outputs.said}}\noutputs: {said: "+
+		"}\nresources: {instance_count: 2}\n", f.dir))
 	require.NoError(t, os.WriteFile(filepath.Join(src, "talk.sh"), []byte(`for step in 0 1 2 3; do
 		until [ -e "$1/$step" ]; do sleep 0.05; done
 		echo "attempt $MUSTER_ATTEMPT step $step"

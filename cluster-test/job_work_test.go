@@ -35,7 +35,9 @@ func storedFile(job *pb.Job, name string) string {
 }
 
 func awaitStored(t *testing.T, job *pb.Job, name string) {
-	eventually(t, name+" is stored", func() bool { return strings.Contains(storedFile(job, outputs.ManifestName), name) })
+	eventually(t, name+" is stored", func() bool {
+		return strings.Contains(storedFile(job, outputs.ManifestName), name)
+	})
 }
 
 func TestTheNextAgentFinishesALastCopyAndOnlyThenIsTheJobDone(t *testing.T) {
@@ -81,7 +83,8 @@ func TestAJobResumesFromStorageAfterItsAgentIsKilledInASave(t *testing.T) {
 			f.awaitJob("train", func(job *pb.Job) bool { return job.GetStatus().GetRestarts() == 2 })
 		}
 		f.restartAgent(agent)
-		found := f.awaitPrinted(f.awaitRunning("train", attempt+1), 0, 0, fmt.Sprintf(`attempt %d found \[(.*)\]`, attempt+1))
+		found := f.awaitPrinted(f.awaitRunning("train", attempt+1), 0, 0,
+			fmt.Sprintf(`attempt %d found \[(.*)\]`, attempt+1))
 		assert.Equal(t, "step 90000", found)
 	}
 	assert.Equal(t, "step 90000\n", storedFile(first, "ranks/0/models/last.pt"))
@@ -107,12 +110,14 @@ torch.save({"step": 2000, "x": Slow()}, "last.pt")'`))
 	var whole []byte
 	eventually(t, "all of it is stored", func() bool {
 		whole, _ = os.ReadFile(filepath.Join(f.workspace(job, 0).Folder(0, "models"), "last.pt"))
-		return strings.Contains(string(whole), "PK\x05\x06") && storedFile(job, "ranks/0/models/last.pt") == string(whole)
+		return strings.Contains(string(whole), "PK\x05\x06") &&
+			storedFile(job, "ranks/0/models/last.pt") == string(whole)
 	})
 	f.open("next")
 	f.awaitPrinted(job, 0, 0, `(saving)`)
 	start(t, f.muster("job", "stop", "train", "--wait")).succeed()
-	assert.Contains(t, start(t, f.muster("job", "show", "train")).succeed(), "saved to storage; 1 may have been cut off")
+	assert.Contains(t, start(t, f.muster("job", "show", "train")).succeed(),
+		"saved to storage; 1 may have been cut off")
 	assert.Equal(t, string(whole), storedFile(job, "ranks/0/models/last.pt"))
 }
 
@@ -161,10 +166,12 @@ func TestANodeWithAFullDiskCostsItsJobsNothingAndIsDrained(t *testing.T) {
 
 	var requeues uint32
 	for i := range 12 {
-		f.submit(f.scriptJob(fmt.Sprint("job", i), 1, 0, "head -c 100000 /dev/zero >$MUSTER_RESULT_DIR/out && gate end"))
+		f.submit(f.scriptJob(fmt.Sprint("job", i), 1, 0,
+			"head -c 100000 /dev/zero >$MUSTER_RESULT_DIR/out && gate end"))
 	}
 	eventually(t, "the node is drained", func() bool {
-		return strings.Contains(run(t, c.musterOn(hosts[0], "node", "list")).stdout, "draining (its work directory cannot be written: no space")
+		return strings.Contains(run(t, c.musterOn(hosts[0], "node", "list")).stdout,
+			"draining (its work directory cannot be written: no space")
 	})
 	f.open("end")
 	for i := range 12 {
@@ -210,8 +217,9 @@ func TestAJobResumesFromS3(t *testing.T) {
 	f := startFleet(t)
 	eventually(t, "S3 is up", s3.ready)
 	spec := f.storedJob("train", "", `
-		[ $MUSTER_ATTEMPT = 2 ] && echo "found [$(echo * $(stat -c %a latest/w) $(cmp latest/w $DIR/w && cat last.bin))]"
-		[ $MUSTER_ATTEMPT = 2 ] && sleep 600
+		if [ $MUSTER_ATTEMPT = 2 ]; then
+			echo "found [$(echo * $(stat -c %a latest/w) $(cmp latest/w $DIR/w && cat last.bin))]"; sleep 600
+		fi
 		mkdir step-900; head -c 20M /dev/urandom | tee $DIR/w >step-900/w; chmod 640 step-900/w; ln -s step-900 latest
 		echo old >old.bin; echo step 900 >last.bin; gate stored
 		rm old.bin; exec 3>last.bin; echo half >&3; echo saved; sleep 600`)

@@ -42,7 +42,8 @@ type webHDFS struct {
 
 func hdfsRefuse(w http.ResponseWriter, status int, exception, message string) {
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(map[string]any{"RemoteException": map[string]string{"exception": exception, "message": message}})
+	_ = json.NewEncoder(w).Encode(map[string]any{"RemoteException": map[string]string{"exception": exception,
+		"message": message}})
 }
 
 func (h webHDFS) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -79,7 +80,8 @@ func (h webHDFS) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case op == "GET LISTSTATUS":
 		h.list(w, file)
 	case op == "PUT RENAME":
-		h.rename(w, file, filepath.Join(h.dir, query.Get("destination")), query.Get("renameoptions") == "OVERWRITE" && !h.gateway)
+		h.rename(w, file, filepath.Join(h.dir, query.Get("destination")), query.Get("renameoptions") == "OVERWRITE" &&
+			!h.gateway)
 	case op == "DELETE DELETE":
 		_ = json.NewEncoder(w).Encode(map[string]bool{"boolean": os.Remove(file) == nil})
 	default:

@@ -40,7 +40,8 @@ type storageServer struct {
 }
 
 var buildSync = sync.OnceValue(func() error {
-	if output, err := exec.Command("go", "build", "-o", binaryDir, moduleRoot+"/cmd/muster-sync").CombinedOutput(); err != nil {
+	if output, err := exec.Command("go", "build", "-o", binaryDir,
+		moduleRoot+"/cmd/muster-sync").CombinedOutput(); err != nil {
 		return fmt.Errorf("build muster-sync: %w\n%s", err, output)
 	}
 	return nil
@@ -59,7 +60,8 @@ func withoutClouds(t *testing.T) {
 	for name, value := range map[string]string{
 		"AWS_EC2_METADATA_DISABLED": "true", "AWS_CONFIG_FILE": os.DevNull, "AWS_SHARED_CREDENTIALS_FILE": os.DevNull,
 		"GCE_METADATA_HOST": dead, "AZURE_TOKEN_CREDENTIALS": "EnvironmentCredential",
-		"HTTP_PROXY": "http://" + dead, "HTTPS_PROXY": "http://" + dead, "NO_PROXY": "127.0.0.1", "XDG_CACHE_HOME": t.TempDir(),
+		"HTTP_PROXY": "http://" + dead, "HTTPS_PROXY": "http://" + dead, "NO_PROXY": "127.0.0.1",
+		"XDG_CACHE_HOME": t.TempDir(),
 	} {
 		t.Setenv(name, value)
 	}
@@ -77,7 +79,8 @@ func answersWell(t *testing.T, method, at, body string) bool {
 	req, err := http.NewRequestWithContext(patient(t), method, at, strings.NewReader(body))
 	require.NoError(t, err)
 	resp, err := http.DefaultClient.Do(req)
-	return err == nil && resp.Body.Close() == nil && (resp.StatusCode < http.StatusMultipleChoices || resp.StatusCode == http.StatusConflict)
+	return err == nil && resp.Body.Close() == nil &&
+		(resp.StatusCode < http.StatusMultipleChoices || resp.StatusCode == http.StatusConflict)
 }
 
 func sharedFSServer(t *testing.T) storageServer {
@@ -94,12 +97,15 @@ func seaweedServer(t *testing.T) (_ storageServer, filerURL string) {
 	require.NoError(t, os.WriteFile(identities, fmt.Appendf(nil,
 		`{"identities": [{"name": "test", "actions": ["Admin"], "credentials": [{"accessKey": %q, "secretKey": %q}]}]}`, s3AccessKey, s3SecretKey), 0o600))
 	args := []string{
-		"server", "-dir=" + dir, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=256",
+		"server", "-dir=" + dir, "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false",
+		"-master.volumeSizeLimitMB=256",
 		"-master.electionTimeout=200ms", "-master.heartbeatInterval=50ms", "-volume.max=32", "-volume.minFreeSpace=0",
-		"-s3", "-s3.config=" + identities, "-s3.port.iceberg=0", fmt.Sprint("-s3.port=", s3.Number), fmt.Sprint("-filer.port=", filer.Number),
+		"-s3", "-s3.config=" + identities, "-s3.port.iceberg=0", fmt.Sprint("-s3.port=", s3.Number),
+		fmt.Sprint("-filer.port=", filer.Number),
 	}
 	used := []*ports.Port{s3, filer}
-	for _, flag := range []string{"master.port", "master.port.grpc", "volume.port", "volume.port.grpc", "filer.port.grpc", "s3.port.grpc"} {
+	for _, flag := range []string{"master.port", "master.port.grpc", "volume.port", "volume.port.grpc",
+		"filer.port.grpc", "s3.port.grpc"} {
 		port := reservePort(t)
 		args, used = append(args, fmt.Sprintf("-%s=%d", flag, port.Number)), append(used, port)
 	}
@@ -112,7 +118,8 @@ func seaweedServer(t *testing.T) (_ storageServer, filerURL string) {
 		}
 	})
 	return storageServer{
-		"s3", fmt.Sprintf("type: s3, bucket: runs, prefix: /team/, endpoint_url: 'http://%s', access_key: %s, secret_key: %q", s3.Addr, s3AccessKey, s3SecretKey),
+		"s3", fmt.Sprintf("type: s3, bucket: runs, prefix: /team/, endpoint_url: 'http://%s', access_key: %s, "+
+			"secret_key: %q", s3.Addr, s3AccessKey, s3SecretKey),
 		func() { start(t, exec.Command(program, args...)) },
 		func() bool {
 			return answersWell(t, http.MethodGet, "http://"+s3.Addr+"/status", "") &&
@@ -142,7 +149,8 @@ func azureSAS() string {
 	const permissions, services, types, expiry, version = "rwlc", "b", "sco", "2200-01-01T00:00:00Z", "2019-12-12"
 	key, _ := base64.StdEncoding.DecodeString(azureKey)
 	signature := hmac.New(sha256.New, key)
-	signature.Write([]byte(strings.Join([]string{"lab", permissions, services, types, "", expiry, "", "", version, ""}, "\n")))
+	signature.Write([]byte(strings.Join([]string{"lab", permissions, services, types, "", expiry, "", "", version,
+		""}, "\n")))
 	return url.Values{
 		"sp": {permissions}, "ss": {services}, "srt": {types}, "se": {expiry}, "sv": {version},
 		"sig": {base64.StdEncoding.EncodeToString(signature.Sum(nil))},
@@ -153,10 +161,12 @@ func azuriteServer(t *testing.T) (_ storageServer, accountURL string) {
 	program, port := needs.Program(t, "azurite-blob"), reservePort(t)
 	accountURL = "http://" + port.Addr + "/lab"
 	return storageServer{
-		"azure", fmt.Sprintf("type: azure, container: runs, connection_string: 'AccountName=lab;AccountKey=%s;BlobEndpoint=%s'", azureKey, accountURL),
+		"azure", fmt.Sprintf("type: azure, container: runs, connection_string: "+
+			"'AccountName=lab;AccountKey=%s;BlobEndpoint=%s'", azureKey, accountURL),
 		func() {
 			start(t, withEnv(exec.Command(program, "--blobHost", "127.0.0.1", "--blobPort", strconv.Itoa(port.Number),
-				"--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"), "AZURITE_ACCOUNTS=lab:"+azureKey))
+				"--inMemoryPersistence", "--disableTelemetry", "--skipApiVersionCheck", "--silent"),
+				"AZURITE_ACCOUNTS=lab:"+azureKey))
 		},
 		func() bool {
 			return answersWell(t, http.MethodPut, accountURL+"/runs?restype=container&"+azureSAS(), "")
@@ -171,7 +181,8 @@ func hdfsServer(t *testing.T, name string, gateway bool) storageServer {
 	active := &http.Server{Handler: webHDFS{dir: t.TempDir(), gateway: gateway}}
 	t.Cleanup(func() { _ = active.Close() })
 	return storageServer{
-		name, fmt.Sprintf("type: hdfs, hdfs_url: '%s;http://%s', hdfs_path: /team/runs, user: %s", standby.URL, port.Addr, hdfsUser),
+		name, fmt.Sprintf("type: hdfs, hdfs_url: '%s;http://%s', hdfs_path: /team/runs, user: %s", standby.URL,
+			port.Addr, hdfsUser),
 		func() {
 			listener, err := net.Listen("tcp", port.Addr)
 			require.NoError(t, err)

@@ -108,14 +108,16 @@ func TestEveryStorage(t *testing.T) {
 	}
 	keyless, _, _ := strings.Cut(s3.block, ", access_key")
 	account := "type: azure, container: runs, account_url: " + accountURL
-	jobs := append(slices.Clone(servers), storageServer{name: "s3-env", block: keyless}, storageServer{name: "azure-env", block: account})
+	jobs := append(slices.Clone(servers), storageServer{name: "s3-env", block: keyless},
+		storageServer{name: "azure-env", block: account})
 
 	f := startFleet(t, credentials...)
 	start(t, exec.Command(python, "testdata/events.py", "write", filepath.Join(f.dir, "events"))).succeed()
 	files := map[string]string{}
 	for _, job := range jobs {
 		files[job.name] = filepath.Join(t.TempDir(), "job.yml")
-		require.NoError(t, os.WriteFile(files[job.name], fmt.Appendf(nil, storageJob, job.name, f.dir, job.block), 0o600))
+		require.NoError(t, os.WriteFile(files[job.name], fmt.Appendf(nil, storageJob, job.name, f.dir, job.block),
+			0o600))
 		f.submitFile(files[job.name])
 	}
 	note := func(job *pb.Job) string { return job.GetTasks()[0].GetStatus().GetStorageNote() }
@@ -146,7 +148,8 @@ func TestEveryStorage(t *testing.T) {
 		t.Run(server.name, func(t *testing.T) { checkStore(t, stores[server.name]) })
 	}
 	eventually(t, "S3 has no parts of abandoned uploads", func() bool {
-		uploads := run(t, exec.Command(needs.Program(t, "curl"), "-s", "-H", "Accept: application/json", filerURL+"/buckets/runs/.uploads/"))
+		uploads := run(t, exec.Command(needs.Program(t, "curl"), "-s", "-H", "Accept: application/json",
+			filerURL+"/buckets/runs/.uploads/"))
 		return uploads.status == 0 && !strings.Contains(uploads.stdout, "FullPath")
 	})
 	t.Run("credentials", func(t *testing.T) {
@@ -179,7 +182,10 @@ func TestEveryStorage(t *testing.T) {
 	f.open("end")
 	for _, job := range jobs {
 		f.awaitEnd(job.name, pb.JobState_JOB_STATE_SUCCEEDED)
-		eventually(t, job.name+" is saved", func() bool { return note(f.awaitJob(job.name, func(*pb.Job) bool { return true })) == pb.StorageSaved })
+		eventually(t, job.name+" is saved", func() bool {
+			return note(f.awaitJob(job.name,
+				func(*pb.Job) bool { return true })) == pb.StorageSaved
+		})
 	}
 
 	t.Log("they download without their nodes")
@@ -202,14 +208,17 @@ func TestEveryStorage(t *testing.T) {
 	read := exec.Command(python, "testdata/events.py", "read")
 	for _, job := range jobs {
 		dir := filepath.Join(out, "events", job.name)
-		start(t, withEnv(musterSync("down", events(job.name), dir, "--storage", files[job.name]), credentials...)).succeed()
+		start(t, withEnv(musterSync("down", events(job.name), dir, "--storage", files[job.name]),
+			credentials...)).succeed()
 		read.Args = append(read.Args, dir)
 	}
-	assert.Equal(t, strings.Repeat("train 100 2475.0\n", len(jobs)), start(t, read).succeed(), "as TensorBoard reads them")
+	assert.Equal(t, strings.Repeat("train 100 2475.0\n", len(jobs)), start(t, read).succeed(),
+		"as TensorBoard reads them")
 	for name, download := range downloads {
 		download.succeed()
 		rank := filepath.Join(out, name, "rank-0")
-		assertFiles(t, rank, map[string]string{"models/last.pt": "final\n", "result/score": "0.93\n", "logs/INFO.log": "logged\n", "outputs/plot.svg": "plot\n"})
+		assertFiles(t, rank, map[string]string{"models/last.pt": "final\n", "result/score": "0.93\n",
+			"logs/INFO.log": "logged\n", "outputs/plot.svg": "plot\n"})
 		assert.FileExists(t, filepath.Join(rank, "tensorboard/train/events.out.tfevents.1"))
 		printed, err := os.ReadFile(filepath.Join(rank, "user_logs/std_log_process_0.txt"))
 		require.NoError(t, err)
@@ -226,7 +235,8 @@ func checkStore(t *testing.T, store storage.Store) {
 	ctx := patient(t)
 	large := make([]byte, 17<<20) // three parts
 	_, _ = rand.NewChaCha8([32]byte{}).Read(large)
-	want := map[string][]byte{"empty": {}, "large": large, "odd/a b+c%2F;é#?&=.txt": []byte("odd"), "small": []byte("new")}
+	want := map[string][]byte{"empty": {}, "large": large, "odd/a b+c%2F;é#?&=.txt": []byte("odd"),
+		"small": []byte("new")}
 	require.NoError(t, store.Put(ctx, "check/small", 9, strings.NewReader("to replace")))
 	require.NoError(t, store.Put(ctx, "checked", 1, strings.NewReader("a neighbour")))
 	for name, content := range want {

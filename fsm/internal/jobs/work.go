@@ -103,7 +103,7 @@ func (j *job) ranOn(name string) bool {
 func (v *View) savers(j *job) (names []string) {
 	for _, task := range j.Tasks {
 		s := task.GetStatus()
-		if s.GetState() != taskExited || s.GetWork().GetSave() != pb.TaskWork_SAVE_OWED {
+		if s.GetState() != taskExited || s.GetWork().GetSave() != pb.TaskWork_SAVE_PENDING {
 			continue
 		}
 		if _, known := v.nodes.Get(task.GetNode()); known {

@@ -47,7 +47,7 @@ func TestAJobEndsOnlyOnceItsLastCopyIsMadeOrGivenUp(t *testing.T) {
 			l := newLab(t, 1, 0)
 			l.submit("a", 1, 1, secretive)
 			l.submit("b", 1, 1)
-			l.reportOn("n0", "a", ended(pb.TaskWork_SAVE_OWED))
+			l.reportOn("n0", "a", ended(pb.TaskWork_SAVE_PENDING))
 			l.expect("a stopping", "b starting n0:0")
 			assert.Contains(t, l.why("a")[0], "it will be succeeded once n0 has made the last copy to storage, or in 3900 s")
 			assert.NotContains(t, l.ask(ops.GetAssignment("n1", l.leases["n1"], 1)).String(), "hunter2")
@@ -180,7 +180,7 @@ func TestAJobThatFillsTheOnlyNodesThatSuitItFails(t *testing.T) {
 func TestAKillDuringTheLastCopyKeepsAJobsFailure(t *testing.T) {
 	l := newLab(t, 1)
 	l.submit("a", 1, 1)
-	status := ended(pb.TaskWork_SAVE_OWED)
+	status := ended(pb.TaskWork_SAVE_PENDING)
 	status.Failure = "out of memory"
 	l.reportOn("n0", "a", status)
 	l.log.Must(ops.StopJob(&pb.StopJob{Id: "a"}))

@@ -20,7 +20,10 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/cli/serverflags"
+	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/jobs/agent"
+	"github.com/muster/muster/internal/jobs/agent/task"
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/interrupt"
 	"github.com/muster/muster/internal/util/machine"
@@ -80,6 +83,7 @@ them elsewhere. To let them finish first, use "muster node drain".`,
 			return err
 		}
 		cfg.Logger = level.Logger(cmd)
+		cfg.Frontends = Frontends(cfg.Logger)
 		if cfg.Client, err = f.Connect(); err != nil {
 			return err
 		}
@@ -147,4 +151,9 @@ func OfferedGPUs(ctx context.Context, cmd *cobra.Command, count int) ([]string, 
 		found = append(found, strconv.Itoa(i))
 	}
 	return found, nil
+}
+
+// Frontends returns the protocols that an agent serves to its jobs' ranks.
+func Frontends(log hclog.Logger) task.Frontends {
+	return task.Frontends{Proxy: tcpstore.RoundProxy{Logger: log}, RegisterEggrollStore: eggroll.RegisterStore}
 }

@@ -120,6 +120,7 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 			Name: "dev", GPUs: offered, AllowSharing: true, TTL: agent.DefaultTTL, WorkDir: filepath.Join(dir, "agent"),
 			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Logger: level.Logger(cmd).Named("agent"),
 		}
+		devAgent.Frontends = jobs.Frontends(devAgent.Logger)
 		if *noAgent {
 			devAgent = nil
 		}

@@ -21,7 +21,9 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/jobs/agent"
+	"github.com/muster/muster/internal/jobs/agent/task"
 	"github.com/muster/muster/internal/jobs/codepack"
 	"github.com/muster/muster/internal/testkit/membertest"
 	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
@@ -53,6 +55,7 @@ func startLab(t *testing.T) *lab {
 			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Env: agent.Inheritable(os.Environ(), []string{"GORACE"}),
 			Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
 		}
+		cfg.Frontends = task.Frontends{Proxy: tcpstore.RoundProxy{}, RegisterEggrollStore: eggroll.RegisterStore}
 		go func() { ended <- agent.Run(ctx, cfg) }()
 		select {
 		case <-registered:

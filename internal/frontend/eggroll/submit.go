@@ -16,8 +16,8 @@ import (
 )
 
 const (
-	ScriptOption = "eggroll.container.deepspeed.script.path"
-	PythonOption = "eggroll.container.deepspeed.python.exec"
+	ScriptOption = pb.EggrollScriptOption
+	PythonOption = pb.EggrollPythonOption
 	teamOption   = "muster.team"
 )
 

@@ -35,9 +35,9 @@ const (
 
 const (
 	retryPause = time.Second
-	// partingTimeout is how long an agent that is leaving tries to say so.
-	partingTimeout = 3 * time.Second
-	// outagePeriod is how often the agent looks whether the cluster is there.
+	// goodbyeTimeout is how long an agent that is shutting down tries to tell the cluster.
+	goodbyeTimeout = 3 * time.Second
+	// outagePeriod is how often the agent checks that the cluster is reachable.
 	outagePeriod = 3 * time.Second
 )
 
@@ -52,7 +52,7 @@ type Config struct {
 	GPUs         []string
 	Labels       map[string]string
 	AllowSharing bool
-	// TTL is how long the node may go unheard before it is lost.
+	// TTL is how long the cluster may go without hearing from the node before it counts as lost.
 	TTL time.Duration
 
 	// WorkDir holds the workspaces. One agent at a time can use it.
@@ -68,6 +68,7 @@ type Config struct {
 	Env []string
 	// CredentialFiles are hidden from jobs, as are those that the environment names.
 	CredentialFiles []string
+	Frontends       task.Frontends
 	// Registered, if set, is called whenever the node has been registered.
 	Registered func()
 	Logger     hclog.Logger
@@ -77,9 +78,9 @@ type agent struct {
 	Config
 	dir  *workDir
 	node *pb.NodeSpec
-	// attempts outlast their processes, for the sake of their last copies.
+	// attempts counts the attempts that are running, or are still making their last copy to storage.
 	attempts sync.WaitGroup
-	// latestLease is the one under which reports are made, since a copy to storage may outlast a session.
+	// latestLease is the lease under which reports are made, since a copy to storage may outlast a session.
 	latestLease atomic.Int64
 
 	isolation task.Isolation
@@ -96,14 +97,14 @@ func Run(ctx context.Context, cfg Config) error {
 	cfg.RestoreWait = cmp.Or(cfg.RestoreWait, DefaultRestoreWait)
 	a := &agent{Config: cfg, dir: dir}
 	ctx, cancel := context.WithCancel(ctx)
-	var chores sync.WaitGroup
+	var background sync.WaitGroup
 	defer func() {
 		cancel()
-		chores.Wait()
+		background.Wait()
 		a.attempts.Wait()
 	}()
-	chores.Go(func() { a.logOutages(ctx) })
-	serveFiles := sync.OnceFunc(func() { chores.Go(func() { a.serveFiles(ctx) }) })
+	background.Go(func() { a.logOutages(ctx) })
+	serveFiles := sync.OnceFunc(func() { background.Go(func() { a.serveFiles(ctx) }) })
 
 	err = a.prepare(ctx)
 	for first := true; err == nil && ctx.Err() == nil; first = false {
@@ -111,7 +112,7 @@ func Run(ctx context.Context, cfg Config) error {
 		if s, err = a.register(ctx); err == nil {
 			serveFiles()
 			s.run(ctx)
-		} else if !first && !errors.Is(err, client.ErrConflict) || mayPass(err) {
+		} else if !first && !errors.Is(err, client.ErrConflict) || isTransient(err) {
 			a.Logger.Warn("could not register the node; trying again", "error", err)
 			err = nil
 			wake.After(ctx, retryPause)
@@ -123,22 +124,25 @@ func Run(ctx context.Context, cfg Config) error {
 	return err
 }
 
-// mayPass reports whether an error says nothing about the agent's configuration.
-func mayPass(err error) bool {
+// isTransient reports whether a retry may succeed without a change to the agent's configuration.
+func isTransient(err error) bool {
 	switch pb.AsError(err).GetCode() {
-	case pb.Code_CODE_SESSION_EXPIRED, pb.Code_CODE_RESULT_LOST, pb.Code_CODE_LEASE_NOT_FOUND, pb.Code_CODE_NO_SPACE, pb.Code_CODE_TOO_MANY:
+	case pb.Code_CODE_SESSION_EXPIRED, pb.Code_CODE_RESULT_LOST, pb.Code_CODE_LEASE_NOT_FOUND, pb.Code_CODE_NO_SPACE,
+		pb.Code_CODE_TOO_MANY:
 		return true
 	default:
 		return false
 	}
 }
 
-// prepare ends what an earlier agent left behind, which registering vouches for.
+// prepare kills the processes that an earlier agent left, since registering tells the cluster that none is left.
 func (a *agent) prepare(ctx context.Context) error {
 	if err := machine.HideFromJobs(); err != nil {
 		return err
 	}
-	slow := time.AfterFunc(outagePeriod, func() { a.Logger.Warn("waiting for the killed processes of an earlier agent's jobs to go") })
+	slow := time.AfterFunc(outagePeriod, func() {
+		a.Logger.Warn("waiting for the killed processes of an earlier agent's jobs to exit")
+	})
 	strays, err := ranks.KillStrays(ctx, a.dir.markSetting())
 	slow.Stop()
 	if err != nil {
@@ -159,15 +163,17 @@ func (a *agent) prepare(ctx context.Context) error {
 	}
 	memory, err := machine.MemoryBytes()
 	a.node = &pb.NodeSpec{
-		Name: a.Name, Address: a.Address.Unmap().String(), AgentId: a.dir.id, Labels: a.Labels, AllowSharing: a.AllowSharing,
-		Gpus: uint32(len(a.GPUs)), GpuModel: machine.GPUModel(ctx), Cpus: uint32(runtime.NumCPU()), MemoryBytes: int64(memory),
+		Name: a.Name, Address: a.Address.Unmap().String(), AgentId: a.dir.id, Labels: a.Labels,
+		Gpus: uint32(len(a.GPUs)), GpuModel: machine.GPUModel(ctx), AllowSharing: a.AllowSharing,
+		Cpus: uint32(runtime.NumCPU()), MemoryBytes: int64(memory),
 	}
 	return err
 }
 
 func (a *agent) serveFiles(ctx context.Context) {
 	for ok, logged := true, ""; ok; ok = wake.After(ctx, retryPause) {
-		if err := workspace.Serve(ctx, recordRelay{agentcalls.FileRelay{Client: a.Client}, a.dir}, a.Name, a.dir.path); ctx.Err() == nil && fmt.Sprint(err) != logged {
+		err := workspace.Serve(ctx, recordRelay{agentcalls.FileRelay{Client: a.Client}, a.dir}, a.Name, a.dir.path)
+		if ctx.Err() == nil && fmt.Sprint(err) != logged {
 			logged = fmt.Sprint(err)
 			a.Logger.Warn("could not serve the jobs' logs and outputs; trying again", "error", err)
 		}

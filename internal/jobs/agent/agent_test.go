@@ -18,12 +18,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/frontend/tcpstore"
+	"github.com/muster/muster/internal/jobs/agent/task"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-const patience = 2 * time.Minute
+const testTimeout = 2 * time.Minute
 
 // lab is a member and some agents, named n0, n1 and so on, with two GPUs each.
 type lab struct {
@@ -59,13 +62,17 @@ func (l *lab) startAgent(cfg Config) {
 
 func (l *lab) config(name string) Config {
 	return Config{
-		Client: l.store, Name: name, GPUs: []string{"GPU-a", "GPU-b"}, TTL: patience, WorkDir: l.t.TempDir(),
-		KeepFor: DefaultKeepFor, KeepBytes: DefaultKeepBytes, Env: Inheritable(os.Environ(), []string{"GORACE"}), Logger: hclog.NewNullLogger(),
+		Frontends: task.Frontends{Proxy: tcpstore.RoundProxy{}, RegisterEggrollStore: eggroll.RegisterStore},
+		Client:    l.store, Name: name, GPUs: []string{"GPU-a", "GPU-b"}, TTL: testTimeout,
+		WorkDir: l.t.TempDir(),
+		KeepFor: DefaultKeepFor, KeepBytes: DefaultKeepBytes, Env: Inheritable(os.Environ(), []string{"GORACE"}),
+		Logger: hclog.NewNullLogger(),
 	}
 }
 
 func script(id string, nodes, gpus uint32, command string) *pb.JobSpec {
-	return &pb.JobSpec{Id: id, Command: command, Resources: &pb.JobResources{InstanceCount: nodes, GpusPerInstance: gpus}}
+	return &pb.JobSpec{Id: id, Command: command,
+		Resources: &pb.JobResources{InstanceCount: nodes, GpusPerInstance: gpus}}
 }
 
 func (l *lab) start(spec *pb.JobSpec) *pb.Job {
@@ -96,7 +103,7 @@ func (l *lab) line(path string) (text string) {
 		content, _ := os.ReadFile(path)
 		text = string(content)
 		return strings.HasSuffix(text, "\n")
-	}, patience, 5*time.Millisecond, path)
+	}, testTimeout, 5*time.Millisecond, path)
 	return strings.TrimSpace(text)
 }
 
@@ -108,7 +115,8 @@ func TestJobGetsItsGPUsAndInputsButNoCredentials(t *testing.T) {
 	holder := l.start(script("holder", 1, 1, `echo $CUDA_VISIBLE_DEVICES; sleep 600`))
 	assert.Equal(t, "GPU-a", l.line(l.workspace(holder, 0).Log(0)))
 
-	spec := script("env", 1, 1, `echo $CUDA_VISIBLE_DEVICES $NCCL_DEBUG $RATE >${{outputs.out}}/seen; env; echo $TMPDIR >"$MUSTER_RESULT_DIR/tmp"`)
+	spec := script("env", 1, 1, `echo $CUDA_VISIBLE_DEVICES $NCCL_DEBUG $RATE >${{outputs.out}}/seen
+		env; echo $TMPDIR >"$MUSTER_RESULT_DIR/tmp"`)
 	spec.Inputs, spec.Outputs = map[string]*pb.JobData{"rate": {Value: "0.5"}}, map[string]*pb.JobData{"out": {}}
 	spec.EnvironmentVariables = map[string]string{"RATE": "${{inputs.rate}}", "CUDA_VISIBLE_DEVICES": "GPU-a"}
 	spec.Secrets = map[string]string{"key": "secret"}
@@ -117,14 +125,16 @@ func TestJobGetsItsGPUsAndInputsButNoCredentials(t *testing.T) {
 	assert.NotContains(t, l.line(w.Log(0)), "secret")
 	assert.NoDirExists(t, l.line(filepath.Join(w.Folder(0, workspace.Result), "tmp")))
 
-	none := l.wait(l.start(script("none", 1, 0, `echo "[${CUDA_VISIBLE_DEVICES-all}]"`)), pb.JobState_JOB_STATE_SUCCEEDED)
+	none := l.wait(l.start(script("none", 1, 0, `echo "[${CUDA_VISIBLE_DEVICES-all}]"`)),
+		pb.JobState_JOB_STATE_SUCCEEDED)
 	assert.Equal(t, "[]", l.line(l.workspace(none, 0).Log(0)))
 }
 
 func TestFailureNamesItsRankAndEndsTheOthers(t *testing.T) {
 	t.Parallel()
 	l := startLab(t, 2)
-	for _, kind := range []pb.Distribution_Type{pb.Distribution_TYPE_NONE, pb.Distribution_TYPE_PYTORCH, pb.Distribution_TYPE_TENSORFLOW} {
+	for _, kind := range []pb.Distribution_Type{pb.Distribution_TYPE_NONE, pb.Distribution_TYPE_PYTORCH,
+		pb.Distribution_TYPE_TENSORFLOW} {
 		spec := script(kind.String(), 2, 1, `[ $NODE_RANK = 1 ] || sleep 600; printf 'out of \xff luck\n'; exit 9`)
 		spec.Distribution = &pb.Distribution{Type: kind}
 		job := l.wait(l.start(spec), pb.JobState_JOB_STATE_FAILED)
@@ -167,13 +177,15 @@ func TestTensorFlowTasksShareANodesGPUs(t *testing.T) {
 	at := func(node int, name string) string {
 		return fmt.Sprintf(`"127.0.0.1:%d"`, job.GetTasks()[node].GetStatus().GetPorts()[name])
 	}
-	cluster := fmt.Sprintf(`{"ps":[%s],"worker":[%s,%s,%s]}`, at(1, "ps-0"), at(0, "worker-0"), at(1, "worker-1"), at(0, "worker-2"))
+	cluster := fmt.Sprintf(`{"ps":[%s],"worker":[%s,%s,%s]}`, at(1, "ps-0"), at(0, "worker-0"), at(1, "worker-1"),
+		at(0, "worker-2"))
 	for rank, want := range []struct {
 		gpus, role string
 		index      int
 	}{{"GPU-a", "worker", 0}, {"GPU-a,GPU-b", "worker", 1}, {"GPU-b", "worker", 2}, {"", "ps", 0}} {
 		assert.Equal(t,
-			fmt.Sprintf(`[%s] {"cluster":%s,"environment":"cloud","task":{"type":%q,"index":%d}}`, want.gpus, cluster, want.role, want.index),
+			fmt.Sprintf(`[%s] {"cluster":%s,"environment":"cloud","task":{"type":%q,"index":%d}}`, want.gpus, cluster,
+				want.role, want.index),
 			l.line(l.workspace(job, rank%2).Log(rank)))
 	}
 }
@@ -184,7 +196,8 @@ func TestServicesAreListedAndFailAlone(t *testing.T) {
 	spec := script("served", 2, 0, `until [ -e end ]; do sleep 0.02; done`)
 	spec.Services = map[string]*pb.JobService{
 		"broken": {Type: "custom", Command: "echo no such notebook; exit 3"},
-		"web":    {Type: "custom", Command: "echo $MUSTER_NODE_ADDRESS:$MUSTER_SERVICE_PORT; sleep 600", AllNodes: true},
+		"web": {Type: "custom", Command: "echo $MUSTER_NODE_ADDRESS:$MUSTER_SERVICE_PORT; sleep 600",
+			AllNodes: true},
 	}
 	job := l.start(spec)
 	for job.GetTasks()[0].GetStatus().GetServices()[0].GetFailure() == "" {
@@ -209,7 +222,8 @@ func TestNodeOnLoopbackIsToldToAdvertiseAnAddress(t *testing.T) {
 	remote.Address = netip.MustParseAddr("192.0.2.1") // nothing dials it
 	l.startAgent(remote)
 	job := l.wait(l.start(script("apart", 2, 0, "true")), pb.JobState_JOB_STATE_FAILED)
-	assert.Contains(t, job.GetStatus().GetReason(), "n0 has the address 127.0.0.1, which remote at 192.0.2.1 cannot reach")
+	assert.Contains(t, job.GetStatus().GetReason(),
+		"n0 has the address 127.0.0.1, which remote at 192.0.2.1 cannot reach")
 }
 
 func TestSecondAgentIsRefused(t *testing.T) {
@@ -225,8 +239,10 @@ func TestSecondAgentIsRefused(t *testing.T) {
 func TestAgentNeedsOnlyItsOwnPermission(t *testing.T) {
 	l := startLab(t, 0)
 	require.NoError(t, errors.Join(
-		l.store.AddUser(l.ctx, "root", "pw"), l.store.GrantRole(l.ctx, "root", "root"), l.store.AddUser(l.ctx, "nobody", "pw"),
-		l.store.AddRole(l.ctx, "agents"), l.store.GrantPermission(l.ctx, "agents", &pb.Permission{Kind: pb.Permission_KIND_AGENT}),
+		l.store.AddUser(l.ctx, "root", "pw"), l.store.GrantRole(l.ctx, "root", "root"),
+		l.store.AddUser(l.ctx, "nobody", "pw"),
+		l.store.AddRole(l.ctx, "agents"), l.store.GrantPermission(l.ctx, "agents",
+			&pb.Permission{Kind: pb.Permission_KIND_AGENT}),
 		l.store.AddUser(l.ctx, "agent", "pw"), l.store.GrantRole(l.ctx, "agent", "agents"), l.store.EnableAuth(l.ctx),
 	))
 	as := func(user string) *client.Client {
@@ -266,7 +282,8 @@ func TestAnAgentWhoseTokenHasEndedKillsNoJob(t *testing.T) {
 	l.startAgent(cfg)
 	l.store = membertest.Connect(t, client.Config{Endpoints: l.cluster.Endpoints(), User: "root", Password: "pw"})
 	files := t.TempDir()
-	spec := script("job", 1, 0, fmt.Sprintf("cd %q; echo >began; until [ -e go ]; do sleep 0.05; done; echo alive >ended", files))
+	spec := script("job", 1, 0, fmt.Sprintf("cd %q; echo >began; until [ -e go ]; do sleep 0.05; done; echo alive "+
+		">ended", files))
 	spec.MaxRestarts = new(uint32(0))
 	job := l.start(spec)
 	l.line(filepath.Join(files, "began"))

@@ -17,7 +17,7 @@ const (
 	alivePeriod = time.Second
 )
 
-// markAlive lets the next agent tell when this one died. A mark that is missing or old only adds to its doubt.
+// markAlive lets the next agent tell when this one died. A missing or old mark only makes that agent more cautious.
 func (w *work) markAlive(ctx context.Context) {
 	mark := filepath.Join(string(w.Workspace), aliveName)
 	if w.outputs == nil || os.WriteFile(mark, nil, 0o644) != nil {
@@ -28,8 +28,8 @@ func (w *work) markAlive(ctx context.Context) {
 	}
 }
 
-// doubtAfterDeath judges the files of a task that died with its agent. Even an old one is in doubt if it is shorter,
-// as a save that had stalled or a power cut leaves it.
+// doubtAfterDeath judges the files of a task that died with its agent. Even an old file is suspect if it has shrunk,
+// since a stalled save or a power cut can leave it so.
 func doubtAfterDeath(w workspace.Dir) func(outputs.Change) outputs.Doubt {
 	mark, err := os.Stat(filepath.Join(string(w), aliveName))
 	return func(file outputs.Change) outputs.Doubt {

@@ -19,10 +19,10 @@ func TestAFileWrittenWellBeforeItsAgentDiedIsDoubtedLess(t *testing.T) {
 	mark, saved := filepath.Join(string(w), aliveName), outputs.Change{Modified: time.Now().Add(-time.Minute)}
 	require.Eventually(t, func() bool {
 		return os.Chtimes(mark, time.Time{}, saved.Modified) == nil
-	}, patience, 5*time.Millisecond)
+	}, testTimeout, 5*time.Millisecond)
 	require.Eventually(t, func() bool {
 		return doubtAfterDeath(w)(saved) == outputs.SomeDoubt
-	}, patience, 5*time.Millisecond, "the agent keeps the mark fresh")
+	}, testTimeout, 5*time.Millisecond, "the agent keeps the mark fresh")
 	assert.Equal(t, outputs.StrongDoubt, doubtAfterDeath(w)(outputs.Change{Modified: time.Now()}))
 
 	require.NoError(t, os.Remove(mark))

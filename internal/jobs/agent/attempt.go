@@ -24,7 +24,7 @@ import (
 
 // attempt is this node's task in one attempt of a job.
 type attempt struct {
-	// Assignment is as it was at the start.
+	// Assignment is the one that started the attempt. It is not updated.
 	Assignment *pb.TaskAssignment
 	Workspace  workspace.Dir
 
@@ -34,15 +34,15 @@ type attempt struct {
 
 	stopping, killing context.Context
 	stop              context.CancelCauseFunc
-	hurry             context.CancelFunc
+	skipGrace         context.CancelFunc
 	allReady          chan []*pb.Task
 	gone              chan struct{} // closed when no process is left on this node
-	// over says that the task has returned, and peerFailed that the attempt is being stopped for a failure.
+	// over says that the task has returned. peerFailed says that the attempt is being stopped because of a failure.
 	over, peerFailed atomic.Bool
 
 	mu       sync.Mutex
 	status   *pb.TaskStatus
-	logNote  string // follows the status's own note
+	logNote  string // is appended to the storage note
 	failedAt time.Time
 	changed  wake.Signal
 }
@@ -52,10 +52,11 @@ func newAttempt(ctx context.Context, s *session, assignment *pb.TaskAssignment, 
 	at := &attempt{
 		Assignment: assignment, Workspace: workspace.Of(s.dir.path, job.GetSpec().GetId(), job.GetSerial()),
 		number: number, session: s, log: s.Logger.With("job", job.GetSpec().GetId(), "attempt", number),
-		allReady: make(chan []*pb.Task, 1), gone: make(chan struct{}), status: &pb.TaskStatus{}, changed: wake.NewSignal(),
+		allReady: make(chan []*pb.Task, 1), gone: make(chan struct{}), status: &pb.TaskStatus{},
+		changed: wake.NewSignal(),
 	}
 	at.stopping, at.stop = context.WithCancelCause(context.WithoutCancel(ctx))
-	at.killing, at.hurry = context.WithCancel(context.WithoutCancel(ctx))
+	at.killing, at.skipGrace = context.WithCancel(context.WithoutCancel(ctx))
 	return at
 }
 
@@ -88,17 +89,17 @@ func (at *attempt) ending() bool {
 }
 
 func (at *attempt) kill(why error) {
-	at.hurry()
+	at.skipGrace()
 	at.stop(why)
 }
 
-// follow acts on the latest form of the assignment.
+// follow acts on the latest version of the assignment.
 func (at *attempt) follow(assignment *pb.TaskAssignment) {
 	status := assignment.GetJob().GetStatus()
 	if status.GetState() == pb.JobState_JOB_STATE_STOPPING {
 		at.peerFailed.Store(status.GetNext() == pb.JobState_JOB_STATE_FAILED || status.GetBackoffMs() > 0)
 		if status.GetKill() {
-			at.hurry()
+			at.skipGrace()
 		}
 		at.stop(errors.New(cmp.Or(status.GetReason(), "the job is over")))
 	} else if assignment.GetAllReady() {
@@ -118,8 +119,8 @@ func (at *attempt) awaitReady(ctx context.Context) ([]*pb.Task, error) {
 	}
 }
 
-// run runs the task and its copies to storage. Once ctx has ended the task's end is not
-// reported, so it is lost with the node, and its job restarts.
+// run runs the task and its copies to storage. Once ctx has ended, the end of the task is not reported. The cluster
+// then treats the task as lost with its node, and restarts the job.
 func (at *attempt) run(ctx context.Context) {
 	var reporter, saver sync.WaitGroup
 	finished := make(chan struct{})
@@ -146,7 +147,8 @@ func (at *attempt) run(ctx context.Context) {
 			s.Failure = strings.ToValidUTF8(fmt.Sprintf("%s could not start the job: %v", at.session.Name, err), "?")
 		}
 		if _, lost := errors.AsType[lostWork](err); len(job.GetSources()) > 0 {
-			s.NodeFault, s.WorkLost = fault, lost && fault == ""
+			s.NodeFault = fault
+			s.WorkLost = lost && fault == ""
 		}
 		s.State = pb.TaskState_TASK_STATE_EXITED
 		if s.GetFailure() != "" {
@@ -158,8 +160,8 @@ func (at *attempt) run(ctx context.Context) {
 	close(at.gone)
 	saver.Wait()
 	release()
-	if r, _ := at.session.dir.record(at.Workspace); r.Owed && r.Attempt < at.number {
-		at.session.owing.Raise() // it took an earlier attempt's copy over, and never began
+	if r, _ := at.session.dir.record(at.Workspace); r.Pending && r.Attempt < at.number {
+		at.session.uploadPending.Raise() // the attempt took over an earlier copy, and then never started
 	}
 	close(finished)
 	reporter.Wait()
@@ -174,39 +176,40 @@ func (at *attempt) runTask(ctx context.Context, saver *sync.WaitGroup) error {
 		}
 		gpus = append(gpus, s.GPUs[index])
 	}
-	w := at.keep(true)
+	w := at.acquire(true)
 	if err := w.restore(at.stopping); err != nil {
 		if w.release(); at.stopping.Err() != nil {
 			return nil
 		}
 		return err
 	}
-	parting := leavingSyncLimit
+	shutdownLimit := leavingSyncLimit
 	saver.Go(func() {
 		defer w.release()
-		w.save(ctx, parting)
+		w.save(ctx, shutdownLimit)
 		<-at.gone
 	})
 	at.log.Info("task starting", "node-rank", rank, "gpus", gpus)
-	w.around(func(stop context.Context) {
+	w.supervise(func(stop context.Context) {
 		task.Run(stop, at.killing, task.Config{
-			Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace, Env: s.Env,
-			Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(), Update: at.Update, AwaitReady: at.awaitReady, Logger: at.log,
-			Isolation: s.isolation, NoteLogs: func(note string) { at.Update(func(*pb.TaskStatus) { at.logNote = note }) },
+			Client: s.Client, Lease: s.lease, TTL: s.TTL, Job: job, NodeRank: rank, GPUs: gpus, Workspace: at.Workspace,
+			Env: s.Env, Isolation: s.isolation, Mark: s.dir.mark(job), ScratchPrefix: s.dir.scratchPrefix(),
+			Update: at.Update, AwaitReady: at.awaitReady, Frontends: s.Frontends, Logger: at.log,
+			NoteLogs: func(note string) { at.Update(func(*pb.TaskStatus) { at.logNote = note }) },
 		})
 	})
 	return nil
 }
 
-// report keeps the cluster told of the latest status, until finished is closed and it has the last. Once leaving has
-// ended it tells only how the copy to storage goes, and does not try for long.
+// report sends each new status to the cluster, until finished is closed and the last one is sent. Once leaving has
+// ended, it reports only the state of the copy to storage, and does not retry.
 func (at *attempt) report(leaving context.Context, finished <-chan struct{}) {
 	s := at.session
 	ctx, cancel := context.WithCancel(context.WithoutCancel(leaving))
 	defer cancel()
 	defer context.AfterFunc(leaving, func() {
 		<-finished
-		awake.Sleep(ctx, partingTimeout)
+		awake.Sleep(ctx, goodbyeTimeout)
 		cancel()
 	})()
 	for status := (&pb.TaskStatus{}); ; {
@@ -228,16 +231,17 @@ func (at *attempt) report(leaving context.Context, finished <-chan struct{}) {
 			status.StorageNote, status.Work = now.GetStorageNote(), now.GetWork()
 		}
 		err := agentcalls.ReportTask(ctx, s.Client, &pb.ReportTask{
-			Node: s.Name, Lease: s.latestLease.Load(), Job: at.Assignment.GetJob().GetSerial(), Attempt: at.number, Status: status,
+			Node: s.Name, Lease: s.latestLease.Load(), Job: at.Assignment.GetJob().GetSerial(), Attempt: at.number,
+			Status: status,
 		})
 		switch {
 		case err == nil:
 			continue
 		case leaving.Err() != nil, errors.Is(err, client.ErrNotFound):
 			return
-		case errors.Is(err, client.ErrFenced): // the next lease will do
+		case errors.Is(err, client.ErrFenced): // retry under the next lease
 		case errors.Is(err, client.ErrInvalid), errors.Is(err, client.ErrTooLarge):
-			// Without the details it will be taken, and the GPUs will not stay held.
+			// The cluster accepts the status without its details, and then frees the GPUs.
 			at.Update(func(s *pb.TaskStatus) {
 				s.Ports, s.Services, s.Processes, s.StorageNote = nil, nil, nil, ""
 				s.Failure = fmt.Sprint("the cluster refused the task's status: ", err)

@@ -29,7 +29,7 @@ func TestARestartGetsTheCheckpointBeforeABrokenNewOne(t *testing.T) {
 			require.Eventually(t, func() bool {
 				manifest, _ := os.ReadFile(filepath.Join(l.storedCheckpoint(job), "../../../..", outputs.ManifestName))
 				return strings.Contains(string(manifest), `last.pt":{"size":9,`)
-			}, patience, 5*time.Millisecond)
+			}, testTimeout, 5*time.Millisecond)
 			aside := filepath.Join(filepath.Dir(l.storedCheckpoint(job)), "new.pt"+outputs.CutOffSuffix)
 			if from == "the node" { // a folder in the way makes the last copy fail
 				require.NoError(t, os.MkdirAll(filepath.Join(aside, "in the way"), 0o700))
@@ -40,7 +40,8 @@ func TestARestartGetsTheCheckpointBeforeABrokenNewOne(t *testing.T) {
 			if from == "the node" {
 				l.awaitNote(job, "storage is failing")
 			} else {
-				assert.Contains(t, l.awaitNote(job, pb.StorageSaved), `1 may have been cut off, such as "ranks/0/models/new.pt"`)
+				assert.Contains(t, l.awaitNote(job, pb.StorageSaved),
+					`1 may have been cut off, such as "ranks/0/models/new.pt"`)
 				l.awaitContent(aside, "PK\x03\x04half")
 			}
 

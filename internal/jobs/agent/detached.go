@@ -21,8 +21,9 @@ func detach(ctx context.Context, open func(context.Context) (storage.Store, erro
 	return detached{sync.OnceValues(func() (storage.Store, error) { return open(ctx) }), limit}
 }
 
-// call lets nothing reach to once it has returned.
-func (d detached) call(ctx context.Context, to io.Writer, run func(context.Context, storage.Store, io.Writer) error) error {
+// call runs one call of the store. Nothing is written to the writer after call has returned.
+func (d detached) call(ctx context.Context, to io.Writer,
+	run func(context.Context, storage.Store, io.Writer) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	moved, stop := storage.Watchdog(d.limit, cancel)
@@ -65,7 +66,7 @@ func (d detached) List(ctx context.Context, folder string) ([]storage.Object, er
 
 func (detached) Put(context.Context, string, int64, io.Reader) error { return errors.ErrUnsupported }
 
-// Close does not wait either.
+// Close does not wait for the store, which may hang.
 func (d detached) Close() error {
 	go func() {
 		if store, err := d.open(); err == nil {

@@ -30,7 +30,7 @@ func (l *lab) pid(path string) int {
 
 func (l *lab) awaitDeath(pid int) {
 	l.t.Helper()
-	require.Eventually(l.t, func() bool { return syscall.Kill(pid, 0) != nil }, patience/2, 5*time.Millisecond)
+	require.Eventually(l.t, func() bool { return syscall.Kill(pid, 0) != nil }, testTimeout/2, 5*time.Millisecond)
 }
 
 func TestAStatusOverTheLimitStillFreesTheGPUs(t *testing.T) {
@@ -77,7 +77,7 @@ func TestALeavingAgentStillHearsTheCluster(t *testing.T) {
 	var ranks []int
 	for i := range 2 {
 		spec := script(fmt.Sprint("job", i), 1, 1, deaf)
-		spec.StopGraceMs = new(patience.Milliseconds())
+		spec.StopGraceMs = new(testTimeout.Milliseconds())
 		folders = append(folders, l.workspace(l.start(spec), 0).Code())
 		ranks = append(ranks, l.pid(filepath.Join(folders[i], "pid")))
 	}
@@ -120,7 +120,8 @@ func TestAnotherClustersWorkspaceIsNotReused(t *testing.T) {
 }
 
 func TestNoPatternPassesOnTheAgentsCredentials(t *testing.T) {
-	environ := []string{"MUSTER_PASSWORD=a", "MUSTER_TOKEN=b", "MUSTER_CACERT=c", "NVIDIA_API_KEY=d", "NVIDIA_VISIBLE_DEVICES=all"}
+	environ := []string{"MUSTER_PASSWORD=a", "MUSTER_TOKEN=b", "MUSTER_CACERT=c", "NVIDIA_API_KEY=d",
+		"NVIDIA_VISIBLE_DEVICES=all"}
 	assert.Equal(t, environ[4:], Inheritable(environ, []string{"MUSTER_*"}))
 	assert.Equal(t, environ[2:], Inheritable(environ, []string{"*", "MUSTER_CACERT"}))
 }

@@ -6,18 +6,19 @@ import (
 	"strings"
 )
 
-// machineVariables describe the machine and its software. Credentials can have
-// any name, so what is not listed is withheld.
+// machineVariables describe the machine and its software. A credential can have any name, so a job inherits only the
+// variables that are listed.
 var machineVariables = []string{
-	"PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "XDG_CACHE_HOME", "SSL_CERT_FILE", "SSL_CERT_DIR",
+	"PATH", "HOME", "USER", "LOGNAME", "SHELL", "LANG", "LC_*", "TZ", "LD_LIBRARY_PATH", "XDG_CACHE_HOME",
+	"SSL_CERT_FILE", "SSL_CERT_DIR",
 	"PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "CONDA_EXE",
 	"NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES", "NVIDIA_TF32_OVERRIDE", // and not NVIDIA_API_KEY
 	"CUDA_*", "NCCL_*", "GLOO_*", "UCX_*", "FI_*", "OMP_*", "OMPI_MCA_*", "PRTE_MCA_*",
 }
 
-// Inheritable returns the settings of environ that jobs may see: those that
-// describe the machine, and those whose names match one of the shell patterns.
-// muster's own hold the agent's credentials, so those must be named in full.
+// Inheritable returns the settings of environ that jobs may see: those that describe the machine, and those whose names
+// match one of the shell patterns. Variables that begin with MUSTER_ hold the agent's credentials, so a pattern must
+// name them in full.
 func Inheritable(environ, patterns []string) []string {
 	patterns = slices.Concat(machineVariables, patterns)
 	return slices.DeleteFunc(slices.Clone(environ), func(setting string) bool {

@@ -32,7 +32,8 @@ func TestALogThatLosesOutputSaysSo(t *testing.T) {
 			spec := script("loud", 1, 0, `head -c 11M /dev/zero`)
 			spec.Distribution = &pb.Distribution{Type: kind}
 			job := l.wait(l.start(spec), pb.JobState_JOB_STATE_SUCCEEDED)
-			assert.Regexp(t, `the logs have lost [3-7]\.\d MiB of output: no space left`, job.GetTasks()[0].GetStatus().GetStorageNote())
+			assert.Regexp(t, `the logs have lost [3-7]\.\d MiB of output: no space left`,
+				job.GetTasks()[0].GetStatus().GetStorageNote())
 			log, err := os.ReadFile(l.workspace(job, 0).Log(0))
 			require.NoError(t, err)
 			accounted := strings.Count(string(log), "\x00")

@@ -24,7 +24,7 @@ import (
 
 const (
 	probeName = "probe"
-	// probeBytes is enough that the last crumbs of a full disk do not pass.
+	// probeBytes is large enough that a nearly full disk fails the probe.
 	probeBytes = 4 << 20
 	probeLimit = time.Minute
 	// probePeriod is how often a faulty node is probed again.
@@ -37,7 +37,7 @@ const (
 
 // probe writes a file where the workspaces are, through to the disk. It returns what is wrong, if anything.
 func (d *workDir) probe(ctx context.Context) (fault string) {
-	// One that hangs is waited for again, so that they do not pile up.
+	// If the previous probe still hangs, wait for that one, so that probes do not pile up.
 	result := d.probes.DoChan(probeName, func() (any, error) { return nil, writeProbe(d.path) })
 	limit, cancel := awake.WithTimeout(context.Background(), probeLimit)
 	defer cancel()
@@ -112,14 +112,15 @@ func (s *session) lacksRoom(ctx context.Context) bool {
 			return true
 		}
 		job := at.Assignment.GetJob()
-		now, err := s.assignmentOf(ctx, workspace.Entry{Job: job.GetSpec().GetId(), Serial: job.GetSerial(), Dir: at.Workspace})
+		entry := workspace.Entry{Job: job.GetSpec().GetId(), Serial: job.GetSerial(), Dir: at.Workspace}
+		now, err := s.assignmentOf(ctx, entry)
 		state := now.GetJob().GetStatus().GetState()
 		return err == nil && (now == nil || state.Final() || state == pb.JobState_JOB_STATE_RUNNING)
 	})
 	return len(s.roomNeeded) > 0
 }
 
-// watchHealth probes at the start, since a fault may outlast an agent, and then for as long as there is one.
+// watchHealth probes once at the start, since a fault may outlast an agent, and then for as long as there is a fault.
 func (s *session) watchHealth(ctx context.Context) {
 	for ok := true; ok; ok = s.faulty.Wait(ctx) && wake.After(ctx, probePeriod) {
 		s.checkHealth(ctx)

@@ -30,7 +30,7 @@ var credentialVariables = []string{
 // privateInHome are where the clouds' SDKs look for credentials, and where this user's agents work, by default.
 var privateInHome = []string{".aws", ".azure", ".azd", ".config/gcloud", ".muster/agents"}
 
-// chooseIsolation settles what jobs are kept from, or says why they cannot be.
+// chooseIsolation decides which paths are hidden from jobs, or logs why this machine cannot hide any.
 func chooseIsolation(workDir string, credentialFiles, inherited []string, log hclog.Logger) (task.Isolation, error) {
 	setting := cmp.Or(os.Getenv(isolateVariable), "true")
 	wanted, err := strconv.ParseBool(setting)
@@ -46,12 +46,13 @@ func chooseIsolation(workDir string, credentialFiles, inherited []string, log hc
 		lacking = sandbox.Check(sandbox.View{Hide: hidden})
 	}
 	if lacking != nil {
-		log.Warn("jobs are not isolated: each can read the others' workspaces and this agent's files", "reason", lacking)
+		log.Warn("jobs are not isolated: each can read the others' workspaces and this agent's files",
+			"reason", lacking)
 	}
 	return task.Isolation{Hidden: hidden, Lacking: lacking}, nil
 }
 
-// privatePaths leaves the rest of the work directory alone, since it may be a disk that holds data sets too.
+// privatePaths lists what jobs must not read. It omits the rest of the work directory, which may hold data sets too.
 func privatePaths(workDir string, credentialFiles, inherited []string) ([]string, error) {
 	paths := slices.Clone(credentialFiles)
 	var passed []string // the operator means these for jobs

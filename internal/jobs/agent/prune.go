@@ -14,7 +14,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// timeToDownload is how long a workspace is kept, whatever its size.
+// timeToDownload is how long a workspace is kept even if it exceeds the size limit.
 const timeToDownload = time.Hour
 
 // isSpare reports whether a workspace whose job has ended can be deleted without losing the only copy of any models,
@@ -70,7 +70,7 @@ func (d *workDir) prune(
 	return removed, errors.Join(err, d.emptyTrash())
 }
 
-// size adds up what it can read of a tree, and follows no link.
+// size adds up the sizes of the readable files in a tree. It follows no link.
 func size(ctx context.Context, root string) (bytes int64) {
 	_ = filepath.WalkDir(root, func(_ string, entry fs.DirEntry, err error) error {
 		if err == nil && entry.Type().IsRegular() {

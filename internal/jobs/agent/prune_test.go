@@ -33,7 +33,8 @@ func TestPruneKeepsTheNewestThatFit(t *testing.T) {
 		require.NoError(t, err)
 		return removed
 	}
-	fresh, day, week, month := add("fresh", 100, 0), add("day", 100, 24*time.Hour), add("week", 100, 168*time.Hour), add("month", 1, 720*time.Hour)
+	fresh, day, week, month := add("fresh", 100, 0), add("day", 100, 24*time.Hour), add("week", 100, 168*time.Hour),
+		add("month", 1, 720*time.Hour)
 	busy := add("busy", 1000, 720*time.Hour)
 	_, err = d.use(busy, 1)
 	require.NoError(t, err)

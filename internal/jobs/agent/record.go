@@ -14,14 +14,15 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// recordName is the file in a workspace that holds its record. Other agents ask for it by that name too.
+// recordName is the file in a workspace that holds its record. Other agents request it by that name too.
 const recordName = "work.json"
 
 var errDeleted = errors.New("checkpoint files have been deleted from the workspace, and are not in storage")
 
 // record says whose models and outputs a workspace holds, and what is still to be done with them.
 type record struct {
-	// Attempt is the latest that had them, as NodeRank. Zero means that the workspace holds none that count.
+	// Attempt is the latest attempt that ran here, and NodeRank its node rank. An Attempt of zero means that the
+	// workspace's files must not be used.
 	Attempt  uint32 `json:"attempt"`
 	NodeRank uint32 `json:"node_rank"`
 	// Ranks has, for a job whose ranks move between nodes, the latest attempt in which each global rank ran here.
@@ -30,18 +31,20 @@ type record struct {
 	Folder uint32 `json:"folder,omitempty"`
 	// Written says that the job has written checkpoints.
 	Written bool `json:"written,omitempty"`
-	// Running is cleared once the task is gone and CutOff is known. An agent that finds it set follows one that died.
+	// Running is cleared once the task is gone and CutOff is known. If a new agent finds it set, the previous agent
+	// died.
 	Running bool     `json:"running,omitempty"`
 	CutOff  []string `json:"cut_off,omitempty"`
-	// NeverWhole are those of CutOff that have no whole version, and Deleted the stored files that stand in for them.
+	// NeverWhole are the files of CutOff that have no whole version. Deleted are stored files that the job deleted, and
+	// that a restart gets in their place.
 	NeverWhole []string `json:"never_whole,omitempty"`
 	Deleted    []string `json:"deleted,omitempty"`
 	// Checkpoints counts the checkpoint files that the task left, without NeverWhole. It is nil if no agent saw the
 	// task end.
 	Checkpoints *int `json:"checkpoints,omitempty"`
-	// Owed says that storage may lack some of the files, and Saved that it has all. Failing says that nobody should
-	// wait for the copy.
-	Owed    bool `json:"owed,omitempty"`
+	// Pending says that storage may lack some of the files, and Saved that it has all of them. Failing says that the
+	// upload fails, so a restart should not wait for it.
+	Pending bool `json:"pending,omitempty"`
 	Saved   bool `json:"saved,omitempty"`
 	Failing bool `json:"failing,omitempty"`
 	// Superseded says that a later attempt on another node has made the files unnecessary.
@@ -70,7 +73,7 @@ func (r record) checkIntact(spec *pb.JobSpec, names []string) error {
 	return nil
 }
 
-// record returns false for a workspace that has none, as those of the first release do not.
+// record returns false for a workspace without a record. The first release's agents wrote none.
 func (d *workDir) record(w workspace.Dir) (record, bool) {
 	d.recording.Lock()
 	defer d.recording.Unlock()
@@ -88,8 +91,8 @@ func (d *workDir) recordLocked(w workspace.Dir) (r record, found bool) {
 	return r, true
 }
 
-// amend changes a record. If the disk does not take it, the change still holds for as long as this agent lives.
-func (d *workDir) amend(w workspace.Dir, change func(*record)) error {
+// updateRecord changes a record. If the write fails, the change is still kept in memory for as long as this agent runs.
+func (d *workDir) updateRecord(w workspace.Dir, change func(*record)) error {
 	d.recording.Lock()
 	defer d.recording.Unlock()
 	r, _ := d.recordLocked(w)
@@ -115,13 +118,14 @@ func (d *workDir) forget(w workspace.Dir) {
 	delete(d.unwritten, w)
 }
 
-// recordRelay answers a read of a record itself, since a full disk may not have the latest.
+// recordRelay answers reads of a record from memory, since the file may be out of date on a full disk.
 type recordRelay struct {
 	workspace.Relay
 	dir *workDir
 }
 
-func (rr recordRelay) ServeFiles(ctx context.Context, node string, others func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
+func (rr recordRelay) ServeFiles(ctx context.Context, node string,
+	others func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
 	return rr.Relay.ServeFiles(ctx, node, func(query *pb.FileQuery) (*pb.FileAnswer, error) {
 		read := query.GetRead()
 		if string(query.GetPath()) != recordName || read == nil {

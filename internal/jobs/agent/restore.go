@@ -23,10 +23,11 @@ import (
 )
 
 const (
-	// askLimit bounds the question to another node of what it holds.
+	// askLimit bounds the request for another node's record.
 	askLimit = 5 * time.Second
-	// nodePatience is how long a node that is not known to be lost may be silent, before its older files in storage do.
-	nodePatience = time.Minute
+	// silentNodeTimeout is how long to wait for a node that does not answer but is not known to be lost. After that,
+	// its older files in storage are used.
+	silentNodeTimeout = time.Minute
 	// silenceLimit is the longest that a call to storage may go without moving a byte.
 	silenceLimit = 3 * time.Minute
 	// notePeriod is how often progress is reported.
@@ -35,7 +36,7 @@ const (
 	supersededDir = "superseded"
 )
 
-// errCopying is the one reason to wait that is no trouble.
+// errCopying is a reason to wait that does not count as a failure.
 var errCopying = errors.New("it is making its last copy to storage")
 
 // lostWork is the error of an attempt that cannot have the checkpoints of earlier ones.
@@ -59,17 +60,18 @@ type restorer struct {
 	unrepaired bool
 	// written says that the job is known to have checkpoints, so it must not start without them.
 	written bool
-	// troubled says that a try has failed since the last progress. waited is the time since the first that did, in
-	// which this process ran and the cluster could be reached.
-	troubled atomic.Bool
-	waited   atomic.Int64
-	// furthest has, by name, the most bytes of a file that any try has got. Only more than that is progress.
+	// failing says that a try has failed since the last progress. waited is the time since that first failure. It
+	// counts only time in which this process ran and the cluster was reachable.
+	failing atomic.Bool
+	waited  atomic.Int64
+	// furthest has, for each file, the most bytes that any try has received. Only getting more than that counts as
+	// progress.
 	furthest map[string]*atomic.Int64
-	// doing words the progress note.
-	doing atomic.Pointer[func() string]
+	// progressNote returns the text of the progress note.
+	progressNote atomic.Pointer[func() string]
 }
 
-// wanted is a file to restore or, if it has neither a fetch nor a link, to keep from the job.
+// wanted is a file to restore. If it has neither a fetch nor a link, it is a file to remove from the workspace.
 type wanted struct {
 	outputs.Mirrored
 	fetch func(context.Context, io.Writer) error
@@ -151,7 +153,7 @@ func (r *restorer) inPlace() bool {
 	}
 }
 
-// restore returns once the workspace holds the job's code and its latest files, and the cluster is being told so.
+// restore fills the workspace with the job's code and its latest files, and reports that to the cluster.
 func (w *work) restore(ctx context.Context) error {
 	all := w.restorers()
 	remote := slices.DeleteFunc(slices.Clone(all), (*restorer).inPlace)
@@ -187,10 +189,10 @@ func (w *work) restore(ctx context.Context) error {
 		ranks[rank] = w.number
 	}
 	written := slices.ContainsFunc(all, func(r *restorer) bool { return r.written }) && w.hasCheckpoint()
-	err := w.dir.amend(w.Workspace, func(now *record) {
+	err := w.dir.updateRecord(w.Workspace, func(now *record) {
 		*now = record{
 			Attempt: w.number, NodeRank: w.Assignment.GetNodeRank(), Ranks: ranks, Folder: held.Folder,
-			Written: written, Running: true, Owed: w.outputs != nil,
+			Written: written, Running: true, Pending: w.outputs != nil,
 		}
 	})
 	if err != nil {
@@ -230,11 +232,11 @@ func (r *restorer) folders() []string {
 	return r.source.GetWork().GetFolders()
 }
 
-// move fetches the files that the workspace lacks, and starts a new folder in storage. Until it has finished, the
-// workspace's record is meanwhile.
+// move fetches the files that the workspace lacks, and starts a new folder in storage. The workspace has the record
+// meanwhile until the restore has finished.
 func (w *work) move(ctx context.Context, from []*restorer, meanwhile record) error {
 	if len(from) > 0 {
-		if err := w.dir.amend(w.Workspace, func(now *record) { *now = meanwhile }); err != nil {
+		if err := w.dir.updateRecord(w.Workspace, func(now *record) { *now = meanwhile }); err != nil {
 			return err
 		}
 	}
@@ -288,7 +290,8 @@ func (r *restorer) repair(ctx context.Context, held record) error {
 		case err == nil:
 			return held.checkIntact(spec, r.fileNames())
 		case has && !counted && !fetching && ctx.Err() == nil:
-			r.log.Warn("could not check the workspace against storage, and nothing is known to be missing", "error", err)
+			r.log.Warn("could not check the workspace against storage, and nothing is known to be missing",
+				"error", err)
 			return nil
 		}
 		return err
@@ -301,7 +304,8 @@ func (r *restorer) bringMissing(ctx context.Context) error {
 		return err
 	}
 	present := workFiles(r.Workspace, r.job.GetSpec())
-	return r.bring(ctx, "storage", slices.DeleteFunc(files, func(f wanted) bool { return present[f.Name] != nil }), false)
+	missing := slices.DeleteFunc(files, func(f wanted) bool { return present[f.Name] != nil })
+	return r.bring(ctx, "storage", missing, false)
 }
 
 // mayHaveStored reports whether storage may hold checkpoints that the cluster was never told of, because their agent
@@ -319,7 +323,7 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 	go func() {
 		defer close(noted)
 		for awake.Sleep(noting, notePeriod) {
-			if r.troubled.Load() && r.session.Client.Trouble() == nil {
+			if r.failing.Load() && r.session.Client.Trouble() == nil {
 				r.waited.Add(int64(notePeriod))
 			}
 			r.note()
@@ -328,7 +332,7 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 	defer func() {
 		stopNoting()
 		<-noted
-		r.doing.Store(nil)
+		r.progressNote.Store(nil)
 		r.note()
 	}()
 	node, attempt, start := r.source.GetNode(), r.source.GetAttempt(), time.Now()
@@ -338,7 +342,7 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 	for pause := retryPause / 10; ; pause = min(2*pause, retryPause) {
 		err := try(ctx)
 		r.close()
-		r.troubled.Store(!errors.Is(err, errCopying))
+		r.failing.Store(!errors.Is(err, errCopying))
 		switch _, full := errors.AsType[noRoom](err); {
 		case err == nil:
 			return nil
@@ -347,26 +351,26 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 		case full:
 			return err
 		case errors.Is(err, errCopying) && r.written:
-			r.say(func() string {
+			r.setNote(func() string {
 				return fmt.Sprintf("waiting for node %s to finish its last copy to storage (%s so far)",
 					node, time.Since(start).Truncate(notePeriod))
 			})
 		case !r.written && r.mayHaveStored() && r.left() > 0 && !storage.Denied(err):
-			r.say(func() string {
-				return fmt.Sprintf("attempt %d on node %s may have stored checkpoints; waiting for storage, and starting "+
-					"without them in %s: %.1000s", attempt, node, max(r.left(), 0), err)
+			r.setNote(func() string {
+				return fmt.Sprintf("attempt %d on node %s may have stored checkpoints; waiting for storage, and "+
+					"starting without them in %s: %.1000s", attempt, node, max(r.left(), 0), err)
 			})
 		case !r.written:
 			r.tellUser(fmt.Sprintf("starting without the files of attempt %d on node %s, which is not known to have "+
 				"written a checkpoint: %.1000s", attempt, node, err))
 			return nil
 		case r.left() <= 0:
-			return lostWork{fmt.Errorf("the checkpoints that attempt %d had on node %s could not be had within %s: %.1000s",
-				attempt, node, r.session.RestoreWait, err.Error())}
+			return lostWork{fmt.Errorf("the checkpoints that attempt %d had on node %s could not be had "+
+				"within %s: %.1000s", attempt, node, r.session.RestoreWait, err.Error())}
 		default:
-			r.say(func() string {
-				return fmt.Sprintf("waiting for the checkpoints that attempt %d had on node %s, and failing in %s: %.1000s",
-					attempt, node, max(r.left(), 0), err)
+			r.setNote(func() string {
+				return fmt.Sprintf("waiting for the checkpoints that attempt %d had on node %s, and "+
+					"failing in %s: %.1000s", attempt, node, max(r.left(), 0), err)
 			})
 		}
 		wake.After(ctx, pause)
@@ -377,17 +381,17 @@ func (r *restorer) left() time.Duration {
 	return r.session.RestoreWait - time.Duration(r.waited.Load())
 }
 
-// say changes the progress note. Only the first is reported at once, so that a fleet does not flood the log.
-func (r *restorer) say(doing func() string) {
-	if r.doing.Swap(&doing) == nil {
+// setNote changes the progress note. Only the first is reported at once, so that many agents do not flood the log.
+func (r *restorer) setNote(progressNote func() string) {
+	if r.progressNote.Swap(&progressNote) == nil {
 		r.note()
 	}
 }
 
 func (r *restorer) note() {
 	var note string
-	if doing := r.doing.Load(); doing != nil {
-		note = strings.ToValidUTF8((*doing)(), "?")
+	if progressNote := r.progressNote.Load(); progressNote != nil {
+		note = strings.ToValidUTF8((*progressNote)(), "?")
 	}
 	if len(r.job.GetSources()) > 0 && note != r.snapshot().GetRestoreNote() {
 		r.Update(func(s *pb.TaskStatus) { s.RestoreNote = note })

@@ -3,6 +3,7 @@ package agent
 import (
 	"cmp"
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
@@ -25,7 +26,8 @@ import (
 
 // This file copies the files that a restart needs into its workspace.
 
-// bring copies files to the workspace. Of two with one name the first counts. With only, the job is to find no others.
+// bring copies files to the workspace. If two have the same name, the first is used. With only, all other files are
+// moved out of the job's way.
 func (r *restorer) bring(ctx context.Context, from string, files []wanted, only bool) error {
 	root, err := os.OpenRoot(string(r.Workspace))
 	if err != nil {
@@ -49,7 +51,8 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 			continue
 		}
 		r.written = r.written || isCheckpoint(spec, file.Name)
-		if has := present[file.Name]; has.GetSize() == file.Size && has.GetModifiedUnixNs() == file.Modified.UnixNano() {
+		has := present[file.Name]
+		if has.GetSize() == file.Size && has.GetModifiedUnixNs() == file.Modified.UnixNano() {
 			delete(present, file.Name)
 		} else {
 			due, total = append(due, file), total+file.Size
@@ -57,14 +60,13 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	}
 	for name := range present {
 		if seen[name] || only && len(seen) > 0 {
-			aside := path.Join(supersededDir, name)
-			if err := cmp.Or(root.MkdirAll(path.Dir(aside), 0o700), root.Rename(name, aside)); err != nil {
+			if err := moveAside(root, name, name); err != nil {
 				return err
 			}
 		}
 	}
 	for _, link := range links {
-		_ = root.Remove(link.Name) // an empty folder may be in the way, and Symlink reports anything else
+		_ = moveAside(root, link.Name, rand.Text()) // a folder may be in the way; if it stays, Symlink fails
 		if err := cmp.Or(root.MkdirAll(path.Dir(link.Name), 0o777), root.Symlink(link.Link, link.Name)); err != nil {
 			return err
 		}
@@ -85,12 +87,18 @@ func (r *restorer) bring(ctx context.Context, from string, files []wanted, only 
 	return noRoom{err, total}
 }
 
+func moveAside(root *os.Root, name, as string) error {
+	aside := path.Join(supersededDir, as)
+	return cmp.Or(root.MkdirAll(path.Dir(aside), 0o700), root.Rename(name, aside))
+}
+
 // download fetches files that have total bytes in all, and shows its progress.
 func (r *restorer) download(ctx context.Context, root *os.Root, from string, due []wanted, total int64) error {
 	var arrived struct{ files, bytes atomic.Int64 }
-	r.say(func() string {
-		return fmt.Sprintf("fetching the job's files from %s: %d of %d files, %s of %s", from, arrived.files.Load(), len(due),
-			humanize.IBytes(uint64(arrived.bytes.Load())), humanize.IBytes(uint64(total)))
+	r.setNote(func() string {
+		return fmt.Sprintf("fetching the job's files from %s: %d of %d files, %s of %s", from,
+			arrived.files.Load(), len(due), humanize.IBytes(uint64(arrived.bytes.Load())),
+			humanize.IBytes(uint64(total)))
 	})
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(outputs.FilesAtOnce)
@@ -106,7 +114,7 @@ func (r *restorer) download(ctx context.Context, root *os.Root, from string, due
 				arrived.bytes.Add(bytes)
 				if got += bytes; got > furthest.Load() {
 					furthest.Store(got)
-					r.troubled.Store(false)
+					r.failing.Store(false)
 					r.waited.Store(0)
 				}
 			})
@@ -152,7 +160,7 @@ func (r *restorer) tellUser(text string) {
 	}
 }
 
-// counted counts what is written, and keeps the disk's error, of which a store passes on only the words.
+// counted counts the bytes that are written. It also keeps the disk's error, since a store passes on only its text.
 type counted struct {
 	to    io.Writer
 	count func(bytes int64)

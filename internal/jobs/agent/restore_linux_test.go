@@ -21,10 +21,10 @@ func TestANodeWithNoRoomForAJobsFilesPassesTheJobOn(t *testing.T) {
 		head -c 11M /dev/zero >last.pt; echo ready; sleep 600`), t.TempDir()))
 	small := l.config("n1")
 	small.WorkDir = disk
-	l.startLeaver(small)
+	l.startStoppableAgent(small)
 	roomy := l.config("n2")
 	roomy.Labels = map[string]string{"busy": "true"}
-	l.startLeaver(roomy)
+	l.startStoppableAgent(roomy)
 	hog := script("hog", 1, 2, "sleep 600")
 	hog.Resources.NodeLabels = roomy.Labels
 	l.start(hog)
@@ -36,13 +36,16 @@ func TestANodeWithNoRoomForAJobsFilesPassesTheJobOn(t *testing.T) {
 		assert.NoError(t, err)
 		return nodes[1].GetNode().GetDrainReason()
 	}
-	assert.Contains(t, reason(), "no room for a job's files; to free space, save what you need from the folders of ended jobs in "+disk)
+	assert.Contains(t, reason(), "no room for a job's files; to free space, save what you need from the folders of "+
+		"ended jobs in "+disk)
 	assert.Never(t, func() bool { return reason() == "" }, 2*probePeriod, probePeriod/10, "it takes the job again")
 	_, err := l.store.KillJob(l.ctx, "hog")
 	require.NoError(t, err)
 	job = l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
 	assert.EqualValues(t, 1, job.GetStatus().GetRequeues())
-	assert.Eventually(t, func() bool { return reason() == "" }, patience, probePeriod/10, "the job no longer needs the room")
+	assert.Eventually(t, func() bool {
+		return reason() == ""
+	}, testTimeout, probePeriod/10, "the job no longer needs the room")
 	assert.Contains(t, job.GetHistory()[1].GetReason(), "node n1 is faulty")
 	assert.Zero(t, job.GetStatus().GetRestarts())
 }

@@ -21,7 +21,8 @@ import (
 
 // This file finds which files a restart needs, on the old node or in storage.
 
-// fetch takes the files from storage if that has the newest, or the source cannot give them, and else from the source.
+// fetch takes the files from storage if the last copy was made, or if the source node cannot provide them. Otherwise it
+// takes them from that node.
 func (r *restorer) fetch(ctx context.Context) error {
 	node, stored := r.source.GetNode(), r.outputs != nil
 	saved := r.source.GetWork().GetSave() == pb.TaskWork_SAVE_DONE
@@ -35,7 +36,7 @@ func (r *restorer) fetch(ctx context.Context) error {
 	r.written = r.written || fromNode == nil && held.Written // the cluster may not have been told in time
 	switch {
 	case fromNode != nil:
-	case held.Owed && !held.Failing && r.written && held.Attempt < r.number:
+	case held.Pending && !held.Failing && r.written && held.Attempt < r.number:
 		return errCopying
 	case held.Saved && stored && !saved && r.fromStorage(ctx) == nil:
 		return nil
@@ -48,8 +49,8 @@ func (r *restorer) fetch(ctx context.Context) error {
 		return fmt.Errorf("%w; the job has no checkpoint_storage", fromNode)
 	}
 	gone := r.source.GetLost() || node == r.session.Name || backend.HasCode(fromNode, pb.Code_CODE_NOT_FOUND)
-	patient := r.written && time.Duration(r.waited.Load()) < min(nodePatience, r.session.RestoreWait/2)
-	if !saved && (gone || !patient) {
+	waitForNode := r.written && time.Duration(r.waited.Load()) < min(silentNodeTimeout, r.session.RestoreWait/2)
+	if !saved && (gone || !waitForNode) {
 		if fromStorage = r.fromStorage(ctx); conclusive(fromStorage) {
 			return fromStorage
 		}
@@ -209,8 +210,8 @@ func (r *restorer) lastWhole(ctx context.Context, held record) (files []wanted, 
 		found, _, err := r.contents(ctx, folder)
 		if storage.Denied(err) {
 			r.unrepaired = true
-			r.tellUser(fmt.Sprintf("the job gets %.200q as it is, though it may be cut off, since the credentials do not "+
-				"allow reading its last whole version from storage: %.1000s", cut[0], err))
+			r.tellUser(fmt.Sprintf("the job gets %.200q as it is, though it may be cut off, since the credentials "+
+				"do not allow reading its last whole version from storage: %.1000s", cut[0], err))
 			return files, nil
 		} else if err != nil {
 			return nil, err

@@ -34,7 +34,7 @@ func (l *lab) restorerFor(job *pb.Job, source *pb.WorkSource) *restorer {
 	s := &session{agent: &agent{Config: cfg, dir: dir}}
 	at := newAttempt(l.ctx, s, &pb.TaskAssignment{Job: job}, source.GetAttempt()+1)
 	require.NoError(l.t, os.MkdirAll(string(at.Workspace), 0o700))
-	return at.keep(true).restorers()[0]
+	return at.acquire(true).restorers()[0]
 }
 
 // afterLoss returns the restorer of a job whose node is gone, and whose storage holds the given files.
@@ -45,7 +45,8 @@ func (l *lab) afterLoss(files map[string]string, folders ...string) *restorer {
 		require.NoError(l.t, os.WriteFile(filepath.Join(host, name), []byte(content), 0o600))
 	}
 	return l.restorerFor(&pb.Job{Spec: stored(script("moved", 1, 0, "true"), host), Serial: 1}, &pb.WorkSource{
-		Node: "gone", Attempt: 1, Lost: true, Work: &pb.TaskWork{Written: true, Save: pb.TaskWork_SAVE_DONE, Folders: folders},
+		Node: "gone", Attempt: 1, Lost: true, Work: &pb.TaskWork{Written: true, Save: pb.TaskWork_SAVE_DONE,
+			Folders: folders},
 	})
 }
 
@@ -55,17 +56,20 @@ func TestARestoreWaitsFromItsFirstErrorWithoutProgress(t *testing.T) {
 	// download breaks off after so many bytes in each try. Its second is slower than the wait.
 	download := func(lengths ...int) error {
 		r, tries := l.afterLoss(nil), 0
-		file := wanted{outputs.Mirrored{Name: models + "last.pt", Size: 10}, func(_ context.Context, to io.Writer) error {
-			length := lengths[min(tries, len(lengths)-1)]
-			if tries++; tries == 2 {
-				assert.Eventually(t, func() bool { return r.left() <= 0 }, patience, 5*time.Millisecond)
-			}
-			if _, err := to.Write(make([]byte, length)); err != nil || length == 10 {
-				return err
-			}
-			return errors.New("connection reset")
-		}}
-		return r.persist(l.ctx, func(ctx context.Context) error { return r.bring(ctx, "storage", []wanted{file}, true) })
+		file := wanted{outputs.Mirrored{Name: models + "last.pt", Size: 10},
+			func(_ context.Context, to io.Writer) error {
+				length := lengths[min(tries, len(lengths)-1)]
+				if tries++; tries == 2 {
+					assert.Eventually(t, func() bool { return r.left() <= 0 }, testTimeout, 5*time.Millisecond)
+				}
+				if _, err := to.Write(make([]byte, length)); err != nil || length == 10 {
+					return err
+				}
+				return errors.New("connection reset")
+			}}
+		return r.persist(l.ctx, func(ctx context.Context) error {
+			return r.bring(ctx, "storage", []wanted{file}, true)
+		})
 	}
 	assert.NoError(t, download(3, 6, 10))
 	assert.ErrorAs(t, download(3), new(lostWork), "getting the same bytes again is no progress")
@@ -157,16 +161,17 @@ func TestARestartInPlaceGetsBackWhatWasDeletedMeanwhile(t *testing.T) {
 			}
 			cfg := l.config("n0")
 			cfg.RestoreWait = time.Millisecond
-			leave := l.startLeaver(cfg)
+			leave := l.startStoppableAgent(cfg)
 			job := l.start(spec)
 			l.found("stays", 1, 0)
 			leave()
 			for _, name := range deleted {
 				require.NoError(t, workspace.RemoveTree(filepath.Join(string(l.workspace(job, 0)), name)))
 			}
-			l.startLeaver(cfg)
+			l.startStoppableAgent(cfg)
 			if strings.HasPrefix(name, "no storage") {
-				assert.Contains(t, l.wait(job, pb.JobState_JOB_STATE_FAILED).GetStatus().GetReason(), "have been deleted")
+				assert.Contains(t, l.wait(job, pb.JobState_JOB_STATE_FAILED).GetStatus().GetReason(),
+					"have been deleted")
 			} else {
 				assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("stays", 2, 0))
 			}
@@ -182,7 +187,7 @@ func TestARestoreBelievesTheOldNodeThatThereAreCheckpoints(t *testing.T) {
 		held, _ := (&workDir{}).record(l.workspace(job, 0))
 		return held.Written
 	})
-	r := l.restorerFor(job, &pb.WorkSource{Node: "n0", Attempt: 1, Work: &pb.TaskWork{Save: pb.TaskWork_SAVE_OWED}})
+	r := l.restorerFor(job, &pb.WorkSource{Node: "n0", Attempt: 1, Work: &pb.TaskWork{Save: pb.TaskWork_SAVE_PENDING}})
 	assert.ErrorIs(t, r.fetch(l.ctx), errCopying)
 }
 
@@ -192,8 +197,8 @@ func TestStorageIsAskedForCheckpointsThatALostNodeNeverReported(t *testing.T) {
 	r := l.afterLoss(map[string]string{
 		"a/" + outputs.ManifestName: `{"` + models + `last.pt": {}}`, "a/" + models + "last.pt": "step 100\n",
 	}, "a")
-	r.written, r.source.Work.Written, r.source.Work.Save = false, false, pb.TaskWork_SAVE_OWED
-	r.session.RestoreWait = patience
+	r.written, r.source.Work.Written, r.source.Work.Save = false, false, pb.TaskWork_SAVE_PENDING
+	r.session.RestoreWait = testTimeout
 	open, outage := r.outputs.Open, true
 	r.outputs.Open = func(ctx context.Context) (storage.Store, error) {
 		if outage {
@@ -217,32 +222,36 @@ func TestALastCopyDoesNotTakeOthersDeletionsForTheJobs(t *testing.T) {
 			t.Parallel()
 			l := startLab(t, 0)
 			cfg := l.config("n0")
-			leave := l.startLeaver(cfg)
+			leave := l.startStoppableAgent(cfg)
 			job := l.start(stored(counting("moves", 1), t.TempDir()))
 			l.found("moves", 1, 0)
 			leave()
 			// Put the workspace back to before its last copy, and delete from it.
 			w, dir := l.workspace(job, 0), &workDir{unwritten: map[workspace.Dir]record{}}
 			require.NoError(t, os.Remove(filepath.Join(string(w), models, "last.pt")))
-			require.NoError(t, dir.amend(w, func(r *record) {
-				r.Owed, r.Saved, r.Running = true, false, test == "agent killed"
+			require.NoError(t, dir.updateRecord(w, func(r *record) {
+				r.Pending, r.Saved, r.Running = true, false, test == "agent killed"
 			}))
 			if test == "never stored" {
 				require.NoError(t, os.Remove(filepath.Join(string(w), "synced-outputs.json")))
 			}
 			_, err := l.store.DrainNode(l.ctx, &pb.DrainNode{Name: "n0"})
 			require.NoError(t, err)
-			l.startLeaver(cfg)
+			l.startStoppableAgent(cfg)
 			next := l.config("n1")
 			if test == "never stored" {
 				l.awaitNote(job, pb.StorageNotSaved)
 				next.RestoreWait = time.Millisecond
-				l.startLeaver(next)
-				assert.Contains(t, l.wait(job, pb.JobState_JOB_STATE_FAILED).GetStatus().GetReason(), "have been deleted")
+				l.startStoppableAgent(next)
+				assert.Contains(t, l.wait(job, pb.JobState_JOB_STATE_FAILED).GetStatus().GetReason(),
+					"have been deleted")
 				return
 			}
-			require.Eventually(t, func() bool { r, _ := dir.record(w); return r.Saved }, patience, 5*time.Millisecond)
-			l.startLeaver(next)
+			require.Eventually(t, func() bool {
+				r, _ := dir.record(w)
+				return r.Saved
+			}, testTimeout, 5*time.Millisecond)
+			l.startStoppableAgent(next)
 			assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("moves", 2, 0))
 		})
 	}
@@ -256,7 +265,8 @@ func TestLinksFollowAJob(t *testing.T) {
 			l := startLab(t, 2)
 			spec := script("linked", 1, 2, `cd $MUSTER_MODELS_DIR
 				if [ $MUSTER_ATTEMPT = 1 ]; then
-					mkdir step-900; echo weights >step-900/w; ln -s step-900/ latest; ln -s $PWD/step-900 best; ln -s /usr data
+					mkdir step-900; echo weights >step-900/w
+					ln -s step-900/ latest; ln -s $PWD/step-900 best; ln -s /usr data
 				fi
 				echo $(readlink latest best data) $(cat latest/w best/w) >../logs/found-$MUSTER_ATTEMPT; sleep 600`)
 			if from == "storage" {
@@ -266,6 +276,13 @@ func TestLinksFollowAJob(t *testing.T) {
 			l.found("linked", 1, 0)
 			l.evict("n0")
 			assert.Equal(t, "step-900/ step-900 /usr weights weights", l.found("linked", 2, 0))
+
+			// n0 has out-of-date links, and a folder where one belongs.
+			old := workspace.Of(l.workDirs["n0"], "linked", 1).Folder(0, workspace.Models)
+			require.NoError(t, errors.Join(os.Remove(old+"/latest"), os.MkdirAll(old+"/latest/deep", 0o700)))
+			require.NoError(t, l.store.ResumeNode(l.ctx, "n0"))
+			l.evict("n1")
+			assert.Equal(t, "step-900/ step-900 /usr weights weights", l.found("linked", 3, 0))
 		})
 	}
 }
@@ -275,9 +292,10 @@ func TestEggrollRanksKeepTheirFilesWhenTheyAreDividedDifferently(t *testing.T) {
 	l := startLab(t, 2)
 	python := filepath.Join(t.TempDir(), "python")
 	require.NoError(t, os.WriteFile(python, []byte(`#!/bin/sh
-		echo $RANK.$MUSTER_ATTEMPT >>models/history; echo $(cat models/history) >logs/found-$MUSTER_ATTEMPT; exec sleep 600`), 0o700))
+		echo $RANK.$MUSTER_ATTEMPT >>models/history
+		echo $(cat models/history) >logs/found-$MUSTER_ATTEMPT; exec sleep 600`), 0o700))
 	l.start(&pb.JobSpec{Id: "split", Resources: &pb.JobResources{TotalGpus: 4}, Distribution: &pb.Distribution{
-		Type: pb.Distribution_TYPE_EGGROLL, Options: map[string]string{"eggroll.container.deepspeed.python.exec": python},
+		Type: pb.Distribution_TYPE_EGGROLL, Options: map[string]string{pb.EggrollPythonOption: python},
 	}})
 	check := func(attempt uint32, nodeOfRank []int, history string) {
 		job := l.awaitAttempt("split", attempt)
@@ -310,7 +328,7 @@ func TestARestartThatMayNotReadStorageKeepsItsFilesAndTakesANewFolder(t *testing
 	r := l.afterLoss(nil)
 	last := filepath.Join(string(r.Workspace), models, "last.pt")
 	require.NoError(t, errors.Join(os.MkdirAll(filepath.Dir(last), 0o700), os.WriteFile(last, []byte("half\n"), 0o600)))
-	r.amend(func(held *record) {
+	r.updateRecord(func(held *record) {
 		*held = record{Attempt: 1, Written: true, CutOff: []string{models + "last.pt"}, Checkpoints: new(1)}
 	})
 	open, folder := r.outputs.Open, r.outputs.To

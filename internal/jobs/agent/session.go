@@ -24,11 +24,11 @@ type session struct {
 	lease    client.LeaseID
 	keeper   *client.Keeper
 	assigned *pb.TaskAssignments
-	// known has each attempt for as long as it is assigned or has processes, so
-	// that none starts twice.
+	// known has each attempt for as long as it is assigned or has processes, so that none starts twice.
 	known map[attemptID]*attempt
-	// owing says that a copy to storage has been left unfinished, and faulty that the work directory needs a probe.
-	owing, faulty wake.Signal
+	// uploadPending is raised when a copy to storage is left unfinished. faulty is raised when the work directory needs
+	// a probe.
+	uploadPending, faulty wake.Signal
 
 	faultMu sync.Mutex
 	// registered is the node as the cluster has it.
@@ -54,7 +54,7 @@ func (a *agent) register(ctx context.Context) (*session, error) {
 	// The lease must outlast ctx: it is all that keeps the GPUs taken while the tasks stop.
 	s := &session{
 		agent: a, lease: lease, keeper: a.Client.KeepAlive(context.WithoutCancel(ctx), lease),
-		known: map[attemptID]*attempt{}, owing: wake.NewSignal(), faulty: wake.NewSignal(),
+		known: map[attemptID]*attempt{}, uploadPending: wake.NewSignal(), faulty: wake.NewSignal(),
 		roomNeeded: map[*attempt]int64{},
 	}
 	s.registered, _ = a.describe(ctx, "") // awaitUpgrade asks again
@@ -63,7 +63,8 @@ func (a *agent) register(ctx context.Context) (*session, error) {
 		return nil, fmt.Errorf("register node %q: %w", a.Name, err)
 	}
 	a.latestLease.Store(int64(lease))
-	a.Logger.Info("registered", "node", a.Name, "address", a.node.GetAddress(), "gpus", len(a.GPUs), "work-dir", a.dir.path)
+	a.Logger.Info("registered", "node", a.Name, "address", a.node.GetAddress(), "gpus", len(a.GPUs),
+		"work-dir", a.dir.path)
 	if a.Registered != nil {
 		a.Registered()
 	}
@@ -72,22 +73,22 @@ func (a *agent) register(ctx context.Context) (*session, error) {
 
 func (s *session) revoke(ctx context.Context) {
 	s.keeper.Stop()
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), partingTimeout)
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), goodbyeTimeout)
 	defer cancel()
 	_ = s.Client.Revoke(ctx, s.lease) // or else it expires
 }
 
-// run follows the node's assignments until ctx ends or the cluster says that the
-// node is lost; silence changes nothing. It returns when no process is left.
+// run follows the node's assignments until ctx ends or the cluster says that the node is lost. Losing contact with the
+// cluster changes nothing. run returns when no process is left.
 func (s *session) run(ctx context.Context) {
 	defer s.revoke(ctx)
-	var chores sync.WaitGroup
-	defer chores.Wait()
+	var background sync.WaitGroup
+	defer background.Wait()
 	lasting, end := context.WithCancel(ctx)
 	defer end()
-	chores.Go(func() { s.keepUp(lasting, ctx) })
-	chores.Go(func() { s.watchHealth(lasting) })
-	chores.Go(func() { s.awaitUpgrade(lasting) })
+	background.Go(func() { s.maintain(lasting, ctx) })
+	background.Go(func() { s.watchHealth(lasting) })
+	background.Go(func() { s.awaitUpgrade(lasting) })
 	for ctx.Err() == nil {
 		s.reconcile(ctx)
 		assigned, err := agentcalls.AwaitAssignments(ctx, s.Client, s.Name, s.lease, s.assigned.GetVersion())
@@ -95,13 +96,13 @@ func (s *session) run(ctx context.Context) {
 		case err == nil:
 			s.assigned = assigned
 		case errors.Is(err, client.ErrFenced):
-			// There is no grace, since their jobs may be running elsewhere by now.
+			// There is no grace period, since the jobs may be running elsewhere by now.
 			s.Logger.Warn("the cluster has given this node up for lost; killing its jobs", "error", err)
 			s.endAll(func(at *attempt) { at.kill(errNodeLost) })
 			return
 		case ctx.Err() == nil:
 			s.Logger.Warn("could not read the node's assignments; trying again", "error", err)
-			// A keeper also ends with the agent's token, which is no word on the node.
+			// The keeper also ends when the agent's token expires, which does not mean that the node is lost.
 			if errors.Is(s.keeper.Err(), client.ErrLeaseNotFound) {
 				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
 				return
@@ -109,12 +110,12 @@ func (s *session) run(ctx context.Context) {
 			wake.After(ctx, retryPause)
 		}
 	}
-	s.leave(ctx, &chores)
+	s.leave(ctx, &background)
 }
 
-// leave stops the attempts with their grace, which the cluster can still cut short. It then waits for their last
-// copies, since the end of the lease starts their jobs elsewhere, from what storage has.
-func (s *session) leave(ctx context.Context, chores *sync.WaitGroup) {
+// leave stops the attempts with their grace periods, which the cluster can still cut short. It then waits for their
+// last copies, since ending the lease restarts their jobs elsewhere from storage.
+func (s *session) leave(ctx context.Context, background *sync.WaitGroup) {
 	ctx, allGone := context.WithCancel(context.WithoutCancel(ctx))
 	var listening sync.WaitGroup
 	defer listening.Wait()
@@ -145,7 +146,7 @@ func (s *session) leave(ctx context.Context, chores *sync.WaitGroup) {
 	for _, at := range s.known {
 		<-at.gone
 	}
-	chores.Wait() // they start copies too
+	background.Wait() // they start copies too
 	s.attempts.Wait()
 }
 

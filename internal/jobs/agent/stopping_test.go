@@ -27,7 +27,8 @@ func TestARankThatOutlastsItsGraceIsReportedAsKilled(t *testing.T) {
 	l.wait(job, pb.JobState_JOB_STATE_CANCELLED)
 	log, err := os.ReadFile(l.workspace(job, 0).NodeLog())
 	require.NoError(t, err)
-	assert.Contains(t, string(log), "rank 0 was killed after a grace period of 500ms, so a save may be incomplete; limits.stop_grace")
+	assert.Contains(t, string(log), "rank 0 was killed after a grace period of 500ms, so a save may be incomplete; "+
+		"limits.stop_grace")
 }
 
 func TestStoreStaysOpenWhileAStoppedJobsLastRankSaves(t *testing.T) {
@@ -36,7 +37,7 @@ func TestStoreStaysOpenWhileAStoppedJobsLastRankSaves(t *testing.T) {
 	spec := script("saving", 2, 2, `[ $RANK = 0 ] || trap 'echo >told; until [ -e saved ]; do sleep 0.05; done; exit' TERM
 		echo $MASTER_ADDR $MASTER_PORT >store; echo $$ >pid; while :; do sleep 600 & wait; done`)
 	spec.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_PYTORCH, ProcessCountPerInstance: 1}
-	spec.StopGraceMs = new(patience.Milliseconds())
+	spec.StopGraceMs = new(testTimeout.Milliseconds())
 	job := l.start(spec)
 	slow := l.workspace(job, 1).Code()
 	quick := l.pid(filepath.Join(l.workspace(job, 0).Code(), "pid"))
@@ -49,7 +50,7 @@ func TestStoreStaysOpenWhileAStoppedJobsLastRankSaves(t *testing.T) {
 	require.Eventually(t, func() bool {
 		log, _ := os.ReadFile(l.workspace(job, 0).NodeLog())
 		return strings.Contains(string(log), "serving the store until")
-	}, patience, 10*time.Millisecond)
+	}, testTimeout, 10*time.Millisecond)
 	store, err := torchclient.Dial(l.ctx, net.JoinHostPort(host, port))
 	require.NoError(t, err)
 	defer store.Close()

@@ -19,11 +19,12 @@ import (
 const (
 	defaultSyncPeriod = 30 * time.Second
 	maxSyncPause      = 30 * time.Second
-	// syncParting is how long a copy that has been told to end is waited for. One on a dead mount never does.
-	syncParting = 10 * time.Second
-	savingNote  = "making the last copy to storage"
-	// hopelessTries end the last copy of a job that has no checkpoint, if its storage has never worked.
-	hopelessTries = 3
+	// cancelTimeout is how long to wait for a cancelled copy to end. A copy on a dead mount never ends.
+	cancelTimeout = 10 * time.Second
+	savingNote    = "making the last copy to storage"
+	// unreachableTries is how often the last copy is tried if the job has no checkpoint and its storage has never
+	// worked.
+	unreachableTries = 3
 )
 
 // How long the last copy may take once a task's processes are gone, and once the agent is leaving too.
@@ -51,12 +52,13 @@ type syncer struct {
 type pass struct {
 	outputs.Tally
 	err error
-	// complete: it began after the task's end, and succeeded.
+	// complete says that the pass began after the task ended, and succeeded.
 	complete bool
 }
 
-// save copies until the task is gone and the last copy is made or given up. That may take parting once leaving has ended.
-func (w *work) save(leaving context.Context, parting time.Duration) {
+// save copies until the task is gone and the last copy is made or given up. Once leaving has ended, the last copy has
+// shutdownLimit to finish.
+func (w *work) save(leaving context.Context, shutdownLimit time.Duration) {
 	if w.outputs == nil {
 		return
 	}
@@ -81,14 +83,14 @@ func (w *work) save(leaving context.Context, parting time.Duration) {
 		}
 	}(lastSyncLimit)
 	defer context.AfterFunc(leaving, func() {
-		if awake.Sleep(ctx, parting) {
+		if awake.Sleep(ctx, shutdownLimit) {
 			w.giveUp(errAgentLeft)
 		}
 	})()
 	select {
 	case <-copied.Done():
 	case <-ctx.Done():
-		awake.Sleep(copied, syncParting)
+		awake.Sleep(copied, cancelTimeout)
 	}
 	s.show(context.Cause(ctx))
 }
@@ -106,7 +108,7 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mir
 			record(pass{err: err})
 		}
 	}
-	// The first pass comes early, to show a wrong credential while someone is looking.
+	// The first pass comes early, so that a wrong credential shows while the user is still watching.
 	pause, backoff, gone := outputs.Settle(s.period), retryPause, s.gone
 	if len(s.snapshot().GetWork().GetFolders()) > 1 {
 		pause = 0 // what was restored is stored again before the job changes it
@@ -123,7 +125,8 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mir
 			if lastTries++; lastTries == 1 {
 				backoff = retryPause
 			}
-			gone, settle = nil, 0
+			gone = nil
+			settle = 0
 		}
 		tally, err := s.copy(ctx, mirror, settle)
 		if err != nil && ctx.Err() != nil {
@@ -137,7 +140,7 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mir
 		case errors.Is(err, errDeleted):
 			s.giveUp(errors.New("gave up"))
 			return
-		case err != nil && lastTries >= hopelessTries && !held.Written && !s.worked.Load():
+		case err != nil && lastTries >= unreachableTries && !held.Written && !s.worked.Load():
 			s.giveUp(errors.New("gave up, since the storage has never worked and the job wrote no checkpoint"))
 			return
 		case err != nil:
@@ -163,7 +166,7 @@ func (s *syncer) copy(ctx context.Context, mirror *outputs.Mirror, settle time.D
 	return tally, cmp.Or(err, held.checkIntact(spec, append(present, mirror.Stored()...)))
 }
 
-// show puts the state of the copies on the job, and in the record. end is why no more will be tried, if so.
+// show reports the state of the copies to the cluster, and records it. end, if set, is why no more will be tried.
 func (s *syncer) show(end error) {
 	s.noting.Lock()
 	defer s.noting.Unlock()
@@ -193,7 +196,7 @@ func (s *syncer) show(end error) {
 			outputs.Behind[0])
 	}
 	if work := s.snapshot().GetWork(); outputs.Published && len(work.GetFolders()) > 1 {
-		s.tell(func(told *pb.TaskWork) { told.Folders = told.Folders[:1] })
+		s.updateWork(func(told *pb.TaskWork) { told.Folders = told.Folders[:1] })
 	}
 	if note == s.note {
 		return
@@ -205,16 +208,17 @@ func (s *syncer) show(end error) {
 		s.log.Info(cmp.Or(note, "storage is up to date again"))
 	}
 	if complete || failing != s.failing {
-		s.amend(func(r *record) { r.Owed, r.Saved, r.Failing = !complete, complete, failing })
+		s.updateRecord(func(r *record) { r.Pending, r.Saved, r.Failing = !complete, complete, failing })
 	}
-	s.note, s.failing = note, failing
+	s.note = note
+	s.failing = failing
 	s.Update(func(status *pb.TaskStatus) {
 		status.StorageNote = strings.ToValidUTF8(note, "?")
 		switch {
 		case status.Work == nil:
 		case complete:
 			status.Work.Save = pb.TaskWork_SAVE_DONE
-		case end != nil && !errors.Is(end, errAgentLeft) && !errors.Is(end, errTakenOver): // those leave it to another
+		case end != nil && !errors.Is(end, errAgentLeft) && !errors.Is(end, errTakenOver): // another finishes those
 			status.Work.Save = pb.TaskWork_SAVE_FAILED
 		}
 	})

@@ -18,8 +18,10 @@ import (
 
 // savesOnSignal returns a job that writes its checkpoint only when it is told to stop.
 func savesOnSignal(id, host string) *pb.JobSpec {
-	spec := script(id, 1, 2, `trap 'echo saved $MUSTER_ATTEMPT >$MUSTER_MODELS_DIR/last.pt; exit' TERM; echo ready; while :; do sleep 0.05; done`)
-	spec.CheckpointStorage = &pb.CheckpointStorage{Type: "shared_fs", HostPath: host, SyncPeriodMs: time.Hour.Milliseconds()}
+	spec := script(id, 1, 2, `trap 'echo saved $MUSTER_ATTEMPT >$MUSTER_MODELS_DIR/last.pt; exit' TERM
+		echo ready; while :; do sleep 0.05; done`)
+	spec.CheckpointStorage = &pb.CheckpointStorage{Type: "shared_fs", HostPath: host,
+		SyncPeriodMs: time.Hour.Milliseconds()}
 	return spec
 }
 
@@ -32,7 +34,8 @@ func (l *lab) startReady(spec *pb.JobSpec) *pb.Job {
 func (l *lab) storedCheckpoint(job *pb.Job) string {
 	layout := storage.Layout{Job: job}
 	layout.Cluster, _, _ = l.store.Identity()
-	return filepath.Join(job.GetSpec().GetCheckpointStorage().GetHostPath(), layout.Node(job.GetTasks()[0].GetNode()), "ranks/0/models/last.pt")
+	return filepath.Join(job.GetSpec().GetCheckpointStorage().GetHostPath(), layout.Node(job.GetTasks()[0].GetNode()),
+		"ranks/0/models/last.pt")
 }
 
 func (l *lab) awaitNote(job *pb.Job, prefix string) (note string) {
@@ -43,7 +46,7 @@ func (l *lab) awaitNote(job *pb.Job, prefix string) (note string) {
 			note = task.GetStatus().GetStorageNote()
 		}
 		return strings.HasPrefix(note, prefix)
-	}, patience, 5*time.Millisecond, prefix)
+	}, testTimeout, 5*time.Millisecond, prefix)
 	return note
 }
 
@@ -72,14 +75,16 @@ func TestTheNextAttemptTakesOverALastCopy(t *testing.T) {
 	l, host := startLab(t, 1), filepath.Join(t.TempDir(), "mount")
 	spec := savesOnSignal("again", host)
 	spec.MaxRestarts = new(uint32(1))
-	spec.Command = `cd $MUSTER_MODELS_DIR; echo $MUSTER_ATTEMPT | tee last.pt >>../logs/$MUSTER_ATTEMPT; mkfifo pipe; [ $MUSTER_ATTEMPT = 2 ]`
+	spec.Command = `cd $MUSTER_MODELS_DIR; echo $MUSTER_ATTEMPT | tee last.pt >>../logs/$MUSTER_ATTEMPT
+		mkfifo pipe; [ $MUSTER_ATTEMPT = 2 ]`
 	job, err := l.store.SubmitJob(l.ctx, spec)
 	require.NoError(t, err)
 	l.await("again", func(job *pb.Job) bool { return job.GetStatus().GetSaving() })
 	assert.Contains(t, l.why("again"), "it will be succeeded once n0 has made the last copy to storage")
 	require.NoError(t, os.Mkdir(host, 0o700))
 	job = l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
-	assert.Contains(t, l.awaitNote(job, pb.StorageSaved), `leaving out 1, such as "ranks/0/models/pipe": it is no regular file`)
+	assert.Contains(t, l.awaitNote(job, pb.StorageSaved),
+		`leaving out 1, such as "ranks/0/models/pipe": it is no regular file`)
 	assert.Equal(t, "2", l.line(l.storedCheckpoint(job)))
 	assert.Equal(t, "1", l.line(filepath.Join(l.storedCheckpoint(job), "../../logs/1")))
 }
@@ -131,6 +136,7 @@ func TestAJobWithNoCheckpointDoesNotWaitForStorageThatNeverWorked(t *testing.T) 
 	l := startLab(t, 1)
 	job := l.start(stored(script("short", 1, 0, "echo hello"), filepath.Join(t.TempDir(), "mount")))
 	job = l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
-	assert.Regexp(t, "^not all saved to storage: .*never worked.*host_path", job.GetTasks()[0].GetStatus().GetStorageNote())
+	assert.Regexp(t, "^not all saved to storage: .*never worked.*host_path",
+		job.GetTasks()[0].GetStatus().GetStorageNote())
 	assert.True(t, job.GetTasks()[0].Unsaved())
 }

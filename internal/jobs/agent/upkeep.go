@@ -15,10 +15,10 @@ import (
 
 const upkeepPeriod = 10 * time.Minute
 
-// keepUp looks after the workspaces that no attempt is using: it finishes the copies that are owed, and deletes what is
-// old. It returns when ctx ends, and the copies go on until leaving does.
-func (s *session) keepUp(ctx, leaving context.Context) {
-	// ended has the jobs that need not be asked after again. A job that the cluster has forgotten is nil.
+// maintain looks after the workspaces that no attempt is using: it finishes pending uploads, and deletes what is old.
+// It returns when ctx ends. The uploads go on until leaving ends.
+func (s *session) maintain(ctx, leaving context.Context) {
+	// ended caches the jobs that have ended. A job that the cluster has forgotten is nil.
 	ended := map[workspace.Dir]*pb.Job{}
 	for ctx.Err() == nil {
 		entries, err := workspace.List(s.dir.path)
@@ -47,13 +47,13 @@ func (s *session) keepUp(ctx, leaving context.Context) {
 		}
 		select {
 		case <-time.After(upkeepPeriod):
-		case <-s.owing:
+		case <-s.uploadPending:
 		case <-ctx.Done():
 		}
 	}
 }
 
-// review starts a workspace's copy if that is owed. It reports whether the job has ended, with no copy left to make.
+// review starts a workspace's pending upload, if it has one. It reports whether the job has ended, with no upload left.
 func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_ *pb.Job, done bool) {
 	assignment, err := s.assignmentOf(ctx, entry)
 	job := assignment.GetJob()
@@ -64,23 +64,23 @@ func (s *session) review(ctx, leaving context.Context, entry workspace.Entry) (_
 	if !recorded && job != nil {
 		r = s.adopt(entry.Dir, job)
 	}
-	// A copy that is owed still gets one try, for the sake of its logs.
-	if !r.Superseded && (!r.Owed || r.Failing) && isSuperseded(job, r) {
-		_ = s.dir.amend(entry.Dir, func(now *record) { // it holds in memory in any case
+	// A pending upload still gets one try, because it includes the logs.
+	if !r.Superseded && (!r.Pending || r.Failing) && isSuperseded(job, r) {
+		_ = s.dir.updateRecord(entry.Dir, func(now *record) { // it is kept in memory in any case
 			if now.Attempt == r.Attempt {
-				now.Owed, now.Superseded = false, true
+				now.Pending, now.Superseded = false, true
 			}
 		})
-		r.Owed = false
+		r.Pending = false
 	}
 	switch {
-	case r.Owed && job != nil:
+	case r.Pending && job != nil:
 		s.resume(leaving, assignment, r)
-	case r.Owed:
+	case r.Pending:
 		s.Logger.Warn("a workspace is not all saved to storage, and the cluster does not give its job",
 			"path", string(entry.Dir), "error", err)
-		if !r.Failing { // writing the record makes the workspace young again
-			_ = s.dir.amend(entry.Dir, func(r *record) { r.Failing = true }) // it holds in memory in any case
+		if !r.Failing { // writing the record would reset the workspace's age
+			_ = s.dir.updateRecord(entry.Dir, func(r *record) { r.Failing = true }) // it is kept in memory in any case
 		}
 		return nil, err == nil
 	case err != nil:
@@ -121,7 +121,7 @@ func (s *session) assignmentOf(ctx context.Context, entry workspace.Entry) (assi
 	if found := resp.GetJobs().GetAssignments().GetAssignments(); len(found) > 0 {
 		assignment = found[0]
 	} else if !errors.Is(err, client.ErrNotFound) {
-		// The first release has only this query, which gives no secrets, and which access control keeps from agents.
+		// A first-release cluster has only this query. It returns no secrets, and access control refuses it to agents.
 		assignment = &pb.TaskAssignment{}
 		assignment.Job, err = s.Client.Job(ctx, entry.Job)
 	}
@@ -135,7 +135,7 @@ func (s *session) assignmentOf(ctx context.Context, entry workspace.Entry) (assi
 	return assignment, nil
 }
 
-// adopt gives a record to a workspace of the first release, if it is that of its job's latest attempt.
+// adopt writes a record for a workspace of the first release, if the job's latest attempt ran in it.
 func (s *session) adopt(w workspace.Dir, job *pb.Job) (r record) {
 	rank := slices.IndexFunc(job.GetTasks(), func(task *pb.Task) bool { return task.GetNode() == s.Name })
 	if rank < 0 || job.GetSpec().GetCheckpointStorage() == nil {
@@ -146,10 +146,10 @@ func (s *session) adopt(w workspace.Dir, job *pb.Job) (r record) {
 		return r
 	}
 	saved := strings.HasPrefix(status.GetStorageNote(), pb.StorageSaved)
-	_ = s.dir.amend(w, func(now *record) { // it holds in memory in any case
+	_ = s.dir.updateRecord(w, func(now *record) { // it is kept in memory in any case
 		if now.Attempt == 0 {
 			*now = record{
-				Attempt: job.GetStatus().GetAttempt(), NodeRank: uint32(rank), Owed: !saved, Saved: saved,
+				Attempt: job.GetStatus().GetAttempt(), NodeRank: uint32(rank), Pending: !saved, Saved: saved,
 				Running: !saved && job.GetStatus().GetState() != pb.JobState_JOB_STATE_SUCCEEDED,
 			}
 		}
@@ -158,26 +158,26 @@ func (s *session) adopt(w workspace.Dir, job *pb.Job) (r record) {
 	return r
 }
 
-// resume makes the last copy of a task that is gone, unless an attempt has the workspace.
+// resume makes the last copy of a task that is gone, unless an attempt is using the workspace.
 func (s *session) resume(leaving context.Context, assignment *pb.TaskAssignment, r record) {
 	job := assignment.GetJob()
 	at := newAttempt(leaving, s, assignment, r.Attempt)
 	at.kill(nil)
 	close(at.gone)
 	s.attempts.Go(func() {
-		release, _ := s.dir.use(at.Workspace, job.GetStatus().GetSubmittedUnixMs()) // it is there, and is the job's
+		release, _ := s.dir.use(at.Workspace, job.GetStatus().GetSubmittedUnixMs()) // it already exists
 		defer release()
-		w := at.keep(false)
+		w := at.acquire(false)
 		if w == nil {
 			return
 		}
-		if r, _ = s.dir.record(at.Workspace); !r.Owed || r.Attempt != at.number || w.outputs == nil {
+		if r, _ = s.dir.record(at.Workspace); !r.Pending || r.Attempt != at.number || w.outputs == nil {
 			w.release()
 			return
 		}
 		at.log.Info("finishing a last copy to storage")
 		w.outputs.SetCutOff(r.CutOff)
-		w.amend(func(r *record) { r.Failing = false })
+		w.updateRecord(func(r *record) { r.Failing = false })
 		at.status.State = pb.TaskState_TASK_STATE_EXITED
 		var earlier *pb.TaskWork
 		if tasks := job.GetTasks(); int(r.NodeRank) < len(tasks) && tasks[r.NodeRank].GetNode() == s.Name {

@@ -26,11 +26,11 @@ import (
 )
 
 const (
-	// writtenPeriod is how often a task is looked at until it has written a checkpoint.
+	// writtenPeriod is how often the workspace is scanned, until the task has written a checkpoint.
 	writtenPeriod = time.Second
-	// lookLimit is how long a stop may be put off, to see which files the task has open.
+	// lookLimit is how long a stop may be delayed to find out which files the task has open.
 	lookLimit = time.Second
-	// writingGap is how long before its end a process must have last written a file, to count as done with it.
+	// writingGap is how long before its task ended a file must have been last written, to count as finished.
 	writingGap = 5 * time.Second
 	// maxFolders keeps a task's status small.
 	maxFolders = 4
@@ -44,30 +44,31 @@ type work struct {
 	*attempt
 	dir *workDir
 	job *pb.Job
-	// copying ends when the last copy is given up, or taken over. released is closed once another may be the keeper.
+	// copying ends when the last copy is given up or taken over. released is closed once another attempt may own the
+	// workspace.
 	copying  context.Context
 	giveUp   context.CancelCauseFunc
 	released chan struct{}
 
 	// outputs and events are nil if the job has no storage.
 	outputs, events *outputs.Mirror
-	// atStop has the changed files as they were just before the task was told to stop, if anyone could tell.
+	// atStop has the changed files as they were just before the task was told to stop. It is nil if that is unknown.
 	atStop map[string]outputs.Change
 }
 
-// keep makes an attempt the keeper of its workspace. If there is one already, it ends that one's last copy, whose files
-// are this attempt's too, or else without takeOver it returns nil.
-func (at *attempt) keep(takeOver bool) *work {
+// acquire makes the attempt the owner of its workspace. If there is an owner already, acquire cancels that owner's last
+// copy, since this attempt copies the same files. Without takeOver it returns nil instead.
+func (at *attempt) acquire(takeOver bool) *work {
 	d := at.session.dir
 	w := &work{attempt: at, dir: d, job: at.Assignment.GetJob(), released: make(chan struct{})}
 	w.copying, w.giveUp = context.WithCancelCause(context.Background())
 	d.mu.Lock()
-	earlier := d.keepers[at.Workspace]
+	earlier := d.owners[at.Workspace]
 	if earlier != nil && !takeOver {
 		d.mu.Unlock()
 		return nil
 	}
-	d.keepers[at.Workspace] = w
+	d.owners[at.Workspace] = w
 	d.mu.Unlock()
 	if earlier != nil {
 		earlier.giveUp(errTakenOver)
@@ -76,7 +77,7 @@ func (at *attempt) keep(takeOver bool) *work {
 	r, _ := d.record(at.Workspace)
 	w.makeMirrors(r.Folder)
 	if r.Running {
-		w.settle(doubtAfterDeath(at.Workspace), false)
+		w.recordEnd(doubtAfterDeath(at.Workspace), false)
 	}
 	return w
 }
@@ -85,8 +86,8 @@ func (w *work) release() {
 	w.giveUp(nil)
 	w.dir.mu.Lock()
 	defer w.dir.mu.Unlock()
-	if close(w.released); w.dir.keepers[w.Workspace] == w {
-		delete(w.dir.keepers, w.Workspace)
+	if close(w.released); w.dir.owners[w.Workspace] == w {
+		delete(w.dir.owners, w.Workspace)
 	}
 }
 
@@ -99,7 +100,7 @@ func (w *work) storageConfig() storage.Config {
 	return storage.Config{Block: w.job.GetSpec().GetCheckpointStorage(), Secrets: w.Assignment.GetSecrets()}
 }
 
-// makeMirrors gives event files a mirror of their own, so that no checkpoint holds them up.
+// makeMirrors gives event files a mirror of their own, so that a large checkpoint does not delay them.
 func (w *work) makeMirrors(folder uint32) {
 	cfg, dir, layout := w.storageConfig(), string(w.Workspace), w.layout()
 	if cfg.Block == nil {
@@ -108,7 +109,8 @@ func (w *work) makeMirrors(folder uint32) {
 	open := func(ctx context.Context) (storage.Store, error) { return storage.Open(ctx, cfg) }
 	w.outputs = &outputs.Mirror{
 		Open: open, Dir: dir, Grows: workspace.Grows, Ledger: filepath.Join(dir, "synced-outputs.json"),
-		To: layout.NodeFrom(w.session.Name, folder), Folders: append(workFolders(w.job.GetSpec()), workspace.UserLogsDir),
+		To:       layout.NodeFrom(w.session.Name, folder),
+		Folders:  append(workFolders(w.job.GetSpec()), workspace.UserLogsDir),
 		Manifest: true, Ending: w.ending,
 	}
 	w.events = &outputs.Mirror{
@@ -117,7 +119,7 @@ func (w *work) makeMirrors(folder uint32) {
 	}
 }
 
-// workFolders hold the files that follow a job, and its ranks' logs, which do not.
+// workFolders returns the folders whose files follow a job. They also hold the ranks' logs, which do not.
 func workFolders(spec *pb.JobSpec) []string {
 	return append(slices.Sorted(maps.Keys(workspace.OutputFolders(spec))), workspace.RanksDir)
 }
@@ -131,10 +133,11 @@ func follows(spec *pb.JobSpec, name string) bool {
 
 // checkpointLike matches the paths that trainers give to their checkpoints.
 var checkpointLike = regexp.MustCompile(
-	`(?i)ckpt|checkpoint|\.(pt|pth|safetensors|distcp|bin|pkl|pickle|joblib|npz|h5|hdf5|keras|msgpack|pdparams|tar|zip)$`)
+	`(?i)ckpt|checkpoint|` +
+		`\.(pt|pth|safetensors|distcp|bin|pkl|pickle|joblib|npz|h5|hdf5|keras|msgpack|pdparams|tar|zip)$`)
 
-// isCheckpoint reports whether a path in a workspace is one that its job should not start without. Results, logs and
-// what tools keep in dot-folders follow the job too, but are not worth its failure.
+// isCheckpoint reports whether a job must not start without this path in its workspace. Results, logs and the
+// dot-folders of tools follow the job too, but losing them does not fail it.
 func isCheckpoint(spec *pb.JobSpec, name string) bool {
 	var folder string
 	for _, f := range workFolders(spec) {
@@ -197,8 +200,8 @@ func (w *work) hasCheckpoint() bool {
 	return record{}.countCheckpoints(w.job.GetSpec(), w.fileNames()) > 0
 }
 
-// tell changes what the cluster is told of the work, unless the attempt was placed before the cluster knew of such.
-func (w *work) tell(change func(*pb.TaskWork)) {
+// updateWork changes the work that is reported. An attempt that was placed at cluster version 1 reports none.
+func (w *work) updateWork(change func(*pb.TaskWork)) {
 	if len(w.job.GetSources()) == 0 {
 		return
 	}
@@ -210,34 +213,35 @@ func (w *work) tell(change func(*pb.TaskWork)) {
 	})
 }
 
-// announce tells the cluster that the workspace holds the job's files. folders are where they were stored.
+// announce tells the cluster that the workspace holds the job's files. folders are where earlier attempts stored them.
 func (w *work) announce(written bool, folders []string) {
-	w.tell(func(told *pb.TaskWork) {
+	w.updateWork(func(told *pb.TaskWork) {
 		told.Written = written
 		if w.outputs == nil {
 			return
 		}
-		told.Save, told.Folders = pb.TaskWork_SAVE_OWED, []string{w.outputs.To}
+		told.Save = pb.TaskWork_SAVE_PENDING
+		told.Folders = []string{w.outputs.To}
 		for _, folder := range folders {
 			if folder != w.outputs.To {
 				told.Folders = append(told.Folders, folder)
 			}
 		}
-		// The last is kept, since it is the one that is known to have a manifest.
+		// The last folder is kept, since it is the one that is known to be complete.
 		if extra := len(told.Folders) - maxFolders; extra > 0 {
 			told.Folders = slices.Delete(told.Folders, maxFolders-1, maxFolders-1+extra)
 		}
 	})
 }
 
-// around runs the task, and watches what it writes and how it ends. run must stop the task when its context ends.
-func (w *work) around(run func(stop context.Context)) {
+// supervise runs the task, and watches what it writes and how it ends. run must stop the task when its context ends.
+func (w *work) supervise(run func(stop context.Context)) {
 	var watchers sync.WaitGroup
 	running, ended := context.WithCancel(context.Background())
 	stop, passOn := context.WithCancelCause(context.Background())
 	defer passOn(nil)
 	if r, _ := w.dir.record(w.Workspace); !r.Written {
-		before := workFiles(w.Workspace, w.job.GetSpec()) // such as come with the code
+		before := workFiles(w.Workspace, w.job.GetSpec()) // the code may include some
 		watchers.Go(func() { w.awaitCheckpoint(running, before) })
 	}
 	watchers.Go(func() { w.markAlive(running) })
@@ -255,19 +259,20 @@ func (w *work) around(run func(stop context.Context)) {
 	ended()
 	watchers.Wait()
 	w.mu.Lock()
-	end.at, end.atStop = cmp.Or(w.failedAt, end.at), w.atStop
+	end.at = cmp.Or(w.failedAt, end.at)
+	end.atStop = w.atStop
 	w.mu.Unlock()
-	w.settle(end.doubt, true)
+	w.recordEnd(end.doubt, true)
 }
 
-// awaitCheckpoint looks once more when ctx has ended.
+// awaitCheckpoint reports the task's first checkpoint. It scans once more after ctx has ended.
 func (w *work) awaitCheckpoint(ctx context.Context, before map[string]*pb.FileInfo) {
 	for live := true; live; {
 		live = wake.After(ctx, writtenPeriod)
 		for name, file := range workFiles(w.Workspace, w.job.GetSpec()) {
 			if isCheckpoint(w.job.GetSpec(), name) && file.GetProblem() == "" && !proto.Equal(file, before[name]) {
-				w.tell(func(told *pb.TaskWork) { told.Written = true })
-				w.amend(func(r *record) { r.Written = true })
+				w.updateWork(func(told *pb.TaskWork) { told.Written = true })
+				w.updateRecord(func(r *record) { r.Written = true })
 				return
 			}
 		}
@@ -288,8 +293,8 @@ func (w *work) lookBeforeStop() {
 	}
 }
 
-// settle records that the task is gone, and which files it may have left unfinished.
-func (w *work) settle(doubt func(outputs.Change) outputs.Doubt, sawEnd bool) {
+// recordEnd records that the task is gone, and which files it may have left unfinished.
+func (w *work) recordEnd(doubt func(outputs.Change) outputs.Doubt, sawEnd bool) {
 	var cut, neverWhole, deleted []string
 	if w.outputs != nil {
 		cut = w.outputs.FindCutOff(doubt)
@@ -300,22 +305,23 @@ func (w *work) settle(doubt func(outputs.Change) outputs.Doubt, sawEnd bool) {
 	if sawEnd {
 		checkpoints = new(record{NeverWhole: neverWhole}.countCheckpoints(w.job.GetSpec(), w.fileNames()))
 	}
-	w.amend(func(r *record) {
-		r.Running, r.Checkpoints = false, checkpoints
+	w.updateRecord(func(r *record) {
+		r.Running = false
+		r.Checkpoints = checkpoints
 		r.CutOff, r.NeverWhole, r.Deleted = cut, neverWhole, deleted
 	})
 }
 
-// amend is for changes that the next agent can do without.
-func (w *work) amend(change func(*record)) {
-	if err := w.dir.amend(w.Workspace, change); err != nil {
+// updateRecord only logs a failed write, so it is for changes that the next agent can do without.
+func (w *work) updateRecord(change func(*record)) {
+	if err := w.dir.updateRecord(w.Workspace, change); err != nil {
 		w.log.Warn("could not write the workspace's record", "error", err)
 	}
 }
 
 // ending is how a task ended.
 type ending struct {
-	// at is when it failed, or else when it was gone.
+	// at is when the task failed or, if it did not fail, when its last process exited.
 	at              time.Time
 	stopped, killed bool
 	status          *pb.TaskStatus

@@ -25,7 +25,7 @@ func (l *lab) await(id string, condition func(*pb.Job) bool) (job *pb.Job) {
 	require.Eventually(l.t, func() bool {
 		job, _ = l.store.Job(l.ctx, id)
 		return condition(job)
-	}, patience, 5*time.Millisecond)
+	}, testTimeout, 5*time.Millisecond)
 	return job
 }
 
@@ -50,7 +50,7 @@ func (l *lab) awaitContent(path, want string) {
 	require.EventuallyWithT(l.t, func(t *assert.CollectT) {
 		content, _ := os.ReadFile(path)
 		assert.Equal(t, want, string(content))
-	}, patience, 5*time.Millisecond, path)
+	}, testTimeout, 5*time.Millisecond, path)
 }
 
 func (l *lab) evict(node string) {
@@ -58,8 +58,8 @@ func (l *lab) evict(node string) {
 	require.NoError(l.t, err)
 }
 
-// startLeaver starts an agent that leaves when the returned function is called.
-func (l *lab) startLeaver(cfg Config) (leave func()) {
+// startStoppableAgent starts an agent that leaves when the returned function is called.
+func (l *lab) startStoppableAgent(cfg Config) (leave func()) {
 	registered, ended := make(chan struct{}), make(chan error, 1)
 	cfg.Registered, l.workDirs[cfg.Name] = sync.OnceFunc(func() { close(registered) }), cfg.WorkDir
 	ctx, cancel := context.WithCancel(l.ctx)
@@ -146,7 +146,7 @@ func TestAnEvictedJobFindsItsFilesOnItsNextNodes(t *testing.T) {
 func TestAJobResumesFromTheSaveOfAnAgentThatLeft(t *testing.T) {
 	needLinux(t)
 	l := startLab(t, 0)
-	leave := l.startLeaver(l.config("n0"))
+	leave := l.startStoppableAgent(l.config("n0"))
 	l.start(stored(counting("moves", 1), t.TempDir()))
 	l.found("moves", 1, 0)
 	leave()
@@ -158,7 +158,7 @@ func TestAJobWaitsForItsCheckpointsAndThenFailsNamingTheNode(t *testing.T) {
 	needLinux(t)
 	l := startLab(t, 0)
 	old := l.config("old")
-	leave := l.startLeaver(old)
+	leave := l.startStoppableAgent(old)
 	spec := counting("returns", 1)
 	spec.Resources.GpusPerInstance = 1
 	l.start(spec)
@@ -166,11 +166,11 @@ func TestAJobWaitsForItsCheckpointsAndThenFailsNamingTheNode(t *testing.T) {
 	l.startReady(script("blank", 1, 0, "echo 1 >logs/metrics.csv; echo ready; sleep 600"))
 	leave()
 
-	leaveNew := l.startLeaver(l.config("new"))
+	leaveNew := l.startStoppableAgent(l.config("new"))
 	l.awaitAttempt("blank", 2)
 	l.await("returns", func(job *pb.Job) bool { return job.GetTasks()[0].GetStatus().GetRestoreNote() != "" })
 	assert.Contains(t, l.why("returns"), "waiting for the checkpoints that attempt 1 had on node old, and failing in")
-	leave = l.startLeaver(old)
+	leave = l.startStoppableAgent(old)
 	assert.Equal(t, "2 2.ckpt last.pt 0 640", l.found("returns", 2, 0))
 
 	leave()
@@ -189,7 +189,8 @@ func TestAFileThatIsCutOffNeverReplacesItsLastWholeVersion(t *testing.T) {
 		"stopped": {"exec 3>last.pt; echo >../cut; sleep 600", ""},
 		"longer":  {"exec 3>last.pt; echo half of a larger one >&3; echo >../cut; sleep 600", "half of a larger one\n"},
 		"exits 0": {"trap exit TERM; exec 3>last.pt; echo half >&3; echo >../cut; sleep 600 & wait", "half\n"},
-		"crashed": {"exec 3>last.pt; echo half of a larger one >&3; echo >../cut; kill -9 $$", "half of a larger one\n"},
+		"crashed": {"exec 3>last.pt; echo half of a larger one >&3; echo >../cut; kill -9 $$",
+			"half of a larger one\n"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -204,7 +205,7 @@ func TestAFileThatIsCutOffNeverReplacesItsLastWholeVersion(t *testing.T) {
 			require.Eventually(t, func() bool {
 				manifest, _ := os.ReadFile(filepath.Join(l.storedCheckpoint(job), "../../../..", outputs.ManifestName))
 				return len(manifest) > len("{}")
-			}, patience, 5*time.Millisecond)
+			}, testTimeout, 5*time.Millisecond)
 			if name == "crashed" {
 				_, err := l.store.DrainNode(l.ctx, &pb.DrainNode{Name: "n0"})
 				require.NoError(t, err)
@@ -215,7 +216,8 @@ func TestAFileThatIsCutOffNeverReplacesItsLastWholeVersion(t *testing.T) {
 				assert.Contains(t, l.awaitNote(job, "storage is behind"), "last.pt")
 				l.evict("n0")
 			}
-			assert.Contains(t, l.awaitNote(job, pb.StorageSaved), `1 may have been cut off, such as "ranks/0/models/last.pt"`)
+			assert.Contains(t, l.awaitNote(job, pb.StorageSaved),
+				`1 may have been cut off, such as "ranks/0/models/last.pt"`)
 			l.awaitContent(l.storedCheckpoint(job), "step 1000\n")
 			assert.FileExists(t, l.storedCheckpoint(job)+outputs.CutOffSuffix)
 			l.awaitContent(l.storedCheckpoint(job)+outputs.CutOffSuffix, test.left)
@@ -223,7 +225,8 @@ func TestAFileThatIsCutOffNeverReplacesItsLastWholeVersion(t *testing.T) {
 			err := l.store.ResumeNode(l.ctx, "n0")
 			require.NoError(t, err)
 			l.wait(job, pb.JobState_JOB_STATE_SUCCEEDED)
-			assert.Equal(t, "step 1000", l.line(filepath.Join(rank, "result/found")), "the restart has the whole one too")
+			assert.Equal(t, "step 1000", l.line(filepath.Join(rank, "result/found")),
+				"the restart has the whole one too")
 		})
 	}
 }
@@ -234,45 +237,48 @@ func TestOnlySpareWorkspacesOfEndedJobsArePruned(t *testing.T) {
 	leavingSyncLimit = 0
 	l, host := startLab(t, 0), filepath.Join(t.TempDir(), "mount")
 	cfg := l.config("n0")
-	leave := l.startLeaver(cfg)
+	leave := l.startStoppableAgent(cfg)
 	const writes = "echo model >$MUSTER_MODELS_DIR/last.pt; "
 	saved := l.wait(l.start(stored(script("saved", 1, 0, writes), t.TempDir())), pb.JobState_JOB_STATE_SUCCEEDED)
 	only := l.wait(l.start(script("only", 1, 0, writes)), pb.JobState_JOB_STATE_SUCCEEDED)
-	result := l.wait(l.start(script("result", 1, 0, "echo 1 >$MUSTER_RESULT_DIR/score")), pb.JobState_JOB_STATE_SUCCEEDED)
+	result := l.wait(l.start(script("result", 1, 0, "echo 1 >$MUSTER_RESULT_DIR/score")),
+		pb.JobState_JOB_STATE_SUCCEEDED)
 	waiting := l.startReady(script("waiting", 1, 0, "echo ready; sleep 600"))
-	l.start(stored(script("owed", 1, 0, writes), host))
-	l.await("owed", func(job *pb.Job) bool { return job.GetStatus().GetSaving() })
-	owed, err := l.store.KillJob(l.ctx, "owed")
+	l.start(stored(script("pending", 1, 0, writes), host))
+	l.await("pending", func(job *pb.Job) bool { return job.GetStatus().GetSaving() })
+	pending, err := l.store.KillJob(l.ctx, "pending")
 	require.NoError(t, err)
 	_, err = l.store.DrainNode(l.ctx, &pb.DrainNode{Name: "n0"})
 	require.NoError(t, err)
 	leave()
 
-	for _, job := range []*pb.Job{saved, only, result, waiting, owed} {
+	for _, job := range []*pb.Job{saved, only, result, waiting, pending} {
 		require.NoError(t, os.Chtimes(string(l.workspace(job, 0)), time.Time{}, time.Now().Add(-2*DefaultKeepFor)))
 	}
 	cfg.KeepBytes = 0
-	leave = l.startLeaver(cfg)
+	leave = l.startStoppableAgent(cfg)
 	require.Eventually(t, func() bool {
 		_, err := os.Stat(string(l.workspace(saved, 0)))
 		return err != nil
-	}, patience, 5*time.Millisecond)
+	}, testTimeout, 5*time.Millisecond)
 	leave()
-	for _, job := range []*pb.Job{only, result, waiting, owed} {
+	for _, job := range []*pb.Job{only, result, waiting, pending} {
 		assert.DirExists(t, string(l.workspace(job, 0)))
 	}
 
 	require.NoError(t, os.Mkdir(host, 0o700))
-	l.startLeaver(cfg)
-	l.await("owed", func(job *pb.Job) bool { return !job.GetTasks()[0].Unsaved() })
-	assert.Equal(t, "model", l.line(l.storedCheckpoint(owed)), "the next agent makes the copy, though the job has ended")
+	l.startStoppableAgent(cfg)
+	l.await("pending", func(job *pb.Job) bool { return !job.GetTasks()[0].Unsaved() })
+	assert.Equal(t, "model", l.line(l.storedCheckpoint(pending)),
+		"the next agent makes the copy, though the job has ended")
 }
 
 func TestAnAgentMayReadOnlyTheFilesOfAJobThatIsMoving(t *testing.T) {
 	needLinux(t)
 	l := startLab(t, 0)
 	require.NoError(t, errors.Join(
-		l.store.AddUser(l.ctx, "root", "pw"), l.store.GrantRole(l.ctx, "root", "root"), l.store.AddRole(l.ctx, "agents"),
+		l.store.AddUser(l.ctx, "root", "pw"), l.store.GrantRole(l.ctx, "root", "root"),
+		l.store.AddRole(l.ctx, "agents"),
 		l.store.GrantPermission(l.ctx, "agents", &pb.Permission{Kind: pb.Permission_KIND_AGENT}),
 		l.store.AddUser(l.ctx, "agent", "pw"), l.store.GrantRole(l.ctx, "agent", "agents"), l.store.EnableAuth(l.ctx),
 	))
@@ -321,11 +327,11 @@ func TestOnlyWhatMayBeACheckpointIsWaitedFor(t *testing.T) {
 func (l *lab) awaitPruned(job *pb.Job, cfg Config) (leave func()) {
 	l.t.Helper()
 	cfg.KeepFor = time.Nanosecond
-	leave = l.startLeaver(cfg)
+	leave = l.startStoppableAgent(cfg)
 	require.Eventually(l.t, func() bool {
 		_, err := os.Stat(string(l.workspace(job, 0)))
 		return err != nil
-	}, patience, 5*time.Millisecond)
+	}, testTimeout, 5*time.Millisecond)
 	return leave
 }
 
@@ -333,24 +339,24 @@ func TestASavedWorkspaceIsSpareOnceItsJobHasMovedOn(t *testing.T) {
 	needLinux(t)
 	l := startLab(t, 0)
 	cfg := l.config("n0")
-	leave := l.startLeaver(cfg)
+	leave := l.startStoppableAgent(cfg)
 	job := l.start(stored(counting("moves", 1), t.TempDir()))
 	l.found("moves", 1, 0)
 	leave()
-	l.startLeaver(l.config("n1"))
+	l.startStoppableAgent(l.config("n1"))
 	l.found("moves", 2, 0)
 	l.awaitPruned(job, cfg)
 }
 
-func TestAnOwedWorkspaceIsPrunedOnceItsCopyIsPointless(t *testing.T) {
+func TestAWorkspaceWithAPendingUploadIsPrunedOnceItIsSuperseded(t *testing.T) {
 	needLinux(t)
 	l, host := startLab(t, 0), t.TempDir()
 	cfg := l.config("n0")
-	leave := l.startLeaver(cfg)
+	leave := l.startStoppableAgent(cfg)
 	job := l.start(stored(counting("moves", 1), host))
 	l.found("moves", 1, 0)
 	leave()
-	l.startLeaver(l.config("n1"))
+	l.startStoppableAgent(l.config("n1"))
 	l.found("moves", 2, 0)
 	_, err := l.store.StopJob(l.ctx, "moves")
 	require.NoError(t, err)
@@ -360,8 +366,8 @@ func TestAnOwedWorkspaceIsPrunedOnceItsCopyIsPointless(t *testing.T) {
 	forgotten := workspace.Of(cfg.WorkDir, "forgotten", 99)
 	for _, w := range []workspace.Dir{l.workspace(job, 0), forgotten} {
 		require.NoError(t, os.MkdirAll(string(w), 0o700))
-		owed := `{"attempt": 1, "written": true, "owed": true, "failing": true}`
-		require.NoError(t, os.WriteFile(filepath.Join(string(w), recordName), []byte(owed), 0o600))
+		pending := `{"attempt": 1, "written": true, "pending": true, "failing": true}`
+		require.NoError(t, os.WriteFile(filepath.Join(string(w), recordName), []byte(pending), 0o600))
 	}
 	l.awaitPruned(job, cfg)()
 	assert.DirExists(t, string(forgotten), "nothing shows that its files are anywhere else")

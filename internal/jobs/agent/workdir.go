@@ -25,7 +25,7 @@ const (
 	lockName  = "agent.lock"
 	idName    = "agent.id"
 	trashName = "trash"
-	// formatName is the file that holds format, the version of the directory's layout and of its workspaces'.
+	// formatName is the file that holds format, which is the version of the layout of the directory and its workspaces.
 	formatName = "format"
 	format     = "1"
 	// stampName is the file in a workspace that says when its job was submitted.
@@ -43,13 +43,13 @@ type workDir struct {
 
 	mu    sync.Mutex
 	inUse map[workspace.Dir]int
-	// keepers lets only one attempt at a time change a workspace's record, or write its keys in storage.
-	keepers map[workspace.Dir]*work
+	// owners has the one attempt that may change each workspace's record, and write its files in storage.
+	owners map[workspace.Dir]*work
 
 	probes singleflight.Group
 
 	recording sync.Mutex
-	// unwritten has the records that the disk did not take.
+	// unwritten has the records that could not be written to disk.
 	unwritten map[workspace.Dir]record
 }
 
@@ -62,7 +62,7 @@ func openWorkDir(path string) (_ *workDir, err error) {
 	}
 	d := &workDir{
 		path: path, lock: flock.New(filepath.Join(path, lockName)), inUse: map[workspace.Dir]int{},
-		keepers: map[workspace.Dir]*work{}, unwritten: map[workspace.Dir]record{},
+		owners: map[workspace.Dir]*work{}, unwritten: map[workspace.Dir]record{},
 	}
 	if locked, err := d.lock.TryLock(); err != nil {
 		return nil, fmt.Errorf("lock the work directory: %w", err)
@@ -88,7 +88,8 @@ func checkFormat(dir string) error {
 	case found == "":
 		return os.WriteFile(path, []byte(format+"\n"), 0o644)
 	case found != format:
-		return fmt.Errorf("the work directory %s has format %.20q and this version of muster reads format %s; run a newer one, or give another --work-dir", dir, found, format)
+		return fmt.Errorf("the work directory %s has format %.20q and this version of muster reads format %s; run a "+
+			"newer one, or give another --work-dir", dir, found, format)
 	}
 	return nil
 }
@@ -100,7 +101,7 @@ func loadID(path string) (string, error) {
 		return "", err
 	case validID.MatchString(id):
 		return id, nil
-	case id != "": // a power cut may leave it empty, and leaves no processes either
+	case id != "": // an empty file is fine: a power cut leaves no processes either
 		return "", fmt.Errorf("%s is damaged; make sure that no job is running here, and delete it", path)
 	}
 	id := strings.ToLower(rand.Text()[:26])
@@ -109,7 +110,7 @@ func loadID(path string) (string, error) {
 
 func (d *workDir) close() { _ = d.lock.Unlock() }
 
-// markSetting begins a setting that every process of this agent's jobs starts with.
+// markSetting is the prefix of an environment setting that every process of this agent's jobs starts with.
 func (d *workDir) markSetting() string { return task.MarkName + "=" + d.id + "/" }
 
 func (d *workDir) mark(job *pb.Job) string {
@@ -128,11 +129,11 @@ func (d *workDir) removeScratch() {
 	}
 }
 
-// use keeps a workspace from being pruned until release, which is never nil. If
-// it is that of another cluster's job with the same id and serial, it is emptied.
+// use keeps a workspace from being pruned until release is called. release is never nil. If the workspace belongs to
+// another cluster's job with the same id and serial, it is emptied first.
 func (d *workDir) use(w workspace.Dir, submittedMs int64) (release func(), err error) {
 	path, stamp := filepath.Join(string(w), stampName), fmt.Sprintln(submittedMs)
-	found, _ := os.ReadFile(path) // a stamp that a power cut took must not cost the job its checkpoints
+	found, _ := os.ReadFile(path) // a stamp lost in a power cut must not cost the job its checkpoints
 	if len(found) > 0 && string(found) != stamp {
 		err = d.discard(w)
 	}

@@ -30,7 +30,7 @@ const (
 	FilesAtOnce = 4
 	// maxFailures ends a pass, which in an outage would otherwise try every file.
 	maxFailures = 8
-	// maxSettle is the longest that a file must lie still before it counts as written.
+	// maxSettle is the longest that a file must stay unchanged before it counts as written.
 	maxSettle = 5 * time.Second
 )
 
@@ -48,11 +48,11 @@ type Mirror struct {
 	Folders []string
 	// A file's key is To and then its path without Strip.
 	To, Strip string
-	// Grows reports whether any beginning of a file is worth having, as a log's is.
+	// Grows reports whether any prefix of a file is useful, as that of a log is.
 	Grows func(name string) bool
 	// Ledger is a file that tells the next Mirror what this one has sent.
 	Ledger string
-	// Hung, if set, is told during Copy that the pass is stuck where nothing can end it, as on a dead mount.
+	// Hung, if set, is called during Copy if the pass is stuck and cannot be cancelled, as on a dead mount.
 	Hung func(error)
 
 	// Manifest has the mirror keep a list in storage of the files that Dir still has, for Contents.
@@ -63,9 +63,9 @@ type Mirror struct {
 	KeepDeleted bool
 
 	mu sync.Mutex
-	// sent is the ledger, and recalled says that it has been checked against the storage.
+	// sent is the ledger, and verified says that it has been checked against the storage.
 	sent     map[string]entry
-	recalled bool
+	verified bool
 	// unsaved and unpublished say that the ledger's file and the manifest are out of date.
 	unsaved, unpublished bool
 	// present has the files that the latest pass saw, and waits counts the passes that each has been waiting for.
@@ -79,7 +79,7 @@ type Mirror struct {
 	// cut has the files that must not replace their stored versions, and sentAside those stored beside them.
 	cut       map[string]bool
 	sentAside map[string]version
-	// failures sends the files that keep failing to the back, where they block no others.
+	// failures counts each file's failed uploads. Files that keep failing are sent last, so that they block no others.
 	failures map[string]int
 }
 
@@ -100,8 +100,9 @@ type Tally struct {
 	Published bool
 }
 
-// Copy makes one pass. Files that have changed in the last settle, are open for writing, or change as they are read,
-// wait for a later one. With a settle of zero there is to be no later pass, so only the last are left, as an error.
+// Copy makes one pass. A file waits for a later pass if it has changed within settle, is open for writing, or changes
+// while it is read. A settle of zero means that this is the last pass: no file waits, and one that changes while it is
+// read is an error.
 func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _ error) {
 	root, err := os.OpenRoot(m.Dir)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -116,7 +117,7 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 		}
 	})
 	defer stop()
-	if err := m.recall(ctx); err != nil {
+	if err := m.verifyLedger(ctx); err != nil {
 		return tally, err
 	}
 	due, err := m.look(root, settle, &tally)
@@ -128,7 +129,7 @@ func (m *Mirror) Copy(ctx context.Context, settle time.Duration) (tally Tally, _
 		err = m.sendAll(ctx, root, due, settle, &tally, moved)
 	}
 	m.finish(&tally)
-	// Even after a failure, so that one bad file hides no good ones.
+	// Publish even after a failure, so that one bad file does not hide the good ones.
 	return tally, cmp.Or(err, m.publish(ctx, &tally))
 }
 
@@ -147,7 +148,7 @@ func (m *Mirror) sendAll(
 	pass, enough := context.WithCancel(ctx)
 	defer enough()
 	for _, name := range due {
-		// A file that has its turn is tried, even if later ones fail first and end the pass.
+		// A file that has got a slot is tried, even if later files fail first and end the pass.
 		if turns.Acquire(pass, 1) != nil {
 			break
 		}
@@ -164,14 +165,15 @@ func (m *Mirror) sendAll(
 			case errors.Is(err, fs.ErrNotExist), errors.Is(err, errChanged) && settle > 0:
 			default:
 				m.failures[name]++
-				if failures = append(failures, fmt.Errorf("cannot copy %q: %w", name, err)); len(failures) == maxFailures {
+				failures = append(failures, fmt.Errorf("cannot copy %q: %w", name, err))
+				if len(failures) == maxFailures {
 					enough()
 				}
 			}
 		})
 	}
 	copies.Wait()
-	// In order, so that one outage keeps giving the same error.
+	// Sort, so that one outage keeps giving the same error.
 	slices.SortFunc(failures, func(a, b error) int { return strings.Compare(a.Error(), b.Error()) })
 	return cmp.Or(append(failures, context.Cause(ctx))...)
 }
@@ -232,7 +234,7 @@ func (m *Mirror) store(
 ) (int64, error) {
 	as, key, sum := whole, m.key(name), xxhash.New()
 	if !m.Grows(name) {
-		// Its turn may have come long after the pass began.
+		// The upload may start long after the pass began, so judge the file again.
 		info, err := root.Stat(name)
 		if err != nil {
 			return 0, err
@@ -269,8 +271,8 @@ func (m *Mirror) store(
 	return sent.Size, nil
 }
 
-// judged refuses a file that is no longer as long as it was when it was judged, unless it may grow and has. It hashes
-// what is sent, since the file may have changed again by the time that is done.
+// judged refuses a file whose size has changed since it was judged, unless it may grow. It hashes what is sent, since
+// the file may have changed again by the end of the upload.
 type judged struct {
 	storage.Store
 	size    int64

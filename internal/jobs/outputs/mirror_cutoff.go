@@ -63,7 +63,8 @@ func (m *Mirror) eachChange(visit func(c Change, file *os.File, now version)) {
 	for _, folder := range m.Folders {
 		for _, found := range workspace.Walk(root, folder, storage.MaxFiles) {
 			name := string(found.GetPath())
-			unchanged := !m.lacksWhole(name) && m.sent[name].version == version{found.GetSize(), found.GetModifiedUnixNs()}
+			now := version{found.GetSize(), found.GetModifiedUnixNs()}
+			unchanged := !m.lacksWhole(name) && m.sent[name].version == now
 			if unchanged || found.GetProblem() != "" || !fs.ValidPath(name) || m.Grows(name) {
 				continue
 			}
@@ -120,7 +121,7 @@ func (m *Mirror) FindCutOff(doubtOf func(Change) Doubt) (names []string) {
 		names = append(names, c.Name)
 		// A file that is kept open and updated in place, as a database is, is no part of a save. Nor does one broken
 		// archive hold back the results of a job that ended well.
-		keptOpen := open.lastPass-open.firstPass+1 >= patientPasses && now.Size >= stored.Size
+		keptOpen := open.lastPass-open.firstPass+1 >= behindAfterPasses && now.Size >= stored.Size
 		if doubt != NoDoubt && !keptOpen {
 			tornFolders[path.Dir(c.Name)] = true
 		}

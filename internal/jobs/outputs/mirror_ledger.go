@@ -31,14 +31,15 @@ const ManifestName = "muster-manifest.json"
 type entry struct {
 	version
 	Mode fs.FileMode `json:"mode,omitempty"`
-	// Identity tells the file from another that later has its name, and Sum is the hash of its ends. Zero is unknown.
+	// Identity distinguishes the file from a later one with the same name. Sum is the hash of its two ends. Zero is
+	// unknown.
 	Identity uint64 `json:"identity,omitempty"`
 	Sum      uint64 `json:"sum,omitempty"`
 	// Tail is the hash of its last block.
 	Tail uint64 `json:"tail,omitempty"`
 	// Link is the target of a symbolic link. A link is stored only as its entry in the manifest.
 	Link string `json:"link,omitempty"`
-	// Unfinished says that it was still being written, so it is not worth protecting.
+	// Unfinished says that the file was still being written, so any later version may replace it.
 	Unfinished bool `json:"unfinished,omitempty"`
 	// Inherited says that this version came from elsewhere, and is not in this mirror's folder yet.
 	Inherited bool `json:"inherited,omitempty"`
@@ -54,13 +55,14 @@ func (m *Mirror) load() {
 	}
 	m.failures, m.waits, m.sentAside = map[string]int{}, map[string]int{}, map[string]version{}
 	m.open = map[string]openFile{}
-	m.recalled = len(m.sent) == 0
+	m.verified = len(m.sent) == 0
 	m.unpublished = true
 }
 
 // note changes an entry. The caller holds mu.
 func (m *Mirror) note(name string, stored entry) {
-	m.sent[name], m.unsaved = stored, true
+	m.sent[name] = stored
+	m.unsaved = true
 	m.unpublished = m.unpublished || !m.Grows(name)
 }
 
@@ -78,13 +80,13 @@ func (m *Mirror) save() error {
 	return err
 }
 
-// recall believes the ledger only about the files that the storage still has.
-func (m *Mirror) recall(ctx context.Context) error {
+// verifyLedger checks the ledger against storage, once, so that files which storage has lost are sent again.
+func (m *Mirror) verifyLedger(ctx context.Context) error {
 	m.mu.Lock()
 	m.load()
-	recalled := m.recalled
+	verified := m.verified
 	m.mu.Unlock()
-	if recalled {
+	if verified {
 		return nil
 	}
 	store, err := m.Open(ctx)
@@ -92,7 +94,8 @@ func (m *Mirror) recall(ctx context.Context) error {
 		return err
 	}
 	defer store.Close()
-	// Credentials may allow writing and no listing. All is then sent again, and stays protected meanwhile.
+	// The credentials may allow writing but not listing. All files are then sent again, and their stored versions still
+	// count as whole.
 	stored, unlisted := store.List(ctx, m.To)
 	sizes := map[string]int64{}
 	for _, object := range stored {
@@ -113,12 +116,12 @@ func (m *Mirror) recall(ctx context.Context) error {
 			m.sent[name] = entry{version: version{Size: size}, Mode: e.Mode, Unfinished: e.Unfinished}
 		}
 	}
-	m.recalled = true
+	m.verified = true
 	return nil
 }
 
-// Inherit begins the ledger afresh, for files that were copied to Dir from elsewhere. The manifest marks each of them
-// as inherited until it is stored, so that a restore knows to read the previous folder too.
+// Inherit starts a new ledger, for files that were copied to Dir from elsewhere. The manifest marks each of them as
+// inherited until it is stored, so that a restore knows to read the previous folder too.
 func (m *Mirror) Inherit() error {
 	root, err := os.OpenRoot(m.Dir)
 	if err != nil {
@@ -142,7 +145,7 @@ func (m *Mirror) Inherit() error {
 			}
 		}
 	}
-	m.recalled = true
+	m.verified = true
 	return m.save()
 }
 
@@ -169,7 +172,7 @@ func (m *Mirror) finish(tally *Tally) {
 		if _, known := m.sent[name]; !known {
 			unstored = append(unstored, name)
 		}
-		if waits >= patientPasses && m.failures[name] == 0 {
+		if waits >= behindAfterPasses && m.failures[name] == 0 {
 			tally.Behind = append(tally.Behind, name)
 		}
 	}
@@ -234,7 +237,8 @@ func (m *Mirror) publish(ctx context.Context, tally *Tally) error {
 		return err
 	}
 	defer store.Close()
-	if err := store.Put(ctx, path.Join(m.To, ManifestName), int64(len(manifest)), bytes.NewReader(manifest)); err != nil {
+	err = store.Put(ctx, path.Join(m.To, ManifestName), int64(len(manifest)), bytes.NewReader(manifest))
+	if err != nil {
 		return fmt.Errorf("cannot write %s: %w", ManifestName, err)
 	}
 	m.mu.Lock()

@@ -50,9 +50,12 @@ func (h hooked) Put(ctx context.Context, key string, size int64, from io.Reader)
 
 func (l *lab) mirror() *Mirror {
 	return &Mirror{
-		Dir: l.from, Folders: []string{"."}, To: "to", Ledger: l.ledger, Grows: func(name string) bool { return filepath.Ext(name) == ".log" },
+		Dir: l.from, Folders: []string{"."}, To: "to", Ledger: l.ledger, Grows: func(name string) bool {
+			return filepath.Ext(name) == ".log"
+		},
 		Open: func(ctx context.Context) (storage.Store, error) {
-			store, err := storage.Open(ctx, storage.Config{Block: &pb.CheckpointStorage{Type: "shared_fs", HostPath: l.host}})
+			store, err := storage.Open(ctx, storage.Config{Block: &pb.CheckpointStorage{Type: "shared_fs",
+				HostPath: l.host}})
 			return hooked{store, l}, err
 		},
 	}
@@ -187,7 +190,8 @@ func TestNoLinkLeadsOut(t *testing.T) {
 	assert.Len(t, l.copy(l.mirror(), 0).LeftOut, 2)
 	assert.Equal(t, map[string]string{"a": "a", "latest": "a"}, l.stored())
 
-	require.NoError(t, errors.Join(os.RemoveAll(filepath.Join(l.host, "to")), os.Symlink(outside, filepath.Join(l.host, "to"))))
+	require.NoError(t, errors.Join(os.RemoveAll(filepath.Join(l.host, "to")),
+		os.Symlink(outside, filepath.Join(l.host, "to"))))
 	_, err := l.mirror().Copy(t.Context(), 0)
 	assert.Error(t, err)
 	assert.NoFileExists(t, filepath.Join(outside, "a"))

@@ -18,8 +18,8 @@ import (
 const (
 	// CutOffSuffix ends the key of a file that may have been cut off. Its last whole version keeps the plain key.
 	CutOffSuffix = ".cut-off"
-	// patientPasses is how many passes a file may wait before that is worth saying.
-	patientPasses = 3
+	// behindAfterPasses is how many passes a file may wait before it is reported as behind.
+	behindAfterPasses = 3
 	// summedBytes at each end of a file are hashed, to learn later that it has only been appended to.
 	summedBytes = 32 << 20
 	// tailBytes at the end of a file are hashed, to learn later whether an overwrite reached the end.
@@ -86,13 +86,13 @@ func (m *Mirror) roleOf(root *os.Root, name string, now version, settle time.Dur
 		return notYet
 	case settled && !writing:
 		return whole
-	case !protected && (settled || m.waits[name] >= patientPasses):
+	case !protected && (settled || m.waits[name] >= behindAfterPasses):
 		return unfinished
 	}
 	return notYet
 }
 
-// describe returns the entry of a file that has, or a moment ago had, the given version. A sum of zero is worked out.
+// describe returns the entry of a file that has, or just had, the given version. If sum is zero, it is computed.
 func describe(root *os.Root, name string, v version, sum uint64) entry {
 	e := entry{version: v, Sum: sum}
 	file, info, err := workspace.OpenRegular(root, name)
@@ -135,7 +135,7 @@ func tailOf(file *os.File, size int64) uint64 {
 	return xxhash.Sum64(tail[:])
 }
 
-// summer works out what sumOf would, from all the bytes of a file as they pass.
+// summer computes what sumOf would, from the bytes of a file as they are sent.
 type summer struct {
 	digest       *xxhash.Digest
 	size, offset int64

@@ -91,14 +91,15 @@ func TestAFileThatNeverLiesStillIsNamed(t *testing.T) {
 	l.write("hot.pt", "whole")
 	l.copy(m, 0)
 	var tally Tally
-	for i := range patientPasses {
+	for i := range behindAfterPasses {
 		assert.Empty(t, tally.Behind)
 		l.write("hot.pt", strings.Repeat("x", i+1))
 		l.write("metrics.csv", strings.Repeat("row\n", i+1))
 		tally = l.copy(m, time.Hour)
 	}
 	assert.Contains(t, tally.Behind, "hot.pt")
-	assert.Equal(t, []string{"hot.pt"}, l.copy(m, time.Hour).Behind, "a file that has no whole version is sent as it is")
+	assert.Equal(t, []string{"hot.pt"}, l.copy(m, time.Hour).Behind,
+		"a file that has no whole version is sent as it is")
 	assert.Equal(t, map[string]string{"hot.pt": "whole", "metrics.csv": "row\nrow\nrow\n"}, l.stored())
 	l.age("hot.pt")
 	assert.Empty(t, l.copy(m, time.Hour).Behind)
@@ -201,7 +202,7 @@ func TestABrokenArchiveUnderANewNameTakesNoCheckpointsPlace(t *testing.T) {
 		l.write("100.pt", archive)
 		l.copy(m, 0)
 		if when == "part of it was sent" {
-			for range patientPasses + 1 {
+			for range behindAfterPasses + 1 {
 				l.write("200.pt", "")
 				l.copy(m, time.Hour)
 			}
@@ -275,7 +276,7 @@ func TestAFileThatIsKeptOpenIsCutOffWithoutItsFolder(t *testing.T) {
 	}
 	l.copy(m, 0)
 	file := l.holdOpen("buffer.h5", "STEP")
-	for range patientPasses {
+	for range behindAfterPasses {
 		l.copy(m, time.Hour)
 	}
 	l.write("last.bin", "step 2")
@@ -291,7 +292,7 @@ func TestAnInheritedFileIsNotStoredWhileItIsBeingRewritten(t *testing.T) {
 	l.age("last.bin")
 	require.NoError(t, m.Inherit())
 	l.holdOpen("last.bin", "STEP")
-	for range 2 * patientPasses {
+	for range 2 * behindAfterPasses {
 		assert.False(t, l.copy(m, time.Hour).Published)
 	}
 	assert.NotContains(t, l.stored(), "last.bin")

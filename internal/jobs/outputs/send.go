@@ -19,7 +19,8 @@ import (
 var errChanged = errors.New("it changed while it was being read")
 
 // send stores a file as it was at one moment, or not at all.
-func send(ctx context.Context, store storage.Store, root *os.Root, name, key string, grows bool, moved func()) (version, error) {
+func send(ctx context.Context, store storage.Store, root *os.Root, name, key string, grows bool,
+	moved func()) (version, error) {
 	file, info, err := workspace.OpenRegular(root, name)
 	if err != nil {
 		return version{}, err
@@ -39,7 +40,7 @@ func send(ctx context.Context, store storage.Store, root *os.Root, name, key str
 
 func versionOf(info os.FileInfo) version { return version{info.Size(), info.ModTime().UnixNano()} }
 
-// snapshot reads one version of a file. It withholds io.EOF unless what it gave was that.
+// snapshot reads one version of a file. It returns io.EOF only if all that it has read belongs to that version.
 type snapshot struct {
 	file *os.File
 	version

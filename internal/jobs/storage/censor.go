@@ -17,7 +17,8 @@ const (
 )
 
 var (
-	secretVariable = regexp.MustCompile(`^(?:AWS|AZURE|GOOGLE)_\w*(?:KEY|KEY_ID|SECRET|TOKEN|PASSWORD|CONNECTION_?STRING)=(.+)`)
+	secretVariable = regexp.MustCompile(
+		`^(?:AWS|AZURE|GOOGLE)_\w*(?:KEY|KEY_ID|SECRET|TOKEN|PASSWORD|CONNECTION_?STRING)=(.+)`)
 	// secretPart finds the secret within a connection string or a signed URL.
 	secretPart = regexp.MustCompile(`(?i)\b(AccountKey|sig|Signature|Credential|Security-Token|delegation)=([^;&\s"]+)`)
 )

@@ -14,7 +14,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Config is a valid checkpoint_storage block, and such credentials as came with it.
+// Config is a valid checkpoint_storage block, and the credentials that came with it.
 type Config struct {
 	Block   *pb.CheckpointStorage
 	Secrets map[string]string
@@ -61,8 +61,8 @@ func (l Layout) TensorBoard() string { return l.trial("tensorboard") }
 // Outputs holds a folder for each node. The serial keeps apart jobs that had the same id or trial.
 func (l Layout) Outputs() string { return fmt.Sprint(l.trial("outputs"), "/", l.Job.GetSerial()) }
 
-// Node holds the rest of what a node has, under the names in its workspace. As no
-// other node writes there, one that is late cannot replace a later attempt's files.
+// Node holds a node's other files, under their names in its workspace. No other node writes there, so a late upload
+// cannot replace a later attempt's files.
 func (l Layout) Node(name string) string { return l.Outputs() + "/" + segment(name) }
 
 // NodeFrom is the folder of a workspace that took over a job's files in the given attempt, on a node that had run the
@@ -78,7 +78,8 @@ func (l Layout) trial(kind string) string {
 	spec := l.Job.GetSpec()
 	block := spec.GetCheckpointStorage()
 	return fmt.Sprintf("%016x/%s/experiment/%s/trial/%s", l.Cluster, kind,
-		segment(cmp.Or(block.GetExperiment(), spec.GetExperimentName(), "default")), segment(cmp.Or(block.GetTrial(), spec.GetId())))
+		segment(cmp.Or(block.GetExperiment(), spec.GetExperimentName(), "default")),
+		segment(cmp.Or(block.GetTrial(), spec.GetId())))
 }
 
 // segment makes any text one part of a path that every type of storage takes.

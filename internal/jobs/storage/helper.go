@@ -28,13 +28,14 @@ const (
 	helperProtocol = 2
 	// ServeCommand is the helper's one argument.
 	ServeCommand = "serve"
-	// helperParting is how long a helper has to remove its drafts.
-	helperParting = 5 * time.Second
-	errorTrailer  = "Muster-Error"
-	copyBytes     = 256 << 10
+	// helperExitTimeout is how long a helper has to remove its drafts.
+	helperExitTimeout = 5 * time.Second
+	errorTrailer      = "Muster-Error"
+	copyBytes         = 256 << 10
 )
 
-// greeting has the environment too: until the helper has hidden itself, any job could read the one it starts with.
+// greeting carries the environment, because a job could read the helper's initial environment before the helper has
+// hidden itself.
 type greeting struct {
 	Protocol int
 	Config   Config
@@ -65,7 +66,8 @@ func findHelper() (string, error) {
 func startHelper(ctx context.Context, cfg Config) (Store, error) {
 	program, err := findHelper()
 	if err != nil {
-		return nil, fmt.Errorf("storage of type %s needs the program %s, beside muster or on PATH", cfg.Block.GetType(), helperName)
+		return nil, fmt.Errorf("storage of type %s needs the program %s, beside muster or on PATH",
+			cfg.Block.GetType(), helperName)
 	}
 	ours, theirs, err := socketPair()
 	if err != nil {
@@ -79,7 +81,7 @@ func startHelper(ctx context.Context, cfg Config) (Store, error) {
 		return nil, err
 	}
 	h := &helper{cmd: exec.Command(program, ServeCommand), stdin: stdin}
-	// In a group of its own it outlasts the Ctrl-C that begins an agent's last copies.
+	// In its own process group, the helper survives the Ctrl-C that starts an agent's last copies.
 	h.cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	// Amazon's SDK reads HOME before main begins.
 	h.cmd.Env, h.cmd.ExtraFiles = []string{"HOME=" + os.Getenv("HOME")}, []*os.File{theirs}
@@ -90,7 +92,9 @@ func startHelper(ctx context.Context, cfg Config) (Store, error) {
 		return nil, err
 	}
 	transport := &http.Transport{
-		Protocols: onlyHTTP2(), DialContext: func(context.Context, string, string) (net.Conn, error) { return net.FileConn(ours) },
+		Protocols: onlyHTTP2(), DialContext: func(context.Context, string, string) (net.Conn, error) {
+			return net.FileConn(ours)
+		},
 	}
 	if err = json.NewEncoder(stdin).Encode(greeting{helperProtocol, cfg, os.Environ()}); err == nil {
 		h.conn, err = transport.NewClientConn(ctx, "http", helperName+":80")
@@ -119,7 +123,7 @@ func (h *helper) Close() error {
 		_ = h.conn.Close() // nothing is waiting on it
 	}
 	_ = h.stdin.Close()
-	defer time.AfterFunc(helperParting, func() { _ = h.cmd.Process.Kill() }).Stop()
+	defer time.AfterFunc(helperExitTimeout, func() { _ = h.cmd.Process.Kill() }).Stop()
 	return h.cmd.Wait()
 }
 
@@ -152,7 +156,7 @@ func (h *helper) Put(ctx context.Context, key string, size int64, from io.Reader
 		return err
 	}
 	query := url.Values{"key": {key}, "size": {strconv.FormatInt(size, 10)}, "permissions": {string(permissions)}}
-	// With no length declared, only io.EOF ends the stream well.
+	// With no declared length, the upload succeeds only if the reader reaches io.EOF.
 	return h.call(ctx, "put", query, io.NopCloser(from), io.Discard)
 }
 

@@ -59,7 +59,8 @@ func makeFolder(root *os.Root, name string, widest fs.FileMode) error {
 	}
 	info, err := root.Stat(name)
 	if err == nil && info.Mode().Perm()&^widest != 0 {
-		_ = root.Chmod(name, info.Mode()&^(fs.ModePerm&^widest)) // it may be another user's, or on a mount without modes
+		// This fails if the folder is another user's, or is on a mount without modes.
+		_ = root.Chmod(name, info.Mode()&^(fs.ModePerm&^widest))
 	}
 	return err
 }

@@ -63,7 +63,8 @@ func Serve(remote Opener) error {
 
 func (g greeting) open(remote Opener) (Store, error) {
 	if g.Protocol != helperProtocol {
-		return nil, fmt.Errorf("%s speaks protocol %d, and muster %d; install both from one release", helperName, helperProtocol, g.Protocol)
+		return nil, fmt.Errorf("%s speaks protocol %d, and muster %d; install both from one release", helperName,
+			helperProtocol, g.Protocol)
 	}
 	return remote(context.Background(), g.Config)
 }
@@ -74,7 +75,8 @@ type server struct {
 	calls sync.RWMutex
 }
 
-func (s *server) route(routes *http.ServeMux, verb string, call func(_ Store, key string, _ io.Writer, _ *http.Request) error) {
+func (s *server) route(routes *http.ServeMux, verb string,
+	call func(_ Store, key string, _ io.Writer, _ *http.Request) error) {
 	routes.HandleFunc("/"+verb, func(w http.ResponseWriter, r *http.Request) {
 		s.calls.RLock()
 		defer s.calls.RUnlock()

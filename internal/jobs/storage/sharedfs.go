@@ -60,7 +60,8 @@ func (s sharedFS) List(_ context.Context, folder string) (found []Object, _ erro
 	folder = path.Join(s.prefix, folder)
 	for _, file := range workspace.Walk(s.root, folder, MaxFiles) {
 		if problem := file.GetProblem(); problem != "" {
-			if info, err := s.root.Lstat(string(file.GetPath())); err == nil && !info.IsDir() && string(file.GetPath()) != folder {
+			info, err := s.root.Lstat(string(file.GetPath()))
+			if err == nil && !info.IsDir() && string(file.GetPath()) != folder {
 				continue // someone's link, say
 			}
 			return nil, fmt.Errorf("cannot list %q: %s", file.GetPath(), problem)

@@ -29,8 +29,8 @@ var stallLimit = StallLimit
 
 // refusal matches the words in which each type of storage refuses a caller that it knows. muster-sync passes on only
 // the text of an error.
-var refusal = regexp.MustCompile(
-	`AccessDenied|AuthorizationPermissionMismatch|AccessControlException|storage\.objects\.(get|list)|permission denied`)
+var refusal = regexp.MustCompile(`AccessDenied|AuthorizationPermissionMismatch|AccessControlException|` +
+	`storage\.objects\.(get|list)|permission denied`)
 
 // Denied reports whether an error says that the credentials do not allow a call, which no retry will change.
 func Denied(err error) bool { return err != nil && refusal.MatchString(err.Error()) }
@@ -140,7 +140,7 @@ func (g guarded) List(ctx context.Context, folder string) (found []Object, _ err
 	return found, err
 }
 
-// progress also stops a copy between files that know nothing of contexts.
+// progress reports each write, and stops a copy that does not watch its context.
 type progress struct {
 	ctx   context.Context
 	moved func()

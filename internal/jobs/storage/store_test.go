@@ -43,13 +43,15 @@ func TestErrorsLoseTheirCredentials(t *testing.T) {
 
 // The stand-in for muster-sync shows what other processes could read of it.
 func TestTheHelperIsStartedWithNoCredential(t *testing.T) {
-	cfg, dir := Config{Block: &pb.CheckpointStorage{Type: "s3"}, Secrets: map[string]string{pb.SecretSecretKey: "hunter2"}}, t.TempDir()
+	cfg, dir := Config{Block: &pb.CheckpointStorage{Type: "s3"},
+		Secrets: map[string]string{pb.SecretSecretKey: "hunter2"}}, t.TempDir()
 	t.Setenv("PATH", dir)
 	t.Setenv("AWS_SECRET_ACCESS_KEY", "hunter3")
 	_, err := Open(t.Context(), cfg)
 	require.EqualError(t, err, "storage of type s3 needs the program muster-sync, beside muster or on PATH")
 
-	script := "#!/bin/sh\n{ echo \"$@\"; export -p; [ -S /dev/stdin ] && echo socket; } >\"$0.seen\"\nread -r greeting\n"
+	script := "#!/bin/sh\n{ echo \"$@\"; export -p; [ -S /dev/stdin ] && echo socket; } >\"$0.seen\"\nread -r " +
+		"greeting\n"
 	require.NoError(t, os.WriteFile(filepath.Join(dir, helperName), []byte(script), 0o700))
 	store, err := Open(t.Context(), cfg)
 	if err == nil {

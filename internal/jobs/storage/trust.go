@@ -14,7 +14,8 @@ import (
 const trustedVariable = "MUSTER_TRUSTED_STORAGE_URLS"
 
 var (
-	azureAccount = regexp.MustCompile(`^https://[a-z0-9.-]+\.blob\.core\.(windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)(:443)?(/|$)`)
+	azureAccount = regexp.MustCompile(
+		`^https://[a-z0-9.-]+\.blob\.core\.(windows\.net|usgovcloudapi\.net|chinacloudapi\.cn)(:443)?(/|$)`)
 	// plainRegion cannot lead to another host, as a part of Amazon's host names.
 	plainRegion = regexp.MustCompile(`^[A-Za-z0-9-]*$`)
 )
@@ -47,6 +48,6 @@ func (c Config) checkTrust() error {
 			return nil
 		}
 	}
-	return fmt.Errorf("this host's credentials are not sent to a job's %s %s unless %s lists it here; else the block needs its own %s",
-		field, at, trustedVariable, own)
+	return fmt.Errorf("this host's credentials are not sent to a job's %s %s unless %s lists it here; else the "+
+		"block needs its own %s", field, at, trustedVariable, own)
 }

@@ -30,7 +30,8 @@ func TestFilesAreForThoseWhoMaySeeTheJob(t *testing.T) {
 	t.Parallel()
 	l := newLab(t)
 	owner, other := l.login("owner", auth.Jobs("default")), l.login("other", auth.Jobs("rivals"))
-	agent, reader := l.login("agent", auth.Agent), l.login("reader", client.PrefixPermission(pb.Permission_KIND_READ, "p"))
+	agent, reader := l.login("agent", auth.Agent),
+		l.login("reader", client.PrefixPermission(pb.Permission_KIND_READ, "p"))
 	a, _ := l.run(specOf("job"))
 	l.append(a.Log(0), "private\n")
 	l.nodes["a"].stop()
@@ -53,9 +54,11 @@ func TestFilesAreForThoseWhoMaySeeTheJob(t *testing.T) {
 	assert.NoError(t, agent.GetCode(l.ctx, "coded", io.Discard))
 
 	query := &pb.FileQuery{
-		Job: "job", Node: "a", Path: []byte(workspace.Dir("").Log(0)), Query: &pb.FileQuery_Read{Read: &pb.ReadFile{Length: 99}},
+		Job: "job", Node: "a", Path: []byte(workspace.Dir("").Log(0)),
+		Query: &pb.FileQuery_Read{Read: &pb.ReadFile{Length: 99}},
 	}
-	for c, refusal := range map[*client.Client]error{other: client.ErrPermissionDenied, reader: client.ErrPermissionDenied, l.user: client.ErrUnauthenticated} {
+	for c, refusal := range map[*client.Client]error{other: client.ErrPermissionDenied,
+		reader: client.ErrPermissionDenied, l.user: client.ErrUnauthenticated} {
 		_, err := c.QueryFiles(l.ctx, query)
 		assert.ErrorIs(t, err, refusal)
 		assert.ErrorIs(t, c.GetCode(l.ctx, "coded", io.Discard), refusal)

@@ -66,7 +66,8 @@ func (f File) Copy(ctx context.Context, to io.Writer) error {
 	return nil
 }
 
-// stillHolds lets logs grow. Any other file that has changed might be half old and half new.
+// stillHolds reports whether the listed bytes are still valid. A log may grow, but any other file that has changed
+// might be half old and half new.
 func (f File) stillHolds(now *pb.FileInfo) bool {
 	if workspace.Grows(string(f.Info.GetPath())) {
 		return now.GetSize() >= f.Info.GetSize()
@@ -94,10 +95,11 @@ type Progress struct {
 	TotalBytes int64 `json:"total_bytes"`
 }
 
-// Download copies a job's files to dir/rank-R/, from its storage if a node no longer
-// has them. It gets what it can before it reports a node that is away, or a file
-// that would not hold still. cluster gives the cluster's id, once that has answered.
-func Download(ctx context.Context, files backend.Files, cluster func() uint64, id, dir string, opts DownloadOptions) (Progress, error) {
+// Download copies a job's files to dir/rank-R/, from its storage if a node no longer has them. It copies all that it
+// can before it reports an unreachable node, or a file that keeps changing. cluster returns the cluster's id, which is
+// known after the first call.
+func Download(ctx context.Context, files backend.Files, cluster func() uint64, id, dir string,
+	opts DownloadOptions) (Progress, error) {
 	given := storage.Config{Block: opts.Storage, Secrets: opts.Secrets, Trusted: opts.Storage != nil}
 	stored := &fallback{cluster: cluster, config: given, note: opts.Note, folders: map[[2]string]string{}}
 	defer stored.close()
@@ -167,7 +169,8 @@ func (d *download) locked(change func()) {
 
 func (d *download) advance(by Progress) {
 	d.locked(func() {
-		d.done = Progress{d.done.Files + by.Files, d.done.TotalFiles + by.TotalFiles, d.done.Bytes + by.Bytes, d.done.TotalBytes + by.TotalBytes}
+		d.done = Progress{d.done.Files + by.Files, d.done.TotalFiles + by.TotalFiles, d.done.Bytes + by.Bytes,
+			d.done.TotalBytes + by.TotalBytes}
 		if d.Progress != nil {
 			d.Progress(d.done)
 		}
@@ -224,7 +227,8 @@ func (d *download) save(ctx context.Context, f File) error {
 	}
 	counted := &counter{download: d}
 	attributes := wholefile.Attributes{
-		Executable: f.Info.GetExecutable(), Modified: modified, Umask: storage.Object{Mode: os.FileMode(f.Info.GetMode())}.Umask(),
+		Executable: f.Info.GetExecutable(), Modified: modified,
+		Umask: storage.Object{Mode: os.FileMode(f.Info.GetMode())}.Umask(),
 	}
 	err := wholefile.Write(d.root, name, attributes, func(to io.Writer) error {
 		counted.to = to

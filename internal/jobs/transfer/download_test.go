@@ -52,18 +52,22 @@ func TestDownload(t *testing.T) {
 	download := func(selection client.DownloadOptions) (files map[string]string, notes []string) {
 		dir := t.TempDir()
 		done, err := l.user.DownloadJob(l.ctx, "job", dir, client.DownloadOptions{
-			Content: selection.Content, Ranks: selection.Ranks, Node: selection.Node, Note: func(note string) { notes = append(notes, note) },
+			Content: selection.Content, Ranks: selection.Ranks, Node: selection.Node, Note: func(note string) {
+				notes = append(notes, note)
+			},
 		})
 		require.NoError(t, err)
 		files = filesIn(t, dir)
 		size := int64(len(strings.Join(slices.Collect(maps.Values(files)), "")))
-		assert.Equal(t, client.DownloadProgress{Files: len(files), TotalFiles: len(files), Bytes: size, TotalBytes: size}, done)
+		assert.Equal(t, client.DownloadProgress{Files: len(files), TotalFiles: len(files), Bytes: size,
+			TotalBytes: size}, done)
 		return files, notes
 	}
 	files, notes := download(client.DownloadOptions{})
 	assert.Equal(t, map[string]string{
-		"rank-0/models/deep/w.pt": "weights", "rank-0/outputs/plots/p.png": "plot", "rank-0/tensorboard/events": "events",
-		"rank-1/logs/INFO.log": "info", "rank-2/result/r.json": "{}", "rank-2/outputs/model/m": "model",
+		"rank-0/models/deep/w.pt": "weights", "rank-0/outputs/plots/p.png": "plot",
+		"rank-0/tensorboard/events": "events",
+		"rank-1/logs/INFO.log":      "info", "rank-2/result/r.json": "{}", "rank-2/outputs/model/m": "model",
 		"rank-0/user_logs/std_log_process_0.txt": "", "rank-1/user_logs/std_log_process_1.txt": "",
 		"rank-2/user_logs/std_log_process_2.txt": "", "rank-3/user_logs/std_log_process_3.txt": "printed",
 		"rank-0/logs/node/metrics.csv": "rows",
@@ -74,9 +78,11 @@ func TestDownload(t *testing.T) {
 	files, _ = download(client.DownloadOptions{Content: "result"})
 	assert.Equal(t, map[string]string{"rank-2/result/r.json": "{}"}, files)
 	files, _ = download(client.DownloadOptions{Content: "logs", Ranks: []int{1}})
-	assert.Equal(t, map[string]string{"rank-1/logs/INFO.log": "info", "rank-1/user_logs/std_log_process_1.txt": ""}, files)
+	assert.Equal(t, map[string]string{"rank-1/logs/INFO.log": "info", "rank-1/user_logs/std_log_process_1.txt": ""},
+		files)
 	files, _ = download(client.DownloadOptions{Content: "logs", Ranks: []int{0}})
-	assert.Equal(t, map[string]string{"rank-0/logs/node/metrics.csv": "rows", "rank-0/user_logs/std_log_process_0.txt": ""}, files)
+	assert.Equal(t, map[string]string{"rank-0/logs/node/metrics.csv": "rows",
+		"rank-0/user_logs/std_log_process_0.txt": ""}, files)
 	files, _ = download(client.DownloadOptions{Content: "models", Node: "b"})
 	assert.Contains(t, files, "rank-0/models/stale.pt")
 

@@ -40,7 +40,8 @@ func newLab(t *testing.T) *lab {
 	for _, name := range []string{"a", "b"} {
 		lease, err := l.user.Grant(ctx, time.Hour)
 		require.NoError(t, err)
-		_, err = agentcalls.RegisterNode(ctx, l.user, &pb.NodeSpec{Name: name, Address: "127.0.0.1", AgentId: name}, lease)
+		_, err = agentcalls.RegisterNode(ctx, l.user, &pb.NodeSpec{Name: name, Address: "127.0.0.1", AgentId: name},
+			lease)
 		require.NoError(t, err)
 		l.nodes[name] = &node{lease: lease, workDir: t.TempDir()}
 		l.serve(name, l.Client())
@@ -66,7 +67,8 @@ func (l *lab) run(spec *pb.JobSpec) (a, b workspace.Dir) {
 	_, err := l.user.SubmitJob(l.ctx, spec)
 	require.NoError(l.t, err)
 	job := l.report(spec.GetId(), pb.TaskState_TASK_STATE_RUNNING)
-	a, b = workspace.Of(l.nodes["a"].workDir, spec.GetId(), job.GetSerial()), workspace.Of(l.nodes["b"].workDir, spec.GetId(), job.GetSerial())
+	a, b = workspace.Of(l.nodes["a"].workDir, spec.GetId(), job.GetSerial()),
+		workspace.Of(l.nodes["b"].workDir, spec.GetId(), job.GetSerial())
 	for rank, dir := range []workspace.Dir{a, a, b, b} {
 		l.append(dir.Log(rank), "")
 	}
@@ -79,7 +81,8 @@ func (l *lab) report(id string, state pb.TaskState) *pb.Job {
 	for i, name := range []string{"a", "b"} {
 		require.NoError(l.t, agentcalls.ReportTask(l.ctx, l.user, &pb.ReportTask{
 			Node: name, Lease: int64(l.nodes[name].lease), Job: job.GetSerial(), Attempt: job.GetStatus().GetAttempt(),
-			Status: &pb.TaskStatus{State: state, Processes: []*pb.TaskProcess{{Rank: uint32(2 * i)}, {Rank: uint32(2*i + 1)}}},
+			Status: &pb.TaskStatus{State: state,
+				Processes: []*pb.TaskProcess{{Rank: uint32(2 * i)}, {Rank: uint32(2*i + 1)}}},
 		}))
 	}
 	return job

@@ -55,7 +55,8 @@ func List(ctx context.Context, files backend.Files, id string, selection Selecti
 func list(ctx context.Context, files backend.Files, id string, selection Selection, stored *fallback) ([]File, error) {
 	folders, known := contents[selection.Content]
 	if !known {
-		return nil, pb.Errorf(pb.Code_CODE_INVALID, "a job has no %q to download; choose models, logs, result or all", selection.Content)
+		return nil, pb.Errorf(pb.Code_CODE_INVALID, "a job has no %q to download; choose models, logs, result or all",
+			selection.Content)
 	}
 	job, err := getJob(ctx, files, id)
 	if err != nil {
@@ -80,24 +81,25 @@ func list(ctx context.Context, files backend.Files, id string, selection Selecti
 		return nil, err
 	}
 	if stored != nil {
-		stored.standIn(ctx, job, listings, paths)
+		stored.fillIn(ctx, job, listings, paths)
 	}
 	var found []File
 	var failures []error
-	homes := homesOf(job, listings, selection.Node != "")
+	rankNodes := nodesOfRanks(job, listings, selection.Node != "")
 	for _, l := range listings {
 		failures = append(failures, l.err)
-		found = append(found, attribute(l, homes, names)...)
+		found = append(found, attribute(l, rankNodes, names)...)
 	}
 	found = slices.DeleteFunc(found, func(f File) bool {
 		top, _, _ := strings.Cut(f.Name, "/")
-		return folders != nil && !slices.Contains(folders, top) || len(selection.Ranks) > 0 && !slices.Contains(selection.Ranks, f.Rank)
+		return folders != nil && !slices.Contains(folders, top) ||
+			len(selection.Ranks) > 0 && !slices.Contains(selection.Ranks, f.Rank)
 	})
 	slices.SortStableFunc(found, func(a, b File) int { return a.Rank - b.Rank })
 	if err := errors.Join(failures...); err != nil {
 		return found, err
 	}
-	return found, noSuchRank(id, selection.Ranks, func(rank int) bool { return homes[rank] != "" })
+	return found, noSuchRank(id, selection.Ranks, func(rank int) bool { return rankNodes[rank] != "" })
 }
 
 // rankOf splits a path that is one rank's own into the rank and its name.
@@ -109,32 +111,32 @@ func rankOf(file *pb.FileInfo) (rank int, name string, ok bool) {
 	return workspace.RankOfFile(name)
 }
 
-// homesOf finds each rank's node. A node may still have the files of a rank that
+// nodesOfRanks finds each rank's node. A node may still have the files of a rank that
 // it ran in an earlier attempt, so the agents' reports count, and failing those
 // the newest file. asFound ignores the reports.
-func homesOf(job *pb.Job, listings []listing, asFound bool) map[int]string {
-	homes, newest := map[int]string{}, map[int]int64{}
+func nodesOfRanks(job *pb.Job, listings []listing, asFound bool) map[int]string {
+	rankNodes, newest := map[int]string{}, map[int]int64{}
 	for _, l := range listings {
 		for _, file := range l.found {
 			if rank, _, ok := rankOf(file); ok && file.GetModifiedUnixNs() >= newest[rank] {
-				homes[rank], newest[rank] = l.node, file.GetModifiedUnixNs()
+				rankNodes[rank], newest[rank] = l.node, file.GetModifiedUnixNs()
 			}
 		}
 	}
 	for _, task := range job.GetTasks() {
 		for _, process := range task.GetStatus().GetProcesses() {
 			if !asFound {
-				homes[int(process.GetRank())] = task.GetNode()
+				rankNodes[int(process.GetRank())] = task.GetNode()
 			}
 		}
 	}
-	return homes
+	return rankNodes
 }
 
 // attribute gives each of a node's files a rank and a name.
-func attribute(l listing, homes map[int]string, names map[string]string) (files []File) {
+func attribute(l listing, rankNodes map[int]string, names map[string]string) (files []File) {
 	first := workspace.NoRank
-	for rank, node := range homes {
+	for rank, node := range rankNodes {
 		if node == l.node && (first == workspace.NoRank || rank < first) {
 			first = rank
 		}
@@ -147,7 +149,7 @@ func attribute(l listing, homes map[int]string, names map[string]string) (files 
 		}
 		seen[at] = true
 		if rank, name, ok := rankOf(info); ok {
-			if homes[rank] == l.node {
+			if rankNodes[rank] == l.node {
 				files = append(files, File{rank, name, info, l.remote})
 			}
 			continue

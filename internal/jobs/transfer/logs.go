@@ -94,8 +94,8 @@ type follower struct {
 	last    bool
 }
 
-// round passes on what is new, and returns why some nodes could not be read.
-// The nodes of the round before get a last look, in case a restart has left them.
+// round passes on the new output, and returns why some nodes could not be read. It also reads the nodes of the previous
+// round once more, in case a restart has moved the job away from them.
 func (f *follower) round(ctx context.Context, remotes, before []remote) (failures []error, _ error) {
 	left := slices.DeleteFunc(before, func(b remote) bool {
 		return slices.ContainsFunc(remotes, func(r remote) bool { return r.node == b.node })
@@ -103,7 +103,7 @@ func (f *follower) round(ctx context.Context, remotes, before []remote) (failure
 	all := slices.Concat(left, remotes)
 	for i := range all {
 		if !f.last || i < len(left) {
-			all[i].patience = 0 // the others' lines should not wait
+			all[i].timeout = 0 // the others' lines should not wait
 		}
 	}
 	listings, err := listAll(ctx, all, cmp.Or(f.Path, workspace.UserLogsDir))
@@ -117,7 +117,7 @@ func (f *follower) round(ctx context.Context, remotes, before []remote) (failure
 		switch {
 		case l.err == nil:
 			delete(f.away, l.node)
-		case !nodesFault(l.err):
+		case !isNodeError(l.err):
 			return nil, l.err
 		case i < len(left):
 		case f.last:
@@ -166,7 +166,7 @@ func (f *follower) start(ctx context.Context, r remote, file *pb.FileInfo) (int6
 	if lines <= 0 {
 		return file.GetSize(), nil
 	}
-	// The last byte is the last line's, whether or not it ends it.
+	// The last byte belongs to the last line, whether or not it is a newline.
 	for end := file.GetSize() - 1; end > 0; end -= backend.ChunkBytes {
 		offset := max(end-backend.ChunkBytes, 0)
 		data, _, err := r.read(ctx, file.GetPath(), offset, end)

@@ -38,7 +38,9 @@ func (s *transcript) of(rank int) string {
 
 func (l *lab) logs(from backend.Files, id string, opts client.LogOptions) (map[int]string, error) {
 	read := transcript{ranks: map[int]string{}}
-	err := transfer.Logs(l.ctx, from, id, transfer.LogOptions(opts), func(piece transfer.LogPiece) error { return read.add(client.LogPiece(piece)) })
+	err := transfer.Logs(l.ctx, from, id, transfer.LogOptions(opts), func(piece transfer.LogPiece) error {
+		return read.add(client.LogPiece(piece))
+	})
 	return read.ranks, err
 }
 
@@ -106,7 +108,9 @@ func TestFollowingLosesNothingAsEachMemberStops(t *testing.T) {
 		write(fmt.Sprintln("before", member))
 		l.Stop(member)
 		write("no end of line, ")
-		require.Eventually(t, func() bool { return read.of(1) == want && read.of(2) == want }, membertest.Patience, membertest.Poll)
+		require.Eventually(t, func() bool {
+			return read.of(1) == want && read.of(2) == want
+		}, membertest.Patience, membertest.Poll)
 		l.Restart(member)
 		l.WaitHealthy()
 	}

@@ -20,9 +20,9 @@ import (
 )
 
 const (
-	// agentPatience covers an agent's move to another member.
-	agentPatience = 10 * time.Second
-	retryPause    = 100 * time.Millisecond
+	// agentTimeout allows for an agent reconnecting to another member.
+	agentTimeout = 10 * time.Second
+	retryPause   = 100 * time.Millisecond
 	// nodesAtOnce are listed at the same time.
 	nodesAtOnce = 16
 	// maxListed bounds the files in one folder of one node.
@@ -44,8 +44,8 @@ type remote struct {
 	node   string
 	// task is nil for a node of an earlier attempt.
 	task *pb.Task
-	// patience is how long to wait for an agent that is away.
-	patience time.Duration
+	// timeout is how long to wait for an agent that is away.
+	timeout time.Duration
 	// stored is set if storage stands in for the node.
 	stored *fallback
 }
@@ -53,9 +53,9 @@ type remote struct {
 // remotesOf returns the named node, or else those of the latest attempt that may have the ranks.
 func remotesOf(files backend.Files, job *pb.Job, node string, ranks []int) (remotes []remote) {
 	at := func(node string, task *pb.Task) remote {
-		r := remote{files, job.GetSpec().GetId(), job.GetSerial(), node, task, agentPatience, nil}
+		r := remote{files, job.GetSpec().GetId(), job.GetSerial(), node, task, agentTimeout, nil}
 		if task.GetStatus().GetState() == pb.TaskState_TASK_STATE_LOST {
-			r.patience = 0
+			r.timeout = 0
 		}
 		return r
 	}
@@ -67,7 +67,10 @@ func remotesOf(files backend.Files, job *pb.Job, node string, ranks []int) (remo
 	if node != "" && len(remotes) == 0 {
 		return []remote{at(node, nil)}
 	}
-	unplaced := func(rank int) bool { return !slices.ContainsFunc(remotes, func(r remote) bool { return r.runs(rank) }) }
+	unplaced := func(rank int) bool {
+		return !slices.ContainsFunc(remotes,
+			func(r remote) bool { return r.runs(rank) })
+	}
 	if len(ranks) == 0 || slices.ContainsFunc(ranks, unplaced) {
 		return remotes
 	}
@@ -76,17 +79,19 @@ func remotesOf(files backend.Files, job *pb.Job, node string, ranks []int) (remo
 
 // runs reports whether the node's agent has said that it has the rank.
 func (r remote) runs(rank int) bool {
-	return slices.ContainsFunc(r.task.GetStatus().GetProcesses(), func(p *pb.TaskProcess) bool { return int(p.GetRank()) == rank })
+	return slices.ContainsFunc(r.task.GetStatus().GetProcesses(), func(p *pb.TaskProcess) bool {
+		return int(p.GetRank()) == rank
+	})
 }
 
-// unborn reports whether err only means that the task has yet to make its workspace.
-func (r remote) unborn(err error) bool {
+// noWorkspaceYet reports whether err only means that the task has yet to make its workspace.
+func (r remote) noWorkspaceYet(err error) bool {
 	return backend.HasCode(err, pb.Code_CODE_NOT_FOUND) && r.task != nil &&
 		r.task.GetStatus().GetState() == pb.TaskState_TASK_STATE_ASSIGNED
 }
 
-// nodesFault reports whether the other nodes may still be worth asking.
-func nodesFault(err error) bool {
+// isNodeError reports whether an error concerns only one node, so that the others are still worth asking.
+func isNodeError(err error) bool {
 	return backend.HasCode(err, pb.Code_CODE_NODE_AWAY) || backend.HasCode(err, pb.Code_CODE_NOT_FOUND)
 }
 
@@ -97,7 +102,7 @@ func (r remote) ask(ctx context.Context, query *pb.FileQuery) (*pb.FileAnswer, e
 		if since.IsZero() {
 			since = time.Now()
 		}
-		if !backend.HasCode(err, pb.Code_CODE_NODE_AWAY) || time.Since(since) >= r.patience {
+		if !backend.HasCode(err, pb.Code_CODE_NODE_AWAY) || time.Since(since) >= r.timeout {
 			return answer, err
 		}
 		if !wake.After(ctx, retryPause) {
@@ -109,7 +114,8 @@ func (r remote) ask(ctx context.Context, query *pb.FileQuery) (*pb.FileAnswer, e
 // list returns the files at or below a path.
 func (r remote) list(ctx context.Context, path string) (found []*pb.FileInfo, _ error) {
 	for after := []byte(nil); len(found) <= maxListed; {
-		page, err := r.ask(ctx, &pb.FileQuery{Path: []byte(path), Query: &pb.FileQuery_List{List: &pb.ListFiles{After: after}}})
+		page, err := r.ask(ctx, &pb.FileQuery{Path: []byte(path),
+			Query: &pb.FileQuery_List{List: &pb.ListFiles{After: after}}})
 		if err != nil {
 			return nil, err
 		}
@@ -145,7 +151,7 @@ type listing struct {
 	err   error
 }
 
-// listAll lists the same paths on every node. Its own error is no one node's fault.
+// listAll lists the same paths on every node. It returns only an error that does not concern one node.
 func listAll(ctx context.Context, remotes []remote, paths ...string) ([]listing, error) {
 	listings := make([]listing, len(remotes))
 	group, ctx := errgroup.WithContext(ctx)
@@ -156,9 +162,9 @@ func listAll(ctx context.Context, remotes []remote, paths ...string) ([]listing,
 			for _, path := range paths {
 				found, err := r.list(ctx, path)
 				switch {
-				case r.unborn(err):
+				case r.noWorkspaceYet(err):
 					return nil
-				case nodesFault(err):
+				case isNodeError(err):
 					listings[i].err = err
 					return nil
 				case err != nil:
@@ -187,7 +193,7 @@ func notStarted(job *pb.Job) error {
 		job.GetSpec().GetId(), job.GetStatus().GetState().Word())
 }
 
-// notes tells the user what does not stop the work.
+// notes tells the user of problems that do not stop the work.
 type notes func(string)
 
 func (n notes) sayf(format string, args ...any) {

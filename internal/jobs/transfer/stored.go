@@ -34,8 +34,8 @@ func (f *fallback) close() {
 // applies reports whether the job that was last listed has a storage.
 func (f *fallback) applies() bool { return f.layout.Job.GetSpec().GetCheckpointStorage() != nil }
 
-// standIn fills in the listings that failed with what storage has at the given paths of a workspace.
-func (f *fallback) standIn(ctx context.Context, job *pb.Job, listings []listing, paths []string) {
+// fillIn fills in the listings that failed with what storage has at the given paths of a workspace.
+func (f *fallback) fillIn(ctx context.Context, job *pb.Job, listings []listing, paths []string) {
 	if f.layout = (storage.Layout{Cluster: f.cluster(), Job: job}); !f.applies() {
 		return
 	}
@@ -58,12 +58,13 @@ func (f *fallback) standIn(ctx context.Context, job *pb.Job, listings []listing,
 		if strings.HasPrefix(l.task.GetStatus().GetStorageNote(), pb.StorageSaved) {
 			f.note.sayf("reading the files of node %s from %s", l.node, f.config)
 		} else {
-			f.note.sayf("reading the files of node %s from %s; it did not report its last copy, so its newest may be missing", l.node, f.config)
+			f.note.sayf("reading the files of node %s from %s; it did not report its last copy, so its newest may "+
+				"be missing", l.node, f.config)
 		}
 	}
 }
 
-// foldersOf returns where a node's files are stored, and then the folders that have what it took over and has yet to store.
+// foldersOf returns a node's folder in storage, and then the earlier folders whose files it has not stored yet.
 func (f *fallback) foldersOf(r remote) []string {
 	folders := r.task.GetStatus().GetWork().GetFolders()
 	for _, source := range f.layout.Job.GetSources() {

@@ -22,7 +22,8 @@ func TestStorageStandsInForOnlyTheNodeThatIsGone(t *testing.T) {
 	layout := storage.Layout{Job: l.report("train", pb.TaskState_TASK_STATE_RUNNING)}
 	layout.Cluster, _, _ = l.user.Identity()
 	store := func(node string, rank int, name, text string) {
-		path := filepath.Join(workspace.Dir(filepath.Join(host, layout.Node(node))).Folder(rank, workspace.Models), name)
+		path := filepath.Join(workspace.Dir(filepath.Join(host, layout.Node(node))).Folder(rank, workspace.Models),
+			name)
 		l.append(path, text)
 		require.NoError(t, os.Chtimes(path, time.Time{}, time.Now().Add(-time.Hour)))
 	}

@@ -23,7 +23,7 @@ func Submit(
 		return nil, err
 	}
 	defer archive.Close()
-	// Without a name it goes with the process, however that ends.
+	// An unlinked file is deleted when the process ends, however it ends.
 	if err := os.Remove(archive.Name()); err != nil {
 		return nil, err
 	}
@@ -38,7 +38,7 @@ func Submit(
 	if err != nil {
 		return nil, err
 	}
-	// The member that takes the job may not have heard of the upload, if the one that took that has died.
+	// If the member that received the upload has died, the member that receives the job may not know of the upload.
 	const tries = 3
 	for try := 1; ; try++ {
 		withCode := proto.CloneOf(spec)

@@ -42,7 +42,10 @@ func TestCodeOutlivesTheMembersThatTookIt(t *testing.T) {
 	assert.ErrorIs(t, err, client.ErrConflict)
 
 	l.Restart(2)
-	require.Eventually(t, func() bool { _, err := os.Stat(copyAt(2)); return err == nil }, membertest.Patience, membertest.Poll)
+	require.Eventually(t, func() bool {
+		_, err := os.Stat(copyAt(2))
+		return err == nil
+	}, membertest.Patience, membertest.Poll)
 	l.Stop(0)
 	require.NoError(t, os.Truncate(copyAt(1), 100))
 	for _, from := range []backend.Files{l.Server(1), l.user} {

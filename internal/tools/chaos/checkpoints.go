@@ -30,7 +30,7 @@ const (
 	trainerTTL = 3 * time.Second
 	// lookPeriod is how often the jobs' storage is read.
 	lookPeriod = 100 * time.Millisecond
-	// maxFills is as many faulty nodes as a job is forgiven.
+	// maxFills is the number of faulty nodes that a job survives.
 	maxFills       = 3
 	checkpointPath = "ranks/0/models/last.pt"
 	// trainerScript rewrites its checkpoint in place, in two halves, so that a kill often cuts it off.
@@ -44,8 +44,8 @@ while :; do
 done`
 )
 
-// checkpointLoad is jobs that write numbered checkpoints, on agents of their own to which much is done. A run that has
-// none uses a nil one.
+// checkpointLoad runs jobs that write numbered checkpoints, on agents of their own that suffer faults. It is nil in a
+// run without such jobs.
 type checkpointLoad struct {
 	*run
 	store *client.Client
@@ -53,21 +53,21 @@ type checkpointLoad struct {
 	ledger, disk, mount string
 	stop                context.CancelFunc
 	loops               sync.WaitGroup
-	// agents and fills belong to the loop that does harm, while it runs.
+	// agents and fills belong to the loop that injects faults, while that runs.
 	agents [agents]*testbed.Process
 	fills  int
 
-	mu      sync.Mutex
-	saved   []check.Checkpoint
-	latest  [trainers]check.Checkpoint
-	harmed  int
-	failure error
+	mu       sync.Mutex
+	saved    []check.Checkpoint
+	latest   [trainers]check.Checkpoint
+	injected int
+	failure  error
 }
 
-// A harm is done to the node of a job that has just saved a checkpoint, and is mended before it returns.
-type harm func(l *checkpointLoad, ctx context.Context, agent int, job *pb.Job) error
+// A nodeFault is applied to the node of a job that has just saved a checkpoint, and is undone before it returns.
+type nodeFault func(l *checkpointLoad, ctx context.Context, agent int, job *pb.Job) error
 
-var harms = []harm{
+var nodeFaults = []nodeFault{
 	(*checkpointLoad).kill, (*checkpointLoad).empty, (*checkpointLoad).fill,
 	(*checkpointLoad).pause, (*checkpointLoad).killInOutage,
 }
@@ -103,8 +103,9 @@ func (r *run) startCheckpoints(ctx, starting context.Context) (_ *checkpointLoad
 		_, err = l.store.SubmitJob(starting, &pb.JobSpec{
 			Id: trainerID(i), Command: trainerScript, MaxRestarts: new(uint32(1000)),
 			EnvironmentVariables: map[string]string{"LEDGER": l.ledger, "HALF": half},
-			Resources:            &pb.JobResources{InstanceCount: 1, NodeLabels: map[string]string{"for": "checkpoints"}},
-			CheckpointStorage:    &pb.CheckpointStorage{Type: "shared_fs", HostPath: l.mount, SyncPeriodMs: 100},
+			Resources: &pb.JobResources{InstanceCount: 1,
+				NodeLabels: map[string]string{"for": "checkpoints"}},
+			CheckpointStorage: &pb.CheckpointStorage{Type: "shared_fs", HostPath: l.mount, SyncPeriodMs: 100},
 		})
 	}
 	if err != nil {
@@ -117,7 +118,7 @@ func (r *run) startCheckpoints(ctx, starting context.Context) (_ *checkpointLoad
 			}
 		})
 	}
-	l.loops.Go(func() { l.keepHarming(ctx) })
+	l.loops.Go(func() { l.injectFaults(ctx) })
 	return l, nil
 }
 
@@ -128,7 +129,8 @@ func (l *checkpointLoad) workDir(agent int) string { return filepath.Join(l.Dir,
 
 // startAgent offers no GPUs, so the other jobs keep away.
 func (l *checkpointLoad) startAgent(i int) error {
-	cmd := exec.Command(l.Binary, "agent", "--endpoints="+strings.Join(l.cluster.Endpoints(), ","), "--name="+trainerNode(i),
+	cmd := exec.Command(l.Binary, "agent", "--endpoints="+strings.Join(l.cluster.Endpoints(), ","),
+		"--name="+trainerNode(i),
 		"--gpus=0", "--label=for=checkpoints", fmt.Sprint("--node-ttl=", trainerTTL), "--work-dir="+l.workDir(i))
 	cmd.Env = append(testbed.Environ(), "CUDA_VISIBLE_DEVICES=")
 	log := l.workDir(i) + ".log"
@@ -165,7 +167,8 @@ func (l *checkpointLoad) look(ctx context.Context, trainer int) {
 	if err != nil || now.GetStatus().GetVersion() != job.GetStatus().GetVersion() {
 		return
 	}
-	seen := check.Checkpoint{Job: trainerID(trainer), Attempt: job.GetStatus().GetAttempt(), Saved: true, Content: string(content)}
+	seen := check.Checkpoint{Job: trainerID(trainer), Attempt: job.GetStatus().GetAttempt(), Saved: true,
+		Content: string(content)}
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if seen != l.latest[trainer] {
@@ -181,9 +184,9 @@ func (l *checkpointLoad) fail(err error) {
 	}
 }
 
-// keepHarming waits before each harm until every job has saved a whole checkpoint in its present attempt. Without that,
-// a job that loses its node is right to fail.
-func (l *checkpointLoad) keepHarming(ctx context.Context) {
+// injectFaults waits before each fault until every job has saved a whole checkpoint in its present attempt. Without
+// one, a job that loses its node is right to fail.
+func (l *checkpointLoad) injectFaults(ctx context.Context) {
 	for done := 0; wake.After(ctx, lookPeriod); {
 		var jobs []*pb.Job
 		for i := range trainers {
@@ -191,7 +194,8 @@ func (l *checkpointLoad) keepHarming(ctx context.Context) {
 			l.mu.Lock()
 			seen := l.latest[i]
 			l.mu.Unlock()
-			if s := job.GetStatus(); s.GetState() == pb.JobState_JOB_STATE_RUNNING && s.GetAttempt() == seen.Attempt && seen.Whole() {
+			if s := job.GetStatus(); s.GetState() == pb.JobState_JOB_STATE_RUNNING && s.GetAttempt() == seen.Attempt &&
+				seen.Whole() {
 				jobs = append(jobs, job)
 			}
 		}
@@ -202,13 +206,13 @@ func (l *checkpointLoad) keepHarming(ctx context.Context) {
 		for trainerNode(victim) != job.GetTasks()[0].GetNode() {
 			victim++
 		}
-		if err := harms[done%len(harms)](l, ctx, victim, job); err != nil {
+		if err := nodeFaults[done%len(nodeFaults)](l, ctx, victim, job); err != nil {
 			l.fail(err)
 			return
 		}
 		done++
 		l.mu.Lock()
-		l.harmed = done
+		l.injected = done
 		l.mu.Unlock()
 	}
 }
@@ -264,7 +268,7 @@ func (l *checkpointLoad) fill(ctx context.Context, agent int, job *pb.Job) error
 	return nil
 }
 
-// killInOutage leaves a copy owed to a storage that is away.
+// killInOutage kills an agent whose upload is pending because storage is unreachable.
 func (l *checkpointLoad) killInOutage(ctx context.Context, agent int, job *pb.Job) error {
 	if err := os.Remove(l.mount); err != nil {
 		return err
@@ -273,7 +277,7 @@ func (l *checkpointLoad) killInOutage(ctx context.Context, agent int, job *pb.Jo
 	return errors.Join(l.kill(ctx, agent, job), os.Symlink(l.disk, l.mount))
 }
 
-func (l *checkpointLoad) judge() (resumes, harmed int, _ error) {
+func (l *checkpointLoad) judge() (resumes, injected int, _ error) {
 	text, _ := os.ReadFile(l.ledger) // without it, no job has run
 	starts, err := check.ParseStarts(string(text))
 	l.mu.Lock()
@@ -281,10 +285,10 @@ func (l *checkpointLoad) judge() (resumes, harmed int, _ error) {
 	if err = errors.Join(err, l.failure); err == nil {
 		resumes, err = check.CheckpointsKept(slices.Concat(l.saved, starts))
 	}
-	if err == nil && min(l.harmed, resumes) < len(harms) {
-		err = fmt.Errorf("%w: the jobs have not yet come through each kind of harm", check.ErrInconclusive)
+	if err == nil && min(l.injected, resumes) < len(nodeFaults) {
+		err = fmt.Errorf("%w: the jobs have not yet come through each kind of fault", check.ErrInconclusive)
 	}
-	return resumes, l.harmed, err
+	return resumes, l.injected, err
 }
 
 func (l *checkpointLoad) hasEnough() bool {
@@ -301,7 +305,7 @@ func (l *checkpointLoad) finish() (_ []check.Finding, crashes error) {
 		return nil, nil
 	}
 	defer l.close()
-	resumes, harmed, err := l.judge()
+	resumes, injected, err := l.judge()
 	l.stop()
 	l.loops.Wait()
 	for _, agent := range l.agents {
@@ -309,7 +313,7 @@ func (l *checkpointLoad) finish() (_ []check.Finding, crashes error) {
 			crashes = errors.Join(crashes, fmt.Errorf("an agent ended by itself:\n%s", testbed.Tail(agent.Output())))
 		}
 	}
-	evidence := fmt.Sprintf("%d saves seen, %d harms to nodes, %d resumes", len(l.saved), harmed, resumes)
+	evidence := fmt.Sprintf("%d saves seen, %d faults on nodes, %d resumes", len(l.saved), injected, resumes)
 	return []check.Finding{check.Judge(CheckpointsKept, err, evidence)}, crashes
 }
 

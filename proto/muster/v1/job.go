@@ -24,6 +24,12 @@ func (r *JobResources) GPUs() int {
 	return int(r.GetTotalGpus()) + int(r.GetInstanceCount())*int(r.GetGpusPerInstance())
 }
 
+// The options of an Eggroll job that say what its ranks run.
+const (
+	EggrollScriptOption = "eggroll.container.deepspeed.script.path"
+	EggrollPythonOption = "eggroll.container.deepspeed.python.exec"
+)
+
 // RanksMove reports whether a restart may divide the job's ranks among its nodes differently. The job's files then
 // follow each global rank, and not each node rank.
 func (s *JobSpec) RanksMove() bool {
@@ -44,5 +50,5 @@ func (n *Node) Word() string {
 // Unsaved reports whether a task's last copy to storage is known to be missing.
 func (t *Task) Unsaved() bool {
 	save := t.GetStatus().GetWork().GetSave()
-	return save == TaskWork_SAVE_OWED || save == TaskWork_SAVE_FAILED
+	return save == TaskWork_SAVE_PENDING || save == TaskWork_SAVE_FAILED
 }

@@ -164,7 +164,7 @@ type TaskWork_Save int32
 const (
 	// The job has no storage.
 	TaskWork_SAVE_UNSPECIFIED TaskWork_Save = 0
-	TaskWork_SAVE_OWED        TaskWork_Save = 1
+	TaskWork_SAVE_PENDING     TaskWork_Save = 1
 	TaskWork_SAVE_DONE        TaskWork_Save = 2
 	// The agent has given up for now.
 	TaskWork_SAVE_FAILED TaskWork_Save = 3
@@ -174,13 +174,13 @@ const (
 var (
 	TaskWork_Save_name = map[int32]string{
 		0: "SAVE_UNSPECIFIED",
-		1: "SAVE_OWED",
+		1: "SAVE_PENDING",
 		2: "SAVE_DONE",
 		3: "SAVE_FAILED",
 	}
 	TaskWork_Save_value = map[string]int32{
 		"SAVE_UNSPECIFIED": 0,
-		"SAVE_OWED":        1,
+		"SAVE_PENDING":     1,
 		"SAVE_DONE":        2,
 		"SAVE_FAILED":      3,
 	}
@@ -818,7 +818,7 @@ type TaskStatus struct {
 	Work *TaskWork `protobuf:"bytes,8,opt,name=work,proto3" json:"work,omitempty"`
 	// What the agent is doing to get those files. Each change gives the attempt more time to start.
 	RestoreNote string `protobuf:"bytes,9,opt,name=restore_note,json=restoreNote,proto3" json:"restore_note,omitempty"`
-	// The failure is that those files cannot be had, which no restart mends.
+	// The failure is that those files cannot be had, so a restart would not help.
 	WorkLost bool `protobuf:"varint,10,opt,name=work_lost,json=workLost,proto3" json:"work_lost,omitempty"`
 	// The task did not end well, and the agent's probe of its work directory failed too, for this reason.
 	NodeFault     string `protobuf:"bytes,11,opt,name=node_fault,json=nodeFault,proto3" json:"node_fault,omitempty"`
@@ -1444,14 +1444,14 @@ const file_muster_v1_job_proto_rawDesc = "" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x12\x18\n" +
 	"\aattempt\x18\x02 \x01(\rR\aattempt\x12'\n" +
 	"\x04work\x18\x03 \x01(\v2\x13.muster.v1.TaskWorkR\x04work\x12\x12\n" +
-	"\x04lost\x18\x04 \x01(\bR\x04lost\"\xb9\x01\n" +
+	"\x04lost\x18\x04 \x01(\bR\x04lost\"\xbc\x01\n" +
 	"\bTaskWork\x12\x18\n" +
 	"\awritten\x18\x01 \x01(\bR\awritten\x12,\n" +
 	"\x04save\x18\x02 \x01(\x0e2\x18.muster.v1.TaskWork.SaveR\x04save\x12\x18\n" +
-	"\afolders\x18\x03 \x03(\tR\afolders\"K\n" +
+	"\afolders\x18\x03 \x03(\tR\afolders\"N\n" +
 	"\x04Save\x12\x14\n" +
-	"\x10SAVE_UNSPECIFIED\x10\x00\x12\r\n" +
-	"\tSAVE_OWED\x10\x01\x12\r\n" +
+	"\x10SAVE_UNSPECIFIED\x10\x00\x12\x10\n" +
+	"\fSAVE_PENDING\x10\x01\x12\r\n" +
 	"\tSAVE_DONE\x10\x02\x12\x0f\n" +
 	"\vSAVE_FAILED\x10\x03\"\xf3\x04\n" +
 	"\tJobStatus\x12)\n" +

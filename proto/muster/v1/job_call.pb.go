@@ -781,7 +781,7 @@ func (x *SetTeamCap) GetGpus() uint32 {
 }
 
 // RegisterNode puts a node under a lease, which serves one node. With a new lease
-// the agent vouches that no process of any earlier task is left, and those tasks
+// the agent declares that no process of any earlier task is left, and those tasks
 // are lost. A name that another agent_id holds under a live lease is CONFLICT.
 // The result has the node's assignments.
 type RegisterNode struct {

@@ -14,9 +14,9 @@ import (
 	"google.golang.org/grpc"
 
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/frontend/eggroll"
 	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/membership"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 // startName is where a rank's folder has startScript.
@@ -41,11 +41,11 @@ func (deepspeed) ports(*task) map[string]uint32 { return nil }
 
 func (d deepspeed) run(ctx context.Context, t *task) error {
 	for _, rank := range t.localRanks {
-		if err := furnish(t.Workspace, rank); err != nil {
+		if err := copyCode(t.Workspace, rank); err != nil {
 			return fmt.Errorf("%s could not prepare the folder of rank %d: %w", t.name(), rank, err)
 		}
 	}
-	// This is for a script that uses Eggroll's store client itself. Its keys go with the round's.
+	// This store is for a script that uses Eggroll's store client directly. Its keys are deleted with the round's.
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
 	if err != nil {
 		return err
@@ -56,7 +56,7 @@ func (d deepspeed) run(ctx context.Context, t *task) error {
 		serving.Do(func() {
 			server := grpc.NewServer(grpc.MaxRecvMsgSize(request.MaxBytes))
 			store := t.Client.WithPrefix(keyPrefix).WithPrefix(round.GetNamespace()).WithFence(round.GetFence())
-			eggroll.RegisterStore(server, store.Confined())
+			t.Frontends.RegisterEggrollStore(server, store.Confined())
 			go func() { _ = server.Serve(listener) }()
 			t.atEnd(server.Stop)
 		})
@@ -82,18 +82,20 @@ func (deepspeed) process(t *task, round *membership.Round, localRank int, store 
 		setting("EGGROLL_DEEPSPEED_CONTAINER_LOGS_DIR", folder(workspace.Logs)),
 		setting("EGGROLL_DEEPSPEED_CONTAINER_RESULT_DIR", folder(workspace.Result)),
 	)...)
-	python := cmp.Or(job.GetOptions()[eggroll.PythonOption], "python")
-	words := slices.Concat([]string{python, "-u", startName, job.GetOptions()[eggroll.ScriptOption]}, job.GetArguments())
+	python := cmp.Or(job.GetOptions()[pb.EggrollPythonOption], "python")
+	words := append([]string{python, "-u", startName, job.GetOptions()[pb.EggrollScriptOption]}, job.GetArguments()...)
 	// The shell finds the interpreter on the job's PATH.
 	p.command = t.sandbox.Command(folder(""), append(shell(`exec -- "$@"`), slices.Insert(words, 0, "muster")...))
-	p.defaults, p.dir = round.DefaultEnv(), folder("")
-	p.stdout, p.stderr = filepath.Join(folder(workspace.Logs), "stdout.log"), filepath.Join(folder(workspace.Logs), "stderr.log")
+	p.defaults = round.DefaultEnv()
+	p.dir = folder("")
+	p.stdout = filepath.Join(folder(workspace.Logs), "stdout.log")
+	p.stderr = filepath.Join(folder(workspace.Logs), "stderr.log")
 	return p
 }
 
-// furnish copies the code to a rank's folder, unless an earlier attempt has. The
-// script comes last, so a folder without it has no work in it.
-func furnish(w workspace.Dir, rank int) error {
+// copyCode copies the code to a rank's folder, unless an earlier attempt has. The start script is written last, so a
+// folder without it holds no work.
+func copyCode(w workspace.Dir, rank int) error {
 	dir := w.Folder(rank, "")
 	script := filepath.Join(dir, startName)
 	if _, err := os.Lstat(script); err != nil {

@@ -9,7 +9,7 @@ import (
 
 func setting(name string, value any) string { return fmt.Sprint(name, "=", value) }
 
-// environment returns a process's whole environment. Of two settings the later counts.
+// environment returns a process's whole environment. If a variable is set twice, the later setting wins.
 func (t *task) environment(p process) []string {
 	env := append([]string{"PYTHONUNBUFFERED=1", setting("TMPDIR", t.scratch)}, p.defaults...)
 	env = append(env, t.Env...)

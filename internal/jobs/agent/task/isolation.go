@@ -7,9 +7,9 @@ import (
 	"github.com/muster/muster/internal/jobs/agent/task/sandbox"
 )
 
-// Isolation says what a task's processes are kept from.
+// Isolation says which paths are hidden from a task's processes.
 type Isolation struct {
-	// Hidden are the paths that they cannot read, but for their own workspace.
+	// Hidden are the paths that they cannot read, except for their own workspace.
 	Hidden []string
 	// Lacking, if set, is why this node hides nothing.
 	Lacking error

@@ -16,7 +16,8 @@ import (
 )
 
 const (
-	// reserveName is a file in the workspace that holds room for the logs to say what they have lost.
+	// reserveName is a file in the workspace that reserves disk space, so that a log can still say that it has lost
+	// output.
 	reserveName  = "log-reserve"
 	reserveBytes = 256 << 10
 )
@@ -53,7 +54,7 @@ func (t *task) openLog(path string) (*logFile, error) {
 
 func (t *task) reservePath() string { return filepath.Join(string(t.Workspace), reserveName) }
 
-// reserveRoom is of no use where the disk is full already, and then fails in silence.
+// reserveRoom ignores errors, since the disk may be full already.
 func (t *task) reserveRoom() {
 	_ = os.Remove(t.reservePath()) // an earlier attempt's
 	file, err := os.OpenFile(t.reservePath(), os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
@@ -100,7 +101,7 @@ func (l *logFile) close() {
 	_ = l.file.Close()
 }
 
-// loseOutput tells the job of its first loss. The total follows at the task's end.
+// loseOutput reports the first lost output on the job. The total is reported when the task ends.
 func (t *task) loseOutput(bytes uint64, cause error) {
 	t.lost.mu.Lock()
 	defer t.lost.mu.Unlock()
@@ -128,7 +129,7 @@ func (t *task) pipeToLog(pipe, path string) error {
 	if err := syscall.Mkfifo(pipe, 0o600); err != nil {
 		return fmt.Errorf("make the pipe %s: %w", pipe, err)
 	}
-	// While this is open the pipe neither waits for the process nor ends.
+	// While this end is open, the pipe neither blocks waiting for the process nor reaches EOF.
 	held, err := os.OpenFile(pipe, os.O_RDWR, 0)
 	if err != nil {
 		return err

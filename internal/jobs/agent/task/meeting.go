@@ -14,21 +14,22 @@ import (
 )
 
 const (
-	// keyPrefix is where the tasks of a job meet.
+	// keyPrefix holds the keys through which the tasks of a job find each other.
 	keyPrefix = "muster/jobs"
 	// withdrawTimeout is how long a task that has ended tries to delete its keys.
 	withdrawTimeout = 3 * time.Second
 )
 
-// meetingName is this attempt's alone, below keyPrefix.
+// meetingName is the name of this attempt's keys, below keyPrefix.
 func (t *task) meetingName() string {
 	return fmt.Sprintf("%s.%d.%d", t.spec.GetId(), t.Job.GetSerial(), t.attempt())
 }
 
-// checkAddresses finds a node that the others would look for on their own hosts.
+// checkAddresses refuses a node with a loopback address if the job also has nodes on other hosts.
 func (t *task) checkAddresses() error {
 	local := func(peer *pb.Task) bool { return net.ParseIP(peer.GetAddress()).IsLoopback() }
-	if i := slices.IndexFunc(t.peers, func(peer *pb.Task) bool { return !local(peer) }); i >= 0 && local(t.peers[t.NodeRank]) {
+	i := slices.IndexFunc(t.peers, func(peer *pb.Task) bool { return !local(peer) })
+	if i >= 0 && local(t.peers[t.NodeRank]) {
 		return fmt.Errorf("%s has the address %s, which %s at %s cannot reach; start its agent with --advertise-addr",
 			t.name(), t.address(), t.peers[i].GetNode(), t.peers[i].GetAddress())
 	}

@@ -33,8 +33,8 @@ const (
 	mpiBegun = "begun"
 )
 
-// mpiHost is a node's name for mpirun, which would start no daemon for a real
-// name of its own host, and only one for two agents that share another.
+// mpiHost is the name by which mpirun knows a node. With real names, mpirun would start no daemon on its own host, and
+// only one for two agents that share a host.
 func mpiHost(node int) string { return fmt.Sprint("muster-node", node) }
 
 func (mpi) ranks(t *task) []int { return sequence(t.NodeRank*t.perNode(), t.perNode()) }
@@ -81,14 +81,16 @@ func (d mpi) writeRankScripts(t *task) error {
 			setting("AZ_BATCH_MASTER_NODE", t.endpoint(0, masterPort)),
 		)
 		if d.sharesHost(t) { // segments in /dev/shm are named by host and local rank, and would clash
-			env = append(env, setting("OMPI_MCA_btl_vader_backing_directory", t.scratch), setting("OMPI_MCA_btl_sm_backing_directory", t.scratch))
+			env = append(env, setting("OMPI_MCA_btl_vader_backing_directory", t.scratch),
+				setting("OMPI_MCA_btl_sm_backing_directory", t.scratch))
 		}
 		output := filepath.Join(t.scratch, fmt.Sprint("output", rank))
 		if err := t.pipeToLog(output, t.Workspace.Log(rank)); err != nil {
 			return err
 		}
 		script := fmt.Sprintf("echo $$ >>%s\nexec >>%s 2>&1\ncd %s || exit\nexport %s\nexec %s\n",
-			quote(filepath.Join(t.scratch, mpiBegun)), quote(output), quote(t.Workspace.Code()), quote(env...), quote(command...))
+			quote(filepath.Join(t.scratch, mpiBegun)), quote(output), quote(t.Workspace.Code()), quote(env...),
+			quote(command...))
 		if err := os.WriteFile(filepath.Join(t.scratch, fmt.Sprint("rank", rank)), []byte(script), 0o600); err != nil {
 			return err
 		}
@@ -116,7 +118,8 @@ func (d mpi) launcher(t *task) (process, error) {
 		name: "mpirun",
 		// Binding would put the ranks of every job on a node on its first cores.
 		command: t.isolated([]string{
-			"mpirun", "--allow-run-as-root", "--host", strings.Join(hosts, ","), "-n", fmt.Sprint(len(hosts) * t.perNode()),
+			"mpirun", "--allow-run-as-root", "--host", strings.Join(hosts, ","),
+			"-n", fmt.Sprint(len(hosts) * t.perNode()),
 			"--map-by", "slot", "--bind-to", "none", "--wdir", "/", "/bin/sh", "-c", mpiRank,
 		}),
 		defaults: d.networkDefaults(t),
@@ -142,7 +145,8 @@ func (mpi) networkDefaults(t *task) []string {
 		}
 	}
 	// Open MPI refuses to be given both lists.
-	if slices.ContainsFunc(t.environment(process{}), func(s string) bool { return strings.Contains(s, "_if_exclude=") }) {
+	excludes := func(s string) bool { return strings.Contains(s, "_if_exclude=") }
+	if slices.ContainsFunc(t.environment(process{}), excludes) {
 		return nil
 	}
 	return []string{
@@ -169,7 +173,8 @@ func (mpi) publishDaemons(ctx context.Context, t *task, mpirun *group) error {
 			if err := mpirun.wait(ctx); err != nil {
 				return false, err
 			}
-			return false, fmt.Errorf("mpirun on %s ended without asking for its daemons; it must be Open MPI's", t.name())
+			return false, fmt.Errorf("mpirun on %s ended without asking for its daemons; it must be Open MPI's",
+				t.name())
 		default:
 			return len(commands) == len(t.peers), nil
 		}
@@ -192,7 +197,7 @@ func (mpi) startDaemon(ctx context.Context, t *task) error {
 	if err != nil {
 		return err
 	}
-	// Told to stop, mpirun and its daemons kill the ranks within seconds. Left alone, they end when the ranks have.
+	// On SIGTERM, mpirun and its daemons kill the ranks within seconds. Without it, they exit when the ranks have.
 	t.windDown = func(grace context.Context) {
 		begun, _ := os.ReadFile(filepath.Join(t.scratch, mpiBegun)) // there may be none yet
 		var groups []int

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/util/wake"
@@ -43,7 +42,7 @@ func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membershi
 		Host: t.name(), Ranks: count, NodeRank: &t.NodeRank,
 		// The agent's lease runs out first, so that the scheduler decides who is lost.
 		TTL: 2 * t.TTL, JoinTimeout: joinTimeout, ClusterTimeout: clusterTimeout,
-		Notify: func(message string) { t.notef("%s", message) }, Proxy: tcpstore.RoundProxy{Logger: t.Logger},
+		Notify: func(message string) { t.notef("%s", message) }, Proxy: t.Frontends.Proxy,
 	}
 	if len(t.peers) > 1 {
 		var err error

@@ -70,8 +70,8 @@ func (d ray) run(ctx context.Context, t *task) error {
 		return err
 	}
 
-	// Ray stays up until the command has ended. The first node's goes then, and the
-	// others follow, without SIGTERM: they would wait long to take leave of the head.
+	// Ray stays up until the command has ended. The first node then stops its Ray, and the others follow. They get no
+	// SIGTERM, since they would wait a long time to deregister from the head.
 	if t.NodeRank != 0 {
 		t.windDown = func(grace context.Context) {
 			if !t.leaving {
@@ -98,8 +98,8 @@ func (d ray) run(ctx context.Context, t *task) error {
 	return driver.wait(ctx)
 }
 
-// token returns the attempt's token, which is empty if the head is not the job's. The
-// other nodes wait for the key with which the first says that it is up.
+// token returns the attempt's token, which is empty if the job joins an outside head. The other nodes wait for the key
+// in which the first node publishes it.
 func (d ray) token(ctx context.Context, t *task, firstUp string) (string, error) {
 	switch {
 	case d.hasHead(t):
@@ -156,7 +156,8 @@ func (d ray) startNode(ctx context.Context, t *task, head string, defaults []str
 	defer turn.Close()
 
 	// Ray's workers on this node inherit the environment of "ray start".
-	node := process{name: "ray start", command: d.startCommand(t, head, temp), defaults: defaults, env: t.rankEnvironment(t.NodeRank)}
+	node := process{name: "ray start", command: d.startCommand(t, head, temp), defaults: defaults,
+		env: t.rankEnvironment(t.NodeRank)}
 	if t.NodeRank != 0 {
 		node.log = t.Workspace.Log(t.NodeRank)
 	}
@@ -172,7 +173,8 @@ func (d ray) startCommand(t *task, head, temp string) []string {
 	words := []string{
 		"ray", "start", "--disable-usage-stats",
 		setting("--node-ip-address", t.address()), setting("--num-gpus", len(t.GPUs)),
-		setting("--node-manager-port", t.own[rayNodePort]), setting("--dashboard-agent-listen-port", t.own[rayAgentPort]),
+		setting("--node-manager-port", t.own[rayNodePort]),
+		setting("--dashboard-agent-listen-port", t.own[rayAgentPort]),
 		"--min-worker-port=0", "--max-worker-port=0",
 	}
 	if cpus := t.spec.GetResources().GetCpusPerInstance(); cpus > 0 {
@@ -184,7 +186,8 @@ func (d ray) startCommand(t *task, head, temp string) []string {
 		words = append(words, "--head", setting("--port", t.own[rayHeadPort]),
 			setting("--temp-dir", temp), setting("--include-dashboard", settings.GetIncludeDashboard()))
 		if settings.GetIncludeDashboard() {
-			words = append(words, setting("--dashboard-host", t.address()), setting("--dashboard-port", t.own[rayDashboardPort]))
+			words = append(words, setting("--dashboard-host", t.address()),
+				setting("--dashboard-port", t.own[rayDashboardPort]))
 		}
 	} else {
 		words = append(words, setting("--address", head))

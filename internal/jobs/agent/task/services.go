@@ -14,12 +14,13 @@ import (
 const (
 	// TensorBoard takes no token, so it listens where only this machine can reach it.
 	tensorBoardHost    = "127.0.0.1"
-	tensorBoardCommand = `tensorboard --logdir "$MUSTER_SERVICE_LOG_DIR" --host ` + tensorBoardHost + ` --port "$MUSTER_SERVICE_PORT"`
-	// A service's log has the rest.
+	tensorBoardCommand = `tensorboard --logdir "$MUSTER_SERVICE_LOG_DIR" --host ` + tensorBoardHost +
+		` --port "$MUSTER_SERVICE_PORT"`
+	// The rest of a failure is in the service's log.
 	maxServiceFailureBytes = 256
 )
 
-// startServices starts those that run on this node. One that fails, fails alone.
+// startServices starts the services that run on this node. A service that fails does not fail the job.
 func (t *task) startServices(ctx context.Context) {
 	services := t.spec.GetServices()
 	for _, name := range slices.Sorted(maps.Keys(services)) {
@@ -46,7 +47,7 @@ func (t *task) startServices(ctx context.Context) {
 			continue
 		}
 		go func() {
-			// One that exits with status 0 may have left a daemon to serve.
+			// A service that exits with status 0 may have left a daemon running.
 			if exit, ok := errors.AsType[exitError](g.wait(ctx)); ok && ctx.Err() == nil {
 				ended(exit)
 			}

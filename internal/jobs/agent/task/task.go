@@ -10,10 +10,13 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"google.golang.org/grpc"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/jobs/agent/task/sandbox"
 	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/util/ports"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -50,6 +53,13 @@ var distributions = map[pb.Distribution_Type]distribution{
 	pb.Distribution_TYPE_EGGROLL:    deepspeed{},
 }
 
+// Frontends serve the protocols in which a job's ranks talk to their store. PyTorch's and Eggroll's jobs need them.
+type Frontends struct {
+	Proxy membership.Proxy
+	// RegisterEggrollStore adds Eggroll's store service to a server.
+	RegisterEggrollStore func(grpc.ServiceRegistrar, backend.Backend)
+}
+
 // Config describes a task.
 type Config struct {
 	Client *client.Client
@@ -76,6 +86,7 @@ type Config struct {
 	NoteLogs func(note string)
 	// AwaitReady returns the job's tasks once each has chosen its ports.
 	AwaitReady func(context.Context) ([]*pb.Task, error)
+	Frontends  Frontends
 	Logger     hclog.Logger
 }
 

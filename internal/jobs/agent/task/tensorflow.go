@@ -25,7 +25,7 @@ type tfTask struct {
 
 func (m tfTask) String() string { return fmt.Sprint(m.Role, "-", m.Index) }
 
-// layout deals the workers out to the nodes, and goes on with the parameter servers.
+// layout assigns the workers to the nodes in turn, and then the parameter servers.
 func (tensorflow) layout(t *task) (all []tfTask) {
 	d := t.spec.GetDistribution()
 	workers := int(d.GetWorkerCount())
@@ -90,12 +90,13 @@ func (d tensorflow) run(ctx context.Context, t *task) error {
 	}
 	// TensorFlow takes all the memory of each GPU that it sees.
 	for i := range workers {
-		workers[i].env = append(workers[i].env, setting("CUDA_VISIBLE_DEVICES", strings.Join(share(t.GPUs, i, len(workers)), ",")))
+		workers[i].env = append(workers[i].env,
+			setting("CUDA_VISIBLE_DEVICES", strings.Join(share(t.GPUs, i, len(workers)), ",")))
 	}
 	return t.runWork(ctx, workers...)
 }
 
-// share returns the i-th of n parts. If there are too few GPUs, parts have one in common.
+// share returns the i-th of n parts of the GPUs. If there are too few, several parts get the same one.
 func share(gpus []string, i, n int) []string {
 	if len(gpus) == 0 {
 		return nil

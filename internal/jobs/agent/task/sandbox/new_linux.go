@@ -19,8 +19,8 @@ import (
 
 // A sandbox is made by this same program, run under these names, one below the other.
 const (
-	// keeperName is there because an agent, which hides its memory, cannot write its own child's id maps.
-	keeperName = "muster-sandbox"
+	// parentName is needed because the agent, which hides its memory, cannot write the id maps of its own child.
+	parentName = "muster-sandbox"
 	// mounterName covers the paths. Its child, the holder, gets a second pair of
 	// namespaces, in which the kernel lets not even root take the covers off.
 	mounterName = "muster-sandbox-mounts"
@@ -28,15 +28,15 @@ const (
 	self = "/proc/self/exe"
 )
 
-// Taking over here lets any program that runs tasks, a test included, make sandboxes.
+// Doing this in init lets any program that runs tasks, including a test, make sandboxes.
 func init() {
 	if len(os.Args) != 2 {
 		return
 	}
 	var err error
 	switch os.Args[0] {
-	case keeperName:
-		err = keep(os.Args[1])
+	case parentName:
+		err = startMounter(os.Args[1])
 	case mounterName:
 		err = mountAndHold(os.Args[1])
 	default:
@@ -61,19 +61,19 @@ func New(view View) (*Sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Sandbox{nsenter: nsenter, keeper: &exec.Cmd{
-		Path: self, Args: []string{keeperName, string(encoded)}, Env: []string{}, Dir: "/",
+	s := &Sandbox{nsenter: nsenter, parent: &exec.Cmd{
+		Path: self, Args: []string{parentName, string(encoded)}, Env: []string{}, Dir: "/",
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true}, // it is spared the agent's Ctrl-C
 	}}
-	if s.stdin, err = s.keeper.StdinPipe(); err != nil {
+	if s.stdin, err = s.parent.StdinPipe(); err != nil {
 		return nil, err
 	}
-	stdout, err := s.keeper.StdoutPipe()
+	stdout, err := s.parent.StdoutPipe()
 	if err != nil {
 		_ = s.stdin.Close()
 		return nil, err
 	}
-	if err := s.keeper.Start(); err != nil {
+	if err := s.parent.Start(); err != nil {
 		return nil, err
 	}
 	// The one line is the holder's process id, or else what went wrong.
@@ -85,7 +85,7 @@ func New(view View) (*Sandbox, error) {
 	return s, nil
 }
 
-func keep(view string) error {
+func startMounter(view string) error {
 	mounter := &exec.Cmd{Path: self, Args: []string{mounterName, view}, Stdout: os.Stdout}
 	if err := startInNamespaces(mounter, unix.CAP_SYS_ADMIN); err != nil {
 		return err
@@ -112,7 +112,8 @@ func mountAndHold(encoded string) error {
 	return nil
 }
 
-// startInNamespaces starts a command in a new user and mount namespace. Mounts that the machine makes later still arrive.
+// startInNamespaces starts a command in a new user and mount namespace, which still receives the machine's later
+// mounts.
 func startInNamespaces(cmd *exec.Cmd, capabilities ...uintptr) error {
 	attr := &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWUSER | unix.CLONE_NEWNS}
 	if uid, gid := os.Geteuid(), os.Getegid(); uid == 0 {
@@ -177,11 +178,12 @@ func (v View) mount() (err error) {
 		}
 	}
 	for i, folder := range v.Keep {
-		if err := cmp.Or(os.MkdirAll(folder, 0o755), unix.Mount(kept[i], folder, "", unix.MS_BIND|unix.MS_REC, "")); err != nil {
+		err := cmp.Or(os.MkdirAll(folder, 0o755), unix.Mount(kept[i], folder, "", unix.MS_BIND|unix.MS_REC, ""))
+		if err != nil {
 			return fmt.Errorf("mount %s: %w", folder, err)
 		}
 	}
-	// What was written to a cover would be lost without a word.
+	// A cover is made read-only, since anything written to it would be lost silently.
 	for _, cover := range covers {
 		if err := unix.Mount("", cover, "", unix.MS_REMOUNT|unix.MS_RDONLY, ""); err != nil {
 			return fmt.Errorf("make a cover read-only: %w", err)

@@ -28,9 +28,9 @@ type View struct {
 // Sandbox can be entered until Close. A nil Sandbox changes nothing.
 type Sandbox struct {
 	nsenter string
-	// holder is a process in the namespaces. It and keeper, its ancestor, last until stdin is closed.
+	// holder is a process in the namespaces. It and its ancestor, parent, run until stdin is closed.
 	holder int
-	keeper *exec.Cmd
+	parent *exec.Cmd
 	stdin  io.Closer
 }
 
@@ -63,7 +63,8 @@ func (s *Sandbox) Environment(env []string) (outer []string) {
 	}
 	restore := deferredName + "="
 	for _, setting := range env {
-		if slices.ContainsFunc(deferredPrefixes, func(prefix string) bool { return strings.HasPrefix(setting, prefix) }) {
+		begins := func(prefix string) bool { return strings.HasPrefix(setting, prefix) }
+		if slices.ContainsFunc(deferredPrefixes, begins) {
 			restore += "export '" + strings.ReplaceAll(setting, "'", `'\''`) + "';"
 		} else {
 			outer = append(outer, setting)
@@ -76,7 +77,7 @@ func (s *Sandbox) Environment(env []string) (outer []string) {
 func (s *Sandbox) Close() {
 	if s != nil {
 		_ = s.stdin.Close()
-		_ = s.keeper.Wait() // nothing depends on how it ends
+		_ = s.parent.Wait() // nothing depends on how it ends
 	}
 }
 

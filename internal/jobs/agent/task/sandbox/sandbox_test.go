@@ -23,7 +23,8 @@ func TestASandboxCoversOnlyWhatItIsToldTo(t *testing.T) {
 	home := t.TempDir()
 	at := func(name string) string { return filepath.Join(home, name) }
 	for _, name := range []string{"jobs/own/file", "jobs/other/file", "key", "notes"} {
-		require.NoError(t, errors.Join(os.MkdirAll(filepath.Dir(at(name)), 0o700), os.WriteFile(at(name), []byte(name), 0o600)))
+		require.NoError(t, errors.Join(os.MkdirAll(filepath.Dir(at(name)), 0o700),
+			os.WriteFile(at(name), []byte(name), 0o600)))
 	}
 	open := func(job string) *Sandbox {
 		s, err := New(View{Hide: []string{at("jobs"), at("key"), at("missing")}, Keep: []string{at("jobs/" + job)}})
@@ -40,13 +41,14 @@ func TestASandboxCoversOnlyWhatItIsToldTo(t *testing.T) {
 		return strings.TrimSpace(strings.ReplaceAll(string(output), fmt.Sprint("pid ", cmd.Process.Pid), "same pid"))
 	}
 	for script, want := range map[string]string{
-		`cat file ~/notes`:                                                                "jobs/own/filenotes",
-		`echo pid $$ $UID "$LD_LIBRARY_PATH"`:                                             fmt.Sprint("same pid ", os.Getuid(), " /it's here"),
+		`cat file ~/notes`: "jobs/own/filenotes",
+		`echo pid $$ $UID "$LD_LIBRARY_PATH"`: fmt.Sprint("same pid ",
+			os.Getuid(), " /it's here"),
 		`ls ..; cat ../other/file ~/key`:                                                  "own",
 		`echo >../lost || echo refused`:                                                   "refused",
 		`umount -l ~/jobs ~/key; cat ~/key ~/jobs/other/file; echo end`:                   "end",
 		fmt.Sprintf(`cat /proc/%d/root/$HOME/jobs/other/file; echo end`, other.holder):    "end",
-		fmt.Sprintf(`cat /proc/%d/root/$HOME/key; echo end`, own.keeper.Process.Pid):      "end",
+		fmt.Sprintf(`cat /proc/%d/root/$HOME/key; echo end`, own.parent.Process.Pid):      "end",
 		fmt.Sprintf(`cat /proc/%d/root/$HOME/jobs/own/file`, own.holder):                  "jobs/own/file",
 		`echo 1 >made; mkdir ~/.cache; echo 2 >~/.cache/made; cat made ~/.cache/made`:     "1\n2",
 		`unshare --map-root-user --mount sh -c 'mount -t tmpfs x ~/jobs/own && echo box'`: "box",
