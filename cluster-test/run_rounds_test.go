@@ -13,7 +13,8 @@ import (
 func (j *job) awaitRunState(state string) {
 	j.t.Helper()
 	eventually(j.t, "the run is "+state, func() bool {
-		resp, err := j.leader().Ask(patient(j.t), ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
+		resp, err := j.leader().Ask(patient(j.t),
+			ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
 		return err == nil && resp.GetRendezvous().GetRun().GetState().String() == "RUN_STATE_"+state
 	})
 }
@@ -31,7 +32,8 @@ func TestJoinTimeoutNamesTheAbsent(t *testing.T) {
 
 func TestSpareReplacesANodeThatAlwaysFails(t *testing.T) {
 	t.Parallel()
-	j := startCluster(t, 1).job(`gate spare; [ $NODE != bad ] || exit 1; gate end; echo "$NODE is rank $RANK"`, "--nnodes", "2", "--max-restarts", "2")
+	j := startCluster(t, 1).job(`gate spare; [ $NODE != bad ] || exit 1; gate end; echo "$NODE is rank $RANK"`,
+		"--nnodes", "2", "--max-restarts", "2")
 	bad, good := j.node("bad"), j.node("good")
 	bad.rankPID(1)
 	spare := j.node("spare")
@@ -106,7 +108,8 @@ func TestRankThatStopsFirstIsNamed(t *testing.T) {
 	a, b := j.node("a"), j.node("b")
 	for _, ended := range []outcome{a.wait(), b.wait()} {
 		assert.Equal(t, 1, ended.status)
-		assert.Regexp(t, `(?s)failed: rank 2 on b made no progress for [\d.]+s\nthe last lines of rank 2:.*\| stuck`, ended.stderr)
+		assert.Regexp(t, `(?s)failed: rank 2 on b made no progress for [\d.]+s\nthe last lines of rank 2:.*\| stuck`,
+			ended.stderr)
 	}
 }
 

@@ -151,9 +151,11 @@ print("saved")
 
 func TestKilledSaveIsReportedWithItsFlag(t *testing.T) {
 	underEachLauncher(t, func(t *testing.T, l launcher) {
-		j := startCluster(t, 1).job(`[ $RANK = 1 ] || { gate fail; exit 1; }; trap '' TERM; echo "ready in round $MUSTER_ROUND"; gate never`,
+		j := startCluster(t,
+			1).job(`[ $RANK = 1 ] || { gate fail; exit 1; }; trap '' TERM; echo "ready in round $MUSTER_ROUND"; gate never`,
 			"--nproc-per-node=2", "--max-restarts=1", l.graceFlag+"="+l.second)
-		report := "rank 1 was killed after a grace period of 1s, so a save may be incomplete; " + l.graceFlag + " allows more time"
+		report := "rank 1 was killed after a grace period of 1s, so a save may be incomplete; " +
+			l.graceFlag + " allows more time"
 		a := l.start(j, "a")
 		a.waitLine(`ready in round 1`)
 		a.Signal(syscall.SIGTERM)
@@ -214,7 +216,8 @@ func TestStopOfOneNodeLetsAllRanksSaveTogether(t *testing.T) {
 func TestStopOfOneAgentLetsAllRanksSaveTogether(t *testing.T) {
 	t.Parallel()
 	f := startFleet(t)
-	spec := f.scriptJob("saver", 2, gpusPerAgent, `[ $MUSTER_ATTEMPT = 1 ] || exec test -e "$DIR/saved0" -a -e "$DIR/saved1"
+	spec := f.scriptJob("saver", 2, gpusPerAgent,
+		`[ $MUSTER_ATTEMPT = 1 ] || exec test -e "$DIR/saved0" -a -e "$DIR/saved1"
 		trap 'touch "$DIR/$RANK"; gate 0; gate 1; touch "$DIR/saved$RANK"; exit' TERM; echo ready; gate never`)
 	spec.Distribution = &pb.Distribution{Type: pb.Distribution_TYPE_PYTORCH, ProcessCountPerInstance: 1}
 	job := f.awaitRunning(f.submit(spec), 1)
@@ -237,7 +240,8 @@ time.sleep(600)
 		a := l.start(j, "a")
 		a.waitLine(`ready`)
 		a.Signal(syscall.SIGTERM)
-		assert.Regexp(t, `child processes \(\w+\) were never signalled by muster, since their parent was still running`, a.wait().stderr)
+		assert.Regexp(t, `child processes \(\w+\) were never signalled by muster, since their parent was still running`,
+			a.wait().stderr)
 	})
 }
 

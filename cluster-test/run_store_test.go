@@ -66,7 +66,8 @@ func TestRestartWaitsForASaveThatOutlastsTheJoinTimeout(t *testing.T) {
 
 func TestSecondCtrlCEndsTheWaitForOtherNodes(t *testing.T) {
 	underEachLauncher(t, func(t *testing.T, l launcher) {
-		j := startCluster(t, 1).job(`[ $NODE = a ] || trap '' TERM; echo ready; gate never`, "--nnodes=2", l.graceFlag+"=360"+l.second)
+		j := startCluster(t, 1).job(`[ $NODE = a ] || trap '' TERM; echo ready; gate never`, "--nnodes=2",
+			l.graceFlag+"=360"+l.second)
 		a, b := l.start(j, "a"), l.start(j, "b")
 		a.waitLine(`ready`)
 		b.waitLine(`ready`)
@@ -79,7 +80,8 @@ func TestSecondCtrlCEndsTheWaitForOtherNodes(t *testing.T) {
 
 func TestNodeThatHasLeftStopsServingAStoreThatItCannotReach(t *testing.T) {
 	t.Parallel()
-	j := startCluster(t, 1).job(`[ $NODE = a ] || trap '' TERM; echo ready; gate never`, "--nnodes=2", "--shutdown-grace=1h")
+	j := startCluster(t, 1).job(`[ $NODE = a ] || trap '' TERM; echo ready; gate never`, "--nnodes=2",
+		"--shutdown-grace=1h")
 	a, b := j.node("a", "--cluster-timeout=3s"), j.node("b")
 	a.waitLine(`ready`)
 	b.waitLine(`ready`)

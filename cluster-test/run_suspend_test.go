@@ -15,7 +15,8 @@ func TestSuspensionCountsTowardsNoTimeout(t *testing.T) {
 	needs.Long(t)
 	const limit = 8 * time.Second
 	c := startCluster(t, 1)
-	stepping := c.job(`touch "$MUSTER_PROGRESS_FILE"; echo ready; gate end`, "--rdzv-id=stepping", "--progress-timeout", limit.String())
+	stepping := c.job(`touch "$MUSTER_PROGRESS_FILE"; echo ready; gate end`, "--rdzv-id=stepping", "--progress-timeout",
+		limit.String())
 	saving := c.job(countSignals, "--rdzv-id=saving", "--shutdown-grace", limit.String())
 	a, b := stepping.node("a"), saving.node("b")
 	a.waitLine(`ready`)

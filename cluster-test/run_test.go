@@ -39,10 +39,12 @@ func requireSum(t *testing.T, store *torchclient.Client, want int64) {
 func TestRunNeedsNoClusterForOneNode(t *testing.T) {
 	t.Parallel()
 	logs, scratch := t.TempDir(), t.TempDir()
-	cmd := muster(t, "run", "--nproc_per_node=2", "--rdzv-id", "../x", "--log-dir", logs, "sh", "-c", `echo out $RANK; echo err >&2`)
+	cmd := muster(t, "run", "--nproc_per_node=2", "--rdzv-id", "../x", "--log-dir", logs, "sh", "-c",
+		`echo out $RANK; echo err >&2`)
 	ended := run(t, withEnv(cmd, "TMPDIR="+scratch))
 	require.Zero(t, ended.status)
-	assert.ElementsMatch(t, []string{"[rank 0] out 0", "[rank 1] out 1"}, strings.Split(strings.TrimSpace(ended.stdout), "\n"))
+	assert.ElementsMatch(t, []string{"[rank 0] out 0", "[rank 1] out 1"},
+		strings.Split(strings.TrimSpace(ended.stdout), "\n"))
 	assert.Contains(t, ended.stderr, "[rank 1] err\n")
 	log, err := os.ReadFile(filepath.Join(logs, "..%2Fx.round1.rank1.log"))
 	require.NoError(t, err)
@@ -61,7 +63,8 @@ func TestRunGivesRanksTorchrunsEnvironment(t *testing.T) {
 	assert.Subset(t, allMatches(`\[rank 2\] (.*)`, a.succeed()), []string{
 		"RANK=2", "WORLD_SIZE=3", "LOCAL_RANK=1", "LOCAL_WORLD_SIZE=2", "GROUP_RANK=1", "GROUP_WORLD_SIZE=2",
 		"ROLE_NAME=default", "ROLE_RANK=2", "ROLE_WORLD_SIZE=3", "MASTER_ADDR=127.0.0.1", "MASTER_PORT=" + port,
-		"TORCHELASTIC_RUN_ID=job", "TORCHELASTIC_RESTART_COUNT=0", "TORCHELASTIC_MAX_RESTARTS=5", "TORCHELASTIC_USE_AGENT_STORE=True",
+		"TORCHELASTIC_RUN_ID=job", "TORCHELASTIC_RESTART_COUNT=0", "TORCHELASTIC_MAX_RESTARTS=5",
+		"TORCHELASTIC_USE_AGENT_STORE=True",
 	})
 	z.succeed()
 }
@@ -69,7 +72,8 @@ func TestRunGivesRanksTorchrunsEnvironment(t *testing.T) {
 func TestRunLeavesTheUsersSettingsAlone(t *testing.T) {
 	t.Parallel()
 	show := func(settings ...string) string {
-		cmd := muster(t, "run", "--nproc-per-node", "2", "sh", "-c", `[ $RANK = 1 ] || echo $OMP_NUM_THREADS $GLOO_SOCKET_IFNAME`)
+		cmd := muster(t, "run", "--nproc-per-node", "2", "sh", "-c",
+			`[ $RANK = 1 ] || echo $OMP_NUM_THREADS $GLOO_SOCKET_IFNAME`)
 		cmd.Env = append([]string{"PATH=" + os.Getenv("PATH")}, settings...)
 		return start(t, cmd).succeed()
 	}
@@ -126,7 +130,8 @@ func TestRunKeepsJobsAndRoundsApart(t *testing.T) {
 
 func TestRunReportsTheFirstFailureOnEveryNode(t *testing.T) {
 	t.Parallel()
-	j := startCluster(t, 1).job(`[ $RANK = 3 ] || exec sleep 600; gate fail; printf 'loading\nout of memory\033[2J\377\n'; exit 9`,
+	j := startCluster(t,
+		1).job(`[ $RANK = 3 ] || exec sleep 600; gate fail; printf 'loading\nout of memory\033[2J\377\n'; exit 9`,
 		"--nnodes", "2", "--nproc-per-node", "2")
 	a, b := j.node("a"), j.node("b")
 	bystander := a.rankPID(1)
@@ -141,7 +146,8 @@ func TestRunReportsTheFirstFailureOnEveryNode(t *testing.T) {
 
 func TestRunPassesSignalsOn(t *testing.T) {
 	t.Parallel()
-	j := startCluster(t, 1).job(printStore+`trap 'echo poked' USR1; trap 'echo saving; gate saved; exit' TERM; echo ready; gate never`, "--nnodes", "2")
+	j := startCluster(t, 1).job(printStore+`trap 'echo poked' USR1
+		trap 'echo saving; gate saved; exit' TERM; echo ready; gate never`, "--nnodes", "2")
 	a, b := j.node("a"), j.node("b")
 	a.waitLine(`ready`)
 	b.waitLine(`ready`)
@@ -191,7 +197,8 @@ func TestRunLeavesNoProcessBehind(t *testing.T) {
 		"when it is killed": {"1h", []syscall.Signal{syscall.SIGKILL}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			launcher := start(t, withEnv(muster(t, "run", "--shutdown-grace", stop.grace, "sh", "-c", stubborn), "TMPDIR="+t.TempDir()))
+			launcher := start(t,
+				withEnv(muster(t, "run", "--shutdown-grace", stop.grace, "sh", "-c", stubborn), "TMPDIR="+t.TempDir()))
 			grandchild, err := strconv.Atoi(launcher.waitLine(`grandchild (\d+)`)[1])
 			require.NoError(t, err)
 			for _, sig := range stop.signals {
@@ -213,8 +220,10 @@ func TestRunOutlastsTheCluster(t *testing.T) {
 	bad.rankPID(1)
 
 	// A node that has finished must not claim success once it knows of a restart.
-	restarting := c.job(`[ $NODE = done ] || { gate fail; exit 1; }`, "--rdzv-id", "restarting", "--nnodes", "2", "--max-restarts", "1", "--join-timeout", "10s")
-	done, failing := restarting.node("done"), restarting.node("failing", "--health-check", "test ! -e "+filepath.Join(restarting.dir, "fail"))
+	restarting := c.job(`[ $NODE = done ] || { gate fail; exit 1; }`, "--rdzv-id", "restarting", "--nnodes", "2",
+		"--max-restarts", "1", "--join-timeout", "10s")
+	done, failing := restarting.node("done"), restarting.node("failing", "--health-check",
+		"test ! -e "+filepath.Join(restarting.dir, "fail"))
 	requireGone(t, done.rankPID(1))
 	restarting.open("fail")
 	failing.waitLine(`this node sits out`)
@@ -260,7 +269,8 @@ func TestRunRefusesBadInput(t *testing.T) {
 		"train.py":                                        "python train.py",
 		"--log-dir /dev/null/logs true":                   "log directory",
 	} {
-		ended := run(t, withEnv(muster(t, append([]string{"run"}, strings.Fields(args)...)...), "MUSTER_ENDPOINTS="+freeAddr(t)))
+		ended := run(t,
+			withEnv(muster(t, append([]string{"run"}, strings.Fields(args)...)...), "MUSTER_ENDPOINTS="+freeAddr(t)))
 		assert.Equal(t, 2, ended.status, args)
 		assert.Contains(t, ended.stderr, want)
 	}

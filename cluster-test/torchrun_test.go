@@ -31,7 +31,8 @@ var installPackage = sync.OnceValues(func() (string, error) {
 	if err := os.RemoveAll(filepath.Join(source, "build")); err != nil {
 		return "", err
 	}
-	pip := exec.Command(os.Getenv("MUSTER_TEST_PYTHON"), "-m", "pip", "install", "--no-build-isolation", "--no-index", "--target", site, source)
+	pip := exec.Command(os.Getenv("MUSTER_TEST_PYTHON"), "-m", "pip", "install", "--no-build-isolation", "--no-index",
+		"--target", site, source)
 	if output, err := pip.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("install the Python package: %w\n%s", err, output)
 	}
@@ -115,7 +116,8 @@ func TestTorchrunSurvivesRankZerosNode(t *testing.T) {
 
 func TestTorchrunLogsIn(t *testing.T) {
 	t.Parallel()
-	j := startCluster(t, 1).job(`cd /; muster set --prefix vision $NODE ran && ! muster set --prefix speech $NODE ran && echo "rank $RANK of $WORLD_SIZE"`, "--nnodes=2")
+	j := startCluster(t, 1).job(`cd /; muster set --prefix vision $NODE ran &&
+		! muster set --prefix speech $NODE ran && echo "rank $RANK of $WORLD_SIZE"`, "--nnodes=2")
 	const password = "the secret of ana"
 	ctx, store := patient(t), j.client()
 	require.NoError(t, errors.Join(
@@ -128,7 +130,8 @@ func TestTorchrunLogsIn(t *testing.T) {
 	asAna := func(name, prefix, file string) *process {
 		return j.torchrun(name, "user=ana", "prefix="+prefix, "password_file="+filepath.Join(j.dir, file))
 	}
-	a, b, guesser, intruder := asAna("a", "vision", "right"), asAna("b", "vision", "right"), asAna("c", "vision", "wrong"), asAna("d", "speech", "right")
+	a, b, guesser, intruder := asAna("a", "vision", "right"), asAna("b", "vision", "right"), asAna("c", "vision",
+		"wrong"), asAna("d", "speech", "right")
 	for _, node := range []*process{a, b} {
 		assert.Regexp(t, `rank \d of 2`, node.succeed())
 		assert.NotContains(t, node.Stdout()+node.Stderr(), password)
@@ -142,7 +145,8 @@ func TestTorchrunLogsIn(t *testing.T) {
 
 func TestTorchrunGrowsForFreeAndKeepsASpare(t *testing.T) {
 	t.Parallel()
-	j := startCluster(t, 1).job(`echo "rank $RANK of $WORLD_SIZE after $TORCHELASTIC_RESTART_COUNT of $TORCHELASTIC_MAX_RESTARTS"; gate end`,
+	j := startCluster(t,
+		1).job(`echo "rank $RANK of $WORLD_SIZE after $TORCHELASTIC_RESTART_COUNT of $TORCHELASTIC_MAX_RESTARTS"; gate end`,
 		"--nnodes=1:2", "--nproc-per-node=2", "--max-restarts=0")
 	a := j.torchrun("a", "last_call_timeout=0")
 	first := a.rankPID(1)
@@ -171,7 +175,8 @@ func TestTorchrunReplacesANodeThatAlwaysFails(t *testing.T) {
 	assert.Contains(t, spare.succeed(), "c is rank 1 after 2\n")
 	// Its workers had succeeded each time, and had to run again.
 	assert.Contains(t, a.succeed(), "a is rank 0 after 2\n")
-	assert.Contains(t, a.Stderr(), "round 1 ended: rank 1 on b exited with status 7\nthe last lines of rank 1:\n  | ECC error\n")
+	assert.Contains(t, a.Stderr(),
+		"round 1 ended: rank 1 on b exited with status 7\nthe last lines of rank 1:\n  | ECC error\n")
 	assert.Contains(t, b.wait().stderr, "this node sits out: it was first to fail in rounds 1 and 2")
 }
 
@@ -197,13 +202,17 @@ func TestTorchrunEndsWithTheFirstFailureOnEveryNode(t *testing.T) {
 func TestTorchrunNamesAFrozenRankAndChecksHealth(t *testing.T) {
 	t.Parallel()
 	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0
-		echo "under way" >&2; while :; do touch "$MUSTER_PROGRESS_FILE"; sleep 0.1; done`, "--nnodes=1", "--max-restarts=1", "--tee=2")
-	a := j.torchrun("a", "progress_timeout=4", fmt.Sprintf("health_check=echo checked >>%q", filepath.Join(j.dir, "checks")))
+		echo "under way" >&2; while :; do touch "$MUSTER_PROGRESS_FILE"; sleep 0.1; done`,
+		"--nnodes=1", "--max-restarts=1", "--tee=2")
+	a := j.torchrun("a", "progress_timeout=4",
+		fmt.Sprintf("health_check=echo checked >>%q", filepath.Join(j.dir, "checks")))
 	a.waitLine(`under way`)
 	frozen := a.rankPID(1)
 	require.NoError(t, syscall.Kill(frozen, syscall.SIGSTOP))
 	a.succeed()
-	assert.Regexp(t, `round 1 ended: rank 0 on a was stopped by a signal and made no progress for [\d.]+s\n.*\n  \| under way\n`, a.Stderr())
+	assert.Regexp(t,
+		`round 1 ended: rank 0 on a was stopped by a signal and made no progress for [\d.]+s\n.*\n  \| under way\n`,
+		a.Stderr())
 	assert.NotContains(t, a.Stderr(), "forcefully")
 	checks, err := os.ReadFile(filepath.Join(j.dir, "checks"))
 	require.NoError(t, err)
@@ -230,7 +239,8 @@ func TestTorchrunStopsAFencedNodesWorkers(t *testing.T) {
 
 func TestTorchrunLeavesNothingBehind(t *testing.T) {
 	t.Parallel()
-	j := startCluster(t, 1).job(`trap 'echo "saved in round $MUSTER_ROUND"; exit 0' TERM; echo "ready in round $MUSTER_ROUND"; gate never`, "--nnodes=1:2")
+	j := startCluster(t, 1).job(`trap 'echo "saved in round $MUSTER_ROUND"; exit 0' TERM
+		echo "ready in round $MUSTER_ROUND"; gate never`, "--nnodes=1:2")
 	a := j.torchrun("a", "last_call=0")
 	a.rankPID(1)
 	b := j.torchrun("b", "node_ttl=10m")

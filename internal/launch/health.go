@@ -17,7 +17,8 @@ import (
 func ShellCheck(command string, timeout time.Duration) func(context.Context) error {
 	return func(ctx context.Context) (err error) {
 		ctx, cancel := awake.WithTimeout(ctx, timeout)
-		check := ranks.Start(ranks.Spec{Command: []string{"sh", "-c", command}, Env: os.Environ(), Stdout: io.Discard, Stderr: io.Discard})
+		check := ranks.Start(ranks.Spec{Command: []string{"sh", "-c", command}, Env: os.Environ(), Stdout: io.Discard,
+			Stderr: io.Discard})
 		select {
 		case <-check.Done():
 			for _, f := range check.Failures() {

@@ -44,6 +44,8 @@ func TestStuckTerminalDoesNotKeepANodeFromStopping(t *testing.T) {
 
 func TestShellCheck(t *testing.T) {
 	assert.NoError(t, launch.ShellCheck("sleep 600 & true", time.Minute)(t.Context()))
-	assert.EqualError(t, launch.ShellCheck("echo one; echo two; exit 3", time.Minute)(t.Context()), "its health check exited with status 3: two")
-	assert.EqualError(t, launch.ShellCheck("sleep 600", time.Millisecond)(t.Context()), "its health check did not finish within 1ms")
+	assert.EqualError(t, launch.ShellCheck("echo one; echo two; exit 3", time.Minute)(t.Context()),
+		"its health check exited with status 3: two")
+	assert.EqualError(t, launch.ShellCheck("sleep 600", time.Millisecond)(t.Context()),
+		"its health check did not finish within 1ms")
 }

@@ -21,7 +21,7 @@ import (
 )
 
 // SidecarProtocol numbers the messages below. The Python package names the one it speaks.
-// Each adds to the last: 2 has Stop, Signal, Leave and ExitCode.
+// Version 2 added Stop, Signal, Leave and ExitCode.
 const SidecarProtocol = 2
 
 // SidecarEvent is a line to the supervisor, with one field set. A Round is
@@ -62,7 +62,7 @@ type sidecarRequest struct {
 	Verdict *sidecarVerdict `json:"verdict"`
 	// Stop has the sidecar stop the ranks, as "muster run" would.
 	Stop *sidecarStop `json:"stop"`
-	// Signal is one to stop that the supervisor has received. It bears on the ranks' grace period.
+	// Signal is a stop signal that the supervisor has received. It can change the ranks' grace period.
 	Signal syscall.Signal `json:"signal"`
 	// Next says that the ranks are gone, and asks for the next Round or the Result.
 	Next bool `json:"next"`
@@ -112,7 +112,7 @@ type Sidecar struct {
 	Events   *json.Encoder
 
 	signals *signals
-	// signalled is set before the Stop that follows a Signal is served, which signals may hear of later.
+	// signalled is set before a later Stop is served. The contexts of signals end asynchronously.
 	signalled    atomic.Bool
 	ranksChanged wake.Signal
 
@@ -188,11 +188,11 @@ func (s *Sidecar) listen(
 
 // follow serves one round, until the supervisor asks for the next.
 func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests <-chan sidecarRequest) error {
-	witness := sync.OnceValue(ranks.NewWitness)
-	defer func() { witness().Close() }()
+	detector := sync.OnceValue(ranks.NewBroadcastDetector)
+	defer func() { detector().Close() }()
 	err := s.Events.Encode(SidecarEvent{Round: s.describe(round)})
 	watch := sync.OnceFunc(func() {
-		witness()
+		detector()
 		round.WatchProgress(s.inspect)
 	})
 	judge := sync.OnceFunc(func() { s.judge(round) })
@@ -201,7 +201,8 @@ func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests 
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-ended:
-			ended, err = nil, s.Events.Encode(SidecarEvent{Ended: true})
+			ended = nil
+			err = s.Events.Encode(SidecarEvent{Ended: true})
 		case <-s.ranksChanged:
 			if s.latestRanks() != nil {
 				watch()
@@ -221,7 +222,7 @@ func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests 
 				request.Verdict.tell(round)
 			case request.Stop != nil:
 				judge() // first, since stopping the ranks makes healthy ones fail too
-				err = s.stopRanks(ctx, round, request.Stop, witness())
+				err = s.stopRanks(ctx, round, request.Stop, detector())
 			}
 		}
 	}
@@ -258,16 +259,18 @@ func (s *Sidecar) judge(round *membership.Round) {
 }
 
 // stopRanks kills them at once if the supervisor goes away meanwhile.
-func (s *Sidecar) stopRanks(ctx context.Context, round *membership.Round, stop *sidecarStop, witness *ranks.Witness) error {
+func (s *Sidecar) stopRanks(
+	ctx context.Context, round *membership.Round, stop *sidecarStop, detector *ranks.BroadcastDetector,
+) error {
 	defer round.KeepStore()()
 	grace, cancel := s.signals.grace()
 	defer cancel()
 	grace, release := wake.Either(grace, ctx)
 	defer release()
 	const flag = "--shutdown-timeout"
-	workers := ranks.NewForeign(stop.PIDs)
+	workers := ranks.NewExternal(stop.PIDs)
 	go s.signals.explainWait(grace, workers.Running, round.Rank(0), flag, s.Node.Notify)
-	killed, err := workers.Stop(grace, stop.Signal, s.signalled.Load(), witness)
+	killed, err := workers.Stop(grace, stop.Signal, s.signalled.Load(), detector)
 	report := s.signals.describeKill(killed, round.Rank(0), flag, workers.Unsignalled())
 	if report != "" && ctx.Err() == nil {
 		s.Node.Notify(report)
@@ -290,8 +293,10 @@ func (s *Sidecar) describe(round *membership.Round) *sidecarRound {
 		}
 	}
 	return &sidecarRound{
-		NodeRank: round.GetNodeRank(), Nodes: round.GetNodes(), FirstRank: round.GetFirstRank(), WorldSize: round.GetWorldSize(),
-		StoreHost: round.StoreHost, StorePort: round.StorePort, Restarts: round.GetRestarts(), MaxRestarts: s.Node.MaxRestarts, Env: envs,
+		NodeRank: round.GetNodeRank(), Nodes: round.GetNodes(),
+		FirstRank: round.GetFirstRank(), WorldSize: round.GetWorldSize(),
+		StoreHost: round.StoreHost, StorePort: round.StorePort,
+		Restarts: round.GetRestarts(), MaxRestarts: s.Node.MaxRestarts, Env: envs,
 	}
 }
 
@@ -302,7 +307,8 @@ func (v *sidecarVerdict) tell(round *membership.Round) {
 	}
 	failures := make([]membership.Failure, len(v.Failures))
 	for i, f := range v.Failures {
-		failures[i] = membership.Failure{LocalRank: f.LocalRank, What: f.What, At: time.UnixMicro(f.AtUnixMicros), LastLines: f.LastLines}
+		failures[i] = membership.Failure{LocalRank: f.LocalRank, What: f.What, At: time.UnixMicro(f.AtUnixMicros),
+			LastLines: f.LastLines}
 	}
 	round.Fail(failures...)
 }

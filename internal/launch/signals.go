@@ -134,7 +134,9 @@ func (s *signals) leave(node *membership.Node) {
 
 // explainWait says why a node that was sent SIGTERM may take longer than usual to stop. It says so at once, and again
 // after the usual grace period. It returns by the end of grace.
-func (s *signals) explainWait(grace context.Context, running func() []int, firstRank int, flag string, notify func(string)) {
+func (s *signals) explainWait(
+	grace context.Context, running func() []int, firstRank int, flag string, notify func(string),
+) {
 	select {
 	case <-s.stopping.Done():
 	case <-grace.Done():

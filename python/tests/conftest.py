@@ -12,7 +12,7 @@ import pytest
 
 SOURCE = Path(__file__).parents[1] / "src"
 # Far more than a busy machine needs, so running out of it means a hang.
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def need(what, found):
@@ -23,7 +23,7 @@ def need(what, found):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (result := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)
@@ -31,7 +31,7 @@ def eventually(condition):
 
 
 class Member:
-    """A cluster of one, and the ways to it."""
+    """A cluster of one, and how to reach it."""
 
     def __init__(self, program, endpoint):
         self.program, self.endpoint = program, endpoint
@@ -39,7 +39,7 @@ class Member:
         self.env |= {"MUSTER_ENDPOINTS": endpoint, "PYTHONPATH": str(SOURCE)}
 
     def muster(self, *args):
-        command = [self.program, *args, f"--timeout={PATIENCE}s"]
+        command = [self.program, *args, f"--timeout={TIMEOUT}s"]
         return subprocess.run(command, env=self.env, stdout=subprocess.PIPE, text=True).stdout
 
     def json(self, *args):

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import PATIENCE, eventually
+from conftest import TIMEOUT, eventually
 from muster_rdzv import _gateway
 from muster_rdzv._gateway import Gateway
 from muster_rdzv.areal import MusterNameRecordRepository, NameEntryExistsError, NameEntryNotFoundError
@@ -125,7 +125,7 @@ def test_wait_is_woken_even_by_a_record_that_is_gone_again(connect, trial, monke
         return stream(*args)
 
     monkeypatch.setattr(Gateway, "stream", blink_then_stream)
-    assert waiter.wait(trial, timeout=PATIENCE, poll_frequency=10 * PATIENCE) == "brief"
+    assert waiter.wait(trial, timeout=TIMEOUT, poll_frequency=10 * TIMEOUT) == "brief"
 
 
 def test_watch_names_calls_back_when_the_last_has_gone(repository, trial):
@@ -134,7 +134,7 @@ def test_watch_names_calls_back_when_the_last_has_gone(repository, trial):
         watching = pool.submit(repository.watch_names, names, lambda: left.append(repository.get_subtree(trial)))
         for name in names:
             repository.add(name, "first")
-        watching.result(PATIENCE)
+        watching.result(TIMEOUT)
     repository.delete(names[1])
     repository.add(names[1], "second")
     repository.add(names[2], "changed", replace=True)
@@ -155,9 +155,9 @@ def test_a_watch_outlives_a_stream_that_is_reset(repository, trial, monkeypatch)
     monkeypatch.setattr(_gateway, "_exchange", resetting)
     repository.add(trial, "up")
     repository.watch_names(trial, gone.set)
-    assert reset.wait(PATIENCE)
+    assert reset.wait(TIMEOUT)
     repository.delete(trial)
-    assert gone.wait(PATIENCE)
+    assert gone.wait(TIMEOUT)
 
 
 HOLDER = """
@@ -182,16 +182,16 @@ def test_a_lease_is_renewed_and_a_forked_child_takes_only_its_own_records(reposi
     member.muster("set", "--ttl=6s", f"{trial}-clock", "")
     expired = threading.Event()
     repository.watch_names(f"{trial}-clock", expired.set)
-    assert expired.wait(PATIENCE)
+    assert expired.wait(TIMEOUT)
     assert repository.find_subtree(trial) == [f"{trial}/leased", f"{trial}/plain"]
     assert member.json("get", f"{trial}/leased") == before
 
     holder.send_signal(signal.SIGSTOP)
     eventually(lambda: repository.find_subtree(trial) == [f"{trial}/plain"])
     holder.send_signal(signal.SIGCONT)
-    assert repository.wait(f"{trial}/leased", PATIENCE) == "parent"
+    assert repository.wait(f"{trial}/leased", TIMEOUT) == "parent"
     holder.stdin.close()
-    assert holder.wait(PATIENCE) == 0
+    assert holder.wait(TIMEOUT) == 0
     assert member.json("trial", "show", trial) == {}, "nothing is left, and nothing is lost"
 
 

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import PATIENCE, SOURCE, eventually, need
+from conftest import SOURCE, TIMEOUT, eventually, need
 
 # What the hook relies on in AReaL's module: a factory that reconfigure() looks up, and two errors.
 NAME_RESOLVE = """
@@ -46,7 +46,7 @@ def python(tmp_path_factory):
     interpreter = home / "venv/bin/python"
 
     def call(*command, env=None):
-        return subprocess.check_output(command, cwd=home, env=env, text=True, timeout=PATIENCE).strip()
+        return subprocess.check_output(command, cwd=home, env=env, text=True, timeout=TIMEOUT).strip()
 
     call(base, "-m", "venv", "--without-pip", "venv")
     shutil.copytree(SOURCE.parent, home / "project", ignore=shutil.ignore_patterns("build", "*.egg-info"))

@@ -1,7 +1,7 @@
 import signal
 
 import pytest
-from conftest import PATIENCE, eventually
+from conftest import TIMEOUT, eventually
 from muster_rdzv.worker import Worker
 
 RUNNING = """
@@ -69,7 +69,7 @@ worker.set_status("RUNNING")
 
 
 def test_a_signal_handler_may_close_in_the_middle_of_a_write(member, trial, spawn):
-    assert spawn(SIGNALLED, trial).wait(PATIENCE) == 0
+    assert spawn(SIGNALLED, trial).wait(TIMEOUT) == 0
     assert shown(member, trial) == {"name": "w", "status": "INTERRUPTED", "liveness": "unleased"}
 
 
@@ -86,7 +86,7 @@ def test_a_frozen_worker_is_lost_until_it_wakes(member, trial, spawn, goes_on):
         eventually(lambda: shown(member, trial) == back)
     child.stdin.close()
     child.send_signal(signal.SIGCONT)
-    assert child.wait(PATIENCE) == 0
+    assert child.wait(TIMEOUT) == 0
     assert shown(member, trial) == {"name": "trainer/0", "status": "COMPLETED", "liveness": "unleased"}
 
 

@@ -9,12 +9,12 @@ import (
 
 const (
 	restoredText = "the cluster was restored to an earlier state"
-	// lostEpochs is more than a run can have gone through since that state.
+	// lostEpochs is more epochs than a run can have had since the restored state.
 	lostEpochs = 1 << 32
 )
 
-// AbandonAll ends every run and drops every pending barrier, in a state that
-// has been restored. Their nodes may be ahead of it, and cannot go back.
+// AbandonAll ends every run and drops every pending barrier after a restore. Their nodes may have seen later state,
+// and cannot go back.
 func (t *Table) AbandonAll() {
 	for _, key := range slices.SortedFunc(maps.Keys(t.runs), token.compare) {
 		r := t.runs[key]

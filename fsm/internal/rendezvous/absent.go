@@ -8,13 +8,14 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// namedAbsentees bounds the hosts in a barrier's summary. Its ranks are all there.
-const namedAbsentees = 32
+// namedAbsentHosts bounds the hosts in a barrier's summary. Its ranks are all there.
+const namedAbsentHosts = 32
 
 func (t *Table) findBarrier(prefix, name string) (*barrier, *pb.Error) {
 	b := t.barriers.byPath[pathOf(prefix, name)]
 	if b == nil {
-		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND, "there is no barrier %q: nobody has arrived, or it was deleted or forgotten", name)
+		return nil, pb.Errorf(pb.Code_CODE_NOT_FOUND,
+			"there is no barrier %q: nobody has arrived, or it was deleted or forgotten", name)
 	}
 	return b, nil
 }
@@ -60,7 +61,8 @@ func (t *Table) absent(b *barrier) []*pb.AbsentRanks {
 			if n != nil {
 				ranks.Host, ranks.SilentMs, ranks.Lost = n.Offer.GetHost(), t.silence(n), !n.alive()
 			}
-			absent, rank = append(absent, ranks), ranks.GetLast()+1
+			absent = append(absent, ranks)
+			rank = ranks.GetLast() + 1
 		}
 	}
 	return absent
@@ -87,10 +89,10 @@ func (t *Table) nodeOf(b *barrier, rank uint32) (_ *node, last uint32) {
 	if b.Round != nil {
 		switch r := t.rounds[tokenOf(b.Round)]; b.Size {
 		case r.Round.GetWorldSize():
-			n := r.seatOf(rank)
+			n := r.memberOf(rank)
 			return n, n.lastRank()
 		case r.Round.GetNodes():
-			return r.seats[rank], rank
+			return r.members[rank], rank
 		}
 	}
 	return nil, b.Size - 1
@@ -106,10 +108,10 @@ func summarizeAbsent(absent []*pb.AbsentRanks) string {
 		ranks = ranks.add(a.GetFirst(), a.GetLast())
 		switch {
 		case a.GetHost() == "":
-		case i < namedAbsentees:
+		case i < namedAbsentHosts:
 			hosts = append(hosts, fmt.Sprintf("%s on %s, %s",
 				spans{{a.GetFirst(), a.GetLast()}}.of("rank"), a.GetHost(), describeHeartbeat(a.GetSilentMs(), a.GetLost())))
-		case i == namedAbsentees:
+		case i == namedAbsentHosts:
 			hosts = append(hosts, "and more")
 		}
 	}

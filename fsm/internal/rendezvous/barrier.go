@@ -78,7 +78,7 @@ func (t *Table) arrive(prefix string, a *pb.ArriveAtBarrier) (*pb.RendezvousResu
 		b = t.addBarrier(&logpb.BarrierRecord{Path: []byte(path), Size: a.GetSize(), Round: a.GetRound()})
 	}
 	// Nothing can be wrong with the arrival that created the barrier.
-	fresh, err := b.sift(a)
+	fresh, err := b.newRanks(a)
 	if err != nil {
 		return nil, err
 	}
@@ -95,8 +95,8 @@ func (t *Table) arrive(prefix string, a *pb.ArriveAtBarrier) (*pb.RendezvousResu
 	return b.count(), nil
 }
 
-// moveRepeated puts the earlier arrivals that a repeats in full under a's lease.
-// Otherwise the lease of a caller that crashed would fail the barrier after it had returned.
+// moveRepeated moves earlier arrivals to a's lease if a repeats all their ranks. Otherwise the old lease of a caller
+// that crashed and came back would fail the barrier.
 func (t *Table) moveRepeated(b *barrier, a *pb.ArriveAtBarrier) {
 	repeats := map[int]int{}
 	for _, rank := range a.GetRanks() {
@@ -107,15 +107,16 @@ func (t *Table) moveRepeated(b *barrier, a *pb.ArriveAtBarrier) {
 		index := int(at.arrival)
 		earlier := b.arrivals[index]
 		if repeats[index]++; repeats[index] == len(earlier.GetRanks()) && earlier.GetLease() != a.GetLease() {
-			t.unhold(b, index)
-			b.arrivals[index] = &pb.ArriveAtBarrier{Ranks: earlier.GetRanks(), Values: earlier.GetValues(), Host: earlier.GetHost(), Lease: a.GetLease()}
-			t.hold(b, index)
+			t.unindexByLease(b, index)
+			b.arrivals[index] = &pb.ArriveAtBarrier{Ranks: earlier.GetRanks(), Values: earlier.GetValues(),
+				Host: earlier.GetHost(), Lease: a.GetLease()}
+			t.indexByLease(b, index)
 		}
 	}
 }
 
-// hold files an arrival under its lease. The indices stay in order, as a restore leaves them.
-func (t *Table) hold(b *barrier, index int) {
+// indexByLease indexes an arrival by its lease. The indices stay sorted, as they are after loading a snapshot.
+func (t *Table) indexByLease(b *barrier, index int) {
 	lease := b.arrivals[index].GetLease()
 	if lease == 0 {
 		return
@@ -128,7 +129,7 @@ func (t *Table) hold(b *barrier, index int) {
 	held[b] = slices.Insert(held[b], at, index)
 }
 
-func (t *Table) unhold(b *barrier, index int) {
+func (t *Table) unindexByLease(b *barrier, index int) {
 	lease := b.arrivals[index].GetLease()
 	held := t.barriers.byLease[lease]
 	if at, found := slices.BinarySearch(held[b], index); found {
@@ -142,13 +143,14 @@ func (t *Table) unhold(b *barrier, index int) {
 	}
 }
 
-// sift checks an arrival against the earlier ones, and returns what is new in it.
-func (b *barrier) sift(a *pb.ArriveAtBarrier) (*pb.ArriveAtBarrier, *pb.Error) {
+// newRanks checks an arrival against the earlier ones, and returns what is new in it.
+func (b *barrier) newRanks(a *pb.ArriveAtBarrier) (*pb.ArriveAtBarrier, *pb.Error) {
 	switch {
 	case b.Failure != "":
 		return nil, b.failure(a.GetName())
 	case a.GetSize() != b.Size:
-		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "%s gives barrier %q size %d, but %s gave it size %d; make them agree, or use another name",
+		return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+			"%s gives barrier %q size %d, but %s gave it size %d; make them agree, or use another name",
 			caller(a), a.GetName(), a.GetSize(), caller(b.arrivals[0]), b.Size)
 	case tokenOf(a.GetRound()) != tokenOf(b.Round):
 		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "%s and %s came to barrier %q from different rounds; use another name",
@@ -166,14 +168,17 @@ func (b *barrier) sift(a *pb.ArriveAtBarrier) (*pb.ArriveAtBarrier, *pb.Error) {
 		}
 		switch earlier := b.arrivals[at.arrival]; {
 		case earlier.GetHost() != a.GetHost():
-			return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "rank %d came to barrier %q from %s, and now from %s; give each caller its own rank",
+			return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+				"rank %d came to barrier %q from %s, and now from %s; give each caller its own rank",
 				rank, a.GetName(), hostOf(earlier), hostOf(a))
 		case !bytes.Equal(valueAt(earlier, int(at.offset)), valueAt(a, i)):
-			return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "rank %d already came to barrier %q with another value; a name serves once", rank, a.GetName())
+			return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+				"rank %d already came to barrier %q with another value; a name serves once", rank, a.GetName())
 		}
 	}
 	if total := b.valueBytes + valueBytes(fresh); total > maxGatherBytes {
-		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "barrier %q would gather %d bytes, over the limit of %d", a.GetName(), total, maxGatherBytes)
+		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "barrier %q would gather %d bytes, over the limit of %d", a.GetName(),
+			total, maxGatherBytes)
 	}
 	return fresh, nil
 }
@@ -229,7 +234,7 @@ func (t *Table) addArrival(b *barrier, a *pb.ArriveAtBarrier) {
 	b.valueBytes += valueBytes(a)
 	t.charge(b, arrivalCost+len(a.GetHost())+rankCost*len(a.GetRanks())+valueBytes(a))
 	if b.Failure == "" {
-		t.hold(b, index)
+		t.indexByLease(b, index)
 	}
 	if len(b.places) == int(b.Size) {
 		b.gather()
@@ -248,7 +253,7 @@ func (b *barrier) gather() {
 	b.gathered.Barrier.Values = values
 }
 
-// conclude is for a barrier that has opened or failed: leases no longer matter to it.
+// conclude detaches a barrier that has opened or failed from its leases.
 func (t *Table) conclude(b *barrier) {
 	for _, a := range b.arrivals {
 		delete(t.barriers.byLease[a.GetLease()], b)
@@ -276,7 +281,7 @@ func (t *Table) forgetBarrier(b *barrier) {
 	t.host.Wake(barrierTopic(b))
 }
 
-// trimBarriers forgets the oldest barriers, but for one, until the rest are within bounds.
+// trimBarriers forgets the oldest barriers, except keep, until the rest are within bounds.
 func (t *Table) trimBarriers(keep *barrier) {
 	for _, queue := range []*list.List{&t.barriers.over, &t.barriers.pending} {
 		for e := queue.Front(); e != nil && (len(t.barriers.byPath) > keptBarriers || t.barriers.cost > keptBarrierBytes); {
@@ -297,8 +302,8 @@ func (t *Table) failBarriers(r *run, why string) {
 	}
 }
 
-// releaseArrivals handles the end of a lease. A revoked one leaves its arrivals
-// standing, or a caller that gave up would be counted absent by those still waiting.
+// releaseArrivals handles the end of a lease. The arrivals of a revoked lease
+// still count, or a caller that gave up would be counted absent by those still waiting.
 func (t *Table) releaseArrivals(lease int64, expired bool) {
 	held := t.barriers.byLease[lease]
 	if held == nil {

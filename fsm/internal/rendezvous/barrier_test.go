@@ -30,7 +30,8 @@ func (w *world) waitAt(name string, round *pb.Token) (*pb.Barrier, string, *pb.E
 }
 
 func (w *world) barrier() *pb.Barrier {
-	return w.ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetBarrier{GetBarrier: &pb.GetBarrier{Name: "sync"}}}).GetBarrier()
+	query := &pb.RendezvousQuery_GetBarrier{GetBarrier: &pb.GetBarrier{Name: "sync"}}
+	return w.ask(&pb.RendezvousQuery{Query: query}).GetBarrier()
 }
 
 func TestBarrierGathersOnceHoweverOftenRanksArrive(t *testing.T) {
@@ -48,7 +49,8 @@ func TestBarrierGathersOnceHoweverOftenRanksArrive(t *testing.T) {
 	opened, _, _ = w.waitAt("sync", nil)
 	assert.Equal(t, [][]byte{{0}, nil, {2}}, opened.GetValues())
 
-	_, err := w.Apply("team", &pb.RendezvousCommand{Command: &pb.RendezvousCommand_DeleteBarrier{DeleteBarrier: &pb.DeleteBarrier{Name: "sync"}}})
+	_, err := w.Apply("team",
+		&pb.RendezvousCommand{Command: &pb.RendezvousCommand_DeleteBarrier{DeleteBarrier: &pb.DeleteBarrier{Name: "sync"}}})
 	require.Nil(t, err)
 	assert.Empty(t, w.Freeze())
 	assert.Zero(t, w.barriers.cost)
@@ -98,7 +100,8 @@ func TestLostLeaseFailsABarrier(t *testing.T) {
 	assert.Contains(t, w.woken, topic)
 	_, _, err := w.waitAt("sync", nil)
 	requireError(t, err, pb.Code_CODE_FENCED, "rank 1 on a was lost")
-	requireError(t, w.tryArrive(&pb.ArriveAtBarrier{Size: 2, Ranks: []uint32{0}}), pb.Code_CODE_FENCED, "rank 1 on a was lost")
+	requireError(t, w.tryArrive(&pb.ArriveAtBarrier{Size: 2, Ranks: []uint32{0}}), pb.Code_CODE_FENCED,
+		"rank 1 on a was lost")
 }
 
 func TestRoundsBarrierKnowsItsMembers(t *testing.T) {
@@ -108,7 +111,8 @@ func TestRoundsBarrierKnowsItsMembers(t *testing.T) {
 		fence := agents[0].view().GetAssignment().GetFence()
 		w.arriveOK(&pb.ArriveAtBarrier{Size: 6, Ranks: []uint32{0, 1, 2}, Round: fence})
 		w.pass(2500)
-		assert.Equal(t, "ranks 3-5 have not arrived (rank 3 on b, last heartbeat 2.5s ago; ranks 4-5 on c, last heartbeat 2.5s ago)",
+		assert.Equal(t,
+			"ranks 3-5 have not arrived (rank 3 on b, last heartbeat 2.5s ago; ranks 4-5 on c, last heartbeat 2.5s ago)",
 			w.barrier().GetSummary())
 
 		_, topic, _ := w.waitAt("sync", fence)

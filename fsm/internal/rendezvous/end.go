@@ -16,13 +16,14 @@ func (t *Table) report(prefix string, report *pb.ReportRound) (*pb.RendezvousRes
 		return nil, err
 	}
 	n := r.nodes[report.GetRef().GetNode()]
-	if n == nil || !n.seated() || n.Round != report.GetRound() || n.Answered {
+	if n == nil || !n.inRound() || n.Round != report.GetRound() || n.Answered {
 		return r.view(report.GetRef().GetNode()), nil
 	}
 	failures := report.GetFailures()
 	for _, f := range failures {
 		if f.GetRank() < n.FirstRank || f.GetRank() > n.lastRank() {
-			return nil, pb.Errorf(pb.Code_CODE_INVALID, "%s reports a failure of rank %d, which is not its own", n.label(), f.GetRank())
+			return nil, pb.Errorf(pb.Code_CODE_INVALID,
+				"%s reports a failure of rank %d, which is not its own", n.label(), f.GetRank())
 		}
 	}
 
@@ -49,13 +50,13 @@ func (t *Table) report(prefix string, report *pb.ReportRound) (*pb.RendezvousRes
 	return r.view(n.Id), nil
 }
 
-// addFailures keeps the likeliest causes. The first report to arrive need not
-// hold it: when one rank dies or freezes, its peers soon fail or stall too.
+// addFailures keeps the likeliest causes. The first report to arrive may not have the cause: when one rank dies or
+// freezes, its peers soon fail or stall too.
 func (r *run) addFailures(n *node, failures []*pb.RankFailure) {
 	if len(failures) == 0 {
 		return
 	}
-	r.amend(func(e *pb.RoundEnding) {
+	r.editEnding(func(e *pb.RoundEnding) {
 		for _, f := range failures {
 			f = proto.CloneOf(f)
 			f.Host = n.Offer.GetHost()
@@ -77,16 +78,16 @@ func blamesRank(e *pb.RoundEnding) bool {
 	return e.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED || e.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED
 }
 
-// blameDeparture is for a member that goes while its round is ending. The ranks
-// that failed had only lost their peer.
+// blameDeparture names a member that leaves or is lost while its round is ending as the cause. The ranks that failed
+// had only lost their peer.
 func (r *run) blameDeparture(n *node, cause pb.RoundEnding_Cause) {
 	if blamesRank(r.lastEnding()) {
-		r.amend(func(e *pb.RoundEnding) { e.Cause, e.Node = cause, n.label() })
+		r.editEnding(func(e *pb.RoundEnding) { e.Cause, e.Node = cause, n.label() })
 	}
 }
 
-// amend replaces the latest ending with an edited copy.
-func (r *run) amend(edit func(*pb.RoundEnding)) {
+// editEnding replaces the latest ending with an edited copy.
+func (r *run) editEnding(edit func(*pb.RoundEnding)) {
 	e := proto.CloneOf(r.lastEnding())
 	edit(e)
 	e.Summary = summarize(e)
@@ -101,9 +102,9 @@ func (t *Table) advanceRunning(r *run) {
 		t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_SUCCEEDED})
 		t.finish(r, succeeded, "")
 	case r.count.working == r.count.lost:
-		// The lost may be alive and merely cut off, so the round waits a while.
+		// Lost members may only be cut off from the cluster, so the round waits for them.
 		if !r.awaitsLostMembers() || t.countDown(r, r.Settings.GetJoinTimeoutMs()) {
-			lost := r.nameSeats(func(n *node) bool { return n.Role == member })
+			lost := r.nameMembers(func(n *node) bool { return n.Role == member })
 			t.endRound(r, &pb.RoundEnding{Cause: pb.RoundEnding_CAUSE_NODE_LOST, Node: lost})
 			t.finish(r, abandoned, "nothing more was heard from "+lost)
 		}
@@ -117,7 +118,7 @@ func (t *Table) advanceRunning(r *run) {
 	}
 }
 
-// endRound takes the round's barriers away, and its store too unless that is kept.
+// endRound deletes the round's barriers, and closes its store unless that is kept.
 func (t *Table) endRound(r *run, e *pb.RoundEnding) {
 	e.Round, e.Fence, e.Nodes = r.Round.GetRound(), r.Round.GetFence(), r.Round.GetNodes()
 	e.LastedMs = t.host.Now() - r.StateSinceMs
@@ -127,7 +128,8 @@ func (t *Table) endRound(r *run, e *pb.RoundEnding) {
 		delete(t.rounds, tokenOf(r.History[0].GetFence()))
 		r.History = slices.Delete(r.History, 0, 1)
 	}
-	r.History, r.Lost = append(r.History, e), nil
+	r.History = append(r.History, e)
+	r.Lost = nil
 	t.enter(r, ending)
 	t.keepOrCloseStore(r)
 	for _, b := range sortBarriers(r.barriers) {
@@ -135,15 +137,14 @@ func (t *Table) endRound(r *run, e *pb.RoundEnding) {
 	}
 }
 
-// settle closes the account of a round, and either fails the run or calls
-// its nodes to the next.
-func (t *Table) settle(r *run) {
+// finishEnding records the final cause of an ended round, and then either fails the run or begins to form the next round.
+func (t *Table) finishEnding(r *run) {
 	if r.count.unanswered > 0 {
-		r.amend(func(e *pb.RoundEnding) {
-			e.Silent = r.nameSeats(func(n *node) bool { return n.alive() && !n.Answered })
+		r.editEnding(func(e *pb.RoundEnding) {
+			e.Silent = r.nameMembers(func(n *node) bool { return n.alive() && !n.Answered })
 		})
 	}
-	if r.doomed() {
+	if r.willFail() {
 		outcome := r.lastEnding().GetSummary()
 		if r.Restarts > 0 {
 			outcome += fmt.Sprintf(", and no restarts are left of %d", r.Restarts)
@@ -151,65 +152,67 @@ func (t *Table) settle(r *run) {
 		t.finish(r, failed, outcome)
 		return
 	}
-	r.judge()
+	r.benchIfFailedTwice()
 	r.WaitedMs = t.host.Now() - r.StateSinceMs
 	if r.lastEnding().GetCause() == pb.RoundEnding_CAUSE_GROWTH {
 		// The last call was made while the round still ran.
-		r.TargetNodes = max(r.sizeWith(r.count.members+r.count.ready), r.leastSize())
-		// Going on without a slow newcomer would only end the next round too, and so on for ever.
+		r.TargetNodes = max(r.sizeWith(r.count.members+r.count.ready), r.minSize())
+		// If the next round formed without a slow new node, that node would end it too, again and again.
 		r.RegroupUntilMs = t.host.Now() + r.Settings.GetJoinTimeoutMs()
 	} else {
 		r.RegroupUntilMs = t.host.Now() + regroupMillis
-		// The last call has been made, and a node that comes later grows the job for free.
-		r.TargetNodes = r.leastSize()
+		// There is no second last call, since a node that comes later grows the job without spending a restart.
+		r.TargetNodes = r.minSize()
 		r.Restarts++
 	}
-	r.dismiss()
+	r.requireRejoin()
 	t.enter(r, forming)
 	r.RollCallMs = new(t.host.Now() + reportMillis)
 }
 
-// judge benches a node that was first to fail twice running, if a spare waits.
-func (r *run) judge() {
-	e, suspect := r.lastEnding(), r.Suspect
+// benchIfFailedTwice makes a node sit out if it was first to fail in two rounds in a row, and a spare is waiting.
+func (r *run) benchIfFailedTwice() {
+	e := r.lastEnding()
+	suspect := r.Suspect
 	r.Suspect = 0
 	// A member that has gone silent is the likelier cause.
 	if !blamesRank(e) || e.GetSilent() != "" {
 		return
 	}
-	n := r.seatOf(e.GetFailures()[0].GetRank())
+	n := r.memberOf(e.GetFailures()[0].GetRank())
 	r.Suspect = n.Id
 	if n.Id == suspect && r.count.ready+r.count.expected > 0 {
 		n.Benched = fmt.Sprintf("it was first to fail in rounds %d and %d", e.GetRound()-1, e.GetRound())
 	}
 }
 
-// seatOf returns the member that runs a rank.
-func (r *run) seatOf(rank uint32) *node {
-	i, _ := slices.BinarySearchFunc(r.seats, rank, func(n *node, rank uint32) int { return cmp.Compare(n.lastRank(), rank) })
-	return r.seats[i]
+// memberOf returns the member that runs a rank.
+func (r *run) memberOf(rank uint32) *node {
+	i, _ := slices.BinarySearchFunc(r.members, rank,
+		func(n *node, rank uint32) int { return cmp.Compare(n.lastRank(), rank) })
+	return r.members[i]
 }
 
 func (n *node) lastRank() uint32 { return n.FirstRank + n.Offer.GetRanks() - 1 }
 
-// dismiss sends every node away, spares too, so that none enters a round
-// without a fresh health check and port.
-func (r *run) dismiss() {
+// requireRejoin makes every node join again, spares too, so that each has a new health check and port.
+func (r *run) requireRejoin() {
 	for _, n := range r.nodes {
 		if n.alive() {
 			n.change(func() {
 				n.Confirmed = n.Confirmed && n.Expected
-				n.Role, n.Expected = away, n.Expected || n.Answered || n.Role == waiting
+				n.Expected = n.Expected || n.Answered || n.Role == waiting
+				n.Role = away
 			})
 		} else {
 			r.remove(n)
 		}
 	}
-	r.seats = nil
+	r.members = nil
 }
 
 func (t *Table) finish(r *run, state pb.RunState, outcome string) {
-	r.dismiss()
+	r.requireRejoin()
 	r.Outcome = outcome
 	t.enter(r, state)
 }

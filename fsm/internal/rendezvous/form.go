@@ -17,25 +17,27 @@ func roundDown(s *pb.RunSettings, nodes uint32) uint32 {
 
 func (r *run) sizeWith(nodes int) uint32 { return roundDown(r.Settings, uint32(nodes)) }
 
-func (r *run) leastSize() uint32 {
+func (r *run) minSize() uint32 {
 	m := multiple(r.Settings)
 	return (r.Settings.GetMinNodes() + m - 1) / m * m
 }
 
 func (t *Table) advanceForming(r *run) {
-	// A node often dies just after its ranks, and its lease would take long to show it.
+	// A node often dies just after its ranks, and waiting for its lease to expire would take too long.
 	if r.RollCallMs != nil && t.host.Now() >= r.GetRollCallMs() {
 		r.RollCallMs = nil
 		for _, n := range r.nodes {
 			n.change(func() { n.Expected = n.Expected && n.Confirmed })
 		}
 	}
-	size, timedOut := r.sizeWith(r.count.ready), t.host.Now() >= r.joinDeadline()
+	size := r.sizeWith(r.count.ready)
+	timedOut := t.host.Now() >= r.joinDeadline()
 	switch {
 	case r.count.alive == 0:
-		r.Outcome, r.Revivable = "every node left or was lost", true
+		r.Outcome = "every node left or was lost"
+		r.Revivable = true
 		t.enter(r, abandoned)
-	case r.sizeWith(r.count.ready+r.count.reserves) < r.leastSize():
+	case r.sizeWith(r.count.ready+r.count.reserves) < r.minSize():
 		r.CountdownMs = nil
 		if timedOut {
 			r.Outcome = fmt.Sprintf("no round formed within %s: %s", duration(r.Settings.GetJoinTimeoutMs()), t.awaited(r))
@@ -44,14 +46,14 @@ func (t *Table) advanceForming(r *run) {
 	case size >= r.TargetNodes && !r.regrouping(),
 		t.countDown(r, r.Settings.GetLastCallMs()-r.WaitedMs) && t.host.Now() >= r.formsAt(),
 		timedOut:
-		t.form(r, max(size, r.leastSize()))
+		t.form(r, max(size, r.minSize()))
 	}
 }
 
-// regrouping is whether a node that would be in the next round is on its way back.
+// regrouping reports whether a node that would be in the next round has yet to join again.
 // A round formed without it would give its rank to a spare, or end at once to grow.
 func (r *run) regrouping() bool {
-	return r.count.veterans > 0 || r.sizeWith(r.count.ready+r.count.expected) > r.sizeWith(r.count.ready)
+	return r.count.returning > 0 || r.sizeWith(r.count.ready+r.count.expected) > r.sizeWith(r.count.ready)
 }
 
 // formsAt is when a run that has enough nodes stops waiting for more.
@@ -64,14 +66,15 @@ func (r *run) formsAt() int64 {
 
 func (t *Table) form(r *run, size uint32) {
 	t.closeKeptStore(t.keptStores[r.path()])
-	r.seats = r.seat(r.choose(size))
-	fence, number := t.host.NewToken(), r.Round.GetRound()+1
+	r.members = r.assignRanks(r.choose(size))
+	fence := t.host.NewToken()
+	number := r.Round.GetRound() + 1
 	var worldSize uint32
 	for _, n := range r.nodes {
-		// A spare that is still on its way back remains a spare.
-		n.change(func() { n.Answered, n.Expected = false, n.Expected && !n.veteran() })
+		// A spare that has yet to join again is still expected.
+		n.change(func() { n.Answered, n.Expected = false, n.Expected && !n.inLastRound() })
 	}
-	for rank, n := range r.seats {
+	for rank, n := range r.members {
 		n.change(func() { n.Role, n.Round, n.NodeRank, n.FirstRank = member, number, uint32(rank), worldSize })
 		worldSize += n.Offer.GetRanks()
 	}
@@ -81,8 +84,8 @@ func (t *Table) form(r *run, size uint32) {
 		Namespace:      fmt.Sprintf("%s/round-%d-%d", pathOf("", r.Id), number, fence.GetSerial()),
 		Nodes:          size,
 		WorldSize:      worldSize,
-		MasterAddress:  r.seats[0].Offer.GetAddress(),
-		MasterPort:     r.seats[0].Offer.GetPort(),
+		MasterAddress:  r.members[0].Offer.GetAddress(),
+		MasterPort:     r.members[0].Offer.GetPort(),
 		Restarts:       r.Restarts,
 		OutlastsLeases: r.outlastsLeases(),
 	}
@@ -100,44 +103,43 @@ func (r *run) choose(size uint32) []*node {
 	}
 	if len(candidates) > int(size) {
 		slices.SortFunc(candidates, func(a, b *node) int {
-			return cmp.Or(first(!a.reserve(), !b.reserve()), first(a.veteran(), b.veteran()), inRankOrder(a, b))
+			return cmp.Or(first(!a.reserve(), !b.reserve()), first(a.inLastRound(), b.inLastRound()), inRankOrder(a, b))
 		})
 	}
 	return candidates[:size]
 }
 
-// seat gives the chosen nodes their ranks. If the size has not changed, the last
+// assignRanks gives the chosen nodes their ranks. If the size has not changed, the last
 // round's nodes keep theirs and the others fill the gaps.
-func (r *run) seat(chosen []*node) []*node {
+func (r *run) assignRanks(chosen []*node) []*node {
 	slices.SortFunc(chosen, inRankOrder)
-	seats := make([]*node, len(chosen))
+	members := make([]*node, len(chosen))
 	if len(chosen) == int(r.Round.GetNodes()) {
 		chosen = slices.DeleteFunc(chosen, func(n *node) bool {
-			if n.veteran() {
-				seats[n.NodeRank] = n
+			if n.inLastRound() {
+				members[n.NodeRank] = n
 			}
-			return n.veteran()
+			return n.inLastRound()
 		})
 	}
-	// Nodes get the very ranks they asked for if all of them can, and else only
-	// their order.
+	// Nodes get the ranks that they asked for if all of them can. Otherwise only their order is kept.
 	if !slices.ContainsFunc(chosen, func(n *node) bool {
 		rank := n.Offer.GetNodeRank()
-		return n.Offer.NodeRank != nil && (int(rank) >= len(seats) || seats[rank] != nil)
+		return n.Offer.NodeRank != nil && (int(rank) >= len(members) || members[rank] != nil)
 	}) {
 		for len(chosen) > 0 && chosen[0].Offer.NodeRank != nil {
-			seats[chosen[0].Offer.GetNodeRank()], chosen = chosen[0], chosen[1:]
+			members[chosen[0].Offer.GetNodeRank()], chosen = chosen[0], chosen[1:]
 		}
 	}
-	for rank := range seats {
-		if seats[rank] == nil {
-			seats[rank], chosen = chosen[0], chosen[1:]
+	for rank := range members {
+		if members[rank] == nil {
+			members[rank], chosen = chosen[0], chosen[1:]
 		}
 	}
-	return seats
+	return members
 }
 
-// first orders what has some quality before what lacks it.
+// first sorts true before false.
 func first(a, b bool) int {
 	switch {
 	case a == b:

@@ -18,7 +18,7 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 	if r != nil && r.over() && (!r.Revivable || r.Superseded) {
 		return r.view(join.GetRef().GetNode()), nil
 	}
-	// A full store lets the nodes that it has go on to their next round.
+	// A full store refuses only new nodes, so that the others can go on to their next round.
 	if n == nil {
 		if err := t.host.CheckRoom(); err != nil {
 			return nil, err
@@ -42,8 +42,8 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 		t.enter(r, forming)
 	}
 	if n == nil {
-		if r.State == forming && r.sizeWith(r.count.ready+r.count.expected) < r.leastSize() {
-			// A run that needs newcomers to reach its least size makes the last call anew.
+		if r.State == forming && r.sizeWith(r.count.ready+r.count.expected) < r.minSize() {
+			// A run that needs new nodes to reach its minimum size makes the last call again.
 			r.TargetNodes = r.sizeWith(maxNodes)
 		}
 		r.LastNode++
@@ -56,25 +56,26 @@ func (t *Table) join(prefix string, join *pb.JoinRun) (*pb.RendezvousResult, *pb
 		t.ranksGone(n)
 	}
 	n.KeepStore = join.GetKeepStore() && t.host.Version() >= 2
-	n.change(func() { n.take(join) })
+	n.change(func() { n.recordJoin(join) })
 	t.advance(r)
 	return r.view(n.Id), nil
 }
 
-// take records what a node says in a join.
-func (n *node) take(join *pb.JoinRun) {
+func (n *node) recordJoin(join *pb.JoinRun) {
 	n.Lease = join.GetLease()
 	switch {
-	case n.seated():
+	case n.inRound():
 	case join.GetLeaseOnly():
 		if n.Role == away && (n.Expected || n.Unfit == "" && n.Benched == "") {
 			n.Expected, n.Confirmed = true, true
 		}
 	case n.run.State == ending:
-		// Once a round has finished ending, everyone joins afresh.
-		n.Expected, n.Confirmed = join.GetUnfit() == "" && n.Benched == "", false
+		// Every node has to join again once the run has left ENDING.
+		n.Expected = join.GetUnfit() == "" && n.Benched == ""
+		n.Confirmed = false
 	default:
-		n.Offer, n.Unfit, n.Role, n.Expected = join.GetOffer(), join.GetUnfit(), waiting, false
+		n.Offer, n.Unfit = join.GetOffer(), join.GetUnfit()
+		n.Role, n.Expected = waiting, false
 		n.order = n.orderKey()
 		if n.Unfit != "" || n.Benched != "" {
 			n.Role = sittingOut
@@ -85,7 +86,8 @@ func (n *node) take(join *pb.JoinRun) {
 // findJoiner returns the run that a join is for and the node that sent it, or
 // nil for one that is new.
 func (t *Table) findJoiner(prefix string, join *pb.JoinRun) (*run, *node, *pb.Error) {
-	path, holder := pathOf(prefix, join.GetId()), t.leases[join.GetLease()]
+	path := pathOf(prefix, join.GetId())
+	holder := t.leases[join.GetLease()]
 	r, n := t.current[path], holder
 	switch {
 	case join.GetRef() != nil:
@@ -99,12 +101,13 @@ func (t *Table) findJoiner(prefix string, join *pb.JoinRun) (*run, *node, *pb.Er
 		}
 	case holder != nil:
 		r = holder.run
-	case r != nil && (r.over() || r.doomed()):
+	case r != nil && (r.over() || r.willFail()):
 		r = nil
 	}
 	switch {
 	case r != nil && r.path() != path, holder != nil && holder != n:
-		return nil, nil, pb.Errorf(pb.Code_CODE_CONFLICT, "the lease or reference belongs to another node or run; give each node a lease of its own")
+		return nil, nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+			"the lease or reference belongs to another node or run; give each node a lease of its own")
 	case n != nil && n.alive() && n != holder:
 		return nil, nil, pb.Errorf(pb.Code_CODE_CONFLICT, "%s is still in run %q under lease %d", n.label(), r.Id, n.Lease)
 	}
@@ -119,8 +122,8 @@ func (t *Table) findRun(prefix string, ref *pb.NodeRef) (*run, *pb.Error) {
 	return r, nil
 }
 
-// admit checks a join against its run. If a newcomer claims the place of a lost
-// member whose round went on without it, it returns that member.
+// admit checks a join against its run. If a new node claims the rank of a lost member whose round is still running,
+// it returns that member.
 func (t *Table) admit(r *run, n *node, join *pb.JoinRun) (displaced *node, err *pb.Error) {
 	if r != nil && n == nil && join.GetRef() == nil {
 		displaced = r.displacedBy(join)
@@ -133,15 +136,17 @@ func (t *Table) admit(r *run, n *node, join *pb.JoinRun) (displaced *node, err *
 	}
 	offer := join.GetOffer()
 	if theirs, ours := disagreement(r.Settings, join.GetSettings()); theirs != ours {
-		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "%s has %s, but %s started run %q with %s; make them agree, or use another run id",
+		return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+			"%s has %s, but %s started run %q with %s; make them agree, or use another run id",
 			describe(offer), ours, r.Founder, r.Id, theirs)
 	}
 	if n == nil && len(r.nodes) >= maxNodes {
 		return nil, pb.Errorf(pb.Code_CODE_TOO_LARGE, "run %q already has %d nodes, which is the limit", r.Id, maxNodes)
 	}
-	if rival := r.claimant(offer); rival != nil && rival != n && r.State != ending && !join.GetLeaseOnly() {
-		return nil, pb.Errorf(pb.Code_CODE_CONFLICT, "%s claims node rank %d of run %q, which %s holds (%s); give each node its own rank",
-			describe(offer), offer.GetNodeRank(), r.Id, describe(rival.Offer), t.heartbeat(rival))
+	if holder := r.claimant(offer); holder != nil && holder != n && r.State != ending && !join.GetLeaseOnly() {
+		return nil, pb.Errorf(pb.Code_CODE_CONFLICT,
+			"%s claims node rank %d of run %q, which %s holds (%s); give each node its own rank",
+			describe(offer), offer.GetNodeRank(), r.Id, describe(holder.Offer), t.heartbeat(holder))
 	}
 	return nil, nil
 }
@@ -154,13 +159,13 @@ func (r *run) claimant(offer *pb.NodeOffer) *node {
 }
 
 func (r *run) displacedBy(join *pb.JoinRun) *node {
-	// When every member is lost, any newcomer is taken for a relaunch.
-	deserted := r.count.members == 0
-	if r.State != running || r.count.lost == 0 || join.GetUnfit() != "" && !deserted {
+	// When every member is lost, any new node is treated as a relaunch of the job.
+	allLost := r.count.members == 0
+	if r.State != running || r.count.lost == 0 || join.GetUnfit() != "" && !allLost {
 		return nil
 	}
-	candidates := r.seats
-	if join.GetOffer().NodeRank != nil && !deserted {
+	candidates := r.members
+	if join.GetOffer().NodeRank != nil && !allLost {
 		candidates = []*node{r.claimant(join.GetOffer())}
 	}
 	for _, n := range candidates {
@@ -211,12 +216,12 @@ func (t *Table) startRun(prefix string, join *pb.JoinRun) *run {
 	return r
 }
 
-// depart handles the end of a node's lease.
+// depart removes a node whose lease has ended.
 func (t *Table) depart(n *node, expired bool) {
 	r := n.run
 	delete(t.leases, n.Lease)
 	t.ranksGone(n)
-	if !n.seated() {
+	if !n.inRound() {
 		r.remove(n)
 		return
 	}

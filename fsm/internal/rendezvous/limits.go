@@ -23,11 +23,11 @@ const (
 	keptFailures = 8
 	namedNodes   = 8 // in one message
 
-	// reportMillis is how long the members of an ended round have to report,
-	// and then again to join or say that they are coming.
+	// reportMillis is how long the members of an ended round have to report. They then have as long again to join,
+	// or to ask the next round to wait.
 	reportMillis = 3000
-	// regroupMillis is how long they and the spares then have to stop their ranks,
-	// pass their health checks and join again, whatever the last call.
+	// regroupMillis is how long the next round waits for a node that has asked, whatever the last call. A node
+	// whose ranks are saving asks repeatedly.
 	regroupMillis = 60_000
 
 	maxBarrierSize   = 1 << 20

@@ -19,7 +19,7 @@ func (n *node) orderKey() string {
 }
 
 // appendNatural encodes text so that runs of digits sort by value, and gpu9 precedes
-// gpu10. It is not a library's because replicas must agree on it for good.
+// gpu10. No library is used, because the order must never change.
 func appendNatural(key []byte, text string) []byte {
 	for text != "" {
 		digits := leadingDigits(text)

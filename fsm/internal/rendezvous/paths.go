@@ -5,12 +5,12 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Runs and barriers are not keys, but have a place among them, by which access goes.
+// Runs and barriers are not keys, but each maps to a key range, which access control checks.
 
 // RunKeys is the range that holds the keys of all a run's rounds.
 func RunKeys(prefix, id string) keyrange.Range { return keyrange.Scope(pathOf(prefix, id) + "/").All() }
 
-// BarrierKey stands for a barrier.
+// BarrierKey is the key that a barrier maps to.
 func BarrierKey(prefix, name string) keyrange.Range {
 	return keyrange.Range{Start: pathOf(prefix, name), Single: true}
 }
@@ -20,8 +20,8 @@ func (t *Table) KeysOfRef(ref *pb.NodeRef) (keyrange.Range, bool) {
 	return t.runs[tokenOf(ref.GetRun())].keys()
 }
 
-// KeysOfLease stands for the pending barriers at which a lease holds an arrival,
-// and the run in which it holds a node.
+// KeysOfLease returns the ranges of the pending barriers at which a lease holds an arrival,
+// and of the run in which it holds a node.
 func (t *Table) KeysOfLease(id int64) (held []keyrange.Range) {
 	for _, b := range sortBarriers(t.barriers.byLease[id]) {
 		held = append(held, keyrange.Range{Start: string(b.Path), Single: true})

@@ -67,7 +67,8 @@ func (c *chaos) next(w *world) func(*world) (*pb.RendezvousResult, *pb.Error) {
 	var cmd pb.RendezvousCommand
 	if len(c.joins) == 0 || c.oneIn(12) {
 		id := c.IntN(len(c.settings))
-		join := &pb.JoinRun{Id: fmt.Sprint(id), Settings: c.settings[id], Offer: &pb.NodeOffer{Host: fmt.Sprint("h", c.IntN(12)), Ranks: 1 + c.Uint32N(3)}}
+		join := &pb.JoinRun{Id: fmt.Sprint(id), Settings: c.settings[id],
+			Offer: &pb.NodeOffer{Host: fmt.Sprint("h", c.IntN(12)), Ranks: 1 + c.Uint32N(3)}}
 		join.KeepStore = c.oneIn(2)
 		if c.oneIn(2) {
 			join.Offer.NodeRank = new(c.Uint32N(5))
@@ -93,12 +94,14 @@ func (c *chaos) next(w *world) func(*world) (*pb.RendezvousResult, *pb.Error) {
 	case c.oneIn(5):
 		size := max(place.GetWorldSize(), 3)
 		cmd.Command = &pb.RendezvousCommand_Arrive{Arrive: &pb.ArriveAtBarrier{
-			Name: fmt.Sprint(place.GetRound(), c.IntN(6)), Size: size, Ranks: []uint32{c.Uint32N(size)}, Lease: join.GetLease(), Round: place.GetFence(),
+			Name: fmt.Sprint(place.GetRound(), c.IntN(6)), Size: size, Ranks: []uint32{c.Uint32N(size)},
+			Lease: join.GetLease(), Round: place.GetFence(),
 		}}
 	case place != nil && !c.oneIn(4):
 		report := &pb.ReportRound{Ref: join.GetRef(), Round: place.GetRound(), Succeeded: c.oneIn(5), Leaving: c.oneIn(10)}
 		if c.oneIn(5) {
-			report.Failures = []*pb.RankFailure{{Kind: pb.RankFailure_Kind(c.IntN(3)), Rank: place.GetFirstRank() + c.Uint32N(2), AtUnixMicros: c.Int64()}}
+			report.Failures = []*pb.RankFailure{{Kind: pb.RankFailure_Kind(c.IntN(3)),
+				Rank: place.GetFirstRank() + c.Uint32N(2), AtUnixMicros: c.Int64()}}
 		}
 		cmd.Command = &pb.RendezvousCommand_Report{Report: report}
 	default:
@@ -121,10 +124,10 @@ func (w *world) checkInvariants() {
 	for _, r := range w.runs {
 		claimed, kept := map[uint32]bool{}, false
 		for _, n := range r.nodes {
-			require.True(w.t, n.alive() || n.seated())
+			require.True(w.t, n.alive() || n.inRound())
 			if n.Stopping {
 				kept = true
-				require.True(w.t, n.alive() && n.veteran() && r.State != running)
+				require.True(w.t, n.alive() && n.inLastRound() && r.State != running)
 				require.True(w.t, r == w.keptStores[r.path()])
 			}
 			if n.Offer.NodeRank != nil && n.Role != away && n.Unfit == "" {
@@ -142,10 +145,11 @@ func (w *world) checkInvariants() {
 		}
 		require.False(w.t, r.Superseded)
 		require.Nil(w.t, w.keptStores[r.path()], "a run id has two valid fences")
-		size, next := uint32(len(r.seats)), uint32(0)
-		require.True(w.t, r.Settings.GetMinNodes() <= size && size <= r.Settings.GetMaxNodes() && size%multiple(r.Settings) == 0)
-		for rank, n := range r.seats {
-			require.True(w.t, n.seated() && n.Unfit == "" && int(n.NodeRank) == rank && n.FirstRank == next)
+		size, next := uint32(len(r.members)), uint32(0)
+		require.True(w.t, r.Settings.GetMinNodes() <= size && size <= r.Settings.GetMaxNodes() &&
+			size%multiple(r.Settings) == 0)
+		for rank, n := range r.members {
+			require.True(w.t, n.inRound() && n.Unfit == "" && int(n.NodeRank) == rank && n.FirstRank == next)
 			next += n.Offer.GetRanks()
 		}
 		require.Equal(w.t, next, r.Round.GetWorldSize())

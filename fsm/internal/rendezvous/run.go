@@ -10,7 +10,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// A run goes round FORMING, RUNNING and ENDING until it reaches one of the last three.
+// A run cycles through FORMING, RUNNING and ENDING until it reaches one of the last three.
 const (
 	forming   = pb.RunState_RUN_STATE_FORMING
 	running   = pb.RunState_RUN_STATE_RUNNING
@@ -28,15 +28,14 @@ const (
 	finished   = pb.NodeRole_NODE_ROLE_FINISHED
 )
 
-// run is a record, which changes in place, and what can be derived from the
-// records. The messages that a record points to are shared with results, so they
-// are replaced, never changed.
+// run is a stored record, which changes in place, and indexes that are derived from the records. The messages that a
+// record points to are shared with results, so they are replaced and never changed.
 type run struct {
 	*logpb.RunRecord
 	nodes    map[uint64]*node
 	claims   map[uint32]*node // by the node rank asked for
-	seats    []*node          // the members by node rank, while RUNNING or ENDING
-	count    census
+	members  []*node          // the members by node rank, while RUNNING or ENDING
+	count    nodeCounts
 	barriers map[*barrier]struct{}
 	timer    *timer
 	retired  *list.Element
@@ -49,37 +48,39 @@ type node struct {
 	order string // see orderKey
 }
 
-// census lets each join and report decide in constant time whether the run moves on.
-type census struct {
+// nodeCounts lets each join and report decide in constant time whether the run moves on.
+type nodeCounts struct {
 	alive      int // with a lease
 	ready      int // waiting
-	reserves   int // benched, but there if nothing else will do
-	expected   int // on their way back since a round ended
-	veterans   int // those of them that were in the latest
+	reserves   int // sitting out after failures, but used if there are too few others
+	expected   int // expected to join again since a round ended
+	returning  int // expected, and members of the last round
 	members    int // in the round and alive, finished or not
 	working    int // members that have not finished, alive or not
-	lost       int // those of them without a lease
+	lost       int // working, but without a lease
 	unanswered int // members, alive, that have not reported the round's end
-	stopping   int // for whose ranks the store of an ended round is kept
+	stopping   int // stopping their ranks, which keeps the ended round's store open
 }
 
 func newRun(record *logpb.RunRecord) *run {
-	return &run{RunRecord: record, nodes: map[uint64]*node{}, claims: map[uint32]*node{}, barriers: map[*barrier]struct{}{}}
+	return &run{RunRecord: record, nodes: map[uint64]*node{}, claims: map[uint32]*node{},
+		barriers: map[*barrier]struct{}{}}
 }
 
 func (r *run) path() string { return pathOf(string(r.Prefix), r.Id) }
 
 func (r *run) over() bool { return r.State >= succeeded }
 
-// outlastsLeases is whether an expired lease leaves the round running. Such a
-// job could not restart, so ending it might only kill a healthy one.
+// outlastsLeases reports whether an expired lease leaves the round running. Such a job could not restart, so ending
+// the round could only kill ranks that may be healthy.
 func (r *run) outlastsLeases() bool {
 	return r.Settings.GetMinNodes() == r.Settings.GetMaxNodes() && r.Restarts >= r.Settings.GetMaxRestarts()
 }
 
-// doomed is whether the run will fail once its members have reported.
-func (r *run) doomed() bool {
-	return r.State == ending && r.lastEnding().GetCause() != pb.RoundEnding_CAUSE_GROWTH && r.Restarts >= r.Settings.GetMaxRestarts()
+// willFail reports whether the run will fail once its members have reported.
+func (r *run) willFail() bool {
+	return r.State == ending && r.lastEnding().GetCause() != pb.RoundEnding_CAUSE_GROWTH &&
+		r.Restarts >= r.Settings.GetMaxRestarts()
 }
 
 func (r *run) lastEnding() *pb.RoundEnding {
@@ -96,21 +97,21 @@ func (r *run) sorted() []*node {
 
 func (n *node) alive() bool { return n.Lease != 0 }
 
-func (n *node) seated() bool { return n.Role == member || n.Role == finished }
+func (n *node) inRound() bool { return n.Role == member || n.Role == finished }
 
 func (n *node) reserve() bool { return n.Role == sittingOut && n.Unfit == "" }
 
-// veteran is whether the node was in the run's latest round.
-func (n *node) veteran() bool { return n.Round != 0 && n.Round == n.run.Round.GetRound() }
+// inLastRound reports whether the node was in the run's latest round.
+func (n *node) inLastRound() bool { return n.Round != 0 && n.Round == n.run.Round.GetRound() }
 
-// change makes an edit to a node, and keeps the census and the claims true.
+// change edits a node, and updates its run's counts and claims.
 func (n *node) change(edit func()) {
-	n.tally(-1)
+	n.addToCounts(-1)
 	edit()
-	n.tally(+1)
+	n.addToCounts(+1)
 }
 
-func (n *node) tally(delta int) {
+func (n *node) addToCounts(delta int) {
 	count := func(total *int, applies bool) {
 		if applies {
 			*total += delta
@@ -121,11 +122,11 @@ func (n *node) tally(delta int) {
 	count(&c.ready, n.Role == waiting)
 	count(&c.reserves, n.reserve())
 	count(&c.expected, n.Expected)
-	count(&c.veterans, n.Expected && n.veteran())
-	count(&c.members, n.seated() && n.alive())
+	count(&c.returning, n.Expected && n.inLastRound())
+	count(&c.members, n.inRound() && n.alive())
 	count(&c.working, n.Role == member)
 	count(&c.lost, n.Role == member && !n.alive())
-	count(&c.unanswered, n.seated() && n.alive() && !n.Answered)
+	count(&c.unanswered, n.inRound() && n.alive() && !n.Answered)
 	count(&c.stopping, n.Stopping)
 
 	// A node that is away or unfit holds no claim, so its replacement need not
@@ -154,7 +155,7 @@ func (t *Table) addNode(r *run, record *logpb.NodeRecord) *node {
 	n := &node{NodeRecord: record, run: r}
 	n.order = n.orderKey()
 	r.nodes[n.Id] = n
-	n.tally(+1)
+	n.addToCounts(+1)
 	if n.alive() {
 		t.leases[n.Lease] = n
 	}
@@ -162,13 +163,14 @@ func (t *Table) addNode(r *run, record *logpb.NodeRecord) *node {
 }
 
 func (r *run) remove(n *node) {
-	n.tally(-1)
+	n.addToCounts(-1)
 	delete(r.nodes, n.Id)
 }
 
 // enter moves the run to a state, and tells its nodes.
 func (t *Table) enter(r *run, state pb.RunState) {
-	r.State, r.StateSinceMs, r.CountdownMs, r.RollCallMs = state, t.host.Now(), nil, nil
+	r.State, r.StateSinceMs = state, t.host.Now()
+	r.CountdownMs, r.RollCallMs = nil, nil
 	t.announce(r)
 }
 
@@ -177,7 +179,7 @@ func (t *Table) announce(r *run) {
 	t.host.Wake(runTopic(r))
 }
 
-// advance takes the run as far as its nodes and the time allow, and sets its timer.
+// advance makes every state change that the run's nodes and the time allow, and sets its timer.
 // Every change to a run ends with it.
 func (t *Table) advance(r *run) {
 	for {
@@ -189,7 +191,7 @@ func (t *Table) advance(r *run) {
 			t.advanceRunning(r)
 		case ending:
 			if r.count.unanswered == 0 || t.host.Now() >= r.StateSinceMs+reportMillis {
-				t.settle(r)
+				t.finishEnding(r)
 			}
 		}
 		if r.State == state {
@@ -202,7 +204,7 @@ func (t *Table) advance(r *run) {
 	}
 }
 
-// index files the run under its next deadline, or among the retired.
+// index sets the run's timer, and lists the run as retired if it has ended and has no nodes.
 func (t *Table) index(r *run) {
 	if r.timer != nil {
 		t.timers.Delete(*r.timer)

@@ -22,7 +22,8 @@ func TestRanksFollowHostNamesNotArrival(t *testing.T) {
 
 	assert.Equal(t, []string{"gpu2", "gpu9", "gpu10"}, w.members())
 	got := ten.view().GetAssignment()
-	assert.Equal(t, []uint32{2, 3, 7, 9}, []uint32{got.GetNodeRank(), got.GetNodes(), got.GetFirstRank(), got.GetWorldSize()})
+	assert.Equal(t, []uint32{2, 3, 7, 9},
+		[]uint32{got.GetNodeRank(), got.GetNodes(), got.GetFirstRank(), got.GetWorldSize()})
 	assert.Equal(t, two.Offer.GetPort(), got.GetMasterPort())
 	assert.Nil(t, w.CheckFence(got.GetFence()))
 	assert.False(t, w.HasDeadlines())
@@ -86,7 +87,8 @@ func TestJoinTimeoutNamesTheAbsent(t *testing.T) {
 	w.agent("sick", ranked(5), func(j *pb.JoinRun) { j.Unfit = "no GPU" }).join()
 	w.pass(joinTimeout)
 	assert.Equal(t, failed, first.view().GetState())
-	assert.Equal(t, "no round formed within 600s: 2 of at least 6 nodes joined (a and d); absent: node ranks 1-3 and 5; sitting out: sick (no GPU)",
+	assert.Equal(t, "no round formed within 600s: 2 of at least 6 nodes joined (a and d); "+
+		"absent: node ranks 1-3 and 5; sitting out: sick (no GPU)",
 		first.view().GetOutcome())
 	assert.False(t, w.HasDeadlines())
 }
@@ -96,12 +98,15 @@ func TestConflictsNameBothSides(t *testing.T) {
 	holder := w.agent("a", ranked(1)).join()
 	before := w.Freeze()
 
-	requireError(t, w.agent("b", ranked(1)).tryJoin(), pb.Code_CODE_CONFLICT, "b at 10.0.0.1 claims node rank 1", "a at 10.0.0.1 holds")
+	requireError(t, w.agent("b", ranked(1)).tryJoin(), pb.Code_CODE_CONFLICT, "b at 10.0.0.1 claims node rank 1",
+		"a at 10.0.0.1 holds")
 	w.settings = &pb.RunSettings{MinNodes: 2, MaxNodes: 4, JoinTimeoutMs: 1}
-	requireError(t, w.agent("c").tryJoin(), pb.Code_CODE_CONFLICT, "c at 10.0.0.1 has --nnodes 2:4", "a at 10.0.0.1 started", "--nnodes 2:3")
+	requireError(t, w.agent("c").tryJoin(), pb.Code_CODE_CONFLICT, "c at 10.0.0.1 has --nnodes 2:4",
+		"a at 10.0.0.1 started", "--nnodes 2:3")
 	w.settings = &pb.RunSettings{MinNodes: 2, MaxNodes: 3, JoinTimeoutMs: 1, Loopback: true}
 	requireError(t, w.agent("d").tryJoin(), pb.Code_CODE_CONFLICT, "loopback")
-	requireError(t, w.agent("e", func(j *pb.JoinRun) { j.Id, j.Lease = "other", holder.Lease }).tryJoin(), pb.Code_CODE_CONFLICT, "lease")
+	requireError(t, w.agent("e", func(j *pb.JoinRun) { j.Id, j.Lease = "other", holder.Lease }).tryJoin(),
+		pb.Code_CODE_CONFLICT, "lease")
 	requireSameRecords(t, before, w.Freeze())
 }
 
@@ -236,7 +241,8 @@ func TestSpareTakesTheLostRank(t *testing.T) {
 	w := newWorld(t, 3, 3, 1)
 	agents := w.joined("b", "c", "d", "a")
 	w.endLease(agents[1].Lease, true)
-	requireError(t, w.CheckFence(agents[0].view().GetAssignment().GetFence()), pb.Code_CODE_FENCED, "contact was lost with c (ranks 2-3)")
+	requireError(t, w.CheckFence(agents[0].view().GetAssignment().GetFence()), pb.Code_CODE_FENCED,
+		"contact was lost with c (ranks 2-3)")
 	regroup(agents[0], agents[2], agents[3])
 	assert.Equal(t, []string{"b", "a", "d"}, w.members())
 }
@@ -282,7 +288,7 @@ func TestGrowthWaitsForASlowNewcomer(t *testing.T) {
 	w.settings.LastCallMs = 0
 	agents := w.joined("a", "b")
 	regroup(agents[0])
-	agents[1].promise()
+	agents[1].askToWait()
 	w.pass(2 * regroupMillis)
 	assert.Empty(t, w.members())
 	agents[1].join()
@@ -295,7 +301,7 @@ func TestRestartWaitsAWhileForAMemberThatIsSlowToStop(t *testing.T) {
 	agents[0].crash()
 	agents[1].report(false)
 	regroup(agents[0], agents[2])
-	agents[1].promise()
+	agents[1].askToWait()
 	w.pass(regroupMillis - 1)
 	assert.Empty(t, w.members())
 	w.pass(1)
@@ -320,7 +326,7 @@ func TestCleanExitLeavesTheOthersRunning(t *testing.T) {
 	assert.Equal(t, succeeded, late.join().view().GetState())
 }
 
-func TestRepeatOffenderSitsOutUntilNeeded(t *testing.T) {
+func TestNodeThatKeepsFailingSitsOutUntilNeeded(t *testing.T) {
 	w := newWorld(t, 2, 2, 9)
 	agents := w.joined("a", "bad", "spare")
 	for range 2 {
@@ -338,7 +344,7 @@ func TestRepeatOffenderSitsOutUntilNeeded(t *testing.T) {
 	assert.Equal(t, []string{"a", "bad"}, w.members())
 }
 
-func TestSpareWithASlowHealthCheckStillReplacesARepeatOffender(t *testing.T) {
+func TestSpareWithASlowHealthCheckStillReplacesAFailingNode(t *testing.T) {
 	w := newWorld(t, 2, 2, 9)
 	agents := w.joined("a", "bad", "spare")
 	for range 2 {
@@ -417,7 +423,8 @@ func TestEndedRunsAreKeptByCountAndListedByPrefix(t *testing.T) {
 		w.endLease(a.Lease, false)
 	}
 	list := func(prefix string) *pb.RunList {
-		result, _, _ := w.Query(prefix, &pb.RendezvousQuery{Query: &pb.RendezvousQuery_ListRuns{ListRuns: &pb.ListRuns{Limit: 1}}})
+		result, _, _ := w.Query(prefix,
+			&pb.RendezvousQuery{Query: &pb.RendezvousQuery_ListRuns{ListRuns: &pb.ListRuns{Limit: 1}}})
 		return result.GetRuns()
 	}
 	assert.EqualValues(t, keptRuns, list("").GetTotal())

@@ -15,10 +15,11 @@ import (
 // Freeze returns the table as records, which stay as they are while Apply goes on.
 func (t *Table) Freeze() []*logpb.RendezvousRecord {
 	var records []*logpb.RendezvousRecord
+	add := func(record *logpb.RendezvousRecord) { records = append(records, record) }
 	freezeRun := func(r *run) {
-		records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Run{Run: proto.CloneOf(r.RunRecord)}})
+		add(&logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Run{Run: proto.CloneOf(r.RunRecord)}})
 		for _, n := range r.sorted() {
-			records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Node{Node: proto.CloneOf(n.NodeRecord)}})
+			add(&logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Node{Node: proto.CloneOf(n.NodeRecord)}})
 		}
 	}
 	for e := t.retired.Front(); e != nil; e = e.Next() {
@@ -32,9 +33,9 @@ func (t *Table) Freeze() []*logpb.RendezvousRecord {
 	for _, queue := range []*list.List{&t.barriers.over, &t.barriers.pending} {
 		for e := queue.Front(); e != nil; e = e.Next() {
 			b := e.Value.(*barrier)
-			records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Barrier{Barrier: proto.CloneOf(b.BarrierRecord)}})
+			add(&logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Barrier{Barrier: proto.CloneOf(b.BarrierRecord)}})
 			for _, a := range b.arrivals {
-				records = append(records, &logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Arrival{Arrival: a}})
+				add(&logpb.RendezvousRecord{Record: &logpb.RendezvousRecord_Arrival{Arrival: a}})
 			}
 		}
 	}
@@ -77,10 +78,11 @@ func (t *Table) Load(record *logpb.RendezvousRecord) error {
 // fits reports whether a stored arrival has only ranks that the barrier still awaits.
 func (b *barrier) fits(a *pb.ArriveAtBarrier) bool {
 	ranks, values := a.GetRanks(), a.GetValues()
-	return len(ranks) > 0 && (len(values) == 0 || len(values) == len(ranks)) && !slices.ContainsFunc(ranks, func(rank uint32) bool {
-		_, arrived := b.places[rank]
-		return arrived || rank >= b.Size
-	})
+	return len(ranks) > 0 && (len(values) == 0 || len(values) == len(ranks)) &&
+		!slices.ContainsFunc(ranks, func(rank uint32) bool {
+			_, arrived := b.places[rank]
+			return arrived || rank >= b.Size
+		})
 }
 
 func (t *Table) loadRun(r *run) {
@@ -91,7 +93,7 @@ func (t *Table) loadRun(r *run) {
 	}
 	if r.State == running || r.State == ending {
 		t.rounds[tokenOf(r.Round.GetFence())] = r
-		r.seats = make([]*node, r.Round.GetNodes())
+		r.members = make([]*node, r.Round.GetNodes())
 	}
 	t.index(r)
 }
@@ -104,11 +106,11 @@ func (t *Table) loadNode(record *logpb.NodeRecord) error {
 	if record.GetStopping() {
 		t.keptStores[r.path()] = r
 	}
-	if n := t.addNode(r, record); n.seated() {
-		if int(n.NodeRank) >= len(r.seats) {
+	if n := t.addNode(r, record); n.inRound() {
+		if int(n.NodeRank) >= len(r.members) {
 			return errMisplaced
 		}
-		r.seats[n.NodeRank] = n
+		r.members[n.NodeRank] = n
 	}
 	t.index(r)
 	return nil

@@ -7,14 +7,14 @@ import (
 )
 
 // A round's store is its keys and its fence. Ranks that save their work when they are stopped need it, so it can
-// outlive the round. It never outlives the start of the next: of a run id's fences, at most one is valid.
+// outlive the round. It is closed when the next round forms, so at most one fence of a run id is valid.
 
-// storeOpen is about the run's latest round.
+// storeOpen reports whether the run's latest round still has its store.
 func (r *run) storeOpen() bool { return r.State == running || r.count.stopping > 0 }
 
-// keepOrCloseStore is for a round that has just ended.
+// keepOrCloseStore closes the store of a round that has just ended, unless a live member asked to keep it.
 func (t *Table) keepOrCloseStore(r *run) {
-	for _, n := range r.seats {
+	for _, n := range r.members {
 		if n.KeepStore && n.Role == member && n.alive() {
 			n.change(func() { n.Stopping = true })
 			t.keptStores[r.path()] = r
@@ -44,12 +44,12 @@ func (t *Table) ranksGone(n *node) {
 	}
 }
 
-// closeKeptStore waits no longer for the nodes that are stopping their ranks.
+// closeKeptStore closes a run's store even though nodes are still stopping their ranks. r may be nil.
 func (t *Table) closeKeptStore(r *run) {
 	if r == nil || r.count.stopping == 0 {
 		return
 	}
-	for _, n := range r.nodes { // only the last has an effect beyond itself, so their order is of no account
+	for _, n := range r.nodes { // map order does not matter, since only the last call closes the store
 		t.ranksGone(n)
 	}
 }
@@ -60,10 +60,11 @@ func (t *Table) closeStore(r *run) {
 	t.host.DeletePrefix(r.roundPrefix())
 }
 
-// awaitsLostMembers is whether a running round whose unfinished members are all lost waits for them. With no
-// member left, a node that is waiting is taken for a relaunch, which needs the id.
+// awaitsLostMembers reports whether a running round whose unfinished members are all lost waits for them. With no
+// member left, a node that is waiting is treated as a relaunch, which needs the run id.
 func (r *run) awaitsLostMembers() bool {
-	return r.count.members > 0 || r.count.alive == 0 && slices.ContainsFunc(r.seats, func(n *node) bool { return n.KeepStore })
+	return r.count.members > 0 ||
+		r.count.alive == 0 && slices.ContainsFunc(r.members, func(n *node) bool { return n.KeepStore })
 }
 
 // checkRunning is CheckFence for barriers, which end with their round.

@@ -44,7 +44,7 @@ func TestStoreIsKeptUntilItsRanksAreGone(t *testing.T) {
 		a.report(false)
 		b.report(false)
 		a.join()
-		b.promise()
+		b.askToWait()
 		w.requireStore(fence, true)
 		requireError(t, w.checkRunning(fence), pb.Code_CODE_FENCED, "round 1")
 		b.join()
@@ -65,7 +65,7 @@ func TestStoreIsKeptUntilItsRanksAreGone(t *testing.T) {
 				w.agent("spare").join()
 			}
 			for range 2 * joinTimeout / regroupMillis {
-				b.promise()
+				b.askToWait()
 				w.pass(regroupMillis - 1)
 			}
 			w.requireStore(fence, true)
@@ -76,7 +76,7 @@ func TestStoreIsKeptUntilItsRanksAreGone(t *testing.T) {
 	})
 	t.Run("but not into the next round", func(t *testing.T) {
 		w, a, b, fence := failed(1)
-		b.promise()
+		b.askToWait()
 		a.join()
 		w.agent("spare").join()
 		w.requireStore(fence, true)
@@ -119,7 +119,7 @@ func TestLeavingNodeEndsTheRoundAndKeepsItsStore(t *testing.T) {
 }
 
 func TestFixedRoundOutlastsEveryLease(t *testing.T) {
-	deserted := func() (*world, *agent, *pb.Token) {
+	allLost := func() (*world, *agent, *pb.Token) {
 		w := newWorld(t, 2, 2, 0)
 		a, b, fence := w.keeping()
 		w.endLease(a.Lease, true)
@@ -129,20 +129,20 @@ func TestFixedRoundOutlastsEveryLease(t *testing.T) {
 		return w, a, fence
 	}
 	t.Run("and takes a node back", func(t *testing.T) {
-		w, a, fence := deserted()
+		w, a, fence := allLost()
 		a.Lease = w.grant()
-		a.promise()
+		a.askToWait()
 		w.pass(joinTimeout)
 		w.requireStore(fence, true)
 	})
 	t.Run("but not for ever", func(t *testing.T) {
-		w, _, fence := deserted()
+		w, _, fence := allLost()
 		w.pass(1)
 		w.requireStore(fence, false)
 		assert.Equal(t, abandoned, w.run().GetState())
 	})
 	t.Run("nor a relaunch of another size", func(t *testing.T) {
-		w, _, fence := deserted()
+		w, _, fence := allLost()
 		w.settings = &pb.RunSettings{MinNodes: 4, MaxNodes: 4, JoinTimeoutMs: joinTimeout}
 		assert.Equal(t, waiting, w.agent("d", ranked(3)).join().view().GetRole())
 		w.requireStore(fence, false)

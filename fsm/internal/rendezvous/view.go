@@ -41,11 +41,11 @@ func (r *run) view(id uint64) *pb.RendezvousResult {
 	}
 	if n := r.nodes[id]; n != nil {
 		view.Role, view.Reason = n.Role, n.reason()
-		if n.seated() {
+		if n.inRound() {
 			view.Assignment = proto.CloneOf(r.Round)
 			view.Assignment.NodeRank, view.Assignment.FirstRank = n.NodeRank, n.FirstRank
 		}
-		// It came with the newcomer, only sooner, and should follow it to the next run.
+		// This spare belongs to the relaunch that has replaced the run, so it must join the new run.
 		if n.Round == 0 && r.displaced() {
 			view.State = abandoned
 		}
@@ -53,9 +53,10 @@ func (r *run) view(id uint64) *pb.RendezvousResult {
 	return &pb.RendezvousResult{View: view}
 }
 
-// displaced is whether a newcomer has ended the run by claiming a lost member's place.
+// displaced reports whether a new node has ended the run by claiming a lost member's place.
 func (r *run) displaced() bool {
-	return r.State == failed && r.Superseded && r.Round.GetOutlastsLeases() && r.lastEnding().GetCause() == pb.RoundEnding_CAUSE_NODE_LOST
+	return r.State == failed && r.Superseded && r.Round.GetOutlastsLeases() &&
+		r.lastEnding().GetCause() == pb.RoundEnding_CAUSE_NODE_LOST
 }
 
 func (n *node) reason() string {
@@ -116,11 +117,11 @@ func (t *Table) getRun(prefix string, q *pb.GetRun) (*pb.RendezvousResult, *pb.E
 	if r.State == forming {
 		detail.Awaited = t.awaited(r)
 	}
-	others := slices.DeleteFunc(r.sorted(), (*node).seated)
+	others := slices.DeleteFunc(r.sorted(), (*node).inRound)
 	slices.SortFunc(others, inRankOrder)
-	for _, n := range limited(slices.Concat(r.seats, others), q.GetNodeLimit()) {
+	for _, n := range limited(slices.Concat(r.members, others), q.GetNodeLimit()) {
 		listed := &pb.RunNode{Offer: n.Offer, Role: n.Role, Reason: n.reason(), SilentMs: t.silence(n), Lost: !n.alive()}
-		if n.seated() {
+		if n.inRound() {
 			listed.NodeRank, listed.FirstRank = n.NodeRank, n.FirstRank
 		}
 		detail.Nodes = append(detail.Nodes, listed)

@@ -140,18 +140,20 @@ func (a *agent) join() *agent {
 	return a
 }
 
-// promise asks the next round to wait for the agent.
-func (a *agent) promise() {
+// askToWait asks the next round to wait for the agent.
+func (a *agent) askToWait() {
 	a.LeaseOnly = true
 	a.join().LeaseOnly = false
 }
 
 func (a *agent) view() *pb.NodeView {
-	return a.w.ask(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_AwaitView{AwaitView: &pb.AwaitView{Ref: a.Ref}}}).GetView()
+	query := &pb.RendezvousQuery_AwaitView{AwaitView: &pb.AwaitView{Ref: a.Ref}}
+	return a.w.ask(&pb.RendezvousQuery{Query: query}).GetView()
 }
 
 func (a *agent) report(succeeded bool, failures ...*pb.RankFailure) {
-	report := &pb.ReportRound{Ref: a.Ref, Round: a.view().GetAssignment().GetRound(), Succeeded: succeeded, Failures: failures}
+	report := &pb.ReportRound{Ref: a.Ref, Round: a.view().GetAssignment().GetRound(), Succeeded: succeeded,
+		Failures: failures}
 	_, err := a.w.Apply("team", &pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}})
 	require.Nil(a.w.t, err)
 }

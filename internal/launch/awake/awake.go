@@ -19,7 +19,7 @@ const (
 	longestGap = 2 * Period
 )
 
-// Clock takes a long gap between two readings for a pause of the process. The zero value is ready for use.
+// Clock treats a long gap between two readings as a pause of the process. The zero value is ready for use.
 type Clock struct {
 	mu        sync.Mutex
 	read, now time.Time

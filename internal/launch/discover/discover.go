@@ -62,7 +62,8 @@ func first(host Host, schedulers ...func(*variables) *Place) (*Place, error) {
 // LocalEnv returns the settings that number a rank among all those on its
 // machine, by which it picks a device. ranks is how many each task starts.
 func (p *Place) LocalEnv(localRank, ranks int) []string {
-	env := []string{fmt.Sprint("LOCAL_RANK=", p.LocalTask*ranks+localRank), fmt.Sprint("LOCAL_WORLD_SIZE=", p.LocalTasks*ranks)}
+	env := []string{fmt.Sprint("LOCAL_RANK=", p.LocalTask*ranks+localRank),
+		fmt.Sprint("LOCAL_WORLD_SIZE=", p.LocalTasks*ranks)}
 	if p.Machines > 0 {
 		env = append(env, fmt.Sprint("GROUP_RANK=", p.Machine), fmt.Sprint("GROUP_WORLD_SIZE=", p.Machines))
 	}

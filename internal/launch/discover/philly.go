@@ -52,7 +52,8 @@ func philly(host Host, task *Place) (*Place, error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot find this container in %s: %w", path, err)
 	}
-	return &Place{Scheduler: "Philly", RunID: runID, Nodes: len(containers), NodeRank: rank, Ranks: containers[rank].gpus, LocalTasks: 1}, nil
+	return &Place{Scheduler: "Philly", RunID: runID, Nodes: len(containers), NodeRank: rank,
+		Ranks: containers[rank].gpus, LocalTasks: 1}, nil
 }
 
 func findOwn(containers []container, sshConnection string) (int, error) {
@@ -107,7 +108,9 @@ func parseContainers(text []byte) ([]container, error) {
 		if other, taken := bySSHD[c.sshd]; taken {
 			return nil, fmt.Errorf("containers %q and %q are both at %s", other, name, c.sshd)
 		}
-		containers, byIndex[c.index], bySSHD[c.sshd] = append(containers, c), name, name
+		containers = append(containers, c)
+		byIndex[c.index] = name
+		bySSHD[c.sshd] = name
 	}
 	slices.SortFunc(containers, func(a, b container) int { return cmp.Compare(a.index, b.index) })
 	return containers, nil

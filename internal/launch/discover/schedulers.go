@@ -39,13 +39,14 @@ func slurm(env *variables) *Place {
 	return p
 }
 
-// inSlurmShell is whether this is a batch script or a terminal. Those have a task's
+// inSlurmShell reports whether this is a batch script or a terminal. Those have a task's
 // variables too, but run once however many tasks the job has.
 func inSlurmShell(env *variables) bool {
 	const firstSpecialStep = 0xfffffff0 // batch, extern, interactive
 	step, _ := env.text("SLURM_STEP_ID", "SLURM_STEPID")
 	number, _ := strconv.ParseInt(step, 10, 64)
-	return step == "" && env.Getenv("ENVIRONMENT") == "BATCH" || number < 0 || number >= firstSpecialStep || env.has("SLURM_PTY_PORT")
+	return step == "" && env.Getenv("ENVIRONMENT") == "BATCH" || number < 0 || number >= firstSpecialStep ||
+		env.has("SLURM_PTY_PORT")
 }
 
 // slurmRunID differs for each srun of a job, and each time that the job is requeued.

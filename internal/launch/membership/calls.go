@@ -44,7 +44,7 @@ func (n *Node) update(ctx context.Context, req *pb.Request) error {
 	return err
 }
 
-func forgotten(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NOT_FOUND }
+func runNotFound(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NOT_FOUND }
 
 // await waits until the view has changed, the lease is lost, or interrupt closes.
 func (n *Node) await(ctx context.Context, interrupt <-chan struct{}) error {
@@ -74,7 +74,8 @@ func (n *Node) await(ctx context.Context, interrupt <-chan struct{}) error {
 func (n *Node) report(ctx context.Context, report *pb.ReportRound) error {
 	report = proto.CloneOf(report)
 	report.Ref = n.view.GetRef()
-	err := n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}))
+	command := &pb.RendezvousCommand{Command: &pb.RendezvousCommand_Report{Report: report}}
+	err := n.update(ctx, ops.RendezvousCommand(command))
 	if err == nil && n.view.GetState() != pb.RunState_RUN_STATE_RUNNING {
 		n.answered = report.GetRound()
 	}
@@ -88,7 +89,7 @@ func (n *Node) join(ctx context.Context) error {
 	}
 	n.unfit = ""
 	if n.cfg.HealthCheck != nil {
-		if err := n.promise(ctx); err != nil {
+		if err := n.askToWait(ctx); err != nil {
 			return err
 		}
 		if err := n.cfg.HealthCheck(ctx); err != nil {
@@ -107,8 +108,8 @@ func (n *Node) join(ctx context.Context) error {
 	return n.sendJoin(ctx, false)
 }
 
-// promise asks the next round to wait for this node, once the last has finished ending.
-func (n *Node) promise(ctx context.Context) (err error) {
+// askToWait asks the next round to wait for this node. It first waits for the run to leave ENDING.
+func (n *Node) askToWait(ctx context.Context) (err error) {
 	for err == nil && !n.leaseLost() {
 		switch state := n.view.GetState(); {
 		case state == pb.RunState_RUN_STATE_ENDING:
@@ -136,14 +137,15 @@ func (n *Node) sendJoin(ctx context.Context, leaseOnly bool) error {
 			n.publishHost(ctx)
 		}
 		send := func(keepStore bool) error {
-			return n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+			join := &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
 				Id: n.cfg.RunID, Settings: n.settings(), Offer: n.offer, Lease: int64(n.lease),
 				Ref: n.view.GetRef(), Unfit: n.unfit, LeaseOnly: leaseOnly, KeepStore: keepStore,
-			}}}))
+			}}
+			return n.update(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: join}))
 		}
 		err := send(true)
 		if pb.AsError(err).GetCode() == pb.Code_CODE_CONFLICT {
-			err = send(false) // the cluster may be at version 1; any other conflict comes again
+			err = send(false) // the cluster may be at version 1; any other conflict is returned again
 		}
 		if !errors.Is(err, client.ErrLeaseNotFound) {
 			return err
@@ -165,8 +167,8 @@ func (n *Node) settings() *pb.RunSettings {
 	}
 }
 
-// leaseLost is also true before the first lease. A keeper that has ended with the launcher's token
-// does not count: to the job that is an outage, which stops no rank.
+// leaseLost is also true before the first lease. A keeper that ended because the launcher's token expired
+// does not count: the job treats that as an outage, which stops no rank.
 func (n *Node) leaseLost() bool {
 	return n.keeper == nil || errors.Is(n.keeper.Err(), client.ErrLeaseNotFound)
 }
@@ -177,7 +179,7 @@ func (n *Node) dropLease() {
 	}
 	n.keeper.Stop()
 	if !n.leaseLost() {
-		ctx, cancel := awake.WithTimeout(context.Background(), partingTimeout)
+		ctx, cancel := awake.WithTimeout(context.Background(), leaveTimeout)
 		defer cancel()
 		_ = n.cfg.Client.Revoke(ctx, n.lease) // or else it expires
 	}

@@ -12,18 +12,18 @@ import (
 
 const (
 	contactPeriod = awake.Period
-	// quietOutage is how long an outage goes unmentioned, as an election's should.
-	quietOutage = 3 * time.Second
+	// noticeDelay is how long an outage lasts before the user is told, so that an election is not reported.
+	noticeDelay = 3 * time.Second
 )
 
-// contact follows whether the cluster is within reach.
+// contact tracks whether the cluster is within reach.
 type contact struct {
-	// clock is the node's. watchContact keeps it going.
+	// clock is for all of the node's timeouts. watchContact reads it often enough.
 	clock awake.Clock
 
 	mu      sync.Mutex
 	trouble error
-	since   time.Time // when there last began to be trouble, or none
+	since   time.Time // when the cluster last became reachable or unreachable
 }
 
 func (c *contact) state() (since time.Time, trouble error) {
@@ -42,16 +42,16 @@ func (c *contact) record(trouble error) {
 }
 
 func (n *Node) watchContact() {
-	mentioned := false
+	reported := false
 	every(n.life, contactPeriod, func() {
 		n.contact.record(n.cfg.Client.Trouble())
 		switch since, trouble := n.contact.state(); {
-		case trouble != nil && !mentioned && n.contact.clock.Since(since) >= quietOutage:
+		case trouble != nil && !reported && n.contact.clock.Since(since) >= noticeDelay:
 			n.notifyf("the cluster is out of reach; still trying, and running ranks are left running: %v", trouble)
-			mentioned = true
-		case trouble == nil && mentioned:
+			reported = true
+		case trouble == nil && reported:
 			n.notifyf("the cluster is within reach again")
-			mentioned = false
+			reported = false
 		}
 	})
 }
@@ -76,13 +76,15 @@ func (e *outOfReach) Error() string { return e.failure.Error() }
 func (e *outOfReach) Unwrap() error { return e.failure }
 
 // giveUpAfter returns a context that ends, with an *outOfReach as its cause, once
-// the cluster has been out of reach for so long, counting from now at the earliest.
-func (c *contact) giveUpAfter(parent context.Context, patience func() time.Duration) (context.Context, context.CancelFunc) {
+// the cluster has been out of reach for timeout(), counting from now at the earliest.
+func (c *contact) giveUpAfter(
+	parent context.Context, timeout func() time.Duration,
+) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(parent)
 	start := c.clock.Now()
 	go every(ctx, contactPeriod, func() {
 		since, trouble := c.state()
-		if limit := patience(); trouble != nil && min(c.clock.Since(start), c.clock.Since(since)) >= limit {
+		if limit := timeout(); trouble != nil && min(c.clock.Since(start), c.clock.Since(since)) >= limit {
 			message := fmt.Sprintf("gave up on the cluster after %v: %v", limit, trouble)
 			cancel(&outOfReach{&pb.Error{Code: pb.Code_CODE_UNREACHABLE, Message: message}})
 		}

@@ -46,8 +46,9 @@ func (n *Node) newGate() *gate {
 		known: map[netip.Addr]bool{}, grown: make(chan struct{}),
 	}
 	g.add(machine.Addresses()...)
+	allowed := strings.Fields(strings.ReplaceAll(os.Getenv(allowVariable), ",", " "))
 	var err error
-	if g.allowed, err = machine.ParseNetworks(strings.Fields(strings.ReplaceAll(os.Getenv(allowVariable), ",", " "))); err != nil {
+	if g.allowed, err = machine.ParseNetworks(allowed); err != nil {
 		n.notifyf("ignoring %s: %v", allowVariable, err) // the job may not need it
 	}
 	return g
@@ -72,7 +73,7 @@ func (g *gate) knows(peer netip.Addr) (known bool, grown <-chan struct{}) {
 	return g.known[peer], g.grown
 }
 
-// awaitLoaded stalls for as long as the cluster is away, as the client's first call would.
+// awaitLoaded blocks for as long as the cluster is unreachable, as the client's first call would.
 func (g *gate) awaitLoaded(ctx context.Context) error {
 	select {
 	case <-g.loaded:
@@ -99,7 +100,8 @@ func (g *gate) Admit(ctx context.Context, peer netip.Addr) error {
 		select {
 		case <-grown:
 		case <-grace.Done():
-			return fmt.Errorf("no host of the round owns %s or dials from it; to admit it, add it to %s on this host", peer, allowVariable)
+			return fmt.Errorf("no host of the round owns %s or dials from it; to admit it, add it to %s on this host", peer,
+				allowVariable)
 		case <-ctx.Done():
 			return ctx.Err()
 		}

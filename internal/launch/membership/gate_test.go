@@ -16,18 +16,20 @@ import (
 )
 
 var (
-	stranger   = netip.MustParseAddr("203.0.113.9")
+	outsider   = netip.MustParseAddr("203.0.113.9")
 	translated = netip.MustParseAddr("203.0.113.7")
 )
 
 // loadGate forms a round of two nodes that open no port, and returns the first one's gate.
-func loadGate(t *testing.T, c *client.Client, afterJoining func(second *Node)) (g *gate, second *Node, news []string) {
+func loadGate(
+	t *testing.T, c *client.Client, afterJoining func(second *Node),
+) (g *gate, second *Node, messages []string) {
 	ctx := membertest.Context(t)
 	var nodes []*Node
 	for _, address := range []string{"192.0.2.1", "192.0.2.2"} {
 		n := New(Config{
 			Client: c, RunID: "job", MinNodes: 2, MaxNodes: 2, Address: netip.MustParseAddr(address),
-			TTL: time.Hour, JoinTimeout: time.Hour, Notify: func(message string) { news = append(news, message) },
+			TTL: time.Hour, JoinTimeout: time.Hour, Notify: func(message string) { messages = append(messages, message) },
 		})
 		t.Cleanup(n.Close)
 		n.offer = &pb.NodeOffer{Host: "host at " + address, Address: address, Port: 1, Ranks: 1}
@@ -37,14 +39,14 @@ func loadGate(t *testing.T, c *client.Client, afterJoining func(second *Node)) (
 	afterJoining(nodes[1])
 	g = nodes[0].newGate()
 	g.load(ctx, nodes[0], nodes[1].view.GetAssignment())
-	return g, nodes[1], news
+	return g, nodes[1], messages
 }
 
 func TestTheGateAdmitsWhatAHostAdvertisesOrIntroduces(t *testing.T) {
 	t.Parallel()
 	cluster := membertest.Start(t, 1)
-	g, second, news := loadGate(t, cluster.Client().WithPrefix("team"), func(*Node) {})
-	assert.Empty(t, news)
+	g, second, messages := loadGate(t, cluster.Client().WithPrefix("team"), func(*Node) {})
+	assert.Empty(t, messages)
 	cluster.Stop(0)
 
 	ctx := membertest.Context(t)
@@ -54,38 +56,39 @@ func TestTheGateAdmitsWhatAHostAdvertisesOrIntroduces(t *testing.T) {
 	require.NoError(t, g.Introduce(ctx, translated, second.token))
 	require.NoError(t, <-early)
 
-	require.ErrorContains(t, g.Introduce(ctx, stranger, "a guess"), "no host of the round")
+	require.ErrorContains(t, g.Introduce(ctx, outsider, "a guess"), "no host of the round")
 	hasty, cancel := context.WithTimeout(ctx, 10*time.Millisecond)
 	defer cancel()
-	require.Error(t, g.Admit(hasty, stranger))
+	require.Error(t, g.Admit(hasty, outsider))
 	cluster.Restart(0)
 }
 
 func TestTheGateStaysOpenForALauncherThatPublishesNothing(t *testing.T) {
 	t.Parallel()
 	c := membertest.Start(t, 1).Client()
-	g, _, news := loadGate(t, c, func(second *Node) {
+	g, _, messages := loadGate(t, c, func(second *Node) {
 		deleted, err := c.Delete(t.Context(), string(second.hostKey()))
 		require.NoError(t, err)
 		require.True(t, deleted)
 	})
-	require.NoError(t, g.Admit(t.Context(), stranger))
-	require.Len(t, news, 1)
-	assert.Contains(t, news[0], "host at 192.0.2.2 has not published its addresses")
+	require.NoError(t, g.Admit(t.Context(), outsider))
+	require.Len(t, messages, 1)
+	assert.Contains(t, messages[0], "host at 192.0.2.2 has not published its addresses")
 }
 
 func TestTheGateAdmitsTheNetworksThatItIsGiven(t *testing.T) {
 	c := membertest.Start(t, 1).Client()
 	t.Setenv(allowVariable, "172.17.0.0/16, "+translated.String())
-	g, _, news := loadGate(t, c, func(*Node) {})
-	assert.Empty(t, news)
+	g, _, messages := loadGate(t, c, func(*Node) {})
+	assert.Empty(t, messages)
 	require.NoError(t, g.Admit(t.Context(), netip.MustParseAddr("172.17.0.2")))
 	require.NoError(t, g.Admit(t.Context(), translated))
-	require.ErrorContains(t, g.Admit(t.Context(), stranger), "add it to MUSTER_TORCH_ALLOW")
+	require.ErrorContains(t, g.Admit(t.Context(), outsider), "add it to MUSTER_TORCH_ALLOW")
 
 	t.Setenv(allowVariable, "docker0")
-	_, _, news = loadGate(t, c.WithPrefix("other"), func(*Node) {})
-	assert.Equal(t, []string{`ignoring MUSTER_TORCH_ALLOW: "docker0" is neither an IP address nor a CIDR network`}, news)
+	_, _, messages = loadGate(t, c.WithPrefix("other"), func(*Node) {})
+	assert.Equal(t, []string{`ignoring MUSTER_TORCH_ALLOW: "docker0" is neither an IP address nor a CIDR network`},
+		messages)
 }
 
 func TestAStalledLogHoldsUpNoRankAtTheGate(t *testing.T) {
@@ -95,13 +98,13 @@ func TestAStalledLogHoldsUpNoRankAtTheGate(t *testing.T) {
 		_, err := c.Delete(ctx, string(second.hostKey()))
 		require.NoError(t, err)
 	})
-	g, told := n.newGate(), false
+	g, notified := n.newGate(), false
 	n.cfg.Notify = func(string) {
-		told = true
-		assert.NoError(t, g.Admit(ctx, stranger))
+		notified = true
+		assert.NoError(t, g.Admit(ctx, outsider))
 	}
 	g.load(ctx, n, n.view.GetAssignment())
-	assert.True(t, told)
+	assert.True(t, notified)
 }
 
 func TestSamplingALargePoolIsBoundedAndOutlastsErrors(t *testing.T) {

@@ -17,19 +17,19 @@ import (
 )
 
 const (
-	// maxHostAddresses bounds a host's record. The address that it dials from needs no place in it.
+	// maxHostAddresses bounds a host's record. The address that it dials from is introduced separately.
 	maxHostAddresses = 64
 	// introductionPeriod is how soon a host's new address, or its NAT's, is let in.
 	introductionPeriod  = 30 * time.Second
 	introductionTimeout = 10 * time.Second
-	// A NAT may draw each connection's address from a pool. A host behind one goes on until,
-	// for each address that it has seen, so many introductions in a row have shown no new one.
+	// A NAT may draw each connection's address from a pool. A host behind one introduces itself
+	// until no new address has appeared in this many tries for each address that it has seen.
 	samplesPerAddress = 16
 	// maxSamples bounds those further introductions, for each node and round.
 	maxSamples = 64
 )
 
-// hostRecord is how node 0 knows a node's ranks from strangers. It is kept as JSON, in
+// hostRecord tells node 0 which addresses belong to a node. It is kept as JSON, in
 // a key under the node's lease that only those who may read the run can read.
 type hostRecord struct {
 	// Host and Address are those of the node's offer.
@@ -41,7 +41,7 @@ type hostRecord struct {
 	Token string `json:"token"`
 }
 
-// hostsPath is where a run's records lie, beside the namespaces of its rounds.
+// hostsPath is the prefix of a run's host records, beside the namespaces of its rounds.
 func hostsPath(runID string) string { return keyrange.Segment(runID) + "/hosts" }
 
 func (n *Node) hostKey() []byte {
@@ -65,7 +65,7 @@ func (n *Node) publishHost(ctx context.Context) {
 		Host: n.offer.GetHost(), Address: n.offer.GetAddress(), Token: n.token,
 		Owned: owned[:min(len(owned), maxHostAddresses)],
 	})
-	// A failure that matters comes again with the join. Node 0 reports a missing record.
+	// If the failure matters, the join fails too. Node 0 reports a missing record.
 	_, _ = n.do(ctx, ops.Batch(ops.Put(n.hostKey(), record, int64(n.lease))))
 }
 
@@ -92,7 +92,7 @@ func (r *Round) keepIntroduced(ctx context.Context, token string) {
 	}
 }
 
-// natSampler finds the addresses of a NAT's pool. After an error it goes on where it was.
+// natSampler finds the addresses of a NAT's pool. After an error it resumes where it stopped.
 type natSampler struct {
 	seen      map[netip.Addr]bool
 	due, made int

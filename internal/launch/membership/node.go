@@ -1,6 +1,5 @@
-// Package membership is one node's part in a run: its lease, its joins, the
-// proxy that serves each round's store, and what it reports. It knows nothing of
-// processes, so any supervisor can drive it:
+// Package membership keeps one node in a run: it holds the lease, joins each round, serves the round's store, and
+// reports what the ranks did. It knows nothing of processes, so any supervisor can use it:
 //
 //	node := membership.New(config)
 //	defer node.Close()
@@ -32,10 +31,10 @@ import (
 const (
 	// recheckPeriod is how often a node that failed its health check tries again.
 	recheckPeriod = 30 * time.Second
-	// partingTimeout bounds each step of leaving that needs the cluster.
-	partingTimeout = 3 * time.Second
-	// partingOutage is the longest outage through which a node that has left goes on serving the store.
-	partingOutage = 10 * time.Second
+	// leaveTimeout bounds each step of leaving that needs the cluster.
+	leaveTimeout = 3 * time.Second
+	// maxOutageAfterLeaving is the longest outage through which a node that has left goes on serving the store.
+	maxOutageAfterLeaving = 10 * time.Second
 )
 
 // Config describes a node and the run that it is to join.
@@ -57,7 +56,7 @@ type Config struct {
 	// Address is where other nodes reach this one. By default it is the source
 	// address of the connection to the cluster.
 	Address netip.Addr
-	// TTL is how long the node may go unheard before it is lost.
+	// TTL is how long the node may send no heartbeat before it is lost.
 	TTL time.Duration
 	// ClusterTimeout is how long the cluster may be out of reach when the node
 	// first joins, and when only the job's result is left to settle. Between
@@ -69,7 +68,7 @@ type Config struct {
 	// HealthCheck, if set, runs before each join. While it fails, the node sits out.
 	HealthCheck func(context.Context) error
 
-	// Notify is given news for the user, from any goroutine. It must not block.
+	// Notify is given messages for the user, from any goroutine. It must not block.
 	Notify func(message string)
 	Proxy  Proxy
 }
@@ -116,7 +115,7 @@ type Node struct {
 	contact contact
 	joined  atomic.Bool
 
-	// While a round is being followed these are its goroutine's, and otherwise Next's.
+	// These belong to the round's goroutine while it runs, and otherwise to Next.
 	view     *pb.NodeView
 	lease    client.LeaseID
 	keeper   *client.Keeper
@@ -125,13 +124,13 @@ type Node struct {
 	listener net.Listener // offered for the next round
 	token    string       // see hostRecord
 	unfit    string
-	answered uint64 // the latest round whose end was reported on
-	told     struct {
+	answered uint64 // the latest round whose end this node has reported
+	notified struct {
 		ending uint64
 		status string
 	}
 
-	round *Round // the latest
+	round *Round // the latest round
 }
 
 func (n *Node) failure(why string, failures []*pb.RankFailure) error {
@@ -148,20 +147,19 @@ func New(cfg Config) *Node {
 
 func (n *Node) notifyf(format string, args ...any) { n.cfg.Notify(fmt.Sprintf(format, args...)) }
 
-// Next waits for this node's next round. The last one's ranks must be gone, unless
-// no restart is left. Its store is served until the other nodes' are gone too.
+// Next waits for this node's next round. The last round's ranks must be gone, unless no restart is left. Its store
+// is served until the other nodes' ranks are gone too.
 //
-// With no round, the error is the job's result: nil, a *JobError, or whatever
-// kept the node from taking part. If the result cannot be learnt, that of the
-// node's own ranks stands in for it, but their success only if they were all the
-// round's ranks. Otherwise the result is an *Unconfirmed.
+// If there is no next round, the error is the job's result: nil, a *JobError, or whatever kept the node from taking
+// part. If the cluster cannot give the result, a failure of this node's ranks is returned. Their success counts only
+// if the round had no other node, and is otherwise an *Unconfirmed.
 func (n *Node) Next(ctx context.Context) (*Round, error) {
 	last := n.round
 	if last != nil {
-		last.Fail() // in case the driver said nothing
+		last.Fail() // in case the supervisor said nothing
 	}
 	ctx, stop := n.contact.giveUpAfter(ctx, func() time.Duration {
-		switch known, _ := last.standIn(); {
+		switch known, _ := last.localResult(); {
 		case known:
 			return n.cfg.ClusterTimeout
 		case n.joined.Load():
@@ -177,10 +175,10 @@ func (n *Node) Next(ctx context.Context) (*Round, error) {
 	}
 	if gaveUp, ok := errors.AsType[*outOfReach](context.Cause(ctx)); ok {
 		err = gaveUp
-	} else if ctx.Err() != nil || !forgotten(err) && n.view.GetState() != pb.RunState_RUN_STATE_ABANDONED {
+	} else if ctx.Err() != nil || !runNotFound(err) && n.view.GetState() != pb.RunState_RUN_STATE_ABANDONED {
 		return nil, err
 	}
-	known, result := last.standIn()
+	known, result := last.localResult()
 	if !known {
 		return nil, err
 	}
@@ -198,7 +196,7 @@ func (n *Node) next(ctx context.Context) (*Round, error) {
 		}
 	}
 	for triedAgain := false; ; {
-		n.tell()
+		n.notifyChanges()
 		var err error
 		switch state := n.view.GetState(); {
 		case state == pb.RunState_RUN_STATE_SUCCEEDED:
@@ -206,10 +204,10 @@ func (n *Node) next(ctx context.Context) (*Round, error) {
 		case state == pb.RunState_RUN_STATE_FAILED, state == pb.RunState_RUN_STATE_ABANDONED && triedAgain:
 			return nil, n.failure(n.view.GetOutcome(), n.view.GetEnding().GetFailures())
 		case state == pb.RunState_RUN_STATE_ABANDONED:
-			// A node that was only cut off may revive the run. One that never
-			// had a part in it was waiting for the id to come free.
+			// A node that was only cut off may revive the run. One that was never
+			// in a round was waiting for the run id to become free.
 			if n.round == nil {
-				n.view, n.told.ending, n.answered = nil, 0, 0
+				n.view, n.notified.ending, n.answered = nil, 0, 0
 			}
 			n.dropLease()
 			err = n.join(ctx)
@@ -256,14 +254,15 @@ func (n *Node) Leave(ctx context.Context) {
 		every(ctx, contactPeriod, func() {
 			n.contact.record(n.cfg.Client.Trouble())
 			since, trouble := n.contact.state()
-			if trouble != nil && n.contact.clock.Since(since) >= min(partingOutage, n.cfg.ClusterTimeout) {
+			if trouble != nil && n.contact.clock.Since(since) >= min(maxOutageAfterLeaving, n.cfg.ClusterTimeout) {
 				n.notifyf("no longer serving the store, since the cluster is out of reach: %v", trouble)
 				giveUp()
 			}
 		})
 	})
-	news := time.AfterFunc(quietOutage, func() { n.notifyf("serving the store until the other nodes' ranks have stopped") })
-	defer news.Stop()
+	notice := time.AfterFunc(noticeDelay,
+		func() { n.notifyf("serving the store until the other nodes' ranks have stopped") })
+	defer notice.Stop()
 	n.round.awaitStoreClosed(ctx)
 }
 

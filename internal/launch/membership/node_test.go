@@ -23,7 +23,7 @@ import (
 
 // drive takes so many nodes through a job, and returns their results. Each calls
 // play in place of running ranks.
-func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, play func(*membership.Round)) []error {
+func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, runRanks func(*membership.Round)) []error {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
 	defer cancel()
 	cfg.Client, cfg.RunID, cfg.Ranks, cfg.Notify = c.WithPrefix("team"), "job", 2, func(string) {}
@@ -41,7 +41,7 @@ func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, pla
 				if round, results[i] = node.Next(ctx); round == nil {
 					return
 				}
-				play(round)
+				runRanks(round)
 			}
 		})
 	}
@@ -55,19 +55,20 @@ func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
 	var mu sync.Mutex
 	ranks := map[uint64][]uint32{}
 	c := membertest.Start(t, 1).Client()
-	results := drive(t, c, nodes, membership.Config{MinNodes: nodes, MaxNodes: nodes, MaxRestarts: restarts}, func(r *membership.Round) {
-		mu.Lock()
-		ranks[r.GetRound()] = append(ranks[r.GetRound()], r.GetNodeRank())
-		mu.Unlock()
-		switch {
-		case r.GetRestarts() == restarts, r.GetNodeRank() == nodes-1:
-			r.Succeed()
-		case r.GetNodeRank() == r.GetRestarts():
-			r.Fail(membership.Failure{LocalRank: 1, What: "broke"})
-		default:
-			<-r.Ended()
-		}
-	})
+	results := drive(t, c, nodes, membership.Config{MinNodes: nodes, MaxNodes: nodes, MaxRestarts: restarts},
+		func(r *membership.Round) {
+			mu.Lock()
+			ranks[r.GetRound()] = append(ranks[r.GetRound()], r.GetNodeRank())
+			mu.Unlock()
+			switch {
+			case r.GetRestarts() == restarts, r.GetNodeRank() == nodes-1:
+				r.Succeed()
+			case r.GetNodeRank() == r.GetRestarts():
+				r.Fail(membership.Failure{LocalRank: 1, What: "broke"})
+			default:
+				<-r.Ended()
+			}
+		})
 	assert.Equal(t, make([]error, nodes), results)
 	assert.Len(t, ranks, restarts+1)
 	last := ranks[restarts+1]
@@ -81,9 +82,10 @@ func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
 
 func TestAnyOutputFitsInAReport(t *testing.T) {
 	t.Parallel()
-	results := drive(t, membertest.Start(t, 1).Client(), 1, membership.Config{MinNodes: 1, MaxNodes: 1}, func(r *membership.Round) {
-		r.Fail(membership.Failure{What: strings.Repeat("語", 1000), LastLines: strings.Repeat("\xff語", 5000) + "the end"})
-	})
+	results := drive(t, membertest.Start(t, 1).Client(), 1, membership.Config{MinNodes: 1, MaxNodes: 1},
+		func(r *membership.Round) {
+			r.Fail(membership.Failure{What: strings.Repeat("語", 1000), LastLines: strings.Repeat("\xff語", 5000) + "the end"})
+		})
 	var failure *membership.JobError
 	require.ErrorAs(t, results[0], &failure)
 	assert.True(t, strings.HasSuffix(failure.Error(), "the end"))
@@ -103,7 +105,7 @@ func TestFrozenRankIsNamedWhenAnotherNodeNoticesTheStall(t *testing.T) {
 			r.WatchProgress(func(int) membership.RankState { return membership.RankState{} })
 		} else {
 			// This node's ranks are still starting, and one of them shows as frozen
-			// only between the other node's report and the driver's hearing of it.
+			// only between the other node's report and the supervisor's hearing of it.
 			r.WatchProgress(func(localRank int) membership.RankState {
 				resp, err := c.WithPrefix("team").Do(t.Context(),
 					ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
@@ -135,7 +137,8 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 	defer cancel()
 	c := membertest.Start(t, 1).Client()
 	offered := func() uint32 {
-		resp, _ := c.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
+		resp, _ := c.Do(ctx,
+			ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
 		for _, n := range resp.GetRendezvous().GetRun().GetNodes() {
 			if n.GetRole() == pb.NodeRole_NODE_ROLE_WAITING && n.GetOffer().GetHost() == "spare" {
 				return n.GetOffer().GetPort()
@@ -167,5 +170,6 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 	round.Fail(membership.Failure{What: "broke"})
 	_, err = member.Next(ctx)
 	require.NoError(t, err)
-	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, membertest.Patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, membertest.Patience,
+		10*time.Millisecond)
 }

@@ -12,7 +12,7 @@ import (
 
 var loopback = netip.MustParseAddr("127.0.0.1")
 
-// locate settles the node's address, and finds its interface.
+// locate chooses the node's address, and finds its interface.
 func (n *Node) locate(ctx context.Context) (err error) {
 	switch {
 	case n.cfg.Address.IsValid():
@@ -29,7 +29,7 @@ func (n *Node) locate(ctx context.Context) (err error) {
 }
 
 // listen opens the port that the node offers. Each round has its own, so that
-// no straggler of one can reach the store of the next.
+// a process left over from one round cannot reach the store of the next.
 func (n *Node) listen(ctx context.Context) (err error) {
 	if n.listener == nil {
 		host := n.cfg.Address.String()

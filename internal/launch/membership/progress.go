@@ -13,7 +13,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// RankState is what the driver knows of one rank.
+// RankState is what the supervisor knows of one rank.
 type RankState struct {
 	Exited bool
 	// Frozen means that the system has stopped it, as SIGSTOP does.
@@ -32,7 +32,7 @@ type progress struct {
 	ranks   []touch
 }
 
-// touch is a rank's latest, and is zero before its first.
+// touch is when a rank last touched its file. It is zero before the first time.
 type touch struct {
 	modified time.Time // by the file, to compare ranks
 	noticed  time.Time // by the node's clock, to time out
@@ -73,7 +73,8 @@ func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
 		return
 	}
 	p.mu.Lock()
-	p.inspect, p.started = inspect, touch{time.Now(), p.clock.Now()}
+	p.inspect = inspect
+	p.started = touch{time.Now(), p.clock.Now()}
 	p.mu.Unlock()
 
 	timeout := n.cfg.ProgressTimeout
@@ -94,7 +95,7 @@ func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
 	})
 }
 
-func (p *progress) look() {
+func (p *progress) readFiles() {
 	for i := range p.ranks {
 		info, err := os.Stat(p.file(i))
 		if err == nil && !info.ModTime().Equal(untouched) && !info.ModTime().Equal(p.ranks[i].modified) {
@@ -106,7 +107,7 @@ func (p *progress) look() {
 func (p *progress) overdue(timeout, firstTimeout time.Duration) bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.look()
+	p.readFiles()
 	for i, last := range p.ranks {
 		starting := last.noticed.IsZero()
 		if starting {
@@ -121,8 +122,8 @@ func (p *progress) overdue(timeout, firstTimeout time.Duration) bool {
 	return false
 }
 
-// stalls describes every rank still there. When one hangs its peers soon do
-// too, so it is for the cluster to say which stopped first.
+// stalls describes every rank that is still running. When one hangs its peers soon do
+// too, so the cluster decides which stopped first.
 func (r *Round) stalls() (failures []*pb.RankFailure) {
 	p := r.progress
 	if p == nil {
@@ -133,7 +134,7 @@ func (r *Round) stalls() (failures []*pb.RankFailure) {
 	if p.inspect == nil {
 		return nil
 	}
-	p.look()
+	p.readFiles()
 	for i, last := range p.ranks {
 		state := p.inspect(i)
 		if state.Exited {
@@ -142,7 +143,8 @@ func (r *Round) stalls() (failures []*pb.RankFailure) {
 		if last.noticed.IsZero() {
 			last = p.started
 		}
-		kind, what := pb.RankFailure_KIND_STALLED, fmt.Sprint("made no progress for ", p.clock.Since(last.noticed).Round(100*time.Millisecond))
+		idle := p.clock.Since(last.noticed).Round(100 * time.Millisecond)
+		kind, what := pb.RankFailure_KIND_STALLED, fmt.Sprint("made no progress for ", idle)
 		if state.Frozen {
 			kind, what = pb.RankFailure_KIND_FROZEN, "was stopped by a signal and "+what
 		}

@@ -17,7 +17,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// verdictTimeout is how long the driver has to say what its ranks did, once a
+// verdictTimeout is how long the supervisor has to say what its ranks did, once a
 // failure elsewhere has ended the round. The cluster waits three seconds.
 const verdictTimeout = 2 * time.Second
 
@@ -42,16 +42,16 @@ type Round struct {
 
 	decide    sync.Once
 	decided   chan struct{}
-	verdict   *pb.ReportRound // set before that closes
+	verdict   *pb.ReportRound // set before decided closes
 	reportDue chan struct{}   // closed when the verdict is to be sent to a running round
 
 	saving  atomic.Bool // see KeepStore
 	closing wake.Signal // raised by Next
 
 	ended    chan struct{}
-	ending   *pb.RoundEnding // set before that closes, if the cluster has said why
-	followed chan struct{}   // closed when the node's state is Next's again
-	err      error           // set before that
+	ending   *pb.RoundEnding // set before ended closes, if the cluster has said why
+	followed chan struct{}   // closed when Next may use the node's state again
+	err      error           // set before followed closes
 	release  func()
 }
 
@@ -87,12 +87,12 @@ func (n *Node) begin() (_ *Round, err error) {
 	if n.cfg.LocalStore {
 		r.StoreHost, r.StorePort = loopback.String(), int(n.offer.GetPort())
 	}
-	lasting, stop := context.WithCancel(n.life)
+	serving, stop := context.WithCancel(n.life)
 	if n.cfg.LocalStore || a.GetNodeRank() == 0 {
-		r.serveStore(lasting)
+		r.serveStore(serving)
 	}
 	if token := n.token; n.sharesStore() {
-		n.tasks.Go(func() { r.keepIntroduced(lasting, token) })
+		n.tasks.Go(func() { r.keepIntroduced(serving, token) })
 	}
 	n.closeListener()
 	r.release = sync.OnceFunc(func() {
@@ -100,7 +100,8 @@ func (n *Node) begin() (_ *Round, err error) {
 		r.cleanUp()
 	})
 
-	n.round, n.told.status = r, ""
+	n.round = r
+	n.notified.status = ""
 	n.notifyf("round %d of run %q: this is node %d of %d, with %s of %d; the store is at %s",
 		a.GetRound(), n.cfg.RunID, a.GetNodeRank(), a.GetNodes(), r.describeRanks(), a.GetWorldSize(),
 		net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort)))
@@ -162,13 +163,13 @@ func (r *Round) Env(localRank int) []string {
 }
 
 // DefaultEnv returns settings that go before the inherited environment, so that
-// the user's own prevail.
+// the user's settings override them.
 func (r *Round) DefaultEnv() []string {
 	env := []string{"TORCH_NCCL_ASYNC_ERROR_HANDLING=1", "TORCHELASTIC_ERROR_FILE=", "PYTHONUNBUFFERED=1"}
 	if r.node.cfg.Ranks > 1 {
 		env = append(env, "OMP_NUM_THREADS=1")
 	}
-	// Left alone, gloo publishes what the host's name resolves to: often loopback.
+	// By default gloo publishes what the host's name resolves to: often loopback.
 	if r.iface != "" {
 		env = append(env, "GLOO_SOCKET_IFNAME="+r.iface)
 	}
@@ -209,7 +210,8 @@ func (r *Round) conclude(verdict *pb.ReportRound) {
 		slices.SortStableFunc(failures, func(a, b *pb.RankFailure) int {
 			return cmp.Or(-cmp.Compare(a.GetKind(), b.GetKind()), cmp.Compare(a.GetAtUnixMicros(), b.GetAtUnixMicros()))
 		})
-		verdict.Round, verdict.Failures = r.GetRound(), failures[:min(len(failures), maxReportedFailures)]
+		verdict.Round = r.GetRound()
+		verdict.Failures = failures[:min(len(failures), maxReportedFailures)]
 		r.verdict = verdict
 		close(r.decided)
 		if verdict.GetLeaving() {
@@ -220,20 +222,23 @@ func (r *Round) conclude(verdict *pb.ReportRound) {
 	})
 }
 
-// standIn returns the job's result as far as this node can tell without the
-// cluster, unless a restart is due. It needs the driver's verdict, if there is a round.
-func (r *Round) standIn() (known bool, result error) {
+// localResult returns the job's result as far as this node can tell without the
+// cluster. It is not known if a restart is due. It needs the supervisor's verdict, if there is a round.
+func (r *Round) localResult() (known bool, result error) {
 	if r == nil {
 		return false, nil
 	}
-	n, failures := r.node, r.verdict.GetFailures()
-	lastChance := int(r.GetRestarts()) >= n.cfg.MaxRestarts
+	n := r.node
+	failures := r.verdict.GetFailures()
+	noRestartLeft := int(r.GetRestarts()) >= n.cfg.MaxRestarts
 	switch {
 	case wake.Closed(r.ended) && r.ending != nil:
-		return lastChance && r.ending.GetCause() != pb.RoundEnding_CAUSE_GROWTH, n.failure(r.ending.GetSummary(), r.ending.GetFailures())
+		known = noRestartLeft && r.ending.GetCause() != pb.RoundEnding_CAUSE_GROWTH
+		return known, n.failure(r.ending.GetSummary(), r.ending.GetFailures())
 	case len(failures) > 0:
 		first := failures[0]
-		return lastChance, n.failure(fmt.Sprintf("rank %d on %s %s", first.GetRank(), n.cfg.Host, first.GetWhat()), failures)
+		why := fmt.Sprintf("rank %d on %s %s", first.GetRank(), n.cfg.Host, first.GetWhat())
+		return noRestartLeft, n.failure(why, failures)
 	}
 	return r.verdict.GetSucceeded(), nil
 }
@@ -242,9 +247,9 @@ func (r *Round) standIn() (known bool, result error) {
 func (r *Round) follow(ctx context.Context) error {
 	n := r.node
 	err := r.followWhileRunning(ctx)
-	// That every lease ran out shows only that the cluster heard nothing. The
-	// ranks may be well, and could not be restarted.
-	if r.GetOutlastsLeases() && (forgotten(err) || err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ABANDONED) {
+	// When every lease has expired, the cluster may only have been cut off. The ranks may be healthy, and the job
+	// could not restart, so they are left running.
+	if r.GetOutlastsLeases() && (runNotFound(err) || err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ABANDONED) {
 		if !wake.Closed(r.decided) {
 			n.notifyf("the cluster has given this run up and closed its store; the ranks are left running")
 		}
@@ -255,20 +260,21 @@ func (r *Round) follow(ctx context.Context) error {
 	} else if err == nil {
 		r.ending = n.view.GetEnding()
 	}
-	asked := err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ENDING && r.ending.GetRound() == r.GetRound() && n.answered < r.GetRound()
+	asked := err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ENDING &&
+		r.ending.GetRound() == r.GetRound() && n.answered < r.GetRound()
 	if asked && r.ending.GetCause() == pb.RoundEnding_CAUSE_RANK_STALLED {
-		r.conclude(&pb.ReportRound{Failures: r.stalls()}) // before the driver hears, and disturbs the ranks
+		r.conclude(&pb.ReportRound{Failures: r.stalls()}) // before the supervisor signals the ranks
 	}
 	close(r.ended)
 	if !asked {
 		return err
 	}
 	if r.ending.GetCause() == pb.RoundEnding_CAUSE_RANK_FAILED {
-		patience, cancel := awake.WithTimeout(ctx, verdictTimeout)
+		wait, cancel := awake.WithTimeout(ctx, verdictTimeout)
 		defer cancel()
 		select {
 		case <-r.decided:
-		case <-patience.Done():
+		case <-wait.Done():
 		}
 	}
 	r.Fail()
@@ -276,14 +282,17 @@ func (r *Round) follow(ctx context.Context) error {
 }
 
 func (r *Round) followWhileRunning(ctx context.Context) (err error) {
-	n, unreported, lost := r.node, r.reportDue, 0
-	for err == nil && n.view.GetState() == pb.RunState_RUN_STATE_RUNNING && n.view.GetAssignment().GetRound() == r.GetRound() {
+	n := r.node
+	unreported := r.reportDue
+	lost := 0
+	for err == nil && n.view.GetState() == pb.RunState_RUN_STATE_RUNNING &&
+		n.view.GetAssignment().GetRound() == r.GetRound() {
 		for ; lost < len(n.view.GetLost()); lost++ {
 			n.notifyf("the lease of %s has expired; the round goes on, since the job could not restart", n.view.GetLost()[lost])
 		}
 		switch {
 		case n.leaseLost():
-			err = n.sendJoin(ctx, true) // takes the node's seat back, if it still has one
+			err = n.sendJoin(ctx, true) // takes the node's rank back, if it still has one
 		case wake.Closed(unreported):
 			unreported = nil
 			err = n.report(ctx, r.verdict)
@@ -304,7 +313,7 @@ func (r *Round) KeepStore() (release func()) {
 // holdNextRound asks the next round to wait for this node, and asks again for as long as its ranks are saving.
 func (r *Round) holdNextRound(ctx context.Context) error {
 	n := r.node
-	err := n.promise(ctx)
+	err := n.askToWait(ctx)
 	for err == nil {
 		select {
 		case <-r.closing:
@@ -314,7 +323,7 @@ func (r *Round) holdNextRound(ctx context.Context) error {
 		case <-time.After(min(holdPeriod, n.cfg.JoinTimeout/3)):
 		}
 		if r.saving.Load() {
-			err = n.promise(ctx)
+			err = n.askToWait(ctx)
 		}
 	}
 	return err
@@ -348,9 +357,9 @@ func (r *Round) awaitStoreClosed(ctx context.Context) {
 
 func (r *Round) cleanUp() {
 	if r.stopProxy != nil {
-		ctx, cancel := awake.WithTimeout(context.Background(), partingTimeout)
+		ctx, cancel := awake.WithTimeout(context.Background(), leaveTimeout)
 		defer cancel()
-		_ = r.stopProxy(ctx) // unfinished writes would go with the round's keys
+		_ = r.stopProxy(ctx) // unfinished writes would be deleted with the round's keys anyway
 	}
 	if r.progress != nil {
 		_ = os.RemoveAll(r.progress.dir)

@@ -71,7 +71,7 @@ func FindFailures(count int, observe func(index int) State) (failures []Failure)
 			continue
 		}
 		for observe(i).Exit == nil && time.Now().Before(deadline) {
-			time.Sleep(sweepPeriod)
+			time.Sleep(pollPeriod)
 		}
 	}
 	for i := range count {

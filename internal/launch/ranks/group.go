@@ -19,14 +19,15 @@ import (
 // killTimeout is how long SIGKILL may take. A hung driver or disk can block it.
 const killTimeout = time.Minute
 
-var errUnkillable = errors.New("a rank's processes are still there a minute after SIGKILL; look for a hung device or file system")
+var errUnkillable = errors.New(
+	"a rank's processes are still there a minute after SIGKILL; look for a hung device or file system")
 
 // Group is ranks that start and stop together. Call Stop, however they end.
 type Group struct {
-	ranks   []*rank
-	done    chan struct{}
-	witness func() *Witness
-	// relayed means that the guards are taking a signal down the ranks' families.
+	ranks    []*rank
+	done     chan struct{}
+	detector func() *BroadcastDetector
+	// relayed means that the guards are delivering a stopRequest.
 	relayed     atomic.Bool
 	unsignalled atomic.Value // a string, set by Stop
 }
@@ -38,13 +39,13 @@ func Start(specs ...Spec) *Group {
 	for _, spec := range specs {
 		g.ranks = append(g.ranks, startRank(spec, func() { exits <- struct{}{} }))
 	}
-	g.witness = sync.OnceValue(func() *Witness {
+	g.detector = sync.OnceValue(func() *BroadcastDetector {
 		for _, r := range g.ranks {
-			<-r.started // or it could see a signal that they have missed
+			<-r.started // or the detector could see a signal that the ranks missed
 		}
-		return NewWitness()
+		return NewBroadcastDetector()
 	})
-	go g.witness()
+	go g.detector()
 	go func() {
 		defer close(g.done)
 		for range specs {
@@ -90,7 +91,7 @@ func (g *Group) Process(index int) (pid int, status *int) {
 // Signal sends sig to each rank's own process.
 func (g *Group) Signal(sig syscall.Signal) {
 	for _, r := range g.ranks {
-		r.send(order{Signal: sig})
+		r.send(guardRequest{Signal: sig})
 	}
 }
 
@@ -112,14 +113,14 @@ func (g *Group) interrupt(sig syscall.Signal, groups []int, wait time.Duration) 
 	if sig != syscall.SIGKILL {
 		spread, cancel := context.WithTimeout(context.Background(), wait)
 		defer cancel()
-		if !g.await(spread, gone) && g.witness().saw(sig) {
+		if !g.await(spread, gone) && g.detector().saw(sig) {
 			sig = syscall.SIGCONT
 		} else {
 			g.relayed.Store(true)
 		}
 	}
 	for _, r := range g.ranks {
-		r.send(order{Signal: sig, Family: true, Only: groups})
+		r.send(guardRequest{Signal: sig, WholeTree: true, Only: groups})
 	}
 }
 
@@ -129,10 +130,10 @@ func gone(r *rank) <-chan struct{} { return r.gone }
 // what is left when grace ends. It fails only if something cannot be killed.
 func (g *Group) Stop(grace context.Context) error {
 	if !g.await(grace, gone) && g.relayed.Swap(false) {
-		var left []kin
+		var left []procInfo
 		for _, i := range g.Running() {
 			if r := g.ranks[i]; wake.Closed(r.started) {
-				left = append(left, family(r.guard, r.pid)...)
+				left = append(left, processTree(r.guard, r.pid)...)
 			}
 		}
 		g.unsignalled.Store(describeUnsignalled(left))
@@ -141,14 +142,14 @@ func (g *Group) Stop(grace context.Context) error {
 		if !wake.Closed(r.gone) {
 			r.killed.Store(true)
 		}
-		_ = r.orders.Close()
+		_ = r.requests.Close()
 	}
 	ctx, cancel := awake.WithTimeout(context.WithoutCancel(grace), killTimeout)
 	defer cancel()
 	if !g.await(ctx, gone) {
 		return errUnkillable
 	}
-	g.witness().Close()
+	g.detector().Close()
 	return nil
 }
 
@@ -172,7 +173,7 @@ func (g *Group) Killed() (indices []int) {
 	return indices
 }
 
-// Unsignalled tells of the processes that Stop killed before Interrupt's signal had reached them. It is empty if
+// Unsignalled describes the processes that Stop killed before Interrupt's signal had reached them. It is empty if
 // there were none.
 func (g *Group) Unsignalled() string {
 	report, _ := g.unsignalled.Load().(string)

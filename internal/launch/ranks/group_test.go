@@ -20,7 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const patience, poll = 30 * time.Second, 5 * time.Millisecond
+const testTimeout, poll = 30 * time.Second, 5 * time.Millisecond
 
 // screen records each write.
 type screen struct {
@@ -43,7 +43,8 @@ func (s *screen) String() string {
 
 func (s *screen) await(t *testing.T, text string) {
 	t.Helper()
-	require.Eventually(t, func() bool { return strings.Contains(s.String(), text) }, patience, poll, "%q never appeared", text)
+	require.Eventually(t, func() bool { return strings.Contains(s.String(), text) }, testTimeout, poll,
+		"%q never appeared", text)
 }
 
 func shell(script string, out io.Writer) Spec {
@@ -60,7 +61,7 @@ func start(t *testing.T, specs ...Spec) *Group {
 // finish lets the group end by itself.
 func finish(t *testing.T, g *Group) {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	ctx, cancel := context.WithTimeout(t.Context(), testTimeout)
 	defer cancel()
 	require.NoError(t, g.Stop(ctx))
 	g.Flush(ctx)
@@ -184,7 +185,7 @@ func TestKilledRankFailedBeforeThePeerThatNoticed(t *testing.T) {
 func TestInterruptReachesAFrozenGrandchild(t *testing.T) {
 	var out screen
 	g := start(t, shell(`sh -c 'trap "echo saved; exit" TERM; kill -STOP $$; while :; do sleep 0.01; done'; true`, &out))
-	require.Eventually(t, func() bool { _, frozen, _ := g.Inspect(0); return frozen }, patience, poll)
+	require.Eventually(t, func() bool { _, frozen, _ := g.Inspect(0); return frozen }, testTimeout, poll)
 	g.Interrupt(syscall.SIGTERM)
 	finish(t, g)
 	assert.Contains(t, out.String(), "saved")
@@ -192,7 +193,8 @@ func TestInterruptReachesAFrozenGrandchild(t *testing.T) {
 
 func TestSignalReachesOnlyTheRank(t *testing.T) {
 	var out screen
-	g := start(t, shell(`sleep 600 & trap 'kill -0 $! && echo alive' USR1; echo ready; while :; do sleep 0.01; done`, &out))
+	g := start(t,
+		shell(`sleep 600 & trap 'kill -0 $! && echo alive' USR1; echo ready; while :; do sleep 0.01; done`, &out))
 	out.await(t, "ready")
 	g.Signal(syscall.SIGUSR1)
 	out.await(t, "alive")
@@ -231,7 +233,8 @@ func TestHelperIsInterruptedOnlyOnceItsParentHasExited(t *testing.T) {
 	dir := copyShell(t, "trainer")
 	const helper = `trap "echo helper stops; exit" TERM; echo ready; while :; do sleep 0.01; done`
 	var out screen
-	spec := shell(`trap : TERM; ./trainer -c 'trap "sleep 0.5; echo saved; exit" TERM; sh -c "$0" & wait' '`+helper+`'; true`, &out)
+	spec := shell(`trap : TERM
+		./trainer -c 'trap "sleep 0.5; echo saved; exit" TERM; sh -c "$0" & wait' '`+helper+`'; true`, &out)
 	spec.Dir, spec.Stderr = dir, io.Discard
 	g := start(t, spec)
 	out.await(t, "ready")

@@ -12,40 +12,40 @@ import (
 )
 
 // A guard is this same program, run under this name as the parent of one rank.
-// It is there to outlive a launcher that is killed: when its orders end, it kills
+// It outlives a launcher that is killed: when its request pipe closes, it kills
 // the rank and everything the rank started.
 const guardName = "muster-guard"
 
 // The files that a guard inherits.
 const (
-	ordersFD = 3 + iota
-	newsFD
+	requestsFD = 3 + iota
+	eventsFD
 	stdoutFD
 	stderrFD
 )
 
-// order asks a guard to signal its rank, or to take the signal down the rank's family as a stopRequest.
-type order struct {
-	Signal syscall.Signal
-	Family bool
-	// Only, if set, narrows the family to these process groups.
+// guardRequest asks a guard to signal its rank, or to take the signal down the rank's process tree as a stopRequest.
+type guardRequest struct {
+	Signal    syscall.Signal
+	WholeTree bool
+	// Only, if set, narrows the process tree to these process groups.
 	Only []int
 }
 
-// news is from a guard: first PID or Error, and after a PID the Status.
-type news struct {
+// guardEvent is a message from a guard. The first has PID or Error. After a PID, the second has Status.
+type guardEvent struct {
 	PID    int
 	Error  string
 	Status syscall.WaitStatus
 }
 
-// kin is one process of a rank's family.
-type kin struct {
+// procInfo is one process of a rank's process tree.
+type procInfo struct {
 	pid, parent, group int
 	stopped            bool
 }
 
-const sweepPeriod = 20 * time.Millisecond
+const pollPeriod = 20 * time.Millisecond
 
 // Taking over here lets any program that starts ranks, a test included, be its own guard.
 func init() {
@@ -56,26 +56,27 @@ func init() {
 }
 
 func guard(command []string) {
-	// Schedulers signal every process of a job. Caught, unlike ignored, is not inherited.
+	// Schedulers signal every process of a job. The rank would inherit an ignored signal, so catch it.
 	signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP, syscall.SIGINT, syscall.SIGQUIT, syscall.SIGTERM)
 	inherit := func(fd int) *os.File {
 		syscall.CloseOnExec(fd)
 		return os.NewFile(uintptr(fd), guardName)
 	}
-	orders, launcher := json.NewDecoder(inherit(ordersFD)), json.NewEncoder(inherit(newsFD))
+	requests := json.NewDecoder(inherit(requestsFD))
+	launcher := json.NewEncoder(inherit(eventsFD))
 	stdout, stderr := inherit(stdoutFD), inherit(stderrFD)
 
-	cmd := exec.Command(command[0], command[1:]...) //nolint:noctx // it ends by the orders
+	cmd := exec.Command(command[0], command[1:]...) //nolint:noctx // serveRequests ends it
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, stdout, stderr
 	if err := startGuarded(cmd); err != nil {
-		_ = launcher.Encode(news{Error: err.Error()})
+		_ = launcher.Encode(guardEvent{Error: err.Error()})
 		return
 	}
 	_, _ = stdout.Close(), stderr.Close()
 	rank := cmd.Process.Pid
-	_ = launcher.Encode(news{PID: rank}) // if the launcher is gone, so are the orders
+	_ = launcher.Encode(guardEvent{PID: rank}) // if the launcher is gone, serveRequests kills the rank
 
-	go obey(orders, cmd.Process)
+	go serveRequests(requests, cmd.Process)
 	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, 0, nil)
@@ -83,33 +84,34 @@ func guard(command []string) {
 			break
 		}
 		if pid == rank {
-			_ = launcher.Encode(news{Status: status})
+			_ = launcher.Encode(guardEvent{Status: status})
 		}
 	}
 	// Where orphans cannot be adopted, they are not among the children.
-	for !adoptsOrphans && len(family(os.Getpid(), rank)) > 0 {
-		time.Sleep(sweepPeriod)
+	for !adoptsOrphans && len(processTree(os.Getpid(), rank)) > 0 {
+		time.Sleep(pollPeriod)
 	}
 }
 
-func obey(orders *json.Decoder, rank *os.Process) {
-	members := func(only []int) []kin {
-		return slices.DeleteFunc(family(os.Getpid(), rank.Pid), func(process kin) bool {
+func serveRequests(requests *json.Decoder, rank *os.Process) {
+	members := func(only []int) []procInfo {
+		return slices.DeleteFunc(processTree(os.Getpid(), rank.Pid), func(process procInfo) bool {
 			return only != nil && !slices.Contains(only, process.group)
 		})
 	}
 	for {
-		var next order
-		if orders.Decode(&next) != nil {
+		var next guardRequest
+		if requests.Decode(&next) != nil {
 			break
 		}
 		switch {
-		case !next.Family:
+		case !next.WholeTree:
 			_ = rank.Signal(next.Signal)
 		case next.Signal == syscall.SIGKILL || next.Signal == syscall.SIGCONT:
 			signalGroups(members(next.Only), next.Signal)
 		default:
-			request, first := newStopRequest(next.Signal), members(next.Only)
+			request := newStopRequest(next.Signal)
+			first := members(next.Only)
 			request.deliver(first)
 			signalGroups(first, syscall.SIGCONT) // a stopped process could not act on it
 			go func() {
@@ -122,12 +124,12 @@ func obey(orders *json.Decoder, rank *os.Process) {
 	}
 	for { // until the guard exits, since a process may fork before it is killed
 		signalGroups(members(nil), syscall.SIGKILL)
-		time.Sleep(sweepPeriod)
+		time.Sleep(pollPeriod)
 	}
 }
 
 // signalGroups signals whole process groups, which also reaches what is forked meanwhile.
-func signalGroups(processes []kin, sig syscall.Signal) {
+func signalGroups(processes []procInfo, sig syscall.Signal) {
 	signalled := map[int]bool{}
 	for _, process := range processes {
 		// One that is being reaped may show no group.

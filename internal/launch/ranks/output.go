@@ -18,8 +18,8 @@ const (
 	// The last lines of a rank are at most so many, from so much of its output.
 	tailLines = 20
 	tailBytes = 4 << 10
-	// afterlife is how long a pipe may stay idle and open after the rank's family has gone.
-	afterlife = time.Second
+	// idlePipeTimeout is how long a pipe may stay idle and open after the rank's process tree has gone.
+	idlePipeTimeout = time.Second
 )
 
 // output passes on both streams of one rank, and remembers their end.
@@ -28,9 +28,9 @@ type output struct {
 	log      io.Writer
 	finished atomic.Bool
 
-	mu         sync.Mutex
-	tail       []byte
-	complained time.Time // the last write to stderr
+	mu       sync.Mutex
+	tail     []byte
+	stderrAt time.Time // the last write to stderr
 }
 
 // stream reads one of the two, and records what it reads.
@@ -52,7 +52,7 @@ func (s stream) Read(p []byte) (int, error) {
 	s.tail = append(s.tail, p[max(n-tailBytes, 0):n]...)
 	s.tail = s.tail[max(len(s.tail)-tailBytes, 0):]
 	if s.isStderr {
-		s.complained = time.Now()
+		s.stderrAt = time.Now()
 	}
 	s.mu.Unlock()
 	if s.log != nil {
@@ -64,7 +64,7 @@ func (s stream) Read(p []byte) (int, error) {
 func (o *output) finish(pipes ...*os.File) {
 	o.finished.Store(true)
 	for _, pipe := range pipes {
-		_ = pipe.SetReadDeadline(time.Now().Add(afterlife)) // fails if it is closed already
+		_ = pipe.SetReadDeadline(time.Now().Add(idlePipeTimeout)) // fails if it is closed already
 	}
 }
 
@@ -78,7 +78,7 @@ func (o *output) pump(pipe *os.File, to io.Writer, isStderr bool) {
 		if last := line[len(line)-1]; last != '\n' && last != '\r' {
 			line = append(line, '\n')
 		}
-		_, _ = to.Write(line) // nor must a closed terminal
+		_, _ = to.Write(line) // a closed terminal must not stop the job
 	}
 }
 
@@ -103,10 +103,10 @@ func splitLines(data []byte, atEOF bool) (advance int, line []byte, err error) {
 	return end, data[:end], nil
 }
 
-func (o *output) lastComplaint() time.Time {
+func (o *output) lastStderr() time.Time {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.complained
+	return o.stderrAt
 }
 
 func (o *output) lastLines() string {

@@ -35,19 +35,19 @@ type Spec struct {
 }
 
 type rank struct {
-	output  output
-	guard   int
-	orders  *os.File
-	started chan struct{} // pid is set, or will never be
-	pid     int
-	exited  chan struct{} // closed once final is set
-	final   State
-	gone    chan struct{} // closed once the rank's whole family has exited
-	drained chan struct{}
-	killed  atomic.Bool // by Stop
+	output   output
+	guard    int
+	requests *os.File
+	started  chan struct{} // closed once pid is set, or the start has failed
+	pid      int
+	exited   chan struct{} // closed once final is set
+	final    State
+	gone     chan struct{} // closed once the rank's whole process tree has exited
+	drained  chan struct{}
+	killed   atomic.Bool // by Stop
 }
 
-// startRank reports through the rank whatever goes wrong.
+// startRank never fails: a rank that cannot be started has exited with statusNotRun.
 func startRank(spec Spec, onExit func()) *rank {
 	r := &rank{
 		output:  output{prefix: spec.Prefix, log: spec.Log},
@@ -62,7 +62,8 @@ func startRank(spec Spec, onExit func()) *rank {
 		onExit()
 		return r
 	}
-	r.guard, r.orders = guard.Process.Pid, ends[0]
+	r.guard = guard.Process.Pid
+	r.requests = ends[0]
 	go func() {
 		defer close(r.drained)
 		var pumps sync.WaitGroup
@@ -79,14 +80,14 @@ func startRank(spec Spec, onExit func()) *rank {
 			case <-time.After(outputLag):
 			}
 		}
-		r.final = State{exit, r.output.lastComplaint(), r.output.lastLines()}
+		r.final = State{exit, r.output.lastStderr(), r.output.lastLines()}
 		close(r.exited)
 		onExit()
 		if guard.Wait() != nil && r.pid != 0 {
-			_ = syscall.Kill(-r.pid, syscall.SIGKILL) // the guard was killed, and could not see to it
+			_ = syscall.Kill(-r.pid, syscall.SIGKILL) // the guard was killed before it could do this
 		}
 		_ = ends[1].Close()
-		// Whoever still holds the pipes has escaped, and is not waited for.
+		// A process that still holds the pipes has escaped the guard, so do not wait for it.
 		r.output.finish(ends[2], ends[3])
 	}()
 	return r
@@ -96,7 +97,7 @@ func startRank(spec Spec, onExit func()) *rank {
 func startGuard(spec Spec) (_ *exec.Cmd, ours []*os.File, err error) {
 	cmd := &exec.Cmd{
 		Args: append([]string{guardName}, spec.Command...), Env: spec.Env, Dir: spec.Dir,
-		// In a session of its own, it is spared what is sent to the launcher's group.
+		// In a session of its own, it does not get signals that are sent to the launcher's group.
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 	if spec.Stdin != nil {
@@ -111,12 +112,12 @@ func startGuard(spec Spec) (_ *exec.Cmd, ours []*os.File, err error) {
 	if cmd.Path, err = self(); err != nil {
 		return nil, nil, err
 	}
-	for fd := ordersFD; fd <= stderrFD; fd++ {
+	for fd := requestsFD; fd <= stderrFD; fd++ {
 		mine, theirs, err := os.Pipe()
 		if err != nil {
 			return nil, ours, err
 		}
-		if fd == ordersFD {
+		if fd == requestsFD {
 			mine, theirs = theirs, mine
 		}
 		ours, cmd.ExtraFiles = append(ours, mine), append(cmd.ExtraFiles, theirs)
@@ -132,7 +133,7 @@ func closeAll(files []*os.File) {
 
 // awaitExit reads the guard's messages until the rank has exited.
 func (r *rank) awaitExit(guard *json.Decoder) *Exit {
-	var start, end news
+	var start, end guardEvent
 	err := guard.Decode(&start)
 	r.pid = start.PID
 	close(r.started)
@@ -151,15 +152,16 @@ func (r *rank) state() State {
 	if wake.Closed(r.exited) {
 		return r.final
 	}
-	return State{StderrAt: r.output.lastComplaint()}
+	return State{StderrAt: r.output.lastStderr()}
 }
 
 func (r *rank) failed() bool { return wake.Closed(r.exited) && r.final.Exit.Status != 0 }
 
-func (r *rank) send(o order) {
-	_ = json.NewEncoder(r.orders).Encode(o) // a guard that has gone has nobody to signal
+func (r *rank) send(o guardRequest) {
+	_ = json.NewEncoder(r.requests).Encode(o) // if the guard has gone, so has the rank
 }
 
 func (r *rank) frozen() bool {
-	return wake.Closed(r.started) && !wake.Closed(r.exited) && slices.ContainsFunc(family(r.guard, r.pid), func(k kin) bool { return k.stopped })
+	return wake.Closed(r.started) && !wake.Closed(r.exited) &&
+		slices.ContainsFunc(processTree(r.guard, r.pid), func(k procInfo) bool { return k.stopped })
 }

@@ -14,8 +14,8 @@ import (
 // deliveryPeriod is how soon a process whose parent has exited is asked to stop, early in a stop.
 const deliveryPeriod = 100 * time.Millisecond
 
-// deliveryPause is a guard's wait between two looks at its family. Each reads every process of the machine, and a
-// save can take minutes.
+// deliveryPause is how long a guard waits between polls of its process tree. Each poll reads every process of the
+// machine, and a save can take minutes.
 func deliveryPause(stopping time.Duration) time.Duration {
 	if stopping < time.Second {
 		return deliveryPeriod
@@ -36,7 +36,7 @@ func isWrapper(pid int) bool {
 	return slices.Contains(shells, name) || name != "muster" && onlyWaits(pid)
 }
 
-// stopRequest takes one signal down a family of processes, to each of them at most once.
+// stopRequest delivers one signal down a process tree, to each process at most once.
 //
 // A program that is saving its work needs its helpers: a DataLoader raises if a worker dies. So a process is
 // signalled only once its parent has exited, unless that parent is a wrapper. For the same reason the "tee" at the
@@ -51,10 +51,10 @@ func newStopRequest(sig syscall.Signal) *stopRequest {
 	return &stopRequest{signal: sig, sent: map[int]bool{}}
 }
 
-// deliver signals the processes whose turn it is. Call it until the family is gone.
-func (s *stopRequest) deliver(family []kin) {
+// deliver signals the processes whose turn it is. Call it until the process tree is gone.
+func (s *stopRequest) deliver(tree []procInfo) {
 	living, children := map[int]bool{}, map[int][]int{}
-	for _, process := range family {
+	for _, process := range tree {
 		living[process.pid] = true
 		children[process.parent] = append(children[process.parent], process.pid)
 	}
@@ -66,14 +66,14 @@ func (s *stopRequest) deliver(family []kin) {
 			if s.sent[pid] {
 				continue
 			}
-			if s.sent[pid] = !readsFrom(pid, family); s.sent[pid] {
+			if s.sent[pid] = !readsFrom(pid, tree); s.sent[pid] {
 				due = append(due, pid)
 			}
 		}
 		return due
 	}
 	var roots []int
-	for _, process := range family {
+	for _, process := range tree {
 		if _, hadTurn := s.sent[process.pid]; hadTurn || !living[process.parent] {
 			roots = append(roots, process.pid)
 		}
@@ -128,10 +128,10 @@ func signalEach(pids []int, sig syscall.Signal) {
 
 // describeUnsignalled names the processes that a stopRequest is leaving to their parents, if there are any.
 // A trainer whose parent polls for its exit looks just like the helper of a parent that is saving.
-func describeUnsignalled(family []kin) string {
+func describeUnsignalled(tree []procInfo) string {
 	var programs []string
-	for _, process := range family {
-		hasParent := slices.ContainsFunc(family, func(k kin) bool { return k.pid == process.parent })
+	for _, process := range tree {
+		hasParent := slices.ContainsFunc(tree, func(k procInfo) bool { return k.pid == process.parent })
 		if hasParent && !isWrapper(process.parent) {
 			programs = append(programs, filepath.Base(cmp.Or(program(process.pid), "unknown")))
 		}

@@ -15,9 +15,10 @@ func TestCommandOfAWrapperIsSignalledOnce(t *testing.T) {
 	const command = `trap 'echo asked; left=${left:-100}' TERM; echo ready
 		until [ "$left" = 0 ]; do sleep 0.01; left=${left:+$((left - 1))}; done`
 	for name, script := range map[string]string{
-		"a program that only waits":  `exec ./wrapper -c 'trap : TERM; sh -c "$COMMAND"; true'`,
-		"a shell that passes it on":  `trap 'kill $!' TERM; sh -c "$COMMAND" & wait; wait`,
-		"two shells that pass it on": `trap 'kill $!' TERM; sh -c 'trap "kill \$!" TERM; sh -c "$COMMAND" & wait; wait' & wait; wait`,
+		"a program that only waits": `exec ./wrapper -c 'trap : TERM; sh -c "$COMMAND"; true'`,
+		"a shell that passes it on": `trap 'kill $!' TERM; sh -c "$COMMAND" & wait; wait`,
+		"two shells that pass it on": `trap 'kill $!' TERM
+			sh -c 'trap "kill \$!" TERM; sh -c "$COMMAND" & wait; wait' & wait; wait`,
 	} {
 		t.Run(name, func(t *testing.T) {
 			var out screen
@@ -42,7 +43,7 @@ func TestBusyProgramThatWaitsForACommandIsNoWrapper(t *testing.T) {
 		_ = stdin.Close()
 		_ = cmd.Wait()
 	}()
-	require.Eventually(t, func() bool { return onlyWaits(cmd.Process.Pid) }, patience, poll)
+	require.Eventually(t, func() bool { return onlyWaits(cmd.Process.Pid) }, testTimeout, poll)
 
 	defer func(usual float64) { maxWrapperCPUSeconds = usual }(maxWrapperCPUSeconds)
 	maxWrapperCPUSeconds = 0

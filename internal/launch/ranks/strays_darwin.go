@@ -2,5 +2,5 @@ package ranks
 
 import "context"
 
-// KillStrays finds none on macOS, where a rank's processes are up to its guard alone.
+// KillStrays finds none on macOS, where only the guard cleans up after a rank.
 func KillStrays(context.Context, string) (int, error) { return 0, nil }

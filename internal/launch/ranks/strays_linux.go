@@ -13,8 +13,8 @@ import (
 	"github.com/muster/muster/internal/util/wake"
 )
 
-// birth tells a process from any other that has had its id.
-type birth struct {
+// processID identifies a process by its id and start time, since ids are reused.
+type processID struct {
 	pid   int
 	ticks uint64
 }
@@ -24,7 +24,7 @@ type birth struct {
 // were once they are gone. Since a process can change its environment, their
 // descendants and all in their sessions count too: each guard begins a session.
 func KillStrays(ctx context.Context, mark string) (int, error) {
-	strays := map[birth]bool{}
+	strays := map[processID]bool{}
 	for {
 		living, err := findStrays(mark, strays)
 		if err != nil || len(living) == 0 {
@@ -34,23 +34,24 @@ func KillStrays(ctx context.Context, mark string) (int, error) {
 			strays[stray] = true
 			stray.kill()
 		}
-		if !wake.After(ctx, sweepPeriod) {
+		if !wake.After(ctx, pollPeriod) {
 			return len(strays), fmt.Errorf("process %d is still there after SIGKILL: %w", living[0].pid, context.Cause(ctx))
 		}
 	}
 }
 
 // findStrays includes those known already, since a dying process shows no environment.
-func findStrays(mark string, known map[birth]bool) ([]birth, error) {
+func findStrays(mark string, known map[processID]bool) ([]processID, error) {
 	all, err := procfs.AllProcs()
 	if err != nil {
 		return nil, err
 	}
 	var ownSession int
 	var others []procfs.ProcStat
-	found, sessions := map[int]birth{}, map[int]bool{}
+	found, sessions := map[int]processID{}, map[int]bool{}
 	take := func(stat procfs.ProcStat) {
-		found[stat.PID], sessions[stat.Session] = birth{stat.PID, stat.Starttime}, true
+		found[stat.PID] = processID{stat.PID, stat.Starttime}
+		sessions[stat.Session] = true
 	}
 	for _, process := range all {
 		stat, err := process.Stat()
@@ -59,7 +60,8 @@ func findStrays(mark string, known map[birth]bool) ([]birth, error) {
 		case err != nil, stat.State == "Z" && stat.NumThreads <= 1: // it holds nothing
 		case stat.PID == os.Getpid():
 			ownSession = stat.Session
-		case known[birth{stat.PID, stat.Starttime}], slices.ContainsFunc(env, func(s string) bool { return strings.HasPrefix(s, mark) }):
+		case known[processID{stat.PID, stat.Starttime}],
+			slices.ContainsFunc(env, func(s string) bool { return strings.HasPrefix(s, mark) }):
 			take(stat)
 		default:
 			others = append(others, stat)
@@ -69,7 +71,8 @@ func findStrays(mark string, known map[birth]bool) ([]birth, error) {
 		before = len(found)
 		for _, stat := range others {
 			// Session 0 stands for any that began outside this container.
-			if _, isChild := found[stat.PPID]; isChild || sessions[stat.Session] && stat.Session != ownSession && stat.Session != 0 {
+			if _, isChild := found[stat.PPID]; isChild ||
+				sessions[stat.Session] && stat.Session != ownSession && stat.Session != 0 {
 				take(stat)
 			}
 		}
@@ -79,7 +82,7 @@ func findStrays(mark string, known map[birth]bool) ([]birth, error) {
 
 // kill takes a handle on the process before it checks which one that is, so the
 // signal cannot reach a later owner of the id.
-func (b birth) kill() {
+func (b processID) kill() {
 	handle, _ := os.FindProcess(b.pid) // never fails on Unix
 	defer handle.Release()             //nolint:errcheck // nor does this
 	if process, err := procfs.NewProc(b.pid); err == nil {

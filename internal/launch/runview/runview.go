@@ -94,21 +94,24 @@ type Failure struct {
 
 // List returns at most limit runs, and how many there are.
 func List(ctx context.Context, store backend.Backend, limit uint32) (runs []Run, total int, err error) {
-	resp, err := store.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_ListRuns{ListRuns: &pb.ListRuns{Limit: limit}}}))
+	query := &pb.RendezvousQuery_ListRuns{ListRuns: &pb.ListRuns{Limit: limit}}
+	resp, err := store.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: query}))
 	list := resp.GetRendezvous().GetRuns()
 	return lists.Map(list.GetRuns(), outline), int(list.GetTotal()), err
 }
 
 // Show returns the latest run with this id, with at most limit nodes and limit waits.
 func Show(ctx context.Context, store backend.Backend, id string, limit uint32) (Detail, error) {
-	resp, err := store.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: id, NodeLimit: limit}}}))
+	query := &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: id, NodeLimit: limit}}
+	resp, err := store.Do(ctx, ops.RendezvousQuery(&pb.RendezvousQuery{Query: query}))
 	if err != nil {
 		return Detail{}, err
 	}
 	run := resp.GetRendezvous().GetRun()
 	var waits *pb.WaitList
 	if run.GetState() == pb.RunState_RUN_STATE_RUNNING {
-		resp, err := store.Do(ctx, &pb.Request{Prefix: run.GetNamespace(), Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{Limit: limit}}})
+		resp, err := store.Do(ctx,
+			&pb.Request{Prefix: run.GetNamespace(), Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{Limit: limit}}})
 		if err != nil {
 			return Detail{}, err
 		}
@@ -119,8 +122,9 @@ func Show(ctx context.Context, store backend.Backend, id string, limit uint32) (
 
 func outline(run *pb.Run) Run {
 	return Run{
-		ID: run.GetId(), Prefix: string(run.GetPrefix()), State: word(run.GetState(), "RUN_STATE_"), StateMs: run.GetStateMs(),
-		Round: run.GetRound(), RoundNodes: run.GetRoundNodes(), WorldSize: run.GetWorldSize(),
+		ID: run.GetId(), Prefix: string(run.GetPrefix()), State: word(run.GetState(), "RUN_STATE_"),
+		StateMs: run.GetStateMs(), Round: run.GetRound(),
+		RoundNodes: run.GetRoundNodes(), WorldSize: run.GetWorldSize(),
 		MinNodes: run.GetSettings().GetMinNodes(), MaxNodes: run.GetSettings().GetMaxNodes(),
 		TotalNodes: run.GetTotalNodes(), WaitingNodes: run.GetWaitingNodes(),
 		Restarts: run.GetRestarts(), MaxRestarts: run.GetSettings().GetMaxRestarts(),
@@ -155,7 +159,8 @@ func node(n *pb.RunNode, state pb.RunState) Node {
 
 func ending(e *pb.RoundEnding) Ending {
 	return Ending{
-		Round: e.GetRound(), Nodes: e.GetNodes(), LastedMs: e.GetLastedMs(), Cause: word(e.GetCause(), "CAUSE_"), Summary: e.GetSummary(),
+		Round: e.GetRound(), Nodes: e.GetNodes(), LastedMs: e.GetLastedMs(), Cause: word(e.GetCause(), "CAUSE_"),
+		Summary: e.GetSummary(),
 		Failures: lists.Map(e.GetFailures(), func(f *pb.RankFailure) Failure {
 			return Failure{f.GetRank(), f.GetHost(), f.GetWhat(), f.GetLastLines()}
 		}),
@@ -167,20 +172,24 @@ func byKey(waits []*pb.WaitList_Blocked, nodes []Node) []Blocked {
 	hostAt := hostsByAddress(nodes)
 	keys, keyIndex, hostIndex := []Blocked{}, map[string]int{}, map[[2]string]int{}
 	for _, wait := range waits {
-		key, host := string(wait.GetKey()), cmp.Or(hostAt[wait.GetWaiter()], wait.GetWaiter(), "an unnamed host")
+		key := string(wait.GetKey())
+		host := cmp.Or(hostAt[wait.GetWaiter()], wait.GetWaiter(), "an unnamed host")
 		if _, seen := keyIndex[key]; !seen {
-			keyIndex[key], keys = len(keys), append(keys, Blocked{Key: key})
+			keyIndex[key] = len(keys)
+			keys = append(keys, Blocked{Key: key})
 		}
-		blocked, pair := &keys[keyIndex[key]], [2]string{key, host}
+		blocked := &keys[keyIndex[key]]
+		pair := [2]string{key, host}
 		if _, seen := hostIndex[pair]; !seen {
-			hostIndex[pair], blocked.Hosts = len(blocked.Hosts), append(blocked.Hosts, Waiter{Host: host, BlockedMs: wait.GetBlockedMs()})
+			hostIndex[pair] = len(blocked.Hosts)
+			blocked.Hosts = append(blocked.Hosts, Waiter{Host: host, BlockedMs: wait.GetBlockedMs()})
 		}
 		blocked.Hosts[hostIndex[pair]].Waits++
 	}
 	return keys
 }
 
-// hostsByAddress names what a proxy knows its remote clients by. An address that
+// hostsByAddress maps addresses, by which a proxy knows remote clients, to hosts. An address that
 // nodes of several names share has no name.
 func hostsByAddress(nodes []Node) map[string]string {
 	hosts := map[string]string{}

@@ -21,7 +21,7 @@ type Health struct {
 }
 
 // direct asks the URL itself and nothing else: it uses no proxy and follows no
-// redirect. Each check connects anew, as a new caller of the server would.
+// redirect. Each check makes a new connection, as a new caller of the server would.
 var direct = &http.Transport{DisableKeepAlives: true}
 
 func (h *Health) check(ctx context.Context) error {
@@ -31,11 +31,11 @@ func (h *Health) check(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	asker := http.Client{
+	checker := http.Client{
 		Transport:     direct,
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}
-	resp, err := asker.Do(req)
+	resp, err := checker.Do(req)
 	if err != nil {
 		return err
 	}

@@ -25,12 +25,12 @@ func keep(ctx context.Context, cfg Config) *keptKey {
 			return
 		}
 		for cfg.Health.awaitPass(ctx, cfg.Notify) {
-			// The checks go on while an outage holds the write, and can call it off.
-			healthy, lapse := context.WithCancel(ctx)
+			// The checks go on while an outage holds the write, and can cancel it.
+			healthy, cancel := context.WithCancel(ctx)
 			var publishing sync.WaitGroup
 			publishing.Go(func() { k.publish(healthy) })
 			reason := cfg.Health.awaitFailure(ctx)
-			lapse()
+			cancel()
 			publishing.Wait()
 			if ctx.Err() == nil {
 				k.Notify("removing %s until the health check passes again: %v", k.Key, reason)
@@ -55,7 +55,7 @@ func (k *keptKey) publish(ctx context.Context) {
 	}
 }
 
-// withdraw removes the key for good. That of a command that failed is shown as lost.
+// withdraw removes the key for good. The key of a failed command is shown as lost.
 func (k *keptKey) withdraw(ctx context.Context, failed bool) {
 	k.stop()
 	k.running.Wait()

@@ -15,14 +15,15 @@ import (
 	"time"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/util/interrupt"
 )
 
 const (
-	// withdrawTimeout is how long an absent cluster may delay an exit. The lease then does the rest.
+	// withdrawTimeout is how long an unreachable cluster may delay an exit. The key then expires with its lease.
 	withdrawTimeout = 5 * time.Second
-	// headStart is how long a signal to stop waits for the key to go first.
+	// headStart is how long the command's stop signal is delayed so that the key is removed first.
 	headStart = time.Second
 	// flushTimeout is how long a stalled reader of the output may delay an exit.
 	flushTimeout = 5 * time.Second
@@ -73,7 +74,7 @@ func Run(ctx context.Context, cfg Config) (status int) {
 	failed := false
 	if stop == 0 && !command.Succeeded() {
 		failure := command.Failures()[0]
-		// A scheduler signals every process of a job, and the command may be the first to hear.
+		// A scheduler signals every process of a job, and the command may get the signal first.
 		failed = failure.Status != 128+int(syscall.SIGTERM) && failure.Status != 128+int(syscall.SIGINT)
 		cfg.Notify("%s %s", cfg.Process.Command[0], failure.What)
 	}
@@ -130,7 +131,7 @@ func meansStop(sig os.Signal) bool {
 }
 
 func shutDown(ctx context.Context, command *ranks.Group, sig syscall.Signal, cfg Config) {
-	grace, hurry := context.WithTimeout(ctx, cfg.ShutdownGrace)
+	grace, endGrace := awake.WithTimeout(ctx, cfg.ShutdownGrace)
 	var listening sync.WaitGroup
 	listening.Go(func() {
 		var ctrlC interrupt.CtrlC
@@ -141,7 +142,7 @@ func shutDown(ctx context.Context, command *ranks.Group, sig syscall.Signal, cfg
 				return
 			case received := <-cfg.Signals:
 				if sig, _ := received.(syscall.Signal); ctrlC.Again(sig) {
-					hurry()
+					endGrace()
 				} else if !meansStop(sig) {
 					command.Signal(sig)
 				}
@@ -152,6 +153,6 @@ func shutDown(ctx context.Context, command *ranks.Group, sig syscall.Signal, cfg
 	if err := command.Stop(grace); err != nil {
 		cfg.Notify("%v", err)
 	}
-	hurry()
+	endGrace()
 	listening.Wait()
 }

@@ -21,7 +21,7 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// RunState is where a run stands. The last three are final.
+// RunState is the phase of a run. The last three are final.
 type RunState int32
 
 const (
@@ -82,7 +82,7 @@ func (RunState) EnumDescriptor() ([]byte, []int) {
 	return file_muster_v1_rendezvous_proto_rawDescGZIP(), []int{0}
 }
 
-// NodeRole is a node's part in its run just now.
+// NodeRole is a node's current role in its run.
 type NodeRole int32
 
 const (
@@ -687,7 +687,7 @@ func (x *JoinRun) GetKeepStore() bool {
 	return false
 }
 
-// RunSettings must be the same on every node, but for the two times, which the
+// RunSettings must be the same on every node, except for the two times, which the
 // first node sets.
 type RunSettings struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -794,7 +794,7 @@ func (x *RunSettings) GetJoinTimeoutMs() int64 {
 	return 0
 }
 
-// NodeOffer is what a node brings to a round.
+// NodeOffer describes a node that joins.
 type NodeOffer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// For people to read, and for ordering nodes that have no node_rank.
@@ -927,7 +927,7 @@ func (x *NodeRef) GetNode() uint64 {
 	return 0
 }
 
-// ReportRound is a member's word on its round. Any failure ends the round. While
+// ReportRound says what a member's ranks did in its round. Any failure ends the round. While
 // the round is ending, every member sends one, with or without failures. A report
 // on an earlier round does nothing.
 type ReportRound struct {
@@ -1152,7 +1152,7 @@ func (x *AwaitView) GetAfterEpoch() uint64 {
 	return 0
 }
 
-// NodeView is a run as one node needs to know it. Its size does not grow with the run's.
+// NodeView is what one node needs to know of its run. Its size does not grow with the run's.
 type NodeView struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Ref   *NodeRef               `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
@@ -1563,7 +1563,7 @@ func (x *ListRuns) GetLimit() uint32 {
 type RunList struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Runs  []*Run                 `protobuf:"bytes,1,rep,name=runs,proto3" json:"runs,omitempty"`
-	// How many there are, the limit aside.
+	// How many there are, ignoring the limit.
 	Total         uint32 `protobuf:"varint,2,opt,name=total,proto3" json:"total,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1667,7 +1667,7 @@ func (x *GetRun) GetNodeLimit() uint32 {
 	return 0
 }
 
-// Run describes a run for those who look on.
+// Run describes a run for operators and tools.
 type Run struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Id    string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`

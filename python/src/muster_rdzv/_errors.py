@@ -1,5 +1,5 @@
-"""The error that every integration may raise, apart from the code that takes time to import."""
+"""The error that every integration may raise, in a module of its own so that it is quick to import."""
 
 
 class RefusedError(ValueError):
-    """The cluster has answered that it will not do this: the caller lacks the permission, say, or the store is full."""
+    """The cluster refused the call, for example because permission is denied or the store is full."""

@@ -22,8 +22,8 @@ from muster_rdzv._tls import TLS, Contexts, HandshakeError, explain
 
 Message = dict[str, Any]
 
-# The gRPC codes after which another member may do better: cancelled, unknown, deadline exceeded, internal, unavailable.
-_PASSING_CODES = {1, 2, 4, 13, 14}
+# The gRPC codes worth a retry on another member: cancelled, unknown, deadline exceeded, internal, unavailable.
+_RETRYABLE_CODES = {1, 2, 4, 13, 14}
 _USE_TLS = b"this port speaks only TLS"
 _STALE_TOKEN = ("user name is empty", "invalid auth token")
 _LONGEST_ATTEMPT = 8.0
@@ -37,7 +37,7 @@ class UnauthenticatedError(RefusedError):
 
 @dataclasses.dataclass
 class Member:
-    """The way to one member."""
+    """The address and TLS settings of one member."""
 
     host: str
     port: int
@@ -74,12 +74,12 @@ def _parse_endpoint(endpoint: str, default_scheme: str) -> tuple[str, int, bool]
 
 @dataclasses.dataclass(frozen=True)
 class Gateway:
-    """A cluster, and how patient to be with it. Copies share ``members`` and ``login``."""
+    """A cluster's members, and the timeouts for calling them. Copies share ``members`` and ``login``."""
 
     # The one that answered last comes first.
     members: list[Member]
     timeout: float
-    # How long the first member may be silent. It doubles each time round, for a cluster that is only slow.
+    # How long the first member may be silent. It doubles with each pass, in case the cluster is only slow.
     first_attempt: float = 2.0
     login: Login = dataclasses.field(default_factory=Login.from_environment)
 
@@ -105,28 +105,28 @@ class Gateway:
 
     def _call(self, path: str, request: Message, deadline: float) -> Message:
         attempt, pause = self.first_attempt, _RETRY_PAUSE
-        troubles: dict[str, object] = {}
+        errors: dict[str, object] = {}
         while True:
             order = self.members[:]
             for i, member in enumerate(order):
                 remaining = deadline - time.monotonic()
                 if remaining <= 0:
                     raise ConnectionError(
-                        f"no muster member served the call within {self.timeout:g} s ({_listed(troubles)}); "
+                        f"no muster member served the call within {self.timeout:g} s ({_listed(errors)}); "
                         "see 'muster status'"
                     )
                 try:
                     exchange = _exchange(member, path, request, self.login.token, min(attempt, remaining))
                     with contextlib.closing(exchange) as answers:
                         answer = next(answers)
-                except OSError as trouble:
-                    troubles[f"{member.host}:{member.port}"] = trouble
+                except OSError as error:
+                    errors[f"{member.host}:{member.port}"] = error
                     continue
                 self.members[:], member.has_served = order[i:] + order[:i], True
                 return answer
-            # Once the settings have worked, a refusal is more likely a rotation gone wrong, which will be put right.
-            if all(isinstance(t, HandshakeError) for t in troubles.values()) and not any(m.has_served for m in order):
-                raise HandshakeError(f"no muster member can be reached ({_listed(troubles)})")
+            # Once the settings have worked, a refusal is more likely a bad certificate rotation, which will be fixed.
+            if all(isinstance(t, HandshakeError) for t in errors.values()) and not any(m.has_served for m in order):
+                raise HandshakeError(f"no muster member can be reached ({_listed(errors)})")
             time.sleep(max(min(pause, deadline - time.monotonic()), 0))
             attempt, pause = min(2 * attempt, _LONGEST_ATTEMPT), min(2 * pause, _LONGEST_PAUSE)
 
@@ -138,8 +138,8 @@ class Gateway:
             time.sleep(_RETRY_PAUSE)  # the caller is about to try again
 
 
-def _listed(troubles: dict[str, object]) -> str:
-    return "; ".join(f"{name}: {trouble}" for name, trouble in troubles.items())
+def _listed(errors: dict[str, object]) -> str:
+    return "; ".join(f"{name}: {error}" for name, error in errors.items())
 
 
 def _exchange(
@@ -167,6 +167,6 @@ def _unwrap(answer: Message, failed: bool) -> Message:
     if error is None:
         return answer.get("result", answer)
     message = str(error.get("message", error)).removeprefix("etcdserver: ")
-    if error.get("code") in _PASSING_CODES or message == "too many requests":
+    if error.get("code") in _RETRYABLE_CODES or message == "too many requests":
         raise ConnectionError(message)
     raise (UnauthenticatedError if message in _STALE_TOKEN else RefusedError)(message)

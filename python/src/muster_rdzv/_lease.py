@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from muster_rdzv._errors import RefusedError
-from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
+from muster_rdzv._store import CLEANUP_TIMEOUT, LeaseEndedError, Store, logger
 
 # The gateway grants no shorter lease.
 _SHORTEST_TTL = 2
@@ -15,15 +15,17 @@ _RETRY_PAUSE = 0.25
 
 
 class Lease:
-    """Keys that went with an expired lease come back under a new one, unless somebody else has written them.
+    """Keys that expire with the lease are written again under a new one, unless another client has written them.
 
-    With ``insistent``, so do keys that somebody deleted.
+    With ``restore_deleted``, keys that another client deleted are written again too.
     """
 
-    def __init__(self, store: Store, ttl: float, *, insistent: bool) -> None:
+    def __init__(self, store: Store, ttl: float, *, restore_deleted: bool) -> None:
         if not 0 < ttl < math.inf:
             raise ValueError(f"a TTL must be a positive number of seconds, not {ttl!r}")
-        self._store, self._ttl, self._insistent = store, max(ttl, _SHORTEST_TTL), insistent
+        self._store = store
+        self._ttl = max(ttl, _SHORTEST_TTL)
+        self._restore_deleted = restore_deleted
         self._stopped = threading.Event()
         self._renewer: threading.Thread | None = None
         # The lock orders the writes and guards the rest. A renewal never waits for it.
@@ -49,7 +51,7 @@ class Lease:
         self._stopped.set()
 
     def close(self, store: Store) -> None:
-        """Remove the keys as after a clean exit, with the patience of ``store``."""
+        """Remove the keys as after a clean exit, within the timeout of ``store``."""
         self.stop()
         with self._lock:
             revoked = self._id and store.revoke(self._id)
@@ -61,27 +63,27 @@ class Lease:
             if not self._id:
                 self._id = store.grant(self._ttl)
             if self._renewer is None or not self._renewer.is_alive():  # an unforeseen error may have ended it
-                self._renewer = threading.Thread(target=self._keep, name="muster-lease", daemon=True)
+                self._renewer = threading.Thread(target=self._keep_alive, name="muster-lease", daemon=True)
                 self._renewer.start()
             try:
                 written = store.put(key, value, lease=self._id, exclusive=exclusive)
             except LeaseEndedError:
-                if self._stopped.is_set():  # nobody would renew another
+                if self._stopped.is_set():  # a new lease would not be renewed
                     raise
-                self._lose()
+                self._mark_expired()
                 continue
             if written:
                 self._values[key] = value
                 self._missing.discard(key)
             return written
 
-    def _lose(self) -> None:
+    def _mark_expired(self) -> None:
         logger.warning("a lease of %g s has ended; writing its keys again", self._ttl)
         self._id, self._missing = 0, set(self._values)
 
-    def _keep(self) -> None:
+    def _keep_alive(self) -> None:
         # Two thirds of the TTL are left for a renewal to find a member that answers.
-        store = self._store.within(min(2 * self._ttl / 3, TIDY_TIMEOUT))
+        store = self._store.within(min(2 * self._ttl / 3, CLEANUP_TIMEOUT))
         pause = self._ttl / 3
         while not self._stopped.wait(pause):
             try:
@@ -102,8 +104,8 @@ class Lease:
             return
         attached = store.leased_keys(self._id) if self._id else set()
         if attached is None:
-            self._lose()
-        elif self._insistent:
+            self._mark_expired()
+        elif self._restore_deleted:
             self._missing = self._values.keys() - attached
         else:
             self._values = {
@@ -113,5 +115,5 @@ class Lease:
             if store.get(key) is None:
                 self._put(store, key, self._values[key], exclusive=True)
                 store.renew(self._id)  # this is the renewing thread, and the keys may be many
-            elif not self._insistent:
+            elif not self._restore_deleted:
                 self._missing.discard(key)

@@ -1,4 +1,4 @@
-"""Who this process is to the cluster, from the variables that the command line reads."""
+"""This process's credentials, from the variables that the command line reads."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pathlib import Path
 
 @dataclasses.dataclass
 class Login:
-    """A user and the way to that user's password, or only a token. It shows no secret when printed."""
+    """A user with a password or a password file, or only a token. It shows no secret when printed."""
 
     user: str = ""
     password: str = dataclasses.field(default="", repr=False)
@@ -28,7 +28,7 @@ class Login:
             return cls(token=token)
         if not file and not password:
             raise ValueError("MUSTER_USER needs a password, in MUSTER_PASSWORD_FILE or MUSTER_PASSWORD")
-        # With no token at all, a client certificate would be taken for the user.
+        # With no token at all, a client certificate would decide who the user is.
         return cls(user, password, file and os.path.abspath(file), token="-")
 
     def request(self) -> dict[str, str]:

@@ -19,8 +19,8 @@ logger = logging.getLogger("muster_rdzv")
 _RECEIPTS = ".muster/receipts/"
 # A watch that says nothing may be on a member that is cut off, so it is opened again after this long.
 _WATCH_SILENCE = 5.0
-# How long tidying up may wait for a cluster that is away. Leases then do the rest.
-TIDY_TIMEOUT = 5.0
+# How long cleanup waits for an unreachable cluster. After that, the keys expire with their leases.
+CLEANUP_TIMEOUT = 5.0
 
 
 class LeaseEndedError(RefusedError):
@@ -31,7 +31,7 @@ class LeaseEndedError(RefusedError):
 class Entry:
     key: str
     value: str
-    # The revision at which the key came into being.
+    # The revision at which the key was created.
     created: int
 
 
@@ -139,7 +139,7 @@ class Store:
             raise
         finally:
             with contextlib.suppress(ConnectionError):
-                self.within(TIDY_TIMEOUT).revoke(lease)
+                self.within(CLEANUP_TIMEOUT).revoke(lease)
         if "response_txn" in step:
             return bool(step["response_txn"].get("succeeded"))
         return _entry(step["response_range"]["kvs"][0]).value == "yes"
@@ -208,7 +208,7 @@ class Store:
             self._watch(entry.key, revision, "NOPUT", _WATCH_SILENCE)
 
     def _watch(self, key: str, since: int, ignoring: str, silence: float) -> Message:
-        """Return the first answer that has news, or an empty one."""
+        """Return the first answer that has events or a cancellation, or an empty one."""
         request = {"create_request": {**_one(key), "start_revision": str(since + 1), "filters": [ignoring]}}
         with contextlib.closing(self.gateway.stream("watch", request, silence)) as answers:
             return next((answer for answer in answers if answer.get("events") or answer.get("canceled")), {})

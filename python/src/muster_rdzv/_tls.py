@@ -8,7 +8,7 @@ import os
 import ssl
 from typing import NoReturn
 
-# OpenSSL's names for what no retry will cure.
+# OpenSSL's names for the errors that are not worth a retry.
 _REFUSALS = {
     "WRONG_VERSION_NUMBER": "the port does not speak TLS; use http://",
     "RECORD_LAYER_FAILURE": "the port does not speak TLS; use http://",
@@ -25,7 +25,7 @@ class HandshakeError(ConnectionError):
 
 @dataclasses.dataclass(frozen=True)
 class TLS:
-    """Whom a client trusts, and who it is. The fields are the command line's flags, and name PEM files.
+    """A client's CA and certificate. The fields are the command line's flags, and name PEM files.
 
     An ``https://`` endpoint uses TLS and an ``http://`` one does not. A bare host:port does if any field is set.
     """
@@ -53,7 +53,7 @@ class TLS:
 
 
 class Contexts:
-    """The context for each new connection. Files that cannot be loaded, as when half written, leave the last one."""
+    """The context for each new connection. If the files cannot be loaded, the last good one is used."""
 
     def __init__(self, tls: TLS) -> None:
         # The process may change its directory.

@@ -1,4 +1,4 @@
-"""A name-record repository for AReaL, with the methods of its own.
+"""A name-record repository for AReaL, with the same methods as AReaL's own.
 
 ``MUSTER_AREAL=1`` makes AReaL use it. It needs only the standard library, and imports nothing of AReaL.
 """
@@ -16,14 +16,14 @@ from typing import Any
 
 from muster_rdzv._errors import RefusedError
 from muster_rdzv._lease import Lease
-from muster_rdzv._store import TIDY_TIMEOUT, Store, logger
+from muster_rdzv._store import CLEANUP_TIMEOUT, Store, logger
 from muster_rdzv._tls import TLS
 
 __all__ = ["MusterNameRecordRepository", "NameEntryExistsError", "NameEntryNotFoundError"]
 
 
 class NameEntryExistsError(Exception):
-    """An add without ``replace`` met a record."""
+    """An add without ``replace`` found that the record exists."""
 
 
 class NameEntryNotFoundError(Exception):
@@ -35,7 +35,7 @@ class MusterNameRecordRepository:
 
     ``endpoints`` defaults to ``MUSTER_ENDPOINTS``. A call moves between them, and raises ConnectionError if none
     serves it within ``timeout`` seconds. ``default_ttl`` is the ``keepalive_ttl`` of records that are to be deleted
-    on exit, so that they also go after a crash. ``tls`` defaults to ``MUSTER_CACERT`` and its kin.
+    on exit, so that they also go after a crash. ``tls`` defaults to ``TLS.from_environment()``.
     """
 
     _exists_error: type[Exception] = NameEntryExistsError
@@ -51,11 +51,11 @@ class MusterNameRecordRepository:
     ) -> None:
         self._store = Store.connect(endpoints, timeout, tls)
         self._default_ttl = default_ttl
-        self._disown()
-        os.register_at_fork(after_in_child=self._disown)
+        self._init_process_state()
+        os.register_at_fork(after_in_child=self._init_process_state)
         atexit.register(self._reset_at_exit)
 
-    def _disown(self) -> None:
+    def _init_process_state(self) -> None:
         # It orders this repository's writes, and guards the two tables.
         self._lock = threading.RLock()
         self._leases: dict[float, Lease] = {}
@@ -80,11 +80,11 @@ class MusterNameRecordRepository:
             lease = None
             if keepalive_ttl is not None and keepalive_ttl > 0:
                 if keepalive_ttl not in self._leases:
-                    self._leases[keepalive_ttl] = Lease(self._store, keepalive_ttl, insistent=False)
+                    self._leases[keepalive_ttl] = Lease(self._store, keepalive_ttl, restore_deleted=False)
                 lease = self._leases[keepalive_ttl]
             if not (lease or self._store).put(name, text, exclusive=not replace):
                 raise self._exists_error(f"the record {name!r} exists; pass replace=True to overwrite it")
-            self._release(lambda key: key == name, sparing=lease)
+            self._release(lambda key: key == name, except_in=lease)
             if delete_on_exit and lease is None:
                 self._delete_on_exit[name] = text
 
@@ -148,7 +148,7 @@ class MusterNameRecordRepository:
             threading.Thread(target=watch, name="muster-watch", daemon=True).start()
 
     def reset(self) -> None:
-        """Delete the records added with ``delete_on_exit`` or a TTL, but none that another has since replaced."""
+        """Delete the records added with ``delete_on_exit`` or a TTL, but not those that another client has replaced."""
         with self._lock:
             self._reset(self._store)
 
@@ -161,15 +161,15 @@ class MusterNameRecordRepository:
 
     def _reset_at_exit(self) -> None:
         try:
-            self._reset(self._store.within(TIDY_TIMEOUT))  # without the lock, which a daemon thread may be holding
+            self._reset(self._store.within(CLEANUP_TIMEOUT))  # without the lock, which a daemon thread may be holding
         except (ConnectionError, RefusedError) as error:
             logger.warning("could not delete this process's records: %s", error)
 
-    def _release(self, keys: Callable[[str], bool], sparing: Lease | None = None) -> None:
+    def _release(self, keys: Callable[[str], bool], except_in: Lease | None = None) -> None:
         for key in list(filter(keys, self._delete_on_exit)):
             del self._delete_on_exit[key]
         for lease in self._leases.values():
-            if lease is not sparing:
+            if lease is not except_in:
                 lease.release(keys)
 
 

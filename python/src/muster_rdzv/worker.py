@@ -9,7 +9,7 @@ from types import TracebackType
 
 from muster_rdzv._errors import RefusedError
 from muster_rdzv._lease import Lease
-from muster_rdzv._store import TIDY_TIMEOUT, LeaseEndedError, Store, logger
+from muster_rdzv._store import CLEANUP_TIMEOUT, LeaseEndedError, Store, logger
 from muster_rdzv._tls import TLS
 
 __all__ = ["Worker"]
@@ -27,7 +27,7 @@ class Worker:
     Worker is shown as LOST, ``ttl`` seconds later. Keys that go missing while it lives are written again.
 
     ``endpoints`` defaults to ``MUSTER_ENDPOINTS``. A call that no member serves within ``timeout`` seconds raises
-    ConnectionError. ``tls`` defaults to ``MUSTER_CACERT`` and its kin.
+    ConnectionError. ``tls`` defaults to ``TLS.from_environment()``.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class Worker:
         if not name:
             raise ValueError("the worker's name is empty")
         self._store = Store.connect(endpoints, timeout, tls)
-        self._lease = Lease(self._store, ttl, insistent=True)
+        self._lease = Lease(self._store, ttl, restore_deleted=True)
         self._status_key = f"{trial}/status/{name}"
         # None once closed. A forked child has a copy of this object, but is not the worker.
         self._pid: int | None = os.getpid()
@@ -63,7 +63,7 @@ class Worker:
         """Report any text. AReaL's own are READY, RUNNING and PAUSED."""
         if self._pid != os.getpid():
             raise RuntimeError("this Worker is closed, or belongs to the process that this one was forked from")
-        with contextlib.suppress(LeaseEndedError):  # closed meanwhile, and the last status stands
+        with contextlib.suppress(LeaseEndedError):  # closed meanwhile, and the final status must stay
             self._lease.put(self._status_key, status)
 
     def close(self, status: str = "COMPLETED") -> None:
@@ -92,6 +92,6 @@ class Worker:
         else:
             status = "INTERRUPTED" if isinstance(error, KeyboardInterrupt) else "ERROR"
         try:
-            self._close(self._store.within(TIDY_TIMEOUT), status)
-        except (ConnectionError, RefusedError) as trouble:  # neither fail finished work nor hide why it failed
-            logger.warning("could not report the status %s: %s", status, trouble)
+            self._close(self._store.within(CLEANUP_TIMEOUT), status)
+        except (ConnectionError, RefusedError) as failure:  # raising would fail finished work, or hide its error
+            logger.warning("could not report the status %s: %s", status, failure)

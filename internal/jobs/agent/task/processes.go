@@ -85,7 +85,7 @@ func (t *task) start(processes ...process) (*group, error) {
 	return g, nil
 }
 
-// startWork starts the processes whose success is the node's. With that, it is running.
+// startWork starts the processes whose success is the node's. The task then counts as running.
 func (t *task) startWork(processes ...process) (*group, error) {
 	g, err := t.start(processes...)
 	if err == nil {
@@ -180,7 +180,7 @@ func (t *task) endProcesses(kill context.Context) {
 			}
 		}
 	}
-	// Together, so that a process that cannot be killed shields no other.
+	// Stop the groups concurrently, so that a process that cannot be killed does not delay killing the others.
 	var stopping sync.WaitGroup
 	for _, g := range t.groups {
 		stopping.Go(func() {
@@ -190,7 +190,8 @@ func (t *task) endProcesses(kill context.Context) {
 		})
 	}
 	stopping.Wait()
-	why := fmt.Sprintf("after a grace period of %v, so a save may be incomplete; limits.stop_grace allows more time", limit)
+	why := fmt.Sprintf("after a grace period of %v, so a save may be incomplete; limits.stop_grace allows more time",
+		limit)
 	if kill.Err() != nil {
 		why = "before its grace period was over, so a save may be incomplete"
 	}
@@ -202,18 +203,18 @@ func (t *task) endProcesses(kill context.Context) {
 			t.notef("%s", report)
 		}
 	}
-	patient := context.WithoutCancel(kill)
+	uncancelled := context.WithoutCancel(kill)
 	for {
-		ctx, cancel := context.WithTimeout(patient, strayTimeout)
+		ctx, cancel := context.WithTimeout(uncancelled, strayTimeout)
 		_, err := ranks.KillStrays(ctx, setting(MarkName, t.Mark))
 		cancel()
 		if err == nil {
 			break
 		}
 		t.Logger.Error("the job's GPUs stay taken", "error", err)
-		wake.After(patient, time.Second)
+		wake.After(uncancelled, time.Second)
 	}
-	flush, cancel := context.WithTimeout(patient, flushTimeout)
+	flush, cancel := context.WithTimeout(uncancelled, flushTimeout)
 	defer cancel()
 	for _, g := range t.groups {
 		g.Flush(flush)

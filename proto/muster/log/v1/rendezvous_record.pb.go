@@ -172,7 +172,7 @@ type RunRecord struct {
 	Revivable bool `protobuf:"varint,20,opt,name=revivable,proto3" json:"revivable,omitempty"`
 	// Until when the next round waits for the nodes that are expected.
 	RegroupUntilMs int64 `protobuf:"varint,21,opt,name=regroup_until_ms,json=regroupUntilMs,proto3" json:"regroup_until_ms,omitempty"`
-	// When those that have not confirmed cease to be expected.
+	// When nodes that have not confirmed stop being expected.
 	RollCallMs    *int64 `protobuf:"varint,22,opt,name=roll_call_ms,json=rollCallMs,proto3,oneof" json:"roll_call_ms,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -375,12 +375,12 @@ type NodeRecord struct {
 	FirstRank uint32 `protobuf:"varint,7,opt,name=first_rank,json=firstRank,proto3" json:"first_rank,omitempty"`
 	// It has reported since that round ended.
 	Answered bool `protobuf:"varint,8,opt,name=answered,proto3" json:"answered,omitempty"`
-	// Why it sits out by its own word, and by the run's.
+	// Why it sits out: the reason that it gave, and the one that the run gave.
 	Unfit   string `protobuf:"bytes,9,opt,name=unfit,proto3" json:"unfit,omitempty"`
 	Benched string `protobuf:"bytes,10,opt,name=benched,proto3" json:"benched,omitempty"`
-	// It is to join again: it had answered, or was a spare, when a round ended.
+	// It is expected to join again, because it had answered, or was a spare, when a round ended.
 	Expected bool `protobuf:"varint,11,opt,name=expected,proto3" json:"expected,omitempty"`
-	// It has said so since, and so did not die with the round.
+	// It has asked the next round to wait, so it did not die with the last.
 	Confirmed bool `protobuf:"varint,12,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
 	// As in its latest join.
 	KeepStore bool `protobuf:"varint,13,opt,name=keep_store,json=keepStore,proto3" json:"keep_store,omitempty"`

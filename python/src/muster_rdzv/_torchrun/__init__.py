@@ -19,9 +19,9 @@ def entry_point() -> Callable[[RendezvousParameters], RendezvousHandler]:
 
 
 def _create_handler(parameters: RendezvousParameters) -> RendezvousHandler:
-    from muster_rdzv._torchrun.agent import adopt_agents
+    from muster_rdzv._torchrun.agent import patch_agents
     from muster_rdzv._torchrun.handler import Handler
 
     handler = Handler(parameters)
-    adopt_agents()
+    patch_agents()
     return handler

@@ -1,4 +1,4 @@
-"""Put torchrun's agent under the cluster's direction.
+"""Make torchrun's agent follow the cluster's rounds.
 
 A handler alone cannot do it. The agent would die if a round ended while it assigned
 ranks through the store, it counts restarts for itself, and it tells a handler nothing
@@ -27,8 +27,8 @@ _LONGEST_MONITOR_INTERVAL = 0.1
 
 
 @functools.cache
-def adopt_agents() -> None:
-    """torchrun makes its agent after the handler, and out of the handler's reach."""
+def patch_agents() -> None:
+    """torchrun makes its agent after the handler, and does not show it to the handler, so patch the class."""
     if missing := [name for name in _WRAPPED if not hasattr(LocalElasticAgent, name)]:
         raise RendezvousError(f"muster-rdzv does not support torch {torch.__version__}: its agent has no {missing[0]}.")
     stock_run = LocalElasticAgent.run
@@ -38,13 +38,13 @@ def adopt_agents() -> None:
         handler = agent.get_worker_group().spec.rdzv_handler
         if not isinstance(handler, Handler):
             return stock_run(agent, *args, **kwargs)
-        with _Director(agent, handler) as director:
-            return director.conclude(stock_run(agent, *args, **kwargs))
+        with _AgentPatch(agent, handler) as patch:
+            return patch.conclude(stock_run(agent, *args, **kwargs))
 
     LocalElasticAgent.run = run  # type: ignore[method-assign]
 
 
-class _Director:
+class _AgentPatch:
     """Has a method for each of _WRAPPED, which takes its place on one agent."""
 
     def __init__(self, agent: Any, handler: Handler) -> None:
@@ -55,7 +55,7 @@ class _Director:
         self._workers: Workers | None = None
         self._signals = StopSignals(lambda number: handler.sidecar.tell_signal(number))
 
-    def __enter__(self) -> _Director:
+    def __enter__(self) -> _AgentPatch:
         for name in _WRAPPED:
             setattr(self._agent, name, getattr(self, name))
         self._spec.monitor_interval = min(self._spec.monitor_interval, _LONGEST_MONITOR_INTERVAL)
@@ -70,27 +70,27 @@ class _Director:
                 self._handler.shutdown()
         finally:
             self._signals.restore()
-            self._dismiss_workers()
+            self._close_workers()
 
     def conclude(self, own: RunResult | None) -> RunResult:
-        """Go by the job's result, and not by that of this node's workers."""
+        """Return the job's result, and not that of this node's workers."""
         result = self._handler.result
         if result is None or result.status == 0:
             # The agent returns None if it had no workers at the end, and its caller would crash on that.
             return own or RunResult(WorkerState.SUCCEEDED)
         if own is None or not own.failures:
             raise error_of(result)
-        # torchrun's root cause is only this node's first failure, so the cluster has the last word.
+        # torchrun's root cause is only this node's first failure, so add the cluster's finding.
         failed = ChildFailedError(self._spec.get_entrypoint_name(), own.failures)
         failed.args = (f"{failed}\n{result.message}",)
         raise failed
 
-    def _dismiss_workers(self) -> None:
+    def _close_workers(self) -> None:
         if self._workers is not None:
             self._workers.close()
 
     def _rendezvous(self, group: WorkerGroup) -> None:
-        self._dismiss_workers()
+        self._close_workers()
         self._stock["_rendezvous"](group)
         round_ = self._handler.round
         self._spec.max_restarts = round_.max_restarts
@@ -104,7 +104,7 @@ class _Director:
         runs_function = not isinstance(self._spec.entrypoint, str)
         self._workers = Workers(self._handler.sidecar, self._handler.round, self._logs, runs_function)
         self._agent._logs_specs = self._workers
-        # A signal in the midst of it would leave workers that nobody knows of.
+        # A signal during the start would leave workers that are not tracked.
         with self._signals.held(), self._signals.installed():
             pids: dict[int, Any] = self._stock["_start_workers"](group)
             self._workers.watch(self._agent._pcontext, self._signals)

@@ -70,7 +70,7 @@ def size_flags(least: int, most: int) -> list[str]:
 
 
 def restart_flags(max_restarts: int) -> list[str]:
-    """Translate --max-restarts, unless it is torchrun's default, by which no job would outlive a node."""
+    """Translate --max-restarts, unless it is torchrun's default, with which no job would survive the loss of a node."""
     left_out = _is_torchrun() and not _given("max-restarts")
     return [] if max_restarts == 0 and left_out else [f"--max-restarts={max_restarts}"]
 

@@ -14,7 +14,7 @@ _TAIL_BYTES = 4096
 _TAIL_LINES = 20
 _PIPE_BYTES = 65536
 # How long a blocked terminal may hold up a report.
-_PATIENCE_SECONDS = 0.2
+_CATCH_UP_SECONDS = 0.2
 
 
 class Tail(NamedTuple):
@@ -84,7 +84,7 @@ class Relay:
 
     def catch_up(self) -> None:
         """Give the pump a moment to empty the pipe. Doing it here could block on the console."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
         while time.monotonic() < deadline:
             if self._reading.acquire(blocking=False):
                 try:

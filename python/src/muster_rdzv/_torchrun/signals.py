@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing import api
 class StopSignals:
     """torchrun's handler raises at every signal, even out of the wait for workers that are saving their work.
 
-    This one lets only the first through, and not while workers start or stop. All are told to the sidecar.
+    This one lets only the first through, and not while workers start or stop. The sidecar is told of every signal.
     """
 
     def __init__(self, tell: Callable[[int], None]) -> None:
@@ -26,7 +26,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Have torchrun install this handler for its own, which it does whenever it starts workers."""
+        """Have torchrun install this handler in place of its own, which it does whenever it starts workers."""
         api._terminate_process_handler = self._receive
         try:
             yield
@@ -40,7 +40,7 @@ class StopSignals:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """Put off the first signal until the block has ended."""
+        """Delay the first signal until the block has ended."""
         earlier, self._holding = self._first, True
         try:
             yield

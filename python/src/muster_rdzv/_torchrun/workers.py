@@ -1,4 +1,4 @@
-"""Watch the workers that torchrun has started, and tell the sidecar how they fare."""
+"""Watch the workers that torchrun has started, and tell the sidecar their state."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class Workers(LogsSpecs):
             with signals.held():
                 self.observe()
                 self._stop(death_sig or signal.SIGTERM)
-                self._thaw()
+                self._resume_stopped()
                 close(death_sig, *args, **kwargs)  # which finds workers only if the sidecar has died
                 self.observe()
 
@@ -127,7 +127,7 @@ class Workers(LogsSpecs):
         pids = [0 if rank in stale else pid for rank, pid in sorted(self._context.pids().items())]
         self._sidecar.stop_workers(number, pids, self.observe)
 
-    def _thaw(self) -> None:
+    def _resume_stopped(self) -> None:
         """A stopped worker could not act on SIGTERM, and would use up all its grace."""
         pids = self._context.pids()
         for rank in self._running():

@@ -18,14 +18,14 @@ func describe(offer *pb.NodeOffer) string {
 
 // label names a node, with its ranks if it is in a round.
 func (n *node) label() string {
-	if !n.seated() {
+	if !n.inRound() {
 		return n.Offer.GetHost()
 	}
 	return fmt.Sprintf("%s (%s)", n.Offer.GetHost(), spans{{n.FirstRank, n.lastRank()}}.of("rank"))
 }
 
-func (r *run) nameSeats(match func(*node) bool) string {
-	return nameNodes(r.seats, match, (*node).label)
+func (r *run) nameMembers(match func(*node) bool) string {
+	return nameNodes(r.members, match, (*node).label)
 }
 
 // nameNodes names the first few nodes that match, and counts the rest.
@@ -115,7 +115,7 @@ func summarize(e *pb.RoundEnding) string {
 	case pb.RoundEnding_CAUSE_NODE_LOST:
 		summary = "contact was lost with " + e.GetNode()
 	case pb.RoundEnding_CAUSE_RANK_FAILED, pb.RoundEnding_CAUSE_RANK_STALLED:
-		summary = enumerate(culprits(e.GetFailures()))
+		summary = enumerate(describeCauses(e.GetFailures()))
 	}
 	if e.GetSilent() != "" {
 		summary = fmt.Sprintf("%s stopped answering, and %s", e.GetSilent(), summary)
@@ -126,8 +126,8 @@ func summarize(e *pb.RoundEnding) string {
 // stallMicros is how close together ranks must stall to share the blame.
 const stallMicros = 100_000
 
-// culprits describes the first failure, and the stalls that cannot be told from it.
-func culprits(failures []*pb.RankFailure) []string {
+// describeCauses describes the first failure, and the stalls that cannot be told from it.
+func describeCauses(failures []*pb.RankFailure) []string {
 	var items []string
 	for i, f := range failures {
 		lead := failures[0]
@@ -147,7 +147,7 @@ func (t *Table) awaited(r *run) string {
 	slices.SortFunc(nodes, inRankOrder)
 	in := func(role pb.NodeRole) func(*node) bool { return func(n *node) bool { return n.Role == role } }
 
-	parts := []string{fmt.Sprintf("%d of at least %d nodes joined", r.count.ready, r.leastSize())}
+	parts := []string{fmt.Sprintf("%d of at least %d nodes joined", r.count.ready, r.minSize())}
 	if r.count.ready > 0 {
 		parts[0] += " (" + nameNodes(nodes, in(waiting), (*node).label) + ")"
 	}
@@ -162,10 +162,12 @@ func (t *Table) awaited(r *run) string {
 			parts = append(parts, "absent: "+unclaimed.of("node rank"))
 		}
 	}
-	if names := nameNodes(nodes, in(away), func(n *node) string { return n.label() + " (" + t.heartbeat(n) + ")" }); names != "" {
+	withHeartbeat := func(n *node) string { return n.label() + " (" + t.heartbeat(n) + ")" }
+	if names := nameNodes(nodes, in(away), withHeartbeat); names != "" {
 		parts = append(parts, "not back yet: "+names)
 	}
-	if names := nameNodes(nodes, in(sittingOut), func(n *node) string { return n.label() + " (" + n.reason() + ")" }); names != "" {
+	withReason := func(n *node) string { return n.label() + " (" + n.reason() + ")" }
+	if names := nameNodes(nodes, in(sittingOut), withReason); names != "" {
 		parts = append(parts, "sitting out: "+names)
 	}
 	if e := r.lastEnding(); e != nil {

@@ -24,29 +24,29 @@ func startGuarded(cmd *exec.Cmd) error {
 	return cmd.Start()
 }
 
-// family returns the rank's process group.
-func family(_, rank int) []kin {
+// processTree returns the rank's process group.
+func processTree(_, rank int) []procInfo {
 	group, _ := unix.SysctlKinfoProcSlice("kern.proc.pgrp", rank)
-	found := make([]kin, len(group))
+	found := make([]procInfo, len(group))
 	for i := range group {
-		found[i] = kinOf(&group[i])
+		found[i] = infoOf(&group[i])
 	}
 	return found
 }
 
 // processes returns all that have not exited.
-func processes() (found []kin) {
+func processes() (found []procInfo) {
 	all, _ := unix.SysctlKinfoProcSlice("kern.proc.all")
 	for i := range all {
 		if all[i].Proc.P_stat != processExited {
-			found = append(found, kinOf(&all[i]))
+			found = append(found, infoOf(&all[i]))
 		}
 	}
 	return found
 }
 
-func kinOf(info *unix.KinfoProc) kin {
-	return kin{int(info.Proc.P_pid), int(info.Eproc.Ppid), int(info.Eproc.Pgid), info.Proc.P_stat == processStopped}
+func infoOf(info *unix.KinfoProc) procInfo {
+	return procInfo{int(info.Proc.P_pid), int(info.Eproc.Ppid), int(info.Eproc.Pgid), info.Proc.P_stat == processStopped}
 }
 
 // program returns the name of what a process runs.
@@ -59,7 +59,7 @@ func program(pid int) string {
 }
 
 // readsFrom finds no pipelines, since macOS shows another process's files only through cgo.
-func readsFrom(int, []kin) bool { return false }
+func readsFrom(int, []procInfo) bool { return false }
 
 // On macOS only shells count as wrappers, and their commands are never paused.
 

@@ -31,7 +31,8 @@ func lastLines(failures []*pb.RankFailure) string {
 		return ""
 	}
 	const margin = "\n  | "
-	return fmt.Sprintf("\nthe last lines of rank %d:%s%s", failures[0].GetRank(), margin, strings.ReplaceAll(failures[0].GetLastLines(), "\n", margin))
+	return fmt.Sprintf("\nthe last lines of rank %d:%s%s", failures[0].GetRank(), margin,
+		strings.ReplaceAll(failures[0].GetLastLines(), "\n", margin))
 }
 
 func (r *Round) describeRanks() string {
@@ -41,14 +42,14 @@ func (r *Round) describeRanks() string {
 	return fmt.Sprint("rank ", r.Rank(0))
 }
 
-// tell gives the user what is new in the view, between rounds.
-func (n *Node) tell() {
+// notifyChanges reports changes in the view to the user, between rounds.
+func (n *Node) notifyChanges() {
 	state, e := n.view.GetState(), n.view.GetEnding()
 	if n.view == nil || state != pb.RunState_RUN_STATE_FORMING && state != pb.RunState_RUN_STATE_RUNNING {
 		return
 	}
-	if e.GetRound() > n.told.ending {
-		n.told.ending = e.GetRound()
+	if e.GetRound() > n.notified.ending {
+		n.notified.ending = e.GetRound()
 		n.notifyf("round %d ended: %s%s", e.GetRound(), e.GetSummary(), lastLines(e.GetFailures()))
 	}
 	var status string
@@ -63,8 +64,8 @@ func (n *Node) tell() {
 	case role == pb.NodeRole_NODE_ROLE_WAITING:
 		status = fmt.Sprintf("joined run %q; waiting for the round to form", n.cfg.RunID)
 	}
-	if status != "" && status != n.told.status {
-		n.told.status = status
+	if status != "" && status != n.notified.status {
+		n.notified.status = status
 		n.cfg.Notify(status)
 	}
 }

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// adoptsOrphans means that nothing a rank starts can leave its guard's family.
+// adoptsOrphans means that nothing a rank starts can leave its guard's process tree.
 const adoptsOrphans = true
 
 // self still runs this very program after its file has been replaced.
@@ -28,19 +28,19 @@ func startGuarded(cmd *exec.Cmd) error {
 }
 
 // processes returns all that have not exited.
-func processes() (found []kin) {
+func processes() (found []procInfo) {
 	all, _ := procfs.AllProcs()
 	for _, process := range all {
 		if stat, err := process.Stat(); err == nil && (stat.State != "Z" || stat.NumThreads > 1) {
-			found = append(found, kin{stat.PID, stat.PPID, stat.PGRP, stat.State == "T"})
+			found = append(found, procInfo{stat.PID, stat.PPID, stat.PGRP, stat.State == "T"})
 		}
 	}
 	return found
 }
 
-// family returns the guard's descendants, parents first.
-func family(guard, _ int) []kin {
-	children := map[int][]kin{}
+// processTree returns the guard's descendants, parents first.
+func processTree(guard, _ int) []procInfo {
+	children := map[int][]procInfo{}
 	for _, process := range processes() {
 		children[process.parent] = append(children[process.parent], process)
 	}
@@ -61,9 +61,9 @@ func procLink(pid int, name string) string {
 func program(pid int) string { return strings.TrimSuffix(procLink(pid, "exe"), " (deleted)") }
 
 // readsFrom reports whether a process's input is the output of one of the others.
-func readsFrom(pid int, others []kin) bool {
+func readsFrom(pid int, others []procInfo) bool {
 	input := procLink(pid, "fd/0")
-	return strings.HasPrefix(input, "pipe:") && slices.ContainsFunc(others, func(other kin) bool {
+	return strings.HasPrefix(input, "pipe:") && slices.ContainsFunc(others, func(other procInfo) bool {
 		return other.pid != pid && (procLink(other.pid, "fd/1") == input || procLink(other.pid, "fd/2") == input)
 	})
 }
