@@ -213,6 +213,22 @@ func TestStopOfOneNodeLetsAllRanksSaveTogether(t *testing.T) {
 	})
 }
 
+func TestPeersOfAStoppedNodeHaveAsLongToSaveAsItHas(t *testing.T) {
+	const script = `trap 'sleep 3; echo saving; gate saved; [ $NODE = a ] || exit' TERM; echo ready; gate never`
+	underEachLauncher(t, func(t *testing.T, l launcher) {
+		j := startCluster(t, 1).job(script, "--nnodes=2", l.graceFlag+"="+l.second)
+		a := l.start(j, "a")
+		j.flags = []string{"--nnodes=2"}
+		b := l.start(j, "b")
+		a.waitLine(`ready`)
+		b.waitLine(`ready`)
+		b.Signal(syscall.SIGTERM)
+		a.waitLine(`saving`)
+		j.open("saved")
+		assert.Contains(t, a.wait().stderr, "rank 0 was killed after a grace period of 1s")
+	})
+}
+
 func TestStopOfOneAgentLetsAllRanksSaveTogether(t *testing.T) {
 	t.Parallel()
 	f := startFleet(t)

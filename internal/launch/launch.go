@@ -114,7 +114,7 @@ func (l *launcher) runRound(round *membership.Round) error {
 	} else {
 		group.InterruptNow(sig)
 	}
-	grace, cancel := l.signals.grace()
+	grace, cancel := l.signals.grace(round)
 	defer cancel()
 	const flag = "--shutdown-grace"
 	go l.signals.explainWait(grace, group.Running, round.Rank(0), flag, l.Node.Notify)

@@ -263,7 +263,7 @@ func (s *Sidecar) stopRanks(
 	ctx context.Context, round *membership.Round, stop *sidecarStop, detector *ranks.BroadcastDetector,
 ) error {
 	defer round.KeepStore()()
-	grace, cancel := s.signals.grace()
+	grace, cancel := s.signals.grace(round)
 	defer cancel()
 	grace, release := wake.Either(grace, ctx)
 	defer release()

@@ -95,10 +95,14 @@ func (s *signals) unlimited() bool {
 	return s.limits.Scheduled && errors.Is(context.Cause(s.stopping), Interrupted{syscall.SIGTERM})
 }
 
-// grace begins a grace period. A SIGTERM that arrives during it may still lift its limit.
-func (s *signals) grace() (context.Context, context.CancelFunc) {
+// grace begins the grace period of a round's ranks. While another node is leaving, they have at least as long as its
+// ranks. A SIGTERM that arrives during the period may still lift its limit. round may be nil.
+func (s *signals) grace(round *membership.Round) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancel(s.killing)
 	go func() {
+		if round != nil {
+			round.AwaitLeavers(s.stopping)
+		}
 		if awake.Sleep(ctx, s.limits.Usual) && !s.unlimited() {
 			cancel()
 		}
@@ -127,7 +131,7 @@ func (s *signals) leave(node *membership.Node) {
 		node.Leave(s.killing)
 		return
 	}
-	grace, cancel := s.grace()
+	grace, cancel := s.grace(nil)
 	defer cancel()
 	node.Leave(grace)
 }

@@ -43,6 +43,7 @@ func (t *Table) report(prefix string, report *pb.ReportRound) (*pb.RendezvousRes
 		n.change(func() { n.Answered = true })
 		r.addFailures(n, failures)
 		if report.GetLeaving() {
+			n.change(func() { n.Leaving = n.Stopping })
 			r.blameDeparture(n, pb.RoundEnding_CAUSE_NODE_LEFT)
 		}
 	}

@@ -60,6 +60,7 @@ type nodeCounts struct {
 	lost       int // working, but without a lease
 	unanswered int // members, alive, that have not reported the round's end
 	stopping   int // stopping their ranks, which keeps the ended round's store open
+	leaving    int // stopping, in order to leave
 }
 
 func newRun(record *logpb.RunRecord) *run {
@@ -128,6 +129,7 @@ func (n *node) addToCounts(delta int) {
 	count(&c.lost, n.Role == member && !n.alive())
 	count(&c.unanswered, n.inRound() && n.alive() && !n.Answered)
 	count(&c.stopping, n.Stopping)
+	count(&c.leaving, n.Leaving)
 
 	// A node that is away or unfit holds no claim, so its replacement need not
 	// wait for its lease to run out.

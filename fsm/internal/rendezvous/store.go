@@ -39,7 +39,10 @@ func (t *Table) ranksGone(n *node) {
 	if !n.Stopping {
 		return
 	}
-	if n.change(func() { n.Stopping = false }); !n.run.storeOpen() {
+	if n.Leaving && n.run.count.leaving == 1 {
+		t.announce(n.run)
+	}
+	if n.change(func() { n.Stopping, n.Leaving = false, false }); !n.run.storeOpen() {
 		t.closeStore(n.run)
 	}
 }
@@ -49,7 +52,7 @@ func (t *Table) closeKeptStore(r *run) {
 	if r == nil || r.count.stopping == 0 {
 		return
 	}
-	for _, n := range r.nodes { // map order does not matter, since only the last call closes the store
+	for _, n := range r.nodes { // map order does not matter, since only the last calls affect the run
 		t.ranksGone(n)
 	}
 }

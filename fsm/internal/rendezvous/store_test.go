@@ -114,6 +114,12 @@ func TestLeavingNodeEndsTheRoundAndKeepsItsStore(t *testing.T) {
 		w.requireStore(fence, true)
 		if want == ending {
 			assert.Equal(t, "a (ranks 0-1) left", b.view().GetEnding().GetSummary())
+			b.report(false)
+			before := b.view()
+			assert.True(t, before.GetLeaving())
+			w.endLease(a.Lease, false)
+			assert.False(t, b.view().GetLeaving())
+			assert.Greater(t, b.view().GetEpoch(), before.GetEpoch())
 		}
 	}
 }

@@ -38,6 +38,7 @@ func (r *run) view(id uint64) *pb.RendezvousResult {
 		Ending:  r.lastEnding(),
 		Outcome: r.Outcome,
 		Lost:    slices.Clone(r.Lost),
+		Leaving: r.count.leaving > 0,
 	}
 	if n := r.nodes[id]; n != nil {
 		view.Role, view.Reason = n.Role, n.reason()

@@ -25,9 +25,6 @@ const verdictTimeout = 2 * time.Second
 // signalling every node, and the other nodes' ranks must not get one signal from it and another from their launcher.
 const leavingDelay = time.Second
 
-// holdPeriod is how often a node whose ranks are saving asks the next round to wait. The cluster waits a minute.
-const holdPeriod = 20 * time.Second
-
 // Round is a node's place in one round. Any goroutine may call its methods.
 type Round struct {
 	*pb.Assignment
@@ -45,8 +42,10 @@ type Round struct {
 	verdict   *pb.ReportRound // set before decided closes
 	reportDue chan struct{}   // closed when the verdict is to be sent to a running round
 
-	saving  atomic.Bool // see KeepStore
-	closing wake.Signal // raised by Next
+	saving      atomic.Bool        // see KeepStore
+	stopHolding context.CancelFunc // ends holdNextRound
+	peerLeaving bool               // set before ended closes
+	leaversGone chan struct{}
 
 	ended    chan struct{}
 	ending   *pb.RoundEnding // set before ended closes, if the cluster has said why
@@ -73,7 +72,7 @@ func (n *Node) begin() (_ *Round, err error) {
 		Assignment: a, StoreHost: a.GetMasterAddress(), StorePort: int(a.GetMasterPort()),
 		node: n, iface: n.iface,
 		decided: make(chan struct{}), ended: make(chan struct{}), followed: make(chan struct{}),
-		reportDue: make(chan struct{}), closing: wake.NewSignal(),
+		reportDue: make(chan struct{}), leaversGone: make(chan struct{}),
 	}
 	if n.cfg.ProgressTimeout > 0 {
 		r.progress, err = newProgress(n.cfg.Ranks, &n.contact.clock)
@@ -105,10 +104,14 @@ func (n *Node) begin() (_ *Round, err error) {
 	n.notifyf("round %d of run %q: this is node %d of %d, with %s of %d; the store is at %s",
 		a.GetRound(), n.cfg.RunID, a.GetNodeRank(), a.GetNodes(), r.describeRanks(), a.GetWorldSize(),
 		net.JoinHostPort(r.StoreHost, strconv.Itoa(r.StorePort)))
+	var holding context.Context
+	holding, r.stopHolding = context.WithCancel(n.life)
 	n.tasks.Go(func() {
 		defer close(r.followed)
+		leaversGone := sync.OnceFunc(func() { close(r.leaversGone) })
+		defer leaversGone()
 		if r.err = r.follow(n.life); r.err == nil {
-			r.err = r.holdNextRound(n.life)
+			r.err = r.holdNextRound(holding, leaversGone)
 		}
 	})
 	return r, nil
@@ -259,6 +262,7 @@ func (r *Round) follow(ctx context.Context) error {
 		}
 	} else if err == nil {
 		r.ending = n.view.GetEnding()
+		r.peerLeaving = n.view.GetLeaving()
 	}
 	asked := err == nil && n.view.GetState() == pb.RunState_RUN_STATE_ENDING &&
 		r.ending.GetRound() == r.GetRound() && n.answered < r.GetRound()
@@ -303,35 +307,9 @@ func (r *Round) followWhileRunning(ctx context.Context) (err error) {
 	return err
 }
 
-// KeepStore keeps the next round from forming, which would close this round's store, until release is called.
-// Call it as the ranks' grace period begins.
-func (r *Round) KeepStore() (release func()) {
-	r.saving.Store(true)
-	return func() { r.saving.Store(false) }
-}
-
-// holdNextRound asks the next round to wait for this node, and asks again for as long as its ranks are saving.
-func (r *Round) holdNextRound(ctx context.Context) error {
-	n := r.node
-	err := n.askToWait(ctx)
-	for err == nil {
-		select {
-		case <-r.closing:
-			return nil
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(min(holdPeriod, n.cfg.JoinTimeout/3)):
-		}
-		if r.saving.Load() {
-			err = n.askToWait(ctx)
-		}
-	}
-	return err
-}
-
 // close waits for the round to end, and then stops serving it once its store has closed.
 func (r *Round) close(ctx context.Context) error {
-	r.closing.Raise()
+	r.stopHolding()
 	select {
 	case <-r.followed:
 		r.node.tasks.Go(func() {

@@ -1169,7 +1169,9 @@ type NodeView struct {
 	// Why the run failed or was abandoned.
 	Outcome string `protobuf:"bytes,8,opt,name=outcome,proto3" json:"outcome,omitempty"`
 	// The first few members whose leases have expired in a round that goes on.
-	Lost          []string `protobuf:"bytes,9,rep,name=lost,proto3" json:"lost,omitempty"`
+	Lost []string `protobuf:"bytes,9,rep,name=lost,proto3" json:"lost,omitempty"`
+	// A member of the latest round is leaving, and its ranks may still be saving.
+	Leaving       bool `protobuf:"varint,10,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1265,6 +1267,13 @@ func (x *NodeView) GetLost() []string {
 		return x.Lost
 	}
 	return nil
+}
+
+func (x *NodeView) GetLeaving() bool {
+	if x != nil {
+		return x.Leaving
+	}
+	return false
 }
 
 // Assignment is a node's place in a round.
@@ -2025,7 +2034,7 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"\tAwaitView\x12$\n" +
 	"\x03ref\x18\x01 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x1f\n" +
 	"\vafter_epoch\x18\x02 \x01(\x04R\n" +
-	"afterEpoch\"\xc7\x02\n" +
+	"afterEpoch\"\xe1\x02\n" +
 	"\bNodeView\x12$\n" +
 	"\x03ref\x18\x01 \x01(\v2\x12.muster.v1.NodeRefR\x03ref\x12\x14\n" +
 	"\x05epoch\x18\x02 \x01(\x04R\x05epoch\x12)\n" +
@@ -2037,7 +2046,9 @@ const file_muster_v1_rendezvous_proto_rawDesc = "" +
 	"assignment\x12.\n" +
 	"\x06ending\x18\a \x01(\v2\x16.muster.v1.RoundEndingR\x06ending\x12\x18\n" +
 	"\aoutcome\x18\b \x01(\tR\aoutcome\x12\x12\n" +
-	"\x04lost\x18\t \x03(\tR\x04lost\"\xe6\x02\n" +
+	"\x04lost\x18\t \x03(\tR\x04lost\x12\x18\n" +
+	"\aleaving\x18\n" +
+	" \x01(\bR\aleaving\"\xe6\x02\n" +
 	"\n" +
 	"Assignment\x12\x14\n" +
 	"\x05round\x18\x01 \x01(\x04R\x05round\x12&\n" +

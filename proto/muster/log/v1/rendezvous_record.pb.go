@@ -385,7 +385,9 @@ type NodeRecord struct {
 	// As in its latest join.
 	KeepStore bool `protobuf:"varint,13,opt,name=keep_store,json=keepStore,proto3" json:"keep_store,omitempty"`
 	// Its round has ended, and that round's store is kept while it stops its ranks.
-	Stopping      bool `protobuf:"varint,14,opt,name=stopping,proto3" json:"stopping,omitempty"`
+	Stopping bool `protobuf:"varint,14,opt,name=stopping,proto3" json:"stopping,omitempty"`
+	// It is stopping its ranks in order to leave the run.
+	Leaving       bool `protobuf:"varint,15,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -518,6 +520,13 @@ func (x *NodeRecord) GetStopping() bool {
 	return false
 }
 
+func (x *NodeRecord) GetLeaving() bool {
+	if x != nil {
+		return x.Leaving
+	}
+	return false
+}
+
 type BarrierRecord struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Path          []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
@@ -625,7 +634,7 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\froll_call_ms\x18\x16 \x01(\x03H\x01R\n" +
 	"rollCallMs\x88\x01\x01B\x0f\n" +
 	"\r_countdown_msB\x0f\n" +
-	"\r_roll_call_ms\"\x9a\x03\n" +
+	"\r_roll_call_ms\"\xb4\x03\n" +
 	"\n" +
 	"NodeRecord\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
@@ -644,7 +653,8 @@ const file_muster_log_v1_rendezvous_record_proto_rawDesc = "" +
 	"\tconfirmed\x18\f \x01(\bR\tconfirmed\x12\x1d\n" +
 	"\n" +
 	"keep_store\x18\r \x01(\bR\tkeepStore\x12\x1a\n" +
-	"\bstopping\x18\x0e \x01(\bR\bstopping\"y\n" +
+	"\bstopping\x18\x0e \x01(\bR\bstopping\x12\x18\n" +
+	"\aleaving\x18\x0f \x01(\bR\aleaving\"y\n" +
 	"\rBarrierRecord\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\rR\x04size\x12&\n" +
