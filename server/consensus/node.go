@@ -140,7 +140,7 @@ func New(ctx context.Context, config Config, store *disk.Store) (*Node, error) {
 	n.transport = transport.New(n.connected, network)
 	n.leadership.Store(n.newLeadership(0, 0))
 	n.admission.unconfirmedPeers.Store(&initial)
-	n.admission.savedReached = store.Held()
+	n.admission.savedReached = store.PeerIndexes()
 	n.roster.Store(&Roster{})
 	n.setRoster(initial, nil)
 	return n, nil
@@ -171,7 +171,7 @@ func (n *Node) Start(machine StateMachine, callbacks Callbacks) (err error) {
 	close(n.started)
 	roster := n.LatestRoster()
 	n.transport.Serve(receiver{n})
-	n.store.KeepHeld(n.reachedIndexes)
+	n.store.SavePeerIndexes(n.reachedIndexes)
 	for _, loop := range []func(){
 		n.greetOrFound, n.nudgeRaft, n.trackLeadership, n.watchLeader, n.watchRemoval, n.confirmReads, n.takeSnapshots,
 	} {

@@ -48,7 +48,7 @@ type checkedLog struct {
 	// markMu keeps a mark that was read before a truncation from being written after it.
 	markMu      wake.Lock
 	stopMarking func()
-	held        atomic.Pointer[func() map[uint64]uint64]
+	peerIndexes atomic.Pointer[func() map[uint64]uint64]
 
 	mu          sync.RWMutex // never held across I/O
 	first, last uint64       // both 0 when the log is empty
@@ -261,14 +261,14 @@ func (l *checkedLog) raiseMark() error {
 	defer l.markMu.Unlock()
 	_, last := l.bounds()
 	saved := l.votes.read()
-	held := saved.Held
-	if source := l.held.Load(); source != nil {
+	held := saved.PeerIndexes
+	if source := l.peerIndexes.Load(); source != nil {
 		held = (*source)()
 	}
-	if last <= saved.HighWater && maps.Equal(held, saved.Held) {
+	if last <= saved.HighWater && maps.Equal(held, saved.PeerIndexes) {
 		return nil
 	}
-	return l.votes.update(func(v *votes) { v.HighWater, v.Held = max(last, saved.HighWater), held })
+	return l.votes.update(func(v *votes) { v.HighWater, v.PeerIndexes = max(last, saved.HighWater), held })
 }
 
 func (l *checkedLog) close() (err error) {

@@ -29,8 +29,8 @@ type votes struct {
 	Values  map[string][]byte `json:"values"`
 	// HighWater is an index that the log or a snapshot is known to have reached.
 	HighWater uint64 `json:"high_water"`
-	// Held maps each other member's id to a committed index that its log is known to have reached.
-	Held map[uint64]uint64 `json:"held,omitempty"`
+	// PeerIndexes maps each other member's id to a committed index that its log is known to have reached.
+	PeerIndexes map[uint64]uint64 `json:"held,omitempty"`
 }
 
 // boltSyncs is how many syncs one Bolt transaction takes.
@@ -202,8 +202,8 @@ func (s *Store) SyncVote() error { return s.votes.flush() }
 // SyncTime is how long a sync usually takes, or 0 before the first.
 func (s *Store) SyncTime() time.Duration { return s.votes.syncs.Get() }
 
-// Held returns what KeepHeld last saved.
-func (s *Store) Held() map[uint64]uint64 { return s.votes.read().Held }
+// PeerIndexes returns what SavePeerIndexes last saved.
+func (s *Store) PeerIndexes() map[uint64]uint64 { return s.votes.read().PeerIndexes }
 
-// KeepHeld periodically saves the other members' log indexes that source returns, along with the high-water mark.
-func (s *Store) KeepHeld(source func() map[uint64]uint64) { s.log.held.Store(&source) }
+// SavePeerIndexes periodically saves the other members' log indexes that source returns, along with the high-water mark.
+func (s *Store) SavePeerIndexes(source func() map[uint64]uint64) { s.log.peerIndexes.Store(&source) }

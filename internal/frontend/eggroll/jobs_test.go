@@ -32,7 +32,7 @@ import (
 	"github.com/muster/muster/server"
 )
 
-const patience = 2 * time.Minute
+const timeout = 2 * time.Minute
 
 // lab is a member and two agents with two GPUs each. Its jobs are shell scripts.
 type lab struct {
@@ -51,7 +51,7 @@ func startLab(t *testing.T) *lab {
 	for _, name := range []string{"n0", "n1"} {
 		registered, ended := make(chan struct{}, 1), make(chan error, 1)
 		cfg := agent.Config{
-			Client: l.store, Name: name, GPUs: []string{"0", "1"}, AllowSharing: true, TTL: patience, WorkDir: t.TempDir(),
+			Client: l.store, Name: name, GPUs: []string{"0", "1"}, AllowSharing: true, TTL: timeout, WorkDir: t.TempDir(),
 			KeepFor: agent.DefaultKeepFor, KeepBytes: agent.DefaultKeepBytes, Env: agent.Inheritable(os.Environ(), []string{"GORACE"}),
 			Logger: hclog.NewNullLogger(), Registered: func() { registered <- struct{}{} },
 		}
@@ -216,7 +216,7 @@ func TestARestartKeepsTheRanksFolder(t *testing.T) {
 	require.Eventually(t, func() bool {
 		zips, err := job.Download(l.ctx, eggrollpb.ContentType_LOGS, 0)
 		return err == nil && unzip(t, zips[0])["INFO.log"] != ""
-	}, patience, 5*time.Millisecond)
+	}, timeout, 5*time.Millisecond)
 	for _, req := range []*pb.Request{ops.DrainNode(&pb.DrainNode{Name: "n1", Evict: true}), ops.ResumeNode("n1")} {
 		_, err := l.store.Do(l.ctx, req)
 		require.NoError(t, err)
@@ -273,7 +273,7 @@ func TestShortageStopAndKill(t *testing.T) {
 			_, err := l.job(id).Submit(l.ctx, l.request(2, stubborn))
 			returned <- err
 		}()
-		require.Eventually(t, func() bool { status, _ := l.job(id).Status(l.ctx); return status == "NEW" }, patience, 5*time.Millisecond)
+		require.Eventually(t, func() bool { status, _ := l.job(id).Status(l.ctx); return status == "NEW" }, timeout, 5*time.Millisecond)
 		return returned
 	}
 	dropped, next := queue("dropped"), queue("next")
