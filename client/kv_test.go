@@ -353,34 +353,3 @@ func checkKeptLeaseOutlivesAnother(ctx context.Context, t *testing.T, c *client.
 	}
 	assert.Equal(t, []string{"kept"}, listKeys(ctx, t, c, client.ListOptions{}))
 }
-
-func TestWatcherAndKeeperOutlastTheLossOfAQuorum(t *testing.T) {
-	t.Parallel()
-	ctx := membertest.Context(t)
-	cluster := membertest.Start(t, 3)
-	c := cluster.Client()
-	watcher, err := c.Watch(ctx, "k", client.WatchOptions{})
-	require.NoError(t, err)
-	id, err := c.Grant(ctx, 3*time.Second)
-	require.NoError(t, err)
-	keeper := c.KeepAlive(ctx, id)
-	defer keeper.Stop()
-	require.NoError(t, c.Set(ctx, "k", []byte("before"), client.WithLease(id)))
-
-	leader := cluster.Leader()
-	cluster.Stop((leader + 1) % 3)
-	cluster.Stop(leader)
-	require.Eventually(t, keeper.Uncertain, membertest.Patience, membertest.Poll)
-	cluster.Restart(leader)
-	require.Eventually(t, func() bool { return !keeper.Uncertain() }, membertest.Patience, membertest.Poll)
-	require.NoError(t, c.Set(ctx, "k", []byte("after"), client.WithLease(id)), "an outage ends no lease")
-
-	var values []string
-	for event, err := range watcher.Events() {
-		require.NoError(t, err)
-		if values = append(values, string(event.Value)); len(values) == 2 {
-			break
-		}
-	}
-	assert.Equal(t, []string{"before", "after"}, values)
-}

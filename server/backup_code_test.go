@@ -92,28 +92,29 @@ func TestABackupAnswersWhileItsCodeIsSlowToGather(t *testing.T) {
 }
 
 func TestABackupLeavesOutOnlyCodeThatNoMemberHas(t *testing.T) {
-	t.Parallel()
-	c := startCluster(t, 3)
-	code := c.queueCode(0)
-	c.awaitCode(code)
-	for i := range 3 {
-		c.stop(i)
-	}
-	loseCopy := func(i int) { require.NoError(t, os.Remove(filepath.Join(c.configs[i].DataDir, code))) }
-	for i := range 2 {
-		loseCopy(i)
-		c.start(i)
-	}
-	c.persist(0, put("k", nil))
-	_, err := c.saveBackup(0)
-	require.ErrorContains(t, err, "start the members that are down, or cancel the job")
+	simulate(t, func(t *testing.T) {
+		c := startSimulated(t, 3)
+		code := c.queueCode(0)
+		c.awaitCode(code)
+		for i := range 3 {
+			c.stop(i)
+		}
+		loseCopy := func(i int) { require.NoError(t, os.Remove(filepath.Join(c.configs[i].DataDir, code))) }
+		for i := range 2 {
+			loseCopy(i)
+			c.start(i)
+		}
+		c.persist(0, put("k", nil))
+		_, err := c.saveBackup(0)
+		require.ErrorContains(t, err, "start the members that are down, or cancel the job")
 
-	loseCopy(2)
-	c.start(2)
-	var saved RestoreOptions
-	require.Eventually(t, func() bool { saved, err = c.saveBackup(0); return err == nil }, testTimeout, testPoll)
-	_, restored := restoreAlone(t, saved)
-	require.Len(t, restored.WithoutCode, 1)
+		loseCopy(2)
+		c.start(2)
+		var saved RestoreOptions
+		require.Eventually(t, func() bool { saved, err = c.saveBackup(0); return err == nil }, testTimeout, testPoll)
+		_, restored := restoreAlone(t, saved)
+		require.Len(t, restored.WithoutCode, 1)
+	})
 }
 
 func TestASurvivorsCodeIsRestoredOrReportedMissing(t *testing.T) {

@@ -12,6 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/muster/muster/internal/testkit/bubble"
+	"github.com/muster/muster/internal/testkit/simnet"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -22,34 +24,79 @@ const (
 	testPoll    = 5 * time.Millisecond
 )
 
-// testCluster runs members in this process, on real disks and sockets.
+// testCluster runs members in this process, on real disks.
 type testCluster struct {
 	t       *testing.T
 	ctx     context.Context
 	configs []Config
-	// sockets stay open for the whole test, so that a restart finds its port free.
-	sockets []*net.TCPListener
+	// sockets open each member's peer port, for one run.
+	sockets []func() (net.Listener, error)
 	members []*Server
+	// network is nil on real sockets.
+	network *simnet.Network
+	ports   uint16
 }
 
+// simulate runs a parallel test in virtual time. Its clusters must come from startSimulated.
+func simulate(t *testing.T, test func(*testing.T)) {
+	t.Helper()
+	t.Parallel()
+	bubble.Test(t, func(t *testing.T) {
+		// The clock stops with the test, so the closed members' timers must run out before.
+		t.Cleanup(func() { time.Sleep(10 * testTimeout) })
+		test(t)
+	})
+}
+
+// startCluster uses real sockets.
 func startCluster(t *testing.T, size int, adjust ...func(*Config)) *testCluster {
+	t.Helper()
+	return startOn(t, nil, size, adjust...)
+}
+
+func startSimulated(t *testing.T, size int, adjust ...func(*Config)) *testCluster {
+	t.Helper()
+	return startOn(t, simnet.New(100*time.Microsecond), size, adjust...)
+}
+
+func (c *testCluster) newSocket() (open func() (net.Listener, error), url string) {
+	if c.network != nil {
+		c.ports++
+		address := c.network.Address("members", c.ports)
+		open = func() (net.Listener, error) { return c.network.NewProcess("members").Listen(address) }
+		return open, "http://" + address
+	}
+	// It stays open for the whole test, so that a restart finds its port free.
+	socket, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	require.NoError(c.t, err)
+	c.t.Cleanup(func() { _ = socket.Close() })
+	return func() (net.Listener, error) {
+		file, err := socket.File()
+		require.NoError(c.t, err)
+		defer file.Close()
+		return net.FileListener(file)
+	}, "http://" + socket.Addr().String()
+}
+
+func startOn(t *testing.T, network *simnet.Network, size int, adjust ...func(*Config)) *testCluster {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(t.Context(), testTimeout)
 	t.Cleanup(cancel)
-	c := &testCluster{t: t, ctx: ctx, members: make([]*Server, size)}
+	c := &testCluster{t: t, ctx: ctx, members: make([]*Server, size), network: network}
 	var peers []Peer
 	for i := range size {
-		socket, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
-		require.NoError(t, err)
-		t.Cleanup(func() { _ = socket.Close() })
+		socket, url := c.newSocket()
 		c.sockets = append(c.sockets, socket)
-		peers = append(peers, Peer{Name: fmt.Sprint("m", i), URLs: []string{"http://" + socket.Addr().String()}})
+		peers = append(peers, Peer{Name: fmt.Sprint("m", i), URLs: []string{url}})
 	}
 	for _, peer := range peers {
 		config := Config{
 			Name: peer.Name, DataDir: t.TempDir(), InitialCluster: peers,
 			ClientURLs: []string{"http://" + peer.Name + ":2379"},
 			Logger:     hclog.New(&hclog.LoggerOptions{Name: peer.Name, Output: t.Output()}),
+		}
+		if network != nil {
+			config.Dial = network.NewProcess("members").Dial
 		}
 		for _, change := range adjust {
 			change(&config)
@@ -64,10 +111,7 @@ func startCluster(t *testing.T, size int, adjust ...func(*Config)) *testCluster 
 }
 
 func (c *testCluster) start(i int) *Server {
-	file, err := c.sockets[i].File()
-	require.NoError(c.t, err)
-	defer file.Close()
-	listener, err := net.FileListener(file)
+	listener, err := c.sockets[i]()
 	require.NoError(c.t, err)
 	config := c.configs[i]
 	config.PeerListeners = []net.Listener{listener}

@@ -25,14 +25,15 @@ func TestRetentionKeepsAllThatItPromises(t *testing.T) {
 }
 
 func TestEachLeaderCompactsByAge(t *testing.T) {
-	t.Parallel()
-	c := startCluster(t, 3, func(config *Config) { config.HistoryAge = 200 * time.Millisecond })
-	for range 2 {
-		leader := c.leader()
-		c.do(leader, add("counter"))
-		latest := c.members[leader].machine.History().Revision
-		require.Eventually(t, func() bool { return c.members[leader].machine.History().Compacted == latest },
-			time.Minute, 10*time.Millisecond)
-		c.stop(leader)
-	}
+	simulate(t, func(t *testing.T) {
+		c := startSimulated(t, 3, func(config *Config) { config.HistoryAge = 200 * time.Millisecond })
+		for range 2 {
+			leader := c.leader()
+			c.do(leader, add("counter"))
+			latest := c.members[leader].machine.History().Revision
+			require.Eventually(t, func() bool { return c.members[leader].machine.History().Compacted == latest },
+				time.Minute, 10*time.Millisecond)
+			c.stop(leader)
+		}
+	})
 }

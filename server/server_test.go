@@ -141,43 +141,45 @@ func TestWaitAndWatchOnAFollowerWake(t *testing.T) {
 }
 
 func TestNoQuorumNamesTheMissingMembers(t *testing.T) {
-	t.Parallel()
-	c := startCluster(t, 3)
-	c.do(0, put("k", []byte("v")))
-	c.stop(1)
-	c.stop(2)
-	require.EventuallyWithT(t, func(t *assert.CollectT) {
-		assert.Regexp(t, `^no quorum: member m0 .* cannot reach m1 \(.*\), m2 \(.*\); 2 of the 3`,
-			c.members[0].Health().GetTrouble())
-	}, testTimeout, testPoll)
+	simulate(t, func(t *testing.T) {
+		c := startSimulated(t, 3)
+		c.do(0, put("k", []byte("v")))
+		c.stop(1)
+		c.stop(2)
+		require.EventuallyWithT(t, func(t *assert.CollectT) {
+			assert.Regexp(t, `^no quorum: member m0 .* cannot reach m1 \(.*\), m2 \(.*\); 2 of the 3`,
+				c.members[0].Health().GetTrouble())
+		}, testTimeout, testPoll)
 
-	for _, req := range []*pb.Request{get("k"), put("k", []byte("late"))} {
-		ctx, cancel := context.WithTimeout(c.ctx, 50*time.Millisecond)
-		_, err := c.members[0].Do(ctx, req)
-		cancel()
-		require.Equal(t, pb.Code_CODE_NO_QUORUM, pb.AsError(err).GetCode())
-	}
-	stale := get("k")
-	stale.Serializable = true
-	require.Len(t, c.do(0, stale).GetTxn().GetResults()[0].GetKvs(), 1)
+		for _, req := range []*pb.Request{get("k"), put("k", []byte("late"))} {
+			ctx, cancel := context.WithTimeout(c.ctx, 50*time.Millisecond)
+			_, err := c.members[0].Do(ctx, req)
+			cancel()
+			require.Equal(t, pb.Code_CODE_NO_QUORUM, pb.AsError(err).GetCode())
+		}
+		stale := get("k")
+		stale.Serializable = true
+		require.Len(t, c.do(0, stale).GetTxn().GetResults()[0].GetKvs(), 1)
 
-	// The write that was given up gave its slot to a no-op, and holds nothing back.
-	c.start(1)
-	c.do(0, put("other", nil))
-	require.Equal(t, "v", c.value(0, "k"))
+		// The write that was given up gave its slot to a no-op, and holds nothing back.
+		c.start(1)
+		c.do(0, put("other", nil))
+		require.Equal(t, "v", c.value(0, "k"))
+	})
 }
 
 func TestHandOverLeavesAnotherLeader(t *testing.T) {
-	t.Parallel()
-	c := startCluster(t, 3)
-	for i := range c.members {
-		c.do(i, add("counter"))
-	}
-	old := c.members[c.leader()]
-	require.True(t, old.node.TransferLeadership(c.ctx))
-	require.False(t, old.node.Leadership().Local)
-	old.HandOver()
-	require.Contains(t, old.Health().GetTrouble(), "shutting down")
+	simulate(t, func(t *testing.T) {
+		c := startSimulated(t, 3)
+		for i := range c.members {
+			c.do(i, add("counter"))
+		}
+		old := c.members[c.leader()]
+		require.True(t, old.node.TransferLeadership(c.ctx))
+		require.False(t, old.node.Leadership().Local)
+		old.HandOver()
+		require.Contains(t, old.Health().GetTrouble(), "shutting down")
+	})
 }
 
 func TestCredentialsNeverReachTheLog(t *testing.T) {

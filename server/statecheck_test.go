@@ -26,19 +26,20 @@ func (c *testCluster) awaitChecked() {
 }
 
 func TestEqualStatesRaiseNoAlarmAndAnIdleClusterIsNotChecked(t *testing.T) {
-	t.Parallel()
-	c := startCluster(t, 3, checkOften)
-	for i := range 60 {
-		c.persist(i%3, add("counter"))
-	}
-	// An election is a change too, so on a busy machine it may take several looks.
-	require.Eventually(t, func() bool {
-		c.awaitChecked()
-		last := c.members[0].node.LastIndex()
-		time.Sleep(30 * c.configs[0].StateCheckInterval)
-		return c.members[0].node.LastIndex() == last
-	}, testTimeout, testPoll)
-	require.Empty(t, c.members[0].Alarms())
+	simulate(t, func(t *testing.T) {
+		c := startSimulated(t, 3, checkOften)
+		for i := range 60 {
+			c.persist(i%3, add("counter"))
+		}
+		// An election is a change too, so on a busy machine it may take several looks.
+		require.Eventually(t, func() bool {
+			c.awaitChecked()
+			last := c.members[0].node.LastIndex()
+			time.Sleep(30 * c.configs[0].StateCheckInterval)
+			return c.members[0].node.LastIndex() == last
+		}, testTimeout, testPoll)
+		require.Empty(t, c.members[0].Alarms())
+	})
 }
 
 func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {

@@ -24,7 +24,7 @@ func startAtVersion1(t *testing.T, adjust ...func(*Config)) *testCluster {
 	machine, file := fsm.New(), filepath.Join(t.TempDir(), "backup")
 	fsmtest.NewAtVersion(t, machine, 1)
 	require.NoError(t, os.WriteFile(file, encodeBackup(t, machine.Snapshot()), 0o600))
-	c := startCluster(t, 3, adjust...)
+	c := startSimulated(t, 3, adjust...)
 	for i := range c.members {
 		c.stop(i)
 		c.configs[i].DataDir = t.TempDir()
@@ -49,70 +49,79 @@ func (c *testCluster) formats(i int) (formats []byte) {
 }
 
 func TestANewClusterHasTheHighestVersionFromItsFirstCall(t *testing.T) {
-	for _, size := range []int{1, 3} {
-		c := startCluster(t, size)
-		c.persist(size-1, get("k"))
-		require.EqualValues(t, fsm.MaxVersion, c.members[size-1].machine.Version())
-	}
+	simulate(t, func(t *testing.T) {
+		for _, size := range []int{1, 3} {
+			c := startSimulated(t, size)
+			c.persist(size-1, get("k"))
+			require.EqualValues(t, fsm.MaxVersion, c.members[size-1].machine.Version())
+		}
+	})
 }
 
 func TestTheVersionRisesOnlyOnceEveryMemberHasConfirmedIt(t *testing.T) {
-	c := startAtVersion1(t)
-	leader := c.members[c.leader()]
-	heldBy := func() (names []string) {
-		for _, member := range c.do(0, ops.Status(&pb.GetStatus{})).GetStatus().GetMembers() {
-			if member.GetHoldsVersionBack() {
-				names = append(names, member.GetName())
+	simulate(t, func(t *testing.T) {
+		c := startAtVersion1(t)
+		leader := c.members[c.leader()]
+		heldBy := func() (names []string) {
+			for _, member := range c.do(0, ops.Status(&pb.GetStatus{})).GetStatus().GetMembers() {
+				if member.GetHoldsVersionBack() {
+					names = append(names, member.GetName())
+				}
 			}
+			return names
 		}
-		return names
-	}
-	require.Eventually(t, func() bool { return len(leader.machine.Status().GetMembers()) == 2 }, testTimeout, testPoll)
-	require.Eventually(t, func() bool { return slices.Equal(heldBy(), []string{"m2"}) }, testTimeout, testPoll)
-	require.EqualError(t, leader.directory.requireVersion(2, "the feature"),
-		"the feature needs cluster version 2, and the cluster is at version 1; upgrade and start these members: m2")
+		require.Eventually(t, func() bool { return len(leader.machine.Status().GetMembers()) == 2 },
+			testTimeout, testPoll)
+		require.Eventually(t, func() bool { return slices.Equal(heldBy(), []string{"m2"}) }, testTimeout, testPoll)
+		require.EqualError(t, leader.directory.requireVersion(2, "the feature"),
+			"the feature needs cluster version 2, and the cluster is at version 1; upgrade and start these members: m2")
 
-	// A member that published version 2 and is down may come back as the first release.
-	members := leader.node.Roster().Members
-	absent := members[slices.IndexFunc(members, func(m consensus.Member) bool { return m.Name == "m2" })]
-	published := &logpb.Command_Publish{Publish: &pb.Member{Id: absent.ID, MaxVersion: 2}}
-	require.True(t, leader.proposals.commit(c.ctx, &logpb.Command{Body: published}))
-	require.False(t, leader.leader.raiseVersion(leader.leader.latest.Load()))
-	require.Equal(t, []byte{1}, c.formats(0))
+		// A member that published version 2 and is down may come back as the first release.
+		members := leader.node.Roster().Members
+		absent := members[slices.IndexFunc(members, func(m consensus.Member) bool { return m.Name == "m2" })]
+		published := &logpb.Command_Publish{Publish: &pb.Member{Id: absent.ID, MaxVersion: 2}}
+		require.True(t, leader.proposals.commit(c.ctx, &logpb.Command{Body: published}))
+		require.False(t, leader.leader.raiseVersion(leader.leader.latest.Load()))
+		require.Equal(t, []byte{1}, c.formats(0))
 
-	c.start(2)
-	for _, member := range c.members {
-		require.Eventually(t, func() bool { return member.machine.Version() == 2 }, testTimeout, testPoll)
-	}
-	c.persist(2, put("k", nil))
-	require.Equal(t, []byte{1, 2}, c.formats(2))
-	require.Empty(t, heldBy())
-	require.Nil(t, leader.directory.requireVersion(2, "the feature"))
-	c.requireSameState()
+		c.start(2)
+		for _, member := range c.members {
+			require.Eventually(t, func() bool { return member.machine.Version() == 2 }, testTimeout, testPoll)
+		}
+		c.persist(2, put("k", nil))
+		require.Equal(t, []byte{1, 2}, c.formats(2))
+		require.Empty(t, heldBy())
+		require.Nil(t, leader.directory.requireVersion(2, "the feature"))
+		c.requireSameState()
+	})
 }
 
 func TestAtVersion1TheNewerRulesHoldBeforeProposing(t *testing.T) {
-	c := startAtVersion1(t, func(config *Config) { config.Limits.QuotaBytes = 20 << 20 })
-	var puts []*pb.Op
-	for i := range 10_000 {
-		puts = append(puts, ops.Put(fmt.Append(nil, i), nil, 0))
-	}
-	c.persist(0, ops.Batch(puts...))
-	exist := &pb.Compare{End: []byte{0}, Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{}}
-	c.refused(0, ops.Txn(&pb.Txn{Compares: slices.Repeat([]*pb.Compare{exist}, 1000), Success: puts[:1]}),
-		pb.Code_CODE_TOO_LARGE, "too many keys")
+	simulate(t, func(t *testing.T) {
+		c := startAtVersion1(t, func(config *Config) { config.Limits.QuotaBytes = 20 << 20 })
+		var puts []*pb.Op
+		for i := range 10_000 {
+			puts = append(puts, ops.Put(fmt.Append(nil, i), nil, 0))
+		}
+		c.persist(0, ops.Batch(puts...))
+		exist := &pb.Compare{End: []byte{0}, Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{}}
+		c.refused(0, ops.Txn(&pb.Txn{Compares: slices.Repeat([]*pb.Compare{exist}, 1000), Success: puts[:1]}),
+			pb.Code_CODE_TOO_LARGE, "too many keys")
 
-	lease := c.do(0, ops.Grant(&pb.LeaseGrant{TtlMs: formatTTLMillis})).GetLease().GetId()
-	round := c.do(0, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
-		Id: "run", Lease: lease, Offer: &pb.NodeOffer{Host: "host", Ranks: 1},
-		Settings: &pb.RunSettings{MinNodes: 1, MaxNodes: 1, JoinTimeoutMs: formatTTLMillis},
-	}}})).GetRendezvous().GetView().GetAssignment()
-	large := put("large", make([]byte, 7<<20))
-	large.Prefix, large.Fence = []byte(round.GetNamespace()), round.GetFence()
-	c.refused(0, large, pb.Code_CODE_NO_SPACE, "the round's store is full")
+		lease := c.do(0, ops.Grant(&pb.LeaseGrant{TtlMs: formatTTLMillis})).GetLease().GetId()
+		join := &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+			Id: "run", Lease: lease, Offer: &pb.NodeOffer{Host: "host", Ranks: 1},
+			Settings: &pb.RunSettings{MinNodes: 1, MaxNodes: 1, JoinTimeoutMs: formatTTLMillis},
+		}}
+		joined := c.do(0, ops.RendezvousCommand(&pb.RendezvousCommand{Command: join}))
+		round := joined.GetRendezvous().GetView().GetAssignment()
+		large := put("large", make([]byte, 7<<20))
+		large.Prefix, large.Fence = []byte(round.GetNamespace()), round.GetFence()
+		c.refused(0, large, pb.Code_CODE_NO_SPACE, "the round's store is full")
 
-	c.do(0, put("later", nil)) // in the same session
-	require.EqualValues(t, 1, c.members[0].machine.Version())
+		c.do(0, put("later", nil)) // in the same session
+		require.EqualValues(t, 1, c.members[0].machine.Version())
+	})
 }
 
 func TestABatchEndsOnceItHasAnEntrysWork(t *testing.T) {

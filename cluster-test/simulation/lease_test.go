@@ -6,6 +6,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/client"
@@ -108,5 +109,35 @@ func TestRenewedLeasesSurviveAStalledLeaderDisk(t *testing.T) {
 		c.WaitHealthy()
 		c.passClusterTime(ttl + reconnectGrace)
 		requireAllHeld("after a stall of every disk")
+	})
+}
+
+func TestWatcherAndKeeperOutlastTheLossOfAQuorum(t *testing.T) {
+	simulate(t, sized(3), func(t *testing.T, c cluster) {
+		store, ctx := c.Client(), c.Context()
+		watcher, err := store.Watch(ctx, "k", client.WatchOptions{})
+		require.NoError(t, err)
+		id, err := store.Grant(ctx, 3*time.Second)
+		require.NoError(t, err)
+		keeper := store.KeepAlive(ctx, id)
+		defer keeper.Stop()
+		require.NoError(t, store.Set(ctx, "k", []byte("before"), client.WithLease(id)))
+
+		leader := c.Leader()
+		require.NoError(t, c.Others(leader)[0].Terminate(ctx))
+		require.NoError(t, leader.Terminate(ctx))
+		c.Eventually("the keeper is uncertain", keeper.Uncertain)
+		leader.Restart()
+		c.Eventually("the keeper has renewed", func() bool { return !keeper.Uncertain() })
+		require.NoError(t, store.Set(ctx, "k", []byte("after"), client.WithLease(id)), "an outage ends no lease")
+
+		var values []string
+		for event, err := range watcher.Events() {
+			require.NoError(t, err)
+			if values = append(values, string(event.Value)); len(values) == 2 {
+				break
+			}
+		}
+		assert.Equal(t, []string{"before", "after"}, values)
 	})
 }
