@@ -94,8 +94,10 @@ func (m *Machine) CheckJobsAreSafe() *pb.Error {
 func (s *state) checkJobsAreSafe() *pb.Error {
 	for _, member := range s.members {
 		if member.GetGuardsJobs() && !s.access.Enabled() {
-			return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this cluster takes no jobs or agents: other hosts can reach member %s and access control is off, "+
-				"so anyone could run code on the nodes; turn it on with 'muster auth enable', or start the members with --unsafe-open-jobs", member.GetName())
+			return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED,
+				"this cluster takes no jobs or agents: other hosts can reach member %s and access control is off, "+
+					"so anyone could run code on the nodes; turn it on with 'muster auth enable', "+
+					"or start the members with --unsafe-open-jobs", member.GetName())
 		}
 	}
 	return nil

@@ -205,5 +205,5 @@ func (s *Store) SyncTime() time.Duration { return s.votes.syncs.Get() }
 // PeerIndexes returns what SavePeerIndexes last saved.
 func (s *Store) PeerIndexes() map[uint64]uint64 { return s.votes.read().PeerIndexes }
 
-// SavePeerIndexes periodically saves the other members' log indexes that source returns, along with the high-water mark.
+// SavePeerIndexes saves the other members' log indexes that source returns, each time the high-water mark is checked.
 func (s *Store) SavePeerIndexes(source func() map[uint64]uint64) { s.log.peerIndexes.Store(&source) }

@@ -182,7 +182,7 @@ func explainResources(e *explanation, s shape, suitable []*planNode) {
 		}
 		for _, o := range r.occupants {
 			short := lack(r)
-			if short.cpus > 0 || short.memory > 0 || short.tasks > 0 || (o.on != 0 && (short.gpus > 0 || s.nodes == 0)) {
+			if max(short.cpus, short.memory) > 0 || short.tasks > 0 || o.on != 0 && (short.gpus > 0 || s.nodes == 0) {
 				e.blame(o.job, o.gpus)
 			}
 		}

@@ -79,11 +79,6 @@ func (t *Table) Expire(now int64, live func(fence *pb.Token) bool) {
 	}
 }
 
-// Expired is the reply to a call on a session that does not exist.
-func Expired() *pb.Reply {
-	return errorReply(pb.Code_CODE_SESSION_EXPIRED, "the session has expired")
-}
-
 func errorReply(code pb.Code, format string, args ...any) *pb.Reply {
 	return &pb.Reply{Error: pb.Errorf(code, format, args...)}
 }
@@ -93,7 +88,7 @@ func errorReply(code pb.Code, format string, args ...any) *pb.Reply {
 func (t *Table) Run(call *pb.Call, secret uint64, now int64, apply func(*pb.Request) *pb.Reply) *pb.Reply {
 	element, ok := t.bySerial[call.GetSession().GetSerial()]
 	if !ok || sessionOf(element).secret != secret {
-		return Expired()
+		return errorReply(pb.Code_CODE_SESSION_EXPIRED, "the session has expired")
 	}
 	s := sessionOf(element)
 	if call.GetKind() == pb.Call_KIND_CLOSE_SESSION {
