@@ -8,8 +8,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/util/awake"
 )
 
 // ShellCheck returns a health check that runs a shell command. It fails, with the

@@ -22,9 +22,8 @@ import (
 type Config struct {
 	Node    membership.Config
 	Command []string
-	// Env is what the ranks inherit, and Dir, if set, their working directory.
+	// Env is what the ranks inherit.
 	Env []string
-	Dir string
 	// RankEnv, if set, returns settings for one rank that override even the round's.
 	RankEnv func(localRank int) []string
 	// Stdin may be nil.
@@ -82,7 +81,7 @@ func (l *launcher) runRound(round *membership.Round) error {
 	specs := make([]ranks.Spec, l.Node.Ranks)
 	for i := range specs {
 		specs[i] = ranks.Spec{
-			Command: l.Command, Env: slices.Concat(round.DefaultEnv(), l.Env, round.Env(i)), Dir: l.Dir, Stdin: l.Stdin,
+			Command: l.Command, Env: slices.Concat(round.DefaultEnv(), l.Env, round.Env(i)), Stdin: l.Stdin,
 			Prefix: fmt.Sprintf("[rank %d] ", round.Rank(i)), Stdout: l.serialized(l.Stdout), Stderr: l.serialized(l.Stderr),
 		}
 		if l.RankEnv != nil {
@@ -102,10 +101,7 @@ func (l *launcher) runRound(round *membership.Round) error {
 	}
 
 	group := ranks.Start(specs...)
-	round.WatchProgress(func(localRank int) membership.RankState {
-		exited, frozen, lastLines := group.Inspect(localRank)
-		return membership.RankState{Exited: exited, Frozen: frozen, LastLines: lastLines}
-	})
+	round.WatchProgress(group.Inspect)
 	sig := l.supervise(round, group)
 	succeeded := group.Succeeded()
 	release := round.KeepStore()
@@ -153,19 +149,10 @@ func (l *launcher) supervise(round *membership.Round, group *ranks.Group) syscal
 		if group.Succeeded() {
 			round.Succeed()
 		} else {
-			ReportFailures(round, group.Failures())
+			round.Fail(group.Failures()...)
 		}
 		return syscall.SIGTERM // even after a success, since the ranks may have left processes behind
 	}
-}
-
-// ReportFailures calls round.Fail with the failures of this node's ranks.
-func ReportFailures(round *membership.Round, failures []ranks.Failure) {
-	reports := make([]membership.Failure, len(failures))
-	for i, f := range failures {
-		reports[i] = membership.Failure{LocalRank: f.Index, What: f.What, At: f.At, LastLines: f.LastLines}
-	}
-	round.Fail(reports...)
 }
 
 type writerFunc func([]byte) (int, error)

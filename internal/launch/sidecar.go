@@ -21,7 +21,6 @@ import (
 )
 
 // SidecarProtocol numbers the messages below. The Python package names the one it speaks.
-// Version 2 added Stop, Signal, Leave and ExitCode.
 const SidecarProtocol = 2
 
 // SidecarEvent is a line to the supervisor, with one field set. A Round is
@@ -58,8 +57,6 @@ type sidecarRound struct {
 type sidecarRequest struct {
 	// Ranks is sent once they have started, and again whenever it changes.
 	Ranks []sidecarRank `json:"ranks"`
-	// Verdict is only in protocol 1. Since then the sidecar finds it from Ranks.
-	Verdict *sidecarVerdict `json:"verdict"`
 	// Stop has the sidecar stop the ranks, as "muster run" would.
 	Stop *sidecarStop `json:"stop"`
 	// Signal is a stop signal that the supervisor has received. It can change the ranks' grace period.
@@ -72,9 +69,8 @@ type sidecarRequest struct {
 
 type sidecarRank struct {
 	PID       int    `json:"pid"`
-	Exited    bool   `json:"exited"`
 	LastLines string `json:"last_lines"`
-	// ExitCode is negative if a signal killed the rank.
+	// ExitCode is nil while the rank runs, and negative if a signal killed the rank.
 	ExitCode *int `json:"exit_code"`
 	// The times are in microseconds since 1970.
 	ExitedAt int64 `json:"exited_at"`
@@ -89,16 +85,6 @@ type sidecarStop struct {
 	Signal syscall.Signal `json:"signal"`
 	// PIDs has a zero for a rank that exited so long ago that its id may be another's.
 	PIDs []int `json:"pids"`
-}
-
-type sidecarVerdict struct {
-	Succeeded bool `json:"succeeded"`
-	Failures  []struct {
-		LocalRank    int    `json:"local_rank"`
-		What         string `json:"what"`
-		AtUnixMicros int64  `json:"at_unix_micros"`
-		LastLines    string `json:"last_lines"`
-	} `json:"failures"`
 }
 
 // Sidecar is a node whose ranks this process's parent runs, as torchrun does.
@@ -218,8 +204,6 @@ func (s *Sidecar) follow(ctx context.Context, round *membership.Round, requests 
 				}
 				s.swapRanks(nil)
 				return nil
-			case request.Verdict != nil:
-				request.Verdict.tell(round)
 			case request.Stop != nil:
 				judge() // first, since stopping the ranks makes healthy ones fail too
 				err = s.stopRanks(ctx, round, request.Stop, detector())
@@ -247,14 +231,14 @@ func (s *Sidecar) judge(round *membership.Round) {
 	case allSucceeded(latest):
 		round.Succeed()
 	default:
-		ReportFailures(round, ranks.FindFailures(len(latest), func(i int) ranks.State {
+		round.Fail(ranks.FindFailures(len(latest), func(i int) ranks.State {
 			rank := s.latestRanks()[i]
 			state := ranks.State{StderrAt: time.UnixMicro(rank.StderrAt), LastLines: rank.LastLines}
 			if rank.ExitCode != nil {
 				state.Exit = ranks.Exited(*rank.ExitCode, time.UnixMicro(rank.ExitedAt))
 			}
 			return state
-		}))
+		})...)
 	}
 }
 
@@ -300,19 +284,6 @@ func (s *Sidecar) describe(round *membership.Round) *sidecarRound {
 	}
 }
 
-func (v *sidecarVerdict) tell(round *membership.Round) {
-	if v.Succeeded {
-		round.Succeed()
-		return
-	}
-	failures := make([]membership.Failure, len(v.Failures))
-	for i, f := range v.Failures {
-		failures[i] = membership.Failure{LocalRank: f.LocalRank, What: f.What, At: time.UnixMicro(f.AtUnixMicros),
-			LastLines: f.LastLines}
-	}
-	round.Fail(failures...)
-}
-
 func (s *Sidecar) swapRanks(latest []sidecarRank) (previous []sidecarRank) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -326,20 +297,19 @@ func (s *Sidecar) latestRanks() []sidecarRank {
 	return s.ranks
 }
 
-func (s *Sidecar) inspect(localRank int) membership.RankState {
+func (s *Sidecar) inspect(localRank int) (exited, frozen bool, lastLines string) {
 	latest := s.latestRanks()
-	if latest == nil || latest[localRank].Exited {
-		return membership.RankState{Exited: true}
+	if latest == nil || latest[localRank].ExitCode != nil {
+		return true, false, ""
 	}
-	rank := latest[localRank]
-	return membership.RankState{Frozen: ranks.Frozen(os.Getppid(), rank.PID), LastLines: rank.LastLines}
+	return false, ranks.Frozen(os.Getppid(), latest[localRank].PID), latest[localRank].LastLines
 }
 
 // killRanks is for a supervisor that was killed: its ranks lead sessions of their
 // own, and would keep their devices.
 func (s *Sidecar) killRanks() {
 	for _, rank := range s.swapRanks(nil) {
-		if !rank.Exited && rank.PID > 1 {
+		if rank.ExitCode == nil && rank.PID > 1 {
 			_ = syscall.Kill(-rank.PID, syscall.SIGKILL) // it may have just exited
 		}
 	}

@@ -11,9 +11,9 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/interrupt"
 )
 

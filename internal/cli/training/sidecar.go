@@ -30,7 +30,7 @@ func NewSidecarCommand() *cobra.Command {
 	protocol := cmd.Flags().Int("protocol", 0, "the `version` of the messages")
 	cmd.SetFlagErrorFunc(sendResult)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if *protocol < 1 || *protocol > launch.SidecarProtocol {
+		if *protocol != launch.SidecarProtocol {
 			return sendResult(cmd, fmt.Errorf(
 				"muster %s speaks protocol %d, and the muster-rdzv package %d; install both from one release",
 				version.Version, launch.SidecarProtocol, *protocol))

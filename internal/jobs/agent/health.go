@@ -17,7 +17,7 @@ import (
 
 	"github.com/muster/muster/internal/jobs/agentcalls"
 	"github.com/muster/muster/internal/jobs/workspace"
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

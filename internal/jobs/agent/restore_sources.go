@@ -15,7 +15,7 @@ import (
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/transfer"
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

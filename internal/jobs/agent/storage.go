@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/jobs/outputs"
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

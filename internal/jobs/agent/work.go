@@ -20,7 +20,7 @@ import (
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

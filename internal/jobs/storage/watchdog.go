@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 )
 

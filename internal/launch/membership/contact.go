@@ -6,7 +6,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/api/ops"
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/machine"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

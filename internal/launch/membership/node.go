@@ -1,5 +1,5 @@
 // Package membership keeps one node in a run: it holds the lease, joins each round, serves the round's store, and
-// reports what the ranks did. It knows nothing of processes, so any supervisor can use it:
+// reports what the ranks did. It starts no processes, so any supervisor can use it:
 //
 //	node := membership.New(config)
 //	defer node.Close()

@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/frontend/tcpstore"
 	"github.com/muster/muster/internal/launch/membership"
+	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/testkit/membertest"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -49,29 +50,33 @@ func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, run
 	return results
 }
 
+func broken(localRank int) ranks.Failure {
+	return ranks.Failure{Exit: ranks.Exit{What: "broke"}, Index: localRank}
+}
+
 func TestEveryNodeTakesPartInEveryRound(t *testing.T) {
 	t.Parallel()
 	const nodes, restarts = 12, 10
 	var mu sync.Mutex
-	ranks := map[uint64][]uint32{}
+	nodeRanks := map[uint64][]uint32{}
 	c := membertest.Start(t, 1).Client()
 	results := drive(t, c, nodes, membership.Config{MinNodes: nodes, MaxNodes: nodes, MaxRestarts: restarts},
 		func(r *membership.Round) {
 			mu.Lock()
-			ranks[r.GetRound()] = append(ranks[r.GetRound()], r.GetNodeRank())
+			nodeRanks[r.GetRound()] = append(nodeRanks[r.GetRound()], r.GetNodeRank())
 			mu.Unlock()
 			switch {
 			case r.GetRestarts() == restarts, r.GetNodeRank() == nodes-1:
 				r.Succeed()
 			case r.GetNodeRank() == r.GetRestarts():
-				r.Fail(membership.Failure{LocalRank: 1, What: "broke"})
+				r.Fail(broken(1))
 			default:
 				<-r.Ended()
 			}
 		})
 	assert.Equal(t, make([]error, nodes), results)
-	assert.Len(t, ranks, restarts+1)
-	last := ranks[restarts+1]
+	assert.Len(t, nodeRanks, restarts+1)
+	last := nodeRanks[restarts+1]
 	slices.Sort(last)
 	assert.Len(t, slices.Compact(last), nodes)
 
@@ -84,7 +89,8 @@ func TestAnyOutputFitsInAReport(t *testing.T) {
 	t.Parallel()
 	results := drive(t, membertest.Start(t, 1).Client(), 1, membership.Config{MinNodes: 1, MaxNodes: 1},
 		func(r *membership.Round) {
-			r.Fail(membership.Failure{What: strings.Repeat("語", 1000), LastLines: strings.Repeat("\xff語", 5000) + "the end"})
+			r.Fail(ranks.Failure{Exit: ranks.Exit{What: strings.Repeat("語", 1000)},
+				LastLines: strings.Repeat("\xff語", 5000) + "the end"})
 		})
 	var failure *membership.JobError
 	require.ErrorAs(t, results[0], &failure)
@@ -102,15 +108,15 @@ func TestFrozenRankIsNamedWhenAnotherNodeNoticesTheStall(t *testing.T) {
 			env := r.Env(0)
 			setting := env[slices.IndexFunc(env, func(s string) bool { return strings.HasPrefix(s, "MUSTER_PROGRESS_FILE=") })]
 			assert.NoError(t, os.Chtimes(strings.TrimPrefix(setting, "MUSTER_PROGRESS_FILE="), time.Now(), time.Now()))
-			r.WatchProgress(func(int) membership.RankState { return membership.RankState{} })
+			r.WatchProgress(func(int) (bool, bool, string) { return false, false, "" })
 		} else {
 			// This node's ranks are still starting, and one of them shows as frozen
 			// only between the other node's report and the supervisor's hearing of it.
-			r.WatchProgress(func(localRank int) membership.RankState {
+			r.WatchProgress(func(localRank int) (bool, bool, string) {
 				resp, err := c.WithPrefix("team").Do(t.Context(),
 					ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
 				over := err == nil && resp.GetRendezvous().GetRun().GetState() != pb.RunState_RUN_STATE_RUNNING
-				return membership.RankState{Frozen: localRank == 1 && over && !ended(r)}
+				return false, localRank == 1 && over && !ended(r), ""
 			})
 			close(watching)
 		}
@@ -167,7 +173,7 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 
 	var first uint32
 	require.Eventually(t, func() bool { first = offered(); return first != 0 }, membertest.Patience, 10*time.Millisecond)
-	round.Fail(membership.Failure{What: "broke"})
+	round.Fail(broken(0))
 	_, err = member.Next(ctx)
 	require.NoError(t, err)
 	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, membertest.Patience,

@@ -8,18 +8,15 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// RankState is what the supervisor knows of one rank.
-type RankState struct {
-	Exited bool
-	// Frozen means that the system has stopped it, as SIGSTOP does.
-	Frozen    bool
-	LastLines string
-}
+// Inspector says whether one of this node's ranks has exited, whether the system has stopped it, as SIGSTOP does,
+// and what it wrote last.
+type Inspector func(localRank int) (exited, frozen bool, lastLines string)
 
 // progress is the files that a round's ranks touch.
 type progress struct {
@@ -27,7 +24,7 @@ type progress struct {
 	clock *awake.Clock
 
 	mu      sync.Mutex
-	inspect func(localRank int) RankState
+	inspect Inspector
 	started touch
 	ranks   []touch
 }
@@ -41,10 +38,10 @@ type touch struct {
 // untouched is the time on a new progress file.
 var untouched = time.Unix(0, 0)
 
-func newProgress(ranks int, clock *awake.Clock) (*progress, error) {
+func newProgress(count int, clock *awake.Clock) (*progress, error) {
 	dir, err := os.MkdirTemp("", "muster-progress-")
-	p := &progress{dir: dir, clock: clock, ranks: make([]touch, ranks)}
-	for i := 0; i < ranks && err == nil; i++ {
+	p := &progress{dir: dir, clock: clock, ranks: make([]touch, count)}
+	for i := 0; i < count && err == nil; i++ {
 		if err = os.WriteFile(p.file(i), nil, 0o600); err == nil {
 			err = os.Chtimes(p.file(i), untouched, untouched)
 		}
@@ -67,7 +64,7 @@ func (p *progress) file(localRank int) string {
 // the join timeout for its first touch. Time out of the cluster's reach does not
 // count, since a rank may be waiting for the store, and nor does time in which this
 // process was not running.
-func (r *Round) WatchProgress(inspect func(localRank int) RankState) {
+func (r *Round) WatchProgress(inspect Inspector) {
 	p, n := r.progress, r.node
 	if p == nil {
 		return
@@ -114,7 +111,7 @@ func (p *progress) overdue(timeout, firstTimeout time.Duration) bool {
 			last = p.started
 		}
 		if idle := p.clock.Since(last.noticed); idle >= timeout {
-			if state := p.inspect(i); !state.Exited && (!starting || state.Frozen || idle >= firstTimeout) {
+			if exited, frozen, _ := p.inspect(i); !exited && (!starting || frozen || idle >= firstTimeout) {
 				return true
 			}
 		}
@@ -136,8 +133,8 @@ func (r *Round) stalls() (failures []*pb.RankFailure) {
 	}
 	p.readFiles()
 	for i, last := range p.ranks {
-		state := p.inspect(i)
-		if state.Exited {
+		exited, frozen, lastLines := p.inspect(i)
+		if exited {
 			continue
 		}
 		if last.noticed.IsZero() {
@@ -145,10 +142,11 @@ func (r *Round) stalls() (failures []*pb.RankFailure) {
 		}
 		idle := p.clock.Since(last.noticed).Round(100 * time.Millisecond)
 		kind, what := pb.RankFailure_KIND_STALLED, fmt.Sprint("made no progress for ", idle)
-		if state.Frozen {
+		if frozen {
 			kind, what = pb.RankFailure_KIND_FROZEN, "was stopped by a signal and "+what
 		}
-		failures = append(failures, r.describe(kind, Failure{i, what, last.modified, state.LastLines}))
+		stall := ranks.Failure{Exit: ranks.Exit{What: what, At: last.modified}, Index: i, LastLines: lastLines}
+		failures = append(failures, r.describe(kind, stall))
 	}
 	return failures
 }

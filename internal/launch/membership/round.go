@@ -12,7 +12,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -52,15 +53,6 @@ type Round struct {
 	followed chan struct{}   // closed when Next may use the node's state again
 	err      error           // set before followed closes
 	release  func()
-}
-
-// Failure is what went wrong with one of this node's ranks.
-type Failure struct {
-	LocalRank int
-	// What continues "rank 3 on gpu1", as in "exited with status 1".
-	What      string
-	At        time.Time
-	LastLines string
 }
 
 func (n *Node) begin() (_ *Round, err error) {
@@ -192,7 +184,7 @@ func (r *Round) Succeed() { r.conclude(&pb.ReportRound{Succeeded: true}) }
 //
 // Before that, no failures mean that the node is leaving. That ends the round too, so that the ranks of all nodes
 // can save together. At cluster version 1, which would close the store, the round goes on until Close.
-func (r *Round) Fail(failures ...Failure) {
+func (r *Round) Fail(failures ...ranks.Failure) {
 	reports := make([]*pb.RankFailure, len(failures))
 	for i, f := range failures {
 		reports[i] = r.describe(pb.RankFailure_KIND_EXITED, f)
@@ -200,9 +192,9 @@ func (r *Round) Fail(failures ...Failure) {
 	r.conclude(&pb.ReportRound{Failures: reports, Leaving: len(reports) == 0 && !wake.Closed(r.ended)})
 }
 
-func (r *Round) describe(kind pb.RankFailure_Kind, f Failure) *pb.RankFailure {
+func (r *Round) describe(kind pb.RankFailure_Kind, f ranks.Failure) *pb.RankFailure {
 	return &pb.RankFailure{
-		Kind: kind, Rank: uint32(r.Rank(f.LocalRank)), What: clip(f.What, maxReasonBytes),
+		Kind: kind, Rank: uint32(r.Rank(f.Index)), What: clip(f.What, maxReasonBytes),
 		AtUnixMicros: f.At.UnixMicro(), LastLines: clipFront(f.LastLines, maxLastLinesBytes),
 	}
 }

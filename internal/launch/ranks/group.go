@@ -12,7 +12,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 )
 

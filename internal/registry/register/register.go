@@ -15,8 +15,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/client"
-	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/interrupt"
 )
 

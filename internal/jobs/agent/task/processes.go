@@ -10,8 +10,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/launch/awake"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

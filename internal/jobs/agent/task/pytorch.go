@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"time"
 
-	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/util/wake"
 )
@@ -81,7 +80,7 @@ func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membershi
 		for _, f := range failures {
 			statuses[round.Rank(f.Index)] = f.Status
 		}
-		launch.ReportFailures(round, failures)
+		round.Fail(failures...)
 	}
 	_, err = node.Next(ctx)
 	if _, unconfirmed := errors.AsType[*membership.Unconfirmed](err); unconfirmed {

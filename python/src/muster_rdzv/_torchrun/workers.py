@@ -110,7 +110,6 @@ class Workers(LogsSpecs):
         code, exited_at = self._exits.get(rank, (None, 0.0))
         return {
             "pid": pid,
-            "exited": code is not None,
             "exit_code": code,
             "exited_at": int(exited_at * 1e6),
             "stderr_at": int(tail.written_at * 1e6),
