@@ -81,7 +81,7 @@ test-python: python protobuf6 muster ## The Python package's tests, with bin/mus
 	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
 
 bench: muster etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
-	go run ./internal/tools/bench/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
+	go run ./cluster-test/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
 
 # SEED is the first seed, and JOBS how many run side by side.
 soak: ## Half an hour of faults: at least 30 seeds and a million calls
