@@ -11,6 +11,7 @@ import (
 
 	"github.com/muster/muster/internal/testkit/needs"
 	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/ports"
 )
 
 // cluster is a testbed cluster whose waits fail the test.
@@ -64,7 +65,7 @@ func startHosts(t *testing.T, names ...string) []*testbed.Host {
 // freeAddr returns a loopback host:port that no other test will take.
 func freeAddr(t *testing.T) string {
 	t.Helper()
-	port, err := testbed.ReservePort()
+	port, err := ports.Reserve()
 	require.NoError(t, err)
 	t.Cleanup(port.Release)
 	return port.Addr

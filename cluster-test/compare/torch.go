@@ -15,6 +15,7 @@ import (
 
 	"github.com/muster/muster/internal/tools/bench"
 	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/ports"
 	"github.com/muster/muster/internal/util/wake"
 )
 
@@ -32,7 +33,7 @@ signal.pause()`
 
 // withTCPStore runs do against muster's proxy or, on the peer's side, PyTorch's own server.
 func (c cluster) withTCPStore(do func(addr string) ([]float64, error)) ([]float64, error) {
-	port, err := testbed.ReservePort()
+	port, err := ports.Reserve()
 	if err != nil {
 		return nil, err
 	}

@@ -70,8 +70,8 @@ func TestACostlyFileIsRefusedBeforeItIsExpanded(t *testing.T) {
 		{schedule, strings.Repeat("[", 1<<19), "max depth"},
 		{schedule, huge, "at most 1 MiB"},
 		{"get key --endpoints 127.0.0.1:1 --user u --password-file file", huge, "at most 1 MiB"},
-		{source + "--from-cacert file", huge, "at most 1 MiB"},
-		{source + "--from-cert file --from-key file", huge, "at most 1 MiB"},
+		{source + "--from-cacert file", huge, "larger than 16 MiB"},
+		{source + "--from-cert file --from-key file", huge, "larger than 16 MiB"},
 		{"snapshot status file", huge, "not a muster snapshot"},
 	} {
 		require.NoError(t, os.WriteFile("file", []byte(c.text), 0o600))

@@ -14,11 +14,11 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/testkit/membertest"
-	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/ports"
 )
 
 func reserveAddress(t *testing.T) string {
-	port, err := testbed.ReservePort()
+	port, err := ports.Reserve()
 	require.NoError(t, err)
 	t.Cleanup(port.Release)
 	return port.Addr

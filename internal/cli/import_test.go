@@ -21,7 +21,7 @@ func TestImportRefusesBadFlagsWithoutShowingAPassword(t *testing.T) {
 		"--from-password-file or":   {"--from=127.0.0.1:1", "--from-user=root:hush"},
 		"needs a password":          {"--from=127.0.0.1:1", "--from-user=root"},
 		"asks for TLS":              {"--from=http://127.0.0.1:1", "--from-cacert=ca.pem"},
-		"holds no PEM":              {"--from=127.0.0.1:1", "--from-cacert=root.go"},
+		"no PEM block":              {"--from=127.0.0.1:1", "--from-cacert=root.go"},
 		"a certificate and its key": {"--from=127.0.0.1:1", "--from-cert=root.go"},
 		"unknown flag: --prefix":    {"--from=127.0.0.1:1", "--prefix=p"},
 	} {

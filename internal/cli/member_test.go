@@ -9,7 +9,7 @@ import (
 
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/testkit/membertest"
-	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/ports"
 )
 
 func TestMemberCommands(t *testing.T) {
@@ -25,7 +25,7 @@ func TestMemberCommands(t *testing.T) {
 		return run.stdout.String()
 	}
 	unused := func() string {
-		port, err := testbed.ReservePort()
+		port, err := ports.Reserve()
 		require.NoError(t, err)
 		t.Cleanup(port.Release)
 		return "http://" + port.Addr

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/muster/muster/internal/cli/clikit"
-	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/ports"
 )
 
 func serveIn(t *testing.T, dir string, flags ...string) *invocation {
@@ -94,7 +94,7 @@ func TestServeAsExistingNeedsItsDirectoryOrAClusterToJoin(t *testing.T) {
 
 func TestServeSaysWhyItCannotJoinAndStopsWhenInterrupted(t *testing.T) {
 	t.Parallel()
-	absent, err := testbed.ReservePort()
+	absent, err := ports.Reserve()
 	require.NoError(t, err)
 	t.Cleanup(absent.Release)
 	dir, self := filepath.Join(t.TempDir(), "data"), "http://127.0.0.1:0"
@@ -109,7 +109,7 @@ func TestServeSaysWhyItCannotJoinAndStopsWhenInterrupted(t *testing.T) {
 func TestServeLogsAndListensWhereEtcdsFlagsSay(t *testing.T) {
 	t.Parallel()
 	reserve := func() string {
-		port, err := testbed.ReservePort()
+		port, err := ports.Reserve()
 		require.NoError(t, err)
 		t.Cleanup(port.Release)
 		return "http://" + port.Addr

@@ -4,7 +4,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/cli/clikit"
-	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/version"
 )
 
@@ -14,7 +13,6 @@ func newVersionCommand() *cobra.Command {
 		Short: "Print this program's version, commit and platform",
 		Example: `  muster version
   muster version --json`,
-		Args: cmdtree.Args(0, 0),
 	}
 	asJSON := cmd.Flags().Bool("json", false, clikit.JsonUsage)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {

@@ -116,3 +116,19 @@ func (f *ClientFlags) Bound(ctx context.Context) (context.Context, context.Cance
 	}
 	return context.WithTimeout(ctx, f.Timeout)
 }
+
+// NewCommand returns a command on the whole cluster, with the default timeout. known completes its arguments.
+func NewCommand(use, short, example string, known ...NameSource) (*cobra.Command, *ClientFlags) {
+	cmd := &cobra.Command{Use: use, Short: short, Example: "  " + example}
+	flags := AddClientFlags(cmd, DefaultTimeout)
+	flags.CompleteArgs(cmd, known...)
+	return cmd, flags
+}
+
+// NewChange is NewCommand for a command that has no flags of its own and prints nothing.
+func NewChange(use, short, example string, action ClientAction, known ...NameSource) *cobra.Command {
+	cmd, flags := NewCommand(use, short, example, known...)
+	HideJSON(cmd)
+	cmd.RunE = flags.Run(action)
+	return cmd
+}

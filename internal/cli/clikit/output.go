@@ -52,16 +52,6 @@ func PrintTable(cmd *cobra.Command, rows [][]string) error {
 	return table.Flush()
 }
 
-// PrintEachJSON writes a list, as a line of JSON for each item.
-func PrintEachJSON[T any](cmd *cobra.Command, items []T) error {
-	for _, item := range items {
-		if err := PrintJSON(cmd, item); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
 // WithTables returns the facts that have a value, and then the tables that have more than a heading.
 func WithTables(facts [][]string, tables ...[][]string) [][]string {
 	rows := slices.DeleteFunc(facts, func(fact []string) bool { return fact[1] == "" })
@@ -123,4 +113,22 @@ func (f *ClientFlags) PrintNumber(cmd *cobra.Command, field string, n int64) err
 		return PrintJSON(cmd, map[string]int64{field: n})
 	}
 	return PrintLine(cmd, "%d", n)
+}
+
+// PrintList writes rows as a table, or with asJSON each item as a line of JSON.
+// If there are no items and ifEmpty is set, it notes that instead.
+func PrintList[T any](cmd *cobra.Command, asJSON bool, items []T, rows [][]string, ifEmpty string) error {
+	if len(items) == 0 && ifEmpty != "" {
+		Notef(cmd, "%s", ifEmpty)
+		return nil
+	}
+	if !asJSON {
+		return PrintTable(cmd, rows)
+	}
+	for _, item := range items {
+		if err := PrintJSON(cmd, item); err != nil {
+			return err
+		}
+	}
+	return nil
 }

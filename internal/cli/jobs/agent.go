@@ -49,7 +49,6 @@ SIGINT or SIGTERM stops them, each with its grace period, and the scheduler star
 them elsewhere. To let them finish first, use "muster node drain".`,
 		Example: `  muster agent --endpoints a:2379,b:2379,c:2379
   muster agent --name gpu7 --label gpu=h100 --work-dir /scratch/muster --pass-env 'HF_*'`,
-		Args: cmdtree.Args(0, 0),
 	}
 	f := &agentFlags{ClusterFlags: clikit.AddClusterFlags(cmd)}
 	level := serverflags.AddLogLevel(cmd, hclog.Info)

@@ -61,7 +61,6 @@ func newJobListCommand() *cobra.Command {
 		Short: "List jobs, oldest first",
 		Example: `  muster job list
   muster job list --state queued,running --team vision`,
-		Args: cmdtree.Args(0, 0),
 	}
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	filter := &pb.ListJobs{}
@@ -129,7 +128,6 @@ func newJobWaitCommand() *cobra.Command {
 Exit with 0 if it succeeded, and with 1 if it did not, if its outputs could not all be
 saved to its checkpoint_storage, or if --timeout passed.`,
 		Example: `  muster job wait "$(muster job submit train.yml)"`,
-		Args:    cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddClientFlags(cmd, 0)
 	flags.CompleteArgs(cmd, clikit.JobIDs)
@@ -195,7 +193,6 @@ func newJobKillCommand() *cobra.Command {
 func cancelsJob(
 	cancel func(*client.Client, context.Context, string) (*pb.Job, error), cmd *cobra.Command,
 ) *cobra.Command {
-	cmd.Args = cmdtree.Args(1, 1)
 	cmd.Long = cmd.Short + ". Print its state. A job that has ended is left as it is."
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.UnfinishedJobIDs)

@@ -30,7 +30,6 @@ credentials of this environment or of --storage.`,
 		Example: `  muster job download train
   muster job download train models --rank 0 --output checkpoints
   muster job download train --storage job.yml`,
-		Args: cmdtree.Args(1, 2),
 	}
 	flags := clikit.AddClientFlags(cmd, 0)
 	cmd.ValidArgsFunction = cmdtree.Positions(flags.Complete(clikit.JobIDs),

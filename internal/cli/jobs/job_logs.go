@@ -28,7 +28,6 @@ its rank, unless the job has just one or just one is asked for.`,
 		Example: `  muster job logs train --follow
   muster job logs train --rank 0 --tail 50
   muster job logs train --service board`,
-		Args: cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddClientFlags(cmd, 0)
 	flags.CompleteArgs(cmd, clikit.JobIDs)

@@ -11,19 +11,12 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/jobs/storage"
-	"github.com/muster/muster/internal/util/cmdtree"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func newJobShowCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "show ID",
-		Short:   "Show a job: its state, nodes, GPUs, services and earlier attempts",
-		Example: "  muster job show job-7",
-		Args:    cmdtree.Args(1, 1),
-	}
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.JobIDs)
+	cmd, flags := clikit.NewCommand("show ID", "Show a job: its state, nodes, GPUs, services and earlier attempts",
+		"muster job show job-7", clikit.JobIDs)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := c.Job(ctx, args[0])
 		switch {
@@ -139,14 +132,8 @@ func attemptRows(job *pb.Job) [][]string {
 }
 
 func newJobWhyCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "why ID",
-		Short:   "Give every reason that a job waits, its GPU shortfall, and the jobs in its way",
-		Example: "  muster job why job-7",
-		Args:    cmdtree.Args(1, 1),
-	}
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.JobIDs)
+	cmd, flags := clikit.NewCommand("why ID", "Give every reason that a job waits, its GPU shortfall, and the jobs "+
+		"in its way", "muster job why job-7", clikit.JobIDs)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		why, err := c.ExplainJob(ctx, args[0])
 		switch {

@@ -34,7 +34,6 @@ credentials. A FILE of - is standard input.`,
 		Example: `  muster job submit job.yml
   muster job submit job.yml --name retry-2 --follow
   muster job submit job.yml --dry-run`,
-		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
 	flags := clikit.AddClientFlags(cmd, 0)

@@ -20,7 +20,13 @@ func NewNodeCommand() *cobra.Command {
 		Short: "List the machines that run jobs, and take them out of service",
 		Example: `  muster node list
   muster node drain gpu7 --reason "fan failure"`,
-	}, newNodeListCommand(), newNodeDrainCommand(), newNodeResumeCommand(), newNodeRemoveCommand())
+	}, newNodeListCommand(), newNodeDrainCommand(),
+		clikit.NewChange("resume NAME", "Let a drained node take jobs again", "muster node resume gpu7",
+			func(ctx context.Context, c *client.Client, args []string) error { return c.ResumeNode(ctx, args[0]) },
+			clikit.NodeNames),
+		clikit.NewChange("remove NAME", "Forget a lost node", "muster node remove gpu7",
+			func(ctx context.Context, c *client.Client, args []string) error { return c.RemoveNode(ctx, args[0]) },
+			clikit.NodeNames))
 }
 
 type nodeJSON struct {
@@ -34,17 +40,13 @@ type nodeJSON struct {
 
 func printNodes(cmd *cobra.Command, flags *clikit.ClientFlags, uses ...*pb.NodeUse) error {
 	rows := [][]string{{"NAME", "STATE", "ADDRESS", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "LABELS", "JOBS"}}
+	var shown []nodeJSON
 	for _, use := range uses {
 		node, spec := use.GetNode(), use.GetNode().GetSpec()
-		if flags.JSON {
-			jobs := append([]string{}, use.GetJobs()...)
-			shown := nodeJSON{
-				spec.GetName(), node.Word(), spec.GetGpus(), use.GetFreeGpus(), jobs, clikit.RawJSON{Message: node},
-			}
-			if err := clikit.PrintJSON(cmd, shown); err != nil {
-				return err
-			}
-		}
+		jobs := append([]string{}, use.GetJobs()...)
+		shown = append(shown, nodeJSON{
+			spec.GetName(), node.Word(), spec.GetGpus(), use.GetFreeGpus(), jobs, clikit.RawJSON{Message: node},
+		})
 		rows = append(rows, []string{
 			spec.GetName(), nodeState(node), cmp.Or(spec.GetAddress(), "-"),
 			fmt.Sprint(use.GetFreeGpus(), " of ", spec.GetGpus()),
@@ -52,10 +54,7 @@ func printNodes(cmd *cobra.Command, flags *clikit.ClientFlags, uses ...*pb.NodeU
 			cmp.Or(clikit.Pairs(spec.GetLabels()), "-"), clikit.Few(use.GetJobs()),
 		})
 	}
-	if flags.JSON || len(uses) == 0 {
-		return nil
-	}
-	return clikit.PrintTable(cmd, rows)
+	return clikit.PrintList(cmd, flags.JSON, shown, rows, "there are no nodes; run 'muster agent' on each machine")
 }
 
 func nodeState(node *pb.Node) string {
@@ -72,20 +71,11 @@ func nodeState(node *pb.Node) string {
 }
 
 func newNodeListCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "list",
-		Short:   "List the nodes, what is free on them, and their jobs",
-		Example: "  muster node list",
-		Args:    cmdtree.Args(0, 0),
-	}
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	cmd, flags := clikit.NewCommand("list", "List the nodes, what is free on them, and their jobs", "muster node list")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
 		nodes, err := c.Nodes(ctx)
 		if err != nil {
 			return err
-		}
-		if len(nodes) == 0 {
-			clikit.Notef(cmd, "there are no nodes; run 'muster agent' on each machine")
 		}
 		return printNodes(cmd, flags, nodes...)
 	})
@@ -100,7 +90,6 @@ func newNodeDrainCommand() *cobra.Command {
 			"--evict is given.",
 		Example: `  muster node drain gpu7 --reason "driver upgrade"
   muster node drain gpu7 --evict`,
-		Args: cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	drain := &pb.DrainNode{}
@@ -115,29 +104,6 @@ func newNodeDrainCommand() *cobra.Command {
 			return err
 		}
 		return printNodes(cmd, flags, use)
-	})
-	return cmd
-}
-
-func newNodeResumeCommand() *cobra.Command {
-	return changesNode((*client.Client).ResumeNode, &cobra.Command{
-		Use: "resume NAME", Short: "Let a drained node take jobs again", Example: "  muster node resume gpu7",
-	})
-}
-
-func newNodeRemoveCommand() *cobra.Command {
-	return changesNode((*client.Client).RemoveNode, &cobra.Command{
-		Use: "remove NAME", Short: "Forget a lost node", Example: "  muster node remove gpu7",
-	})
-}
-
-func changesNode(change func(*client.Client, context.Context, string) error, cmd *cobra.Command) *cobra.Command {
-	cmd.Args = cmdtree.Args(1, 1)
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
-	clikit.HideJSON(cmd)
-	flags.CompleteArgs(cmd, clikit.NodeNames)
-	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
-		return change(c, ctx, args[0])
 	})
 	return cmd
 }

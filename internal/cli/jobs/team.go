@@ -22,38 +22,23 @@ func NewTeamCommand() *cobra.Command {
 }
 
 func newTeamListCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "list",
-		Short:   "List the teams that have a cap or hold GPUs",
-		Example: "  muster team list",
-		Args:    cmdtree.Args(0, 0),
-	}
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	cmd, flags := clikit.NewCommand("list", "List the teams that have a cap or hold GPUs", "muster team list")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
 		teams, err := c.Teams(ctx)
 		if err != nil {
 			return err
 		}
 		rows := [][]string{{"TEAM", "GPUS IN USE", "CAP"}}
+		var shown []clikit.RawJSON
 		for _, team := range teams {
-			if flags.JSON {
-				if err := clikit.PrintJSON(cmd, clikit.RawJSON{Message: team}); err != nil {
-					return err
-				}
-			}
+			shown = append(shown, clikit.RawJSON{Message: team})
 			limit := "none"
 			if team.GpuCap != nil {
 				limit = fmt.Sprint(team.GetGpuCap())
 			}
 			rows = append(rows, []string{team.GetName(), fmt.Sprint(team.GetGpusInUse()), limit})
 		}
-		switch {
-		case len(teams) == 0:
-			clikit.Notef(cmd, "no team has a cap or holds GPUs")
-		case !flags.JSON:
-			return clikit.PrintTable(cmd, rows)
-		}
-		return nil
+		return clikit.PrintList(cmd, flags.JSON, shown, rows, "no team has a cap or holds GPUs")
 	})
 	return cmd
 }
@@ -66,7 +51,6 @@ func newTeamCapCommand() *cobra.Command {
 Jobs that name no team belong to "default".`,
 		Example: `  muster team cap vision 32
   muster team cap vision none`,
-		Args: cmdtree.Args(2, 2),
 	}
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	clikit.HideJSON(cmd)

@@ -21,7 +21,6 @@ func NewGetCommand() *cobra.Command {
 		Example: `  muster get greeting
   master=$(muster get --prefix trial1 --wait --timeout 10m master)
   muster get --raw config > config.json`,
-		Args: cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.KeyNames)
@@ -56,7 +55,6 @@ func NewCountCommand() *cobra.Command {
 		Use:     "count",
 		Short:   "Print the number of keys",
 		Example: "  muster count --prefix trial1/workers",
-		Args:    cmdtree.Args(0, 0),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
@@ -78,7 +76,6 @@ func NewLsCommand() *cobra.Command {
 --timeout applies to each page of keys.`,
 		Example: `  muster ls
   muster ls --prefix trial1 --values workers`,
-		Args: cmdtree.Args(0, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.KeyPaths)

@@ -8,7 +8,6 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
-	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/safetext"
 )
 
@@ -21,7 +20,6 @@ A line has the revision, "set" or "del", the key and any value, with tabs betwee
 The watch carries on through a failover, with no gap or repeat.`,
 		Example: `  muster watch --prefix trial1
   muster watch --from-revision 120 --json phase`,
-		Args: cmdtree.Args(0, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, 0)
 	flags.CompleteArgs(cmd, clikit.KeyNames)

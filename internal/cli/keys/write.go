@@ -104,7 +104,6 @@ func NewAddCommand() *cobra.Command {
 		Long:  "Add N to a counter kept as decimal text, and print the sum. A missing key counts as 0.",
 		Example: `  rank=$(( $(muster add --prefix trial1 arrived 1) - 1 ))
   muster add free-slots -1`,
-		Args: cmdtree.Args(2, 2),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.KeyNames)

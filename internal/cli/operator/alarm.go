@@ -42,13 +42,7 @@ func NewAlarmCommand() *cobra.Command {
 }
 
 func newAlarmListCommand() *cobra.Command {
-	cmd := &cobra.Command{
-		Use:     "list",
-		Short:   "Print each alarm on a line",
-		Example: "  muster alarm list --json",
-		Args:    cmdtree.Args(0, 0),
-	}
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	cmd, flags := clikit.NewCommand("list", "Print each alarm on a line", "muster alarm list --json")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
 		status, err := currentStatus(ctx, c)
 		if err != nil {
@@ -70,7 +64,6 @@ func newAlarmDisarmCommand() *cobra.Command {
 once it is cleared, that member serves clients again, until the next comparison raises it again.
 NOSPACE clears by itself when there is room.`,
 		Example: "  muster alarm disarm",
-		Args:    cmdtree.Args(0, 0),
 	}
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
@@ -108,12 +101,9 @@ func currentStatus(ctx context.Context, c *client.Client) (*pb.Status, error) {
 }
 
 func printAlarms(cmd *cobra.Command, alarms []alarmJSON, asJSON bool) error {
-	if asJSON {
-		return clikit.PrintEachJSON(cmd, alarms)
-	}
 	var rows [][]string
 	for _, alarm := range alarms {
 		rows = append(rows, []string{alarm.Kind, alarm.MemberID, alarm.Detail})
 	}
-	return clikit.PrintTable(cmd, rows)
+	return clikit.PrintList(cmd, asJSON, alarms, rows, "")
 }

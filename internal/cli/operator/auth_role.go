@@ -30,9 +30,9 @@ func NewRoleCommand() *cobra.Command {
 		Short:   "Manage roles and their permissions",
 		Example: "  muster role add vision\n  muster role grant vision readwrite vision",
 	},
-		accessChange("add ROLE", "Add a role, with no permissions yet", "muster role add vision",
+		clikit.NewChange("add ROLE", "Add a role, with no permissions yet", "muster role add vision",
 			func(ctx context.Context, c *client.Client, args []string) error { return c.AddRole(ctx, args[0]) }),
-		accessChange("delete ROLE", "Delete a role, and take it from every user", "muster role delete vision",
+		clikit.NewChange("delete ROLE", "Delete a role, and take it from every user", "muster role delete vision",
 			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteRole(ctx, args[0]) },
 			clikit.RoleNames),
 		newPermissionCommand("grant", "Give a role a permission", (*client.Client).GrantPermission),
@@ -111,7 +111,7 @@ func parsePermission(name string, subject []string, exact bool, end string) (*pb
 }
 
 func newRoleListCommand() *cobra.Command {
-	cmd, flags := accessCommand("list", "List the roles and their permissions", "muster role list")
+	cmd, flags := clikit.NewCommand("list", "List the roles and their permissions", "muster role list")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
 		roles, err := c.Roles(ctx)
 		if err != nil {
@@ -123,7 +123,8 @@ func newRoleListCommand() *cobra.Command {
 }
 
 func newRoleShowCommand() *cobra.Command {
-	cmd, flags := accessCommand("show ROLE", "Show a role's permissions", "muster role show vision", clikit.RoleNames)
+	cmd, flags := clikit.NewCommand("show ROLE", "Show a role's permissions",
+		"muster role show vision", clikit.RoleNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		role, err := c.Role(ctx, args[0])
 		if err != nil {
@@ -144,6 +145,7 @@ func printRoles(cmd *cobra.Command, asJSON bool, roles ...*pb.Role) error {
 		Team      string  `json:"team,omitempty"`
 	}
 	rows := [][]string{{"ROLE", "PERMISSION", "ON"}}
+	var items []map[string]any
 	for _, role := range roles {
 		permissions := []permission{}
 		for _, p := range role.GetPermissions() {
@@ -162,17 +164,9 @@ func printRoles(cmd *cobra.Command, asJSON bool, roles ...*pb.Role) error {
 		} else if len(permissions) == 0 {
 			rows = append(rows, []string{role.GetName(), "none"})
 		}
-		if asJSON {
-			shown := map[string]any{"name": role.GetName(), "permissions": permissions}
-			if err := clikit.PrintJSON(cmd, shown); err != nil {
-				return err
-			}
-		}
+		items = append(items, map[string]any{"name": role.GetName(), "permissions": permissions})
 	}
-	if asJSON {
-		return nil
-	}
-	return clikit.PrintTable(cmd, rows)
+	return clikit.PrintList(cmd, asJSON, items, rows, "")
 }
 
 func subjectOf(p *pb.Permission) string {

@@ -26,14 +26,15 @@ func NewUserCommand() *cobra.Command {
 		Example: "  muster user add ana --role vision\n  muster user list",
 	},
 		newUserAddCommand(), newUserPasswdCommand(),
-		accessChange("delete USER", "Delete a user, which ends the user's tokens and watches", "muster user delete ana",
+		clikit.NewChange("delete USER", "Delete a user, which ends the user's tokens and watches",
+			"muster user delete ana",
 			func(ctx context.Context, c *client.Client, args []string) error { return c.DeleteUser(ctx, args[0]) },
 			clikit.UserNames),
-		accessChange("grant USER ROLE", "Give a user a role", "muster user grant ana vision",
+		clikit.NewChange("grant USER ROLE", "Give a user a role", "muster user grant ana vision",
 			func(ctx context.Context, c *client.Client, args []string) error {
 				return c.GrantRole(ctx, args[0], args[1])
 			}, clikit.UserNames, clikit.RoleNames),
-		accessChange("revoke USER ROLE", "Take a role from a user", "muster user revoke ana vision",
+		clikit.NewChange("revoke USER ROLE", "Take a role from a user", "muster user revoke ana vision",
 			func(ctx context.Context, c *client.Client, args []string) error {
 				return c.RevokeRole(ctx, args[0], args[1])
 			}, clikit.UserNames, clikit.RoleNames),
@@ -42,7 +43,7 @@ func NewUserCommand() *cobra.Command {
 }
 
 func newUserAddCommand() *cobra.Command {
-	cmd, flags := accessCommand("add USER", "Add a user",
+	cmd, flags := clikit.NewCommand("add USER", "Add a user",
 		"muster user add ana --role vision --new-password-file ana.password")
 	clikit.HideJSON(cmd)
 	chosen := addNewPasswordFlags(cmd)
@@ -64,7 +65,7 @@ func newUserAddCommand() *cobra.Command {
 }
 
 func newUserPasswdCommand() *cobra.Command {
-	cmd, flags := accessCommand("passwd USER", "Change a user's password, which ends the user's tokens",
+	cmd, flags := clikit.NewCommand("passwd USER", "Change a user's password, which ends the user's tokens",
 		"muster user passwd ana", clikit.UserNames)
 	clikit.HideJSON(cmd)
 	chosen := addNewPasswordFlags(cmd)
@@ -75,7 +76,7 @@ func newUserPasswdCommand() *cobra.Command {
 }
 
 func newUserListCommand() *cobra.Command {
-	cmd, flags := accessCommand("list", "List the users", "muster user list")
+	cmd, flags := clikit.NewCommand("list", "List the users", "muster user list")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
 		users, err := c.Users(ctx)
 		if err != nil {
@@ -87,7 +88,7 @@ func newUserListCommand() *cobra.Command {
 }
 
 func newUserShowCommand() *cobra.Command {
-	cmd, flags := accessCommand("show USER", "Show a user's roles", "muster user show ana", clikit.UserNames)
+	cmd, flags := clikit.NewCommand("show USER", "Show a user's roles", "muster user show ana", clikit.UserNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		user, err := c.User(ctx, args[0])
 		if err != nil {
@@ -100,24 +101,19 @@ func newUserShowCommand() *cobra.Command {
 
 func printUsers(cmd *cobra.Command, asJSON bool, users ...*pb.User) error {
 	rows := [][]string{{"USER", "PASSWORD", "ROLES"}}
+	var items []map[string]any
 	for _, user := range users {
 		password := "yes"
 		if user.GetNoPassword() {
 			password = "no"
 		}
-		if !asJSON {
-			rows = append(rows, []string{user.GetName(), password, strings.Join(user.GetRoles(), ", ")})
-		} else if err := clikit.PrintJSON(cmd, map[string]any{
+		rows = append(rows, []string{user.GetName(), password, strings.Join(user.GetRoles(), ", ")})
+		items = append(items, map[string]any{
 			"name": user.GetName(), "has_password": !user.GetNoPassword(),
 			"roles": append([]string{}, user.GetRoles()...),
-		}); err != nil {
-			return err
-		}
+		})
 	}
-	if asJSON {
-		return nil
-	}
-	return clikit.PrintTable(cmd, rows)
+	return clikit.PrintList(cmd, asJSON, items, rows, "")
 }
 
 // newPasswordFlags say what a user's password is to be.

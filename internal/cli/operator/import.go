@@ -1,10 +1,8 @@
 package operator
 
 import (
-	"cmp"
 	"context"
 	"crypto/tls"
-	"crypto/x509"
 	"errors"
 	"fmt"
 	"net"
@@ -18,6 +16,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/cli/serverflags"
+	"github.com/muster/muster/internal/security/certs"
 	"github.com/muster/muster/internal/tools/importer"
 	"github.com/muster/muster/internal/util/cmdtree"
 )
@@ -38,7 +37,6 @@ users and roles are not copied. Stop etcd's writers first: later writes are left
 The copy appears all at once, so an interrupted import can simply be run again.`,
 		Example: `  muster import --from etcd1:2379,etcd2:2379 --endpoints m1:2379,m2:2379,m3:2379
   muster import --from https://etcd1:2379 --from-cacert ca.pem --from-user root --from-password-file password.txt`,
-		Args: cmdtree.Args(0, 0),
 	}
 	flags := clikit.AddClientFlags(cmd, importStepTimeout)
 	from := addSourceFlags(cmd)
@@ -160,29 +158,6 @@ func (f *sourceFlags) source() (source importer.Source, err error) {
 	return source, err
 }
 
-func (f *sourceFlags) tls() (*tls.Config, error) {
-	config := &tls.Config{}
-	if f.caFile != "" {
-		pem, err := clikit.ReadText(f.caFile)
-		if err != nil {
-			return nil, fmt.Errorf("--from-cacert: %w", err)
-		}
-		if config.RootCAs = x509.NewCertPool(); !config.RootCAs.AppendCertsFromPEM([]byte(pem)) {
-			return nil, fmt.Errorf("--from-cacert %s holds no PEM certificate", f.caFile)
-		}
-	}
-	if f.certFile+f.keyFile != "" {
-		cert, certErr := clikit.ReadText(f.certFile)
-		key, keyErr := clikit.ReadText(f.keyFile)
-		pair, err := tls.X509KeyPair([]byte(cert), []byte(key))
-		if err := cmp.Or(certErr, keyErr, err); err != nil {
-			return nil, fmt.Errorf("--from-cert and --from-key must name a certificate and its key: %w", err)
-		}
-		config.Certificates = []tls.Certificate{pair}
-	}
-	return config, nil
-}
-
 func (f *sourceFlags) password() (password string, err error) {
 	switch {
 	case f.user == "" && f.passwordFile != "":
@@ -200,4 +175,15 @@ func (f *sourceFlags) password() (password string, err error) {
 		return "", errors.New("--from-user needs a password, in --from-password-file or " + passwordVariable)
 	}
 	return password, nil
+}
+
+func (f *sourceFlags) tls() (*tls.Config, error) {
+	if (f.certFile == "") != (f.keyFile == "") {
+		return nil, errors.New("--from-cert and --from-key must name a certificate and its key")
+	}
+	files, err := certs.NewClient(certs.ClientOptions{CAFile: f.caFile, CertFile: f.certFile, KeyFile: f.keyFile})
+	if err != nil {
+		return nil, fmt.Errorf("--from-cacert, --from-cert or --from-key: %w", err)
+	}
+	return files.Config(), nil
 }

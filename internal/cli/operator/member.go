@@ -38,7 +38,6 @@ func newMemberListCommand() *cobra.Command {
 		Short:   "List the members that the cluster has agreed on",
 		Long:    "List the members that the cluster has agreed on. This needs a quorum; 'muster status' does not.",
 		Example: "  muster member list",
-		Args:    cmdtree.Args(0, 0),
 	}
 	flags := clikit.AddClientFlags(cmd, changeTimeout)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
@@ -47,10 +46,7 @@ func newMemberListCommand() *cobra.Command {
 			return err
 		}
 		members := membersJSONOf(list.GetMembers(), list.GetLeaderId())
-		if !flags.JSON {
-			return clikit.PrintTable(cmd, memberRows(members))
-		}
-		return clikit.PrintEachJSON(cmd, members)
+		return clikit.PrintList(cmd, flags.JSON, members, memberRows(members), "")
 	})
 	return cmd
 }
@@ -64,7 +60,6 @@ func newMemberAddCommand() *cobra.Command {
 It begins as a learner, which counts in no majority, so a mistake here cannot stop
 the cluster. Once it has caught up it becomes a voter, unless --learner was given.`,
 		Example: "  muster member add d --peer-urls http://10.0.0.4:2380",
-		Args:    cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddClientFlags(cmd, changeTimeout)
 	peerURLs := addPeerURLsFlag(cmd)
@@ -117,7 +112,6 @@ func newMemberPromoteCommand() *cobra.Command {
 		Short:   "Make a learner a voter",
 		Long:    "Make a learner a voter. Exit with 1 if it has not caught up, and with 0 if it already votes.",
 		Example: "  muster member promote d",
-		Args:    cmdtree.Args(1, 1),
 	})
 }
 
@@ -128,7 +122,6 @@ func newMemberRemoveCommand() *cobra.Command {
 		Long: `Remove a member permanently. It stops by itself; a leader transfers its leadership first.
 Exit with 1 if too few of the others are up to keep a quorum.`,
 		Example: "  muster member remove c",
-		Args:    cmdtree.Args(1, 1),
 	})
 }
 
@@ -138,7 +131,6 @@ func newMemberUpdateCommand() *cobra.Command {
 		Short:   "Change a member's peer URLs",
 		Long:    "Change a member's peer URLs. Then restart it with --listen-peer-urls to match.",
 		Example: "  muster member update c --peer-urls http://10.0.1.3:2380",
-		Args:    cmdtree.Args(1, 1),
 	}
 	peerURLs := addPeerURLsFlag(cmd)
 	return runMemberChange("updated", func(c *client.Client, ctx context.Context, id uint64) (*pb.MemberList, error) {

@@ -38,7 +38,6 @@ even if they were acknowledged. Runs that were under way are abandoned, and watc
 before are told to read again. Of several survivors, take the one whose log --dry-run shows to end in
 the highest term, and then at the highest index.`,
 		Example: "  muster recover --data-dir /var/lib/muster --dry-run\n  muster recover --data-dir /var/lib/muster",
-		Args:    cmdtree.Args(0, 0),
 	}
 	var peerURLs serverflags.URLList
 	dataDir := cmd.Flags().String("data-dir", "", "the survivor's data `directory`")

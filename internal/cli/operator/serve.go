@@ -37,7 +37,6 @@ On SIGTERM or Ctrl-C, a leader transfers its leadership before it stops.`,
   muster serve --name a --data-dir /var/lib/muster \
     --listen-client-urls http://10.0.0.1:2379 --listen-peer-urls http://10.0.0.1:2380 \
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
-		Args: cmdtree.Args(0, 0),
 	}
 	// Scripts read etcd's version from the first line.
 	cmd.Version = version.Version

@@ -48,7 +48,6 @@ func newSnapshotSaveCommand() *cobra.Command {
 the code of every job that has not ended. The cluster keeps serving.
 FILE is replaced only once the backup is on disk and has been read back.`,
 		Example:           "  muster snapshot save /backups/muster-$(date +%F).snap",
-		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
 	flags := clikit.AddClientFlags(cmd, backupStepTimeout)
@@ -94,7 +93,6 @@ func newSnapshotStatusCommand() *cobra.Command {
 		Long: `Check a backup by loading all of it, and say what it holds. It needs no cluster.
 Exit with 2 if the file is damaged or is not a backup.`,
 		Example:           "  muster snapshot status backup.snap",
-		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
 	asJSON := cmd.Flags().Bool("json", false, clikit.JsonUsage)
@@ -163,7 +161,6 @@ Keys, leases and jobs come back as they were saved. Runs that were under way are
 revision jumps ahead and history is dropped, so earlier watches and waits are told to read again.`,
 		Example: `  muster snapshot restore backup.snap --name a --data-dir /var/lib/muster \
     --initial-cluster a=http://10.0.0.1:2380,b=http://10.0.0.2:2380,c=http://10.0.0.3:2380`,
-		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
 	given := serverflags.AddRestored(cmd)

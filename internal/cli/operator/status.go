@@ -14,7 +14,6 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
-	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -52,7 +51,6 @@ func NewStatusCommand() *cobra.Command {
 		Long: `Show the members, the leader and the cluster's health, as one member sees them.
 Exit with 3 if no endpoint can serve.`,
 		Example: "  muster status\n  muster status --endpoints 10.0.0.1:2379,10.0.0.2:2379,10.0.0.3:2379",
-		Args:    cmdtree.Args(0, 0),
 	}
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	cmd.RunE = flags.Run(func(ctx context.Context, _ *client.Client, _ []string) error {
@@ -152,8 +150,7 @@ func statusJSONOf(status *pb.Status) statusJSON {
 			shown.ReportedBy = member.GetName()
 		}
 		if member.GetHoldsVersionBack() {
-			shown.VersionHeldBy = append(shown.VersionHeldBy,
-				cmp.Or(member.GetName(), fmt.Sprintf("%016x", member.GetId())))
+			shown.VersionHeldBy = append(shown.VersionHeldBy, clikit.MemberName(member))
 		}
 		shown.Members = append(shown.Members, memberJSONOf(member, status.GetLeaderId()))
 	}

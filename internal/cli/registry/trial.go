@@ -31,7 +31,6 @@ func newTrialListCommand() *cobra.Command {
 		Use:     "list [USER[/EXPERIMENT]]",
 		Short:   "List trials, with how many of their workers and servers are alive",
 		Example: "  muster trial list\n  muster trial list alice/ppo",
-		Args:    cmdtree.Args(0, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.TrialNames)
@@ -55,13 +54,6 @@ func newTrialListCommand() *cobra.Command {
 }
 
 func printTrials(cmd *cobra.Command, trials []*trial.Trial, asJSON bool) error {
-	if asJSON {
-		return clikit.PrintEachJSON(cmd, trials)
-	}
-	if len(trials) == 0 {
-		clikit.Notef(cmd, "there are no trials")
-		return nil
-	}
 	rows := [][]string{{"TRIAL", "STATUS", "WORKERS", "GENERATION SERVERS"}}
 	for _, t := range trials {
 		workers, servers := map[trial.Liveness]int{}, map[trial.Liveness]int{}
@@ -80,7 +72,7 @@ func printTrials(cmd *cobra.Command, trials []*trial.Trial, asJSON bool) error {
 		}
 		rows = append(rows, []string{string(t.Name), status, livenessTally(workers), livenessTally(servers)})
 	}
-	return clikit.PrintTable(cmd, rows)
+	return clikit.PrintList(cmd, asJSON, trials, rows, "there are no trials")
 }
 
 func livenessTally(counts map[trial.Liveness]int) string {
@@ -102,7 +94,6 @@ func newTrialShowCommand() *cobra.Command {
 		Short: "Show a trial's status, workers, generation servers and model versions",
 		Example: "  muster trial show alice/ppo/trial1\n  muster trial show --json alice/ppo/trial1 | jq '.workers[] " +
 			"| select(.liveness == \"lost\")'",
-		Args: cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.TrialNames)
@@ -213,7 +204,6 @@ func newTrialClearCommand() *cobra.Command {
 		Long: `Delete a trial's keys in one revision, forget its lost workers, and print the number of keys.
 Clearing trial1 never touches trial10.`,
 		Example: "  muster trial clear alice/ppo/trial1",
-		Args:    cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.TrialNames)

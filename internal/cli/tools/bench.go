@@ -34,7 +34,6 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 		Example: `  muster bench put --clients 512
   muster bench get --protocol etcd --endpoints 127.0.0.1:2379 --json
   muster bench barrier --protocol tcpstore --endpoints 127.0.0.1:29500 --clients 8192`,
-		Args:              cmdtree.Args(1, 1),
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Words(bench.Works()...)),
 	}
 	cluster := clikit.AddPrefixedFlags(cmd)

@@ -52,7 +52,6 @@ has its own and absent ranks are named with their hosts.`,
 		Example: `  muster barrier data-ready --prefix trial1 --rank 3 --size 80 --timeout 5m
   muster barrier hosts --value "$(hostname -i)"   # under muster run
   muster barrier data-ready --prefix trial1 --delete`,
-		Args:                  cmdtree.Args(1, 1),
 		DisableFlagsInUseLine: true,
 	}
 	b := &barrierCommand{Command: cmd, ClientFlags: clikit.AddKeyFlags(cmd, 10*time.Minute)}

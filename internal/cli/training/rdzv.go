@@ -33,7 +33,6 @@ func newRdzvListCommand() *cobra.Command {
 		Use:     "list",
 		Short:   "List the runs at or below the prefix",
 		Example: "  muster rdzv list",
-		Args:    cmdtree.Args(0, 0),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	limit := cmd.Flags().Uint32("limit", 1000, "list at most this many runs")
@@ -42,16 +41,10 @@ func newRdzvListCommand() *cobra.Command {
 		switch {
 		case err != nil:
 			return err
-		case total == 0:
-			clikit.Notef(cmd, "there are no runs")
-			return nil
 		case total > len(runs):
 			clikit.Notef(cmd, "these are %d of %d runs; raise --limit for more", len(runs), total)
 		}
-		if !flags.JSON {
-			return clikit.PrintTable(cmd, runRows(runs))
-		}
-		return clikit.PrintEachJSON(cmd, runs)
+		return clikit.PrintList(cmd, flags.JSON, runs, runRows(runs), "there are no runs")
 	})
 	return cmd
 }
@@ -61,7 +54,6 @@ func newRdzvShowCommand() *cobra.Command {
 		Use:     "show ID",
 		Short:   "Show a run's nodes, the keys they are blocked on, and its earlier rounds",
 		Example: "  muster rdzv show llama",
-		Args:    cmdtree.Args(1, 1),
 	}
 	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
 	flags.CompleteArgs(cmd, clikit.RunIDs)

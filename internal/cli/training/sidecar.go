@@ -12,7 +12,6 @@ import (
 
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/launch"
-	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/safetext"
 	"github.com/muster/muster/internal/util/version"
 )
@@ -23,7 +22,6 @@ func NewSidecarCommand() *cobra.Command {
 		Short:   "Be a node for the torchrun back end, which speaks to it on stdin and stdout",
 		Example: "  muster sidecar --protocol 2 --rdzv-id my-job --nnodes 2:3",
 		Hidden:  true,
-		Args:    cmdtree.Args(0, 0),
 	}
 	flags := addNodeFlags(cmd)
 	grace := addGraceFlag(cmd)

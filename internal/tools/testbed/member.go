@@ -14,6 +14,7 @@ import (
 	"syscall"
 
 	"github.com/muster/muster/internal/tools/testbed/diskfault"
+	"github.com/muster/muster/internal/util/ports"
 )
 
 // Member is one member of a cluster, through all its restarts.
@@ -34,7 +35,7 @@ type Member struct {
 	cluster        *Cluster
 	peerListenAddr string
 	joined         bool
-	ports          []*Port
+	ports          []*ports.Port
 	clients, peers *relay
 	id             atomic.Uint64
 	disk           atomic.Pointer[diskfault.Remote] // of the latest process
@@ -62,7 +63,7 @@ func (m *Member) wire() (err error) {
 				*addr, *given = (*given)[0], (*given)[1:]
 				continue
 			}
-			port, err := ReservePort()
+			port, err := ports.Reserve()
 			if err != nil {
 				return err
 			}

@@ -10,6 +10,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/muster/muster/internal/util/ports"
 )
 
 // bench is a relay whose dialers introduce themselves with one byte.
@@ -180,7 +182,7 @@ func TestDelayHoldsBytesForItsLength(t *testing.T) {
 func TestReservedPortsAreDistinctAndFree(t *testing.T) {
 	seen := map[string]bool{}
 	for range 300 {
-		port, err := ReservePort()
+		port, err := ports.Reserve()
 		require.NoError(t, err)
 		t.Cleanup(port.Release)
 		assert.False(t, seen[port.Addr], port.Addr)

@@ -34,6 +34,7 @@ func Finish(root *cobra.Command) *cobra.Command {
 	}
 	root.CompletionOptions.SetDefaultShellCompDirective(cobra.ShellCompDirectiveNoFileComp)
 	completePaths(root)
+	defaultArgs(root)
 	return root
 }
 
@@ -106,8 +107,22 @@ func Args(minArgs, maxArgs int) cobra.PositionalArgs {
 	}
 }
 
+// defaultArgs lets each command that has no Args take the arguments that its Use shows.
+// "[NAME]" is optional, and with "..." any number is allowed.
+func defaultArgs(cmd *cobra.Command) {
+	for _, child := range cmd.Commands() {
+		defaultArgs(child)
+	}
+	if cmd.Args == nil && !cmd.HasSubCommands() && !strings.Contains(cmd.Use, "...") {
+		use, _, _ := strings.Cut(cmd.Use, " -")
+		maxArgs := strings.Count(use, " ")
+		cmd.Args = Args(maxArgs-strings.Count(use, " ["), maxArgs)
+	}
+}
+
 // Require makes cmd fail with a usage error unless ok returns true. ok runs after the flags and arguments are checked.
 func Require(cmd *cobra.Command, ok func(args []string) bool, message string) {
+	defaultArgs(cmd)
 	cmd.Args = cobra.MatchAll(cmd.Args, func(cmd *cobra.Command, args []string) error {
 		if !ok(args) {
 			return Usagef(cmd, "%s", message)
