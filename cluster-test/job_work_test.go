@@ -16,6 +16,7 @@ import (
 	"github.com/muster/muster/internal/jobs/jobfile"
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/testkit/needs"
+	"github.com/muster/muster/internal/tools/testbed"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -259,4 +260,22 @@ func TestAJobResumesFromWhatTheReleasesAgentStored(t *testing.T) {
 	job := f.moveToA2("train")
 	require.Nil(t, job.GetSources()[0].GetWork(), "the release's agent reports no work")
 	assert.Equal(t, "step 90000 epoch 3", f.awaitPrinted(job, 0, 0, `found \[(.*)\]`))
+}
+
+// Until an agent has said so, no job that has checkpoints is placed on its node.
+func TestAnAgentSaysThatItRestoresFilesOnceItsClusterIsUpgraded(t *testing.T) {
+	t.Parallel()
+	needs.Long(t)
+	c := startConfigured(t, testbed.Config{Binary: theRelease(t).muster, Size: 1})
+	start(t, c.muster("agent", "--name", "early", "--work-dir", t.TempDir(), "--gpus", "0")).waitLine("registered")
+	member := c.Members[0]
+	require.NoError(t, member.Terminate(patient(t)))
+	member.Binary = binary(t)
+	require.NoError(t, member.Restart())
+	store := c.client()
+	eventually(t, "the agent has registered again", func() bool {
+		nodes, err := store.Nodes(patient(t))
+		require.NoError(t, err)
+		return nodes[0].GetNode().GetSpec().GetRestoresFiles()
+	})
 }
