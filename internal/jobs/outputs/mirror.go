@@ -232,31 +232,40 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 func (m *Mirror) store(
 	ctx context.Context, to storage.Store, root *os.Root, name string, settle time.Duration, moved func(),
 ) (int64, error) {
-	as, key, sum := whole, m.key(name), xxhash.New()
-	if !m.Grows(name) {
-		// The upload may start long after the pass began, so judge the file again.
-		info, err := root.Stat(name)
-		if err != nil {
-			return 0, err
-		}
-		m.mu.Lock()
-		as = m.roleOf(root, name, versionOf(info), settle)
-		m.mu.Unlock()
-		if as == notYet || as == upToDate {
-			return 0, errChanged
-		}
-		to = judged{to, info.Size(), as == appended, sum}
+	file, info, err := workspace.OpenRegular(root, name)
+	if err != nil {
+		return 0, err
 	}
-	if as == cutOff {
+	defer file.Close()
+	// The upload may start long after the pass began, so judge the file again.
+	as, key, sent := whole, m.key(name), versionOf(info)
+	if !m.Grows(name) {
+		m.mu.Lock()
+		as = m.roleOf(root, name, sent, settle)
+		m.mu.Unlock()
+	}
+	switch as {
+	case notYet, upToDate:
+		return 0, errChanged
+	case cutOff:
 		key += CutOffSuffix
 	}
-	sent, err := send(ctx, to, root, name, key, m.Grows(name) || as == appended, moved)
+	permissions, err := sourcePermissions(root, name, key, info.Mode())
 	if err != nil {
+		return 0, err
+	}
+	// What is sent is hashed, since the file may have changed again by the end of the upload.
+	sum := summer{digest: xxhash.New(), size: sent.Size}
+	s := &snapshot{file: file, version: sent, grows: m.Grows(name) || as == appended, sum: xxhash.New(), moved: moved}
+	err = to.Put(storage.WithPermissions(ctx, permissions), key, sent.Size, io.TeeReader(s, &sum))
+	if s.changed.Load() {
+		return 0, errChanged
+	} else if err != nil {
 		return 0, err
 	}
 	stored := entry{version: sent}
 	if !m.Grows(name) {
-		stored = describe(root, name, sent, sum.Sum64())
+		stored = describe(root, name, sent, sum.digest.Sum64())
 		stored.Unfinished = as == unfinished
 	}
 	m.mu.Lock()
@@ -269,20 +278,4 @@ func (m *Mirror) store(
 		m.note(name, stored)
 	}
 	return sent.Size, nil
-}
-
-// judged refuses a file whose size has changed since it was judged, unless it may grow. It hashes what is sent, since
-// the file may have changed again by the end of the upload.
-type judged struct {
-	storage.Store
-	size    int64
-	mayGrow bool
-	sum     *xxhash.Digest
-}
-
-func (j judged) Put(ctx context.Context, key string, size int64, from io.Reader) error {
-	if size < j.size || size > j.size && !j.mayGrow {
-		return errChanged
-	}
-	return j.Store.Put(ctx, key, size, io.TeeReader(from, &summer{digest: j.sum, size: size}))
 }

@@ -1,7 +1,6 @@
 package outputs
 
 import (
-	"context"
 	"errors"
 	"io"
 	"io/fs"
@@ -13,30 +12,9 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/muster/muster/internal/jobs/storage"
-	"github.com/muster/muster/internal/jobs/workspace"
 )
 
 var errChanged = errors.New("it changed while it was being read")
-
-// send stores a file as it was at one moment, or not at all.
-func send(ctx context.Context, store storage.Store, root *os.Root, name, key string, grows bool,
-	moved func()) (version, error) {
-	file, info, err := workspace.OpenRegular(root, name)
-	if err != nil {
-		return version{}, err
-	}
-	defer file.Close()
-	permissions, err := sourcePermissions(root, name, key, info.Mode())
-	if err != nil {
-		return version{}, err
-	}
-	ctx = storage.WithPermissions(ctx, permissions)
-	s := &snapshot{file: file, version: versionOf(info), grows: grows, sum: xxhash.New(), moved: moved}
-	if err = store.Put(ctx, key, info.Size(), s); s.changed.Load() {
-		err = errChanged
-	}
-	return s.version, err
-}
 
 func versionOf(info os.FileInfo) version { return version{info.Size(), info.ModTime().UnixNano()} }
 

@@ -44,6 +44,7 @@ func (d Dir) Answer(query *pb.FileQuery) (*pb.FileAnswer, error) {
 	defer root.Close()
 	if list := query.GetList(); list != nil {
 		l := lister{root: root, after: strings.Split(string(list.GetAfter()), "/"), page: &pb.FileAnswer{}}
+		l.maxFiles, l.maxPathBytes = pageFiles, backend.ChunkBytes
 		l.visit(name)
 		return l.page, nil
 	}

@@ -3,13 +3,13 @@ package workspace
 import (
 	"errors"
 	"io/fs"
+	"math"
 	"os"
 	"path"
 	"path/filepath"
 	"slices"
 	"strings"
 
-	"github.com/muster/muster/internal/api/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -17,14 +17,10 @@ import (
 const pageFiles = 1000
 
 // Walk returns the files that a download would list at or below a path in root. It stops soon after limit files.
-func Walk(root *os.Root, name string, limit int) (files []*pb.FileInfo) {
-	for after := ""; ; after = string(files[len(files)-1].GetPath()) {
-		l := lister{root: root, after: strings.Split(after, "/"), page: &pb.FileAnswer{}}
-		l.visit(name)
-		if files = append(files, l.page.Files...); len(l.page.Files) == 0 || !l.page.More || len(files) > limit {
-			return files
-		}
-	}
+func Walk(root *os.Root, name string, most int) []*pb.FileInfo {
+	l := lister{root: root, page: &pb.FileAnswer{}, maxFiles: most + 1, maxPathBytes: math.MaxInt}
+	l.visit(name)
+	return l.page.Files
 }
 
 // lister walks depth first, in the order of names. fs.WalkDir would reject names that are not UTF-8.
@@ -33,6 +29,8 @@ type lister struct {
 	after     []string
 	page      *pb.FileAnswer
 	pathBytes int
+	// The page ends at either limit.
+	maxFiles, maxPathBytes int
 }
 
 func (l *lister) visit(name string) {
@@ -61,7 +59,7 @@ func (l *lister) visit(name string) {
 	}
 	switch {
 	case done:
-	case len(l.page.Files) == pageFiles || l.pathBytes > backend.ChunkBytes:
+	case len(l.page.Files) == l.maxFiles || l.pathBytes > l.maxPathBytes:
 		l.page.More = true
 	case err != nil:
 		l.page.Files = append(l.page.Files, &pb.FileInfo{Path: []byte(name), Problem: cause(err), Link: l.link(name)})

@@ -21,9 +21,6 @@ func (t *task) isolate() (err error) {
 		t.notef("other jobs on %s can read this job's files: %v", t.name(), t.Isolation.Lacking)
 		return nil
 	}
-	if len(t.Isolation.Hidden) == 0 {
-		return nil
-	}
 	view := sandbox.View{
 		Hide: append([]string{filepath.Dir(t.scratch)}, t.Isolation.Hidden...),
 		Keep: []string{t.scratch, string(t.Workspace)},

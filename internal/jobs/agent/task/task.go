@@ -82,7 +82,7 @@ type Config struct {
 
 	// Update changes the status that the cluster is told. It does not block.
 	Update func(change func(*pb.TaskStatus))
-	// NoteLogs, if set, says on the job what its logs have lost. It does not block.
+	// NoteLogs says on the job what its logs have lost. It does not block.
 	NoteLogs func(note string)
 	// AwaitReady returns the job's tasks once each has chosen its ports.
 	AwaitReady func(context.Context) ([]*pb.Task, error)
@@ -120,9 +120,6 @@ type task struct {
 func Run(stop, kill context.Context, cfg Config) {
 	ctx, fail := context.WithCancelCause(stop)
 	t := &task{Config: cfg, spec: cfg.Job.GetSpec(), peers: cfg.Job.GetTasks(), own: map[string]uint32{}, fail: fail}
-	if t.NoteLogs == nil {
-		t.NoteLogs = func(string) {}
-	}
 	err := t.work(ctx)
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
@@ -151,7 +148,7 @@ func (t *task) work(ctx context.Context) (err error) {
 	if err := t.checkAddresses(); err != nil {
 		return err
 	}
-	if err := t.prepare(ctx, d); err != nil {
+	if err := t.prepare(d); err != nil {
 		return fmt.Errorf("%s could not prepare the job: %w", t.name(), err)
 	}
 	if len(t.peers) == 1 {
@@ -173,10 +170,7 @@ func (t *task) work(ctx context.Context) (err error) {
 	return nil
 }
 
-func (t *task) prepare(ctx context.Context, d distribution) (err error) {
-	if err := t.Workspace.FetchCode(ctx, t.Client, t.spec.GetId(), t.spec.GetCode()); err != nil {
-		return err
-	}
+func (t *task) prepare(d distribution) (err error) {
 	t.localRanks = d.ranks(t)
 	if err := t.Workspace.Prepare(t.localRanks...); err != nil {
 		return err
