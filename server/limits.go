@@ -62,14 +62,16 @@ type limiter struct {
 	limits       Limits
 	machine      *fsm.Machine
 	replyBacklog func(context.Context) (await func())
-	// scans is weighted by the memory of the results that are being built.
-	scans *semaphore.Weighted
+	// scans is weighted by the memory of the results that are being built. The largest run one at a time.
+	scans     *semaphore.Weighted
+	scanBytes int64
 }
 
 func newLimiter(config Config, machine *fsm.Machine) *limiter {
 	l := &limiter{limits: config.Limits, machine: machine, replyBacklog: config.ReplyBacklog}
 	l.Memory = config.Limits.Memory
-	l.scans = semaphore.NewWeighted(request.MaxReplyBytes(l.Memory.Bytes()))
+	l.scanBytes = request.MaxReplyBytes(l.Memory.Bytes()) / 4
+	l.scans = semaphore.NewWeighted(l.scanBytes)
 	return l
 }
 
@@ -108,7 +110,7 @@ func (l *limiter) outOfMemory() *pb.Error {
 // so that the caller learns why, and the deletes behind it in its session can go on.
 func (l *limiter) admitWrite(req *pb.Request) *pb.Error {
 	err := l.AdmitWrite(req)
-	if err != nil && l.Memory.Lasting(memlimit.Critical) {
+	if err != nil && l.Memory.Lasting(metering.WriteLevel(req)) {
 		return l.outOfMemory()
 	}
 	return err
@@ -126,17 +128,16 @@ func (l *limiter) read(ctx, limit context.Context, req *pb.Request) (*pb.Respons
 	most := request.MaxReplyBytes(l.Memory.Bytes())
 	if request.Scans(req) {
 		keys := l.keysToReturn(req)
-		switch {
-		case keys*request.ReplyKeyBytes > most:
+		size := keys * request.ReplyKeyBytes
+		if size > most {
 			return nil, request.ReplyTooLarge(most)
-		case keys > pageKeys && l.Memory.At(memlimit.High):
-			return nil, metering.Busy(l.Memory, "large scans")
 		}
-		weight := max(keys*request.ReplyKeyBytes, most/int64(scansPerCore*runtime.GOMAXPROCS(0)))
-		if ok, err := l.awaitScanTurn(ctx, limit, weight); !ok {
+		weight := min(max(size, l.scanBytes/int64(scansPerCore*runtime.GOMAXPROCS(0))), l.scanBytes)
+		if ok, err := l.awaitScanTurn(ctx, limit, weight, keys > pageKeys); !ok {
 			return nil, err
 		}
 		defer l.scans.Release(weight)
+		defer l.Memory.Allocated(size)
 	}
 	response, _, err := l.machine.Read(req)
 	if int64(response.GetTxn().SizeVT()) > most {
@@ -165,7 +166,7 @@ func (l *limiter) keysToReturn(req *pb.Request) (keys int64) {
 
 // awaitScanTurn reports whether it has taken weight from l.scans. A few bytes ask for a result of any size,
 // which must not be built faster than it is sent. A slow reader waits without a turn, and so delays nobody.
-func (l *limiter) awaitScanTurn(ctx, limit context.Context, weight int64) (bool, *pb.Error) {
+func (l *limiter) awaitScanTurn(ctx, limit context.Context, weight int64, large bool) (bool, *pb.Error) {
 	done, err := l.AdmitRead()
 	if err != nil {
 		return false, err
@@ -174,6 +175,13 @@ func (l *limiter) awaitScanTurn(ctx, limit context.Context, weight int64) (bool,
 	held, release := wake.Either(ctx, limit)
 	defer release()
 	for l.scans.Acquire(held, weight) == nil {
+		if large && l.Memory.At(memlimit.High) {
+			l.scans.Release(weight)
+			if !l.Memory.Await(held, memlimit.High) && held.Err() == nil {
+				return false, metering.Busy(l.Memory, "large scans")
+			}
+			continue
+		}
 		var await func()
 		if l.replyBacklog != nil {
 			await = l.replyBacklog(held)

@@ -59,7 +59,8 @@ type Member struct {
 func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 	defer func() {
 		if err != nil {
-			clientport.CloseAll(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.metricsListeners, cfg.Server.PeerListeners))
+			clientport.CloseAll(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.metricsListeners,
+				cfg.Server.PeerListeners))
 		}
 	}()
 	if cfg.Server.Logger == nil {
@@ -87,7 +88,7 @@ func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 	if len(cfg.Server.ClientURLs) == 0 {
 		cfg.Server.ClientURLs = URLs(m.endpoints)
 	}
-	cfg.Server.GuardsJobs = cfg.Server.GuardsJobs || (cfg.openToStrangers() && !cfg.Security.AllowOpenJobs)
+	cfg.Server.GuardsJobs = cfg.Server.GuardsJobs || (cfg.reachableByOtherHosts() && !cfg.Security.AllowOpenJobs)
 	cfg.Server.CanEnableAuth = cfg.objectionToAuth
 	guardJobs, err := cfg.guardLoopback()
 	if err != nil {
@@ -98,9 +99,10 @@ func Start(ctx context.Context, cfg Config) (_ *Member, err error) {
 	}
 
 	m.port = clientport.New(clientport.Config{
-		Trouble: m.Trouble, Alarms: m.server.Alarms, Metrics: metrics, Limits: cfg.Port, OwnerOnly: cfg.Security.OwnerOnly,
-		Hosts:  m.hosts(cfg.hostNames()),
-		Logger: cfg.Server.Logger.Named("clients"),
+		Trouble: m.Trouble, Alarms: m.server.Alarms, Metrics: metrics, Limits: cfg.Port,
+		OwnerOnly: cfg.Security.OwnerOnly,
+		Hosts:     m.hosts(cfg.hostNames()),
+		Logger:    cfg.Server.Logger.Named("clients"),
 	})
 	store := jobGuard{Server: m.server}
 	if guardJobs {
@@ -140,10 +142,12 @@ func (cfg *Config) listen(ctx context.Context, clientTLS *certs.Server) error {
 		clients = append(clients, given)
 	}
 	cfg.ClientListeners = clients
-	if cfg.httpListeners, err = clientport.ListenWithTLS(ctx, "HTTP clients", clientTLS, cfg.ListenHTTP...); err != nil {
+	cfg.httpListeners, err = clientport.ListenWithTLS(ctx, "HTTP clients", clientTLS, cfg.ListenHTTP...)
+	if err != nil {
 		return err
 	}
-	if cfg.metricsListeners, err = clientport.ListenWithTLS(ctx, "metrics", clientTLS, cfg.ListenMetrics...); err != nil {
+	cfg.metricsListeners, err = clientport.ListenWithTLS(ctx, "metrics", clientTLS, cfg.ListenMetrics...)
+	if err != nil {
 		return err
 	}
 	peers, err := clientport.Listen(ctx, "peers", cfg.ListenPeers...)

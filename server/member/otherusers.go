@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"slices"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/session"
@@ -23,13 +22,16 @@ import (
 func (cfg *Config) guardLoopback() (guardJobs bool, _ error) {
 	guardPeers := !cfg.Server.PeerGuard.Authenticates() && !cfg.Security.AllowOpenPeerPort
 	guardJobs = !cfg.Server.GuardsJobs && !cfg.Security.AllowOpenJobs && !cfg.Security.OwnerOnly
-	if open := clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.Server.PeerListeners)...); open != nil && cfg.Security.OwnerOnly {
-		return false, fmt.Errorf("--owner-only needs loopback addresses, since other hosts do not say who calls; this member listens on %s", open[0])
+	if open := cfg.offLoopback(); open != nil && cfg.Security.OwnerOnly {
+		return false,
+			fmt.Errorf("--owner-only needs loopback addresses, since other hosts do not say who calls; this member "+
+				"listens on %s", open[0])
 	}
 	if err := origin.CanCheckUsers(); err != nil && cfg.Security.OwnerOnly {
 		return false, fmt.Errorf("--owner-only: %w; leave it out, and turn on access control", err)
 	} else if err != nil {
-		if guardJobs || guardPeers && len(clientport.OffLoopback(cfg.Server.PeerListeners...)) < len(cfg.Server.PeerListeners) {
+		peersOnLoopback := len(clientport.OffLoopback(cfg.Server.PeerListeners...)) < len(cfg.Server.PeerListeners)
+		if guardJobs || (guardPeers && peersOnLoopback) {
 			cfg.Server.Logger.Warn("INSECURE: " + err.Error() + "; turn on access control, and " + guardAdvice)
 		}
 		return false, nil
@@ -38,7 +40,8 @@ func (cfg *Config) guardLoopback() (guardJobs bool, _ error) {
 	for i, listener := range cfg.Server.PeerListeners {
 		if guardPeers && clientport.OffLoopback(listener) == nil {
 			cfg.Server.PeerListeners[i] = origin.WithoutOtherUsers(listener, func(conn net.Conn, cause error) {
-				refusals.Note(conn.RemoteAddr(), fmt.Errorf("%w; to run members as different users, %s", cause, guardAdvice))
+				refusals.Note(conn.RemoteAddr(),
+					fmt.Errorf("%w; to run members as different users, %s", cause, guardAdvice))
 				_ = conn.Close()
 			})
 		}

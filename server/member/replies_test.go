@@ -19,8 +19,8 @@ import (
 )
 
 const (
-	// replyRoom is what large replies may take of a memory limit of 64 MiB, and replyShare one connection's part.
-	replyRoom       = 12 << 20
+	// replyRoom is what large replies may take of a memory limit of 128 MiB, and replyShare one connection's part.
+	replyRoom       = 8 << 20
 	replyShare      = 2 << 20
 	largeValueBytes = 1 << 20
 	droppedMetric   = "muster_connections_dropped_total"
@@ -29,7 +29,7 @@ const (
 var largeRange = &etcdserverpb.RangeRequest{Key: []byte("k"), RangeEnd: []byte("l")}
 
 func startWithLargeValue(t *testing.T, valueBytes int) (endpoint string) {
-	endpoint = startLimited(t, 1, func(cfg *member.Config) { cfg.Server.Limits.Memory = memlimit.New(64 << 20) })
+	endpoint = startLimited(t, 1, func(cfg *member.Config) { cfg.Server.Limits.Memory = memlimit.New(128 << 20) })
 	require.NoError(t, clientOf(t, endpoint).Set(membertest.Context(t), "k", make([]byte, valueBytes)))
 	return endpoint
 }
@@ -99,7 +99,7 @@ func TestUnreadHTTPAnswersAreBoundedInSum(t *testing.T) {
 	t.Parallel()
 	endpoint := startWithLargeValue(t, 7<<20) // more than a socket's buffers take
 	const body = `{"key": "aw=="}`
-	for range 2 { // each takes all the room
+	for range 2 { // each takes most of the room
 		_, err := fmt.Fprintf(dialTCP(t, endpoint), "POST /v3/kv/range HTTP/1.1\r\nHost: muster\r\nContent-Length: %d\r\n\r\n%s", len(body), body)
 		require.NoError(t, err)
 	}

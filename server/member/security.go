@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	catchUpPatience  = 3 * time.Second
+	catchUpTimeout   = 3 * time.Second
 	exposureInterval = 250 * time.Millisecond
 )
 
@@ -37,9 +37,9 @@ type Security struct {
 	PeerAnyHost bool
 	// PeerSecretFile holds the cluster's secrets, one on each line.
 	PeerSecretFile string
-	// AllowOpenPeerPort lets access control be on although strangers could pose as members.
+	// AllowOpenPeerPort lets access control be on although unauthenticated callers could pose as members.
 	AllowOpenPeerPort bool
-	// AllowOpenJobs lets the cluster take jobs and agents although strangers could submit them.
+	// AllowOpenJobs lets the cluster take jobs and agents although unauthenticated callers could submit them.
 	AllowOpenJobs bool
 	// OwnerOnly refuses every connection of this machine's other users, but root's.
 	OwnerOnly bool
@@ -48,7 +48,9 @@ type Security struct {
 }
 
 // load reads the files for the first time.
-func (s Security) load(logger hclog.Logger, metrics prometheus.Registerer) (clients *certs.Server, guard transport.Guard, err error) {
+func (s Security) load(
+	logger hclog.Logger, metrics prometheus.Registerer,
+) (clients *certs.Server, guard transport.Guard, err error) {
 	if s.ClientTLS != nil {
 		if clients, err = certs.NewServer(*s.ClientTLS, logger.Named("client-port")); err != nil {
 			return nil, guard, fmt.Errorf("TLS for clients: %w", err)
@@ -70,7 +72,8 @@ func (s Security) load(logger hclog.Logger, metrics prometheus.Registerer) (clie
 
 // hostNames returns the names that the operator has given this member.
 func (cfg *Config) hostNames() []string {
-	names := slices.Concat(cfg.Security.HostWhitelist, cfg.Server.ClientURLs, cfg.ListenClients, cfg.ListenHTTP, cfg.ListenMetrics)
+	names := slices.Concat(cfg.Security.HostWhitelist, cfg.Server.ClientURLs, cfg.ListenClients, cfg.ListenHTTP,
+		cfg.ListenMetrics)
 	for _, peer := range cfg.Server.InitialCluster {
 		if peer.Name == cfg.Server.Name {
 			names = append(names, peer.URLs...)
@@ -96,12 +99,17 @@ func (m *Member) accessControlled(ctx context.Context) (bool, error) {
 	if m.server.AuthEnabled() {
 		return true, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, catchUpPatience)
+	ctx, cancel := context.WithTimeout(ctx, catchUpTimeout)
 	defer cancel()
 	return auth.Enabled(ctx, m.server)
 }
 
-// openPeerPorts returns the addresses at which a stranger on the network could pose as a member.
+// offLoopback returns the client and peer addresses that other hosts can reach.
+func (cfg *Config) offLoopback() []string {
+	return clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.Server.PeerListeners)...)
+}
+
+// openPeerPorts returns the addresses at which any host on the network could pose as a member.
 func (cfg *Config) openPeerPorts() []string {
 	if cfg.Server.PeerGuard.Authenticates() {
 		return nil
@@ -109,9 +117,10 @@ func (cfg *Config) openPeerPorts() []string {
 	return clientport.OffLoopback(cfg.Server.PeerListeners...)
 }
 
-// openToStrangers reports whether only access control can keep other hosts out.
-func (cfg *Config) openToStrangers() bool {
-	return cfg.openPeerPorts() != nil || clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners)...) != nil
+// reachableByOtherHosts reports whether only access control can keep other hosts out.
+func (cfg *Config) reachableByOtherHosts() bool {
+	return cfg.openPeerPorts() != nil ||
+		clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners)...) != nil
 }
 
 const guardAdvice = "give every member --peer-secret-file, or https:// peer URLs with --peer-trusted-ca-file"
@@ -122,7 +131,8 @@ func (cfg *Config) objectionToAuth() error {
 	if open == nil || cfg.Security.AllowOpenPeerPort {
 		return nil
 	}
-	return errors.New("the peer port " + strings.Join(open, ", ") + " takes anyone for a member, which is a way round access control; " +
+	return errors.New("the peer port " + strings.Join(open, ", ") +
+		" takes anyone for a member, which is a way round access control; " +
 		guardAdvice + ", or --unsafe-open-peer-port if a firewall guards it")
 }
 
@@ -130,20 +140,24 @@ func (cfg *Config) objectionToAuth() error {
 func (cfg *Config) warnOfExposure(authEnabled bool) {
 	logger := cfg.Server.Logger
 	clientport.WarnOfExposure(logger, authEnabled, slices.Concat(cfg.ClientListeners, cfg.httpListeners)...)
-	if cfg.Security.AllowOpenJobs && cfg.openToStrangers() && !authEnabled {
-		logger.Warn("INSECURE: with --unsafe-open-jobs, anyone who can reach this member can run code on every agent's machine")
+	if cfg.Security.AllowOpenJobs && cfg.reachableByOtherHosts() && !authEnabled {
+		logger.Warn("INSECURE: with --unsafe-open-jobs, anyone who can reach this member can run code on every " +
+			"agent's machine")
 	}
 	if open := cfg.openPeerPorts(); open != nil {
-		logger.Warn("INSECURE: anyone who can reach the peer port can pose as a member, and read and write every key; "+guardAdvice, "addresses", open)
-	} else if plain := clientport.OffLoopback(cfg.Server.PeerListeners...); plain != nil && cfg.Server.PeerGuard.TLS == nil {
-		logger.Warn("INSECURE: members talk in the clear, so whoever carries their packets can read and change every key; use https:// peer URLs", "addresses", plain)
+		logger.Warn("INSECURE: anyone who can reach the peer port can pose as a member, and read and write every "+
+			"key; "+guardAdvice, "addresses", open)
+	} else if plain := clientport.OffLoopback(cfg.Server.PeerListeners...); plain != nil &&
+		cfg.Server.PeerGuard.TLS == nil {
+		logger.Warn("INSECURE: members talk in the clear, so whoever carries their packets can read and change every "+
+			"key; use https:// peer URLs", "addresses", plain)
 	}
 }
 
 // watchExposure warns of open ports, again whenever access control is turned on
 // or off, and ends a member on which access control would be an illusion.
 func (m *Member) watchExposure(cfg *Config) (stop func()) {
-	if clientport.OffLoopback(slices.Concat(cfg.ClientListeners, cfg.httpListeners, cfg.Server.PeerListeners)...) == nil {
+	if cfg.offLoopback() == nil {
 		return func() {}
 	}
 	m.unsafe = make(chan error, 1)
@@ -151,7 +165,7 @@ func (m *Member) watchExposure(cfg *Config) (stop func()) {
 	var watching sync.WaitGroup
 	watching.Go(func() {
 		// Whether access control is on is known only once the log is applied, which any read waits for.
-		catchUp, done := context.WithTimeout(ctx, catchUpPatience)
+		catchUp, done := context.WithTimeout(ctx, catchUpTimeout)
 		_, _ = m.server.Do(catchUp, ops.Batch(ops.Get([]byte{0})))
 		done()
 		for first, was := true, false; first || wake.After(ctx, exposureInterval); first = false {

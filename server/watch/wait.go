@@ -18,31 +18,34 @@ type waiter struct {
 	wait   *pb.Wait
 	began  time.Time
 	signal wake.Signal
-	// missing has the waiter's place in line for each stored key not yet seen.
+	// missing has the waiter's place in the queue for each stored key not yet seen.
 	missing  map[string]*list.Element
 	seen     map[string]*fsm.Version
 	sawQueue bool
 }
 
-// keyWaits is the line of waiters for one key, oldest first.
+// keyWaits is the queue of waiters for one key, oldest first.
 type keyWaits struct {
-	line list.List
-	// easiest asks no more than any wait in line, so that the thousands of adds
+	queue list.List
+	// weakest asks no more than any wait in the queue, so that the thousands of adds
 	// to a barrier's counter need not each visit thousands of waiters.
-	easiest *pb.Wait
+	weakest *pb.Wait
 	reoffer *time.Timer
 }
 
 func (k *keyWaits) consider(wait *pb.Wait) {
-	if k.easiest == nil || wait.AtLeast == nil || (k.easiest.AtLeast != nil && wait.GetAtLeast() < k.easiest.GetAtLeast()) {
-		k.easiest = wait
+	if k.weakest == nil || wait.AtLeast == nil ||
+		(k.weakest.AtLeast != nil && wait.GetAtLeast() < k.weakest.GetAtLeast()) {
+		k.weakest = wait
 	}
 }
 
 // Wait answers a request whose body is a Wait. If it has to park, it first calls
 // parked, which must not block, with the revision from which it could resume.
 // It returns neither response nor error if ctx ends first.
-func (h *Hub) Wait(ctx context.Context, req *pb.Request, guard fsm.Guard, parked func(revision int64)) (*pb.Response, *pb.Error) {
+func (h *Hub) Wait(
+	ctx context.Context, req *pb.Request, guard fsm.Guard, parked func(revision int64),
+) (*pb.Response, *pb.Error) {
 	scope, wait := keyrange.ScopeOf(req.GetPrefix()), req.GetWait()
 	w := &waiter{wait: wait, began: time.Now(), signal: wake.NewSignal(), missing: map[string]*list.Element{}}
 	if wait.GetReturnValues() {
@@ -57,11 +60,11 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, guard fsm.Guard, parked
 		return nil, err
 	}
 	for _, key := range wait.GetKeys() {
-		h.enlist(w, scope.Key(key))
+		h.register(w, scope.Key(key))
 	}
 	defer func() {
 		for key := range w.missing {
-			h.delist(w, key)
+			h.unregister(w, key)
 		}
 	}()
 
@@ -91,7 +94,7 @@ func (h *Hub) Wait(ctx context.Context, req *pb.Request, guard fsm.Guard, parked
 	return &pb.Response{Revision: h.machine.History().Revision, Wait: result}, nil
 }
 
-func (h *Hub) enlist(w *waiter, key string) {
+func (h *Hub) register(w *waiter, key string) {
 	if w.missing[key] != nil {
 		return
 	}
@@ -105,12 +108,12 @@ func (h *Hub) enlist(w *waiter, key string) {
 		h.waits[key] = waits
 	}
 	waits.consider(w.wait)
-	w.missing[key] = waits.line.PushBack(w)
+	w.missing[key] = waits.queue.PushBack(w)
 }
 
-func (h *Hub) delist(w *waiter, key string) {
+func (h *Hub) unregister(w *waiter, key string) {
 	waits := h.waits[key]
-	if waits.line.Remove(w.missing[key]); waits.line.Len() == 0 {
+	if waits.queue.Remove(w.missing[key]); waits.queue.Len() == 0 {
 		delete(h.waits, key)
 	}
 	delete(w.missing, key)
@@ -127,7 +130,7 @@ func (h *Hub) recheck(w *waiter, since int64) {
 }
 
 func (h *Hub) satisfy(w *waiter, key string, version *fsm.Version) {
-	h.delist(w, key)
+	h.unregister(w, key)
 	w.note(key, version)
 	if len(w.missing) == 0 {
 		w.signal.Raise()
@@ -144,11 +147,11 @@ func (w *waiter) note(key string, version *fsm.Version) {
 
 func (h *Hub) keyWritten(version *fsm.Version) {
 	waits := h.waits[version.Key()]
-	if waits == nil || !fsm.Satisfies(version, waits.easiest) {
+	if waits == nil || !fsm.Satisfies(version, waits.weakest) {
 		return
 	}
-	waits.easiest = nil
-	for place := waits.line.Front(); place != nil; {
+	waits.weakest = nil
+	for place := waits.queue.Front(); place != nil; {
 		w := place.Value.(*waiter)
 		place = place.Next()
 		if fsm.Satisfies(version, w.wait) {
@@ -164,7 +167,7 @@ func (h *Hub) itemPushed(queue string) {
 	if waits == nil {
 		return
 	}
-	for place := waits.line.Front(); place != nil; place = place.Next() {
+	for place := waits.queue.Front(); place != nil; place = place.Next() {
 		if w := place.Value.(*waiter); w.wait.GetQueues() {
 			h.satisfy(w, queue, nil)
 			h.offerAgainLater(queue, waits)
@@ -179,7 +182,7 @@ const unclaimedLimit = time.Second
 
 func (h *Hub) offerAgainLater(queue string, waits *keyWaits) {
 	switch {
-	case waits.line.Len() == 0:
+	case waits.queue.Len() == 0:
 	case waits.reoffer != nil:
 		waits.reoffer.Reset(unclaimedLimit)
 	default:
@@ -222,7 +225,7 @@ func (h *Hub) Blocked(prefix []byte, limit uint32) *pb.WaitList {
 			continue
 		}
 		relative := scope.Relative(key)
-		for place := waits.line.Front(); place != nil; place = place.Next() {
+		for place := waits.queue.Front(); place != nil; place = place.Next() {
 			w := place.Value.(*waiter)
 			found.Blocked = append(found.Blocked, &pb.WaitList_Blocked{
 				Key: relative, Waiter: w.wait.GetWaiter(), BlockedMs: time.Since(w.began).Milliseconds(),
@@ -242,7 +245,8 @@ func MergeBlocked(limit uint32, lists ...*pb.WaitList) *pb.WaitList {
 		merged.Blocked = append(merged.Blocked, l.GetBlocked()...)
 		merged.Total += l.GetTotal()
 	}
-	slices.SortFunc(merged.Blocked, func(a, b *pb.WaitList_Blocked) int { return cmp.Compare(b.GetBlockedMs(), a.GetBlockedMs()) })
+	slices.SortFunc(merged.Blocked,
+		func(a, b *pb.WaitList_Blocked) int { return cmp.Compare(b.GetBlockedMs(), a.GetBlockedMs()) })
 	size := 0
 	for i, blocked := range merged.GetBlocked() {
 		if size += blocked.SizeVT(); size > maxBytes || i == int(cmp.Or(limit, defaultLimit)) {

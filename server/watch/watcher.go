@@ -50,7 +50,9 @@ type Watcher struct {
 }
 
 // Watch opens a watch that lasts until ctx ends, and returns its first response.
-func (h *Hub) Watch(ctx context.Context, req *pb.WatchRequest, guard fsm.Guard) (*Watcher, *pb.WatchResponse, *pb.Error) {
+func (h *Hub) Watch(
+	ctx context.Context, req *pb.WatchRequest, guard fsm.Guard,
+) (*Watcher, *pb.WatchResponse, *pb.Error) {
 	scope := keyrange.ScopeOf(req.GetPrefix())
 	w := &Watcher{
 		selection: selection{scope, scope.Range(req.GetKey(), req.GetEnd()), req.GetReturnPrevious()},
@@ -158,7 +160,8 @@ func (w *Watcher) read(history fsm.History, from int64) (*pb.WatchResponse, *pb.
 	if response == nil || int64(size) > w.maxBytes() {
 		// Clients answer this code by reading the keys again, and watching from there.
 		err := pb.Errorf(pb.Code_CODE_COMPACTED,
-			"revision %d has too many events for the member's %v; read the keys again", lastRevision, w.hub.Limits.Memory)
+			"revision %d has too many events for the member's %v; read the keys again", lastRevision,
+			w.hub.Limits.Memory)
 		err.OldestRevision = lastRevision + 1
 		return nil, err
 	}

@@ -16,7 +16,8 @@ import (
 
 // Buffers gives none of more than twice the size that is asked for, up to 1 MiB. gRPC's
 // own pool gives 1 MiB for 33 KiB, which thousands of unsent replies would each hold.
-var Buffers, _ = mem.NewBinaryTieredBufferPool(11, 12, 13, 14, 15, 16, 17, 18, 19, 20) // it fails only for sizes that no machine has
+// Making the pool fails only for sizes that no machine has.
+var Buffers, _ = mem.NewBinaryTieredBufferPool(11, 12, 13, 14, 15, 16, 17, 18, 19, 20)
 
 type generated interface {
 	SizeVT() int
@@ -83,7 +84,7 @@ func encode(size int, fill func(into []byte) error) (mem.BufferSlice, error) {
 func (c codec) Unmarshal(data mem.BufferSlice, into any) error {
 	message, ok := into.(proto.Message)
 	if !ok {
-		return fmt.Errorf("%T is no protobuf message", into)
+		return fmt.Errorf("%T is not a protobuf message", into)
 	}
 	buffer := data.MaterializeToBuffer(Buffers)
 	defer buffer.Free()

@@ -50,7 +50,8 @@ func NewMeter(logger hclog.Logger) *Meter {
 	m := &Meter{
 		logger: logger, logged: map[pb.Code]*rate.Sometimes{},
 		durations: prometheus.NewHistogramVec(prometheus.HistogramOpts{
-			Name: "muster_request_duration_seconds", Help: "How long reads of keys, writes and renewals took.", Buckets: LatencyBuckets,
+			Name: "muster_request_duration_seconds", Help: "How long reads of keys, writes and renewals took.",
+			Buckets: LatencyBuckets,
 		}, []string{"kind"}),
 		errors: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "muster_request_errors_total", Help: "Calls, waits and watches that failed or were refused.",
@@ -98,7 +99,9 @@ func (m *Meter) Counts() *pb.CallCounts {
 	if m == nil {
 		return nil
 	}
-	return &pb.CallCounts{Reads: m.counts(request.Read), Writes: m.counts(request.Write), Renewals: m.counts(request.Renewal)}
+	return &pb.CallCounts{
+		Reads: m.counts(request.Read), Writes: m.counts(request.Write), Renewals: m.counts(request.Renewal),
+	}
 }
 
 func (m *Meter) counts(kind request.Kind) (counts []uint64) {
@@ -127,7 +130,8 @@ func (m *Meter) Collect(to chan<- prometheus.Metric) {
 
 // Gauge is a metric that is read when it is asked for.
 func Gauge(name, help string, value func() int64) prometheus.Collector {
-	return prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: name, Help: help}, func() float64 { return float64(value()) })
+	options := prometheus.GaugeOpts{Name: name, Help: help}
+	return prometheus.NewGaugeFunc(options, func() float64 { return float64(value()) })
 }
 
 // Flag is a Gauge of 1 or 0.

@@ -27,9 +27,18 @@ func Busy(memory *memlimit.Limit, what string) *pb.Error {
 	return pb.Errorf(pb.Code_CODE_BUSY, "the server is near its %v, and takes no more %s for now", memory, what)
 }
 
-// AdmitWrite refuses a write that adds data while memory is critical.
+// WriteLevel is the level of memory from which a write that adds data is shed. Large ones go first.
+func WriteLevel(req *pb.Request) memlimit.Level {
+	const largeBytes = 64 << 10
+	if req.SizeVT() >= largeBytes {
+		return memlimit.High
+	}
+	return memlimit.Critical
+}
+
+// AdmitWrite refuses a write that adds data while memory is short.
 func (s *Shedder) AdmitWrite(req *pb.Request) *pb.Error {
-	if s.Memory.At(memlimit.Critical) && addsData(req) {
+	if s.Memory.At(memlimit.High) && addsData(req) && s.Memory.At(WriteLevel(req)) {
 		return Busy(s.Memory, "writes that add data")
 	}
 	return nil

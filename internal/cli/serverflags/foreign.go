@@ -24,9 +24,11 @@ type foreignGroup struct {
 // flag that only tunes a refused feature is ignored, as etcd ignores it while
 // that feature is off.
 var foreignFlags = []foreignGroup{
-	{refused: true, why: "etcd has dropped it too; use --trusted-ca-file and --peer-trusted-ca-file", values: "ca-file peer-ca-file"},
+	{refused: true, why: "etcd has dropped it too; use --trusted-ca-file and --peer-trusted-ca-file",
+		values: "ca-file peer-ca-file"},
 	{refused: true, why: "muster issues tokens of its own, and takes no JWT", values: "auth-token", harmless: "simple"},
-	{refused: true, why: "it would act at every start; stop the member and run 'muster recover' once", switches: "force-new-cluster"},
+	{refused: true, why: "it would act at every start; stop the member and run 'muster recover' once",
+		switches: "force-new-cluster"},
 	{
 		refused: true, why: "muster does not discover members, and would start alone; list them in --initial-cluster",
 		values: "discovery discovery-endpoints discovery-token discovery-srv",
@@ -34,37 +36,40 @@ var foreignFlags = []foreignGroup{
 	{refused: true, why: "a member is no proxy; see 'muster proxy'", values: "proxy", harmless: "off"},
 
 	{why: "profiles have a socket of their own; see --listen-pprof", switches: "enable-pprof"},
-	{why: "the JSON gateway passes on its caller's certificate, and needs none of its own", values: "client-cert-file client-key-file"},
+	{why: "the JSON gateway passes on its caller's certificate, and needs none of its own",
+		values: "client-cert-file client-key-file"},
 	{why: "the log is kept in --data-dir", values: "wal-dir"},
 	{why: "every write is synced", switches: "unsafe-no-fsync"},
-	{why: "log files are not rotated; use logrotate's copytruncate", values: "log-rotation-config-json", switches: "enable-log-rotation"},
+	{why: "log files are not rotated; use logrotate's copytruncate", values: "log-rotation-config-json",
+		switches: "enable-log-rotation"},
 	{why: "etcd's v2 API is not served", values: "v2-deprecation experimental-enable-v2v3", switches: "enable-v2"},
 	{why: "the JSON gateway is always on, and sends no CORS headers", values: "cors", switches: "enable-grpc-gateway"},
 	{
 		why: "muster has its own rules for elections and connections",
-		values: `raft-read-timeout raft-write-timeout
-			grpc-keepalive-min-time grpc-keepalive-interval grpc-keepalive-timeout`,
+		values: `raft-read-timeout raft-write-timeout grpc-keepalive-min-time grpc-keepalive-interval
+			grpc-keepalive-timeout`,
 		switches: "initial-election-tick-advance pre-vote socket-reuse-port socket-reuse-address",
 	},
 	{
 		why: "it tunes etcd's storage",
-		values: `max-snapshots max-wals snapshot-catchup-entries backend-batch-interval backend-batch-limit backend-bbolt-freelist-type
-			compaction-batch-limit compaction-sleep-interval bootstrap-defrag-threshold-megabytes compact-hash-check-time`,
+		values: `max-snapshots max-wals snapshot-catchup-entries backend-batch-interval backend-batch-limit
+			backend-bbolt-freelist-type compaction-batch-limit compaction-sleep-interval
+			bootstrap-defrag-threshold-megabytes compact-hash-check-time`,
 		switches: "memory-mlock experimental-initial-corrupt-check experimental-compact-hash-check-enabled",
 	},
 	{
 		why: "it concerns etcd's own logs, metrics or traces",
-		values: `logger log-package-levels metrics warning-apply-duration warning-unary-request-duration distributed-tracing-address
-			distributed-tracing-service-name distributed-tracing-instance-id distributed-tracing-sampling-rate`,
+		values: `logger log-package-levels metrics warning-apply-duration warning-unary-request-duration
+			distributed-tracing-address distributed-tracing-service-name distributed-tracing-instance-id
+			distributed-tracing-sampling-rate`,
 		switches: "debug enable-distributed-tracing",
 	},
 	{
 		why: "it tunes a feature that muster does not have",
-		values: `bcrypt-cost
-			discovery-fallback discovery-proxy discovery-srv-name discovery-dial-timeout discovery-request-timeout
-			discovery-keepalive-time discovery-keepalive-timeout discovery-cert discovery-key discovery-cacert discovery-user discovery-password
-			proxy-failure-wait proxy-refresh-interval proxy-dial-timeout proxy-write-timeout proxy-read-timeout
-			feature-gates max-learners downgrade-check-time`,
+		values: `bcrypt-cost discovery-fallback discovery-proxy discovery-srv-name discovery-dial-timeout
+			discovery-request-timeout discovery-keepalive-time discovery-keepalive-timeout discovery-cert
+			discovery-key discovery-cacert discovery-user discovery-password proxy-failure-wait proxy-refresh-interval
+			proxy-dial-timeout proxy-write-timeout proxy-read-timeout feature-gates max-learners downgrade-check-time`,
 		switches: `discovery-insecure-transport discovery-insecure-skip-tls-verify strict-reconfig-check
 			experimental-enable-lease-checkpoint experimental-enable-lease-checkpoint-persist
 			experimental-txn-mode-write-with-shared-buffer experimental-stop-grpc-service-on-defrag`,
@@ -74,11 +79,12 @@ var foreignFlags = []foreignGroup{
 // formerNames maps what flags were called up to etcd 3.5 to what they are called now.
 var formerNames = func() map[string]string {
 	names := map[string]string{"log-output": "log-outputs"}
-	for name := range strings.FieldsSeq(`watch-progress-notify-interval snapshot-catchup-entries backend-bbolt-freelist-type
-		compaction-batch-limit compaction-sleep-interval bootstrap-defrag-threshold-megabytes corrupt-check-time compact-hash-check-time
-		memory-mlock warning-apply-duration warning-unary-request-duration enable-distributed-tracing distributed-tracing-address
-		distributed-tracing-service-name distributed-tracing-instance-id distributed-tracing-sampling-rate
-		peer-skip-client-san-verification max-learners downgrade-check-time`) {
+	for name := range strings.FieldsSeq(`watch-progress-notify-interval snapshot-catchup-entries
+		backend-bbolt-freelist-type compaction-batch-limit compaction-sleep-interval
+		bootstrap-defrag-threshold-megabytes corrupt-check-time compact-hash-check-time memory-mlock
+		warning-apply-duration warning-unary-request-duration enable-distributed-tracing
+		distributed-tracing-address distributed-tracing-service-name distributed-tracing-instance-id
+		distributed-tracing-sampling-rate peer-skip-client-san-verification max-learners downgrade-check-time`) {
 		names["experimental-"+name] = name
 	}
 	return names

@@ -11,7 +11,8 @@ const hostWhitelistFlag = "host-whitelist"
 
 // AddHostWhitelist adds etcd's --host-whitelist.
 func AddHostWhitelist(flags *pflag.FlagSet, names *[]string) {
-	flags.Var((*hostList)(names), hostWhitelistFlag, "further comma-separated domain names by which plain HTTP may reach this server; * for any")
+	flags.Var((*hostList)(names), hostWhitelistFlag,
+		"further comma-separated domain names by which plain HTTP may reach this server; * for any")
 }
 
 type hostList []string

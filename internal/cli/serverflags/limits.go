@@ -48,9 +48,8 @@ func (p *PortLimits) Enforce() (limits clientport.Limits, stop func()) {
 	return limits, limits.Memory.Enforce()
 }
 
-// logMemoryLimit warns of a quota that does not fit.
-func logMemoryLimit(logger hclog.Logger, limits server.Limits) {
-	logger.Info("staying within the " + limits.Memory.String())
+// warnOfQuota warns of a quota that does not fit in memory.
+func warnOfQuota(logger hclog.Logger, limits server.Limits) {
 	if limits.QuotaBytes > server.SafeQuota(limits.Memory) {
 		logger.Warn("--quota-backend-bytes is over a quarter of the " + limits.Memory.String() +
 			", so the member may refuse writes before the quota is reached")

@@ -29,7 +29,8 @@ func addLogFlags(cmd *cobra.Command) *logFlags {
 	f := &logFlags{level: AddLogLevel(cmd, hclog.Info)}
 	cmd.Flags().StringVar(&f.format, "log-format", "console", "the `format` of the log: console or json")
 	cmdtree.CompleteFlag(cmd, "log-format", cmdtree.Words("console", "json"))
-	cmd.Flags().StringSliceVar(&f.outputs, "log-outputs", []string{"stderr"}, "the `places` to log to: stderr, stdout, or files to append to")
+	cmd.Flags().StringSliceVar(&f.outputs, "log-outputs", []string{"stderr"},
+		"the `places` to log to: stderr, stdout, or files to append to")
 	cmdtree.CompleteFlag(cmd, "log-outputs", cmdtree.Files)
 	return f
 }

@@ -32,7 +32,8 @@ type PprofAddress struct {
 // AddPprof adds --listen-pprof.
 func AddPprof(cmd *cobra.Command) *PprofAddress {
 	a := &PprofAddress{flags: cmd.Flags()}
-	cmd.Flags().StringVar(&a.address, "listen-pprof", "", "serve Go's profiles under /debug/pprof/ at this `host:port`, to anyone who can reach it")
+	cmd.Flags().StringVar(&a.address, "listen-pprof", "",
+		"serve Go's profiles under /debug/pprof/ at this `host:port`, to anyone who can reach it")
 	return a
 }
 
@@ -63,7 +64,9 @@ func (a *PprofAddress) Serve(ctx context.Context, log hclog.Logger) (stop func()
 	routes.HandleFunc("/debug/pprof/profile", pprof.Profile)
 	routes.HandleFunc("/debug/pprof/symbol", pprof.Symbol)
 	routes.HandleFunc("/debug/pprof/trace", pprof.Trace)
-	server := &http.Server{Handler: a.hosts().Guard(routes), ReadHeaderTimeout: pprofReadTimeout, IdleTimeout: time.Minute}
+	server := &http.Server{
+		Handler: a.hosts().Guard(routes), ReadHeaderTimeout: pprofReadTimeout, IdleTimeout: time.Minute,
+	}
 	go func() { _ = server.Serve(listeners[0]) }() // it ends with stop
 	address := listeners[0].Addr().String()
 	log.Info("serving profiles", "url", "http://"+address+"/debug/pprof/")

@@ -19,9 +19,12 @@ func AddRestored(cmd *cobra.Command) *Restored {
 	given := &r.given
 	flags.StringVar(&given.server.Name, "name", "default", "this member's `name` in --initial-cluster")
 	flags.StringVar(&given.server.DataDir, "data-dir", "", "the `directory` to fill (default NAME.muster)")
-	flags.Var(&given.initialCluster, "initial-cluster", "every member, as comma-separated NAME=PEER_URL (default: this one alone)")
-	flags.Var(&given.advertisePeers, "initial-advertise-peer-urls", "where other members reach this one (default: as in --initial-cluster)")
-	flags.StringVar(&given.server.ClusterToken, "initial-cluster-token", "etcd-cluster", "a `word` that sets this cluster apart from others restored from the same file")
+	flags.Var(&given.initialCluster, "initial-cluster",
+		"every member, as comma-separated NAME=PEER_URL (default: this one alone)")
+	flags.Var(&given.advertisePeers, "initial-advertise-peer-urls",
+		"where other members reach this one (default: as in --initial-cluster)")
+	flags.StringVar(&given.server.ClusterToken, "initial-cluster-token", "etcd-cluster",
+		"a `word` that sets this cluster apart from others restored from the same file")
 	AddLogStore(cmd, &given.server.LogStore, ` "wal"`)
 	return r
 }

@@ -58,7 +58,8 @@ func etcdVariables(flags *pflag.FlagSet) (variables []etcdVariable) {
 		// An environment file saved on Windows leaves a CR on each value.
 		value = strings.TrimSpace(value)
 		if rest, ours := strings.CutPrefix(name, "ETCD_"); ours && value != "" {
-			variables = append(variables, etcdVariable{name, value, flags.Lookup(strings.ToLower(strings.ReplaceAll(rest, "_", "-")))})
+			variables = append(variables,
+				etcdVariable{name, value, flags.Lookup(strings.ToLower(strings.ReplaceAll(rest, "_", "-")))})
 		}
 	}
 	return variables
@@ -156,7 +157,8 @@ func setFromBlock(flags *pflag.FlagSet, block string, node *yaml.Node) (err erro
 			err = errors.Join(err, setFromBlock(flags, path, value))
 		} else if !isSetting(flag) {
 			// etcd passes over it, but it may be a misspelt cert-file.
-			err = errors.Join(err, fmt.Errorf("line %d: %q is no setting of etcd's or muster's; correct or remove it", line, path))
+			err = errors.Join(err,
+				fmt.Errorf("line %d: %q is not a setting of etcd's or muster's; correct or remove it", line, path))
 		} else if failure := setFromValue(flags, flag, value); failure != nil {
 			err = errors.Join(err, fmt.Errorf("line %d: %s: %w", line, path, failure))
 		}

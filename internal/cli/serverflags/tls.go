@@ -32,13 +32,18 @@ func (f *portFlags) add(flags *pflag.FlagSet, who string) {
 	if who == "peer" {
 		f.prefix, naming = "peer-", ""
 	}
-	flags.StringVar(&f.options.CertFile, f.prefix+"cert-file", "", "the `file` with the certificate shown to "+who+"s; like every TLS file, it may be replaced at any time")
+	flags.StringVar(&f.options.CertFile, f.prefix+"cert-file", "",
+		"the `file` with the certificate shown to "+who+"s; like every TLS file, it may be replaced at any time")
 	flags.StringVar(&f.options.KeyFile, f.prefix+"key-file", "", "the `file` with that certificate's key")
-	flags.StringVar(&f.options.CAFile, f.prefix+"trusted-ca-file", "", "require of "+who+"s a certificate from a CA in this `file`")
-	flags.BoolVar(&f.certAuth, f.prefix+"client-cert-auth", false, "refuse to start without --"+f.prefix+"trusted-ca-file"+naming)
+	flags.StringVar(&f.options.CAFile, f.prefix+"trusted-ca-file", "",
+		"require of "+who+"s a certificate from a CA in this `file`")
+	flags.BoolVar(&f.certAuth, f.prefix+"client-cert-auth", false,
+		"refuse to start without --"+f.prefix+"trusted-ca-file"+naming)
 	flags.StringVar(&f.options.CRLFile, who+"-crl-file", "", "refuse the "+who+" certificates that this `file` revokes")
-	flags.StringVar(&f.allowedCN, who+"-cert-allowed-cn", "", "admit only "+who+"s whose certificate has one of these comma-separated common `names`")
-	flags.StringVar(&f.hosts, who+"-cert-allowed-hostname", "", "admit only "+who+"s whose certificate is valid for one of these comma-separated `hosts`")
+	flags.StringVar(&f.allowedCN, who+"-cert-allowed-cn", "",
+		"admit only "+who+"s whose certificate has one of these comma-separated common `names`")
+	flags.StringVar(&f.hosts, who+"-cert-allowed-hostname", "",
+		"admit only "+who+"s whose certificate is valid for one of these comma-separated `hosts`")
 	flags.BoolVar(&f.auto, f.prefix+"auto-tls", false, "show "+who+"s a self-signed certificate, if no file is given")
 }
 
@@ -56,11 +61,14 @@ func (f *portFlags) settle(common *protocolFlags, where string, addresses ...str
 	case (options.CertFile == "") != (options.KeyFile == ""):
 		return nil, fmt.Errorf("%scert-file and %[1]skey-file must be given together", flag)
 	case options.CertFile == "" && !f.auto:
-		return nil, fmt.Errorf("an https:// URL in %s needs %scert-file and %[2]skey-file, or %[2]sauto-tls", where, flag)
+		return nil,
+			fmt.Errorf("an https:// URL in %s needs %scert-file and %[2]skey-file, or %[2]sauto-tls", where, flag)
 	case checks && options.CAFile == "":
 		return nil, fmt.Errorf("callers' certificates cannot be checked without %strusted-ca-file", flag)
 	case options.CertFile == "" && options.CAFile != "" && f.prefix != "":
-		return nil, errors.New("no CA signs the certificate of --peer-auto-tls, so --peer-trusted-ca-file would refuse every member; use --peer-secret-file")
+		return nil,
+			errors.New("no CA signs the certificate of --peer-auto-tls, so --peer-trusted-ca-file would refuse every " +
+				"member; use --peer-secret-file")
 	case options.CertFile == "":
 		options.SelfSigned = time.Duration(common.selfSignedYears) * 365 * 24 * time.Hour
 	}
@@ -87,7 +95,8 @@ func (f *protocolFlags) add(flags *pflag.FlagSet) {
 	flags.StringVar(&f.minVersion, "tls-min-version", "TLS1.2", "the oldest `version` to speak: TLS1.2 or TLS1.3")
 	flags.StringVar(&f.maxVersion, "tls-max-version", "", "the newest `version` to speak (default TLS1.3)")
 	flags.StringVar(&f.suites, "cipher-suites", "", "the comma-separated `suites` of TLS 1.2 to allow (default: Go's)")
-	flags.Uint8Var(&f.selfSignedYears, "self-signed-cert-validity", 1, "the `years` for which a self-signed certificate is valid")
+	flags.Uint8Var(&f.selfSignedYears, "self-signed-cert-validity", 1,
+		"the `years` for which a self-signed certificate is valid")
 }
 
 func completeTLSVersions(cmd *cobra.Command) {
@@ -98,9 +107,11 @@ func completeTLSVersions(cmd *cobra.Command) {
 
 func (f *protocolFlags) apply(options *certs.ServerOptions) error {
 	versions := map[string]uint16{"TLS1.2": tls.VersionTLS12, "TLS1.3": tls.VersionTLS13}
-	options.MinVersion, options.MaxVersion = versions[cmp.Or(f.minVersion, "TLS1.2")], versions[cmp.Or(f.maxVersion, "TLS1.3")]
+	options.MinVersion = versions[cmp.Or(f.minVersion, "TLS1.2")]
+	options.MaxVersion = versions[cmp.Or(f.maxVersion, "TLS1.3")]
 	if options.MinVersion == 0 || options.MaxVersion < options.MinVersion {
-		return fmt.Errorf("--tls-min-version %q and --tls-max-version %q must each be TLS1.2 or TLS1.3, and in that order", f.minVersion, f.maxVersion)
+		return fmt.Errorf("--tls-min-version %q and --tls-max-version %q must each be TLS1.2 or TLS1.3, and in that "+
+			"order", f.minVersion, f.maxVersion)
 	}
 	if f.selfSignedYears == 0 {
 		return errors.New("--self-signed-cert-validity must be at least 1")
@@ -108,7 +119,9 @@ func (f *protocolFlags) apply(options *certs.ServerOptions) error {
 	for _, name := range SplitList(f.suites) {
 		safe := tls.CipherSuites()
 		// etcd also takes the ChaCha20 suites' older names, which lack the hash.
-		i := slices.IndexFunc(safe, func(suite *tls.CipherSuite) bool { return suite.Name == name || suite.Name == name+"_SHA256" })
+		i := slices.IndexFunc(safe, func(suite *tls.CipherSuite) bool {
+			return suite.Name == name || suite.Name == name+"_SHA256"
+		})
 		if i < 0 {
 			return fmt.Errorf("--cipher-suites has %q, which is unknown or no longer safe", name)
 		}
@@ -129,14 +142,22 @@ func addSecurityFlags(flags *pflag.FlagSet) *securityFlags {
 	f.clients.add(flags, "client")
 	f.peers.add(flags, "peer")
 	f.protocol.add(flags)
-	flags.Lookup("client-cert-auth").Usage = "take the common name of a client's certificate for its user; needs --trusted-ca-file"
-	flags.StringVar(&f.peers.options.CallerCertFile, "peer-client-cert-file", "", "the `file` with the certificate for calling peers (default: --peer-cert-file)")
-	flags.StringVar(&f.peers.options.CallerKeyFile, "peer-client-key-file", "", "the `file` with that certificate's key")
-	flags.BoolVar(&f.PeerAnyHost, "peer-skip-client-san-verification", false, "admit any certificate of the peers' CA, even one that is for no member's host")
-	flags.StringVar(&f.PeerSecretFile, "peer-secret-file", "", "require members to prove the secret in this `file` to each other")
-	flags.BoolVar(&f.AllowOpenPeerPort, "unsafe-open-peer-port", false, "allow access control although the peer port takes anyone for a member")
-	flags.BoolVar(&f.AllowOpenJobs, "unsafe-open-jobs", false, "take jobs and agents from other hosts and users although access control is off")
-	flags.BoolVar(&f.OwnerOnly, "owner-only", false, "on loopback, refuse every connection of this machine's other users, but root's")
+	flags.Lookup("client-cert-auth").Usage = "take the common name of a client's certificate for its user; needs " +
+		"--trusted-ca-file"
+	flags.StringVar(&f.peers.options.CallerCertFile, "peer-client-cert-file", "",
+		"the `file` with the certificate for calling peers (default: --peer-cert-file)")
+	flags.StringVar(&f.peers.options.CallerKeyFile, "peer-client-key-file", "",
+		"the `file` with that certificate's key")
+	flags.BoolVar(&f.PeerAnyHost, "peer-skip-client-san-verification", false,
+		"admit any certificate of the peers' CA, even one that is for no member's host")
+	flags.StringVar(&f.PeerSecretFile, "peer-secret-file", "",
+		"require members to prove the secret in this `file` to each other")
+	flags.BoolVar(&f.AllowOpenPeerPort, "unsafe-open-peer-port", false,
+		"allow access control although the peer port takes anyone for a member")
+	flags.BoolVar(&f.AllowOpenJobs, "unsafe-open-jobs", false,
+		"take jobs and agents from other hosts and users although access control is off")
+	flags.BoolVar(&f.OwnerOnly, "owner-only", false,
+		"on loopback, refuse every connection of this machine's other users, but root's")
 	AddHostWhitelist(flags, &f.HostWhitelist)
 	return f
 }
@@ -158,7 +179,8 @@ func (f *securityFlags) settle(cfg *member.Config) (err error) {
 		}
 	}
 	if i := slices.IndexFunc(peers, func(url string) bool { return isHTTPS(url) != isHTTPS(peers[0]) }); i >= 0 {
-		return fmt.Errorf("the peer URLs %s mix http and https; members speak TLS to all their peers or to none", member.URLs([]string{peers[0], peers[i]}))
+		return fmt.Errorf("the peer URLs %s mix http and https; members speak TLS to all their peers or to none",
+			member.URLs([]string{peers[0], peers[i]}))
 	}
 	cfg.Security.PeerTLS, err = f.peers.settle(&f.protocol, "--listen-peer-urls", cfg.ListenPeers...)
 	return err

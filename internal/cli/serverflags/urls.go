@@ -62,7 +62,8 @@ func (l *URLList) named() URLList {
 
 func addressOf(raw string) (string, error) {
 	parsed, err := url.Parse(raw)
-	if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.User != nil || strings.TrimSuffix(parsed.RequestURI(), "/") != "" {
+	if err != nil || (parsed.Scheme != "http" && parsed.Scheme != "https") || parsed.User != nil ||
+		strings.TrimSuffix(parsed.RequestURI(), "/") != "" {
 		return "", fmt.Errorf("%q is not of the form http://HOST:PORT or https://HOST:PORT", raw)
 	}
 	if _, err := strconv.ParseUint(parsed.Port(), 10, 16); err != nil {

@@ -21,7 +21,7 @@ import (
 )
 
 const (
-	// While memory is short, maxSenders connections at a time may send large requests, each for turnTime.
+	// Under backpressure, maxSenders connections at a time may send large requests, each for turnTime.
 	maxSenders = 4
 	turnTime   = time.Second
 	// A connection has stalled if, in stallTime, it takes less than largeBytes or a sixteenth of its reservations.
@@ -41,12 +41,15 @@ type backpressure struct {
 	// room is for the large replies that are being sent, and shareBytes is one connection's part of it.
 	room                  *semaphore.Weighted
 	roomBytes, shareBytes int64
-	senders               *semaphore.Weighted
+	// senders has the turns for large requests, and arriving is the sum of the connections' own.
+	senders  *semaphore.Weighted
+	arriving atomic.Int64
 	// conns has each *conn by its id.
 	conns  sync.Map
 	lastID atomic.Int64
 	// checkDue says that a check for stalls has been scheduled.
 	checkDue atomic.Bool
+	evicting sync.Mutex
 
 	dropped prometheus.Counter
 	logger  hclog.Logger
@@ -57,7 +60,7 @@ func newBackpressure(cfg Config) *backpressure {
 	limit := cfg.Limits.Memory
 	largest := request.MaxReplyBytes(limit.Bytes())
 	b := &backpressure{
-		limit: limit, writeTimeout: cfg.Limits.Idle, roomBytes: largest * 3 / 2, shareBytes: largest / 4,
+		limit: limit, writeTimeout: cfg.Limits.Idle, roomBytes: largest / 2, shareBytes: largest / 8,
 		senders: semaphore.NewWeighted(maxSenders), logger: cfg.Logger,
 	}
 	b.room = semaphore.NewWeighted(b.roomBytes)
@@ -67,7 +70,7 @@ func newBackpressure(cfg Config) *backpressure {
 	})
 	cfg.Metrics.MustRegister(b.dropped,
 		metering.Gauge("muster_memory_limit_bytes", "The value of --memory-limit.", limit.Bytes),
-		metering.Gauge("muster_memory_used_bytes", "The live heap and the stacks, as last measured.", limit.Used),
+		metering.Gauge("muster_memory_used_bytes", "The heap and the stacks, as last measured.", limit.Used),
 		metering.Flag("muster_memory_shedding", "Whether load is being shed, since memory is near its limit.",
 			func() bool { return limit.At(memlimit.High) }))
 	return b
@@ -79,16 +82,21 @@ type reservation struct{ share, room int64 }
 // reserve waits for room to encode a reply. release may be called more than once.
 func (c *conn) reserve(ctx context.Context, size int64) (release func(), err error) {
 	b := c.memory
-	if size > b.roomBytes {
+	// Reads are refused at two thirds of this, so it is the reply of a write, or passes through a proxy.
+	if size > 3*b.roomBytes {
 		b.drop(c, "a reply to it is too large")
 		return nil, net.ErrClosed
 	}
 	if c.isHTTP {
 		size *= 4 // it is copied as it is turned into JSON
 	}
-	r := &reservation{share: min(size, b.shareBytes), room: min(size, b.roomBytes)}
+	// The largest replies go one at a time, and leave some room for others.
+	r := &reservation{share: min(size, b.shareBytes), room: min(size, b.roomBytes-b.shareBytes)}
 	c.other.Add(size)
 	defer c.other.Add(-size)
+	if b.limit.Allocated(size); b.limit.At(memlimit.Exhausted) {
+		b.evict() // a proxy's replies share nothing, and can arrive faster than the periodic check
+	}
 	if err := c.acquire(ctx, c.share, r.share); err != nil {
 		return nil, err
 	}
@@ -211,6 +219,10 @@ func (b *backpressure) evictWhenCritical(ctx context.Context) {
 // evict closes the connections that hold the most, until the rest hold a sixteenth of the limit.
 // If it is the store that fills the memory, they hold less than that already.
 func (b *backpressure) evict() {
+	if !b.evicting.TryLock() {
+		return
+	}
+	defer b.evicting.Unlock()
 	type holder struct {
 		*conn
 		bytes int64

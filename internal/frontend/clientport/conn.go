@@ -54,17 +54,28 @@ type conn struct {
 	mustWrite int64
 }
 
-// Read applies backpressure: while memory is short, connections take turns at sending large requests.
-// Small ones, such as renewals, never wait.
+// Read applies backpressure: while memory is short or much is arriving, connections take turns at sending large
+// requests. Small ones, such as renewals, never wait. The heap alone would tell too late, since a request takes
+// three times its size while it is decoded.
 func (c *conn) Read(p []byte) (int, error) {
-	if limit := c.memory.limit; limit.At(memlimit.High) && c.arriving.Load() > largeBytes {
-		c.awaitTurn()
-		if limit.At(memlimit.Critical) {
-			time.Sleep(time.Millisecond) // one connection can send faster than the heap is measured
-		}
-	}
+	const streamingBytes = 4 << 10
 	n, err := c.Conn.Read(p)
-	c.arriving.Add(int64(n))
+	if c.open.Err() != nil {
+		return n, err
+	}
+	b := c.memory
+	own := c.arriving.Add(int64(n))
+	all := b.arriving.Add(int64(n))
+	if n < streamingBytes || own <= largeBytes || b.limit == nil {
+		return n, err
+	}
+	b.limit.Allocated(int64(n))
+	switch {
+	case own > max(b.limit.Bytes()/4, 2*maxMessageBytes):
+		b.drop(c, "it sends too many large requests at once")
+	case all > b.limit.Bytes()/16 || b.limit.At(memlimit.High):
+		c.awaitTurn()
+	}
 	return n, err
 }
 
@@ -82,21 +93,24 @@ func (c *conn) awaitTurn() {
 
 // decoded notes that a request is no longer arriving. It takes off too much, so that the estimate cannot drift upwards.
 func (c *conn) decoded(size int64) {
-	left := reduce(&c.arriving, size+framingBytes)
-	if end := c.endTurn.Load(); end != nil && left <= largeBytes {
+	c.memory.arriving.Add(-reduce(&c.arriving, size+framingBytes))
+	if end := c.endTurn.Load(); end != nil && c.arriving.Load() <= largeBytes {
 		(*end)()
 	}
 }
 
-// reduce subtracts from an estimate, which stays at zero or above.
-func reduce(estimate *atomic.Int64, bytes int64) (left int64) {
-	if left = estimate.Add(-bytes); left < 0 {
-		estimate.CompareAndSwap(left, 0)
+// reduce subtracts from an estimate, which stays at zero or above, and returns how much it took.
+func reduce(estimate *atomic.Int64, bytes int64) (taken int64) {
+	for {
+		old := estimate.Load()
+		if taken = min(old, bytes); taken == 0 || estimate.CompareAndSwap(old, old-taken) {
+			return taken
+		}
 	}
-	return left
 }
 
-// Write fails if it makes no progress. The HTTP server's own timeout covers a whole answer, which would end every watch.
+// Write fails if it makes no progress. The HTTP server's own timeout covers a whole answer,
+// which would end every watch.
 func (c *conn) Write(p []byte) (written int, err error) {
 	const stepBytes = 256 << 10
 	for written < len(p) && err == nil {
@@ -121,9 +135,7 @@ func (c *conn) Close() error {
 	c.close()
 	c.memory.conns.Delete(c.id)
 	c.releaseAll()
-	if end := c.endTurn.Load(); end != nil {
-		(*end)()
-	}
+	c.decoded(c.arriving.Load())
 	return c.Conn.Close()
 }
 
@@ -174,6 +186,7 @@ func releaseAfter(next http.Handler) http.Handler {
 // connListener makes a conn of each connection.
 type connListener struct {
 	net.Listener
+	open   context.Context
 	memory *backpressure
 	isHTTP bool
 }
@@ -187,7 +200,7 @@ func (l connListener) Accept() (net.Conn, error) {
 		Conn: accepted, memory: l.memory, id: strconv.FormatInt(l.memory.lastID.Add(1), 10), isHTTP: l.isHTTP,
 		share: semaphore.NewWeighted(l.memory.shareBytes), reserved: map[*reservation]struct{}{},
 	}
-	c.open, c.close = context.WithCancel(context.Background())
+	c.open, c.close = context.WithCancel(l.open)
 	l.memory.conns.Store(c.id, c)
 	return c, nil
 }

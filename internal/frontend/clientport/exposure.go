@@ -27,9 +27,11 @@ func WarnOfExposure(logger hclog.Logger, authEnabled bool, listeners ...net.List
 		case !hasTLS && !authEnabled:
 			logger.Warn("INSECURE: no TLS and no access control: "+stakes+"; see docs/tls.md", "address", address)
 		case !hasTLS:
-			logger.Warn("INSECURE: no TLS: passwords, tokens and keys cross the network in the clear; see docs/tls.md", "address", address)
+			logger.Warn("INSECURE: no TLS: passwords, tokens and keys cross the network in the clear; see docs/tls.md",
+				"address", address)
 		case !authEnabled && !secured.server.VerifiesCallers():
-			logger.Warn("INSECURE: no access control and no client certificates: "+stakes+"; see docs/tls.md", "address", address)
+			logger.Warn("INSECURE: no access control and no client certificates: "+stakes+"; see docs/tls.md",
+				"address", address)
 		}
 	}
 }

@@ -312,3 +312,22 @@ func TestALongLivedStreamKeepsNothingOfItsPast(t *testing.T) {
 	}
 	s.awaitHeld(0, 2*largeBytes)
 }
+
+func TestABurstOfLargeRequestsIsHeldBackBeforeMemoryIsShort(t *testing.T) {
+	s, unfinished := startTarget(t), framed(sized(2 * mib))[:2*mib]
+	greedy := s.dialRaw()
+	for range 30 {
+		greedy.send(greedy.open(answers), unfinished, false)
+	}
+	s.awaitAtLeast("connections_dropped_total", 1)
+	s.awaitHeld(0, 0)
+
+	require.NoError(t, s.memory.senders.Acquire(s.context(), maxSenders))
+	for range 16 {
+		r := s.dialRaw()
+		go r.send(r.open(answers), unfinished, false)
+	}
+	s.awaitHeld(limitBytes/16, limitBytes/8)
+	s.servesSmallCalls()
+	s.awaitHeld(limitBytes/16, limitBytes/8)
+}

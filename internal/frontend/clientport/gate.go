@@ -75,10 +75,13 @@ func newGate(cfg Config, probes http.Handler) *gate {
 	}
 	g.refusal = fmt.Sprintf("muster: this server has reached its limit of %d connections; %s", g.most, remedy)
 	g.refuser = newRefuser(g.refuse(probes), cfg.Logger)
-	g.refused = prometheus.NewCounter(prometheus.CounterOpts{Name: "muster_connections_refused_total", Help: "Connections that came over the limit."})
+	g.refused = prometheus.NewCounter(prometheus.CounterOpts{
+		Name: "muster_connections_refused_total", Help: "Connections that came over the limit.",
+	})
 	cfg.Metrics.MustRegister(g.refused,
 		metering.Gauge("muster_connections", "Open connections of gRPC and HTTP clients.", g.open.Load),
-		metering.Gauge("muster_connections_limit", "The most connections that the flags and the open-file limit allow.", func() int64 { return g.most }))
+		metering.Gauge("muster_connections_limit", "The most connections that the flags and the open-file limit allow.",
+			func() int64 { return g.most }))
 	return g
 }
 
@@ -108,7 +111,8 @@ func tooManyRequests(w http.ResponseWriter, message string) {
 func writeError(w http.ResponseWriter, status int, code codes.Code, message string) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	_ = json.NewEncoder(w).Encode(map[string]any{"code": int(code), "message": message}) // it fails only if the caller has gone
+	// It fails only if the caller has gone.
+	_ = json.NewEncoder(w).Encode(map[string]any{"code": int(code), "message": message})
 }
 
 type gatedListener struct {
@@ -121,7 +125,8 @@ func (l gatedListener) Accept() (net.Conn, error) {
 		conn, err := l.Listener.Accept()
 		if errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) {
 			l.logShortage.Do(func() {
-				l.logger.Error("out of file descriptors, so new clients must wait: "+raiseFileLimit, "limit", fileLimit(), "error", err)
+				l.logger.Error("out of file descriptors, so new clients must wait: "+raiseFileLimit, "limit",
+					fileLimit(), "error", err)
 			})
 		}
 		if err != nil {

@@ -98,6 +98,7 @@ func (c *conn) receive(decode func(any) error, into any) error {
 	err := decode(request)
 	if c != nil {
 		c.decoded(int64(request.size))
+		c.memory.limit.Allocated(int64(request.size))
 	}
 	if request.refusal != nil {
 		return request.refusal
@@ -117,6 +118,7 @@ func (c *conn) admitReply(ctx context.Context, reply any) (any, error) {
 	case proto.Message:
 		size = proto.Size(reply)
 	}
+	defer c.memory.limit.Allocated(int64(size))
 	if size < largeBytes {
 		c.leaving.Add(int64(size))
 		return reply, nil

@@ -27,7 +27,7 @@ type Hosts struct {
 	// as URLs. "*" is every domain. This machine's own name is always one.
 	Names []string
 	// AccessControlled, if set, reports whether callers need a credential. A page has none, so
-	// any Host may then pass. Any stranger can have it called, so it must be cheap; see Remember.
+	// any Host may then pass. Any caller can have it called, so it must be cheap; see Remember.
 	AccessControlled func() (bool, error)
 	// Lends says that callers need no credential even then, so that only the metrics are opened.
 	Lends bool
@@ -37,9 +37,9 @@ type Hosts struct {
 var privateSuffixes = []string{".localhost", ".internal", ".svc", ".svc.cluster.local"}
 
 const (
-	// askPatience bounds a question that Remember asks, and answerLife is how long the answer holds.
-	askPatience = 3 * time.Second
-	answerLife  = time.Second
+	// askTimeout bounds a question that Remember asks, and answerTTL is how long the answer holds.
+	askTimeout = 3 * time.Second
+	answerTTL  = time.Second
 )
 
 // Remember returns a function that asks one question at a time, and at most one a second.
@@ -54,8 +54,8 @@ func Remember[T comparable](ask func(context.Context) (T, error)) func() (T, err
 	return func() (T, error) {
 		mu.Lock()
 		defer mu.Unlock()
-		if time.Since(asked) >= answerLife {
-			ctx, cancel := context.WithTimeout(context.Background(), askPatience)
+		if time.Since(asked) >= answerTTL {
+			ctx, cancel := context.WithTimeout(context.Background(), askTimeout)
 			defer cancel()
 			if answer, err := ask(ctx); err == nil {
 				last, failure = answer, nil
@@ -74,7 +74,9 @@ func (h Hosts) Guard(next http.Handler) http.Handler {
 	return h.guard(next, bareHost(machine), net.DefaultResolver.LookupCNAME)
 }
 
-func (h Hosts) guard(next http.Handler, machine string, canonical func(context.Context, string) (string, error)) http.Handler {
+func (h Hosts) guard(
+	next http.Handler, machine string, canonical func(context.Context, string) (string, error),
+) http.Handler {
 	known := map[string]bool{machine: true}
 	for _, name := range h.Names {
 		known[bareHost(name)] = true
@@ -101,13 +103,15 @@ func (h Hosts) guard(next http.Handler, machine string, canonical func(context.C
 			var err error
 			if allowed, err = h.AccessControlled(); err != nil {
 				writeError(w, http.StatusServiceUnavailable, codes.Unavailable, fmt.Sprintf(
-					"muster: the Host %q is not in --host-whitelist, and it is unknown whether access control is on: %v", host, err))
+					"muster: the Host %q is not in --host-whitelist, "+
+						"and it is unknown whether access control is on: %v", host, err))
 				return
 			}
 		}
 		if !allowed {
 			writeError(w, http.StatusMisdirectedRequest, codes.PermissionDenied, fmt.Sprintf(
-				"muster: the Host %q is not a name of this server, so the request may come from a web page by DNS rebinding; "+
+				"muster: the Host %q is not a name of this server, so the request may come from a web page "+
+					"by DNS rebinding; "+
 					"use an IP address, or add the name to --host-whitelist", host))
 			return
 		}

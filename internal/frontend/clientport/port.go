@@ -38,7 +38,7 @@ const (
 	// Static windows spare every call the pings with which gRPC would size them. A stream's bounds what a client can
 	// send before it is read; gRPC widens it for the one request that is being read.
 	streamWindowBytes     = 1 << 20
-	connectionWindowBytes = 8 << 20
+	connectionWindowBytes = 2 << 20
 
 	// readBufferBytes is held by every connection, idle or not. Large frames bypass it.
 	readBufferBytes = 8 << 10
@@ -113,7 +113,8 @@ func New(cfg Config) *Port {
 	}
 	reflection.Register(p.GRPC)
 	registerHealth(p, cfg)
-	cfg.Metrics.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	cfg.Metrics.MustRegister(collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	p.HTTP.Handle("GET /metrics", promhttp.HandlerFor(cfg.Metrics, promhttp.HandlerOpts{}))
 	return p
 }
@@ -163,7 +164,9 @@ func newGRPCServer(limits Limits) *grpc.Server {
 			Time: pingAfter, Timeout: pingTimeout, MaxConnectionIdle: limits.Idle,
 		}),
 		grpc.MaxConcurrentStreams(uint32(min(limits.Streams, math.MaxInt32))),
-		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: minPingInterval, PermitWithoutStream: true}),
+		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{
+			MinTime: minPingInterval, PermitWithoutStream: true,
+		}),
 		// Workers keep their grown stacks. A call that finds them all busy gets a goroutine.
 		grpc.NumStreamWorkers(streamWorkers),
 	)
@@ -180,7 +183,7 @@ func (p *Port) Serve(listeners ...net.Listener) {
 		grpcSide, httpSide := mux.Match(cmux.HTTP2()), mux.Match(cmux.HTTP1Fast(http.MethodPatch))
 		mux.MatchWithWriters(tellNotToUseTLS)
 		// These two end when the mux does, which reports why.
-		p.serving.Go(func() { _ = p.GRPC.Serve(connListener{Listener: grpcSide, memory: p.memory}) })
+		p.serving.Go(func() { _ = p.GRPC.Serve(connListener{Listener: grpcSide, open: p.open, memory: p.memory}) })
 		p.serving.Go(func() { _ = p.web.Serve(p.forHTTP(httpSide)) })
 		mux.HandleError(pauseAfterAcceptError)
 		p.serving.Go(func() { p.noteEnd(mux.Serve()) })
@@ -207,7 +210,7 @@ func (p *Port) admit(listener net.Listener) net.Listener {
 }
 
 func (p *Port) forHTTP(listener net.Listener) net.Listener {
-	return connListener{Listener: listener, memory: p.memory, isHTTP: true}
+	return connListener{Listener: listener, open: p.open, memory: p.memory, isHTTP: true}
 }
 
 func (p *Port) serveHTTP(server *http.Server, listeners []net.Listener, admit func(net.Listener) net.Listener) {

@@ -21,7 +21,9 @@ import (
 
 // CheckJobs refuses this machine's other users a request that could run code, while access
 // control is off. server is what the refusal calls this process.
-func CheckJobs(ctx context.Context, req *pb.Request, server string, accessControlled func(context.Context) (bool, error)) *pb.Error {
+func CheckJobs(
+	ctx context.Context, req *pb.Request, server string, accessControlled func(context.Context) (bool, error),
+) *pb.Error {
 	if !auth.CanRunCode(req) {
 		return nil
 	}
@@ -30,12 +32,15 @@ func CheckJobs(ctx context.Context, req *pb.Request, server string, accessContro
 		return nil
 	}
 	if controlled, err := accessControlled(ctx); err != nil {
-		return pb.Errorf(pb.Code_CODE_NO_QUORUM, "%v, and it is unknown whether access control is on: %v", otherUser, err)
+		return pb.Errorf(pb.Code_CODE_NO_QUORUM, "%v, and it is unknown whether access control is on: %v", otherUser,
+			err)
 	} else if controlled {
 		return nil
 	}
-	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED, "this call could run code on the nodes, access control is off, and %v; "+
-		"have the member's user or root turn it on with 'muster auth enable', or start the %s with --unsafe-open-jobs", otherUser, server)
+	return pb.Errorf(pb.Code_CODE_PERMISSION_DENIED,
+		"this call could run code on the nodes, access control is off, and %v; "+
+			"have the member's user or root turn it on with 'muster auth enable', "+
+			"or start the %s with --unsafe-open-jobs", otherUser, server)
 }
 
 // checkUser is origin's CheckUser for the caller of a gRPC or HTTP handler.

@@ -81,7 +81,8 @@ func (s *storeService) MultiGet(ctx context.Context, req *pb.MultiGetRequest) (*
 }
 
 func (s *storeService) Add(ctx context.Context, req *pb.AddRequest) (*pb.AddResponse, error) {
-	resp, err := s.below(ctx, req.GetPrefix(), ops.Batch(ops.Add(req.GetKey(), req.GetDelta(), pb.AddOp_ENCODING_DECIMAL)))
+	resp, err := s.below(ctx, req.GetPrefix(),
+		ops.Batch(ops.Add(req.GetKey(), req.GetDelta(), pb.AddOp_ENCODING_DECIMAL)))
 	return &pb.AddResponse{Revision: resp.GetRevision(), Sum: ops.First(resp).GetSum()}, err
 }
 
@@ -90,7 +91,9 @@ func (s *storeService) Append(ctx context.Context, req *pb.AppendRequest) (*pb.A
 	return &pb.AppendResponse{Revision: resp.GetRevision(), Length: ops.First(resp).GetCount()}, err
 }
 
-func (s *storeService) CompareAndSet(ctx context.Context, req *pb.CompareAndSetRequest) (*pb.CompareAndSetResponse, error) {
+func (s *storeService) CompareAndSet(
+	ctx context.Context, req *pb.CompareAndSetRequest,
+) (*pb.CompareAndSetResponse, error) {
 	expect := ops.Absent(req.GetKey())
 	if _, byValue := req.GetCondition().(*pb.CompareAndSetRequest_Expected); byValue {
 		expect = ops.ValueIs(req.GetKey(), req.GetExpected())
@@ -126,7 +129,9 @@ func (s *storeService) DeletePrefix(ctx context.Context, req *pb.DeletePrefixReq
 }
 
 func (s *storeService) List(ctx context.Context, req *pb.ListRequest) (*pb.ListResponse, error) {
-	page := ops.Page{From: req.GetFromKey(), Size: req.GetPageSize(), Revision: req.GetRevision(), KeysOnly: req.GetKeysOnly()}
+	page := ops.Page{
+		From: req.GetFromKey(), Size: req.GetPageSize(), Revision: req.GetRevision(), KeysOnly: req.GetKeysOnly(),
+	}
 	resp, err := s.below(ctx, req.GetPrefix(), page.Request())
 	next := page.Next(resp)
 	return &pb.ListResponse{Revision: next.Revision, Kvs: ops.First(resp).GetKvs(), NextKey: next.From}, err

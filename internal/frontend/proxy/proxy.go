@@ -168,7 +168,7 @@ func (cfg Config) serveRPC(ctx context.Context, port *clientport.Port) (err erro
 		return err
 	}
 	store := metering.Backend{
-		Backend: cfg.guardUsers(cfg.confine(cfg.guardedRelay(listeners))),
+		Backend: shareWatches(cfg.guardUsers(cfg.confine(cfg.guardedRelay(listeners)))),
 		Meter:   cfg.meter, Shedder: &metering.Shedder{Memory: cfg.Port.Memory},
 	}
 	etcd.Register(port, store, cfg.trouble, etcd.Config{

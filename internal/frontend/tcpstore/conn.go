@@ -94,6 +94,7 @@ func (c *conn) runCommands() error {
 		if err != nil {
 			return err
 		}
+		c.server.Memory.Allocated(int64(cmd.size))
 		if err := c.run(cmd); err != nil {
 			return fmt.Errorf("%v: %w", cmd, err)
 		}

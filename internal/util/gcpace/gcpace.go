@@ -4,11 +4,14 @@
 package gcpace
 
 import (
+	"cmp"
+	"math"
 	"os"
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
 	"sync"
+	"sync/atomic"
 )
 
 const (
@@ -20,19 +23,35 @@ const (
 	runtimeMinHeapBytes = 4 << 20
 )
 
-// Start takes the collector's pacing over for good, unless GOGC is set.
+// maxHeadroomBytes is zero if there is no cap.
+var maxHeadroomBytes atomic.Uint64
+
+// Start takes the collector's pacing over for good. If GOGC is set, only CapHeadroom changes it.
 var Start = sync.OnceFunc(func() {
-	if os.Getenv("GOGC") == "" {
-		adjust(struct{}{})
+	var chosen int
+	if os.Getenv("GOGC") != "" {
+		if chosen = debug.SetGCPercent(100); chosen < 0 { // "off"
+			chosen = math.MaxInt32
+		}
+		chosen = max(chosen, 1)
 	}
+	adjust(chosen)
 })
 
-// adjust runs again after each collection, which frees the object it waits on.
-func adjust(struct{}) {
+// CapHeadroom bounds the garbage that gathers between collections, from the next one on. Zero lifts the bound.
+func CapHeadroom(bytes int64) { maxHeadroomBytes.Store(uint64(bytes)) }
+
+// adjust runs again after each collection, which frees the object it waits on. chosen is the user's GOGC, or zero.
+func adjust(chosen int) {
 	samples := []metrics.Sample{{Name: "/gc/heap/live:bytes"}, {Name: "/gc/scan/stack:bytes"}}
 	metrics.Read(samples)
-	debug.SetGCPercent(percent(samples[0].Value.Uint64(), samples[1].Value.Uint64()))
-	runtime.AddCleanup(new(*byte), adjust, struct{}{})
+	live, stacks := samples[0].Value.Uint64(), samples[1].Value.Uint64()
+	pace := cmp.Or(chosen, percent(live, stacks))
+	if most := maxHeadroomBytes.Load(); most > 0 {
+		pace = min(pace, max(int(100*most/max(live+stacks, runtimeMinHeapBytes)), 1))
+	}
+	debug.SetGCPercent(pace)
+	runtime.AddCleanup(new(*byte), adjust, chosen)
 }
 
 // percent is the GOGC for a heap. Stacks are as costly to scan as they are

@@ -7,11 +7,13 @@ import (
 	"runtime"
 	"runtime/debug"
 	"runtime/metrics"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/muster/muster/internal/util/gcpace"
 	"github.com/muster/muster/internal/util/wake"
 )
 
@@ -29,13 +31,15 @@ const (
 	Exhausted
 )
 
-// These are percentages of the limit. The levels go by the live heap and the stacks. What lies above
+// These are percentages of the limit. The levels go by the heap and the stacks. What lies above
 // Go's limit is for the program's code, the kernel's socket buffers, and bursts that outrun the collector.
 var levelPercents = [...]int64{High: 55, Critical: 65, Exhausted: 72}
 
 const (
 	goLimitPercent = 80
-	// overrunPercent counts garbage too. The collector has then fallen behind.
+	// garbagePercent is how much garbage may gather between collections. What the heap has beyond that counts as used.
+	garbagePercent = 6
+	// overrunPercent is for all that the runtime holds.
 	overrunPercent = 86
 
 	// assumedBytes is the size of a nil Limit.
@@ -52,6 +56,11 @@ const (
 type Limit struct {
 	bytes          int64
 	used, awaiting atomic.Int64
+	// unmeasured is what callers have allocated since the last measurement.
+	unmeasured atomic.Int64
+	// behind says that more has been allocated since the last collection than its pacing allows.
+	enforced, behind atomic.Bool
+	measuring        sync.Mutex
 	// reached has the time since which each level has held, or nil.
 	reached [Exhausted + 1]atomic.Pointer[time.Time]
 }
@@ -70,7 +79,7 @@ func (l *Limit) Bytes() int64 {
 // String names the limit in a message.
 func (l *Limit) String() string { return "--memory-limit of " + humanize.IBytes(uint64(l.Bytes())) }
 
-// Used is the latest measurement of the live heap and the stacks.
+// Used is the latest measurement of the heap and the stacks.
 func (l *Limit) Used() int64 {
 	if l == nil {
 		return 0
@@ -130,24 +139,57 @@ func (l *Limit) percent(n int64) int64 { return l.bytes / 100 * n }
 func (l *Limit) Enforce() (stop func()) {
 	before := debug.SetMemoryLimit(-1)
 	debug.SetMemoryLimit(min(before, l.percent(goLimitPercent)))
+	gcpace.CapHeadroom(l.percent(garbagePercent))
+	l.enforced.Store(true)
 	ctx, cancel := context.WithCancel(context.Background())
-	go l.measure(ctx)
+	go l.measureUntil(ctx)
 	go l.collectWhileHigh(ctx)
 	return func() {
 		cancel()
+		gcpace.CapHeadroom(0)
 		debug.SetMemoryLimit(before)
 	}
 }
 
-func (l *Limit) measure(ctx context.Context) {
+// Allocated is for code that a client can make allocate quickly. It measures the heap if much has been allocated,
+// since the goroutine that does so otherwise has to wait its turn behind thousands.
+//
+// If memory is critical and the collector has fallen behind, it waits for a collection. Go itself stops holding
+// allocations back once collecting takes half the CPU. Small allocations, such as a renewal's, never wait.
+func (l *Limit) Allocated(bytes int64) {
+	const smallBytes = 4 << 10
+	if l == nil || bytes < smallBytes || !l.enforced.Load() {
+		return
+	}
+	if l.unmeasured.Add(bytes) > l.percent(1) {
+		l.measure()
+	}
+	if l.At(Critical) && l.behind.Load() {
+		runtime.GC()
+		l.measure()
+	}
+}
+
+// measure does not go by the live heap alone, which is known only after a collection. A burst is faster than that.
+func (l *Limit) measure() {
+	l.measuring.Lock()
+	defer l.measuring.Unlock()
+	l.unmeasured.Store(0)
 	samples := []metrics.Sample{
-		{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/stacks:bytes"},
+		{Name: "/gc/heap/live:bytes"}, {Name: "/memory/classes/heap/objects:bytes"},
+		{Name: "/memory/classes/heap/stacks:bytes"},
 		{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"},
 	}
+	metrics.Read(samples)
 	value := func(i int) int64 { return int64(samples[i].Value.Uint64()) }
+	live, objects, stacks, held := value(0), value(1), value(2), value(3)-value(4)
+	l.behind.Store(objects-live > l.percent(garbagePercent))
+	l.Observe(max(live, objects-l.percent(garbagePercent))+stacks, held)
+}
+
+func (l *Limit) measureUntil(ctx context.Context) {
 	for pause := time.Duration(0); wake.After(ctx, pause); {
-		metrics.Read(samples)
-		l.Observe(value(0)+value(1), value(2)-value(3))
+		l.measure()
 		// No burst allocates more than about 4 bytes in a nanosecond, so a process with room can sleep longer.
 		room := l.percent(levelPercents[High]) - l.Used()
 		pause = min(max(time.Duration(room/4), PollInterval), time.Second)
