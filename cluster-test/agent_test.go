@@ -124,7 +124,7 @@ func TestPremiumJobEvictsSpotJobsAndGetsTheirGPUs(t *testing.T) {
 	for i := range 3 {
 		spec := f.scriptJob(fmt.Sprint("spot", i), 1, gpusPerAgent,
 			claim+`trap 'echo saving; gate saved; rmdir $gpus; exit' TERM; echo "began $MUSTER_ATTEMPT"; gate end; rmdir $gpus`)
-		spec.Tier, spec.StopGraceMs = pb.Tier_TIER_SPOT, new(patience.Milliseconds())
+		spec.Tier, spec.StopGraceMs = pb.Tier_TIER_SPOT, new(testTimeout.Milliseconds())
 		job := f.awaitRunning(f.submit(spec), 1)
 		f.awaitPrinted(job, 0, 0, `(began 1)`)
 		spots = append(spots, job)

@@ -13,7 +13,7 @@ import (
 func (c *cluster) waitArrived(member *testbed.Member, name string, ranks int) {
 	c.t.Helper()
 	eventually(c.t, fmt.Sprint(ranks, " ranks have arrived"), func() bool {
-		resp, _ := member.Ask(patient(c.t), ops.GetBarrier(name))
+		resp, _ := member.Ask(testContext(c.t), ops.GetBarrier(name))
 		return int(resp.GetRendezvous().GetBarrier().GetArrived()) == ranks
 	})
 }

@@ -54,7 +54,7 @@ func (p *logPipe) fill() {
 // waitLine reads the pipe up to a line that matches the regular expression.
 func (p *logPipe) waitLine(pattern string) {
 	p.t.Helper()
-	require.NoError(p.t, p.reader.SetReadDeadline(time.Now().Add(patience)))
+	require.NoError(p.t, p.reader.SetReadDeadline(time.Now().Add(testTimeout)))
 	wanted, lines := regexp.MustCompile(pattern), bufio.NewScanner(p.reader)
 	for !wanted.MatchString(lines.Text()) {
 		require.True(p.t, lines.Scan(), "no line matches %q: %v", pattern, lines.Err())
@@ -83,20 +83,20 @@ func TestAClusterFailsOverAndStopsWhileNobodyReadsItsLogs(t *testing.T) {
 	addr := freeAddr(t)
 	proxy := start(t, stderr.asStderrOf(c.muster("proxy", "--listen", addr)))
 	client := clientv3To(t, addr)
-	_, err := client.Put(patient(t), "k", "before")
+	_, err := client.Put(testContext(t), "k", "before")
 	require.NoError(t, err)
 
 	var leader *testbed.Member
 	eventually(t, "a member leads", func() bool {
 		for _, m := range c.Members {
-			if status, err := clientv3To(t, m.Endpoint).Status(patient(t), m.Endpoint); err == nil && status.Leader == status.Header.MemberId {
+			if status, err := clientv3To(t, m.Endpoint).Status(testContext(t), m.Endpoint); err == nil && status.Leader == status.Header.MemberId {
 				leader = m
 			}
 		}
 		return leader != nil
 	})
 	members[leader].Kill()
-	_, err = client.Put(patient(t), "k", "after")
+	_, err = client.Put(testContext(t), "k", "after")
 	require.NoError(t, err)
 
 	survivors := c.Others(leader)
@@ -132,9 +132,9 @@ func TestAMemberOutlivesItsLogsReaderAndCountsTheLinesLost(t *testing.T) {
 
 	// The member logs the refusal of the second lease.
 	client := clientv3To(t, addr)
-	_, err := client.Grant(patient(t), 600)
+	_, err := client.Grant(testContext(t), 600)
 	require.NoError(t, err)
-	_, err = client.Grant(patient(t), 600)
+	_, err = client.Grant(testContext(t), 600)
 	require.ErrorContains(t, err, "too many requests")
 	eventually(t, "a line is counted", func() bool { return !strings.Contains(scrape(t, addr), "\nmuster_log_lines_dropped_total 0\n") })
 

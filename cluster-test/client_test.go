@@ -30,7 +30,7 @@ func (c *cluster) client(members ...*testbed.Member) *client.Client {
 // statusOf asks one member how it sees the cluster.
 func (c *cluster) statusOf(m *testbed.Member) *pb.Status {
 	c.t.Helper()
-	status, err := m.Status(patient(c.t))
+	status, err := m.Status(testContext(c.t))
 	require.NoError(c.t, err)
 	return status
 }
@@ -51,14 +51,14 @@ func (c *cluster) waitWrites(w *writers.Group, n int64) {
 // and at most unknown more from each writer.
 func (c *cluster) requireWrites(store *client.Client, w *writers.Group, unknown int64) {
 	c.t.Helper()
-	require.NoError(c.t, w.Check(patient(c.t), store, unknown))
+	require.NoError(c.t, w.Check(testContext(c.t), store, unknown))
 }
 
 const rootPassword = "the secret of root"
 
 func enableAuth(t *testing.T, store *client.Client) {
 	t.Helper()
-	ctx := patient(t)
+	ctx := testContext(t)
 	require.NoError(t, store.AddUser(ctx, "root", rootPassword))
 	require.NoError(t, store.GrantRole(ctx, "root", "root"))
 	require.NoError(t, store.EnableAuth(ctx))

@@ -38,7 +38,7 @@ func startConfigured(t *testing.T, config testbed.Config) *cluster {
 	t.Helper()
 	config.Binary, config.Dir = cmp.Or(config.Binary, binary(t)), t.TempDir()
 	config.Env = append(config.Env, "GORACE=halt_on_error=1")
-	started, err := testbed.Start(patient(t), config)
+	started, err := testbed.Start(testContext(t), config)
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		started.Close()
@@ -74,7 +74,7 @@ func freeAddr(t *testing.T) string {
 // leader waits for a leader, among the given members if there are any.
 func (c *cluster) leader(among ...*testbed.Member) *testbed.Member {
 	c.t.Helper()
-	leader, err := c.Leader(patient(c.t), among...)
+	leader, err := c.Leader(testContext(c.t), among...)
 	require.NoError(c.t, err)
 	return leader
 }
@@ -96,13 +96,13 @@ func (c *cluster) restart() {
 
 func (c *cluster) waitHealthy() {
 	c.t.Helper()
-	require.NoError(c.t, c.WaitHealthy(patient(c.t)))
+	require.NoError(c.t, c.WaitHealthy(testContext(c.t)))
 }
 
 // waitConverged requires equal state hashes at one applied index.
 func (c *cluster) waitConverged() {
 	c.t.Helper()
-	require.NoError(c.t, c.WaitConverged(patient(c.t)))
+	require.NoError(c.t, c.WaitConverged(testContext(c.t)))
 }
 
 // muster returns a muster command with MUSTER_ENDPOINTS set to the cluster.

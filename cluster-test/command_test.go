@@ -52,7 +52,7 @@ func start(t *testing.T, cmd *exec.Cmd) *process {
 // expression, and returns the match and its groups.
 func (p *process) waitLine(pattern string) []string {
 	p.t.Helper()
-	match, err := p.WaitLine(patient(p.t), regexp.MustCompile(pattern))
+	match, err := p.WaitLine(testContext(p.t), regexp.MustCompile(pattern))
 	require.NoError(p.t, err)
 	return match
 }
@@ -66,7 +66,7 @@ type outcome struct {
 // wait waits for the command to end.
 func (p *process) wait() outcome {
 	p.t.Helper()
-	status, err := p.Wait(patient(p.t))
+	status, err := p.Wait(testContext(p.t))
 	require.NoError(p.t, err)
 	return outcome{status, p.Stdout(), p.Stderr()}
 }

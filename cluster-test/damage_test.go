@@ -27,7 +27,7 @@ func TestDamagedMemberIsRefusedAndRebuilt(t *testing.T) {
 			}
 			c.waitConverged()
 			victim := c.Others(c.leader())[0]
-			require.NoError(t, victim.Terminate(patient(t)))
+			require.NoError(t, victim.Terminate(testContext(t)))
 			replaceInFiles(t, victim.DataDir, value, "a specious value")
 
 			refused := run(t, victim.Command())

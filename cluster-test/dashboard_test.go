@@ -85,7 +85,7 @@ func (v tour) playRun(prefix, id, hosts string, nodes, restarts uint32) playedRu
 
 func (r playedRun) each(act func(ctx context.Context, node int) error) {
 	r.t.Helper()
-	group, ctx := errgroup.WithContext(patient(r.t))
+	group, ctx := errgroup.WithContext(testContext(r.t))
 	for i := range r.joins {
 		group.Go(func() error { return act(ctx, i) })
 	}
@@ -101,7 +101,7 @@ func (r playedRun) join(ctx context.Context, node int) error {
 func (r playedRun) await(state string) (run runview.Detail) {
 	eventually(r.t, "the run is "+state, func() bool {
 		var err error
-		run, err = runview.Show(patient(r.t), r.store, r.joins[0].GetId(), 1)
+		run, err = runview.Show(testContext(r.t), r.store, r.joins[0].GetId(), 1)
 		return err == nil && run.State == state
 	})
 	return run
@@ -116,7 +116,7 @@ func (r playedRun) restart(missing func(node int) bool) {
 		}}))
 		return err
 	}
-	r.must(nil, report(patient(r.t), 417, &pb.RankFailure{Rank: 3338, What: "exited with status 1", LastLines: "RuntimeError: CUDA error: uncorrectable ECC error encountered"}))
+	r.must(nil, report(testContext(r.t), 417, &pb.RankFailure{Rank: 3338, What: "exited with status 1", LastLines: "RuntimeError: CUDA error: uncorrectable ECC error encountered"}))
 	r.each(func(ctx context.Context, i int) error { return report(ctx, i) })
 	r.await("forming")
 	r.each(func(ctx context.Context, i int) error {
@@ -128,7 +128,7 @@ func (r playedRun) restart(missing func(node int) bool) {
 }
 
 func (v tour) runs() {
-	ctx := patient(v.t)
+	ctx := testContext(v.t)
 	v.playRun("vision", "llama-70b", "gpu%04d", 1250, 3).restart(func(node int) bool { return node == 417 || node == 1103 || node/32 == 22 })
 	stuck := v.playRun("speech", markup, markup+"%d", 24, 0)
 	round := stuck.store.WithPrefix(stuck.await("running").Namespace)
@@ -158,7 +158,7 @@ func (v tour) runs() {
 }
 
 func (v tour) trials() {
-	ctx := patient(v.t)
+	ctx := testContext(v.t)
 	live, doomed := v.store.WithPrefix("vision/ppo/trial1").NewRegistration(time.Minute), v.store.WithPrefix("vision/ppo/trial1").NewRegistration(time.Minute)
 	for i, name := range []string{"trainer/0", "trainer/1", "rollout/0", markup} {
 		keeper := []*client.Registration{live, doomed, live, live}[i]
@@ -198,7 +198,7 @@ func (v tour) gpus() {
 	v.awaitRunning("train", 1)
 	v.awaitRunning("whisper", 1)
 	submit("sweep", "vision", 3, 2, "true", func(*pb.JobSpec) {})
-	why, err := v.store.ExplainJob(patient(v.t), "sweep")
+	why, err := v.store.ExplainJob(testContext(v.t), "sweep")
 	require.NoError(v.t, err)
 
 	v.tab.click("GPUs")
@@ -213,7 +213,7 @@ func (v tour) gpus() {
 }
 
 func (v tour) keys() {
-	ctx := patient(v.t)
+	ctx := testContext(v.t)
 	values := map[string][]byte{"vision/" + markup: []byte(markup), "vision/blob\xff": []byte("\x80\x02PK\x00\xff"), "vision/config": []byte(`{"lr": 3e-4, "steps": 90000}`)}
 	for i := range 120 {
 		values[fmt.Sprintf("vision/shards/%03d", i)] = []byte("done")
@@ -247,13 +247,13 @@ func (v tour) outages() {
 	dead := v.leader()
 	if dead == v.member { // there has been an election
 		dead = v.Others(dead)[0]
-		v.must(v.store.MoveLeader(patient(v.t), dead.ID()))
+		v.must(v.store.MoveLeader(testContext(v.t), dead.ID()))
 	}
 	dead.Kill()
 	v.see("degraded", "2 of 3", "none to spare", dead.Name+" unreachable", "Leader "+v.leader(v.Others(dead)...).Name)
 	v.tab.shoot("cluster")
 	v.tab.click("Keys")
-	v.must(nil, v.store.Set(patient(v.t), "after", []byte("the-election")))
+	v.must(nil, v.store.Set(testContext(v.t), "after", []byte("the-election")))
 	assert.NotContains(v.t, v.see("after the-election"), "Stale")
 
 	v.Others(dead, v.member)[0].Kill()
@@ -263,12 +263,12 @@ func (v tour) outages() {
 	v.see("Stale. This member does not answer. What you see is", "Open on", "after the-election")
 	v.tab.shoot("no-answer")
 	v.restart()
-	v.must(nil, v.store.Set(patient(v.t), "after", []byte("the-outage")))
+	v.must(nil, v.store.Set(testContext(v.t), "after", []byte("the-outage")))
 	assert.NotContains(v.t, v.see("after the-outage", "healthy"), "Stale")
 }
 
 func (v tour) signingIn() {
-	ctx := patient(v.t)
+	ctx := testContext(v.t)
 	for _, user := range []string{"root", "ana"} {
 		v.must(nil, v.store.AddUser(ctx, user, "right"))
 		v.must(nil, v.store.AddRole(ctx, user))

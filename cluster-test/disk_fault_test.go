@@ -22,7 +22,7 @@ import (
 func (c *cluster) orderDisks(order diskfault.Order, members ...*testbed.Member) {
 	c.t.Helper()
 	for _, m := range members {
-		require.NoError(c.t, m.Disk(patient(c.t), order))
+		require.NoError(c.t, m.Disk(testContext(c.t), order))
 	}
 }
 
@@ -30,7 +30,7 @@ func (c *cluster) inject(name string) fault.Injected {
 	c.t.Helper()
 	f, ok := fault.Named(name)
 	require.True(c.t, ok, name)
-	injected, err := f.Inject(patient(c.t), c.Cluster, rand.New(rand.NewPCG(1, 0)))
+	injected, err := f.Inject(testContext(c.t), c.Cluster, rand.New(rand.NewPCG(1, 0)))
 	require.NoError(c.t, err)
 	return injected
 }
@@ -52,7 +52,7 @@ func TestAcknowledgedWritesSurvivePowerCuts(t *testing.T) {
 				w := c.startWriters(c.client().WithPrefix(strconv.Itoa(round)))
 				c.waitWrites(w, 30)
 				loss := []diskfault.Order{diskfault.LoseUnsynced, diskfault.TearUnsynced}[round%2]
-				require.NoError(t, testbed.CutPower(patient(t), loss, c.Members...))
+				require.NoError(t, testbed.CutPower(testContext(t), loss, c.Members...))
 				w.Abandon()
 				rounds = append(rounds, w)
 				c.restart()
@@ -75,10 +75,10 @@ func TestLostWriteCheckCatchesASkippedSync(t *testing.T) {
 			c.waitWrites(w, 5)
 			c.orderDisks(diskfault.SkipSyncs, c.Members...)
 			c.waitWrites(w, 5)
-			require.NoError(t, testbed.CutPower(patient(t), diskfault.LoseUnsynced, c.Members...))
+			require.NoError(t, testbed.CutPower(testContext(t), diskfault.LoseUnsynced, c.Members...))
 			w.Abandon()
 			c.restart()
-			require.ErrorContains(t, w.Check(patient(t), c.client(), 1), "lost a write")
+			require.ErrorContains(t, w.Check(testContext(t), c.client(), 1), "lost a write")
 		})
 	}
 }
@@ -93,14 +93,14 @@ func TestFullDiskStopsAMemberAndLosesNothing(t *testing.T) {
 				w := c.startWriters(c.client())
 				c.waitWrites(w, 10)
 				full := c.leader()
-				require.NoError(t, full.FillDisk(patient(t), func() {}))
+				require.NoError(t, full.FillDisk(testContext(t), func() {}))
 				require.Contains(t, full.LogTail(), full.DataDir)
 				if size > 1 {
 					c.waitWrites(w, 10)
 				}
 				c.restart()
 				c.waitWrites(w, 10)
-				require.NoError(t, w.Finish(patient(t)))
+				require.NoError(t, w.Finish(testContext(t)))
 				c.requireWrites(c.client(full), w, 0)
 				c.waitConverged()
 			})
@@ -121,7 +121,7 @@ func TestFullDiskDuringAnElectionStopsAMemberCleanly(t *testing.T) {
 		time.Sleep(1200 * time.Millisecond)
 		return before == c.fileStamps()[filepath.Join(full.DataDir, "vote.db")]
 	})
-	require.NoError(t, full.FillDisk(patient(t), leader.Kill))
+	require.NoError(t, full.FillDisk(testContext(t), leader.Kill))
 	require.Contains(t, full.LogTail(), "writing vote.db")
 	c.restart()
 	c.waitConverged()
@@ -140,7 +140,7 @@ func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
 				victim := c.Members[slices.IndexFunc(c.Members, func(m *testbed.Member) bool { return !m.Running() })]
 				partial, err := filepath.Glob(filepath.Join(victim.DataDir, "snapshots", "*.tmp"))
 				require.NoError(t, err)
-				require.NoError(t, injected.Repair(patient(t)), name)
+				require.NoError(t, injected.Repair(testContext(t)), name)
 				if name == "crash-after-install" {
 					require.Contains(t, victim.Log(), "dropping the log that an installed snapshot replaced")
 				} else {
@@ -148,7 +148,7 @@ func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
 					require.NoDirExists(t, partial[0])
 				}
 			}
-			require.NoError(t, w.Finish(patient(t)))
+			require.NoError(t, w.Finish(testContext(t)))
 			c.requireWrites(c.client(), w, 0)
 			c.waitConverged()
 		})
@@ -161,7 +161,7 @@ func TestEveryDiskFaultStrikesAnIdleCluster(t *testing.T) {
 	c := startCluster(t, 3)
 	for _, f := range fault.All() {
 		if f.Disk {
-			require.NoError(t, c.inject(f.Name).Repair(patient(t)), f.Name)
+			require.NoError(t, c.inject(f.Name).Repair(testContext(t)), f.Name)
 		}
 	}
 	c.waitConverged()

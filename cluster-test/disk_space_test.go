@@ -35,7 +35,7 @@ func TestMemberOnARealFullDiskStopsAndComesBack(t *testing.T) {
 			member := start(t, m.Command())
 
 			const values = 48
-			store, ctx := c.client(), patient(t)
+			store, ctx := c.client(), testContext(t)
 			var acknowledged atomic.Int64
 			written := make(chan error, 1)
 			go func() {
@@ -76,7 +76,7 @@ func TestDiskUseFallsBackAfterABurst(t *testing.T) {
 	// At rest there is the segment being written, and perhaps the one before it.
 	const burst, atRest = 500 * mebibyte, 66 * mebibyte
 	c := startCluster(t, 1, "--snapshot-count=300")
-	store, ctx, dir := c.client(), patient(t), c.Members[0].DataDir
+	store, ctx, dir := c.client(), testContext(t), c.Members[0].DataDir
 	var peak int64
 	for range burst / mebibyte {
 		require.NoError(t, store.Set(ctx, "key", make([]byte, mebibyte)))

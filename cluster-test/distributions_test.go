@@ -73,7 +73,7 @@ func TestTensorFlowJob(t *testing.T) {
 	})
 	_, port, err := net.SplitHostPort(services[0].GetAddress())
 	require.NoError(t, err)
-	_, err = host.Dial(patient(t), net.JoinHostPort(job.GetTasks()[0].GetAddress(), port))
+	_, err = host.Dial(testContext(t), net.JoinHostPort(job.GetTasks()[0].GetAddress(), port))
 	assert.ErrorContains(t, err, "refused")
 }
 
@@ -114,12 +114,12 @@ func TestMPIJob(t *testing.T) {
 // is too long to wait for, so it must end by itself.
 func (f *fleet) stopOnceReady(spec *pb.JobSpec, ranks int) *pb.Job {
 	f.t.Helper()
-	spec.StopGraceMs = new(2 * patience.Milliseconds())
+	spec.StopGraceMs = new(2 * testTimeout.Milliseconds())
 	job := f.awaitRunning(f.submit(spec), 1)
 	for rank := range ranks {
 		f.awaitPrinted(job, rank, rank, `(ready)`)
 	}
-	_, err := f.store.StopJob(patient(f.t), spec.GetId())
+	_, err := f.store.StopJob(testContext(f.t), spec.GetId())
 	require.NoError(f.t, err)
 	return f.awaitEnd(spec.GetId(), pb.JobState_JOB_STATE_CANCELLED)
 }

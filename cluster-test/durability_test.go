@@ -61,7 +61,7 @@ func TestAcknowledgedWritesSurviveKillingEveryMember(t *testing.T) {
 func TestCleanRestartKeepsEveryKindOfState(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3)
-	store, ctx := c.client(), patient(t)
+	store, ctx := c.client(), testContext(t)
 	lease, err := store.Grant(ctx, time.Hour)
 	require.NoError(t, err)
 	require.NoError(t, store.Set(ctx, "leased", []byte("old"), client.WithLease(lease)))

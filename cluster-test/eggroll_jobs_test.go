@@ -40,7 +40,7 @@ func TestEggrollJobMakesASubgroupAfterTheLeadersDeath(t *testing.T) {
 	script, err := os.ReadFile("testdata/eggroll_train.py")
 	require.NoError(t, err)
 	job := eggrollclient.Job{Conn: dial(addr), ID: "train"}
-	_, err = job.Submit(patient(t), &eggrollpb.SubmitJobRequest{
+	_, err = job.Submit(testContext(t), &eggrollpb.SubmitJobRequest{
 		JobType: "deepspeed", WorldSize: 3, CommandArguments: []string{filepath.Join(f.dir, "go")},
 		Files: map[string][]byte{"train.py": script}, Options: map[string]string{eggroll.ScriptOption: "train.py"},
 	})
@@ -51,7 +51,7 @@ func TestEggrollJobMakesASubgroupAfterTheLeadersDeath(t *testing.T) {
 	// Each node's ranks are given an Eggroll store, and it is the same one.
 	for node, rank := range []int{0, 2} {
 		port := f.awaitPrinted(running, node, rank, `joined \d gloo store (\d+)\n`)
-		sum, err := eggrollclient.Store{Conn: dial("127.0.0.1:" + port), Prefix: job.ID}.Add(patient(t), "nodes", 1)
+		sum, err := eggrollclient.Store{Conn: dial("127.0.0.1:" + port), Prefix: job.ID}.Add(testContext(t), "nodes", 1)
 		require.NoError(t, err)
 		assert.EqualValues(t, node+1, sum)
 	}
@@ -59,13 +59,13 @@ func TestEggrollJobMakesASubgroupAfterTheLeadersDeath(t *testing.T) {
 	f.leader().Kill()
 	f.open("go")
 	var lines []string
-	require.NoError(t, job.Log(patient(t), &eggrollpb.GetLogRequest{Rank: "2"}, func(line string) { lines = append(lines, line) }))
+	require.NoError(t, job.Log(testContext(t), &eggrollpb.GetLogRequest{Rank: "2"}, func(line string) { lines = append(lines, line) }))
 	assert.Equal(t, []string{"rank 2: total 6, part 4"}, lines)
 	assert.EqualValues(t, 1, f.awaitEnd(job.ID, pb.JobState_JOB_STATE_SUCCEEDED).GetStatus().GetAttempt())
 
-	inline, err := job.Download(patient(t), eggrollpb.ContentType_MODELS)
+	inline, err := job.Download(testContext(t), eggrollpb.ContentType_MODELS)
 	require.NoError(t, err)
-	split, err := job.DownloadBySplit(patient(t), eggrollpb.ContentType_MODELS)
+	split, err := job.DownloadBySplit(testContext(t), eggrollpb.ContentType_MODELS)
 	require.NoError(t, err)
 	for rank, want := range []string{"rank 0: total 6, part 4", "rank 1: total 6, part 2", "rank 2: total 6, part 4"} {
 		for _, zipped := range [][]byte{inline[rank], split[int32(rank)]} {

@@ -23,7 +23,7 @@ func TestEggrollRequestsCountExactlyWhileLeadersDie(t *testing.T) {
 	conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()), grpc.WithDisableRetry())
 	require.NoError(t, err)
 	defer conn.Close()
-	store, ctx := eggrollclient.Store{Conn: conn, Prefix: "job"}, patient(t)
+	store, ctx := eggrollclient.Store{Conn: conn, Prefix: "job"}, testContext(t)
 
 	var parked, adding errgroup.Group
 	var last []byte

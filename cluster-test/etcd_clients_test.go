@@ -27,7 +27,7 @@ func TestEtcdctl(t *testing.T) {
 	program := needs.Program(t, "etcdctl")
 	onMemberAndProxy(t, func(t *testing.T, addr string) {
 		command := func(line string) *exec.Cmd {
-			options := []string{"--endpoints", addr, "--dial-timeout", patience.String(), "--command-timeout", patience.String()}
+			options := []string{"--endpoints", addr, "--dial-timeout", testTimeout.String(), "--command-timeout", testTimeout.String()}
 			return exec.Command(program, append(options, strings.Fields(line)...)...)
 		}
 		etcdctl := func(line string) string { return start(t, command(line)).succeed() }

@@ -133,7 +133,7 @@ func (d *differential) call(method string, req, answerType proto.Message) error 
 		if method == etcdserverpb.KV_Compact_FullMethodName || method == etcdserverpb.Maintenance_HashKV_FullMethodName {
 			conn = s.operator
 		}
-		return answer, conn.Invoke(patient(d.t), method, req, answer)
+		return answer, conn.Invoke(testContext(d.t), method, req, answer)
 	})
 	d.revision = max(d.revision, answer.(interface {
 		GetHeader() *etcdserverpb.ResponseHeader
@@ -175,7 +175,7 @@ func (d *differential) streamRange() {
 		req.SortTarget = etcdserverpb.RangeRequest_KEY
 	}
 	_, _ = agree(d, "RangeStream", req, func(s *etcdSide) (*etcdserverpb.RangeResponse, error) {
-		stream, err := etcdserverpb.NewKVClient(s.conn).RangeStream(patient(d.t), req)
+		stream, err := etcdserverpb.NewKVClient(s.conn).RangeStream(testContext(d.t), req)
 		require.NoError(d.t, err)
 		for whole := new(etcdserverpb.RangeResponse); ; {
 			part, err := stream.Recv()
@@ -222,7 +222,7 @@ func (d *differential) compact() {
 // notice returns the next response that is wanted, and keeps the events before
 // it. It calls idle now and then.
 func (d *differential) notice(s *etcdSide, wanted func(*etcdserverpb.WatchResponse) bool, idle func()) *etcdserverpb.WatchResponse {
-	for ctx := patient(d.t); ; {
+	for ctx := testContext(d.t); ; {
 		select {
 		case response := <-s.notices:
 			for _, event := range response.GetEvents() {

@@ -22,7 +22,7 @@ func startReferenceEtcd(t *testing.T) string {
 	start(t, exec.Command(needs.Program(t, "etcd"), "--data-dir", t.TempDir(), "--unsafe-no-fsync", "--log-level=error",
 		"--listen-client-urls=http://"+addr, "--advertise-client-urls=http://"+addr,
 		"--listen-peer-urls="+peer, "--initial-advertise-peer-urls="+peer, "--initial-cluster=default="+peer))
-	_, err := clientv3To(t, addr).Get(patient(t), "ready")
+	_, err := clientv3To(t, addr).Get(testContext(t), "ready")
 	require.NoError(t, err)
 	return addr
 }

@@ -17,7 +17,7 @@ func TestSIGTERMHandsOverWithNoFailedCall(t *testing.T) {
 		c.waitWrites(w, 20)
 		old := c.leader()
 		logged := len(old.Log())
-		require.NoError(t, old.Terminate(patient(t)))
+		require.NoError(t, old.Terminate(testContext(t)))
 		if strings.Contains(old.Log()[logged:], "leader elected") {
 			handedOver++
 		}
@@ -26,7 +26,7 @@ func TestSIGTERMHandsOverWithNoFailedCall(t *testing.T) {
 	}
 	// A leader waits only so long for its successor, which a starved machine can exceed.
 	assert.GreaterOrEqual(t, handedOver, len(c.Members)-1, "leaders that saw their successor before they left")
-	require.NoError(t, w.Finish(patient(t)))
+	require.NoError(t, w.Finish(testContext(t)))
 	c.requireWrites(c.client(), w, 0)
 	c.waitConverged()
 }
@@ -41,7 +41,7 @@ func TestClusterOutlivesItsLeadersHostBeingUnplugged(t *testing.T) {
 	c.waitWrites(w, 20)
 	require.NoError(t, old.Host.Plug())
 	c.waitHealthy()
-	require.NoError(t, w.Finish(patient(t)))
+	require.NoError(t, w.Finish(testContext(t)))
 	c.requireWrites(c.client(old), w, 0)
 	c.waitConverged()
 }

@@ -92,7 +92,7 @@ func (f *fleet) launch(a *fleetAgent) {
 		// So that no job writes to the test's directories as they are removed.
 		started.Signal(syscall.SIGCONT)
 		started.Signal(syscall.SIGTERM)
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		ctx, cancel := context.WithTimeout(context.Background(), testTimeout)
 		defer cancel()
 		_, _ = started.Wait(ctx)
 	})
@@ -128,7 +128,7 @@ func (f *fleet) open(gate string) {
 
 func (f *fleet) submit(spec *pb.JobSpec) (id string) {
 	f.t.Helper()
-	job, err := f.store.SubmitJob(patient(f.t), spec)
+	job, err := f.store.SubmitJob(testContext(f.t), spec)
 	require.NoError(f.t, err)
 	return job.GetSpec().GetId()
 }
@@ -142,7 +142,7 @@ func (f *fleet) submitFile(path string) (id string) {
 // awaitJob waits until a job meets a condition, which it must before it ends.
 func (f *fleet) awaitJob(id string, condition func(*pb.Job) bool) (job *pb.Job) {
 	f.t.Helper()
-	for ctx := patient(f.t); ; {
+	for ctx := testContext(f.t); ; {
 		next, err := f.store.AwaitJob(ctx, &pb.GetJob{Id: id, AfterVersion: job.GetStatus().GetVersion()})
 		require.NoError(f.t, err, "the job was last seen as %v", job)
 		if job = next; condition(job) {

@@ -30,7 +30,7 @@ import (
 // fillEtcd writes about 8 MiB: keys of several versions, odd bytes, and a lease.
 func fillEtcd(t *testing.T, etcd *clientv3.Client) clientv3.LeaseID {
 	t.Helper()
-	ctx := patient(t)
+	ctx := testContext(t)
 	lease, err := etcd.Grant(ctx, 3600)
 	require.NoError(t, err)
 	for batch := range 25 {
@@ -50,9 +50,9 @@ func fillEtcd(t *testing.T, etcd *clientv3.Client) clientv3.LeaseID {
 
 func requireSameKeys(t *testing.T, source, copied *clientv3.Client) {
 	t.Helper()
-	want, err := source.Get(patient(t), "\x00", clientv3.WithFromKey())
+	want, err := source.Get(testContext(t), "\x00", clientv3.WithFromKey())
 	require.NoError(t, err)
-	got, err := copied.Get(patient(t), "\x00", clientv3.WithFromKey())
+	got, err := copied.Get(testContext(t), "\x00", clientv3.WithFromKey())
 	require.NoError(t, err)
 	require.Equal(t, want.Header.GetRevision(), got.Header.GetRevision())
 	require.Equal(t, len(want.Kvs), len(got.Kvs))
@@ -116,7 +116,7 @@ func TestImportSurvivesAKillAndACompaction(t *testing.T) {
 	c.KillAll()
 	c.restart()
 	c.waitConverged()
-	nothing, err := copied.Get(patient(t), "\x00", clientv3.WithFromKey())
+	nothing, err := copied.Get(testContext(t), "\x00", clientv3.WithFromKey())
 	require.NoError(t, err)
 	require.Zero(t, nothing.Count)
 	require.EqualValues(t, 1, nothing.Header.GetRevision())
@@ -124,9 +124,9 @@ func TestImportSurvivesAKillAndACompaction(t *testing.T) {
 	waiting := start(t, c.muster("get", "--wait", "late"))
 	again := start(t, c.muster("import", "--timeout=0", "--from", gate.addr))
 	eventually(t, "the import is half-way", func() bool { return gate.held.Load() == 2 })
-	put, err := etcd.Put(patient(t), "late", "but in time")
+	put, err := etcd.Put(testContext(t), "late", "but in time")
 	require.NoError(t, err)
-	_, err = etcd.Compact(patient(t), put.Header.GetRevision())
+	_, err = etcd.Compact(testContext(t), put.Header.GetRevision())
 	require.NoError(t, err)
 	gate.open()
 	require.Contains(t, again.succeed(), fmt.Sprintf("revision %d:", put.Header.GetRevision()))
@@ -137,7 +137,7 @@ func TestImportSurvivesAKillAndACompaction(t *testing.T) {
 	c.restart()
 	c.waitConverged()
 	requireSameKeys(t, etcd, copied)
-	left, err := copied.TimeToLive(patient(t), lease, clientv3.WithAttachedKeys())
+	left, err := copied.TimeToLive(testContext(t), lease, clientv3.WithAttachedKeys())
 	require.NoError(t, err)
 	require.EqualValues(t, 3600, left.GrantedTTL)
 	require.Equal(t, [][]byte{[]byte("\xff\xff")}, left.Keys)
@@ -172,7 +172,7 @@ func TestImportFromAnEtcdWithTLSAndAPassword(t *testing.T) {
 	etcd, err := clientv3.New(clientv3.Config{Endpoints: []string{url}, TLS: config, Logger: zap.NewNop()})
 	require.NoError(t, err)
 	defer etcd.Close()
-	ctx, password := patient(t), rand.Text()
+	ctx, password := testContext(t), rand.Text()
 	succeeds := func(_ any, err error) { require.NoError(t, err) }
 	lease, err := etcd.Grant(ctx, 3600)
 	require.NoError(t, err)

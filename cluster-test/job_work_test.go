@@ -231,7 +231,7 @@ func TestAJobResumesFromS3(t *testing.T) {
 	store := openStorage(t, s3.block)
 	eventually(t, "the checkpoint is stored", func() bool {
 		var manifest strings.Builder
-		_ = store.Get(patient(t), folder+"/"+outputs.ManifestName, &manifest) // it may not be there yet
+		_ = store.Get(testContext(t), folder+"/"+outputs.ManifestName, &manifest) // it may not be there yet
 		return strings.Contains(manifest.String(), `last.bin":{"size":9,`)
 	})
 	f.open("stored")
@@ -269,12 +269,12 @@ func TestAnAgentSaysThatItRestoresFilesOnceItsClusterIsUpgraded(t *testing.T) {
 	c := startConfigured(t, testbed.Config{Binary: theRelease(t).muster, Size: 1})
 	start(t, c.muster("agent", "--name", "early", "--work-dir", t.TempDir(), "--gpus", "0")).waitLine("registered")
 	member := c.Members[0]
-	require.NoError(t, member.Terminate(patient(t)))
+	require.NoError(t, member.Terminate(testContext(t)))
 	member.Binary = binary(t)
 	require.NoError(t, member.Restart())
 	store := c.client()
 	eventually(t, "the agent has registered again", func() bool {
-		nodes, err := store.Nodes(patient(t))
+		nodes, err := store.Nodes(testContext(t))
 		require.NoError(t, err)
 		return nodes[0].GetNode().GetSpec().GetRestoresFiles()
 	})

@@ -38,7 +38,7 @@ func TestRenewedLeasesSurviveAPausedLeader(t *testing.T) {
 	needs.Long(t)
 	const holders = 100
 	c := startCluster(t, 3)
-	stores, ctx := []*client.Client{c.client(), c.client(), c.client()}, patient(t)
+	stores, ctx := []*client.Client{c.client(), c.client(), c.client()}, testContext(t)
 	for i := range holders {
 		store := stores[i%len(stores)]
 		lease, err := store.Grant(ctx, holderTTL)

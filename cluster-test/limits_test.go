@@ -47,7 +47,7 @@ func TestIdleConnectionsCannotTakeAMembersFiles(t *testing.T) {
 	early, err := client.New(client.Config{Endpoints: []string{clients}})
 	require.NoError(t, err)
 	defer early.Close()
-	require.NoError(t, early.Set(patient(t), "k", nil))
+	require.NoError(t, early.Set(testContext(t), "k", nil))
 
 	// They dial concurrently. Dialling in turn on a busy machine, the first would time out before the last connected.
 	idlers := make([]net.Conn, 2*files)
@@ -63,7 +63,7 @@ func TestIdleConnectionsCannotTakeAMembersFiles(t *testing.T) {
 	require.NoError(t, dialling.Wait())
 	member.waitLine(`refusing connections.*may open 256 files.*ulimit -n`)
 	for range 30 {
-		require.NoError(t, early.Set(patient(t), "k", nil))
+		require.NoError(t, early.Set(testContext(t), "k", nil))
 	}
 	member.waitLine("snapshot saved")
 	assert.NotContains(t, member.Output(), "too many open files")

@@ -56,7 +56,7 @@ func passChaos(t *testing.T, config chaos.Config) *chaos.Result {
 	t.Helper()
 	dir, err := os.MkdirTemp("", "muster-chaos-")
 	require.NoError(t, err)
-	config.Binary, config.Dir, config.RecoveryTimeout = binary(t), dir, patience
+	config.Binary, config.Dir, config.RecoveryTimeout = binary(t), dir, testTimeout
 	result, err := chaos.Run(t.Context(), config)
 	require.NoError(t, err)
 	t.Log(result.Summary())

@@ -35,7 +35,7 @@ func (c *cluster) awaitRecorded() {
 
 func (c *cluster) count(members ...*testbed.Member) int64 {
 	c.t.Helper()
-	sum, err := c.client(members...).Add(patient(c.t), "count", 1)
+	sum, err := c.client(members...).Add(testContext(c.t), "count", 1)
 	require.NoError(c.t, err)
 	return sum
 }
@@ -60,7 +60,7 @@ func TestAWipedMajorityAwaitsTheMemberThatKnowsBetter(t *testing.T) {
 
 	require.NoError(t, witness.Restart())
 	for _, m := range wiped {
-		require.NoError(t, m.AwaitRefusal(patient(t), wipedWords))
+		require.NoError(t, m.AwaitRefusal(testContext(t), wipedWords))
 		require.NoError(t, os.RemoveAll(m.DataDir))
 		require.NoError(t, os.Rename(m.DataDir+".unmounted", m.DataDir))
 	}
@@ -77,7 +77,7 @@ func TestAWipedFounderAcknowledgesNothing(t *testing.T) {
 	for range 2 {
 		m, err := c.NewMember()
 		require.NoError(t, err)
-		require.NoError(t, c.Rejoin(patient(t), m))
+		require.NoError(t, c.Rejoin(testContext(t), m))
 	}
 	c.awaitRecorded()
 	founder.Kill()
@@ -99,7 +99,7 @@ func TestAWipedFounderAcknowledgesNothing(t *testing.T) {
 // copyAside restarts a member, copying its directory while it is down. It returns a function that restores the copy.
 func (c *cluster) copyAside(m *testbed.Member) (putBack func()) {
 	c.t.Helper()
-	require.NoError(c.t, m.Terminate(patient(c.t)))
+	require.NoError(c.t, m.Terminate(testContext(c.t)))
 	require.NoError(c.t, os.CopyFS(m.DataDir+".old", os.DirFS(m.DataDir)))
 	c.restart()
 	return func() {
@@ -119,7 +119,7 @@ func TestTheLeaderRefusesACopyThatLacksOneAcknowledgedWrite(t *testing.T) {
 	c.count(leader)
 	copied.Kill()
 	putBack()
-	require.NoError(t, copied.RestartRefused(patient(t), oldCopyWords))
+	require.NoError(t, copied.RestartRefused(testContext(t), oldCopyWords))
 
 	require.NoError(t, bystander.Restart())
 	require.EqualValues(t, 2, c.count(leader))
@@ -135,7 +135,7 @@ func TestARestartedFollowerStillRefusesAnOldCopy(t *testing.T) {
 	c.count()
 	c.waitConverged()
 	c.statusOf(witness) // for which it asks the others how far they are
-	require.NoError(t, witness.Terminate(patient(t)))
+	require.NoError(t, witness.Terminate(testContext(t)))
 	c.count(leader)
 	c.KillAll()
 	putBack()
@@ -143,10 +143,10 @@ func TestARestartedFollowerStillRefusesAnOldCopy(t *testing.T) {
 	// Together these two would be a majority without the last write.
 	require.NoError(t, witness.Restart())
 	eventually(t, "the witness is up", func() bool {
-		_, err := witness.Status(patient(t))
+		_, err := witness.Status(testContext(t))
 		return err == nil
 	})
-	require.NoError(t, copied.RestartRefused(patient(t), oldCopyWords))
+	require.NoError(t, copied.RestartRefused(testContext(t), oldCopyWords))
 	require.NoError(t, leader.Restart())
 	require.EqualValues(t, 3, c.count(leader, witness))
 }

@@ -18,9 +18,9 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// patience bounds any one wait. It is far more than a busy machine needs, so
+// testTimeout bounds any one wait. It is far more than a busy machine needs, so
 // running out of it means a hang.
-const patience = 2 * time.Minute
+const testTimeout = 2 * time.Minute
 
 // moduleRoot is the checkout, seen from this package.
 const moduleRoot = ".."
@@ -69,9 +69,9 @@ var build = sync.OnceValues(func() (string, error) {
 	return path, nil
 })
 
-// patient returns a context that ends with the test, or after patience.
-func patient(t *testing.T) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), patience)
+// testContext returns a context that ends with the test, or after testTimeout.
+func testContext(t *testing.T) context.Context {
+	ctx, cancel := context.WithTimeout(t.Context(), testTimeout)
 	t.Cleanup(cancel)
 	return ctx
 }
@@ -80,7 +80,7 @@ func patient(t *testing.T) context.Context {
 // so the condition may use require.
 func eventually(t *testing.T, what string, condition func() bool) {
 	t.Helper()
-	for deadline := time.Now().Add(patience); !condition(); time.Sleep(20 * time.Millisecond) {
+	for deadline := time.Now().Add(testTimeout); !condition(); time.Sleep(20 * time.Millisecond) {
 		require.True(t, time.Now().Before(deadline), "gave up waiting until %s", what)
 	}
 }

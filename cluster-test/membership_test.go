@@ -17,7 +17,7 @@ func TestEtcdctlChangesMembers(t *testing.T) {
 	program := needs.Program(t, "etcdctl")
 	c := startCluster(t, 3)
 	command := func(line string) *exec.Cmd {
-		options := []string{"--endpoints", strings.Join(c.Endpoints(), ","), "--dial-timeout", patience.String(), "--command-timeout", patience.String()}
+		options := []string{"--endpoints", strings.Join(c.Endpoints(), ","), "--dial-timeout", testTimeout.String(), "--command-timeout", testTimeout.String()}
 		return exec.Command(program, append(options, strings.Fields(line)...)...)
 	}
 	etcdctl := func(line string) string { return start(t, command(line)).succeed() }
@@ -51,7 +51,7 @@ func TestEtcdctlChangesMembers(t *testing.T) {
 	removal := command("member remove " + id)
 	removal.Args[2] = fresh.Endpoint
 	assert.Contains(t, start(t, removal).succeed(), "removed from cluster")
-	require.NoError(t, fresh.AwaitRefusal(patient(t), "was removed from the cluster"))
+	require.NoError(t, fresh.AwaitRefusal(testContext(t), "was removed from the cluster"))
 	require.NoError(t, c.Forget(fresh))
 	assert.Equal(t, 3, strings.Count(etcdctl("member list"), ", started, "))
 }

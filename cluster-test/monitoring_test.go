@@ -26,7 +26,7 @@ func readRepoFile(t *testing.T, path string) string {
 
 func fetchPage(t *testing.T, url string) (code int, page string) {
 	t.Helper()
-	req, err := http.NewRequestWithContext(patient(t), http.MethodGet, url, nil)
+	req, err := http.NewRequestWithContext(testContext(t), http.MethodGet, url, nil)
 	require.NoError(t, err)
 	resp, err := http.DefaultClient.Do(req)
 	require.NoError(t, err)

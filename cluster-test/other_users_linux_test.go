@@ -82,7 +82,7 @@ func TestWhereSocketsHaveNoOwnerOnlyOwnerOnlyRefusesToStart(t *testing.T) {
 	endpoint := member.waitLine(`endpoints=(\S+) `)[1]
 	proxy := blind("proxy", "--listen=127.0.0.1:0", "--endpoints", endpoint)
 	for _, address := range []string{endpoint, proxy.proxyAddr()} {
-		_, err := clientv3To(t, address).Put(patient(t), "muster/jobs/k", "v")
+		_, err := clientv3To(t, address).Put(testContext(t), "muster/jobs/k", "v")
 		require.NoError(t, err)
 	}
 	for _, p := range []*process{launcher, chaos, dev, member, proxy} {

@@ -66,7 +66,7 @@ func TestAMemberJoinsOnlyWithTheClustersSecret(t *testing.T) {
 		}, flags...)...))
 	}
 	ask := func(i int, line string) string {
-		return start(t, muster(t, append(strings.Fields(line), "--endpoints", clients[i], "--insecure-skip-tls-verify", "--timeout", patience.String())...)).succeed()
+		return start(t, muster(t, append(strings.Fields(line), "--endpoints", clients[i], "--insecure-skip-tls-verify", "--timeout", testTimeout.String())...)).succeed()
 	}
 	writeSecrets(t, filepath.Join(dir, "m0.secret"), "a")
 	writeSecrets(t, filepath.Join(dir, "m1.secret"), "b", "a")

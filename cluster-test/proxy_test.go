@@ -30,9 +30,9 @@ func (p *process) proxyAddr() string { return p.waitLine(`serving \w+: address=(
 
 func dialTorch(t *testing.T, addr string) *torchclient.Client {
 	t.Helper()
-	client, err := torchclient.Dial(patient(t), addr)
+	client, err := torchclient.Dial(testContext(t), addr)
 	require.NoError(t, err)
-	client.Timeout = patience
+	client.Timeout = testTimeout
 	t.Cleanup(func() { _ = client.Close() })
 	return client
 }
@@ -83,7 +83,7 @@ func (c *cluster) countWhileLeadersDie(client counter, total, batches int) {
 		client.countTo((batch + 1) * step)
 		// A proxy that hears nothing may hang up before the add is sent, so this wait can run out.
 		for begun := time.Now(); time.Since(begun) < 2*time.Second; time.Sleep(time.Millisecond) {
-			resp, _ := leader.Ask(patient(c.t), ops.Batch(ops.Stat([]byte(client.key))))
+			resp, _ := leader.Ask(testContext(c.t), ops.Batch(ops.Stat([]byte(client.key))))
 			if ops.Found(ops.First(resp)).GetVersion() > int64(batch*step) {
 				if loseReply {
 					lostReplies++
@@ -102,7 +102,7 @@ func (c *cluster) countWhileLeadersDie(client counter, total, batches int) {
 // meet has n clients connect at once and pass one barrier.
 func meet(t *testing.T, addr string, n, size int) *errgroup.Group {
 	var ranks errgroup.Group
-	ctx := patient(t)
+	ctx := testContext(t)
 	for range n {
 		ranks.Go(func() error {
 			client, err := torchclient.Dial(ctx, addr)
@@ -110,7 +110,7 @@ func meet(t *testing.T, addr string, n, size int) *errgroup.Group {
 				return err
 			}
 			defer client.Close()
-			client.Timeout = patience
+			client.Timeout = testTimeout
 			return client.Barrier("start", int64(size))
 		})
 	}

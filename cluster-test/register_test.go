@@ -59,7 +59,7 @@ func (c *cluster) serverLiveness() trial.Liveness {
 
 func awaitKey(t *testing.T, store *client.Client, key string) client.KeyValue {
 	t.Helper()
-	kv, err := store.WaitGet(patient(t), key)
+	kv, err := store.WaitGet(testContext(t), key)
 	require.NoError(t, err)
 	return kv
 }
@@ -84,7 +84,7 @@ func TestKilledRegistrationExpiresAndStaysLost(t *testing.T) {
 		if stalled := time.Since(began)-age >= 500*time.Millisecond; stalled || now.GetTerm() != killed.GetTerm() {
 			limit += reconnectGrace // a machine this busy has caused an outage
 		}
-		missing, err := store.Missing(patient(t), serverKey)
+		missing, err := store.Missing(testContext(t), serverKey)
 		require.NoError(t, err)
 		require.True(t, len(missing) > 0 || age <= limit, "it is still there after %v", age)
 		return len(missing) > 0
@@ -96,12 +96,12 @@ func TestKilledRegistrationExpiresAndStaysLost(t *testing.T) {
 	lost := c.showTrial().GenServers
 	require.Len(t, lost, 1)
 	assert.Equal(t, trial.Lost, lost[0].Liveness)
-	assert.WithinDuration(t, time.Now(), lost[0].LostAt, patience)
+	assert.WithinDuration(t, time.Now(), lost[0].LostAt, testTimeout)
 	for i := range 64 {
-		require.NoError(t, store.Set(patient(t), "filler", []byte{byte(i)}))
+		require.NoError(t, store.Set(testContext(t), "filler", []byte{byte(i)}))
 	}
 	compact := &pb.Compact{Revision: awaitKey(t, store, "filler").ModRevision}
-	_, err := store.Do(patient(t), &pb.Request{Body: &pb.Request_Compact{Compact: compact}})
+	_, err := store.Do(testContext(t), &pb.Request{Body: &pb.Request_Compact{Compact: compact}})
 	require.NoError(t, err)
 	c.KillAll()
 	c.restart()
@@ -137,7 +137,7 @@ func TestRegister(t *testing.T) {
 	store := shared.client()
 	test := func(name string, body func(t *testing.T, c *cluster)) {
 		t.Run(name, func(t *testing.T) {
-			_, err := store.Do(patient(t), ops.Batch(ops.DeleteBelow(nil)))
+			_, err := store.Do(testContext(t), ops.Batch(ops.DeleteBelow(nil)))
 			require.NoError(t, err)
 			body(t, &cluster{shared.Cluster, t})
 		})

@@ -52,7 +52,7 @@ func TestQueuedJobsRunWithTheirCodeAfterARestore(t *testing.T) {
 	proxyAddr, proxy := c.startProxy("--listen")
 	backup := filepath.Join(t.TempDir(), "backup")
 	withEtcdctl := func(addr string) *exec.Cmd {
-		return exec.Command(etcdctl, "--endpoints", addr, "--dial-timeout", patience.String(), "snapshot", "save", backup)
+		return exec.Command(etcdctl, "--endpoints", addr, "--dial-timeout", testTimeout.String(), "snapshot", "save", backup)
 	}
 	for _, save := range []*exec.Cmd{c.muster("snapshot", "save", backup), withEtcdctl(member.Endpoint), withEtcdctl(proxyAddr)} {
 		require.NoError(t, os.RemoveAll(backup))

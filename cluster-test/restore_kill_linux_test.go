@@ -136,19 +136,19 @@ func atEveryStep(t *testing.T, root string, cmd *exec.Cmd, check func(last bool)
 func smallCluster(t *testing.T, logStore string) (config server.Config, backup string) {
 	c := startCluster(t, 1, "--log-store", logStore)
 	store, member := c.client(), c.Members[0]
-	require.NoError(t, store.Set(patient(t), "k", []byte("v")))
-	lease, err := store.Grant(patient(t), 10*patience)
+	require.NoError(t, store.Set(testContext(t), "k", []byte("v")))
+	lease, err := store.Grant(testContext(t), 10*testTimeout)
 	require.NoError(t, err)
-	_, err = agentcalls.RegisterNode(patient(t), store, &pb.NodeSpec{Name: "node", Address: "127.0.0.1"}, lease)
+	_, err = agentcalls.RegisterNode(testContext(t), store, &pb.NodeSpec{Name: "node", Address: "127.0.0.1"}, lease)
 	require.NoError(t, err)
-	_, err = store.DrainNode(patient(t), &pb.DrainNode{Name: "node"})
+	_, err = store.DrainNode(testContext(t), &pb.DrainNode{Name: "node"})
 	require.NoError(t, err)
 	file, src := jobFolder(t, "name: queued\ncommand: sh run.sh\n")
 	require.NoError(t, os.WriteFile(filepath.Join(src, "run.sh"), []byte("true"), 0o600))
 	start(t, c.muster("job", "submit", file)).succeed()
 	backup = filepath.Join(t.TempDir(), "backup")
 	start(t, c.muster("snapshot", "save", backup)).succeed()
-	require.NoError(t, member.Terminate(patient(t)))
+	require.NoError(t, member.Terminate(testContext(t)))
 	return server.Config{
 		Name: member.Name, DataDir: member.DataDir, LogStore: logStore,
 		InitialCluster: []server.Peer{{Name: member.Name, URLs: []string{"http://" + member.PeerAddr}}},
@@ -157,19 +157,19 @@ func smallCluster(t *testing.T, logStore string) (config server.Config, backup s
 
 // serveSmallCluster returns why a member refuses the directory. If it does not, it must serve all of smallCluster's data.
 func serveSmallCluster(t *testing.T, config server.Config) (refusal error) {
-	member, err := server.Start(patient(t), config)
+	member, err := server.Start(testContext(t), config)
 	if err != nil {
 		return err
 	}
 	defer member.Close()
 	eventually(t, "the member serves", func() bool {
-		response, err := member.Do(patient(t), ops.Batch(ops.Get([]byte("k"))))
+		response, err := member.Do(testContext(t), ops.Batch(ops.Get([]byte("k"))))
 		if err == nil {
 			require.Equal(t, "v", string(ops.Found(ops.First(response)).GetValue()))
 		}
 		return err == nil
 	})
-	require.NoError(t, member.GetCode(patient(t), "queued", new(bytes.Buffer)))
+	require.NoError(t, member.GetCode(testContext(t), "queued", new(bytes.Buffer)))
 	return nil
 }
 

@@ -45,7 +45,7 @@ type listeners struct {
 
 func listen(t *testing.T, c *cluster, native *client.Client) listeners {
 	t.Helper()
-	ctx := patient(t)
+	ctx := testContext(t)
 	l := listeners{native: make(chan error, 1), wait: make(chan error, 1)}
 	watcher, err := native.Watch(ctx, "quiet", client.WatchOptions{})
 	require.NoError(t, err)
@@ -80,7 +80,7 @@ func TestClientsFromBeforeARestoreOrRecoveryAreToldToResync(t *testing.T) {
 	count := func() int64 {
 		for {
 			// A write under the old cluster's session may be reported as in doubt.
-			sum, err := native.Add(patient(t), "counter", 1)
+			sum, err := native.Add(testContext(t), "counter", 1)
 			if !errors.Is(err, client.ErrOutcomeUnknown) {
 				require.NoError(t, err)
 				return sum
@@ -128,7 +128,7 @@ func TestAFlippedByteIsReportedAndNeverServed(t *testing.T) {
 	c := startCluster(t, 1, "--snapshot-count", "20")
 	member, native := c.Members[0], c.client()
 	set := func(value string) {
-		err := native.Set(patient(t), "k/"+value[len(value)-1:], []byte(value))
+		err := native.Set(testContext(t), "k/"+value[len(value)-1:], []byte(value))
 		require.NoError(t, err)
 	}
 	set(inSnapshot)
@@ -142,7 +142,7 @@ func TestAFlippedByteIsReportedAndNeverServed(t *testing.T) {
 	set(inLog)
 	file := filepath.Join(t.TempDir(), "backup")
 	start(t, c.muster("snapshot", "save", file)).succeed()
-	require.NoError(t, member.Terminate(patient(t)))
+	require.NoError(t, member.Terminate(testContext(t)))
 
 	refused := func(cmd *exec.Cmd, why string) {
 		ended := run(t, cmd)
@@ -194,7 +194,7 @@ func TestEtcdctlSavesThroughAProxyAndEtcdsOwnFileIsRefused(t *testing.T) {
 	t.Parallel()
 	save := func(addr string) string {
 		file := filepath.Join(t.TempDir(), "backup.db")
-		start(t, exec.Command(needs.Program(t, "etcdctl"), "--endpoints", addr, "--dial-timeout", patience.String(), "snapshot", "save", file)).succeed()
+		start(t, exec.Command(needs.Program(t, "etcdctl"), "--endpoints", addr, "--dial-timeout", testTimeout.String(), "snapshot", "save", file)).succeed()
 		return file
 	}
 	c := startCluster(t, 1)

@@ -13,7 +13,7 @@ import (
 func (j *job) awaitRunState(state string) {
 	j.t.Helper()
 	eventually(j.t, "the run is "+state, func() bool {
-		resp, err := j.leader().Ask(patient(j.t),
+		resp, err := j.leader().Ask(testContext(j.t),
 			ops.RendezvousQuery(&pb.RendezvousQuery{Query: &pb.RendezvousQuery_GetRun{GetRun: &pb.GetRun{Id: "job"}}}))
 		return err == nil && resp.GetRendezvous().GetRun().GetState().String() == "RUN_STATE_"+state
 	})

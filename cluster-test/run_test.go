@@ -23,7 +23,7 @@ const printStore = `echo "store $MASTER_ADDR $MASTER_PORT $MUSTER_ROUND"; `
 func (p *process) dialStore(round int) *torchclient.Client {
 	p.t.Helper()
 	at := p.waitLine(`store (\S+) (\d+) ` + strconv.Itoa(round) + `$`)
-	store, err := torchclient.Dial(patient(p.t), net.JoinHostPort(at[1], at[2]))
+	store, err := torchclient.Dial(testContext(p.t), net.JoinHostPort(at[1], at[2]))
 	require.NoError(p.t, err)
 	p.t.Cleanup(func() { _ = store.Close() })
 	return store
@@ -181,7 +181,7 @@ func TestRunOutlastsTheReaderOfItsOutput(t *testing.T) {
 	require.NoError(t, err)
 	defer writer.Close()
 	require.NoError(t, reader.Close())
-	cmd := withEnv(exec.CommandContext(patient(t), binary(t), "run", "echo", "unread"), "TMPDIR="+t.TempDir())
+	cmd := withEnv(exec.CommandContext(testContext(t), binary(t), "run", "echo", "unread"), "TMPDIR="+t.TempDir())
 	cmd.Stdout, cmd.Stderr = writer, writer
 	assert.NoError(t, cmd.Run())
 }

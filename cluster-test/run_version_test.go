@@ -15,12 +15,12 @@ func TestRunWorksInAClusterThatIsPartlyUpgraded(t *testing.T) {
 	needs.Long(t)
 	c := startConfigured(t, testbed.Config{Binary: theRelease(t).muster, Size: 3})
 	upgraded := c.Members[0]
-	require.NoError(t, upgraded.Terminate(patient(t)))
+	require.NoError(t, upgraded.Terminate(testContext(t)))
 	upgraded.Binary = binary(t)
 	require.NoError(t, upgraded.Restart())
 	store := c.client()
 	eventually(t, "the upgraded member leads", func() bool {
-		_, err := store.MoveLeader(patient(t), upgraded.ID())
+		_, err := store.MoveLeader(testContext(t), upgraded.ID())
 		return err == nil
 	})
 	j := c.job(`true`, "--nnodes=2")

@@ -29,7 +29,7 @@ func TestServeKeepsABadRequestsTextOutOfItsLog(t *testing.T) {
 	t.Parallel()
 	member := startCluster(t, 1).Members[0]
 	body := strings.NewReader(`{"ID": "a stranger's words"}`)
-	req, err := http.NewRequestWithContext(patient(t), http.MethodPost, "http://"+member.Endpoint+"/v3/lease/keepalive", body)
+	req, err := http.NewRequestWithContext(testContext(t), http.MethodPost, "http://"+member.Endpoint+"/v3/lease/keepalive", body)
 	require.NoError(t, err)
 	resp, err := http.DefaultClient.Do(req)
 	require.NoError(t, err)

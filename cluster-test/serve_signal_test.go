@@ -14,12 +14,12 @@ func TestASecondSIGTERMDoesNotCutALeadershipTransferShort(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3)
 	c.Distance(100 * time.Millisecond) // so that the transfer is still under way at the second signal
-	leader, err := c.Leader(patient(t))
+	leader, err := c.Leader(testContext(t))
 	require.NoError(t, err)
 
 	leader.ExpectExit()
 	leader.Process().Signal(syscall.SIGTERM)
-	_, err = leader.Process().WaitLine(patient(t), regexp.MustCompile(`stopping`))
+	_, err = leader.Process().WaitLine(testContext(t), regexp.MustCompile(`stopping`))
 	require.NoError(t, err)
-	require.NoError(t, leader.Terminate(patient(t)))
+	require.NoError(t, leader.Terminate(testContext(t)))
 }

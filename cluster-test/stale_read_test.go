@@ -27,7 +27,7 @@ func readRegister() *pb.Request { return ops.Batch(ops.Get([]byte(registerKey)))
 // raise writes the next n values. The last is acknowledged when it returns.
 func (r *register) raise(store *client.Client, n int) {
 	r.t.Helper()
-	ctx := patient(r.t)
+	ctx := testContext(r.t)
 	waits := make([]func() (*pb.Response, error), n)
 	for i := range waits {
 		r.latest++
@@ -41,7 +41,7 @@ func (r *register) raise(store *client.Client, n int) {
 
 func (r *register) probe(m *testbed.Member) *testbed.Probe {
 	r.t.Helper()
-	probe, err := m.Probe(patient(r.t))
+	probe, err := m.Probe(testContext(r.t))
 	require.NoError(r.t, err)
 	r.t.Cleanup(probe.Close)
 	return probe
@@ -53,7 +53,7 @@ func (r *register) requireFresh(m *testbed.Member, response *pb.Response, err er
 	r.t.Helper()
 	eventually(r.t, m.Name+" answers a read", func() bool {
 		if err != nil {
-			response, err = m.Ask(patient(r.t), readRegister())
+			response, err = m.Ask(testContext(r.t), readRegister())
 		}
 		return err == nil
 	})
@@ -153,7 +153,7 @@ func TestLaggingFollowerWaitsBeforeItReads(t *testing.T) {
 
 	stale := readRegister()
 	stale.Serializable = true
-	response, err := follower.Ask(patient(t), stale)
+	response, err := follower.Ask(testContext(t), stale)
 	require.NoError(t, err)
 	require.Equal(t, "1", string(ops.Found(ops.First(response)).GetValue()), "the follower should be behind")
 
@@ -173,7 +173,7 @@ func TestRestartedMembersDoNotReadBeforeReplay(t *testing.T) {
 	r.KillAll()
 	require.NoError(t, r.Restart())
 	for _, m := range r.Members {
-		response, err := m.Ask(patient(t), readRegister())
+		response, err := m.Ask(testContext(t), readRegister())
 		r.requireFresh(m, response, err)
 	}
 }

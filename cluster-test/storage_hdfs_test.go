@@ -159,7 +159,7 @@ func TestHDFSAndItsDownloadsKeepPrivateFilesPrivate(t *testing.T) {
 			return storage.Open(ctx, storage.Config{Block: parsed})
 		},
 	}
-	_, err := mirror.Copy(patient(t), 0)
+	_, err := mirror.Copy(testContext(t), 0)
 	require.NoError(t, err)
 	start(t, musterSync("down", "x", down, "--storage", storageFile(t, block))).succeed()
 	mode := func(elem ...string) fs.FileMode {
@@ -182,7 +182,7 @@ func TestAFailedRenameOnHttpFSKeepsTheStoredFile(t *testing.T) {
 	hdfs := webHDFS{dir: t.TempDir(), gateway: true, refuseRename: func(name string) bool {
 		return regexp.MustCompile(refused.Load().(string)).MatchString(name)
 	}}
-	ctx, store := patient(t), openStorage(t, hdfs.serve(t))
+	ctx, store := testContext(t), openStorage(t, hdfs.serve(t))
 	put := func(text string) error { return store.Put(ctx, "last.pt", 0, strings.NewReader(text)) }
 	assertStored := func(want string) {
 		t.Helper()

@@ -76,7 +76,7 @@ func reservePort(t *testing.T) *ports.Port {
 
 // answersWell takes "already exists" for success, since an agent's upload can be the first to make a bucket.
 func answersWell(t *testing.T, method, at, body string) bool {
-	req, err := http.NewRequestWithContext(patient(t), method, at, strings.NewReader(body))
+	req, err := http.NewRequestWithContext(testContext(t), method, at, strings.NewReader(body))
 	require.NoError(t, err)
 	resp, err := http.DefaultClient.Do(req)
 	return err == nil && resp.Body.Close() == nil &&

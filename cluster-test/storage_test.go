@@ -161,7 +161,7 @@ func TestEveryStorage(t *testing.T) {
 			strings.Replace(s3.block, "OfTheTest", "OfTheTest2", 1): "SignatureDoesNotMatch",
 			strings.Replace(hdfs.block, hdfsUser, "stranger", 1):    "AccessControlException",
 		} {
-			err := openStorage(t, block).Put(patient(t), "probe", 1, strings.NewReader("x"))
+			err := openStorage(t, block).Put(testContext(t), "probe", 1, strings.NewReader("x"))
 			if refusal == "" {
 				assert.NoError(t, err, block)
 			} else if assert.ErrorContains(t, err, refusal, block) {
@@ -174,7 +174,7 @@ func TestEveryStorage(t *testing.T) {
 	for _, job := range jobs {
 		store := stores[strings.TrimSuffix(job.name, "-env")]
 		eventually(t, job.name+" has stored its events", func() bool {
-			found, err := store.List(patient(t), events(job.name))
+			found, err := store.List(testContext(t), events(job.name))
 			require.NoError(t, err)
 			return len(found) == 1 && found[0].Size == 1000
 		})
@@ -232,7 +232,7 @@ func TestEveryStorage(t *testing.T) {
 
 // checkStore holds a storage to what storage.Store promises.
 func checkStore(t *testing.T, store storage.Store) {
-	ctx := patient(t)
+	ctx := testContext(t)
 	large := make([]byte, 17<<20) // three parts
 	_, _ = rand.NewChaCha8([32]byte{}).Read(large)
 	want := map[string][]byte{"empty": {}, "large": large, "odd/a b+c%2F;é#?&=.txt": []byte("odd"),

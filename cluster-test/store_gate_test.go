@@ -29,10 +29,10 @@ func setsKeyFrom(t *testing.T, host *testbed.Host, store string) bool {
 		set      = "\x01" + "\x02\x00\x00\x00\x00\x00\x00\x00/k" + "\x01\x00\x00\x00\x00\x00\x00\x00v"
 		ping     = "\x0dping"
 	)
-	socket, err := host.Dial(patient(t), store)
+	socket, err := host.Dial(testContext(t), store)
 	require.NoError(t, err)
 	defer socket.Close()
-	require.NoError(t, socket.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, socket.SetDeadline(time.Now().Add(testTimeout)))
 	_, err = io.WriteString(socket, validate+set+ping)
 	require.NoError(t, err)
 	if _, err = io.ReadFull(socket, make([]byte, len("ping"))); err != nil {

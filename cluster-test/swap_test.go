@@ -74,7 +74,7 @@ func TestALeaseHolderAndAWatcherCarryOnAcrossTheSwap(t *testing.T) {
 	interim.waitLine("ignoring --pre-vote: muster has its own rules")
 	interim.waitLine("listening for clients")
 
-	holder, ctx := clientv3To(t, addr), patient(t)
+	holder, ctx := clientv3To(t, addr), testContext(t)
 	lease, err := holder.Grant(ctx, 40)
 	require.NoError(t, err)
 	put, err := holder.Put(ctx, "worker", "up", clientv3.WithLease(lease.ID))

@@ -51,7 +51,7 @@ func (s notifySocket) next(within time.Duration) string {
 func (s notifySocket) awaitReady() string {
 	s.t.Helper()
 	for {
-		if notice := s.next(patience); !strings.HasPrefix(notice, "STATUS=") {
+		if notice := s.next(testTimeout); !strings.HasPrefix(notice, "STATUS=") {
 			require.Regexp(s.t, "^READY=1", notice)
 			return notice
 		}
@@ -70,7 +70,7 @@ func TestAMemberTellsSystemdThatItIsReadyOnlyOnceItServes(t *testing.T) {
 	t.Parallel()
 	c, systemd := startCluster(t, 3), listenAsSystemd(t)
 	// Access control must not keep the member from its own read.
-	admin, ctx := clientv3To(t, c.Endpoints()...), patient(t)
+	admin, ctx := clientv3To(t, c.Endpoints()...), testContext(t)
 	_, userErr := admin.UserAdd(ctx, "root", "secret")
 	_, roleErr := admin.UserGrantRole(ctx, "root", "root")
 	_, err := admin.AuthEnable(ctx)
@@ -78,14 +78,14 @@ func TestAMemberTellsSystemdThatItIsReadyOnlyOnceItServes(t *testing.T) {
 	c.KillAll()
 	first := start(t, withEnv(c.Members[0].Command(), systemd.variable()))
 	first.waitLine("listening for clients")
-	require.Regexp(t, "^STATUS=waiting to join: .+$", systemd.next(patience), "one member of three has no quorum")
+	require.Regexp(t, "^STATUS=waiting to join: .+$", systemd.next(testTimeout), "one member of three has no quorum")
 	require.NoError(t, c.Members[1].Restart())
 	assert.Equal(t, "READY=1\nSTATUS=", systemd.awaitReady())
 }
 
 func TestAMemberWithACorruptAlarmTellsSystemdThatItHasJoined(t *testing.T) {
 	t.Parallel()
-	c, systemd, ctx := startCluster(t, 3), listenAsSystemd(t), patient(t)
+	c, systemd, ctx := startCluster(t, 3), listenAsSystemd(t), testContext(t)
 	admin := clientv3To(t, c.Endpoints()[0])
 	status, err := admin.Status(ctx, c.Endpoints()[0])
 	require.NoError(t, err)

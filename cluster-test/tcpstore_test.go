@@ -45,7 +45,7 @@ func TestStockTorchrunOutlivesLeadersThroughProxies(t *testing.T) {
 	}
 
 	first := startNode()
-	start(t, c.muster("wait", "job//torch.rendezvous.demo", "--timeout", patience.String())).succeed()
+	start(t, c.muster("wait", "job//torch.rendezvous.demo", "--timeout", testTimeout.String())).succeed()
 	c.killLeader()
 	nodes := []*process{first, startNode()}
 	for _, node := range nodes {

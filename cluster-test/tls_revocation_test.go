@@ -28,7 +28,7 @@ func (c *tlsCluster) writerWith(pair certstest.Pair, address string) (write func
 	conn, err := grpc.NewClient(address, grpc.WithTransportCredentials(credentials.NewTLS(config)), grpc.WithNoProxy())
 	require.NoError(c.t, err)
 	c.t.Cleanup(func() { _ = conn.Close() })
-	ctx := patient(c.t)
+	ctx := testContext(c.t)
 	return func() error {
 		_, err := etcdserverpb.NewKVClient(conn).Put(ctx, &etcdserverpb.PutRequest{Key: []byte("k")})
 		return err
@@ -73,7 +73,7 @@ func TestARevokedCertificateLosesItsOpenConnections(t *testing.T) {
 func TestConnectionsOfExpiredCertificatesAreReplacedWithNoFailedCall(t *testing.T) {
 	t.Parallel()
 	needs.Long(t)
-	c, ctx := startTLSCluster(t, 3), patient(t)
+	c, ctx := startTLSCluster(t, 3), testContext(t)
 	install := func(member, alice certstest.Pair) {
 		for file, source := range map[string]string{
 			c.member.CertFile: member.CertFile, c.member.KeyFile: member.KeyFile, c.alice.CertFile: alice.CertFile, c.alice.KeyFile: alice.KeyFile,

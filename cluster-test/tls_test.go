@@ -86,7 +86,7 @@ func (c *tlsCluster) aliceFlags(args ...string) []string {
 }
 
 func (c *tlsCluster) etcdctl(args ...string) *exec.Cmd {
-	timeouts := []string{"--dial-timeout", patience.String(), "--command-timeout", patience.String()}
+	timeouts := []string{"--dial-timeout", testTimeout.String(), "--command-timeout", testTimeout.String()}
 	return exec.Command(needs.Program(c.t, "etcdctl"), append(timeouts, args...)...)
 }
 
@@ -168,7 +168,7 @@ func TestTLSUnderTorchrun(t *testing.T) {
 
 func TestTLSMovesToANewCAUnderLoad(t *testing.T) {
 	t.Parallel()
-	c, ctx := startTLSCluster(t, 3), patient(t)
+	c, ctx := startTLSCluster(t, 3), testContext(t)
 	store, err := client.New(client.Config{Endpoints: c.addrs, TLS: client.TLS{CAFile: c.trusted, CertFile: c.alice.CertFile, KeyFile: c.alice.KeyFile}})
 	require.NoError(t, err)
 	defer store.Close()

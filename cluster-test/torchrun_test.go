@@ -119,7 +119,7 @@ func TestTorchrunLogsIn(t *testing.T) {
 	j := startCluster(t, 1).job(`cd /; muster set --prefix vision $NODE ran &&
 		! muster set --prefix speech $NODE ran && echo "rank $RANK of $WORLD_SIZE"`, "--nnodes=2")
 	const password = "the secret of ana"
-	ctx, store := patient(t), j.client()
+	ctx, store := testContext(t), j.client()
 	require.NoError(t, errors.Join(
 		store.AddUser(ctx, "ana", password), store.AddRole(ctx, "vision"), store.GrantRole(ctx, "ana", "vision"),
 		store.GrantPermission(ctx, "vision", client.PrefixPermission(pb.Permission_KIND_READWRITE, "vision")),

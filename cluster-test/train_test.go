@@ -41,7 +41,7 @@ func requireSameWeights(t *testing.T, ranks int, nodes ...*process) {
 func trainThroughFaults(t *testing.T, j *job, first, late *process, lose func(*testbed.Member), regain func(*testbed.Member)) {
 	leader := j.leader()
 	eventually(t, "ranks wait in the store", func() bool {
-		resp, err := leader.Ask(patient(t), &pb.Request{Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{}}})
+		resp, err := leader.Ask(testContext(t), &pb.Request{Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{}}})
 		return err == nil && resp.GetWaits().GetTotal() > 0
 	})
 	leader = j.leader()

@@ -11,7 +11,7 @@ import (
 )
 
 // unfailing fails the test if a call goes unanswered. Workloads give up on some
-// calls on purpose, so all but waits get the test's own patience instead.
+// calls on purpose, so all but waits get the test's own testTimeout instead.
 type unfailing struct {
 	*client.Client
 	t     *testing.T
@@ -22,7 +22,7 @@ func (u unfailing) Do(ctx context.Context, req *pb.Request) (*pb.Response, error
 	waits := req.GetWait() != nil || req.GetRendezvousQuery() != nil || req.GetRendezvousCommand().GetArrive() != nil
 	if !waits {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(u.t.Context(), patience)
+		ctx, cancel = context.WithTimeout(u.t.Context(), testTimeout)
 		defer cancel()
 	}
 	response, err := u.Client.Do(ctx, req)

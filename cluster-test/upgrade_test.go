@@ -97,7 +97,7 @@ func TestRollingUpgradeFromTheRelease(t *testing.T) {
 
 	for _, m := range s.Members {
 		assert.NotContains(t, m.Log(), "CORRUPT", m)
-		require.NoError(t, m.Terminate(patient(t)))
+		require.NoError(t, m.Terminate(testContext(t)))
 	}
 	for _, m := range s.Members {
 		m.Binary = oldBuild
@@ -126,9 +126,9 @@ func (u *upgrade) startLoad() (judge func()) {
 	require.NoError(t, err)
 	return func() {
 		eventually(t, "there is enough to judge", u.load.HasEnough)
-		history, err := u.load.Finish(patient(t))
+		history, err := u.load.Finish(testContext(t))
 		require.NoError(t, err)
-		for _, finding := range u.load.Judge(history, patience) {
+		for _, finding := range u.load.Judge(history, testTimeout) {
 			assert.Equal(t, check.Pass, check.Worst([]check.Finding{finding}), finding)
 		}
 		t.Logf("%d calls", calls.Load())
@@ -137,7 +137,7 @@ func (u *upgrade) startLoad() (judge func()) {
 
 func (u *upgrade) lead(m *testbed.Member) {
 	u.t.Helper()
-	_, err := u.root.MoveLeader(patient(u.t), m.ID())
+	_, err := u.root.MoveLeader(testContext(u.t), m.ID())
 	require.NoError(u.t, err)
 }
 
@@ -157,9 +157,9 @@ func (u *upgrade) restart(m *testbed.Member, program string, leader *testbed.Mem
 	saved := lastLogged(m, "snapshot saved")
 	eventually(t, "the member saves a snapshot for its next build to open", func() bool { return lastLogged(m, "snapshot saved") > saved })
 	u.lead(m)
-	require.NoError(t, m.Terminate(patient(t)))
+	require.NoError(t, m.Terminate(testContext(t)))
 	u.lead(leader)
-	status, err := u.login("root", rootPassword, leader.Endpoint).Status(patient(t))
+	status, err := u.login("root", rootPassword, leader.Endpoint).Status(testContext(t))
 	require.NoError(t, err)
 	stoppedAt := int(status.GetCommitIndex())
 	for _, other := range u.Others(m) {
@@ -175,9 +175,9 @@ func (u *upgrade) restart(m *testbed.Member, program string, leader *testbed.Mem
 		return lastLogged(m, "snapshot loaded") > stoppedAt
 	})
 	// As in the manual: a member answers a read only when it has caught up.
-	_, err = u.login("root", rootPassword, m.Endpoint).NumKeys(patient(t))
+	_, err = u.login("root", rootPassword, m.Endpoint).NumKeys(testContext(t))
 	require.NoError(t, err)
-	require.NoError(t, u.load.AwaitService(patient(t)))
+	require.NoError(t, u.load.AwaitService(testContext(t)))
 }
 
 // checkStates transfers leadership to a follower, waits until it has found all members' state hashes equal, and checks
@@ -211,7 +211,7 @@ type shownStatus struct {
 func (u *upgrade) statusAt(m *testbed.Member) (shown shownStatus) {
 	u.t.Helper()
 	// Its exit status says whether the member could serve at that instant, which is not the question here.
-	ended := run(u.t, u.as("root", muster(u.t, "status", "--json", "--timeout", patience.String(), "--endpoints", m.Endpoint)))
+	ended := run(u.t, u.as("root", muster(u.t, "status", "--json", "--timeout", testTimeout.String(), "--endpoints", m.Endpoint)))
 	require.NoError(u.t, json.Unmarshal([]byte(ended.stdout), &shown), ended.stderr)
 	return shown
 }
@@ -236,7 +236,7 @@ func (u *upgrade) requireRestores(program, backup string, withCode bool) {
 	u.requireContents(addr)
 	if withCode {
 		for _, job := range queuedJobs {
-			require.NoError(t, u.login("ana", userPassword, addr).GetCode(patient(t), job, new(bytes.Buffer)))
+			require.NoError(t, u.login("ana", userPassword, addr).GetCode(testContext(t), job, new(bytes.Buffer)))
 		}
 	}
 }

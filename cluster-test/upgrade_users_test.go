@@ -85,18 +85,18 @@ func (s site) addUsers() {
 
 // addKeys stores what requireContents looks for.
 func (s site) addKeys() {
-	ctx, store := patient(s.t), s.login("ana", userPassword).WithPrefix("vision")
+	ctx, store := testContext(s.t), s.login("ana", userPassword).WithPrefix("vision")
 	for i := range storedKeys {
 		require.NoError(s.t, store.Set(ctx, fmt.Sprint("stored/", i), []byte(strconv.Itoa(i))))
 	}
-	lease, err := store.Grant(ctx, 30*patience)
+	lease, err := store.Grant(ctx, 30*testTimeout)
 	require.NoError(s.t, err)
 	require.NoError(s.t, store.Set(ctx, "leased", []byte("held"), client.WithLease(lease)))
 }
 
 // requireContents checks the keys, the lease, the user's permissions and the queued jobs.
 func (s site) requireContents(endpoints ...string) {
-	t, ctx, ana := s.t, patient(s.t), s.login("ana", userPassword, endpoints...)
+	t, ctx, ana := s.t, testContext(s.t), s.login("ana", userPassword, endpoints...)
 	t.Helper()
 	store := ana.WithPrefix("vision")
 	for i := range storedKeys {

@@ -19,7 +19,7 @@ import (
 func TestPastTheHistoryLimitAWatchFailsAndAWaitRecovers(t *testing.T) {
 	t.Parallel()
 	c := startCluster(t, 3, "--history-bytes=1048576")
-	ctx, away := patient(t), c.Others(c.leader())[0]
+	ctx, away := testContext(t), c.Others(c.leader())[0]
 	cutOff, writer := c.client(away), c.client(c.Others(away)...)
 	watcher, err := cutOff.Watch(ctx, "key", client.WatchOptions{})
 	require.NoError(t, err)
@@ -57,9 +57,9 @@ func TestOneOfAHundredWatchersStopsReading(t *testing.T) {
 	needs.Long(t)
 	const watchers, writes, perStep, historyBytes = 100, 100_000, 1000, 4 << 20
 	c := startCluster(t, 1, fmt.Sprint("--history-bytes=", historyBytes))
-	// The watches last through every step, and patience is for one step.
+	// The watches last through every step, and testTimeout is for one step.
 	ctx, giveUp := context.WithCancel(t.Context())
-	hung := time.AfterFunc(patience, giveUp)
+	hung := time.AfterFunc(testTimeout, giveUp)
 	defer hung.Stop()
 	store := c.client()
 	all := make([]*client.Watcher, watchers)
@@ -91,7 +91,7 @@ func TestOneOfAHundredWatchersStopsReading(t *testing.T) {
 			step.Go(func() error { return readTo(w, done, done+perStep) })
 		}
 		require.NoError(t, step.Wait())
-		hung.Reset(patience)
+		hung.Reset(testTimeout)
 	}
 	require.Less(t, c.statusOf(c.Members[0]).GetHistoryBytes(), int64(2*historyBytes), "history was kept for the slow one")
 	if err := readTo(all[0], 0, writes); err != nil {
