@@ -42,7 +42,7 @@ func arrive(ctx context.Context, t *testing.T, c *client.Client, arrivals ...cli
 	require.Eventually(t, func() bool {
 		resp, _ := c.Do(ctx, ops.GetBarrier("sync"))
 		return int(resp.GetRendezvous().GetBarrier().GetArrived()) == len(arrivals)
-	}, membertest.Patience, membertest.Poll)
+	}, membertest.Timeout, membertest.Poll)
 	return &waiting
 }
 

@@ -23,7 +23,7 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 	ctx := membertest.Context(t)
 	cluster := membertest.Start(t, 3)
 	c := cluster.Client()
-	lease, err := c.Grant(ctx, 2*membertest.Patience)
+	lease, err := c.Grant(ctx, 2*membertest.Timeout)
 	require.NoError(t, err)
 	news, err := agentcalls.RegisterNode(ctx, c, &pb.NodeSpec{Name: "n", Gpus: 1}, lease)
 	require.NoError(t, err)

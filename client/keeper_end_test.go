@@ -64,10 +64,10 @@ func TestRegistrationStopsRestoringItsKeysOnceItsTokenHasEnded(t *testing.T) {
 	}
 	registration := root.WithToken(token).NewRegistration(time.Minute)
 	require.NoError(t, registration.Set(ctx, "key", nil))
-	require.Eventually(t, guarded, membertest.Patience, membertest.Poll)
+	require.Eventually(t, guarded, membertest.Timeout, membertest.Poll)
 
 	require.NoError(t, root.DeleteUser(ctx, "worker"))
-	require.Eventually(t, func() bool { return !guarded() }, membertest.Patience, membertest.Poll)
+	require.Eventually(t, func() bool { return !guarded() }, membertest.Timeout, membertest.Poll)
 	assert.ErrorIs(t, registration.Set(ctx, "key", nil), client.ErrUnauthenticated)
 	assert.ErrorIs(t, registration.Close(ctx), client.ErrUnauthenticated)
 }

@@ -115,7 +115,7 @@ func TestCompletionOffersTheClustersPlainNames(t *testing.T) {
 	} {
 		// On a busy machine the bound may pass first.
 		assert.EventuallyWithT(t, func(c *assert.CollectT) { assert.Equal(c, want, offered(t, line)) },
-			membertest.Patience, membertest.Poll, line)
+			membertest.Timeout, membertest.Poll, line)
 	}
 }
 

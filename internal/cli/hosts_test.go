@@ -95,7 +95,7 @@ func TestAReboundPageIsRefusedWhereverNoCredentialIsNeeded(t *testing.T) {
 		require.Eventually(t, func() bool {
 			status, _ := askAs(t, page, target)
 			return status == http.StatusOK
-		}, membertest.Patience, 20*time.Millisecond, target)
+		}, membertest.Timeout, 20*time.Millisecond, target)
 	}
 	for _, target := range guarded {
 		status, body := askAs(t, page, target)

@@ -48,13 +48,13 @@ func (b *lockedBuffer) String() string {
 // await waits until the buffer holds text, and returns all that it holds.
 func (b *lockedBuffer) await(t *testing.T, text string) string {
 	t.Helper()
-	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Contains(t, b.String(), text) }, membertest.Patience,
+	require.EventuallyWithT(t, func(t *assert.CollectT) { assert.Contains(t, b.String(), text) }, membertest.Timeout,
 		membertest.Poll)
 	return b.String()
 }
 
 func invoke(t *testing.T, stdin string, args ...string) *invocation {
-	ctx, interrupt := context.WithTimeout(t.Context(), 2*membertest.Patience)
+	ctx, interrupt := context.WithTimeout(t.Context(), 2*membertest.Timeout)
 	run, status := &invocation{interrupt: interrupt}, make(chan int)
 	go func() { status <- Main(ctx, args, strings.NewReader(stdin), &run.stdout, &run.stderr) }()
 	run.wait = sync.OnceValue(func() int { return <-status })
@@ -197,7 +197,7 @@ func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 
 	cluster.Stop(stopped[1])
 	require.Eventually(t, func() bool { return cluster.Server(leader).Health().GetTrouble() != "" },
-		membertest.Patience, membertest.Poll)
+		membertest.Timeout, membertest.Poll)
 	for _, run := range []*invocation{
 		muster("status"), muster("set", "--timeout=4s", "k", "v"), muster("wait", "--timeout=4s", "k"),
 	} {

@@ -73,7 +73,7 @@ func metricAt(t *testing.T, endpoint, series string) float64 {
 
 func awaitMetric(t *testing.T, endpoint, series string, want float64) {
 	t.Helper()
-	for deadline := time.Now().Add(membertest.Patience); metricAt(t, endpoint, series) != want; time.Sleep(membertest.Poll) {
+	for deadline := time.Now().Add(membertest.Timeout); metricAt(t, endpoint, series) != want; time.Sleep(membertest.Poll) {
 		require.True(t, time.Now().Before(deadline), "%s did not become %v", series, want)
 	}
 }

@@ -36,7 +36,7 @@ func dialTCP(t *testing.T, address string) net.Conn {
 	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", address)
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
-	require.NoError(t, conn.SetDeadline(time.Now().Add(membertest.Patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(membertest.Timeout)))
 	return conn
 }
 
@@ -137,7 +137,7 @@ func TestCloseEndsEveryKindOfConnection(t *testing.T) {
 	require.Eventually(t, func() bool {
 		resp, _ := c.Do(t.Context(), &pb.Request{Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{}}})
 		return resp.GetWaits().GetTotal() == 1
-	}, membertest.Patience, membertest.Poll)
+	}, membertest.Timeout, membertest.Poll)
 
 	cluster.Stop(0)
 	assert.Equal(t, codes.Unavailable, status.Code(<-waited))

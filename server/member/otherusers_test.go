@@ -116,7 +116,7 @@ func TestAnotherUserOfAMemberOnLoopbackKeepsKeysButRunsNoCode(t *testing.T) {
 func TestAPeerPortOnLoopbackAnswersNoOtherUser(t *testing.T) {
 	cluster := membertest.Start(t, 1)
 	conn := otheruser.Dial(t, cluster.PeerAddress(0))
-	require.NoError(t, conn.SetDeadline(time.Now().Add(membertest.Patience)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(membertest.Timeout)))
 	_ = greeting.Hello{Protocol: 1, From: 1}.Write(conn) // it may be closed already
 	answer, _ := io.ReadAll(conn)
 	assert.Empty(t, answer)

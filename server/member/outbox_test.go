@@ -56,7 +56,7 @@ func TestAStreamIsNotReadWhileItsClientTakesNoReplies(t *testing.T) {
 				previous := last
 				last = sent.Load()
 				return last == previous && liveBytes()-before < 4*replyRoom
-			}, membertest.Patience, 250*time.Millisecond)
+			}, membertest.Timeout, 250*time.Millisecond)
 			assert.Less(t, last, uint64(calls))
 		})
 	}

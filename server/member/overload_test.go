@@ -41,7 +41,7 @@ func TestAConnectionOverTheLimitIsToldWhy(t *testing.T) {
 	assert.GreaterOrEqual(t, metricAt(t, endpoint, "muster_connections_refused_total"), 3.0, "a monitor is still answered")
 
 	second := clientOf(t, endpoint)
-	require.Eventually(t, func() bool { return strings.Contains(fmt.Sprint(second.Trouble()), "--max-connections") }, membertest.Patience, membertest.Poll)
+	require.Eventually(t, func() bool { return strings.Contains(fmt.Sprint(second.Trouble()), "--max-connections") }, membertest.Timeout, membertest.Poll)
 	require.NoError(t, first.Set(ctx, "k", nil))
 	require.NoError(t, first.Close())
 	require.NoError(t, second.Set(ctx, "k", nil))
@@ -86,7 +86,7 @@ func TestScansWaitForAClientThatTakesNoReplies(t *testing.T) {
 	require.NoError(t, stream.Send(batch))
 
 	// 8 MiB of replies, those being built, and those in gRPC's windows.
-	require.Eventually(t, func() bool { return metricAt(t, endpoint, reads) >= 8 }, membertest.Patience, membertest.Poll)
+	require.Eventually(t, func() bool { return metricAt(t, endpoint, reads) >= 8 }, membertest.Timeout, membertest.Poll)
 	for range 20 {
 		require.NoError(t, other.Set(ctx, "other", nil))
 	}

@@ -47,7 +47,7 @@ func askWithoutReading(ctx context.Context, t *testing.T, endpoint string, calls
 
 func awaitAtLeast(t *testing.T, endpoint, series string, least float64) {
 	t.Helper()
-	require.Eventually(t, func() bool { return metricAt(t, endpoint, series) >= least }, membertest.Patience, membertest.Poll, series)
+	require.Eventually(t, func() bool { return metricAt(t, endpoint, series) >= least }, membertest.Timeout, membertest.Poll, series)
 }
 
 func TestAClientThatAsksForMuchAndReadsNothingLosesItsConnection(t *testing.T) {

@@ -71,7 +71,7 @@ func TestGetBlocksThroughADestroy(t *testing.T) {
 		resp, _ := cluster.Server(0).Do(ctx, &pb.Request{Body: &pb.Request_ListWaits{ListWaits: &pb.ListWaits{}}})
 		blocked := resp.GetWaits().GetBlocked()
 		return len(blocked) == 1 && blocked[0].GetWaiter() == "127.0.0.1"
-	}, membertest.Patience, membertest.Poll)
+	}, membertest.Timeout, membertest.Poll)
 	_, err := store.Destroy(ctx)
 	require.NoError(t, err)
 	require.NoError(t, store.Set(ctx, "k", []byte("v")))

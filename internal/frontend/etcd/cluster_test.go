@@ -22,7 +22,7 @@ func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
 	t.Parallel()
 	c := membertest.Start(t, 3)
 	ctx, client := membertest.Context(t), connect(t, c.Endpoints()[0])
-	require.Eventually(t, func() bool { return client.Sync(ctx) == nil && len(client.Endpoints()) == 3 }, membertest.Patience, membertest.Poll)
+	require.Eventually(t, func() bool { return client.Sync(ctx) == nil && len(client.Endpoints()) == 3 }, membertest.Timeout, membertest.Poll)
 	list, err := client.MemberList(ctx)
 	require.NoError(t, err)
 	require.NoError(t, pipeline(ctx, c.Server(0), 200, putKey(150, []byte("v"))))
@@ -53,7 +53,7 @@ func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
 			whole[hash.GetHash()] = err == nil
 		}
 		return len(whole) == 1 && !whole[0]
-	}, membertest.Patience, 10*membertest.Poll)
+	}, membertest.Timeout, 10*membertest.Poll)
 }
 
 func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {

@@ -36,7 +36,7 @@ func awaitLine(t *testing.T, client *clientv3.Client, name string, length int64)
 	require.Eventually(t, func() bool {
 		line, err := client.Get(t.Context(), name+"/", clientv3.WithPrefix(), clientv3.WithCountOnly())
 		return err == nil && line.Count == length
-	}, membertest.Patience, membertest.Poll)
+	}, membertest.Timeout, membertest.Poll)
 }
 
 func TestTheLockServiceAndClientMutexesExcludeEachOther(t *testing.T) {
@@ -197,7 +197,7 @@ func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
 	awaitLine(t, client, "name", 2)
 	giveUp()
 	require.Error(t, first.Wait())
-	require.Eventually(t, func() bool { return slow.writes.Load() == 2 }, membertest.Patience, membertest.Poll)
+	require.Eventually(t, func() bool { return slow.writes.Load() == 2 }, membertest.Timeout, membertest.Poll)
 
 	assert.NoError(t, mutex.Unlock(ctx))
 	_, err := recipepb.NewLockClient(client.ActiveConnection()).Lock(ctx, lock)

@@ -261,7 +261,7 @@ func TestAMarkerIsRenewedWithItsLease(t *testing.T) {
 	p := s.proxy("a")
 	marker := lookUp(&pb.LeaseGet{Id: confinement{prefix: "a"}.markerID(p.grant(7))})
 	remaining := func(req *pb.Request) int64 { return s.do(req).GetLease().GetRemainingMs() }
-	require.Eventually(t, func() bool { return remaining(marker) < 3600_000-200 }, membertest.Patience, membertest.Poll)
+	require.Eventually(t, func() bool { return remaining(marker) < 3600_000-200 }, membertest.Timeout, membertest.Poll)
 	_, err := p.keepAlive(7)
 	require.NoError(t, err)
 	assert.Greater(t, remaining(marker), remaining(lookUp(&pb.LeaseGet{Id: 7})))

@@ -60,7 +60,7 @@ func TestNoReplyOvertakesAnUncommittedWrite(t *testing.T) {
 		require.NoError(t, r.SetReadDeadline(time.Now().Add(30*time.Millisecond)))
 		_, err := r.Read(make([]byte, 1))
 		require.ErrorIs(t, err, os.ErrDeadlineExceeded)
-		require.NoError(t, r.SetReadDeadline(time.Now().Add(membertest.Patience)))
+		require.NoError(t, r.SetReadDeadline(time.Now().Add(membertest.Timeout)))
 	}
 	p.raw().send(opSet, "/k", "v", opWait, 0, opCancelWait).expect(cancelled)
 	release()

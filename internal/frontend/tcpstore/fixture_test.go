@@ -53,7 +53,7 @@ func serveOn(t *testing.T, listener net.Listener, store backend.Backend) *proxy 
 	p := &proxy{t: t, addr: listener.Addr().String(), store: &spy{Backend: store}, log: &logBuffer{}}
 	p.Server = Serve(listener, Config{Store: p.store, Logger: hclog.New(&hclog.LoggerOptions{Output: p.log}), Waiter: "here"})
 	t.Cleanup(func() {
-		ctx, cancel := context.WithTimeout(context.Background(), membertest.Patience)
+		ctx, cancel := context.WithTimeout(context.Background(), membertest.Timeout)
 		defer cancel()
 		assert.NoError(t, p.Shutdown(ctx))
 		assert.Empty(t, p.barriers.watches)
@@ -68,14 +68,14 @@ func (p *proxy) dial() *torchclient.Client {
 	p.t.Helper()
 	c, err := torchclient.Dial(p.t.Context(), p.addr)
 	require.NoError(p.t, err)
-	c.Timeout = membertest.Patience
+	c.Timeout = membertest.Timeout
 	p.t.Cleanup(func() { _ = c.Close() })
 	return c
 }
 
 func (p *proxy) eventually(what string, condition func() bool) {
 	p.t.Helper()
-	require.Eventually(p.t, condition, membertest.Patience, membertest.Poll, what)
+	require.Eventually(p.t, condition, membertest.Timeout, membertest.Poll, what)
 }
 
 func (p *proxy) waitLog(text string) {
@@ -116,7 +116,7 @@ func (p *proxy) connect() raw {
 	p.t.Helper()
 	socket, err := new(net.Dialer).DialContext(p.t.Context(), "tcp", p.addr)
 	require.NoError(p.t, err)
-	require.NoError(p.t, socket.SetDeadline(time.Now().Add(2*membertest.Patience)))
+	require.NoError(p.t, socket.SetDeadline(time.Now().Add(2*membertest.Timeout)))
 	p.t.Cleanup(func() { _ = socket.Close() })
 	return raw{socket, p.t}
 }

@@ -110,7 +110,7 @@ func TestFollowingLosesNothingAsEachMemberStops(t *testing.T) {
 		write("no end of line, ")
 		require.Eventually(t, func() bool {
 			return read.of(1) == want && read.of(2) == want
-		}, membertest.Patience, membertest.Poll)
+		}, membertest.Timeout, membertest.Poll)
 		l.Restart(member)
 		l.WaitHealthy()
 	}

@@ -45,7 +45,7 @@ func TestCodeOutlivesTheMembersThatTookIt(t *testing.T) {
 	require.Eventually(t, func() bool {
 		_, err := os.Stat(copyAt(2))
 		return err == nil
-	}, membertest.Patience, membertest.Poll)
+	}, membertest.Timeout, membertest.Poll)
 	l.Stop(0)
 	require.NoError(t, os.Truncate(copyAt(1), 100))
 	for _, from := range []backend.Files{l.Server(1), l.user} {

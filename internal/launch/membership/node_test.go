@@ -25,10 +25,10 @@ import (
 // drive takes so many nodes through a job, and returns their results. Each calls
 // play in place of running ranks.
 func drive(t *testing.T, c *client.Client, nodes int, cfg membership.Config, runRanks func(*membership.Round)) []error {
-	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 2*membertest.Timeout)
 	defer cancel()
 	cfg.Client, cfg.RunID, cfg.Ranks, cfg.Notify = c.WithPrefix("team"), "job", 2, func(string) {}
-	cfg.TTL, cfg.JoinTimeout, cfg.ClusterTimeout = membertest.Patience, time.Hour, time.Hour
+	cfg.TTL, cfg.JoinTimeout, cfg.ClusterTimeout = membertest.Timeout, time.Hour, time.Hour
 	cfg.Proxy = tcpstore.RoundProxy{}
 	results := make([]error, nodes)
 	var driving sync.WaitGroup
@@ -139,7 +139,7 @@ func ended(r *membership.Round) bool {
 
 func TestEachJoinOffersANewPort(t *testing.T) {
 	t.Parallel()
-	ctx, cancel := context.WithTimeout(t.Context(), membertest.Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), membertest.Timeout)
 	defer cancel()
 	c := membertest.Start(t, 1).Client()
 	offered := func() uint32 {
@@ -155,7 +155,7 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 	start := func(host string) *membership.Node {
 		return membership.New(membership.Config{
 			Client: c, RunID: "job", MinNodes: 1, MaxNodes: 1, MaxRestarts: 1, Host: host, Ranks: 1, Notify: func(string) {},
-			TTL: membertest.Patience, JoinTimeout: time.Hour, ClusterTimeout: time.Hour,
+			TTL: membertest.Timeout, JoinTimeout: time.Hour, ClusterTimeout: time.Hour,
 			Proxy: tcpstore.RoundProxy{},
 		})
 	}
@@ -172,10 +172,10 @@ func TestEachJoinOffersANewPort(t *testing.T) {
 	defer cancel()
 
 	var first uint32
-	require.Eventually(t, func() bool { first = offered(); return first != 0 }, membertest.Patience, 10*time.Millisecond)
+	require.Eventually(t, func() bool { first = offered(); return first != 0 }, membertest.Timeout, 10*time.Millisecond)
 	round.Fail(broken(0))
 	_, err = member.Next(ctx)
 	require.NoError(t, err)
-	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, membertest.Patience,
+	require.Eventually(t, func() bool { port := offered(); return port != 0 && port != first }, membertest.Timeout,
 		10*time.Millisecond)
 }

@@ -14,7 +14,7 @@ import (
 
 // Context ends with the test, or once it has taken so long that it must be stuck.
 func Context(t testing.TB) context.Context {
-	ctx, cancel := context.WithTimeout(t.Context(), 4*Patience)
+	ctx, cancel := context.WithTimeout(t.Context(), 4*Timeout)
 	t.Cleanup(cancel)
 	return ctx
 }

@@ -20,8 +20,8 @@ import (
 )
 
 const (
-	// Patience is how long to wait for something that must happen, on a loaded machine.
-	Patience = 30 * time.Second
+	// Timeout is how long to wait for something that must happen, on a loaded machine.
+	Timeout = 30 * time.Second
 	// Poll is how often to look meanwhile.
 	Poll = 10 * time.Millisecond
 )
@@ -72,7 +72,7 @@ func (c *Cluster) WaitHealthy() {
 	c.t.Helper()
 	troubled := func(m *member.Member) bool { return m != nil && m.Trouble() != "" }
 	require.Eventually(c.t, func() bool { return !slices.ContainsFunc(c.members, troubled) },
-		Patience, Poll, "the cluster did not become healthy")
+		Timeout, Poll, "the cluster did not become healthy")
 }
 
 // Endpoints returns each member's client host:port, stopped members included.
@@ -105,7 +105,7 @@ func (c *Cluster) Leader() (i int) {
 	require.Eventually(c.t, func() bool {
 		i = slices.IndexFunc(c.members, c.leads)
 		return i >= 0
-	}, Patience, Poll, "no member became leader")
+	}, Timeout, Poll, "no member became leader")
 	return i
 }
 

@@ -41,7 +41,7 @@ func filled(t *testing.T, size int) *membertest.Cluster {
 func importing(t *testing.T, from []string, to backend.Backend, meanwhile func()) (importer.Result, error) {
 	due := false
 	return importer.Run(t.Context(), importer.Config{
-		From: importer.Source{Endpoints: from}, To: to, Timeout: membertest.Patience,
+		From: importer.Source{Endpoints: from}, To: to, Timeout: membertest.Timeout,
 		Progress: func(p importer.Progress) {
 			if due {
 				meanwhile()

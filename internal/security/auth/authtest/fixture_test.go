@@ -70,7 +70,7 @@ func (s *secured) token(user string) string {
 
 func (s *secured) eventually(condition func() bool) {
 	s.t.Helper()
-	require.Eventually(s.t, condition, membertest.Patience, membertest.Poll)
+	require.Eventually(s.t, condition, membertest.Timeout, membertest.Poll)
 }
 
 // startProxy fills in the two addresses. Its TCPStore has the namespace "job".

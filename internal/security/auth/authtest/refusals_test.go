@@ -88,11 +88,11 @@ func (w *world) attempt(d entryPoint, token string, timeout time.Duration) strin
 }
 
 func (w *world) expect(d entryPoint, token string, answer *regexp.Regexp, caller string) {
-	assert.Regexp(w.t, answer, w.attempt(d, token, membertest.Patience), "%s, by %s", d.label, caller)
+	assert.Regexp(w.t, answer, w.attempt(d, token, membertest.Timeout), "%s, by %s", d.label, caller)
 }
 
 func (w *world) expectAdmitted(d entryPoint, user string) {
-	timeout := membertest.Patience
+	timeout := membertest.Timeout
 	if d.quirks&blocks != 0 {
 		timeout = 200 * time.Millisecond
 	}

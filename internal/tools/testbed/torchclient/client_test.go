@@ -30,7 +30,7 @@ func TestEveryCall(t *testing.T) {
 	c.Timeout = time.Millisecond
 	require.ErrorIs(t, c.Wait("a"), torchclient.ErrTimeout)
 	require.ErrorIs(t, c.Barrier("gate", 2), torchclient.ErrTimeout)
-	c.Timeout = membertest.Patience
+	c.Timeout = membertest.Timeout
 	require.NoError(t, c.Barrier("gate", 2))
 
 	require.NoError(t, c.MultiSet([]string{"a", "b"}, [][]byte{[]byte("1"), nil}))
