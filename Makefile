@@ -1,4 +1,4 @@
-# "make help" lists the targets. "go test ./..." is the quick loop and needs none of this.
+# "make help" lists the targets. "go test ./..." needs none of this, and skips the tests whose programs are missing.
 
 # What the tests and checks need beyond Go. Add a name here and the next run installs it.
 # With micromamba, all of it comes from conda-forge. Without, the *_PIP and *_GO lists stand in.
@@ -26,7 +26,14 @@ PACKAGING_PIP   := setuptools==84.* wheel==0.48.*
 # If one of these cannot be installed, the tests that need it are skipped.
 OPTIONAL := frameworks test-programs seaweedfs fake-gcs-server azurite
 # The same goes for these, which the system must provide. .ci/run lists Debian's packages.
-SYSTEM_PROGRAMS := chromium curl dh_bash-completion fish git ip nsenter openssl pgrep promtool strace systemd-analyze weed /usr/bin/mpirun
+CORE_PROGRAMS        := curl git ip nsenter openssl pgrep unshare
+INTEGRATION_PROGRAMS := chromium dh_bash-completion fish nft promtool systemd-analyze weed /usr/bin/mpirun
+
+# The race detector makes the tests much slower, so it is on only in CI, or with RACE=-race.
+RACE ?= $(if $(filter true,$(CI)),-race)
+# How long test-integration runs simulated clusters under faults, and from which seed.
+SIMULATE ?= 1m
+SEED ?= 1
 
 CACHE := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/muster
 TORCH := $(CACHE)/torch
@@ -44,8 +51,10 @@ export MUSTER_TEST_PROTOBUF6 := $(AREAL)/bin/python
 export MUSTER_TEST_FRAMEWORKS := $(FRAMEWORKS)/bin
 
 .NOTPARALLEL:
-.PHONY: build muster dist packaging c-compiler test-needs fuzz bench test test-go test-cluster test-python soak lint lint-go lint-python lint-js lint-proto format format-data generate \
-	check-generated check-tidy check-darwin python protobuf6 frameworks test-programs etcd seaweedfs fake-gcs-server azurite linters clean help
+.PHONY: build muster dist packaging fuzz bench soak simulate test test-needs test-go test-python \
+	test-integration integration-needs integration-go integration-python \
+	lint lint-go lint-python lint-js lint-proto format format-data generate check-generated check-tidy check-darwin \
+	python protobuf6 frameworks test-programs etcd seaweedfs fake-gcs-server azurite linters clean help
 
 build: muster ## Build bin/muster and bin/muster-sync
 	CGO_ENABLED=0 go build -trimpath -o bin/muster-sync ./cmd/muster-sync
@@ -58,34 +67,46 @@ DIST := dist
 dist: $(if $(DIST_PYTHON),,packaging) ## Build the archives, wheels and checksums of PLATFORMS in DIST
 	.ci/dist "$(or $(DIST_PYTHON),$(PACKAGING)/bin/python)" "$(DIST)" $(PLATFORMS)
 
-test: test-needs test-go test-cluster test-python ## Install what the tests need, and run them all
+test: test-needs test-go test-python ## Install torch and etcd, and run the core tests
 
-# All is installed, and what is missing is said, before any test begins. The tests of installing reuse what build compiles.
-test-needs: c-compiler python protobuf6 etcd $(OPTIONAL) build
-	@skip() { echo "Note: the tests that need $$1 will be skipped." >&2; }; \
-	[ "$$(id -u)" = 0 ] || skip "root, for network namespaces,"; \
-	for program in $(SYSTEM_PROGRAMS); do command -v "$$program" >/dev/null || skip "the program $$program"; done; \
-	/usr/bin/python3 -c 'import etcd3, etcd3gw' 2>/dev/null || skip "Debian's python3-etcd3 and python3-etcd3gw"
+test-integration: integration-needs integration-go integration-python simulate ## Frameworks, clouds, the browser, packaging and long faults
 
-c-compiler:
-	@[ "$$(go env CGO_ENABLED)" = 1 ] || { echo "The race detector needs Go, a C compiler (on Debian, gcc and libc6-dev), and CGO_ENABLED unset." >&2; exit 1; }
+# $(call report-missing,PROGRAMS) says what the system lacks, before any test begins.
+skipping = echo "Note: the tests that need $(1) will be skipped." >&2
+report-missing = @for program in $(1); do command -v "$$program" >/dev/null || $(call skipping,the program $$program); done
 
-test-go: c-compiler python test-programs etcd ## The in-process tests, with the race detector
-	MUSTER_TEST_LONG=1 go test -count=1 -race -timeout 15m $$(go list ./... | grep -v /cluster-test)
+test-needs: python etcd
+	$(call report-missing,$(CORE_PROGRAMS))
+	@[ "$$(id -u)" = 0 ] || $(call skipping,root)
+	@/usr/bin/python3 -c 'import etcd3, etcd3gw' 2>/dev/null || $(call skipping,Debian's python3-etcd3 and python3-etcd3gw)
 
-# Nothing else runs beside these: they start many processes, and judge what happens within a lease or an election.
-test-cluster: c-compiler python frameworks test-programs etcd seaweedfs fake-gcs-server azurite ## The tests on real processes, with the race detector; RUN=regexp picks some
-	MUSTER_TEST_LONG=1 go test -count=1 -race -timeout 45m -run '$(RUN)' ./cluster-test/...
+# The tests of installing reuse what build compiles.
+integration-needs: test-needs protobuf6 $(OPTIONAL) build
+	$(call report-missing,$(INTEGRATION_PROGRAMS))
 
-test-python: python protobuf6 muster ## The Python package's tests, with bin/muster on PATH
-	$(if $(wildcard python/),"$$MUSTER_TEST_PYTHON" -m pytest python)
+# cluster-test runs alone: it starts many processes, and judges what happens within a lease or an election.
+test-go: python etcd ## The core Go tests; RUN=regexp picks some
+	go test -count=1 $(RACE) -timeout 15m -run '$(RUN)' $$(go list ./... | grep -v '/cluster-test$$')
+	go test -count=1 $(RACE) -timeout 30m -run '$(RUN)' ./cluster-test
+
+test-python: python muster ## The Python package's core tests, with bin/muster on PATH
+	"$$MUSTER_TEST_PYTHON" -m pytest python -m 'not integration'
+
+integration-go: integration-needs
+	tests=$$(.ci/integration-tests) && MUSTER_TEST_INTEGRATION=1 go test -count=1 $(RACE) -p 1 -timeout 45m $$tests
+
+integration-python: python protobuf6 muster
+	"$$MUSTER_TEST_PYTHON" -m pytest python -m integration
+
+simulate: ## Run simulated clusters under overlapping faults for SIMULATE, from SEED
+	cd cluster-test/simulation && go test -count=1 -timeout 0 -run '^TestSchedules$$' -duration $(SIMULATE) -seed $(SEED)
 
 bench: muster etcd python ## Compare with etcd and PyTorch, on a quiet machine; ARGS=-help lists the options
 	go run ./cluster-test/compare -python "$$MUSTER_TEST_PYTHON" $(ARGS)
 
 # SEED is the first seed, and JOBS how many run side by side.
 soak: ## Half an hour of faults: at least 30 seeds and a million calls
-	MUSTER_TEST_SOAK=$(or $(SEED),1) go test -count=1 -timeout 3h -parallel $(or $(JOBS),1) -v -run '^TestSoak$$' ./cluster-test
+	MUSTER_TEST_SOAK=$(SEED) go test -count=1 -timeout 3h -parallel $(or $(JOBS),1) -v -run '^TestSoak$$' ./cluster-test
 
 FUZZTIME ?= 30s
 fuzz: ## Run each fuzz target for FUZZTIME

@@ -52,7 +52,7 @@ func TestTheManualsSnippetsComeFromTheExamples(t *testing.T) {
 
 func TestTheManualsProgramRunsInAModuleOfItsOwn(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	endpoint := membertest.Start(t, 1).Endpoints()[0]
 	clone, err := filepath.Abs("..")
 	require.NoError(t, err)
@@ -69,6 +69,7 @@ func TestTheManualsProgramRunsInAModuleOfItsOwn(t *testing.T) {
 
 func TestTheManualsGrpcurlCommandsWork(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	needs.Program(t, "grpcurl")
 	cluster := membertest.Start(t, 1)
 	_, commands := manualCommands(t, cluster.Endpoints()[0])

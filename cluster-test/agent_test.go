@@ -34,7 +34,7 @@ func running(pid int) bool {
 
 func TestPyTorchJobOutlivesTheLeaderAndAnAgent(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	python := needs.Torch(t)
 	f := startFleet(t)
 	script, err := filepath.Abs("testdata/gated_reduce.py")
@@ -66,7 +66,7 @@ func TestPyTorchJobOutlivesTheLeaderAndAnAgent(t *testing.T) {
 
 func TestJobsRunOnWithoutTheClusterUntilTheirNodeIsLost(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleet(t)
 	job := f.awaitRunning(f.submit(f.scriptJob("steady", 1, 1,
 		`echo "pid $$ of $MUSTER_ATTEMPT"; gate ping; echo pong; gate end`)), 1)
@@ -116,7 +116,7 @@ func TestAnAgentThatIsSentSIGTERMTwiceLeavesItsJobTimeToSave(t *testing.T) {
 
 func TestPremiumJobEvictsSpotJobsAndGetsTheirGPUs(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleet(t)
 	// Making a directory is the claim on a GPU, which fails if it is in use.
 	const claim = `gpus=$(for gpu in ${CUDA_VISIBLE_DEVICES//,/ }; do echo "$DIR/$MUSTER_NODE_NAME.$gpu"; done); mkdir $gpus || exit; `
@@ -155,7 +155,7 @@ func TestPremiumJobEvictsSpotJobsAndGetsTheirGPUs(t *testing.T) {
 
 func TestCrashedAgentLeavesNoProcesses(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	if runtime.GOOS != "linux" {
 		t.Skip("only on Linux can processes that leave their group be found")
 	}

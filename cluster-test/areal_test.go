@@ -73,7 +73,7 @@ func TestAReaLsOwnEtcdRepository(t *testing.T) {
 
 func TestAReaLRepositoryKeepsCallsWatchesAndLeasesWhileMembersFail(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := startCluster(t, 3)
 	script := startNameScript(t, needs.Program(t, "python3"), "steady", strings.Join(c.Endpoints(), ","))
 	script.awaitProgress()
@@ -92,7 +92,7 @@ func TestAReaLRepositoryKeepsCallsWatchesAndLeasesWhileMembersFail(t *testing.T)
 
 func TestAReaLRepositoryHasOneWinnerIn200RacesWhileLeadersDie(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	const batches, races = 4, 50
 	c := startCluster(t, 3)
 	script := startNameScript(t, needs.Program(t, "python3"), "race", strings.Join(c.Endpoints(), ","))

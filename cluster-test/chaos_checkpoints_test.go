@@ -16,7 +16,7 @@ const oneFault = "[{fault: kill-leader, after: 3s}]"
 
 func TestChaosLosesNoSavedCheckpoint(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	ended := run(t, newChaosRun(t).command(oneFault, "--checkpoints", "--recovery-timeout=3m"))
 	assert.Zero(t, ended.status)
 	assert.Regexp(t, `pass +`+chaos.CheckpointsKept, ended.stdout)
@@ -26,7 +26,7 @@ func TestChaosLosesNoSavedCheckpoint(t *testing.T) {
 // The planted bug is a storage that acknowledges a checkpoint, and later has an older one.
 func TestChaosCatchesACheckpointThatGoesBackwards(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := newChaosRun(t)
 	running := start(t, c.command(oneFault, "--checkpoints", "--json"))
 	old := filepath.Join(c.dir, "old")

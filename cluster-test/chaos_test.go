@@ -69,7 +69,7 @@ func verdicts(t *testing.T, stdout string) map[string]string {
 
 func TestChaosPasses(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := newChaosRun(t)
 	ended := run(t, c.command("[{fault: kill-leader, after: 3s}, {fault: drop-client-replies, after: 2s}]"))
 	require.Zero(t, ended.status)
@@ -98,7 +98,7 @@ func TestChaosJudgesACommand(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			if len(tc.flags) > 0 {
-				needs.Long(t)
+				needs.Integration(t)
 			}
 			t.Parallel()
 			c := newChaosRun(t)
@@ -153,7 +153,7 @@ func TestChaosFailsAServerThatNeverServes(t *testing.T) {
 // The planted bug is below a real server: each start wipes its data directory.
 func TestChaosCatchesAServerThatForgets(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := newChaosRun(t)
 	server := c.file("server", "#!/bin/sh\n"+`rm -rf "${2#--data-dir=}"; exec "$SERVER" serve "$@"`)
 	cmd := c.command("[{fault: kill-all, after: 3s, for: 0}]", "--json", "--recovery-timeout=20s", "--server-binary", server)
@@ -168,7 +168,7 @@ func TestChaosCatchesAServerThatForgets(t *testing.T) {
 
 func TestChaosCatchesAMemberThatCannotRestart(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := newChaosRun(t)
 	server := c.file("server", "#!/bin/sh\n"+`[ -e "${2#--data-dir=}" ] && exit 1; exec "$SERVER" serve "$@"`)
 	cmd := c.command("[{fault: kill-follower, after: 0, for: 0}]", "--json", "--server-binary", server, "--service", "--", "sleep", "600")
@@ -183,7 +183,7 @@ func TestChaosCatchesAMemberThatCannotRestart(t *testing.T) {
 // muster's bounds, and does lose leases when it is frozen.
 func TestChaosAcceptsARealEtcd(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	const steps = `
 - {fault: isolate-leader-silently, for: 5s}
 - {fault: cut-to-leader, for: 4s}

@@ -23,6 +23,7 @@ const (
 
 func TestShellsCompleteCommandsFlagsAndNames(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	needs.Program(t, "dh_bash-completion") // it comes with the package bash-completion
 	shells := map[string]string{needs.Program(t, "bash"): tabInBash, needs.Program(t, "fish"): tabInFish}
 	c, home := startCluster(t, 1), t.TempDir()

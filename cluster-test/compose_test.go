@@ -47,6 +47,7 @@ func composeServices(t *testing.T) map[string]composeService {
 
 func TestComposeKeepsDataAndPublishesOnLoopback(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	dockerfile, err := os.ReadFile(filepath.Join(moduleRoot, "Dockerfile"))
 	require.NoError(t, err)
 	volumes, ports := map[string]bool{}, map[string]bool{}
@@ -92,6 +93,7 @@ func (c container) healthy() bool {
 
 func TestComposeMembersFormACluster(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	services := composeServices(t)
 	names := slices.Sorted(maps.Keys(services))
 	hosts := startHosts(t, append(slices.Clone(names), "outside")...)

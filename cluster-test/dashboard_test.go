@@ -36,7 +36,7 @@ type tour struct {
 
 func TestDashboard(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	v := tour{tab: startBrowser(t), fleet: startFleet(t)}
 	v.member = v.Others(v.leader())[0]
 	v.tab.do(chromedp.Navigate("http://" + v.member.Endpoint + "/ui"))

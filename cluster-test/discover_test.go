@@ -100,6 +100,7 @@ func TestRunRefusesToGuessItsPlace(t *testing.T) {
 
 func TestRunUnderMpirun(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	const tasks = 3
 	mpirun, c := needs.Program(t, "mpirun"), startCluster(t, 1)
 	args := slices.Concat([]string{"--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", fmt.Sprint(tasks), binary(t)},

@@ -89,7 +89,10 @@ func TestFullDiskStopsAMemberAndLosesNothing(t *testing.T) {
 		for _, size := range []int{1, 3} {
 			t.Run(fmt.Sprintf("%s on %d", logStore, size), func(t *testing.T) {
 				t.Parallel()
-				c := startCluster(t, size, logStoreFlag(t, logStore))
+				if logStore != defaultLogStore {
+					needs.Integration(t)
+				}
+				c := startCluster(t, size, "--log-store="+logStore)
 				w := c.startWriters(c.client())
 				c.waitWrites(w, 10)
 				full := c.leader()
@@ -132,7 +135,10 @@ func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
 			t.Parallel()
-			c := startCluster(t, 3, logStoreFlag(t, logStore))
+			if logStore != defaultLogStore {
+				needs.Integration(t)
+			}
+			c := startCluster(t, 3, "--log-store="+logStore)
 			w := c.startWriters(c.client())
 			for _, name := range []string{"crash-saving-snapshot", "crash-installing-snapshot", "crash-after-install"} {
 				c.waitWrites(w, 50)
@@ -157,7 +163,7 @@ func TestCrashDuringASnapshotLosesNothing(t *testing.T) {
 
 func TestEveryDiskFaultStrikesAnIdleCluster(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := startCluster(t, 3)
 	for _, f := range fault.All() {
 		if f.Disk {

@@ -23,7 +23,10 @@ func TestMemberOnARealFullDiskStopsAndComesBack(t *testing.T) {
 	for _, logStore := range logStores {
 		t.Run(logStore, func(t *testing.T) {
 			t.Parallel()
-			flag := logStoreFlag(t, logStore)
+			if logStore != defaultLogStore {
+				needs.Integration(t)
+			}
+			flag := "--log-store=" + logStore
 			host := startHosts(t, "small")
 			c := startClusterOn(t, host, flag)
 			m := c.Members[0]
@@ -72,7 +75,7 @@ func TestMemberOnARealFullDiskStopsAndComesBack(t *testing.T) {
 
 func TestDiskUseFallsBackAfterABurst(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	// At rest there is the segment being written, and perhaps the one before it.
 	const burst, atRest = 500 * mebibyte, 66 * mebibyte
 	c := startCluster(t, 1, "--snapshot-count=300")

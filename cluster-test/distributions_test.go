@@ -31,7 +31,7 @@ func (f *fleet) runExample(name string) *pb.Job {
 
 func TestPyTorchJob(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleet(t, pathWith(filepath.Dir(needs.Torch(t))))
 	job := f.runExample("pytorch")
 	for rank := range 2 {
@@ -42,7 +42,7 @@ func TestPyTorchJob(t *testing.T) {
 
 func TestTensorFlowJob(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "tensorflow")))
 	job := f.runExample("tensorflow")
 	for worker := range 2 {
@@ -79,7 +79,7 @@ func TestTensorFlowJob(t *testing.T) {
 
 func TestMPIJob(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "mpi4py")))
 	job := f.runExample("mpi")
 	for rank := range 6 {
@@ -126,7 +126,7 @@ func (f *fleet) stopOnceReady(spec *pb.JobSpec, ranks int) *pb.Job {
 
 // This runs alone: Ray gives a node 30 s to start, which takes it several seconds of CPU.
 func TestRayJob(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleetOnHosts(t, pathWith(needs.Frameworks(t, "ray")))
 	const result = "9592 primes, counted on a1, a2, a3"
 	job := f.runExample("ray")

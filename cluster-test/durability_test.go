@@ -17,16 +17,9 @@ import (
 	"github.com/muster/muster/internal/testkit/writers"
 )
 
-var logStores = []string{"wal", "bolt"}
+const defaultLogStore = "wal"
 
-// logStoreFlag selects a log store, and makes a test long unless it is the default.
-func logStoreFlag(t *testing.T, logStore string) string {
-	t.Helper()
-	if logStore != logStores[0] {
-		needs.Long(t)
-	}
-	return "--log-store=" + logStore
-}
+var logStores = []string{defaultLogStore, "bolt"}
 
 // SIGKILL keeps the page cache, so this shows that nothing is acknowledged
 // before it is written; it cannot show that it was synced.
@@ -37,7 +30,10 @@ func TestAcknowledgedWritesSurviveKillingEveryMember(t *testing.T) {
 			t.Run(fmt.Sprintf("%s on %d", logStore, size), func(t *testing.T) {
 				t.Parallel()
 				// The first kill finds only a log; later ones, snapshots too.
-				c := startCluster(t, size, logStoreFlag(t, logStore), "--snapshot-count=150")
+				if logStore != defaultLogStore {
+					needs.Integration(t)
+				}
+				c := startCluster(t, size, "--log-store="+logStore, "--snapshot-count=150")
 				var rounds []*writers.Group
 				for round, writes := range []int64{10, 150, 50} {
 					prefix := strconv.Itoa(round)

@@ -28,6 +28,7 @@ func examplePaths(t *testing.T, secretFile string) *strings.Replacer {
 
 func TestSystemdAcceptsTheUnit(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	analyze, unit := needs.Program(t, "systemd-analyze"), filepath.Join(t.TempDir(), "muster.service")
 	text := strings.ReplaceAll(readRepoFile(t, "examples/systemd/muster.service"), "/usr/local/bin/muster", binary(t))
 	require.NoError(t, os.WriteFile(unit, []byte(text), 0o600))

@@ -27,7 +27,6 @@ type newUser struct {
 
 func startNewUser(t *testing.T) *newUser {
 	t.Helper()
-	needs.Long(t)
 	n := &newUser{t: t, home: t.TempDir(), python: needs.Torch(t)}
 	var err error
 	n.checkout, err = filepath.Abs(moduleRoot)
@@ -114,6 +113,7 @@ func (n *newUser) trainWithTorchrun(bin string) {
 
 func TestInstallWithGo(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	n := startNewUser(t)
 	n.setUp(n.checkout, "go", "install", "./cmd/...")
 	n.trainWithPrograms(filepath.Join(n.home, "go/bin"))
@@ -121,6 +121,7 @@ func TestInstallWithGo(t *testing.T) {
 
 func TestInstallFromAGitURL(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	n := startNewUser(t)
 	repository, commit := n.repository()
 	bin := n.pipInstall("git+file://" + repository + "#subdirectory=python")
@@ -130,6 +131,7 @@ func TestInstallFromAGitURL(t *testing.T) {
 
 func TestInstallFromARelease(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	if runtime.GOOS != "linux" {
 		t.Skip("make dist needs Linux")
 	}

@@ -32,7 +32,7 @@ func jobFolder(t *testing.T, text string) (file, src string) {
 
 func TestTheLargestCodeGoesThereAndBackInLittleMemory(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleet(t)
 	file, src := jobFolder(t, "name: big\ncommand: mv weights $MUSTER_MODELS_DIR && echo moved\n")
 	weights, err := os.Create(filepath.Join(src, "weights"))
@@ -73,7 +73,7 @@ func TestTheLargestCodeGoesThereAndBackInLittleMemory(t *testing.T) {
 
 func TestLogsAreFollowedThroughDeathsOfMembersAndOfAnAgent(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleet(t)
 	file, src := jobFolder(t, fmt.Sprintf("name: talk\ncommand: sh talk.sh %s ${{outputs.said}}\noutputs: {said: "+
 		"}\nresources: {instance_count: 2}\n", f.dir))

@@ -43,7 +43,7 @@ func awaitStored(t *testing.T, job *pb.Job, name string) {
 
 func TestTheNextAgentFinishesALastCopyAndOnlyThenIsTheJobDone(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f, host := startFleet(t), filepath.Join(t.TempDir(), "mount")
 	for _, id := range []string{"patient", "hasty"} {
 		f.submit(f.storedJob(id, host, "echo final >model.pt"))
@@ -67,7 +67,7 @@ func TestTheNextAgentFinishesALastCopyAndOnlyThenIsTheJobDone(t *testing.T) {
 
 func TestAJobResumesFromStorageAfterItsAgentIsKilledInASave(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleet(t)
 	f.submit(f.storedJob("train", t.TempDir(), `echo "attempt $MUSTER_ATTEMPT found [$(cat last.pt)]"
 		[ $MUSTER_ATTEMPT = 1 ] && echo step 90000 >last.pt
@@ -93,7 +93,7 @@ func TestAJobResumesFromStorageAfterItsAgentIsKilledInASave(t *testing.T) {
 
 func TestATorchSaveThatIsStoppedLeavesTheLastCheckpointInStorage(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	python := needs.Torch(t)
 	f := startFleet(t)
 	f.submit(f.storedJob("train", t.TempDir(), `exec `+python+` -c '
@@ -124,7 +124,7 @@ torch.save({"step": 2000, "x": Slow()}, "last.pt")'`))
 
 func TestAJobWithAnAbsoluteOutputIsNotRestartedBesideItself(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	f := startFleet(t)
 	spec := f.scriptJob("train", 1, 1, `while :; do echo $MUSTER_ATTEMPT >>${{outputs.o}}/steps; sleep 0.02; done`)
 	spec.Outputs = map[string]*pb.JobData{"o": {Path: f.dir}}
@@ -147,7 +147,7 @@ func TestAJobWithAnAbsoluteOutputIsNotRestartedBesideItself(t *testing.T) {
 // The kernel runs out, on a tmpfs that only the test's own host sees.
 func TestANodeWithAFullDiskCostsItsJobsNothingAndIsDrained(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	hosts := startHosts(t, "h1")
 	c := startClusterOn(t, hosts, "--unsafe-open-jobs")
 	f := c.startAgents(nil, func(_ int, args ...string) *exec.Cmd { return c.musterOn(hosts[0], args...) })
@@ -208,7 +208,7 @@ func (f *fleet) moveToA2(id string) *pb.Job {
 }
 
 func TestAJobResumesFromS3(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	binary(t)
 	require.NoError(t, buildSync())
 	withoutClouds(t)
@@ -241,7 +241,7 @@ func TestAJobResumesFromS3(t *testing.T) {
 
 func TestAJobResumesFromWhatTheReleasesAgentStored(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	released := theRelease(t)
 	f := startFleet(t)
 	a1 := f.agents[0]
@@ -265,7 +265,7 @@ func TestAJobResumesFromWhatTheReleasesAgentStored(t *testing.T) {
 // Until an agent has said so, no job that has checkpoints is placed on its node.
 func TestAnAgentSaysThatItRestoresFilesOnceItsClusterIsUpgraded(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := startConfigured(t, testbed.Config{Binary: theRelease(t).muster, Size: 1})
 	start(t, c.muster("agent", "--name", "early", "--work-dir", t.TempDir(), "--gpus", "0")).waitLine("registered")
 	member := c.Members[0]

@@ -35,7 +35,7 @@ func (c *cluster) passClusterTime(d time.Duration, among ...*testbed.Member) {
 
 func TestRenewedLeasesSurviveAPausedLeader(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	const holders = 100
 	c := startCluster(t, 3)
 	stores, ctx := []*client.Client{c.client(), c.client(), c.client()}, testContext(t)

@@ -25,7 +25,7 @@ const faultLength = 1500 * time.Millisecond
 // Each fault of muster chaos is done once, to one of three clusters. Package simulation has the many combinations.
 func TestLinearizableUnderEveryFault(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	configs := []chaos.Config{
 		{Members: 3, Seed: 2, LogStore: "wal"},
 		{Members: 3, Seed: 4, LogStore: "bolt", SnapshotCount: 30},

@@ -183,7 +183,7 @@ func watchByThousands(ctx context.Context, t *testing.T, endpoint, method string
 }
 
 func TestAMemberInOneGiBIsFilledFloodedWatchedAndRestarted(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	c := startConfigured(t, testbed.Config{Size: 3, Direct: true, Prepare: limitMemory(t)})
 	ctx, cancel := context.WithTimeout(t.Context(), 7*time.Minute)
 	defer cancel()
@@ -252,7 +252,7 @@ func TestAMemberInOneGiBIsFilledFloodedWatchedAndRestarted(t *testing.T) {
 }
 
 func TestAProxyInOneGiBIsWatchedAndFlooded(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	c := startConfigured(t, testbed.Config{Size: 1, Direct: true})
 	address, proxy := c.startProxy("--memory-limit=1GiB", "--listen")
 	ctx, cancel := context.WithTimeout(t.Context(), 5*time.Minute)

@@ -45,6 +45,7 @@ func scrape(t *testing.T, addr string) string {
 
 func TestEachAlertFiresOnItsFaultAndNotBefore(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	promtool, dir := needs.Program(t, "promtool"), filepath.Join(moduleRoot, "examples/prometheus")
 	start(t, exec.Command(promtool, "test", "rules", filepath.Join(dir, "alerts_test.yml"))).succeed()
 	assert.ElementsMatch(t, allMatches(`alert: (\w+)`, readRepoFile(t, "examples/prometheus/alerts.yml")),

@@ -177,7 +177,7 @@ func TestProxyStartsBeforeItsClusterAndFlushesAtSIGTERM(t *testing.T) {
 
 func TestProxyNamesTheWritesItCouldNotFinish(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	proxy := start(t, muster(t, "proxy", "--endpoints", freeAddr(t), "--namespace=job", "--torch=127.0.0.1:0"))
 	require.NoError(t, dialTorch(t, proxy.proxyAddr()).Set("k", []byte("lost")))
 	proxy.Signal(syscall.SIGTERM)

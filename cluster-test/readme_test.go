@@ -106,7 +106,7 @@ func (term *terminal) enter(commands string) string {
 
 func TestREADMEsRecipesWorkAsTyped(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	unread := shellBlocks(t, "README.md")
 	next := func(heading string) string {
 		require.NotEmpty(t, unread[heading], "the README has no more commands under %q", heading)

@@ -111,7 +111,7 @@ func TestKilledRegistrationExpiresAndStaysLost(t *testing.T) {
 
 func TestHealthyRegistrationStaysThroughKillsAndPausesOfTheLeader(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	health := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	defer health.Close()
 	c := startCluster(t, 3)

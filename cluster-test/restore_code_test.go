@@ -22,7 +22,7 @@ import (
 
 func TestQueuedJobsRunWithTheirCodeAfterARestore(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	const codeBytes = 192 << 20 // well above the heap at which a member begins to collect garbage
 	etcdctl, c := needs.Program(t, "etcdctl"), startCluster(t, 1)
 	member := c.Members[0]

@@ -175,7 +175,7 @@ func serveSmallCluster(t *testing.T, config server.Config) (refusal error) {
 
 func TestARestoreKilledAtAnyStepIsRefusedUntilItIsRunAgain(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	for logStore, directory := range map[string]string{"wal": "new", "bolt": "empty"} {
 		t.Run(logStore+" in a directory that is "+directory, func(t *testing.T) {
 			t.Parallel()
@@ -203,7 +203,7 @@ func TestARestoreKilledAtAnyStepIsRefusedUntilItIsRunAgain(t *testing.T) {
 
 func TestARecoveryKilledAtAnyStepLosesNothing(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	for _, logStore := range []string{"wal", "bolt"} {
 		t.Run(logStore, func(t *testing.T) {
 			t.Parallel()

@@ -21,7 +21,7 @@ func (j *job) awaitRunState(state string) {
 
 func TestJoinTimeoutNamesTheAbsent(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`true`, "--nnodes", "4", "--join-timeout", "5s")
 	a, c := j.node("a", "--node-rank", "0"), j.node("c", "--node-rank", "2")
 	for _, ended := range []outcome{a.wait(), c.wait()} {
@@ -70,7 +70,7 @@ func TestUnhealthyNodeSitsOut(t *testing.T) {
 
 func TestNodeThatOutlastsItsLeaseIsFenced(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(printStore+`gate end`, "--nnodes", "2", "--max-restarts", "1", "--store", "local")
 	a, b := j.nodeApart("a"), j.node("b", "--node-ttl", "3s")
 	stale, fenced := b.dialStore(1), b.rankPID(1)
@@ -100,7 +100,7 @@ func TestNodeThatOutlastsItsLeaseIsFenced(t *testing.T) {
 
 func TestRankThatStopsFirstIsNamed(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	// Rank 0 has exited, which is no stall; rank 2 hangs after its first step.
 	j := startCluster(t, 1).job(`[ $RANK != 0 ] || exit 0
 		while touch "$MUSTER_PROGRESS_FILE"; do [ $RANK != 2 ] || { echo stuck; sleep 600; }; sleep 0.1; done`,
@@ -115,7 +115,7 @@ func TestRankThatStopsFirstIsNamed(t *testing.T) {
 
 func TestRelaunchWaitsForADeadJobsLeases(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`[ $NODE = new ] || sleep 600`)
 	dead := j.node("dead", "--node-ttl", "3s")
 	dead.rankPID(1)
@@ -125,7 +125,7 @@ func TestRelaunchWaitsForADeadJobsLeases(t *testing.T) {
 
 func TestRelaunchStaysTogetherWhileADeadJobsLeasesExpireOneByOne(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`[ ${NODE#new} != $NODE ] || sleep 600`, "--nnodes", "2")
 	first, second := j.node("a", "--node-ttl", "3s"), j.node("b", "--node-ttl", "10m")
 	first.rankPID(1)
@@ -142,7 +142,7 @@ func TestRelaunchStaysTogetherWhileADeadJobsLeasesExpireOneByOne(t *testing.T) {
 
 func TestSurvivorsWaitForNeitherALastCallNorADeadNodesLease(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0; [ $NODE = b ] || exec sleep 600; gate killed; exit 1`,
 		"--nnodes", "2:3", "--last-call", "1h", "--join-timeout", "1h", "--node-ttl", "1h")
 	a, b, c := j.node("a"), j.node("b"), j.node("c")
@@ -155,7 +155,7 @@ func TestSurvivorsWaitForNeitherALastCallNorADeadNodesLease(t *testing.T) {
 
 func TestNodeThatIsSlowToStopKeepsItsPlace(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0; [ $NODE = slow ] || { gate fail; exit 1; }
 		trap '' TERM; echo ready; sleep 600`, "--nnodes", "2", "--max-restarts", "1", "--shutdown-grace", "6s")
 	a, slow := j.node("a"), j.node("slow")

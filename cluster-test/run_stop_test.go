@@ -262,7 +262,7 @@ time.sleep(600)
 }
 
 func TestSchedulersGraceIsNotUndercut(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	t.Parallel()
 	c := startCluster(t, 1)
 	var nodes []*process

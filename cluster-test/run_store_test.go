@@ -93,7 +93,7 @@ func TestNodeThatHasLeftStopsServingAStoreThatItCannotReach(t *testing.T) {
 
 func TestStoreIsThereWhenEveryLauncherReturns(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(printStore+`gate end`, "--nnodes=2", "--node-ttl=3s")
 	nodes := []*process{j.node("a"), j.node("b")}
 	store := nodes[1].dialStore(1)

@@ -12,7 +12,7 @@ import (
 
 func TestSuspensionCountsTowardsNoTimeout(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	const limit = 8 * time.Second
 	c := startCluster(t, 1)
 	stepping := c.job(`touch "$MUSTER_PROGRESS_FILE"; echo ready; gate end`, "--rdzv-id=stepping", "--progress-timeout",

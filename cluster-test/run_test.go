@@ -212,7 +212,7 @@ func TestRunLeavesNoProcessBehind(t *testing.T) {
 
 func TestRunOutlastsTheCluster(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := startCluster(t, 3)
 	j := c.job(`gate end; [ $NODE = good ]`, "--cluster-timeout", "5s", "--node-ttl", "2s")
 	good, bad := j.node("good", "--rdzv-id", "good"), j.node("bad")
@@ -242,7 +242,7 @@ func TestRunOutlastsTheCluster(t *testing.T) {
 
 func TestRunLeavesRanksRunningWhenEveryLeaseExpires(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`gate end`, "--node-ttl", "2s", "--join-timeout", "10s")
 	a := j.node("a")
 	a.rankPID(1)

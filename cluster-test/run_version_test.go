@@ -12,7 +12,7 @@ import (
 // An upgraded leader refuses to keep a round's store while other members are of the release.
 func TestRunWorksInAClusterThatIsPartlyUpgraded(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c := startConfigured(t, testbed.Config{Binary: theRelease(t).muster, Size: 3})
 	upgraded := c.Members[0]
 	require.NoError(t, upgraded.Terminate(testContext(t)))

@@ -25,6 +25,7 @@ import (
 
 func TestMusterLinksNoCloudSDK(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	info, err := buildinfo.ReadFile(binary(t))
 	require.NoError(t, err)
 	require.NotEmpty(t, info.Deps)
@@ -90,7 +91,7 @@ func assertFiles(t *testing.T, dir string, want map[string]string) {
 
 // The servers take long to start, so one test has all that needs them.
 func TestEveryStorage(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	python := filepath.Join(needs.Frameworks(t, "tensorboard"), "python")
 	binary(t)
 	require.NoError(t, buildSync())

@@ -48,7 +48,7 @@ func configureHost(t *testing.T, host *testbed.Host, script string) {
 
 func TestOnlyTheHostsOfARoundGetIntoItsStore(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	python, nft := needs.Torch(t), needs.Program(t, "nft")
 	hosts := startHosts(t, "store", "first", "multihomed", "hidden", "nat", "spare", "stranger")
 	first, multihomed, hidden, nat, spare, stranger := hosts[1], hosts[2], hosts[3], hosts[4], hosts[5], hosts[6]
@@ -101,7 +101,7 @@ func requireOnlyMemberGetsIn(t *testing.T, store string, first *process, member,
 
 func TestAnAgentsStoreRefusesStrangers(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	hosts := startHosts(t, "h1", "h2", "h3", "stranger")
 	c := startClusterOn(t, hosts[:1], "--unsafe-open-jobs")
 	f := c.startAgents(nil, func(i int, args ...string) *exec.Cmd { return c.musterOn(hosts[i], args...) })
@@ -116,7 +116,7 @@ func TestAnAgentsStoreRefusesStrangers(t *testing.T) {
 
 func TestTorchrunsStoreRefusesStrangers(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	torchrun := filepath.Join(filepath.Dir(needs.Torch(t)), "torchrun")
 	site, err := installPackage()
 	require.NoError(t, err)
@@ -139,7 +139,7 @@ func TestTorchrunsStoreRefusesStrangers(t *testing.T) {
 
 func TestARoundMixesTheReleasesLaunchersWithNewOnes(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	old := theRelease(t).muster
 	for name, launchers := range map[string][]string{"node 0 is old": {old, binary(t)}, "node 0 is new": {binary(t), old}} {
 		t.Run(name, func(t *testing.T) {

@@ -14,7 +14,7 @@ import (
 
 func TestTorchsBlockingPopsOnSeveralProxiesNeverFindTheQueueEmpty(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	python := needs.Torch(t)
 	c := startCluster(t, 3)
 	args := []string{"testdata/tcpstore_queue.py"}

@@ -21,7 +21,7 @@ func TestTorchClientRunsEveryOperation(t *testing.T) {
 
 func TestTorchClientCountsExactlyWhileLeadersDie(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	python := needs.Torch(t)
 	c := startCluster(t, 3)
 	addr, _ := c.startProxy("--namespace=job", "--torch")
@@ -33,7 +33,7 @@ func TestTorchClientCountsExactlyWhileLeadersDie(t *testing.T) {
 
 func TestStockTorchrunOutlivesLeadersThroughProxies(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	python := needs.Torch(t)
 	c := startCluster(t, 3)
 	proceed := filepath.Join(t.TempDir(), "proceed")

@@ -72,7 +72,7 @@ func TestARevokedCertificateLosesItsOpenConnections(t *testing.T) {
 
 func TestConnectionsOfExpiredCertificatesAreReplacedWithNoFailedCall(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	c, ctx := startTLSCluster(t, 3), testContext(t)
 	install := func(member, alice certstest.Pair) {
 		for file, source := range map[string]string{

@@ -37,7 +37,7 @@ type upgrade struct {
 
 func TestRollingUpgradeFromTheRelease(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	released := theRelease(t)
 	oldBuild, newBuild := released.muster, binary(t)
 	s := site{startConfigured(t, testbed.Config{Binary: oldBuild, Size: 3, Flags: []string{

@@ -54,7 +54,7 @@ func TestPastTheHistoryLimitAWatchFailsAndAWaitRecovers(t *testing.T) {
 
 // This runs alone: ten million events pass through this process, and every other test would queue behind them.
 func TestOneOfAHundredWatchersStopsReading(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	const watchers, writes, perStep, historyBytes = 100, 100_000, 1000, 4 << 20
 	c := startCluster(t, 1, fmt.Sprint("--history-bytes=", historyBytes))
 	// The watches last through every step, and testTimeout is for one step.

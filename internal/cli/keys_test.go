@@ -173,7 +173,7 @@ func TestBadInputIsNamedAndChangesNothing(t *testing.T) {
 
 func TestStatusAndErrorsNameTheMissingMembers(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	cluster := membertest.Start(t, 3)
 	muster, leader := commandsFor(t, cluster.Endpoints()), cluster.Leader()
 	run := muster("status", "--json")

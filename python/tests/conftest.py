@@ -18,7 +18,7 @@ TIMEOUT = 120
 def need(what, found):
     """Skip a test that lacks something, except in CI, which must not pass by skipping."""
     if not found:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}; make test provides it")
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}; the Makefile provides it")
     return found
 
 

@@ -8,6 +8,8 @@ import sys
 import pytest
 from conftest import SOURCE, TIMEOUT, eventually, need
 
+pytestmark = pytest.mark.integration
+
 # What the hook relies on in AReaL's module: a factory that reconfigure() looks up, and two errors.
 NAME_RESOLVE = """
 class NameEntryExistsError(Exception): pass

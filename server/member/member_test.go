@@ -164,6 +164,7 @@ func TestFailedStartReleasesItsSockets(t *testing.T) {
 
 func TestGrpcurlNeedsOnlyReflection(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	program := needs.Program(t, "grpcurl")
 	endpoint := membertest.Start(t, 1).Endpoints()[0]
 	grpcurl := func(data, verb string) (string, error) {

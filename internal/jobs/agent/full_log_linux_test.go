@@ -16,6 +16,7 @@ import (
 )
 
 func TestALogThatLosesOutputSaysSo(t *testing.T) {
+	needs.Integration(t)
 	needs.Root(t)
 	needs.Program(t, "mpirun")
 	const printed = 11 << 20

@@ -12,12 +12,13 @@ import (
 	"testing"
 )
 
-// Long keeps a test out of plain "go test". It runs when MUSTER_TEST_LONG is
-// set, as "make test" does, and under CI=true.
-func Long(tb testing.TB) {
+// Integration leaves a test to "make test-integration", which sets MUSTER_TEST_INTEGRATION. It is for a test that needs
+// a framework, a cloud's stand-in, a browser or a packaged build, or that waits long in real time.
+// Call it in the test's own function, where .ci/integration-tests looks for it.
+func Integration(tb testing.TB) {
 	tb.Helper()
-	if os.Getenv("MUSTER_TEST_LONG") == "" && !inCI() {
-		tb.Skip("a long test: run make test, or set MUSTER_TEST_LONG=1")
+	if os.Getenv("MUSTER_TEST_INTEGRATION") == "" {
+		tb.Skip("an integration test: run make test-integration, or set MUSTER_TEST_INTEGRATION=1")
 	}
 }
 
@@ -48,7 +49,7 @@ func Frameworks(tb testing.TB, module string) string {
 	tb.Helper()
 	dir := os.Getenv("MUSTER_TEST_FRAMEWORKS")
 	if dir == "" {
-		check(tb, module, fmt.Errorf("MUSTER_TEST_FRAMEWORKS is not set; make test installs %s and sets it", module))
+		check(tb, module, fmt.Errorf("MUSTER_TEST_FRAMEWORKS is not set; make test-integration sets it"))
 	}
 	check(tb, module, findModule(filepath.Join(dir, "python"), module))
 	return dir

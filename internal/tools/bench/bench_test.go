@@ -14,7 +14,7 @@ import (
 )
 
 func TestEveryWorkRunsOverEveryProtocolThatHasIt(t *testing.T) {
-	needs.Long(t)
+	needs.Integration(t)
 	cluster := membertest.Start(t, 3)
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)

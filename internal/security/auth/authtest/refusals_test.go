@@ -117,7 +117,7 @@ func (w *world) proxyEntryPoints(cfg proxy.Config) []entryPoint {
 
 func TestEveryCallRefusesUnauthenticatedCallers(t *testing.T) {
 	t.Parallel()
-	needs.Long(t)
+	needs.Integration(t)
 	w := startWorld(t)
 	entryPoints := slices.Concat(w.requestEntryPoints(), w.entryPointsAt(w.Endpoints()[0]), w.proxyEntryPoints(proxy.Config{Store: w.root}))
 	t.Logf("%d ways in", len(entryPoints))
