@@ -105,8 +105,8 @@ peer-transport-security:
 
 func TestAConfigFileIsRefusedByKeyAndLine(t *testing.T) {
 	for text, message := range map[string]string{
-		"name: a\ndata_dir: d":                            `line 2: "data_dir" is no setting`,
-		"client-transport-security:\n  cert-fiel: c":      `line 2: "client-transport-security.cert-fiel" is no setting`,
+		"name: a\ndata_dir: d":                            `line 2: "data_dir" is not a setting`,
+		"client-transport-security:\n  cert-fiel: c":      `line 2: "client-transport-security.cert-fiel" is not a setting`,
 		"client-transport-security:\n  cert-file: c":      "--listen-client-urls has no https:// URL",
 		"peer-transport-security:\n  allowed-cn: [a]":     "--listen-peer-urls has no https:// URL",
 		"peer-transport-security: {auto-tls: yes}":        "--listen-peer-urls has no https:// URL",

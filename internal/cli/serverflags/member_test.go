@@ -86,7 +86,7 @@ func TestServeRefusesBadFlagsByName(t *testing.T) {
 		"--log-outputs /no/such/dir/log":                       "/no/such/dir/log",
 		"-label a":                                             "unknown flag: --label",
 
-		"--auto-compaction-mode revision --auto-compaction-retention 1h":                "no number of revisions",
+		"--auto-compaction-mode revision --auto-compaction-retention 1h":                "not a number of revisions",
 		"--initial-cluster default=http://a:1 --initial-advertise-peer-urls http://a:2": "says http://a:2",
 	} {
 		_, err := memberConfig(line)

@@ -41,7 +41,7 @@ func TestRememberAsksSeldomAndNeverForLong(t *testing.T) {
 		}
 		assert.Equal(t, 1, asked)
 		for _, away = range []bool{false, true} { // an outage leaves the answer standing
-			time.Sleep(answerLife)
+			time.Sleep(answerTTL)
 			yes, err := remembered()
 			require.NoError(t, err)
 			assert.True(t, yes)
