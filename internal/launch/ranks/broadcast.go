@@ -1,8 +1,9 @@
 package ranks
 
 import (
-	"io"
+	"context"
 	"os/exec"
+	"sync"
 	"syscall"
 	"time"
 
@@ -22,42 +23,45 @@ const (
 // The detector is an idle "cat" in a session of its own, which only the first kind of signal reaches. A guard would not
 // do, since "pkill -f muster" reaches the guards and not the ranks.
 type BroadcastDetector struct {
-	stdin  io.Closer
-	exited chan struct{}
-	signal syscall.Signal // set before exited closes, as is at
-	at     time.Time
+	// Close ends the detector. It may be called again.
+	Close context.CancelFunc
+	// seen has the time at which each signal arrived.
+	seen sync.Map
 }
 
 // NewBroadcastDetector is to be called once the ranks have started. Where there is no "cat", it sees nothing.
 func NewBroadcastDetector() *BroadcastDetector {
-	d := &BroadcastDetector{exited: make(chan struct{})}
-	cmd := exec.Command("cat") //nolint:noctx // it ends with its input
-	cmd.Env = []string{}
-	cmd.Dir = "/"
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
-	stdin, err := cmd.StdinPipe()
-	if err != nil || cmd.Start() != nil {
-		return d
-	}
-	d.stdin = stdin
-	go func() {
-		defer close(d.exited)
-		if cmd.Wait() != nil && cmd.ProcessState != nil {
-			status, _ := cmd.ProcessState.Sys().(syscall.WaitStatus)
-			d.signal, d.at = status.Signal(), time.Now()
-		}
-	}()
+	ctx, stop := context.WithCancel(context.Background())
+	d := &BroadcastDetector{Close: stop}
+	d.start(ctx)
 	return d
 }
 
-// saw reports whether sig has just been sent to every process.
-func (d *BroadcastDetector) saw(sig syscall.Signal) bool {
-	return wake.Closed(d.exited) && d.signal == sig && time.Since(d.at) < broadcastMemory
+// start runs a "cat", and another whenever a signal has ended it, since Slurm may send SIGUSR1 ahead of SIGTERM.
+func (d *BroadcastDetector) start(ctx context.Context) {
+	cmd := exec.CommandContext(ctx, "cat")
+	cmd.Env = []string{}
+	cmd.Dir = "/"
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	// The pipe ends it if this process is killed.
+	if _, err := cmd.StdinPipe(); err != nil || cmd.Start() != nil {
+		return
+	}
+	go func() {
+		if cmd.Wait() == nil || cmd.ProcessState == nil {
+			return
+		}
+		if status, _ := cmd.ProcessState.Sys().(syscall.WaitStatus); status.Signaled() {
+			d.seen.Store(status.Signal(), time.Now())
+			if wake.After(ctx, broadcastSpread) {
+				d.start(ctx)
+			}
+		}
+	}()
 }
 
-// Close ends the detector. It may be called again.
-func (d *BroadcastDetector) Close() {
-	if d.stdin != nil {
-		_ = d.stdin.Close()
-	}
+// saw reports whether sig has just been sent to every process. It reports each such signal once.
+func (d *BroadcastDetector) saw(sig syscall.Signal) bool {
+	at, ok := d.seen.LoadAndDelete(sig)
+	return ok && time.Since(at.(time.Time)) < broadcastMemory
 }

@@ -88,11 +88,16 @@ func (g *Group) Process(index int) (pid int, status *int) {
 	return r.pid, &r.final.Exit.Status
 }
 
-// Signal sends sig to each rank's own process.
+// Signal sends sig to each rank's own process in a moment, unless it was sent to every process.
 func (g *Group) Signal(sig syscall.Signal) {
-	for _, r := range g.ranks {
-		r.send(guardRequest{Signal: sig})
-	}
+	time.AfterFunc(broadcastSpread, func() {
+		if g.detector().saw(sig) {
+			return
+		}
+		for _, r := range g.ranks {
+			r.send(guardRequest{Signal: sig})
+		}
+	})
 }
 
 // Interrupt asks the ranks to stop, unless sig has just been sent to every process. What they have started gets

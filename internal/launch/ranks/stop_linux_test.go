@@ -2,7 +2,10 @@ package ranks
 
 import (
 	"io"
+	"os"
 	"os/exec"
+	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -48,4 +51,35 @@ func TestBusyProgramThatWaitsForACommandIsNoWrapper(t *testing.T) {
 	defer func(usual float64) { maxWrapperCPUSeconds = usual }(maxWrapperCPUSeconds)
 	maxWrapperCPUSeconds = 0
 	assert.False(t, onlyWaits(cmd.Process.Pid))
+}
+
+func TestSignalsToEveryProcessAreNotRepeatedAfterTheFirst(t *testing.T) {
+	var out screen
+	g := start(t, shell(`trap 'echo usr1' USR1; trap 'echo usr2' USR2; trap 'echo term' TERM
+		echo ready; while :; do sleep 0.01; done`, &out))
+	out.await(t, "ready")
+	rank, _ := g.Process(0)
+	broadcast := func(sig syscall.Signal, printed string) {
+		require.Eventually(t, func() bool {
+			return slices.ContainsFunc(processes(), func(p procInfo) bool {
+				isDetector := p.parent == os.Getpid() && strings.HasPrefix(procText(p.pid, "cmdline"), "cat\x00")
+				return isDetector && syscall.Kill(p.pid, sig) == nil
+			})
+		}, testTimeout, poll, "no detector is running")
+		require.NoError(t, syscall.Kill(rank, sig))
+		out.await(t, printed)
+	}
+	// A signal for the launcher alone shows that those before it have been dealt with.
+	signalLauncher := func(times int) {
+		g.Signal(syscall.SIGUSR2)
+		require.Eventually(t, func() bool { return strings.Count(out.String(), "usr2") == times }, testTimeout, poll)
+	}
+	broadcast(syscall.SIGUSR1, "usr1")
+	g.Signal(syscall.SIGUSR1)
+	signalLauncher(1)
+	broadcast(syscall.SIGTERM, "term")
+	g.Interrupt(syscall.SIGTERM)
+	signalLauncher(2)
+	assert.Equal(t, 1, strings.Count(out.String(), "usr1"))
+	assert.Equal(t, 1, strings.Count(out.String(), "term"))
 }
