@@ -39,6 +39,8 @@ type attempt struct {
 	gone              chan struct{} // closed when no process is left on this node
 	// over says that the task has returned. peerFailed says that the attempt is being stopped because of a failure.
 	over, peerFailed atomic.Bool
+	// succeeded says that the attempt is being stopped because the job has done its work.
+	succeeded atomic.Bool
 
 	mu       sync.Mutex
 	status   *pb.TaskStatus
@@ -98,6 +100,7 @@ func (at *attempt) follow(assignment *pb.TaskAssignment) {
 	status := assignment.GetJob().GetStatus()
 	if status.GetState() == pb.JobState_JOB_STATE_STOPPING {
 		at.peerFailed.Store(status.GetNext() == pb.JobState_JOB_STATE_FAILED || status.GetBackoffMs() > 0)
+		at.succeeded.Store(status.GetNext() == pb.JobState_JOB_STATE_SUCCEEDED)
 		if status.GetKill() {
 			at.skipGrace()
 		}

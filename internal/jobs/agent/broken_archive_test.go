@@ -15,6 +15,46 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
+func TestAJobThatIsStoppedBetweenDeletingAndSavingGetsItsCheckpointBack(t *testing.T) {
+	needLinux(t)
+	for _, from := range []string{"its workspace", "storage"} {
+		t.Run(from, func(t *testing.T) {
+			t.Parallel()
+			l := startLab(t, 1)
+			job := l.start(stored(script("gap", 1, 2, `cd $MUSTER_MODELS_DIR
+				if [ $MUSTER_ATTEMPT = 2 ]; then echo found $(cat *) >../logs/found-2; sleep 600; fi
+				echo step 100 >last.pt; until [ -e ../next ]; do sleep 0.02; done
+				rm last.pt; echo >../deleted; sleep 600`), t.TempDir()))
+			awaitListed := func(entry string) {
+				require.Eventually(t, func() bool {
+					manifest, _ := os.ReadFile(filepath.Join(l.storedCheckpoint(job), "../../../..", outputs.ManifestName))
+					held, _ := (&workDir{}).record(l.workspace(job, 0))
+					return held.Written && strings.Contains(string(manifest), entry)
+				}, testTimeout, 5*time.Millisecond)
+			}
+			awaitListed(`last.pt":{"size":9,`)
+			require.NoError(t, os.WriteFile(l.workspace(job, 0).Folder(0, "next"), nil, 0o600))
+			awaitListed(`deleted":`)
+			l.evict("n0")
+			l.awaitNote(job, pb.StorageSaved)
+			if from == "its workspace" {
+				require.NoError(t, l.store.ResumeNode(l.ctx, "n0"))
+			} else {
+				l.startAgent(l.config("n1"))
+			}
+			assert.Equal(t, "found step 100", l.found("gap", 2, 0))
+		})
+	}
+}
+
+func TestTheLastFilesOfAnMPIJobThatSucceededAreNotDoubted(t *testing.T) {
+	end := ending{at: time.Now(), stopped: true, status: &pb.TaskStatus{Processes: []*pb.TaskProcess{{Rank: 0}}}}
+	file := outputs.Change{Modified: end.at}
+	assert.Equal(t, outputs.StrongDoubt, end.doubt(file))
+	end.succeeded = true
+	assert.Equal(t, outputs.NoDoubt, end.doubt(file))
+}
+
 func TestARestartGetsTheCheckpointBeforeABrokenNewOne(t *testing.T) {
 	needLinux(t)
 	for _, from := range []string{"its workspace", "storage", "the node"} {

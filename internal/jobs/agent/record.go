@@ -36,7 +36,7 @@ type record struct {
 	Running bool     `json:"running,omitempty"`
 	CutOff  []string `json:"cut_off,omitempty"`
 	// NeverWhole are the files of CutOff that have no whole version. Deleted are stored files that the job deleted, and
-	// that a restart gets in their place.
+	// that a restart gets in place of a save that was interrupted.
 	NeverWhole []string `json:"never_whole,omitempty"`
 	Deleted    []string `json:"deleted,omitempty"`
 	// Checkpoints counts the checkpoint files that the task left, without NeverWhole. It is nil if no agent saw the

@@ -262,7 +262,7 @@ func (w *work) move(ctx context.Context, from []*restorer, meanwhile record) err
 func (r *restorer) repair(ctx context.Context, held record) error {
 	spec := r.job.GetSpec()
 	r.written = r.written || held.Written || record{}.countCheckpoints(spec, held.CutOff) > 0
-	if len(held.CutOff) > 0 && r.outputs != nil {
+	if len(held.CutOff)+len(held.Deleted) > 0 && r.outputs != nil {
 		err := r.persist(ctx, func(ctx context.Context) error {
 			files, err := r.lastWhole(ctx, held)
 			if err != nil {
@@ -365,8 +365,8 @@ func (r *restorer) persist(ctx context.Context, try func(context.Context) error)
 				"written a checkpoint: %.1000s", attempt, node, err))
 			return nil
 		case r.left() <= 0:
-			return lostWork{fmt.Errorf("the checkpoints that attempt %d had on node %s could not be had "+
-				"within %s: %.1000s", attempt, node, r.session.RestoreWait, err.Error())}
+			return lostWork{fmt.Errorf("the checkpoints that attempt %d had on node %s could not be fetched "+
+				"within %s (the agent's --restore-wait): %.1000s", attempt, node, r.session.RestoreWait, err.Error())}
 		default:
 			r.setNote(func() string {
 				return fmt.Sprintf("waiting for the checkpoints that attempt %d had on node %s, and "+

@@ -38,6 +38,8 @@ func (r *restorer) fetch(ctx context.Context) error {
 	case fromNode != nil:
 	case held.Pending && !held.Failing && r.written && held.Attempt < r.number:
 		return errCopying
+	case held.Pending && held.Running && r.written && held.Attempt < r.number:
+		return fmt.Errorf("node %s has yet to check which of its files are whole", node)
 	case held.Saved && stored && !saved && r.fromStorage(ctx) == nil:
 		return nil
 	default:

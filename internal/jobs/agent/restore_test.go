@@ -189,6 +189,10 @@ func TestARestoreBelievesTheOldNodeThatThereAreCheckpoints(t *testing.T) {
 	})
 	r := l.restorerFor(job, &pb.WorkSource{Node: "n0", Attempt: 1, Work: &pb.TaskWork{Save: pb.TaskWork_SAVE_PENDING}})
 	assert.ErrorIs(t, r.fetch(l.ctx), errCopying)
+
+	onDisk := &workDir{unwritten: map[workspace.Dir]record{}}
+	require.NoError(t, onDisk.updateRecord(l.workspace(job, 0), func(r *record) { r.Failing = true }))
+	assert.ErrorContains(t, r.fetch(l.ctx), "node n0 has yet to check which of its files are whole")
 }
 
 func TestStorageIsAskedForCheckpointsThatALostNodeNeverReported(t *testing.T) {

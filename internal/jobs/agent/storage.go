@@ -154,14 +154,18 @@ func (s *syncer) keepCopying(ctx context.Context, index int, mirror *outputs.Mir
 }
 
 // copy makes one pass, which is a last one if settle is zero. A file that is missing by then stays in the manifest,
-// unless the workspace is known to be as the task left it.
+// unless the workspace is known to be as the task meant to leave it.
 func (s *syncer) copy(ctx context.Context, mirror *outputs.Mirror, settle time.Duration) (outputs.Tally, error) {
-	if settle > 0 || mirror != s.outputs {
+	if mirror != s.outputs {
 		return mirror.Copy(ctx, settle)
 	}
 	held, _ := s.dir.record(s.Workspace)
+	if settle > 0 {
+		mirror.KeepDeleted = held.Written && !s.hasCheckpoint() // the job may be about to save the next
+		return mirror.Copy(ctx, settle)
+	}
 	spec, present := s.job.GetSpec(), s.fileNames()
-	mirror.KeepDeleted = held.Checkpoints == nil || held.checkIntact(spec, present) != nil
+	mirror.KeepDeleted = held.Checkpoints == nil || len(held.Deleted) > 0 || held.checkIntact(spec, present) != nil
 	tally, err := mirror.Copy(ctx, 0)
 	return tally, cmp.Or(err, held.checkIntact(spec, append(present, mirror.Stored()...)))
 }

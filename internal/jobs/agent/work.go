@@ -77,7 +77,7 @@ func (at *attempt) acquire(takeOver bool) *work {
 	r, _ := d.record(at.Workspace)
 	w.makeMirrors(r.Folder)
 	if r.Running {
-		w.recordEnd(doubtAfterDeath(at.Workspace), false)
+		w.recordEnd(doubtAfterDeath(at.Workspace), nil)
 	}
 	return w
 }
@@ -254,7 +254,10 @@ func (w *work) supervise(run func(stop context.Context)) {
 		}
 	})
 	run(stop)
-	end := ending{at: time.Now(), stopped: stop.Err() != nil, killed: w.killing.Err() != nil, status: w.snapshot()}
+	end := ending{
+		at: time.Now(), stopped: stop.Err() != nil, killed: w.killing.Err() != nil, succeeded: w.succeeded.Load(),
+		status: w.snapshot(),
+	}
 	w.over.Store(true)
 	ended()
 	watchers.Wait()
@@ -262,7 +265,7 @@ func (w *work) supervise(run func(stop context.Context)) {
 	end.at = cmp.Or(w.failedAt, end.at)
 	end.atStop = w.atStop
 	w.mu.Unlock()
-	w.recordEnd(end.doubt, true)
+	w.recordEnd(end.doubt, &end)
 }
 
 // awaitCheckpoint reports the task's first checkpoint. It scans once more after ctx has ended.
@@ -293,16 +296,19 @@ func (w *work) lookBeforeStop() {
 	}
 }
 
-// recordEnd records that the task is gone, and which files it may have left unfinished.
-func (w *work) recordEnd(doubt func(outputs.Change) outputs.Doubt, sawEnd bool) {
+// recordEnd records that the task is gone, and which files it may have left unfinished. end is nil if no agent saw
+// the task end.
+func (w *work) recordEnd(doubt func(outputs.Change) outputs.Doubt, end *ending) {
 	var cut, neverWhole, deleted []string
 	if w.outputs != nil {
 		cut = w.outputs.FindCutOff(doubt)
 		w.outputs.SetCutOff(cut)
-		neverWhole, deleted = w.outputs.Gaps()
+		// A task that deletes its checkpoint and then saves the next may have been ended in between.
+		held, _ := w.dir.record(w.Workspace)
+		neverWhole, deleted = w.outputs.Gaps(end != nil && !end.clean() && held.Written && !w.hasCheckpoint())
 	}
 	var checkpoints *int
-	if sawEnd {
+	if end != nil {
 		checkpoints = new(record{NeverWhole: neverWhole}.countCheckpoints(w.job.GetSpec(), w.fileNames()))
 	}
 	w.updateRecord(func(r *record) {
@@ -324,14 +330,21 @@ type ending struct {
 	// at is when the task failed or, if it did not fail, when its last process exited.
 	at              time.Time
 	stopped, killed bool
-	status          *pb.TaskStatus
-	atStop          map[string]outputs.Change
+	// succeeded says that the job has. What mpirun or Ray ran has no exit status here, and is always stopped.
+	succeeded bool
+	status    *pb.TaskStatus
+	atStop    map[string]outputs.Change
+}
+
+// clean reports whether the task is known to have ended where its program chose to.
+func (e ending) clean() bool {
+	failed := func(p *pb.TaskProcess) bool { return p.GetExitCode() != 0 || p.ExitCode == nil && e.stopped }
+	return e.succeeded || e.status.GetFailure() == "" && !slices.ContainsFunc(e.status.GetProcesses(), failed)
 }
 
 func (e ending) doubt(file outputs.Change) outputs.Doubt {
-	clean, killed := e.status.GetFailure() == "", e.killed
+	clean, killed := e.clean(), e.killed
 	for _, process := range e.status.GetProcesses() {
-		clean = clean && process.GetExitCode() == 0 && (process.ExitCode != nil || !e.stopped)
 		killed = killed || process.GetExitCode() == 128+int32(syscall.SIGKILL)
 	}
 	then, changed := e.atStop[file.Name]

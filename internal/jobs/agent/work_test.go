@@ -179,7 +179,7 @@ func TestAJobWaitsForItsCheckpointsAndThenFailsNamingTheNode(t *testing.T) {
 	hasty.RestoreWait = time.Millisecond
 	l.startAgent(hasty)
 	job := l.wait(l.await("returns", func(*pb.Job) bool { return true }), pb.JobState_JOB_STATE_FAILED)
-	assert.Contains(t, job.GetStatus().GetReason(), "the checkpoints that attempt 2 had on node new could not be had")
+	assert.Contains(t, job.GetStatus().GetReason(), "the checkpoints that attempt 2 had on node new could not be fetched")
 	assert.NoFileExists(t, filepath.Join(l.workspace(job, 0).Folder(0, workspace.Models), "last.pt"))
 }
 

@@ -155,11 +155,11 @@ func (m *Mirror) exists(name string) bool {
 
 // newFileIsCutOff judges a file that has no whole version. usualSize is that of the smallest stored file of its series.
 func newFileIsCutOff(name string, file *os.File, size, usualSize int64, doubt Doubt) bool {
-	isZip, broken := inspectZip(file, size)
+	members, broken := inspectZip(file, size)
 	switch _, renamed := history(file); {
-	case doubt == NoDoubt, recordStream.MatchString(path.Base(name)):
+	case doubt == NoDoubt, recordStream.MatchString(path.Base(name)), isWholeJSON(file, size):
 		return false
-	case broken, doubt == Interrupted && !isZip:
+	case broken, doubt == Interrupted && members == 0:
 		return true
 	default: // whole checkpoints of one series differ a little in size
 		return doubt >= StrongDoubt && !renamed && size < usualSize-usualSize/100
@@ -168,14 +168,16 @@ func newFileIsCutOff(name string, file *os.File, size, usualSize int64, doubt Do
 
 // rewriteIsCutOff judges a file whose whole stored version is e.
 func (e entry) rewriteIsCutOff(file *os.File, size int64, doubt Doubt) bool {
-	isZip, broken := inspectZip(file, size)
+	members, broken := inspectZip(file, size)
 	identity, renamed := history(file)
 	replaced := identity != 0 && e.Identity != 0 && identity != e.Identity
 	switch {
 	case broken:
 		return true
-	case doubt == NoDoubt, replaced && renamed:
+	case doubt == NoDoubt, replaced && renamed, isWholeJSON(file, size):
 		return false
+	case size < e.Size && e.Members > 0 && members >= e.Members:
+		return e.Size-size > min(e.Size/100, shrinkBytes)
 	case size < e.Size: // PyTorch writes an archive's directory even when an exception ends the save
 		return true
 	case doubt == SomeDoubt, replaced && doubt != Interrupted:
@@ -183,7 +185,7 @@ func (e entry) rewriteIsCutOff(file *os.File, size int64, doubt Doubt) bool {
 	case size == e.Size && e.Tail != 0 && e.Tail == tailOf(file, size): // an overwrite in place stopped before the end
 		return true
 	default:
-		return !isZip && (doubt == Interrupted || size > e.Size)
+		return members == 0 && (doubt == Interrupted || size > e.Size)
 	}
 }
 
@@ -203,9 +205,10 @@ func (m *Mirror) lacksWhole(name string) bool {
 	return !known || stored.Unfinished || stored.Link != ""
 }
 
-// Gaps returns, in order, the files set as cut off that have no whole version. If there are any, it also returns the
-// stored files that Dir has lost, since one of those may be the checkpoint that they were to replace.
-func (m *Mirror) Gaps() (neverWhole, deleted []string) {
+// Gaps returns, in order, the files set as cut off that have no whole version. If there are any, or a save may have
+// been about to begin, it also returns the stored files that Dir has lost, since one of those may be the checkpoint
+// that the save was to replace.
+func (m *Mirror) Gaps(betweenSaves bool) (neverWhole, deleted []string) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	m.load()
@@ -214,7 +217,7 @@ func (m *Mirror) Gaps() (neverWhole, deleted []string) {
 			neverWhole = append(neverWhole, name)
 		}
 	}
-	if len(neverWhole) == 0 {
+	if len(neverWhole) == 0 && !betweenSaves {
 		return nil, nil
 	}
 	for name, stored := range m.sent {

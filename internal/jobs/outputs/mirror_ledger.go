@@ -37,6 +37,8 @@ type entry struct {
 	Sum      uint64 `json:"sum,omitempty"`
 	// Tail is the hash of its last block.
 	Tail uint64 `json:"tail,omitempty"`
+	// Members counts the files in a zip archive.
+	Members int `json:"members,omitempty"`
 	// Link is the target of a symbolic link. A link is stored only as its entry in the manifest.
 	Link string `json:"link,omitempty"`
 	// Unfinished says that the file was still being written, so any later version may replace it.

@@ -3,9 +3,11 @@ package outputs
 import (
 	"archive/zip"
 	"cmp"
+	"encoding/json"
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
 	"time"
 
 	"github.com/cespare/xxhash/v2"
@@ -24,6 +26,8 @@ const (
 	summedBytes = 32 << 20
 	// tailBytes at the end of a file are hashed, to learn later whether an overwrite reached the end.
 	tailBytes = 4096
+	// shrinkBytes is the most that a whole archive is taken to shrink between saves, as pickled numbers change length.
+	shrinkBytes = 64 << 10
 )
 
 // role is what a pass does with a file.
@@ -103,6 +107,7 @@ func describe(root *os.Root, name string, v version, sum uint64) entry {
 	e.Mode = info.Mode().Perm()
 	e.Identity, _ = history(file)
 	e.Tail = tailOf(file, v.Size)
+	e.Members, _ = inspectZip(file, v.Size)
 	if sum == 0 {
 		e.Sum = sumOf(file, v.Size)
 	}
@@ -159,11 +164,23 @@ func (e entry) isPrefixOf(file *os.File, size int64) bool {
 }
 
 // inspectZip knows the format of torch.save, NumPy's savez and Keras, whose directory is written last.
-func inspectZip(file *os.File, size int64) (isZip, broken bool) {
+func inspectZip(file *os.File, size int64) (members int, broken bool) {
 	var magic [4]byte
 	if _, err := file.ReadAt(magic[:], 0); err != nil || string(magic[:]) != "PK\x03\x04" {
-		return false, false
+		return 0, false
 	}
-	_, err := zip.NewReader(file, size)
-	return true, err != nil && !errors.Is(err, zip.ErrInsecurePath)
+	archive, err := zip.NewReader(file, size)
+	if err != nil && !errors.Is(err, zip.ErrInsecurePath) {
+		return 0, true
+	}
+	return len(archive.File), false
+}
+
+// isWholeJSON recognizes a JSON object or array, of which no beginning is valid.
+func isWholeJSON(file *os.File, size int64) bool {
+	if filepath.Ext(file.Name()) != ".json" || size > summedBytes {
+		return false
+	}
+	text, err := io.ReadAll(io.NewSectionReader(file, 0, size))
+	return err == nil && json.Valid(text) && (text[0] == '{' || text[0] == '[')
 }

@@ -15,13 +15,15 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func zipOf(t *testing.T, content string) string {
+func zipOf(t *testing.T, members ...string) string {
 	var archive bytes.Buffer
 	w := zip.NewWriter(&archive)
-	file, err := w.CreateHeader(&zip.FileHeader{Name: "data.pkl", Method: zip.Store})
-	require.NoError(t, err)
-	_, err = file.Write([]byte(content))
-	require.NoError(t, err)
+	for _, content := range members {
+		file, err := w.CreateHeader(&zip.FileHeader{Name: "data.pkl", Method: zip.Store})
+		require.NoError(t, err)
+		_, err = file.Write([]byte(content))
+		require.NoError(t, err)
+	}
 	require.NoError(t, w.Close())
 	return archive.String()
 }
@@ -49,6 +51,7 @@ func (l *lab) contents(m *Mirror) (names []string) {
 func TestWhichFilesCountAsCutOff(t *testing.T) {
 	block, sqlite := strings.Repeat("a", tailBytes), "SQLite format 3\x00"
 	small, large := zipOf(t, "small"), zipOf(t, strings.Repeat("large", 100))
+	weights := strings.Repeat("w", 100_000)
 	for name, test := range map[string]struct {
 		was, is string
 		doubt   Doubt
@@ -68,6 +71,8 @@ func TestWhichFilesCountAsCutOff(t *testing.T) {
 		"a whole archive":              {small, large, StrongDoubt, false},
 		"an archive with no directory": {small, large[:400], NoDoubt, true},
 		"an archive that lacks some":   {large, small, SomeDoubt, true},
+		"an archive a little shorter":  {zipOf(t, "seed 1000", weights), zipOf(t, "seed 7", weights), StrongDoubt, false},
+		"one without its last member":  {zipOf(t, weights, "bias"), zipOf(t, weights), SomeDoubt, true},
 	} {
 		l := newLab(t)
 		l.write("a.pt", test.was)
@@ -82,6 +87,17 @@ func TestWhichFilesCountAsCutOff(t *testing.T) {
 			want = map[string]string{"a.pt": test.was, "a.pt" + CutOffSuffix: test.is}
 		}
 		assert.Equal(t, want, l.stored(), name)
+	}
+}
+
+func TestWholeJSONIsNotCutOff(t *testing.T) {
+	l := newLab(t)
+	m := l.mirror()
+	l.write("state.json", `{"loss": 0.125}`)
+	l.copy(m, 0)
+	for text, cut := range map[string]bool{`{"loss": 0.1}`: false, `{"loss": 0.0625}`: false, `{"lo`: true, ``: true} {
+		l.write("state.json", text)
+		assert.Equal(t, cut, len(m.FindCutOff(func(Change) Doubt { return StrongDoubt })) > 0, text)
 	}
 }
 
@@ -215,7 +231,7 @@ func TestABrokenArchiveUnderANewNameTakesNoCheckpointsPlace(t *testing.T) {
 			doubt = NoDoubt
 		}
 		m.SetCutOff(m.FindCutOff(func(Change) Doubt { return doubt }))
-		neverWhole, deleted := m.Gaps()
+		neverWhole, deleted := m.Gaps(false)
 		l.copy(m, 0)
 		if when == "clean end" {
 			assert.Empty(t, append(neverWhole, deleted...))
