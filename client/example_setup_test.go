@@ -19,7 +19,7 @@ func connect() (c *client.Client, ctx context.Context, stop func()) {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	dir, err := os.MkdirTemp("", "muster-example-")
 	check(err)
-	configs, err := member.Loopback(ctx, 1, 0, dir)
+	configs, err := member.Loopback(ctx, 1, dir)
 	check(err)
 	running, err := member.Start(ctx, configs[0])
 	check(err)

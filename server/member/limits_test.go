@@ -32,7 +32,7 @@ import (
 
 // startLimited starts the first member of a cluster, which has a quorum only if it is alone.
 func startLimited(t *testing.T, size int, limit func(*member.Config)) (endpoint string) {
-	configs, err := member.Loopback(t.Context(), size, 0, t.TempDir())
+	configs, err := member.Loopback(t.Context(), size, t.TempDir())
 	require.NoError(t, err)
 	limit(&configs[0])
 	members, err := member.StartAll(t.Context(), configs)

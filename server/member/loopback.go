@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"net"
 	"path/filepath"
-	"strconv"
+	"slices"
 	"sync"
 
 	"github.com/muster/muster/internal/frontend/clientport"
@@ -14,17 +14,9 @@ import (
 )
 
 // Loopback opens the sockets of a whole cluster on this machine, and returns its
-// members' configurations: m1, m2 and so on, with their data below dir. They take
-// a client and a peer port each from firstPort up, or any free ports if that is 0.
-func Loopback(ctx context.Context, size, firstPort int, dir string) ([]Config, error) {
-	addresses := make([]string, 2*size)
-	for i := range addresses {
-		addresses[i] = "127.0.0.1:0"
-		if firstPort != 0 {
-			addresses[i] = net.JoinHostPort("127.0.0.1", strconv.Itoa(firstPort+i))
-		}
-	}
-	sockets, err := clientport.Listen(ctx, "a member", addresses...)
+// members' configurations: m1, m2 and so on, on free ports, with their data below dir.
+func Loopback(ctx context.Context, size int, dir string) ([]Config, error) {
+	sockets, err := clientport.Listen(ctx, "a member", slices.Repeat([]string{"127.0.0.1:0"}, 2*size)...)
 	if err != nil {
 		return nil, err
 	}

@@ -15,7 +15,7 @@ func StartTemporary(ctx context.Context) (lone *Member, stop func() error, err e
 	if err != nil {
 		return nil, nil, err
 	}
-	configs, err := Loopback(ctx, 1, 0, dir)
+	configs, err := Loopback(ctx, 1, dir)
 	if err == nil {
 		configs[0].Security.OwnerOnly = origin.CanCheckUsers() == nil
 		lone, err = Start(ctx, configs[0])

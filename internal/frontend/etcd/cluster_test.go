@@ -57,7 +57,7 @@ func TestMembersListEachOtherAndAgreeOnHashes(t *testing.T) {
 }
 
 func TestAMemberListsItsOwnAddressBeforeItsClusterHasFormed(t *testing.T) {
-	configs, err := member.Loopback(t.Context(), 3, 0, t.TempDir())
+	configs, err := member.Loopback(t.Context(), 3, t.TempDir())
 	require.NoError(t, err)
 	for _, absent := range configs[1:] {
 		defer clientport.CloseAll(slices.Concat(absent.ClientListeners, absent.Server.PeerListeners))

@@ -40,7 +40,7 @@ type Cluster struct {
 // may change each member's configuration.
 func Start(t testing.TB, size int, adjust ...func(*server.Config)) *Cluster {
 	t.Helper()
-	configs, err := member.Loopback(t.Context(), size, 0, t.TempDir())
+	configs, err := member.Loopback(t.Context(), size, t.TempDir())
 	require.NoError(t, err)
 	c := &Cluster{t: t}
 	for i := range configs {
