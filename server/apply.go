@@ -1,28 +1,13 @@
 package server
 
-import (
-	"io"
-
-	"github.com/hashicorp/go-hclog"
-
-	"github.com/muster/muster/fsm"
-	"github.com/muster/muster/server/watch"
-)
+import "io"
 
 // applier is the consensus.StateMachine. It applies the log, and tells the other parts what has changed.
-type applier struct {
-	machine   *fsm.Machine
-	hub       *watch.Hub
-	proposals *proposalQueue
-	health    *health
-	directory *directory
-	checker   *stateChecker
-	logger    hclog.Logger
-}
+type applier struct{ *Server }
 
-func (a *applier) Err() error { return a.health.err() }
+func (a applier) Err() error { return a.health.err() }
 
-func (a *applier) Apply(index, term uint64, data []byte) error {
+func (a applier) Apply(index, term uint64, data []byte) error {
 	applied, err := a.machine.Apply(index, term, data)
 	if err != nil {
 		a.health.fail(permanent(err))
@@ -39,7 +24,7 @@ func (a *applier) Apply(index, term uint64, data []byte) error {
 		a.directory.reload()
 	}
 	if applied.VersionRaised {
-		a.logger.Info("cluster version raised", "version", a.machine.Version(), "index", index)
+		a.config.Logger.Info("cluster version raised", "version", a.machine.Version(), "index", index)
 	}
 	for _, batch := range applied.Batches {
 		a.proposals.resolve(batch)
@@ -47,14 +32,14 @@ func (a *applier) Apply(index, term uint64, data []byte) error {
 	return nil
 }
 
-func (a *applier) Reconfigure(index uint64, members []uint64) {
+func (a applier) Reconfigure(index uint64, members []uint64) {
 	a.machine.Reconfigure(index, members)
 	a.directory.reload()
 }
 
-func (a *applier) Snapshot() (save func(io.Writer) error) { return a.machine.Snapshot().Save }
+func (a applier) Snapshot() (save func(io.Writer) error) { return a.machine.Snapshot().Save }
 
-func (a *applier) Restore(snapshot io.Reader) (index uint64, err error) {
+func (a applier) Restore(snapshot io.Reader) (index uint64, err error) {
 	if err := a.machine.Restore(snapshot); err != nil {
 		a.health.fail(err)
 		return 0, err

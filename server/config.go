@@ -15,6 +15,7 @@ import (
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/muster/muster/internal/util/lists"
 	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/disk"
 	"github.com/muster/muster/transport"
@@ -137,8 +138,8 @@ func (c Config) identity() (disk.Identity, error) {
 	var ids []string
 	for _, peer := range c.InitialCluster {
 		urls := slices.Sorted(slices.Values(peer.URLs))
-		member := disk.Member{ID: digest(c.ClusterToken, withoutTLS(urls)), Name: peer.Name, PeerURLs: urls}
-		parsed, err := consensus.ParseMember(member.ID, member.Name, urls)
+		id := digest(c.ClusterToken, lists.Map(urls, withoutTLS))
+		parsed, err := consensus.ParseMember(id, peer.Name, urls)
 		err = cmp.Or(err, claim("the name "+peer.Name, peer.Name))
 		for _, addr := range parsed.Addrs {
 			err = cmp.Or(err, claim("the address "+addr, peer.Name))
@@ -147,10 +148,10 @@ func (c Config) identity() (disk.Identity, error) {
 			return identity, err
 		}
 		if peer.Name == c.Name {
-			identity.MemberID = member.ID
+			identity.MemberID = id
 		}
-		identity.Members = append(identity.Members, member)
-		ids = append(ids, fmt.Sprint(member.ID))
+		identity.Members = append(identity.Members, disk.Member{ID: id, Name: peer.Name, PeerURLs: urls})
+		ids = append(ids, fmt.Sprint(id))
 	}
 	if identity.MemberID == 0 {
 		return identity, fmt.Errorf("the initial cluster has no member named %q; "+
@@ -163,12 +164,7 @@ func (c Config) identity() (disk.Identity, error) {
 }
 
 // withoutTLS lets a member keep its id when TLS is turned on.
-func withoutTLS(urls []string) (plain []string) {
-	for _, peerURL := range urls {
-		plain = append(plain, strings.Replace(peerURL, "https://", "http://", 1))
-	}
-	return plain
-}
+func withoutTLS(peerURL string) string { return strings.Replace(peerURL, "https://", "http://", 1) }
 
 func digest(token string, parts []string) uint64 {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q%q", token, parts))

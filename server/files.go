@@ -89,7 +89,7 @@ func (s *fileService) visibleJob(ctx context.Context, id string) (*pb.Job, error
 func (s *fileService) OpenCode(ctx context.Context, id string) (archive io.ReadSeekCloser, err error) {
 	err = s.run(ctx, func(ctx context.Context) error {
 		job, err := s.visibleJob(ctx, id)
-		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s.store, auth.Agent) == nil {
+		if backend.HasCode(err, pb.Code_CODE_PERMISSION_DENIED) && auth.Check(ctx, s.store, auth.Agent) == nil {
 			job, err = s.machine.Job(id), nil
 		}
 		switch {
@@ -123,7 +123,7 @@ func (s *fileService) QueryFiles(ctx context.Context, query *pb.FileQuery) (answ
 			return pb.Errorf(pb.Code_CODE_TOO_LARGE, "a query about files may have at most %d bytes", maxQueryBytes)
 		}
 		job, err := s.visibleJob(ctx, query.GetJob())
-		if pb.AsError(err).GetCode() == pb.Code_CODE_PERMISSION_DENIED && auth.Check(ctx, s.store, auth.Agent) == nil {
+		if backend.HasCode(err, pb.Code_CODE_PERMISSION_DENIED) && auth.Check(ctx, s.store, auth.Agent) == nil {
 			if moving := s.machine.Job(query.GetJob()); isMoving(moving, query.GetNode()) {
 				job, err = moving, nil
 			}
@@ -198,10 +198,8 @@ type filesCluster struct {
 func (c filesCluster) NeededCode() []*pb.JobCode        { return c.machine.JobCode() }
 func (c filesCluster) CatchUp(ctx context.Context) bool { return c.Node.CatchUp(ctx, ctx) }
 
-func (c filesCluster) Members() (self jobfiles.Member, peers []jobfiles.Member) {
-	roster := c.Roster()
-	for _, peer := range roster.Peers {
-		peers = append(peers, jobfiles.Member{ID: peer.ID, Name: peer.String(), Votes: !peer.Learner})
-	}
-	return jobfiles.Member{ID: c.Self().ID, Name: c.Self().Name, Votes: roster.Votes}, peers
+func (c filesCluster) Members() (self consensus.Member, peers []consensus.Member) {
+	self, roster := c.Self(), c.Roster()
+	self.Learner = !roster.Votes
+	return self, roster.Peers
 }

@@ -83,7 +83,7 @@ func (to scrape) flag(name, help string, holds bool, label ...string) {
 }
 
 func (s stateMetrics) collectMember(to scrape) {
-	status := s.reporter.status(s.ctx, &pb.GetStatus{}).GetStatus()
+	status := s.status(s.ctx, &pb.GetStatus{}).GetStatus()
 	applied, committed := int64(status.GetAppliedIndex()), int64(status.GetCommitIndex())
 	pending, _ := s.proposals.backlog()
 	watchers, parked := s.hub.Counts()

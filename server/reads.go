@@ -151,9 +151,9 @@ func (s *Server) answer(
 ) (*pb.Response, error) {
 	switch body := req.GetBody().(type) {
 	case *pb.Request_GetStatus:
-		return s.reporter.status(ctx, body.GetStatus), nil
+		return s.status(ctx, body.GetStatus), nil
 	case *pb.Request_ListWaits:
-		return s.reporter.listWaits(ctx, req.GetPrefix(), body.ListWaits.GetLimit()), nil
+		return s.listWaits(ctx, req.GetPrefix(), body.ListWaits.GetLimit()), nil
 	case *pb.Request_ListMembers, *pb.Request_ChangeMembers:
 		return s.changeMembers(ctx, limit, req.GetChangeMembers())
 	case *pb.Request_ReadBackup:

@@ -3,25 +3,15 @@ package server
 import (
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-
 	"github.com/muster/muster/fsm"
 	"github.com/muster/muster/internal/util/wake"
 	logpb "github.com/muster/muster/proto/muster/log/v1"
 	"github.com/muster/muster/server/consensus"
-	"github.com/muster/muster/server/watch"
 )
 
-// scheduler places jobs while this member leads. Safety does not rest on its being the only one:
+// schedule places jobs while this member leads. Safety does not rest on its being the only one:
 // Apply checks every plan.
-type scheduler struct {
-	machine   *fsm.Machine
-	hub       *watch.Hub
-	proposals *proposalQueue
-	passes    prometheus.Histogram
-}
-
-func (s *scheduler) run(l *consensus.Leadership) {
+func (s *Server) schedule(l *consensus.Leadership) {
 	ctx := l.Context
 	changed, unsubscribe := s.hub.Subscribe(fsm.PlanTopic)
 	defer unsubscribe()
@@ -29,7 +19,7 @@ func (s *scheduler) run(l *consensus.Leadership) {
 		began := time.Now()
 		plan := s.machine.Plan()
 		took := time.Since(began)
-		s.passes.Observe(took.Seconds())
+		s.metrics.planSeconds.Observe(took.Seconds())
 		// The plan is applied here before the next is made, so that the next sees its effects.
 		if plan != nil && !s.proposals.commit(ctx, &logpb.Command{Body: &logpb.Command_Plan{Plan: plan}}) {
 			changed.Raise()

@@ -59,7 +59,6 @@ type Server struct {
 	access    *access
 	health    *health
 	directory *directory
-	reporter  *reporter
 	checker   *stateChecker
 	backups   *backups
 
@@ -147,10 +146,6 @@ func (s *Server) assemble(code *codestore.Store) (consensus.StateMachine, consen
 	s.directory = &directory{config: config, node: node, machine: machine, proposals: s.proposals}
 	s.directory.reload()
 	s.backups = &backups{machine: machine, files: files, health: s.health, logger: logger, served: s.metrics.backups}
-	s.reporter = &reporter{
-		node: node, machine: machine, hub: s.hub,
-		health: s.health, directory: s.directory, limiter: s.limiter, meter: s.metrics.calls,
-	}
 	s.checker = &stateChecker{
 		config: config, node: node, machine: machine, proposals: s.proposals, results: s.metrics.stateChecks,
 		marked: wake.NewSignal(), reported: wake.NewSignal(),
@@ -159,14 +154,9 @@ func (s *Server) assemble(code *codestore.Store) (consensus.StateMachine, consen
 	members := &membership{
 		node: node, leader: s.leader, directory: s.directory, files: files, logger: logger, changed: wake.NewSignal(),
 	}
-	scheduler := &scheduler{machine: machine, hub: s.hub, proposals: s.proposals, passes: s.metrics.planSeconds}
-	s.leader.duties = []func(*consensus.Leadership){members.watchNewMembers, scheduler.run}
+	s.leader.duties = []func(*consensus.Leadership){members.watchNewMembers, s.schedule}
 
-	applier := &applier{
-		machine: machine, hub: s.hub, proposals: s.proposals,
-		health: s.health, directory: s.directory, checker: s.checker, logger: logger,
-	}
-	return applier, consensus.Callbacks{
+	return applier{s}, consensus.Callbacks{
 		Lead: s.leader.begin, Submit: s.leader.submit, ChangeMembers: members.change,
 		Files: files.Answer, ListWaits: s.hub.Blocked,
 		Expelled: func(cause error) { s.health.fail(explainExpulsion(cause, node.Self(), config.DataDir)) },

@@ -159,9 +159,8 @@ func isListed(list *pb.MemberList, id uint64) bool {
 func (n *Node) watchRemoval() {
 	for n.admission.leaderless.Wait(n.connected) {
 		ctx, cancel := context.WithCancel(n.connected)
-		for _, list := range askAll(ctx, n.LatestRoster().Peers, StallTimeout, func(id uint64) (*pb.MemberList, error) {
-			return n.askForMembers(ctx, id, nil)
-		}) {
+		ask := func(peer Member) (*pb.MemberList, error) { return n.askForMembers(ctx, peer.ID, nil) }
+		for _, list := range wake.AskAll(ctx, n.LatestRoster().Peers, StallTimeout, ask) {
 			if !isListed(list, n.self.ID) {
 				n.callbacks.Expelled(transport.ErrRemoved)
 			}

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // StateMachine is what the log is applied to, by one goroutine at a time.
@@ -51,11 +53,8 @@ func (a applier) apply(entry *raft.Log) error {
 	if entry.Type == raft.LogCommand {
 		return a.machine.Apply(entry.Index, entry.Term, entry.Data)
 	}
-	var ids []uint64
-	for _, server := range raft.DecodeConfiguration(entry.Data).Servers {
-		ids = append(ids, memberID(server.ID))
-	}
-	a.machine.Reconfigure(entry.Index, ids)
+	servers := raft.DecodeConfiguration(entry.Data).Servers
+	a.machine.Reconfigure(entry.Index, lists.Map(servers, func(s raft.Server) uint64 { return memberID(s.ID) }))
 	a.node.LatestRoster()
 	return nil
 }

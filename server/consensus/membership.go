@@ -99,12 +99,10 @@ func ListMembers(ctx context.Context, config Config, other Member) (*pb.MemberLi
 // WithCommittedRoster runs use on the leader, with members that have committed and that a majority has just confirmed
 // to be the latest. Only use may call PutMember and RemoveMember, so there is one change at a time.
 func (n *Node) WithCommittedRoster(ctx context.Context, l *Leadership, use func(*Roster) error) error {
-	select {
-	case n.changing <- struct{}{}:
-		defer func() { <-n.changing }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := n.changing.Acquire(ctx, 1); err != nil {
+		return err
 	}
+	defer n.changing.Release(1)
 	index, err := n.confirmIndex(ctx, l, n.self.ID)
 	if err != nil {
 		return err

@@ -104,7 +104,7 @@ type Node struct {
 	rosterMu sync.Mutex
 	roster   atomic.Pointer[Roster]
 	// changing is held by the leader for a whole membership change.
-	changing chan struct{}
+	changing *semaphore.Weighted
 	pause    atomic.Pointer[replicationPause]
 
 	// ctx ends when the member stops. connected also ends when it is expelled.
@@ -127,7 +127,7 @@ func New(ctx context.Context, config Config, store *disk.Store) (*Node, error) {
 		reads:     readQueue{arrived: wake.NewSignal()},
 		snapshots: snapshotTrigger{maxEntries: config.SnapshotCount, due: wake.NewSignal(), taking: wake.NewLock()},
 		admission: admission{greeted: make(chan struct{}), leaderless: wake.NewSignal()},
-		changing:  make(chan struct{}, 1),
+		changing:  semaphore.NewWeighted(1),
 	}
 	n.ctx, n.stop = context.WithCancel(ctx)
 	n.connected, n.disconnect = context.WithCancel(n.ctx)

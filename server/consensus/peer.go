@@ -111,8 +111,8 @@ func (n *Node) Unreachable(id uint64) error {
 
 // Poll yields the statuses of the peers that answer within the timeout.
 func (n *Node) Poll(ctx context.Context, peers []Member, timeout time.Duration) iter.Seq2[Member, *peerpb.PeerStatus] {
-	return askAll(ctx, peers, timeout, func(id uint64) (*peerpb.PeerStatus, error) {
-		p, err := n.peer(id)
+	return wake.AskAll(ctx, peers, timeout, func(member Member) (*peerpb.PeerStatus, error) {
+		p, err := n.peer(member.ID)
 		if err != nil {
 			return nil, err
 		}
@@ -122,44 +122,12 @@ func (n *Node) Poll(ctx context.Context, peers []Member, timeout time.Duration) 
 
 // ListWaits returns the waits that are parked on each of the peers that answer within the timeout.
 func (n *Node) ListWaits(ctx context.Context, req *peerpb.ListWaits, timeout time.Duration) (lists []*pb.WaitList) {
-	for _, reply := range askAll(ctx, n.Roster().Peers, timeout, func(id uint64) (*peerpb.Message, error) {
-		return n.control(ctx, id, &peerpb.Message{Body: &peerpb.Message_ListWaits{ListWaits: req}})
+	for _, reply := range wake.AskAll(ctx, n.Roster().Peers, timeout, func(peer Member) (*peerpb.Message, error) {
+		return n.control(ctx, peer.ID, &peerpb.Message{Body: &peerpb.Message_ListWaits{ListWaits: req}})
 	}) {
 		lists = append(lists, reply.GetWaitList())
 	}
 	return lists
-}
-
-// askAll asks the peers at the same time, and yields the answers that come within the timeout.
-func askAll[T any](
-	ctx context.Context, peers []Member, timeout time.Duration, ask func(id uint64) (T, error),
-) iter.Seq2[Member, T] {
-	type answer struct {
-		from  Member
-		value T
-		err   error
-	}
-	return func(yield func(Member, T) bool) {
-		answers := make(chan answer, len(peers))
-		for _, peer := range peers {
-			go func() {
-				value, err := ask(peer.ID)
-				answers <- answer{peer, value, err}
-			}()
-		}
-		ctx, cancel := context.WithTimeout(ctx, timeout)
-		defer cancel()
-		for range peers {
-			select {
-			case a := <-answers:
-				if a.err == nil && !yield(a.from, a.value) {
-					return
-				}
-			case <-ctx.Done():
-				return
-			}
-		}
-	}
 }
 
 // CallFiles makes a call about jobs' files. If the peer takes longer than the timeout, the

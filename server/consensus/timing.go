@@ -5,6 +5,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // Each timer of failover is a floor, chosen for a saturated machine with a fast disk
@@ -127,9 +129,5 @@ func (n *Node) explain(symptom string) string {
 }
 
 func nameAll(members []Member) string {
-	names := make([]string, len(members))
-	for i, member := range members {
-		names[i] = fmt.Sprintf("%s (%s)", member, member.Addrs[0])
-	}
-	return strings.Join(names, ", ")
+	return strings.Join(lists.Map(members, func(m Member) string { return m.String() + " (" + m.Addrs[0] + ")" }), ", ")
 }

@@ -31,6 +31,7 @@ import (
 	"github.com/hashicorp/raft"
 
 	"github.com/muster/muster/internal/util/wake"
+	"github.com/muster/muster/internal/util/wholefile"
 )
 
 // The values of Options.LogStore.
@@ -202,13 +203,13 @@ func (s *Store) create(m manifest, faults *Faults) error {
 			return err
 		}
 	}
-	if err := writeManifest(s.path(draftFile), m); err != nil {
+	if err := writeSynced(s.path(draftFile), encodeRecord(m)); err != nil {
 		return err
 	}
-	if err := createVotes(s.path(voteFile)); err != nil {
+	err := createVotes(s.path(voteFile))
+	if err != nil {
 		return err
 	}
-	var err error
 	if m.LogStore == Bolt {
 		err = createBolt(s.path(boltLogFile))
 	} else {
@@ -220,13 +221,13 @@ func (s *Store) create(m manifest, faults *Faults) error {
 	if err := os.Mkdir(s.path(snapshotDir), 0o700); err != nil {
 		return err
 	}
-	if err := syncPath(s.dir); err != nil {
+	if err := wholefile.Sync(s.dir); err != nil {
 		return err
 	}
 	if err := os.Rename(s.path(draftFile), s.path(identityFile)); err != nil {
 		return err
 	}
-	return errors.Join(syncPath(s.dir), syncPath(s.path("..")))
+	return wholefile.Sync(s.dir, s.path(".."))
 }
 
 // AppendingFor is how long the append now in progress has taken, or 0 if there is none.
@@ -265,19 +266,10 @@ func exists(path string) bool {
 	return !errors.Is(err, fs.ErrNotExist)
 }
 
-// syncPath fsyncs a file or a directory.
-func syncPath(path string) error {
-	f, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	return errors.Join(f.Sync(), f.Close())
-}
-
 // writeSynced writes a file and makes both it and its name durable.
 func writeSynced(path string, data []byte) error {
 	if err := os.WriteFile(path, data, 0o600); err != nil {
 		return err
 	}
-	return errors.Join(syncPath(path), syncPath(filepath.Dir(path)))
+	return wholefile.Sync(path, filepath.Dir(path))
 }

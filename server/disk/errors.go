@@ -40,6 +40,8 @@ func unreadable(what string, err error) error {
 func (s *Store) explain(err error) error {
 	advice := ""
 	switch {
+	case err == nil:
+		return nil
 	case errors.Is(err, ErrInUse):
 		advice = "; stop that member or choose another --data-dir"
 	case errors.Is(err, ErrNewerFormat):

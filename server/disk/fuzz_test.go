@@ -12,8 +12,7 @@ import (
 
 func FuzzRecord(f *testing.F) {
 	for _, value := range []any{manifest{testIdentity, WAL}, votes{Numbers: map[string]uint64{"CurrentTerm": 9}, HighWater: 4}, uint32(7)} {
-		record, err := encodeRecord(value)
-		require.NoError(f, err)
+		record := encodeRecord(value)
 		f.Add(record[:len(record)-recordTrailerLen])
 	}
 	f.Add([]byte("muster format 2\n{}\n"))
@@ -25,9 +24,7 @@ func FuzzRecord(f *testing.F) {
 			if decodeRecord(record, value) != nil {
 				continue
 			}
-			again, err := encodeRecord(value)
-			require.NoError(t, err)
-			require.NoError(t, decodeRecord(again, value))
+			require.NoError(t, decodeRecord(encodeRecord(value), value))
 			record[len(content)/2] ^= 1
 			require.ErrorIs(t, decodeRecord(record, value), errChecksum)
 		}

@@ -26,14 +26,6 @@ type manifest struct {
 	LogStore string `json:"log_store"`
 }
 
-func writeManifest(path string, m manifest) error {
-	record, err := encodeRecord(m)
-	if err != nil {
-		return err
-	}
-	return writeSynced(path, record)
-}
-
 func readManifest(path string) (m manifest, err error) {
 	record, err := os.ReadFile(path)
 	if err != nil {

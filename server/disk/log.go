@@ -1,6 +1,7 @@
 package disk
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -241,19 +242,14 @@ func (l *checkedLog) writeFailed(err error) error {
 
 // startMarking raises the high-water mark in the background, so that appends do not wait for it.
 func (l *checkedLog) startMarking() {
-	stop, stopped := make(chan struct{}), make(chan struct{})
-	l.stopMarking = func() { close(stop); <-stopped }
-	go func() {
-		defer close(stopped)
-		for {
-			select {
-			case <-stop:
-				return
-			case <-time.After(max(markInterval, markSyncs*l.votes.syncs.Get())):
-				_ = l.raiseMark() // the vote store has already reported any error
-			}
+	ctx, stop := context.WithCancel(context.Background())
+	var marking sync.WaitGroup
+	l.stopMarking = func() { stop(); marking.Wait() }
+	marking.Go(func() {
+		for wake.After(ctx, max(markInterval, markSyncs*l.votes.syncs.Get())) {
+			_ = l.raiseMark() // the vote store has already reported any error
 		}
-	}()
+	})
 }
 
 func (l *checkedLog) raiseMark() error {

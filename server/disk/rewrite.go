@@ -9,6 +9,8 @@ import (
 	"slices"
 
 	"github.com/hashicorp/raft"
+
+	"github.com/muster/muster/internal/util/wholefile"
 )
 
 // Rewrite is an operation that gives a directory a new history. It takes several writes, so a marker file stays in the
@@ -75,19 +77,12 @@ func BeginRestore(dir string) (undo func() error, err error) {
 		return nil, errNoDir
 	}
 	s := &Store{dir: dir}
-	if undo, err = s.beginRestore(); err != nil {
-		return nil, s.explain(err)
-	}
-	return undo, nil
-}
-
-func (s *Store) beginRestore() (undo func() error, err error) {
+	defer func() { err = s.explain(err) }()
 	if marked, err := s.checkUsable(Restore); marked || err != nil {
 		return func() error { return nil }, err
 	}
 	unmark := func() error { return os.Remove(s.path(unfinishedFile)) }
-	dir := filepath.Clean(s.dir)
-	if exists(dir) {
+	if dir = filepath.Clean(dir); exists(dir) {
 		return unmark, s.replaceFile(unfinishedFile, []byte(Restore))
 	}
 	// Create the directory atomically with its marker, since a member would start on an empty one.
@@ -101,7 +96,7 @@ func (s *Store) beginRestore() (undo func() error, err error) {
 	if err := os.Rename(draft.dir, dir); err != nil {
 		return nil, err
 	}
-	return func() error { return errors.Join(unmark(), os.Remove(dir)) }, syncPath(filepath.Dir(dir))
+	return func() error { return errors.Join(unmark(), os.Remove(dir)) }, wholefile.Sync(filepath.Dir(dir))
 }
 
 // resetForRestore makes a locked directory count as new, whatever an earlier restore left in it.
@@ -132,23 +127,13 @@ type History struct {
 
 // Rewrite replaces the directory's contents with one snapshot and an empty log. Afterwards the store may only be
 // closed.
-func (s *Store) Rewrite(purpose Rewrite, history History) error {
-	if err := s.rewrite(purpose, history); err != nil {
-		return s.explain(err)
-	}
-	return nil
-}
-
-func (s *Store) rewrite(purpose Rewrite, history History) error {
+func (s *Store) Rewrite(purpose Rewrite, history History) (err error) {
+	defer func() { err = s.explain(err) }()
 	stored, err := readManifest(s.path(identityFile))
 	if err != nil {
 		return err
 	}
 	stored.Identity = history.Identity
-	identity, err := encodeRecord(stored)
-	if err != nil {
-		return err
-	}
 	if err := s.replaceFile(unfinishedFile, []byte(purpose)); err != nil {
 		return err
 	}
@@ -167,13 +152,13 @@ func (s *Store) rewrite(purpose Rewrite, history History) error {
 	if err := s.votes.setHighWater(history.Index); err != nil {
 		return err
 	}
-	if err := s.replaceFile(identityFile, identity); err != nil {
+	if err := s.replaceFile(identityFile, encodeRecord(stored)); err != nil {
 		return err
 	}
 	if err := os.Remove(s.path(unfinishedFile)); err != nil {
 		return err
 	}
-	return syncPath(s.dir)
+	return wholefile.Sync(s.dir)
 }
 
 func (s *Store) saveSnapshot(history History, term uint64) error {
@@ -197,5 +182,5 @@ func (s *Store) replaceFile(name string, data []byte) error {
 	if err := os.Rename(s.path(name+partialSuffix), s.path(name)); err != nil {
 		return err
 	}
-	return syncPath(s.dir)
+	return wholefile.Sync(s.dir)
 }

@@ -67,7 +67,11 @@ func (t *reopenedTail) eraseFrom(offset int64) error {
 
 // rotation records why the next segment could not be created. raft-wal rotates in the background, and later appends
 // learn only that the last segment is sealed.
-type rotation struct{ failure atomic.Pointer[error] }
+type rotation struct {
+	types.VFS
+	types.MetaStore
+	failure atomic.Pointer[error]
+}
 
 func (r *rotation) note(err error) error {
 	if err != nil {
@@ -76,33 +80,23 @@ func (r *rotation) note(err error) error {
 	return err
 }
 
-type rotationFiles struct {
-	types.VFS
-	*rotation
+func (r *rotation) Create(dir, name string, size uint64) (types.WritableFile, error) {
+	file, err := r.VFS.Create(dir, name, size)
+	return file, r.note(err)
 }
 
-func (n rotationFiles) Create(dir, name string, size uint64) (types.WritableFile, error) {
-	file, err := n.VFS.Create(dir, name, size)
-	return file, n.note(err)
-}
-
-type rotationMeta struct {
-	types.MetaStore
-	*rotation
-}
-
-func (n rotationMeta) CommitState(state types.PersistentState) error {
-	return n.note(n.MetaStore.CommitState(state))
+func (r *rotation) CommitState(state types.PersistentState) error {
+	return r.note(r.MetaStore.CommitState(state))
 }
 
 type rotatingLog struct {
 	rawLog
-	*rotation
+	rotation *rotation
 }
 
 func (l rotatingLog) StoreLogs(entries []*raft.Log) error {
 	err := l.rawLog.StoreLogs(entries)
-	if cause := l.failure.Load(); cause != nil && errors.Is(err, types.ErrSealed) {
+	if cause := l.rotation.failure.Load(); cause != nil && errors.Is(err, types.ErrSealed) {
 		return *cause
 	}
 	return err

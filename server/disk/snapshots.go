@@ -98,14 +98,11 @@ func (s *snapshotStore) Create(version raft.SnapshotVersion, index, term uint64,
 	if err != nil {
 		return nil, err
 	}
-	record, err := encodeRecord(metaSum(&raft.SnapshotMeta{
+	record := encodeRecord(metaSum(&raft.SnapshotMeta{
 		ID: sink.ID(), Version: version, Index: index, Term: term,
 		Configuration: configuration, ConfigurationIndex: configurationIndex,
 	}))
-	if err == nil {
-		err = writeSynced(filepath.Join(s.dir, sink.ID()+partialSuffix, metaSumFile), record)
-	}
-	if err != nil {
+	if err := writeSynced(filepath.Join(s.dir, sink.ID()+partialSuffix, metaSumFile), record); err != nil {
 		return nil, errors.Join(err, sink.Cancel())
 	}
 	return sink, nil

@@ -65,15 +65,8 @@ func createVotes(path string) error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(writeVotes(db, votes{Numbers: map[string]uint64{}, Values: map[string][]byte{}}), db.Close())
-}
-
-func writeVotes(db *raftboltdb.BoltStore, v votes) error {
-	record, err := encodeRecord(v)
-	if err != nil {
-		return err
-	}
-	return db.Set(votesKey, record)
+	none := votes{Numbers: map[string]uint64{}, Values: map[string][]byte{}}
+	return errors.Join(db.Set(votesKey, encodeRecord(none)), db.Close())
 }
 
 func openVotes(path string, fail func(error) error) (*voteStore, error) {
@@ -82,7 +75,7 @@ func openVotes(path string, fail func(error) error) (*voteStore, error) {
 		return nil, err
 	}
 	s := &voteStore{db: db, fail: fail, writeMu: wake.NewLock(), write: func(v votes) error {
-		return writeVotes(db, v)
+		return db.Set(votesKey, encodeRecord(v))
 	}}
 	record, err := db.Get(votesKey)
 	if err == nil {

@@ -14,6 +14,8 @@ import (
 	"github.com/hashicorp/raft-wal/metadb"
 	"github.com/hashicorp/raft-wal/segment"
 	"github.com/hashicorp/raft-wal/types"
+
+	"github.com/muster/muster/internal/util/wholefile"
 )
 
 // segmentBytes is preallocated for each segment. Compaction frees whole segments.
@@ -38,7 +40,7 @@ func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 	}
 	var log *wal.WAL
 	meta := &metadb.BoltMetaDB{}
-	rotated := &rotation{}
+	rotated := &rotation{VFS: files, MetaStore: meta}
 	err := catchPanic(func() error {
 		// Without its list of segments, raft-wal would start a new log and delete all the segment files.
 		if err := checkBolt(filepath.Join(dir, metadb.FileName)); err != nil {
@@ -54,9 +56,9 @@ func openWAL(dir string, logger hclog.Logger, faults *Faults) (rawLog, error) {
 		if err := recoverTail(dir, meta, state); err != nil {
 			return err
 		}
-		log, err = wal.Open(dir, wal.WithMetaStore(rotationMeta{meta, rotated}), wal.WithLogger(logger),
+		log, err = wal.Open(dir, wal.WithMetaStore(rotated), wal.WithLogger(logger),
 			wal.WithSegmentSize(faults.segmentBytes()),
-			wal.WithSegmentFiler(segment.NewFiler(dir, rotationFiles{files, rotated})))
+			wal.WithSegmentFiler(segment.NewFiler(dir, rotated)))
 		return err
 	})
 	if err != nil {
@@ -100,7 +102,7 @@ func recoverTail(dir string, meta types.MetaStore, state types.PersistentState) 
 	if !exists(path) {
 		return nil // listed but not yet created; if it was lost, the high-water mark detects that
 	}
-	if err := errors.Join(syncPath(path), syncPath(dir)); err != nil {
+	if err := wholefile.Sync(path, dir); err != nil {
 		return err
 	}
 	writer, err := segment.NewFiler(dir, walfs.New()).RecoverTail(*tail)

@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/jobs/codepack"
 	peerpb "github.com/muster/muster/proto/muster/peer/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/jobfiles/codestore"
 )
 
@@ -65,19 +66,19 @@ func (s *Service) replicate(ctx context.Context, code *pb.JobCode) error {
 	outcomes := make(chan error, len(peers))
 	holders := 0
 	asked := 0
-	if self.Votes {
+	if !self.Learner {
 		holders++
 	}
 	for _, peer := range peers {
-		if peer.Votes {
+		if !peer.Learner {
 			asked++
 		}
 		go func() {
-			_, err := s.call(s.ctx, peer, &peerpb.FilesCall{Call: &peerpb.FilesCall_Hold{Hold: code}}, holdTimeout)
+			_, err := s.call(s.ctx, peer.ID, &peerpb.FilesCall{Call: &peerpb.FilesCall_Hold{Hold: code}}, holdTimeout)
 			if err != nil {
-				err = fmt.Errorf("%s: %w", peer.Name, err)
+				err = fmt.Errorf("%s: %w", peer, err)
 			}
-			if peer.Votes {
+			if !peer.Learner {
 				outcomes <- err
 			}
 		}()
@@ -97,7 +98,7 @@ func (s *Service) replicate(ctx context.Context, code *pb.JobCode) error {
 				holders++
 				continue
 			}
-			if failures = append(failures, err.Error()); pb.AsError(err).GetCode() == pb.Code_CODE_NO_SPACE {
+			if failures = append(failures, err.Error()); backend.HasCode(err, pb.Code_CODE_NO_SPACE) {
 				reason = pb.Code_CODE_NO_SPACE
 			}
 		case <-ctx.Done():
@@ -108,7 +109,7 @@ func (s *Service) replicate(ctx context.Context, code *pb.JobCode) error {
 	for _, peer := range peers {
 		// Only a submitter that fails over needs this message. If it is lost, the submitter uploads again.
 		held := &peerpb.FilesCall{Call: &peerpb.FilesCall_Held{Held: code}}
-		go s.call(s.ctx, peer, held, chunkTimeout) //nolint:errcheck // see above
+		go s.call(s.ctx, peer.ID, held, chunkTimeout) //nolint:errcheck // see above
 	}
 	return nil
 }
@@ -138,7 +139,7 @@ func (s *Service) Open(ctx context.Context, code *pb.JobCode) (*os.File, error) 
 // Gather is like Open, for a reader that will call Unverified later. It returns false, nil if no member has the code.
 func (s *Service) Gather(ctx context.Context, code *pb.JobCode) (found bool, err error) {
 	err = s.obtain(ctx, code, 0, 0)
-	if noMemberHas(err) || pb.AsError(err).GetCode() == pb.Code_CODE_NO_QUORUM && s.isLost(code) {
+	if noMemberHas(err) || backend.HasCode(err, pb.Code_CODE_NO_QUORUM) && s.isLost(code) {
 		return false, nil
 	}
 	return err == nil, err
@@ -210,16 +211,16 @@ func (s *Service) fetch(code *pb.JobCode, likely uint64) error {
 	self, peers := s.cluster.Members()
 	// Start with the last good source, or a silent peer could cost a timeout for every archive of a long queue.
 	likely = cmp.Or(likely, s.lastSource.Load())
-	if i := slices.IndexFunc(peers, func(m Member) bool { return m.ID == likely }); i > 0 {
+	if i := slices.IndexFunc(peers, func(m consensus.Member) bool { return m.ID == likely }); i > 0 {
 		peers = slices.Concat(peers[i:], peers[:i])
 	}
 	failures := []string{self.Name + ": " + errNoCopy.Error()}
 	reason := pb.Code_CODE_NOT_FOUND
 	for _, peer := range peers {
-		fill := func(to io.Writer) error { return s.pull(peer, code, to) }
+		fill := func(to io.Writer) error { return s.pull(peer.ID, code, to) }
 		err := s.store.Put(code, fill, nil)
 		// The limit applies to new code only. A job must not fail because its agent asks a member whose store is full.
-		if pb.AsError(err).GetCode() == pb.Code_CODE_NO_SPACE && s.needed(code) {
+		if backend.HasCode(err, pb.Code_CODE_NO_SPACE) && s.needed(code) {
 			err = s.store.PutBeyondLimit(code, fill)
 		}
 		switch pb.AsError(err).GetCode() {
@@ -233,7 +234,7 @@ func (s *Service) fetch(code *pb.JobCode, likely uint64) error {
 			}
 			reason = pb.Code_CODE_NO_QUORUM
 		}
-		failures = append(failures, fmt.Sprintf("%s: %v", peer.Name, err))
+		failures = append(failures, fmt.Sprintf("%s: %v", peer, err))
 	}
 	return pb.Errorf(reason, "no member has given the code %.12s (%s)", code.GetSha256(), strings.Join(failures, "; "))
 }
@@ -242,7 +243,7 @@ func (s *Service) needed(code *pb.JobCode) bool {
 	return slices.ContainsFunc(s.neededCode(), func(c *pb.JobCode) bool { return keyOf(c) == keyOf(code) })
 }
 
-func (s *Service) pull(from Member, code *pb.JobCode, to io.Writer) error {
+func (s *Service) pull(from uint64, code *pb.JobCode, to io.Writer) error {
 	for offset := int64(0); offset < code.GetBytes(); offset += backend.ChunkBytes {
 		read := &peerpb.ReadCode{Code: code, Offset: offset}
 		answer, err := s.call(s.ctx, from, &peerpb.FilesCall{Call: &peerpb.FilesCall_ReadCode{ReadCode: read}},

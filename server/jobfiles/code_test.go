@@ -25,13 +25,14 @@ import (
 	"github.com/muster/muster/internal/testkit/bubble"
 	peerpb "github.com/muster/muster/proto/muster/peer/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/jobfiles/codestore"
 )
 
 // world is services on real disks, joined by calls, under a test's own clock.
 type world struct {
 	t        *testing.T
-	members  []Member
+	members  []consensus.Member
 	services []*Service
 	dirs     []string
 
@@ -45,7 +46,7 @@ type view struct {
 	self int
 }
 
-func (v view) Members() (Member, []Member) {
+func (v view) Members() (consensus.Member, []consensus.Member) {
 	return v.members[v.self], slices.Delete(slices.Clone(v.members), v.self, v.self+1)
 }
 
@@ -77,7 +78,7 @@ func inWorld(t *testing.T, test func(*testing.T, *world)) {
 	bubble.Test(t, func(t *testing.T) {
 		w := &world{t: t}
 		for i := range 4 {
-			w.members = append(w.members, Member{ID: uint64(i + 1), Name: fmt.Sprint("m", i), Votes: i < 3})
+			w.members = append(w.members, consensus.Member{ID: uint64(i + 1), Name: fmt.Sprint("m", i), Learner: i == 3})
 			w.dirs = append(w.dirs, filepath.Join(t.TempDir(), "code"))
 			store, err := codestore.Open(w.dirs[i], storeBytes)
 			require.NoError(t, err)

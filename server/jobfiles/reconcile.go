@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/util/wake"
 	peerpb "github.com/muster/muster/proto/muster/peer/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -97,7 +98,7 @@ func (t *reconciler) repair(ctx context.Context, unverified []*pb.JobCode) {
 	t.lost = lost
 }
 
-func noMemberHas(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NOT_FOUND }
+func noMemberHas(err error) bool { return backend.HasCode(err, pb.Code_CODE_NOT_FOUND) }
 
 func (s *Service) isLost(code *pb.JobCode) bool {
 	s.mu.Lock()
@@ -115,7 +116,7 @@ func (s *Service) HoldsAll(ctx context.Context, member uint64) error {
 		return s.holdAll(ctx)
 	}
 	holdAll := &peerpb.FilesCall{Call: &peerpb.FilesCall_HoldAll{HoldAll: true}}
-	_, err := s.call(ctx, Member{ID: member}, holdAll, holdAllTimeout+pingTimeout)
+	_, err := s.call(ctx, member, holdAll, holdAllTimeout+pingTimeout)
 	return err
 }
 

@@ -1,15 +1,20 @@
 package jobfiles
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 	"sync"
 	"time"
+
+	"golang.org/x/sync/semaphore"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/util/wake"
 	peerpb "github.com/muster/muster/proto/muster/peer/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 )
 
 const (
@@ -27,7 +32,7 @@ const (
 type agent struct {
 	ctx     context.Context
 	queries chan *pb.RelayedQuery
-	turns   slots
+	turns   *semaphore.Weighted
 
 	mu      sync.Mutex
 	lastID  uint64
@@ -38,7 +43,7 @@ type agent struct {
 // later connection for the same node replaces this one.
 func (s *Service) Attach(ctx context.Context, node string, stream backend.AgentStream) error {
 	a := &agent{
-		queries: make(chan *pb.RelayedQuery), turns: make(slots, maxAgentQueries),
+		queries: make(chan *pb.RelayedQuery), turns: semaphore.NewWeighted(maxAgentQueries),
 		waiting: map[uint64]chan *pb.RelayedAnswer{},
 	}
 	ctx, end := context.WithCancelCause(ctx)
@@ -94,6 +99,12 @@ func (a *agent) forget(id uint64) chan *pb.RelayedAnswer {
 var errAgentGone = errors.New("the agent has gone")
 
 func (a *agent) ask(ctx context.Context, query *pb.FileQuery) (*pb.RelayedAnswer, error) {
+	if query.GetQuery() != nil {
+		if err := a.turns.Acquire(ctx, 1); err != nil {
+			return nil, err
+		}
+		defer a.turns.Release(1)
+	}
 	answers := make(chan *pb.RelayedAnswer, 1)
 	a.mu.Lock()
 	a.lastID++
@@ -135,16 +146,7 @@ func (s *Service) askAgent(ctx context.Context, query *pb.FileQuery) (*pb.FileAn
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeoutFor(query))
 	defer cancel()
-	var relayed *pb.RelayedAnswer
-	var err error
-	if query.GetQuery() == nil {
-		relayed, err = a.ask(ctx, query)
-	} else {
-		err = a.turns.with(ctx, func() (err error) {
-			relayed, err = a.ask(ctx, query)
-			return err
-		})
-	}
+	relayed, err := a.ask(ctx, query)
 	switch {
 	case err != nil:
 		return nil, agentAway(query.GetNode())
@@ -174,14 +176,14 @@ func (s *Service) Query(ctx context.Context, query *pb.FileQuery) (answer *pb.Fi
 	return answer, err
 }
 
-func isAway(err error) bool { return pb.AsError(err).GetCode() == pb.Code_CODE_NODE_AWAY }
+func isAway(err error) bool { return backend.HasCode(err, pb.Code_CODE_NODE_AWAY) }
 
 // askWithPings waits for a slow query only while the agent answers pings, to tell a slow disk from a dead machine.
-func (s *Service) askWithPings(ctx context.Context, via Member, query *pb.FileQuery) (*pb.FileAnswer, error) {
+func (s *Service) askWithPings(ctx context.Context, via uint64, query *pb.FileQuery) (*pb.FileAnswer, error) {
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	go func() {
-		for wake.After(ctx, pingAfter) && s.ping(via, query.GetNode()) {
+		for wake.After(ctx, pingAfter) && s.ping(via, query.GetNode()) == nil {
 		}
 		giveUp()
 	}()
@@ -189,13 +191,15 @@ func (s *Service) askWithPings(ctx context.Context, via Member, query *pb.FileQu
 }
 
 // ping ignores its caller's context and runs to its timeout, so that the transport drops a silent connection.
-func (s *Service) ping(via Member, node string) bool {
-	_, err := s.askVia(s.ctx, via, &pb.FileQuery{Node: node})
-	return !isAway(err)
+func (s *Service) ping(via uint64, node string) error {
+	if _, err := s.askVia(s.ctx, via, &pb.FileQuery{Node: node}); isAway(err) {
+		return err
+	}
+	return nil
 }
 
-func (s *Service) askVia(ctx context.Context, via Member, query *pb.FileQuery) (*pb.FileAnswer, error) {
-	if self, _ := s.cluster.Members(); via.ID == self.ID {
+func (s *Service) askVia(ctx context.Context, via uint64, query *pb.FileQuery) (*pb.FileAnswer, error) {
+	if self, _ := s.cluster.Members(); via == self.ID {
 		return s.askAgent(ctx, query)
 	}
 	answer, err := s.call(ctx, via, &peerpb.FilesCall{Call: &peerpb.FilesCall_AskAgent{AskAgent: query}},
@@ -208,34 +212,17 @@ func (s *Service) askVia(ctx context.Context, via Member, query *pb.FileQuery) (
 
 // search finds the member that a node's agent is connected to. It pings the agent through each member, since a member
 // can still hold a connection that the agent abandoned long ago.
-func (s *Service) search(ctx context.Context, node string) (Member, error) {
+func (s *Service) search(ctx context.Context, node string) (route uint64, _ error) {
 	s.mu.Lock()
 	delete(s.routes, node)
 	s.mu.Unlock()
 	self, peers := s.cluster.Members()
-	members := append([]Member{self}, peers...)
-	found := make(chan *Member, len(members))
-	for _, member := range members {
-		go func() {
-			if s.ping(member, node) {
-				found <- &member
-			} else {
-				found <- nil
-			}
-		}()
+	ping := func(via consensus.Member) (uint64, error) { return via.ID, s.ping(via.ID, node) }
+	for _, route := range wake.AskAll(ctx, append(slices.Clip(peers), self), pingTimeout+hopTimeout, ping) {
+		s.mu.Lock()
+		s.routes[node] = route
+		s.mu.Unlock()
+		return route, nil
 	}
-	for range members {
-		select {
-		case member := <-found:
-			if member != nil {
-				s.mu.Lock()
-				defer s.mu.Unlock()
-				s.routes[node] = *member
-				return *member, nil
-			}
-		case <-ctx.Done():
-			return Member{}, context.Cause(ctx)
-		}
-	}
-	return Member{}, agentAway(node)
+	return 0, cmp.Or(context.Cause(ctx), agentAway(node))
 }

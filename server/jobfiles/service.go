@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	peerpb "github.com/muster/muster/proto/muster/peer/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/server/consensus"
 	"github.com/muster/muster/server/jobfiles/codestore"
 )
 
@@ -30,15 +31,9 @@ const (
 	maxQueries = 128
 )
 
-type Member struct {
-	ID    uint64
-	Name  string
-	Votes bool
-}
-
 // Cluster is what the service needs of its member.
 type Cluster interface {
-	Members() (self Member, peers []Member)
+	Members() (self consensus.Member, peers []consensus.Member)
 	// CallFiles gives up on a peer that has not answered within the timeout.
 	CallFiles(ctx context.Context, to uint64, call *peerpb.FilesCall, timeout time.Duration) (*peerpb.FilesReply, error)
 	// NeededCode returns the code of the jobs that have not ended, as far as this member knows.
@@ -72,7 +67,7 @@ type Service struct {
 	kept map[*pb.JobCode]struct{}
 	// agents has the agents connected to this member. routes has the member through which each node last answered.
 	agents map[string]*agent
-	routes map[string]Member
+	routes map[string]uint64
 }
 
 func New(cluster Cluster, store *codestore.Store, logger hclog.Logger) *Service {
@@ -80,7 +75,7 @@ func New(cluster Cluster, store *codestore.Store, logger hclog.Logger) *Service 
 		cluster: cluster, store: store, logger: logger,
 		uploads: make(slots, maxUploads), fetches: make(slots, maxFetches),
 		hashings: make(slots, maxHashings), queries: make(slots, maxQueries),
-		replicatedAt: map[codeKey]time.Time{}, agents: map[string]*agent{}, routes: map[string]Member{},
+		replicatedAt: map[codeKey]time.Time{}, agents: map[string]*agent{}, routes: map[string]uint64{},
 		kept: map[*pb.JobCode]struct{}{},
 	}
 	s.ctx, s.stop = context.WithCancel(context.Background())
@@ -131,9 +126,9 @@ func (s *Service) Answer(ctx context.Context, from uint64, call *peerpb.FilesCal
 }
 
 // call returns a *pb.Error only if the peer has answered.
-func (s *Service) call(ctx context.Context, to Member, call *peerpb.FilesCall,
+func (s *Service) call(ctx context.Context, to uint64, call *peerpb.FilesCall,
 	timeout time.Duration) (*pb.FileAnswer, error) {
-	reply, err := s.cluster.CallFiles(ctx, to.ID, call, timeout)
+	reply, err := s.cluster.CallFiles(ctx, to, call, timeout)
 	if err == nil && reply.GetError() != nil {
 		return nil, reply.GetError()
 	}

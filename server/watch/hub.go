@@ -140,6 +140,20 @@ func (h *Hub) park(ctx context.Context, signal wake.Signal, fence *pb.Token, top
 	delete(h.parked, signal)
 }
 
+// Subscribe returns a signal that each entry which wakes a topic raises, until
+// cancel. Loading a snapshot does not raise it.
+func (h *Hub) Subscribe(topic string) (signal wake.Signal, cancel func()) {
+	signal = wake.NewSignal()
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	addTo(h.topics, topic, signal)
+	return signal, func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		removeFrom(h.topics, topic, signal)
+	}
+}
+
 // Counts returns how many watches are open and how many calls are parked.
 func (h *Hub) Counts() (watchers, parked int) {
 	h.mu.Lock()

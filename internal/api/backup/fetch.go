@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 
+	"github.com/muster/muster/internal/util/wholefile"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -64,11 +65,7 @@ func Save(ctx context.Context, do Do, path string, progress func(done, size int6
 		return file, err
 	}
 	file.Code = nil // it would be read under the old name
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return file, err
-	}
-	return file, errors.Join(dir.Sync(), dir.Close())
+	return file, wholefile.Sync(filepath.Dir(path))
 }
 
 func download(ctx context.Context, do Do, to *os.File, progress func(done, size int64)) error {

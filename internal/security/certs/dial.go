@@ -8,10 +8,13 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // ClientOptions name the CAs that a client trusts, and its own certificate. The fields match client.TLS.
@@ -131,11 +134,7 @@ func describeFailure(failure *tls.CertificateVerificationError) string {
 
 // Hosts returns the names and addresses that a certificate is for.
 func Hosts(cert *x509.Certificate) []string {
-	hosts := append([]string{}, cert.DNSNames...)
-	for _, ip := range cert.IPAddresses {
-		hosts = append(hosts, ip.String())
-	}
-	return hosts
+	return slices.Concat(cert.DNSNames, lists.Map(cert.IPAddresses, net.IP.String))
 }
 
 // UseTLS is the error that a client port sends to a plaintext caller.

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+
+	"github.com/muster/muster/internal/util/lists"
 )
 
 var (
@@ -100,13 +102,10 @@ type chainLink struct {
 	name string
 }
 
-func linksOf(chains [][]*x509.Certificate) (links []chainLink) {
-	for _, cert := range slices.Concat(chains...) {
-		links = append(links, chainLink{
-			revoked{cert.Issuer.String(), cert.SerialNumber.String()}, cert.Subject.CommonName,
-		})
-	}
-	return links
+func linksOf(chains [][]*x509.Certificate) []chainLink {
+	return lists.Map(slices.Concat(chains...), func(cert *x509.Certificate) chainLink {
+		return chainLink{revoked{cert.Issuer.String(), cert.SerialNumber.String()}, cert.Subject.CommonName}
+	})
 }
 
 func (r revocations) check(chain []chainLink) error {

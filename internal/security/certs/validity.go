@@ -4,6 +4,7 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"fmt"
+	"maps"
 	"net"
 	"slices"
 	"sync"
@@ -29,7 +30,6 @@ type openConns struct {
 
 type verifiedConn struct {
 	raw    net.Conn
-	name   string
 	expiry time.Time
 	chain  []chainLink
 }
@@ -39,12 +39,7 @@ func (o *openConns) add(raw net.Conn, state tls.ConnectionState) (remove func())
 	if o == nil || len(state.VerifiedChains) == 0 {
 		return func() {}
 	}
-	conn := &verifiedConn{
-		raw:    raw,
-		name:   state.VerifiedChains[0][0].Subject.CommonName,
-		expiry: lastExpiry(state.VerifiedChains),
-		chain:  linksOf(state.VerifiedChains),
-	}
+	conn := &verifiedConn{raw: raw, expiry: lastExpiry(state.VerifiedChains), chain: linksOf(state.VerifiedChains)}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.conns[conn] = struct{}{}
@@ -52,11 +47,13 @@ func (o *openConns) add(raw net.Conn, state tls.ConnectionState) (remove func())
 		o.checking = true
 		time.AfterFunc(recheckInterval, o.check)
 	}
-	return func() {
-		o.mu.Lock()
-		defer o.mu.Unlock()
-		delete(o.conns, conn)
-	}
+	return func() { o.remove(conn) }
+}
+
+func (o *openConns) remove(conn *verifiedConn) {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	delete(o.conns, conn)
 }
 
 // lastExpiry returns when the last valid chain expires. A chain expires with its earliest certificate.
@@ -71,45 +68,28 @@ func lastExpiry(chains [][]*x509.Certificate) (last time.Time) {
 }
 
 func (o *openConns) check() {
-	invalid, more := o.takeInvalid()
+	o.mu.Lock()
+	conns := slices.Collect(maps.Keys(o.conns))
+	o.checking = len(conns) > 0
+	o.mu.Unlock()
+	if len(conns) == 0 { // do not read files for a port that has been closed
+		return
+	}
+	revoked, now := o.revoked.Get(), time.Now()
 	closed := map[string]int{} // log once for each cause: a certificate may have thousands of connections
-	for conn, cause := range invalid {
-		_ = conn.raw.Close() // it may already be closed
-		closed[cause.Error()]++
+	for _, conn := range conns {
+		err := revoked.check(conn.chain)
+		if now.After(conn.expiry) {
+			err = fmt.Errorf("the certificate of %q, or its CA's, has expired", conn.chain[0].name)
+		}
+		if err != nil {
+			o.remove(conn)
+			_ = conn.raw.Close() // it may already be closed
+			closed[err.Error()]++
+		}
 	}
 	for cause, count := range closed {
 		o.logger.Warn("closed connections", "cause", cause, "connections", count)
 	}
-	if more {
-		time.AfterFunc(recheckInterval, o.check)
-	}
-}
-
-func (o *openConns) takeInvalid() (invalid map[*verifiedConn]error, more bool) {
-	var revoked revocations
-	if o.count() > 0 { // do not read files for a port that has been closed
-		revoked = o.revoked.Get()
-	}
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	invalid = map[*verifiedConn]error{}
-	now := time.Now()
-	for conn := range o.conns {
-		err := revoked.check(conn.chain)
-		if now.After(conn.expiry) {
-			err = fmt.Errorf("the certificate of %q, or its CA's, has expired", conn.name)
-		}
-		if err != nil {
-			invalid[conn] = err
-			delete(o.conns, conn)
-		}
-	}
-	o.checking = len(o.conns) > 0
-	return invalid, o.checking
-}
-
-func (o *openConns) count() int {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	return len(o.conns)
+	time.AfterFunc(recheckInterval, o.check)
 }

@@ -73,7 +73,7 @@ func TestRevocationClosesOnlyThatCertificatesConnectionsInBothDirections(t *test
 		require.NoError(t, echo(conn))
 		require.NoError(t, conn.Close())
 	}
-	assert.Eventually(t, func() bool { return member.open.count() == 0 }, time.Minute, time.Millisecond, "closed connections are forgotten")
+	assert.Eventually(t, func() bool { return watched(member.open) == 0 }, time.Minute, time.Millisecond, "closed connections are forgotten")
 }
 
 func TestExpiryClosesAConnection(t *testing.T) {
@@ -86,4 +86,10 @@ func TestExpiryClosesAConnection(t *testing.T) {
 		requireClosedWhileIdle(t, conn)
 		assert.True(t, time.Now().After(brief.Cert.NotAfter), "it was closed while its certificate was valid")
 	}
+}
+
+func watched(o *openConns) int {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return len(o.conns)
 }

@@ -3,6 +3,7 @@ package wake
 
 import (
 	"context"
+	"iter"
 	"time"
 )
 
@@ -69,5 +70,36 @@ func Closed(c <-chan struct{}) bool {
 		return true
 	default:
 		return false
+	}
+}
+
+// AskAll asks all the parties at the same time, and yields the answers that come without an error within the timeout.
+// It does not end the calls that are still under way.
+func AskAll[P, A any](ctx context.Context, parties []P, timeout time.Duration, ask func(P) (A, error)) iter.Seq2[P, A] {
+	type answer struct {
+		from  P
+		value A
+		err   error
+	}
+	return func(yield func(P, A) bool) {
+		answers := make(chan answer, len(parties))
+		for _, party := range parties {
+			go func() {
+				value, err := ask(party)
+				answers <- answer{party, value, err}
+			}()
+		}
+		ctx, cancel := context.WithTimeout(ctx, timeout)
+		defer cancel()
+		for range parties {
+			select {
+			case a := <-answers:
+				if a.err == nil && !yield(a.from, a.value) {
+					return
+				}
+			case <-ctx.Done():
+				return
+			}
+		}
 	}
 }

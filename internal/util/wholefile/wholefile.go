@@ -50,3 +50,17 @@ func Write(root *os.Root, name string, attributes Attributes, write func(io.Writ
 	}
 	return err
 }
+
+// Sync makes files or folders durable.
+func Sync(paths ...string) error {
+	for _, name := range paths {
+		file, err := os.Open(name)
+		if err == nil {
+			err = cmp.Or(file.Sync(), file.Close())
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

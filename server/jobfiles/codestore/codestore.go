@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"path/filepath"
 	"sync"
@@ -18,6 +19,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	"github.com/muster/muster/internal/jobs/codepack"
+	"github.com/muster/muster/internal/util/wholefile"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -81,22 +83,18 @@ func (s *Store) Used() int64 {
 
 // Put stores what fill writes, if that is the code and check accepts it. check may be nil.
 func (s *Store) Put(code *pb.JobCode, fill func(io.Writer) error, check func(io.Reader) error) error {
-	if err := s.reserve(code.GetBytes()); err != nil {
-		return err
-	}
-	return s.put(code, fill, check)
+	return s.put(code, s.limit, fill, check)
 }
 
 // PutBeyondLimit is Put for code that has been accepted already.
 func (s *Store) PutBeyondLimit(code *pb.JobCode, fill func(io.Writer) error) error {
-	s.mu.Lock()
-	s.used += code.GetBytes()
-	s.mu.Unlock()
-	return s.put(code, fill, nil)
+	return s.put(code, math.MaxInt64, fill, nil)
 }
 
-// put stores the code, whose size the caller has already added to s.used.
-func (s *Store) put(code *pb.JobCode, fill func(io.Writer) error, check func(io.Reader) error) error {
+func (s *Store) put(code *pb.JobCode, limit int64, fill func(io.Writer) error, check func(io.Reader) error) error {
+	if err := s.reserve(code.GetBytes(), limit); err != nil {
+		return err
+	}
 	name, err := s.write(code, fill, check)
 	s.mu.Lock()
 	s.used -= code.GetBytes()
@@ -117,14 +115,14 @@ func (s *Store) put(code *pb.JobCode, fill func(io.Writer) error, check func(io.
 	return s.makeDurable(code)
 }
 
-func (s *Store) reserve(bytes int64) error {
+func (s *Store) reserve(bytes, limit int64) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.used+bytes > s.limit {
+	if s.used+bytes > limit {
 		return pb.Errorf(pb.Code_CODE_NO_SPACE,
 			"the code store has no room for %s: it holds %s of %s; code goes ten minutes after its job ends, "+
 				"or raise --code-store-bytes",
-			humanize.IBytes(uint64(bytes)), humanize.IBytes(uint64(s.used)), humanize.IBytes(uint64(s.limit)))
+			humanize.IBytes(uint64(bytes)), humanize.IBytes(uint64(s.used)), humanize.IBytes(uint64(limit)))
 	}
 	s.used += bytes
 	return nil
@@ -174,14 +172,8 @@ func (d *draft) Write(data []byte) (int, error) {
 
 // makeDurable syncs the folder entry of a valid copy, and marks the copy as verified.
 func (s *Store) makeDurable(code *pb.JobCode) error {
-	for _, dir := range []string{s.dir, filepath.Dir(s.dir)} {
-		folder, err := os.Open(dir)
-		if err == nil {
-			err = errors.Join(folder.Sync(), folder.Close())
-		}
-		if err != nil {
-			return err
-		}
+	if err := wholefile.Sync(s.dir, filepath.Dir(s.dir)); err != nil {
+		return err
 	}
 	s.noteVerified(code)
 	return nil
