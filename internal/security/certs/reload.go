@@ -89,9 +89,13 @@ func readFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer file.Close()
-	text, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
+	tooLarge := fmt.Errorf("%s is larger than %d MiB", path, maxFileBytes>>20)
+	if info, err := file.Stat(); err == nil && info.Size() > maxFileBytes {
+		return nil, tooLarge
+	}
+	text, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1)) // a pipe or a device has no size
 	if len(text) > maxFileBytes {
-		return nil, fmt.Errorf("%s is larger than %d MiB", path, maxFileBytes>>20)
+		return nil, tooLarge
 	}
 	return bytes.TrimPrefix(text, []byte("\ufeff")), err
 }
