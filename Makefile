@@ -140,7 +140,7 @@ format: linters ## Format Go and Python
 generate: linters ## Regenerate the Go code for proto/
 	buf generate
 
-format-data: ## Write the current format's folder in server/testdata afresh; never once that format is released
+format-data: ## Write the current format's folder in server/testdata again; never once that format is released
 	go test ./server -count=1 -run TestWriteFormatData -write-format
 
 check-generated: linters ## Fail if "make generate" has work to do, or a generated file has no source

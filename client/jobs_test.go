@@ -32,9 +32,9 @@ func TestTheQueueAndItsWaitersOutliveTheLeader(t *testing.T) {
 		_, err := c.SubmitJob(ctx, oneGPUJob(fmt.Sprint(i)))
 		require.NoError(t, err)
 	}
-	impatient := oneGPUJob("impatient")
-	impatient.WhenShort = pb.WhenShort_WHEN_SHORT_THROW_ERROR
-	_, err = c.SubmitJob(ctx, impatient)
+	failFast := oneGPUJob("fail-fast")
+	failFast.WhenShort = pb.WhenShort_WHEN_SHORT_THROW_ERROR
+	_, err = c.SubmitJob(ctx, failFast)
 	require.ErrorIs(t, err, client.ErrConflict)
 	require.ErrorContains(t, err, "short of 1 GPU")
 

@@ -51,7 +51,7 @@ var (
 	hostsLine = regexp.MustCompile(`(?m)^# on (\w+(?:(?:, | and )\w+)*)(?:[:,].*)?\n`)
 	// These two match a whole command, with its continuation lines.
 	daemonCommand  = regexp.MustCompile(`(?m)^(?:\w+=\S* )*muster (serve|proxy|agent)\b(?:.*\\\n)*.*`)
-	patientCommand = regexp.MustCompile(`(?m)^(?:muster status\b(?:.*\\\n)*|(?:.*\\\n)*[^#\n]+ # .*\buntil\b).*`)
+	retriedCommand = regexp.MustCompile(`(?m)^(?:muster status\b(?:.*\\\n)*|(?:.*\\\n)*[^#\n]+ # .*\buntil\b).*`)
 	hostPath       = regexp.MustCompile(`/var/lib/|/etc/muster\b|/etc/systemd/`)
 )
 
@@ -126,7 +126,7 @@ func (o *operator) on(host, commands string) string {
 		o.startDaemon(host, commands[at[0]:at[1]])
 		return printed + o.on(host, commands[at[1]:])
 	}
-	if at := patientCommand.FindStringIndex(commands); at != nil {
+	if at := retriedCommand.FindStringIndex(commands); at != nil {
 		printed, command := o.on(host, commands[:at[0]]), commands[at[0]:at[1]]
 		const retry = "until {\n%s\n} >%[2]s 2>&1; do cat %[2]s >&2; sleep 0.1; done; cat %[2]s"
 		ended := o.try(host, fmt.Sprintf(retry, command, filepath.Join(o.dir, "attempt")))

@@ -50,8 +50,8 @@ func TestOnlyTheHostsOfARoundGetIntoItsStore(t *testing.T) {
 	t.Parallel()
 	needs.Integration(t)
 	python, nft := needs.Torch(t), needs.Program(t, "nft")
-	hosts := startHosts(t, "store", "first", "multihomed", "hidden", "nat", "spare", "stranger")
-	first, multihomed, hidden, nat, spare, stranger := hosts[1], hosts[2], hosts[3], hosts[4], hosts[5], hosts[6]
+	hosts := startHosts(t, "store", "first", "multihomed", "hidden", "nat", "spare", "unknown")
+	first, multihomed, hidden, nat, spare, unknown := hosts[1], hosts[2], hosts[3], hosts[4], hosts[5], hosts[6]
 	configureHost(t, multihomed, fmt.Sprintf(`ip addr add 10.77.0.101/24 dev eth0; ip addr add 10.77.0.102/24 dev eth0
 		ip route add %s dev eth0 src 10.77.0.101`, first.IP))
 	// The NAT gives each connection one of three addresses.
@@ -81,7 +81,7 @@ print("met with", store.get("connections").decode(), "connections")`
 	assert.True(t, setsKeyFrom(t, multihomed, store))
 
 	j.nodeOn(spare).waitLine(`waiting as a spare`)
-	for _, outsider := range []*testbed.Host{stranger, spare} {
+	for _, outsider := range []*testbed.Host{unknown, spare} {
 		assert.False(t, setsKeyFrom(t, outsider, store), outsider.Name)
 		nodes[0].waitLine(`it is refused: no host of the round owns ` + regexp.QuoteMeta(outsider.IP))
 	}
@@ -92,17 +92,17 @@ print("met with", store.get("connections").decode(), "connections")`
 }
 
 // requireOnlyMemberGetsIn checks a store whose node 0 logs to first.
-func requireOnlyMemberGetsIn(t *testing.T, store string, first *process, member, stranger *testbed.Host) {
+func requireOnlyMemberGetsIn(t *testing.T, store string, first *process, member, unknown *testbed.Host) {
 	t.Helper()
 	require.True(t, setsKeyFrom(t, member, store))
-	require.False(t, setsKeyFrom(t, stranger, store))
-	first.waitLine(`it is refused: no host of the round owns ` + regexp.QuoteMeta(stranger.IP))
+	require.False(t, setsKeyFrom(t, unknown, store))
+	first.waitLine(`it is refused: no host of the round owns ` + regexp.QuoteMeta(unknown.IP))
 }
 
-func TestAnAgentsStoreRefusesStrangers(t *testing.T) {
+func TestAnAgentsStoreRefusesOtherHosts(t *testing.T) {
 	t.Parallel()
 	needs.Integration(t)
-	hosts := startHosts(t, "h1", "h2", "h3", "stranger")
+	hosts := startHosts(t, "h1", "h2", "h3", "unknown")
 	c := startClusterOn(t, hosts[:1], "--unsafe-open-jobs")
 	f := c.startAgents(nil, func(i int, args ...string) *exec.Cmd { return c.musterOn(hosts[i], args...) })
 	spec := f.scriptJob("train", 3, 1, `echo "store $MASTER_ADDR:$MASTER_PORT"; gate end`)
@@ -114,13 +114,13 @@ func TestAnAgentsStoreRefusesStrangers(t *testing.T) {
 	f.awaitEnd("train", pb.JobState_JOB_STATE_SUCCEEDED)
 }
 
-func TestTorchrunsStoreRefusesStrangers(t *testing.T) {
+func TestTorchrunsStoreRefusesOtherHosts(t *testing.T) {
 	t.Parallel()
 	needs.Integration(t)
 	torchrun := filepath.Join(filepath.Dir(needs.Torch(t)), "torchrun")
 	site, err := installPackage()
 	require.NoError(t, err)
-	hosts := startHosts(t, "gpu1", "gpu2", "stranger")
+	hosts := startHosts(t, "gpu1", "gpu2", "unknown")
 	c, dir := startClusterOn(t, hosts[:1]), t.TempDir()
 	var nodes []*process
 	for _, host := range hosts[:2] {
@@ -165,7 +165,7 @@ func TestARoundMixesTheReleasesLaunchersWithNewOnes(t *testing.T) {
 
 func TestProxyLetsOnlyTheNamedHostsUseItsTorchPort(t *testing.T) {
 	t.Parallel()
-	hosts := startHosts(t, "proxy", "worker", "stranger")
+	hosts := startHosts(t, "proxy", "worker", "unknown")
 	c := startClusterOn(t, hosts[:1])
 	proxy := func(flags ...string) *exec.Cmd {
 		return c.musterOn(hosts[0], append([]string{"proxy", "--namespace=job", "--torch=0.0.0.0:0"}, flags...)...)

@@ -130,14 +130,14 @@ func TestTLSWithRealClients(t *testing.T) {
 func TestTLSMistakesAreNamedWithoutWaiting(t *testing.T) {
 	t.Parallel()
 	c, other := startTLSCluster(t, 1), certstest.NewCA(t)
-	stranger := other.Issue("alice")
+	untrusted := other.Issue("alice")
 	for cause, settings := range map[string][]string{
 		"speaks only TLS":               {"MUSTER_ENDPOINTS=http://" + c.addrs[0]},
 		"does not speak TLS":            {"MUSTER_ENDPOINTS=https://" + c.plain},
 		"the server's certificate":      {"MUSTER_CACERT=" + other.File},
 		"localhost":                     {"MUSTER_ENDPOINTS=" + strings.Replace(c.addrs[0], "127.0.0.1", "localhost", 1)},
 		"requires a client certificate": {"MUSTER_CERT=", "MUSTER_KEY="},
-		"does not trust the CA":         {"MUSTER_CERT=" + stranger.CertFile, "MUSTER_KEY=" + stranger.KeyFile},
+		"does not trust the CA":         {"MUSTER_CERT=" + untrusted.CertFile, "MUSTER_KEY=" + untrusted.KeyFile},
 	} {
 		for _, command := range []string{"wait k --timeout=0", "set k v --timeout=0", "watch k", "run --cluster-timeout=1h -- true"} {
 			ended := run(t, withEnv(c.muster(strings.Fields(command)...), settings...))

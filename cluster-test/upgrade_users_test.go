@@ -207,7 +207,8 @@ func (s site) startTorchrun() *process {
 	return start(s.t, withEnv(s.as("ana", cmd), "TMPDIR="+s.t.TempDir()))
 }
 
-// requireProgramsWork starts the clients, a launcher and an agent afresh, and has each do its work. No other node may take jobs.
+// requireProgramsWork starts new clients, a launcher and an agent, and has each do its work.
+// No other node may take jobs.
 func (s site) requireProgramsWork(name string) {
 	s.t.Helper()
 	clients, agent := s.startClients(name), s.startAgent(name)

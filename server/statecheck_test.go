@@ -78,7 +78,7 @@ func TestAMemberThatDiffersIsNamedAndServesNobody(t *testing.T) {
 			c.persist(sound, put("other", nil))
 			require.Equal(t, "new", c.value(sound, "k"))
 
-			// A restart applies the log afresh, but only an operator clears the alarm.
+			// A restart applies the log again, but only an operator clears the alarm.
 			c.stop(odd)
 			member = c.start(odd)
 			require.Eventually(t, func() bool { return member.health.corrupt.Load() != nil }, testTimeout, testPoll)

@@ -7,11 +7,11 @@ from datetime import timedelta
 import torch.distributed as dist
 
 host, port = sys.argv[1].rsplit(":", 1)
-PATIENT, HASTY = timedelta(minutes=2), timedelta(milliseconds=50)
+LONG, SHORT = timedelta(minutes=2), timedelta(milliseconds=50)
 
 
 def connect(world_size=None):
-    return dist.TCPStore(host, int(port), world_size, is_master=False, timeout=PATIENT)
+    return dist.TCPStore(host, int(port), world_size, is_master=False, timeout=LONG)
 
 
 def fails(error, call, *args):
@@ -47,7 +47,7 @@ def swaps(store):
 
 
 def waits(store):
-    assert fails(RuntimeError, store.wait, ["later"], HASTY)
+    assert fails(RuntimeError, store.wait, ["later"], SHORT)
     with ThreadPoolExecutor() as pool:
         value = pool.submit(connect().get, "later")
         store.set("later", "now")
@@ -63,7 +63,7 @@ def queues(store):
 
 
 def barriers(store):
-    assert fails(dist.DistStoreError, store.barrier, "gate", 4, HASTY)
+    assert fails(dist.DistStoreError, store.barrier, "gate", 4, SHORT)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: connect().barrier("gate", 4), range(3)))
     assert store.get("gate") == b"4"

@@ -31,7 +31,7 @@ def consume(store):
             return
 
 
-# On each proxy, one consumer is patient and one times out again and again.
+# On each proxy, one consumer has a long timeout and one times out again and again.
 stores = [connect(address, seconds) for address in addresses for seconds in (120, 0.05)]
 consumers = [threading.Thread(target=consume, args=(store,), daemon=True) for store in stores]
 for consumer in consumers:

@@ -305,7 +305,7 @@ func (s *Sidecar) inspect(localRank int) (exited, frozen bool, lastLines string)
 	return false, ranks.Frozen(os.Getppid(), latest[localRank].PID), latest[localRank].LastLines
 }
 
-// killRanks is for a supervisor that was killed: its ranks lead sessions of their
+// killRanks is for a supervisor that was killed: its ranks lead Unix sessions of their
 // own, and would keep their devices.
 func (s *Sidecar) killRanks() {
 	for _, rank := range s.swapRanks(nil) {

@@ -4,7 +4,7 @@
 // The protobuf encoding is not suitable: it leaves the order of fields and map entries to the encoder, and it includes
 // human-readable text ("prose") that a later build may reword. The canonical form is:
 //
-//	message        for each field that is set, by rising number: the number, the value; then 0
+//	message        for each field that is set, in order of number: the number, the value; then 0
 //	list           the count, the values
 //	map            the count, then keys and values in the order of the keys as text
 //	string, bytes  the length, the bytes

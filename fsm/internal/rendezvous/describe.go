@@ -53,7 +53,7 @@ func enumerate(items []string) string {
 	return strings.Join(items[:len(items)-1], ", ") + " and " + items[len(items)-1]
 }
 
-// spans is a rising series of numbers, as ranges with both ends included.
+// spans is an ascending series of numbers, as ranges with both ends included.
 type spans [][2]uint32
 
 func (s spans) add(first, last uint32) spans {

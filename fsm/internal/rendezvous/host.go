@@ -1,4 +1,7 @@
 // Package rendezvous is the replicated state of runs, their rounds, and barriers.
+//
+// In this package, a "member" is a node that has ranks in a round, and never a member of the cluster. A run's "epoch"
+// counts the changes that concern all its nodes.
 package rendezvous
 
 import (

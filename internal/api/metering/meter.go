@@ -28,13 +28,13 @@ var droppedLogLines = prometheus.NewCounterFunc(prometheus.CounterOpts{
 	Name: "muster_log_lines_dropped_total", Help: "Log lines that a stalled or failing output did not take.",
 }, func() float64 { return float64(logqueue.Dropped()) })
 
-var epoch = time.Now()
+var processStart = time.Now()
 
 // Moment is a reading of the monotonic clock, at half the cost of a time.Time.
 type Moment time.Duration
 
 // Now reads the clock.
-func Now() Moment { return Moment(time.Since(epoch)) }
+func Now() Moment { return Moment(time.Since(processStart)) }
 
 // Meter counts and times calls. A nil Meter does nothing.
 type Meter struct {

@@ -57,7 +57,7 @@ func (l *cruelLink) deliver() {
 		case 1:
 			l.log.Call(q.call)
 			q.reply(session.Retry(true, "reply lost"))
-			// Only a call whose fate was reported unknown can turn up again.
+			// Only a call whose outcome was reported unknown can turn up again.
 			defer l.log.Call(q.call)
 			continue
 		case 2:

@@ -40,7 +40,7 @@ func TestRememberAsksSeldomAndNeverForLong(t *testing.T) {
 			require.ErrorIs(t, err, context.DeadlineExceeded)
 		}
 		assert.Equal(t, 1, asked)
-		for _, away = range []bool{false, true} { // an outage leaves the answer standing
+		for _, away = range []bool{false, true} { // an outage does not change the answer
 			time.Sleep(answerTTL)
 			yes, err := remembered()
 			require.NoError(t, err)

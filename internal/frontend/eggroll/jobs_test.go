@@ -256,7 +256,7 @@ func TestShortageStopAndKill(t *testing.T) {
 	assert.Equal(t, "ACTIVE RUNNING RUNNING RUNNING", l.statuses(hog), "the end of a download stops nothing")
 
 	for i, options := range []*eggrollpb.ResourceOptions{{ResourceExhaustedStrategy: "throw_error"}, {TimeoutSeconds: 1}} {
-		req, job := l.request(2, stubborn), l.job(fmt.Sprint("impatient", i))
+		req, job := l.request(2, stubborn), l.job(fmt.Sprint("not-started", i))
 		req.ResourceOptions = options
 		_, err := job.Submit(l.ctx, req)
 		require.ErrorContains(t, err, "was not started: ")
@@ -340,7 +340,7 @@ func TestBadSubmissionsStartNothing(t *testing.T) {
 	assert.EqualValues(t, 1, first.GetSerial(), "an earlier submission was taken")
 }
 
-func TestAMemberThatStrangersCanReachTakesNoJobs(t *testing.T) {
+func TestAMemberThatOtherHostsCanReachTakesNoJobs(t *testing.T) {
 	cluster := membertest.Start(t, 1, func(cfg *server.Config) { cfg.GuardsJobs = true })
 	conn := membertest.Dial(t, cluster.Endpoints()[0])
 	l := &lab{conn: conn}

@@ -94,7 +94,7 @@ func TestAWaiterThatLostItsLeaseOrGaveUpGetsNothing(t *testing.T) {
 		require.NoError(t, err)
 
 		locker, candidate := newSession(t, client), newSession(t, client)
-		impatient, giveUp := context.WithCancel(ctx)
+		cancellable, giveUp := context.WithCancel(ctx)
 		var waiters errgroup.Group
 		waiters.Go(func() error {
 			_, err := locks.Lock(ctx, &recipepb.LockRequest{Name: name, Lease: int64(locker.Lease())})
@@ -107,7 +107,7 @@ func TestAWaiterThatLostItsLeaseOrGaveUpGetsNothing(t *testing.T) {
 			return nil
 		})
 		waiters.Go(func() error {
-			_, err := locks.Lock(impatient, &recipepb.LockRequest{Name: name})
+			_, err := locks.Lock(cancellable, &recipepb.LockRequest{Name: name})
 			assert.Error(t, err)
 			return nil
 		})
@@ -188,10 +188,10 @@ func TestALockCallThatGaveUpDoesNotTakeTheLockFromItsRetry(t *testing.T) {
 	slowLocks := recipepb.NewLockClient(dial(t, serve(t, slow, etcd.Config{})))
 	lock := &recipepb.LockRequest{Name: []byte("name"), Lease: int64(newSession(t, client).Lease())}
 
-	impatient, giveUp := context.WithCancel(ctx)
+	cancellable, giveUp := context.WithCancel(ctx)
 	var first errgroup.Group
 	first.Go(func() error {
-		_, err := slowLocks.Lock(impatient, lock)
+		_, err := slowLocks.Lock(cancellable, lock)
 		return err
 	})
 	awaitLine(t, client, "name", 2)

@@ -25,14 +25,14 @@ func TestEverythingStallsThroughAnOutage(t *testing.T) {
 	cluster.Stop(0)
 
 	adder, reader := p.raw().send(opAdd, "/n", 1), p.raw().send(opGet, "/none")
-	impatient := p.raw().send(opSet, "/k", "v", opWait, 1, "/k", opCancelWait).expect(cancelled)
-	impatient.send(opBarrier, "/b", 3, opCancelWait).expect(cancelled).send(opGet, "/k")
+	canceller := p.raw().send(opSet, "/k", "v", opWait, 1, "/k", opCancelWait).expect(cancelled)
+	canceller.send(opBarrier, "/b", 3, opCancelWait).expect(cancelled).send(opGet, "/k")
 	require.NoError(t, p.raw().send(opAppend, "/log", "1", opAppend, "/log", "2", opSet, "/last", "").Close())
 
 	cluster.Restart(0)
 	adder.expect(1)
 	reader.expect("")
-	impatient.expect("v")
+	canceller.expect("v")
 	waiter.expect(ready).send(opGet, "/log").expect("12")
 	waiter.send(opBarrier, "/b", 3).expect(ready)
 	rank.expect(ready).send(opGet, "/b").expect("3")

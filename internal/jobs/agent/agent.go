@@ -57,11 +57,11 @@ type Config struct {
 
 	// WorkDir holds the workspaces. One agent at a time can use it.
 	WorkDir string
-	// The workspaces of jobs that have ended are kept for so long, and within so many bytes. One that has the only
+	// The workspaces of jobs that have ended are kept for KeepFor, and within KeepBytes. One that has the only
 	// copy of a job's models, results or outputs is never deleted.
 	KeepFor   time.Duration
 	KeepBytes int64
-	// RestoreWait is how long an attempt waits for checkpoints that cannot be had, before its job fails.
+	// RestoreWait is how long an attempt waits for unavailable checkpoints, before its job fails.
 	RestoreWait time.Duration
 
 	// Env is what jobs inherit; see Inheritable.
@@ -80,7 +80,7 @@ type agent struct {
 	node *pb.NodeSpec
 	// attempts counts the attempts that are running, or are still making their last copy to storage.
 	attempts sync.WaitGroup
-	// latestLease is the lease under which reports are made, since a copy to storage may outlast a session.
+	// latestLease is the lease under which reports are made, since a copy to storage may outlast a registration.
 	latestLease atomic.Int64
 
 	isolation task.Isolation

@@ -96,7 +96,7 @@ func (s *session) checkHealth(ctx context.Context) (fault string) {
 	return fault
 }
 
-// awaitRoom keeps the node drained until it has so many bytes free, or the attempt's job no longer needs a node.
+// awaitRoom keeps the node drained until it has that many bytes free, or the attempt's job no longer needs a node.
 func (s *session) awaitRoom(at *attempt, bytes int64) {
 	s.faultMu.Lock()
 	defer s.faultMu.Unlock()

@@ -18,7 +18,7 @@ var (
 	errUnassigned = errors.New("the job is no longer assigned to this node")
 )
 
-// session is the agent's time under one lease.
+// session is one registration of the agent, which lasts as long as its lease. It is unrelated to a client's session.
 type session struct {
 	*agent
 	lease    client.LeaseID

@@ -28,7 +28,7 @@ type LogOptions struct {
 	Node string
 	// Path is a file in the workspace to read instead, such as user_logs/service_NAME.txt.
 	Path string
-	// Tail, if set, begins with the last so many lines of each log.
+	// Tail, if set, is how many of the last lines of each log to begin with.
 	Tail *int
 	// Follow waits for the job to start, and goes on through its restarts until it has ended.
 	Follow bool

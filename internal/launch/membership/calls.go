@@ -17,7 +17,7 @@ import (
 const retryPause = 250 * time.Millisecond
 
 // do makes a call that is safe to repeat, as all of a node's are. The client
-// holds calls through an outage, but a long one can outlast its session.
+// holds calls through an outage, but a long one can outlast its exactly-once session.
 func (n *Node) do(ctx context.Context, req *pb.Request) (*pb.Response, error) {
 	return repeat(ctx, func() (*pb.Response, error) { return n.cfg.Client.Do(ctx, req) })
 }

@@ -30,7 +30,7 @@ type gate struct {
 	allowed machine.Networks
 	// loaded is closed once the hosts' records have been read. Then open and tokens no longer change.
 	loaded chan struct{}
-	// open lets everyone in, because some member's addresses are unknown.
+	// open lets everyone in, because the addresses of some node of the round are unknown.
 	open   bool
 	tokens map[[sha256.Size]byte]bool
 

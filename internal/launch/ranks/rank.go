@@ -97,7 +97,7 @@ func startRank(spec Spec, onExit func()) *rank {
 func startGuard(spec Spec) (_ *exec.Cmd, ours []*os.File, err error) {
 	cmd := &exec.Cmd{
 		Args: append([]string{guardName}, spec.Command...), Env: spec.Env, Dir: spec.Dir,
-		// In a session of its own, it does not get signals that are sent to the launcher's group.
+		// In a Unix session of its own, it does not get signals that are sent to the launcher's group.
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true},
 	}
 	if spec.Stdin != nil {

@@ -22,7 +22,7 @@ type processID struct {
 // KillStrays is for ranks whose guards were killed. It kills every process with
 // a setting in its environment that starts with mark, and returns how many there
 // were once they are gone. Since a process can change its environment, their
-// descendants and all in their sessions count too: each guard begins a session.
+// descendants and all in their Unix sessions count too: each guard begins a session.
 func KillStrays(ctx context.Context, mark string) (int, error) {
 	strays := map[processID]bool{}
 	for {

@@ -26,12 +26,12 @@ type holder struct {
 
 // persist tries an operation that is safe to repeat until it succeeds. Only
 // etcd's protocol needs that: with the others, the client or proxy moves on.
-func (h *holder) persist(ctx context.Context, patience time.Duration, try func(context.Context, conn) error) error {
+func (h *holder) persist(ctx context.Context, timeout time.Duration, try func(context.Context, conn) error) error {
 	if h.Protocol != Etcd {
 		return try(ctx, h.conn(h.turn))
 	}
 	for ; ; h.turn++ {
-		tryCtx, cancel := context.WithTimeout(ctx, patience)
+		tryCtx, cancel := context.WithTimeout(ctx, timeout)
 		err := try(tryCtx, h.conn(h.turn))
 		cancel()
 		if err == nil || !wake.After(ctx, time.Millisecond) {

@@ -5,7 +5,7 @@ import (
 	"net/netip"
 )
 
-// Addresses returns the addresses of the interfaces that lead to other hosts, but for link-local
+// Addresses returns the addresses of the interfaces that lead to other hosts, except link-local
 // ones. Those on a loopback interface are left out too: they are often virtual, and shared by many hosts.
 func Addresses() (addresses []netip.Addr) {
 	interfaces, _ := net.Interfaces() // without them, there are none to give

@@ -33,7 +33,7 @@ func (d pytorch) run(ctx context.Context, t *task) error {
 	})
 }
 
-// runInRound joins the other nodes in a round, and runs so many ranks in it.
+// runInRound joins the other nodes in a round, and runs the given number of ranks in it.
 func (t *task) runInRound(ctx context.Context, count int, rank func(_ *membership.Round, localRank int) process) error {
 	cfg := membership.Config{
 		Client: t.Client.WithPrefix(keyPrefix), RunID: t.meetingName(),
