@@ -106,11 +106,11 @@ func (l *limiter) outOfMemory() *pb.Error {
 		"delete keys, or give it more memory", l.Memory)
 }
 
-// admitWrite has a write sent again during a burst. If memory stays short, it refuses the write for good,
+// admitWrite has a write sent again during a burst. If memory stays critical, it refuses the write for good,
 // so that the caller learns why, and the deletes behind it in its session can go on.
 func (l *limiter) admitWrite(req *pb.Request) *pb.Error {
 	err := l.AdmitWrite(req)
-	if err != nil && l.Memory.Lasting(metering.WriteLevel(req)) {
+	if err != nil && l.Memory.Lasting(memlimit.Critical) {
 		return l.outOfMemory()
 	}
 	return err

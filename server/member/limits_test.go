@@ -226,8 +226,60 @@ func TestAMemberNearItsMemoryLimitShedsGrowthButNoRenewalOrDelete(t *testing.T) 
 	assert.ErrorIs(t, err, client.ErrTooMany)
 	_, err = kv.Range(ctx, largeRange)
 	require.NoError(t, err)
-	fill(0)
-	require.NoError(t, c.Set(ctx, "k", nil))
+	_, err = c.Do(ctx, ops.RendezvousCommand(&pb.RendezvousCommand{Command: &pb.RendezvousCommand_Join{Join: &pb.JoinRun{
+		Id: "run", Lease: int64(lease), Settings: &pb.RunSettings{MinNodes: 2, MaxNodes: 2, JoinTimeoutMs: 60_000},
+		Offer: &pb.NodeOffer{Host: "h", Address: "10.0.0.1", Port: 1, Ranks: 1},
+	}}}))
+	require.NoError(t, err, "a job must be able to form its next round")
+
+	// Memory has been high all along, but the member is no longer full. Large writes go in one by one.
+	fill(60)
+	large := ops.Batch(ops.Put([]byte("k"), make([]byte, 64<<10), 0))
+	for _, wait := range []func() (*pb.Response, error){
+		c.Start(ctx, large), c.Start(ctx, large), c.Start(ctx, large), c.Start(ctx, ops.Batch(ops.Delete([]byte("k")))),
+	} {
+		_, err = wait()
+		require.NoError(t, err)
+	}
+	assert.Zero(t, metricAt(t, endpoint, `muster_alarm{kind="nospace"}`))
+}
+
+func TestAStoreOverTheDefaultQuotaOpensWholeAndRefusesToGrow(t *testing.T) {
+	t.Parallel()
+	const keys, valueBytes = 5, 1 << 20
+	dir, ctx := t.TempDir(), membertest.Context(t)
+	start := func(memory *memlimit.Limit) (*member.Member, *client.Client) {
+		configs, err := member.Loopback(ctx, 1, 0, dir)
+		require.NoError(t, err)
+		configs[0].Server.Limits.Memory = memory
+		m, err := member.Start(ctx, configs[0])
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, m.Close()) })
+		return m, clientOf(t, m.Endpoints()[0])
+	}
+	m, c := start(nil)
+	for i := range keys {
+		require.NoError(t, c.Set(ctx, fmt.Sprint("k", i), make([]byte, valueBytes)))
+	}
+	lease, err := c.Grant(ctx, time.Hour)
+	require.NoError(t, err)
+	require.NoError(t, c.Close())
+	require.NoError(t, m.Close())
+
+	_, c = start(memlimit.New(16 << 20))
+	for i := range keys {
+		kv, err := c.Get(ctx, fmt.Sprint("k", i))
+		require.NoError(t, err)
+		require.Len(t, kv.Value, valueBytes)
+	}
+	err = c.Set(ctx, "new", nil)
+	assert.ErrorIs(t, err, client.ErrNoSpace)
+	assert.ErrorContains(t, err, "4.0 MiB")
+	_, err = c.Renew(ctx, lease)
+	require.NoError(t, err)
+	_, err = c.Do(ctx, ops.Batch(ops.Delete([]byte("k0")), ops.Delete([]byte("k1"))))
+	require.NoError(t, err)
+	require.NoError(t, c.Set(ctx, "new", nil))
 }
 
 func TestAResultThatIsTooLargeForMemoryIsRefused(t *testing.T) {

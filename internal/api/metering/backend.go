@@ -10,7 +10,7 @@ import (
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-// Backend meters the Do of another and, if it has a Shedder, sheds load. It is
+// Backend meters the Do of another, and sheds load. It is
 // for a proxy, whose client keeps every call for as long as the cluster is away.
 type Backend struct {
 	backend.Backend
@@ -39,8 +39,6 @@ func (b Backend) Do(ctx context.Context, req *pb.Request) (*pb.Response, error) 
 
 func (b Backend) admit(kind request.Kind, req *pb.Request) (done func(), err *pb.Error) {
 	switch {
-	case b.Shedder == nil:
-		return func() {}, nil
 	case kind != request.Read:
 		return func() {}, b.Shedder.AdmitWrite(req)
 	case req.GetWait() != nil && b.Shedder.Memory.At(memlimit.High):
@@ -51,10 +49,8 @@ func (b Backend) admit(kind request.Kind, req *pb.Request) (done func(), err *pb
 
 // OpenWatch is backend.Backend's.
 func (b Backend) OpenWatch(ctx context.Context, req *pb.WatchRequest) backend.WatchStream {
-	if b.Shedder != nil {
-		if err := b.Shedder.AdmitWatch(ctx); err != nil {
-			return refusedWatch{b.Meter.Failed(err)}
-		}
+	if err := b.Shedder.AdmitWatch(ctx); err != nil {
+		return refusedWatch{b.Meter.Failed(err)}
 	}
 	return b.Backend.OpenWatch(ctx, req)
 }

@@ -24,7 +24,7 @@ const (
 	// Under backpressure, maxSenders connections at a time may send large requests, each for turnTime.
 	maxSenders = 4
 	turnTime   = time.Second
-	// A connection has stalled if, in stallTime, it takes less than largeBytes or a sixteenth of its reservations.
+	// A connection has stalled if, in stallTime, it takes less than largeBytes or a sixteenth of its unsent replies.
 	stallTime = 2 * time.Second
 	// Connections are closed once refusing calls has not relieved critical memory for evictAfter.
 	evictAfter = time.Second
@@ -179,10 +179,10 @@ func (b *backpressure) scheduleStallCheck() {
 	}
 }
 
-// dropStalled spares a connection for as long as no reply waits for its room.
+// dropStalled spares a connection for as long as no reply waits for its room, and memory does not stay short.
 func (b *backpressure) dropStalled() {
 	b.checkDue.Store(false)
-	contended := !b.room.TryAcquire(0)
+	contended := !b.room.TryAcquire(0) || b.limit.Lasting(memlimit.High)
 	for _, value := range b.conns.Range {
 		c := value.(*conn)
 		wanted := contended || c.waiting.Load() > 0
@@ -190,34 +190,44 @@ func (b *backpressure) dropStalled() {
 			b.scheduleStallCheck()
 		}
 		if c.hasStalled(wanted) {
-			b.drop(c, "it does not take its replies, and others wait for the room")
+			b.drop(c, "it does not take its replies, and others need the memory")
 		}
 	}
 }
 
 // hasStalled checks the progress since the last call, and sets the goal for the next.
-func (c *conn) hasStalled(roomWanted bool) bool {
+func (c *conn) hasStalled(wanted bool) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	written, goal := c.written.Load(), c.mustWrite
-	if c.mustWrite = 0; !roomWanted || len(c.reserved) == 0 {
+	unsent := c.reservedLocked()
+	if c.memory.limit.Lasting(memlimit.High) {
+		unsent += c.leaving.Load() // small replies take no room, but enough of them keep others' calls refused
+	}
+	if c.mustWrite = 0; !wanted || unsent < largeBytes {
 		return false
 	}
-	c.mustWrite = written + max(largeBytes, c.reservedLocked()/16)
+	c.mustWrite = written + max(largeBytes, unsent/16)
 	return written < goal
 }
 
-// evictWhenCritical takes memory back that refusing calls does not, until ctx ends.
-func (b *backpressure) evictWhenCritical(ctx context.Context) {
+// reclaim takes memory back that refusing calls does not, until ctx ends.
+func (b *backpressure) reclaim(ctx context.Context) {
 	for wake.After(ctx, 100*time.Millisecond) {
 		if b.limit.At(memlimit.Exhausted) || b.limit.For(memlimit.Critical) >= evictAfter {
 			b.evict()
+		}
+		if b.limit.Lasting(memlimit.High) {
+			b.scheduleStallCheck()
 		}
 	}
 }
 
 // evict closes the connections that hold the most, until the rest hold a sixteenth of the limit.
 // If it is the store that fills the memory, they hold less than that already.
+//
+// It spares those that hold little, however many they are. Such a client would only
+// connect again and be closed again, until its leases had expired.
 func (b *backpressure) evict() {
 	if !b.evicting.TryLock() {
 		return
@@ -231,9 +241,10 @@ func (b *backpressure) evict() {
 	var total int64
 	for _, value := range b.conns.Range {
 		c := value.(*conn)
-		bytes := c.held()
-		holders = append(holders, holder{c, bytes})
-		total += bytes
+		if bytes := c.held(); bytes > largeBytes {
+			holders = append(holders, holder{c, bytes})
+			total += bytes
+		}
 	}
 	slices.SortFunc(holders, func(a, b holder) int { return cmp.Compare(b.bytes, a.bytes) })
 	for _, h := range holders {

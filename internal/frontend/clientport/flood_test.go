@@ -331,3 +331,36 @@ func TestABurstOfLargeRequestsIsHeldBackBeforeMemoryIsShort(t *testing.T) {
 	s.servesSmallCalls()
 	s.awaitHeld(limitBytes/16, limitBytes/8)
 }
+
+func TestConnectionsThatHoldLittleAreNeverClosedForMemory(t *testing.T) {
+	s := startTarget(t)
+	s.fill(80)
+	const calls = 3
+	const conns = limitBytes/16/(calls*callBytes) + 8
+	for range conns {
+		r := s.dialRaw()
+		for range calls {
+			r.open(ignores)
+		}
+	}
+	s.awaitHeld(conns*calls*callBytes, conns*largeBytes)
+	s.memory.evict()
+	assert.Zero(t, s.metric("connections_dropped_total"))
+}
+
+func TestAClientThatReadsNothingCannotKeepMemoryShort(t *testing.T) {
+	t.Parallel()
+	s := startTarget(t)
+	bystander, err := testpb.NewTestServiceClient(s.dial()).FullDuplexCall(s.context())
+	require.NoError(t, err)
+	r := s.dialRaw()
+	for range 20 {
+		r.send(r.open(answers), framed(&testpb.SimpleRequest{ResponseSize: 60 << 10}), true)
+	}
+	s.fill(60)
+	s.awaitAtLeast("connections_dropped_total", 1)
+	s.awaitHeld(0, largeBytes)
+	require.NoError(t, bystander.Send(&testpb.StreamingOutputCallRequest{}))
+	_, err = bystander.Recv()
+	require.NoError(t, err)
+}

@@ -109,7 +109,7 @@ func New(cfg Config) *Port {
 	p.probes = newHTTPServer(cfg.Hosts.Guard(probesOf(p.HTTP)), cfg.Logger)
 	p.gate = newGate(cfg, p.probes.Handler)
 	if cfg.Limits.Memory != nil {
-		go p.memory.evictWhenCritical(p.open)
+		go p.memory.reclaim(p.open)
 	}
 	reflection.Register(p.GRPC)
 	registerHealth(p, cfg)

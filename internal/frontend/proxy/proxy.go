@@ -207,8 +207,8 @@ func (cfg Config) serveTorch(ctx context.Context) (*tcpstore.Server, error) {
 	store := cfg.Store.WithPrefix(keyrange.Segment(cfg.Namespace)).Confined()
 	host, _ := os.Hostname() // only a label
 	cfg.Logger.Info("serving TCPStore", "address", listeners[0].Addr(), "prefix", store.Prefix())
-	// It has no shedder: these clients cannot be refused, so the server stops reading instead.
-	metered := metering.Backend{Backend: store, Meter: cfg.meter}
+	// It sheds nothing: these clients cannot be refused, so the server stops reading instead.
+	metered := metering.Backend{Backend: store, Meter: cfg.meter, Shedder: &metering.Shedder{}}
 	server := tcpstore.Serve(listeners[0], tcpstore.Config{
 		Store: metered, Meter: cfg.meter, Logger: cfg.Logger, Waiter: host, Gate: allowedNetworks(cfg.TorchNetworks),
 		Memory: cfg.Port.Memory,
