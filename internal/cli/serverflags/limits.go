@@ -16,7 +16,7 @@ import (
 
 func addLimitFlags(flags *pflag.FlagSet, limits *server.Limits) {
 	*limits = server.DefaultLimits
-	flags.Var((*quotaSize)(&limits.QuotaBytes), "quota-backend-bytes",
+	flags.Var(quotaSize{(*byteSize)(&limits.QuotaBytes)}, "quota-backend-bytes",
 		"the size at which the store refuses to grow; -1 for none (default: a quarter of --memory-limit, up to 2 GiB)")
 	flags.Var(limitFlag[int64]{&limits.Leases}, "max-leases", "the most leases in the cluster")
 	flags.Var(limitFlag[int]{&limits.Watchers}, "max-watchers", "the most watches open on this member")
@@ -26,13 +26,13 @@ func addLimitFlags(flags *pflag.FlagSet, limits *server.Limits) {
 // PortLimits is the flags for limits that a proxy has too.
 type PortLimits struct {
 	limits      clientport.Limits
-	memoryBytes memorySize
+	memoryBytes byteSize
 }
 
 // AddPortLimits adds them.
 func AddPortLimits(flags *pflag.FlagSet) *PortLimits {
 	p := &PortLimits{limits: clientport.DefaultLimits}
-	flags.Var(&p.memoryBytes, "memory-limit",
+	flags.Var(memorySize{&p.memoryBytes}, "memory-limit",
 		"the memory to stay within, by shedding load (default: the cgroup's limit, or the machine's memory)")
 	flags.Var(limitFlag[int]{&p.limits.Connections}, "max-connections",
 		"the most connections of gRPC and HTTP clients, if memory and the open-file limit allow")
@@ -60,30 +60,24 @@ func warnOfQuota(logger hclog.Logger, limits server.Limits) {
 const MinMemoryBytes = 128 << 20
 
 // memorySize is a byteSize that catches a forgotten unit.
-type memorySize byteSize
+type memorySize struct{ *byteSize }
 
-func (s *memorySize) Type() string   { return "size" }
-func (s *memorySize) String() string { return (*byteSize)(s).String() }
-
-func (s *memorySize) Set(text string) error {
-	if err := (*byteSize)(s).Set(text); err != nil || *s < MinMemoryBytes {
+func (s memorySize) Set(text string) error {
+	if err := s.byteSize.Set(text); err != nil || *s.byteSize < MinMemoryBytes {
 		return errors.New("give a size of at least 128MiB, such as 4GiB")
 	}
 	return nil
 }
 
 // quotaSize is a byteSize that also takes etcd's zero and negative numbers.
-type quotaSize byteSize
+type quotaSize struct{ *byteSize }
 
-func (s *quotaSize) Type() string   { return "size" }
-func (s *quotaSize) String() string { return (*byteSize)(s).String() }
-
-func (s *quotaSize) Set(text string) error {
+func (s quotaSize) Set(text string) error {
 	if n, err := strconv.ParseInt(text, 10, 64); err == nil && n <= 0 {
-		*s = quotaSize(n)
+		*s.byteSize = byteSize(n)
 		return nil
 	}
-	return (*byteSize)(s).Set(text)
+	return s.byteSize.Set(text)
 }
 
 // limitFlag is a count, of which zero leaves the default, as in etcd.

@@ -57,21 +57,13 @@ func AddMember(cmd *cobra.Command) *Member {
 	cmdtree.Section(flags, "Flags for security", func(flags *pflag.FlagSet) { f.security = addSecurityFlags(flags) })
 	completeTLSVersions(cmd)
 	f.server.CodeStoreBytes = server.DefaultCodeStoreBytes
-	flags.StringVar(&f.server.Name, "name", "default", "this member's `name` in --initial-cluster")
-	flags.StringVar(&f.server.DataDir, "data-dir", "",
-		"the `directory` for the log and snapshots (default NAME.muster)")
+	f.addIdentity(flags, "for the log and snapshots", "with the same members")
 	flags.Var(&f.listenClients, "listen-client-urls", "where to listen for clients")
 	flags.Var(&f.advertiseClients, "advertise-client-urls",
 		"where clients reach this member (default: where it listens)")
 	flags.Var(&f.listenPeers, "listen-peer-urls",
 		"where to listen for other members (default http://"+defaultPeerAddress+", or its own loopback URLs in "+
 			"--initial-cluster)")
-	flags.Var(&f.advertisePeers, "initial-advertise-peer-urls",
-		"where other members reach this one (default: as in --initial-cluster)")
-	flags.Var(&f.initialCluster, "initial-cluster",
-		"every member, as comma-separated NAME=PEER_URL (default: this one alone)")
-	flags.StringVar(&f.server.ClusterToken, "initial-cluster-token", "etcd-cluster",
-		"a `word` that sets this cluster apart from others with the same members")
 	flags.StringVar(&f.initialState, "initial-cluster-state", "new",
 		"the cluster's `state`: new, or existing to join a running one after 'muster member add'")
 	cmdtree.CompleteFlag(cmd, "initial-cluster-state", cmdtree.Words("new", "existing"))
@@ -110,6 +102,18 @@ func AddMember(cmd *cobra.Command) *Member {
 	})
 	addForeignFlags(flags)
 	return f
+}
+
+// addIdentity adds the flags that say which member of which cluster this is. Its arguments complete their help.
+func (f *Member) addIdentity(flags *pflag.FlagSet, directory, others string) {
+	flags.StringVar(&f.server.Name, "name", "default", "this member's `name` in --initial-cluster")
+	flags.StringVar(&f.server.DataDir, "data-dir", "", "the `directory` "+directory+" (default NAME.muster)")
+	flags.Var(&f.advertisePeers, "initial-advertise-peer-urls",
+		"where other members reach this one (default: as in --initial-cluster)")
+	flags.Var(&f.initialCluster, "initial-cluster",
+		"every member, as comma-separated NAME=PEER_URL (default: this one alone)")
+	flags.StringVar(&f.server.ClusterToken, "initial-cluster-token", "etcd-cluster",
+		"a `word` that sets this cluster apart from others "+others)
 }
 
 // config fills in the defaults that depend on other flags, and refuses contradictions.

@@ -15,17 +15,9 @@ type Restored struct{ given Member }
 
 // AddRestored adds the flags that `muster snapshot restore` shares with `muster serve`.
 func AddRestored(cmd *cobra.Command) *Restored {
-	r, flags := &Restored{}, cmd.Flags()
-	given := &r.given
-	flags.StringVar(&given.server.Name, "name", "default", "this member's `name` in --initial-cluster")
-	flags.StringVar(&given.server.DataDir, "data-dir", "", "the `directory` to fill (default NAME.muster)")
-	flags.Var(&given.initialCluster, "initial-cluster",
-		"every member, as comma-separated NAME=PEER_URL (default: this one alone)")
-	flags.Var(&given.advertisePeers, "initial-advertise-peer-urls",
-		"where other members reach this one (default: as in --initial-cluster)")
-	flags.StringVar(&given.server.ClusterToken, "initial-cluster-token", "etcd-cluster",
-		"a `word` that sets this cluster apart from others restored from the same file")
-	AddLogStore(cmd, &given.server.LogStore, ` "wal"`)
+	r := &Restored{}
+	r.given.addIdentity(cmd.Flags(), "to fill", "restored from the same file")
+	AddLogStore(cmd, &r.given.server.LogStore, ` "wal"`)
 	return r
 }
 

@@ -3,6 +3,7 @@ package clientport
 import (
 	"cmp"
 	"context"
+	"maps"
 	"net"
 	"slices"
 	"sync"
@@ -233,26 +234,20 @@ func (b *backpressure) evict() {
 		return
 	}
 	defer b.evicting.Unlock()
-	type holder struct {
-		*conn
-		bytes int64
-	}
-	var holders []holder
-	var total int64
+	held, total := map[*conn]int64{}, int64(0)
 	for _, value := range b.conns.Range {
 		c := value.(*conn)
 		if bytes := c.held(); bytes > largeBytes {
-			holders = append(holders, holder{c, bytes})
+			held[c] = bytes
 			total += bytes
 		}
 	}
-	slices.SortFunc(holders, func(a, b holder) int { return cmp.Compare(b.bytes, a.bytes) })
-	for _, h := range holders {
+	for _, c := range slices.SortedFunc(maps.Keys(held), func(x, y *conn) int { return cmp.Compare(held[y], held[x]) }) {
 		if total <= b.limit.Bytes()/16 {
 			return
 		}
-		b.drop(h.conn, "it holds the most memory")
-		total -= h.bytes
+		b.drop(c, "it holds the most memory")
+		total -= held[c]
 	}
 }
 

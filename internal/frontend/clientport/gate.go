@@ -1,7 +1,6 @@
 package clientport
 
 import (
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -11,7 +10,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"github.com/prometheus/client_golang/prometheus"
@@ -20,7 +18,6 @@ import (
 	"google.golang.org/grpc/codes"
 
 	"github.com/muster/muster/internal/api/metering"
-	"github.com/muster/muster/internal/util/oneconn"
 )
 
 const (
@@ -31,25 +28,22 @@ const (
 	connectionBytes = 128 << 10
 	// usualConnections is the least that a member must take to serve the hosts of a large job.
 	usualConnections = 1 << 14
-	// refusalTimeout is how long a caller over the limit has to ask, and be told why not.
-	refusalTimeout = 3 * time.Second
 	// probeConnections bounds the sockets that serve only metrics and health.
 	probeConnections = 32
 
 	raiseFileLimit = "raise the open-file limit (ulimit -n, or LimitNOFILE under systemd)"
 )
 
-// gate admits a limited number of connections. A few more are kept just long
-// enough to tell their callers why not, or to answer a monitor, and the rest are closed.
+// gate admits a limited number of connections. Over the limit, it still answers a monitor.
 type gate struct {
-	most, mostRefusing int64
-	open, refusing     atomic.Int64
-	refusal            string
-	refuser            *http.Server
-	refused            prometheus.Counter
-	logger             hclog.Logger
-	logRefusal         rate.Sometimes
-	logShortage        rate.Sometimes
+	most                    int64
+	open                    atomic.Int64
+	refusal                 string
+	refuser                 refuser
+	probes                  http.Handler
+	refused                 prometheus.Counter
+	logger                  hclog.Logger
+	logRefusal, logShortage rate.Sometimes
 }
 
 func fileLimit() int64 {
@@ -61,7 +55,7 @@ func fileLimit() int64 {
 func newGate(cfg Config, probes http.Handler) *gate {
 	files := fileLimit()
 	spare := min(spareFiles, files/2)
-	g := &gate{most: int64(cfg.Limits.Connections), mostRefusing: spare / 4, logger: cfg.Logger}
+	g := &gate{most: int64(cfg.Limits.Connections), refuser: refuser{most: spare / 4}, probes: probes, logger: cfg.Logger}
 	g.logRefusal.Interval, g.logShortage.Interval = metering.LogPeriod, metering.LogPeriod
 	remedy := "raise --max-connections"
 	if memory := cfg.Limits.Memory; memory != nil && memory.Bytes()/connectionBytes < g.most {
@@ -74,7 +68,6 @@ func newGate(cfg Config, probes http.Handler) *gate {
 		}
 	}
 	g.refusal = fmt.Sprintf("muster: this server has reached its limit of %d connections; %s", g.most, remedy)
-	g.refuser = newRefuser(g.refuse(probes), cfg.Logger)
 	g.refused = prometheus.NewCounter(prometheus.CounterOpts{
 		Name: "muster_connections_refused_total", Help: "Connections that came over the limit.",
 	})
@@ -85,34 +78,17 @@ func newGate(cfg Config, probes http.Handler) *gate {
 	return g
 }
 
-func (g *gate) refuse(probes http.Handler) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+func (g *gate) refuse(w http.ResponseWriter, r *http.Request) {
+	message := g.refusal
+	if r.Method == http.MethodGet && slices.Contains(probePaths, r.URL.Path) {
 		w.Header().Set("Connection", "close")
-		switch {
-		case isGRPC(r):
-			message := g.refusal
-			if strings.HasPrefix(r.URL.Path, "/etcdserverpb.") {
-				message = rpctypes.ErrTooManyRequests.Error()
-			}
-			writeGRPCError(w, codes.ResourceExhausted, message)
-		case r.Method == http.MethodGet && slices.Contains(probePaths, r.URL.Path):
-			probes.ServeHTTP(w, r)
-		default:
-			tooManyRequests(w, g.refusal)
-		}
-	})
-}
-
-func tooManyRequests(w http.ResponseWriter, message string) {
-	writeError(w, http.StatusTooManyRequests, codes.ResourceExhausted, message)
-}
-
-// writeError has the form of the JSON gateway's errors.
-func writeError(w http.ResponseWriter, status int, code codes.Code, message string) {
-	w.Header().Set("Content-Type", "application/json")
-	w.WriteHeader(status)
-	// It fails only if the caller has gone.
-	_ = json.NewEncoder(w).Encode(map[string]any{"code": int(code), "message": message})
+		g.probes.ServeHTTP(w, r)
+		return
+	}
+	if strings.HasPrefix(r.URL.Path, "/etcdserverpb.") {
+		message = rpctypes.ErrTooManyRequests.Error()
+	}
+	writeRefusal(w, r, http.StatusTooManyRequests, codes.ResourceExhausted, message)
 }
 
 type gatedListener struct {
@@ -135,20 +111,10 @@ func (l gatedListener) Accept() (net.Conn, error) {
 		if admitted := counted(conn, &l.open, l.most); admitted != nil {
 			return admitted, nil
 		}
-		l.turnAway(conn)
+		l.refused.Inc()
+		l.logRefusal.Do(func() { l.logger.Warn("refusing connections", "reason", l.refusal) })
+		l.refuser.turnAway(conn, l.refuse)
 	}
-}
-
-func (g *gate) turnAway(conn net.Conn) {
-	g.refused.Inc()
-	g.logRefusal.Do(func() { g.logger.Warn("refusing connections", "reason", g.refusal) })
-	kept := counted(conn, &g.refusing, g.mostRefusing)
-	if kept == nil {
-		_ = conn.Close()
-		return
-	}
-	time.AfterFunc(refusalTimeout, func() { _ = kept.Close() })
-	_ = g.refuser.Serve(oneconn.Listener(kept)) // it returns at once, and serves in the background
 }
 
 // counted returns nil if there is no room, and else a connection that counts until it is closed.
@@ -157,15 +123,5 @@ func counted(conn net.Conn, count *atomic.Int64, most int64) net.Conn {
 		count.Add(-1)
 		return nil
 	}
-	return &countedConn{conn, sync.OnceFunc(func() { count.Add(-1) })}
-}
-
-type countedConn struct {
-	net.Conn
-	uncount func()
-}
-
-func (c *countedConn) Close() error {
-	c.uncount()
-	return c.Conn.Close()
+	return &hookedConn{conn, sync.OnceFunc(func() { count.Add(-1) })}
 }

@@ -33,7 +33,7 @@ func (s Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 			impl any, ctx context.Context, decode func(any) error, intercept grpc.UnaryServerInterceptor,
 		) (any, error) {
 			c := s.memory.recipient(ctx)
-			defer c.endCall(c.beginCall())
+			defer c.beginCall()()
 			reply, err := method.Handler(impl, ctx, func(into any) error { return c.receive(decode, into) }, intercept)
 			if err != nil {
 				return nil, err
@@ -44,7 +44,7 @@ func (s Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 	for i, method := range service.Streams {
 		wrapped.Streams[i].Handler = func(impl any, stream grpc.ServerStream) error {
 			c := s.memory.recipient(stream.Context())
-			defer c.endCall(c.beginCall())
+			defer c.beginCall()()
 			return method.Handler(impl, serverStream{stream, c})
 		}
 	}
@@ -52,17 +52,12 @@ func (s Server) RegisterService(service *grpc.ServiceDesc, impl any) {
 }
 
 // beginCall counts a call only if it begins while memory is short. Older ones are not the cause.
-func (c *conn) beginCall() (counted bool) {
-	if counted = c != nil && c.memory.limit.At(memlimit.High); counted {
-		c.other.Add(callBytes)
+func (c *conn) beginCall() (end func()) {
+	if c == nil || !c.memory.limit.At(memlimit.High) {
+		return func() {}
 	}
-	return counted
-}
-
-func (c *conn) endCall(counted bool) {
-	if counted {
-		c.other.Add(-callBytes)
-	}
+	c.other.Add(callBytes)
+	return func() { c.other.Add(-callBytes) }
 }
 
 type serverStream struct {

@@ -12,6 +12,7 @@ import (
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/status"
 
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -82,18 +83,14 @@ func (h *health) Check(_ context.Context, req *healthpb.HealthCheckRequest) (*he
 }
 
 func (h *health) Watch(req *healthpb.HealthCheckRequest, stream healthpb.Health_WatchServer) error {
-	sent := healthpb.HealthCheckResponse_UNKNOWN
-	for {
+	ctx, sent := stream.Context(), healthpb.HealthCheckResponse_UNKNOWN
+	for again := true; again; again = wake.After(ctx, healthWatchInterval) {
 		if verdict := h.verdict(req.GetService()); verdict != sent {
 			if err := stream.Send(&healthpb.HealthCheckResponse{Status: verdict}); err != nil {
 				return err
 			}
 			sent = verdict
 		}
-		select {
-		case <-stream.Context().Done():
-			return status.FromContextError(stream.Context().Err()).Err()
-		case <-time.After(healthWatchInterval):
-		}
 	}
+	return status.FromContextError(ctx.Err()).Err()
 }

@@ -47,15 +47,16 @@ func (l boundListener) Accept() (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &boundConn{conn, context.AfterFunc(l.open, func() { _ = conn.Close() })}, nil
+	unbind := context.AfterFunc(l.open, func() { _ = conn.Close() })
+	return &hookedConn{conn, func() { unbind() }}, nil
 }
 
-type boundConn struct {
+type hookedConn struct {
 	net.Conn
-	unbind func() bool
+	onClose func()
 }
 
-func (c *boundConn) Close() error {
-	c.unbind()
+func (c *hookedConn) Close() error {
+	c.onClose()
 	return c.Conn.Close()
 }

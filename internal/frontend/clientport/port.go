@@ -25,7 +25,6 @@ import (
 
 	"github.com/muster/muster/internal/api/grpccodec"
 	"github.com/muster/muster/internal/api/request"
-	"github.com/muster/muster/internal/security/certs"
 	"github.com/muster/muster/internal/util/origin"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -203,8 +202,7 @@ func (p *Port) ServeProbes(listeners ...net.Listener) {
 func (p *Port) admit(listener net.Listener) net.Listener {
 	listener = boundListener{listener, p.open}
 	if p.ownerOnly {
-		others := &otherUsers{logger: p.logger, refusals: certs.NewRefusalLog(p.logger)}
-		listener = origin.WithoutOtherUsers(listener, others.refuse)
+		listener = origin.WithoutOtherUsers(listener, refuseOtherUsers(p.logger))
 	}
 	return gatedListener{listener, p.gate}
 }

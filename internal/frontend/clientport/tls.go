@@ -3,11 +3,9 @@ package clientport
 import (
 	"context"
 	"io"
-	"log"
 	"net"
 	"net/http"
 	"strings"
-	"time"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -15,7 +13,6 @@ import (
 	"google.golang.org/grpc/peer"
 
 	"github.com/muster/muster/internal/security/certs"
-	"github.com/muster/muster/internal/util/oneconn"
 	"github.com/muster/muster/internal/util/origin"
 )
 
@@ -98,23 +95,7 @@ func nameStream(
 }
 
 // tellToUseTLS fails a plain caller's requests with an error that it shows and does not retry.
-func tellToUseTLS(conn net.Conn) {
-	defer time.AfterFunc(greetingTimeout, func() { _ = conn.Close() }).Stop()
-	closed := make(chan struct{})
-	server := &http.Server{
-		Handler: http.HandlerFunc(answerUseTLS), Protocols: new(http.Protocols),
-		MaxHeaderBytes: maxHeaderBytes, ErrorLog: log.New(io.Discard, "", 0),
-		ConnState: func(_ net.Conn, state http.ConnState) {
-			if state == http.StateClosed {
-				close(closed)
-			}
-		},
-	}
-	server.Protocols.SetHTTP1(true)
-	server.Protocols.SetUnencryptedHTTP2(true)
-	_ = server.Serve(oneconn.Listener(conn)) // it returns once it has accepted
-	<-closed
-}
+func tellToUseTLS(conn net.Conn) { answerUntilClosed(conn, greetingTimeout, answerUseTLS) }
 
 func answerUseTLS(w http.ResponseWriter, r *http.Request) {
 	if r.ProtoMajor == 1 {

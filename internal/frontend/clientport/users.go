@@ -4,17 +4,12 @@ import (
 	"context"
 	"net"
 	"net/http"
-	"strconv"
-	"strings"
-	"sync/atomic"
-	"time"
 
 	"github.com/hashicorp/go-hclog"
 	"google.golang.org/grpc/codes"
 
 	"github.com/muster/muster/internal/security/auth"
 	"github.com/muster/muster/internal/security/certs"
-	"github.com/muster/muster/internal/util/oneconn"
 	"github.com/muster/muster/internal/util/origin"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -56,51 +51,14 @@ func checkUser(ctx context.Context) error {
 	return err
 }
 
-// mostOtherUsers bounds the connections that are kept to be told why they are refused.
-const mostOtherUsers = 32
-
-// otherUsers tells those whom an owner's port refuses why.
-type otherUsers struct {
-	logger   hclog.Logger
-	refusals *certs.RefusalLog
-	refusing atomic.Int64
-}
-
-func (o *otherUsers) refuse(conn net.Conn, cause error) {
-	o.refusals.Note(conn.RemoteAddr(), cause)
-	message := "muster: this cluster serves only the user who started it, and " + cause.Error()
-	kept := counted(conn, &o.refusing, mostOtherUsers)
-	if kept == nil {
-		_ = conn.Close()
-		return
+// refuseOtherUsers tells those whom an owner's port refuses why.
+func refuseOtherUsers(logger hclog.Logger) func(net.Conn, error) {
+	log, others := certs.NewRefusalLog(logger), &refuser{most: 32}
+	return func(conn net.Conn, cause error) {
+		log.Note(conn.RemoteAddr(), cause)
+		others.turnAway(conn, func(w http.ResponseWriter, r *http.Request) {
+			writeRefusal(w, r, http.StatusForbidden, codes.PermissionDenied,
+				"muster: this cluster serves only the user who started it, and "+cause.Error())
+		})
 	}
-	time.AfterFunc(refusalTimeout, func() { _ = kept.Close() })
-	refuser := newRefuser(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		w.Header().Set("Connection", "close")
-		if isGRPC(r) {
-			writeGRPCError(w, codes.PermissionDenied, message)
-		} else {
-			writeError(w, http.StatusForbidden, codes.PermissionDenied, message)
-		}
-	}), o.logger)
-	_ = refuser.Serve(oneconn.Listener(kept)) // it returns at once, and serves in the background
-}
-
-// newRefuser returns a server that can answer both gRPC and HTTP.
-func newRefuser(handler http.Handler, logger hclog.Logger) *http.Server {
-	server := newHTTPServer(handler, logger)
-	server.Protocols = new(http.Protocols)
-	server.Protocols.SetHTTP1(true)
-	server.Protocols.SetUnencryptedHTTP2(true) // TLS, if any, lies below
-	return server
-}
-
-func isGRPC(r *http.Request) bool {
-	return strings.HasPrefix(r.Header.Get("Content-Type"), "application/grpc")
-}
-
-func writeGRPCError(w http.ResponseWriter, code codes.Code, message string) {
-	w.Header().Set("Content-Type", "application/grpc")
-	w.Header().Set("Grpc-Status", strconv.Itoa(int(code)))
-	w.Header().Set("Grpc-Message", message)
 }

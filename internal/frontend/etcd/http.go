@@ -111,36 +111,42 @@ func newGateway(conn *grpc.ClientConn) *runtime.ServeMux {
 	return mux
 }
 
+// handlePost gives serve a context for gRPC calls and for their answers, and writes the error that it returns.
+func handlePost(mux *runtime.ServeMux, path string,
+	serve func(context.Context, http.ResponseWriter, *http.Request) error) error {
+	return mux.HandlePath(http.MethodPost, path, func(w http.ResponseWriter, r *http.Request, _ map[string]string) {
+		plain := runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{})
+		ctx, err := runtime.AnnotateContext(plain, mux, r, path)
+		if err == nil {
+			err = serve(ctx, w, r)
+		}
+		if err != nil {
+			runtime.HTTPError(plain, mux, jsonFormat, w, r, err)
+		}
+	})
+}
+
 // route serves one method of the Lock or Election service.
 func route[Request, Answer any](mux *runtime.ServeMux, path string,
 	method func(context.Context, *Request, ...grpc.CallOption) (Answer, error)) error {
-	call := func(r *http.Request) (any, error) {
-		ctx, err := runtime.AnnotateContext(r.Context(), mux, r, path)
-		if err != nil {
-			return nil, err
-		}
+	return handlePost(mux, path, func(ctx context.Context, w http.ResponseWriter, r *http.Request) error {
 		req := new(Request)
 		if err := jsonFormat.NewDecoder(r.Body).Decode(req); err != nil && !errors.Is(err, io.EOF) {
-			return nil, status.Error(codes.InvalidArgument, err.Error())
+			return status.Error(codes.InvalidArgument, err.Error())
 		}
 		// net/http notices a disconnected caller only after the body has been read.
 		_, _ = io.Copy(io.Discard, r.Body)
-		return method(ctx, req)
-	}
-	return mux.HandlePath(http.MethodPost, path, func(w http.ResponseWriter, r *http.Request, _ map[string]string) {
-		ctx := runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{})
-		answer, err := call(r)
+		answer, err := method(ctx, req)
 		if err != nil {
-			runtime.HTTPError(ctx, mux, jsonFormat, w, r, err)
-			return
+			return err
 		}
-		switch answer := answer.(type) {
+		switch answer := any(answer).(type) {
 		case recipepb.Election_ObserveClient:
-			runtime.ForwardResponseStream(ctx, mux, jsonFormat, w, r, func() (proto.Message, error) {
-				return answer.Recv()
-			})
+			next := func() (proto.Message, error) { return answer.Recv() }
+			runtime.ForwardResponseStream(ctx, mux, jsonFormat, w, r, next)
 		case proto.Message:
 			runtime.ForwardResponseMessage(ctx, mux, jsonFormat, w, r, answer)
 		}
+		return nil
 	})
 }

@@ -2,7 +2,6 @@ package etcd
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"io"
 	"net/http"
@@ -27,12 +26,8 @@ type duplex[Request, Response any] interface {
 func routeStream[Request any, Response proto.Message, Stream duplex[Request, Response]](
 	mux *runtime.ServeMux, path string, open func(context.Context, ...grpc.CallOption) (Stream, error),
 ) error {
-	serve := func(w http.ResponseWriter, r *http.Request) error {
-		ctx, err := runtime.AnnotateContext(r.Context(), mux, r, path)
-		if err != nil {
-			return err
-		}
-		requests := json.NewDecoder(r.Body)
+	return handlePost(mux, path, func(ctx context.Context, w http.ResponseWriter, r *http.Request) error {
+		requests := jsonFormat.NewDecoder(r.Body)
 		control := http.NewResponseController(w)
 		_ = control.EnableFullDuplex() // it cannot fail on this server
 		// The rest of an abandoned body must not be parsed as the next HTTP request.
@@ -56,8 +51,7 @@ func routeStream[Request any, Response proto.Message, Stream duplex[Request, Res
 				end(err)
 			}
 		}()
-		forwardCtx := runtime.NewServerMetadataContext(ctx, runtime.ServerMetadata{})
-		runtime.ForwardResponseStream(forwardCtx, mux, jsonFormat, w, r, func() (proto.Message, error) {
+		runtime.ForwardResponseStream(ctx, mux, jsonFormat, w, r, func() (proto.Message, error) {
 			response, err := stream.Recv()
 			if cause := context.Cause(ctx); err != nil && status.Code(cause) == codes.InvalidArgument {
 				err = cause
@@ -72,17 +66,11 @@ func routeStream[Request any, Response proto.Message, Stream duplex[Request, Res
 			<-bodyRead
 		}
 		return nil
-	}
-	return mux.HandlePath(http.MethodPost, path, func(w http.ResponseWriter, r *http.Request, _ map[string]string) {
-		if err := serve(w, r); err != nil {
-			ctx := runtime.NewServerMetadataContext(r.Context(), runtime.ServerMetadata{})
-			runtime.HTTPError(ctx, mux, jsonFormat, w, r, err)
-		}
 	})
 }
 
 func sendRequests[Request, Response any](stream duplex[Request, Response], req *Request,
-	more *json.Decoder) (err error) {
+	more runtime.Decoder) (err error) {
 	for ; req != nil; req, err = nextRequest[Request](more) {
 		if stream.Send(req) != nil {
 			return nil // Recv returns the error
@@ -95,17 +83,11 @@ func sendRequests[Request, Response any](stream duplex[Request, Response], req *
 }
 
 // nextRequest returns nil, nil at the end of the body.
-func nextRequest[Request any](body *json.Decoder) (*Request, error) {
-	var text json.RawMessage
-	err := body.Decode(&text)
-	if errors.Is(err, io.EOF) {
-		return nil, nil
-	}
+func nextRequest[Request any](body runtime.Decoder) (*Request, error) {
 	req := new(Request)
-	if err == nil {
-		err = jsonFormat.Unmarshal(text, req)
-	}
-	if err != nil {
+	if err := body.Decode(req); errors.Is(err, io.EOF) {
+		return nil, nil
+	} else if err != nil {
 		return nil, status.Errorf(codes.InvalidArgument, "muster: cannot read the request as JSON: %.500v", err)
 	}
 	return req, nil

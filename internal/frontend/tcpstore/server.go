@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/hashicorp/go-hclog"
+	"golang.org/x/time/rate"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/metering"
@@ -23,8 +24,7 @@ import (
 )
 
 const (
-	acceptPause     = 20 * time.Millisecond
-	acceptLogPeriod = 10 * time.Second
+	acceptPause = 20 * time.Millisecond
 	// spareFiles file descriptors are left for the rest of the process. Without them it could not connect to another
 	// member, and the existing clients would block forever.
 	spareFiles = 64
@@ -131,28 +131,24 @@ func (s *Server) accept() {
 	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) // fails only for an unknown resource
 	maxConns := files.Cur - min(spareFiles, files.Cur/2)
 
-	var lastLogged time.Time
+	log := rate.Sometimes{Interval: metering.LogPeriod}
 	for {
 		var err error = syscall.EMFILE
 		if s.connCount() < maxConns {
 			err = s.acceptOne()
 		}
-		if s.stopping() || errors.Is(err, net.ErrClosed) {
+		switch {
+		case s.stopping() || errors.Is(err, net.ErrClosed):
 			return
-		}
-		if err == nil {
+		case err == nil:
 			continue
-		}
-		if time.Since(lastLogged) >= acceptLogPeriod {
-			lastLogged = time.Now()
-			if errors.Is(err, syscall.EMFILE) {
-				s.Logger.Error(
-					"out of file descriptors, so new TCPStore clients must wait: "+
-						"raise the open-file limit (ulimit -n, or LimitNOFILE under systemd)",
-					"limit", files.Cur, "clients", s.connCount())
-			} else {
-				s.Logger.Error("cannot accept TCPStore clients; still trying", "error", err)
-			}
+		case errors.Is(err, syscall.EMFILE):
+			log.Do(func() {
+				s.Logger.Error("out of file descriptors, so new TCPStore clients must wait: raise the open-file limit "+
+					"(ulimit -n, or LimitNOFILE under systemd)", "limit", files.Cur, "clients", s.connCount())
+			})
+		default:
+			log.Do(func() { s.Logger.Error("cannot accept TCPStore clients; still trying", "error", err) })
 		}
 		time.Sleep(acceptPause)
 	}

@@ -50,7 +50,7 @@ func (c *conn) admit(cmd *command, bytes int) (pendingWrite, error) {
 // finish ends a write. A failure is logged, and closes the connection.
 func (c *conn) finish(w pendingWrite, err error) {
 	s := c.server
-	s.observeWrite(w.began, err)
+	s.Meter.Observe(request.Write, metering.Now()-w.began, pb.AsError(err))
 	if err != nil && !c.writeFailed.Swap(true) {
 		if s.writing.Err() == nil {
 			s.Logger.Error("closing a TCPStore connection because a write failed",
@@ -194,12 +194,4 @@ func (c *conn) flush(ctx context.Context, last writeTurn) error {
 		return net.ErrClosed
 	}
 	return nil
-}
-
-func (s *Server) observeWrite(began metering.Moment, err error) {
-	var failure *pb.Error
-	if err != nil {
-		failure = pb.AsError(err)
-	}
-	s.Meter.Observe(request.Write, metering.Now()-began, failure)
 }
