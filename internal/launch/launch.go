@@ -16,6 +16,7 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/launch/membership"
 	"github.com/muster/muster/internal/launch/ranks"
+	"github.com/muster/muster/internal/util/iofunc"
 )
 
 // Config describes one node of a job.
@@ -155,13 +156,9 @@ func (l *launcher) supervise(round *membership.Round, group *ranks.Group) syscal
 	}
 }
 
-type writerFunc func([]byte) (int, error)
-
-func (f writerFunc) Write(p []byte) (int, error) { return f(p) }
-
 // serialized keeps lines whole. Both streams share one lock, since they are often one pipe.
 func (l *launcher) serialized(to io.Writer) io.Writer {
-	return writerFunc(func(line []byte) (int, error) {
+	return iofunc.Writer(func(line []byte) (int, error) {
 		l.output.Lock()
 		defer l.output.Unlock()
 		return to.Write(line)
@@ -171,7 +168,7 @@ func (l *launcher) serialized(to io.Writer) io.Writer {
 // watchLog reports the first failure to write a log.
 func (l *launcher) watchLog(log *os.File) io.Writer {
 	var once sync.Once
-	return writerFunc(func(p []byte) (int, error) {
+	return iofunc.Writer(func(p []byte) (int, error) {
 		n, err := log.Write(p)
 		if err != nil {
 			once.Do(func() { l.Node.Notify(fmt.Sprintf("the job goes on, but its log will have gaps: %v", err)) })

@@ -77,8 +77,6 @@ type sidecarRank struct {
 	StderrAt int64 `json:"stderr_at"`
 }
 
-func (r sidecarRank) succeeded() bool { return r.ExitCode != nil && *r.ExitCode == 0 }
-
 func (r sidecarRank) failed() bool { return r.ExitCode != nil && *r.ExitCode != 0 }
 
 type sidecarStop struct {
@@ -220,7 +218,8 @@ func (s *Sidecar) ranksDone() bool {
 }
 
 func allSucceeded(described []sidecarRank) bool {
-	return described != nil && !slices.ContainsFunc(described, func(r sidecarRank) bool { return !r.succeeded() })
+	unsuccessful := func(r sidecarRank) bool { return r.ExitCode == nil || r.failed() }
+	return described != nil && !slices.ContainsFunc(described, unsuccessful)
 }
 
 // judge tells the round what the ranks did, by the rules of "muster run".

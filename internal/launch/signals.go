@@ -15,6 +15,7 @@ import (
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/util/awake"
 	"github.com/muster/muster/internal/util/interrupt"
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // flushTimeout is how long unread output may delay a node that was told to stop, once the grace period is over.
@@ -161,10 +162,7 @@ func (s *signals) explainWait(
 }
 
 func nameRanks(localRanks []int, firstRank int) string {
-	numbers := make([]string, len(localRanks))
-	for i, localRank := range localRanks {
-		numbers[i] = strconv.Itoa(firstRank + localRank)
-	}
+	numbers := lists.Map(localRanks, func(localRank int) string { return strconv.Itoa(firstRank + localRank) })
 	if len(numbers) == 1 {
 		return "rank " + numbers[0]
 	}

@@ -18,7 +18,6 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/jobs/agent/task"
 	"github.com/muster/muster/internal/jobs/agentcalls"
-	"github.com/muster/muster/internal/jobs/workspace"
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/util/machine"
 	"github.com/muster/muster/internal/util/wake"
@@ -172,7 +171,7 @@ func (a *agent) prepare(ctx context.Context) error {
 
 func (a *agent) serveFiles(ctx context.Context) {
 	for ok, logged := true, ""; ok; ok = wake.After(ctx, retryPause) {
-		err := workspace.Serve(ctx, recordRelay{agentcalls.FileRelay{Client: a.Client}, a.dir}, a.Name, a.dir.path)
+		err := agentcalls.ServeFiles(ctx, a.Client, a.Name, a.dir.answer)
 		if ctx.Err() == nil && fmt.Sprint(err) != logged {
 			logged = fmt.Sprint(err)
 			a.Logger.Warn("could not serve the jobs' logs and outputs; trying again", "error", err)

@@ -7,7 +7,10 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
+
 	"github.com/muster/muster/internal/jobs/storage"
+	"github.com/muster/muster/internal/util/iofunc"
 )
 
 // detached reads a store whose calls may never return, as on a dead mount. It abandons a call when its context ends,
@@ -28,13 +31,21 @@ func (d detached) call(ctx context.Context, to io.Writer,
 	defer cancel(nil)
 	moved, stop := storage.Watchdog(d.limit, cancel)
 	defer stop()
-	g := &gate{to: to, moved: moved}
-	defer g.shut()
+	writing := semaphore.NewWeighted(1)
+	defer func() { _ = writing.Acquire(context.Background(), 1) }() // never released, so later writes fail
+	gate := iofunc.Writer(func(data []byte) (int, error) {
+		if !writing.TryAcquire(1) {
+			return 0, io.ErrClosedPipe
+		}
+		defer writing.Release(1)
+		defer moved()
+		return to.Write(data)
+	})
 	done := make(chan error, 1)
 	go func() {
 		store, err := d.open()
 		if err == nil {
-			err = run(ctx, store, g)
+			err = run(ctx, store, gate)
 		}
 		done <- err
 	}()
@@ -74,27 +85,4 @@ func (d detached) Close() error {
 		}
 	}()
 	return nil
-}
-
-// gate passes writes on until it is shut.
-type gate struct {
-	mu    sync.Mutex
-	to    io.Writer
-	moved func()
-}
-
-func (g *gate) Write(data []byte) (int, error) {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	if g.to == nil {
-		return 0, io.ErrClosedPipe
-	}
-	defer g.moved()
-	return g.to.Write(data)
-}
-
-func (g *gate) shut() {
-	g.mu.Lock()
-	defer g.mu.Unlock()
-	g.to = nil
 }

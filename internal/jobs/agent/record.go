@@ -1,7 +1,6 @@
 package agent
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
 	"io"
@@ -118,27 +117,19 @@ func (d *workDir) forget(w workspace.Dir) {
 	delete(d.unwritten, w)
 }
 
-// recordRelay answers reads of a record from memory, since the file may be out of date on a full disk.
-type recordRelay struct {
-	workspace.Relay
-	dir *workDir
-}
-
-func (rr recordRelay) ServeFiles(ctx context.Context, node string,
-	others func(*pb.FileQuery) (*pb.FileAnswer, error)) error {
-	return rr.Relay.ServeFiles(ctx, node, func(query *pb.FileQuery) (*pb.FileAnswer, error) {
-		read := query.GetRead()
-		if string(query.GetPath()) != recordName || read == nil {
-			return others(query)
-		}
-		r, found := rr.dir.record(workspace.Of(rr.dir.path, query.GetJob(), query.GetSerial()))
-		if !found {
-			return others(query)
-		}
-		text, err := json.Marshal(r)
-		size := int64(len(text))
-		from := min(max(read.GetOffset(), 0), size)
-		to := min(from+int64(min(read.GetLength(), backend.ChunkBytes)), size)
-		return &pb.FileAnswer{Files: []*pb.FileInfo{{Path: query.GetPath(), Size: size}}, Data: text[from:to]}, err
-	})
+// answer serves the workspaces' files. A record comes from memory, since its file may be out of date on a full disk.
+func (d *workDir) answer(query *pb.FileQuery) (*pb.FileAnswer, error) {
+	w, read := workspace.Of(d.path, query.GetJob(), query.GetSerial()), query.GetRead()
+	if string(query.GetPath()) != recordName || read == nil {
+		return w.Answer(query)
+	}
+	r, found := d.record(w)
+	if !found {
+		return w.Answer(query)
+	}
+	text, err := json.Marshal(r)
+	size := int64(len(text))
+	from := min(max(read.GetOffset(), 0), size)
+	to := min(from+int64(min(read.GetLength(), backend.ChunkBytes)), size)
+	return &pb.FileAnswer{Files: []*pb.FileInfo{{Path: query.GetPath(), Size: size}}, Data: text[from:to]}, err
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -319,19 +320,18 @@ func (r *restorer) mayHaveStored() bool {
 // a job that is known to have no checkpoints.
 func (r *restorer) persist(ctx context.Context, try func(context.Context) error) error {
 	noting, stopNoting := context.WithCancel(ctx)
-	noted := make(chan struct{})
-	go func() {
-		defer close(noted)
+	var noter sync.WaitGroup
+	noter.Go(func() {
 		for awake.Sleep(noting, notePeriod) {
 			if r.failing.Load() && r.session.Client.Trouble() == nil {
 				r.waited.Add(int64(notePeriod))
 			}
 			r.note()
 		}
-	}()
+	})
 	defer func() {
 		stopNoting()
-		<-noted
+		noter.Wait()
 		r.progressNote.Store(nil)
 		r.note()
 	}()

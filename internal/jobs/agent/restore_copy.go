@@ -20,6 +20,7 @@ import (
 
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/iofunc"
 	"github.com/muster/muster/internal/util/wholefile"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -139,9 +140,14 @@ func (f wanted) save(ctx context.Context, root *os.Root, count func(bytes int64)
 				return err
 			}
 		}
-		draft := &counted{to: to, count: count}
-		err := f.fetch(ctx, draft)
-		return cmp.Or(draft.err, err)
+		var fromDisk error // a store passes on only its text
+		err := f.fetch(ctx, iofunc.Writer(func(data []byte) (int, error) {
+			n, err := to.Write(data)
+			count(int64(n))
+			fromDisk = cmp.Or(fromDisk, err)
+			return n, err
+		}))
+		return cmp.Or(fromDisk, err)
 	})
 }
 
@@ -158,18 +164,4 @@ func (r *restorer) tellUser(text string) {
 		_, _ = fmt.Fprintf(log, "%s muster: %s\n", time.Now().Format(time.RFC3339), text)
 		_ = log.Close()
 	}
-}
-
-// counted counts the bytes that are written. It also keeps the disk's error, since a store passes on only its text.
-type counted struct {
-	to    io.Writer
-	count func(bytes int64)
-	err   error
-}
-
-func (c *counted) Write(data []byte) (int, error) {
-	n, err := c.to.Write(data)
-	c.count(int64(n))
-	c.err = cmp.Or(c.err, err)
-	return n, err
 }

@@ -91,26 +91,33 @@ func (s *session) run(ctx context.Context) {
 	background.Go(func() { s.awaitUpgrade(lasting) })
 	for ctx.Err() == nil {
 		s.reconcile(ctx)
-		assigned, err := agentcalls.AwaitAssignments(ctx, s.Client, s.Name, s.lease, s.assigned.GetVersion())
-		switch {
-		case err == nil:
-			s.assigned = assigned
-		case errors.Is(err, client.ErrFenced):
-			// There is no grace period, since the jobs may be running elsewhere by now.
-			s.Logger.Warn("the cluster has given this node up for lost; killing its jobs", "error", err)
-			s.endAll(func(at *attempt) { at.kill(errNodeLost) })
+		if !s.awaitAssignments(ctx) {
 			return
-		case ctx.Err() == nil:
-			s.Logger.Warn("could not read the node's assignments; trying again", "error", err)
-			// The keeper also ends when the agent's token expires, which does not mean that the node is lost.
-			if errors.Is(s.keeper.Err(), client.ErrLeaseNotFound) {
-				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
-				return
-			}
-			wake.After(ctx, retryPause)
 		}
 	}
 	s.leave(ctx, &background)
+}
+
+// awaitAssignments tries once to get the next assignments. If the node is lost instead, it kills the attempts, with no
+// grace period, since their jobs may be running elsewhere by now.
+func (s *session) awaitAssignments(ctx context.Context) (stillRegistered bool) {
+	assigned, err := agentcalls.AwaitAssignments(ctx, s.Client, s.Name, s.lease, s.assigned.GetVersion())
+	switch {
+	case err == nil:
+		s.assigned = assigned
+	// The keeper also ends when the agent's token expires, which does not mean that the node is lost.
+	case errors.Is(err, client.ErrFenced), errors.Is(s.keeper.Err(), client.ErrLeaseNotFound):
+		s.Logger.Warn("the cluster has given this node up for lost; killing its jobs", "error", err)
+		for _, at := range s.known {
+			at.kill(errNodeLost)
+		}
+		s.awaitGone()
+		return false
+	case ctx.Err() == nil:
+		s.Logger.Warn("could not read the node's assignments; trying again", "error", err)
+		wake.After(ctx, retryPause)
+	}
+	return true
 }
 
 // leave stops the attempts with their grace periods, which the cluster can still cut short. It then waits for their
@@ -125,35 +132,20 @@ func (s *session) leave(ctx context.Context, background *sync.WaitGroup) {
 	}
 	listening.Go(func() { s.setFault(ctx, leavingFault) }) // so that no job is placed here meanwhile
 	listening.Go(func() {
-		for version := s.assigned.GetVersion(); ctx.Err() == nil; {
-			assigned, err := agentcalls.AwaitAssignments(ctx, s.Client, s.Name, s.lease, version)
-			switch {
-			case errors.Is(err, client.ErrFenced):
-				s.endAll(func(at *attempt) { at.kill(errNodeLost) })
-				return
-			case err != nil:
-				wake.After(ctx, retryPause)
-				continue
-			}
-			version = assigned.GetVersion()
-			for _, assignment := range assigned.GetAssignments() {
+		for ctx.Err() == nil && s.awaitAssignments(ctx) {
+			for _, assignment := range s.assigned.GetAssignments() {
 				if at, begun := s.known[idOf(assignment)]; begun {
 					at.follow(assignment)
 				}
 			}
 		}
 	})
-	for _, at := range s.known {
-		<-at.gone
-	}
+	s.awaitGone()
 	background.Wait() // they start copies too
 	s.attempts.Wait()
 }
 
-func (s *session) endAll(end func(*attempt)) {
-	for _, at := range s.known {
-		end(at)
-	}
+func (s *session) awaitGone() {
 	for _, at := range s.known {
 		<-at.gone
 	}
@@ -176,11 +168,9 @@ func (s *session) reconcile(ctx context.Context) {
 		}
 	}
 	for id, at := range s.known {
-		if listed[id] {
-			continue
-		}
-		select {
-		case <-at.gone:
+		switch {
+		case listed[id]:
+		case wake.Closed(at.gone):
 			delete(s.known, id)
 		default:
 			at.kill(errUnassigned)

@@ -176,11 +176,9 @@ func workFiles(w workspace.Dir, spec *pb.JobSpec) map[string]*pb.FileInfo {
 		return files
 	}
 	defer root.Close()
-	for _, folder := range workFolders(spec) {
-		for _, file := range workspace.Walk(root, folder, storage.MaxFiles) {
-			if name := string(file.GetPath()); !workspace.Grows(name) {
-				files[name] = file
-			}
+	for _, file := range workspace.Walk(root, storage.MaxFiles, workFolders(spec)...) {
+		if name := string(file.GetPath()); !workspace.Grows(name) {
+			files[name] = file
 		}
 	}
 	return files

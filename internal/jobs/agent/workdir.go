@@ -69,43 +69,35 @@ func openWorkDir(path string) (_ *workDir, err error) {
 	} else if !locked {
 		return nil, fmt.Errorf("another agent is using the work directory %s; give each its own", path)
 	}
-	if err = checkFormat(path); err == nil {
-		d.id, err = loadID(filepath.Join(path, idName))
-	}
-	if err != nil {
+	if err := d.load(); err != nil {
 		d.close()
 		return nil, err
 	}
 	return d, nil
 }
 
-func checkFormat(dir string) error {
-	path := filepath.Join(dir, formatName)
-	saved, err := os.ReadFile(path)
-	switch found := strings.TrimSpace(string(saved)); {
-	case err != nil && !errors.Is(err, fs.ErrNotExist):
+func (d *workDir) load() error {
+	found, err := readOrCreate(filepath.Join(d.path, formatName), format)
+	if err != nil {
 		return err
-	case found == "":
-		return os.WriteFile(path, []byte(format+"\n"), 0o644)
-	case found != format:
+	} else if found != format {
 		return fmt.Errorf("the work directory %s has format %.20q and this version of muster reads format %s; run a "+
-			"newer one, or give another --work-dir", dir, found, format)
+			"newer one, or give another --work-dir", d.path, found, format)
 	}
-	return nil
+	idPath := filepath.Join(d.path, idName)
+	if d.id, err = readOrCreate(idPath, strings.ToLower(rand.Text()[:26])); err == nil && !validID.MatchString(d.id) {
+		return fmt.Errorf("%s is damaged; make sure that no job is running here, and delete it", idPath)
+	}
+	return err
 }
 
-func loadID(path string) (string, error) {
+// readOrCreate returns the word in a file. An empty file counts as missing: a power cut leaves no processes either.
+func readOrCreate(path, initial string) (string, error) {
 	saved, err := os.ReadFile(path)
-	switch id := strings.TrimSpace(string(saved)); {
-	case err != nil && !errors.Is(err, fs.ErrNotExist):
-		return "", err
-	case validID.MatchString(id):
-		return id, nil
-	case id != "": // an empty file is fine: a power cut leaves no processes either
-		return "", fmt.Errorf("%s is damaged; make sure that no job is running here, and delete it", path)
+	if word := strings.TrimSpace(string(saved)); word != "" || err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return word, err
 	}
-	id := strings.ToLower(rand.Text()[:26])
-	return id, os.WriteFile(path, []byte(id+"\n"), 0o644)
+	return initial, os.WriteFile(path, []byte(initial+"\n"), 0o644)
 }
 
 func (d *workDir) close() { _ = d.lock.Unlock() }

@@ -38,16 +38,13 @@ func ReportTask(ctx context.Context, c *client.Client, report *pb.ReportTask) er
 // maxAnswers bounds the queries that ServeFiles works on at once.
 const maxAnswers = 32
 
-// FileRelay receives the queries about a node's files, through whichever member its client uses.
-type FileRelay struct{ Client *client.Client }
-
-// ServeFiles answers queries until ctx ends or the cluster refuses the agent.
-func (r FileRelay) ServeFiles(
-	ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error),
+// ServeFiles answers queries about a node's files until ctx ends or the cluster refuses the agent.
+func ServeFiles(
+	ctx context.Context, c *client.Client, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error),
 ) error {
 	// Nothing waits for an answer to finish, because one may be blocked on a disk.
 	answering := make(chan struct{}, maxAnswers)
-	return r.Client.CallFiles(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
+	return c.CallFiles(ctx, func(ctx context.Context, files musterrpc.FileServiceClient) error {
 		stream, err := files.ServeFiles(ctx)
 		if err != nil {
 			return err

@@ -187,36 +187,35 @@ func (m *Mirror) look(root *os.Root, settle time.Duration, tally *Tally) ([]stri
 	sizes, seen := map[string]int64{}, map[string]bool{}
 	m.links = map[string]string{}
 	m.passes++
-	for _, folder := range m.Folders {
-		for _, file := range workspace.Walk(root, folder, storage.MaxFiles) {
-			name, now := string(file.GetPath()), version{file.GetSize(), file.GetModifiedUnixNs()}
-			if seen[name] {
-				continue
-			}
-			seen[name] = true
-			switch {
-			case m.Manifest && len(file.GetLink()) > 0 && utf8.ValidString(name) && utf8.Valid(file.GetLink()):
-				m.links[name] = string(file.GetLink())
-				delete(m.waits, name)
-			case file.GetProblem() != "":
-				delete(m.waits, name)
-				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: %s", name, file.GetProblem()))
-			case !utf8.ValidString(name):
-				tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: its name is not UTF-8", name))
-			default:
-				switch m.roleOf(root, name, now, settle) {
-				case upToDate:
-					delete(m.waits, name)
-				case notYet:
-					m.waits[name]++
-				default:
-					m.waits[name]++
-					sizes[name] = now.Size
-				}
-			}
+	files := workspace.Walk(root, storage.MaxFiles, m.Folders...)
+	if len(files) > storage.MaxFiles {
+		return nil, storage.ErrTooMany
+	}
+	for _, file := range files {
+		name, now := string(file.GetPath()), version{file.GetSize(), file.GetModifiedUnixNs()}
+		if seen[name] {
+			continue
 		}
-		if len(seen) > storage.MaxFiles {
-			return nil, storage.ErrTooMany
+		seen[name] = true
+		switch {
+		case m.Manifest && len(file.GetLink()) > 0 && utf8.ValidString(name) && utf8.Valid(file.GetLink()):
+			m.links[name] = string(file.GetLink())
+			delete(m.waits, name)
+		case file.GetProblem() != "":
+			delete(m.waits, name)
+			tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: %s", name, file.GetProblem()))
+		case !utf8.ValidString(name):
+			tally.LeftOut = append(tally.LeftOut, fmt.Sprintf("%.200q: its name is not UTF-8", name))
+		default:
+			switch m.roleOf(root, name, now, settle) {
+			case upToDate:
+				delete(m.waits, name)
+			case notYet:
+				m.waits[name]++
+			default:
+				m.waits[name]++
+				sizes[name] = now.Size
+			}
 		}
 	}
 	m.present = seen
@@ -255,9 +254,9 @@ func (m *Mirror) store(
 		return 0, err
 	}
 	// What is sent is hashed, since the file may have changed again by the end of the upload.
-	sum := summer{digest: xxhash.New(), size: sent.Size}
+	sum := xxhash.New()
 	s := &snapshot{file: file, version: sent, grows: m.Grows(name) || as == appended, sum: xxhash.New(), moved: moved}
-	err = to.Put(storage.WithPermissions(ctx, permissions), key, sent.Size, io.TeeReader(s, &sum))
+	err = to.Put(storage.WithPermissions(ctx, permissions), key, sent.Size, io.TeeReader(s, summer(sum, sent.Size)))
 	if s.changed.Load() {
 		return 0, errChanged
 	} else if err != nil {
@@ -265,7 +264,7 @@ func (m *Mirror) store(
 	}
 	stored := entry{version: sent}
 	if !m.Grows(name) {
-		stored = describe(root, name, sent, sum.digest.Sum64())
+		stored = describe(root, name, sent, sum.Sum64())
 		stored.Unfinished = as == unfinished
 	}
 	m.mu.Lock()

@@ -60,19 +60,17 @@ func (m *Mirror) eachChange(visit func(c Change, file *os.File, now version)) {
 		return
 	}
 	defer root.Close()
-	for _, folder := range m.Folders {
-		for _, found := range workspace.Walk(root, folder, storage.MaxFiles) {
-			name := string(found.GetPath())
-			now := version{found.GetSize(), found.GetModifiedUnixNs()}
-			unchanged := !m.lacksWhole(name) && m.sent[name].version == now
-			if unchanged || found.GetProblem() != "" || !fs.ValidPath(name) || m.Grows(name) {
-				continue
-			}
-			if file, info, err := workspace.OpenRegular(root, name); err == nil {
-				writing, known := beingWritten(file)
-				visit(Change{name, info.ModTime(), writing, known && !writing}, file, versionOf(info))
-				_ = file.Close()
-			}
+	for _, found := range workspace.Walk(root, storage.MaxFiles, m.Folders...) {
+		name := string(found.GetPath())
+		now := version{found.GetSize(), found.GetModifiedUnixNs()}
+		unchanged := !m.lacksWhole(name) && m.sent[name].version == now
+		if unchanged || found.GetProblem() != "" || !fs.ValidPath(name) || m.Grows(name) {
+			continue
+		}
+		if file, info, err := workspace.OpenRegular(root, name); err == nil {
+			writing, known := beingWritten(file)
+			visit(Change{name, info.ModTime(), writing, known && !writing}, file, versionOf(info))
+			_ = file.Close()
 		}
 	}
 }

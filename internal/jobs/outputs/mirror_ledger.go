@@ -134,17 +134,15 @@ func (m *Mirror) Inherit() error {
 	defer m.mu.Unlock()
 	m.load()
 	clear(m.sent)
-	for _, folder := range m.Folders {
-		for _, file := range workspace.Walk(root, folder, storage.MaxFiles) {
-			switch name := string(file.GetPath()); {
-			case !fs.ValidPath(name) || m.Grows(name):
-			case len(file.GetLink()) > 0:
-				m.sent[name] = entry{Link: string(file.GetLink())}
-			case file.GetProblem() == "":
-				e := describe(root, name, version{file.GetSize(), file.GetModifiedUnixNs()}, 0)
-				e.Inherited = true
-				m.sent[name] = e
-			}
+	for _, file := range workspace.Walk(root, storage.MaxFiles, m.Folders...) {
+		switch name := string(file.GetPath()); {
+		case !fs.ValidPath(name) || m.Grows(name):
+		case len(file.GetLink()) > 0:
+			m.sent[name] = entry{Link: string(file.GetLink())}
+		case file.GetProblem() == "":
+			e := describe(root, name, version{file.GetSize(), file.GetModifiedUnixNs()}, 0)
+			e.Inherited = true
+			m.sent[name] = e
 		}
 	}
 	m.verified = true

@@ -13,6 +13,7 @@ import (
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/iofunc"
 )
 
 // This file decides whether a file is whole, and so may replace its stored version.
@@ -141,18 +142,16 @@ func tailOf(file *os.File, size int64) uint64 {
 }
 
 // summer computes what sumOf would, from the bytes of a file as they are sent.
-type summer struct {
-	digest       *xxhash.Digest
-	size, offset int64
-}
-
-func (s *summer) Write(data []byte) (int, error) {
-	head, tail := ends(s.size)
-	index := func(offset int64) int64 { return min(max(offset-s.offset, 0), int64(len(data))) }
-	_, _ = s.digest.Write(data[:index(head)])
-	_, _ = s.digest.Write(data[index(tail):])
-	s.offset += int64(len(data))
-	return len(data), nil
+func summer(sum io.Writer, size int64) iofunc.Writer {
+	head, tail := ends(size)
+	var written int64
+	return func(data []byte) (int, error) {
+		index := func(offset int64) int64 { return min(max(offset-written, 0), int64(len(data))) }
+		_, _ = sum.Write(data[:index(head)])
+		_, _ = sum.Write(data[index(tail):])
+		written += int64(len(data))
+		return len(data), nil
+	}
 }
 
 // isPrefixOf reports whether a file begins with the stored version, so that replacing that loses nothing.

@@ -34,30 +34,25 @@ func Serve(remote Opener) error {
 		name, value, _ := strings.Cut(setting, "=")
 		_ = os.Setenv(name, value) // a malformed one is of no use to anyone
 	}
-	s := &server{open: sync.OnceValues(func() (Store, error) { return hello.open(remote) })}
-	routes := http.NewServeMux()
-	s.route(routes, "put", func(store Store, key string, _ io.Writer, r *http.Request) error {
-		size, _ := strconv.ParseInt(r.URL.Query().Get("size"), 10, 64)
-		var permissions Permissions
-		if err := json.Unmarshal([]byte(r.URL.Query().Get("permissions")), &permissions); err != nil {
-			return err
+	open := sync.OnceValues(func() (Store, error) { return hello.open(remote) })
+	var calls sync.RWMutex // held for reading by each call, so that the process ends after their cleaning up
+	handle := func(w http.ResponseWriter, r *http.Request) {
+		calls.RLock()
+		defer calls.RUnlock()
+		w.Header().Set("Trailer", errorTrailer)
+		store, err := open()
+		if err == nil {
+			err = serveCall(store, w, r)
 		}
-		return store.Put(WithPermissions(r.Context(), permissions), key, size, r.Body)
-	})
-	s.route(routes, "get", func(store Store, key string, w io.Writer, r *http.Request) error {
-		return store.Get(r.Context(), key, w)
-	})
-	s.route(routes, "list", func(store Store, key string, w io.Writer, r *http.Request) error {
-		found, err := store.List(r.Context(), key)
 		if err != nil {
-			return err
+			w.WriteHeader(http.StatusOK) // unless the body has begun
+			w.Header().Set(errorTrailer, url.QueryEscape(err.Error()))
 		}
-		return json.NewEncoder(w).Encode(found)
-	})
+	}
 	// Serve returns at the second Accept, and leaves the connection running.
-	_ = (&http.Server{Handler: routes, Protocols: onlyHTTP2()}).Serve(oneconn.Listener(conn))
+	_ = (&http.Server{Handler: http.HandlerFunc(handle), Protocols: onlyHTTP2()}).Serve(oneconn.Listener(conn))
 	_, _ = io.Copy(io.Discard, os.Stdin)
-	s.calls.Lock()
+	calls.Lock()
 	return nil
 }
 
@@ -69,25 +64,22 @@ func (g greeting) open(remote Opener) (Store, error) {
 	return remote(context.Background(), g.Config)
 }
 
-type server struct {
-	open func() (Store, error)
-	// calls is held for reading by each call, so that the process ends after their cleaning up.
-	calls sync.RWMutex
-}
-
-func (s *server) route(routes *http.ServeMux, verb string,
-	call func(_ Store, key string, _ io.Writer, _ *http.Request) error) {
-	routes.HandleFunc("/"+verb, func(w http.ResponseWriter, r *http.Request) {
-		s.calls.RLock()
-		defer s.calls.RUnlock()
-		w.Header().Set("Trailer", errorTrailer)
-		store, err := s.open()
-		if err == nil {
-			err = call(store, r.URL.Query().Get("key"), w, r)
+func serveCall(store Store, w io.Writer, r *http.Request) error {
+	switch query := r.URL.Query(); r.URL.Path {
+	case "/put":
+		size, _ := strconv.ParseInt(query.Get("size"), 10, 64)
+		var permissions Permissions
+		if err := json.Unmarshal([]byte(query.Get("permissions")), &permissions); err != nil {
+			return err
 		}
+		return store.Put(WithPermissions(r.Context(), permissions), query.Get("key"), size, r.Body)
+	case "/get":
+		return store.Get(r.Context(), query.Get("key"), w)
+	default: // the greeting has ruled out other calls
+		found, err := store.List(r.Context(), query.Get("key"))
 		if err != nil {
-			w.WriteHeader(http.StatusOK) // unless the body has begun
-			w.Header().Set(errorTrailer, url.QueryEscape(err.Error()))
+			return err
 		}
-	})
+		return json.NewEncoder(w).Encode(found)
+	}
 }

@@ -58,7 +58,7 @@ func (s sharedFS) Get(_ context.Context, key string, to io.Writer) error {
 
 func (s sharedFS) List(_ context.Context, folder string) (found []Object, _ error) {
 	folder = path.Join(s.prefix, folder)
-	for _, file := range workspace.Walk(s.root, folder, MaxFiles) {
+	for _, file := range workspace.Walk(s.root, MaxFiles, folder) {
 		if problem := file.GetProblem(); problem != "" {
 			info, err := s.root.Lstat(string(file.GetPath()))
 			if err == nil && !info.IsDir() && string(file.GetPath()) != folder {
@@ -67,11 +67,10 @@ func (s sharedFS) List(_ context.Context, folder string) (found []Object, _ erro
 			return nil, fmt.Errorf("cannot list %q: %s", file.GetPath(), problem)
 		}
 		if name, below := strings.CutPrefix(string(file.GetPath()), folder+"/"); below || folder == "." {
-			object := Object{Name: name, Size: file.GetSize(), Stored: time.Unix(0, file.GetModifiedUnixNs())}
-			if info, err := s.root.Stat(string(file.GetPath())); err == nil {
-				object.Mode = info.Mode().Perm()
-			}
-			found = append(found, object)
+			found = append(found, Object{
+				Name: name, Size: file.GetSize(), Stored: time.Unix(0, file.GetModifiedUnixNs()),
+				Mode: fs.FileMode(file.GetMode()),
+			})
 		}
 	}
 	if len(found) > MaxFiles {

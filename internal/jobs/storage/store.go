@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/muster/muster/internal/util/iofunc"
 	"github.com/muster/muster/internal/util/wholefile"
 )
 
@@ -96,8 +97,8 @@ type guarded struct {
 	censor
 }
 
-// call runs a call that must report its progress.
-func (g guarded) call(ctx context.Context, key string, run func(_ context.Context, moved func()) error) error {
+// call runs a call that must write what it moves to progress. That also stops a copy that does not watch its context.
+func (g guarded) call(ctx context.Context, key string, run func(_ context.Context, progress io.Writer) error) error {
 	if key != "" && !fs.ValidPath(key) {
 		return fmt.Errorf("%q is not a plain relative path in UTF-8", key)
 	}
@@ -105,7 +106,10 @@ func (g guarded) call(ctx context.Context, key string, run func(_ context.Contex
 	defer cancel(nil)
 	moved, stop := Watchdog(stallLimit, cancel)
 	defer stop()
-	err := run(ctx, moved)
+	err := run(ctx, iofunc.Writer(func(data []byte) (int, error) {
+		moved()
+		return len(data), ctx.Err()
+	}))
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
@@ -116,20 +120,20 @@ func (g guarded) Put(ctx context.Context, key string, size int64, from io.Reader
 	if key == "" {
 		return errors.New("a file needs a name")
 	}
-	return g.call(ctx, key, func(ctx context.Context, moved func()) error {
-		return g.Store.Put(ctx, key, size, io.TeeReader(from, progress{ctx, moved}))
+	return g.call(ctx, key, func(ctx context.Context, progress io.Writer) error {
+		return g.Store.Put(ctx, key, size, io.TeeReader(from, progress))
 	})
 }
 
 func (g guarded) Get(ctx context.Context, key string, to io.Writer) error {
-	return g.call(ctx, key, func(ctx context.Context, moved func()) error {
-		return g.Store.Get(ctx, key, io.MultiWriter(to, progress{ctx, moved}))
+	return g.call(ctx, key, func(ctx context.Context, progress io.Writer) error {
+		return g.Store.Get(ctx, key, io.MultiWriter(to, progress))
 	})
 }
 
 // List leaves out drafts, and names that would lead out of a folder that they are copied to.
 func (g guarded) List(ctx context.Context, folder string) (found []Object, _ error) {
-	err := g.call(ctx, folder, func(ctx context.Context, _ func()) (err error) {
+	err := g.call(ctx, folder, func(ctx context.Context, _ io.Writer) (err error) {
 		found, err = g.Store.List(ctx, folder)
 		return err
 	})
@@ -138,15 +142,4 @@ func (g guarded) List(ctx context.Context, folder string) (found []Object, _ err
 	})
 	slices.SortFunc(found, func(a, b Object) int { return strings.Compare(a.Name, b.Name) })
 	return found, err
-}
-
-// progress reports each write, and stops a copy that does not watch its context.
-type progress struct {
-	ctx   context.Context
-	moved func()
-}
-
-func (p progress) Write(data []byte) (int, error) {
-	p.moved()
-	return len(data), p.ctx.Err()
 }

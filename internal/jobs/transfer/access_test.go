@@ -62,7 +62,7 @@ func TestFilesAreForThoseWhoMaySeeTheJob(t *testing.T) {
 		_, err := c.QueryFiles(l.ctx, query)
 		assert.ErrorIs(t, err, refusal)
 		assert.ErrorIs(t, c.GetCode(l.ctx, "coded", io.Discard), refusal)
-		assert.ErrorIs(t, workspace.Serve(l.ctx, agentcalls.FileRelay{Client: c}, "a", source), refusal)
+		assert.ErrorIs(t, agentcalls.ServeFiles(l.ctx, c, "a", workspace.Dir(source).Answer), refusal)
 	}
 	_, err = reader.PutCode(l.ctx, strings.NewReader("x"), 1)
 	assert.ErrorIs(t, err, client.ErrPermissionDenied)

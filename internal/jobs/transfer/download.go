@@ -17,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/jobs/storage"
 	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/iofunc"
 	"github.com/muster/muster/internal/util/wholefile"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -225,30 +226,20 @@ func (d *download) save(ctx context.Context, f File) error {
 		d.advance(Progress{Bytes: f.Info.GetSize()})
 		return nil
 	}
-	counted := &counter{download: d}
+	var written int64
 	attributes := wholefile.Attributes{
 		Executable: f.Info.GetExecutable(), Modified: modified,
 		Umask: storage.Object{Mode: os.FileMode(f.Info.GetMode())}.Umask(),
 	}
 	err := wholefile.Write(d.root, name, attributes, func(to io.Writer) error {
-		counted.to = to
-		return f.Copy(ctx, counted)
+		return f.Copy(ctx, iofunc.Writer(func(data []byte) (int, error) {
+			written += int64(len(data))
+			d.advance(Progress{Bytes: int64(len(data))})
+			return to.Write(data)
+		}))
 	})
 	if err != nil {
-		d.advance(Progress{Bytes: -counted.bytes})
+		d.advance(Progress{Bytes: -written})
 	}
 	return err
-}
-
-type counter struct {
-	to       io.Writer
-	download *download
-	bytes    int64
-}
-
-func (c *counter) Write(data []byte) (int, error) {
-	n, err := c.to.Write(data)
-	c.bytes += int64(n)
-	c.download.advance(Progress{Bytes: int64(n)})
-	return n, err
 }

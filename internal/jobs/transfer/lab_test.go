@@ -53,7 +53,10 @@ func (l *lab) serve(name string, through *client.Client) {
 	ctx, cancel := context.WithCancel(l.ctx)
 	n := l.nodes[name]
 	var serving sync.WaitGroup
-	serving.Go(func() { _ = workspace.Serve(ctx, agentcalls.FileRelay{Client: through}, name, n.workDir) })
+	answer := func(query *pb.FileQuery) (*pb.FileAnswer, error) {
+		return workspace.Of(n.workDir, query.GetJob(), query.GetSerial()).Answer(query)
+	}
+	serving.Go(func() { _ = agentcalls.ServeFiles(ctx, through, name, answer) })
 	n.stop = func() { cancel(); serving.Wait() }
 	l.t.Cleanup(n.stop)
 }

@@ -1,7 +1,6 @@
 package workspace
 
 import (
-	"context"
 	"errors"
 	"io"
 	"io/fs"
@@ -14,18 +13,6 @@ import (
 	"github.com/muster/muster/internal/api/backend"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
-
-// Relay passes on the cluster's queries about a node's files.
-type Relay interface {
-	ServeFiles(ctx context.Context, node string, answer func(*pb.FileQuery) (*pb.FileAnswer, error)) error
-}
-
-// Serve answers queries about the workspaces in workDir, until ctx ends or the cluster rejects the agent.
-func Serve(ctx context.Context, relay Relay, node, workDir string) error {
-	return relay.ServeFiles(ctx, node, func(query *pb.FileQuery) (*pb.FileAnswer, error) {
-		return Of(workDir, query.GetJob(), query.GetSerial()).Answer(query)
-	})
-}
 
 // Answer lists or reads files. No path or symbolic link can escape the workspace.
 func (d Dir) Answer(query *pb.FileQuery) (*pb.FileAnswer, error) {

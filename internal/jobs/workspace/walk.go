@@ -16,10 +16,12 @@ import (
 // pageFiles limits the files in a page of a list. backend.ChunkBytes limits the total length of their paths.
 const pageFiles = 1000
 
-// Walk returns the files that a download would list at or below a path in root. It stops soon after limit files.
-func Walk(root *os.Root, name string, most int) []*pb.FileInfo {
+// Walk returns the files that a download would list at or below some paths in root. It stops after most+1 files.
+func Walk(root *os.Root, most int, names ...string) []*pb.FileInfo {
 	l := lister{root: root, page: &pb.FileAnswer{}, maxFiles: most + 1, maxPathBytes: math.MaxInt}
-	l.visit(name)
+	for _, name := range names {
+		l.visit(name)
+	}
 	return l.page.Files
 }
 

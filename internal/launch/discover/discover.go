@@ -35,9 +35,14 @@ type Place struct {
 // Find returns nil if no scheduler has placed this process. Where one runs inside
 // another, as mpirun in a Slurm job, the inner one counts.
 func Find(host Host) (*Place, error) {
-	task, err := first(host, openMPI, slurm, kubernetes)
-	if err != nil {
-		return nil, err
+	env := &variables{Host: host}
+	var task *Place
+	for _, scheduler := range []func(*variables) *Place{openMPI, slurm, kubernetes} {
+		if task = scheduler(env); env.err != nil {
+			return nil, env.err
+		} else if task != nil {
+			break
+		}
 	}
 	// Philly knows more than an mpirun that has started one task in each container.
 	container, err := philly(host, task)
@@ -45,18 +50,6 @@ func Find(host Host) (*Place, error) {
 		return container, err
 	}
 	return task, nil
-}
-
-func first(host Host, schedulers ...func(*variables) *Place) (*Place, error) {
-	for _, scheduler := range schedulers {
-		env := &variables{Host: host}
-		if place := scheduler(env); env.err != nil {
-			return nil, env.err
-		} else if place != nil {
-			return place, nil
-		}
-	}
-	return nil, nil
 }
 
 // LocalEnv returns the settings that number a rank among all those on its

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/util/awake"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -42,8 +43,7 @@ func (c *contact) record(trouble error) {
 }
 
 func (n *Node) watchContact() {
-	reported := false
-	every(n.life, contactPeriod, func() {
+	for reported := false; wake.After(n.life, contactPeriod); {
 		n.contact.record(n.cfg.Client.Trouble())
 		switch since, trouble := n.contact.state(); {
 		case trouble != nil && !reported && n.contact.clock.Since(since) >= noticeDelay:
@@ -52,19 +52,6 @@ func (n *Node) watchContact() {
 		case trouble == nil && reported:
 			n.notifyf("the cluster is within reach again")
 			reported = false
-		}
-	})
-}
-
-func every(ctx context.Context, period time.Duration, do func()) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			do()
 		}
 	}
 }
@@ -82,12 +69,14 @@ func (c *contact) giveUpAfter(
 ) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(parent)
 	start := c.clock.Now()
-	go every(ctx, contactPeriod, func() {
-		since, trouble := c.state()
-		if limit := timeout(); trouble != nil && min(c.clock.Since(start), c.clock.Since(since)) >= limit {
-			message := fmt.Sprintf("gave up on the cluster after %v: %v", limit, trouble)
-			cancel(&outOfReach{&pb.Error{Code: pb.Code_CODE_UNREACHABLE, Message: message}})
+	go func() {
+		for wake.After(ctx, contactPeriod) {
+			since, trouble := c.state()
+			if limit := timeout(); trouble != nil && min(c.clock.Since(start), c.clock.Since(since)) >= limit {
+				message := fmt.Sprintf("gave up on the cluster after %v: %v", limit, trouble)
+				cancel(&outOfReach{&pb.Error{Code: pb.Code_CODE_UNREACHABLE, Message: message}})
+			}
 		}
-	})
+	}()
 	return ctx, func() { cancel(nil) }
 }

@@ -25,6 +25,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/backend"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -251,14 +252,14 @@ func (n *Node) Leave(ctx context.Context) {
 	ctx, giveUp := context.WithCancel(ctx)
 	defer giveUp()
 	n.tasks.Go(func() {
-		every(ctx, contactPeriod, func() {
+		for wake.After(ctx, contactPeriod) {
 			n.contact.record(n.cfg.Client.Trouble())
 			since, trouble := n.contact.state()
 			if trouble != nil && n.contact.clock.Since(since) >= min(maxOutageAfterLeaving, n.cfg.ClusterTimeout) {
 				n.notifyf("no longer serving the store, since the cluster is out of reach: %v", trouble)
 				giveUp()
 			}
-		})
+		}
 	})
 	notice := time.AfterFunc(noticeDelay,
 		func() { n.notifyf("serving the store until the other nodes' ranks have stopped") })

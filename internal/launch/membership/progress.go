@@ -1,7 +1,6 @@
 package membership
 
 import (
-	"context"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -75,20 +74,18 @@ func (r *Round) WatchProgress(inspect Inspector) {
 	p.mu.Unlock()
 
 	timeout := n.cfg.ProgressTimeout
-	ctx, stop := context.WithCancel(n.life)
 	n.tasks.Go(func() {
-		defer stop()
-		every(ctx, min(max(timeout/10, 10*time.Millisecond), time.Second), func() {
+		for wake.After(n.life, min(max(timeout/10, 10*time.Millisecond), time.Second)) {
 			since, trouble := n.contact.state()
 			switch {
 			case wake.Closed(r.decided) || wake.Closed(r.ended):
-				stop()
+				return
 			case p.overdue(timeout, max(timeout, n.cfg.JoinTimeout)) && trouble == nil && p.clock.Since(since) >= timeout:
 				if stalls := r.stalls(); len(stalls) > 0 {
 					r.conclude(&pb.ReportRound{Failures: stalls})
 				}
 			}
-		})
+		}
 	})
 }
 

@@ -14,6 +14,7 @@ import (
 
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/util/awake"
+	"github.com/muster/muster/internal/util/lists"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -185,10 +186,9 @@ func (r *Round) Succeed() { r.conclude(&pb.ReportRound{Succeeded: true}) }
 // Before that, no failures mean that the node is leaving. That ends the round too, so that the ranks of all nodes
 // can save together. At cluster version 1, which would close the store, the round goes on until Close.
 func (r *Round) Fail(failures ...ranks.Failure) {
-	reports := make([]*pb.RankFailure, len(failures))
-	for i, f := range failures {
-		reports[i] = r.describe(pb.RankFailure_KIND_EXITED, f)
-	}
+	reports := lists.Map(failures, func(f ranks.Failure) *pb.RankFailure {
+		return r.describe(pb.RankFailure_KIND_EXITED, f)
+	})
 	r.conclude(&pb.ReportRound{Failures: reports, Leaving: len(reports) == 0 && !wake.Closed(r.ended)})
 }
 

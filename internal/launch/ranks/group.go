@@ -28,8 +28,11 @@ type Group struct {
 	done     chan struct{}
 	detector func() *BroadcastDetector
 	// relayed means that the guards are delivering a stopRequest.
-	relayed     atomic.Bool
-	unsignalled atomic.Value // a string, set by Stop
+	relayed atomic.Bool
+	// The first call of Stop sets these.
+	noteKilled  sync.Once
+	killed      []int
+	unsignalled string
 }
 
 // Start starts a rank for each spec. One that cannot be started counts as failed.
@@ -134,19 +137,18 @@ func gone(r *rank) <-chan struct{} { return r.gone }
 // Stop waits for the ranks and everything that they started to exit, and kills
 // what is left when grace ends. It fails only if something cannot be killed.
 func (g *Group) Stop(grace context.Context) error {
-	if !g.await(grace, gone) && g.relayed.Swap(false) {
+	g.await(grace, gone)
+	g.noteKilled.Do(func() {
+		g.killed = g.Running()
 		var left []procInfo
-		for _, i := range g.Running() {
-			if r := g.ranks[i]; wake.Closed(r.started) {
+		for _, i := range g.killed {
+			if r := g.ranks[i]; g.relayed.Load() && wake.Closed(r.started) {
 				left = append(left, processTree(r.guard, r.pid)...)
 			}
 		}
-		g.unsignalled.Store(describeUnsignalled(left))
-	}
+		g.unsignalled = describeUnsignalled(left)
+	})
 	for _, r := range g.ranks {
-		if !wake.Closed(r.gone) {
-			r.killed.Store(true)
-		}
 		_ = r.requests.Close()
 	}
 	ctx, cancel := awake.WithTimeout(context.WithoutCancel(grace), killTimeout)
@@ -169,21 +171,11 @@ func (g *Group) Running() (indices []int) {
 }
 
 // Killed returns the indices of the ranks that still had a process when Stop's grace ended.
-func (g *Group) Killed() (indices []int) {
-	for i, r := range g.ranks {
-		if r.killed.Load() {
-			indices = append(indices, i)
-		}
-	}
-	return indices
-}
+func (g *Group) Killed() []int { return g.killed }
 
 // Unsignalled describes the processes that Stop killed before Interrupt's signal had reached them. It is empty if
 // there were none.
-func (g *Group) Unsignalled() string {
-	report, _ := g.unsignalled.Load().(string)
-	return report
-}
+func (g *Group) Unsignalled() string { return g.unsignalled }
 
 // Flush waits, after Stop, until all output has been passed on or ctx ends.
 func (g *Group) Flush(ctx context.Context) {

@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -44,7 +43,6 @@ type rank struct {
 	final    State
 	gone     chan struct{} // closed once the rank's whole process tree has exited
 	drained  chan struct{}
-	killed   atomic.Bool // by Stop
 }
 
 // startRank never fails: a rank that cannot be started has exited with statusNotRun.

@@ -85,9 +85,7 @@ func findStrays(mark string, known map[processID]bool) ([]processID, error) {
 func (b processID) kill() {
 	handle, _ := os.FindProcess(b.pid) // never fails on Unix
 	defer handle.Release()             //nolint:errcheck // nor does this
-	if process, err := procfs.NewProc(b.pid); err == nil {
-		if stat, err := process.Stat(); err == nil && stat.Starttime == b.ticks {
-			_ = handle.Kill() // it may have just exited
-		}
+	if stat, err := statOf(b.pid); err == nil && stat.Starttime == b.ticks {
+		_ = handle.Kill() // it may have just exited
 	}
 }

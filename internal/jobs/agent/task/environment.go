@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/jobs/workspace"
+	"github.com/muster/muster/internal/util/lists"
 )
 
 func setting(name string, value any) string { return fmt.Sprint(name, "=", value) }
@@ -54,9 +55,6 @@ func shell(script string) []string { return []string{"/bin/bash", "-c", script} 
 
 // quote returns words as a shell would need them.
 func quote(words ...string) string {
-	quoted := make([]string, len(words))
-	for i, word := range words {
-		quoted[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
-	}
+	quoted := lists.Map(words, func(word string) string { return "'" + strings.ReplaceAll(word, "'", `'\''`) + "'" })
 	return strings.Join(quoted, " ")
 }

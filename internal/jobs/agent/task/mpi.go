@@ -1,6 +1,7 @@
 package task
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"syscall"
 
 	"github.com/muster/muster/internal/util/machine"
+	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -168,16 +170,11 @@ func (mpi) publishDaemons(ctx context.Context, t *task, mpirun *group) error {
 			}
 			commands[host] = command
 		}
-		select {
-		case <-mpirun.Done():
-			if err := mpirun.wait(ctx); err != nil {
-				return false, err
-			}
-			return false, fmt.Errorf("mpirun on %s ended without asking for its daemons; it must be Open MPI's",
-				t.name())
-		default:
-			return len(commands) == len(t.peers), nil
+		if wake.Closed(mpirun.Done()) {
+			return false, cmp.Or(mpirun.wait(ctx),
+				fmt.Errorf("mpirun on %s ended without asking for its daemons; it must be Open MPI's", t.name()))
 		}
+		return len(commands) == len(t.peers), nil
 	})
 	if err != nil {
 		return err

@@ -12,6 +12,7 @@ import (
 
 	"github.com/muster/muster/internal/launch/ranks"
 	"github.com/muster/muster/internal/util/awake"
+	"github.com/muster/muster/internal/util/lists"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -141,10 +142,7 @@ func (g *group) wait(ctx context.Context) error {
 // reportProcesses lists every rank of the node. One that the task has not started
 // itself, as under mpirun, has no process id.
 func (t *task) reportProcesses() {
-	listed := make([]*pb.TaskProcess, len(t.localRanks))
-	for i, rank := range t.localRanks {
-		listed[i] = &pb.TaskProcess{Rank: uint32(rank)}
-	}
+	listed := lists.Map(t.localRanks, func(rank int) *pb.TaskProcess { return &pb.TaskProcess{Rank: uint32(rank)} })
 	for _, g := range t.groups {
 		for i, p := range g.processes {
 			if p.rank == nil {

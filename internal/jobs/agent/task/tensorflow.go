@@ -4,7 +4,10 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"slices"
 	"strings"
+
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // tensorflow gives each worker and parameter server a port and its TF_CONFIG.
@@ -42,20 +45,12 @@ func (tensorflow) layout(t *task) (all []tfTask) {
 	return all
 }
 
-func (d tensorflow) local(t *task) (local []tfTask) {
-	for _, m := range d.layout(t) {
-		if m.node == t.NodeRank {
-			local = append(local, m)
-		}
-	}
-	return local
+func (d tensorflow) local(t *task) []tfTask {
+	return slices.DeleteFunc(d.layout(t), func(m tfTask) bool { return m.node != t.NodeRank })
 }
 
-func (d tensorflow) ranks(t *task) (ranks []int) {
-	for _, m := range d.local(t) {
-		ranks = append(ranks, m.rank)
-	}
-	return ranks
+func (d tensorflow) ranks(t *task) []int {
+	return lists.Map(d.local(t), func(m tfTask) int { return m.rank })
 }
 
 func (d tensorflow) ports(t *task) map[string]uint32 {
