@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"time"
@@ -82,6 +83,7 @@ type run struct {
 	cluster *testbed.Cluster
 	load    *workload.Run
 	journal *journal
+	helpers []*helper
 }
 
 // Run carries a run out. Whatever the cluster does wrong is in the result: an
@@ -92,13 +94,17 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	starting, cancel := context.WithTimeout(ctx, config.RecoveryTimeout)
 	defer cancel()
 	var err error
+	if r.Dir, err = filepath.Abs(r.Dir); err != nil { // jobs run in other directories
+		return nil, err
+	}
 	if r.cluster, err = testbed.Start(starting, r.clusterConfig()); err != nil {
 		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
 		return result, ctx.Err()
 	}
 	defer r.cluster.Close()
+	defer func() { _ = r.stopHelpers() }()
 	clients, err := r.connect(starting)
-	defer clients.close()
+	defer clients.Close()
 	if err != nil {
 		return nil, err
 	}
@@ -107,21 +113,16 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	defer abort()
 	giveUp := context.AfterFunc(starting, abort)
 	r.load, err = workload.Start(ctx, workload.Config{
-		Clients: clients.all, Seed: config.Seed, Teams: config.Teams,
+		Clients: clients, Seed: config.Seed, Teams: config.Teams,
 		Length: config.Schedule.Length(), Light: config.Command != nil,
 	})
 	if err == nil {
 		err = r.load.AwaitService(starting)
 	}
-	var jobs *jobLoad
-	if err == nil {
-		jobs, err = r.startJobs(ctx, starting)
-		defer jobs.close()
-	}
-	var checkpoints *checkpointLoad
-	if err == nil {
-		checkpoints, err = r.startCheckpoints(ctx, starting)
-		defer checkpoints.close()
+	loads := r.loads()
+	for i := 0; i < len(loads) && err == nil; i++ {
+		err = loads[i].start(ctx, starting)
+		defer loads[i].close()
 	}
 	if giveUp(); err != nil {
 		result.Findings = []check.Finding{check.Judge(Starts, err, "")}
@@ -134,19 +135,21 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	trouble := r.play(ctx, command.running)
 	survival := command.finish(ctx, r.journal)
 	if trouble == nil {
-		r.awaitEnough(ctx, jobs, checkpoints)
+		r.awaitEnough(ctx, loads)
 	}
 	result.Length, result.Samples = r.load.Now(), r.load.Samples()
 	result.Faults, result.Events = r.journal.close()
 
 	finishing, cancel := context.WithTimeout(ctx, config.RecoveryTimeout)
 	defer cancel()
-	saving, saverCrashes := checkpoints.finish()
 	history, err := r.load.Finish(finishing)
-	scheduling, agentCrashes := jobs.finish(finishing)
+	var scheduling []check.Finding
+	for _, l := range loads {
+		scheduling = append(scheduling, l.finish(finishing)...)
+	}
 	recovery := judgeRecovery(errors.Join(trouble, err), result.Faults)
 	agreement := r.judgeStates(ctx, trouble)
-	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), clients.crashes(), agentCrashes, saverCrashes), "")
+	crashes := check.Judge(NoCrash, errors.Join(r.cluster.Crashes(), r.stopHelpers()), "")
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
@@ -156,8 +159,18 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	if err != nil {
 		return nil, err
 	}
-	result.Findings = slices.Concat(survival, judged, scheduling, saving, []check.Finding{recovery, agreement, crashes})
+	result.Findings = slices.Concat(survival, judged, scheduling, []check.Finding{recovery, agreement, crashes})
 	return result, nil
+}
+
+func (r *run) loads() (loads []agentLoad) {
+	if !r.Etcd && r.Command == nil {
+		loads = append(loads, &jobLoad{fleet: fleet{run: r}})
+	}
+	if r.Checkpoints {
+		loads = append(loads, &checkpointLoad{fleet: fleet{run: r}})
+	}
+	return loads
 }
 
 // unlessInterrupted waits for judge until ctx ends. Porcupine cannot be cancelled,
@@ -254,10 +267,10 @@ func (r *run) awaitWrites(ctx context.Context, f fault.Fault, enough int64) erro
 
 // awaitEnough keeps the load going until every check has something to judge, so
 // that the verdict does not depend on the machine's speed.
-func (r *run) awaitEnough(ctx context.Context, jobs *jobLoad, checkpoints *checkpointLoad) {
+func (r *run) awaitEnough(ctx context.Context, loads []agentLoad) {
 	ctx, cancel := context.WithTimeout(ctx, r.RecoveryTimeout)
 	defer cancel()
-	for !r.load.HasEnough() || !jobs.hasEnough() || !checkpoints.hasEnough() {
+	for !r.load.HasEnough() || slices.ContainsFunc(loads, func(l agentLoad) bool { return !l.hasEnough() }) {
 		if !wake.After(ctx, 100*time.Millisecond) {
 			return // the checks will say what is lacking
 		}

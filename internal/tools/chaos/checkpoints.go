@@ -1,11 +1,11 @@
 package chaos
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"runtime"
 	"slices"
@@ -14,10 +14,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/tools/chaos/check"
-	"github.com/muster/muster/internal/tools/testbed"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -44,18 +42,13 @@ while :; do
 done`
 )
 
-// checkpointLoad runs jobs that write numbered checkpoints, on agents of their own that suffer faults. It is nil in a
-// run without such jobs.
+// checkpointLoad runs jobs that write numbered checkpoints, on agents of their own that suffer faults.
 type checkpointLoad struct {
-	*run
-	store *client.Client
+	fleet
 	// mount is a link to disk, which an outage takes away.
-	ledger, disk, mount string
-	stop                context.CancelFunc
-	loops               sync.WaitGroup
-	// agents and fills belong to the loop that injects faults, while that runs.
-	agents [agents]*testbed.Process
-	fills  int
+	disk, mount string
+	// fills, like the agents, belongs to the loop that injects faults.
+	fills int
 
 	mu       sync.Mutex
 	saved    []check.Checkpoint
@@ -65,36 +58,19 @@ type checkpointLoad struct {
 }
 
 // A nodeFault is applied to the node of a job that has just saved a checkpoint, and is undone before it returns.
-type nodeFault func(l *checkpointLoad, ctx context.Context, agent int, job *pb.Job) error
+type nodeFault func(l *checkpointLoad, agent *helper, job *pb.Job) error
 
 var nodeFaults = []nodeFault{
 	(*checkpointLoad).kill, (*checkpointLoad).empty, (*checkpointLoad).fill,
 	(*checkpointLoad).pause, (*checkpointLoad).killInOutage,
 }
 
-// startCheckpoints returns a load to be closed, even with an error.
-func (r *run) startCheckpoints(ctx, starting context.Context) (_ *checkpointLoad, err error) {
-	if !r.Checkpoints {
-		return nil, nil
-	}
-	dir, err := filepath.Abs(r.Dir)
-	if err != nil {
-		return nil, err
-	}
-	l := &checkpointLoad{
-		run: r, ledger: filepath.Join(dir, "checkpoints.ledger"),
-		disk: filepath.Join(dir, "storage"), mount: filepath.Join(dir, "mount"),
-	}
-	if l.store, err = client.New(client.Config{Endpoints: r.cluster.Endpoints()}); err != nil {
-		return nil, err
-	}
-	ctx, l.stop = context.WithCancel(ctx)
-	err = errors.Join(os.Mkdir(l.disk, 0o700), os.Symlink(l.disk, l.mount))
-	for i := 0; i < agents && err == nil; i++ {
-		if err = l.startAgent(i); err == nil {
-			_, err = l.agents[i].WaitLine(starting, registered)
-		}
-	}
+func (l *checkpointLoad) start(ctx, starting context.Context) error {
+	l.disk, l.mount = filepath.Join(l.Dir, "storage"), filepath.Join(l.Dir, "mount")
+	// These agents offer no GPUs, so the other jobs keep away.
+	err := l.startAgents(ctx, starting, "saver", "",
+		"--gpus=0", "--label=for=checkpoints", fmt.Sprint("--node-ttl=", trainerTTL))
+	err = errors.Join(err, os.Mkdir(l.disk, 0o700), os.Symlink(l.disk, l.mount))
 	half := "0.2"
 	if runtime.GOOS != "linux" { // nothing tells there that a file is open, so it must not lie still
 		half = "0"
@@ -109,41 +85,24 @@ func (r *run) startCheckpoints(ctx, starting context.Context) (_ *checkpointLoad
 		})
 	}
 	if err != nil {
-		return l, err
+		return err
 	}
 	for i := range trainers {
 		l.loops.Go(func() {
-			for wake.After(ctx, lookPeriod) {
-				l.look(ctx, i)
+			for wake.After(l.ctx, lookPeriod) {
+				l.look(i)
 			}
 		})
 	}
-	l.loops.Go(func() { l.injectFaults(ctx) })
-	return l, nil
+	l.loops.Go(l.injectFaults)
+	return nil
 }
 
-func trainerID(i int) string   { return fmt.Sprint("trainer", i+1) }
-func trainerNode(i int) string { return fmt.Sprint("saver", i+1) }
-
-func (l *checkpointLoad) workDir(agent int) string { return filepath.Join(l.Dir, trainerNode(agent)) }
-
-// startAgent offers no GPUs, so the other jobs keep away.
-func (l *checkpointLoad) startAgent(i int) error {
-	cmd := exec.Command(l.Binary, "agent", "--endpoints="+strings.Join(l.cluster.Endpoints(), ","),
-		"--name="+trainerNode(i),
-		"--gpus=0", "--label=for=checkpoints", fmt.Sprint("--node-ttl=", trainerTTL), "--work-dir="+l.workDir(i))
-	cmd.Env = append(testbed.Environ(), "CUDA_VISIBLE_DEVICES=")
-	log := l.workDir(i) + ".log"
-	started, err := testbed.StartProcess(cmd, log, log)
-	if err == nil {
-		l.agents[i] = started
-	}
-	return err
-}
+func trainerID(i int) string { return fmt.Sprint("trainer", i+1) }
 
 // look notes the checkpoint that a job's manifest lists, if the job's attempt was still its latest afterwards.
-func (l *checkpointLoad) look(ctx context.Context, trainer int) {
-	job, err := l.store.Job(ctx, trainerID(trainer))
+func (l *checkpointLoad) look(trainer int) {
+	job, err := l.store.Job(l.ctx, trainerID(trainer))
 	if err != nil {
 		return
 	}
@@ -163,7 +122,7 @@ func (l *checkpointLoad) look(ctx context.Context, trainer int) {
 		return
 	}
 	content, _ := os.ReadFile(filepath.Join(folder, checkpointPath)) // if it is gone, the check says so
-	now, err := l.store.Job(ctx, trainerID(trainer))
+	now, err := l.store.Job(l.ctx, trainerID(trainer))
 	if err != nil || now.GetStatus().GetVersion() != job.GetStatus().GetVersion() {
 		return
 	}
@@ -179,18 +138,16 @@ func (l *checkpointLoad) look(ctx context.Context, trainer int) {
 func (l *checkpointLoad) fail(err error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if l.failure == nil {
-		l.failure = err
-	}
+	l.failure = cmp.Or(l.failure, err)
 }
 
 // injectFaults waits before each fault until every job has saved a whole checkpoint in its present attempt. Without
 // one, a job that loses its node is right to fail.
-func (l *checkpointLoad) injectFaults(ctx context.Context) {
-	for done := 0; wake.After(ctx, lookPeriod); {
+func (l *checkpointLoad) injectFaults() {
+	for done := 0; wake.After(l.ctx, lookPeriod); {
 		var jobs []*pb.Job
 		for i := range trainers {
-			job, _ := l.store.Job(ctx, trainerID(i)) // it is then not running, as far as is known
+			job, _ := l.store.Job(l.ctx, trainerID(i)) // it is then not running, as far as is known
 			l.mu.Lock()
 			seen := l.latest[i]
 			l.mu.Unlock()
@@ -202,11 +159,9 @@ func (l *checkpointLoad) injectFaults(ctx context.Context) {
 		if len(jobs) < trainers {
 			continue
 		}
-		job, victim := jobs[done%trainers], 0
-		for trainerNode(victim) != job.GetTasks()[0].GetNode() {
-			victim++
-		}
-		if err := nodeFaults[done%len(nodeFaults)](l, ctx, victim, job); err != nil {
+		job := jobs[done%trainers]
+		victim := slices.IndexFunc(l.agents, func(h *helper) bool { return h.name == job.GetTasks()[0].GetNode() })
+		if err := nodeFaults[done%len(nodeFaults)](l, l.agents[victim], job); err != nil {
 			l.fail(err)
 			return
 		}
@@ -218,68 +173,64 @@ func (l *checkpointLoad) injectFaults(ctx context.Context) {
 }
 
 // awaitLoss returns once the cluster has ended a job's attempt.
-func (l *checkpointLoad) awaitLoss(ctx context.Context, job *pb.Job) {
-	for wake.After(ctx, lookPeriod) {
-		if now, err := l.store.Job(ctx, job.GetSpec().GetId()); err == nil &&
+func (l *checkpointLoad) awaitLoss(job *pb.Job) {
+	for wake.After(l.ctx, lookPeriod) {
+		if now, err := l.store.Job(l.ctx, job.GetSpec().GetId()); err == nil &&
 			(now.GetStatus().GetAttempt() > job.GetStatus().GetAttempt() || now.GetStatus().GetState().Final()) {
 			return
 		}
 	}
 }
 
-func (l *checkpointLoad) kill(ctx context.Context, agent int, job *pb.Job) error {
-	l.agents[agent].Kill()
-	err := l.startAgent(agent)
+func (l *checkpointLoad) kill(agent *helper, job *pb.Job) error {
+	err := agent.restart()
 	if err == nil {
-		l.awaitLoss(ctx, job)
+		l.awaitLoss(job)
 	}
 	return err
 }
 
 // empty brings a node back with nothing on its disk.
-func (l *checkpointLoad) empty(ctx context.Context, agent int, job *pb.Job) error {
-	l.agents[agent].Kill()
-	if l.awaitLoss(ctx, job); ctx.Err() != nil { // until its lease ends, its name is taken
-		return l.startAgent(agent)
+func (l *checkpointLoad) empty(agent *helper, job *pb.Job) error {
+	agent.stop()
+	l.awaitLoss(job) // until its lease ends, its name is taken
+	if l.ctx.Err() != nil {
+		return nil
 	}
-	if err := os.RemoveAll(l.workDir(agent)); err != nil {
-		return err
-	}
-	return l.startAgent(agent)
+	return errors.Join(os.RemoveAll(filepath.Join(l.Dir, agent.name)), agent.restart())
 }
 
 // pause outlasts the agent's lease, while its job writes on.
-func (l *checkpointLoad) pause(ctx context.Context, agent int, job *pb.Job) error {
-	l.agents[agent].Signal(syscall.SIGSTOP)
-	defer l.agents[agent].Signal(syscall.SIGCONT)
-	l.awaitLoss(ctx, job)
-	wake.After(ctx, time.Second)
+func (l *checkpointLoad) pause(agent *helper, job *pb.Job) error {
+	agent.Signal(syscall.SIGSTOP)
+	defer agent.Signal(syscall.SIGCONT)
+	l.awaitLoss(job)
+	wake.After(l.ctx, time.Second)
 	return nil
 }
 
-func (l *checkpointLoad) fill(ctx context.Context, agent int, job *pb.Job) error {
+func (l *checkpointLoad) fill(agent *helper, job *pb.Job) error {
 	if runtime.GOOS != "linux" || l.fills == maxFills {
-		return l.kill(ctx, agent, job)
+		return l.kill(agent, job)
 	}
 	l.fills++
-	defer refuseWrites(l.agents[agent].PID())()
+	defer refuseWrites(agent.PID())()
 	refuseWrites(int(job.GetTasks()[0].GetStatus().GetProcesses()[0].GetPid()))
-	l.awaitLoss(ctx, job)
+	l.awaitLoss(job)
 	return nil
 }
 
 // killInOutage kills an agent whose upload is pending because storage is unreachable.
-func (l *checkpointLoad) killInOutage(ctx context.Context, agent int, job *pb.Job) error {
+func (l *checkpointLoad) killInOutage(agent *helper, job *pb.Job) error {
 	if err := os.Remove(l.mount); err != nil {
 		return err
 	}
-	wake.After(ctx, time.Second)
-	return errors.Join(l.kill(ctx, agent, job), os.Symlink(l.disk, l.mount))
+	wake.After(l.ctx, time.Second)
+	return errors.Join(l.kill(agent, job), os.Symlink(l.disk, l.mount))
 }
 
 func (l *checkpointLoad) judge() (resumes, injected int, _ error) {
-	text, _ := os.ReadFile(l.ledger) // without it, no job has run
-	starts, err := check.ParseStarts(string(text))
+	starts, err := check.ParseStarts(l.readLedger())
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if err = errors.Join(err, l.failure); err == nil {
@@ -292,42 +243,14 @@ func (l *checkpointLoad) judge() (resumes, injected int, _ error) {
 }
 
 func (l *checkpointLoad) hasEnough() bool {
-	if l == nil {
-		return true
-	}
 	_, _, err := l.judge()
 	return !errors.Is(err, check.ErrInconclusive)
 }
 
 // finish stops the jobs and their agents, and judges them.
-func (l *checkpointLoad) finish() (_ []check.Finding, crashes error) {
-	if l == nil {
-		return nil, nil
-	}
-	defer l.close()
+func (l *checkpointLoad) finish(context.Context) []check.Finding {
 	resumes, injected, err := l.judge()
-	l.stop()
-	l.loops.Wait()
-	for _, agent := range l.agents {
-		if agent.Exited() {
-			crashes = errors.Join(crashes, fmt.Errorf("an agent ended by itself:\n%s", testbed.Tail(agent.Output())))
-		}
-	}
+	l.close()
 	evidence := fmt.Sprintf("%d saves seen, %d faults on nodes, %d resumes", len(l.saved), injected, resumes)
-	return []check.Finding{check.Judge(CheckpointsKept, err, evidence)}, crashes
-}
-
-// close may be called again.
-func (l *checkpointLoad) close() {
-	if l == nil {
-		return
-	}
-	l.stop()
-	l.loops.Wait()
-	for _, agent := range l.agents {
-		if agent != nil {
-			agent.Kill()
-		}
-	}
-	_ = l.store.Close() // nothing more is asked of it
+	return []check.Finding{check.Judge(CheckpointsKept, err, evidence)}
 }

@@ -116,8 +116,7 @@ func (c *Cluster) keepRunning(ctx context.Context, m *testbed.Member) error {
 		if err := m.Restart(); err != nil {
 			return err
 		}
-		m.ExpectExit() // its user may kill it
-		status, err := m.Process().Wait(ctx)
+		status, err := m.ExpectExit().Wait(ctx) // its user may kill it
 		if err != nil {
 			break // ctx has ended
 		}

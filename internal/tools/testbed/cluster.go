@@ -18,6 +18,8 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // Config describes a cluster.
@@ -105,7 +107,7 @@ func (c *Cluster) newMember(host *Host) (*Member, error) {
 }
 
 func (c *Cluster) initialCluster() string {
-	return strings.Join(collect(c.Members, func(m *Member) string { return m.Name + "=http://" + m.PeerAddr }), ",")
+	return strings.Join(lists.Map(c.Members, func(m *Member) string { return m.Name + "=http://" + m.PeerAddr }), ",")
 }
 
 // Close kills the members and frees their ports. It leaves their files.
@@ -118,12 +120,12 @@ func (c *Cluster) Close() {
 
 // Endpoints returns every member's Endpoint.
 func (c *Cluster) Endpoints() []string {
-	return collect(c.Members, func(m *Member) string { return m.Endpoint })
+	return lists.Map(c.Members, func(m *Member) string { return m.Endpoint })
 }
 
 // HostEndpoints returns every member's ListenAddr, for commands on a Network's hosts.
 func (c *Cluster) HostEndpoints() []string {
-	return collect(c.Members, func(m *Member) string { return m.ListenAddr })
+	return lists.Map(c.Members, func(m *Member) string { return m.ListenAddr })
 }
 
 // Others returns the members that are not among those given.
@@ -132,11 +134,13 @@ func (c *Cluster) Others(members ...*Member) []*Member {
 }
 
 // KillAll is a power cut: every member is signalled before any is waited for.
-func (c *Cluster) KillAll() {
-	for _, m := range c.Members {
+func (c *Cluster) KillAll() { killTogether(c.Members) }
+
+func killTogether(members []*Member) {
+	for _, m := range members {
 		m.signalToExit(syscall.SIGKILL)
 	}
-	for _, m := range c.Members {
+	for _, m := range members {
 		m.Kill()
 	}
 }
@@ -155,13 +159,5 @@ func (c *Cluster) Restart() error {
 
 // Crashes reports every member process that ended without being told to.
 func (c *Cluster) Crashes() error {
-	return errors.Join(collect(c.Members, (*Member).crashes)...)
-}
-
-func collect[T any](members []*Member, f func(*Member) T) []T {
-	all := make([]T, len(members))
-	for i, m := range members {
-		all[i] = f(m)
-	}
-	return all
+	return errors.Join(lists.Map(c.Members, (*Member).crashes)...)
 }

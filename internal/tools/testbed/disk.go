@@ -6,8 +6,9 @@ import (
 	"fmt"
 	"os/exec"
 	"strings"
-	"sync"
 	"syscall"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/tools/testbed/diskfault"
@@ -46,7 +47,7 @@ func (m *Member) Disk(ctx context.Context, order diskfault.Order) error {
 // write, and requires that it then stops and says why.
 func (m *Member) FillDisk(ctx context.Context, provoke func()) error {
 	logged := len(m.Log())
-	process := m.signalToExit(0) // No signal: it is to end by itself.
+	process := m.ExpectExit()
 	// It may stop before it can answer.
 	orderErr := m.Disk(ctx, diskfault.Fill)
 	if err := poll(ctx, func() error {
@@ -69,19 +70,12 @@ func (m *Member) FillDisk(ctx context.Context, provoke func()) error {
 // CutPower kills members together, and their disks lose what was not synced.
 // loss is LoseUnsynced or TearUnsynced.
 func CutPower(ctx context.Context, loss diskfault.Order, members ...*Member) error {
-	errs := make([]error, len(members))
-	var halting sync.WaitGroup
-	for i, m := range members {
-		halting.Go(func() { errs[i] = m.Disk(ctx, loss) })
-	}
-	halting.Wait()
+	var halting errgroup.Group
 	for _, m := range members {
-		m.signalToExit(syscall.SIGKILL)
+		halting.Go(func() error { return m.Disk(ctx, loss) })
 	}
-	for _, m := range members {
-		m.Kill()
-	}
-	return errors.Join(errs...)
+	defer killTogether(members)
+	return halting.Wait()
 }
 
 // CrashSaving makes the member save a snapshot, and kills it half way through.

@@ -44,7 +44,7 @@ type Member struct {
 	process      *Process
 	exitExpected bool // the process was told to end
 	paused       bool
-	crashed      []error // of earlier processes
+	crashed      error // of earlier processes
 }
 
 func (m *Member) String() string { return m.Name }
@@ -189,11 +189,9 @@ func (m *Member) Terminate(ctx context.Context) error {
 func (m *Member) signalToExit(signal syscall.Signal) *Process {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	m.crashed = errors.Join(m.crashed, m.crashLocked())
+	m.exitExpected = true
 	if m.process != nil {
-		if err := m.crashLocked(); err != nil {
-			m.crashed = append(m.crashed, err)
-		}
-		m.exitExpected = true
 		m.process.signalAll(signal)
 	}
 	return m.process
@@ -255,7 +253,7 @@ func Tail(output string) string {
 func (m *Member) crashes() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	return errors.Join(errors.Join(m.crashed...), m.crashLocked())
+	return errors.Join(m.crashed, m.crashLocked())
 }
 
 func (m *Member) crashLocked() error {

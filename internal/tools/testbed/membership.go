@@ -26,15 +26,8 @@ func (c *Cluster) Remove(ctx context.Context, m *Member) error {
 	return m.AwaitRefusal(ctx, fmt.Sprintf("(%016x) was removed", m.ID()))
 }
 
-// ExpectExit says that the member's process will end by itself, and that this is no crash.
-func (m *Member) ExpectExit() {
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if err := m.crashLocked(); err != nil {
-		m.crashed = append(m.crashed, err)
-	}
-	m.exitExpected = true
-}
+// ExpectExit says that the member's process will end by itself, and that this is no crash. It returns that process.
+func (m *Member) ExpectExit() *Process { return m.signalToExit(0) }
 
 // RestartRefused is Restart for a member that must then stop with this text in its log.
 func (m *Member) RestartRefused(ctx context.Context, words string) error {

@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/muster/muster/internal/util/wake"
 )
 
 const pollInterval = 20 * time.Millisecond
@@ -24,10 +26,8 @@ func poll(ctx context.Context, check func() error) error {
 		if lastErr == nil || ctx.Err() == nil {
 			lastErr = err
 		}
-		select {
-		case <-ctx.Done():
+		if !wake.After(ctx, pollInterval) {
 			return fmt.Errorf("%w: %w", ctx.Err(), lastErr)
-		case <-time.After(pollInterval):
 		}
 	}
 }

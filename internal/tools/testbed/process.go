@@ -9,6 +9,8 @@ import (
 	"runtime"
 	"strings"
 	"syscall"
+
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // Process is a child whose output goes to files. On Linux it dies with its
@@ -75,14 +77,7 @@ func (p *Process) String() string { return strings.Join(p.cmd.Args, " ") }
 func (p *Process) PID() int { return p.cmd.Process.Pid }
 
 // Exited reports whether the process has ended.
-func (p *Process) Exited() bool {
-	select {
-	case <-p.done:
-		return true
-	default:
-		return false
-	}
-}
+func (p *Process) Exited() bool { return wake.Closed(p.done) }
 
 // Signal signals the process alone, not its children. It does nothing once the
 // process has ended.

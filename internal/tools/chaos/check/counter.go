@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"time"
 )
 
 // minAdds is how many acknowledged adds a counter needs for a pass.
@@ -22,17 +21,12 @@ type Counter struct {
 
 // Add is an acknowledged add, and the sum that it returned.
 type Add struct {
-	Client           string
-	Sum              int64
-	Called, Returned time.Duration
+	Client string
+	Sum    int64
+	Span
 }
 
-func (a Add) step(offending bool) Step {
-	return Step{
-		Who: a.Client, What: fmt.Sprint("add 1 → ", a.Sum), Called: a.Called, Returned: a.Returned,
-		Offending: offending,
-	}
-}
+func (a Add) step(offending bool) Step { return a.describe(a.Client, offending, "add 1 → %d", a.Sum) }
 
 // Counters requires that every add was counted exactly once: no two returned the same sum, none is missing at the end,
 // and only adds of unknown outcome left gaps.

@@ -7,7 +7,6 @@ package check
 import (
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/muster/muster/internal/api/backend"
 	"github.com/muster/muster/internal/api/request"
@@ -42,11 +41,11 @@ type Operation struct {
 	Name string
 	// Terse is set for TCPStore's responses, which have no revisions, versions or leases, and have a count only for a
 	// delete or a queue's length.
-	Terse            bool
-	Request          *pb.Request
-	Response         *pb.Response
-	Err              error
-	Called, Returned time.Duration
+	Terse    bool
+	Request  *pb.Request
+	Response *pb.Response
+	Err      error
+	Span
 }
 
 // Outcome says what a call's result tells about its effect.
@@ -95,10 +94,9 @@ func (o Operation) String() string {
 func (o Operation) step(offending bool) Step {
 	asked := backend.Envelope(o.Request)
 	asked.Prefix = nil
-	return Step{
-		Who: o.Client, Called: o.Called, Returned: o.Returned, Offending: offending,
-		What: o.Name + " → " + o.describeEnd(), Request: fmt.Sprint(asked),
-	}
+	step := o.describe(o.Client, offending, "%s → %s", o.Name, o.describeEnd())
+	step.Request = fmt.Sprint(asked)
+	return step
 }
 
 func (o Operation) describeEnd() string {

@@ -37,15 +37,15 @@ type Lease struct {
 	Gone *Span
 }
 
-// Span is when a call was made, and when it returned.
-type Span struct{ Called, Returned time.Duration }
-
-func (l Lease) step(what string, span Span, offending bool) Step {
-	return Step{
-		Who: l.Client, What: fmt.Sprintf(what, l.ID), Called: span.Called, Returned: span.Returned,
-		Offending: offending,
+// steps shows the last renewal, and the call that contradicts it.
+func (l Lease) steps(offender Span, found string) []Step {
+	return []Step{
+		l.lastRenewal().describe(l.Client, false, "grant or renew lease %d → ok", l.ID),
+		offender.describe(l.Client, true, "lease %d is %s", l.ID, found),
 	}
 }
+
+func (l Lease) lastRenewal() Span { return l.Renewals[len(l.Renewals)-1] }
 
 // LeasesLast requires that no lease ended sooner than its TTL after an
 // acknowledged renewal was sent, nor at all while its holder kept renewing.
@@ -59,9 +59,8 @@ func LeasesLast(leases []Lease) error {
 		if l.Gone == nil {
 			continue
 		}
-		last := l.Renewals[len(l.Renewals)-1]
-		steps := []Step{l.step("grant or renew lease %d → ok", last, false), l.step("lease %d is gone", *l.Gone, true)}
-		switch lasted := l.Gone.Returned - last.Called; {
+		steps := l.steps(*l.Gone, "gone")
+		switch lasted := l.Gone.Returned - l.lastRenewal().Called; {
 		case lasted < l.TTL-clockSlack:
 			return violation(steps, "a lease of %v was gone %v after its last acknowledged renewal was sent",
 				l.TTL, lasted.Round(time.Millisecond))
@@ -87,15 +86,11 @@ func LeasesEnd(leases []Lease) error {
 		if !l.Untouched {
 			limit, which = 2*limit, "its holder had dropped"
 		}
-		last := l.Renewals[len(l.Renewals)-1]
-		served, previous := time.Duration(0), last
+		served, previous := time.Duration(0), l.lastRenewal()
 		for _, sighting := range l.Sightings {
 			if served > limit {
-				steps := []Step{
-					l.step("grant or renew lease %d → ok", last, false),
-					l.step("lease %d is still alive", sighting, true),
-				}
-				return violation(steps, "a lease of %v that %s was alive after %v of service",
+				return violation(l.steps(sighting, "still alive"),
+					"a lease of %v that %s was alive after %v of service",
 					l.TTL, which, served.Round(time.Millisecond))
 			}
 			served += min(sighting.Called-previous.Returned, MaxServedStep)

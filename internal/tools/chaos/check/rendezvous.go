@@ -58,10 +58,8 @@ func Barriers(barriers []Barrier) error {
 func (b Barrier) steps(offender int) []Step {
 	var steps []Step
 	for rank, a := range b.Arrivals {
-		steps = append(steps, Step{
-			Who: a.Client, What: fmt.Sprintf("rank %d of %d waits at the barrier", rank, len(b.Arrivals)),
-			Called: a.Called, Returned: a.Returned, Offending: rank == offender,
-		})
+		steps = append(steps,
+			a.describe(a.Client, rank == offender, "rank %d of %d waits at the barrier", rank, len(b.Arrivals)))
 	}
 	return steps
 }
@@ -81,12 +79,10 @@ type Seat struct {
 
 func (s Seat) step(offending bool) Step {
 	a := s.Assignment
-	return Step{
-		Who: s.Client, Called: s.Called, Returned: s.Returned, Offending: offending,
-		What: fmt.Sprintf("node %d is node rank %d of %d in round %d, with ranks %d to %d of %d and fence %s",
-			s.Node.GetNode(), a.GetNodeRank(), a.GetNodes(), a.GetRound(),
-			a.GetFirstRank(), a.GetFirstRank()+s.Ranks-1, a.GetWorldSize(), a.GetFence().Text()),
-	}
+	return s.describe(s.Client, offending,
+		"node %d is node rank %d of %d in round %d, with ranks %d to %d of %d and fence %s",
+		s.Node.GetNode(), a.GetNodeRank(), a.GetNodes(), a.GetRound(),
+		a.GetFirstRank(), a.GetFirstRank()+s.Ranks-1, a.GetWorldSize(), a.GetFence().Text())
 }
 
 // Rounds requires that no rank of a round had two holders, that its nodes agreed on its size and fence, that no other

@@ -34,11 +34,18 @@ func violation(history []Step, format string, args ...any) error {
 	return &Violation{fmt.Sprintf(format, args...), history}
 }
 
+// Span is when a call was made, and when it returned.
+type Span struct{ Called, Returned time.Duration }
+
+func (s Span) describe(who string, offending bool, format string, args ...any) Step {
+	return Step{Who: who, What: fmt.Sprintf(format, args...), Span: s, Offending: offending}
+}
+
 type Step struct {
 	Who, What string
 	// Request is the call in full, if What does not say it all.
-	Request          string
-	Called, Returned time.Duration
+	Request string
+	Span
 	// Offending is set for the steps that contradict the others.
 	Offending bool
 }

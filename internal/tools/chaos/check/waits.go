@@ -1,7 +1,6 @@
 package check
 
 import (
-	"fmt"
 	"time"
 )
 
@@ -32,14 +31,8 @@ func (w Wait) Overdue() bool { return timeServed(w.Set, w.Reads) > maxWakeDelay 
 func Waits(waits []Wait) error {
 	for _, w := range waits {
 		steps := []Step{
-			{
-				Who: "another client", What: fmt.Sprintf("set %q → ok", w.Key), Called: w.Set.Called,
-				Returned: w.Set.Returned,
-			},
-			{
-				Who: w.Client, What: fmt.Sprintf("wait for %q", w.Key), Called: w.Called, Returned: w.Returned,
-				Offending: true,
-			},
+			w.Set.describe("another client", false, "set %q → ok", w.Key),
+			w.describe(w.Client, true, "wait for %q", w.Key),
 		}
 		switch {
 		case w.Overdue():

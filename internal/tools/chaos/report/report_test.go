@@ -23,8 +23,9 @@ func outage() *chaos.Result {
 		Faults: []chaos.Episode{{Victims: []string{markup}, Began: 4 * time.Second, Repaired: 5 * time.Second, Recovered: 7 * time.Second}},
 		Events: []chaos.Event{{Text: markup, Leader: markup}},
 		Findings: []check.Finding{{Verdict: check.Fail, Detail: markup, History: []check.Step{
-			{Who: markup, What: markup, Request: markup, Called: time.Second, Returned: 2 * time.Second},
-			{Called: 2 * time.Second, Returned: 5 * time.Second, Offending: true},
+			{Who: markup, What: markup, Request: markup,
+				Span: check.Span{Called: time.Second, Returned: 2 * time.Second}},
+			{Span: check.Span{Called: 2 * time.Second, Returned: 5 * time.Second}, Offending: true},
 		}}},
 	}
 	for at := time.Duration(0); at < result.Length; at += 10 * time.Millisecond {

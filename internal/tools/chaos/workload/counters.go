@@ -82,7 +82,7 @@ func (r *Run) startCounters() {
 				lastSuccess.note(o)
 				switch {
 				case o.Err == nil:
-					add := check.Add{Client: name, Sum: sum, Called: o.Called, Returned: o.Returned}
+					add := check.Add{Client: name, Sum: sum, Span: o.Span}
 					r.record(func() { counter.Adds = append(counter.Adds, add) })
 				case o.Outcome() == check.Answered, t.exact && o.Outcome() != check.NoEffect && r.ctx.Err() == nil:
 					r.record(func() { counter.Unknown++ })

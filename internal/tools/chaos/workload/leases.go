@@ -70,7 +70,7 @@ func (r *Run) grant(client driver.Client, ttl time.Duration) (*check.Lease, erro
 		return nil, fmt.Errorf("%s was refused a lease: %w", client, o.Err)
 	}
 	return &check.Lease{
-		Client: client.String(), ID: o.Response.GetLease().GetId(), TTL: ttl, Renewals: []check.Span{spanOf(o)},
+		Client: client.String(), ID: o.Response.GetLease().GetId(), TTL: ttl, Renewals: []check.Span{o.Span},
 	}, nil
 }
 
@@ -83,11 +83,11 @@ func (r *Run) underLease(client driver.Client, lease *check.Lease, req *pb.Reque
 		timeout = etcdRenewalTimeout
 	}
 	o := r.retry(r.working, timeout, client, req)
-	switch span := spanOf(o); {
+	switch {
 	case o.Err == nil:
-		*acknowledged = append(*acknowledged, span)
+		*acknowledged = append(*acknowledged, o.Span)
 	case pb.AsError(o.Err).GetCode() == pb.Code_CODE_LEASE_NOT_FOUND:
-		lease.Gone = &span
+		lease.Gone = new(o.Span)
 	case o.Outcome() == check.Answered:
 		return false, fmt.Errorf("%s was refused the use of lease %d: %w", client, lease.ID, o.Err)
 	}

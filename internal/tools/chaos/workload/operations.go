@@ -168,18 +168,22 @@ func (c *caller) add(key []byte) *pb.Op {
 	return ops.Add(key, 1+c.random.Int64N(9), pb.AddOp_ENCODING_DECIMAL)
 }
 
+// conditions returns the outer and the inner condition of a transaction that branches twice.
+func (c *caller) conditions() (rewritten, leased []*pb.Compare) {
+	first := &pb.Compare_Version{Version: 1}
+	return []*pb.Compare{{Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: first}},
+		[]*pb.Compare{{Key: c.key(), Target: &pb.Compare_Lease{Lease: c.lease()}}}
+}
+
 // txn branches twice, and reads its own writes.
 func (c *caller) txn() *pb.Request {
-	rewritten := &pb.Compare{
-		Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{Version: 1},
-	}
-	leased := &pb.Compare{Key: c.key(), Target: &pb.Compare_Lease{Lease: c.lease()}}
+	rewritten, leased := c.conditions()
 	key := c.key()
 	return ops.Txn(&pb.Txn{
-		Compares: []*pb.Compare{rewritten},
+		Compares: rewritten,
 		Success:  []*pb.Op{ops.Delete(c.key()), c.add(counter), ops.Count()},
 		Failure: []*pb.Op{c.put(key), ops.Nested(&pb.Txn{
-			Compares: []*pb.Compare{leased},
+			Compares: leased,
 			Success:  []*pb.Op{ops.Pop(queue)},
 			Failure:  []*pb.Op{ops.Push(queue, c.value()), ops.Get(key)},
 		})},
@@ -188,15 +192,12 @@ func (c *caller) txn() *pb.Request {
 
 // etcdTxn is txn without counters or queues, and writes no key twice, which etcd refuses.
 func (c *caller) etcdTxn() *pb.Request {
-	rewritten := &pb.Compare{
-		Key: c.key(), Relation: pb.Compare_RELATION_GREATER, Target: &pb.Compare_Version{Version: 1},
-	}
-	leased := &pb.Compare{Key: c.key(), Target: &pb.Compare_Lease{Lease: c.lease()}}
+	rewritten, leased := c.conditions()
 	return ops.Txn(&pb.Txn{
-		Compares: []*pb.Compare{rewritten},
+		Compares: rewritten,
 		Success:  []*pb.Op{ops.Delete(c.key()), ops.Count()},
 		Failure: []*pb.Op{c.put(keys[0]), ops.Nested(&pb.Txn{
-			Compares: []*pb.Compare{leased},
+			Compares: leased,
 			Success:  []*pb.Op{ops.Delete(keys[1])},
 			Failure:  []*pb.Op{c.put(keys[2]), ops.Get(keys[0])},
 		})},

@@ -59,12 +59,12 @@ func (r *Run) waitForKey(client driver.Client, key []byte, delay time.Duration) 
 	for !wait.Overdue() && wake.After(waiting, sightingPause) {
 		read := r.callWithin(callTimeout, client, under(waitPrefix, ops.Batch(ops.Get(key))))
 		if read.Err == nil && waiting.Err() == nil {
-			wait.Reads = append(wait.Reads, spanOf(read))
+			wait.Reads = append(wait.Reads, read.Span)
 		}
 	}
 	giveUp()
 	o := <-ended
-	wait.Span, wait.Err = spanOf(o), o.Err
+	wait.Span, wait.Err = o.Span, o.Err
 	// A wait that the end of the run cut short is reported by Finish.
 	if r.ctx.Err() == nil {
 		r.record(func() { r.history.Waits = append(r.history.Waits, wait) })

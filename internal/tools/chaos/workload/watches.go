@@ -1,6 +1,7 @@
 package workload
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"sync"
@@ -67,9 +68,7 @@ func (r *Run) finishWatchers(ctx context.Context) (err error) {
 	for _, w := range r.watchers {
 		watch, failure := w.finish(ctx, r.history.After.Revision)
 		r.history.Watches = append(r.history.Watches, watch)
-		if err == nil {
-			err = failure
-		}
+		err = cmp.Or(err, failure)
 	}
 	return err
 }

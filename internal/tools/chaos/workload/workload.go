@@ -218,7 +218,8 @@ func (p *lastSuccess) note(o check.Operation) {
 }
 
 func (r *Run) call(ctx context.Context, client driver.Client, req *pb.Request) check.Operation {
-	o := check.Operation{Request: req, Terse: client.Protocol == driver.TCPStore, Called: r.Now()}
+	o := check.Operation{Request: req, Terse: client.Protocol == driver.TCPStore}
+	o.Called = r.Now()
 	o.Response, o.Err = client.Do(ctx, req)
 	o.Returned = r.Now()
 
@@ -259,5 +260,3 @@ func under(prefix string, req *pb.Request) *pb.Request {
 func upTo(random *rand.Rand, limit time.Duration) time.Duration {
 	return time.Duration(random.Int64N(int64(limit)))
 }
-
-func spanOf(o check.Operation) check.Span { return check.Span{Called: o.Called, Returned: o.Returned} }
