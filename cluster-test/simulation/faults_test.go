@@ -158,6 +158,9 @@ var faults = []fault{
 	{name: "freeze-followers", play: func(s *scene) error { return s.freeze(s.followers...) }},
 
 	{name: "isolate", play: func(s *scene) error { return s.until(s.Isolate(s.manner(), s.victim)) }},
+	{name: "isolate-leader-silently", play: func(s *scene) error {
+		return s.until(s.Isolate(simcluster.Silent, s.leader))
+	}},
 	{name: "isolate-minority", play: func(s *scene) error { return s.until(s.Isolate(s.manner(), s.minority()...)) }},
 	{name: "bridge", play: func(s *scene) error {
 		return s.until(s.Partition(s.manner(), s.minority(), s.followers[len(s.Members)/2:]))

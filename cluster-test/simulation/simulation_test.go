@@ -67,7 +67,7 @@ func TestLinearizableThroughFailover(t *testing.T) {
 	t.Parallel()
 	baseSchedule(
 		step{"kill-leader", 2104 * time.Millisecond, 2 * time.Second},
-		step{"isolate-minority", 6004 * time.Millisecond, 2 * time.Second},
+		step{"isolate-leader-silently", 6004 * time.Millisecond, 2 * time.Second},
 	).requirePass(t)
 }
 

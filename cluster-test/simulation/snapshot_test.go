@@ -63,6 +63,8 @@ func TestDeposedLeaderWithUncommittedTailCatchesUpBySnapshot(t *testing.T) {
 				c.waitWrites(stranded, 5)
 				awaited := make(chan error, 1)
 				go func() { awaited <- tied.Wait(c.Context(), "awaited") }()
+				// Without a pause in virtual time, the wait would always arrive after the cut, and never park.
+				time.Sleep(100 * time.Millisecond)
 
 				c.Isolate(simcluster.Silent, old)
 				store := c.Client(c.Others(old)...)

@@ -2,6 +2,7 @@ package check
 
 import (
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -118,4 +119,22 @@ func TestTheWorstFindingDecides(t *testing.T) {
 	assert.Equal(t, Inconclusive, Worst([]Finding{pass, open}))
 	assert.Equal(t, Fail, Worst([]Finding{pass, fail, open}))
 	assert.Equal(t, Inconclusive, Worst(nil))
+}
+
+func TestWaits(t *testing.T) {
+	// Each key is set at 1s.
+	waits := func(called, returned time.Duration, reads ...Span) []Wait {
+		wait := Wait{Span: Span{called, returned}, Set: Span{time.Second, time.Second}, Reads: reads}
+		return slices.Repeat([]Wait{wait}, minWakeUps)
+	}
+	require.NoError(t, Waits(waits(0, time.Second)))
+	require.ErrorIs(t, Waits(waits(time.Second, time.Second)), ErrInconclusive, "none needed a wake-up")
+	requireViolation(t, Waits(waits(0, time.Second/2)), "before its key was set")
+
+	var reads []Span
+	for at := time.Second; at < 2*time.Second+maxWakeDelay; at += MaxServedStep {
+		reads = append(reads, Span{at, at})
+	}
+	requireViolation(t, Waits(waits(0, time.Minute, reads...)), "a wake-up was lost")
+	require.NoError(t, Waits(waits(0, time.Minute, reads[len(reads)-1])), "an outage is no service")
 }

@@ -9,7 +9,10 @@ const (
 	// A member that can read the key has applied the write, so this is only slack for a client that is failing over.
 	maxWakeDelay = 3 * time.Second
 
-	minWakeUps = 3
+	// A pass takes minWakeUps waits that began at least minHeadStart before their key was set. A later one may have
+	// found its key there, and so needed no wake-up.
+	minWakeUps   = 3
+	minHeadStart = 50 * time.Millisecond
 )
 
 // Wait is a wait with no deadline for a key that another client set, and that nobody deleted.
@@ -29,6 +32,7 @@ func (w Wait) Overdue() bool { return timeServed(w.Set, w.Reads) > maxWakeDelay 
 
 // Waits requires that every wait returned once its key was set, and no sooner.
 func Waits(waits []Wait) error {
+	woken := 0
 	for _, w := range waits {
 		steps := []Step{
 			w.Set.describe("another client", false, "set %q → ok", w.Key),
@@ -42,10 +46,12 @@ func Waits(waits []Wait) error {
 			return violation(steps, "a wait with no deadline failed: %v", w.Err)
 		case w.Returned < w.Set.Called:
 			return violation(steps, "a wait returned %v before its key was set", w.Set.Called-w.Returned)
+		case w.Set.Called-w.Called >= minHeadStart:
+			woken++
 		}
 	}
-	if len(waits) < minWakeUps {
-		return tooFew("waits were woken", len(waits), minWakeUps)
+	if woken < minWakeUps {
+		return tooFew("waits were woken", woken, minWakeUps)
 	}
 	return nil
 }
