@@ -122,14 +122,9 @@ func (k *Keeper) Err() error {
 // It reads the clock, so it is right even just after the process was paused. A
 // lease that is lost is not uncertain.
 func (k *Keeper) Uncertain() bool {
-	select {
-	case <-k.lost:
-		return false
-	default:
-	}
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	return !k.certainUntil.After(time.Now())
+	return !wake.Closed(k.lost) && !k.certainUntil.After(time.Now())
 }
 
 // Changed receives after Uncertain has changed; call that for the new value. Changes that nobody has received merge

@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -189,13 +190,10 @@ func keyBytes(keys []string) [][]byte {
 	return convertAll(keys, func(key string) []byte { return []byte(key) })
 }
 
+// convertAll returns nil for an empty list, unlike lists.Map.
 func convertAll[From, To any](list []From, convert func(From) To) []To {
 	if len(list) == 0 {
 		return nil
 	}
-	converted := make([]To, len(list))
-	for i, item := range list {
-		converted[i] = convert(item)
-	}
-	return converted
+	return lists.Map(list, convert)
 }

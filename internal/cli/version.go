@@ -14,12 +14,9 @@ func newVersionCommand() *cobra.Command {
 		Example: `  muster version
   muster version --json`,
 	}
-	asJSON := cmd.Flags().Bool("json", false, clikit.JsonUsage)
+	clikit.AddJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		if *asJSON {
-			return clikit.PrintJSON(cmd, version.Current())
-		}
-		return clikit.PrintLine(cmd, "muster %s", version.Current())
+		return clikit.PrintResult(cmd, version.Current(), "muster %s", version.Current())
 	}
 	return cmd
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/muster/muster/internal/api/keyrange"
 	"github.com/muster/muster/internal/launch/runview"
 	"github.com/muster/muster/internal/registry/trial"
-	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -50,17 +50,8 @@ func (f *ClusterFlags) Complete(source NameSource) cobra.CompletionFunc {
 		if slices.ContainsFunc(names, func(name string) bool { return strings.HasSuffix(name, "/") }) {
 			directive |= cobra.ShellCompDirectiveNoSpace
 		}
-		return names[:min(len(names), mostCompletions)], directive
+		return lists.First(names, mostCompletions), directive
 	}
-}
-
-// CompleteArgs completes each of cmd's first arguments from its source.
-func (f *ClusterFlags) CompleteArgs(cmd *cobra.Command, sources ...NameSource) {
-	var each []cobra.CompletionFunc
-	for _, source := range sources {
-		each = append(each, f.Complete(source))
-	}
-	cmd.ValidArgsFunction = cmdtree.Positions(each...)
 }
 
 // KeyNames goes one segment at a time, as a shell does with files: "a/" stands for all the keys below it.
@@ -129,37 +120,30 @@ func RunIDs(ctx context.Context, c *client.Client, _ string) (ids []string) {
 func TrialNames(ctx context.Context, c *client.Client, typed string) []string {
 	const mostKeysRead = 20_000
 	names, _, _ := trial.Search(ctx, c, typed[:max(strings.LastIndex(typed, "/"), 0)], mostKeysRead)
-	return namesOf(names, func(name trial.Name) string { return string(name) })
+	return lists.Map(names, func(name trial.Name) string { return string(name) })
 }
 
 func NodeNames(ctx context.Context, c *client.Client, _ string) []string {
 	nodes, _ := c.Nodes(ctx)
-	return namesOf(nodes, func(use *pb.NodeUse) string { return use.GetNode().GetSpec().GetName() })
+	return lists.Map(nodes, func(use *pb.NodeUse) string { return use.GetNode().GetSpec().GetName() })
 }
 
 func TeamNames(ctx context.Context, c *client.Client, _ string) []string {
 	teams, _ := c.Teams(ctx)
-	return namesOf(teams, (*pb.Team).GetName)
+	return lists.Map(teams, (*pb.Team).GetName)
 }
 
 func MemberNames(ctx context.Context, c *client.Client, _ string) []string {
 	list, _ := c.Members(ctx)
-	return namesOf(list.GetMembers(), MemberName)
+	return lists.Map(list.GetMembers(), MemberName)
 }
 
 func UserNames(ctx context.Context, c *client.Client, _ string) []string {
 	users, _ := c.Users(ctx)
-	return namesOf(users, (*pb.User).GetName)
+	return lists.Map(users, (*pb.User).GetName)
 }
 
 func RoleNames(ctx context.Context, c *client.Client, _ string) []string {
 	roles, _ := c.Roles(ctx)
-	return namesOf(roles, (*pb.Role).GetName)
-}
-
-func namesOf[T any](items []T, name func(T) string) (names []string) {
-	for _, item := range items {
-		names = append(names, name(item))
-	}
-	return names
+	return lists.Map(roles, (*pb.Role).GetName)
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/util/cmdtree"
 	"github.com/muster/muster/internal/util/interrupt"
-	pb "github.com/muster/muster/proto/muster/v1"
+	"github.com/muster/muster/internal/util/wake"
 )
 
 // TroubleNoticeInterval is how often a waiting command checks that the cluster is reachable.
@@ -59,15 +59,10 @@ func (f *ClientFlags) RunInSteps(action ClientAction) func(*cobra.Command, []str
 // NoteOutages says on stderr when the cluster goes away and comes back, until
 // stop is called, so that a long wait cannot be mistaken for a healthy one.
 func NoteOutages(cmd *cobra.Command, c *client.Client) (stop func()) {
-	done := make(chan struct{})
+	ctx, cancel := context.WithCancel(context.Background())
 	var noting sync.WaitGroup
 	noting.Go(func() {
-		for noted := false; ; {
-			select {
-			case <-done:
-				return
-			case <-time.After(TroubleNoticeInterval):
-			}
+		for noted := false; wake.After(ctx, TroubleNoticeInterval); {
 			trouble := c.Trouble()
 			if trouble != nil && !noted {
 				Notef(cmd, "%v; still trying", trouble)
@@ -78,7 +73,7 @@ func NoteOutages(cmd *cobra.Command, c *client.Client) (stop func()) {
 		}
 	})
 	return func() {
-		close(done)
+		cancel()
 		noting.Wait()
 	}
 }
@@ -87,7 +82,7 @@ func NoteOutages(cmd *cobra.Command, c *client.Client) (stop func()) {
 func Reach(ctx context.Context, c *client.Client) error {
 	ctx, cancel := context.WithTimeout(ctx, DefaultTimeout)
 	defer cancel()
-	_, err := c.Do(ctx, ops.JobQuery(&pb.JobQuery{Query: &pb.JobQuery_ListTeams{ListTeams: &pb.ListTeams{}}}))
+	_, err := c.Do(ctx, ops.ListTeams())
 	if ExitStatus(err) != ExitNoCluster {
 		return nil // the work itself will say what else is wrong
 	}

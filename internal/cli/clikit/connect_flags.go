@@ -9,16 +9,14 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/lists"
 )
 
-const (
-	// DefaultTimeout outlasts an election, and suits any command that does not wait.
-	DefaultTimeout = 5 * time.Second
-
-	JsonUsage = "print each result as a line of JSON"
-)
+// DefaultTimeout outlasts an election, and suits any command that does not wait.
+const DefaultTimeout = 5 * time.Second
 
 // ClusterFlags say which cluster a command talks to, and below which prefix.
 type ClusterFlags struct {
@@ -55,7 +53,7 @@ func (f *ClusterFlags) NamedEndpoints() []string {
 	return serverflags.SplitList(os.Getenv("MUSTER_ENDPOINTS"))
 }
 
-// EndpointsOrDefault is namedEndpoints, or else the member that a bare `muster serve` starts.
+// EndpointsOrDefault is NamedEndpoints, or else the member that a bare `muster serve` starts.
 func (f *ClusterFlags) EndpointsOrDefault() []string {
 	if named := f.NamedEndpoints(); len(named) > 0 {
 		return named
@@ -69,32 +67,35 @@ func (f *ClusterFlags) Path() string { return strings.TrimSuffix(f.prefix, "/") 
 // ClientFlags are the flags of a command that asks the cluster something and prints the answer.
 type ClientFlags struct {
 	*ClusterFlags
-	JSON    bool
 	Timeout time.Duration
 }
 
-// AddClientFlags is for a command on the whole cluster. timeout is the default of --timeout.
-func AddClientFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
-	return AddClusterFlags(cmd).withOutputFlags(cmd, timeout)
+// AddClientFlags is for a command on the whole cluster. timeout is the default of --timeout, and known completes
+// the first arguments.
+func AddClientFlags(cmd *cobra.Command, timeout time.Duration, known ...NameSource) *ClientFlags {
+	return AddClusterFlags(cmd).withOutputFlags(cmd, timeout, known)
 }
 
-// AddKeyFlags is addClientFlags with --prefix.
-func AddKeyFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
-	return AddPrefixedFlags(cmd).withOutputFlags(cmd, timeout)
+// AddKeyFlags is AddClientFlags with --prefix.
+func AddKeyFlags(cmd *cobra.Command, timeout time.Duration, known ...NameSource) *ClientFlags {
+	return AddPrefixedFlags(cmd).withOutputFlags(cmd, timeout, known)
 }
 
 // HideJSON is for a command that prints nothing. It takes --json all the same, so that a script can give that to every
 // command.
 func HideJSON(cmd *cobra.Command) { cmd.Flags().Lookup("json").Hidden = true }
 
-func (f *ClusterFlags) withOutputFlags(cmd *cobra.Command, timeout time.Duration) *ClientFlags {
+func (f *ClusterFlags) withOutputFlags(cmd *cobra.Command, timeout time.Duration, known []NameSource) *ClientFlags {
 	flags := &ClientFlags{ClusterFlags: f}
 	usage := "give up after this long; 0 means never"
 	if timeout == 0 {
 		usage = "give up after this long (default: never)"
 	}
-	cmd.Flags().BoolVar(&flags.JSON, "json", false, JsonUsage)
+	AddJSONFlag(cmd)
 	cmd.Flags().DurationVar(&flags.Timeout, "timeout", timeout, usage)
+	if len(known) > 0 {
+		cmd.ValidArgsFunction = cmdtree.Positions(lists.Map(known, f.Complete)...)
+	}
 	return flags
 }
 
@@ -120,9 +121,7 @@ func (f *ClientFlags) Bound(ctx context.Context) (context.Context, context.Cance
 // NewCommand returns a command on the whole cluster, with the default timeout. known completes its arguments.
 func NewCommand(use, short, example string, known ...NameSource) (*cobra.Command, *ClientFlags) {
 	cmd := &cobra.Command{Use: use, Short: short, Example: "  " + example}
-	flags := AddClientFlags(cmd, DefaultTimeout)
-	flags.CompleteArgs(cmd, known...)
-	return cmd, flags
+	return cmd, AddClientFlags(cmd, DefaultTimeout, known...)
 }
 
 // NewChange is NewCommand for a command that has no flags of its own and prints nothing.
@@ -130,5 +129,20 @@ func NewChange(use, short, example string, action ClientAction, known ...NameSou
 	cmd, flags := NewCommand(use, short, example, known...)
 	HideJSON(cmd)
 	cmd.RunE = flags.Run(action)
+	return cmd
+}
+
+// NewQuery is NewCommand for a command that has neither flags nor arguments of its own, and prints what ask returns.
+func NewQuery[T any](use, short, example string,
+	ask func(*client.Client, context.Context) (T, error), show func(*cobra.Command, T) error,
+) *cobra.Command {
+	cmd, flags := NewCommand(use, short, example)
+	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
+		answer, err := ask(c, ctx)
+		if err != nil {
+			return err
+		}
+		return show(cmd, answer)
+	})
 	return cmd
 }

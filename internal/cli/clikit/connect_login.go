@@ -92,8 +92,8 @@ func AskPassword(terminal *os.File, prompts io.Writer, prompt string) (string, e
 	return string(password), err
 }
 
-// ReadText reads a small file, such as a password or a certificate.
-func ReadText(path string) (string, error) {
+// ReadPassword returns a file's text without its final line ending.
+func ReadPassword(path string) (string, error) {
 	text, err := textfile.Read(path, textfile.MiB)
-	return string(text), err
+	return strings.TrimRight(string(text), "\r\n"), err
 }

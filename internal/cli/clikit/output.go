@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"text/tabwriter"
+	"time"
 	"unicode/utf8"
 
 	"github.com/mattn/go-isatty"
@@ -16,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/muster/muster/client"
+	"github.com/muster/muster/internal/util/lists"
 	"github.com/muster/muster/internal/util/safetext"
 )
 
@@ -37,15 +39,37 @@ func PrintJSON(cmd *cobra.Command, result any) error {
 	return encoder.Encode(result)
 }
 
+// AddJSONFlag adds --json, which the functions that print results obey.
+func AddJSONFlag(cmd *cobra.Command) {
+	cmd.Flags().Bool("json", false, "print each result as a line of JSON")
+}
+
+func WantsJSON(cmd *cobra.Command) bool {
+	wanted, _ := cmd.Flags().GetBool("json") // a command without the flag prints text
+	return wanted
+}
+
+// PrintResult is PrintLine, or with --json PrintJSON of result.
+func PrintResult(cmd *cobra.Command, result any, format string, args ...any) error {
+	if WantsJSON(cmd) {
+		return PrintJSON(cmd, result)
+	}
+	return PrintLine(cmd, format, args...)
+}
+
+// PrintDetails is PrintTable, or with --json PrintJSON of result.
+func PrintDetails(cmd *cobra.Command, result any, rows [][]string) error {
+	if WantsJSON(cmd) {
+		return PrintJSON(cmd, result)
+	}
+	return PrintTable(cmd, rows)
+}
+
 // PrintTable writes rows in aligned columns, with each cell made safe.
 func PrintTable(cmd *cobra.Command, rows [][]string) error {
 	table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 	for _, row := range rows {
-		cells := make([]string, len(row))
-		for i, cell := range row {
-			cells[i] = safetext.Cell(cell)
-		}
-		if _, err := fmt.Fprintln(table, strings.Join(cells, "\t")); err != nil {
+		if _, err := fmt.Fprintln(table, strings.Join(lists.Map(row, safetext.Cell), "\t")); err != nil {
 			return err
 		}
 	}
@@ -83,6 +107,23 @@ func Notef(cmd *cobra.Command, format string, args ...any) {
 	cmd.PrintErrf("%s: %s\n", cmd.CommandPath(), safetext.Lines(message))
 }
 
+// Notifier is Notef for the packages that take a function.
+func Notifier(cmd *cobra.Command) func(message string) {
+	return func(message string) { Notef(cmd, "%s", message) }
+}
+
+// ProgressNotes returns a Notef that prints each new format, and repeats one at most once a second.
+func ProgressNotes(cmd *cobra.Command) func(format string, args ...any) {
+	var last string
+	var lastAt time.Time
+	return func(format string, args ...any) {
+		if format != last || time.Since(lastAt) >= time.Second {
+			last, lastAt = format, time.Now()
+			Notef(cmd, format, args...)
+		}
+	}
+}
+
 // KeyJSON is a key as --json shows it. JSON strings cannot hold arbitrary bytes,
 // so a key or value that is not UTF-8 moves to a field of its own.
 type KeyJSON struct {
@@ -108,21 +149,18 @@ func KeyJSONOf(kv client.KeyValue, withValue bool) KeyJSON {
 }
 
 // PrintNumber writes a bare number, or with --json an object with that one field.
-func (f *ClientFlags) PrintNumber(cmd *cobra.Command, field string, n int64) error {
-	if f.JSON {
-		return PrintJSON(cmd, map[string]int64{field: n})
-	}
-	return PrintLine(cmd, "%d", n)
+func PrintNumber(cmd *cobra.Command, field string, n int64) error {
+	return PrintResult(cmd, map[string]int64{field: n}, "%d", n)
 }
 
-// PrintList writes rows as a table, or with asJSON each item as a line of JSON.
+// PrintList writes rows as a table, or with --json each item as a line of JSON.
 // If there are no items and ifEmpty is set, it notes that instead.
-func PrintList[T any](cmd *cobra.Command, asJSON bool, items []T, rows [][]string, ifEmpty string) error {
+func PrintList[T any](cmd *cobra.Command, items []T, rows [][]string, ifEmpty string) error {
 	if len(items) == 0 && ifEmpty != "" {
 		Notef(cmd, "%s", ifEmpty)
 		return nil
 	}
-	if !asJSON {
+	if !WantsJSON(cmd) {
 		return PrintTable(cmd, rows)
 	}
 	for _, item := range items {

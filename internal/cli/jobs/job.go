@@ -47,12 +47,12 @@ type jobJSON struct {
 	Job      clikit.RawJSON `json:"job"`
 }
 
-func printJobJSON(cmd *cobra.Command, job *pb.Job) error {
+func jobJSONOf(job *pb.Job) jobJSON {
 	s := job.GetStatus()
-	return clikit.PrintJSON(cmd, jobJSON{
+	return jobJSON{
 		job.GetSpec().GetId(), s.GetState().Word(), s.GetReason(), s.GetAttempt(), s.GetRestarts(), s.GetExitCode(),
 		clikit.RawJSON{Message: job},
-	})
+	}
 }
 
 func newJobListCommand() *cobra.Command {
@@ -81,8 +81,8 @@ func newJobListCommand() *cobra.Command {
 		}
 		rows := [][]string{{"ID", "STATE", "TEAM", "TIER", "PRIORITY", "NODES", "GPUS", "RESTARTS", "AGE", "NAME"}}
 		for job, err := range c.Jobs(ctx, filter) {
-			if err == nil && flags.JSON {
-				err = printJobJSON(cmd, job)
+			if err == nil && clikit.WantsJSON(cmd) {
+				err = clikit.PrintJSON(cmd, jobJSONOf(job))
 			}
 			if err != nil {
 				return err
@@ -92,7 +92,7 @@ func newJobListCommand() *cobra.Command {
 		switch {
 		case len(rows) == 1:
 			clikit.Notef(cmd, "there are no such jobs")
-		case !flags.JSON:
+		case !clikit.WantsJSON(cmd):
 			return clikit.PrintTable(cmd, rows)
 		}
 		return nil
@@ -129,12 +129,11 @@ Exit with 0 if it succeeded, and with 1 if it did not, if its outputs could not 
 saved to its checkpoint_storage, or if --timeout passed.`,
 		Example: `  muster job wait "$(muster job submit train.yml)"`,
 	}
-	flags := clikit.AddClientFlags(cmd, 0)
-	flags.CompleteArgs(cmd, clikit.JobIDs)
+	flags := clikit.AddClientFlags(cmd, 0, clikit.JobIDs)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := awaitJobEnd(ctx, cmd, c, args[0])
 		if err == nil {
-			err = printJobState(cmd, flags, job)
+			err = printJobState(cmd, job)
 		}
 		return cmp.Or(err, jobFailure(job))
 	})
@@ -167,11 +166,8 @@ func awaitJobEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id s
 	return job, err
 }
 
-func printJobState(cmd *cobra.Command, flags *clikit.ClientFlags, job *pb.Job) error {
-	if flags.JSON {
-		return printJobJSON(cmd, job)
-	}
-	return clikit.PrintLine(cmd, "%s", job.GetStatus().GetState().Word())
+func printJobState(cmd *cobra.Command, job *pb.Job) error {
+	return clikit.PrintResult(cmd, jobJSONOf(job), "%s", job.GetStatus().GetState().Word())
 }
 
 func newJobStopCommand() *cobra.Command {
@@ -194,8 +190,7 @@ func cancelsJob(
 	cancel func(*client.Client, context.Context, string) (*pb.Job, error), cmd *cobra.Command,
 ) *cobra.Command {
 	cmd.Long = cmd.Short + ". Print its state. A job that has ended is left as it is."
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.UnfinishedJobIDs)
+	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout, clikit.UnfinishedJobIDs)
 	wait := flags.AddWaitFlag(cmd, "return only when it has ended")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := cancel(c, ctx, args[0])
@@ -205,7 +200,7 @@ func cancelsJob(
 		if err != nil {
 			return err
 		}
-		return printJobState(cmd, flags, job)
+		return printJobState(cmd, job)
 	})
 	return cmd
 }

@@ -35,10 +35,7 @@ credentials of this environment or of --storage.`,
 	cmd.ValidArgsFunction = cmdtree.Positions(flags.Complete(clikit.JobIDs),
 		cmdtree.Words("models", "logs", "result", "all"))
 	var opts client.DownloadOptions
-	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
-	cmd.Flags().StringVar(&opts.Node, "node", "",
-		"only the node of this `name`, which may be one of an earlier attempt")
-	cmdtree.CompleteFlag(cmd, "node", flags.Complete(clikit.NodeNames))
+	addSelectionFlags(cmd, flags, &opts.Ranks, &opts.Node)
 	output := cmd.Flags().StringP("output", "o", "", "the `directory` to write to (default ./ID)")
 	storageFile := cmd.Flags().String("storage", "",
 		"reach the job's storage as the checkpoint_storage block of this `file` says")
@@ -48,7 +45,7 @@ credentials of this environment or of --storage.`,
 				return err
 			}
 		}
-		if err := cmp.Or(checkRanks(cmd, opts.Ranks), clikit.Reach(ctx, c)); err != nil {
+		if err := clikit.Reach(ctx, c); err != nil {
 			return err
 		}
 		defer clikit.NoteOutages(cmd, c)()
@@ -68,10 +65,9 @@ credentials of this environment or of --storage.`,
 			return err
 		case done.TotalFiles == 0:
 			return clikit.ExitErrorf(clikit.ExitNo, "job %s has no such files to download", args[0])
-		case flags.JSON:
-			return clikit.PrintJSON(cmd, map[string]any{"dir": dir, "files": done.Files, "bytes": done.Bytes})
 		}
-		return clikit.PrintLine(cmd, "%s", safetext.Cell(dir))
+		result := map[string]any{"dir": dir, "files": done.Files, "bytes": done.Bytes}
+		return clikit.PrintResult(cmd, result, "%s", safetext.Cell(dir))
 	})
 	return cmd
 }

@@ -29,20 +29,13 @@ its rank, unless the job has just one or just one is asked for.`,
   muster job logs train --rank 0 --tail 50
   muster job logs train --service board`,
 	}
-	flags := clikit.AddClientFlags(cmd, 0)
-	flags.CompleteArgs(cmd, clikit.JobIDs)
+	flags := clikit.AddClientFlags(cmd, 0, clikit.JobIDs)
 	var opts client.LogOptions
 	cmd.Flags().BoolVarP(&opts.Follow, "follow", "f", false, "keep printing until the job has ended")
-	cmd.Flags().IntSliceVar(&opts.Ranks, "rank", nil, "only these `ranks`, comma-separated")
-	cmd.Flags().StringVar(&opts.Node, "node", "",
-		"only the node of this `name`, which may be one of an earlier attempt")
-	cmdtree.CompleteFlag(cmd, "node", flags.Complete(clikit.NodeNames))
+	addSelectionFlags(cmd, flags, &opts.Ranks, &opts.Node)
 	tail := cmd.Flags().Uint("tail", 0, "begin with this `number` of last lines of each log (default: all)")
 	service := cmd.Flags().String("service", "", "print the log of the service of this `name` instead")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
-		if err := checkRanks(cmd, opts.Ranks); err != nil {
-			return err
-		}
 		if cmd.Flags().Changed("tail") {
 			opts.Tail = new(int(*tail))
 		}
@@ -52,21 +45,24 @@ its rank, unless the job has just one or just one is asked for.`,
 		if err := clikit.Reach(ctx, c); err != nil {
 			return err
 		}
-		return printLogs(ctx, cmd, c, args[0], opts, flags.JSON)
+		return printLogs(ctx, cmd, c, args[0], opts)
 	})
 	return cmd
 }
 
-func checkRanks(cmd *cobra.Command, ranks []int) error {
-	if i := slices.IndexFunc(ranks, func(rank int) bool { return rank < 0 }); i >= 0 {
-		return cmdtree.Usagef(cmd, "--rank %d is negative", ranks[i])
+func addSelectionFlags(cmd *cobra.Command, flags *clikit.ClientFlags, ranks *[]int, node *string) {
+	cmd.Flags().IntSliceVar(ranks, "rank", nil, "only these `ranks`, comma-separated")
+	cmd.Flags().StringVar(node, "node", "", "only the node of this `name`, which may be one of an earlier attempt")
+	cmdtree.CompleteFlag(cmd, "node", flags.Complete(clikit.NodeNames))
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if i := slices.IndexFunc(*ranks, func(rank int) bool { return rank < 0 }); i >= 0 {
+			return cmdtree.Usagef(cmd, "--rank %d is negative", (*ranks)[i])
+		}
+		return nil
 	}
-	return nil
 }
 
-func printLogs(
-	ctx context.Context, cmd *cobra.Command, c *client.Client, id string, opts client.LogOptions, asJSON bool,
-) error {
+func printLogs(ctx context.Context, cmd *cobra.Command, c *client.Client, id string, opts client.LogOptions) error {
 	defer clikit.NoteOutages(cmd, c)()
 	job, err := c.Job(ctx, id)
 	if err != nil {
@@ -78,8 +74,8 @@ func printLogs(
 		clikit.Notef(cmd,
 			"this is attempt %d; --node reads the logs on a node that only earlier attempts used", status.GetAttempt())
 	}
-	opts.Note = func(note string) { clikit.Notef(cmd, "%s", note) }
-	if asJSON {
+	opts.Note = clikit.Notifier(cmd)
+	if clikit.WantsJSON(cmd) {
 		return c.JobLogs(ctx, id, opts, func(piece client.LogPiece) error { return printLogJSON(cmd, piece) })
 	}
 	labels := !hasOneRank(job.GetSpec()) && len(opts.Ranks) != 1

@@ -19,15 +19,13 @@ func newJobShowCommand() *cobra.Command {
 		"muster job show job-7", clikit.JobIDs)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		job, err := c.Job(ctx, args[0])
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
-		case flags.JSON:
-			return printJobJSON(cmd, job)
 		}
 		cluster, _, _ := c.Identity()
 		facts := append(jobFacts(job), storageFacts(cluster, job)...)
-		return clikit.PrintTable(cmd, clikit.WithTables(facts, taskRows(job), serviceRows(job), attemptRows(job)))
+		rows := clikit.WithTables(facts, taskRows(job), serviceRows(job), attemptRows(job))
+		return clikit.PrintDetails(cmd, jobJSONOf(job), rows)
 	})
 	return cmd
 }
@@ -136,13 +134,10 @@ func newJobWhyCommand() *cobra.Command {
 		"in its way", "muster job why job-7", clikit.JobIDs)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		why, err := c.ExplainJob(ctx, args[0])
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
-		case flags.JSON:
-			return clikit.PrintJSON(cmd, clikit.RawJSON{Message: why})
 		}
-		return clikit.PrintTable(cmd, explanationRows(args[0], why))
+		return clikit.PrintDetails(cmd, clikit.RawJSON{Message: why}, explanationRows(args[0], why))
 	})
 	return cmd
 }

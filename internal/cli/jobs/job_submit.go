@@ -57,15 +57,10 @@ credentials. A FILE of - is standard input.`,
 				return err
 			}
 			id := job.GetSpec().GetId()
-			if flags.JSON {
-				err = printJobJSON(cmd, job)
-			} else {
-				err = clikit.PrintLine(cmd, "%s", id)
-			}
-			if err != nil || !*follow {
+			if err := clikit.PrintResult(cmd, jobJSONOf(job), "%s", id); err != nil || !*follow {
 				return err
 			}
-			return followToEnd(ctx, cmd, c, id, flags.JSON)
+			return followToEnd(ctx, cmd, c, id)
 		})(cmd, args)
 	}
 	return cmd
@@ -144,9 +139,9 @@ func submitJobFile(ctx context.Context, cmd *cobra.Command, c *client.Client, fi
 		c.SubmitJob)
 }
 
-func followToEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string, asJSON bool) error {
+func followToEnd(ctx context.Context, cmd *cobra.Command, c *client.Client, id string) error {
 	// What counts is how the job ends, not whether all its logs could be read.
-	if err := printLogs(ctx, cmd, c, id, client.LogOptions{Follow: true}, asJSON); ctx.Err() != nil {
+	if err := printLogs(ctx, cmd, c, id, client.LogOptions{Follow: true}); ctx.Err() != nil {
 		clikit.Notef(cmd, "job %s goes on; 'muster job stop %s' ends it", id, id)
 		return err
 	} else if err != nil {

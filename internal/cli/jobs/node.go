@@ -20,7 +20,10 @@ func NewNodeCommand() *cobra.Command {
 		Short: "List the machines that run jobs, and take them out of service",
 		Example: `  muster node list
   muster node drain gpu7 --reason "fan failure"`,
-	}, newNodeListCommand(), newNodeDrainCommand(),
+	},
+		clikit.NewQuery("list", "List the nodes, what is free on them, and their jobs", "muster node list",
+			(*client.Client).Nodes, printNodes),
+		newNodeDrainCommand(),
 		clikit.NewChange("resume NAME", "Let a drained node take jobs again", "muster node resume gpu7",
 			func(ctx context.Context, c *client.Client, args []string) error { return c.ResumeNode(ctx, args[0]) },
 			clikit.NodeNames),
@@ -38,7 +41,7 @@ type nodeJSON struct {
 	Node     clikit.RawJSON `json:"node"`
 }
 
-func printNodes(cmd *cobra.Command, flags *clikit.ClientFlags, uses ...*pb.NodeUse) error {
+func printNodes(cmd *cobra.Command, uses []*pb.NodeUse) error {
 	rows := [][]string{{"NAME", "STATE", "ADDRESS", "FREE GPUS", "FREE CPUS", "FREE MEMORY", "LABELS", "JOBS"}}
 	var shown []nodeJSON
 	for _, use := range uses {
@@ -54,7 +57,7 @@ func printNodes(cmd *cobra.Command, flags *clikit.ClientFlags, uses ...*pb.NodeU
 			cmp.Or(clikit.Pairs(spec.GetLabels()), "-"), clikit.Few(use.GetJobs()),
 		})
 	}
-	return clikit.PrintList(cmd, flags.JSON, shown, rows, "there are no nodes; run 'muster agent' on each machine")
+	return clikit.PrintList(cmd, shown, rows, "there are no nodes; run 'muster agent' on each machine")
 }
 
 func nodeState(node *pb.Node) string {
@@ -70,18 +73,6 @@ func nodeState(node *pb.Node) string {
 	return state
 }
 
-func newNodeListCommand() *cobra.Command {
-	cmd, flags := clikit.NewCommand("list", "List the nodes, what is free on them, and their jobs", "muster node list")
-	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
-		nodes, err := c.Nodes(ctx)
-		if err != nil {
-			return err
-		}
-		return printNodes(cmd, flags, nodes...)
-	})
-	return cmd
-}
-
 func newNodeDrainCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "drain NAME",
@@ -91,9 +82,8 @@ func newNodeDrainCommand() *cobra.Command {
 		Example: `  muster node drain gpu7 --reason "driver upgrade"
   muster node drain gpu7 --evict`,
 	}
-	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
+	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout, clikit.NodeNames)
 	drain := &pb.DrainNode{}
-	flags.CompleteArgs(cmd, clikit.NodeNames)
 	cmd.Flags().StringVar(&drain.Reason, "reason", "", "a `note` for 'muster node list'")
 	cmd.Flags().BoolVar(&drain.Evict, "evict", false,
 		"also stop its jobs gracefully and queue them again, at no cost in restarts")
@@ -103,7 +93,7 @@ func newNodeDrainCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return printNodes(cmd, flags, use)
+		return printNodes(cmd, []*pb.NodeUse{use})
 	})
 	return cmd
 }

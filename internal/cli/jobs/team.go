@@ -10,6 +10,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/util/cmdtree"
+	pb "github.com/muster/muster/proto/muster/v1"
 )
 
 func NewTeamCommand() *cobra.Command {
@@ -18,29 +19,22 @@ func NewTeamCommand() *cobra.Command {
 		Short: "Show and cap the GPUs that each team's jobs hold",
 		Example: `  muster team cap vision 32
   muster team list`,
-	}, newTeamListCommand(), newTeamCapCommand())
+	}, clikit.NewQuery("list", "List the teams that have a cap or hold GPUs", "muster team list",
+		(*client.Client).Teams, printTeams), newTeamCapCommand())
 }
 
-func newTeamListCommand() *cobra.Command {
-	cmd, flags := clikit.NewCommand("list", "List the teams that have a cap or hold GPUs", "muster team list")
-	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
-		teams, err := c.Teams(ctx)
-		if err != nil {
-			return err
+func printTeams(cmd *cobra.Command, teams []*pb.Team) error {
+	rows := [][]string{{"TEAM", "GPUS IN USE", "CAP"}}
+	var shown []clikit.RawJSON
+	for _, team := range teams {
+		shown = append(shown, clikit.RawJSON{Message: team})
+		limit := "none"
+		if team.GpuCap != nil {
+			limit = fmt.Sprint(team.GetGpuCap())
 		}
-		rows := [][]string{{"TEAM", "GPUS IN USE", "CAP"}}
-		var shown []clikit.RawJSON
-		for _, team := range teams {
-			shown = append(shown, clikit.RawJSON{Message: team})
-			limit := "none"
-			if team.GpuCap != nil {
-				limit = fmt.Sprint(team.GetGpuCap())
-			}
-			rows = append(rows, []string{team.GetName(), fmt.Sprint(team.GetGpusInUse()), limit})
-		}
-		return clikit.PrintList(cmd, flags.JSON, shown, rows, "no team has a cap or holds GPUs")
-	})
-	return cmd
+		rows = append(rows, []string{team.GetName(), fmt.Sprint(team.GetGpusInUse()), limit})
+	}
+	return clikit.PrintList(cmd, shown, rows, "no team has a cap or holds GPUs")
 }
 
 func newTeamCapCommand() *cobra.Command {

@@ -22,8 +22,7 @@ func NewGetCommand() *cobra.Command {
   master=$(muster get --prefix trial1 --wait --timeout 10m master)
   muster get --raw config > config.json`,
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.KeyNames)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.KeyNames)
 	wait := flags.AddWaitFlag(cmd, "wait for a missing key")
 	raw := cmd.Flags().Bool("raw", false, "add no newline")
 	cmdtree.Exclusive(cmd, "raw", "json")
@@ -39,7 +38,7 @@ func NewGetCommand() *cobra.Command {
 			return stillMissing(flags, args)
 		case err != nil:
 			return err
-		case flags.JSON:
+		case clikit.WantsJSON(cmd):
 			return clikit.PrintJSON(cmd, clikit.KeyJSONOf(kv, true))
 		case *raw:
 			return printValue(cmd, kv.Value, "")
@@ -62,7 +61,7 @@ func NewCountCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return flags.PrintNumber(cmd, "count", count)
+		return clikit.PrintNumber(cmd, "count", count)
 	})
 	return cmd
 }
@@ -77,8 +76,7 @@ func NewLsCommand() *cobra.Command {
 		Example: `  muster ls
   muster ls --prefix trial1 --values workers`,
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.KeyPaths)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.KeyPaths)
 	values := cmd.Flags().Bool("values", false, "print each value too, after a tab")
 	// A long list, or a pager that is slow to read it, is no reason to time out.
 	cmd.RunE = flags.RunInSteps(func(listing context.Context, c *client.Client, args []string) error {
@@ -91,7 +89,7 @@ func NewLsCommand() *cobra.Command {
 				return err
 			}
 			for _, kv := range page.KVs {
-				if err := printListed(cmd, flags, kv, *values); err != nil {
+				if err := printListed(cmd, kv, *values); err != nil {
 					return err
 				}
 			}
@@ -102,9 +100,9 @@ func NewLsCommand() *cobra.Command {
 	return cmd
 }
 
-func printListed(cmd *cobra.Command, flags *clikit.ClientFlags, kv client.KeyValue, withValue bool) error {
+func printListed(cmd *cobra.Command, kv client.KeyValue, withValue bool) error {
 	switch {
-	case flags.JSON:
+	case clikit.WantsJSON(cmd):
 		return clikit.PrintJSON(cmd, clikit.KeyJSONOf(kv, withValue))
 	case withValue:
 		return clikit.PrintLine(cmd, "%s\t%s", safetext.Cell(kv.Key), safetext.Cell(string(kv.Value)))

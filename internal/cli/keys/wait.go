@@ -11,6 +11,7 @@ import (
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // maxKeysNamed bounds the keys in a message; --json has them all.
@@ -42,7 +43,7 @@ func NewWaitCommand() *cobra.Command {
 			defer cancel()
 			missing, err = c.Missing(ctx, keys...)
 		}
-		if err == nil && flags.JSON {
+		if err == nil && clikit.WantsJSON(cmd) {
 			err = clikit.PrintJSON(cmd, waitJSON{append([]string{}, missing...)})
 		}
 		if err == nil && len(missing) > 0 {
@@ -54,10 +55,7 @@ func NewWaitCommand() *cobra.Command {
 }
 
 func stillMissing(flags *clikit.ClientFlags, keys []string) error {
-	var names []string
-	for _, key := range keys[:min(len(keys), maxKeysNamed)] {
-		names = append(names, clikit.Quoted(key))
-	}
+	names := lists.Map(lists.First(keys, maxKeysNamed), clikit.Quoted)
 	if rest := len(keys) - len(names); rest > 0 {
 		names = append(names, fmt.Sprintf("and %d more, which --json lists", rest))
 	}

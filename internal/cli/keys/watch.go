@@ -21,8 +21,7 @@ The watch carries on through a failover, with no gap or repeat.`,
 		Example: `  muster watch --prefix trial1
   muster watch --from-revision 120 --json phase`,
 	}
-	flags := clikit.AddKeyFlags(cmd, 0)
-	flags.CompleteArgs(cmd, clikit.KeyNames)
+	flags := clikit.AddKeyFlags(cmd, 0, clikit.KeyNames)
 	var opts client.WatchOptions
 	cmd.Flags().Int64Var(&opts.StartRevision, "from-revision", 0,
 		"start at this `revision`, which may be past, instead of now")
@@ -37,7 +36,7 @@ The watch carries on through a failover, with no gap or repeat.`,
 			return err
 		}
 		defer watcher.Close()
-		err = printChanges(cmd, flags, watcher)
+		err = printChanges(cmd, watcher)
 		if errors.Is(err, context.Canceled) || clikit.TimedOut(err) {
 			return nil // these are how a watch is meant to end
 		}
@@ -46,11 +45,11 @@ The watch carries on through a failover, with no gap or repeat.`,
 	return cmd
 }
 
-func printChanges(cmd *cobra.Command, flags *clikit.ClientFlags, watcher *client.Watcher) error {
+func printChanges(cmd *cobra.Command, watcher *client.Watcher) error {
 	for event, err := range watcher.Events() {
 		switch {
 		case err != nil:
-		case flags.JSON:
+		case clikit.WantsJSON(cmd):
 			err = clikit.PrintJSON(cmd, struct {
 				Deleted bool `json:"deleted"`
 				clikit.KeyJSON

@@ -50,9 +50,8 @@ func NewSetCommand() *cobra.Command {
   muster set config --file config.json`,
 		Args: cmdtree.Args(1, 2),
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.KeyNames)
 	leasing := addLeaseFlags(cmd)
-	flags.CompleteArgs(cmd, clikit.KeyNames)
 	file := cmd.Flags().String("file", "", "take the value from this `file`, byte for byte; - is stdin")
 	cmdtree.Require(cmd, func(args []string) bool { return (*file != "") != (len(args) == 2) },
 		"give either a VALUE or --file")
@@ -72,7 +71,7 @@ func NewSetCommand() *cobra.Command {
 			return err
 		}
 		result, err := c.Txn(ctx, client.If().Then(client.OpSet(args[0], value, client.WithLease(lease))))
-		if err != nil || !flags.JSON {
+		if err != nil || !clikit.WantsJSON(cmd) {
 			return err
 		}
 		return clikit.PrintJSON(cmd, struct {
@@ -105,8 +104,7 @@ func NewAddCommand() *cobra.Command {
 		Example: `  rank=$(( $(muster add --prefix trial1 arrived 1) - 1 ))
   muster add free-slots -1`,
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.KeyNames)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.KeyNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		delta, err := strconv.ParseInt(args[1], 10, 64)
 		if err != nil {
@@ -117,7 +115,7 @@ func NewAddCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return flags.PrintNumber(cmd, "sum", sum)
+		return clikit.PrintNumber(cmd, "sum", sum)
 	})
 	return cmd
 }
@@ -143,9 +141,8 @@ Either way, print the value that the key is left with. Exit with 1 if it was not
   muster cas --absent leader "$(hostname)"   # one caller wins, and all print its name`,
 		Args: cmdtree.Args(2, 3),
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.KeyNames)
 	leasing := addLeaseFlags(cmd)
-	flags.CompleteArgs(cmd, clikit.KeyNames)
 	absent := cmd.Flags().Bool("absent", false, "require that the key does not exist")
 	cmdtree.Require(cmd, func(args []string) bool { return *absent == (len(args) == 2) },
 		"give either KEY OLD NEW or --absent KEY NEW")
@@ -165,13 +162,13 @@ Either way, print the value that the key is left with. Exit with 1 if it was not
 		if err != nil {
 			return err
 		}
-		return reportSwap(cmd, flags, current, swapped)
+		return reportSwap(cmd, current, swapped)
 	})
 	return cmd
 }
 
-func reportSwap(cmd *cobra.Command, flags *clikit.ClientFlags, current client.KeyValue, swapped bool) (err error) {
-	if flags.JSON {
+func reportSwap(cmd *cobra.Command, current client.KeyValue, swapped bool) (err error) {
+	if clikit.WantsJSON(cmd) {
 		err = clikit.PrintJSON(cmd, struct {
 			Swapped bool `json:"swapped"`
 			clikit.KeyJSON
@@ -202,14 +199,13 @@ With --all and no KEY, delete everything below --prefix, and print the number of
   muster del --all --prefix trial1   # leaves trial10 alone`,
 		Args: cmdtree.Args(0, 1),
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.KeyNames)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.KeyNames)
 	all := cmd.Flags().Bool("all", false, "delete everything below --prefix")
 	cmdtree.Require(cmd, func(args []string) bool { return *all != (len(args) == 1) }, "give either a KEY or --all")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		switch {
 		case !*all:
-			return deleteKey(ctx, cmd, flags, c, args[0])
+			return deleteKey(ctx, cmd, c, args[0])
 		case c.Prefix() == "":
 			return cmdtree.Usagef(cmd, "--all needs a --prefix, so that an unset variable cannot empty the store")
 		}
@@ -217,20 +213,20 @@ With --all and no KEY, delete everything below --prefix, and print the number of
 		if err != nil {
 			return err
 		}
-		return flags.PrintNumber(cmd, "deleted", deleted)
+		return clikit.PrintNumber(cmd, "deleted", deleted)
 	})
 	return cmd
 }
 
-func deleteKey(ctx context.Context, cmd *cobra.Command, flags *clikit.ClientFlags, c *client.Client, key string) error {
+func deleteKey(ctx context.Context, cmd *cobra.Command, c *client.Client, key string) error {
 	existed, err := c.Delete(ctx, key)
 	switch {
 	case err != nil:
 		return err
 	case !existed:
 		return clikit.ExitErrorf(clikit.ExitNo, "there is no key %s", clikit.Quoted(key))
-	case flags.JSON:
-		return flags.PrintNumber(cmd, "deleted", 1)
+	case clikit.WantsJSON(cmd):
+		return clikit.PrintNumber(cmd, "deleted", 1)
 	default:
 		return nil
 	}

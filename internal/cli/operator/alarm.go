@@ -10,6 +10,7 @@ import (
 	"github.com/muster/muster/internal/api/ops"
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/lists"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
@@ -25,35 +26,17 @@ func alarmJSONOf(alarm *pb.Alarm) alarmJSON {
 	return alarmJSON{alarm.Word(), fmt.Sprintf("%016x", alarm.GetMemberId()), alarm.GetDetail()}
 }
 
-func alarmsJSONOf(status *pb.Status) []alarmJSON {
-	shown := []alarmJSON{}
-	for _, alarm := range status.GetAlarms() {
-		shown = append(shown, alarmJSONOf(alarm))
-	}
-	return shown
-}
-
 func NewAlarmCommand() *cobra.Command {
 	return cmdtree.Group(&cobra.Command{
 		Use:     "alarm",
 		Short:   "List the cluster's alarms, or clear them",
 		Example: "  muster alarm list\n  muster alarm disarm",
-	}, newAlarmListCommand(), newAlarmDisarmCommand())
-}
-
-func newAlarmListCommand() *cobra.Command {
-	cmd, flags := clikit.NewCommand("list", "Print each alarm on a line", "muster alarm list --json")
-	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
-		status, err := currentStatus(ctx, c)
-		if err != nil {
-			return err
-		}
-		if len(status.GetAlarms()) == 0 {
-			clikit.Notef(cmd, "there are no alarms")
-		}
-		return printAlarms(cmd, alarmsJSONOf(status), flags.JSON)
-	})
-	return cmd
+	},
+		clikit.NewQuery("list", "Print each alarm on a line", "muster alarm list --json", currentAlarms,
+			func(cmd *cobra.Command, alarms []*pb.Alarm) error {
+				return printAlarms(cmd, alarms, "there are no alarms")
+			}),
+		newAlarmDisarmCommand())
 }
 
 func newAlarmDisarmCommand() *cobra.Command {
@@ -67,12 +50,12 @@ NOSPACE clears by itself when there is room.`,
 	}
 	flags := clikit.AddClientFlags(cmd, clikit.DefaultTimeout)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
-		status, err := currentStatus(ctx, c)
+		alarms, err := currentAlarms(c, ctx)
 		if err != nil {
 			return err
 		}
-		var cleared []alarmJSON
-		for _, alarm := range status.GetAlarms() {
+		var cleared []*pb.Alarm
+		for _, alarm := range alarms {
 			if alarm.GetKind() != pb.Alarm_KIND_CORRUPT {
 				clikit.Notef(cmd, "%s stays until its cause is resolved", alarm.Word())
 				continue
@@ -81,29 +64,28 @@ NOSPACE clears by itself when there is room.`,
 			if _, err := c.Do(ctx, disarm); err != nil {
 				return err
 			}
-			cleared = append(cleared, alarmJSONOf(alarm))
+			cleared = append(cleared, alarm)
 		}
-		return printAlarms(cmd, cleared, flags.JSON)
+		return printAlarms(cmd, cleared, "")
 	})
 	return cmd
 }
 
-// currentStatus makes the member catch up first, if it can.
-func currentStatus(ctx context.Context, c *client.Client) (*pb.Status, error) {
+// currentAlarms makes the member catch up first, if it can.
+func currentAlarms(c *client.Client, ctx context.Context) ([]*pb.Alarm, error) {
 	status, err := c.Status(ctx)
 	if err != nil || status.GetTrouble() != "" {
-		return status, err
+		return status.GetAlarms(), err
 	}
 	if _, err := c.Do(ctx, ops.Batch()); err != nil {
 		return nil, err
 	}
-	return c.Status(ctx)
+	status, err = c.Status(ctx)
+	return status.GetAlarms(), err
 }
 
-func printAlarms(cmd *cobra.Command, alarms []alarmJSON, asJSON bool) error {
-	var rows [][]string
-	for _, alarm := range alarms {
-		rows = append(rows, []string{alarm.Kind, alarm.MemberID, alarm.Detail})
-	}
-	return clikit.PrintList(cmd, asJSON, alarms, rows, "")
+func printAlarms(cmd *cobra.Command, alarms []*pb.Alarm, ifEmpty string) error {
+	shown := lists.Map(alarms, alarmJSONOf)
+	rows := lists.Map(shown, func(a alarmJSON) []string { return []string{a.Kind, a.MemberID, a.Detail} })
+	return clikit.PrintList(cmd, shown, rows, ifEmpty)
 }

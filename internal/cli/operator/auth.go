@@ -2,7 +2,6 @@ package operator
 
 import (
 	"context"
-	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -23,24 +22,18 @@ func NewAuthCommand() *cobra.Command {
 		clikit.NewChange("disable", "Let anyone do anything; users and roles are kept",
 			"muster auth disable --user root",
 			func(ctx context.Context, c *client.Client, _ []string) error { return c.DisableAuth(ctx) }),
-		newAuthStatusCommand(), newAuthTokenCommand(),
+		clikit.NewQuery("status", "Say whether authentication is on", "muster auth status",
+			(*client.Client).AuthEnabled, printAuthStatus),
+		newAuthTokenCommand(),
 	)
 }
 
-func newAuthStatusCommand() *cobra.Command {
-	cmd, flags := clikit.NewCommand("status", "Say whether authentication is on", "muster auth status")
-	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
-		switch enabled, err := c.AuthEnabled(ctx); {
-		case err != nil:
-			return err
-		case flags.JSON:
-			return clikit.PrintJSON(cmd, map[string]bool{"enabled": enabled})
-		case enabled:
-			return clikit.PrintLine(cmd, "on")
-		}
-		return clikit.PrintLine(cmd, "off")
-	})
-	return cmd
+func printAuthStatus(cmd *cobra.Command, enabled bool) error {
+	state := "off"
+	if enabled {
+		state = "on"
+	}
+	return clikit.PrintResult(cmd, map[string]bool{"enabled": enabled}, "%s", state)
 }
 
 func newAuthTokenCommand() *cobra.Command {
@@ -52,18 +45,15 @@ func newAuthTokenCommand() *cobra.Command {
 			return cmdtree.Usagef(cmd, "name the token's user with --user")
 		}
 		if login.PasswordFile != "" {
-			if login.Password, err = clikit.ReadText(login.PasswordFile); err != nil {
+			if login.Password, err = clikit.ReadPassword(login.PasswordFile); err != nil {
 				return err
 			}
 		}
-		switch token, err := c.Login(ctx, login.User, strings.TrimRight(login.Password, "\r\n")); {
-		case err != nil:
+		token, err := c.Login(ctx, login.User, login.Password)
+		if err != nil {
 			return err
-		case flags.JSON:
-			return clikit.PrintJSON(cmd, map[string]string{"token": token})
-		default:
-			return clikit.PrintLine(cmd, "%s", token)
 		}
+		return clikit.PrintResult(cmd, map[string]string{"token": token}, "%s", token)
 	})
 	return cmd
 }

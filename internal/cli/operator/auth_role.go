@@ -38,7 +38,9 @@ func NewRoleCommand() *cobra.Command {
 		newPermissionCommand("grant", "Give a role a permission", (*client.Client).GrantPermission),
 		newPermissionCommand("revoke",
 			"Take a permission from a role; on keys, both reading and writing", (*client.Client).RevokePermission),
-		newRoleListCommand(), newRoleShowCommand(),
+		clikit.NewQuery("list", "List the roles and their permissions", "muster role list",
+			(*client.Client).Roles, printRoles),
+		newRoleShowCommand(),
 	)
 }
 
@@ -110,18 +112,6 @@ func parsePermission(name string, subject []string, exact bool, end string) (*pb
 	return p, nil
 }
 
-func newRoleListCommand() *cobra.Command {
-	cmd, flags := clikit.NewCommand("list", "List the roles and their permissions", "muster role list")
-	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
-		roles, err := c.Roles(ctx)
-		if err != nil {
-			return err
-		}
-		return printRoles(cmd, flags.JSON, roles...)
-	})
-	return cmd
-}
-
 func newRoleShowCommand() *cobra.Command {
 	cmd, flags := clikit.NewCommand("show ROLE", "Show a role's permissions",
 		"muster role show vision", clikit.RoleNames)
@@ -130,12 +120,12 @@ func newRoleShowCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return printRoles(cmd, flags.JSON, role)
+		return printRoles(cmd, []*pb.Role{role})
 	})
 	return cmd
 }
 
-func printRoles(cmd *cobra.Command, asJSON bool, roles ...*pb.Role) error {
+func printRoles(cmd *cobra.Command, roles []*pb.Role) error {
 	type permission struct {
 		Kind      string  `json:"kind"`
 		Key       *string `json:"key,omitempty"`
@@ -166,7 +156,7 @@ func printRoles(cmd *cobra.Command, asJSON bool, roles ...*pb.Role) error {
 		}
 		items = append(items, map[string]any{"name": role.GetName(), "permissions": permissions})
 	}
-	return clikit.PrintList(cmd, asJSON, items, rows, "")
+	return clikit.PrintList(cmd, items, rows, "")
 }
 
 func subjectOf(p *pb.Permission) string {

@@ -38,7 +38,8 @@ func NewUserCommand() *cobra.Command {
 			func(ctx context.Context, c *client.Client, args []string) error {
 				return c.RevokeRole(ctx, args[0], args[1])
 			}, clikit.UserNames, clikit.RoleNames),
-		newUserListCommand(), newUserShowCommand(),
+		clikit.NewQuery("list", "List the users", "muster user list", (*client.Client).Users, printUsers),
+		newUserShowCommand(),
 	)
 }
 
@@ -75,18 +76,6 @@ func newUserPasswdCommand() *cobra.Command {
 	return cmd
 }
 
-func newUserListCommand() *cobra.Command {
-	cmd, flags := clikit.NewCommand("list", "List the users", "muster user list")
-	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, _ []string) error {
-		users, err := c.Users(ctx)
-		if err != nil {
-			return err
-		}
-		return printUsers(cmd, flags.JSON, users...)
-	})
-	return cmd
-}
-
 func newUserShowCommand() *cobra.Command {
 	cmd, flags := clikit.NewCommand("show USER", "Show a user's roles", "muster user show ana", clikit.UserNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
@@ -94,12 +83,12 @@ func newUserShowCommand() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		return printUsers(cmd, flags.JSON, user)
+		return printUsers(cmd, []*pb.User{user})
 	})
 	return cmd
 }
 
-func printUsers(cmd *cobra.Command, asJSON bool, users ...*pb.User) error {
+func printUsers(cmd *cobra.Command, users []*pb.User) error {
 	rows := [][]string{{"USER", "PASSWORD", "ROLES"}}
 	var items []map[string]any
 	for _, user := range users {
@@ -113,7 +102,7 @@ func printUsers(cmd *cobra.Command, asJSON bool, users ...*pb.User) error {
 			"roles": append([]string{}, user.GetRoles()...),
 		})
 	}
-	return clikit.PrintList(cmd, asJSON, items, rows, "")
+	return clikit.PrintList(cmd, items, rows, "")
 }
 
 // newPasswordFlags say what a user's password is to be.
@@ -148,8 +137,7 @@ func addNewPasswordFlags(cmd *cobra.Command) *newPasswordFlags {
 
 func (f *newPasswordFlags) read(cmd *cobra.Command, user string) (string, error) {
 	if f.file != "" {
-		text, err := clikit.ReadText(f.file)
-		return strings.TrimRight(text, "\r\n"), err
+		return clikit.ReadPassword(f.file)
 	}
 	terminal, ok := cmd.InOrStdin().(*os.File)
 	if !ok || !term.IsTerminal(int(terminal.Fd())) {

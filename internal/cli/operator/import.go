@@ -58,7 +58,7 @@ The copy appears all at once, so an interrupted import can simply be run again.`
 			}
 		}
 		result, err := importer.Run(ctx, importer.Config{
-			From: source, To: c, Timeout: flags.Timeout, Progress: noteImportProgress(cmd),
+			From: source, To: c, Timeout: flags.Timeout, Progress: clikit.ProgressNotes(cmd),
 		})
 		switch {
 		case errors.Is(err, importer.ErrSourceDown):
@@ -68,12 +68,12 @@ The copy appears all at once, so an interrupted import can simply be run again.`
 		case err != nil:
 			return err
 		}
-		return printImport(cmd, result, flags.JSON)
+		return printImport(cmd, result)
 	})
 	return cmd
 }
 
-func printImport(cmd *cobra.Command, result importer.Result, asJSON bool) error {
+func printImport(cmd *cobra.Command, result importer.Result) error {
 	if result.SourceRevision == 0 {
 		clikit.Notef(cmd,
 			"warning: etcd no longer answers, so it may have taken writes after revision %d", result.Revision)
@@ -81,33 +81,8 @@ func printImport(cmd *cobra.Command, result importer.Result, asJSON bool) error 
 		clikit.Notef(cmd, "warning: etcd has moved on to revision %d; its changes after %d are not in the copy",
 			result.SourceRevision, result.Revision)
 	}
-	if asJSON {
-		return clikit.PrintJSON(cmd, result)
-	}
-	return clikit.PrintLine(cmd, "imported and checked revision %d: %d keys (%s), %d leases",
+	return clikit.PrintResult(cmd, result, "imported and checked revision %d: %d keys (%s), %d leases",
 		result.Revision, result.Keys, humanize.IBytes(uint64(result.Bytes)), result.Leases)
-}
-
-// noteImportProgress prints a line as each phase begins, and one a second within it.
-func noteImportProgress(cmd *cobra.Command) func(importer.Progress) {
-	var last importer.Phase
-	var lastAt time.Time
-	return func(p importer.Progress) {
-		if p.Phase == last && time.Since(lastAt) < time.Second {
-			return
-		}
-		last, lastAt = p.Phase, time.Now()
-		switch p.Phase {
-		case importer.Copying:
-			clikit.Notef(cmd, "copying revision %d: %d of %d keys", p.Revision, p.Done, p.Total)
-		case importer.Restarting:
-			clikit.Notef(cmd, "etcd has compacted revision %d; starting over", p.Revision)
-		case importer.Leasing:
-			clikit.Notef(cmd, "copying leases: %d of %d", p.Done, p.Total)
-		case importer.Checking:
-			clikit.Notef(cmd, "checking: %d of %d keys", p.Done, p.Total)
-		}
-	}
 }
 
 // sourceFlags say how to reach the etcd to import from.
@@ -167,7 +142,7 @@ func (f *sourceFlags) password() (password string, err error) {
 	case f.passwordFile == "":
 		password = os.Getenv(passwordVariable)
 	default:
-		if password, err = clikit.ReadText(f.passwordFile); err != nil {
+		if password, err = clikit.ReadPassword(f.passwordFile); err != nil {
 			return "", fmt.Errorf("--from-password-file: %w", err)
 		}
 	}

@@ -16,6 +16,7 @@ import (
 	"github.com/muster/muster/internal/cli/clikit"
 	"github.com/muster/muster/internal/cli/serverflags"
 	"github.com/muster/muster/internal/util/cmdtree"
+	"github.com/muster/muster/internal/util/lists"
 	"github.com/muster/muster/internal/util/safetext"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -46,7 +47,7 @@ func newMemberListCommand() *cobra.Command {
 			return err
 		}
 		members := membersJSONOf(list.GetMembers(), list.GetLeaderId())
-		return clikit.PrintList(cmd, flags.JSON, members, memberRows(members), "")
+		return clikit.PrintList(cmd, members, memberRows(members), "")
 	})
 	return cmd
 }
@@ -85,7 +86,7 @@ the cluster. Once it has caught up it becomes a voter, unless --learner was give
 				initial = append(initial, clikit.MemberName(member)+"="+scheme+"://"+address)
 			}
 		}
-		if flags.JSON {
+		if clikit.WantsJSON(cmd) {
 			return clikit.PrintJSON(cmd, struct {
 				memberJSON
 				InitialCluster string `json:"initial_cluster"`
@@ -142,8 +143,7 @@ func newMemberUpdateCommand() *cobra.Command {
 func runMemberChange(
 	done string, change func(*client.Client, context.Context, uint64) (*pb.MemberList, error), cmd *cobra.Command,
 ) *cobra.Command {
-	flags := clikit.AddClientFlags(cmd, changeTimeout)
-	flags.CompleteArgs(cmd, clikit.MemberNames)
+	flags := clikit.AddClientFlags(cmd, changeTimeout, clikit.MemberNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		list, err := c.Members(ctx)
 		if err != nil {
@@ -156,7 +156,7 @@ func runMemberChange(
 		if list, err = change(c, ctx, member.GetId()); err != nil {
 			return err
 		}
-		if member = cmp.Or(ops.FindMember(list.GetMembers(), member.GetId()), member); flags.JSON {
+		if member = cmp.Or(ops.FindMember(list.GetMembers(), member.GetId()), member); clikit.WantsJSON(cmd) {
 			return clikit.PrintJSON(cmd, memberJSONOf(member, list.GetLeaderId()))
 		}
 		clikit.Notef(cmd, "%s %s (%016x)", done, clikit.MemberName(member), member.GetId())
@@ -167,10 +167,7 @@ func runMemberChange(
 
 // findMember prefers a name, since "c" is an id too.
 func findMember(members []*pb.Member, nameOrID string) (*pb.Member, error) {
-	var names []string
-	for _, member := range members {
-		names = append(names, clikit.MemberName(member))
-	}
+	names := lists.Map(members, clikit.MemberName)
 	if i := slices.Index(names, nameOrID); i >= 0 {
 		return members[i], nil
 	}
@@ -204,11 +201,8 @@ func memberJSONOf(member *pb.Member, leader uint64) memberJSON {
 	}
 }
 
-func membersJSONOf(members []*pb.Member, leader uint64) (shown []memberJSON) {
-	for _, member := range members {
-		shown = append(shown, memberJSONOf(member, leader))
-	}
-	return shown
+func membersJSONOf(members []*pb.Member, leader uint64) []memberJSON {
+	return lists.Map(members, func(member *pb.Member) memberJSON { return memberJSONOf(member, leader) })
 }
 
 func (m memberJSON) state() string {

@@ -44,7 +44,7 @@ the highest term, and then at the highest index.`,
 	dryRun := cmd.Flags().Bool("dry-run", false, "only say what the directory holds, and what could be lost")
 	cmd.Flags().Var(&peerURLs, "initial-advertise-peer-urls",
 		"where new members will reach this one (default: where the old ones did)")
-	asJSON := cmd.Flags().Bool("json", false, clikit.JsonUsage)
+	clikit.AddJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
 		if *dataDir == "" {
 			return cmdtree.Usagef(cmd, "name the survivor's directory with --data-dir")
@@ -70,10 +70,7 @@ the highest term, and then at the highest index.`,
 			clikit.Notef(cmd,
 				"recovered. Start %s as before, and then grow the cluster with 'muster member add'", shown.Name)
 		}
-		if *asJSON {
-			return clikit.PrintJSON(cmd, shown)
-		}
-		return clikit.PrintTable(cmd, append(stateRows(survivor.State),
+		return clikit.PrintDetails(cmd, shown, append(stateRows(survivor.State),
 			[]string{"Member:", shown.Name + " at " + strings.Join(shown.PeerURLs, ",")},
 			[]string{"Log ends:", fmt.Sprintf("term %d, index %d", shown.LastTerm, shown.LastIndex)},
 			[]string{"Old cluster:", shown.OldClusterID},

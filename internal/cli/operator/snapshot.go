@@ -61,29 +61,19 @@ FILE is replaced only once the backup is on disk and has been read back.`,
 			revision = response.GetRevision()
 			return response, err
 		}
-		file, err := backup.Save(ctx, do, args[0], noteBackupProgress(cmd))
-		switch {
-		case err != nil:
+		note := clikit.ProgressNotes(cmd)
+		file, err := backup.Save(ctx, do, args[0], func(done, size int64) {
+			if done < size {
+				note("%s of %s (%d%%)", humanize.IBytes(uint64(done)), humanize.IBytes(uint64(size)), 100*done/size)
+			}
+		})
+		if err != nil {
 			return err
-		case flags.JSON:
-			return clikit.PrintJSON(cmd, backupJSON{args[0], file.Size, fmt.Sprintf("%x", file.Digest), revision})
 		}
-		return clikit.PrintLine(cmd,
+		return clikit.PrintResult(cmd, backupJSON{args[0], file.Size, fmt.Sprintf("%x", file.Digest), revision},
 			"saved revision %d in %s (%s)", revision, safetext.Cell(args[0]), humanize.IBytes(uint64(file.Size)))
 	})
 	return cmd
-}
-
-// noteBackupProgress prints a line a second, beginning with the first piece if there are more.
-func noteBackupProgress(cmd *cobra.Command) func(done, size int64) {
-	var last time.Time
-	return func(done, size int64) {
-		if done < size && time.Since(last) >= time.Second {
-			last = time.Now()
-			clikit.Notef(cmd,
-				"%s of %s (%d%%)", humanize.IBytes(uint64(done)), humanize.IBytes(uint64(size)), 100*done/size)
-		}
-	}
 }
 
 func newSnapshotStatusCommand() *cobra.Command {
@@ -95,7 +85,7 @@ Exit with 2 if the file is damaged or is not a backup.`,
 		Example:           "  muster snapshot status backup.snap",
 		ValidArgsFunction: cmdtree.Positions(cmdtree.Files),
 	}
-	asJSON := cmd.Flags().Bool("json", false, clikit.JsonUsage)
+	clikit.AddJSONFlag(cmd)
 	bare := cmd.Flags().Bool("skip-hash-check", false, skipHashUsage)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		found, err := server.InspectBackup(server.RestoreOptions{File: args[0], Bare: *bare})
@@ -108,20 +98,18 @@ Exit with 2 if the file is damaged or is not a backup.`,
 			codeBytes += archive.Code.GetBytes()
 		}
 		file := backupJSON{args[0], found.Size, fmt.Sprintf("%x", found.Digest), found.State.GetRevision()}
-		if *asJSON {
-			return clikit.PrintJSON(cmd, struct {
-				backupJSON
-				Keys         int64    `json:"keys"`
-				Leases       int64    `json:"leases"`
-				CodeArchives int      `json:"code_archives"`
-				CodeBytes    int64    `json:"code_bytes"`
-				WithoutCode  []string `json:"jobs_without_code"`
-			}{
-				file, found.State.GetKeys(), found.State.GetLeases(), len(found.Code), codeBytes,
-				append([]string{}, found.WithoutCode...),
-			})
+		result := struct {
+			backupJSON
+			Keys         int64    `json:"keys"`
+			Leases       int64    `json:"leases"`
+			CodeArchives int      `json:"code_archives"`
+			CodeBytes    int64    `json:"code_bytes"`
+			WithoutCode  []string `json:"jobs_without_code"`
+		}{
+			file, found.State.GetKeys(), found.State.GetLeases(), len(found.Code), codeBytes,
+			append([]string{}, found.WithoutCode...),
 		}
-		return clikit.PrintTable(cmd, append(stateRows(found.State),
+		return clikit.PrintDetails(cmd, result, append(stateRows(found.State),
 			[]string{"Code archives:", fmt.Sprintf("%d (%s)", len(found.Code), humanize.IBytes(uint64(codeBytes)))},
 			[]string{"Size:", humanize.IBytes(uint64(file.Bytes))}, []string{"SHA-256:", file.SHA256}))
 	}
@@ -173,7 +161,7 @@ revision jumps ahead and history is dropped, so earlier watches and waits are to
 	walDir := flags.String("wal-dir", "", "")
 	flags.Uint64("initial-memory-map-size", 0, "")
 	flags.Lookup("wal-dir").Hidden, flags.Lookup("initial-memory-map-size").Hidden = true, true
-	asJSON := flags.Bool("json", false, clikit.JsonUsage)
+	clikit.AddJSONFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		config, err := given.Config()
 		switch {
@@ -191,13 +179,12 @@ revision jumps ahead and history is dropped, so earlier watches and waits are to
 			return err
 		}
 		warnOfMissingCode(cmd, "the backup", restored.WithoutCode)
-		if *asJSON {
-			return clikit.PrintJSON(cmd, map[string]any{
-				"data_dir": config.DataDir, "cluster_id": fmt.Sprintf("%016x", cluster),
-				"revision": restored.State.GetRevision(), "keys": restored.State.GetKeys(),
-			})
+		result := map[string]any{
+			"data_dir": config.DataDir, "cluster_id": fmt.Sprintf("%016x", cluster),
+			"revision": restored.State.GetRevision(), "keys": restored.State.GetKeys(),
 		}
-		return clikit.PrintLine(cmd, "restored revision %d (%d keys) in %s, for member %s of the new cluster %016x",
+		return clikit.PrintResult(cmd, result,
+			"restored revision %d (%d keys) in %s, for member %s of the new cluster %016x",
 			restored.State.GetRevision(), restored.State.GetKeys(), safetext.Cell(config.DataDir),
 			safetext.Cell(config.Name), cluster)
 	}

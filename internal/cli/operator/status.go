@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/cli/clikit"
+	"github.com/muster/muster/internal/util/lists"
 	"github.com/muster/muster/internal/util/wake"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -58,12 +60,7 @@ Exit with 3 if no endpoint can serve.`,
 		if err != nil {
 			return err
 		}
-		if flags.JSON {
-			err = clikit.PrintJSON(cmd, statusJSONOf(status))
-		} else {
-			err = printStatus(cmd, statusJSONOf(status))
-		}
-		if err == nil && status.GetTrouble() != "" {
+		if err = printStatus(cmd, statusJSONOf(status)); err == nil && status.GetTrouble() != "" {
 			err = clikit.ExitErrorf(clikit.ExitNoCluster, "%s", status.GetTrouble())
 		}
 		return err
@@ -136,14 +133,13 @@ func statusJSONOf(status *pb.Status) statusJSON {
 		HistoryBytes: status.GetHistoryBytes(),
 		UsedBytes:    status.GetUsedBytes(),
 		QuotaBytes:   status.GetQuotaBytes(),
-		Alarms:       alarmsJSONOf(status),
+		Alarms:       lists.Map(status.GetAlarms(), alarmJSONOf),
 
 		ClusterVersion: max(status.GetClusterVersion(), 1),
 		VersionHeldBy:  []string{},
 	}
 	for _, member := range status.GetMembers() {
-		leads := member.GetId() == status.GetLeaderId()
-		if leads {
+		if member.GetId() == status.GetLeaderId() {
 			shown.Leader = member.GetName()
 		}
 		if member.GetId() == status.GetMemberId() {
@@ -158,7 +154,6 @@ func statusJSONOf(status *pb.Status) statusJSON {
 }
 
 func printStatus(cmd *cobra.Command, status statusJSON) error {
-	members := memberRows(status.Members)
 	reachable := 0
 	for _, member := range status.Members {
 		if member.Reachable {
@@ -199,6 +194,5 @@ func printStatus(cmd *cobra.Command, status statusJSON) error {
 	for _, alarm := range status.Alarms {
 		summary = append(summary, []string{"Alarm:", alarm.String()})
 	}
-	summary = append(summary, nil)
-	return clikit.PrintTable(cmd, append(summary, members...))
+	return clikit.PrintDetails(cmd, status, slices.Concat(summary, [][]string{nil}, memberRows(status.Members)))
 }

@@ -32,8 +32,7 @@ func newTrialListCommand() *cobra.Command {
 		Short:   "List trials, with how many of their workers and servers are alive",
 		Example: "  muster trial list\n  muster trial list alice/ppo",
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.TrialNames)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.TrialNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		names, err := trial.List(ctx, c, strings.TrimSuffix(strings.Join(args, ""), "/"))
 		if err != nil {
@@ -48,12 +47,12 @@ func newTrialListCommand() *cobra.Command {
 				return err
 			}
 		}
-		return printTrials(cmd, trials, flags.JSON)
+		return printTrials(cmd, trials)
 	})
 	return cmd
 }
 
-func printTrials(cmd *cobra.Command, trials []*trial.Trial, asJSON bool) error {
+func printTrials(cmd *cobra.Command, trials []*trial.Trial) error {
 	rows := [][]string{{"TRIAL", "STATUS", "WORKERS", "GENERATION SERVERS"}}
 	for _, t := range trials {
 		workers, servers := map[trial.Liveness]int{}, map[trial.Liveness]int{}
@@ -72,7 +71,7 @@ func printTrials(cmd *cobra.Command, trials []*trial.Trial, asJSON bool) error {
 		}
 		rows = append(rows, []string{string(t.Name), status, livenessTally(workers), livenessTally(servers)})
 	}
-	return clikit.PrintList(cmd, asJSON, trials, rows, "there are no trials")
+	return clikit.PrintList(cmd, trials, rows, "there are no trials")
 }
 
 func livenessTally(counts map[trial.Liveness]int) string {
@@ -95,30 +94,22 @@ func newTrialShowCommand() *cobra.Command {
 		Example: "  muster trial show alice/ppo/trial1\n  muster trial show --json alice/ppo/trial1 | jq '.workers[] " +
 			"| select(.liveness == \"lost\")'",
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.TrialNames)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.TrialNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		name, err := trial.ParseName(args[0])
 		if err != nil {
 			return err
 		}
 		t, err := trial.Read(ctx, c, name)
-		switch {
-		case err != nil:
+		if err != nil {
 			return err
-		case flags.JSON:
-			return clikit.PrintJSON(cmd, t)
-		default:
-			return printTrial(cmd, t, keyrange.Join(c.Prefix(), string(name)))
 		}
+		return printTrial(cmd, t, keyrange.Join(c.Prefix(), string(name)))
 	})
 	return cmd
 }
 
 func printTrial(cmd *cobra.Command, t *trial.Trial, path string) error {
-	if err := clikit.PrintTable(cmd, trialSummary(t, path)); err != nil {
-		return err
-	}
 	workers := [][]string{{"WORKER", "STATUS", "ADDRESS", "LEASE"}}
 	for _, w := range t.Workers {
 		status := cmp.Or(w.Status, "-")
@@ -129,27 +120,15 @@ func printTrial(cmd *cobra.Command, t *trial.Trial, path string) error {
 			cmp.Or(w.Name, "-"), status, cmp.Or(w.Address, "-"), describeLiveness(w.Liveness, w.LostAt),
 		})
 	}
-	for _, rows := range [][][]string{
-		workers,
+	return clikit.PrintDetails(cmd, t, clikit.WithTables(trialSummary(t, path), workers,
 		entryRows("GENERATION SERVER", "ADDRESS", t.GenServers),
 		entryRows("MODEL", "VERSION", t.ModelVersions),
 		entryRows("OTHER LOST KEY", "LAST VALUE", t.OtherLost),
-	} {
-		if len(rows) == 1 {
-			continue
-		}
-		if err := cmp.Or(clikit.PrintLine(cmd, ""), clikit.PrintTable(cmd, rows)); err != nil {
-			return err
-		}
-	}
-	return nil
+	))
 }
 
 func trialSummary(t *trial.Trial, path string) [][]string {
-	rows := [][]string{{"Trial", string(t.Name)}}
-	if t.Registered != "" {
-		rows = append(rows, []string{"Registered", t.Registered})
-	}
+	rows := [][]string{{"Trial", string(t.Name)}, {"Registered", t.Registered}}
 	add := func(label string, entry *trial.Entry) {
 		if entry != nil {
 			rows = append(rows, []string{
@@ -205,8 +184,7 @@ func newTrialClearCommand() *cobra.Command {
 Clearing trial1 never touches trial10.`,
 		Example: "  muster trial clear alice/ppo/trial1",
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.TrialNames)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.TrialNames)
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		name, err := trial.ParseName(args[0])
 		if err != nil {
@@ -220,7 +198,7 @@ Clearing trial1 never touches trial10.`,
 			clikit.Notef(cmd,
 				"%d of the keys had a live lease; a worker that is still running may write its own again", leased)
 		}
-		return flags.PrintNumber(cmd, "deleted", deleted)
+		return clikit.PrintNumber(cmd, "deleted", deleted)
 	})
 	return cmd
 }

@@ -39,7 +39,7 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 	cluster := clikit.AddPrefixedFlags(cmd)
 	options := bench.Defaults()
 	flags := cmd.Flags()
-	asJSON := flags.Bool("json", false, clikit.JsonUsage)
+	clikit.AddJSONFlag(cmd)
 	flags.StringVar(&options.Protocol, "protocol", options.Protocol,
 		"the `protocol` to speak: "+strings.Join(bench.Protocols, ", "))
 	cmdtree.CompleteFlag(cmd, "protocol", cmdtree.Words(bench.Protocols...))
@@ -76,12 +76,7 @@ It exits with 1 if a lease or an acknowledged write was lost.`,
 		if err != nil {
 			return clikit.WithAdvice(err)
 		}
-		if *asJSON {
-			err = clikit.PrintJSON(cmd, result)
-		} else {
-			err = printBenchResult(cmd, result)
-		}
-		if err == nil && result.Lost > 0 {
+		if err = printBenchResult(cmd, result); err == nil && result.Lost > 0 {
 			return clikit.ExitErrorf(clikit.ExitNo, "%d were lost", result.Lost)
 		}
 		return err
@@ -103,5 +98,5 @@ func printBenchResult(cmd *cobra.Command, r bench.Result) error {
 			d.What, "", "", "", "", millis(d.P50Millis), millis(d.P99Millis), millis(d.MaxMillis), "",
 		})
 	}
-	return clikit.PrintTable(cmd, rows)
+	return clikit.PrintDetails(cmd, r, rows)
 }

@@ -29,7 +29,7 @@ type chaosFlags struct {
 	command            chaos.Command
 	duration           time.Duration
 	file, server, page string
-	list, json         bool
+	list               bool
 }
 
 func NewChaosCommand() *cobra.Command {
@@ -68,7 +68,7 @@ if every check passes: one that is inconclusive does not.`,
 	flags.BoolVar(&f.config.Checkpoints, "checkpoints", false,
 		"add jobs that write checkpoints while their agents and storage fail")
 	flags.StringVar(&f.page, "report", "muster-chaos.html", "write the report to this `file`; empty for none")
-	flags.BoolVar(&f.json, "json", false, clikit.JsonUsage)
+	clikit.AddJSONFlag(cmd)
 	flags.DurationVar(&f.command.Timeout, "timeout", 10*time.Minute, "how long COMMAND may run after the last fault")
 	flags.BoolVar(&f.command.Service, "service", false,
 		"COMMAND is not meant to end, and survives if it outlasts the faults")
@@ -88,7 +88,7 @@ if every check passes: one that is inconclusive does not.`,
 		if err := f.resolve(cmd, args); err != nil {
 			return err
 		}
-		clikit.NoteOtherUsers(func(message string) { clikit.Notef(cmd, "%s", message) })
+		clikit.NoteOtherUsers(clikit.Notifier(cmd))
 		return f.run(cmd, args)
 	}
 	return cmd
@@ -131,7 +131,7 @@ func (f *chaosFlags) resolve(cmd *cobra.Command, args []string) (err error) {
 			return fmt.Errorf("cannot run the command: %w", err)
 		}
 		f.command.Args, f.command.Stdout, f.command.Stderr = args, cmd.OutOrStdout(), cmd.ErrOrStderr()
-		if c.Command, limit = &f.command, maxChaosCommandLength; f.json {
+		if c.Command, limit = &f.command, maxChaosCommandLength; clikit.WantsJSON(cmd) {
 			f.command.Stdout = f.command.Stderr
 		}
 	}
@@ -182,7 +182,7 @@ func (f *chaosFlags) run(cmd *cobra.Command, args []string) (err error) {
 	}
 
 	replay := replayLine(cmd, args)
-	err = errors.Join(f.print(cmd, result), f.writePage(cmd, result, replay))
+	err = errors.Join(printVerdict(cmd, result), f.writePage(cmd, result, replay))
 	if result.Verdict() == check.Pass {
 		return errors.Join(err, os.RemoveAll(f.config.Dir))
 	}

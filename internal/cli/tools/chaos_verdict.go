@@ -49,8 +49,8 @@ func (f *chaosFlags) writePage(cmd *cobra.Command, result *chaos.Result, replay 
 	return nil
 }
 
-func (f *chaosFlags) print(cmd *cobra.Command, result *chaos.Result) error {
-	if f.json {
+func printVerdict(cmd *cobra.Command, result *chaos.Result) error {
+	if clikit.WantsJSON(cmd) {
 		type finding struct {
 			Promise string `json:"promise"`
 			Verdict string `json:"verdict"`

@@ -89,7 +89,7 @@ The agent runs jobs as you, so the members refuse this machine's other users.`,
 			clikit.Within("--port", int(*port), 0, devcluster.MaxFirstPort)); problem != "" {
 			return cmdtree.Usagef(cmd, "%s", problem)
 		}
-		clikit.NoteOtherUsers(func(message string) { clikit.Notef(cmd, "%s", message) })
+		clikit.NoteOtherUsers(clikit.Notifier(cmd))
 		var offered []string
 		if !*noAgent {
 			if offered, err = jobs.OfferedGPUs(ctx, cmd, *gpus); err != nil {

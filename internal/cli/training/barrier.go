@@ -87,11 +87,11 @@ func (b *barrierCommand) act(ctx context.Context, c *client.Client, args []strin
 	stopNoting()
 	absent, timedOut := errors.AsType[*client.AbsentError](err)
 	switch {
-	case timedOut && b.JSON:
+	case timedOut && clikit.WantsJSON(b.Command):
 		return errors.Join(err, clikit.PrintJSON(b.Command, barrierJSONOf(absent.Absent, nil)))
 	case err != nil:
 		return err
-	case b.JSON:
+	case clikit.WantsJSON(b.Command):
 		return clikit.PrintJSON(b.Command, barrierJSONOf(nil, values))
 	}
 	for _, value := range values {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
@@ -44,7 +45,7 @@ func newRdzvListCommand() *cobra.Command {
 		case total > len(runs):
 			clikit.Notef(cmd, "these are %d of %d runs; raise --limit for more", len(runs), total)
 		}
-		return clikit.PrintList(cmd, flags.JSON, runs, runRows(runs), "there are no runs")
+		return clikit.PrintList(cmd, runs, runRows(runs), "there are no runs")
 	})
 	return cmd
 }
@@ -55,8 +56,7 @@ func newRdzvShowCommand() *cobra.Command {
 		Short:   "Show a run's nodes, the keys they are blocked on, and its earlier rounds",
 		Example: "  muster rdzv show llama",
 	}
-	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout)
-	flags.CompleteArgs(cmd, clikit.RunIDs)
+	flags := clikit.AddKeyFlags(cmd, clikit.DefaultTimeout, clikit.RunIDs)
 	limit := cmd.Flags().Uint32("limit", 10_000, "look at no more than this many nodes, and this many waits")
 	cmd.RunE = flags.Run(func(ctx context.Context, c *client.Client, args []string) error {
 		run, err := runview.Show(ctx, c, args[0], *limit)
@@ -69,7 +69,7 @@ func newRdzvShowCommand() *cobra.Command {
 			clikit.Notef(cmd, "%d nodes and %d waits are left out; raise --limit for more",
 				int(run.TotalNodes)-len(run.Nodes), run.UnlistedWaits)
 		}
-		if flags.JSON {
+		if clikit.WantsJSON(cmd) {
 			return clikit.PrintJSON(cmd, run)
 		}
 		return printRun(cmd, run)
@@ -163,8 +163,8 @@ func endingRows(history []runview.Ending) [][]string {
 
 // printLastLines quotes the rank that was first to fail in the latest round that has one.
 func printLastLines(cmd *cobra.Command, history []runview.Ending) error {
-	for i := len(history) - 1; i >= 0; i-- {
-		if e := history[i]; len(e.Failures) > 0 && e.Failures[0].LastLines != "" {
+	for _, e := range slices.Backward(history) {
+		if len(e.Failures) > 0 && e.Failures[0].LastLines != "" {
 			const margin = "\n  | "
 			lines := strings.ReplaceAll(safetext.Lines(e.Failures[0].LastLines), "\n", margin)
 			return clikit.PrintLine(cmd,

@@ -124,7 +124,7 @@ func (f *nodeFlags) config(cmd *cobra.Command) (cfg membership.Config, err error
 	if f.healthCheck != "" {
 		cfg.HealthCheck = launch.ShellCheck(f.healthCheck, cfg.JoinTimeout)
 	}
-	cfg.Notify = func(message string) { clikit.Notef(cmd, "%s", message) }
+	cfg.Notify = clikit.Notifier(cmd)
 	cfg.Proxy = tcpstore.RoundProxy{Logger: f.level.Logger(cmd)}
 	if cfg.Host == "" {
 		cfg.Host, err = os.Hostname()

@@ -53,7 +53,7 @@ func runSidecar(cmd *cobra.Command, flags *nodeFlags, grace launch.Grace) (err e
 		complaint, _, _ := strings.Cut(err.Error(), "\n") // without the pointer to this command's help
 		return clikit.ExitErrorf(clikit.ExitBadInput, "%s", complaint)
 	}
-	sidecar.Node.Notify = func(message string) { clikit.Notef(cmd.Root(), "%s", message) }
+	sidecar.Node.Notify = clikit.Notifier(cmd.Root())
 	endpoints, disconnect, err := flags.attach(cmd.Context(), &sidecar.Node)
 	if err != nil {
 		return err

@@ -48,8 +48,8 @@ func (c *copying) check(ctx context.Context, committing time.Time) error {
 			return fmt.Errorf("%w in the %d keys from %.256q on", ErrMismatch, want.keys, page.From)
 		}
 		page = page.Next(response)
-		checked = checked + want.keys
-		c.report(Checking, checked, c.Keys)
+		checked += want.keys
+		c.Progress("checking: %d of %d keys", checked, c.Keys)
 	}
 	if len(page.From) > 0 {
 		return fmt.Errorf("%w: it has more than %d keys", ErrMismatch, checked)

@@ -42,25 +42,8 @@ type Config struct {
 	To   backend.Backend
 	// Timeout bounds each call to either side. Zero means no bound.
 	Timeout time.Duration
-	// Progress is called after each step forward.
-	Progress func(Progress)
-}
-
-// Phase is what an import is doing.
-type Phase int
-
-// The phases, in order. Only Restarting leads back.
-const (
-	Copying Phase = iota
-	Restarting
-	Leasing
-	Checking
-)
-
-// Progress counts the keys, or when Leasing the leases, of one phase.
-type Progress struct {
-	Phase                 Phase
-	Revision, Done, Total int64
+	// Progress is told of each step forward. Each phase has a format of its own.
+	Progress func(format string, args ...any)
 }
 
 // Result describes a copy that is in place.
@@ -93,7 +76,7 @@ func Run(ctx context.Context, cfg Config) (Result, error) {
 			return Result{}, fmt.Errorf("etcd compacted the revision being copied %d times in a row; stop its "+
 				"writers or its compaction, and import again", attempt)
 		}
-		c.report(Restarting, 0, 0)
+		c.Progress("etcd has compacted revision %d; starting over", c.Revision)
 	}
 }
 
@@ -164,16 +147,13 @@ func (c *copying) abort(ctx context.Context) {
 	_, _ = c.To.Do(ctx, ops.AbortImport(c.id))
 }
 
-func (c *copying) report(phase Phase, done, total int64) {
-	c.Progress(Progress{Phase: phase, Revision: c.Revision, Done: done, Total: total})
-}
-
 func (c *copying) copyKeys(ctx context.Context) error {
 	next := &etcdserverpb.RangeRequest{
 		Key: wholeKeyspace, RangeEnd: wholeKeyspace, Revision: c.Revision, Limit: firstPageKeys,
 	}
 	var copied int64
-	for c.report(Copying, 0, c.Keys); ; {
+	report := func() { c.Progress("copying revision %d: %d of %d keys", c.Revision, copied, c.Keys) }
+	for report(); ; {
 		page, err := c.kv.Range(ctx, next)
 		// The values have become larger than the page size assumed.
 		if status.Code(err) == codes.ResourceExhausted && next.Limit > 1 {
@@ -201,7 +181,7 @@ func (c *copying) copyKeys(ctx context.Context) error {
 			}
 			c.chunks = append(c.chunks, fingerprintOf(chunk.GetKvs()))
 			copied, c.Bytes = copied+int64(len(chunk.GetKvs())), c.Bytes+int64(size)
-			c.report(Copying, copied, c.Keys)
+			report()
 			chunk, size, next.Key = &pb.Import_Chunk{}, 0, after(kv.GetKey())
 		}
 		if !page.GetMore() || len(page.GetKvs()) == 0 {
@@ -247,7 +227,7 @@ func (c *copying) copyLeases(ctx context.Context) error {
 			}
 		}
 		copied += int64(len(ids))
-		c.report(Leasing, copied, int64(len(c.leases)))
+		c.Progress("copying leases: %d of %d", copied, len(c.leases))
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package importer_test
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -42,11 +43,11 @@ func importing(t *testing.T, from []string, to backend.Backend, meanwhile func()
 	due := false
 	return importer.Run(t.Context(), importer.Config{
 		From: importer.Source{Endpoints: from}, To: to, Timeout: membertest.Timeout,
-		Progress: func(p importer.Progress) {
+		Progress: func(format string, args ...any) {
 			if due {
 				meanwhile()
 			}
-			due = p.Phase == importer.Copying && p.Done == 0
+			due = strings.HasPrefix(format, "copying revision") && args[1] == int64(0)
 		},
 	})
 }
