@@ -63,5 +63,6 @@ func (m *Machine) Forecast(req *pb.Request) (work int64, err *pb.Error) {
 }
 
 func addsData(op *pb.Op) bool {
-	return op.GetPut() != nil || op.GetAdd() != nil || op.GetAppend() != nil || op.GetPush() != nil
+	_, adds := checks.AddedKey(op)
+	return adds
 }

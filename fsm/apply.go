@@ -140,8 +140,8 @@ func (s *state) commit() {
 	s.applied.Pushes = append(s.applied.Pushes, pushes...)
 }
 
-// newToken returns a unique token. Its serial is the entry's index followed by a counter within the entry.
-func (s *state) newToken() *pb.Token {
+// NewToken returns a unique token. Its serial is the entry's index followed by a counter within the entry.
+func (s *state) NewToken() *pb.Token {
 	const countBits = 24
 	s.tokensIssued++
 	return &pb.Token{Incarnation: s.incarnation, Serial: s.index<<countBits + s.tokensIssued}

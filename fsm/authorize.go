@@ -2,6 +2,7 @@ package fsm
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -77,7 +78,9 @@ func (s *state) filterResponse(who access.Caller, req *pb.Request, response *pb.
 		}
 	}
 	if list := response.GetLeases(); list != nil {
-		list.Leases = allowed(list.Leases, func(l *pb.Lease) *pb.Error { return s.permitsLease(who, l.GetId()) })
+		list.Leases = slices.DeleteFunc(list.Leases, func(l *pb.Lease) bool {
+			return s.permitsLease(who, l.GetId()) != nil
+		})
 	}
 	return s.filterJobs(who, response.GetJobs())
 }
@@ -89,15 +92,6 @@ func firstError[T any](items []T, permits func(T) *pb.Error) *pb.Error {
 		}
 	}
 	return nil
-}
-
-func allowed[T any](items []T, permits func(T) *pb.Error) (kept []T) {
-	for _, item := range items {
-		if permits(item) == nil {
-			kept = append(kept, item)
-		}
-	}
-	return kept
 }
 
 // permitsTxn checks both branches, so that a denial reveals nothing about the compares. leases caches the result for

@@ -37,7 +37,7 @@ func (s *state) applyImport(step *pb.Import) (*pb.Token, *pb.Error) {
 			return nil, err
 		}
 		s.staged = newStagedImport(&logpb.Import{
-			Id: s.newToken(), Revision: begin.GetRevision(), DeadlineMs: s.now + importIdleMillis,
+			Id: s.NewToken(), Revision: begin.GetRevision(), DeadlineMs: s.now + importIdleMillis,
 		})
 		return s.staged.id, nil
 	}
@@ -49,7 +49,7 @@ func (s *state) applyImport(step *pb.Import) (*pb.Token, *pb.Error) {
 	s.staged.deadline = s.now + importIdleMillis
 	switch {
 	case step.GetChunk() != nil:
-		if err := s.checkRoom(); err != nil {
+		if err := s.CheckRoom(); err != nil {
 			return nil, err
 		}
 		return nil, s.staged.add(step.GetChunk())
@@ -113,15 +113,15 @@ func (s *state) commitImport(commit *pb.Import_Commit) *pb.Error {
 		return pb.Errorf(pb.Code_CODE_INVALID, "the import should have %d keys and %d leases, but has %d and %d",
 			commit.GetKeys(), commit.GetLeases(), staged.keys.Len(), staged.leases.Len())
 	}
-	orphans := staged.keys.LeasedLen()
-	for id := range staged.leases.All() {
-		orphans -= len(staged.keys.LeasedKeys(id))
+	leases, orphans := staged.leases.All(), staged.keys.LeasedLen()
+	for _, l := range leases {
+		orphans -= len(staged.keys.LeasedKeys(l.ID))
 	}
 	if orphans > 0 {
 		return pb.Errorf(pb.Code_CODE_INVALID, "%d keys of the import have a lease that is not part of it", orphans)
 	}
-	for id, l := range staged.leases.All() {
-		s.leases.Renew(id, l.TTL, s.now+l.Deadline-l.TTL, 0)
+	for _, l := range leases {
+		s.leases.Renew(l.ID, l.TTL, s.now+l.Deadline-l.TTL, 0)
 	}
 	s.keys = staged.keys
 	s.applied.Imported = true

@@ -22,12 +22,22 @@ func (m *Machine) Job(id string) *pb.Job {
 
 // JobCode lists the code of every job that has not ended. It may name an archive more than once.
 func (m *Machine) JobCode() (code []*pb.JobCode) {
-	for job := range m.freezeJobs().All {
-		if c := job.GetSpec().GetCode(); c != nil && !job.GetStatus().GetState().Final() {
-			code = append(code, c)
-		}
+	for _, job := range jobsWithCode(m.freezeJobs()) {
+		code = append(code, job.GetCode())
 	}
 	return code
+}
+
+// JobsWithCode lists the jobs that have code and have not ended. The jobs must not be modified.
+func (s *Snapshot) JobsWithCode() []*pb.JobSpec { return jobsWithCode(s.jobs) }
+
+func jobsWithCode(view *jobs.View) (specs []*pb.JobSpec) {
+	for job := range view.All {
+		if job.GetSpec().GetCode() != nil && !job.GetStatus().GetState().Final() {
+			specs = append(specs, job.GetSpec())
+		}
+	}
+	return specs
 }
 
 // JobTally counts the jobs that are kept by their states, and describes the nodes.
@@ -46,21 +56,6 @@ func (m *Machine) freezeJobs() *jobs.View {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return m.state.jobs.Freeze()
-}
-
-// surveyJobs answers from a frozen view while Apply goes on.
-func (m *Machine) surveyJobs(req *pb.Request) (*pb.Response, *pb.Error) {
-	m.mu.Lock()
-	view, revision, err := m.state.jobs.Freeze(), m.state.keys.Revision, m.state.checkFence(req.GetFence())
-	m.mu.Unlock()
-	if err != nil {
-		return nil, err
-	}
-	result, _, err := view.Query(req.GetJobQuery())
-	if err != nil {
-		return nil, err
-	}
-	return &pb.Response{Revision: revision, Jobs: result}, nil
 }
 
 func (s *state) applyJobCommand(cmd *pb.JobCommand) (*pb.JobResult, *pb.Error) {
@@ -102,10 +97,3 @@ func (s *state) checkJobsAreSafe() *pb.Error {
 	}
 	return nil
 }
-
-// jobsHost lends the rest of the state to the scheduler's table.
-type jobsHost struct{ rendezvousHost }
-
-func (h jobsHost) UnixMillis() int64             { return h.unixMillis }
-func (h jobsHost) Version() uint32               { return h.version }
-func (h jobsHost) CheckLease(id int64) *pb.Error { return h.checkLease(id) }

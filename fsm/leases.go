@@ -2,16 +2,18 @@ package fsm
 
 import (
 	"encoding/binary"
+	"iter"
 	"math"
 
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/muster/muster/fsm/internal/lease"
 	"github.com/muster/muster/internal/api/keyrange"
+	logpb "github.com/muster/muster/proto/muster/log/v1"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
 
-func (s *state) checkLease(id int64) *pb.Error {
+func (s *state) CheckLease(id int64) *pb.Error {
 	_, err := s.findLease(id)
 	return err
 }
@@ -43,7 +45,7 @@ func (s *state) grantLease(grant *pb.LeaseGrant) (*pb.Lease, *pb.Error) {
 // matches no lease.
 func (s *state) unusedLeaseID() int64 {
 	for {
-		token := s.newToken()
+		token := s.NewToken()
 		seed := binary.BigEndian.AppendUint64(nil, token.GetIncarnation())
 		seed = binary.BigEndian.AppendUint64(seed, token.GetSerial())
 		id := int64(xxhash.Sum64(seed) & math.MaxInt64)
@@ -97,23 +99,13 @@ func (s *state) getLease(scope keyrange.Scope, get *pb.LeaseGet) (*pb.Lease, *pb
 	return described, nil
 }
 
-// listLeases reads a frozen copy of the table, so that it does not block Apply.
-func (m *Machine) listLeases(fence *pb.Token) (*pb.Response, *pb.Error) {
-	m.mu.Lock()
-	s := m.state
-	leases, now := s.leases.Freeze(), s.now
-	revision := s.keys.Revision
-	err := s.checkFence(fence)
-	m.mu.Unlock()
-	if err != nil {
-		return nil, err
-	}
+func listLeases(records iter.Seq[*logpb.Record], now int64) *pb.LeaseList {
 	list := &pb.LeaseList{}
-	for record := range leases {
+	for record := range records {
 		l := record.GetLease()
 		list.Leases = append(list.Leases, &pb.Lease{
 			Id: l.GetId(), TtlMs: l.GetTtlMs(), RemainingMs: l.GetDeadlineMs() - now,
 		})
 	}
-	return &pb.Response{Revision: revision, Leases: list}, nil
+	return list
 }

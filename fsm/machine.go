@@ -80,8 +80,8 @@ func newState() *state {
 		keys: keyspace.New(), leases: lease.NewTable(), sessions: sessions.NewTable(), access: access.NewTable(),
 	}
 	s.version = 1
-	s.rendezvous = rendezvous.New(rendezvousHost{s})
-	s.jobs = jobs.New(jobsHost{rendezvousHost{s}})
+	s.rendezvous = rendezvous.New(s)
+	s.jobs = jobs.New(s)
 	return s
 }
 

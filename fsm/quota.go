@@ -43,8 +43,8 @@ func (s *state) size() int64 {
 
 func (s *state) full() bool { return s.limits.quotaBytes > 0 && s.size() >= s.limits.quotaBytes }
 
-// checkRoom rejects a request that can only grow the store, if the store is full.
-func (s *state) checkRoom() *pb.Error {
+// CheckRoom rejects a request that can only grow the store, if the store is full.
+func (s *state) CheckRoom() *pb.Error {
 	if s.full() {
 		return s.noSpace()
 	}
@@ -91,7 +91,5 @@ func (s *state) checkRoomForLease() *pb.Error {
 		return pb.Errorf(pb.Code_CODE_TOO_MANY,
 			"the cluster has reached its limit of %d leases; revoke some, or raise --max-leases", limit)
 	}
-	return s.checkRoom()
+	return s.CheckRoom()
 }
-
-func (h rendezvousHost) CheckRoom() *pb.Error { return h.checkRoom() }

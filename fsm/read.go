@@ -16,19 +16,12 @@ type (
 // Read answers a valid read from the current state. A read that must block returns only a topic; call Read again once
 // Applied.Topics contains that topic.
 func (m *Machine) Read(req *pb.Request) (response *pb.Response, topic string, err *pb.Error) {
+	if t := req.GetTxn(); (t != nil && !isSmallTxn(t)) || req.GetListLeases() != nil ||
+		(req.GetJobQuery() != nil && !JobQueryParks(req)) {
+		response, err = m.scan(req)
+		return response, "", err
+	}
 	scope := keyrange.ScopeOf(req.GetPrefix())
-	if t := req.GetTxn(); t != nil && !isSmallTxn(t) {
-		response, err = m.scan(scope, req)
-		return response, "", err
-	}
-	if req.GetJobQuery() != nil && !JobQueryParks(req) {
-		response, err = m.surveyJobs(req)
-		return response, "", err
-	}
-	if req.GetListLeases() != nil {
-		response, err = m.listLeases(req.GetFence())
-		return response, "", err
-	}
 	m.mu.RLock()
 	defer m.mu.RUnlock()
 	s := m.state
@@ -92,24 +85,39 @@ func isSingleOp(t *pb.Txn) bool {
 }
 
 // scan reads from a frozen view, so that it does not block Apply.
-func (m *Machine) scan(scope keyrange.Scope, req *pb.Request) (*pb.Response, *pb.Error) {
+func (m *Machine) scan(req *pb.Request) (*pb.Response, *pb.Error) {
 	m.mu.Lock()
-	view := m.state.keys.Freeze()
-	err := m.state.checkFence(req.GetFence())
+	s := m.state
+	response, err := &pb.Response{Revision: s.keys.Revision}, s.checkFence(req.GetFence())
+	var answer func()
+	switch {
+	case req.GetTxn() != nil:
+		view := s.keys.Freeze()
+		answer = func() { response.Txn, err = scanKeys(view, req) }
+	case req.GetJobQuery() != nil:
+		view := s.jobs.Freeze()
+		answer = func() { response.Jobs, _, err = view.Query(req.GetJobQuery()) }
+	default:
+		leases, now := s.leases.Freeze(), s.now
+		answer = func() { response.Leases = listLeases(leases, now) }
+	}
 	m.mu.Unlock()
+	if err == nil {
+		answer()
+	}
 	if err != nil {
 		return nil, err
 	}
+	return response, nil
+}
+
+func scanKeys(view *keyspace.View, req *pb.Request) (*pb.TxnResult, *pb.Error) {
 	if !isSingleOp(req.GetTxn()) {
 		if _, err := estimateWork(view, req, readWorkFactor); err != nil {
 			return nil, err
 		}
 	}
-	result, err := txn.Read(view, scope, req.GetTxn())
-	if err != nil {
-		return nil, err
-	}
-	return &pb.Response{Revision: view.Revision, Txn: result}, nil
+	return txn.Read(view, keyrange.ScopeOf(req.GetPrefix()), req.GetTxn())
 }
 
 // History returns a view of the current history, which later entries do not change.

@@ -23,25 +23,23 @@ func (s *state) checkFence(fence *pb.Token) *pb.Error {
 	return s.rendezvous.CheckFence(fence)
 }
 
-// rendezvousHost implements rendezvous.Host, which gives that table access to the rest of the state.
-type rendezvousHost struct{ *state }
+// The state's exported methods implement rendezvous.Host and jobs.Host, by which those tables reach the rest of it.
 
-func (h rendezvousHost) Now() int64          { return h.now }
-func (h rendezvousHost) NewToken() *pb.Token { return h.newToken() }
-func (h rendezvousHost) Wake(topic string)   { h.applied.Topics = append(h.applied.Topics, topic) }
+func (s *state) Now() int64        { return s.now }
+func (s *state) UnixMillis() int64 { return s.unixMillis }
+func (s *state) Version() uint32   { return s.version }
+func (s *state) Wake(topic string) { s.applied.Topics = append(s.applied.Topics, topic) }
 
-func (h rendezvousHost) LeaseRenewedAt(id int64) (int64, bool) {
-	found, alive := h.leases.Get(id)
+func (s *state) LeaseRenewedAt(id int64) (int64, bool) {
+	found, alive := s.leases.Get(id)
 	return found.RenewedAt, alive
 }
 
-func (h rendezvousHost) DeletePrefix(prefix string) {
+func (s *state) DeletePrefix(prefix string) {
 	scope := keyrange.ScopeOf([]byte(prefix))
 	all := scope.All()
-	h.keys.StopMetering(scope)
-	h.keys.Delete(all)
-	h.keys.DeleteQueues(all)
-	h.commit()
+	s.keys.StopMetering(scope)
+	s.keys.Delete(all)
+	s.keys.DeleteQueues(all)
+	s.commit()
 }
-
-func (h rendezvousHost) Version() uint32 { return h.version }

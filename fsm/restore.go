@@ -3,7 +3,6 @@ package fsm
 import (
 	"math"
 
-	"github.com/muster/muster/fsm/internal/lease"
 	"github.com/muster/muster/fsm/internal/sessions"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -55,11 +54,7 @@ func (s *state) dropOldClusterState() {
 	s.rendezvous.AbandonAll()
 	s.jobs.ResetAfterRestore()
 	s.access.RevokeAllTokens() // some may have been revoked in the lost history
-	leases := make([]lease.Lease, 0, s.leases.Len())
 	for _, l := range s.leases.All() {
-		leases = append(leases, l)
-	}
-	for _, l := range leases {
 		s.leases.Renew(l.ID, l.TTL, s.now, l.Owner)
 	}
 }

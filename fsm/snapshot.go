@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/muster/muster/fsm/internal/canon"
+	"github.com/muster/muster/fsm/internal/jobs"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/fsm/internal/snapfile"
 	logpb "github.com/muster/muster/proto/muster/log/v1"
@@ -16,6 +17,7 @@ import (
 // Snapshot is the whole state at one index. Reading it does not block Apply.
 type Snapshot struct {
 	status *pb.Status
+	jobs   *jobs.View
 	parts  []iter.Seq[*logpb.Record]
 }
 
@@ -42,12 +44,10 @@ func (m *Machine) Snapshot() *Snapshot {
 	for _, record := range s.rendezvous.Freeze() {
 		tail = append(tail, &logpb.Record{Record: &logpb.Record_Rendezvous{Rendezvous: record}})
 	}
-	keys := s.keys.Freeze()
-	return &Snapshot{status: s.status(), parts: []iter.Seq[*logpb.Record]{
+	keys, jobs := s.keys.Freeze(), s.jobs.Freeze()
+	return &Snapshot{status: s.status(), jobs: jobs, parts: []iter.Seq[*logpb.Record]{
 		slices.Values(head), s.leases.Freeze(), keys.Records(), slices.Values(tail), s.staged.freeze(),
-		keys.LostRecords(),
-		s.access.Freeze(),
-		s.jobs.Freeze().Records,
+		keys.LostRecords(), s.access.Freeze(), jobs.Records,
 	}}
 }
 

@@ -13,7 +13,7 @@ import (
 func (s *state) applyCall(call *pb.Call, newSecret uint64) *pb.Reply {
 	switch {
 	case call.GetKind() == pb.Call_KIND_OPEN_SESSION:
-		token := s.newToken()
+		token := s.NewToken()
 		token.Incarnation ^= newSecret
 		s.sessions.Open(token.GetSerial(), newSecret, s.now)
 		return &pb.Reply{Response: &pb.Response{Revision: s.keys.Revision, Session: token}}
@@ -58,7 +58,7 @@ func (s *state) write(req *pb.Request, response *pb.Response) (err *pb.Error) {
 	case *pb.Request_LeaseRenew:
 		response.Lease, err = s.renewLease(body.LeaseRenew.GetId())
 	case *pb.Request_LeaseRevoke:
-		if err = s.checkLease(body.LeaseRevoke.GetId()); err == nil {
+		if err = s.CheckLease(body.LeaseRevoke.GetId()); err == nil {
 			s.endLease(body.LeaseRevoke.GetId(), body.LeaseRevoke.GetAbandon())
 		}
 	case *pb.Request_RendezvousCommand:
@@ -88,7 +88,7 @@ func (s *state) writeTxn(req *pb.Request) (*pb.TxnResult, *pb.Error) {
 	}
 	full := s.full()
 	before := s.keys.Size()
-	result, err := txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), req.GetTxn(), s.checkLease)
+	result, err := txn.Write(s.keys, keyrange.ScopeOf(req.GetPrefix()), req.GetTxn(), s.CheckLease)
 	if err == nil && full && s.keys.Size() > before {
 		err = s.noSpace()
 	}

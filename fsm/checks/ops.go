@@ -23,3 +23,18 @@ func AnyOp(txn *pb.Txn, match func(*pb.Op) bool) bool {
 	}
 	return slices.ContainsFunc(txn.GetSuccess(), search) || slices.ContainsFunc(txn.GetFailure(), search)
 }
+
+// AddedKey returns the key or queue to which an op adds data, if it is one that does.
+func AddedKey(op *pb.Op) (key []byte, adds bool) {
+	switch op := op.GetOp().(type) {
+	case *pb.Op_Put:
+		return op.Put.GetKey(), true
+	case *pb.Op_Add:
+		return op.Add.GetKey(), true
+	case *pb.Op_Append:
+		return op.Append.GetKey(), true
+	case *pb.Op_Push:
+		return op.Push.GetKey(), true
+	}
+	return nil, false
+}

@@ -44,8 +44,8 @@ func (t *Table) Len() int { return t.byID.Len() }
 
 func (t *Table) Get(id int64) (Lease, bool) { return t.byID.Get(id) }
 
-// All yields the leases in the order of their ids.
-func (t *Table) All() iter.Seq2[int64, Lease] { return t.byID.Scan }
+// All returns a copy of the leases, in the order of their ids.
+func (t *Table) All() []Lease { return t.byID.Values() }
 
 // Renew creates a lease, or resets an existing lease's deadline to a full TTL.
 func (t *Table) Renew(id, ttl, now int64, owner uint64) Lease {

@@ -22,7 +22,7 @@ func (n *node) orderKey() string {
 // gpu10. No library is used, because the order must never change.
 func appendNatural(key []byte, text string) []byte {
 	for text != "" {
-		digits := leadingDigits(text)
+		digits := text[:len(text)-len(strings.TrimLeft(text, "0123456789"))]
 		if digits == "" {
 			key, text = append(key, text[0]), text[1:]
 			continue
@@ -32,12 +32,4 @@ func appendNatural(key []byte, text string) []byte {
 		key, text = binary.BigEndian.AppendUint16(key, uint16(len(digits))), text[len(digits):]
 	}
 	return append(key, 0)
-}
-
-func leadingDigits(s string) string {
-	end := 0
-	for end < len(s) && '0' <= s[end] && s[end] <= '9' {
-		end++
-	}
-	return s[:end]
 }

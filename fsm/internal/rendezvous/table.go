@@ -116,11 +116,7 @@ func (t *Table) LeaseEnded(id int64, expired bool) {
 
 // Expire acts on the deadlines that cluster time has reached.
 func (t *Table) Expire() {
-	for {
-		next, ok := t.timers.Min()
-		if !ok || next.at > t.host.Now() {
-			return
-		}
+	for next, ok := t.timers.Min(); ok && next.at <= t.host.Now(); next, ok = t.timers.Min() {
 		t.advance(t.runs[next.run])
 	}
 }

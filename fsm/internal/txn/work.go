@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"slices"
 
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/fsm/internal/keyspace"
 	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
@@ -60,7 +61,12 @@ func (e *estimator) writesWithin(key, end []byte) int64 {
 		return 0
 	}
 	if e.written == nil {
-		e.written = appendWritten(nil, e.whole)
+		checks.AnyOp(e.whole, func(op *pb.Op) bool {
+			if key, adds := checks.AddedKey(op); adds {
+				e.written = append(e.written, key)
+			}
+			return false
+		})
 		slices.SortFunc(e.written, bytes.Compare)
 	}
 	from, _ := slices.BinarySearchFunc(e.written, key, bytes.Compare)
@@ -69,24 +75,6 @@ func (e *estimator) writesWithin(key, end []byte) int64 {
 		to, _ = slices.BinarySearchFunc(e.written, end, bytes.Compare)
 	}
 	return min(e.writes, int64(max(to-from, 0)))
-}
-
-func appendWritten(keys [][]byte, txn *pb.Txn) [][]byte {
-	for _, op := range slices.Concat(txn.GetSuccess(), txn.GetFailure()) {
-		switch op := op.GetOp().(type) {
-		case *pb.Op_Put:
-			keys = append(keys, op.Put.GetKey())
-		case *pb.Op_Add:
-			keys = append(keys, op.Add.GetKey())
-		case *pb.Op_Append:
-			keys = append(keys, op.Append.GetKey())
-		case *pb.Op_Push:
-			keys = append(keys, op.Push.GetKey())
-		case *pb.Op_Txn:
-			keys = appendWritten(keys, op.Txn)
-		}
-	}
-	return keys
 }
 
 func (e *estimator) step(work int64) {

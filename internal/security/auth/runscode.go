@@ -1,9 +1,9 @@
 package auth
 
 import (
-	"slices"
 	"strings"
 
+	"github.com/muster/muster/fsm/checks"
 	"github.com/muster/muster/internal/api/keyrange"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
@@ -24,28 +24,12 @@ func CanRunCode(req *pb.Request) bool {
 		scope := keyrange.ScopeOf(req.GetPrefix())
 		return strings.HasPrefix(scope.Key([]byte(body.RendezvousCommand.GetJoin().GetId()+"/")), jobKeys)
 	case *pb.Request_Txn:
-		return setsJobKey(req.GetPrefix(), body.Txn)
+		return checks.AnyOp(body.Txn, func(op *pb.Op) bool {
+			key, adds := checks.AddedKey(op)
+			return adds && isJobKey(req.GetPrefix(), key)
+		})
 	}
 	return false
-}
-
-func setsJobKey(prefix []byte, txn *pb.Txn) bool {
-	sets := func(op *pb.Op) bool {
-		switch op := op.GetOp().(type) {
-		case *pb.Op_Put:
-			return isJobKey(prefix, op.Put.GetKey())
-		case *pb.Op_Append:
-			return isJobKey(prefix, op.Append.GetKey())
-		case *pb.Op_Add:
-			return isJobKey(prefix, op.Add.GetKey())
-		case *pb.Op_Push:
-			return isJobKey(prefix, op.Push.GetKey())
-		case *pb.Op_Txn:
-			return setsJobKey(prefix, op.Txn)
-		}
-		return false
-	}
-	return slices.ContainsFunc(txn.GetSuccess(), sets) || slices.ContainsFunc(txn.GetFailure(), sets)
 }
 
 // isJobKey runs for every write, so it joins only the first bytes of prefix and key, without allocating.
