@@ -8,14 +8,14 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/tools/chaos/driver"
+	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // connect returns every way into the cluster that a run uses. The caller must close them, even after an error.
 func (r *run) connect(ctx context.Context) (driver.Clients, error) {
 	cluster := driver.Cluster{Endpoints: r.cluster.Endpoints(), Etcd: r.Etcd, Dial: new(net.Dialer).DialContext}
-	for _, m := range r.cluster.Members {
-		cluster.Names = append(cluster.Names, m.Name)
-	}
+	cluster.Names = lists.Map(r.cluster.Members, (*testbed.Member).String)
 	if r.Command != nil {
 		return cluster.ConnectOne()
 	}

@@ -3,6 +3,7 @@ package chaos
 import (
 	"fmt"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 
@@ -64,13 +65,8 @@ func (r *Result) Calls() (answered, unknown int) {
 }
 
 // Leaders returns the events in which a new term's leader was found.
-func (r *Result) Leaders() (events []Event) {
-	for _, event := range r.Events {
-		if event.Leader != "" {
-			events = append(events, event)
-		}
-	}
-	return events
+func (r *Result) Leaders() []Event {
+	return slices.DeleteFunc(slices.Clone(r.Events), func(e Event) bool { return e.Leader == "" })
 }
 
 // Subject says what was tested.

@@ -60,7 +60,7 @@ func (c Cluster) ConnectAll() (clients Clients, err error) {
 		add(Client{Protocol: TCPStore, Route: "through " + proxy.Name}, proxy.TorchAddr)
 		add(Client{Protocol: Etcd, Route: "through " + proxy.Name}, proxy.RPCAddr)
 		if i == 0 {
-			add(Client{Protocol: Etcd, Route: "through " + proxy.Name, Patient: true}, proxy.RPCAddr)
+			add(Client{Protocol: Etcd, Route: "through " + proxy.Name, LongTimeout: true}, proxy.RPCAddr)
 		}
 	}
 	if !c.Etcd {
@@ -70,9 +70,9 @@ func (c Cluster) ConnectAll() (clients Clients, err error) {
 		for _, protocol := range c.protocols() {
 			add(Client{Protocol: protocol, Route: "to " + name, Tied: true}, c.Endpoints[i])
 		}
-		add(Client{Protocol: Etcd, Route: "to " + name, Tied: true, Patient: true}, c.Endpoints[i])
+		add(Client{Protocol: Etcd, Route: "to " + name, Tied: true, LongTimeout: true}, c.Endpoints[i])
 	}
-	add(Client{Protocol: Etcd, Route: "to each member in turn", Patient: true}, c.Endpoints...)
+	add(Client{Protocol: Etcd, Route: "to each member in turn", LongTimeout: true}, c.Endpoints...)
 	return clients, err
 }
 
@@ -82,7 +82,7 @@ func (c Cluster) open(clients Clients, way Client, endpoints ...string) (_ Clien
 		way.Store, err = client.New(client.Config{Endpoints: endpoints, FixedEndpoints: way.Tied, Dial: c.Dial})
 	case way.Protocol == TCPStore:
 		way.Store = DialTCPStore(c.Dial, endpoints[0])
-	case way.Patient:
+	case way.LongTimeout:
 		way.Store, err = DialClientv3(c.Dial, endpoints...)
 	default:
 		way.Store, err = DialEtcd(c.Dial, endpoints...)

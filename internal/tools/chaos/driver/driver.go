@@ -30,14 +30,14 @@ type Client struct {
 	Route string
 	// Tied clients stay with one member even when it is partitioned, deposed or behind. The others fail over.
 	Tied bool
-	// Patient clients use a timeout far longer than a member holds a call. In an outage the member therefore gives up
+	// LongTimeout clients wait far longer than a member holds a call. In an outage the member therefore gives up
 	// first, and the client's library decides whether to retry.
-	Patient bool
+	LongTimeout bool
 }
 
 func (c Client) String() string {
-	if c.Patient {
-		return "patient " + string(c.Protocol) + " " + c.Route
+	if c.LongTimeout {
+		return "long-timeout " + string(c.Protocol) + " " + c.Route
 	}
 	return string(c.Protocol) + " " + c.Route
 }

@@ -11,6 +11,7 @@ import (
 	"slices"
 
 	"github.com/muster/muster/internal/tools/testbed"
+	"github.com/muster/muster/internal/util/lists"
 )
 
 // Fault is one way to break a cluster of three or more members. It lasts until Repair undoes it.
@@ -100,10 +101,7 @@ func (f Fault) Inject(ctx context.Context, cluster *testbed.Cluster, random *ran
 }
 
 func (i Injected) Victims() []string {
-	var names []string
-	for _, m := range i.env.victims {
-		names = append(names, m.Name)
-	}
+	names := lists.Map(i.env.victims, (*testbed.Member).String)
 	slices.Sort(names)
 	return slices.Compact(names)
 }

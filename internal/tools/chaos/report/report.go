@@ -12,6 +12,7 @@ import (
 
 	"github.com/muster/muster/internal/tools/chaos"
 	"github.com/muster/muster/internal/tools/chaos/check"
+	"github.com/muster/muster/internal/util/lists"
 )
 
 //go:embed report.html
@@ -76,9 +77,7 @@ func barsOf(steps []check.Step) []bar {
 		from, to = min(from, step.Called), max(to, step.Returned)
 	}
 	percent := func(d time.Duration) float64 { return round(100 * float64(d) / float64(max(to-from, 1))) }
-	bars := make([]bar, len(steps))
-	for i, step := range steps {
-		bars[i] = bar{step, percent(step.Called - from), percent(step.Returned - step.Called)}
-	}
-	return bars
+	return lists.Map(steps, func(step check.Step) bar {
+		return bar{step, percent(step.Called - from), percent(step.Returned - step.Called)}
+	})
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"strconv"
 	"time"
 
@@ -46,7 +47,10 @@ var tallies = []tally{
 		clients: func(r *Run) []driver.Client { return r.roaming(etcd...) },
 	},
 	// These have their own counter, since each unknown outcome among the other puts could hide a duplicated put.
-	{key: []byte("patient puts"), add: countPut, read: (*pb.KeyValue).GetVersion, clients: (*Run).patient},
+	{
+		key: []byte("long-timeout puts"), add: countPut, read: (*pb.KeyValue).GetVersion,
+		clients: (*Run).longTimeoutClients,
+	},
 }
 
 // countPut is for etcd, which has no add. A key's version counts its puts.
@@ -59,13 +63,8 @@ func countPut(r *Run, client driver.Client, key []byte) (check.Operation, int64)
 }
 
 // talliesInUse returns the tallies that have clients, in the order of the history's counters.
-func (r *Run) talliesInUse() (used []tally) {
-	for _, t := range tallies {
-		if len(t.clients(r)) > 0 {
-			used = append(used, t)
-		}
-	}
-	return used
+func (r *Run) talliesInUse() []tally {
+	return slices.DeleteFunc(slices.Clone(tallies), func(t tally) bool { return len(t.clients(r)) == 0 })
 }
 
 func (r *Run) startCounters() {

@@ -30,7 +30,7 @@ func (r *Run) startWatchers() {
 	started := map[driver.Client]bool{}
 	for _, client := range r.config.Clients {
 		kind := driver.Client{Protocol: client.Protocol, Tied: client.Tied}
-		if started[kind] || client.Patient || client.Protocol == driver.TCPStore {
+		if started[kind] || client.LongTimeout || client.Protocol == driver.TCPStore {
 			continue
 		}
 		started[kind] = true

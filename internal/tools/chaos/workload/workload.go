@@ -20,8 +20,8 @@ import (
 
 const (
 	callTimeout = 2 * time.Second
-	// patientTimeout outlasts a long fault, and leaves a client's library the time to resend a call.
-	patientTimeout = 30 * time.Second
+	// longTimeout outlasts a long fault, and leaves a client's library the time to resend a call.
+	longTimeout = 30 * time.Second
 	// failurePause keeps a client whose calls fail at once from spinning.
 	failurePause = 50 * time.Millisecond
 	pollPause    = 10 * time.Millisecond
@@ -190,17 +190,17 @@ func (r *Run) record(change func()) {
 // roaming returns the clients that speak one of these protocols and fail over quickly.
 func (r *Run) roaming(protocols ...driver.Protocol) []driver.Client {
 	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c driver.Client) bool {
-		return c.Tied || c.Patient || !slices.Contains(protocols, c.Protocol)
+		return c.Tied || c.LongTimeout || !slices.Contains(protocols, c.Protocol)
 	})
 }
 
-func (r *Run) patient() []driver.Client {
-	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c driver.Client) bool { return !c.Patient })
+func (r *Run) longTimeoutClients() []driver.Client {
+	return slices.DeleteFunc(slices.Clone(r.config.Clients), func(c driver.Client) bool { return !c.LongTimeout })
 }
 
 func timeoutOf(client driver.Client) time.Duration {
-	if client.Patient {
-		return patientTimeout
+	if client.LongTimeout {
+		return longTimeout
 	}
 	return callTimeout
 }
