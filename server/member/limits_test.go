@@ -249,7 +249,7 @@ func TestAStoreOverTheDefaultQuotaOpensWholeAndRefusesToGrow(t *testing.T) {
 	const keys, valueBytes = 5, 1 << 20
 	dir, ctx := t.TempDir(), membertest.Context(t)
 	start := func(memory *memlimit.Limit) (*member.Member, *client.Client) {
-		configs, err := member.Loopback(ctx, 1, 0, dir)
+		configs, err := member.Loopback(ctx, 1, dir)
 		require.NoError(t, err)
 		configs[0].Server.Limits.Memory = memory
 		m, err := member.Start(ctx, configs[0])
