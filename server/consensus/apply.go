@@ -41,19 +41,26 @@ func (a applier) ApplyBatch(entries []*raft.Log) []any {
 		n.announceCommit(last.Term, last.Index)
 	}
 	for _, entry := range entries {
-		if a.machine.Err() == nil && a.apply(entry) == nil {
+		if a.machine.Err() != nil {
+			break
+		}
+		data, err := n.entryData(entry)
+		if err != nil {
+			panic(err) // as raft does if it cannot read a committed entry, which must not be skipped
+		}
+		if a.apply(entry, data) == nil {
 			n.applied.advance(entry.Index)
-			n.snapshots.count(len(entry.Data))
+			n.snapshots.count(len(data))
 		}
 	}
 	return make([]any, len(entries))
 }
 
-func (a applier) apply(entry *raft.Log) error {
+func (a applier) apply(entry *raft.Log, data []byte) error {
 	if entry.Type == raft.LogCommand {
-		return a.machine.Apply(entry.Index, entry.Term, entry.Data)
+		return a.machine.Apply(entry.Index, entry.Term, data)
 	}
-	servers := raft.DecodeConfiguration(entry.Data).Servers
+	servers := raft.DecodeConfiguration(data).Servers
 	a.machine.Reconfigure(entry.Index, lists.Map(servers, func(s raft.Server) uint64 { return memberID(s.ID) }))
 	a.node.LatestRoster()
 	return nil

@@ -160,7 +160,8 @@ func (n *Node) Start(machine StateMachine, callbacks Callbacks) (err error) {
 	config.NoLegacyTelemetry = true
 
 	n.callbacks = callbacks
-	n.raft, err = raft.NewRaft(config, applier{n, machine}, n.store.Log, n.store.Stable, n.store.Snapshots, sender{n})
+	log := lazyLog{n.store.Log}
+	n.raft, err = raft.NewRaft(config, applier{n, machine}, log, n.store.Stable, n.store.Snapshots, sender{n})
 	// Raft settles for an older snapshot if the latest does not load, and hides why.
 	if cause := machine.Err(); cause != nil {
 		return cause

@@ -52,11 +52,18 @@ func (s sender) AppendEntries(
 		chunk := &peerpb.Append{
 			Term: req.Term, PreviousIndex: last.index, PreviousTerm: last.term, CommitIndex: req.LeaderCommitIndex,
 		}
-		for size := 0; len(rest) > 0 && (size == 0 || size+len(rest[0].Data) <= appendChunkBytes); rest = rest[1:] {
+		for size := 0; len(rest) > 0; rest = rest[1:] {
 			e := rest[0]
-			chunk.Entries = append(chunk.Entries, &peerpb.LogEntry{Term: e.Term, Type: uint32(e.Type), Data: e.Data})
+			data, err := s.node.entryData(e)
+			if err != nil {
+				return err // raft looks at the log again, and sends a snapshot if the entry is gone
+			}
+			if size > 0 && size+len(data) > appendChunkBytes {
+				break
+			}
+			chunk.Entries = append(chunk.Entries, &peerpb.LogEntry{Term: e.Term, Type: uint32(e.Type), Data: data})
 			last = position{e.Term, e.Index}
-			size += len(e.Data) + 1
+			size += len(data) + 1
 		}
 		var reply *peerpb.RaftReply
 		if err := s.node.retryWhileLeading(id, req.Term, func(p *peer) (err error) {
