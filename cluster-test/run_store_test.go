@@ -10,6 +10,7 @@ import (
 )
 
 func TestStoreStaysOpenWhileAnotherNodesRanksSave(t *testing.T) {
+	needs.Integration(t)
 	// Node 0, which serves the store, is quick to stop. The test is the save of the other node's rank.
 	const script = printStore + `[ $WORLD_SIZE != 3 ] || exit 0
 		if [ $NODE = a ]; then gate fail; exit 1; fi

@@ -89,6 +89,7 @@ func requireDead(t *testing.T, pid int) {
 
 func TestTorchrunSurvivesRankZerosNode(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	// The nodes may start far apart, so no training begins until all three are in one round.
 	script := `[ $WORLD_SIZE = 3 ] || gate killed; echo "trainer $$ of $WORLD_SIZE"; ` + resumableTraining(t)
 	for name, withLeader := range map[string]bool{"alone": false, "with the leader": true} {

@@ -81,6 +81,7 @@ func TestTrainingSurvivesKilledLeaders(t *testing.T) {
 
 func TestTrainingSurvivesUnpluggedLeaders(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	script := gatedTraining(t)
 	for _, store := range []string{"rank0", "local"} {
 		t.Run(store, func(t *testing.T) {
@@ -164,6 +165,7 @@ func TestFixedJobSurvivesANodeCutFromTheStore(t *testing.T) {
 
 func TestTwentyRestartsWithASlowRank(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	j := startCluster(t, 3).job(execPython(t, "cluster-test/testdata/restarts.py")+" 20", "--nnodes", "2", "--max-restarts", "20")
 	a, b := j.node("a"), j.node("b")
 	for round := 1; round <= 21; round++ {
