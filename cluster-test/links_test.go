@@ -64,9 +64,14 @@ func TestLinksAndMentionsOfPagesLeadSomewhere(t *testing.T) {
 		}
 	}
 	for name, text := range files {
-		for _, mention := range pageMention.FindAllStringSubmatch(text, -1) {
-			check(name, mention[2], mention[3])
-			check(name, mention[2], anchorOf(strings.TrimSuffix(mention[1], `\`)))
+		for line := range strings.Lines(text) {
+			if !strings.Contains(line, "docs/") {
+				continue // the pattern is slow
+			}
+			for _, mention := range pageMention.FindAllStringSubmatch(line, -1) {
+				check(name, mention[2], mention[3])
+				check(name, mention[2], anchorOf(strings.TrimSuffix(mention[1], `\`)))
+			}
 		}
 		if path.Ext(name) != ".md" {
 			continue
