@@ -32,7 +32,9 @@ linters:
           deny:
             - { pkg: github.com/hashicorp/raft, desc: "server/consensus runs raft; disk and diskfault only store for it" }
         front-ends-only-translate:
-          files: ["**/internal/frontend/**", "!$test"]
+          files: ["**/internal/frontend/**", "!**/internal/frontend/proxy/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/muster/muster/internal/frontend/clientport]
           deny:
             - { pkg: github.com/muster/muster/server, desc: a front end is written against backend.Backend }
             - { pkg: github.com/muster/muster/internal/frontend, desc: front ends do not import each other }

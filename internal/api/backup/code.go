@@ -114,7 +114,7 @@ func readCode(f *os.File, size int64) (archives []Archive, err error) {
 			return nil, err
 		}
 		archives = append(archives, archive)
-		at = at + header.Bytes
+		at += header.Bytes
 	}
 	return archives, nil
 }

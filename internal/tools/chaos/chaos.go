@@ -104,10 +104,11 @@ func Run(ctx context.Context, config Config) (*Result, error) {
 	defer r.cluster.Close()
 	defer func() { _ = r.stopHelpers() }()
 	clients, err := r.connect(starting)
-	defer clients.Close()
 	if err != nil {
+		clients.Close() // those that had connected
 		return nil, err
 	}
+	defer clients.Close()
 
 	ctx, abort := context.WithCancel(ctx)
 	defer abort()
