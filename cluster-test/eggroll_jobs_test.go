@@ -15,8 +15,8 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 
 	"github.com/muster/muster/internal/frontend/eggroll"
+	"github.com/muster/muster/internal/testkit/eggrollclient"
 	"github.com/muster/muster/internal/testkit/needs"
-	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
 	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )

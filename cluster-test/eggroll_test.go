@@ -13,7 +13,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/credentials/insecure"
 
-	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
+	"github.com/muster/muster/internal/testkit/eggrollclient"
 )
 
 func TestEggrollRequestsCountExactlyWhileLeadersDie(t *testing.T) {

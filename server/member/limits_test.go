@@ -21,8 +21,8 @@ import (
 
 	"github.com/muster/muster/client"
 	"github.com/muster/muster/internal/api/ops"
+	"github.com/muster/muster/internal/testkit/eggrollclient"
 	"github.com/muster/muster/internal/testkit/membertest"
-	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
 	"github.com/muster/muster/internal/util/memlimit"
 	pb "github.com/muster/muster/proto/muster/v1"
 	"github.com/muster/muster/proto/muster/v1/musterrpc"

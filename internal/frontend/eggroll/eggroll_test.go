@@ -15,8 +15,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/muster/muster/internal/api/request"
+	"github.com/muster/muster/internal/testkit/eggrollclient"
 	"github.com/muster/muster/internal/testkit/membertest"
-	"github.com/muster/muster/internal/tools/testbed/eggrollclient"
 	eggrollpb "github.com/muster/muster/proto/eggroll"
 	pb "github.com/muster/muster/proto/muster/v1"
 )
