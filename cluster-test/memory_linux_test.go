@@ -2,6 +2,7 @@ package clustertest
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -16,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"go.etcd.io/etcd/api/v3/etcdserverpb"
+	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/emptypb"
@@ -109,7 +111,7 @@ func putKeys(ctx context.Context, store *client.Client, prefix string, count int
 }
 
 // floodPort overwrites large values, scans, and asks for large replies that it never reads, all at once.
-// Any call may be refused, but writes must get through.
+// Any call may be refused as busy, but writes must get through, and none may fail as if the store were full.
 func floodPort(ctx context.Context, t *testing.T, process *testbed.Process, endpoint string) {
 	const writers, scanners, slowReaders, wantedWrites = 600, 40, 40, 200
 	ctx, stop := context.WithCancel(ctx)
@@ -119,7 +121,7 @@ func floodPort(ctx context.Context, t *testing.T, process *testbed.Process, endp
 		stop()
 	}()
 	var flood sync.WaitGroup
-	var written atomic.Int64
+	var written, full atomic.Int64
 	put := &etcdserverpb.PutRequest{Key: []byte("large"), Value: make([]byte, 1<<20)}
 	var kv etcdserverpb.KVClient
 	for i := range writers {
@@ -130,6 +132,9 @@ func floodPort(ctx context.Context, t *testing.T, process *testbed.Process, endp
 		flood.Go(func() {
 			for ctx.Err() == nil {
 				if _, err := kv.Put(ctx, put); err != nil {
+					if errors.Is(rpctypes.Error(err), rpctypes.ErrNoSpace) {
+						full.Add(1)
+					}
 					wake.After(ctx, time.Second)
 				} else if written.Add(1) == wantedWrites {
 					stop()
@@ -140,7 +145,11 @@ func floodPort(ctx context.Context, t *testing.T, process *testbed.Process, endp
 	scan := &etcdserverpb.RangeRequest{Key: []byte("fill/"), RangeEnd: []byte("fill0"), Limit: 100_000}
 	for range scanners {
 		conn := membertest.Dial(t, endpoint)
-		flood.Go(func() { _ = conn.Invoke(ctx, etcdserverpb.KV_Range_FullMethodName, scan, &emptypb.Empty{}) })
+		flood.Go(func() {
+			for again := true; again; again = wake.After(ctx, 100*time.Millisecond) {
+				_ = conn.Invoke(ctx, etcdserverpb.KV_Range_FullMethodName, scan, &emptypb.Empty{})
+			}
+		})
 	}
 	for range slowReaders {
 		conn := membertest.Dial(t, endpoint, grpc.WithStaticStreamWindowSize(64<<10))
@@ -155,6 +164,7 @@ func floodPort(ctx context.Context, t *testing.T, process *testbed.Process, endp
 	}
 	flood.Wait()
 	require.GreaterOrEqual(t, written.Load(), int64(wantedWrites), "the server has died, or takes no writes")
+	assert.Zero(t, full.Load(), "writes that failed for lack of space")
 }
 
 // watchByThousands opens watches of "watched/". The function that it returns waits until each has had a response with
