@@ -25,8 +25,11 @@ const (
 	// Under backpressure, maxSenders connections at a time may send large requests, each for turnTime.
 	maxSenders = 4
 	turnTime   = time.Second
-	// A connection has stalled if, in stallTime, it takes less than largeBytes or a sixteenth of its unsent replies.
-	stallTime = 2 * time.Second
+	// A connection has stalled if it takes less than progressBytes, which is more than its pings,
+	// during stallChecks checks in a row. A client on a busy machine can be silent for seconds.
+	progressBytes = 16 << 10
+	stallChecks   = 10
+	checkInterval = time.Second
 	// Connections are closed once refusing calls has not relieved critical memory for evictAfter.
 	evictAfter = time.Second
 )
@@ -134,7 +137,6 @@ func (c *conn) releaseLocked(r *reservation) {
 		delete(c.reserved, r)
 		c.share.Release(r.share)
 		c.memory.room.Release(r.room)
-		c.mustWrite = 0
 	}
 }
 
@@ -176,7 +178,7 @@ func ReplyBacklog(ctx context.Context) (await func()) {
 
 func (b *backpressure) scheduleStallCheck() {
 	if b.checkDue.CompareAndSwap(false, true) {
-		time.AfterFunc(stallTime, b.dropStalled)
+		time.AfterFunc(checkInterval, b.dropStalled)
 	}
 }
 
@@ -196,20 +198,19 @@ func (b *backpressure) dropStalled() {
 	}
 }
 
-// hasStalled checks the progress since the last call, and sets the goal for the next.
+// hasStalled counts checks and not time, so that the server's own delays are not held against a client.
 func (c *conn) hasStalled(wanted bool) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	written, goal := c.written.Load(), c.mustWrite
 	unsent := c.reservedLocked()
 	if c.memory.limit.Lasting(memlimit.High) {
 		unsent += c.leaving.Load() // small replies take no room, but enough of them keep others' calls refused
 	}
-	if c.mustWrite = 0; !wanted || unsent < largeBytes {
-		return false
+	c.idleChecks++
+	if written := c.written.Load(); !wanted || unsent < largeBytes || written-c.writtenBefore >= progressBytes {
+		c.idleChecks, c.writtenBefore = 0, written
 	}
-	c.mustWrite = written + max(largeBytes, unsent/16)
-	return written < goal
+	return c.idleChecks >= stallChecks
 }
 
 // reclaim takes memory back that refusing calls does not, until ctx ends.

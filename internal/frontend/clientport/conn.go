@@ -50,8 +50,8 @@ type conn struct {
 	waiting, written atomic.Int64
 	mu               sync.Mutex
 	reserved         map[*reservation]struct{}
-	// mustWrite is what written has to reach by the next check for stalls, or zero. It is guarded by mu.
-	mustWrite int64
+	// idleChecks counts the checks for stalls since written was writtenBefore. Both are guarded by mu.
+	idleChecks, writtenBefore int64
 }
 
 // Read applies backpressure: while memory is short or much is arriving, connections take turns at sending large

@@ -364,3 +364,34 @@ func TestAClientThatReadsNothingCannotKeepMemoryShort(t *testing.T) {
 	_, err = bystander.Recv()
 	require.NoError(t, err)
 }
+
+func TestASlowReaderIsNotTakenForAStalledOne(t *testing.T) {
+	s := startTarget(t)
+	r := s.dialRaw()
+	stream := r.open(answers)
+	r.send(stream, framed(&testpb.SimpleRequest{ResponseSize: mib}), true)
+	var c *conn
+	require.Eventually(t, func() bool {
+		value, ok := s.memory.conns.Load("1")
+		if !ok {
+			return false
+		}
+		c = value.(*conn)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		return len(c.reserved) > 0
+	}, timeout, poll)
+	for range 3 {
+		for range stallChecks - 1 {
+			require.False(t, c.hasStalled(true))
+		}
+		goal := c.written.Load() + progressBytes
+		require.NoError(t, r.WriteWindowUpdate(stream, progressBytes))
+		require.Eventually(t, func() bool { return c.written.Load() >= goal }, timeout, poll)
+		require.False(t, c.hasStalled(true))
+	}
+	for range stallChecks - 1 {
+		c.hasStalled(true)
+	}
+	assert.True(t, c.hasStalled(true))
+}
