@@ -84,9 +84,10 @@ test-needs: python etcd
 integration-needs: test-needs protobuf6 $(OPTIONAL) build
 	$(call report-missing,$(INTEGRATION_PROGRAMS))
 
+# Tests mostly wait, so more packages run at once than a small machine has cores.
 # cluster-test runs alone: it starts many processes, and judges what happens within a lease or an election.
 test-go: python etcd ## The core Go tests; RUN=regexp picks some
-	go test -count=1 $(RACE) -timeout 15m -run '$(RUN)' $$(go list ./... | grep -v '/cluster-test$$')
+	go test -count=1 $(RACE) -p $$((2 * $$(getconf _NPROCESSORS_ONLN))) -timeout 15m -run '$(RUN)' $$(go list ./... | grep -v '/cluster-test$$')
 	go test -count=1 $(RACE) -timeout 30m -run '$(RUN)' ./cluster-test
 
 test-python: python muster ## The Python package's core tests, with bin/muster on PATH

@@ -119,6 +119,7 @@ func TestSignalToEveryProcessIsNotRepeated(t *testing.T) {
 }
 
 func TestSaveWithDataLoaderWorkersCompletes(t *testing.T) {
+	needs.Integration(t)
 	const train = `
 import signal, time, torch
 stop = []
@@ -170,6 +171,7 @@ func TestKilledSaveIsReportedWithItsFlag(t *testing.T) {
 }
 
 func TestChildOfAParentThatWaitsIsSignalledOnce(t *testing.T) {
+	needs.Integration(t)
 	if runtime.GOOS != "linux" {
 		t.Skip("this needs /proc")
 	}
@@ -214,6 +216,7 @@ func TestStopOfOneNodeLetsAllRanksSaveTogether(t *testing.T) {
 }
 
 func TestPeersOfAStoppedNodeHaveAsLongToSaveAsItHas(t *testing.T) {
+	needs.Integration(t)
 	const script = `trap 'sleep 3; echo saving; gate saved; [ $NODE = a ] || exit' TERM; echo ready; gate never`
 	underEachLauncher(t, func(t *testing.T, l launcher) {
 		j := startCluster(t, 1).job(script, "--nnodes=2", l.graceFlag+"="+l.second)

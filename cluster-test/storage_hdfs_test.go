@@ -25,6 +25,7 @@ import (
 	"github.com/muster/muster/internal/jobs/jobfile"
 	"github.com/muster/muster/internal/jobs/outputs"
 	"github.com/muster/muster/internal/jobs/storage"
+	"github.com/muster/muster/internal/testkit/needs"
 )
 
 // hdfsUser is the only user whom a webHDFS lets in.
@@ -141,6 +142,7 @@ func (h webHDFS) serve(t *testing.T) string {
 }
 
 func TestHDFSAndItsDownloadsKeepPrivateFilesPrivate(t *testing.T) {
+	needs.Integration(t)
 	from, down, hdfs := t.TempDir(), t.TempDir(), webHDFS{dir: t.TempDir()}
 	block := hdfs.serve(t)
 	require.NoError(t, errors.Join(
@@ -177,6 +179,7 @@ func TestHDFSAndItsDownloadsKeepPrivateFilesPrivate(t *testing.T) {
 }
 
 func TestAFailedRenameOnHttpFSKeepsTheStoredFile(t *testing.T) {
+	needs.Integration(t)
 	var refused atomic.Value
 	refused.Store("nothing")
 	hdfs := webHDFS{dir: t.TempDir(), gateway: true, refuseRename: func(name string) bool {

@@ -156,6 +156,7 @@ func (c *tlsCluster) python(script string) *exec.Cmd {
 
 func TestTLSUnderTorchrun(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	python, c := needs.Torch(t), startTLSCluster(t, 1)
 	site, err := installPackage()
 	require.NoError(t, err)

@@ -117,6 +117,7 @@ func TestTorchrunSurvivesRankZerosNode(t *testing.T) {
 
 func TestTorchrunLogsIn(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`cd /; muster set --prefix vision $NODE ran &&
 		! muster set --prefix speech $NODE ran && echo "rank $RANK of $WORLD_SIZE"`, "--nnodes=2")
 	const password = "the secret of ana"
@@ -146,6 +147,7 @@ func TestTorchrunLogsIn(t *testing.T) {
 
 func TestTorchrunGrowsForFreeAndKeepsASpare(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	j := startCluster(t,
 		1).job(`echo "rank $RANK of $WORLD_SIZE after $TORCHELASTIC_RESTART_COUNT of $TORCHELASTIC_MAX_RESTARTS"; gate end`,
 		"--nnodes=1:2", "--nproc-per-node=2", "--max-restarts=0")
@@ -164,6 +166,7 @@ func TestTorchrunGrowsForFreeAndKeepsASpare(t *testing.T) {
 
 func TestTorchrunReplacesANodeThatAlwaysFails(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`echo "$NODE is rank $RANK after $TORCHELASTIC_RESTART_COUNT"
 		if [ $NODE = b ]; then gate "spare$MUSTER_ROUND"; echo "ECC error" >&2; exit 7; fi`, "--nnodes=2", "--max-restarts=2")
 	a, b := j.torchrun("a"), j.torchrun("b")
@@ -202,6 +205,7 @@ func TestTorchrunEndsWithTheFirstFailureOnEveryNode(t *testing.T) {
 
 func TestTorchrunNamesAFrozenRankAndChecksHealth(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`[ $MUSTER_ROUND = 1 ] || exit 0
 		echo "under way" >&2; while :; do touch "$MUSTER_PROGRESS_FILE"; sleep 0.1; done`,
 		"--nnodes=1", "--max-restarts=1", "--tee=2")
@@ -222,6 +226,7 @@ func TestTorchrunNamesAFrozenRankAndChecksHealth(t *testing.T) {
 
 func TestTorchrunStopsAFencedNodesWorkers(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`gate end`, "--nnodes=1:2")
 	a := j.torchrunVia(j.HostEndpoints(), "a", "last_call=0")
 	a.rankPID(1)
@@ -240,6 +245,7 @@ func TestTorchrunStopsAFencedNodesWorkers(t *testing.T) {
 
 func TestTorchrunLeavesNothingBehind(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	j := startCluster(t, 1).job(`trap 'echo "saved in round $MUSTER_ROUND"; exit 0' TERM
 		echo "ready in round $MUSTER_ROUND"; gate never`, "--nnodes=1:2")
 	a := j.torchrun("a", "last_call=0")

@@ -117,6 +117,7 @@ func finishSoon(j *job, rank0 *process) {
 
 func TestTrainingSurvivesRankZerosNode(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	script := resumableTraining(t)
 	for name, withLeader := range map[string]bool{"alone": false, "with the leader": true} {
 		t.Run(name, func(t *testing.T) {
@@ -151,6 +152,7 @@ func TestTrainingGrowsWhenANodeArrives(t *testing.T) {
 
 func TestFixedJobSurvivesANodeCutFromTheStore(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	const ttl = 3 * time.Second
 	j := startCluster(t, 1).job(execPython(t, "examples/train.py")+" --step-seconds 0.05", "--nnodes", "2", "--store", "local")
 	a, b := j.nodeApart("a"), j.node("b", "--node-ttl", ttl.String())
@@ -192,6 +194,7 @@ func TestFrozenRankIsNamed(t *testing.T) {
 
 func TestSubgroupFormsAfterAGarbageCollection(t *testing.T) {
 	t.Parallel()
+	needs.Integration(t)
 	script := execPython(t, "cluster-test/testdata/collected_store.py")
 	output := startCluster(t, 1).job(script, "--nproc-per-node", "2").node("a").succeed()
 	assert.Equal(t, []string{"3", "3"}, allMatches(`sum (\d+)`, output))
