@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"net"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -184,6 +185,8 @@ func (b *backpressure) scheduleStallCheck() {
 
 // dropStalled spares a connection for as long as no reply waits for its room, and memory does not stay short.
 func (b *backpressure) dropStalled() {
+	// A timer jumps the run queue, in which the goroutines that encode and write may wait for seconds.
+	runtime.Gosched()
 	b.checkDue.Store(false)
 	contended := !b.room.TryAcquire(0) || b.limit.Lasting(memlimit.High)
 	for _, value := range b.conns.Range {
