@@ -26,9 +26,11 @@ func (m *Member) Ask(ctx context.Context, req *pb.Request) (*pb.Response, error)
 func (m *Member) Status() *pb.Status { return m.status(&pb.GetStatus{}) }
 
 func (m *Member) status(query *pb.GetStatus) *pb.Status {
+	known := m.ID()
 	response, err := m.Ask(m.cluster.t.Context(), ops.Status(query))
 	if err == nil && !m.removed.Load() {
-		m.id.Store(response.GetStatus().GetMemberId())
+		// The member may have been replaced meanwhile, and the answer then has its old id.
+		m.id.CompareAndSwap(known, response.GetStatus().GetMemberId())
 	}
 	return response.GetStatus()
 }
