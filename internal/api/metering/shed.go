@@ -55,7 +55,8 @@ func addsData(req *pb.Request) bool {
 	return req.GetLeaseGrant() != nil || req.GetImport().GetChunk() != nil || req.GetJobCommand().GetSubmit() != nil ||
 		req.GetRendezvousCommand().GetArrive() != nil ||
 		checks.AnyOp(req.GetTxn(), func(op *pb.Op) bool {
-			return op.GetPut() != nil || op.GetAdd() != nil || op.GetAppend() != nil || op.GetPush() != nil
+			_, adds := checks.AddedKey(op)
+			return adds
 		})
 }
 
